@@ -1,0 +1,1 @@
+fn main(){viewkeeper::main()}
