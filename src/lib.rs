@@ -1,1 +1,11 @@
-pub fn main(){}
+//! viewkeeper keeps projections and nested views in MongoDB from Kafka change streams.
+//!
+//! The product is the `viewkeeper` binary. This library offers nothing but its entry point.
+
+mod decode;
+mod error;
+mod pipeline;
+mod settings;
+mod value;
+
+pub fn main() {}

@@ -1,1 +1,3 @@
-fn main(){viewkeeper::main()}
+fn main() {
+    viewkeeper::main()
+}

@@ -1,0 +1,54 @@
+//! What goes into the decoder and what comes out, whatever the format.
+
+use bson::RawDocumentBuf;
+
+use crate::value::Key;
+
+/// A Kafka record's content.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Message {
+    pub key: Option<Vec<u8>>,
+    /// `None` is a tombstone.
+    pub value: Option<Vec<u8>>,
+    pub headers: Vec<(String, Vec<u8>)>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event {
+    /// One change; or two, a delete and then an upsert, where one message changes a row's key.
+    Changes(Vec<Change>),
+    /// Every older row is gone. Whether that is applied is not the decoder's choice.
+    Truncate { source: Option<i64> },
+    /// A record that is known not to be a row. The text is a metric label, such as "heartbeat".
+    NotARow(&'static str),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Change {
+    pub key: Key,
+    /// The change's place in the source's log, where the format gives one: larger is later, for one key.
+    pub source: Option<i64>,
+    /// The row's other key when this change is one half of a key update: the new one on the delete, the old one on
+    /// the upsert. Both halves have the same `source`.
+    pub moved: Option<Key>,
+    pub kind: Kind,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Kind {
+    /// The row's columns under their own names, the key's among them, each name once.
+    Upsert {
+        columns: RawDocumentBuf,
+        unchanged: Unchanged,
+    },
+    Delete,
+}
+
+/// The columns that the message did not carry, and that keep their earlier values.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Unchanged {
+    /// These, which stand in `columns` as null to keep their place. Empty for a whole row.
+    Named(Vec<String>),
+    /// All that are not in `columns`.
+    Absent,
+}

@@ -1,0 +1,41 @@
+//! Every error code, a file for each area. Logs, `explain` and `docs/errors.md` all read from here.
+
+/// Declares an area's codes and lists them in `CODES`, so that none can be left out of the manual.
+macro_rules! codes {
+    ($($name:ident = $number:literal, $action:ident, $title:literal, $meaning:literal, $hint:literal;)*) => {
+        $(pub const $name: &$crate::error::Code = &$crate::error::Code {
+            id: concat!("FD_RTVU_E", $number),
+            action: $crate::error::Action::$action,
+            title: $title,
+            meaning: $meaning,
+            hint: $hint,
+        };)*
+        pub(super) const CODES: &[&$crate::error::Code] = &[$($name),*];
+    };
+}
+
+mod kafka;
+mod message;
+mod setup;
+mod storage;
+
+pub use kafka::*;
+pub use message::*;
+pub use setup::*;
+pub use storage::*;
+
+use super::Code;
+
+/// All codes, in order.
+pub fn all() -> Vec<&'static Code> {
+    let mut codes = [setup::CODES, kafka::CODES, storage::CODES, message::CODES].concat();
+    codes.sort_by_key(|code| code.id);
+    codes
+}
+
+/// Looks a code up, with or without its `FD_RTVU_` prefix, in any case.
+pub fn find(name: &str) -> Option<&'static Code> {
+    let name = name.trim().to_ascii_uppercase();
+    let number = name.trim_start_matches("FD_RTVU_").trim_start_matches('E');
+    all().into_iter().find(|code| code.id.strip_prefix("FD_RTVU_E") == Some(number))
+}

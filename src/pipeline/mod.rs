@@ -1,0 +1,9 @@
+//! The pipeline: the file as users write it (`spec`), and the join trees that the stages work from (`plan`).
+
+mod load;
+mod plan;
+pub mod spec;
+
+pub use load::{load, parse};
+pub use plan::{Node, Pipeline, View};
+pub use spec::Projection;

@@ -1,0 +1,5 @@
+//! The service's settings, read once from the environment.
+
+mod env;
+
+pub use env::Env;

@@ -1,0 +1,153 @@
+//! Row keys and join keys. Two keys have the same bytes exactly when MongoDB takes their values as equal.
+
+use std::fmt;
+
+use bson::raw::cstr;
+use bson::{Bson, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
+
+use super::order::is_number;
+use super::{field, fields, number, put};
+
+/// One or more values in canonical form, held as a BSON document whose fields have empty names.
+///
+/// These bytes are stored: in pending lists, and as the keys of trigger records.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key(Vec<u8>);
+
+impl Key {
+    /// `None` if a value is null, an array, or something else that can be neither an `_id` nor joined on.
+    pub fn new<'a>(values: impl IntoIterator<Item = RawBsonRef<'a>>) -> Option<Self> {
+        let mut parts = RawDocumentBuf::new();
+        for value in values {
+            match value {
+                RawBsonRef::Null | RawBsonRef::Undefined | RawBsonRef::Array(_) => return None,
+                RawBsonRef::RegularExpression(_) => return None,
+                RawBsonRef::Document(_) => parts.append(cstr!(""), canonical(value)?),
+                _ if is_number(value) => parts.append(cstr!(""), number::canonical(value)),
+                _ => parts.append(cstr!(""), value),
+            }
+        }
+        Some(Self(parts.into_bytes()))
+    }
+
+    /// The key that these columns of a row form. A missing column is null.
+    pub fn of(row: &RawDocument, columns: &[String]) -> Option<Self> {
+        Self::new(columns.iter().map(|column| field(row, column).unwrap_or(RawBsonRef::Null)))
+    }
+
+    /// The key of a document whose `_id` was made by [`Key::to_id`] from this many columns.
+    pub fn from_id(id: RawBsonRef<'_>, columns: usize) -> Option<Self> {
+        match columns {
+            1 => Self::new([id]),
+            _ => Self::new(fields(id.as_document()?).map(|(_, value)| value)),
+        }
+    }
+
+    /// Reads bytes that [`Key::as_bytes`] gave, checking them in full.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let values = RawDocument::from_bytes(bytes).ok()?.iter().map(|part| part.map(|(_, value)| value));
+        Self::new(values.collect::<Result<Vec<_>, _>>().ok()?).filter(|key| key.0 == bytes)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = RawBsonRef<'_>> {
+        RawDocument::from_bytes(&self.0).into_iter().flat_map(fields).map(|(_, value)| value)
+    }
+
+    /// The value itself for one column; a sub-document in declared order for several.
+    pub fn to_id(&self, columns: &[String]) -> RawBson {
+        if let ([_], Some(value)) = (columns, self.values().next()) {
+            return value.into();
+        }
+        let mut id = RawDocumentBuf::new();
+        for (column, value) in columns.iter().zip(self.values()) {
+            // MongoDB refuses a leading `$` inside `_id`.
+            match column.strip_prefix('$') {
+                Some(rest) => put(&mut id, &format!("%24{rest}"), value),
+                None => put(&mut id, column, value),
+            }
+        }
+        RawBson::Document(id)
+    }
+}
+
+/// The most levels that a sub-document used as a key may have.
+const MAX_DEPTH: usize = 16;
+
+fn canonical(value: RawBsonRef<'_>) -> Option<RawBson> {
+    fn nested(value: RawBsonRef<'_>, depth: usize) -> Option<RawBson> {
+        let deeper = depth.checked_sub(1)?;
+        Some(match value {
+            RawBsonRef::Document(document) => {
+                let mut out = RawDocumentBuf::new();
+                for part in document {
+                    // In a query such a name would be an operator.
+                    let (name, value) = part.ok().filter(|(name, _)| !name.as_str().starts_with('$'))?;
+                    out.append(name, nested(value, deeper)?);
+                }
+                RawBson::Document(out)
+            }
+            RawBsonRef::Array(items) => {
+                let mut out = RawArrayBuf::new();
+                for item in items {
+                    out.push(nested(item.ok()?, deeper)?);
+                }
+                RawBson::Array(out)
+            }
+            _ if is_number(value) => number::canonical(value),
+            _ => value.into(),
+        })
+    }
+    nested(value, MAX_DEPTH)
+}
+
+/// The values as relaxed Extended JSON, which is how errors name a root.
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let json = |value: RawBsonRef<'_>| Bson::try_from(value).unwrap_or_default().into_relaxed_extjson().to_string();
+        f.write_str(&self.values().map(json).collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Key({self})")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::rawdoc;
+
+    use super::*;
+
+    fn names(columns: &[&str]) -> Vec<String> {
+        columns.iter().map(|name| name.to_string()).collect()
+    }
+
+    #[test]
+    fn width_and_field_order_do_not_matter_but_type_does() {
+        let columns = names(&["a", "b"]);
+        let key = |row: RawDocumentBuf| Key::of(&row, &columns);
+        assert_eq!(key(rawdoc! {"a": 1, "b": "x"}), key(rawdoc! {"b": "x", "a": 1.0}));
+        assert_ne!(key(rawdoc! {"a": 1, "b": "x"}), key(rawdoc! {"a": "1", "b": "x"}));
+        assert_ne!(key(rawdoc! {"a": "01", "b": "x"}), key(rawdoc! {"a": "1", "b": "x"}));
+        assert_eq!(key(rawdoc! {"a": 1, "b": null}), None);
+        assert_eq!(key(rawdoc! {"a": 1}), None);
+        assert_eq!(key(rawdoc! {"a": 1, "b": {"$gt": 0}}), None);
+    }
+
+    #[test]
+    fn a_key_survives_its_id_and_its_bytes() {
+        let row = rawdoc! {"a.b": 7_i64, "$c": "x"};
+        for columns in [names(&["a.b"]), names(&["$c", "a.b"])] {
+            let key = Key::of(&row, &columns).unwrap();
+            assert_eq!(Key::from_id(key.to_id(&columns).as_raw_bson_ref(), columns.len()), Some(key.clone()));
+            assert_eq!(Key::from_bytes(key.as_bytes()), Some(key));
+        }
+        assert_eq!(Key::from_bytes(b"not a key"), None);
+    }
+}

@@ -1,0 +1,30 @@
+//! Values as MongoDB sees them: when two are equal, how they sort, and the one form that a key takes.
+
+mod key;
+mod number;
+mod order;
+
+use bson::raw::CStr;
+use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+
+pub use key::Key;
+pub use order::compare;
+
+/// MongoDB's limit on one document, in bytes.
+pub const MAX_DOCUMENT_BYTES: usize = 16 * 1024 * 1024;
+
+/// The fields of a document that the decoder built or MongoDB returned, and that is therefore well-formed.
+pub fn fields(document: &RawDocument) -> impl Iterator<Item = (&CStr, RawBsonRef<'_>)> {
+    document.iter().map_while(Result::ok)
+}
+
+/// A field by its exact name: a dot is not a path.
+pub fn field<'a>(document: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>> {
+    document.get(name).ok().flatten()
+}
+
+/// Appends a field whose name comes from the pipeline, where validation has ruled out NUL.
+pub fn put(document: &mut RawDocumentBuf, name: &str, value: RawBsonRef<'_>) {
+    let name: &CStr = name.try_into().expect("validated names hold no NUL");
+    document.append(name, value);
+}

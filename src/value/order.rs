@@ -1,0 +1,57 @@
+//! The order of `sort`: MongoDB's order of types, and text by code point.
+
+use std::cmp::Ordering;
+
+use bson::RawBsonRef;
+
+use super::{fields, number};
+
+const NUMBER: u8 = 1;
+
+fn rank(value: RawBsonRef<'_>) -> u8 {
+    match value {
+        RawBsonRef::Null => 0,
+        RawBsonRef::Int32(_) | RawBsonRef::Int64(_) | RawBsonRef::Double(_) | RawBsonRef::Decimal128(_) => NUMBER,
+        RawBsonRef::String(_) => 2,
+        RawBsonRef::Document(_) => 3,
+        RawBsonRef::Array(_) => 4,
+        RawBsonRef::Binary(_) => 5,
+        RawBsonRef::ObjectId(_) => 6,
+        RawBsonRef::Boolean(_) => 7,
+        RawBsonRef::DateTime(_) => 8,
+        RawBsonRef::Timestamp(_) => 9,
+        _ => 10,
+    }
+}
+
+pub(super) fn is_number(value: RawBsonRef<'_>) -> bool {
+    rank(value) == NUMBER
+}
+
+pub fn compare(a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
+    use RawBsonRef as V;
+    match (a, b) {
+        _ if is_number(a) && is_number(b) => number::compare(a, b),
+        (V::String(a), V::String(b)) => a.cmp(b),
+        (V::Boolean(a), V::Boolean(b)) => a.cmp(&b),
+        (V::DateTime(a), V::DateTime(b)) => a.cmp(&b),
+        (V::Timestamp(a), V::Timestamp(b)) => a.cmp(&b),
+        (V::ObjectId(a), V::ObjectId(b)) => a.cmp(&b),
+        (V::Binary(a), V::Binary(b)) => a.bytes.cmp(b.bytes),
+        (V::Document(a), V::Document(b)) => in_turn(fields(a).map(|(_, v)| v), fields(b).map(|(_, v)| v)),
+        (V::Array(a), V::Array(b)) => in_turn(a.into_iter().map_while(Result::ok), b.into_iter().map_while(Result::ok)),
+        _ => rank(a).cmp(&rank(b)),
+    }
+}
+
+fn in_turn<'a>(mut a: impl Iterator<Item = RawBsonRef<'a>>, mut b: impl Iterator<Item = RawBsonRef<'a>>) -> Ordering {
+    loop {
+        match (a.next(), b.next()) {
+            (Some(x), Some(y)) => match compare(x, y) {
+                Ordering::Equal => {}
+                order => return order,
+            },
+            (x, y) => return x.is_some().cmp(&y.is_some()),
+        }
+    }
+}
