@@ -1,0 +1,26 @@
+//! What the tests stand on. Start with [`Fixture`].
+//!
+//! Everything here blocks, so that a test reads top to bottom and cleans up in `Drop`: write plain `#[test]`
+//! functions and wrap any future in [`block_on`]. A missing server is a failure, never a skip.
+
+#![allow(dead_code, unused_imports)]
+
+mod command;
+mod fixture;
+mod kafka;
+mod mongo;
+mod record;
+mod replica;
+mod servers;
+mod shop;
+mod wait;
+
+pub use command::{Outcome, corpus, free_port, free_ports, repository, run, run_with_input, script, tool, viewkeeper};
+pub use fixture::Fixture;
+pub use kafka::{Kafka, Position, Producer};
+pub use mongo::{Mongo, relaxed};
+pub use record::{Record, read_events, read_lines};
+pub use replica::{Metrics, Replica};
+pub use servers::{KafkaServer, MongoSet, Mongod};
+pub use shop::Shop;
+pub use wait::{block_on, difference, eventually, eventually_equal, eventually_some, now_ms, patience};

@@ -1,0 +1,195 @@
+//! Private servers, for tests that stop them or need their own settings. All are killed when dropped.
+
+use std::ffi::OsString;
+
+use bson::{Document, doc};
+use tempfile::TempDir;
+
+use super::command::{Process, tail};
+use super::wait::retry;
+use super::{Mongo, block_on, eventually, eventually_some, free_port, script, tool};
+
+/// One run of `scripts/server` after another, on the same data.
+struct Server {
+    arguments: Vec<OsString>,
+    /// What its log says once it serves.
+    ready: &'static str,
+    // Declared before the folder, so that it dies before its files go.
+    process: Option<Process>,
+    folder: TempDir,
+}
+
+impl Server {
+    fn new(kind: &str, port: u16, ready: &'static str) -> Self {
+        // An install must not count against the deadline for starting.
+        tool(kind);
+        let folder = TempDir::with_prefix(format!("viewkeeper-{kind}-")).unwrap();
+        let arguments = vec![kind.into(), folder.path().into(), port.to_string().into()];
+        Self { arguments, ready, process: None, folder }
+    }
+
+    fn start(&mut self) {
+        assert!(self.process.is_none(), "the server is running already");
+        let log = self.folder.path().join("log");
+        let process = self.process.insert(Process::spawn(script("server").args(&self.arguments), &log));
+        eventually("the server has started", || {
+            assert_eq!(process.status(), None, "the server exited:\n{}", tail(&log));
+            String::from_utf8_lossy(&std::fs::read(&log).unwrap()).contains(self.ready)
+        });
+    }
+
+    fn end(&mut self, signal: &str) {
+        let mut process = self.process.take().expect("the server is running");
+        process.signal(signal);
+        process.wait().expect("the server did not stop");
+    }
+}
+
+pub struct KafkaServer {
+    pub port: u16,
+    controller_port: u16,
+    server: Server,
+}
+
+impl KafkaServer {
+    /// A broker that has its ports but is not running yet.
+    pub fn stopped() -> Self {
+        let (port, controller_port) = (free_port(), free_port());
+        let mut server = Server::new("kafka", port, "Kafka Server started");
+        server.arguments.push(controller_port.to_string().into());
+        Self { port, controller_port, server }
+    }
+
+    pub fn running() -> Self {
+        let mut kafka = Self::stopped();
+        kafka.start();
+        kafka
+    }
+
+    /// Adds or overrides a broker setting, from the next start on.
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.server.arguments.push(format!("{name}={value}").into());
+    }
+
+    /// The default value of `listeners`, for a test that adds its own to it.
+    pub fn listeners(&self) -> String {
+        format!("PLAINTEXT://{},CONTROLLER://127.0.0.1:{}", self.brokers(), self.controller_port)
+    }
+
+    pub fn brokers(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn start(&mut self) {
+        self.server.start();
+    }
+
+    pub fn stop(&mut self) {
+        self.server.end("TERM");
+    }
+
+    pub fn kill(&mut self) {
+        self.server.end("KILL");
+    }
+}
+
+/// One `mongod`: standalone, unless its options say otherwise.
+pub struct Mongod {
+    pub port: u16,
+    server: Server,
+}
+
+impl Mongod {
+    pub fn running(options: &[&str]) -> Self {
+        let port = free_port();
+        let mut server = Server::new("mongod", port, "Waiting for connections");
+        // Test commands allow fail points; without a quiesce period SIGTERM does not take 15 seconds.
+        let ours =
+            ["--setParameter=enableTestCommands=1", "--setParameter=shutdownTimeoutMillisForSignaledShutdown=100"];
+        server.arguments.extend(ours.iter().chain(options).map(OsString::from));
+        server.start();
+        Self { port, server }
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn start(&mut self) {
+        self.server.start();
+    }
+
+    pub fn stop(&mut self) {
+        self.server.end("TERM");
+    }
+
+    pub fn kill(&mut self) {
+        self.server.end("KILL");
+    }
+}
+
+/// A replica set.
+pub struct MongoSet {
+    pub members: Vec<Mongod>,
+    query: String,
+}
+
+impl MongoSet {
+    pub fn running(members: usize) -> Self {
+        Self::running_with(members, &[], "")
+    }
+
+    /// `options` go to each `mongod`; `query` is what a client then needs in its URL, such as `&tls=true`.
+    pub fn running_with(members: usize, options: &[&str], query: &str) -> Self {
+        let options = [&["--replSet", "test"], options].concat();
+        let set = Self { members: (0..members).map(|_| Mongod::running(&options)).collect(), query: query.to_owned() };
+        let members: Vec<_> =
+            (0..).zip(&set.members).map(|(id, member)| doc! {"_id": id, "host": member.address()}).collect();
+        let settings = doc! {"electionTimeoutMillis": 4000, "heartbeatIntervalMillis": 500};
+        let initiate = doc! {"replSetInitiate": {"_id": "test", "members": members, "settings": settings}};
+        set.direct(0).admin_command(initiate);
+        set.primary();
+        set
+    }
+
+    pub fn url(&self) -> String {
+        let hosts: Vec<_> = self.members.iter().map(Mongod::address).collect();
+        format!("mongodb://{}/?replicaSet=test{}", hosts.join(","), self.query)
+    }
+
+    /// A connection to one member's `admin` database.
+    pub fn direct(&self, member: usize) -> Mongo {
+        let url = format!("mongodb://{}/?directConnection=true{}", self.members[member].address(), self.query);
+        Mongo::connect(&url, "admin")
+    }
+
+    /// Waits for a primary, and gives its index.
+    pub fn primary(&self) -> usize {
+        let running = (0..self.members.len()).filter(|member| self.members[*member].server.process.is_some());
+        let connections: Vec<_> = running.map(|member| (member, self.direct(member))).collect();
+        eventually_some("a primary is elected", || {
+            let writable = |reply: Document| reply.get_bool("isWritablePrimary").unwrap_or(false);
+            let primary = |mongo: &Mongo| block_on(mongo.database.run_command(doc! {"hello": 1})).is_ok_and(writable);
+            connections.iter().find(|(_, mongo)| primary(mongo)).map(|(member, _)| *member)
+        })
+    }
+
+    /// Makes the primary hand over to another member.
+    pub fn step_down(&self) {
+        let former = retry("the primary steps down", || {
+            let primary = self.primary();
+            let command = doc! {"replSetStepDown": 5, "secondaryCatchUpPeriodSecs": 4};
+            block_on(self.direct(primary).database.run_command(command))
+                .map(|_| primary)
+                .map_err(|error| error.to_string())
+        });
+        eventually("the former primary has a successor", || {
+            let elected = self.primary() != former;
+            if !elected {
+                // It won again, which a slow machine allows: ask once more.
+                let _ = block_on(self.direct(former).database.run_command(doc! {"replSetStepDown": 11}));
+            }
+            elected
+        });
+    }
+}
