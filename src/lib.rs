@@ -4,8 +4,11 @@
 
 mod decode;
 mod error;
+mod events;
 mod pipeline;
+mod registry;
 mod settings;
+mod text;
 mod value;
 
 pub fn main() {}

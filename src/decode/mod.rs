@@ -1,19 +1,86 @@
 //! Turns a record's bytes into a change to one row. It never guesses: what it cannot read is a coded error.
+//!
+//! `wire` unpacks bytes into JSON and its types, `format` says what kind of record that is, `row` finds the key and the
+//! columns, and `column` converts each value. All of them are pure: only this file asks the registry for a schema.
 
+mod column;
 mod event;
+mod format;
+mod placeholder;
+mod row;
+mod wire;
+
+use std::sync::Arc;
 
 pub use event::{Change, Event, Kind, Message, Unchanged};
+use placeholder::Placeholder;
+use row::Record;
+use wire::{Part, Payload, avro, connect};
 
-use crate::error::{Result, UNKNOWN_SHAPE};
+use crate::error::{OVER_LIMIT, Result, VARIABLE_INVALID};
 use crate::pipeline::Projection;
+use crate::pipeline::spec::{Encoding, Format};
+use crate::registry::Registry;
+use crate::settings::Env;
+
+/// Room for the largest row that MongoDB can store, twice over (`before` and `after`) and in base64.
+pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
 
 /// Each worker has its own clone.
 #[derive(Clone, Default)]
-pub struct Decoder {}
+pub struct Decoder {
+    registry: Option<Arc<Registry>>,
+    avro_schemas: avro::Cache,
+    json_schemas: connect::Cache,
+    placeholder: Placeholder,
+}
 
 impl Decoder {
+    pub fn from_env(env: &Env) -> Result<Self> {
+        Ok(Self { registry: Registry::from_env(env)?.map(Arc::new), ..Self::default() })
+    }
+
     /// An error whose action is `Wait` says nothing about the record, which is tried again.
-    pub async fn decode(&mut self, projection: &Projection, _message: &Message) -> Result<Event> {
-        Err(UNKNOWN_SHAPE.error(format_args!("{} has no known format", projection.topic)))
+    pub async fn decode(&mut self, projection: &Projection, message: &Message) -> Result<Event> {
+        let (key, value) = (message.key.as_deref().unwrap_or_default(), message.value.as_deref().unwrap_or_default());
+        let size = key.len() + value.len();
+        if size > MAX_MESSAGE_BYTES {
+            return Err(OVER_LIMIT.error(format_args!("the record has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")));
+        }
+        // GoldenGate joins the key's values with "_", which cannot be undone, so its keys are read from the rows.
+        let key = if projection.format == Format::GoldenGate { &[] } else { key };
+        let (mut key_text, mut value_text) = (String::new(), String::new());
+        let value = self.unpack(Part::Value, projection.encoding, value, &mut value_text).await?;
+        let key_encoding = projection.key_encoding.unwrap_or(projection.encoding);
+        let key = self.unpack(Part::Key, key_encoding, key, &mut key_text).await;
+        self.placeholder.follow(projection);
+        format::read(&Record { projection, placeholder: &self.placeholder, headers: &message.headers, key }, value)
+    }
+
+    /// `text` holds the JSON that Avro is turned into, for the payload to borrow from.
+    async fn unpack<'a>(
+        &mut self,
+        part: Part,
+        encoding: Encoding,
+        bytes: &'a [u8],
+        text: &'a mut String,
+    ) -> Result<Payload<'a>> {
+        match (encoding, avro::frame(bytes)) {
+            (Encoding::Avro, Some((id, datum))) => {
+                let schema = self.avro_schema(id).await?;
+                schema.unpack(part, datum, text)
+            }
+            _ => wire::unpack_json(part, encoding, bytes, &mut self.json_schemas),
+        }
+    }
+
+    async fn avro_schema(&self, id: u32) -> Result<Arc<avro::Schema>> {
+        if let Some(schema) = self.avro_schemas.get(id) {
+            return Ok(schema);
+        }
+        let unset = || VARIABLE_INVALID.error("SCHEMA_REGISTRY_URL is not set, and the projection reads Avro");
+        let found = self.registry.as_ref().ok_or_else(unset)?.schema(id).await?;
+        let schema = avro::Schema::parse(&found.schema, &found.references);
+        Ok(self.avro_schemas.insert(id, schema.map_err(|error| error.within(format_args!("schema {id}")))?))
     }
 }

@@ -26,5 +26,9 @@ pub fn load(path: &Path) -> Result<Pipeline> {
 
 pub fn parse(text: &str) -> Result<Pipeline> {
     let resource: Resource = serde_saphyr::from_str(text).map_err(|error| PIPELINE_INVALID.error(error))?;
-    Pipeline::plan(resource.metadata.name, resource.spec)
+    from_spec(resource.metadata.name, resource.spec)
+}
+
+pub fn from_spec(name: String, spec: Spec) -> Result<Pipeline> {
+    Pipeline::plan(name, spec)
 }

@@ -1,9 +1,10 @@
 //! The pipeline: the file as users write it (`spec`), and the join trees that the stages work from (`plan`).
 
+mod cast;
 mod load;
 mod plan;
 pub mod spec;
 
-pub use load::{load, parse};
+pub use load::{from_spec, load, parse};
 pub use plan::{Node, Pipeline, View};
 pub use spec::Projection;

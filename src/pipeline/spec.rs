@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use super::cast::{Cast, Target, Unit};
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -32,12 +34,50 @@ pub struct Projection {
     pub topic: String,
     /// The columns that identify a row. They cannot be changed later.
     pub key: Vec<String>,
+    /// The shape of the topic's records.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub format: Format,
+    /// How values are written. Avro needs a schema registry.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub encoding: Encoding,
+    /// How keys are written. Omitted: like the values.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub key_encoding: Option<Encoding>,
+    /// The only columns to store, the key's among them. Omitted: all of them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub columns: Option<Vec<String>>,
+    /// Casts, as column: type. Records that carry a schema need none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub types: BTreeMap<String, Cast>,
+    /// The connector's unavailable.value.placeholder, if it is not Debezium's default.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unavailable_value_placeholder: Option<String>,
     /// What a truncate does: halt the topic, or remove the rows older than it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_truncate: OnTruncate,
     /// Indexes for your own queries. Those that joins need are made without asking.
     #[serde(default, skip_serializing_if = "is_default")]
     pub indexes: Vec<ProjectionIndex>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    #[default]
+    Debezium,
+    DebeziumFlat,
+    GoldenGate,
+    Basic,
+    // Another name for `Basic`. A serde alias would be missing from the Kubernetes resource's schema.
+    Db2,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum Encoding {
+    #[default]
+    Json,
+    Avro,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -118,4 +158,12 @@ pub struct ViewIndex {
 /// Splits "-name" into the name and whether it descends.
 pub fn direction(term: &str) -> (&str, bool) {
     term.strip_prefix('-').map_or((term, false), |name| (name, true))
+}
+
+/// The bytes of `unavailableValuePlaceholder`, which Debezium lets be "hex:" and digits. `None` if they are bad or none.
+pub fn placeholder_bytes(setting: &str) -> Option<Vec<u8>> {
+    let Some(hex) = setting.strip_prefix("hex:") else { return (!setting.is_empty()).then(|| setting.into()) };
+    let digits: Vec<u32> = hex.chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
+    let (pairs, rest) = digits.as_chunks::<2>();
+    (!pairs.is_empty() && rest.is_empty()).then(|| pairs.iter().map(|[high, low]| (high * 16 + low) as u8).collect())
 }

@@ -2,8 +2,8 @@
 
 codes! {
     BAD_KEY = "5001", Halt, "A record has no usable key",
-        "The projection's key columns cannot be read from the record.",
-        "Check the projection's `key` against the table's primary key.";
+        "The projection's key columns cannot be read from the record, or the record's key and its row disagree.",
+        "Check the projection's `key` against the table's primary key. For a table without one, set the connector's message.key.columns and, on PostgreSQL, REPLICA IDENTITY FULL.";
     BAD_VALUE = "5002", Halt, "A record's value is malformed",
         "The value is not well-formed in the projection's format.",
         "See it with `viewkeeper status --record`, then correct it with `viewkeeper resume --replace-value` or pass it with `viewkeeper offsets reset`.";
@@ -19,4 +19,19 @@ codes! {
     TRUNCATE = "5006", Halt, "The table was truncated",
         "A truncate removes every row, so it is applied only where the pipeline asks for that.",
         "Set `onTruncate: apply` on the projection, or pass the record with `viewkeeper offsets reset` to keep the rows.";
+    CAST_FAILED = "5007", Halt, "A value cannot be cast",
+        "A column's value does not fit the type that the projection's `types` gives it. Nothing is rounded or guessed.",
+        "Correct the column's entry in `types`, or add `or null` to it to store null for such values.";
+    OVER_LIMIT = "5008", Halt, "A record is over a limit",
+        "The record or its key is too large, or a value is nested too deeply or has a field name that MongoDB cannot hold. docs/sources.md lists the limits.",
+        "Leave the column out with `columns`, or keep it as text with the cast `string`. Otherwise correct the record with `viewkeeper resume --replace-value`.";
+    WRONG_ENCODING = "5009", Halt, "A record is not in the projection's encoding",
+        "The key or the value is Avro where the projection expects JSON, or the other way round.",
+        "Set the projection's `encoding` and `keyEncoding` to match the connector's value.converter and key.converter.";
+    REGISTRY_UNREACHABLE = "5010", Wait, "The schema registry is unreachable",
+        "A record needs a schema that has not been fetched yet, and the registry gives no proper answer.",
+        "The service goes on by itself when the registry returns. If it is up, check SCHEMA_REGISTRY_URL and the network.";
+    SCHEMA_UNUSABLE = "5011", Halt, "A record's schema is unknown or unusable",
+        "The registry answered that it has no schema with the record's id, or that schema is not valid Avro.",
+        "Check that SCHEMA_REGISTRY_URL names the registry that the connector writes to, and that the schema was not deleted.";
 }

@@ -1,0 +1,122 @@
+//! One value, from its form on the wire to its natural BSON type. docs/sources.md has the table.
+
+mod cast;
+mod extended;
+mod number;
+mod temporal;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bson::raw::CStr;
+use bson::spec::BinarySubtype;
+use bson::{Binary, RawArrayBuf, RawBson, RawDocumentBuf};
+
+pub use cast::cast;
+
+use super::wire::{Json, Object, Type};
+
+/// The most levels of arrays and objects in a value. Inside the deepest embed, that is within MongoDB's 100.
+pub const MAX_DEPTH: usize = 64;
+
+#[derive(Debug, PartialEq)]
+pub enum Misfit {
+    /// The value is not this, which its type asks for.
+    Not(&'static str),
+    TooDeep,
+    NulInName,
+}
+
+impl From<serde_json::Error> for Misfit {
+    fn from(_: serde_json::Error) -> Self {
+        Self::Not("valid JSON")
+    }
+}
+
+type Result<T = RawBson> = std::result::Result<T, Misfit>;
+
+/// `depth` is the number of levels left.
+pub fn convert(json: &Json<'_>, of: &Type, depth: usize) -> Result {
+    let whole = |what| if let Json::Number(_) = json { json.integer() } else { None }.ok_or(Misfit::Not(what));
+    Ok(match (of, json) {
+        (_, Json::Null) => RawBson::Null,
+        (Type::Any | Type::Extended | Type::Bool, Json::Bool(flag)) => RawBson::Boolean(*flag),
+        (Type::Any | Type::Extended | Type::Text, Json::Text(text)) => RawBson::String(text.to_string()),
+        (Type::Any | Type::Extended, Json::Number(digits)) => number::untyped(digits)?,
+        (Type::Any | Type::Extended, Json::Array(raw)) => array(raw, depth, |item, depth| convert(item, of, depth))?,
+        (Type::Extended, Json::Object(raw)) => extended::convert(raw, depth)?,
+        (Type::Any | Type::Struct(_) | Type::Map(_), Json::Object(raw)) => document(&Object::parse(raw)?, of, depth)?,
+        (Type::Int, _) => number::narrowest(whole("a whole number")?),
+        (Type::Long, _) => RawBson::Int64(whole("a whole number")?),
+        (Type::Double, _) => number::double(json)?,
+        (Type::Bytes, _) => binary(json)?,
+        (Type::Decimal(scale), _) => number::decimal(json, Some(*scale))?,
+        (Type::VariableDecimal, _) => number::decimal(json, None)?,
+        (Type::Bits, _) => number::bits(json)?,
+        (Type::Date, _) => temporal::date(whole("a number of days")?)?,
+        (Type::Timestamp(unit), _) => temporal::timestamp(whole("a whole number")?, *unit)?,
+        (Type::Time(unit), _) => temporal::time(whole("a whole number")?, *unit),
+        (Type::IsoTimestamp, Json::Text(text)) => temporal::iso(text)?,
+        (Type::Json, Json::Text(text)) => convert(&Json::parse(text)?, &Type::Any, depth)?,
+        (Type::Array(of), Json::Array(raw)) => array(raw, depth, |item, depth| convert(item, of, depth))?,
+        (Type::Map(entry), Json::Array(raw)) => array(raw, depth, |item, depth| pair(item, entry, depth))?,
+        (Type::Enclosing(fields), _) => convert(json, &fields.upgrade().map_or(Type::Any, Type::Struct), depth)?,
+        (Type::Union(branches), _) => {
+            let (value, of) = branch(json, branches)?;
+            convert(&value, of, depth)?
+        }
+        (Type::Bool, _) => return Err(Misfit::Not("a boolean")),
+        (Type::Text | Type::IsoTimestamp | Type::Json, _) => return Err(Misfit::Not("text")),
+        (Type::Array(_), _) => return Err(Misfit::Not("an array")),
+        (Type::Struct(_) | Type::Map(_), _) => return Err(Misfit::Not("an object")),
+    })
+}
+
+pub fn field_name(name: &str) -> Result<&CStr> {
+    name.try_into().map_err(|_| Misfit::NulInName)
+}
+
+fn document(members: &Object<'_>, of: &Type, depth: usize) -> Result {
+    let depth = depth.checked_sub(1).ok_or(Misfit::TooDeep)?;
+    let mut out = RawDocumentBuf::new();
+    for (place, (name, raw)) in members.iter().enumerate() {
+        out.append(field_name(name)?, convert(&Json::of(raw)?, of.member(name, place), depth)?);
+    }
+    Ok(RawBson::Document(out))
+}
+
+fn array(raw: &str, depth: usize, mut each: impl FnMut(&Json<'_>, usize) -> Result) -> Result {
+    let depth = depth.checked_sub(1).ok_or(Misfit::TooDeep)?;
+    let mut out = RawArrayBuf::new();
+    for item in Json::items(raw)? {
+        out.push(each(&item, depth)?);
+    }
+    Ok(RawBson::Array(out))
+}
+
+/// Kafka Connect writes a map whose keys are not text as a list of `[key, value]`.
+fn pair(json: &Json<'_>, (keys, values): &(Type, Type), depth: usize) -> Result {
+    let Json::Array(raw) = json else { return Err(Misfit::Not("a map")) };
+    let mut types = [keys, values].into_iter();
+    array(raw, depth, |item, depth| convert(item, types.next().ok_or(Misfit::Not("a map"))?, depth))
+}
+
+fn branch<'a, 't>(json: &Json<'a>, branches: &'t [Type]) -> Result<(Json<'a>, &'t Type)> {
+    if let Json::Array(raw) = json
+        && let [place, value] = &Json::items(raw)?[..]
+        && let Some(of) = place.integer().and_then(|place| branches.get(usize::try_from(place).ok()?))
+    {
+        return Ok((value.clone(), of));
+    }
+    Err(Misfit::Not("a branch of its union"))
+}
+
+fn bytes(json: &Json<'_>) -> Result<Vec<u8>> {
+    match json {
+        Json::Text(text) => BASE64_STANDARD.decode(text.as_bytes()).ok(),
+        _ => None,
+    }
+    .ok_or(Misfit::Not("base64"))
+}
+
+fn binary(json: &Json<'_>) -> Result {
+    Ok(RawBson::Binary(Binary { subtype: BinarySubtype::Generic, bytes: bytes(json)? }))
+}

@@ -1,0 +1,49 @@
+//! Debezium's envelope: `op`, `before`, `after` and `source`.
+
+use super::{image, mongodb, no_row, position, unknown_operation, wrong_format};
+use crate::decode::Event;
+use crate::decode::row::{Extent, Record};
+use crate::decode::wire::{Image, Object};
+use crate::error::Result;
+
+pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
+    let members = &envelope.members;
+    let Some(operation) = members.text("op") else {
+        return not_a_row(members).ok_or_else(|| wrong_format(members, "has no `op`"));
+    };
+    let origin = members.object("source").unwrap_or_default();
+    let source = position::of(&origin);
+    match &*operation {
+        "t" => Ok(Event::Truncate { source }),
+        "m" if members.has("message") => Ok(Event::NotARow("message")),
+        "c" | "r" | "u" | "d" if mongodb::wrote(members, &origin) => mongodb::read(record, members, &operation, source),
+        "c" | "r" | "u" => {
+            let after = image(envelope, "after")?.ok_or_else(|| no_row(&operation))?;
+            let before = if operation == "u" { image(envelope, "before")? } else { None };
+            record.upsert(&after, before.as_ref(), Extent::Whole, source)
+        }
+        "d" => record.delete(image(envelope, "before")?.as_ref(), source),
+        other => Err(unknown_operation(other)),
+    }
+}
+
+/// The other records that a connector writes. They reach a table's topic when topics are routed into one.
+pub fn not_a_row(value: &Object<'_>) -> Option<Event> {
+    let only = |names: &[&str]| value.iter().all(|(name, _)| names.contains(&name));
+    let reason = if value.get("ts_ms").is_some_and(|at| at.integer().is_some()) && only(&["ts_ms", "ts_us", "ts_ns"]) {
+        "heartbeat"
+    } else if is_transaction_marker(value) {
+        "transaction"
+    } else if (value.has("ddl") || value.has("tableChanges")) && value.has("databaseName") && value.has("source") {
+        "schema-change"
+    } else if value.text("op").is_some_and(|op| op == "m") && value.has("message") && value.has("source") {
+        "message"
+    } else {
+        return None;
+    };
+    Some(Event::NotARow(reason))
+}
+
+pub fn is_transaction_marker(value: &Object<'_>) -> bool {
+    matches!(value.text("status").as_deref(), Some("BEGIN" | "END")) && value.has("id") && !value.has("after")
+}

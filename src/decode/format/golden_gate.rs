@@ -1,0 +1,52 @@
+//! Oracle GoldenGate's operations: `op_type`, `pos`, `before` and `after`.
+
+use std::collections::HashSet;
+
+use super::{image, no_row, unknown_operation, wrong_format};
+use crate::decode::Event;
+use crate::decode::row::{Extent, Record};
+use crate::decode::wire::Image;
+use crate::error::Result;
+
+pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
+    let members = &envelope.members;
+    let operation = members.text("op_type").ok_or_else(|| wrong_format(members, "has no `op_type`"))?;
+    let source = members.get("pos").and_then(|position| position.integer());
+    let side = |name| Ok(image(envelope, name)?.map(without_missing));
+    match &*operation {
+        "I" => record.upsert(&side("after")?.ok_or_else(|| no_row("I"))?, None, Extent::Whole, source),
+        "U" => {
+            let (before, mut after) = (side("before")?, side("after")?.ok_or_else(|| no_row("U"))?);
+            // An update may carry only the columns that changed, and then each side may have only part of the key.
+            let before = before.map(|mut before| {
+                for column in &record.projection.key {
+                    match (before.members.raw(column), after.members.raw(column)) {
+                        (Some(raw), None) => after.members.supply(column, raw),
+                        (None, Some(raw)) => before.members.supply(column, raw),
+                        _ => {}
+                    }
+                }
+                before
+            });
+            record.upsert(&after, before.as_ref(), Extent::Changed, source)
+        }
+        "D" => record.delete(side("before")?.as_ref(), source),
+        "T" => Ok(Event::Truncate { source }),
+        other => Err(unknown_operation(other)),
+    }
+}
+
+/// Avro cannot leave a column out, so the formatter sends null and sets `COLUMN_isMissing`.
+fn without_missing(mut image: Image<'_>) -> Image<'_> {
+    let mut dropped = HashSet::new();
+    for (name, flag) in image.members.iter() {
+        if let (Some(column), "true" | "false") = (name.strip_suffix("_isMissing"), flag) {
+            dropped.insert(name.to_owned());
+            dropped.extend((flag == "true").then(|| column.to_owned()));
+        }
+    }
+    if !dropped.is_empty() {
+        image.members.retain(|name| !dropped.contains(name));
+    }
+    image
+}

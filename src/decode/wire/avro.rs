@@ -1,0 +1,137 @@
+//! Avro in the schema registry's framing. A datum is rewritten as the JSON that Kafka Connect would have sent, so that
+//! both encodings share every rule about formats and values.
+//!
+//! Each record is read with the schema that wrote it, which is all that schema evolution needs here.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use apache_avro::reader::datum::GenericDatumReader;
+use apache_avro::types::Value;
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::{Part, Payload, Type, avro_schema};
+use crate::decode::MAX_MESSAGE_BYTES;
+use crate::decode::column::MAX_DEPTH;
+use crate::error::{Result, SCHEMA_UNUSABLE};
+
+const CACHE_ENTRIES: usize = 4096;
+
+/// The schema's id and the datum.
+pub fn frame(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let (id, datum) = bytes.strip_prefix(&[0])?.split_first_chunk()?;
+    Some((u32::from_be_bytes(*id), datum))
+}
+
+/// Schemas by id, shared by all clones. Only successes are kept.
+#[derive(Clone, Default)]
+pub struct Cache(Arc<Mutex<HashMap<u32, Arc<Schema>>>>);
+
+impl Cache {
+    pub fn get(&self, id: u32) -> Option<Arc<Schema>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&id).cloned()
+    }
+
+    pub fn insert(&self, id: u32, schema: Schema) -> Arc<Schema> {
+        let mut schemas = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if schemas.len() >= CACHE_ENTRIES {
+            schemas.clear();
+        }
+        schemas.entry(id).or_insert(Arc::new(schema)).clone()
+    }
+}
+
+pub struct Schema {
+    layout: apache_avro::Schema,
+    of: Type,
+}
+
+impl Schema {
+    pub fn parse(text: &str, references: &[String]) -> Result<Self> {
+        // These are process-wide, and the first call sets them. The library counts a union as a level.
+        apache_avro::util::max_allocation_bytes(MAX_MESSAGE_BYTES);
+        apache_avro::util::max_decode_recursion_depth(MAX_DEPTH);
+        let invalid = |why: String| SCHEMA_UNUSABLE.error(format_args!("it is not valid Avro: {why}"));
+        let (layout, of) = avro_schema::read(text, references).map_err(invalid)?;
+        Ok(Self { layout: apache_avro::Schema::parse(layout).map_err(|error| invalid(error.to_string()))?, of })
+    }
+
+    pub fn unpack<'a>(&self, part: Part, datum: &[u8], text: &'a mut String) -> Result<Payload<'a>> {
+        let reader = GenericDatumReader::builder(&self.layout).build().map_err(|error| SCHEMA_UNUSABLE.error(error))?;
+        let mut source = Source { rest: datum, overrun: false };
+        // The library's own messages may quote the data.
+        let value = reader.read_value(&mut source).ok().filter(|_| source.rest.is_empty() && !source.overrun);
+        let misfit = || part.malformed("does not fit its Avro schema: it is cut short, damaged or nested too deeply");
+        write(&value.ok_or_else(misfit)?, &self.of, text).ok_or_else(misfit)?;
+        Payload::parse(text, self.of.clone()).map_err(|_| misfit())
+    }
+}
+
+/// Notes a read past the end, which must never pass for a null.
+struct Source<'a> {
+    rest: &'a [u8],
+    overrun: bool,
+}
+
+impl std::io::Read for Source<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        self.overrun |= self.rest.is_empty() && !buffer.is_empty();
+        self.rest.read(buffer)
+    }
+}
+
+fn write(value: &Value, of: &Type, out: &mut String) -> Option<()> {
+    match (value, of) {
+        (_, Type::Enclosing(fields)) => write(value, &Type::Struct(fields.upgrade()?), out)?,
+        (Value::Union(branch, value), Type::Union(branches)) if **value != Value::Null => {
+            out.push_str(&format!("[{branch},"));
+            write(value, branches.get(*branch as usize)?, out)?;
+            out.push(']');
+        }
+        (Value::Union(_, value), _) => write(value, of, out)?,
+        (Value::Null, _) => out.push_str("null"),
+        (Value::Boolean(flag), _) => out.push_str(&flag.to_string()),
+        (Value::Int(number), _) => out.push_str(&number.to_string()),
+        (Value::Long(number), _) => out.push_str(&number.to_string()),
+        // The shortest digits of the float itself, so that 1.1 does not become 1.100000023841858.
+        (Value::Float(number), _) if number.is_finite() => out.push_str(&format!("{number:?}")),
+        (Value::Double(number), _) if number.is_finite() => out.push_str(&format!("{number:?}")),
+        (Value::Float(number), _) => out.push_str(&format!("\"{number}\"")),
+        (Value::Double(number), _) => out.push_str(&format!("\"{number}\"")),
+        (Value::String(text) | Value::Enum(_, text), _) => out.push_str(&serde_json::to_string(text).ok()?),
+        (Value::Bytes(bytes) | Value::Fixed(_, bytes), _) => {
+            out.push('"');
+            BASE64_STANDARD.encode_string(bytes, out);
+            out.push('"');
+        }
+        (Value::Array(items), Type::Array(of)) => {
+            out.push('[');
+            for (place, item) in items.iter().enumerate() {
+                out.push_str(if place == 0 { "" } else { "," });
+                write(item, of, out)?;
+            }
+            out.push(']');
+        }
+        (Value::Record(fields), _) => write_object(fields.iter().map(|(name, value)| (name, value)), of, out)?,
+        (Value::Map(entries), _) => {
+            // The library's order is random, and a replay must give the same document.
+            let mut entries: Vec<_> = entries.iter().collect();
+            entries.sort_by_key(|(name, _)| *name);
+            write_object(entries.into_iter(), of, out)?;
+        }
+        _ => return None,
+    }
+    Some(())
+}
+
+fn write_object<'a>(members: impl Iterator<Item = (&'a String, &'a Value)>, of: &Type, out: &mut String) -> Option<()> {
+    out.push('{');
+    for (place, (name, value)) in members.enumerate() {
+        out.push_str(if place == 0 { "" } else { "," });
+        out.push_str(&serde_json::to_string(name).ok()?);
+        out.push(':');
+        write(value, of.member(name, place), out)?;
+    }
+    out.push('}');
+    Some(())
+}

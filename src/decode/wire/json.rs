@@ -1,0 +1,166 @@
+//! JSON read one level at a time and in place. Numbers stay text, so that no digit is lost before the type is known.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::Result;
+use serde_json::value::RawValue;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Json<'a> {
+    Null,
+    Bool(bool),
+    Number(&'a str),
+    Text(Cow<'a, str>),
+    /// Well-formed text, not yet taken apart.
+    Array(&'a str),
+    Object(&'a str),
+}
+
+impl<'a> Json<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        Self::of(serde_json::from_str::<&RawValue>(text)?.get())
+    }
+
+    /// Reads a member or an item. It fails only on text whose escapes are not Unicode.
+    pub fn of(raw: &'a str) -> Result<Self> {
+        Ok(match raw.as_bytes() {
+            [b'n', ..] => Self::Null,
+            [b't', ..] => Self::Bool(true),
+            [b'f', ..] => Self::Bool(false),
+            [b'[', ..] => Self::Array(raw),
+            [b'{', ..] => Self::Object(raw),
+            [b'"', inside @ .., b'"'] if !inside.contains(&b'\\') => Self::Text(raw[1..raw.len() - 1].into()),
+            [b'"', ..] => Self::Text(Cow::Owned(serde_json::from_str(raw)?)),
+            _ => Self::Number(raw),
+        })
+    }
+
+    pub fn items(array: &'a str) -> Result<Vec<Self>> {
+        serde_json::from_str::<Vec<&RawValue>>(array)?.into_iter().map(|item| Self::of(item.get())).collect()
+    }
+
+    /// A whole number, bare or in quotes.
+    pub fn integer(&self) -> Option<i64> {
+        match self {
+            Self::Number(digits) => digits.parse().ok(),
+            Self::Text(digits) => digits.parse().ok(),
+            _ => None,
+        }
+    }
+
+    /// What to call this value in a message, which must not quote it.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Null => "null",
+            Self::Bool(_) => "a boolean",
+            Self::Number(_) => "a number",
+            Self::Text(_) => "text",
+            Self::Array(_) => "an array",
+            Self::Object(_) => "an object",
+        }
+    }
+}
+
+/// An object's members in order, each name once.
+#[derive(Debug, Default)]
+pub struct Object<'a> {
+    members: Vec<(Cow<'a, str>, &'a str)>,
+    /// Whether a name came twice. The last value was kept, as PostgreSQL does in a JSON column.
+    pub repeats: bool,
+}
+
+impl<'a> Object<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        serde_json::from_str(text)
+    }
+
+    pub fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &'a str)> {
+        self.members.iter().map(|(name, raw)| (name.as_ref(), *raw))
+    }
+
+    pub fn raw(&self, name: &str) -> Option<&'a str> {
+        self.members.iter().find(|member| member.0 == name).map(|member| member.1)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.raw(name).is_some()
+    }
+
+    pub fn get(&self, name: &str) -> Option<Json<'a>> {
+        Json::of(self.raw(name)?).ok()
+    }
+
+    pub fn text(&self, name: &str) -> Option<Cow<'a, str>> {
+        match self.get(name)? {
+            Json::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn object(&self, name: &str) -> Option<Self> {
+        Self::parse(self.raw(name).filter(|raw| raw.starts_with('{'))?).ok()
+    }
+
+    /// Adds a member unless there is one of that name.
+    pub fn supply(&mut self, name: &str, raw: &'a str) {
+        if !self.has(name) {
+            self.members.push((name.to_owned().into(), raw));
+        }
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&str) -> bool) {
+        self.members.retain(|(name, _)| keep(name));
+    }
+
+    fn from_members(members: Vec<(Cow<'a, str>, &'a str)>) -> Self {
+        // For the few members of most objects, comparing each pair is quicker than hashing.
+        let distinct = |(at, member): (usize, &(Cow<'a, str>, _))| members[..at].iter().all(|m| m.0 != member.0);
+        if members.len() <= 64 && members.iter().enumerate().all(distinct) {
+            return Self { members, repeats: false };
+        }
+        let mut object = Self::default();
+        let mut places = HashMap::with_capacity(members.len());
+        for (name, raw) in members {
+            let place = *places.entry(name.clone()).or_insert(object.len());
+            match object.members.get_mut(place) {
+                Some(earlier) => (earlier.1, object.repeats) = (raw, true),
+                None => object.members.push((name, raw)),
+            }
+        }
+        object
+    }
+}
+
+impl<'de> Deserialize<'de> for Object<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        #[derive(serde::Deserialize)]
+        struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        struct Members;
+
+        impl<'de> Visitor<'de> for Members {
+            type Value = Object<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<Object<'de>, A::Error> {
+                let mut members = Vec::with_capacity(16);
+                while let Some((Name(name), value)) = map.next_entry::<Name, &RawValue>()? {
+                    members.push((name, value.get()));
+                }
+                Ok(Object::from_members(members))
+            }
+        }
+
+        deserializer.deserialize_map(Members)
+    }
+}

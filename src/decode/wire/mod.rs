@@ -1,0 +1,111 @@
+//! From bytes to a payload: JSON as Kafka Connect writes it, and its type if the record has a schema.
+
+pub mod avro;
+mod avro_schema;
+pub mod connect;
+mod json;
+mod types;
+
+pub use json::{Json, Object};
+pub use types::Type;
+
+use crate::error::{BAD_KEY, BAD_VALUE, Error, Result, WRONG_ENCODING};
+use crate::pipeline::spec::Encoding;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Part {
+    Key,
+    Value,
+}
+
+impl Part {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Key => "key",
+            Self::Value => "value",
+        }
+    }
+
+    fn malformed(self, why: impl std::fmt::Display) -> Error {
+        let code = if self == Self::Key { BAD_KEY } else { BAD_VALUE };
+        code.error(format_args!("the {} {why}", self.name()))
+    }
+
+    fn mismatch(self, is: &str, wanted: &str) -> Error {
+        let field = if self == Self::Key { "keyEncoding" } else { "encoding" };
+        WRONG_ENCODING.error(format_args!("the {} is {is}; set `{field}: {wanted}` on the projection", self.name()))
+    }
+}
+
+pub enum Payload<'a> {
+    /// No bytes, or JSON's null.
+    Nothing,
+    Object(Image<'a>),
+    Other(Json<'a>, Type),
+}
+
+/// An object and its type: an envelope, a row or a key.
+pub struct Image<'a> {
+    pub members: Object<'a>,
+    pub of: Type,
+}
+
+impl<'a> Payload<'a> {
+    fn parse(text: &'a str, of: Type) -> serde_json::Result<Self> {
+        if text.trim_ascii_start().starts_with('{') {
+            return Ok(Self::Object(Image { members: Object::parse(text)?, of }));
+        }
+        Ok(match Json::parse(text)? {
+            Json::Null => Self::Nothing,
+            other => Self::Other(other, of),
+        })
+    }
+}
+
+/// Reads all that is not Avro on an Avro projection.
+pub fn unpack_json<'a>(
+    part: Part,
+    encoding: Encoding,
+    bytes: &'a [u8],
+    schemas: &mut connect::Cache,
+) -> Result<Payload<'a>> {
+    if bytes.is_empty() {
+        return Ok(Payload::Nothing);
+    }
+    if let Some((id, _)) = avro::frame(bytes) {
+        return Err(part.mismatch(&format!("not JSON: it starts like Avro with the registry's schema {id}"), "avro"));
+    }
+    let read = read_json(part, bytes, schemas);
+    // JSON that carries its schema loses no types, so an Avro topic takes it: that is how a record is replaced by hand.
+    let typed = matches!(&read, Ok(Payload::Object(image)) if !matches!(image.of, Type::Any));
+    if encoding == Encoding::Avro && !typed {
+        return Err(part.mismatch("not Avro: it does not start with a zero byte and a schema id", "json"));
+    }
+    read
+}
+
+fn read_json<'a>(part: Part, bytes: &'a [u8], schemas: &mut connect::Cache) -> Result<Payload<'a>> {
+    let text = str::from_utf8(bytes).map_err(|error| part.malformed(format_args!("is not UTF-8: {error}")))?;
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    if let Some((of, payload)) = schemas.known(text)
+        && let Ok(payload) = Payload::parse(payload, of)
+    {
+        return Ok(payload);
+    }
+    let not_json = |error| part.malformed(format_args!("is not valid JSON: {error}"));
+    let payload = match Payload::parse(text, Type::Any) {
+        // StringConverter writes a text key without quotes.
+        Err(_) if part == Part::Key && !text.trim_ascii_start().starts_with('{') => {
+            return Ok(Payload::Other(Json::Text(text.into()), Type::Any));
+        }
+        other => other.map_err(not_json)?,
+    };
+    if let Payload::Object(Image { members, .. }) = &payload
+        && let (2, Some(schema), Some(inner)) = (members.len(), members.raw("schema"), members.raw("payload"))
+        && (schema == "null" || schema.starts_with('{'))
+    {
+        let of = schemas.parse(schema).map_err(|why| part.malformed(format_args!("has a bad schema: {why}")))?;
+        return Payload::parse(inner, of).map_err(not_json);
+    }
+    Ok(payload)
+}

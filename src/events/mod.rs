@@ -1,0 +1,17 @@
+//! Events files: recorded Kafka records, one JSON object a line. docs/pipeline.md describes the fields.
+
+mod line;
+mod reader;
+
+pub use line::to_json;
+pub use reader::read;
+
+use crate::decode::Message;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Entry {
+    /// Where the record starts in the file, from 1.
+    pub line: usize,
+    pub topic: String,
+    pub message: Message,
+}
