@@ -1,9 +1,8 @@
-# The demo and the tests share one debug build.
-
 .PHONY: build demo test lint soak
 
+# With the examples come the dev-dependencies and their features, so the demo and the tests share one build.
 build:
-	cargo build --locked
+	cargo build --locked --bins --examples
 
 demo: build
 	@scripts/demo
@@ -18,6 +17,6 @@ lint:
 	grep -rlE '^#( shellcheck shell=|!.*[/ ](ba)?sh$$)' $(wildcard .ci scripts benches examples tests) \
 		| xargs "$$(scripts/tool shellcheck)" --external-sources
 
+# SOAK_KILLS, SOAK_CHANGES and SOAK_SEED change its size and its course. It starts its own servers.
 soak:
-	cargo test --locked --test it --no-run
-	scripts/with-stack cargo test --locked --test it -- --ignored --nocapture faults::soak
+	VIEWKEEPER_TEST_PATIENCE=1800 cargo test --locked --test it -- --ignored --nocapture faults::soak

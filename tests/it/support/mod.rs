@@ -7,8 +7,10 @@
 
 mod command;
 mod fixture;
+mod items;
 mod kafka;
 mod mongo;
+mod operator;
 mod record;
 mod replica;
 mod servers;
@@ -17,6 +19,7 @@ mod wait;
 
 pub use command::{Outcome, corpus, free_port, free_ports, repository, run, run_with_input, script, tool, viewkeeper};
 pub use fixture::Fixture;
+pub use items::{ITEMS, item, items, note};
 pub use kafka::{Kafka, Position, Producer};
 pub use mongo::{Mongo, relaxed};
 pub use record::{Record, read_events, read_lines};

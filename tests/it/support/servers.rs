@@ -1,13 +1,14 @@
 //! Private servers, for tests that stop them or need their own settings. All are killed when dropped.
 
 use std::ffi::OsString;
+use std::process::Command;
 
 use bson::{Document, doc};
 use tempfile::TempDir;
 
 use super::command::{Process, tail};
 use super::wait::retry;
-use super::{Mongo, block_on, eventually, eventually_some, free_port, script, tool};
+use super::{Mongo, block_on, eventually, eventually_some, free_port, run, script, tool};
 
 /// One run of `scripts/server` after another, on the same data.
 struct Server {
@@ -125,6 +126,22 @@ impl Mongod {
 
     pub fn kill(&mut self) {
         self.server.end("KILL");
+    }
+
+    /// Stops, copies the data files, and starts again.
+    pub fn back_up(&mut self) {
+        self.stop();
+        run(Command::new("cp").args(["-R", "data", "backup"]).current_dir(&self.server.folder)).success();
+        self.start();
+    }
+
+    /// Stops, and starts again from the last backup.
+    pub fn restore(&mut self) {
+        self.kill();
+        let folder = self.server.folder.path();
+        std::fs::remove_dir_all(folder.join("data")).unwrap();
+        std::fs::rename(folder.join("backup"), folder.join("data")).unwrap();
+        self.start();
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The join shares no code with the service. Foreign keys are not enforced, so orphans and late parents are common.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
@@ -17,6 +17,7 @@ pub struct Shop {
     /// Counts writes. Each row carries the count at its last write, so a row that moves backwards shows.
     revision: i64,
     tables: BTreeMap<&'static str, BTreeMap<Key, Value>>,
+    deleted: BTreeSet<(&'static str, Key)>,
     log: Vec<Record>,
 }
 
@@ -51,7 +52,14 @@ views:
 
     pub fn new(seed: u64, size: i64) -> Self {
         let tables = Self::TABLES.map(|table| (table, BTreeMap::new())).into();
-        Self { random: fastrand::Rng::with_seed(seed), size, revision: 0, tables, log: Vec::new() }
+        Self {
+            random: fastrand::Rng::with_seed(seed),
+            size,
+            revision: 0,
+            tables,
+            deleted: BTreeSet::new(),
+            log: Vec::new(),
+        }
     }
 
     /// Writes the pipeline file and creates its topics, of three partitions each.
@@ -60,10 +68,12 @@ views:
         fixture.create_topics(&Self::TABLES, 3);
     }
 
-    /// Debezium's initial load: one record for each row there is.
-    pub fn snapshot(&self) -> Vec<Record> {
-        let rows = self.tables.iter().flat_map(|(table, rows)| rows.iter().map(move |(key, row)| (table, key, row)));
-        rows.map(|(table, key, row)| Record::change(table, "r", &key_columns(table, key), row)).collect()
+    /// What mends a table after some of its records were lost: a snapshot, and a delete for each row that is gone.
+    pub fn reload(&self, table: &str) -> Vec<Record> {
+        let rows = &self.tables[table];
+        let gone = self.deleted.iter().filter(|(from, key)| *from == table && !rows.contains_key(key));
+        let snapshot = rows.iter().map(|(key, row)| Record::change(table, "r", &key_columns(table, key), row));
+        snapshot.chain(gone.map(|(_, key)| Record::tombstone(table, &key_columns(table, key)))).collect()
     }
 
     /// Changes the tables at random, and gives the records of that: at least `count`, and at most two more.
@@ -131,6 +141,7 @@ views:
 
     fn delete(&mut self, table: &'static str, key: &Key) {
         self.tables.get_mut(table).unwrap().remove(key);
+        self.deleted.insert((table, key.clone()));
         let columns = key_columns(table, key);
         self.log.extend([Record::change(table, "d", &columns, &Value::Null), Record::tombstone(table, &columns)]);
     }

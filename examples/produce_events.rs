@@ -1,0 +1,44 @@
+//! Stands in for Debezium: produces an events file from standard input to `KAFKA_BROKERS`, creating its topics.
+//!
+//!     cargo run --example produce_events < examples/shop/events.jsonl
+
+use std::collections::HashSet;
+use std::error::Error;
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::producer::{FutureProducer, FutureRecord};
+
+#[derive(serde::Deserialize)]
+struct Event {
+    topic: String,
+    key: Option<String>,
+    value: Option<String>,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn Error>> {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", std::env::var("KAFKA_BROKERS").map_err(|_| "set KAFKA_BROKERS")?);
+    let admin: AdminClient<_> = config.create()?;
+    // The partitioner of Kafka's Java producer, so that its console producer puts a key in the same place.
+    let producer: FutureProducer = config.set("partitioner", "murmur2_random").create()?;
+
+    let mut topics = HashSet::new();
+    for line in std::io::stdin().lines() {
+        let event: Event = serde_json::from_str(&line?)?;
+        if topics.insert(event.topic.clone()) {
+            let topic = NewTopic::new(&event.topic, 3, TopicReplication::Fixed(-1));
+            match admin.create_topics([&topic], &AdminOptions::new()).await?.remove(0) {
+                Ok(_) | Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
+                Err((_, error)) => return Err(error.into()),
+            }
+        }
+        let mut record = FutureRecord::to(&event.topic);
+        (record.key, record.payload) = (event.key.as_ref(), event.value.as_ref());
+        producer.send(record, Duration::ZERO).await.map_err(|(error, _)| error)?;
+    }
+    Ok(())
+}
