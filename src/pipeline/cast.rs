@@ -9,6 +9,8 @@ use std::str::FromStr;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+use super::problem::nearest;
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Cast {
@@ -82,7 +84,10 @@ impl FromStr for Cast {
             Some(("time", unit)) => named(&UNITS, unit).map(Target::Time),
             _ => named(&BARE, word),
         };
-        target.map(|target| Self { target, or_null }).ok_or_else(|| format!("{text:?} is not a type; {GRAMMAR}"))
+        target.map(|target| Self { target, or_null }).ok_or_else(|| {
+            let near = nearest(word, &BARE.map(|(name, _)| name)).map(|name| format!(" (did you mean {name:?}?)"));
+            format!("{text:?} is not a type{}; {GRAMMAR}", near.unwrap_or_default())
+        })
     }
 }
 

@@ -3,8 +3,15 @@
 mod cast;
 mod load;
 mod plan;
+mod problem;
+mod shape;
 pub mod spec;
+mod validate;
+mod yaml;
 
 pub use load::{from_spec, load, parse};
 pub use plan::{Node, Pipeline, View};
 pub use spec::Projection;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,93 @@
+//! What is wrong with a pipeline and where. All problems are gathered, so that one run of `check` shows them.
+
+use std::fmt::{self, Display};
+
+use crate::error::{PIPELINE_INVALID, Result};
+
+const MAX_SHOWN: usize = 20;
+
+/// A path into the resource, such as `spec.views[0].from`.
+#[derive(Debug, Clone, Default)]
+pub struct Place(pub Vec<Step>);
+
+#[derive(Debug, Clone)]
+pub enum Step {
+    Key(String),
+    Item(usize),
+}
+
+impl Place {
+    pub fn key(&self, name: &str) -> Self {
+        Self([&self.0[..], &[Step::Key(name.to_owned())]].concat())
+    }
+
+    pub fn item(&self, index: usize) -> Self {
+        Self([&self.0[..], &[Step::Item(index)]].concat())
+    }
+}
+
+impl Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().enumerate().try_for_each(|(depth, step)| match step {
+            Step::Key(name) => write!(f, "{}{}", if depth == 0 { "" } else { "." }, name.escape_debug()),
+            Step::Item(index) => write!(f, "[{index}]"),
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Problems(Vec<(Place, String)>);
+
+impl Problems {
+    pub fn add(&mut self, place: &Place, message: impl Display) {
+        // One more than is shown, to know that there are more.
+        if !self.is_full() {
+            self.0.push((place.clone(), message.to_string()));
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.0.len() > MAX_SHOWN
+    }
+
+    /// Fails if there are any. `locate` gives a place's line and column, where there is a file.
+    pub fn finish(self, locate: impl Fn(&Place) -> Option<(u64, u64)>) -> Result<()> {
+        let mut found: Vec<_> = self.0.iter().map(|(place, message)| (locate(place), place, message)).collect();
+        found.sort_by_key(|(position, ..)| *position);
+        let lines = found.iter().take(MAX_SHOWN).map(|(position, place, message)| match position {
+            Some((line, column)) if place.0.is_empty() => format!("line {line}, column {column}: {message}"),
+            Some((line, column)) => format!("line {line}, column {column}, {place}: {message}"),
+            None => format!("{place}: {message}"),
+        });
+        let lines = lines.collect::<Vec<_>>().join("\n  ");
+        match found.len() {
+            0 => Ok(()),
+            1 => Err(PIPELINE_INVALID.error(lines)),
+            _ if self.is_full() => {
+                Err(PIPELINE_INVALID.error(format_args!("the first {MAX_SHOWN} problems:\n  {lines}")))
+            }
+            count => Err(PIPELINE_INVALID.error(format_args!("{count} problems:\n  {lines}"))),
+        }
+    }
+}
+
+/// The name that `wrong` is most likely a slip for.
+pub fn nearest<'a>(wrong: &str, valid: &[&'a str]) -> Option<&'a str> {
+    let plain = |name: &str| name.chars().take(128).collect::<String>().to_lowercase().replace(['_', '-'], "");
+    let wrong = plain(wrong);
+    let distances = valid.iter().map(|name| (strsim::osa_distance(&wrong, &plain(name)), *name));
+    distances
+        .min_by_key(|(distance, _)| *distance)
+        .filter(|(distance, _)| *distance <= wrong.len().div_ceil(3))
+        .map(|(_, name)| name)
+}
+
+/// The nearest valid name, or else the valid names.
+pub fn suggestion(wrong: &str, valid: &[&str]) -> String {
+    match nearest(wrong, valid) {
+        Some(name) => format!("did you mean {name:?}?"),
+        None if valid.is_empty() => "there are none".to_owned(),
+        None if valid.len() > 16 => format!("use one of {}, ...", valid[..16].join(", ")),
+        None => format!("use one of {}", valid.join(", ")),
+    }
+}

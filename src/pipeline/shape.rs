@@ -1,0 +1,131 @@
+//! Checks a resource's keys and the kinds of their values against the schema that the spec's types generate.
+//!
+//! serde would stop at the first fault, and could not say which key was meant.
+
+use schemars::generate::SchemaSettings;
+use serde_json::{Map, Value, json};
+
+use super::problem::{Place, Problems, nearest, suggestion};
+use super::spec::{Cast, Spec};
+
+const API_VERSION: &str = "viewkeeper.dev/v1alpha1";
+pub const KIND: &str = "Pipeline";
+
+/// What Kubernetes keeps in `metadata` beside the name. `kubectl get -o yaml` gives a file that works here.
+const METADATA: [&str; 14] = [
+    "namespace",
+    "labels",
+    "annotations",
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "generation",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+    "uid",
+];
+
+/// Also removes the optional keys that have no value, as Kubernetes does.
+pub fn check(resource: &mut Value, problems: &mut Problems) {
+    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
+    let mut metadata = Map::from_iter([("name".to_owned(), json!({"type": "string"}))]);
+    metadata.extend(METADATA.map(|name| (name.to_owned(), json!({}))));
+    let schema = json!({
+        "type": "object",
+        "required": ["apiVersion", "kind", "metadata", "spec"],
+        "properties": {
+            "apiVersion": {"type": "string", "enum": [API_VERSION]},
+            "kind": {"type": "string", "enum": [KIND]},
+            "metadata": {"type": "object", "required": ["name"], "properties": metadata},
+            "spec": settings.into_generator().into_root_schema_for::<Spec>(),
+            "status": {},
+        },
+    });
+    // As in Compose files, these are a home for anchors.
+    if let Some(resource) = resource.as_object_mut() {
+        resource.retain(|name, _| !name.starts_with("x-"));
+    }
+    value(resource, &schema, &Place::default(), problems);
+}
+
+/// A schema's entry that is one piece of text or a list of them.
+fn texts(entry: &Value) -> Vec<&str> {
+    entry.as_array().map_or(std::slice::from_ref(entry), Vec::as_slice).iter().filter_map(Value::as_str).collect()
+}
+
+fn value(found: &mut Value, schema: &Value, place: &Place, problems: &mut Problems) {
+    // An optional value's schema may be "this or null".
+    let schema = schema["anyOf"].get(0).unwrap_or(schema);
+    let Some(&wanted) = texts(&schema["type"]).first().filter(|_| !problems.is_full()) else { return };
+    match (wanted, found) {
+        ("object", Value::Object(entries)) => mapping(entries, schema, place, problems),
+        ("array", Value::Array(items)) => {
+            for (index, item) in items.iter_mut().enumerate() {
+                value(item, &schema["items"], &place.item(index), problems);
+            }
+        }
+        ("string", Value::String(text)) => {
+            let valid = texts(&schema["enum"]);
+            if !valid.is_empty() && !valid.contains(&text.as_str()) {
+                problems.add(place, format_args!("{text:?} is not known here; {}", suggestion(text, &valid)));
+            }
+            // Casts are the only text with a grammar.
+            if let (Some(_), Err(why)) = (schema.get("pattern"), text.parse::<Cast>()) {
+                problems.add(place, why);
+            }
+        }
+        ("boolean", Value::Bool(_)) | ("integer" | "number", Value::Number(_)) => {}
+        (wanted, found) => problems.add(place, mismatch(wanted, found)),
+    }
+}
+
+fn mapping(entries: &mut Map<String, Value>, schema: &Value, place: &Place, problems: &mut Problems) {
+    let Some(properties) = schema["properties"].as_object() else {
+        for (name, entry) in entries {
+            value(entry, &schema["additionalProperties"], &place.key(name), problems);
+        }
+        return;
+    };
+    let valid: Vec<&str> = properties.keys().map(String::as_str).collect();
+    let mut missing = texts(&schema["required"]);
+    entries
+        .retain(|name, entry| !entry.is_null() || missing.contains(&name.as_str()) || !properties.contains_key(name));
+    for (name, entry) in entries.iter_mut() {
+        let meant = properties.contains_key(name).then_some(name.as_str()).or_else(|| nearest(name, &valid));
+        missing.retain(|required| Some(*required) != meant);
+        match properties.get(name) {
+            Some(schema) => value(entry, schema, &place.key(name), problems),
+            None => problems.add(&place.key(name), format_args!("unknown key; {}", suggestion(name, &valid))),
+        }
+    }
+    for name in missing {
+        match texts(&properties[name]["enum"])[..] {
+            [only] => problems.add(place, format_args!("`{name}` is missing; add `{name}: {only}`")),
+            _ => problems.add(place, format_args!("`{name}` is missing; add it")),
+        }
+    }
+}
+
+fn mismatch(wanted: &str, found: &Value) -> String {
+    let kind = match found {
+        Value::Null => "nothing",
+        Value::Bool(_) => "a boolean",
+        Value::Number(_) => "a number",
+        Value::String(_) => "text",
+        Value::Array(_) => "a list",
+        Value::Object(_) => "a mapping",
+    };
+    match (wanted, found) {
+        ("string", Value::Bool(_) | Value::Number(_)) => format!("expected text, found {kind}; put it in quotes"),
+        ("string", _) => format!("expected text, found {kind}"),
+        ("array", Value::String(text)) => format!("expected a list, found text; write [{}]", text.escape_debug()),
+        ("array", _) => format!("expected a list, found {kind}; start each item with \"- \""),
+        ("object", _) => format!("expected a mapping, found {kind}; write it as `name: value`"),
+        ("boolean", _) => format!("expected true or false, found {kind}"),
+        _ => format!("expected a number, found {kind}"),
+    }
+}

@@ -1,0 +1,163 @@
+use super::{from_spec, parse};
+use crate::error::PIPELINE_INVALID;
+
+const SHOP: &str = "\
+apiVersion: viewkeeper.dev/v1alpha1
+kind: Pipeline
+metadata:
+  name: shop
+spec:
+  projections:
+    - name: customer
+      topic: shop.customer
+      key: [id]
+      columns: [id, name, email]
+    - name: order
+      topic: shop.order
+      key: [order_id]
+      format: debezium-flat
+      types: {total: decimal(2) or null}
+  views:
+    - name: customers
+      from: customer
+      fields: [id, name]
+      rename: {name: fullName}
+      indexes: [{fields: [fullName, -orders.total]}]
+      embed:
+        - as: orders
+          many: order
+          match: {customer_id: id}
+          sort: [-total]
+        - as: orders.buyer
+          one: customer
+          match: {id: id}
+";
+
+#[track_caller]
+fn refusal(text: &str) -> String {
+    let error = parse(text).expect_err(text);
+    assert!(error.is(PIPELINE_INVALID), "{error}");
+    error.message
+}
+
+#[test]
+fn each_mistake_has_its_place_and_a_suggestion() {
+    let deep = format!("as: {}", ["orders"; 17].join("."));
+    // What to replace, with what, how the message starts, and what else it says.
+    let cases = [
+        ("v1alpha1", "v1", "line 1, column 1, apiVersion:", "viewkeeper.dev/v1alpha1"),
+        ("kind: Pipeline\n", "", "line 1, column 1:", "add `kind: Pipeline`"),
+        ("name: shop", "name: my shop", "line 4, column 3, metadata.name:", "' ' is not allowed"),
+        ("name: shop", "name: 2024", "line 4, column 3, metadata.name:", "put it in quotes"),
+        ("key: [id]", "kye: [id]", "line 9, column 7, spec.projections[0].kye:", "did you mean \"key\"?"),
+        ("key: [id]", "key: id", "line 9, column 7", "write [id]"),
+        ("key: [id]", "key: []", "line 9, column 7", "at least one column"),
+        ("key: [id]", "key: [id, id]", "line 9, column 17, spec.projections[0].key[1]:", "listed twice"),
+        ("key: [id]", "key: [emial]", "line 9, column 13", "did you mean \"email\"?"),
+        ("key: [order_id]", "key: [\"a\\0b\"]", "line 13, column 13", "NUL"),
+        ("      key: [order_id]\n", "", "line 11, column 7, spec.projections[1]:", "`key` is missing"),
+        ("debezium-flat", "debezium_flat", "line 14, column 7", "did you mean \"debezium-flat\"?"),
+        ("format: debezium-flat", "keyEncoding: afro", "line 14, column 7", "did you mean \"avro\"?"),
+        ("format: debezium-flat", "on_truncate: apply", "line 14, column 7", "did you mean \"onTruncate\"?"),
+        ("format: debezium-flat", "unavailableValuePlaceholder: hex:5", "line 14, column 7", "pairs"),
+        ("decimal(2)", "decimel", "line 15, column 15, spec.projections[1].types.total:", "did you mean \"decimal\"?"),
+        ("shop.order", "shop.customer", "line 12, column 7", "\"customer\" already reads this topic"),
+        ("name: customers", "name: order", "line 17, column 7", "spec.projections[1] is also named"),
+        ("name: customers", "name: _viewkeeper_x", "line 17, column 7", "reserved"),
+        ("name: customers", "name: system.x", "line 17, column 7", "reserved"),
+        ("name: customers", "name: a$b", "line 17, column 7", "'$' is not allowed"),
+        ("from: customer", "from: custmer", "line 18, column 7", "did you mean \"customer\"?"),
+        ("many: order", "many: customers", "line 24, column 11", "is a view"),
+        ("many: order", "many: order\n          one: order", "line 23, column 11", "exactly one"),
+        ("match: {customer_id: id}", "match: {}", "line 25, column 11", "at least one column"),
+        ("match: {customer_id: id}", "match: {customer_id: ident}", "line 25, column 19", "`columns` of \"customer\""),
+        ("match: {customer_id: id}", "match: {customer_id: }", "line 25, column 19", "found nothing"),
+        ("as: orders.buyer", "as: order.buyer", "line 27, column 11", "did you mean \"orders\"?"),
+        ("as: orders.buyer", "as: orders", "line 27, column 11", "also embedded as"),
+        ("as: orders.buyer", "as: orders..buyer", "line 27, column 11", "may be empty"),
+        ("as: orders.buyer", "as: _meta", "line 27, column 11", "reserved"),
+        ("as: orders.buyer", "as: fullName", "line 27, column 11", "already shown as"),
+        ("as: orders.buyer", &deep, "line 27, column 11", "at most 16 deep"),
+        ("{name: fullName}", "{name: fullName, id: fullName}", "line 20, column 16", "already shown as"),
+        ("{name: fullName}", "{name: fullName, id: _id}", "line 20, column 32", "reserved"),
+        ("{name: fullName}", "{name: fullName, id: a.b}", "line 20, column 32", "a dot"),
+        ("{name: fullName}", "{name: fullName, email: mail}", "line 20, column 32", "not in `fields`"),
+        ("[fullName, -orders.total]", "[name]", "line 21, column 27", "no field \"name\""),
+        ("-orders.total]", "orders.buyer.mail]", "line 21, column 37", "did you mean \"email\"?"),
+        ("key: [id]", "key: [id]\n      key: [name]", "not valid YAML", "line 10"),
+        ("      key: [id]", "\tkey: [id]", "not valid YAML", "line 9 is indented with a tab"),
+        ("key: [id]", "key: [id", "not valid YAML", "line "),
+    ];
+    let wrong = cases.iter().filter_map(|(from, to, start, more)| {
+        let message = refusal(&SHOP.replacen(from, to, 1));
+        (!message.starts_with(start) || !message.contains(more)).then(|| format!("{to}: {message}"))
+    });
+    assert_eq!(wrong.collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn all_problems_are_shown_in_the_files_order() {
+    let message = refusal(&SHOP.replace("sort:", "srot:").replace("topic:", "topics:"));
+    let lines: Vec<_> = message.lines().map(|line| line.split(',').next().unwrap().trim()).collect();
+    assert_eq!(lines, ["3 problems:", "line 8", "line 12", "line 26"]);
+}
+
+#[test]
+fn files_as_people_save_them_read_like_clean_ones() {
+    let clean = parse(SHOP).unwrap().spec;
+    let resource = serde_json::json!({
+        "apiVersion": "viewkeeper.dev/v1alpha1", "kind": "Pipeline", "spec": clean, "status": {"conditions": []},
+        "metadata": {"name": "shop", "namespace": "a", "labels": {"b": "c"}, "generation": 2, "creationTimestamp": null},
+    });
+    let variants = [
+        format!("\u{feff}{}", SHOP.replace('\n', "\r\n\r\n")),
+        format!("# A comment\n---\n{SHOP}---\n"),
+        format!("apiVersion: v1\nkind: Namespace\n---\n{SHOP}"),
+        format!("x-keyed: &keyed {{key: [id]}}\n{}", SHOP.replace("key: [id]", "<<: *keyed")),
+        SHOP.replace("name: order", "name: &order order").replace("many: order", "many: *order"),
+        SHOP.replace("key: [id]", "key: [id]\n      indexes:\n      types:"),
+        resource.to_string(),
+        serde_json::to_string_pretty(&resource).unwrap().replace("  ", "\t"),
+    ];
+    for text in variants {
+        assert_eq!(parse(&text).map(|pipeline| pipeline.spec), Ok(clean.clone()), "{text}");
+    }
+    assert_eq!(parse(&SHOP.replace("[order_id]", "[no, y]")).unwrap().spec.projections[1].key, ["no", "y"]);
+}
+
+#[test]
+fn what_is_not_one_pipeline_of_bounded_size_is_refused() {
+    assert!(refusal("# Nothing\n").contains("empty"));
+    assert!(refusal("- a").contains("expected a mapping"));
+    assert!(refusal(&format!("{SHOP}---\n{SHOP}")).starts_with("line 31: a second document"));
+    assert!(refusal(&format!("{SHOP}{}", "#\n".repeat(600_000))).contains("over 1048576 bytes"));
+    assert!(refusal(&"[".repeat(100_000)).contains("not valid YAML"));
+    let level = |n: usize| format!("x-{}: &a{0} [{}]\n", n + 1, vec![format!("*a{n}"); 9].join(","));
+    assert!(refusal(&format!("x-0: &a0 x\n{}", (0..12).map(level).collect::<String>())).contains("not valid YAML"));
+}
+
+#[test]
+fn a_spec_with_no_file_keeps_the_same_rules() {
+    let mut spec = parse(SHOP).unwrap().spec;
+    spec.views[0].from = "custmer".into();
+    assert!(from_spec("shop".into(), spec).unwrap_err().message.starts_with("spec.views[0].from: \"custmer\" is not"));
+}
+
+#[test]
+fn a_damaged_file_is_planned_or_refused_and_never_panics() {
+    let pieces =
+        ["", ".", "-", ":", "$", "\n", "  ", "[", "}", "*a", "&a ", "\"", "é", "null", "_id", "<<: ", "!!binary "];
+    for seed in 0..300 {
+        let (mut random, mut text) = (fastrand::Rng::with_seed(seed), SHOP.to_owned());
+        for _ in 0..random.usize(1..4) {
+            let start = text.floor_char_boundary(random.usize(..text.len()));
+            text.replace_range(
+                start..text.floor_char_boundary(start + random.usize(..8)),
+                random.choice(pieces).unwrap(),
+            );
+        }
+        if let Err(error) = parse(&text) {
+            assert!(error.is(PIPELINE_INVALID) && error.message.contains("line "), "seed {seed}: {error}");
+        }
+    }
+}

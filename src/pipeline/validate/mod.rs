@@ -1,0 +1,135 @@
+//! The rules that a well-shaped spec must keep. The plan and the stages rely on them and do not check again.
+
+mod columns;
+mod view;
+
+use std::collections::HashMap;
+
+use columns::Columns;
+
+use super::problem::{Place, Problems};
+use super::spec::{Projection, Spec, direction, placeholder_bytes};
+
+const MAX_PROJECTIONS: usize = 1000;
+const MAX_VIEWS: usize = 200;
+/// MongoDB has 64 for a collection, and joins need some.
+const MAX_INDEXES: usize = 32;
+/// MongoDB's limit on the fields of one index.
+const MAX_INDEX_FIELDS: usize = 32;
+/// Kafka's limit. A trigger topic's name holds the pipeline's and the view's.
+const MAX_TOPIC_LENGTH: usize = 249;
+const MAX_PIPELINE_NAME_LENGTH: usize = 100;
+const MAX_COLLECTION_NAME_LENGTH: usize = 120;
+
+pub fn check(name: &str, spec: &Spec) -> Problems {
+    let mut found = Problems::default();
+    let problems = &mut found;
+    kafka_name(name, MAX_PIPELINE_NAME_LENGTH, &Place::default().key("metadata").key("name"), problems);
+    let (projections, views) =
+        (Place::default().key("spec").key("projections"), Place::default().key("spec").key("views"));
+    if spec.projections.is_empty() {
+        problems.add(&projections, "the list is empty; add a projection for each topic");
+    }
+    let few_projections = at_most(spec.projections.len(), MAX_PROJECTIONS, &projections, problems);
+    if !(at_most(spec.views.len(), MAX_VIEWS, &views, problems) && few_projections) {
+        return found;
+    }
+
+    let (mut collections, mut topics) = (HashMap::new(), HashMap::new());
+    let mut collection = |name: &str, place: &Place, problems: &mut Problems| {
+        collection_name(name, &place.key("name"), problems);
+        if let Some(first) = collections.insert(name.to_owned(), place.clone()) {
+            problems.add(
+                &place.key("name"),
+                format_args!("{first} is also named {name:?}; each needs a collection of its own"),
+            );
+        }
+    };
+    for (index, projection) in spec.projections.iter().enumerate() {
+        let place = projections.item(index);
+        collection(&projection.name, &place, problems);
+        if let Some(first) = topics.insert(&projection.topic, &projection.name) {
+            let advice = "a view can use one projection any number of times";
+            problems
+                .add(&place.key("topic"), format_args!("the projection {first:?} already reads this topic; {advice}"));
+        }
+        check_projection(projection, &place, problems);
+    }
+    let mut triggers = HashMap::new();
+    for (index, view) in spec.views.iter().enumerate() {
+        let place = views.item(index);
+        collection(&view.name, &place, problems);
+        if let Some(first) =
+            triggers.insert(view.name.replace('.', "_"), &view.name).filter(|first| **first != view.name)
+        {
+            let why = "Kafka does not tell \".\" from \"_\" in the views' trigger topics";
+            problems.add(&place.key("name"), format_args!("too like {first:?}: {why}; rename one"));
+        }
+        view::check(view, spec, &place, problems);
+    }
+    found
+}
+
+fn check_projection(projection: &Projection, place: &Place, problems: &mut Problems) {
+    kafka_name(&projection.topic, MAX_TOPIC_LENGTH, &place.key("topic"), problems);
+    let known = Columns::of(Some(projection));
+    Columns::of(None).list(projection.columns.iter().flatten().map(String::as_str), &place.key("columns"), problems);
+    index_width(projection.key.len(), &place.key("key"), problems);
+    known.list(projection.key.iter().map(String::as_str), &place.key("key"), problems);
+    for column in projection.types.keys() {
+        known.one(column, &place.key("types").key(column), problems);
+    }
+    if projection.unavailable_value_placeholder.as_deref().is_some_and(|text| placeholder_bytes(text).is_none()) {
+        let place = place.key("unavailableValuePlaceholder");
+        problems.add(&place, "give the connector's setting: some text, or \"hex:\" and pairs of hexadecimal digits");
+    }
+    at_most(projection.indexes.len(), MAX_INDEXES, &place.key("indexes"), problems);
+    for (number, index) in projection.indexes.iter().enumerate() {
+        let place = place.key("indexes").item(number).key("columns");
+        index_width(index.columns.len(), &place, problems);
+        known.list(index.columns.iter().map(|term| direction(term).0), &place, problems);
+    }
+}
+
+fn at_most(count: usize, limit: usize, place: &Place, problems: &mut Problems) -> bool {
+    if count > limit {
+        problems.add(place, format_args!("there are {count}, and the limit is {limit}"));
+    }
+    count <= limit
+}
+
+/// Keys, joins and indexes all become indexes in MongoDB.
+fn index_width(columns: usize, place: &Place, problems: &mut Problems) {
+    if columns == 0 {
+        problems.add(place, "it is empty; name at least one column");
+    }
+    at_most(columns, MAX_INDEX_FIELDS, place, problems);
+}
+
+fn kafka_name(name: &str, longest: usize, place: &Place, problems: &mut Problems) -> bool {
+    let allowed = |letter: &char| letter.is_ascii_alphanumeric() || "._-".contains(*letter);
+    match name.chars().find(|letter| !allowed(letter)) {
+        Some(letter) => {
+            problems.add(place, format_args!("{letter:?} is not allowed; use A-Z, a-z, 0-9, \".\", \"_\" and \"-\""))
+        }
+        None if matches!(name, "" | "." | "..") => {
+            problems.add(place, format_args!("{name:?} is not a name; give it one"))
+        }
+        None if name.len() > longest => {
+            problems.add(place, format_args!("it is over {longest} characters; shorten it"))
+        }
+        None => return true,
+    }
+    false
+}
+
+fn collection_name(name: &str, place: &Place, problems: &mut Problems) {
+    if !kafka_name(name, MAX_COLLECTION_NAME_LENGTH, place, problems) {
+        return;
+    }
+    if let Some(prefix) = ["_viewkeeper", "system."].iter().find(|prefix| name.starts_with(**prefix)) {
+        problems.add(place, format_args!("collections that start with {prefix:?} are reserved; choose another name"));
+    } else if name.split('.').any(str::is_empty) {
+        problems.add(place, "a collection's name cannot start or end with a dot or have two in a row; remove it");
+    }
+}

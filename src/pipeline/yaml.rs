@@ -1,0 +1,125 @@
+//! YAML or JSON as a tree that remembers where each key and item stands in the file.
+
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+use serde_saphyr::{Location, Spanned, UserMessageFormatter};
+
+use super::problem::{Place, Step};
+use crate::error::{Error, PIPELINE_INVALID, Result};
+
+pub enum Node {
+    Scalar(Value),
+    List(Vec<Spanned<Node>>),
+    Map(Vec<(Spanned<String>, Node)>),
+}
+
+/// The file's documents, less the empty ones. The library bounds their depth and what aliases expand to.
+pub fn documents(text: &str) -> Result<Vec<Spanned<Node>>> {
+    let options = serde_saphyr::options! {
+        // A column may be called `no` or `y`.
+        strict_booleans: true,
+        with_snippet: false,
+        // One anchor may serve every projection.
+        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
+    };
+    let mut documents: Vec<Spanned<Node>> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| refusal(&error, text))?;
+    documents.retain(|document| !matches!(document.value, Node::Scalar(Value::Null)));
+    Ok(documents)
+}
+
+fn refusal(error: &serde_saphyr::Error, text: &str) -> Error {
+    let why = error.render_with_formatter(&UserMessageFormatter);
+    let tabbed = text.lines().position(|line| line.trim_start_matches(' ').starts_with('\t'));
+    // JSON may be indented with tabs.
+    let tabbed = tabbed.filter(|_| !text.trim_start().starts_with('{'));
+    let advice = tabbed.map(|index| format!("; line {} is indented with a tab: use spaces", index + 1));
+    PIPELINE_INVALID.error(format_args!("not valid YAML: {why}{}", advice.unwrap_or_default()))
+}
+
+pub fn position(location: &Location) -> (u64, u64) {
+    (location.line(), location.column())
+}
+
+impl Node {
+    pub fn to_json(&self) -> Value {
+        match self {
+            Self::Scalar(value) => value.clone(),
+            Self::List(items) => items.iter().map(|item| item.value.to_json()).collect(),
+            Self::Map(entries) => entries.iter().map(|(key, value)| (key.value.clone(), value.to_json())).collect(),
+        }
+    }
+
+    /// The line and column of as much of the place as there is.
+    pub fn locate(&self, place: &Place) -> Option<(u64, u64)> {
+        let mut node = self;
+        let found = place.0.iter().map_while(|step| {
+            let location;
+            (location, node) = match (node, step) {
+                (Self::List(items), Step::Item(index)) => {
+                    items.get(*index).map(|item| (&item.referenced, &item.value))?
+                }
+                (Self::Map(entries), Step::Key(name)) => {
+                    entries.iter().find(|(key, _)| key.value == *name).map(|(key, value)| (&key.referenced, value))?
+                }
+                _ => return None,
+            };
+            Some(position(location))
+        });
+        found.last()
+    }
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(AnyNode)
+    }
+}
+
+struct AnyNode;
+
+impl<'de> Visitor<'de> for AnyNode {
+    type Value = Node;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("text, a list or a mapping")
+    }
+
+    fn visit_unit<E>(self) -> Result<Node, E> {
+        Ok(Node::Scalar(Value::Null))
+    }
+
+    fn visit_none<E>(self) -> Result<Node, E> {
+        Ok(Node::Scalar(Value::Null))
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Node, E> {
+        Ok(Node::Scalar(value.into()))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Node, E> {
+        Ok(Node::Scalar(value.into()))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Node, E> {
+        Ok(Node::Scalar(value.into()))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Node, E> {
+        Ok(Node::Scalar(value.into()))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Node, E> {
+        Ok(Node::Scalar(value.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Node::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Node::Map)
+    }
+}
