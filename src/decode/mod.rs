@@ -6,8 +6,12 @@
 mod column;
 mod event;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod placeholder;
 mod row;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::sync::Arc;

@@ -15,3 +15,6 @@ pub struct Entry {
     pub topic: String,
     pub message: Message,
 }
+
+#[cfg(test)]
+mod tests;

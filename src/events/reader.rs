@@ -87,7 +87,9 @@ impl Reader {
                     None => continue,
                 },
                 _ => {
-                    return Err(r#"expected a record such as {"topic": "...", "key": "...", "value": "..."}"#.to_owned());
+                    return Err(
+                        r#"expected a record such as {"topic": "...", "key": "...", "value": "..."}"#.to_owned()
+                    );
                 }
             };
             self.advance(length);

@@ -45,5 +45,6 @@ pub fn not_a_row(value: &Object<'_>) -> Option<Event> {
 }
 
 pub fn is_transaction_marker(value: &Object<'_>) -> bool {
-    matches!(value.text("status").as_deref(), Some("BEGIN" | "END")) && value.has("id") && !value.has("after")
+    matches!(value.text("status").as_deref(), Some("BEGIN" | "END"))
+        && ["id", "event_count", "data_collections"].iter().all(|name| value.has(name))
 }

@@ -11,9 +11,7 @@ pub fn read(record: &Record<'_>, mut row: Image<'_>) -> Result<Event> {
     let members = &row.members;
     // A table may have any columns, so only what lacks the key can be something else. A transaction marker has an `id`.
     let keyed = record.projection.key.iter().all(|column| members.has(column));
-    let marker =
-        debezium::is_transaction_marker(members) && members.has("event_count") && members.has("data_collections");
-    if (!keyed || marker)
+    if (!keyed || debezium::is_transaction_marker(members))
         && let Some(event) = debezium::not_a_row(members)
     {
         return Ok(event);
