@@ -2,13 +2,33 @@
 //!
 //! The product is the `viewkeeper` binary. This library offers nothing but its entry point.
 
+// The data's way: log, decode, ingest, build, store. `worker` drives both stages, and `state` is what they keep.
+mod build;
 mod decode;
+mod ingest;
+mod log;
+mod registry;
+mod state;
+mod store;
+mod worker;
+
+// What runs them, watches them and steps in.
+mod cli;
+mod deployment;
+mod monitor;
+mod ops;
+mod preview;
+mod service;
+
+// What they share.
 mod error;
 mod events;
 mod pipeline;
-mod registry;
+mod rules;
 mod settings;
+mod sync;
+mod telemetry;
 mod text;
 mod value;
 
-pub fn main() {}
+pub use cli::main;

@@ -3,11 +3,13 @@
 //! Messages name places (a column, an index, an offset) and never quote row contents or secrets.
 
 mod catalogue;
+mod fault;
 pub mod manual;
 
 use std::fmt;
 
 pub use catalogue::*;
+pub use fault::{Attempt, Duplicate, Fault};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -1,0 +1,103 @@
+//! The body of a build transaction for one view: read rows level by level, assemble, and write what differs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::assemble::{self, Oversize, Rows};
+use crate::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
+use crate::pipeline::Pipeline;
+use crate::state::{check_format, row};
+use crate::store::{self, Query, Session, Writes};
+use crate::value::{Key, MAX_DOCUMENT_BYTES, field};
+
+/// The most that one view's rows, its stored documents or its new ones may take before the batch is halved.
+const MOST_BYTES: usize = 2 * MAX_DOCUMENT_BYTES;
+/// The same for a batch that cannot be halved. Rows carry columns that the document does not show.
+const MOST_BYTES_ALONE: usize = 16 * MAX_DOCUMENT_BYTES;
+
+/// The roots to build, each with the time of the oldest record that asked for it.
+pub type Roots = BTreeMap<Key, Option<i64>>;
+
+#[derive(Default)]
+pub struct Built {
+    /// Those times, for the documents that changed.
+    pub written: Vec<Option<i64>>,
+    pub largest_bytes: usize,
+}
+
+/// `alone` says that the roots cannot be split further, so too much data is an error.
+pub async fn build(
+    session: &mut dyn Session,
+    pipeline: &Pipeline,
+    index: usize,
+    roots: &Roots,
+    alone: bool,
+) -> Attempt<Built> {
+    let view = &pipeline.views[index];
+    let key_columns = &view.root().columns;
+    let most_bytes = if alone { MOST_BYTES_ALONE } else { MOST_BYTES };
+    let oversize = |root: &Key, Oversize(place): Oversize| -> Fault {
+        let culprit = match view.nodes[place].path.as_str() {
+            "" => "its own columns take the most room".to_owned(),
+            path => format!("the embed {path} takes the most room"),
+        };
+        DOCUMENT_TOO_LARGE
+            .error(format_args!("in the view {}, the document of root {root} is over 16 MiB; {culprit}", view.name))
+            .into()
+    };
+
+    let (mut rows, mut room) = (Vec::<Rows>::new(), most_bytes);
+    for (place, node) in view.nodes.iter().enumerate() {
+        let keys: BTreeSet<Key> = match node.parent {
+            None => roots.keys().cloned().collect(),
+            Some(parent) => {
+                rows[parent].values().flatten().filter_map(|row| Key::of(row, &node.parent_columns)).collect()
+            }
+        };
+        let query = row::query(pipeline.source(node), &node.columns, keys.into_iter().collect(), node.used.as_deref());
+        let documents = session.find(query, room).await.map_err(|fault| match (fault, roots.keys().next()) {
+            (Fault::TooLarge, Some(root)) if alone => oversize(root, Oversize(place)),
+            (fault, _) => fault,
+        })?;
+        let mut found = Rows::new();
+        for document in documents {
+            room -= document.as_bytes().len();
+            if let Some(columns) = row::columns(&document)
+                && let Some(key) = Key::of(&columns, &node.columns)
+            {
+                found.entry(key).or_default().push(columns);
+            }
+        }
+        assemble::arrange(node, &mut found);
+        rows.push(found);
+    }
+
+    let ids = roots.keys().map(|root| root.to_id(key_columns)).collect();
+    let mut stored = BTreeMap::new();
+    for document in session.find(Query::by_id(&view.name, ids), most_bytes).await? {
+        field(&document, row::META)
+            .and_then(|meta| meta.as_document())
+            .map_or(Ok(()), |meta| check_format(meta, "a view document"))?;
+        stored.insert(Key::from_id(store::id(&document), key_columns.len()), document);
+    }
+
+    let (mut writes, mut built, mut total) = (Writes::default(), Built::default(), 0);
+    for (root, time) in roots {
+        let row = rows[0].get(root).and_then(|group| group.first());
+        let wanted = row.map(|row| assemble::document(view, &rows, root.to_id(key_columns), row));
+        let wanted = wanted.transpose().map_err(|culprit| oversize(root, culprit))?;
+        let bytes = wanted.as_ref().map_or(0, |document| document.as_bytes().len());
+        (total, built.largest_bytes) = (total + bytes, built.largest_bytes.max(bytes));
+        if total > most_bytes {
+            return Err(Fault::TooLarge);
+        }
+        if writes.change(stored.remove(&Some(root.clone())).as_deref(), wanted) {
+            built.written.push(*time);
+        }
+    }
+    drop(rows);
+    if roots.len() > 1 && (alone || pipeline.spec.views[index].indexes.iter().any(|index| index.unique)) {
+        writes.reinsert(|_| true);
+    }
+    session.write(&view.name, writes).await?;
+    Ok(built)
+}

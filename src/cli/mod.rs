@@ -1,0 +1,68 @@
+//! From the command line to an exit code: 0, 1 for a coded error, 2 for bad usage.
+
+mod args;
+mod offline;
+mod operate;
+mod tables;
+
+use std::fmt::Display;
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::Parser;
+use tokio::sync::watch;
+
+use crate::error::{Action, Attempt, FILE_UNREADABLE, Fault, INTERNAL, Result};
+use crate::settings::Env;
+use crate::{pipeline, service, telemetry};
+use args::{Cli, Command, Offsets, Source};
+
+/// Writes to standard output. A reader that has gone, such as `head`, is no error.
+fn print(text: impl Display) -> Result<()> {
+    match write!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(FILE_UNREADABLE.error(error).within("standard output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn run(env: &Env, source: Source) -> Result<()> {
+    telemetry::start_logging(env)?;
+    let pipeline = Arc::new(pipeline::load(&source.file)?);
+    service::run(env, &pipeline.name, watch::channel(Some(pipeline.clone())).1, watch::Sender::default()).await
+}
+
+async fn execute(env: &Env, command: Command) -> Attempt<()> {
+    match command {
+        Command::Run(source) => Ok(run(env, source).await?),
+        Command::Check(args) => Ok(offline::check(&args.file)?),
+        Command::Explain { code } => Ok(offline::explain(&code)?),
+        Command::Preview(args) => offline::preview(env, args).await,
+        Command::Status(args) => operate::status(env, args).await,
+        Command::Pause(args) => operate::pause(env, args).await,
+        Command::Resume(args) => operate::resume(env, args).await,
+        Command::Offsets(Offsets::Reset(args)) => operate::reset(env, args).await,
+    }
+}
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let is_service = matches!(command, Command::Run(_));
+    let runtime = tokio::runtime::Runtime::new().map_err(|error| Fault::Failed(INTERNAL.error(error)));
+    let outcome = runtime.and_then(|runtime| {
+        let outcome = runtime.block_on(execute(&Env::of_process(), command));
+        // A call that is waiting for Kafka must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    let Err(error) = outcome.map_err(Fault::into_error) else { return ExitCode::SUCCESS };
+    match error.code.action {
+        // The worker has logged it, with its place.
+        Action::Halt if is_service => {}
+        _ if is_service => telemetry::report(&error, None),
+        _ => eprintln!("error: {error}\nhint: {}", error.code.hint),
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,40 @@
+//! The commands that need no servers.
+
+use std::path::Path;
+
+use bson::{Bson, Document};
+
+use super::{args, print};
+use crate::decode::Decoder;
+use crate::error::{self, Attempt, BAD_REQUEST, INTERNAL, Result};
+use crate::settings::Env;
+use crate::{events, pipeline};
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn check(file: &Path) -> Result<()> {
+    let pipeline = pipeline::load(file)?;
+    let (projections, views) = (count(pipeline.projections().len(), "projection"), count(pipeline.views.len(), "view"));
+    print(format_args!("{}: the pipeline {} is valid, with {projections} and {views}\n", file.display(), pipeline.name))
+}
+
+pub fn explain(name: &str) -> Result<()> {
+    let code = error::find(name)
+        .ok_or_else(|| BAD_REQUEST.error(format_args!("there is no code {name:?}; docs/errors.md lists them all")))?;
+    print(error::manual::explain(code))
+}
+
+pub async fn preview(env: &Env, args: args::Preview) -> Attempt<()> {
+    let (pipeline, decoder) = (pipeline::load(&args.pipeline.file)?, Decoder::from_env(env)?);
+    let preview = crate::preview::preview(pipeline, decoder, events::read(&args.events)?, &args.view).await?;
+    for document in preview.documents {
+        let document = Document::try_from(document).map_err(|error| INTERNAL.error(error))?;
+        print(format_args!("{}\n", Bson::Document(document).into_relaxed_extjson()))?;
+    }
+    if !preview.silent_topics.is_empty() {
+        eprintln!("note: the events hold nothing for {}", preview.silent_topics.join(", "));
+    }
+    Ok(())
+}

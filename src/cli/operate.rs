@@ -1,0 +1,154 @@
+//! The commands that look at a deployed pipeline or step in. They work whether or not the service is running.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use bson::DateTime;
+
+use super::args::{self, Source, Subject};
+use super::{print, tables};
+use crate::deployment::{Deployment, Stream, contend, spec_text};
+use crate::error::{Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
+use crate::monitor::status::Status;
+use crate::monitor::survey::{Logs, Stored, Survey};
+use crate::ops::reset::{Reset, Target};
+use crate::service::Servers;
+use crate::settings::Env;
+use crate::state::marker;
+use crate::{events, ops, pipeline};
+
+/// Replicas write a heartbeat every five seconds.
+const SILENT_AFTER_SECONDS: i64 = 20;
+
+impl Source {
+    async fn attach(&self, env: &Env) -> Attempt<Deployment> {
+        let pipeline = Arc::new(pipeline::load(&self.file)?);
+        let deployment = Deployment::attach(Servers::from_env(env, &pipeline.name)?.site().await?, pipeline).await?;
+        if spec_text(&deployment.pipeline)? != deployment.catalog.spec {
+            let generation = deployment.catalog.generation;
+            return Err(BAD_REQUEST
+                .error(format_args!(
+                    "this pipeline differs from the one last run (generation {generation}); use that one"
+                ))
+                .into());
+        }
+        Ok(deployment)
+    }
+
+    /// The arguments that name this source, to complete the commands that `status` suggests.
+    fn arguments(&self) -> String {
+        format!("-f {}", self.file.display())
+    }
+}
+
+fn topic<'a>(deployment: &'a Deployment, name: &str) -> Result<&'a Stream> {
+    deployment.streams.iter().find(|stream| stream.topic == name).ok_or_else(|| {
+        BAD_REQUEST
+            .error(format_args!("the pipeline has no topic {name:?}; it reads {}", deployment.topics().join(", ")))
+    })
+}
+
+impl Subject {
+    fn stream<'a>(&self, deployment: &'a Deployment) -> Result<&'a Stream> {
+        let Some(name) = &self.view else { return topic(deployment, self.topic.as_deref().unwrap_or_default()) };
+        let views = || deployment.streams.iter().filter(|stream| !stream.is_source());
+        views().find(|stream| stream.name == *name).ok_or_else(|| {
+            let names: Vec<_> = views().map(|stream| stream.name.as_str()).collect();
+            BAD_REQUEST.error(format_args!("the pipeline has no view {name:?}; its views are: {}", names.join(", ")))
+        })
+    }
+}
+
+fn label(stream: &Stream) -> String {
+    if stream.is_source() { format!("The topic {}", stream.topic) } else { format!("The view {}", stream.name) }
+}
+
+pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
+    let deployment = args.source.attach(env).await?;
+    if let Some(name) = &args.topic {
+        let (partition, record) = ops::offending_record(&deployment, topic(&deployment, name)?, args.partition).await?;
+        eprintln!("partition {partition}, offset {}", record.offset);
+        return Ok(print(format_args!("{}\n", events::to_json(name, &record.message)))?);
+    }
+
+    let stored = Stored::read(&deployment).await?;
+    // Halts and staleness are in MongoDB, and are worth seeing even while Kafka is away.
+    let logs: Attempt<Logs> = contend!(Logs::read(&deployment));
+    let mut status = Status::new(&deployment, &Survey { stored, logs: logs.clone().ok() }, DateTime::now());
+    let complete = |text: &str| text.replace("-f FILE", &args.source.arguments());
+    status.topics.iter_mut().flat_map(|topic| &mut topic.halt).for_each(|halt| halt.next = complete(&halt.next));
+    if args.json {
+        print(format_args!("{:#}\n", serde_json::json!(status)))?;
+    } else {
+        print(complete(&tables::status(&status)))?;
+        let beat = marker::heartbeat(deployment.site.store.session().await?.as_mut(), deployment.name()).await?;
+        let silence = beat.map(|beat| (DateTime::now().timestamp_millis() - beat.at.timestamp_millis()) / 1000);
+        if let Some(seconds) = silence.filter(|seconds| *seconds > SILENT_AFTER_SECONDS) {
+            print(format_args!("\nNo replica has been seen for {seconds} seconds.\n"))?;
+        }
+    }
+    logs.map(drop).map_err(|fault| Fault::Failed(fault.into_error().within("the lags above are unknown")))
+}
+
+pub async fn pause(env: &Env, args: args::Pause) -> Attempt<()> {
+    let deployment = args.source.attach(env).await?;
+    let stream = args.subject.stream(&deployment)?;
+    ops::set_paused(&deployment, stream, true).await?;
+    Ok(print(format_args!("{} is paused until you resume it.\n", label(stream)))?)
+}
+
+fn read_value(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = match path.as_os_str() == "-" {
+        true => std::io::stdin().read_to_end(&mut bytes),
+        false => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
+    };
+    read.map_err(|error| FILE_UNREADABLE.error(error).within(path.display()))?;
+    // Applied, it would be a tombstone, which a redirection gone wrong must not turn into.
+    if bytes.trim_ascii().is_empty() {
+        return Err(BAD_REQUEST.error("the replacement is empty; to delete the row, give the format's delete message"));
+    }
+    Ok(bytes.strip_prefix(b"\xEF\xBB\xBF").map(<[u8]>::to_vec).unwrap_or(bytes))
+}
+
+pub async fn resume(env: &Env, args: args::Resume) -> Attempt<()> {
+    let value = args.replace_value.as_deref().map(read_value).transpose()?;
+    let deployment = args.source.attach(env).await?;
+    let stream = args.subject.stream(&deployment)?;
+    let outcome = if let Some(value) = value {
+        let (partition, offset) = ops::replace_value(&deployment, stream, args.partition, &value).await?;
+        format!(
+            "resumes with the corrected value at partition {partition}, offset {offset}. The original is kept in _viewkeeper_audit"
+        )
+    } else {
+        let before = ops::set_paused(&deployment, stream, false).await?;
+        match (
+            before.iter().find_map(|checkpoint| checkpoint.halt.as_ref()),
+            before.iter().any(|checkpoint| checkpoint.paused),
+        ) {
+            (Some(halt), _) => {
+                format!("is tried again now. It stays halted unless the cause of {} has gone", halt.code)
+            }
+            (None, true) => "is resumed".to_owned(),
+            (None, false) => "was not paused".to_owned(),
+        }
+    };
+    Ok(print(format_args!("{} {outcome}.\n", label(stream)))?)
+}
+
+pub async fn reset(env: &Env, args: args::Reset) -> Attempt<()> {
+    let deployment = args.source.attach(env).await?;
+    let to = &args.to;
+    let named =
+        to.to_offset.map(Target::Offset).or(to.to_datetime.map(Target::Time)).or(to.shift_by.map(Target::Shift));
+    let target = named.unwrap_or(if to.to_latest { Target::Latest } else { Target::Earliest });
+    let request = Reset { partition: args.partition, target, execute: args.execute };
+    let moves = ops::reset::reset(&deployment, topic(&deployment, &args.topic)?, request).await?;
+    let closing = match args.execute {
+        _ if moves.iter().all(|each| each.action.is_none()) => "There is nothing to change.",
+        true => "Done, and kept in _viewkeeper_audit.",
+        false => "This was a dry run. Add --execute to make the change.",
+    };
+    Ok(print(format_args!("{}\n{closing}\n", tables::moves(&args.topic, &moves)))?)
+}

@@ -1,0 +1,54 @@
+//! The indexes that each collection needs: those of the service's own queries, and those that the pipeline declares.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::pipeline::Pipeline;
+use crate::pipeline::spec::direction;
+use crate::state::{BY_STREAM, audit, catalog, checkpoint, handoff, marker, row};
+use crate::store::Index;
+
+fn ascending(paths: impl Iterator<Item = String>) -> Index {
+    Index { paths: paths.map(|path| (path, false)).collect(), unique: false }
+}
+
+/// A unique index leaves nulls out, and MongoDB does not use such an index for ordinary queries: it gets a plain twin.
+fn declared(terms: &[String], unique: bool, path: fn(&str) -> String) -> [Index; 2] {
+    let paths: Vec<_> =
+        terms.iter().map(|term| direction(term)).map(|(name, descends)| (path(name), descends)).collect();
+    [Index { paths: paths.clone(), unique: false }, Index { paths, unique }]
+}
+
+/// By collection, every collection included.
+pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
+    let mut all = BTreeMap::<&str, BTreeSet<Index>>::new();
+    for collection in [catalog::PIPELINES, catalog::CLAIMS, marker::VIEWS, marker::HEARTBEATS, handoff::COLLECTION] {
+        all.entry(collection).or_default();
+    }
+    for collection in [checkpoint::COLLECTION, audit::COLLECTION] {
+        all.entry(collection).or_default().insert(ascending(BY_STREAM.into_iter().map(str::to_owned)));
+    }
+    for projection in pipeline.projections() {
+        let indexes = projection.indexes.iter().flat_map(|index| declared(&index.columns, index.unique, row::path));
+        all.entry(&projection.name).or_default().extend(indexes);
+    }
+    for view in &pipeline.spec.views {
+        let indexes = view.indexes.iter().flat_map(|index| declared(&index.fields, index.unique, str::to_owned));
+        all.entry(&view.name).or_default().extend(indexes);
+    }
+    for view in &pipeline.views {
+        for node in &view.nodes {
+            let Some(parent) = node.parent.map(|parent| &view.nodes[parent]) else { continue };
+            // Build looks down by the node's columns; the walk looks up by the parent's.
+            let upward = (node.parent_columns != parent.columns).then_some((parent, &node.parent_columns));
+            for (holder, columns) in [(node, &node.columns)].into_iter().chain(upward) {
+                let projection = pipeline.source(holder);
+                if *columns != projection.key {
+                    let mut seen = BTreeSet::new();
+                    let paths = columns.iter().filter(|column| seen.insert(*column)).map(|column| row::path(column));
+                    all.entry(&projection.name).or_default().insert(ascending(paths));
+                }
+            }
+        }
+    }
+    all.into_iter().map(|(collection, indexes)| (collection.to_owned(), indexes.into_iter().collect())).collect()
+}

@@ -1,0 +1,269 @@
+//! Folds a projection's changes over its stored rows, so that each row is written once. Pure.
+//!
+//! An older change is ignored and an equal one is applied again. No placeholder is ever stored: a value that a
+//! message leaves out comes from the row's earlier state, or the change waits.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
+
+use bson::{RawDocument, RawDocumentBuf};
+
+use crate::decode::{Change, Kind, Unchanged};
+use crate::error::{Error, ORDER_UNKNOWN, Result, VALUE_UNAVAILABLE};
+use crate::rules::Rule;
+use crate::state::handoff::{Handoff, Move};
+use crate::state::row::{Row, Version};
+use crate::value::{Key, field, fields};
+
+#[derive(Debug, Clone)]
+pub struct Item {
+    pub change: Change,
+    pub version: Version,
+    /// The batch's part that answers for the triggers.
+    pub part: usize,
+    /// Fetched from further on in the log to make way for another change. It may be left unapplied.
+    pub ahead: bool,
+}
+
+impl Item {
+    /// The key update that this change is half of.
+    pub fn half_of(&self) -> Option<Move> {
+        let (own, other, source) = (self.change.key.clone(), self.change.moved.clone()?, self.change.source);
+        Some(match self.change.kind {
+            Kind::Delete => Move { from: own, to: other, source },
+            Kind::Upsert { .. } => Move { from: other, to: own, source },
+        })
+    }
+}
+
+/// Starts with what is stored, and ends with what should be.
+#[derive(Debug, Default)]
+pub struct Fold {
+    pub rows: BTreeMap<Key, Row>,
+    pub handoffs: BTreeMap<Move, Handoff>,
+    pub truncated: Option<Version>,
+    /// For each row that a change was applied to: that change's part, and the time of the first.
+    pub touched: BTreeMap<Key, (usize, i64)>,
+    /// How many changes were older than their row.
+    pub stale: usize,
+    /// The old keys whose handoff some change is still waiting for.
+    pub awaited: BTreeSet<Key>,
+}
+
+/// How `version` stands to `other`, or the error for when nothing tells.
+pub fn order(version: &Version, other: &Version) -> Result<Ordering> {
+    version.order(other).or((!Rule::TieHalts.holds()).then_some(Ordering::Less)).ok_or_else(|| {
+        let (partition, offset) = (other.partition, other.offset);
+        ORDER_UNKNOWN.error(format_args!(
+            "it has the same time as offset {offset} of partition {partition}, which affects the same row"
+        ))
+    })
+}
+
+impl Fold {
+    /// Applies the changes in order. One that must wait holds back the later ones of its key, and is tried again
+    /// after the others. Fails if it still cannot be applied, unless it was fetched ahead.
+    pub fn apply(&mut self, items: &[Item]) -> Result<()> {
+        let mut queue: Vec<&Item> = items.iter().collect();
+        loop {
+            let (mut waiting, mut held, mut failure) = (Vec::new(), BTreeSet::new(), None);
+            self.awaited.clear();
+            for item in &queue {
+                if held.contains(&item.change.key) {
+                    waiting.push(*item);
+                } else if let Err(error) = self.apply_one(item) {
+                    held.insert(&item.change.key);
+                    waiting.push(*item);
+                    failure = failure.or(Some(error));
+                }
+            }
+            if waiting.is_empty() || waiting.len() == queue.len() {
+                return failure.filter(|_| waiting.iter().any(|item| !item.ahead)).map_or(Ok(()), Err);
+            }
+            queue = waiting;
+        }
+    }
+
+    /// Changes nothing but `awaited` when it fails.
+    fn apply_one(&mut self, item: &Item) -> Result<()> {
+        let Item { change, version, .. } = item;
+        let row = self.rows.get(&change.key);
+        let against = |other: Option<&Version>| other.map_or(Ok(Ordering::Greater), |other| order(version, other));
+        let age = against(row.map(|row| &row.version))?;
+        if age.is_lt() || against(self.truncated.as_ref())?.is_lt() {
+            self.stale += 1;
+            return Ok(());
+        }
+        let earlier = row.and_then(|row| row.columns.as_deref());
+        // On a replay the halves have already met.
+        let moved = item.half_of().filter(|_| age.is_gt());
+        let met = moved.as_ref().and_then(|moved| self.handoffs.get(moved));
+
+        let (columns, handoff) = match &change.kind {
+            Kind::Delete => (
+                None,
+                match (met, earlier) {
+                    (Some(Handoff::Declined), _) => None,
+                    (_, Some(columns)) if moved.is_some() => Some(Handoff::Left(columns.to_owned())),
+                    _ => met.cloned(),
+                },
+            ),
+            Kind::Upsert { columns, unchanged } => {
+                let left = if let Some(Handoff::Left(columns)) = met { Some(columns.as_ref()) } else { None };
+                match complete(columns, unchanged, left.or(earlier)) {
+                    Ok(whole) => (Some(whole), (left.is_none() && earlier.is_none()).then_some(Handoff::Declined)),
+                    Err(_) if row.is_some_and(|row| is_redelivery(version, row)) => {
+                        self.stale += 1;
+                        return Ok(());
+                    }
+                    Err(error) => {
+                        self.awaited.extend(moved.map(|moved| moved.from));
+                        return Err(error);
+                    }
+                }
+            }
+        };
+        match (moved, handoff) {
+            (Some(moved), Some(handoff)) => drop(self.handoffs.insert(moved, handoff)),
+            (Some(moved), None) => drop(self.handoffs.remove(&moved)),
+            (None, _) => {}
+        }
+        self.rows.insert(change.key.clone(), Row { version: *version, columns });
+        self.touched.entry(change.key.clone()).or_insert((item.part, version.time)).0 = item.part;
+        Ok(())
+    }
+}
+
+/// A restarted connector sends its last changes again, at new offsets. An update from before the row's deletion can
+/// no longer be completed, and the deletion is about to come again too.
+fn is_redelivery(version: &Version, row: &Row) -> bool {
+    row.columns.is_none() && version.source.zip(row.version.source).is_some_and(|(change, deletion)| change <= deletion)
+}
+
+/// The whole row: the message's columns, with those that it left out taken from the earlier state.
+fn complete(
+    columns: &RawDocumentBuf,
+    unchanged: &Unchanged,
+    earlier: Option<&RawDocument>,
+) -> Result<RawDocumentBuf, Error> {
+    let mut whole = RawDocumentBuf::new();
+    match unchanged {
+        Unchanged::Named(names) if names.is_empty() => return Ok(columns.clone()),
+        Unchanged::Named(names) => {
+            for (name, value) in fields(columns) {
+                let unknown = || {
+                    VALUE_UNAVAILABLE.error(format_args!(
+                        "the column {:?} is sent as unchanged, but no earlier value is stored",
+                        name.as_str()
+                    ))
+                };
+                let kept = || earlier.and_then(|earlier| field(earlier, name.as_str())).ok_or_else(unknown);
+                whole
+                    .append(name, if names.iter().any(|left_out| left_out == name.as_str()) { kept()? } else { value });
+            }
+        }
+        Unchanged::Absent => {
+            let earlier = earlier.ok_or_else(|| {
+                VALUE_UNAVAILABLE.error("the update may carry only some columns, but the row is not stored")
+            })?;
+            fields(earlier).for_each(|(name, old)| whole.append(name, field(columns, name.as_str()).unwrap_or(old)));
+            fields(columns)
+                .filter(|(name, _)| field(earlier, name.as_str()).is_none())
+                .for_each(|(name, new)| whole.append(name, new));
+        }
+    }
+    Ok(whole)
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{RawBsonRef, rawdoc};
+
+    use super::*;
+
+    fn key(id: i32) -> Key {
+        Key::new([RawBsonRef::Int32(id)]).unwrap()
+    }
+
+    /// A row's partition is its id, so the halves of a key update are never in the same one.
+    fn item(id: i32, offset: i64, source: i64, moved: Option<i32>, kind: Kind) -> Item {
+        let change = Change { key: key(id), source: Some(source), moved: moved.map(key), kind };
+        Item {
+            change,
+            version: Version { epoch: 0, partition: id, offset, time: 0, source: Some(source) },
+            part: 0,
+            ahead: false,
+        }
+    }
+
+    fn with(text: &str) -> Kind {
+        Kind::Upsert { columns: rawdoc! {"text": text}, unchanged: Unchanged::Named(vec![]) }
+    }
+
+    fn toasted() -> Kind {
+        Kind::Upsert { columns: rawdoc! {"text": null}, unchanged: Unchanged::Named(vec!["text".into()]) }
+    }
+
+    fn text(fold: &Fold, id: i32) -> Option<&str> {
+        fold.rows[&key(id)].columns.as_ref().map(|columns| columns.get_str("text").unwrap())
+    }
+
+    #[test]
+    fn older_is_ignored_and_equal_is_applied_again() {
+        let mut fold = Fold::default();
+        fold.apply(&[item(1, 5, 5, None, with("new")), item(1, 4, 4, None, Kind::Delete)]).unwrap();
+        assert_eq!((text(&fold, 1), fold.stale), (Some("new"), 1));
+        fold.apply(&[item(1, 5, 5, None, with("cast anew"))]).unwrap();
+        assert_eq!(text(&fold, 1), Some("cast anew"));
+        fold.apply(&[item(1, 6, 6, None, Kind::Delete), item(1, 5, 5, None, with("new"))]).unwrap();
+        assert_eq!(text(&fold, 1), None);
+    }
+
+    #[test]
+    fn an_unchanged_value_follows_a_chain_of_key_updates_in_any_order() {
+        let mut fold = Fold::default();
+        fold.apply(&[
+            item(3, 0, 3, Some(2), toasted()),
+            item(2, 0, 2, Some(1), toasted()),
+            item(2, 1, 3, Some(3), Kind::Delete),
+            item(1, 0, 1, None, with("big")),
+            item(1, 1, 2, Some(2), Kind::Delete),
+        ])
+        .unwrap();
+        assert_eq!([1, 2, 3].map(|id| text(&fold, id)), [None, None, Some("big")]);
+        assert!(fold.handoffs.is_empty());
+    }
+
+    #[test]
+    fn a_key_update_that_needs_nothing_leaves_nothing() {
+        let mut fold = Fold::default();
+        fold.apply(&[
+            item(1, 0, 1, None, with("a")),
+            item(2, 0, 2, Some(1), with("a")),
+            item(1, 1, 2, Some(2), Kind::Delete),
+        ])
+        .unwrap();
+        assert!(fold.handoffs.is_empty());
+    }
+
+    #[test]
+    fn a_value_never_seen_is_an_error_that_names_the_awaited_key() {
+        let mut fold = Fold::default();
+        assert!(fold.apply(&[item(2, 0, 2, Some(1), toasted())]).unwrap_err().is(VALUE_UNAVAILABLE));
+        assert_eq!(fold.awaited, [key(1)].into());
+        assert!(fold.rows.is_empty());
+    }
+
+    #[test]
+    fn a_redelivered_update_of_a_deleted_row_is_stale_but_a_new_one_is_not() {
+        let mut fold = Fold::default();
+        fold.apply(&[
+            item(1, 0, 1, None, with("a")),
+            item(1, 1, 3, None, Kind::Delete),
+            item(1, 2, 2, None, toasted()),
+        ])
+        .unwrap();
+        assert_eq!((text(&fold, 1), fold.stale), (None, 1));
+        assert!(fold.apply(&[item(1, 3, 4, None, toasted())]).is_err());
+    }
+}

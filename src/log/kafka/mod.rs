@@ -1,0 +1,220 @@
+//! The log on Kafka.
+
+mod admin;
+mod config;
+mod context;
+mod group;
+mod reader;
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::producer::{FutureProducer, FutureRecord};
+use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::{Offset, TopicPartitionList};
+
+use super::{Commit, Log, Partition, Reader, Topic};
+use crate::decode::Message;
+use crate::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, KAFKA_UNREACHABLE, Result, TRIGGERS_UNSENT};
+pub use config::KafkaSettings;
+use context::{Connection, misconfigured};
+pub use group::KafkaGroup;
+use reader::KafkaReader;
+
+/// The metadata of every offset that the service commits.
+const MARK: &str = "viewkeeper";
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// A trigger is of no use once it is read, and one that is lost unread only causes a rebuild.
+const TRIGGER_TOPIC: [(&str, &str); 3] =
+    [("cleanup.policy", "delete"), ("retention.ms", "86400000"), ("segment.ms", "3600000")];
+/// Well within the producer's queue, even with every worker sending.
+const TRIGGERS_IN_FLIGHT: usize = 2_000;
+
+/// A client that is closed on a thread of its own, since closing blocks, and has no deadline.
+struct Lingering<T: Send + Sync + 'static>(Option<Arc<T>>);
+
+impl<T: Send + Sync + 'static> Lingering<T> {
+    fn new(client: Arc<T>) -> Self {
+        Self(Some(client))
+    }
+}
+
+impl<T: Send + Sync + 'static> Deref for Lingering<T> {
+    type Target = Arc<T>;
+
+    fn deref(&self) -> &Arc<T> {
+        self.0.as_ref().expect("taken only on drop")
+    }
+}
+
+impl<T: Send + Sync + 'static> Drop for Lingering<T> {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        std::thread::spawn(move || drop(client));
+    }
+}
+
+fn list<'a>(partitions: impl IntoIterator<Item = &'a Partition>, offset: Offset) -> TopicPartitionList {
+    let mut list = TopicPartitionList::new();
+    for partition in partitions {
+        list.add_partition(&partition.topic, partition.number);
+    }
+    // Only a negative offset is refused, and the list then holds "no offset", which no request accepts.
+    let _ = list.set_all_offsets(offset);
+    list
+}
+
+pub struct KafkaLog {
+    settings: KafkaSettings,
+    connection: Connection,
+    /// Asks about topics and offsets. It names the group without joining it.
+    client: Lingering<BaseConsumer<Connection>>,
+    producer: Lingering<FutureProducer<Connection>>,
+}
+
+impl KafkaLog {
+    /// Connects in the background, so it does not fail for an outage.
+    pub fn new(settings: KafkaSettings) -> Result<Self> {
+        let connection = Connection::default();
+        let client: BaseConsumer<_> =
+            settings.consumer().create_with_context(connection.clone()).map_err(misconfigured)?;
+        let producer = settings.producer().create_with_context(connection.clone()).map_err(misconfigured)?;
+        let client = Arc::new(client);
+        let polled = Arc::downgrade(&client);
+        // Callbacks run only while a client is polled.
+        std::thread::spawn(move || {
+            while let Some(client) = polled.upgrade() {
+                client.poll(Duration::from_millis(200));
+            }
+        });
+        Ok(Self { settings, connection, client: Lingering::new(client), producer: Lingering::new(Arc::new(producer)) })
+    }
+
+    pub fn join(&self, topics: &[String]) -> Result<KafkaGroup> {
+        KafkaGroup::join(&self.settings, self.connection.clone(), topics)
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&BaseConsumer<Connection>) -> T + Send + 'static,
+    ) -> Result<T> {
+        let client = Arc::clone(&self.client);
+        tokio::task::spawn_blocking(move || call(&client)).await.map_err(|error| INTERNAL.error(error))
+    }
+
+    /// Makes one request about many partitions, and reads the answer for each that has an offset.
+    async fn offsets<T>(
+        &self,
+        what: &str,
+        asked: TopicPartitionList,
+        request: fn(&BaseConsumer<Connection>, TopicPartitionList, Duration) -> KafkaResult<TopicPartitionList>,
+        read: impl Fn(i64, &TopicPartitionListElem<'_>) -> T,
+    ) -> Attempt<BTreeMap<Partition, T>> {
+        let mut found = BTreeMap::new();
+        if asked.count() == 0 {
+            return Ok(found);
+        }
+        let fault = |error: KafkaError| self.connection.fault(what, error.rdkafka_error_code());
+        let answer = self.blocking(move |client| request(client, asked, TIMEOUT)).await?.map_err(fault)?;
+        for element in answer.elements() {
+            element.error().map_err(fault)?;
+            if let Offset::Offset(offset) = element.offset() {
+                found.insert(Partition::new(element.topic(), element.partition()), read(offset, &element));
+            }
+        }
+        Ok(found)
+    }
+
+    async fn look_up(&self, partitions: &[Partition], at: Offset) -> Attempt<BTreeMap<Partition, i64>> {
+        self.offsets("listing offsets", list(partitions, at), BaseConsumer::offsets_for_times, |offset, _| offset).await
+    }
+
+    fn unsent(&self, what: String, code: Option<Code>) -> Fault {
+        match self.connection.fault(&what, code) {
+            Fault::Failed(error) if error.is(ACCESS_DENIED) => error.into(),
+            _ => TRIGGERS_UNSENT.error(format_args!("{what} failed: {}", code.unwrap_or(Code::Unknown))).into(),
+        }
+    }
+}
+
+#[async_trait]
+impl Log for KafkaLog {
+    async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
+        let mut found = BTreeMap::new();
+        if topics.is_empty() {
+            return Ok(found);
+        }
+        let described = self.blocking(move |client| admin::describe(client.client(), &topics, TIMEOUT)).await?;
+        for (name, topic) in described.map_err(|code| self.connection.fault("describing topics", Some(code)))? {
+            match topic {
+                Ok(topic) => drop(found.insert(name, topic)),
+                Err(Code::UnknownTopicOrPartition) => {}
+                Err(code) => return Err(self.connection.fault(format_args!("describing {name}"), Some(code))),
+            }
+        }
+        Ok(found)
+    }
+
+    async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
+        let starts = self.look_up(&partitions, Offset::Beginning).await?;
+        let ends = self.look_up(&partitions, Offset::End).await?;
+        let both = |partition: Partition| match (starts.get(&partition), ends.get(&partition)) {
+            (Some(&start), Some(&end)) => Ok((partition, start..end)),
+            _ => Err(KAFKA_UNREACHABLE.error(format_args!("no offsets came for {}", partition.topic)).into()),
+        };
+        partitions.into_iter().map(both).collect()
+    }
+
+    async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
+        self.look_up(&partitions, Offset::Offset(time.max(0))).await
+    }
+
+    async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>> {
+        let read = |offset, element: &TopicPartitionListElem<'_>| Commit { offset, ours: element.metadata() == MARK };
+        self.offsets(
+            "reading the group's offsets",
+            list(&partitions, Offset::Invalid),
+            BaseConsumer::committed_offsets,
+            read,
+        )
+        .await
+    }
+
+    async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
+        let exists = self.describe(vec![topic.to_owned()]).await?.contains_key(topic);
+        let (name, replicas) = (topic.to_owned(), self.settings.trigger_replicas);
+        let outcome = self.blocking(move |client| match exists {
+            true => admin::grow(client.client(), &name, partitions, TIMEOUT),
+            false => admin::create(client.client(), &name, (partitions, replicas), &TRIGGER_TOPIC, TIMEOUT),
+        });
+        match outcome.await? {
+            // Another replica was first.
+            Ok(()) | Err(Code::TopicAlreadyExists | Code::InvalidPartitions) => Ok(()),
+            Err(code) => Err(self.unsent(format!("creating {topic}"), Some(code))),
+        }
+    }
+
+    async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()> {
+        for chunk in messages.chunks(TRIGGERS_IN_FLIGHT) {
+            let sends = chunk.iter().map(|(partition, message)| async {
+                let mut record = FutureRecord::<[u8], [u8]>::to(&partition.topic).partition(partition.number);
+                (record.key, record.payload) = (message.key.as_deref(), message.value.as_deref());
+                let failed = |(error, _): (KafkaError, _)| {
+                    self.unsent(format!("writing to {}", partition.topic), error.rdkafka_error_code())
+                };
+                self.producer.send(record, TIMEOUT).await.map_err(failed)
+            });
+            futures::future::try_join_all(sends).await?;
+        }
+        Ok(())
+    }
+
+    fn reader(&self) -> Attempt<Box<dyn Reader>> {
+        Ok(Box::new(KafkaReader::new(&self.settings, self.connection.clone())?))
+    }
+}

@@ -1,0 +1,149 @@
+//! Reads chosen partitions from explicit offsets. This consumer never joins the group and never commits.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use rdkafka::consumer::{Consumer, StreamConsumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::{Message as _, Offset};
+
+use super::context::{Connection, misconfigured};
+use super::{KafkaSettings, Lingering, list};
+use crate::decode::Message;
+use crate::error::{Attempt, Fault};
+use crate::log::{Limit, Partition, Reader, Record, Run};
+
+/// How often the consumer is asked whether it has passed transaction markers.
+const POSITION_INTERVAL: Duration = Duration::from_millis(200);
+
+pub struct KafkaReader {
+    consumer: Lingering<StreamConsumer<Connection>>,
+    connection: Connection,
+    /// Where each partition's next run begins.
+    cursors: BTreeMap<Partition, i64>,
+    /// Held back until the records before it have been handed over.
+    failure: Option<Fault>,
+    positions_read: Instant,
+}
+
+fn record(message: &BorrowedMessage<'_>) -> Record {
+    let headers =
+        message.headers().into_iter().flat_map(|headers| (0..headers.count()).filter_map(|i| headers.try_get(i)));
+    Record {
+        offset: message.offset(),
+        time: message.timestamp().to_millis().unwrap_or_default(),
+        message: Message {
+            key: message.key().map(<[u8]>::to_vec),
+            value: message.payload().map(<[u8]>::to_vec),
+            headers: headers.map(|header| (header.key.to_owned(), header.value.unwrap_or_default().to_vec())).collect(),
+        },
+    }
+}
+
+/// Connection trouble, which librdkafka mends without moving. After any other error, such as a batch that fails its
+/// checksum, it may go on behind the records that it could not read.
+fn is_harmless(error: &KafkaError) -> bool {
+    matches!(
+        error.rdkafka_error_code(),
+        Some(
+            Code::BrokerTransportFailure
+                | Code::AllBrokersDown
+                | Code::Resolve
+                | Code::OperationTimedOut
+                | Code::SSL
+                | Code::Authentication
+        )
+    )
+}
+
+impl KafkaReader {
+    pub fn new(settings: &KafkaSettings, connection: Connection) -> Attempt<Self> {
+        let consumer = settings.consumer().create_with_context(connection.clone()).map_err(misconfigured)?;
+        let consumer = Lingering::new(Arc::new(consumer));
+        Ok(Self { consumer, connection, cursors: BTreeMap::new(), failure: None, positions_read: Instant::now() })
+    }
+
+    fn fault(&self, error: &KafkaError) -> Fault {
+        self.connection.fault("fetching records", error.rdkafka_error_code())
+    }
+
+    /// The consumer's position is never beyond a record that it has not delivered, and starts afresh with each
+    /// assignment, so the offsets up to it hold nothing for us.
+    fn pass_markers(&mut self, runs: &mut BTreeMap<Partition, Run>) {
+        self.positions_read = Instant::now();
+        for element in self.consumer.position().unwrap_or_default().elements() {
+            let partition = Partition::new(element.topic(), element.partition());
+            if let (Offset::Offset(position), Some(cursor)) = (element.offset(), self.cursors.get_mut(&partition))
+                && position > *cursor
+            {
+                *cursor = position;
+                runs.entry(partition.clone()).or_insert(Run { partition, records: Vec::new(), next: position }).next =
+                    position;
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Reader for KafkaReader {
+    fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()> {
+        self.stop(partition)?;
+        self.consumer
+            .incremental_assign(&list([partition], Offset::Offset(offset)))
+            .map_err(|error| self.fault(&error))?;
+        self.cursors.insert(partition.clone(), offset);
+        Ok(())
+    }
+
+    fn stop(&mut self, partition: &Partition) -> Attempt<()> {
+        if self.cursors.remove(partition).is_some() {
+            self.consumer
+                .incremental_unassign(&list([partition], Offset::Invalid))
+                .map_err(|error| self.fault(&error))?;
+        }
+        Ok(())
+    }
+
+    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>> {
+        let mut runs = BTreeMap::<Partition, Run>::new();
+        let (mut count, mut bytes) = (0, 0);
+        while self.failure.is_none() && count < limit.records && bytes < limit.bytes {
+            let received = match count {
+                0 => tokio::time::timeout(wait, self.consumer.recv()).await.ok(),
+                _ => tokio::task::unconstrained(self.consumer.recv()).now_or_never(),
+            };
+            let message = match received {
+                None => break,
+                Some(Ok(message)) => message,
+                Some(Err(error)) if is_harmless(&error) => break,
+                Some(Err(error)) => {
+                    self.failure = Some(self.fault(&error));
+                    break;
+                }
+            };
+            let partition = Partition::new(message.topic(), message.partition());
+            let Some(cursor) = self.cursors.get_mut(&partition).filter(|cursor| **cursor <= message.offset()) else {
+                continue;
+            };
+            let record = record(&message);
+            (count, bytes, *cursor) = (count + 1, bytes + record.bytes(), record.offset + 1);
+            let run = runs.entry(partition).or_insert_with_key(|partition| Run {
+                partition: partition.clone(),
+                records: Vec::new(),
+                next: 0,
+            });
+            run.next = *cursor;
+            run.records.push(record);
+        }
+        match &self.failure {
+            Some(fault) if runs.is_empty() => return Err(fault.clone()),
+            None if self.positions_read.elapsed() >= POSITION_INTERVAL => self.pass_markers(&mut runs),
+            _ => {}
+        }
+        Ok(runs.into_values().collect())
+    }
+}

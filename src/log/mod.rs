@@ -1,0 +1,137 @@
+//! The message log, as the stages see it: Kafka in production, memory in `preview` and the simulation.
+//!
+//! Sharing out partitions (`Group`) is kept apart from reading them (`Reader`). Membership then never waits on a
+//! write, every read starts at an explicit offset, and to pause a partition is simply not to read it.
+
+pub mod kafka;
+pub mod memory;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::decode::Message;
+use crate::error::Attempt;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Partition {
+    pub topic: String,
+    pub number: i32,
+}
+
+impl Partition {
+    pub fn new(topic: &str, number: i32) -> Self {
+        Self { topic: topic.to_owned(), number }
+    }
+
+    pub fn all(topic: &str, count: i32) -> Vec<Self> {
+        (0..count).map(|number| Self::new(topic, number)).collect()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Topic {
+    /// Differs when a topic has been deleted and created again.
+    pub id: String,
+    pub partitions: i32,
+}
+
+/// The consumer group's committed offset.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Commit {
+    pub offset: i64,
+    /// Whether it carries the service's mark. A commit by any other tool does not.
+    pub ours: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    pub offset: i64,
+    /// Milliseconds since 1970.
+    pub time: i64,
+    pub message: Message,
+}
+
+impl Record {
+    pub fn bytes(&self) -> usize {
+        let Message { key, value, headers } = &self.message;
+        [key, value].into_iter().flatten().chain(headers.iter().map(|(_, value)| value)).map(Vec::len).sum()
+    }
+}
+
+/// Every record of a partition from where the last run ended up to `next`. Offsets may have gaps, as transaction
+/// markers and compaction leave them, so a run can be empty.
+#[derive(Debug, Clone)]
+pub struct Run {
+    pub partition: Partition,
+    pub records: Vec<Record>,
+    pub next: i64,
+}
+
+/// A fetch ends when it reaches either.
+#[derive(Debug, Clone, Copy)]
+pub struct Limit {
+    pub records: usize,
+    pub bytes: usize,
+}
+
+#[async_trait]
+pub trait Log: Send + Sync {
+    /// Those of the topics that exist.
+    async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>>;
+    /// Each partition's first offset and its end, which excludes open transactions.
+    async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>>;
+    /// The first offset at or after a time, for the partitions that have one.
+    async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>>;
+    /// The group's offsets, for the partitions that have one.
+    async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>>;
+    /// Creates the topic, or adds partitions to it until it has this many.
+    async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()>;
+    /// Returns once every message is durable. After a failure any of them may have been written.
+    async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()>;
+    fn reader(&self) -> Attempt<Box<dyn Reader>>;
+}
+
+/// After any failure a reader is dropped: it might go on beyond what it could not read.
+#[async_trait]
+pub trait Reader: Send {
+    fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()>;
+    fn stop(&mut self, partition: &Partition) -> Attempt<()>;
+    /// Waits up to `wait` for a first record, then takes what has arrived. `Stale` if an offset is not in the log.
+    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>>;
+}
+
+/// This replica's membership of the consumer group. Ownership is advice: checkpoints are what fences a former owner.
+#[async_trait]
+pub trait Group: Send + Sync {
+    fn owned(&self) -> BTreeSet<Partition>;
+    /// Commits an offset soon, with the service's mark, while the partition is owned.
+    fn commit(&self, partition: &Partition, offset: i64);
+    /// Waits for the commits asked for so far. It gives up after a few seconds: they are only ever behind.
+    async fn flush(&self);
+}
+
+/// The record at an offset, unless the log no longer holds it.
+pub async fn read_one(log: &dyn Log, partition: &Partition, offset: i64) -> Attempt<Option<Record>> {
+    let bounds = log.bounds(vec![partition.clone()]).await?;
+    if !bounds.get(partition).is_some_and(|bounds| bounds.contains(&offset)) {
+        return Ok(None);
+    }
+    let mut reader = log.reader()?;
+    reader.start(partition, offset)?;
+    let runs = fetch_expected(reader.as_mut(), Limit { records: 1, bytes: usize::MAX }).await?;
+    Ok(runs.into_iter().flat_map(|run| run.records).find(|record| record.offset == offset))
+}
+
+/// Fetches from partitions that are known to hold more, so that silence means an outage.
+pub async fn fetch_expected(reader: &mut dyn Reader, limit: Limit) -> Attempt<Vec<Run>> {
+    for _ in 0..150 {
+        let runs = reader.fetch(limit, Duration::from_millis(100)).await?;
+        if !runs.is_empty() {
+            return Ok(runs);
+        }
+    }
+    Err(crate::error::KAFKA_UNREACHABLE.error("records that the log holds did not arrive").into())
+}

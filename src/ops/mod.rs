@@ -1,0 +1,132 @@
+//! What an operator can do. Each request is a write to a topic's checkpoints. That changes their tokens, so the owner
+//! can write nothing more until it has read the request: live within a moment, or else at its next start.
+
+pub mod reset;
+
+use crate::decode::Message;
+use crate::deployment::{Deployment, Stream, contend};
+use crate::error::{Attempt, BAD_REQUEST, RECORDS_LOST, Result, TOPIC_RECREATED};
+use crate::log::{Partition, Record, read_one};
+use crate::state::audit::{self, Entry, Intervention};
+use crate::state::checkpoint::{self, Checkpoint};
+use crate::store::{Session, finish};
+use crate::worker::settle::Settlement;
+
+async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<Settlement> {
+    let missing = || BAD_REQUEST.error(format_args!("the topic {} does not exist", stream.topic));
+    Ok(Settlement::draft(deployment, stream, session).await?.ok_or_else(missing)?)
+}
+
+/// Pauses a topic, or ends its pause and has a halted record tried again at once. Returns its checkpoints as they
+/// were. Once they exist this needs only MongoDB.
+pub async fn set_paused(deployment: &Deployment, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
+    let mut session = deployment.site.store.session().await?;
+    contend!(write_paused(deployment, stream, session.as_mut(), paused))
+}
+
+async fn write_paused(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    paused: bool,
+) -> Attempt<Vec<Checkpoint>> {
+    if checkpoint::glance(session, deployment.name(), &[&stream.name]).await?.is_empty() {
+        draft(deployment, stream, session).await?.commit(deployment, stream, session).await?;
+    }
+    session.begin().await?;
+    let body = async {
+        let before = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+        let mut after: Vec<_> = before.iter().map(|checkpoint| Checkpoint { paused, ..checkpoint.clone() }).collect();
+        checkpoint::save(session, &mut after).await?;
+        Ok(before)
+    };
+    let body = body.await;
+    finish(session, body).await
+}
+
+/// The checkpoint of the partition that has halted at a record, and that record's offset. With several, `partition`
+/// must say which, unless `any` will do.
+fn halted<'a>(
+    stream: &Stream,
+    checkpoints: &'a [Checkpoint],
+    partition: Option<i32>,
+    any: bool,
+) -> Result<(&'a Checkpoint, i64)> {
+    let refuse = |why: &str| BAD_REQUEST.error(format_args!("{} {why}", stream.topic));
+    let chosen = checkpoints.iter().filter(|checkpoint| partition.is_none_or(|chosen| chosen == checkpoint.partition));
+    let halts: Vec<_> = chosen.filter_map(|checkpoint| Some((checkpoint, checkpoint.halt.as_ref()?))).collect();
+    match halts[..] {
+        [] => Err(refuse(if partition.is_some() { "has not halted in that partition" } else { "has not halted" })),
+        [_, _, ..] if !any => Err(refuse("has halted in several partitions; name one with --partition")),
+        [(checkpoint, halt), ..] => {
+            match halt.offset.filter(|_| ![RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str())) {
+                Some(offset) => Ok((checkpoint, offset)),
+                None => Err(refuse(&format!("has halted with {}, which is not about one record", halt.code))),
+            }
+        }
+    }
+}
+
+async fn fetch(deployment: &Deployment, partition: &Partition, offset: i64) -> Attempt<Record> {
+    let gone =
+        || BAD_REQUEST.error(format_args!("offset {offset} of partition {} is no longer in the log", partition.number));
+    Ok(read_one(deployment.site.log.as_ref(), partition, offset).await?.ok_or_else(gone)?)
+}
+
+/// The record that has halted a topic, and its partition.
+pub async fn offending_record(
+    deployment: &Deployment,
+    stream: &Stream,
+    partition: Option<i32>,
+) -> Attempt<(i32, Record)> {
+    let checkpoints =
+        checkpoint::glance(deployment.site.store.session().await?.as_mut(), deployment.name(), &[&stream.name]).await?;
+    let (checkpoint, offset) = halted(stream, &checkpoints, partition, true)?;
+    Ok((checkpoint.partition, fetch(deployment, &Partition::new(&stream.topic, checkpoint.partition), offset).await?))
+}
+
+/// Has `value` applied in the offending record's place, and resumes the topic. Returns the partition and offset.
+pub async fn replace_value(
+    deployment: &Deployment,
+    stream: &Stream,
+    partition: Option<i32>,
+    value: &[u8],
+) -> Attempt<(i32, i64)> {
+    if value.len() > audit::MOST_BYTES {
+        return Err(BAD_REQUEST
+            .error(format_args!("a replacement may have at most {} bytes", audit::MOST_BYTES))
+            .into());
+    }
+    let mut session = deployment.site.store.session().await?;
+    contend!(write_replacement(deployment, stream, session.as_mut(), partition, value))
+}
+
+async fn write_replacement(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    partition: Option<i32>,
+    value: &[u8],
+) -> Attempt<(i32, i64)> {
+    let crate::deployment::Feeds::Projection(index) = stream.feeds else {
+        return Err(BAD_REQUEST.error("a view's triggers cannot be replaced; mend the rows at the source").into());
+    };
+    let mut settlement = draft(deployment, stream, session).await?;
+    let (checkpoint, offset) = halted(stream, &settlement.wanted.checkpoints, partition, false)?;
+    let (number, original) =
+        (checkpoint.partition, fetch(deployment, &Partition::new(&stream.topic, checkpoint.partition), offset).await?);
+
+    let corrected = Message { value: Some(value.to_vec()), ..original.message.clone() };
+    let decoded = deployment.site.decoder.clone().decode(&deployment.pipeline.projections()[index], &corrected).await;
+    decoded.map_err(|error| error.within("nothing was changed, because the replacement would halt too"))?;
+
+    let entry = Entry::new(Intervention::Replace, &stream.topic, checkpoint, offset..offset + 1);
+    settlement
+        .wanted
+        .audit
+        .push((Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry }, None));
+    settlement.wanted.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.paused = false);
+    settlement.wake.push(number);
+    settlement.commit(deployment, stream, session).await?;
+    Ok((number, offset))
+}

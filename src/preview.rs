@@ -1,0 +1,111 @@
+//! Runs a pipeline over recorded events with no servers: the service's own workers, on a log and a store in memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bson::{RawBsonRef, RawDocumentBuf};
+
+use crate::decode::Decoder;
+use crate::deployment::{Deployment, Site};
+use crate::error::{Action, Attempt, BAD_REQUEST, Fault, Result};
+use crate::events::Entry;
+use crate::log::memory::MemoryLog;
+use crate::log::{Group, Partition};
+use crate::monitor::status::Status;
+use crate::monitor::survey::{Logs, Stored, Survey};
+use crate::pipeline::Pipeline;
+use crate::settings::{Env, Tuning};
+use crate::state::row;
+use crate::store::memory::MemoryStore;
+use crate::store::{self, Fields};
+use crate::sync::lock;
+use crate::value::{compare, field};
+use crate::worker::Worker;
+
+pub struct Preview {
+    /// In `_id` order.
+    pub documents: Vec<RawDocumentBuf>,
+    /// The pipeline's topics that the events never mention.
+    pub silent_topics: Vec<String>,
+}
+
+/// `collection` names a view, or a projection, whose live rows are returned.
+pub async fn preview(
+    pipeline: Pipeline,
+    decoder: Decoder,
+    events: impl Iterator<Item = Result<Entry>>,
+    collection: &str,
+) -> Attempt<Preview> {
+    let log = MemoryLog::default();
+    let tuning =
+        Tuning { workers: 1, trigger_partitions: 1, grace: Duration::ZERO, ..Tuning::from_env(&Env::default())? };
+    let site = Site {
+        store: Arc::new(MemoryStore::default()),
+        log: Arc::new(log.clone()),
+        group: pipeline.name.clone(),
+        decoder,
+        tuning,
+    };
+    let deployment = Arc::new(Deployment::register(site, Arc::new(pipeline)).await?);
+    let Some(stream) = deployment.streams.iter().find(|stream| stream.name == collection) else {
+        let names = deployment.stream_names().join(", ");
+        return Err(BAD_REQUEST
+            .error(format_args!("the pipeline has no view or projection named {collection:?}; it has {names}"))
+            .into());
+    };
+
+    // By topic: the line of each offset.
+    let mut lines = BTreeMap::<String, Vec<usize>>::new();
+    let sources: BTreeSet<_> = deployment.pipeline.projections().iter().map(|projection| &projection.topic).collect();
+    deployment.streams.iter().for_each(|stream| lock(&log.0).create_topic(&stream.topic, 1));
+    for entry in events {
+        let Entry { line, topic, message } = entry?;
+        if sources.contains(&topic) {
+            lock(&log.0).append(&Partition::new(&topic, 0), 0, message);
+            lines.entry(topic).or_default().push(line);
+        }
+    }
+
+    let mut workers = Worker::all(&deployment, &(Arc::new(log) as Arc<dyn Group>));
+    // Ingest goes to the end first, so that each document is built once.
+    for (worker, is_ingest) in workers.iter_mut().zip([true, false]) {
+        while !has_finished(&deployment, is_ingest).await? {
+            match worker.turn().await {
+                Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
+                    let status = Status::new(&deployment, &survey(&deployment).await?, bson::DateTime::now());
+                    let place = status.topics.iter().find_map(|topic| {
+                        let line = lines.get(&topic.topic)?.get(topic.halt.as_ref()?.offset? as usize)?;
+                        Some(format!("line {line}, topic {}", topic.topic))
+                    });
+                    return Err(place.map_or(error.clone(), |place| error.within(place)).into());
+                }
+                turned => turned?,
+            }
+        }
+    }
+
+    let mut documents = deployment.site.store.session().await?.page(collection, None, usize::MAX, Fields::All).await?;
+    documents
+        .retain(|document| !stream.is_source() || field(document, row::STATE) == Some(RawBsonRef::String("PUBLIC")));
+    documents.sort_by(|a, b| compare(store::id(a), store::id(b)));
+    Ok(Preview {
+        documents,
+        silent_topics: sources.into_iter().filter(|topic| !lines.contains_key(*topic)).cloned().collect(),
+    })
+}
+
+async fn survey(deployment: &Deployment) -> Attempt<Survey> {
+    Ok(Survey { stored: Stored::read(deployment).await?, logs: Some(Logs::read(deployment).await?) })
+}
+
+async fn has_finished(deployment: &Deployment, is_ingest: bool) -> Attempt<bool> {
+    let survey = survey(deployment).await?;
+    Ok(deployment.streams.iter().filter(|stream| stream.is_source() == is_ingest).all(|stream| {
+        let mut ends = survey.logs.iter().flat_map(|logs| logs.bounds_of(stream));
+        let is_read = ends.all(|(partition, bounds)| {
+            survey.checkpoint(stream, partition).is_some_and(|at| at.position >= bounds.end)
+        });
+        is_read && !survey.is_backfilling(stream)
+    }))
+}

@@ -1,0 +1,37 @@
+//! Reads the environment and opens the real servers.
+
+use std::sync::Arc;
+
+use crate::decode::Decoder;
+use crate::deployment::Site;
+use crate::error::{Attempt, Result};
+use crate::log::kafka::{KafkaLog, KafkaSettings};
+use crate::settings::{Env, Tuning};
+use crate::store::mongo::{MongoSettings, MongoStore};
+
+pub struct Servers {
+    pub kafka: Arc<KafkaLog>,
+    pub tuning: Tuning,
+    group: String,
+    mongo: MongoSettings,
+    decoder: Decoder,
+}
+
+impl Servers {
+    /// Refuses bad variables without waiting for any server.
+    pub fn from_env(env: &Env, pipeline: &str) -> Result<Self> {
+        let (kafka, mongo) = (KafkaSettings::from_env(env, pipeline)?, MongoSettings::from_env(env)?);
+        let (tuning, decoder) = (Tuning::from_env(env)?, Decoder::from_env(env)?);
+        Ok(Self { group: kafka.group.clone(), kafka: Arc::new(KafkaLog::new(kafka)?), tuning, mongo, decoder })
+    }
+
+    pub async fn site(&self) -> Attempt<Site> {
+        Ok(Site {
+            store: Arc::new(MongoStore::connect(&self.mongo).await?),
+            log: self.kafka.clone(),
+            group: self.group.clone(),
+            decoder: self.decoder.clone(),
+            tuning: self.tuning.clone(),
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! Runs one generation of a pipeline: its monitor, its place in the consumer group and its workers.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tokio::task::{JoinError, JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use super::Health;
+use crate::deployment::Deployment;
+use crate::error::{Action, INTERNAL, Result};
+use crate::log::Group;
+use crate::log::kafka::{KafkaGroup, KafkaLog};
+use crate::monitor::Monitor;
+use crate::worker::Worker;
+
+const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
+const PULSE: Duration = Duration::from_secs(1);
+
+fn joined(outcome: Result<Result<()>, JoinError>) -> Result<()> {
+    outcome.map_err(|error| INTERNAL.error(error))?
+}
+
+fn publish(monitor: &Monitor, health: &watch::Sender<Health>, stop: &CancellationToken) {
+    let status = monitor.status();
+    let mut problems: Vec<_> = monitor.outages().map(ToString::to_string).collect();
+    if stop.is_cancelled() {
+        problems.push("stopping".to_owned());
+    } else if problems.is_empty() && !monitor.has_seen_kafka() {
+        problems.push("starting".to_owned());
+    }
+    let ready = problems.is_empty();
+    problems.extend(status.stoppages());
+    health.send_modify(|health| (health.ready, health.problems, health.status) = (ready, problems, Some(status)));
+}
+
+/// `prepared` is set once the trigger topics exist.
+async fn watch_over(
+    mut monitor: Monitor,
+    health: watch::Sender<Health>,
+    prepared: CancellationToken,
+    stop: CancellationToken,
+) -> Result<()> {
+    while let Some(ticked) = stop.run_until_cancelled(monitor.tick()).await {
+        ticked?;
+        publish(&monitor, &health, &stop);
+        if monitor.has_seen_kafka() {
+            prepared.cancel();
+        }
+        stop.run_until_cancelled(tokio::time::sleep(MONITOR_INTERVAL)).await;
+    }
+    Ok(())
+}
+
+/// Returns once `stop` is cancelled or a task has failed, after draining: no more fetching, batches finished, offsets
+/// committed and the group left, or else the shutdown timeout over.
+pub async fn run(
+    deployment: Arc<Deployment>,
+    kafka: Arc<KafkaLog>,
+    health: watch::Sender<Health>,
+    stop: CancellationToken,
+) -> Result<()> {
+    let (mut tasks, prepared, mut group) = (JoinSet::new(), CancellationToken::new(), None::<Arc<KafkaGroup>>);
+    tasks.spawn(watch_over(Monitor::new(deployment.clone()), health.clone(), prepared.clone(), stop.clone()));
+    let mut outcome = Ok(());
+    while outcome.is_ok() && !stop.is_cancelled() {
+        outcome = tokio::select! {
+            () = stop.cancelled() => Ok(()),
+            Some(ended) = tasks.join_next() => joined(ended),
+            () = prepared.cancelled(), if group.is_none() => kafka.join(&deployment.topics()).map(|member| {
+                let member: Arc<dyn Group> = group.insert(Arc::new(member)).clone();
+                for worker in Worker::all(&deployment, &member) {
+                    tasks.spawn(worker.run(stop.clone()));
+                }
+            }),
+            () = tokio::time::sleep(PULSE) => {
+                let silence = group.as_ref().map_or(Duration::ZERO, |group| group.silence());
+                health.send_modify(|health| health.turned = Instant::now().checked_sub(silence));
+                group.as_ref().map_or(Ok(()), |group| group.check())
+            }
+        };
+    }
+
+    stop.cancel();
+    health.send_modify(|health| health.unready("stopping"));
+    let timeout = deployment.site.tuning.shutdown_timeout;
+    let deadline = tokio::time::Instant::now() + timeout;
+    // A batch that is cut short is rolled back, so part of the time is kept for the commit and for leaving.
+    let _ = tokio::time::timeout(timeout / 2, async { while tasks.join_next().await.is_some() {} }).await;
+    tasks.abort_all();
+    let last_words = async {
+        if let Some(group) = &group {
+            group.leave().await;
+        }
+        // Nobody may be left to tell readers why the views have stopped.
+        if outcome.as_ref().is_err_and(|error| error.code.action == Action::Halt) {
+            let mut monitor = Monitor::new(deployment.clone());
+            if monitor.tick().await.is_ok() {
+                publish(&monitor, &health, &stop);
+            }
+        }
+    };
+    let _ = tokio::time::timeout_at(deadline, last_words).await;
+    outcome
+}

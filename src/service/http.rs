@@ -1,0 +1,80 @@
+//! The probes, the metrics and the status. No route changes anything.
+
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use super::Health;
+use crate::error::{HTTP_PORT, Result};
+use crate::settings::Env;
+use crate::telemetry::metrics;
+
+/// The loops turn several times a second, whatever the servers do.
+const STUCK_AFTER: Duration = Duration::from_secs(60);
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+type Shared = State<watch::Receiver<Health>>;
+
+pub async fn listen(env: &Env) -> Result<TcpListener> {
+    let (host, port) = (env.text("HTTP_HOST").unwrap_or("0.0.0.0"), env.number("HTTP_PORT", 3000, 0..=u16::MAX)?);
+    let listener = TcpListener::bind((host, port)).await;
+    let listener =
+        listener.map_err(|error| HTTP_PORT.error(format_args!("cannot listen on {host}:{port}: {error}")))?;
+    tracing::info!(port = listener.local_addr().map_or(port, |address| address.port()), "listening");
+    Ok(listener)
+}
+
+pub async fn serve(listener: TcpListener, health: watch::Receiver<Health>) {
+    let routes = Router::new()
+        .route("/-/healthz", get(healthz))
+        .route("/-/ready", get(ready))
+        .route("/-/check-up", get(check_up))
+        .route("/-/metrics", get(prometheus))
+        .route("/-/status", get(status));
+    // It never returns: a failed accept is tried again.
+    let _ = axum::serve(listener, routes.with_state(health)).await;
+}
+
+/// The body is shaped like Fast Data's.
+fn verdict(ok: bool, problems: &[String]) -> (StatusCode, Json<Value>) {
+    let (code, word) = if ok { (StatusCode::OK, "OK") } else { (StatusCode::SERVICE_UNAVAILABLE, "KO") };
+    (code, Json(json!({"status": word, "name": "viewkeeper", "version": VERSION, "problems": problems})))
+}
+
+async fn healthz(State(health): Shared) -> impl IntoResponse {
+    match health.borrow().turned.is_some_and(|turned| turned.elapsed() > STUCK_AFTER) {
+        true => verdict(false, &["the service's loops have stopped turning".to_owned()]),
+        false => verdict(true, &[]),
+    }
+}
+
+async fn ready(State(health): Shared) -> impl IntoResponse {
+    let health = health.borrow();
+    verdict(health.ready, if health.ready { &[] } else { &health.problems })
+}
+
+async fn check_up(State(health): Shared) -> impl IntoResponse {
+    let health = health.borrow();
+    verdict(health.ready && health.problems.is_empty(), &health.problems)
+}
+
+async fn prometheus(State(health): Shared) -> impl IntoResponse {
+    let status = health.borrow().status.clone();
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(status.as_ref()))
+}
+
+async fn status(State(health): Shared) -> Json<Value> {
+    let health = health.borrow();
+    let mut body = health.status.as_ref().map_or_else(|| json!({"topics": [], "views": []}), |status| json!(status));
+    body["ready"] = json!(health.ready);
+    body["problems"] = json!(health.problems);
+    body["version"] = json!(VERSION);
+    Json(body)
+}

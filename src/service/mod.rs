@@ -1,0 +1,125 @@
+//! The running service: it serves HTTP, and keeps the wanted pipeline running until it is told to stop.
+
+mod connect;
+mod generation;
+mod health;
+mod http;
+mod prepare;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Fuse, FusedFuture};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use crate::deployment::Deployment;
+use crate::error::{INTERNAL, Result, SUPERSEDED};
+use crate::pipeline::Pipeline;
+use crate::settings::Env;
+use crate::telemetry::{self, metrics};
+pub use connect::Servers;
+pub use health::Health;
+use prepare::Preparer;
+
+struct Running {
+    deployment: Arc<Deployment>,
+    stop: CancellationToken,
+    task: JoinHandle<Result<()>>,
+}
+
+impl Running {
+    fn start(deployment: Deployment, servers: &Servers, health: &watch::Sender<Health>) -> Self {
+        let (deployment, stop) = (Arc::new(deployment), CancellationToken::new());
+        tracing::info!(pipeline = deployment.name(), generation = deployment.catalog.generation, "running");
+        health.send_modify(|health| {
+            (health.running, health.refused, health.status) = (Some(deployment.pipeline.clone()), None, None)
+        });
+        let task =
+            tokio::spawn(generation::run(deployment.clone(), servers.kafka.clone(), health.clone(), stop.clone()));
+        Self { deployment, stop, task }
+    }
+
+    /// Waits for the generation to end, and takes it out. Never returns if there is none.
+    async fn end(running: &mut Option<Self>) -> (Arc<Deployment>, Result<()>) {
+        let Some(Self { deployment, task, .. }) = running else { return std::future::pending().await };
+        let ended = (deployment.clone(), task.await.unwrap_or_else(|error| Err(INTERNAL.error(error))));
+        *running = None;
+        ended
+    }
+
+    async fn drain(running: &mut Option<Self>) -> Result<()> {
+        let Some(Self { stop, .. }) = running else { return Ok(()) };
+        stop.cancel();
+        Self::end(running).await.1.or_else(|error| if error.is(SUPERSEDED) { Ok(()) } else { Err(error) })
+    }
+}
+
+/// Runs whichever pipeline is in the channel, and switches when it changes. If the stored state refuses a change, the
+/// last pipeline keeps running. Returns after SIGTERM or SIGINT, or with the error that calls for an exit. A
+/// processing error has been logged by then, with its place.
+pub async fn run(
+    env: &Env,
+    name: &str,
+    mut pipelines: watch::Receiver<Option<Arc<Pipeline>>>,
+    health: watch::Sender<Health>,
+) -> Result<()> {
+    metrics::start();
+    let listen = |kind| signal(kind).map_err(|error| INTERNAL.error(format_args!("cannot handle signals: {error}")));
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let preparer = Preparer::new(Servers::from_env(env, name)?, health.clone());
+    health.send_modify(|health| health.unready("starting"));
+    tokio::spawn(http::serve(http::listen(env).await?, health.subscribe()));
+
+    let prepare = |pipeline: Arc<Pipeline>, superseded| {
+        preparer.prepare(pipeline.clone(), superseded).map(|outcome| (pipeline, outcome)).boxed().fuse()
+    };
+    let (mut running, mut preparing) = (None, Fuse::<BoxFuture<'_, _>>::terminated());
+    // A channel whose sender has gone still holds its last pipeline.
+    let mut wanted = pipelines.borrow_and_update().clone();
+    loop {
+        if let Some(pipeline) = wanted.take() {
+            preparing = prepare(pipeline, None);
+        }
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            Ok(()) = pipelines.changed() => wanted = pipelines.borrow_and_update().clone(),
+            (pipeline, outcome) = &mut preparing => match outcome {
+                Ok(deployment) => {
+                    Running::drain(&mut running).await?;
+                    running = Some(Running::start(deployment, &preparer.servers, &health));
+                }
+                Err(error) if running.is_none() => return Err(error),
+                Err(error) => {
+                    telemetry::report(&error, None);
+                    health.send_modify(|health| health.refused = Some((pipeline, error)));
+                }
+            },
+            (deployment, outcome) = Running::end(&mut running) => match outcome {
+                // It was this replica's own next pipeline that took over.
+                Err(error) if error.is(SUPERSEDED) && !preparing.is_terminated() => {}
+                Err(error) if error.is(SUPERSEDED) => {
+                    telemetry::report(&error, None);
+                    health.send_modify(|health| {
+                        health.unready(error);
+                        health.status = None;
+                    });
+                    preparing = prepare(deployment.pipeline.clone(), Some(deployment.catalog.clone()));
+                }
+                outcome => return outcome,
+            },
+            () = tokio::time::sleep(Duration::from_secs(1)), if running.is_none() => health.send_modify(|health| health.turned = Some(Instant::now())),
+        }
+    }
+
+    tracing::info!("stopping");
+    tokio::select! {
+        drained = Running::drain(&mut running) => drained,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}

@@ -1,0 +1,75 @@
+//! Gets a pipeline ready to run, waiting for as long as MongoDB is away or another version of it is at work.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{OnceCell, watch};
+
+use super::{Health, Servers};
+use crate::deployment::{Deployment, Site};
+use crate::error::{Action, Attempt, Fault, Result};
+use crate::pipeline::Pipeline;
+use crate::state::catalog::Catalog;
+use crate::state::marker;
+use crate::telemetry::{self, metrics};
+
+const RETRY: Duration = Duration::from_secs(1);
+/// A superseded replica takes over again when no replica of the newer version has been seen for this long. That
+/// happens when an old pod restarts in the middle of a rollout, and is then removed.
+const ABANDONED_AFTER: Duration = Duration::from_secs(120);
+
+pub struct Preparer {
+    pub servers: Servers,
+    site: OnceCell<Site>,
+    health: watch::Sender<Health>,
+}
+
+impl Preparer {
+    pub fn new(servers: Servers, health: watch::Sender<Health>) -> Self {
+        Self { servers, site: OnceCell::new(), health }
+    }
+
+    /// `superseded` is the generation that this replica ran until another took over.
+    pub async fn prepare(&self, pipeline: Arc<Pipeline>, superseded: Option<Catalog>) -> Result<Deployment> {
+        loop {
+            let attempt = async {
+                let site = self.site.get_or_try_init(|| self.servers.site()).await?;
+                if let Some(own) = &superseded {
+                    stand_by(site, own).await?;
+                }
+                Deployment::register(site.clone(), pipeline.clone()).await
+            };
+            match attempt.await {
+                Ok(deployment) => return Ok(deployment),
+                Err(Fault::Failed(outage)) if outage.code.action == Action::Wait => {
+                    telemetry::report(&outage, None);
+                    metrics::dependency("mongodb", false);
+                    self.health.send_modify(|health| health.unready(&outage));
+                }
+                Err(Fault::Failed(error)) => return Err(error),
+                Err(_) => {}
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+}
+
+/// Returns when running again would not undo a rollout: the pipeline is back to this version, MongoDB has been
+/// restored to before it, or the newer version has no replica left.
+async fn stand_by(site: &Site, own: &Catalog) -> Attempt<()> {
+    let mut session = site.store.session().await?;
+    let (mut last_beat, mut since) = (None, Instant::now());
+    loop {
+        let stored = Catalog::load(session.as_mut(), &own.pipeline).await?;
+        let beat = marker::heartbeat(session.as_mut(), &own.pipeline).await?;
+        if beat != last_beat {
+            (last_beat, since) = (beat, Instant::now());
+        }
+        if stored.is_none_or(|stored| stored.spec == own.spec || stored.generation < own.generation)
+            || since.elapsed() > ABANDONED_AFTER
+        {
+            return Ok(());
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}

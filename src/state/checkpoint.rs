@@ -1,0 +1,193 @@
+//! One document for each partition: how far it is applied, and all that its next owner must know.
+//!
+//! Every write replaces the random token, on condition of the token last seen. Whoever writes a checkpoint thereby
+//! stops everybody who read it earlier: a former owner, or the present one when an operator steps in.
+
+use bson::DateTime;
+use serde::{Deserialize, Serialize};
+
+use super::row::Version;
+use super::{Bytes, about, new_token};
+use crate::error::{Attempt, Error, INTERNAL, Result};
+use crate::rules::Rule;
+use crate::store::{Fields, Query, Session, Writes, finish};
+use crate::value::Key;
+
+pub const COLLECTION: &str = "_viewkeeper_checkpoints";
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Checkpoint {
+    #[serde(rename = "_id")]
+    pub id: String,
+    pub token: i64,
+    pub pipeline: String,
+    /// The projection or view whose topic this is.
+    pub stream: String,
+    pub partition: i32,
+    pub generation: i64,
+    pub topic_id: String,
+    /// Goes up when the topic has been recreated.
+    pub epoch: i32,
+    /// Every record before this one is applied, or was passed by an operator. It never decreases within an epoch.
+    pub offset: i64,
+    /// The next record to read. Below `offset` during a replay.
+    pub position: i64,
+    /// The store session of the last owner.
+    pub owner: Option<Bytes>,
+    /// A group offset without our mark that has been dealt with. Forgotten once our own commit has replaced it.
+    pub stray: Option<i64>,
+    /// By an operator.
+    pub paused: bool,
+    pub halt: Option<Halt>,
+    /// Where the batch began whose triggers may not have been sent.
+    pub pending_from: Option<i64>,
+    /// That batch's join keys.
+    pub pending: Option<Bytes>,
+    /// The latest truncate of the table. No older record is applied.
+    pub truncated: Option<Version>,
+    /// Of a trigger partition: the generation whose definition of the view it builds.
+    pub view_since: Option<i64>,
+    pub backfill: Option<Backfill>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Halt {
+    pub code: String,
+    pub message: String,
+    /// The record that cannot be applied or read. `None` when a backfill halted.
+    pub offset: Option<i64>,
+    pub since: DateTime,
+    /// Only this group's offsets can be an operator's answer to the halt.
+    pub group: String,
+}
+
+/// How far a trigger partition has got in building all its documents again.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Backfill {
+    /// Whether the documents that have no root are gone. That comes first, then every root is built.
+    pub swept: bool,
+    /// A one-value key holding the last `_id` done.
+    pub after: Option<Bytes>,
+}
+
+impl Halt {
+    pub fn error(&self) -> Error {
+        crate::error::find(&self.code).unwrap_or(INTERNAL).error(&self.message)
+    }
+}
+
+impl Checkpoint {
+    pub fn new(pipeline: &str, stream: &str, partition: i32) -> Self {
+        let id = format!("{pipeline}/{stream}/{partition}");
+        Self {
+            id,
+            token: new_token(),
+            pipeline: pipeline.to_owned(),
+            stream: stream.to_owned(),
+            partition,
+            ..Self::default()
+        }
+    }
+
+    /// The position up to which records are applied and their triggers sent.
+    pub fn settled(&self) -> i64 {
+        self.pending_from.map_or(self.position, |from| from.min(self.position))
+    }
+
+    /// Moves past applied records, which ends a halt at one of them.
+    pub fn advance(&mut self, next: i64) {
+        self.halt.take_if(|halt| halt.offset.is_some_and(|offset| offset < next));
+        self.position = next;
+        self.offset = self.offset.max(next);
+    }
+
+    /// Moves as an operator asked, in either direction.
+    pub fn reset(&mut self, position: i64) {
+        self.halt = None;
+        self.position = position;
+        self.offset = if Rule::OffsetNeverDecreases.holds() { self.offset.max(position) } else { position };
+    }
+
+    /// Starts on a log to which the old offsets do not apply.
+    pub fn begin_epoch(&mut self, epoch: i32, topic_id: &str, start: i64) {
+        (self.epoch, self.offset, self.position, self.halt) = (epoch, start, start, None);
+        self.pending_from = self.pending_from.map(|_| start - 1);
+        self.topic_id = topic_id.to_owned();
+    }
+
+    /// The offset at which the partition has halted, if a move to `target` passes it.
+    pub fn halted_before(&self, target: i64) -> Option<i64> {
+        self.halt.as_ref()?.offset.filter(|offset| *offset < target)
+    }
+
+    pub fn start_backfill(&mut self) {
+        self.backfill = Some(Backfill::default());
+    }
+}
+
+async fn load_with(
+    session: &mut dyn Session,
+    pipeline: &str,
+    streams: &[&str],
+    fields: Fields,
+) -> Attempt<Vec<Checkpoint>> {
+    let mut found: Vec<Checkpoint> = super::find(session, about(COLLECTION, pipeline, streams).fields(fields)).await?;
+    found.sort_by(|a, b| (&a.stream, a.partition).cmp(&(&b.stream, b.partition)));
+    Ok(found)
+}
+
+/// The streams' checkpoints, in order.
+pub async fn load(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Checkpoint>> {
+    load_with(session, pipeline, streams, Fields::All).await
+}
+
+/// Those of removed projections and views too.
+pub async fn load_all(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<Checkpoint>> {
+    let key = Key::new([bson::RawBsonRef::String(pipeline)]);
+    super::find(session, Query::by_keys(COLLECTION, &["pipeline"], key.into_iter().collect())).await
+}
+
+/// Like `load`, without their pending keys: to look at, not to write back.
+pub async fn glance(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Checkpoint>> {
+    load_with(session, pipeline, streams, Fields::Without("pending")).await
+}
+
+pub async fn create(session: &mut dyn Session, checkpoints: &[Checkpoint]) -> Attempt<()> {
+    super::insert(session, COLLECTION, checkpoints).await
+}
+
+pub async fn remove(session: &mut dyn Session, checkpoints: &[Checkpoint]) -> Attempt<()> {
+    let delete = checkpoints.iter().map(|checkpoint| checkpoint.id.as_str().into()).collect();
+    session.write(COLLECTION, Writes { delete, ..Writes::default() }).await
+}
+
+/// Writes the checkpoints with new tokens, which they keep. After a failure they must not be used again.
+pub async fn save(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
+    save_under(Rule::TokenGuardsBatch, session, checkpoints).await
+}
+
+async fn save_under(guard: Rule, session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
+    let renew = |checkpoint: &mut Checkpoint| {
+        if checkpoint.pending_from.is_some() != checkpoint.pending.is_some() {
+            return Err(INTERNAL.error("a checkpoint was about to lose its pending keys"));
+        }
+        let seen = std::mem::replace(&mut checkpoint.token, new_token());
+        Ok((seen, super::write(checkpoint)?))
+    };
+    let documents: Vec<_> = checkpoints.iter_mut().map(renew).collect::<Result<_>>()?;
+    if guard.holds() {
+        return session.swap(COLLECTION, documents).await;
+    }
+    let replace = documents.into_iter().map(|(_, document)| document).collect();
+    session.write(COLLECTION, Writes { replace, ..Writes::default() }).await
+}
+
+/// Writes checkpoints whose pending keys were dropped once their triggers had been sent.
+pub async fn clear_pending(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
+    session.begin().await?;
+    let saved = save_under(Rule::TokenGuardsClearing, session, checkpoints).await;
+    finish(session, saved).await
+}

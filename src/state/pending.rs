@@ -1,0 +1,77 @@
+//! The join keys of changed rows, from the commit of the rows until their triggers are sent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Bytes;
+use crate::error::{INTERNAL, Result};
+use crate::pipeline::Pipeline;
+use crate::value::Key;
+
+#[derive(Debug, Clone, Default)]
+pub struct Pending {
+    /// By view and node: values of the node's `columns`, old and new.
+    pub keys: BTreeMap<(usize, usize), BTreeSet<Key>>,
+    /// The time of the oldest record behind them.
+    pub time: Option<i64>,
+}
+
+/// Views and embeds go by name, which outlasts a change of the pipeline.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    time: Option<i64>,
+    nodes: Vec<StoredNode>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredNode {
+    view: String,
+    path: String,
+    keys: Vec<Bytes>,
+}
+
+impl Pending {
+    pub fn add(&mut self, view: usize, node: usize, key: Key, time: i64) {
+        self.keys.entry((view, node)).or_default().insert(key);
+        self.time = Some(self.time.map_or(time, |oldest| oldest.min(time)));
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        for (node, keys) in other.keys {
+            self.keys.entry(node).or_default().extend(keys);
+        }
+        self.time = self.time.into_iter().chain(other.time).min();
+    }
+
+    /// `None` when there are no keys.
+    pub fn to_bytes(&self, pipeline: &Pipeline) -> Result<Option<Bytes>> {
+        let node = |(&(view, node), keys): (&(usize, usize), &BTreeSet<Key>)| StoredNode {
+            view: pipeline.views[view].name.clone(),
+            path: pipeline.views[view].nodes[node].path.clone(),
+            keys: keys.iter().map(|key| key.as_bytes().to_vec().into()).collect(),
+        };
+        let stored = Stored { time: self.time, nodes: self.keys.iter().map(node).collect() };
+        Ok(if stored.nodes.is_empty() { None } else { Some(super::write(&stored)?.into_bytes().into()) })
+    }
+
+    /// Leaves out what no longer fits the pipeline: such a view has changed, and is built again in full.
+    pub fn from_bytes(bytes: &[u8], pipeline: &Pipeline) -> Result<Self> {
+        let damaged = || INTERNAL.error("a checkpoint's pending keys are damaged");
+        let stored: Stored =
+            super::read(bson::RawDocument::from_bytes(bytes).map_err(|_| damaged())?, "a pending list")?;
+        let mut pending = Self { time: stored.time, ..Self::default() };
+        for entry in stored.nodes {
+            let Some(view) = pipeline.views.iter().position(|view| view.name == entry.view) else { continue };
+            let nodes = &pipeline.views[view].nodes;
+            let Some(node) = nodes.iter().position(|node| node.path == entry.path) else { continue };
+            for bytes in &entry.keys {
+                let key = Key::from_bytes(bytes).ok_or_else(damaged)?;
+                if key.values().count() == nodes[node].columns.len() {
+                    pending.keys.entry((view, node)).or_default().insert(key);
+                }
+            }
+        }
+        Ok(pending)
+    }
+}

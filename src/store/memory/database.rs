@@ -1,0 +1,197 @@
+//! Snapshot transactions over tables, with MongoDB's rules for write conflicts and unique indexes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use bson::{RawBsonRef, RawDocumentBuf};
+
+use super::table::{Moment, Table, keys};
+use crate::error::{Attempt, Duplicate, Fault, INTERNAL};
+use crate::store::{Fields, Filter, Query, Writes, id};
+use crate::value::{Key, MAX_DOCUMENT_BYTES, field, fields};
+
+pub type SessionId = u64;
+
+#[derive(Clone, Default)]
+struct Transaction {
+    snapshot: Moment,
+    written: BTreeMap<String, BTreeMap<Key, Option<RawDocumentBuf>>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Database {
+    pub tables: BTreeMap<String, Table>,
+    open: BTreeMap<SessionId, Transaction>,
+    now: Moment,
+}
+
+fn identity(id: RawBsonRef<'_>) -> Attempt<Key> {
+    Ok(Key::new([id]).ok_or_else(|| INTERNAL.error("a document has no usable _id"))?)
+}
+
+fn project(document: &RawDocumentBuf, wanted: &Fields) -> RawDocumentBuf {
+    let kept = |name: &str| match wanted {
+        Fields::All => true,
+        Fields::Only(names) => name == "_id" || names.iter().any(|only| only == name),
+        Fields::Without(other) => name != *other,
+    };
+    fields(document).filter(|(name, _)| kept(name.as_str())).collect()
+}
+
+impl Database {
+    pub fn begin(&mut self, session: SessionId) {
+        self.open.insert(session, Transaction { snapshot: self.now, ..Transaction::default() });
+    }
+
+    pub fn abort(&mut self, session: SessionId) {
+        self.open.remove(&session);
+    }
+
+    pub fn commit(&mut self, session: SessionId) -> Attempt<()> {
+        let transaction = self.open.remove(&session).ok_or(Fault::Conflict)?;
+        self.now += 1;
+        for (collection, written) in transaction.written {
+            let table = self.tables.entry(collection).or_default();
+            for (id, document) in written {
+                table.commit(id, self.now, document, self.open.is_empty());
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails as MongoDB does when the transaction has been aborted from outside.
+    fn transaction(&self, session: SessionId) -> Attempt<&Transaction> {
+        self.open.get(&session).ok_or(Fault::Conflict)
+    }
+
+    fn get<'a>(&'a self, reader: &'a Transaction, collection: &str, id: &Key) -> Option<&'a RawDocumentBuf> {
+        match reader.written.get(collection).and_then(|written| written.get(id)) {
+            Some(own) => own.as_ref(),
+            None => self.tables.get(collection)?.at(id, reader.snapshot),
+        }
+    }
+
+    fn candidates(&mut self, collection: &str, paths: &[String], wanted: &[Key]) -> BTreeSet<Key> {
+        let uncommitted = self.open.values().filter_map(|transaction| transaction.written.get(collection)).flatten();
+        let uncommitted = uncommitted.filter_map(|(id, document)| Some((id, document.as_ref()?)));
+        self.tables.entry(collection.to_owned()).or_default().candidates(paths, wanted, uncommitted)
+    }
+
+    pub fn find(&mut self, session: SessionId, query: &Query) -> Attempt<Vec<RawDocumentBuf>> {
+        let ids = match &query.filter {
+            Filter::Ids(ids) => ids.iter().map(|id| identity(id.as_raw_bson_ref())).collect::<Attempt<_>>()?,
+            Filter::Keys { paths, keys } => self.candidates(&query.collection, paths, keys),
+        };
+        let reader = self.transaction(session)?;
+        let mut found: Vec<_> = ids.iter().filter_map(|id| self.get(reader, &query.collection, id)).collect();
+        if let Filter::Keys { paths, keys: wanted } = &query.filter {
+            let wanted: BTreeSet<_> = wanted.iter().collect();
+            found.retain(|document| keys(document, paths).iter().any(|key| wanted.contains(key)));
+        }
+        Ok(found.into_iter().map(|document| project(document, &query.fields)).collect())
+    }
+
+    pub fn page(
+        &self,
+        session: SessionId,
+        collection: &str,
+        after: Option<RawBsonRef<'_>>,
+        limit: usize,
+        wanted: &Fields,
+    ) -> Attempt<Vec<RawDocumentBuf>> {
+        let reader = self.transaction(session)?;
+        let from = after.map(identity).transpose()?.map_or(Bound::Unbounded, Bound::Excluded);
+        let ids = self
+            .tables
+            .get(collection)
+            .into_iter()
+            .flat_map(|table| table.versions.range((from.clone(), Bound::Unbounded)));
+        let documents = ids.filter_map(|(id, _)| self.get(reader, collection, id));
+        Ok(documents.take(limit).map(|document| project(document, wanted)).collect())
+    }
+
+    pub fn write(&mut self, session: SessionId, collection: &str, writes: Writes) -> Attempt<()> {
+        for id in writes.delete {
+            self.put(session, collection, identity(id.as_raw_bson_ref())?, None)?;
+        }
+        for document in writes.replace {
+            let id = identity(id(&document))?;
+            if self.get(self.transaction(session)?, collection, &id).is_some() {
+                self.put(session, collection, id, Some(document))?;
+            }
+        }
+        for document in writes.insert {
+            let id = identity(id(&document))?;
+            if self.get(self.transaction(session)?, collection, &id).is_some() {
+                return Err(Fault::Stale);
+            }
+            self.put(session, collection, id, Some(document))?;
+        }
+        Ok(())
+    }
+
+    pub fn swap(&mut self, session: SessionId, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()> {
+        for (token, document) in documents {
+            let id = identity(id(&document))?;
+            let stored = self.get(self.transaction(session)?, collection, &id);
+            if stored.and_then(|stored| field(stored, "token")) != Some(RawBsonRef::Int64(token)) {
+                return Err(Fault::Stale);
+            }
+            self.put(session, collection, id, Some(document))?;
+        }
+        Ok(())
+    }
+
+    /// Whether somebody else has written this document since the session's snapshot, committed or not.
+    fn contested(&self, session: SessionId, collection: &str, id: &Key) -> Attempt<bool> {
+        let snapshot = self.transaction(session)?.snapshot;
+        let mut others = self.open.iter().filter(|(other, _)| **other != session);
+        Ok(self.tables.get(collection).is_some_and(|table| table.changed_after(id, snapshot))
+            || others.any(|(_, other)| other.written.get(collection).is_some_and(|written| written.contains_key(id))))
+    }
+
+    fn put(&mut self, session: SessionId, collection: &str, id: Key, document: Option<RawDocumentBuf>) -> Attempt<()> {
+        // As in MongoDB, a write that changes nothing conflicts with nothing.
+        if self.get(self.transaction(session)?, collection, &id) == document.as_ref() {
+            return Ok(());
+        }
+        if self.contested(session, collection, &id)? {
+            return Err(Fault::Conflict);
+        }
+        if let Some(document) = &document {
+            if document.as_bytes().len() > MAX_DOCUMENT_BYTES {
+                return Err(Fault::TooLarge);
+            }
+            self.check_unique(session, collection, &id, document)?;
+            self.tables.entry(collection.to_owned()).or_default().index(&id, document);
+        }
+        let transaction = self.open.get_mut(&session).ok_or(Fault::Conflict)?;
+        transaction.written.entry(collection.to_owned()).or_default().insert(id, document);
+        Ok(())
+    }
+
+    fn check_unique(
+        &mut self,
+        session: SessionId,
+        collection: &str,
+        id: &Key,
+        document: &RawDocumentBuf,
+    ) -> Attempt<()> {
+        for paths in self.tables.get(collection).map(|table| table.unique.clone()).unwrap_or_default() {
+            for key in keys(document, &paths) {
+                for other in
+                    self.candidates(collection, &paths, std::slice::from_ref(&key)).iter().filter(|other| *other != id)
+                {
+                    if self.contested(session, collection, other)? {
+                        return Err(Fault::Conflict);
+                    }
+                    let held = self.get(self.transaction(session)?, collection, other);
+                    if held.is_some_and(|held| keys(held, &paths).contains(&key)) {
+                        return Err(Fault::Duplicate(Duplicate { paths, values: Some(key) }));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

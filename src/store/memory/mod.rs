@@ -1,0 +1,140 @@
+//! The store in memory, for `preview` and the simulation.
+
+mod database;
+mod table;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use bson::{RawBson, RawDocumentBuf};
+
+use super::{Fields, Index, Pages, Query, Session, Store, Writes};
+use crate::error::{Attempt, Fault};
+use crate::sync::lock;
+use database::{Database, SessionId};
+
+#[derive(Clone, Default)]
+pub struct MemoryStore {
+    database: Arc<Mutex<Database>>,
+    sessions: Arc<AtomicU64>,
+}
+
+struct MemorySession {
+    database: Arc<Mutex<Database>>,
+    id: SessionId,
+    in_transaction: bool,
+}
+
+struct MemoryPages(Option<Vec<RawDocumentBuf>>);
+
+fn unique_paths(indexes: &[Index]) -> impl Iterator<Item = Vec<String>> {
+    indexes.iter().filter(|index| index.unique).map(|index| index.paths.iter().map(|(path, _)| path.clone()).collect())
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn session(&self) -> Attempt<Box<dyn Session>> {
+        let id = self.sessions.fetch_add(1, Ordering::Relaxed);
+        Ok(Box::new(MemorySession { database: self.database.clone(), id, in_transaction: false }))
+    }
+
+    async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>> {
+        Ok(Box::new(MemoryPages(Some(self.session().await?.find(query, usize::MAX).await?))))
+    }
+
+    async fn evict(&self, session: &[u8]) -> Attempt<()> {
+        if let Ok(bytes) = session.try_into() {
+            lock(&self.database).abort(SessionId::from_be_bytes(bytes));
+        }
+        Ok(())
+    }
+
+    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {
+        lock(&self.database).tables.entry(collection.to_owned()).or_default().unique.extend(unique_paths(indexes));
+        Ok(())
+    }
+
+    async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {
+        if let Some(table) = lock(&self.database).tables.get_mut(collection) {
+            table.unique.retain(|paths| unique_paths(indexes).any(|kept| kept == *paths));
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Pages for MemoryPages {
+    async fn next(&mut self) -> Attempt<Option<Vec<RawDocumentBuf>>> {
+        Ok(self.0.take())
+    }
+}
+
+impl MemorySession {
+    /// Runs one operation, in a transaction of its own unless one is open. A failure aborts either.
+    fn run<T>(&mut self, operation: impl FnOnce(&mut Database, SessionId) -> Attempt<T>) -> Attempt<T> {
+        let mut database = lock(&self.database);
+        if !self.in_transaction {
+            database.begin(self.id);
+        }
+        let value = operation(&mut database, self.id).inspect_err(|_| database.abort(self.id))?;
+        if !self.in_transaction {
+            database.commit(self.id)?;
+        }
+        Ok(value)
+    }
+}
+
+#[async_trait]
+impl Session for MemorySession {
+    fn id(&self) -> Vec<u8> {
+        self.id.to_be_bytes().to_vec()
+    }
+
+    async fn begin(&mut self) -> Attempt<()> {
+        self.in_transaction = true;
+        lock(&self.database).begin(self.id);
+        Ok(())
+    }
+
+    async fn commit(&mut self) -> Attempt<()> {
+        self.in_transaction = false;
+        lock(&self.database).commit(self.id)
+    }
+
+    async fn abort(&mut self) {
+        self.in_transaction = false;
+        lock(&self.database).abort(self.id);
+    }
+
+    async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
+        let found = self.run(|database, session| database.find(session, &query))?;
+        let bytes: usize = found.iter().map(|document| document.as_bytes().len()).sum();
+        if bytes > most_bytes { Err(Fault::TooLarge) } else { Ok(found) }
+    }
+
+    async fn page(
+        &mut self,
+        collection: &str,
+        after: Option<RawBson>,
+        limit: usize,
+        fields: Fields,
+    ) -> Attempt<Vec<RawDocumentBuf>> {
+        let after = after.as_ref().map(RawBson::as_raw_bson_ref);
+        self.run(|database, session| database.page(session, collection, after, limit, &fields))
+    }
+
+    async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()> {
+        self.run(|database, session| database.write(session, collection, writes))
+    }
+
+    async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()> {
+        self.run(|database, session| database.swap(session, collection, documents))
+    }
+}
+
+impl Drop for MemorySession {
+    fn drop(&mut self) {
+        lock(&self.database).abort(self.id);
+    }
+}

@@ -1,0 +1,97 @@
+//! One collection in memory: the committed versions of its documents, and indexes over them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+
+use crate::value::{Key, field};
+
+/// The number of the commit that wrote a version.
+pub type Moment = u64;
+
+#[derive(Clone, Default)]
+pub struct Table {
+    /// Oldest first; `None` is a deletion.
+    pub versions: BTreeMap<Key, Vec<(Moment, Option<RawDocumentBuf>)>>,
+    /// The paths of each unique index.
+    pub unique: BTreeSet<Vec<String>>,
+    /// For each list of paths asked about, the documents that have ever held each key.
+    holders: BTreeMap<Vec<String>, BTreeMap<Key, BTreeSet<Key>>>,
+}
+
+impl Table {
+    pub fn at(&self, id: &Key, moment: Moment) -> Option<&RawDocumentBuf> {
+        self.versions.get(id)?.iter().rev().find(|(written, _)| *written <= moment)?.1.as_ref()
+    }
+
+    pub fn changed_after(&self, id: &Key, moment: Moment) -> bool {
+        self.versions.get(id).and_then(|versions| versions.last()).is_some_and(|(written, _)| *written > moment)
+    }
+
+    /// Adds a version. With `alone`, no open snapshot needs the earlier ones.
+    pub fn commit(&mut self, id: Key, moment: Moment, document: Option<RawDocumentBuf>, alone: bool) {
+        let versions = self.versions.entry(id).or_default();
+        if alone {
+            versions.clear();
+        }
+        versions.push((moment, document));
+    }
+
+    /// Makes a document findable, from the moment that a transaction writes it.
+    pub fn index(&mut self, id: &Key, document: &RawDocument) {
+        for (paths, holders) in &mut self.holders {
+            for key in keys(document, paths) {
+                holders.entry(key).or_default().insert(id.clone());
+            }
+        }
+    }
+
+    /// The ids of documents that hold one of the keys, and of some that no longer do. `uncommitted` is what open
+    /// transactions have written here.
+    pub fn candidates<'a>(
+        &mut self,
+        paths: &[String],
+        wanted: &[Key],
+        uncommitted: impl Iterator<Item = (&'a Key, &'a RawDocumentBuf)>,
+    ) -> BTreeSet<Key> {
+        let holders = self.holders.entry(paths.to_vec()).or_insert_with(|| {
+            let mut holders = BTreeMap::<Key, BTreeSet<Key>>::new();
+            let mut add = |id: &Key, document: &RawDocument| {
+                for key in keys(document, paths) {
+                    holders.entry(key).or_default().insert(id.clone());
+                }
+            };
+            for (id, versions) in &self.versions {
+                versions.iter().flat_map(|(_, document)| document).for_each(|document| add(id, document));
+            }
+            uncommitted.for_each(|(id, document)| add(id, document));
+            holders
+        });
+        wanted.iter().filter_map(|key| holders.get(key)).flatten().cloned().collect()
+    }
+}
+
+/// The entries that a document has in an index on these paths, leaving out those with a null.
+pub fn keys(document: &RawDocument, paths: &[String]) -> Vec<Key> {
+    let mut tuples = vec![Vec::new()];
+    for path in paths {
+        let mut values = Vec::new();
+        reach(RawBsonRef::Document(document), Some(path), &mut values);
+        tuples = tuples.iter().flat_map(|tuple| values.iter().map(|value| [&tuple[..], &[*value]].concat())).collect();
+    }
+    tuples.into_iter().filter_map(Key::new).collect()
+}
+
+fn reach<'a>(value: RawBsonRef<'a>, path: Option<&str>, found: &mut Vec<RawBsonRef<'a>>) {
+    match (value, path) {
+        (RawBsonRef::Array(items), _) => items.into_iter().flatten().for_each(|item| reach(item, path, found)),
+        (_, None) => found.push(value),
+        (RawBsonRef::Document(document), Some(path)) => {
+            let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
+            if let Some(inner) = field(document, name) {
+                reach(inner, rest, found);
+            }
+        }
+        _ => {}
+    }
+}

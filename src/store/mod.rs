@@ -1,0 +1,155 @@
+//! The document store, as the stages see it: MongoDB in production, memory in `preview` and the simulation.
+
+pub mod memory;
+pub mod mongo;
+
+use async_trait::async_trait;
+use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
+
+use crate::error::Attempt;
+use crate::value::{Key, field};
+
+#[derive(Debug, Clone)]
+pub enum Filter {
+    Ids(Vec<RawBson>),
+    /// Documents whose values at these dotted paths form one of the keys. An array matches by any element.
+    Keys {
+        paths: Vec<String>,
+        keys: Vec<Key>,
+    },
+}
+
+#[derive(Debug, Clone)]
+pub enum Fields {
+    All,
+    /// These top-level fields, and `_id`.
+    Only(Vec<String>),
+    Without(&'static str),
+}
+
+#[derive(Debug, Clone)]
+pub struct Query {
+    pub collection: String,
+    pub filter: Filter,
+    pub fields: Fields,
+}
+
+impl Query {
+    pub fn by_id(collection: &str, ids: Vec<RawBson>) -> Self {
+        Self { collection: collection.to_owned(), filter: Filter::Ids(ids), fields: Fields::All }
+    }
+
+    pub fn by_keys(collection: &str, paths: &[impl ToString], keys: Vec<Key>) -> Self {
+        let paths = paths.iter().map(ToString::to_string).collect();
+        Self { collection: collection.to_owned(), filter: Filter::Keys { paths, keys }, fields: Fields::All }
+    }
+
+    pub fn fields(self, fields: Fields) -> Self {
+        Self { fields, ..self }
+    }
+}
+
+/// Writes to one collection, made in the order of these fields.
+#[derive(Debug, Clone, Default)]
+pub struct Writes {
+    pub delete: Vec<RawBson>,
+    pub replace: Vec<RawDocumentBuf>,
+    pub insert: Vec<RawDocumentBuf>,
+}
+
+impl Writes {
+    /// Queues the write that turns `stored` into `wanted`, if they differ, and says whether they do.
+    pub fn change(&mut self, stored: Option<&RawDocument>, wanted: Option<RawDocumentBuf>) -> bool {
+        match (stored, wanted) {
+            (None, Some(wanted)) => self.insert.push(wanted),
+            (Some(stored), Some(wanted)) if stored.as_bytes() != wanted.as_bytes() => self.replace.push(wanted),
+            (Some(stored), None) => self.delete.push(id(stored).into()),
+            _ => return false,
+        }
+        true
+    }
+
+    /// Turns the chosen replaces into a delete and an insert. Two documents can swap a unique value only that way.
+    pub fn reinsert(&mut self, chosen: impl Fn(&RawDocument) -> bool) {
+        for document in self.replace.extract_if(.., |document| chosen(document)) {
+            self.delete.push(id(&document).into());
+            self.insert.push(document);
+        }
+    }
+}
+
+pub fn id(document: &RawDocument) -> RawBsonRef<'_> {
+    field(document, "_id").unwrap_or(RawBsonRef::Null)
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Index {
+    /// Dotted paths, and whether each descends.
+    pub paths: Vec<(String, bool)>,
+    /// Among documents with no null at any of the paths. Delete markers have no columns, so they are exempt too.
+    pub unique: bool,
+}
+
+#[async_trait]
+pub trait Store: Send + Sync {
+    async fn session(&self) -> Attempt<Box<dyn Session>>;
+
+    /// Reads outside any transaction, in pages. It sees at least every write confirmed before the call, and every
+    /// document that matches from then until the last page.
+    async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>>;
+
+    /// Aborts the open transaction, if any, of the session with this id. A killed process leaves its transaction
+    /// open, and that would keep the next owner from writing until it expires.
+    async fn evict(&self, session: &[u8]) -> Attempt<()>;
+
+    /// Creates the collection and those of the indexes that it lacks.
+    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()>;
+
+    /// Drops the indexes that `create_indexes` once made and that are not among these.
+    async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()>;
+}
+
+#[async_trait]
+pub trait Pages: Send {
+    async fn next(&mut self) -> Attempt<Option<Vec<RawDocumentBuf>>>;
+}
+
+/// Between `begin` and `commit`, reads see one snapshot and the first of two writers to a document wins. Outside, reads
+/// see only what a majority holds. A commit that fails with an outage may still take effect, even later.
+#[async_trait]
+pub trait Session: Send {
+    fn id(&self) -> Vec<u8>;
+    async fn begin(&mut self) -> Attempt<()>;
+    async fn commit(&mut self) -> Attempt<()>;
+    /// Does nothing outside a transaction.
+    async fn abort(&mut self);
+
+    /// Fails with `TooLarge` once the documents exceed `most_bytes`.
+    async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>>;
+
+    /// Up to `limit` documents that follow `after` in `_id` order.
+    async fn page(
+        &mut self,
+        collection: &str,
+        after: Option<RawBson>,
+        limit: usize,
+        fields: Fields,
+    ) -> Attempt<Vec<RawDocumentBuf>>;
+
+    async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()>;
+
+    /// Replaces each document on condition that its stored `token` is the one given; else fails with `Stale`. Only
+    /// a transaction makes several of them atomic.
+    async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()>;
+}
+
+/// Ends a transaction according to how its body went.
+pub async fn finish<T>(session: &mut dyn Session, body: Attempt<T>) -> Attempt<T> {
+    match body {
+        Ok(value) => session.commit().await.map(|()| value),
+        Err(fault) => {
+            session.abort().await;
+            Err(fault)
+        }
+    }
+}

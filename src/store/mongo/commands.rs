@@ -1,0 +1,125 @@
+//! Queries and writes as raw server commands, each small enough to send. The driver's bulk API would parse every
+//! document into a tree, and needs MongoDB 8.
+
+use bson::raw::cstr;
+use bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
+
+use crate::store::{Fields, Filter, Query, Writes, id};
+use crate::value::{Key, fields, put};
+
+/// A command is one BSON document. An item larger than this goes alone.
+const MOST_BYTES: usize = 4 * 1024 * 1024;
+const MOST_ITEMS: usize = 10_000;
+/// The planner's time for `$or` grows faster than the number of clauses.
+const MOST_CLAUSES: usize = 250;
+/// Without it a cursor's first batch holds 101 documents.
+const CURSOR_BATCH: i32 = 10_000;
+
+fn chunks(items: impl Iterator<Item = impl Into<RawBson>>, most: usize) -> Vec<RawArrayBuf> {
+    let (mut chunks, mut count) = (Vec::<RawArrayBuf>::new(), 0);
+    for item in items.map(Into::into) {
+        let bytes = match &item {
+            RawBson::Document(document) => document.as_bytes().len(),
+            RawBson::String(text) => text.len(),
+            _ => 0,
+        };
+        match chunks.last_mut() {
+            Some(chunk) if count < most && chunk.as_bytes().len() + bytes <= MOST_BYTES => chunk.push(item),
+            _ => {
+                count = 0;
+                chunks.push([item].into_iter().collect());
+            }
+        }
+        count += 1;
+    }
+    chunks
+}
+
+fn one_of(path: &str, values: impl Iterator<Item = RawBson>) -> Vec<RawDocumentBuf> {
+    let filter = |values: RawArrayBuf| {
+        let mut filter = RawDocumentBuf::new();
+        put(&mut filter, path, RawBsonRef::Document(&rawdoc! {"$in": values}));
+        filter
+    };
+    chunks(values, MOST_ITEMS).into_iter().map(filter).collect()
+}
+
+fn filters(filter: Filter) -> Vec<RawDocumentBuf> {
+    match filter {
+        Filter::Ids(ids) => one_of("_id", ids.into_iter()),
+        Filter::Keys { paths, keys } if paths.len() == 1 => {
+            one_of(&paths[0], keys.iter().flat_map(Key::values).map(RawBson::from))
+        }
+        Filter::Keys { paths, keys } => {
+            // A key holds no `$` name, so its values cannot read as operators.
+            let clause = |key: &Key| {
+                let mut clause = RawDocumentBuf::new();
+                paths.iter().zip(key.values()).for_each(|(path, value)| put(&mut clause, path, value));
+                clause
+            };
+            chunks(keys.iter().map(clause), MOST_CLAUSES).into_iter().map(|clauses| rawdoc! {"$or": clauses}).collect()
+        }
+    }
+}
+
+fn find(collection: &str, filter: RawDocumentBuf, wanted: &Fields) -> RawDocumentBuf {
+    let mut projection = RawDocumentBuf::new();
+    match wanted {
+        Fields::All => {}
+        Fields::Only(names) => {
+            let names = names.iter().map(String::as_str).filter(|name| *name != "_id");
+            names.chain(["_id"]).for_each(|name| put(&mut projection, name, RawBsonRef::Int32(1)));
+        }
+        Fields::Without(name) => put(&mut projection, name, RawBsonRef::Int32(0)),
+    }
+    rawdoc! {"find": collection, "filter": filter, "projection": projection, "batchSize": CURSOR_BATCH}
+}
+
+pub fn finds(query: Query) -> Vec<RawDocumentBuf> {
+    filters(query.filter).into_iter().map(|filter| find(&query.collection, filter, &query.fields)).collect()
+}
+
+/// Starts at `from` itself. `$gt` would not do: it stays within one BSON type, and keys may have several.
+pub fn page(collection: &str, from: Option<RawBson>, limit: usize, wanted: &Fields) -> RawDocumentBuf {
+    let mut command = find(collection, rawdoc! {}, wanted);
+    command.append(cstr!("hint"), rawdoc! {"_id": 1});
+    command.append(cstr!("sort"), rawdoc! {"_id": 1});
+    command.append(cstr!("limit"), limit as i64);
+    if let Some(from) = from {
+        command.append(cstr!("min"), rawdoc! {"_id": from});
+    }
+    command
+}
+
+fn has_dollar_name(value: RawBsonRef<'_>) -> bool {
+    match value {
+        RawBsonRef::Document(document) => {
+            fields(document).any(|(name, value)| name.as_str().starts_with('$') || has_dollar_name(value))
+        }
+        RawBsonRef::Array(items) => items.into_iter().flatten().any(has_dollar_name),
+        _ => false,
+    }
+}
+
+fn updates(collection: &str, pairs: impl Iterator<Item = (RawDocumentBuf, RawDocumentBuf)>) -> Vec<RawDocumentBuf> {
+    let statements = pairs.map(|(filter, document)| rawdoc! {"q": filter, "u": document});
+    chunks(statements, MOST_ITEMS).into_iter().map(|chunk| rawdoc! {"update": collection, "updates": chunk}).collect()
+}
+
+pub fn writes(collection: &str, mut writes: Writes) -> Vec<RawDocumentBuf> {
+    // An insert takes a name with a leading `$` as data; a replace does not.
+    writes.reinsert(|document| document.as_bytes().contains(&b'$') && has_dollar_name(RawBsonRef::Document(document)));
+    let by_id = |document: &RawDocument| rawdoc! {"_id": RawBson::from(id(document))};
+    let delete = |filter: RawDocumentBuf| rawdoc! {"delete": collection, "deletes": [{"q": filter, "limit": 0}]};
+    let insert = |chunk: RawArrayBuf| rawdoc! {"insert": collection, "documents": chunk};
+    let deletes = one_of("_id", writes.delete.into_iter()).into_iter().map(delete);
+    let replaces = updates(collection, writes.replace.into_iter().map(|document| (by_id(&document), document)));
+    deletes.chain(replaces).chain(chunks(writes.insert.into_iter(), MOST_ITEMS).into_iter().map(insert)).collect()
+}
+
+pub fn swaps(collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Vec<RawDocumentBuf> {
+    let guarded = |(token, document): (i64, RawDocumentBuf)| {
+        (rawdoc! {"_id": RawBson::from(id(&document)), "token": token}, document)
+    };
+    updates(collection, documents.into_iter().map(guarded))
+}

@@ -1,0 +1,133 @@
+//! A MongoDB session: snapshot transactions, and majority reads and writes outside them.
+
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use bson::raw::cstr;
+use bson::{RawBson, RawBsonRef, RawDocumentBuf, rawdoc};
+use futures::StreamExt;
+use mongodb::options::{ReadConcern, ReadPreference, SelectionCriteria, WriteConcern};
+use mongodb::{ClientSession, Database};
+
+use super::faults::{classify, in_reply};
+use super::{commands, documents};
+use crate::error::{Attempt, Fault};
+use crate::store::{Fields, Query, Session, Writes, id};
+use crate::value::{Key, field};
+
+/// The server aborts a transaction after a minute and then only says that it is gone, as it does after a conflict.
+/// One that failed this late is halved rather than tried again whole.
+const SLOW: Duration = Duration::from_secs(30);
+
+pub struct MongoSession {
+    database: Database,
+    session: ClientSession,
+    began: Option<Instant>,
+}
+
+fn blame_slowness(began: Option<Instant>, fault: Fault) -> Fault {
+    if fault == Fault::Conflict && began.is_some_and(|began| began.elapsed() > SLOW) { Fault::TooLarge } else { fault }
+}
+
+impl MongoSession {
+    pub fn new(database: Database, session: ClientSession) -> Self {
+        Self { database, session, began: None }
+    }
+
+    async fn read(&mut self, commands: Vec<RawDocumentBuf>, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
+        let began = self.began;
+        let fault = |error| blame_slowness(began, classify(error));
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        for mut command in commands {
+            if began.is_none() {
+                command.append(cstr!("readConcern"), rawdoc! {"level": "majority"});
+            }
+            let run = self.database.run_raw_cursor_command(command).session(&mut self.session);
+            let mut cursor = run.batch().await.map_err(fault)?;
+            let mut batches = cursor.stream(&mut self.session);
+            while let Some(batch) = batches.next().await {
+                let batch = documents(&batch.map_err(fault)?)?;
+                bytes += batch.iter().map(|document| document.as_bytes().len()).sum::<usize>();
+                if bytes > most_bytes {
+                    return Err(Fault::TooLarge);
+                }
+                found.extend(batch);
+            }
+        }
+        Ok(found)
+    }
+
+    /// Returns the number of documents that the commands matched.
+    async fn send(&mut self, commands: Vec<RawDocumentBuf>) -> Attempt<usize> {
+        let mut matched = 0;
+        for mut command in commands {
+            if self.began.is_none() {
+                command.append(cstr!("writeConcern"), rawdoc! {"w": "majority"});
+            }
+            let reply = self.database.run_raw_command(command).session(&mut self.session).as_raw().await;
+            let reply = reply.map_err(|error| blame_slowness(self.began, classify(error)))?;
+            if let Some(fault) = in_reply(&reply) {
+                return Err(fault);
+            }
+            matched += field(&reply, "n").and_then(RawBsonRef::as_i32).unwrap_or_default() as usize;
+        }
+        Ok(matched)
+    }
+}
+
+#[async_trait]
+impl Session for MongoSession {
+    fn id(&self) -> Vec<u8> {
+        self.session.id().to_vec().unwrap_or_default()
+    }
+
+    async fn begin(&mut self) -> Attempt<()> {
+        let start = self.session.start_transaction().read_concern(ReadConcern::snapshot());
+        let start = start.selection_criteria(SelectionCriteria::ReadPreference(ReadPreference::Primary));
+        start.write_concern(WriteConcern::majority()).await.map_err(classify)?;
+        self.began = Some(Instant::now());
+        Ok(())
+    }
+
+    async fn commit(&mut self) -> Attempt<()> {
+        let began = self.began.take();
+        self.session.commit_transaction().await.map_err(|error| blame_slowness(began, classify(error)))
+    }
+
+    async fn abort(&mut self) {
+        if self.began.take().is_some() {
+            // If this fails, the transaction is evicted or expires.
+            let _ = self.session.abort_transaction().await;
+        }
+    }
+
+    async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
+        self.read(commands::finds(query), most_bytes).await
+    }
+
+    async fn page(
+        &mut self,
+        collection: &str,
+        after: Option<RawBson>,
+        limit: usize,
+        fields: Fields,
+    ) -> Attempt<Vec<RawDocumentBuf>> {
+        let seen = after.as_ref().map(|after| Key::new([after.as_raw_bson_ref()]));
+        let command = commands::page(collection, after, limit + 1, &fields);
+        let mut page = self.read(vec![command], usize::MAX).await?;
+        if page.first().is_some_and(|first| Some(Key::new([id(first)])) == seen) {
+            page.remove(0);
+        }
+        page.truncate(limit);
+        Ok(page)
+    }
+
+    async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()> {
+        self.send(commands::writes(collection, writes)).await.map(drop)
+    }
+
+    async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()> {
+        let expected = documents.len();
+        if self.send(commands::swaps(collection, documents)).await? == expected { Ok(()) } else { Err(Fault::Stale) }
+    }
+}

@@ -1,0 +1,180 @@
+//! Every Prometheus series. Names and labels are a released surface: `docs/monitoring.md` lists them.
+
+use std::collections::BTreeMap;
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use prometheus::core::Collector;
+use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
+
+use crate::error::{self, Code};
+use crate::monitor::status::{Status, TopicState};
+use crate::sync::lock;
+
+/// A view's largest document is remembered for one to two of these.
+const SIZE_WINDOW: Duration = Duration::from_secs(3600);
+const SECONDS: [f64; 16] =
+    [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0];
+const VALID: &str = "metric names and labels are constants";
+
+/// Declares metrics of the `viewkeeper_` family in one registry.
+#[derive(Default)]
+struct Family(Registry);
+
+impl Family {
+    fn add<C: Collector + Clone + 'static>(&self, collector: prometheus::Result<C>) -> C {
+        let collector = collector.expect(VALID);
+        self.0.register(Box::new(collector.clone())).expect(VALID);
+        collector
+    }
+
+    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
+        self.add(GaugeVec::new(Opts::new(name, help), labels))
+    }
+
+    fn counter(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+        self.add(IntCounterVec::new(Opts::new(name, help), labels))
+    }
+
+    fn seconds(&self, name: &str, help: &str, labels: &[&str]) -> HistogramVec {
+        self.add(HistogramVec::new(HistogramOpts::new(name, help).buckets(SECONDS.into()), labels))
+    }
+
+    fn text(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.0.gather()).unwrap_or_default()
+    }
+}
+
+/// What this replica has done.
+struct Work {
+    family: Family,
+    errors: IntCounterVec,
+    applied: IntCounterVec,
+    ignored: IntCounterVec,
+    written: IntCounterVec,
+    batch: HistogramVec,
+    latency: HistogramVec,
+    dependencies: GaugeVec,
+    /// By view: when the window began, and the largest size in the window before and in this one.
+    sizes: Mutex<BTreeMap<String, (Instant, [usize; 2])>>,
+}
+
+static WORK: LazyLock<Work> = LazyLock::new(|| {
+    let family = Family::default();
+    let started = family.gauge("viewkeeper_start_time_seconds", "When this process started.", &[]);
+    started.with_label_values::<&str>(&[]).set(bson::DateTime::now().timestamp_millis() as f64 / 1e3);
+    let errors = family.counter("viewkeeper_errors_total", "Errors and failed attempts, by code.", &["code"]);
+    // A series that first appears at 1 shows no increase.
+    error::all().iter().for_each(|code| errors.with_label_values(&[code.id]).inc_by(0));
+    Work {
+        errors,
+        applied: family.counter("viewkeeper_records_applied_total", "Records applied.", &["topic"]),
+        ignored: family.counter(
+            "viewkeeper_records_ignored_total",
+            "Applied records that changed nothing, by reason.",
+            &["topic", "reason"],
+        ),
+        written: family.counter(
+            "viewkeeper_view_documents_written_total",
+            "View documents written or removed.",
+            &["view"],
+        ),
+        batch: family.seconds("viewkeeper_batch_duration_seconds", "Time to apply one batch.", &["stage"]),
+        latency: family.seconds(
+            "viewkeeper_record_to_view_seconds",
+            "Time from a record's Kafka timestamp to the view write.",
+            &["view"],
+        ),
+        dependencies: family.gauge("viewkeeper_dependency_up", "1 if the server answered last time.", &["dependency"]),
+        sizes: Mutex::default(),
+        family,
+    }
+});
+
+pub fn error(code: &Code) {
+    WORK.errors.with_label_values(&[code.id]).inc();
+}
+
+pub fn applied(topic: &str, records: usize) {
+    WORK.applied.with_label_values(&[topic]).inc_by(records as u64);
+}
+
+pub fn ignored(topic: &str, reason: &str, records: usize) {
+    WORK.ignored.with_label_values(&[topic, reason]).inc_by(records as u64);
+}
+
+pub fn batch(stage: &str, took: Duration) {
+    WORK.batch.with_label_values(&[stage]).observe(took.as_secs_f64());
+}
+
+pub fn dependency(name: &str, up: bool) {
+    WORK.dependencies.with_label_values(&[name]).set(f64::from(up));
+}
+
+/// `written` has, for each document that changed, the time of the record that changed it, if there was one.
+pub fn built(view: &str, written: &[Option<i64>], largest_bytes: usize) {
+    WORK.written.with_label_values(&[view]).inc_by(written.len() as u64);
+    let (latency, now) = (WORK.latency.with_label_values(&[view]), bson::DateTime::now().timestamp_millis());
+    written.iter().flatten().for_each(|time| latency.observe(now.saturating_sub(*time).max(0) as f64 / 1e3));
+    largest(view, largest_bytes);
+}
+
+/// Takes a size into account, and returns the largest that is still remembered.
+fn largest(view: &str, bytes: usize) -> usize {
+    let mut sizes = lock(&WORK.sizes);
+    let (began, [before, current]) = sizes.entry(view.to_owned()).or_insert((Instant::now(), [0, 0]));
+    if began.elapsed() >= SIZE_WINDOW {
+        (*began, *before, *current) = (Instant::now(), *current, 0);
+    }
+    *current = bytes.max(*current);
+    *before.max(current)
+}
+
+/// The state of the whole pipeline. Made anew for each scrape, so that a removed topic or view leaves no series.
+fn state(status: &Status) -> Family {
+    let family = Family::default();
+    let partition = ["topic", "partition"];
+    let lag = family.gauge("viewkeeper_consumer_lag", "Records not yet applied.", &partition);
+    let offset = family.gauge("viewkeeper_checkpoint_offset", "The next offset to apply.", &partition);
+    let start = family.gauge("viewkeeper_log_start_offset", "The first offset that Kafka still holds.", &partition);
+    let paused =
+        family.gauge("viewkeeper_topic_paused", "1 while an error or an operator has paused the topic.", &["topic"]);
+    let missing = family.gauge("viewkeeper_topic_missing", "1 while the topic does not exist.", &["topic"]);
+    for topic in &status.topics {
+        paused.with_label_values(&[&topic.topic]).set(f64::from(topic.state.is_stopped()));
+        missing.with_label_values(&[&topic.topic]).set(f64::from(topic.state == TopicState::Waiting));
+        applied(&topic.topic, 0);
+        for each in &topic.partitions {
+            let labels = [&topic.topic, &each.partition.to_string()];
+            for (gauge, value) in [(&lag, each.lag), (&offset, each.offset), (&start, each.start)] {
+                gauge.with_label_values(&labels).set(value as f64);
+            }
+        }
+    }
+    let staleness =
+        family.gauge("viewkeeper_view_staleness_seconds", "Time since the view was last known complete.", &["view"]);
+    let up_to_date = family.gauge("viewkeeper_view_up_to_date", "1 if the view's marker says so.", &["view"]);
+    let size = family.gauge(
+        "viewkeeper_view_document_max_bytes",
+        "The largest document built here in the last hour or two.",
+        &["view"],
+    );
+    for view in &status.views {
+        built(&view.view, &[], 0);
+        staleness.with_label_values(&[&view.view]).set(view.staleness_seconds);
+        up_to_date.with_label_values(&[&view.view]).set(f64::from(view.up_to_date));
+        size.with_label_values(&[&view.view]).set(largest(&view.view, 0) as f64);
+    }
+    let age = family.gauge("viewkeeper_lag_sample_age_seconds", "Time since Kafka's end offsets were last read.", &[]);
+    age.with_label_values::<&str>(&[]).set(status.sample_age_seconds);
+    family
+}
+
+/// Starts the clock of `viewkeeper_start_time_seconds`.
+pub fn start() {
+    LazyLock::force(&WORK);
+}
+
+pub fn render(status: Option<&Status>) -> String {
+    status.map(|status| state(status).text()).unwrap_or_default() + &WORK.family.text()
+}

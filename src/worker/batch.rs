@@ -1,0 +1,205 @@
+//! Applies fetched records. A batch that fails is halved until the offending record stands alone: the records before
+//! it are then applied, and it and those after it are not.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bson::DateTime;
+use tokio::time::Instant;
+
+use super::{Links, Part, Worker};
+use crate::error::{Action, Attempt, Error, Fault};
+use crate::log::{Partition, Run};
+use crate::state::checkpoint::{self, Checkpoint, Halt};
+use crate::store::finish;
+use crate::telemetry::{self, Place, metrics};
+
+/// After this many write conflicts in a row the partitions start afresh, which evicts a transaction left open.
+const MOST_CONFLICTS: u64 = 8;
+/// How soon a record that waits for others is tried again.
+const NOT_YET_RETRY: Duration = Duration::from_millis(500);
+
+/// A run of records, or a number of backfill ids.
+type Share = (Run, usize);
+
+fn halve(mut batch: Vec<Share>) -> [Vec<Share>; 2] {
+    let second = match &mut batch[..] {
+        [(run, _)] => {
+            let records = run.records.split_off(run.records.len() / 2);
+            let second = Run { partition: run.partition.clone(), next: run.next, records };
+            run.next = second.records.first().map_or(run.next, |record| record.offset);
+            vec![(second, 0)]
+        }
+        _ => batch.split_off(batch.len() / 2),
+    };
+    [batch, second]
+}
+
+impl Worker {
+    pub(super) async fn apply_runs(&mut self, links: &mut Links, mut runs: Vec<Run>) -> Attempt<()> {
+        // A reader goes on at its offset in a recreated topic, so the id is checked between fetching and applying.
+        let names: BTreeSet<_> = runs.iter().map(|run| run.partition.topic.clone()).collect();
+        let topics = self.deployment.site.log.describe(names.into_iter().collect()).await?;
+        for run in &mut runs {
+            let Some(active) = self.slots.get(&run.partition).and_then(|slot| slot.active.as_ref()) else { continue };
+            active.replacements.apply(run.partition.number, &mut run.records);
+            if topics.get(&run.partition.topic).is_none_or(|topic| topic.id != active.checkpoint.topic_id) {
+                self.stop(links, &run.partition)?;
+            }
+        }
+        self.apply(links, runs.into_iter().map(|run| (run, 0)).collect()).await
+    }
+
+    /// Does one page of one backfill, taking the partitions in turn.
+    pub(super) async fn backfill(&mut self, links: &mut Links) -> Attempt<()> {
+        let waiting: Vec<_> = self.backfilling().collect();
+        let Some((partition, active)) = waiting.get(self.turns % waiting.len().max(1)) else { return Ok(()) };
+        let run = Run { partition: (*partition).clone(), records: Vec::new(), next: active.checkpoint.position };
+        self.apply(links, vec![(run, active.page)]).await
+    }
+
+    async fn apply(&mut self, links: &mut Links, batch: Vec<Share>) -> Attempt<()> {
+        let (mut batches, mut conflicts) = (vec![batch], 0);
+        while let Some(batch) = batches.pop() {
+            let (partitions, mut parts): (Vec<_>, Vec<_>) =
+                batch.into_iter().filter_map(|share| self.part(share)).unzip();
+            if parts.is_empty() {
+                continue;
+            }
+            let began = Instant::now();
+            let outcome = self.stage.apply(links.session.as_mut(), &mut parts).await;
+            let is_alone = Part::only(&mut parts).is_some();
+            let batch: Vec<_> =
+                partitions.into_iter().zip(parts).map(|(partition, part)| self.take_back(partition, part)).collect();
+            match outcome {
+                Ok(()) => {
+                    conflicts = 0;
+                    metrics::batch(self.stage.name(), began.elapsed());
+                    batch.iter().for_each(|share| self.applied(share));
+                }
+                Err(Fault::Conflict) if conflicts < MOST_CONFLICTS => {
+                    conflicts += 1;
+                    tokio::time::sleep(Duration::from_millis(fastrand::u64(1..=conflicts * 10))).await;
+                    batches.push(batch);
+                }
+                Err(Fault::Conflict | Fault::Stale) => {
+                    batch.iter().try_for_each(|(run, _)| self.stop(links, &run.partition))?
+                }
+                Err(Fault::Failed(error)) if error.code.action != Action::Halt => return Err(error.into()),
+                Err(_) if !is_alone => match &batch[..] {
+                    [(run, ids)] if *ids > 0 => {
+                        self.active(&run.partition).into_iter().for_each(|active| active.page = ids / 2)
+                    }
+                    _ => batches.extend(halve(batch).into_iter().rev()),
+                },
+                Err(Fault::NotYet) => {
+                    self.stop(links, &batch[0].0.partition)?;
+                    self.slots
+                        .entry(batch[0].0.partition.clone())
+                        .and_modify(|slot| slot.due = Instant::now() + NOT_YET_RETRY);
+                }
+                Err(fault) => {
+                    let run = &batch[0].0;
+                    let Some(checkpoint) = self.active(&run.partition).map(|active| active.checkpoint.clone()) else {
+                        continue;
+                    };
+                    self.halt(
+                        links,
+                        &run.partition,
+                        checkpoint,
+                        run.records.first().map(|record| record.offset),
+                        fault.into_error(),
+                    )
+                    .await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the partition has been stopped since the fetch.
+    fn part(&mut self, (run, backfill): Share) -> Option<(Partition, Part)> {
+        let slot = self.slots.get_mut(&run.partition)?;
+        let (checkpoint, stream) = (slot.active.as_ref()?.checkpoint.clone(), slot.stream);
+        let part = Part {
+            stream,
+            checkpoint,
+            unsaved: false,
+            records: run.records,
+            next: run.next,
+            backfill,
+            patience: slot.patience.take(),
+        };
+        Some((run.partition, part))
+    }
+
+    fn take_back(&mut self, partition: Partition, part: Part) -> Share {
+        if let Some(slot) = self.slots.get_mut(&partition) {
+            slot.patience = part.patience;
+            if let Some(active) = slot.active.as_mut().filter(|active| active.checkpoint != part.checkpoint) {
+                (active.checkpoint, active.unsaved) = (part.checkpoint, part.unsaved);
+            }
+        }
+        (Run { partition, records: part.records, next: part.next }, part.backfill)
+    }
+
+    fn applied(&mut self, (run, ids): &Share) {
+        metrics::applied(&run.partition.topic, run.records.len());
+        self.group.commit(&run.partition, run.next);
+        let Some(slot) = self.slots.get_mut(&run.partition) else { return };
+        let Some(active) = &mut slot.active else { return };
+        active.page = active.page.max(ids * 2).min(self.deployment.site.tuning.batch.records);
+        slot.patience.take_if(|patience| patience.is_about_backfill() == (*ids > 0));
+        if active.checkpoint.halt.is_none() && slot.backoff.take().is_some() {
+            tracing::info!(topic = run.partition.topic, partition = run.partition.number, "the halt is over");
+        }
+    }
+
+    /// Records a processing error, and stops the topic or the process.
+    pub(super) async fn halt(
+        &mut self,
+        links: &mut Links,
+        partition: &Partition,
+        checkpoint: Checkpoint,
+        offset: Option<i64>,
+        error: Error,
+    ) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        let mut halted = [checkpoint];
+        let [checkpoint] = &mut halted;
+        let since =
+            checkpoint.halt.as_ref().filter(|halt| halt.offset == offset).map_or_else(DateTime::now, |halt| halt.since);
+        // The offsets before the record may be gaps. They are passed, so that the committed offset is its own.
+        checkpoint.advance(offset.unwrap_or(checkpoint.position).max(checkpoint.position));
+        let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), deployment.site.group.clone());
+        checkpoint.halt = Some(Halt { code, message, offset, since, group });
+
+        let session = links.session.as_mut();
+        session.begin().await?;
+        let saved = checkpoint::save(session, &mut halted).await;
+        match finish(session, saved).await {
+            // The partition is somebody else's by now, and the error may be that alone.
+            Err(Fault::Conflict | Fault::Stale) => return self.stop(links, partition),
+            saved => saved?,
+        }
+        telemetry::report(&error, Place::at(&partition.topic, partition.number, offset));
+        if !error.is(crate::error::TOPIC_RECREATED) {
+            self.group.commit(partition, halted[0].position);
+        }
+
+        let topic: Vec<_> = self.slots.keys().filter(|other| other.topic == partition.topic).cloned().collect();
+        for other in topic {
+            // One that is itself being tried again goes on, or the first halt would keep the second from healing.
+            if other == *partition || self.active(&other).is_some_and(|active| active.checkpoint.halt.is_none()) {
+                self.stop(links, &other)?;
+            }
+        }
+        let (least, most) = deployment.site.tuning.retry;
+        if let Some(slot) = self.slots.get_mut(partition) {
+            let backoff = slot.backoff.map_or(least, |last| (last * 2).min(most));
+            (slot.backoff, slot.due, slot.seen, slot.patience) =
+                (Some(backoff), Instant::now() + backoff, Some(halted[0].token), None);
+        }
+        if deployment.site.tuning.pause_on_error { Ok(()) } else { Err(error.into()) }
+    }
+}

@@ -1,0 +1,294 @@
+//! The loop that both stages share: take a batch from the partitions that the group gave this replica, apply it in one
+//! transaction with their checkpoints, then commit the offsets.
+//!
+//! Whatever goes wrong, the remedy is the same: forget the partition and start it again from its checkpoint.
+
+mod batch;
+mod part;
+pub mod reconcile;
+pub mod settle;
+mod start;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::build::Build;
+use crate::deployment::Deployment;
+use crate::error::{Action, Attempt, Fault, Result, SUPERSEDED};
+use crate::ingest::Ingest;
+use crate::log::{Group, Partition, Reader};
+use crate::rules::Rule;
+use crate::state::audit::Replacements;
+use crate::state::checkpoint::{self, Checkpoint};
+use crate::store::Session;
+use crate::telemetry;
+pub use part::{Part, Patience, Stage};
+
+/// How often the checkpoints are looked at, for a pause, a halt elsewhere, an operator's request or a restore.
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a fetch waits for a first record.
+const FETCH_WAIT: Duration = Duration::from_millis(100);
+/// How soon a partition that could not be started is tried again.
+const START_RETRY: Duration = Duration::from_millis(500);
+/// The first and the longest wait after an outage.
+const OUTAGE_RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
+
+pub struct Worker {
+    deployment: Arc<Deployment>,
+    group: Arc<dyn Group>,
+    stage: Box<dyn Stage>,
+    /// This stage's topics, each with its stream.
+    streams: BTreeMap<String, usize>,
+    /// Which of the stage's workers this is.
+    number: usize,
+    slots: BTreeMap<Partition, Slot>,
+    links: Option<Links>,
+    watch_due: Instant,
+    turns: usize,
+}
+
+/// Dropped after any failure that is not routine.
+struct Links {
+    session: Box<dyn Session>,
+    reader: Box<dyn Reader>,
+}
+
+/// A partition that this worker has been given.
+struct Slot {
+    stream: usize,
+    /// Present while the partition is being read.
+    active: Option<Active>,
+    /// When an idle partition may next be started.
+    due: Instant,
+    /// The token with which the last start or halt left it. `None` calls for a start, whatever holds it.
+    seen: Option<i64>,
+    /// The last wait after a halt.
+    backoff: Option<Duration>,
+    patience: Option<Patience>,
+}
+
+struct Active {
+    checkpoint: Checkpoint,
+    /// As in `Part`.
+    unsaved: bool,
+    replacements: Replacements,
+    /// The size of the next backfill page.
+    page: usize,
+}
+
+impl Slot {
+    /// Whether an idle partition should be started, given its topic's stored checkpoints.
+    fn is_wanted(&self, stored: Option<&Checkpoint>, topic_halted: bool) -> bool {
+        let is_due = Instant::now() >= self.due;
+        match stored {
+            // Somebody has written to it since it halted: an operator wants it tried now.
+            Some(stored) if stored.halt.is_some() && self.seen.is_some() => {
+                !stored.paused && (is_due || self.seen != Some(stored.token))
+            }
+            Some(stored) if stored.paused || topic_halted => is_due && self.seen != Some(stored.token),
+            _ => is_due || self.backoff.is_some(),
+        }
+    }
+}
+
+impl Worker {
+    /// A replica's workers: `tuning.workers` for each stage that has work.
+    pub fn all(deployment: &Arc<Deployment>, group: &Arc<dyn Group>) -> Vec<Self> {
+        let worker = |number, is_ingest| {
+            let streams = deployment.streams.iter().enumerate().filter(|(_, stream)| stream.is_source() == is_ingest);
+            Self {
+                deployment: deployment.clone(),
+                group: group.clone(),
+                stage: if is_ingest {
+                    Box::new(Ingest::new(deployment.clone()))
+                } else {
+                    Box::new(Build::new(deployment.clone()))
+                },
+                streams: streams.map(|(index, stream)| (stream.topic.clone(), index)).collect(),
+                number,
+                slots: BTreeMap::new(),
+                links: None,
+                watch_due: Instant::now(),
+                turns: 0,
+            }
+        };
+        let workers =
+            (0..deployment.site.tuning.workers).flat_map(|number| [worker(number, true), worker(number, false)]);
+        workers.filter(|worker| !worker.streams.is_empty()).collect()
+    }
+
+    /// Works until told to stop, waiting out outages. Fails on a processing error in crash mode, which it has logged,
+    /// on an error that calls for an exit, and with `SUPERSEDED` once its generation is not the current one.
+    pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
+        let mut wait = OUTAGE_RETRY.0;
+        while !stop.is_cancelled() {
+            match self.turn().await {
+                Ok(()) => {
+                    wait = OUTAGE_RETRY.0;
+                    continue;
+                }
+                Err(Fault::Failed(error)) if error.code.action != Action::Wait || error.is(SUPERSEDED) => {
+                    return Err(error);
+                }
+                Err(Fault::Failed(outage)) => telemetry::report(&outage, None),
+                Err(routine) => {
+                    tracing::debug!(stage = self.stage.name(), "starting again: {}", routine.into_error().message)
+                }
+            }
+            stop.run_until_cancelled(tokio::time::sleep(wait)).await;
+            wait = (wait * 2).min(OUTAGE_RETRY.1);
+        }
+        if let Some(mut links) = self.links.take() {
+            // If this fails, the next owner sends a few triggers again.
+            let _ = self.save_cleared(&mut links).await;
+        }
+        Ok(())
+    }
+
+    /// One round of the loop.
+    pub async fn turn(&mut self) -> Attempt<()> {
+        let site = &self.deployment.site;
+        let mut links = match self.links.take() {
+            Some(links) => links,
+            None => Links { session: site.store.session().await?, reader: site.log.reader()? },
+        };
+        match self.work(&mut links).await {
+            Ok(()) => self.links = Some(links),
+            Err(fault) => {
+                for slot in self.slots.values_mut().filter(|slot| slot.active.is_some()) {
+                    (slot.active, slot.seen) = (None, None);
+                }
+                self.watch_due = Instant::now();
+                return Err(fault);
+            }
+        }
+        Ok(())
+    }
+
+    async fn work(&mut self, links: &mut Links) -> Attempt<()> {
+        self.turns += 1;
+        if Instant::now() >= self.watch_due {
+            self.follow_group(links)?;
+            self.save_cleared(links).await?;
+            self.watch(links).await?;
+            self.watch_due = Instant::now() + WATCH_INTERVAL;
+        }
+        let wait = if self.backfilling().next().is_some() { Duration::ZERO } else { FETCH_WAIT };
+        let runs = links.reader.fetch(self.deployment.site.tuning.batch, wait).await?;
+        if !runs.is_empty() {
+            self.apply_runs(links, runs).await?;
+        }
+        self.backfill(links).await
+    }
+
+    fn follow_group(&mut self, links: &mut Links) -> Attempt<()> {
+        let workers = self.deployment.site.tuning.workers;
+        let share = |partition: Partition| {
+            let stream = *self.streams.get(&partition.topic)?;
+            ((stream + partition.number as usize) % workers == self.number).then_some((partition, stream))
+        };
+        let mine: BTreeMap<_, _> = self.group.owned().into_iter().filter_map(share).collect();
+        for (partition, _) in self.slots.extract_if(.., |partition, _| !mine.contains_key(partition)) {
+            links.reader.stop(&partition)?;
+        }
+        for (partition, stream) in mine {
+            let new = Slot { stream, active: None, due: Instant::now(), seen: None, backoff: None, patience: None };
+            self.slots.entry(partition).or_insert(new);
+        }
+        Ok(())
+    }
+
+    /// Clears the stored pending keys whose triggers have been sent. A busy partition's next batch does so for free.
+    async fn save_cleared(&mut self, links: &mut Links) -> Attempt<()> {
+        let unsaved = self
+            .slots
+            .iter()
+            .filter_map(|(partition, slot)| Some((partition, slot.active.as_ref().filter(|active| active.unsaved)?)));
+        let (partitions, mut checkpoints): (Vec<_>, Vec<_>) =
+            unsaved.map(|(partition, active)| (partition.clone(), active.checkpoint.clone())).unzip();
+        if partitions.is_empty() {
+            return Ok(());
+        }
+        match checkpoint::clear_pending(links.session.as_mut(), &mut checkpoints).await {
+            Err(Fault::Conflict | Fault::Stale) => {
+                return partitions.iter().try_for_each(|partition| self.stop(links, partition));
+            }
+            saved => saved?,
+        }
+        for (partition, checkpoint) in partitions.iter().zip(checkpoints) {
+            if let Some(active) = self.active(partition) {
+                (active.checkpoint, active.unsaved) = (checkpoint, false);
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops the partitions that must not be read, and starts those that may be.
+    async fn watch(&mut self, links: &mut Links) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        if Rule::GenerationFences.holds() {
+            deployment.catalog.check_current(links.session.as_mut()).await?;
+        }
+        let names: BTreeSet<_> =
+            self.slots.values().map(|slot| deployment.streams[slot.stream].name.as_str()).collect();
+        let stored = checkpoint::glance(links.session.as_mut(), deployment.name(), &Vec::from_iter(names)).await?;
+        let halted: BTreeSet<_> =
+            stored.iter().filter(|stored| stored.halt.is_some()).map(|stored| &stored.stream).collect();
+        let stored: BTreeMap<_, _> = stored.iter().map(|stored| ((&stored.stream, stored.partition), stored)).collect();
+
+        let mut wanted = BTreeMap::<usize, Vec<Partition>>::new();
+        for (partition, slot) in &mut self.slots {
+            let name = &deployment.streams[slot.stream].name;
+            let (stored, topic_halted) = (stored.get(&(name, partition.number)).copied(), halted.contains(name));
+            if let Some(Active { checkpoint, .. }) = &slot.active {
+                let is_fenced =
+                    stored.is_none_or(|stored| stored.token != checkpoint.token) && Rule::TokenCheckedWhileIdle.holds();
+                if is_fenced || topic_halted && checkpoint.halt.is_none() {
+                    (slot.active, slot.seen) = (None, None);
+                    links.reader.stop(partition)?;
+                }
+            }
+            if slot.active.is_none() && slot.is_wanted(stored, topic_halted) {
+                slot.due = Instant::now() + START_RETRY;
+                slot.seen = None;
+                slot.backoff = slot.backoff.filter(|_| stored.is_some_and(|stored| stored.halt.is_some()));
+                wanted.entry(slot.stream).or_default().push(partition.clone());
+            }
+        }
+        for (stream, partitions) in wanted {
+            match self.start(links, stream, &partitions).await {
+                // Another worker was settling the same topic.
+                Err(Fault::Conflict | Fault::Stale) => {
+                    partitions.iter().try_for_each(|partition| self.stop(links, partition))?
+                }
+                started => started?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets a partition's state. The next watch starts it again, as far as it may be.
+    fn stop(&mut self, links: &mut Links, partition: &Partition) -> Attempt<()> {
+        if let Some(slot) = self.slots.get_mut(partition) {
+            (slot.active, slot.seen, slot.due) = (None, None, Instant::now());
+        }
+        links.reader.stop(partition)
+    }
+
+    fn active(&mut self, partition: &Partition) -> Option<&mut Active> {
+        self.slots.get_mut(partition)?.active.as_mut()
+    }
+
+    fn backfilling(&self) -> impl Iterator<Item = (&Partition, &Active)> {
+        let active = self.slots.iter().filter_map(|(partition, slot)| Some((partition, slot.active.as_ref()?)));
+        // While a trigger is being tried again, the view is paused.
+        active.filter(|(_, active)| {
+            active.checkpoint.backfill.is_some()
+                && active.checkpoint.halt.as_ref().is_none_or(|halt| halt.offset.is_none())
+        })
+    }
+}

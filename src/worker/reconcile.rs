@@ -1,0 +1,185 @@
+//! Where reading starts: squares a topic's checkpoints with what Kafka says. Pure.
+//!
+//! Kafka's own reset tool must work, yet no stray offset may cause a skip. The service's commits carry a mark, and a
+//! marked offset is never followed, since the checkpoint is at least as recent. An unmarked one is looked at once:
+//! at or before the checkpoint it is a rewind; after it, it is an operator's reset only if the topic has halted.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::deployment::{Deployment, Feeds, Stream};
+use crate::error::{
+    Attempt, Error, LOG_TRIMMED, RECORDS_LOST, RECORDS_PASSED, STRAY_OFFSET, TOPIC_RECREATED, TRIGGERS_LOST,
+};
+use crate::log::Commit;
+use crate::rules::Rule;
+use crate::state::audit::Entry;
+use crate::state::checkpoint::Checkpoint;
+
+/// Stands for the topic's id once its log has been seen shorter than a checkpoint: growing again does not mend that.
+const CUT_SHORT: &str = "cut short";
+
+/// What Kafka says of a topic. It must be read after the checkpoints, or a commit made in between would mislead.
+pub struct Observed {
+    pub topic_id: String,
+    pub bounds: BTreeMap<i32, Range<i64>>,
+    pub commits: BTreeMap<i32, Commit>,
+}
+
+impl Observed {
+    /// `None` while the topic does not exist.
+    pub async fn read(deployment: &Deployment, stream: &Stream) -> Attempt<Option<Self>> {
+        let Some(topic) = deployment.describe(stream).await? else { return Ok(None) };
+        let (log, partitions) = (&deployment.site.log, stream.partitions(&topic));
+        let commits =
+            log.committed(partitions.clone()).await?.into_iter().map(|(partition, commit)| (partition.number, commit));
+        let bounds = log.bounds(partitions).await?.into_iter().map(|(partition, bounds)| (partition.number, bounds));
+        Ok(Some(Self { topic_id: topic.id, bounds: bounds.collect(), commits: commits.collect() }))
+    }
+
+    pub fn unmarked(&self, partition: i32) -> Option<i64> {
+        self.commits.get(&partition).filter(|commit| !commit.ours).map(|commit| commit.offset)
+    }
+
+    pub fn is_another_log(&self, checkpoints: &[Checkpoint]) -> bool {
+        checkpoints.iter().any(|checkpoint| checkpoint.topic_id != self.topic_id)
+    }
+
+    /// Why a source partition cannot be read from its checkpoint, if it cannot.
+    pub fn obstacle(&self, checkpoint: &Checkpoint) -> Option<Error> {
+        let bounds = self.bounds.get(&checkpoint.partition).filter(|_| checkpoint.topic_id == self.topic_id);
+        let Some(Range { start, .. }) = bounds else {
+            let what = if checkpoint.topic_id == CUT_SHORT { "was cut short" } else { "has another id now" };
+            return Some(
+                TOPIC_RECREATED
+                    .error(format_args!("the topic {what}; the checkpoint is at offset {}", checkpoint.offset)),
+            );
+        };
+        let (first, last) = (checkpoint.offset, start - 1);
+        (first <= last).then(|| {
+            RECORDS_LOST
+                .error(format_args!("offsets {first} to {last} were deleted unread; a new initial load is needed"))
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Reconciled {
+    /// One for every partition, in order.
+    pub checkpoints: Vec<Checkpoint>,
+    /// Each with the offset of the record that had halted its partition, if that is now passed.
+    pub audit: Vec<(Entry, Option<i64>)>,
+    pub notices: Vec<(i32, Error)>,
+}
+
+pub fn reconcile(deployment: &Deployment, stream: &Stream, stored: &[Checkpoint], observed: &Observed) -> Reconciled {
+    let mut result = Reconciled { checkpoints: stored.to_vec(), ..Reconciled::default() };
+    if stream.is_source() && observed.is_another_log(stored) {
+        return result;
+    }
+    let group = &deployment.site.group;
+    let has_halted = stored.iter().flat_map(|checkpoint| &checkpoint.halt).any(|halt| halt.group == *group);
+    for (&partition, bounds) in &observed.bounds {
+        let unmarked = observed.unmarked(partition);
+        let known = stored.iter().find(|checkpoint| checkpoint.partition == partition);
+        let mut checkpoint =
+            known.cloned().unwrap_or_else(|| first(deployment, stream, stored.first(), partition, observed));
+        let mut notices = Vec::new();
+        if known.is_none() && stream.is_source() && checkpoint.offset > 0 {
+            notices.push(LOG_TRIMMED.error(format_args!("the log starts at offset {}", bounds.start)));
+        }
+
+        match unmarked
+            .filter(|_| known.is_some() && checkpoint.topic_id == observed.topic_id && unmarked != checkpoint.stray)
+        {
+            Some(offset)
+                if offset <= checkpoint.offset
+                    || has_halted && offset <= bounds.end
+                    || !Rule::StrayOffsetsIgnored.holds() =>
+            {
+                let target = offset.max(bounds.start.min(checkpoint.offset));
+                if target != checkpoint.position {
+                    let passed = checkpoint.halted_before(target);
+                    result.audit.push((Entry::of_move(&stream.topic, &checkpoint, target), passed));
+                    if target > checkpoint.offset {
+                        notices.push(RECORDS_PASSED.error(format_args!(
+                            "offsets {} to {} were passed",
+                            checkpoint.offset,
+                            target - 1
+                        )));
+                    }
+                    move_to(stream, &mut checkpoint, target);
+                }
+            }
+            _ => {}
+        }
+        checkpoint.stray = unmarked;
+
+        match stream.feeds {
+            Feeds::View { since, .. } => {
+                let in_log = checkpoint.topic_id == observed.topic_id
+                    && (bounds.start..=bounds.end).contains(&checkpoint.offset);
+                if !in_log {
+                    notices.push(
+                        TRIGGERS_LOST.error(format_args!("the triggers from offset {} on are gone", checkpoint.offset)),
+                    );
+                    checkpoint.begin_epoch(checkpoint.epoch + 1, &observed.topic_id, bounds.end);
+                }
+                if !in_log || checkpoint.view_since != Some(since) {
+                    checkpoint.view_since = Some(since);
+                    checkpoint.start_backfill();
+                }
+            }
+            Feeds::Projection(_) if checkpoint.offset > bounds.end => checkpoint.topic_id = CUT_SHORT.to_owned(),
+            Feeds::Projection(_) => {}
+        }
+        // Retention may overtake a replay, which loses nothing.
+        checkpoint.position = checkpoint.position.max(bounds.start.min(checkpoint.offset));
+
+        result.notices.extend(notices.into_iter().map(|notice| (partition, notice)));
+        result.checkpoints.retain(|other| other.partition != partition);
+        result.checkpoints.push(checkpoint);
+    }
+    result.checkpoints.sort_by_key(|checkpoint| checkpoint.partition);
+    result
+}
+
+/// Moves a checkpoint for an operator. Passing triggers would leave documents stale for good, so they are rebuilt.
+pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64) {
+    if !stream.is_source() && target > checkpoint.offset {
+        checkpoint.start_backfill();
+    }
+    checkpoint.reset(target);
+}
+
+/// The warning for a group offset that reading does not follow.
+pub fn ignored_offset(checkpoint: &Checkpoint, observed: &Observed) -> Option<Error> {
+    let (group, own) = (observed.commits.get(&checkpoint.partition)?.offset, checkpoint.offset);
+    (group > own).then(|| {
+        STRAY_OFFSET.error(format_args!("the group is at offset {group}, but reading starts at the checkpoint, {own}"))
+    })
+}
+
+/// A partition's first checkpoint. `sibling` is another of the same topic.
+pub fn first(
+    deployment: &Deployment,
+    stream: &Stream,
+    sibling: Option<&Checkpoint>,
+    partition: i32,
+    observed: &Observed,
+) -> Checkpoint {
+    let bounds = observed.bounds.get(&partition).cloned().unwrap_or_default();
+    let start = match (stream.feeds, sibling) {
+        // The backfill covers all earlier triggers.
+        (Feeds::View { .. }, _) => bounds.end,
+        // A partition added under a running pipeline owes us all its records.
+        (Feeds::Projection(_), Some(_)) => 0,
+        (Feeds::Projection(_), None) => bounds.start,
+    };
+    let mut checkpoint = Checkpoint::new(deployment.name(), &stream.name, partition);
+    checkpoint.begin_epoch(sibling.map_or(0, |sibling| sibling.epoch), &observed.topic_id, start);
+    checkpoint.generation = deployment.catalog.generation;
+    checkpoint.paused = sibling.is_some_and(|sibling| sibling.paused);
+    checkpoint.truncated = sibling.and_then(|sibling| sibling.truncated);
+    checkpoint
+}

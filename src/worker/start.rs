@@ -1,0 +1,101 @@
+//! Takes over partitions: fence the last owner, finish what it left, and read from the checkpoint.
+
+use tokio::time::Instant;
+
+use super::reconcile::ignored_offset;
+use super::settle::Settlement;
+use super::{Active, Links, Worker};
+use crate::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED};
+use crate::log::Partition;
+use crate::state::audit::Replacements;
+use crate::state::checkpoint::{self, Checkpoint};
+use crate::telemetry::{self, Place};
+
+impl Worker {
+    /// Starts partitions of one stream. Those that must not be read now stay idle.
+    pub(super) async fn start(&mut self, links: &mut Links, stream: usize, partitions: &[Partition]) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        let (stream, session) = (&deployment.streams[stream], links.session.as_mut());
+        let Some(mut settlement) = Settlement::draft(&deployment, stream, session).await? else { return Ok(()) };
+        let partition_of =
+            |checkpoint: &Checkpoint| partitions.iter().find(|partition| partition.number == checkpoint.partition);
+
+        let own_id = session.id();
+        let mut evicted = vec![own_id.clone()];
+        for checkpoint in
+            settlement.wanted.checkpoints.iter_mut().filter(|checkpoint| partition_of(checkpoint).is_some())
+        {
+            if let Some(owner) = checkpoint
+                .owner
+                .replace(own_id.clone().into())
+                .map(|owner| owner.to_vec())
+                .filter(|owner| !evicted.contains(owner))
+            {
+                deployment.site.store.evict(&owner).await?;
+                evicted.push(owner);
+            }
+            // These two are about the log, not a record. If they no longer hold, there is nothing to try again.
+            let is_clear = settlement.observed.obstacle(checkpoint).is_none();
+            checkpoint
+                .halt
+                .take_if(|halt| is_clear && [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str()));
+            settlement.wake.push(checkpoint.partition);
+        }
+        settlement.commit(&deployment, stream, session).await?;
+
+        let Settlement { observed, wanted, .. } = settlement;
+        let topic_halted = wanted.checkpoints.iter().any(|checkpoint| checkpoint.halt.is_some());
+        let mut claimed: Vec<_> =
+            wanted.checkpoints.into_iter().filter(|checkpoint| partition_of(checkpoint).is_some()).collect();
+        let Some(any) = claimed.first() else { return Ok(()) };
+        let replacements = Replacements::load(session, any).await?;
+
+        let is_same_log = |checkpoint: &Checkpoint| checkpoint.topic_id == observed.topic_id;
+        for checkpoint in &claimed {
+            self.stage.resume(checkpoint).await?;
+            if is_same_log(checkpoint) {
+                if let Some(warning) = ignored_offset(checkpoint, &observed) {
+                    telemetry::report(
+                        &warning,
+                        Place::at(&stream.topic, checkpoint.partition, Some(checkpoint.offset)),
+                    );
+                }
+                self.group.commit(&Partition::new(&stream.topic, checkpoint.partition), checkpoint.position);
+            }
+        }
+        // A stray offset is forgotten only once it is seen to be gone, or it could be taken for a new one.
+        let has_stray = |checkpoint: &Checkpoint| checkpoint.stray.is_some() && is_same_log(checkpoint);
+        if claimed.iter().any(has_stray) {
+            self.group.flush().await;
+            let strays = claimed.iter().filter(|checkpoint| has_stray(checkpoint)).filter_map(partition_of);
+            if deployment.site.log.committed(strays.cloned().collect()).await?.values().any(|commit| !commit.ours) {
+                return Err(Fault::Stale);
+            }
+        }
+        if claimed.iter().any(|checkpoint| has_stray(checkpoint) || checkpoint.pending.is_some()) {
+            for checkpoint in &mut claimed {
+                (checkpoint.pending, checkpoint.pending_from) = (None, None);
+                checkpoint.stray = checkpoint.stray.filter(|_| !is_same_log(checkpoint));
+            }
+            checkpoint::clear_pending(session, &mut claimed).await?;
+        }
+
+        for checkpoint in claimed {
+            let partition = Partition::new(&stream.topic, checkpoint.partition);
+            let Some(slot) = self.slots.get_mut(&partition) else { continue };
+            slot.seen = Some(checkpoint.token);
+            if checkpoint.paused {
+                continue;
+            }
+            if let Some(obstacle) = observed.obstacle(&checkpoint) {
+                self.halt(links, &partition, checkpoint.clone(), Some(checkpoint.offset), obstacle).await?;
+            } else if checkpoint.halt.is_some() || !topic_halted {
+                links.reader.start(&partition, checkpoint.position)?;
+                let page = deployment.site.tuning.batch.records;
+                slot.active = Some(Active { checkpoint, unsaved: false, replacements: replacements.clone(), page });
+                slot.due = Instant::now();
+            }
+        }
+        Ok(())
+    }
+}
