@@ -52,7 +52,8 @@ pub fn start_logging(env: &Env) -> Result<()> {
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), *level.as_ref().unwrap_or(&LevelFilter::INFO));
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let lines = if std::io::stderr().is_terminal() { lines.boxed() } else { lines.json().flatten_event(true).boxed() };
-    tracing_subscriber::registry().with(lines.with_filter(filter)).init();
+    // Not a filter on the layer: with one, rdkafka's asking whether a level is enabled loses the thread's next line.
+    tracing_subscriber::registry().with(lines).with(filter).init();
     level.map(drop)
 }
 
