@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use tokio::sync::oneshot;
@@ -32,8 +32,6 @@ struct State {
     owned: BTreeSet<Partition>,
     /// The offsets that the broker has not confirmed yet.
     unconfirmed: BTreeMap<Partition, i64>,
-    /// Whether a commit is under way. One at a time keeps them in order.
-    committing: bool,
     /// Somebody waits for the commits, so the interval does not apply.
     urgent: bool,
     refused: Option<Error>,
@@ -51,14 +49,14 @@ pub struct KafkaGroup {
     left: Mutex<Option<oneshot::Receiver<()>>>,
 }
 
-fn send_commit(consumer: &BaseConsumer<Member>, offsets: &BTreeMap<Partition, i64>) -> bool {
+fn send_commit(consumer: &BaseConsumer<Member>, offsets: &BTreeMap<Partition, i64>, mode: CommitMode) -> bool {
     let mut list = TopicPartitionList::new();
     for (partition, offset) in offsets {
         let mut element = list.add_partition(&partition.topic, partition.number);
         element.set_metadata(MARK);
         let _ = element.set_offset(Offset::Offset(*offset));
     }
-    !offsets.is_empty() && consumer.commit(&list, CommitMode::Async).is_ok()
+    !offsets.is_empty() && consumer.commit(&list, mode).is_ok()
 }
 
 impl ClientContext for Member {
@@ -99,24 +97,12 @@ impl ConsumerContext for Member {
             let finished = state.unconfirmed.extract_if(.., |partition, _| partitions.contains(partition)).collect();
             drop(state);
             if !consumer.assignment_lost() {
-                send_commit(consumer, &finished);
+                send_commit(consumer, &finished, CommitMode::Async);
             }
             consumer.incremental_unassign(&TopicPartitionList::new())
         };
         if let Err(error) = outcome {
             tracing::debug!("a rebalance step failed: {error}");
-        }
-    }
-
-    /// A rejected commit is routine during a rebalance: the offset stays unconfirmed and is sent again.
-    fn commit_callback(&self, result: KafkaResult<()>, offsets: &TopicPartitionList) {
-        let mut state = lock(&self.state);
-        state.committing = false;
-        for element in offsets.elements().iter().filter(|element| result.is_ok() && element.error().is_ok()) {
-            let partition = Partition::new(element.topic(), element.partition());
-            if state.unconfirmed.get(&partition).map(|offset| Offset::Offset(*offset)) == Some(element.offset()) {
-                state.unconfirmed.remove(&partition);
-            }
         }
     }
 }
@@ -141,16 +127,26 @@ fn refusal(error: &KafkaError) -> Option<Error> {
 }
 
 fn serve(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
-    let mut committed = Instant::now();
     while !leaving.load(Ordering::Relaxed) {
         let error = consumer.poll(POLL).and_then(Result::err);
         let mut shared = lock(state);
         shared.polled = Some(Instant::now());
         shared.refused = shared.refused.take().or(error.as_ref().and_then(refusal));
-        if !shared.committing && (shared.urgent || committed.elapsed() >= COMMIT_INTERVAL) {
+    }
+}
+
+/// rdkafka never reports how an asynchronous commit ended, so these block, on a thread of their own. A rejected
+/// commit is routine during a rebalance: the offsets stay unconfirmed and are sent again.
+fn keep_committing(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
+    let mut committed = Instant::now();
+    while !leaving.load(Ordering::Relaxed) {
+        std::thread::sleep(POLL / 2);
+        if std::mem::take(&mut lock(state).urgent) || committed.elapsed() >= COMMIT_INTERVAL {
             committed = Instant::now();
-            shared.urgent = false;
-            shared.committing = send_commit(consumer, &shared.unconfirmed);
+            let offsets = lock(state).unconfirmed.clone();
+            if send_commit(consumer, &offsets, CommitMode::Sync) {
+                lock(state).unconfirmed.retain(|partition, offset| offsets.get(partition) != Some(offset));
+            }
         }
     }
 }
@@ -164,7 +160,10 @@ impl KafkaGroup {
         let (done, left) = oneshot::channel();
         let group = Self { state: state.clone(), leaving: leaving.clone(), left: Mutex::new(Some(left)) };
         std::thread::spawn(move || {
-            serve(&consumer, &state, &leaving);
+            std::thread::scope(|scope| {
+                scope.spawn(|| keep_committing(&consumer, &state, &leaving));
+                serve(&consumer, &state, &leaving);
+            });
             // Leaves the group, which takes for ever while Kafka is down: hence the thread.
             drop(consumer);
             let _ = done.send(());
