@@ -128,7 +128,13 @@ impl Fold {
             (Some(moved), None) => drop(self.handoffs.remove(&moved)),
             (None, _) => {}
         }
-        self.rows.insert(change.key.clone(), Row { version: *version, columns });
+        // A tombstone has no place in the source's log, so the marker keeps that of the delete before it.
+        let deleted_at =
+            row.filter(|row| row.columns.is_none() && columns.is_none()).and_then(|row| row.version.source);
+        self.rows.insert(
+            change.key.clone(),
+            Row { version: Version { source: version.source.or(deleted_at), ..*version }, columns },
+        );
         self.touched.entry(change.key.clone()).or_insert((item.part, version.time)).0 = item.part;
         Ok(())
     }
@@ -256,14 +262,18 @@ mod tests {
 
     #[test]
     fn a_redelivered_update_of_a_deleted_row_is_stale_but_a_new_one_is_not() {
+        let mut tombstone = item(1, 2, 0, None, Kind::Delete);
+        tombstone.version.source = None;
+
         let mut fold = Fold::default();
         fold.apply(&[
             item(1, 0, 1, None, with("a")),
             item(1, 1, 3, None, Kind::Delete),
-            item(1, 2, 2, None, toasted()),
+            tombstone,
+            item(1, 3, 2, None, toasted()),
         ])
         .unwrap();
         assert_eq!((text(&fold, 1), fold.stale), (None, 1));
-        assert!(fold.apply(&[item(1, 3, 4, None, toasted())]).is_err());
+        assert!(fold.apply(&[item(1, 4, 4, None, toasted())]).is_err());
     }
 }
