@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 pub use event::{Change, Event, Kind, Message, Unchanged};
 use placeholder::Placeholder;
+pub use row::MAX_KEY_BYTES;
 use row::Record;
 use wire::{Part, Payload, avro, connect};
 

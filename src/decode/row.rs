@@ -14,7 +14,7 @@ use crate::pipeline::spec::{Encoding, Format};
 use crate::value::{Key, field, put};
 
 /// Keys travel in trigger records and index entries.
-const MAX_KEY_BYTES: usize = 64 * 1024;
+pub const MAX_KEY_BYTES: usize = 64 * 1024;
 
 const MEND_KEYLESS: &str = "give the table a primary key, or set the connector's message.key.columns and, on \
     PostgreSQL, REPLICA IDENTITY FULL";

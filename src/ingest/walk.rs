@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use futures::future::BoxFuture;
 
+use crate::decode::MAX_KEY_BYTES;
 use crate::deployment::Deployment;
 use crate::error::Attempt;
 use crate::log::Partition;
@@ -88,7 +89,8 @@ impl Walk<'_> {
         if self.sent.len() >= MOST_REMEMBERED {
             self.sent.clear();
         }
-        roots.retain(|root| self.sent.insert(root.clone()));
+        // A join column can hold more than a key can. No row has such a key, and Kafka might refuse its trigger.
+        roots.retain(|root| root.as_bytes().len() <= MAX_KEY_BYTES && self.sent.insert(root.clone()));
         let topic = &self.deployment.streams[self.deployment.triggers_of(self.index)].topic;
         let partitions = self.deployment.trigger_partitions(self.index).await?;
         let message = |root: Key| {
