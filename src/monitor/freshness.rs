@@ -24,9 +24,9 @@ struct Ends {
 
 struct Probe {
     at: DateTime,
-    awaited: Vec<Ends>,
-    /// Whether `awaited` is the trigger topic's by now.
-    ingested: bool,
+    sources: Vec<Ends>,
+    /// Taken once the sources have been passed.
+    triggers: Option<Ends>,
 }
 
 /// One view's probes, oldest first.
@@ -58,25 +58,24 @@ impl Probes {
         let (logs, triggers) = (survey.logs.as_ref()?, deployment.triggers_of(view));
         let sources = deployment.pipeline.views[view].sources();
         if !sources.iter().any(|&source| is_deleted(survey, &deployment.streams[source])) {
-            let awaited = sources.into_iter().filter_map(|source| ends(deployment, logs, source)).collect();
-            self.0.push_back(Probe { at: logs.at, awaited, ingested: false });
+            let sources = sources.into_iter().filter_map(|source| ends(deployment, logs, source)).collect();
+            self.0.push_back(Probe { at: logs.at, sources, triggers: None });
         }
         if self.0.len() > MOST_PROBES {
             // Thinning keeps the oldest, which is the next to succeed under a backlog.
             self.0 = std::mem::take(&mut self.0).into_iter().step_by(2).collect();
         }
 
-        let passed = |probe: &Probe| probe.awaited.iter().all(|ends| is_passed(deployment, survey, ends));
-        for probe in self.0.iter_mut().filter(|probe| !probe.ingested && passed(probe)) {
-            if let Some(ends) = ends(deployment, logs, triggers) {
-                (probe.awaited, probe.ingested) = (vec![ends], true);
-            }
+        let passed = |ends: &Ends| is_passed(deployment, survey, ends);
+        for probe in &mut self.0 {
+            // Looked at anew each time, since a restore or a rewind takes ingest back.
+            let is_ingested = probe.sources.iter().all(passed);
+            probe.triggers = probe.triggers.take().or_else(|| ends(deployment, logs, triggers)).filter(|_| is_ingested);
         }
-        let proven = self
-            .0
-            .iter()
-            .rposition(|probe| probe.ingested && passed(probe))
-            .filter(|_| !survey.is_backfilling(&deployment.streams[triggers]))?;
+        if survey.is_backfilling(&deployment.streams[triggers]) {
+            return None;
+        }
+        let proven = self.0.iter().rposition(|probe| probe.triggers.as_ref().is_some_and(passed))?;
         self.0.drain(..=proven).next_back().map(|probe| probe.at)
     }
 }
