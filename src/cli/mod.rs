@@ -59,8 +59,8 @@ pub fn main() -> ExitCode {
     });
     let Err(error) = outcome.map_err(Fault::into_error) else { return ExitCode::SUCCESS };
     match error.code.action {
-        // The worker has logged it, with its place.
-        Action::Halt if is_service => {}
+        // The worker has logged the line that has the code and the place.
+        Action::Halt if is_service => tracing::error!("exiting after {error}"),
         _ if is_service => telemetry::report(&error, None),
         _ => eprintln!("error: {error}\nhint: {}", error.code.hint),
     }
