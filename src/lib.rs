@@ -15,6 +15,7 @@ mod worker;
 // What runs them, watches them and steps in.
 mod cli;
 mod deployment;
+mod kubernetes;
 mod monitor;
 mod ops;
 mod preview;

@@ -36,6 +36,8 @@ pub enum Command {
         /// Such as FD_RTVU_E5002, or just E5002
         code: String,
     },
+    /// Print the Kubernetes CustomResourceDefinition of Pipeline
+    Crd,
 }
 
 #[derive(Args)]
@@ -47,10 +49,14 @@ pub struct File {
 
 /// Where a command that reaches servers finds its pipeline.
 #[derive(Args)]
+#[group(required = true, multiple = false)]
 pub struct Source {
     /// The pipeline file
     #[arg(short, long)]
-    pub file: PathBuf,
+    pub file: Option<PathBuf>,
+    /// The Pipeline resource, in the pod's namespace or that of the kubeconfig's context
+    #[arg(long, value_name = "NAME")]
+    pub pipeline: Option<String>,
 }
 
 #[derive(Args)]

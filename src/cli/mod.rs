@@ -8,14 +8,13 @@ mod tables;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::Parser;
 use tokio::sync::watch;
 
 use crate::error::{Action, Attempt, FILE_UNREADABLE, Fault, INTERNAL, Result};
 use crate::settings::Env;
-use crate::{pipeline, service, telemetry};
+use crate::{kubernetes, service, telemetry};
 use args::{Cli, Command, Offsets, Source};
 
 /// Writes to standard output. A reader that has gone, such as `head`, is no error.
@@ -30,7 +29,10 @@ fn print(text: impl Display) -> Result<()> {
 
 async fn run(env: &Env, source: Source) -> Result<()> {
     telemetry::start_logging(env)?;
-    let pipeline = Arc::new(pipeline::load(&source.file)?);
+    if let Some(name) = &source.pipeline {
+        return kubernetes::run(env, name).await;
+    }
+    let pipeline = source.load().await?;
     service::run(env, &pipeline.name, watch::channel(Some(pipeline.clone())).1, watch::Sender::default()).await
 }
 
@@ -39,6 +41,7 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Run(source) => Ok(run(env, source).await?),
         Command::Check(args) => Ok(offline::check(&args.file)?),
         Command::Explain { code } => Ok(offline::explain(&code)?),
+        Command::Crd => Ok(print(kubernetes::definition()?)?),
         Command::Preview(args) => offline::preview(env, args).await,
         Command::Status(args) => operate::status(env, args).await,
         Command::Pause(args) => operate::pause(env, args).await,

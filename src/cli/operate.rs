@@ -16,14 +16,21 @@ use crate::ops::reset::{Reset, Target};
 use crate::service::Servers;
 use crate::settings::Env;
 use crate::state::marker;
-use crate::{events, ops, pipeline};
+use crate::{events, kubernetes, ops, pipeline};
 
 /// Replicas write a heartbeat every five seconds.
 const SILENT_AFTER_SECONDS: i64 = 20;
 
 impl Source {
+    pub async fn load(&self) -> Result<Arc<pipeline::Pipeline>> {
+        match &self.file {
+            Some(file) => pipeline::load(file).map(Arc::new),
+            None => kubernetes::load(self.pipeline.as_deref().unwrap_or_default()).await,
+        }
+    }
+
     async fn attach(&self, env: &Env) -> Attempt<Deployment> {
-        let pipeline = Arc::new(pipeline::load(&self.file)?);
+        let pipeline = self.load().await?;
         let deployment = Deployment::attach(Servers::from_env(env, &pipeline.name)?.site().await?, pipeline).await?;
         if spec_text(&deployment.pipeline)? != deployment.catalog.spec {
             let generation = deployment.catalog.generation;
@@ -38,7 +45,10 @@ impl Source {
 
     /// The arguments that name this source, to complete the commands that `status` suggests.
     fn arguments(&self) -> String {
-        format!("-f {}", self.file.display())
+        match &self.file {
+            Some(file) => format!("-f {}", file.display()),
+            None => format!("--pipeline {}", self.pipeline.as_deref().unwrap_or_default()),
+        }
     }
 }
 

@@ -75,11 +75,9 @@ pub struct HaltStatus {
 pub struct AuditSummary {
     pub id: String,
     pub action: String,
-    pub topic: String,
     pub partition: i32,
     pub from: i64,
     pub to: i64,
-    pub at: DateTime,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -209,11 +207,9 @@ fn topic(stream: &Stream, survey: &Survey) -> TopicStatus {
         last_audit: survey.stored.audit.get(&stream.name).map(|entry| AuditSummary {
             id: entry.id.to_hex(),
             action: entry.action.name().to_owned(),
-            topic: entry.topic.clone(),
             partition: entry.partition,
             from: entry.from,
             to: entry.to,
-            at: entry.at,
         }),
     }
 }

@@ -15,11 +15,13 @@ macro_rules! codes {
 }
 
 mod kafka;
+mod kubernetes;
 mod message;
 mod setup;
 mod storage;
 
 pub use kafka::*;
+pub use kubernetes::*;
 pub use message::*;
 pub use setup::*;
 pub use storage::*;
@@ -28,7 +30,7 @@ use super::Code;
 
 /// All codes, in order.
 pub fn all() -> Vec<&'static Code> {
-    let mut codes = [setup::CODES, kafka::CODES, storage::CODES, message::CODES].concat();
+    let mut codes = [setup::CODES, kafka::CODES, storage::CODES, message::CODES, kubernetes::CODES].concat();
     codes.sort_by_key(|code| code.id);
     codes
 }
