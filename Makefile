@@ -1,4 +1,4 @@
-.PHONY: build demo test lint soak
+.PHONY: build demo test lint soak manifests check-image
 
 # With the examples come the dev-dependencies and their features, so the demo and the tests share one build.
 build:
@@ -20,3 +20,12 @@ lint:
 # SOAK_KILLS, SOAK_CHANGES and SOAK_SEED change its size and its course. It starts its own servers.
 soak:
 	VIEWKEEPER_TEST_PATIENCE=1800 cargo test --locked --test it -- --ignored --nocapture faults::soak
+
+# Regenerates the CRD and k8s/, after a change to the pipeline's types or to the chart.
+manifests: build
+	scripts/manifests "$${CARGO_TARGET_DIR:-target}/debug/viewkeeper" .
+
+# The test of the image's files and rights, on the release binary.
+check-image:
+	cargo test --locked --release --test it --no-run
+	scripts/with-stack cargo test --locked --release --test it kubernetes::image

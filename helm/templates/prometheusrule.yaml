@@ -1,0 +1,75 @@
+{{- /* Opens an alert. Takes the root, the alert's name and its summary, in which <label> stands for a label's value. */}}
+{{- define "viewkeeper.alert" -}}
+{{- $alerts := (index . 0).Values.alerts }}
+{{- $name := index . 1 }}
+{{- $rule := get $alerts.rules (untitle $name) -}}
+alert: Viewkeeper{{ $name }}
+for: {{ $rule.for }}
+labels:
+  severity: {{ $rule.severity | quote }}
+annotations:
+  summary: {{ regexReplaceAll "<(\\w+)>" (index . 2) "{{ $$labels.${1} }}" | quote }}
+  runbook_url: {{ printf "%s#viewkeeper%s" $alerts.runbookUrl (lower $name) | quote }}
+{{- end }}
+
+{{- if .Values.alerts.enabled }}
+{{- $rules := .Values.alerts.rules }}
+{{- $series := include "viewkeeper.series" . }}
+{{- /* Every replica reports these for the whole pipeline, hence `max`. */}}
+{{- $byPartition := "max by (namespace, pipeline, topic, partition)" }}
+{{- $lag := printf "%s (viewkeeper_consumer_lag%s)" $byPartition $series }}
+{{- $start := printf "%s (viewkeeper_log_start_offset%s)" $byPartition $series }}
+{{- $checkpoint := printf "%s (viewkeeper_checkpoint_offset%s)" $byPartition $series }}
+{{- $earlier := printf "%s (viewkeeper_checkpoint_offset%s offset 5m)" $byPartition $series }}
+{{- $paused := printf "max by (namespace, pipeline, topic) (viewkeeper_topic_paused%s) == 1" $series }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "viewkeeper.metadata" . | nindent 2 }}
+    {{- with .Values.alerts.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  groups:
+    - name: viewkeeper.{{ .Release.Namespace }}.{{ include "viewkeeper.pipeline" . }}
+      rules:
+        {{- if $rules.lagHigh.enabled }}
+        - expr: sum without (partition) ({{ $lag }}) > {{ int64 $rules.lagHigh.records }}
+          {{- include "viewkeeper.alert" (list . "LagHigh" "Pipeline <pipeline> is far behind on topic <topic>.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.noProgress.enabled }}
+        - expr: |-
+            {{ $lag }} > 0
+            and {{ $checkpoint }} == {{ $earlier }}
+            unless on (topic) {{ $paused }}
+          {{- include "viewkeeper.alert" (list . "NoProgress" "Pipeline <pipeline> has records waiting in partition <partition> of <topic> and applies none.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.topicPaused.enabled }}
+        - expr: {{ $paused }}
+          {{- include "viewkeeper.alert" (list . "TopicPaused" "Pipeline <pipeline> has paused topic <topic>.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.viewStale.enabled }}
+        - expr: max by (namespace, pipeline, view) (viewkeeper_view_staleness_seconds{{ $series }}) > {{ int64 $rules.viewStale.seconds }}
+          {{- include "viewkeeper.alert" (list . "ViewStale" "View <view> of pipeline <pipeline> is stale.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.restarting.enabled }}
+        - expr: max by (namespace, pipeline, pod) (changes(viewkeeper_start_time_seconds{{ $series }}[30m])) >= {{ int64 $rules.restarting.restarts }}
+          {{- include "viewkeeper.alert" (list . "Restarting" "Pod <pod> of pipeline <pipeline> keeps restarting.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.absent.enabled }}
+        {{- /* Not `up`: a pod that answers but has no pipeline, or cannot read its state, is as good as absent. */}}
+        - expr: absent(viewkeeper_topic_paused{{ $series }})
+          {{- include "viewkeeper.alert" (list . "Absent" "No replica reports on pipeline <pipeline>.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.retentionRisk.enabled }}
+        {{- /* A first load also has most of the log unread. It is safe while it moves and Kafka has deleted nothing. */}}
+        - expr: |-
+            100 * {{ $lag }} > {{ $rules.retentionRisk.unreadPercent }} * ({{ $lag }} + {{ $checkpoint }} - {{ $start }})
+            and ({{ $start }} > 0 or {{ $checkpoint }} == {{ $earlier }})
+          {{- include "viewkeeper.alert" (list . "RetentionRisk" "Kafka may delete records in partition <partition> of <topic> before pipeline <pipeline> has applied them.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.documentLarge.enabled }}
+        - expr: max by (namespace, pipeline, view) (viewkeeper_view_document_max_bytes{{ $series }}) > {{ $rules.documentLarge.mebibytes }} * 1024 * 1024
+          {{- include "viewkeeper.alert" (list . "DocumentLarge" "A document of view <view> in pipeline <pipeline> is close to MongoDB's limit of 16 MiB.") | nindent 10 }}
+        {{- end }}
+{{- end }}
