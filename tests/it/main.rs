@@ -1,5 +1,6 @@
 //! The integration tests: one binary, so that it links once. Each module drives the real `viewkeeper`.
 //! `make test` starts the servers they need; docs/testing.md says how to run a few.
 
+mod kubernetes;
 mod stack;
 mod support;

@@ -5,23 +5,27 @@
 
 #![allow(dead_code, unused_imports)]
 
+mod cluster;
 mod command;
 mod fixture;
 mod items;
 mod kafka;
 mod mongo;
 mod operator;
+mod prometheus;
 mod record;
 mod replica;
 mod servers;
 mod shop;
 mod wait;
 
+pub use cluster::{Cluster, helm};
 pub use command::{Outcome, corpus, free_port, free_ports, repository, run, run_with_input, script, tool, viewkeeper};
 pub use fixture::Fixture;
 pub use items::{ITEMS, item, items, note};
 pub use kafka::{Kafka, Position, Producer};
 pub use mongo::{Mongo, relaxed};
+pub use prometheus::Prometheus;
 pub use record::{Record, read_events, read_lines};
 pub use replica::{Metrics, Replica};
 pub use servers::{KafkaServer, MongoSet, Mongod};

@@ -1,0 +1,201 @@
+# Cases for `promtool test rules`, run by monitoring.rs on the chart's default rules for the release data/shop.
+# Each test holds series that must fire beside similar ones that must not.
+rule_files: [rules.yaml]
+evaluation_interval: 1m
+tests:
+  - name: lag adds up over partitions, and not over replicas
+    interval: 1m
+    input_series:
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="far",partition="0"}
+        values: 60000x20
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="far",partition="1"}
+        values: 60000x20
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="near",partition="0",pod="a"}
+        values: 60000x20
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="near",partition="0",pod="b"}
+        values: 60000x20
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="burst",partition="0"}
+        values: 900000x5 0x15
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="other",topic="elsewhere",partition="0"}
+        values: 900000x20
+    alert_rule_test:
+      - {alertname: ViewkeeperLagHigh, eval_time: 9m, exp_alerts: []}
+      - alertname: ViewkeeperLagHigh
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, pipeline: shop, topic: far}
+            exp_annotations:
+              summary: Pipeline shop is far behind on topic far.
+              runbook_url: docs/runbook.md#viewkeeperlaghigh
+
+  - name: only waiting records with a standing checkpoint are no progress
+    interval: 1m
+    input_series:
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="stuck",partition="0"}
+        values: 1+10x20
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="stuck",partition="0"}
+        values: 50x20
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="slow",partition="0"}
+        values: 1+10x20
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="slow",partition="0"}
+        values: 50+1x20
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="idle",partition="0"}
+        values: 0x20
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="idle",partition="0"}
+        values: 50x20
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="paused",partition="0"}
+        values: 1+10x20
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="paused",partition="0"}
+        values: 50x20
+      - series: viewkeeper_topic_paused{namespace="data",pipeline="shop",topic="paused"}
+        values: 1x20
+    alert_rule_test:
+      - {alertname: ViewkeeperNoProgress, eval_time: 9m, exp_alerts: []}
+      - alertname: ViewkeeperNoProgress
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, topic: stuck, partition: "0"}
+            exp_annotations:
+              summary: Pipeline shop has records waiting in partition 0 of stuck and applies none.
+              runbook_url: docs/runbook.md#viewkeepernoprogress
+
+  - name: a paused topic is one alert, however many replicas report it
+    interval: 1m
+    input_series:
+      - series: viewkeeper_topic_paused{namespace="data",pipeline="shop",topic="bad",pod="a"}
+        values: 0x4 1x10
+      - series: viewkeeper_topic_paused{namespace="data",pipeline="shop",topic="bad",pod="b"}
+        values: 0x4 1x10
+      - series: viewkeeper_topic_paused{namespace="data",pipeline="shop",topic="good",pod="a"}
+        values: 0x15
+    alert_rule_test:
+      - {alertname: ViewkeeperTopicPaused, eval_time: 4m, exp_alerts: []}
+      - alertname: ViewkeeperTopicPaused
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, topic: bad}
+            exp_annotations:
+              summary: Pipeline shop has paused topic bad.
+              runbook_url: docs/runbook.md#viewkeepertopicpaused
+
+  - name: a view that keeps ageing is stale
+    interval: 1m
+    input_series:
+      - series: viewkeeper_view_staleness_seconds{namespace="data",pipeline="shop",view="old"}
+        values: 0+60x20
+      - series: viewkeeper_view_staleness_seconds{namespace="data",pipeline="shop",view="fresh"}
+        values: 2x20
+    alert_rule_test:
+      - {alertname: ViewkeeperViewStale, eval_time: 10m, exp_alerts: []}
+      - alertname: ViewkeeperViewStale
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, pipeline: shop, view: old}
+            exp_annotations:
+              summary: View old of pipeline shop is stale.
+              runbook_url: docs/runbook.md#viewkeeperviewstale
+
+  - name: three restarts are a loop, and one restart or a new pod is not
+    interval: 1m
+    input_series:
+      - series: viewkeeper_start_time_seconds{namespace="data",pipeline="shop",pod="looping"}
+        values: 1 1 2 2 3 3 4 4 4
+      - series: viewkeeper_start_time_seconds{namespace="data",pipeline="shop",pod="once"}
+        values: 1 1 2 2 2 2 2 2 2
+      - series: viewkeeper_start_time_seconds{namespace="data",pipeline="shop",pod="new"}
+        values: _ _ _ _ 5 5 5 5 5
+    alert_rule_test:
+      - {alertname: ViewkeeperRestarting, eval_time: 5m, exp_alerts: []}
+      - alertname: ViewkeeperRestarting
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, pod: looping}
+            exp_annotations:
+              summary: Pod looping of pipeline shop keeps restarting.
+              runbook_url: docs/runbook.md#viewkeeperrestarting
+
+  - name: a pipeline is absent once its last replica is gone
+    interval: 1m
+    input_series:
+      - series: viewkeeper_topic_paused{namespace="data",pipeline="shop",topic="t",pod="a"}
+        values: 0x2 stale
+      - series: viewkeeper_topic_paused{namespace="data",pipeline="shop",topic="t",pod="b"}
+        values: 0x10 stale
+      # These do not stand in for it: a pod without a pipeline, and another pipeline.
+      - series: viewkeeper_start_time_seconds{namespace="data",pipeline="shop",pod="c"}
+        values: 1x20
+      - series: viewkeeper_topic_paused{namespace="data",pipeline="other",topic="t"}
+        values: 0x20
+    alert_rule_test:
+      - {alertname: ViewkeeperAbsent, eval_time: 10m, exp_alerts: []}
+      - alertname: ViewkeeperAbsent
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop}
+            exp_annotations:
+              summary: No replica reports on pipeline shop.
+              runbook_url: docs/runbook.md#viewkeeperabsent
+
+  - name: retention is a risk near the start of a log that is trimmed, or in which nothing moves
+    interval: 1m
+    input_series:
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="chased",partition="0"}
+        values: 900x30
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="chased",partition="0"}
+        values: 1100+10x30
+      - series: viewkeeper_log_start_offset{namespace="data",pipeline="shop",topic="chased",partition="0"}
+        values: 1000+10x30
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="stopped",partition="0"}
+        values: 900x30
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="stopped",partition="0"}
+        values: 100x30
+      - series: viewkeeper_log_start_offset{namespace="data",pipeline="shop",topic="stopped",partition="0"}
+        values: 0x30
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="loading",partition="0"}
+        values: 900x30
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="loading",partition="0"}
+        values: 10+1x30
+      - series: viewkeeper_log_start_offset{namespace="data",pipeline="shop",topic="loading",partition="0"}
+        values: 0x30
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="healthy",partition="0"}
+        values: 50x30
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="healthy",partition="0"}
+        values: 1950+10x30
+      - series: viewkeeper_log_start_offset{namespace="data",pipeline="shop",topic="healthy",partition="0"}
+        values: 1000+10x30
+      - series: viewkeeper_consumer_lag{namespace="data",pipeline="shop",topic="emptied",partition="0"}
+        values: 0x30
+      - series: viewkeeper_checkpoint_offset{namespace="data",pipeline="shop",topic="emptied",partition="0"}
+        values: 1000x30
+      - series: viewkeeper_log_start_offset{namespace="data",pipeline="shop",topic="emptied",partition="0"}
+        values: 1000x30
+    alert_rule_test:
+      - {alertname: ViewkeeperRetentionRisk, eval_time: 14m, exp_alerts: []}
+      - alertname: ViewkeeperRetentionRisk
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, topic: chased, partition: "0"}
+            exp_annotations:
+              summary: Kafka may delete records in partition 0 of chased before pipeline shop has applied them.
+              runbook_url: docs/runbook.md#viewkeeperretentionrisk
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, topic: stopped, partition: "0"}
+            exp_annotations:
+              summary: Kafka may delete records in partition 0 of stopped before pipeline shop has applied them.
+              runbook_url: docs/runbook.md#viewkeeperretentionrisk
+
+  - name: a document grows towards the limit
+    interval: 1m
+    input_series:
+      - series: viewkeeper_view_document_max_bytes{namespace="data",pipeline="shop",view="big"}
+        values: 10000000+1000000x5
+      - series: viewkeeper_view_document_max_bytes{namespace="data",pipeline="shop",view="small"}
+        values: 4000x5
+    alert_rule_test:
+      - {alertname: ViewkeeperDocumentLarge, eval_time: 2m, exp_alerts: []}
+      - alertname: ViewkeeperDocumentLarge
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, pipeline: shop, view: big}
+            exp_annotations:
+              summary: A document of view big in pipeline shop is close to MongoDB's limit of 16 MiB.
+              runbook_url: docs/runbook.md#viewkeeperdocumentlarge
