@@ -24,7 +24,8 @@ fn joined(outcome: Result<Result<()>, JoinError>) -> Result<()> {
 
 fn publish(monitor: &Monitor, health: &watch::Sender<Health>, stop: &CancellationToken) {
     let status = monitor.status();
-    let mut problems: Vec<_> = monitor.outages().map(ToString::to_string).collect();
+    let mut problems: Vec<_> =
+        monitor.outages().map(|outage| outage.clone().within(outage.code.title).to_string()).collect();
     if stop.is_cancelled() {
         problems.push("stopping".to_owned());
     } else if problems.is_empty() && !monitor.has_seen_kafka() {
