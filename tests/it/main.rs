@@ -1,6 +1,21 @@
 //! The integration tests: one binary, so that it links once. Each module drives the real `viewkeeper`.
 //! `make test` starts the servers they need; docs/testing.md says how to run a few.
 
+mod corpus;
+mod faults;
+mod freshness;
+mod halts;
 mod kubernetes;
+mod large_documents;
+mod operations;
+mod outages;
+mod pipeline_changes;
+mod positions;
+mod routes;
+mod runbook;
 mod stack;
+mod startup;
 mod support;
+mod topics;
+mod unique;
+mod views;

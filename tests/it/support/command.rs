@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::patience;
+use super::{patience, relaxed};
 
 /// A path in the checkout.
 pub fn repository(path: &str) -> PathBuf {
@@ -103,6 +103,13 @@ impl Outcome {
         let parse = |line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}: {line}"));
         self.success().lines().map(parse).collect()
     }
+
+    /// What `preview` printed, in the form in which [`super::Mongo`] gives documents.
+    #[track_caller]
+    pub fn documents(self) -> Vec<Value> {
+        let document = |line| relaxed(bson::Bson::try_from(line).unwrap().as_document().unwrap().clone());
+        self.json_lines().into_iter().map(document).collect()
+    }
 }
 
 /// Runs a program to its end; one that does not end is killed and fails the test.
@@ -148,12 +155,30 @@ impl Process {
     pub fn signal(&mut self, name: &str) {
         // Until it is reaped the id cannot be anyone else's.
         assert_eq!(self.status(), None, "the process had ended before SIG{name}");
-        run(Command::new("sh").args(["-c", &format!("kill -s {name} {}", self.id())])).success();
+        assert!(self.send(name), "could not send SIG{name}");
+    }
+
+    fn send(&self, signal: &str) -> bool {
+        Command::new("sh")
+            .args(["-c", &format!("kill -s {signal} {}", self.id())])
+            .status()
+            .is_ok_and(|sent| sent.success())
+    }
+
+    /// SIGTERM, and a moment to act on it.
+    pub fn ask_to_stop(&mut self) {
+        if self.status().is_none() && self.send("TERM") {
+            self.wait_for(Duration::from_secs(2));
+        }
     }
 
     /// `None` if it is still running when patience ends.
     pub fn wait(&mut self) -> Option<ExitStatus> {
-        let deadline = Instant::now() + patience();
+        self.wait_for(patience())
+    }
+
+    fn wait_for(&mut self, limit: Duration) -> Option<ExitStatus> {
+        let deadline = Instant::now() + limit;
         while self.status().is_none() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(10));
         }

@@ -71,7 +71,6 @@ impl Mongo {
     }
 
     pub(super) fn clean(&self) {
-        let _ =
-            block_on(async { tokio::time::timeout(std::time::Duration::from_secs(20), self.database.drop()).await });
+        let _ = block_on(async { tokio::time::timeout(std::time::Duration::from_secs(5), self.database.drop()).await });
     }
 }

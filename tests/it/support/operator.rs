@@ -13,7 +13,10 @@ impl Fixture {
     /// A topic's entry in `status --json`, by its real name.
     #[track_caller]
     pub fn topic_status(&self, topic: &str) -> Value {
-        let status = self.cli(&["status", "--json"]).json();
+        let status = retry("the pipeline has run", || match self.cli(&["status", "--json"]) {
+            outcome if outcome.stderr.contains("has not run") => Err(outcome.stderr),
+            outcome => Ok(outcome.json()),
+        });
         let found = status["topics"].as_array().unwrap().iter().find(|entry| entry["topic"] == topic);
         found.unwrap_or_else(|| panic!("{topic} is not in {status}")).clone()
     }

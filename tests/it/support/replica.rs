@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 use super::command::{Process, tail};
 use super::{eventually, eventually_some, free_port};
 
-/// Killed when dropped. If the test is failing, the end of its log is shown.
+/// Ended when dropped. If the test is failing, the end of its log is shown.
 pub struct Replica {
     pub port: u16,
     process: RefCell<Process>,
@@ -142,9 +142,10 @@ impl Replica {
 
 impl Drop for Replica {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("--- the replica on port {} logged:\n{}", self.port, tail(self.log.path()));
-        }
+        // The test runner shows this if the test fails, or when asked to with `--show-output`.
+        eprintln!("--- the replica on port {} logged:\n{}", self.port, tail(self.log.path()));
+        // A killed replica may leave a transaction open, which would hold up dropping the test's database.
+        self.process.get_mut().ask_to_stop();
     }
 }
 

@@ -1,0 +1,266 @@
+//! Faults under load, on real servers. Each test ends with every projection and view equal to the oracle.
+
+mod load;
+
+use std::time::{Duration, Instant};
+
+use bson::doc;
+
+use self::load::{Load, await_progress, light};
+use crate::support::{Fixture, KafkaServer, MongoSet, Mongod, Replica, eventually, eventually_some};
+
+/// The group notices a dead replica quickly, and a batch is small enough for a kill to fall between many.
+fn impatient(mut fixture: Fixture) -> Fixture {
+    fixture.set_env("KAFKA_SESSION_TIMEOUT_MS", "2000");
+    fixture.set_env("BATCH_MAX_RECORDS", "500");
+    fixture
+}
+
+fn start(fixture: &Fixture, count: usize) -> Vec<Replica> {
+    let replicas = (0..count).map(|_| fixture.start()).collect();
+    await_progress(fixture);
+    replicas
+}
+
+fn applied(replica: &Replica) -> f64 {
+    replica.metrics().sum("viewkeeper_records_applied_total", &[]).unwrap_or(0.0)
+}
+
+/// Takes out a replica that is applying records right now, after a random moment.
+fn pick_busy(replicas: &mut Vec<Replica>, random: &mut fastrand::Rng) -> Replica {
+    random.shuffle(replicas);
+    let before: Vec<_> = replicas.iter().map(applied).collect();
+    let busy = eventually_some("a replica applies records", || {
+        (0..replicas.len()).find(|&at| applied(&replicas[at]) > before[at])
+    });
+    std::thread::sleep(Duration::from_millis(random.u64(..200)));
+    replicas.remove(busy)
+}
+
+fn kill_one(fixture: &Fixture, replicas: &mut Vec<Replica>, random: &mut fastrand::Rng) {
+    pick_busy(replicas, random).kill();
+    replicas.push(fixture.start());
+}
+
+/// Freezes a replica until the group has given its partitions away and their new owners have written.
+fn freeze_one(fixture: &Fixture, replicas: &mut Vec<Replica>, random: &mut fastrand::Rng) {
+    fixture.await_members(replicas.len());
+    let frozen = pick_busy(replicas, random);
+    frozen.signal("STOP");
+    fixture.await_members(replicas.len());
+    await_progress(fixture);
+    frozen.signal("CONT");
+    replicas.push(frozen);
+    fixture.await_members(replicas.len());
+}
+
+#[test]
+fn kill_9_again_and_again() {
+    let fixture = impatient(Fixture::new("kills"));
+    light(10).run(&fixture, |_| {
+        let (mut replicas, mut random) = (start(&fixture, 2), fastrand::Rng::with_seed(10));
+        (0..8).for_each(|_| kill_one(&fixture, &mut replicas, &mut random));
+        replicas
+    });
+}
+
+#[test]
+fn a_replica_frozen_past_its_session_wakes_up() {
+    let fixture = impatient(Fixture::new("frozen"));
+    light(11).run(&fixture, |_| {
+        let (mut replicas, mut random) = (start(&fixture, 2), fastrand::Rng::with_seed(11));
+        (0..3).for_each(|_| freeze_one(&fixture, &mut replicas, &mut random));
+        replicas
+    });
+}
+
+#[test]
+fn replicas_join_and_leave() {
+    let fixture = Fixture::new("scaling");
+    light(12).run(&fixture, |_| {
+        let mut replicas = start(&fixture, 1);
+        for count in [3, 2, 4, 1] {
+            replicas.drain(..replicas.len().saturating_sub(count)).for_each(Replica::stop);
+            replicas.resize_with(count, || fixture.start());
+            fixture.await_members(count);
+            await_progress(&fixture);
+        }
+        replicas
+    });
+}
+
+#[test]
+fn the_broker_restarts() {
+    let mut kafka = KafkaServer::running();
+    let fixture = Fixture::on("broker", Some(&kafka.brokers()), None);
+    light(13).run(&fixture, |_| {
+        let replicas = start(&fixture, 2);
+        for end in [KafkaServer::stop, KafkaServer::kill] {
+            end(&mut kafka);
+            kafka.start();
+            await_progress(&fixture);
+        }
+        replicas
+    });
+}
+
+#[test]
+fn mongodb_restarts() {
+    let mut set = MongoSet::running(1);
+    let fixture = Fixture::on("mongodb", None, Some(&set.url()));
+    light(14).run(&fixture, |_| {
+        let replicas = start(&fixture, 2);
+        for end in [Mongod::stop, Mongod::kill] {
+            end(&mut set.members[0]);
+            set.members[0].start();
+            await_progress(&fixture);
+        }
+        replicas
+    });
+}
+
+#[test]
+fn the_primary_of_three_steps_down_and_then_dies() {
+    let mut set = MongoSet::running(3);
+    let fixture = Fixture::on("election", None, Some(&set.url()));
+    light(15).run(&fixture, |_| {
+        let replicas = start(&fixture, 2);
+        set.step_down();
+        await_progress(&fixture);
+        let primary = set.primary();
+        set.members[primary].kill();
+        await_progress(&fixture);
+        replicas
+    });
+}
+
+#[test]
+fn commits_end_with_an_unknown_result() {
+    let set = MongoSet::running(1);
+    let fixture = Fixture::on("unknown", None, Some(&set.url()));
+    let admin = set.direct(0);
+    // The first commits land and report a failure; the second never arrive; the third are answered by an error.
+    let failures = [
+        doc! {"writeConcernError": {"code": 64, "errmsg": "waiting for replication timed out", "errInfo": {"wtimeout": true}}},
+        doc! {"closeConnection": true},
+        doc! {"errorCode": 50},
+    ];
+    light(16).run(&fixture, |_| {
+        let replicas = start(&fixture, 2);
+        for mut failure in failures {
+            failure.insert("failCommands", ["commitTransaction"]);
+            let fail =
+                doc! {"configureFailPoint": "failCommand", "mode": {"activationProbability": 0.5}, "data": failure};
+            // Each call tells how often the fail point has fired.
+            let fired = || admin.admin_command(fail.clone()).get_i64("count").unwrap();
+            let before = fired();
+            eventually("commits have failed", || fired() >= before + 10);
+        }
+        admin.admin_command(doc! {"configureFailPoint": "failCommand", "mode": "off"});
+        replicas
+    });
+}
+
+#[test]
+fn unread_records_are_deleted() {
+    let fixture = Fixture::new("deleted").pausing();
+    let topic = fixture.topic("orders");
+    light(17).run(&fixture, |shop| {
+        let replicas = start(&fixture, 2);
+        fixture.cli(&["pause", "--topic", &topic]).success();
+        // More than a consumer could have fetched before it learnt of the pause.
+        let lag = || fixture.topic_status(&topic)["partitions"][0]["lag"].as_i64();
+        eventually("records wait", || lag() > Some(40));
+        fixture.kafka.delete_records(&topic, 0, fixture.kafka.end_offset(&topic, 0));
+        fixture.cli(&["resume", "--topic", &topic]).success();
+        fixture.await_halt(&topic, "FD_RTVU_E2003");
+
+        let shop = shop.lock().unwrap();
+        fixture.send(shop.reload("orders"));
+        drop(shop);
+        fixture.cli(&["offsets", "reset", "--topic", &topic, "--to-earliest", "--execute"]).success();
+        replicas
+    });
+}
+
+#[test]
+fn a_topic_is_recreated() {
+    let fixture = Fixture::new("recreate").pausing();
+    let topic = fixture.topic("customer");
+    light(18).run(&fixture, |shop| {
+        let replicas = start(&fixture, 2);
+        let shop = shop.lock().unwrap();
+        fixture.kafka.delete_topic(&topic);
+        fixture.create_topics(&["customer"], 2);
+        fixture.send(shop.reload("customer"));
+        drop(shop);
+        fixture.await_halt(&topic, "FD_RTVU_E2004");
+        fixture.cli(&["offsets", "reset", "--topic", &topic, "--to-earliest", "--execute"]).success();
+        await_progress(&fixture);
+        replicas
+    });
+}
+
+#[test]
+fn a_trigger_topic_is_deleted() {
+    let fixture = Fixture::new("untriggered");
+    light(19).run(&fixture, |_| {
+        let replicas = start(&fixture, 2);
+        fixture.kafka.delete_topic(&fixture.trigger_topic("customer_view"));
+        eventually("the loss is noticed", || {
+            replicas.iter().any(|replica| !replica.logged("FD_RTVU_E3002").is_empty())
+        });
+        await_progress(&fixture);
+        replicas
+    });
+}
+
+#[test]
+#[ignore = "long: make soak"]
+fn soak() {
+    let setting =
+        |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<usize>().expect(name));
+    let (kills, seed) = (setting("SOAK_KILLS", 200), setting("SOAK_SEED", 1) as u64);
+    let load = Load { seed, size: 5000, changes_per_second: 1500, least_changes: setting("SOAK_CHANGES", 1_000_000) };
+    let mut kafka = KafkaServer::running();
+    let mut set = MongoSet::running(1);
+    let fixture = impatient(Fixture::on("soak", Some(&kafka.brokers()), Some(&set.url())));
+    let (began, mut others) = (Instant::now(), [0; 4]);
+
+    let changes = load.run(&fixture, |_| {
+        let (mut replicas, mut random) = (start(&fixture, 3), fastrand::Rng::with_seed(seed));
+        for kill in 1..=kills {
+            kill_one(&fixture, &mut replicas, &mut random);
+            if kill % 10 != 0 {
+                continue;
+            }
+            let other = (kill / 10 - 1) % others.len();
+            others[other] += 1;
+            match other {
+                0 => freeze_one(&fixture, &mut replicas, &mut random),
+                1 => {
+                    pick_busy(&mut replicas, &mut random).stop();
+                    replicas.push(fixture.start());
+                }
+                2 => {
+                    kafka.kill();
+                    kafka.start();
+                }
+                _ => {
+                    set.members[0].kill();
+                    set.members[0].start();
+                }
+            }
+            await_progress(&fixture);
+            let lag = replicas[0].metrics().sum("viewkeeper_consumer_lag", &[]).unwrap_or(0.0);
+            println!("{kill} kills after {:.0?}; the lag is {lag}", began.elapsed());
+        }
+        replicas
+    });
+    let [freezes, stops, brokers, mongods] = others;
+    println!(
+        "Seed {seed}: {changes} changes, {kills} kills, {freezes} freezes, {stops} clean stops, {brokers} broker kills \
+         and {mongods} MongoDB kills in {:.0?}. Every row and document equals the oracle, and none moved backwards.",
+        began.elapsed()
+    );
+}

@@ -1,0 +1,34 @@
+//! The runbook stays true: the other tests run its commands through `Fixture::runbook`, and these see that none is left out.
+
+use std::path::Path;
+
+use crate::support::repository;
+
+fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(path).unwrap()
+}
+
+#[test]
+fn each_command_is_run_by_a_test() {
+    let files = std::fs::read_dir(repository("tests/it")).unwrap().map(|entry| entry.unwrap().path());
+    let tests: String =
+        files.filter(|path| path.is_file()).map(read).filter(|text| text.contains(".runbook(")).collect();
+    let page = read(repository("docs/runbook.md"));
+    let blocks = page.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0);
+    let commands: Vec<_> = blocks.flat_map(str::lines).filter(|line| !line.starts_with('#')).collect();
+    assert!(!commands.is_empty());
+    for command in commands {
+        assert!(tests.contains(&format!("\"{command}\"")), "no test runs: {command}");
+    }
+}
+
+#[test]
+fn each_halt_is_covered() {
+    let (codes, page) = (read(repository("docs/errors.md")), read(repository("docs/runbook.md")));
+    let halts = codes.split("\n## ").filter(|entry| entry.contains("The topic pauses or the process exits"));
+    let halts: Vec<_> = halts.map(|entry| entry.split_once(':').unwrap().0).collect();
+    assert!(!halts.is_empty());
+    for code in halts {
+        assert!(page.contains(code), "docs/runbook.md says nothing of {code}");
+    }
+}

@@ -1,0 +1,134 @@
+//! Unique indexes: a real violation halts at the exact record, and valid data never does.
+
+use serde_json::{Value, json};
+
+use crate::support::{Fixture, Record, Replica, eventually_equal};
+
+const ON_PROJECTION: &str = "
+projections: [{name: user, topic: user, key: [id], indexes: [{columns: [email], unique: true}]}]
+views: [{name: users, from: user, fields: [email]}]";
+
+const ON_VIEW: &str = "
+projections: [{name: user, topic: user, key: [id]}]
+views: [{name: users, from: user, fields: [email], indexes: [{fields: [email], unique: true}]}]";
+
+fn fixture(pipeline: &str) -> Fixture {
+    let fixture = Fixture::new("unique");
+    fixture.set_pipeline(pipeline);
+    fixture.create_topics(&["user"], 2);
+    fixture
+}
+
+/// Odd and even users are in different partitions.
+fn user(id: i64, email: impl Into<Value>) -> Record {
+    Record::row("user", json!({"id": id, "email": email.into()})).on(id as i32 % 2)
+}
+
+#[track_caller]
+fn await_users(fixture: &Fixture, replica: &Replica, expected: &[(i64, Option<&str>)]) {
+    let expected: Vec<_> = expected.iter().map(|(id, email)| json!({"_id": id, "email": email})).collect();
+    eventually_equal("users", expected, || {
+        assert!(replica.is_running(), "valid data halted the service");
+        fixture.mongo.documents("users")
+    });
+}
+
+/// In crash mode, so that even a passing halt fails the test.
+fn valid_data_never_halts(pipeline: &str, batch_max_records: &str) {
+    let mut fixture = fixture(pipeline);
+    fixture.set_env("BATCH_MAX_RECORDS", batch_max_records);
+    fixture.send([user(1, "a"), user(2, "b"), user(3, "c"), user(4, Value::Null), user(5, Value::Null)]);
+    let replica = fixture.start();
+    await_users(&fixture, &replica, &[(1, Some("a")), (2, Some("b")), (3, Some("c")), (4, None), (5, None)]);
+    replica.stop();
+
+    // Each step is in Kafka before the service looks, which is free to read the two partitions in any order.
+    let step = |records: Vec<Record>, expected: &[(i64, Option<&str>)]| {
+        fixture.send(records);
+        let replica = fixture.start();
+        await_users(&fixture, &replica, expected);
+        replica.stop();
+    };
+    let swap_in_a_partition = vec![user(1, "c"), user(3, "a")];
+    step(swap_in_a_partition, &[(1, Some("c")), (2, Some("b")), (3, Some("a")), (4, None), (5, None)]);
+    let swap_across_partitions = vec![user(1, "b"), user(2, "c")];
+    step(swap_across_partitions, &[(1, Some("b")), (2, Some("c")), (3, Some("a")), (4, None), (5, None)]);
+    let delete_then_insert = vec![Record::delete("user", 3).on(1), user(5, "a")];
+    step(delete_then_insert, &[(1, Some("b")), (2, Some("c")), (4, None), (5, Some("a"))]);
+    // The record that frees the value is far behind in its partition.
+    let busy = (0..30).map(|_| user(5, "a"));
+    let freed_elsewhere = busy.chain([user(1, "d"), user(4, "b")]).collect();
+    step(freed_elsewhere, &[(1, Some("d")), (2, Some("c")), (4, Some("b")), (5, Some("a"))]);
+}
+
+#[test]
+fn valid_data_never_halts_a_projection() {
+    valid_data_never_halts(ON_PROJECTION, "2000");
+}
+
+#[test]
+fn valid_data_never_halts_a_projection_one_record_at_a_time() {
+    valid_data_never_halts(ON_PROJECTION, "1");
+}
+
+#[test]
+fn valid_data_never_halts_a_view() {
+    valid_data_never_halts(ON_VIEW, "2000");
+}
+
+#[test]
+fn valid_data_never_halts_a_view_one_record_at_a_time() {
+    valid_data_never_halts(ON_VIEW, "1");
+}
+
+#[test]
+fn a_duplicate_row_halts_at_its_record_and_a_fix_at_the_source_heals_it() {
+    let fixture = fixture(ON_PROJECTION).pausing();
+    let topic = fixture.topic("user");
+    fixture.send([user(2, "secret@example.com"), user(4, "b"), user(6, "secret@example.com"), user(8, "d")]);
+    let replica = fixture.start();
+    let halt = fixture.await_halt(&topic, "FD_RTVU_E4003");
+    assert_eq!((&halt["partition"], &halt["offset"]), (&json!(0), &json!(2)));
+    assert!(halt["message"].as_str().unwrap().contains("email"), "{halt}");
+    assert_eq!(fixture.mongo.ids("user"), [2, 4]);
+    fixture.await_committed("user", 0, 2);
+    assert!(!replica.log_text().contains("secret@") && !halt.to_string().contains("secret@"));
+
+    fixture.send([user(6, "c")]);
+    let healed = [(2, Some("secret@example.com")), (4, Some("b")), (6, Some("c")), (8, Some("d"))];
+    await_users(&fixture, &replica, &healed);
+    assert!(fixture.audit().is_empty());
+}
+
+#[test]
+fn a_duplicate_document_halts_the_view_while_its_projection_flows() {
+    let fixture = fixture(ON_VIEW).pausing();
+    let replica = fixture.start();
+    fixture.send([user(1, "secret@example.com")]);
+    fixture.await_ids("users", [1]);
+    fixture.send([user(2, "secret@example.com")]);
+    fixture.await_halt(&fixture.trigger_topic("users"), "FD_RTVU_E6002");
+    fixture.await_stale("users", "FD_RTVU_E6002");
+    fixture.send([user(3, "c")]);
+    fixture.await_ids("user", 1..=3);
+    assert!(!replica.log_text().contains("secret@"));
+
+    fixture.send([user(2, "b")]);
+    await_users(&fixture, &replica, &[(1, Some("secret@example.com")), (2, Some("b")), (3, Some("c"))]);
+    replica.await_route("/-/check-up", 200);
+}
+
+#[test]
+fn an_index_that_the_stored_rows_break_is_refused_at_the_start() {
+    let fixture = fixture("projections: [{name: user, topic: user, key: [id]}]");
+    fixture.send([user(1, "secret@example.com"), user(2, "secret@example.com")]);
+    let replica = fixture.start();
+    fixture.await_ids("user", [1, 2]);
+    replica.stop();
+
+    fixture.set_pipeline(ON_PROJECTION);
+    let refused = fixture.start();
+    assert_eq!(refused.exit_code(), Some(1));
+    refused.await_log("FD_RTVU_E4005");
+    assert!(!refused.log_text().contains("secret@"));
+}
