@@ -22,6 +22,7 @@ mod preview;
 mod service;
 
 // What they share.
+mod clock;
 mod error;
 mod events;
 mod pipeline;

@@ -4,10 +4,10 @@
 
 use std::sync::Arc;
 
-use bson::DateTime;
 use futures::{StreamExt, TryStreamExt};
 
 use super::{Deployment, Site, contend, indexes};
+use crate::clock;
 use crate::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
 use crate::pipeline::Pipeline;
 use crate::rules::Rule;
@@ -117,7 +117,7 @@ fn next_generation(stored: Option<&Catalog>, spec: String, site: &Site, pipeline
                 partitions: site.tuning.trigger_partitions,
                 definition: None,
                 since: generation,
-                created_at: DateTime::now(),
+                created_at: clock::now(),
             });
         }
     }

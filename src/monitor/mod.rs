@@ -8,9 +8,9 @@ pub mod survey;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bson::DateTime;
 use tokio::time::Instant;
 
+use crate::clock;
 use crate::deployment::Deployment;
 use crate::error::{
     Action, Attempt, Error, Fault, KAFKA_UNREACHABLE, MONGODB_UNREACHABLE, Result, SUPERSEDED, TOPIC_MISSING,
@@ -54,7 +54,7 @@ impl Monitor {
     }
 
     pub fn status(&self) -> Status {
-        Status::new(&self.deployment, &self.survey, DateTime::now())
+        Status::new(&self.deployment, &self.survey, clock::now())
     }
 
     pub fn outages(&self) -> impl Iterator<Item = &Error> {
@@ -121,7 +121,7 @@ impl Monitor {
 
     /// Works out each view's marker, and returns those to write, each with the one that it replaces.
     fn mark(&mut self, has_logs: bool) -> Vec<(Option<Marker>, Marker)> {
-        let (deployment, now, mut changed) = (&self.deployment, DateTime::now(), Vec::new());
+        let (deployment, now, mut changed) = (&self.deployment, clock::now(), Vec::new());
         for (index, view) in deployment.pipeline.views.iter().enumerate() {
             let proven = has_logs.then(|| self.probes[index].advance(deployment, index, &self.survey)).flatten();
             let stored = self.survey.stored.markers.get(&view.name).cloned();

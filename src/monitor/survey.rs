@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bson::DateTime;
 
+use crate::clock;
 use crate::deployment::{Deployment, Feeds, Stream};
 use crate::error::{Attempt, Fault};
 use crate::log::{Partition, Topic};
@@ -63,7 +64,7 @@ impl Stored {
 
 impl Logs {
     pub async fn read(deployment: &Deployment) -> Attempt<Self> {
-        let (log, at) = (&deployment.site.log, DateTime::now());
+        let (log, at) = (&deployment.site.log, clock::now());
         let topics = log.describe(deployment.topics()).await?;
         let partitions =
             deployment.streams.iter().filter_map(|stream| Some(stream.partitions(topics.get(&stream.topic)?)));

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Checkpoint;
 use super::{Bytes, about};
+use crate::clock;
 use crate::error::Attempt;
 use crate::log::Record;
 use crate::store::{Fields, Query, Session};
@@ -100,7 +101,7 @@ impl Entry {
             epoch: checkpoint.epoch,
             from: moved.start,
             to: moved.end,
-            at: DateTime::now(),
+            at: clock::now(),
             code: checkpoint.halt.as_ref().map(|halt| halt.code.clone()),
             record: None,
             replacement: None,

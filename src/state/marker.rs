@@ -4,6 +4,7 @@ use bson::DateTime;
 use serde::{Deserialize, Serialize};
 
 use super::{find_named, new_token, put};
+use crate::clock;
 use crate::error::Attempt;
 use crate::store::Session;
 
@@ -48,6 +49,6 @@ pub async fn heartbeat(session: &mut dyn Session, pipeline: &str) -> Attempt<Opt
 
 pub async fn beat(session: &mut dyn Session, pipeline: &str) -> Attempt<()> {
     let stored = heartbeat(session, pipeline).await?;
-    let beat = Heartbeat { pipeline: pipeline.to_owned(), at: DateTime::now(), token: new_token() };
+    let beat = Heartbeat { pipeline: pipeline.to_owned(), at: clock::now(), token: new_token() };
     put(session, HEARTBEATS, stored.map(|stored| stored.token), &beat).await
 }

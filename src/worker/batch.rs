@@ -4,10 +4,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use bson::DateTime;
 use tokio::time::Instant;
 
 use super::{Links, Part, Worker};
+use crate::clock;
 use crate::error::{Action, Attempt, Error, Fault};
 use crate::log::{Partition, Run};
 use crate::state::checkpoint::{self, Checkpoint, Halt};
@@ -168,7 +168,7 @@ impl Worker {
         let mut halted = [checkpoint];
         let [checkpoint] = &mut halted;
         let since =
-            checkpoint.halt.as_ref().filter(|halt| halt.offset == offset).map_or_else(DateTime::now, |halt| halt.since);
+            checkpoint.halt.as_ref().filter(|halt| halt.offset == offset).map_or_else(clock::now, |halt| halt.since);
         // The offsets before the record may be gaps. They are passed, so that the committed offset is its own.
         checkpoint.advance(offset.unwrap_or(checkpoint.position).max(checkpoint.position));
         let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), deployment.site.group.clone());
