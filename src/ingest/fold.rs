@@ -99,12 +99,22 @@ impl Fold {
         let moved = item.half_of().filter(|_| age.is_gt());
         let met = moved.as_ref().and_then(|moved| self.handoffs.get(moved));
 
+        let stored_source = row.and_then(|row| row.version.source);
+        let is_repeat = version.source.zip(stored_source).is_some_and(|(change, stored)| change < stored);
+        // What a change takes over from the row is as new as the row was, and a tombstone has no place of its own.
+        let inherits = match &change.kind {
+            Kind::Delete => earlier.is_none(),
+            Kind::Upsert { unchanged, .. } => earlier.is_some() && *unchanged != Unchanged::Named(Vec::new()),
+        };
+        let source = if inherits { version.source.max(stored_source) } else { version.source };
+
         let (columns, handoff) = match &change.kind {
             Kind::Delete => (
                 None,
                 match (met, earlier) {
                     (Some(Handoff::Declined), _) => None,
-                    (_, Some(columns)) if moved.is_some() => Some(Handoff::Left(columns.to_owned())),
+                    // When a key update is sent again, the old key may by now be another row's.
+                    (_, Some(columns)) if moved.is_some() && !is_repeat => Some(Handoff::Left(columns.to_owned())),
                     _ => met.cloned(),
                 },
             ),
@@ -128,13 +138,7 @@ impl Fold {
             (Some(moved), None) => drop(self.handoffs.remove(&moved)),
             (None, _) => {}
         }
-        // A tombstone has no place in the source's log, so the marker keeps that of the delete before it.
-        let deleted_at =
-            row.filter(|row| row.columns.is_none() && columns.is_none()).and_then(|row| row.version.source);
-        self.rows.insert(
-            change.key.clone(),
-            Row { version: Version { source: version.source.or(deleted_at), ..*version }, columns },
-        );
+        self.rows.insert(change.key.clone(), Row { version: Version { source, ..*version }, columns });
         self.touched.entry(change.key.clone()).or_insert((item.part, version.time)).0 = item.part;
         Ok(())
     }
