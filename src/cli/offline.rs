@@ -8,6 +8,7 @@ use super::{args, print};
 use crate::decode::Decoder;
 use crate::error::{self, Attempt, BAD_REQUEST, INTERNAL, Result};
 use crate::settings::Env;
+use crate::value::relaxed;
 use crate::{events, pipeline};
 
 fn count(number: usize, noun: &str) -> String {
@@ -31,7 +32,7 @@ pub async fn preview(env: &Env, args: args::Preview) -> Attempt<()> {
     let preview = crate::preview::preview(pipeline, decoder, events::read(&args.events)?, &args.view).await?;
     for document in preview.documents {
         let document = Document::try_from(document).map_err(|error| INTERNAL.error(error))?;
-        print(format_args!("{}\n", Bson::Document(document).into_relaxed_extjson()))?;
+        print(format_args!("{}\n", relaxed(Bson::Document(document))))?;
     }
     if !preview.silent_topics.is_empty() {
         eprintln!("note: the events hold nothing for {}", preview.silent_topics.join(", "));

@@ -6,7 +6,7 @@ use bson::raw::cstr;
 use bson::{Bson, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
 use super::order::is_number;
-use super::{field, fields, number, put};
+use super::{field, fields, number, put, relaxed};
 
 /// One or more values in canonical form, held as a BSON document whose fields have empty names.
 ///
@@ -107,7 +107,7 @@ fn canonical(value: RawBsonRef<'_>) -> Option<RawBson> {
 /// The values as relaxed Extended JSON, which is how errors name a root.
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let json = |value: RawBsonRef<'_>| Bson::try_from(value).unwrap_or_default().into_relaxed_extjson().to_string();
+        let json = |value: RawBsonRef<'_>| relaxed(Bson::try_from(value).unwrap_or_default()).to_string();
         f.write_str(&self.values().map(json).collect::<Vec<_>>().join(", "))
     }
 }

@@ -1,5 +1,6 @@
 //! Values as MongoDB sees them: when two are equal, how they sort, and the one form that a key takes.
 
+mod json;
 mod key;
 mod number;
 mod order;
@@ -7,6 +8,7 @@ mod order;
 use bson::raw::CStr;
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
+pub use json::relaxed;
 pub use key::Key;
 pub use order::compare;
 
