@@ -8,7 +8,7 @@ use super::column::{self, MAX_DEPTH, Misfit};
 use super::placeholder::Placeholder;
 use super::wire::{self, Image, Json, Part, Payload, Type};
 use super::{Change, Event, Kind, Unchanged};
-use crate::error::{BAD_KEY, BAD_VALUE, CAST_FAILED, Error, OVER_LIMIT, Result};
+use crate::error::{BAD_KEY, BAD_VALUE, CAST_FAILED, Error, OVER_LIMIT, ROW_TOO_LARGE, Result};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::{Encoding, Format};
 use crate::value::{Key, field, put};
@@ -92,7 +92,7 @@ impl Record<'_> {
         match (self.key.as_ref().map_err(Error::clone)?, columns) {
             (Payload::Object(image), _) if image.members.len() > 0 => self.key_from_object(image).map(Some),
             // StringConverter's form of a struct has no quotes or types, so it cannot be read back.
-            (Payload::Other(Json::Text(text), _), _) if text.starts_with("Struct{") => Ok(None),
+            (Payload::Other(Json::Text(text), _), _) if text.is_empty() || text.starts_with("Struct{") => Ok(None),
             // A bare value does not say which column it is. Envelopes do without it; bare rows need it for deletes.
             (Payload::Other(json, of), [column]) if !enveloped => {
                 self.key_of([self.value(column, json, of)?]).map(Some)
@@ -202,6 +202,7 @@ impl Record<'_> {
                 (Type::Any | Type::Text, Json::Text(text)) if !types.contains_key(column) => row.append(name, &**text),
                 (of, _) => row.append(name, self.value(column, &json, of)?),
             }
+            column::fits(row.as_bytes()).map_err(|misfit| refusal(column, misfit))?;
         }
         if keys_found < key_columns.len() {
             for (column, value) in key_columns.iter().zip(key.values()) {
@@ -235,6 +236,7 @@ fn refusal(column: &str, misfit: Misfit) -> Error {
     match misfit {
         Misfit::Not(what) => BAD_VALUE.error(format_args!("column {column:?} is not {what}, as its type requires")),
         Misfit::TooDeep => OVER_LIMIT.error(format_args!("column {column:?} is nested over {MAX_DEPTH} levels deep")),
+        Misfit::TooLarge => ROW_TOO_LARGE.error(format_args!("column {column:?} takes the row over 16 MiB")),
         Misfit::NulInName => OVER_LIMIT.error(format_args!("column {column:?} has a NUL in a field's name")),
     }
 }

@@ -13,6 +13,7 @@ use bson::{Binary, RawArrayBuf, RawBson, RawDocumentBuf};
 pub use cast::cast;
 
 use super::wire::{Json, Object, Type};
+use crate::value::MAX_DOCUMENT_BYTES;
 
 /// The most levels of arrays and objects in a value. Inside the deepest embed, that is within MongoDB's 100.
 pub const MAX_DEPTH: usize = 64;
@@ -22,12 +23,14 @@ pub enum Misfit {
     /// The value is not this, which its type asks for.
     Not(&'static str),
     TooDeep,
+    TooLarge,
     NulInName,
 }
 
 impl From<serde_json::Error> for Misfit {
-    fn from(_: serde_json::Error) -> Self {
-        Self::Not("valid JSON")
+    fn from(error: serde_json::Error) -> Self {
+        // Any well-formed JSON is welcome but for its number of entries.
+        if error.is_data() { Self::TooLarge } else { Self::Not("valid JSON") }
     }
 }
 
@@ -74,11 +77,17 @@ pub fn field_name(name: &str) -> Result<&CStr> {
     name.try_into().map_err(|_| Misfit::NulInName)
 }
 
+/// BSON can be many times the size of its JSON, so this is checked as a value grows.
+pub fn fits(bson: &[u8]) -> Result<()> {
+    if bson.len() > MAX_DOCUMENT_BYTES { Err(Misfit::TooLarge) } else { Ok(()) }
+}
+
 fn document(members: &Object<'_>, of: &Type, depth: usize) -> Result {
     let depth = depth.checked_sub(1).ok_or(Misfit::TooDeep)?;
     let mut out = RawDocumentBuf::new();
     for (place, (name, raw)) in members.iter().enumerate() {
         out.append(field_name(name)?, convert(&Json::of(raw)?, of.member(name, place), depth)?);
+        fits(out.as_bytes())?;
     }
     Ok(RawBson::Document(out))
 }
@@ -88,6 +97,7 @@ fn array(raw: &str, depth: usize, mut each: impl FnMut(&Json<'_>, usize) -> Resu
     let mut out = RawArrayBuf::new();
     for item in Json::items(raw)? {
         out.push(each(&item, depth)?);
+        fits(out.as_bytes())?;
     }
     Ok(RawBson::Array(out))
 }

@@ -242,6 +242,7 @@ fn bare_rows() {
             &[
                 ("", r#"{"id":1,"op":"c","after":2}"#, r#"put 1 {"id":1,"op":"c","after":2}"#),
                 (ID, "", "delete 1"),
+                (r#""""#, ID, r#"put 1 {"id":1}"#),
                 ("k7", r#"{"id":"k7"}"#, r#"put "k7" {"id":"k7"}"#),
                 ("k7", "", r#"delete "k7""#),
                 ("7", r#"{"id":"7"}"#, "E5001"),
@@ -307,5 +308,12 @@ fn a_huge_record_or_key_is_refused() {
     let long_key = json!({"id": "k".repeat(70_000)}).to_string();
     for record in [message(ID, &" ".repeat(MAX_MESSAGE_BYTES)), message(&long_key, "")] {
         assert!(describe(decode(&projection(json!({})), &record)).starts_with("E5008"));
+    }
+}
+
+#[test]
+fn a_row_is_refused_as_soon_as_it_outgrows_a_document() {
+    for big in [format!("\"{}\"", "x".repeat(17 << 20)), format!("[{}0]", "0,".repeat(2_000_000))] {
+        check(json!({"format": "basic"}), &[(ID, &format!(r#"{{"big":{big}}}"#), r#"E4004: column "big""#)]);
     }
 }

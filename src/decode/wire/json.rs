@@ -4,9 +4,17 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::Result;
 use serde_json::value::RawValue;
+
+/// More would not fit in a BSON document, and listing them takes many times their own size.
+const MAX_ENTRIES: usize = 2_000_000;
+
+fn push<T, E: Error>(entries: &mut Vec<T>, entry: T) -> std::result::Result<(), E> {
+    entries.push(entry);
+    if entries.len() > MAX_ENTRIES { Err(E::custom(format_args!("over {MAX_ENTRIES} entries"))) } else { Ok(()) }
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Json<'a> {
@@ -39,7 +47,25 @@ impl<'a> Json<'a> {
     }
 
     pub fn items(array: &'a str) -> Result<Vec<Self>> {
-        serde_json::from_str::<Vec<&RawValue>>(array)?.into_iter().map(|item| Self::of(item.get())).collect()
+        struct Items;
+
+        impl<'de> Visitor<'de> for Items {
+            type Value = Vec<&'de str>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an array")
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> std::result::Result<Self::Value, A::Error> {
+                let mut items = Vec::new();
+                while let Some(item) = array.next_element::<&RawValue>()? {
+                    push(&mut items, item.get())?;
+                }
+                Ok(items)
+            }
+        }
+
+        serde_json::Deserializer::from_str(array).deserialize_seq(Items)?.into_iter().map(Self::of).collect()
     }
 
     /// A whole number, bare or in quotes.
@@ -155,7 +181,7 @@ impl<'de> Deserialize<'de> for Object<'de> {
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<Object<'de>, A::Error> {
                 let mut members = Vec::with_capacity(16);
                 while let Some((Name(name), value)) = map.next_entry::<Name, &RawValue>()? {
-                    members.push((name, value.get()));
+                    push(&mut members, (name, value.get()))?;
                 }
                 Ok(Object::from_members(members))
             }
