@@ -34,3 +34,5 @@ mod text;
 mod value;
 
 pub use cli::main;
+#[cfg(fuzzing)]
+pub use decode::fuzz;

@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use crate::error::{ACCESS_DENIED, Error, REGISTRY_UNREACHABLE, Result, SCHEMA_UNUSABLE, VARIABLE_INVALID};
 use crate::settings::Env;
+use crate::telemetry::metrics;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
@@ -76,7 +77,9 @@ impl Registry {
     }
 
     pub async fn schema(&self, id: u32) -> Result<Found> {
-        self.with_references(id).await.map_err(|error| error.within(format_args!("schema {id}")))
+        let found = self.with_references(id).await;
+        metrics::dependency("schema-registry", !found.as_ref().is_err_and(|error| error.is(REGISTRY_UNREACHABLE)));
+        found.map_err(|error| error.within(format_args!("schema {id}")))
     }
 
     async fn with_references(&self, id: u32) -> Result<Found> {
