@@ -1,8 +1,8 @@
 //! Elects the replica that writes the status.
 //!
 //! The Lease only keeps replicas from overwriting each other's figures. No data depends on it, and each status write
-//! is conditional on the version last seen, so two holders for a moment do no harm. Expiry is judged by this
-//! replica's own clock, from when it last saw the Lease change.
+//! is conditional on the version last seen, so two holders for a moment do no harm. After its first look, a
+//! replica judges expiry by its own clock, from when it last saw the Lease change.
 
 use std::time::{Duration, Instant};
 
@@ -31,6 +31,12 @@ pub struct Election {
 
 fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+}
+
+/// Trusts the holder's clock. A replica in a crash loop does not live long enough to watch a dead holder's Lease expire.
+fn looks_old(lease: &Lease) -> bool {
+    let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
+    renewed.is_none_or(|at| Timestamp::now().duration_since(at.0).as_secs() >= DURATION_SECONDS.into())
 }
 
 impl Election {
@@ -62,11 +68,13 @@ impl Election {
             None => self.create(owner).await?,
         };
         let Some(mut lease) = found else { return Ok(false) };
+        let first_look = self.observed.is_none();
         let unchanged = self.observed.as_ref().filter(|(before, _)| before.spec == lease.spec);
         let since = unchanged.map_or_else(Instant::now, |(_, since)| *since);
         self.observed = Some((lease.clone(), since));
         let ours = holder(&lease) == Some(&self.identity);
-        if !ours && holder(&lease).is_some() && since.elapsed().as_secs() < DURATION_SECONDS.into() {
+        let expired = since.elapsed().as_secs() >= DURATION_SECONDS.into() || (first_look && looks_old(&lease));
+        if !ours && holder(&lease).is_some() && !expired {
             return Ok(false);
         }
 

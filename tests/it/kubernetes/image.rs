@@ -11,6 +11,20 @@ use crate::support::{Cluster, Fixture, Record, Replica, eventually_equal, reposi
 const ACCOUNT: &str = "var/run/secrets/kubernetes.io/serviceaccount";
 
 #[test]
+fn cargo_accepts_what_the_build_stage_is_given() {
+    let read = |name| std::fs::read_to_string(repository(name)).unwrap();
+    let (dockerfile, ignored) = (read("Dockerfile"), read(".dockerignore"));
+    let context = tempfile::tempdir().unwrap();
+    let copies = dockerfile.lines().filter_map(|line| line.strip_prefix("COPY ")?.rsplit_once(' '));
+    for source in copies.filter(|(sources, _)| !sources.starts_with("--from")).flat_map(|(all, _)| all.split(' ')) {
+        assert!(ignored.lines().any(|line| line == format!("!{source}")), ".dockerignore hides {source}");
+        run(Command::new("cp").arg("-R").arg(repository(source)).arg(context.path())).success();
+    }
+    run(Command::new(env!("CARGO")).current_dir(&context).args(["metadata", "--no-deps", "--offline"])).success();
+    assert!(dockerfile.contains(&format!("FROM rust:{}-", env!("CARGO_PKG_RUST_VERSION"))));
+}
+
+#[test]
 fn it_runs_as_a_pod_with_only_the_images_files_and_nothing_writable() {
     let (cluster, fixture) = (Cluster::running(), Fixture::new("image"));
     fixture.set_pipeline("projections: [{name: item, topic: item, key: [id]}]\nviews: [{name: items, from: item}]");

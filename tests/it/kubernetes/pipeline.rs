@@ -108,6 +108,7 @@ fn a_pipeline_lives_in_kubectl() {
     pod.await_log("FD_RTVU_E8004");
     release.add_customer(6);
     pod.stop();
+    a_pod_waits_for_its_rights_and_its_resource(&release);
 }
 
 fn a_poison_message_shows_and_a_reset_clears_it(release: &Release, crashing: Replica) -> Replica {
@@ -161,8 +162,11 @@ fn a_bad_spec_leaves_the_last_good_one_running(release: &Release, mut pod: Repli
         release.await_columns(&["False", "False", code]);
     }
 
-    // With no replica to refuse it, the first start does, and the second knows better.
+    // With no replica to refuse it, the first start does, and the second knows better: even after a holder was killed.
     pod.stop();
+    let dead = r#"{"spec": {"holderIdentity": "killed", "renewTime": "2020-01-01T00:00:00.000000Z"}}"#;
+    let lease = format!("lease/viewkeeper-{}", release.fixture.name);
+    release.cluster.kubectl(&["patch", &lease, "--type=merge", "-p", dead]).success();
     let mut rekeyed = good.clone();
     rekeyed["projections"][0]["key"] = json!(["email"]);
     release.edit(&rekeyed);
@@ -221,4 +225,21 @@ fn another_replica_takes_over_the_status(release: &Release, first: Replica) -> R
     let third = release.pod();
     release.wait("Ready");
     third
+}
+
+fn a_pod_waits_for_its_rights_and_its_resource(release: &Release) {
+    let Release { cluster, fixture } = release;
+    let (binding, resource) = (format!("rolebinding/{}", fixture.name), fixture.pipeline_file());
+    let mut saved = cluster.get(&binding);
+    saved["metadata"] = json!({"name": fixture.name});
+    cluster.kubectl(&["delete", &binding]).success();
+    let pod = release.pod();
+    pod.await_log("FD_RTVU_E8003");
+    cluster.apply(&saved).success();
+    pod.await_log("FD_RTVU_E8004");
+    assert_eq!((pod.get("/-/healthz").0, pod.get("/-/ready").0), (200, 503));
+
+    cluster.kubectl(&["apply", "-f", resource.to_str().unwrap()]).success();
+    release.wait("Ready");
+    release.add_customer(7);
 }
