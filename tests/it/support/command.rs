@@ -134,7 +134,7 @@ pub fn run_with_input(command: &mut Command, input: &[u8]) -> Outcome {
 }
 
 /// A child that does not outlive its owner.
-pub(super) struct Process(Child);
+pub struct Process(Child);
 
 impl Process {
     /// Starts `command` with all its output in `log`.
@@ -194,7 +194,7 @@ impl Drop for Process {
 }
 
 /// The end of a log, for a failure's message.
-pub(super) fn tail(log: &Path) -> String {
+pub fn tail(log: &Path) -> String {
     let text = String::from_utf8_lossy(&std::fs::read(log).unwrap_or_default()).into_owned();
     let lines: Vec<_> = text.lines().collect();
     lines[lines.len().saturating_sub(40)..].join("\n")

@@ -20,7 +20,9 @@ mod shop;
 mod wait;
 
 pub use cluster::{Cluster, helm};
-pub use command::{Outcome, corpus, free_port, free_ports, repository, run, run_with_input, script, tool, viewkeeper};
+pub use command::{
+    Outcome, Process, corpus, free_port, free_ports, repository, run, run_with_input, script, tail, tool, viewkeeper,
+};
 pub use fixture::Fixture;
 pub use items::{ITEMS, item, items, note};
 pub use kafka::{Kafka, Position, Producer};

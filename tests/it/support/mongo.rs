@@ -39,7 +39,10 @@ impl Mongo {
     pub fn find(&self, collection: &str, filter: Document) -> Vec<Document> {
         retry("MongoDB answers", || {
             let found = block_on(async {
-                self.collection(collection).find(filter.clone()).sort(doc! {"_id": 1}).await?.try_collect().await
+                // Read raw: serde would take a field called `$oid` for Extended JSON.
+                let raw = self.database.collection::<bson::RawDocumentBuf>(collection);
+                let found = raw.find(filter.clone()).sort(doc! {"_id": 1}).await?;
+                found.map_ok(|document| Document::try_from(document).unwrap()).try_collect().await
             });
             found.map_err(|error: mongodb::error::Error| error.to_string())
         })

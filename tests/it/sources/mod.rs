@@ -1,0 +1,21 @@
+//! The change streams that people have: recorded, in Avro, live from PostgreSQL, and with awkward rows.
+
+mod avro;
+mod files;
+mod live;
+mod postgres;
+mod recorded;
+mod registry;
+mod rows;
+
+use std::path::PathBuf;
+
+use crate::support::tool;
+
+/// A JDK: the one on PATH if it will do, else the pinned one.
+fn java() -> PathBuf {
+    let version = std::process::Command::new("javac").arg("-version").output().ok();
+    let major = version
+        .and_then(|output| String::from_utf8(output.stdout).ok()?.split([' ', '.', '\n']).nth(1)?.parse::<u32>().ok());
+    if major >= Some(17) { "java".into() } else { tool("java") }
+}
