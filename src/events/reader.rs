@@ -1,5 +1,5 @@
-//! Reads an events file as a stream, however it was saved: gzipped, with a byte-order mark, CRLF or blank lines,
-//! indented over many lines, or as one JSON array.
+//! Reads an events file as a stream, however it was saved: gzipped, with a byte-order mark, CRLF, blank lines or
+//! comments, indented over many lines, or as one JSON array.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
@@ -76,6 +76,7 @@ impl Reader {
                 [] if self.in_array => return Err("the file ends inside its array".to_owned()),
                 [] => return Ok(None),
                 [b' ' | b'\t' | b'\r' | b'\n' | b',', ..] => 1,
+                [b'#', ..] | [b'/', b'/', ..] => rest.iter().take_while(|&&byte| byte != b'\n').count(),
                 // Files that were joined have a byte-order mark each.
                 [0xef, 0xbb, 0xbf, ..] => 3,
                 [b'[', ..] | [b']', ..] if self.in_array == (rest[0] == b']') => {

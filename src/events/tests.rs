@@ -28,7 +28,8 @@ fn files_as_people_save_them_read_like_clean_ones() {
         headers: vec![("h".into(), "x".into())],
     };
     let records: Vec<serde_json::Value> = CLEAN.lines().map(|line| line.parse().unwrap()).collect();
-    let variants: [(Vec<u8>, _); 8] = [
+    let variants: [(Vec<u8>, _); 9] = [
+(format!("// One\n# Two\n{CLEAN}").into(), [3, 4]),
         (CLEAN.trim_end().into(), [1, 2]),
         (format!("\u{feff}\r\n{}", CLEAN.replace('\n', "\r\n \r\n")).into(), [2, 4]),
         (CLEAN.split_inclusive('\n').flat_map(gzip).collect(), [1, 2]),

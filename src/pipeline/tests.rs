@@ -86,6 +86,8 @@ fn each_mistake_has_its_place_and_a_suggestion() {
         ("-orders.total]", "orders.buyer.mail]", "line 21, column 37", "did you mean \"email\"?"),
         ("key: [id]", "key: [id]\n      key: [name]", "not valid YAML", "line 10"),
         ("      key: [id]", "\tkey: [id]", "not valid YAML", "line 9 is indented with a tab"),
+        ("apiVersion: ", "apiVersion:\u{a0}", "not valid YAML", "line 1 has a no-break space"),
+        ("[order_id]", "[a,\u{a0}b]", "line 13, column 15", "no-break space"),
         ("key: [id]", "key: [id", "not valid YAML", "line "),
     ];
     let wrong = cases.iter().filter_map(|(from, to, start, more)| {

@@ -36,6 +36,8 @@ fn refusal(error: &serde_saphyr::Error, text: &str) -> Error {
     // JSON may be indented with tabs.
     let tabbed = tabbed.filter(|_| !text.trim_start().starts_with('{'));
     let advice = tabbed.map(|index| format!("; line {} is indented with a tab: use spaces", index + 1));
+    let pasted = text.lines().position(|line| line.contains('\u{a0}'));
+    let advice = advice.or(pasted.map(|index| format!("; line {} has a no-break space: use a plain one", index + 1)));
     PIPELINE_INVALID.error(format_args!("not valid YAML: {why}{}", advice.unwrap_or_default()))
 }
 

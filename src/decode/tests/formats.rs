@@ -1,9 +1,10 @@
 //! Each format's records. A case is a key, a value, and what they must give; for an error, how that starts.
 
+use futures::FutureExt;
 use serde_json::{Value, json};
 
 use super::{decode, describe, message, projection};
-use crate::decode::{MAX_MESSAGE_BYTES, Message};
+use crate::decode::{Decoder, MAX_MESSAGE_BYTES, Message};
 
 const ID: &str = r#"{"id":1}"#;
 
@@ -315,5 +316,20 @@ fn a_huge_record_or_key_is_refused() {
 fn a_row_is_refused_as_soon_as_it_outgrows_a_document() {
     for big in [format!("\"{}\"", "x".repeat(17 << 20)), format!("[{}0]", "0,".repeat(2_000_000))] {
         check(json!({"format": "basic"}), &[(ID, &format!(r#"{{"big":{big}}}"#), r#"E4004: column "big""#)]);
+    }
+}
+
+#[test]
+fn each_record_is_read_with_its_own_schema_however_many_there_are() {
+    let (projection, mut decoder) = (projection(json!({"format": "basic"})), Decoder::default());
+    // More schemas than the cache holds, and each one twice running.
+    for scale in (0..1200).map(|turn| turn / 2 % 300) {
+        let price = json!({
+            "field": "price", "type": "bytes", "name": "org.apache.kafka.connect.data.Decimal", "parameters": {"scale": scale},
+        });
+        let value = json!({"schema": {"type": "struct", "fields": [price]}, "payload": {"id": 1, "price": "AQ=="}});
+        let found = decoder.decode(&projection, &message(ID, &value.to_string())).now_or_never().unwrap();
+        let expected: bson::Decimal128 = format!("1E-{scale}").parse().unwrap();
+        assert_eq!(describe(found), format!(r#"put 1 {{"id":1,"price":{{"$numberDecimal":"{expected}"}}}}"#));
     }
 }

@@ -19,6 +19,9 @@ impl<'a> Columns<'a> {
     pub fn one(&self, name: &str, place: &Place, problems: &mut Problems) {
         if name.is_empty() || name.contains('\0') {
             problems.add(place, "a name cannot be empty or hold NUL");
+        } else if name.starts_with('\u{a0}') || name.ends_with('\u{a0}') {
+            // Text pasted from a web page has these, and YAML takes them for part of the name.
+            problems.add(place, format_args!("{name:?} starts or ends with a no-break space; use a plain one"));
         } else if let Some((projection, columns)) = self.0.filter(|_| !problems.is_full())
             && !columns.iter().any(|column| column == name)
         {
