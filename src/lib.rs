@@ -31,6 +31,7 @@ mod settings;
 mod sync;
 mod telemetry;
 mod text;
+mod tls;
 mod value;
 
 pub use cli::main;

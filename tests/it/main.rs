@@ -13,6 +13,7 @@ mod pipeline_changes;
 mod positions;
 mod routes;
 mod runbook;
+mod security;
 mod sources;
 mod stack;
 mod startup;

@@ -1,7 +1,9 @@
 //! Kafka's variables, and the librdkafka settings of each kind of client.
 
 use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
 
+use super::security::Security;
 use crate::error::{Result, VARIABLE_INVALID};
 use crate::settings::Env;
 
@@ -27,14 +29,35 @@ const PRODUCER_RULES: [(&str, &str); 3] = [
     // A trigger topic's partition count is fixed, so the broker must not create one with its own default.
     ("allow.auto.create.topics", "false"),
 ];
-/// Other spellings of the rules, and what has a variable of its own.
-const ALSO_REFUSED: [&str; 6] = [
-    "request.required.acks",
-    "auto.commit.enable",
+/// Other ways around the rules. A name that ends in a dot stands for all that begin with it.
+const ALSO_REFUSED: [&str; 10] = [
     "transactional.id",
-    "group.id",
-    "bootstrap.servers",
-    "metadata.broker.list",
+    "offset.store.method",
+    "group.protocol.type",
+    "group.remote.assignor",
+    // An old protocol version has neither `read_committed` nor topic ids.
+    "api.version.request",
+    "broker.version.fallback",
+    // These hide topics, intercept records, or put a mock in the cluster's place.
+    "topic.blacklist",
+    "plugin.library.paths",
+    "test.mock.",
+    "enable.sasl.oauthbearer.unsecure.jwt",
+];
+const HAVE_VARIABLES: [(&str, &str); 4] = [
+    ("bootstrap.servers", "KAFKA_BROKERS"),
+    ("group.id", "KAFKA_GROUP_ID"),
+    ("security.protocol", "KAFKA_SECURITY_PROTOCOL"),
+    ("sasl.", "the KAFKA_SASL_ variables"),
+];
+/// librdkafka's other names for settings that are used here. Given both names, it would pick one at random.
+const ALIASES: [(&str, &str); 6] = [
+    ("request.required.acks", "acks"),
+    ("auto.commit.enable", "enable.auto.commit"),
+    ("metadata.broker.list", "bootstrap.servers"),
+    ("queue.buffering.max.ms", "linger.ms"),
+    ("delivery.timeout.ms", "message.timeout.ms"),
+    ("compression.codec", "compression.type"),
 ];
 
 /// No `Debug`: the properties may hold secrets.
@@ -47,18 +70,21 @@ pub struct KafkaSettings {
     /// -1 is the broker's default.
     pub trigger_replicas: i32,
     properties: Vec<(String, String)>,
+    pub(super) security: Security,
 }
 
 impl KafkaSettings {
     pub fn from_env(env: &Env, pipeline: &str) -> Result<Self> {
         let missing = || VARIABLE_INVALID.error("KAFKA_BROKERS is not set; it looks like host:9092,other:9092");
+        let properties = properties(&env.secret("KAFKA_PROPERTIES")?.unwrap_or_default())?;
         Ok(Self {
             brokers: env.text("KAFKA_BROKERS").ok_or_else(missing)?.to_owned(),
             group: env.text("KAFKA_GROUP_ID").unwrap_or(pipeline).to_owned(),
             session_timeout_ms: env.number("KAFKA_SESSION_TIMEOUT_MS", 10_000, 100..=3_600_000)?,
             heartbeat_interval_ms: env.number("KAFKA_HEARTBEAT_INTERVAL_MS", 1_000, 10..=3_600_000)?,
             trigger_replicas: env.number("TRIGGER_TOPIC_REPLICATION_FACTOR", -1, 1..=32)?,
-            properties: properties(&env.secret("KAFKA_PROPERTIES")?.unwrap_or_default())?,
+            security: Security::from_env(env, properties.iter().any(|(name, _)| name.starts_with("ssl.")))?,
+            properties,
         })
     }
 
@@ -73,8 +99,13 @@ impl KafkaSettings {
             ("socket.keepalive.enable", "true"),
         ];
         let users = self.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let fixed = self.security.properties.iter().map(|(name, value)| (*name, value.as_str()));
         let mut config = ClientConfig::new();
-        for (name, value) in common.iter().chain(defaults).copied().chain(users).chain(rules.iter().copied()) {
+        // Debug lines come only for the contexts that a `debug` property names.
+        config.set_log_level(RDKafkaLogLevel::Debug);
+        for (name, value) in
+            common.iter().chain(defaults).copied().chain(users).chain(fixed).chain(rules.iter().copied())
+        {
             config.set(name, value);
         }
         config
@@ -111,20 +142,66 @@ fn properties(text: &str) -> Result<Vec<(String, String)>> {
     let lines = text.lines().map(str::trim).enumerate().filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
     let property = |(index, line): (usize, &str)| {
         let refuse = |why: &str| VARIABLE_INVALID.error(format_args!("KAFKA_PROPERTIES, line {}: {why}", index + 1));
-        let (name, value) = line.split_once('=').ok_or_else(|| refuse("expected name=value"))?;
-        let name = name.trim();
-        // librdkafka takes a topic-level setting with this prefix too.
-        let bare = name.strip_prefix("topic.").unwrap_or(name);
-        if CONSUMER_RULES
-            .iter()
-            .chain(&PRODUCER_RULES)
-            .map(|(rule, _)| *rule)
-            .chain(ALSO_REFUSED)
-            .any(|fixed| fixed == bare)
-        {
-            return Err(refuse(&format!("{name} cannot be set here: the service relies on its own value")));
+        // What is not shaped like a name may be a piece of a secret, and must not be quoted.
+        let is_name = |name: &str| name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_'));
+        let pair = line.split_once('=').map(|(name, value)| (name.trim(), value.trim()));
+        let (written, value) = pair.filter(|(name, _)| is_name(name)).ok_or_else(|| refuse("expected name=value"))?;
+        let name = canonical(written);
+        let covers = |entry: &str| entry == name || entry.ends_with('.') && name.starts_with(entry);
+        if CONSUMER_RULES.iter().chain(&PRODUCER_RULES).map(|(rule, _)| *rule).chain(ALSO_REFUSED).any(covers) {
+            return Err(refuse(&format!("{written} cannot be set here: the service relies on its own value")));
         }
-        Ok((name.to_owned(), value.trim().to_owned()))
+        if let Some((_, variable)) = HAVE_VARIABLES.iter().find(|(entry, _)| covers(entry)) {
+            return Err(refuse(&format!("{written} cannot be set here: use {variable}")));
+        }
+        Ok((name.to_owned(), value.to_owned()))
     };
     lines.map(property).collect()
+}
+
+fn canonical(name: &str) -> &str {
+    // librdkafka takes a topic-level setting with this prefix too, and a few of its own begin with it.
+    let bare = name.strip_prefix("topic.").filter(|bare| !bare.starts_with("metadata.") && *bare != "blacklist");
+    let name = bare.unwrap_or(name);
+    ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, known)| known)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settings(properties: &str) -> Result<KafkaSettings> {
+        let env = [("KAFKA_BROKERS", "127.0.0.1:1"), ("KAFKA_PROPERTIES", properties)].into_iter().collect();
+        KafkaSettings::from_env(&env, "shop")
+    }
+
+    #[test]
+    fn no_spelling_gets_around_a_rule() {
+        for line in [
+            "auto.offset.reset=latest",
+            " topic.auto.offset.reset = latest",
+            "topic.auto.commit.enable=true",
+            "request.required.acks=0",
+            "isolation.level=read_uncommitted",
+            "api.version.request=false",
+            "topic.blacklist=shop.*",
+            "test.mock.num.brokers=1",
+            "metadata.broker.list=other",
+            "security.protocol=sasl_plaintext",
+            "sasl.password=hunter2",
+            "hunter2",
+            "MIIhunter2==",
+        ] {
+            let error = settings(&format!("# tuning\n{line}")).err().unwrap_or_else(|| panic!("{line} was accepted"));
+            assert!(error.message.contains("line 2") && !error.message.contains("hunter2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_property_replaces_a_default_under_any_of_its_names() {
+        let lines = "queue.buffering.max.ms=7\ntopic.metadata.refresh.interval.ms=9\nssl.cipher.suites=a=b";
+        let config = settings(lines).unwrap().producer();
+        let names = ["linger.ms", "topic.metadata.refresh.interval.ms", "ssl.cipher.suites", "security.protocol"];
+        assert_eq!(names.map(|name| config.get(name).unwrap()), ["7", "9", "a=b", "SSL"]);
+    }
 }

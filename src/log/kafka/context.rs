@@ -1,27 +1,48 @@
-//! What all of a replica's Kafka clients share: how their errors are told apart and how their logs are kept quiet.
+//! What all of a replica's Kafka clients share: their OAuth token, how their errors are told apart and how their logs
+//! are kept quiet.
 
+use std::error::Error as StdError;
 use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rdkafka::ClientContext;
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
-use crate::error::{ACCESS_DENIED, Error, Fault, KAFKA_UNREACHABLE, VARIABLE_INVALID};
+use super::KafkaSettings;
+use super::failures::Failures;
+use super::oauth::Tokens;
+use crate::error::{ACCESS_DENIED, Error, Fault, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
 use crate::sync::lock;
-
-/// For how long a connection's failure explains a request's.
-const RECENT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub struct Connection {
-    /// librdkafka says why connections fail only through its callback; the requests merely time out.
-    last_failure: Arc<Mutex<Option<(Instant, Code, String)>>>,
+    failures: Arc<Mutex<Failures>>,
+    tokens: Option<Arc<Tokens>>,
+    has_worked: Arc<AtomicBool>,
 }
 
 impl Connection {
+    pub fn new(settings: &KafkaSettings) -> Self {
+        Self { tokens: settings.security.oauth.clone().map(Tokens::start), ..Self::default() }
+    }
+
+    fn token_failure(&self) -> Option<Error> {
+        self.tokens.as_ref()?.failure()
+    }
+
+    /// Notes that a request worked. It fails all the same if new connections are being refused: an open one outlives
+    /// its credentials, and a reader that cannot connect would wait in silence.
+    pub fn answered(&self) -> Result<()> {
+        self.has_worked.store(true, Ordering::Relaxed);
+        let refusal = lock(&self.failures).persistent_refusal(Instant::now()).map(|why| ACCESS_DENIED.error(why));
+        refusal.or_else(|| self.token_failure().filter(|error| error.is(ACCESS_DENIED))).map_or(Ok(()), Err)
+    }
+
     /// What it means that a request failed.
     pub fn fault(&self, request: impl Display, code: Option<Code>) -> Fault {
         let code = code.unwrap_or(Code::Unknown);
@@ -34,10 +55,14 @@ impl Connection {
             }
             _ => {}
         }
-        match lock(&self.last_failure).as_ref().filter(|(at, ..)| at.elapsed() < RECENT) {
-            Some((_, Code::Authentication, why)) => ACCESS_DENIED.error(format_args!("Kafka: {why}")).into(),
-            Some((_, _, why)) => KAFKA_UNREACHABLE.error(format_args!("{request} failed: {why}")).into(),
-            None => KAFKA_UNREACHABLE.error(format_args!("{request} failed: {code}")).into(),
+        if let Some(error) = self.token_failure() {
+            return error.into();
+        }
+        let (failures, now) = (lock(&self.failures), Instant::now());
+        match (failures.refusal(now), failures.cause(now)) {
+            (Some(why), _) => ACCESS_DENIED.error(why).into(),
+            (None, Some(why)) => KAFKA_UNREACHABLE.error(format_args!("{request} failed: {why}")).into(),
+            (None, None) => KAFKA_UNREACHABLE.error(format_args!("{request} failed: {code}")).into(),
         }
     }
 }
@@ -48,22 +73,31 @@ pub fn misconfigured(error: KafkaError) -> Error {
         KafkaError::ClientConfig(_, _, name, _) => {
             VARIABLE_INVALID.error(format_args!("the Kafka setting {name} is unknown or its value is not allowed"))
         }
+        KafkaError::ClientCreation(why) if why.contains("ssl.key.location") => VARIABLE_INVALID.error(format_args!(
+            "the client key is not usable (see KAFKA_CLIENT_KEY_PATH and KAFKA_CLIENT_KEY_PASSWORD): {why}"
+        )),
         other => VARIABLE_INVALID.error(format_args!("the Kafka settings are not usable: {other}")),
     }
 }
 
 impl ClientContext for Connection {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         tracing::debug!(facility, "librdkafka: {message}");
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
         tracing::debug!("librdkafka: {error}: {reason}");
-        if let Some(code @ (Code::Authentication | Code::SSL | Code::Resolve | Code::BrokerTransportFailure)) =
-            error.rdkafka_error_code()
-        {
-            *lock(&self.last_failure) = Some((Instant::now(), code, reason.to_owned()));
-        }
+        // Once tokens have worked, a refused one has expired or has a signing key that the broker has yet to fetch.
+        let has_worked = self.has_worked.load(Ordering::Relaxed);
+        let login_is_final = self.tokens.as_ref().is_none_or(|tokens| !has_worked && !tokens.may_be_stale());
+        let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);
+        lock(&self.failures).note(Instant::now(), code, reason, login_is_final);
+    }
+
+    fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn StdError>> {
+        Ok(self.tokens.as_ref().and_then(|tokens| tokens.current()).ok_or("the token endpoint has not given one")?)
     }
 }
 

@@ -3,8 +3,11 @@
 mod admin;
 mod config;
 mod context;
+mod failures;
 mod group;
+mod oauth;
 mod reader;
+mod security;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
@@ -80,7 +83,7 @@ pub struct KafkaLog {
 impl KafkaLog {
     /// Connects in the background, so it does not fail for an outage.
     pub fn new(settings: KafkaSettings) -> Result<Self> {
-        let connection = Connection::default();
+        let connection = Connection::new(&settings);
         let client: BaseConsumer<_> =
             settings.consumer().create_with_context(connection.clone()).map_err(misconfigured)?;
         let producer = settings.producer().create_with_context(connection.clone()).map_err(misconfigured)?;
@@ -157,6 +160,7 @@ impl Log for KafkaLog {
                 Err(code) => return Err(self.connection.fault(format_args!("describing {name}"), Some(code))),
             }
         }
+        self.connection.answered()?;
         Ok(found)
     }
 

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use bson::doc;
 use mongodb::error::ErrorKind;
-use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria};
+use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, Tls, TlsOptions};
 use mongodb::{Client, Database};
 
+use super::access;
 use super::faults::classify;
 use crate::error::{Attempt, MONGODB_UNREACHABLE, NOT_REPLICA_SET, Result, VARIABLE_INVALID};
 use crate::settings::Env;
+use crate::tls::{CERTIFICATE, PRIVATE_KEY, PemFile};
 
 /// MongoDB 6.0.
 const LEAST_WIRE_VERSION: i32 = 17;
@@ -19,13 +21,42 @@ const LEAST_WIRE_VERSION: i32 = 17;
 pub struct MongoSettings {
     url: String,
     database: Option<String>,
+    authority: Option<PemFile>,
+    identity: Option<PemFile>,
 }
 
 impl MongoSettings {
     pub fn from_env(env: &Env) -> Result<Self> {
         let missing = || VARIABLE_INVALID.error("MONGODB_URL is not set; it looks like mongodb://host:27017/database");
         let url = env.secret("MONGODB_URL")?.ok_or_else(missing)?;
-        Ok(Self { url: url.trim().to_owned(), database: env.text("PROJECTIONS_DATABASE_NAME").map(str::to_owned) })
+        let identity = PemFile::from_env(env, "MONGODB_CLIENT_CERT_PATH", &[CERTIFICATE, PRIVATE_KEY])?;
+        // OpenSSL would ask the terminal for the password.
+        if identity.as_ref().is_some_and(PemFile::is_encrypted) {
+            return Err(VARIABLE_INVALID.error("MONGODB_CLIENT_CERT_PATH: the key must not be encrypted"));
+        }
+        Ok(Self {
+            url: url.trim().to_owned(),
+            database: env.text("PROJECTIONS_DATABASE_NAME").map(str::to_owned),
+            authority: PemFile::from_env(env, "MONGODB_CA_CERT_PATH", &[CERTIFICATE])?,
+            identity,
+        })
+    }
+
+    /// A certificate in a variable turns TLS on, and replaces the one that the URL names.
+    fn tls(&self, of_url: Option<Tls>) -> Result<Option<Tls>> {
+        let mut tls = match of_url {
+            _ if self.authority.is_none() && self.identity.is_none() => return Ok(of_url),
+            Some(Tls::Disabled) => {
+                return Err(VARIABLE_INVALID
+                    .error("MONGODB_URL turns TLS off, yet MONGODB_CA_CERT_PATH or MONGODB_CLIENT_CERT_PATH is set"));
+            }
+            Some(Tls::Enabled(tls)) => tls,
+            None => TlsOptions::default(),
+        };
+        let path = |file: &Option<PemFile>| file.as_ref().map(|file| file.path.clone().into());
+        tls.ca_file_path = path(&self.authority).or(tls.ca_file_path);
+        tls.cert_key_file_path = path(&self.identity).or(tls.cert_key_file_path);
+        Ok(Some(Tls::Enabled(tls)))
     }
 
     async fn options(&self) -> Result<ClientOptions> {
@@ -37,6 +68,7 @@ impl MongoSettings {
                  check its options, and percent-encode special characters in the password",
             ),
         })?;
+        options.tls = self.tls(options.tls.take())?;
         // A secondary may not have the rows that were just committed.
         options.selection_criteria = Some(SelectionCriteria::ReadPreference(ReadPreference::Primary));
         // The defaults would take half a minute to notice an outage or its end.
@@ -58,10 +90,16 @@ impl MongoSettings {
                 .error(format_args!("MongoDB does not allow the database name {name:?}"))
                 .into());
         }
-        let client = Client::with_options(options.clone())
-            .map_err(|error| VARIABLE_INVALID.error(format_args!("MONGODB_URL: {}", error.kind)))?;
+        let client = Client::with_options(options.clone()).map_err(|error| {
+            VARIABLE_INVALID.error(format_args!("the MongoDB settings are not usable: {}", error.kind))
+        })?;
         let database = client.database(&name);
-        match check(&database).await {
+        let mut checked = check(&database).await;
+        while checked.as_ref().is_err_and(access::is_in_doubt) {
+            tokio::time::sleep(access::DOUBT / 2).await;
+            checked = check(&database).await;
+        }
+        match checked {
             // With `replicaSet` in the URL the driver drops a standalone server, which then looks like an outage.
             Err(crate::error::Fault::Failed(outage))
                 if outage.is(MONGODB_UNREACHABLE) && is_standalone(options).await =>

@@ -5,6 +5,7 @@
 use bson::{RawBsonRef, RawDocument};
 use mongodb::error::{Error as DriverError, ErrorKind, WriteFailure};
 
+use super::access;
 use crate::error::{ACCESS_DENIED, Duplicate, Fault, MONGODB_UNREACHABLE, WRITE_REFUSED};
 use crate::value::{Key, field, fields};
 
@@ -54,8 +55,8 @@ pub fn classify(error: DriverError) -> Fault {
     match error.kind.as_ref() {
         ErrorKind::Command(command) => from_code(command.code, &command.code_name),
         ErrorKind::Write(WriteFailure::WriteConcernError(concern)) => unconfirmed(concern.code),
-        ErrorKind::Authentication { .. } => ACCESS_DENIED.error("MongoDB refused the user name or password").into(),
-        other => MONGODB_UNREACHABLE.error(other).into(),
+        ErrorKind::Authentication { message, .. } => access::failed_login(message).into(),
+        other => access::failed_connection(&other.to_string()).into(),
     }
 }
 

@@ -1,5 +1,6 @@
 //! The store on MongoDB.
 
+mod access;
 mod commands;
 mod connect;
 mod faults;

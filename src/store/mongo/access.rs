@@ -1,0 +1,52 @@
+//! Tells a MongoDB that refuses us from one that is away. The driver reports any trouble during a login, a lost
+//! connection too, as an authentication error, and keeps only its text.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use crate::error::{ACCESS_DENIED, Error, Fault, MONGODB_UNREACHABLE};
+use crate::sync::lock;
+use crate::tls::Rejected;
+
+/// A server gives one answer for a wrong password and for a user that it cannot look up just now, as while it stops.
+/// So a refusal counts once it has been repeated this much later.
+pub const DOUBT: Duration = Duration::from_secs(3);
+/// Refusals further apart than this have nothing to do with each other.
+const UNRELATED: Duration = Duration::from_secs(30);
+const IN_DOUBT: &str = "MongoDB refused a login; trying again";
+/// In lower case: the server's verdict, Atlas's, an unknown mechanism, and what the driver finds wrong with the URL.
+const VERDICTS: [&str; 5] = ["authentication failed", "bad auth", "mechanism", "supplied", "saslprep"];
+
+/// The first and the last of a run of refusals. A process has one MongoDB account.
+static REFUSALS: Mutex<Option<(Instant, Instant)>> = Mutex::new(None);
+
+pub fn failed_login(message: &str) -> Error {
+    let lower = message.to_lowercase();
+    if !VERDICTS.iter().any(|verdict| lower.contains(verdict)) {
+        return MONGODB_UNREACHABLE.error(format_args!("a login to MongoDB was cut short: {message}"));
+    }
+    let (mut refusals, now) = (lock(&REFUSALS), Instant::now());
+    let first = refusals.filter(|(_, last)| now - *last < UNRELATED).map_or(now, |(first, _)| first);
+    *refusals = Some((first, now));
+    match now - first < DOUBT {
+        true => MONGODB_UNREACHABLE.error(IN_DOUBT),
+        false => ACCESS_DENIED.error(format_args!(
+            "MongoDB refused the login (check the user, password and authSource in MONGODB_URL): {message}"
+        )),
+    }
+}
+
+pub fn is_in_doubt(fault: &Fault) -> bool {
+    matches!(fault, Fault::Failed(error) if error.message == IN_DOUBT)
+}
+
+pub fn failed_connection(message: &str) -> Error {
+    let refusal = match Rejected::find(message) {
+        Some(Rejected::Server) => {
+            "MongoDB's certificate is not trusted or is for another host (see MONGODB_CA_CERT_PATH)"
+        }
+        Some(Rejected::Client) => "MongoDB wants a client certificate that it trusts (see MONGODB_CLIENT_CERT_PATH)",
+        None => return MONGODB_UNREACHABLE.error(message),
+    };
+    ACCESS_DENIED.error(format_args!("{refusal}: {message}"))
+}
