@@ -33,6 +33,7 @@ pub async fn listen(env: &Env) -> Result<TcpListener> {
 
 pub async fn serve(listener: TcpListener, health: watch::Receiver<Health>) {
     let routes = Router::new()
+        .route("/", get(super::page::show))
         .route("/-/healthz", get(healthz))
         .route("/-/ready", get(ready))
         .route("/-/check-up", get(check_up))

@@ -4,6 +4,7 @@ mod connect;
 mod generation;
 mod health;
 mod http;
+mod page;
 mod prepare;
 
 use std::sync::Arc;

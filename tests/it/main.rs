@@ -17,6 +17,7 @@ mod security;
 mod sources;
 mod stack;
 mod startup;
+mod status_page;
 mod support;
 mod topics;
 mod unique;

@@ -1,0 +1,162 @@
+// Draws /-/status. What the service says enters the page only as text nodes, never as markup.
+"use strict";
+
+const REFRESH_MS = 2000;
+const TIMEOUT_MS = 8000;
+const TONES = { running: "good", waiting: "slow", paused: "slow", halted: "bad" };
+// A proxy may serve the page at /prefix as well as at /prefix/.
+const STATUS_URL = location.origin + location.pathname.replace(/\/?$/, "/-/status");
+
+const byId = (id) => document.getElementById(id);
+const number = (value) => value.toLocaleString("en-US");
+const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+function duration(seconds) {
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
+  return seconds < 10 ? `${seconds.toFixed(1)} s` : `${Math.floor(seconds / size)} ${unit}`;
+}
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children.filter((child) => child != null));
+  return made;
+}
+
+// Replaces only what has changed, so that a selection outlives a refresh.
+function fill(parent, children) {
+  children.forEach((child, index) => {
+    const old = parent.children[index];
+    if (!old) parent.append(child);
+    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  });
+  while (parent.children.length > children.length) parent.lastElementChild.remove();
+}
+
+function node(id, tone, name, badge, ...lines) {
+  // A long name wraps after a dot or an underscore.
+  const pieces = name.split(/(?<=[._])/).flatMap((piece) => [piece, document.createElement("wbr")]);
+  const title = element("div", "title", element("span", "", ...pieces), badge && element("span", "badge", badge));
+  const made = element("div", `node ${tone}`, title, ...lines);
+  made.id = id;
+  return made;
+}
+
+const facts = (...texts) => element("p", "facts", texts.join(" · "));
+
+function topicNode({ topic, projection, state, lag, partitions }) {
+  // No partitions are known while the topic is missing or Kafka has not answered.
+  const known = partitions.length ? [`lag ${number(lag)}`, count(partitions.length, "partition")] : ["lag unknown"];
+  return node(`topic:${projection}`, TONES[state], topic, state, facts(...known));
+}
+
+function projectionNode({ projection }, views) {
+  const readers = views.filter((view) => view.projections.includes(projection)).length;
+  return node(`projection:${projection}`, "", projection, null, facts(`in ${count(readers, "view")}`));
+}
+
+function viewNode(view, topics) {
+  const state = topics.find((topic) => topic.view === view.view)?.state;
+  const stopped = state === "halted" || state === "paused";
+  const [tone, badge] = stopped ? [TONES[state], state] : view.upToDate ? ["good", "up to date"] : ["slow", "stale"];
+  const age = view.freshAsOf ? `fresh as of ${duration(view.stalenessSeconds)} ago` : "not yet built";
+  const reason = view.reason ? element("p", "reason", view.reason) : null;
+  return node(`view:${view.view}`, tone, view.view, badge, facts(age, `lag ${number(view.lag)}`), reason);
+}
+
+function haltNotice({ topic, view, halt }) {
+  const place = [`partition ${halt.partition}`, ...(halt.offset == null ? [] : [`offset ${halt.offset}`])];
+  return element("div", "notice bad",
+    element("strong", "", `${view ?? topic} is halted: ${halt.code}`),
+    element("p", "", halt.message),
+    facts(...place, `since ${new Date(halt.since).toLocaleString()}`),
+    facts(halt.hint),
+    element("code", "", halt.next));
+}
+
+function notices({ ready, problems, topics }) {
+  const halted = topics.filter((topic) => topic.halt);
+  const others = problems.filter((text) => !halted.some(({ topic }) => text.startsWith(`${topic} is halted`)));
+  const plain = (text) => element("p", `notice ${ready ? "slow" : "bad"}`, text);
+  return [...others.map(plain), ...halted.map(haltNotice)];
+}
+
+function verdict({ ready, topics, views }) {
+  const some = (state) => topics.some((topic) => topic.state === state);
+  if (!ready) return ["bad", "Not ready"];
+  if (some("halted")) return ["bad", "Halted"];
+  if (some("paused")) return ["slow", "Paused"];
+  if (some("waiting")) return ["slow", "Waiting for a topic"];
+  return views.every((view) => view.upToDate) ? ["good", "Up to date"] : ["slow", "Catching up"];
+}
+
+function showVerdict(tone, words) {
+  byId("verdict").className = `badge ${tone}`;
+  if (byId("verdict").textContent !== words) byId("verdict").textContent = words;
+  document.title = [words, byId("pipeline").textContent, "viewkeeper"].filter(Boolean).join(" · ");
+}
+
+let edges = [];
+
+function drawEdges() {
+  const origin = byId("graph").getBoundingClientRect();
+  fill(byId("edges"), edges.map(([from, to, tone]) => {
+    const [a, b] = [from, to].map((id) => byId(id).getBoundingClientRect());
+    const [x1, x2] = [a.right - origin.left, b.left - origin.left];
+    const [y1, y2] = [a, b].map((box) => box.top + box.height / 2 - origin.top);
+    const path = document.createElementNS("http://www.w3.org/2000/svg", "path");
+    path.setAttribute("d", `M${x1},${y1} C${(x1 + x2) / 2},${y1} ${(x1 + x2) / 2},${y2} ${x2},${y2}`);
+    path.classList.add(tone);
+    path.classList.toggle("near", [from, to].some((id) => byId(id).matches(":hover")));
+    return path;
+  }));
+}
+
+function draw(status) {
+  const { topics, views } = status;
+  const sources = topics.filter((topic) => topic.projection != null);
+  byId("pipeline").textContent = status.pipeline ?? "";
+  const generation = status.generation == null ? "" : `generation ${status.generation} · `;
+  byId("about").textContent = `${generation}version ${status.version}`;
+  showVerdict(...verdict(status));
+  fill(byId("notices"), notices(status));
+
+  byId("scroller").hidden = byId("details").hidden = topics.length === 0;
+  fill(byId("topics"), sources.map(topicNode));
+  fill(byId("projections"), sources.map((topic) => projectionNode(topic, views)));
+  fill(byId("views"), views.map((view) => viewNode(view, topics)));
+  edges = sources.flatMap(({ projection, state }) => [
+    [`topic:${projection}`, `projection:${projection}`, TONES[state]],
+    ...views.filter((view) => view.projections.includes(projection))
+      .map((view) => [`projection:${projection}`, `view:${view.view}`, TONES[state]]),
+  ]);
+  drawEdges();
+
+  const row = (...cells) => element("tr", "", ...cells.map((cell) => element("td", "", cell)));
+  fill(byId("partitions"), topics.flatMap(({ topic, partitions }) =>
+    partitions.map((each) => row(topic, ...[each.partition, each.start, each.offset, each.end, each.lag].map(number)))));
+}
+
+let answered = null;
+
+async function refresh() {
+  let silent = false;
+  try {
+    const response = await fetch(STATUS_URL, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
+    if (!response.ok) throw new Error(`HTTP ${response.status}`);
+    draw(await response.json());
+    answered = new Date();
+  } catch (error) {
+    silent = true;
+    const shown = answered ? ` What follows is from ${answered.toLocaleString()}.` : "";
+    byId("silence").textContent = `The service does not answer (${error.message}).${shown}`;
+    showVerdict("bad", "No answer");
+  }
+  byId("silence").hidden = !silent;
+  document.body.classList.toggle("silent", silent);
+  setTimeout(refresh, REFRESH_MS);
+}
+
+new ResizeObserver(drawEdges).observe(byId("graph"));
+byId("graph").addEventListener("mouseover", drawEdges);
+refresh();

@@ -1,0 +1,81 @@
+//! The status page, in a real browser, over the real service.
+
+mod browser;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use serde_json::json;
+
+use crate::support::{Fixture, Record, block_on, eventually, eventually_equal, read_events, repository};
+use browser::Browser;
+
+const MARKUP: &str = "<img src=x onerror=alert(1)>";
+
+/// A reverse proxy that serves a replica under a prefix, and nothing elsewhere. Gives the prefix's URL.
+fn behind_prefix(port: u16) -> String {
+    let forward = move |request: Request| async move {
+        let client = reqwest::Client::builder().no_proxy().build().unwrap();
+        let Ok(answer) = client.get(format!("http://127.0.0.1:{port}{}", request.uri())).send().await else {
+            return StatusCode::BAD_GATEWAY.into_response();
+        };
+        (answer.status(), answer.headers().clone(), answer.bytes().await.unwrap_or_default()).into_response()
+    };
+    let routes = Router::new().nest_service("/team/shop", axum::routing::get(forward));
+    block_on(async {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}/team/shop", listener.local_addr().unwrap());
+        tokio::spawn(axum::serve(listener, routes).into_future());
+        url
+    })
+}
+
+#[test]
+fn the_page_follows_the_pipeline_behind_a_prefix() {
+    let fixture = Fixture::new("page").pausing();
+    let shop = std::fs::read_to_string(repository("examples/shop/pipeline.yaml")).unwrap();
+    fixture.set_pipeline(&shop.replace("{price: decimal}", &format!("{{price: decimal, {MARKUP:?}: int}}")));
+    let topics = ["customer", "orders", "order_line", "product"].map(|table| format!("shop.public.{table}"));
+    fixture.create_topics(&topics.each_ref().map(String::as_str), 1);
+    fixture.send(read_events(&repository("examples/shop/events.jsonl")));
+    let replica = fixture.start();
+    replica.await_ready();
+
+    let mut browser = Browser::start();
+    browser.open(&behind_prefix(replica.port));
+    eventually_equal("the verdict", json!(["Up to date"]), || browser.texts("#verdict"));
+    let running = topics.each_ref().map(|topic| format!("{} running lag 0 · 1 partition", fixture.topic(topic)));
+    eventually_equal("the topics", running.to_vec(), || browser.texts("#topics .node"));
+    assert_eq!(browser.texts("#projections .title"), ["customer", "orders", "order_line", "product"]);
+    assert!(browser.texts("#views .facts")[0].starts_with("fresh as of "));
+    assert_eq!(browser.evaluate("document.querySelectorAll('#edges path').length"), 8);
+
+    // With no reload: a halt whose message names a column that looks like markup.
+    let product = |id: i64| Record::row(&topics[3], json!({"id": id, MARKUP: "not a number"}));
+    fixture.send([product(98), product(99)]);
+    let halted = format!("{} halted lag 2 · 1 partition", fixture.topic(&topics[3]));
+    eventually_equal("the topic", vec![halted], || browser.texts("#topics .node.bad"));
+    eventually_equal("the view", json!(["customer_view stale"]), || browser.texts("#views .title"));
+    assert_eq!(browser.texts("#verdict"), ["Halted"]);
+    let notices = browser.texts("#notices .notice");
+    assert!(notices.len() == 1 && ["FD_RTVU_E5007", MARKUP, "--record"].iter().all(|text| notices[0].contains(text)));
+    assert_eq!(browser.evaluate("document.images.length"), 0);
+    assert_eq!(browser.evaluate("document.querySelectorAll('#edges .bad').length"), 2);
+    assert_eq!(browser.complaints.first(), None);
+
+    // The policy is in force: no markup from strings, and no style but the page's own.
+    let inject = "try { document.body.innerHTML = '<b>' } catch (error) { error.name }";
+    assert_eq!(browser.evaluate(inject), "TypeError");
+    let restyle = "document.body.setAttribute('style', 'margin: 9px'); getComputedStyle(document.body).margin";
+    assert_eq!(browser.evaluate(restyle), "0px");
+
+    // Directly, as through a forwarded port. What is on the page must not pass for current once the service is gone.
+    browser.open(&format!("http://127.0.0.1:{}/", replica.port));
+    eventually("the page is drawn again", || {
+        browser.evaluate("location.pathname") == "/" && browser.texts("#verdict") == ["Halted"]
+    });
+    replica.stop();
+    eventually_equal("the verdict", json!(["No answer"]), || browser.texts("#verdict"));
+    assert!(browser.texts("#silence")[0].contains("What follows is from"));
+}
