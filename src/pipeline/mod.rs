@@ -9,7 +9,7 @@ pub mod spec;
 mod validate;
 mod yaml;
 
-pub use load::{from_spec, load, parse};
+pub use load::{from_spec, load};
 pub use plan::{Node, Pipeline, View};
 pub use spec::Projection;
 

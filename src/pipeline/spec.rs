@@ -160,7 +160,7 @@ pub fn direction(term: &str) -> (&str, bool) {
     term.strip_prefix('-').map_or((term, false), |name| (name, true))
 }
 
-/// The bytes of `unavailableValuePlaceholder`, which Debezium lets be "hex:" and digits. `None` if they are bad or none.
+/// The bytes of `unavailableValuePlaceholder`: text, or "hex:" and digits. `None` if they are bad or there are none.
 pub fn placeholder_bytes(setting: &str) -> Option<Vec<u8>> {
     let Some(hex) = setting.strip_prefix("hex:") else { return (!setting.is_empty()).then(|| setting.into()) };
     let digits: Vec<u32> = hex.chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;

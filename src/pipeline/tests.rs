@@ -1,4 +1,4 @@
-use super::{from_spec, parse};
+use super::load::{from_spec, parse};
 use crate::error::PIPELINE_INVALID;
 
 const SHOP: &str = "\
