@@ -88,9 +88,16 @@ impl Fold {
     fn apply_one(&mut self, item: &Item) -> Result<()> {
         let Item { change, version, .. } = item;
         let row = self.rows.get(&change.key);
-        let against = |other: Option<&Version>| other.map_or(Ok(Ordering::Greater), |other| order(version, other));
-        let age = against(row.map(|row| &row.version))?;
-        if age.is_lt() || against(self.truncated.as_ref())?.is_lt() {
+        // A tombstone has no place in the source's log, so it can tie with a truncate. Two removals need no order.
+        let is_live = row.is_some_and(|row| row.columns.is_some());
+        let tie = if is_live { Ordering::Greater } else { Ordering::Less };
+        let against = |other: Option<&Version>, is_removal: bool| match other {
+            None => Ok(Ordering::Greater),
+            Some(other) if is_removal && change.kind == Kind::Delete => Ok(version.order(other).unwrap_or(tie)),
+            Some(other) => order(version, other),
+        };
+        let age = against(row.map(|row| &row.version), !is_live)?;
+        if age.is_lt() || against(self.truncated.as_ref(), true)?.is_lt() {
             self.stale += 1;
             return Ok(());
         }
