@@ -120,6 +120,8 @@ impl Fold {
                 None,
                 match (met, earlier) {
                     (Some(Handoff::Declined), _) => None,
+                    // Sent again, by when the old key may be another row's.
+                    (Some(left), _) if change.source.is_some() => Some(left.clone()),
                     // When a key update is sent again, the old key may by now be another row's.
                     (_, Some(columns)) if moved.is_some() && !is_repeat => Some(Handoff::Left(columns.to_owned())),
                     _ => met.cloned(),
@@ -128,8 +130,14 @@ impl Fold {
             Kind::Upsert { columns, unchanged } => {
                 let left = if let Some(Handoff::Left(columns)) = met { Some(columns.as_ref()) } else { None };
                 match complete(columns, unchanged, left.or(earlier)) {
-                    Ok(whole) => (Some(whole), (left.is_none() && earlier.is_none()).then_some(Handoff::Declined)),
-                    Err(_) if row.is_some_and(|row| is_redelivery(version, row)) => {
+                    Ok(whole) => {
+                        let handoff = match left {
+                            Some(left) => taken(left, unchanged).filter(|_| change.source.is_some()),
+                            None => earlier.is_none().then_some(Handoff::Declined),
+                        };
+                        (Some(whole), handoff)
+                    }
+                    Err(_) if !is_live && is_redelivery(version, [row.map(|row| row.version), self.truncated]) => {
                         self.stale += 1;
                         return Ok(());
                     }
@@ -151,10 +159,22 @@ impl Fold {
     }
 }
 
-/// A restarted connector sends its last changes again, at new offsets. An update from before the row's deletion can
-/// no longer be completed, and the deletion is about to come again too.
-fn is_redelivery(version: &Version, row: &Row) -> bool {
-    row.columns.is_none() && version.source.zip(row.version.source).is_some_and(|(change, deletion)| change <= deletion)
+/// A restarted connector sends its last changes again, at new offsets. An update from before the row's removal can
+/// no longer be completed, and the delete or truncate is about to come again too.
+fn is_redelivery(version: &Version, removals: [Option<Version>; 2]) -> bool {
+    let mut removals = removals.into_iter().filter_map(|removal| removal?.source);
+    version.source.is_some_and(|change| removals.any(|removal| change <= removal))
+}
+
+/// The values that a new key took over. They are kept, since the key update may be sent again when neither key's row
+/// has them any more.
+fn taken(left: &RawDocument, unchanged: &Unchanged) -> Option<Handoff> {
+    let is_taken = |name: &str| match unchanged {
+        Unchanged::Named(names) => names.iter().any(|left_out| left_out == name),
+        Unchanged::Absent => true,
+    };
+    let values: RawDocumentBuf = fields(left).filter(|(name, _)| is_taken(name.as_str())).collect();
+    (!values.is_empty()).then_some(Handoff::Left(values))
 }
 
 /// The whole row: the message's columns, with those that it left out taken from the earlier state.
@@ -248,7 +268,22 @@ mod tests {
         ])
         .unwrap();
         assert_eq!([1, 2, 3].map(|id| text(&fold, id)), [None, None, Some("big")]);
-        assert!(fold.handoffs.is_empty());
+    }
+
+    #[test]
+    fn a_redelivered_key_update_does_not_take_the_value_of_a_later_row() {
+        let mut fold = Fold::default();
+        let changes = |offset| {
+            [
+                item(1, offset, 2, Some(2), Kind::Delete),
+                item(2, offset, 2, Some(1), toasted()),
+                item(1, offset + 1, 3, None, with("other")),
+            ]
+        };
+        fold.apply(&[item(1, 0, 1, None, with("big"))]).unwrap();
+        fold.apply(&changes(1)).unwrap();
+        fold.apply(&changes(3)).unwrap();
+        assert_eq!([1, 2].map(|id| text(&fold, id)), [Some("other"), Some("big")]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Where the two halves of a key update meet. They may sit in different partitions and come in either order, and the
 //! new row may leave out unchanged values that only the old row has. The first half leaves a document; the second
-//! removes it.
+//! removes it, but for values that it took: a restarted connector may send both halves again.
 
 use bson::raw::cstr;
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
