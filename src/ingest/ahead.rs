@@ -1,5 +1,5 @@
 //! Gets one record past an obstacle that a later record removes: a unique value that another row has yet to give up,
-//! or an unchanged value that is still under the row's old key.
+//! or an unchanged value that is still under the row's old key, or in the partition that its key has left.
 //!
 //! Partitions advance on their own, so valid data meets such obstacles, and two partitions can be each other's. Waiting
 //! could deadlock. Instead the later changes of the few rows involved are fetched and applied along with the record.
@@ -24,6 +24,15 @@ use crate::worker::{Part, Patience};
 const FIRST_WINDOW: i64 = 4_096;
 /// The most changes, and bytes of them, that are held for one record. The search gives up there.
 const MOST_FOUND: (usize, usize) = (50_000, 64 << 20);
+
+/// What a look has found.
+struct Sighting {
+    items: Vec<Item>,
+    /// The record time up to which it saw every partition.
+    complete_until: i64,
+    /// Whether a longer look could find no more.
+    is_last: bool,
+}
 
 impl Ingest {
     /// Applies a part's only record, which has failed alone with `fault`.
@@ -64,11 +73,14 @@ impl Ingest {
                 window = window.saturating_mul(4);
             }
 
-            let (mut items, ended) = self.later_changes(session, part, &involved, window).await?;
-            saw_the_end = ended;
+            let Sighting { mut items, complete_until, is_last } =
+                self.later_changes(session, part, &involved, window).await?;
+            saw_the_end = is_last;
             items.splice(0..0, own.items.iter().cloned());
             in_log_order(&mut items);
-            let changes = BTreeMap::from([(part.stream, Changes { items, truncated: own.truncated, careful: true })]);
+            let changes =
+                Changes { items, truncated: own.truncated, complete_until: Some(complete_until), careful: true };
+            let changes = BTreeMap::from([(part.stream, changes)]);
             findings = Findings::default();
             match self.commit(session, std::slice::from_mut(part), &changes, &mut findings).await {
                 Err(again) => fault = again,
@@ -77,14 +89,14 @@ impl Ingest {
         }
     }
 
-    /// The changes to these rows that no partition has applied yet, and whether there can be no more.
+    /// The changes to these rows that no partition has applied yet.
     async fn later_changes(
         &mut self,
         session: &mut dyn Session,
         part: &Part,
         keys: &BTreeSet<Key>,
         window: i64,
-    ) -> Attempt<(Vec<Item>, bool)> {
+    ) -> Attempt<Sighting> {
         let deployment = self.deployment.clone();
         let (stream, projection) = (&deployment.streams[part.stream], &deployment.pipeline.projections()[part.stream]);
         let checkpoints = checkpoint::glance(session, deployment.name(), &[&stream.name]).await?;
@@ -97,16 +109,20 @@ impl Ingest {
 
         let (mut reader, mut stops, mut ended) =
             (deployment.site.log.reader()?, BTreeMap::<Partition, i64>::new(), true);
+        // Of each partition not yet read to its end: that end, and the latest record time seen.
+        let mut unfinished = BTreeMap::new();
         for (partition, bounds) in deployment.site.log.bounds(stream.partitions(&topic)).await? {
             let position = checkpoints
                 .iter()
                 .find(|checkpoint| checkpoint.partition == partition.number)
-                .map_or(0, |c| c.position);
+                .map_or(0, |c| c.position.max(bounds.start.min(c.offset)));
             let from = if partition.number == part.checkpoint.partition { part.next } else { position };
             // Beyond records that retention has taken, nothing may be applied.
             if bounds.contains(&from) {
                 reader.start(&partition, from)?;
                 ended &= from.saturating_add(window) >= bounds.end;
+                let own = part.records.first().filter(|_| partition.number == part.checkpoint.partition);
+                unfinished.insert(partition.number, (bounds.end, own.map_or(i64::MIN, |record| record.time)));
                 stops.insert(partition, bounds.end.min(from.saturating_add(window)));
             }
         }
@@ -118,6 +134,7 @@ impl Ingest {
                 let mut blocked = false;
                 replacements.apply(run.partition.number, &mut run.records);
                 for record in &run.records {
+                    unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
                     let changes = match self.decoder.decode(projection, &record.message).await {
                         Ok(Event::Changes(changes)) => changes,
                         Ok(Event::NotARow(_)) => continue,
@@ -138,16 +155,19 @@ impl Ingest {
                         found.push(Item { change, version, part: 0, ahead: true });
                     }
                 }
+                unfinished.retain(|number, (end, _)| *number != run.partition.number || blocked || run.next < *end);
                 if blocked || run.next >= stop {
                     stops.remove(&run.partition);
                     reader.stop(&run.partition)?;
                 }
             }
             if found.len() > MOST_FOUND.0 || bytes > MOST_FOUND.1 {
-                return Ok((found, true));
+                ended = true;
+                break;
             }
         }
-        Ok((found, ended))
+        let complete_until = unfinished.into_values().map(|(_, time)| time).min().unwrap_or(i64::MAX);
+        Ok(Sighting { items: found, complete_until, is_last: ended })
     }
 }
 

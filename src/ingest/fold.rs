@@ -42,11 +42,13 @@ pub struct Fold {
     pub rows: BTreeMap<Key, Row>,
     pub handoffs: BTreeMap<Move, Handoff>,
     pub truncated: Option<Version>,
+    /// Up to this record time, every change that another partition has for these keys is stored or among the items.
+    pub complete_until: i64,
     /// For each row that a change was applied to: that change's part, and the time of the first.
     pub touched: BTreeMap<Key, (usize, i64)>,
     /// How many changes were older than their row.
     pub stale: usize,
-    /// The old keys whose handoff some change is still waiting for.
+    /// The keys whose earlier changes some change is still waiting for.
     pub awaited: BTreeSet<Key>,
 }
 
@@ -114,6 +116,20 @@ impl Fold {
             Kind::Upsert { unchanged, .. } => earlier.is_some() && *unchanged != Unchanged::Named(Vec::new()),
         };
         let source = if inherits { version.source.max(stored_source) } else { version.source };
+
+        let builds_on_earlier = match &change.kind {
+            Kind::Delete => moved.is_some() && met.is_none(),
+            Kind::Upsert { unchanged, .. } => {
+                *unchanged != Unchanged::Named(Vec::new()) && !matches!(met, Some(Handoff::Left(_)))
+            }
+        };
+        // Adding partitions moves keys, and the partition that this one has left may still hold older changes.
+        let may_have_moved =
+            row.is_none_or(|row| row.version.epoch == version.epoch && row.version.partition != version.partition);
+        if builds_on_earlier && may_have_moved && version.time > self.complete_until {
+            self.awaited.insert(change.key.clone());
+            return Err(VALUE_UNAVAILABLE.error("the row's earlier values may be in a partition that cannot be read"));
+        }
 
         let (columns, handoff) = match &change.kind {
             Kind::Delete => (

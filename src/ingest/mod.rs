@@ -5,6 +5,7 @@
 
 mod ahead;
 mod fold;
+mod repartition;
 mod rows;
 mod truncate;
 mod walk;
@@ -27,11 +28,14 @@ use crate::store::{Session, finish};
 use crate::telemetry::metrics;
 use crate::worker::{Part, Stage};
 use fold::Item;
+use repartition::Backlog;
 use rows::{Changes, Findings};
 
 pub struct Ingest {
     deployment: Arc<Deployment>,
     decoder: Decoder,
+    /// By stream.
+    backlogs: BTreeMap<usize, Backlog>,
 }
 
 fn version(epoch: i32, partition: i32, record: &Record, source: Option<i64>) -> Version {
@@ -48,7 +52,7 @@ struct Decoded {
 
 impl Ingest {
     pub fn new(deployment: Arc<Deployment>) -> Self {
-        Self { decoder: deployment.site.decoder.clone(), deployment }
+        Self { decoder: deployment.site.decoder.clone(), deployment, backlogs: BTreeMap::new() }
     }
 
     async fn decode(&mut self, parts: &[Part]) -> Attempt<Decoded> {
@@ -148,6 +152,9 @@ impl Stage for Ingest {
             (None, Some(_)) => return Err(Fault::TooLarge),
             (_, None) => {}
         }
+        for (&stream, changes) in &mut changes {
+            changes.complete_until = self.is_past_backlog(session, stream).await?.then_some(i64::MAX);
+        }
         match (self.commit(session, parts, &changes, &mut findings).await, Part::only(parts)) {
             (Ok(()), _) => {}
             (Err(fault), None) => return Err(fault),
@@ -156,6 +163,9 @@ impl Stage for Ingest {
             }
             (Err(fault), Some(part)) => {
                 let own = changes.remove(&part.stream).unwrap_or_default();
+                if own.items.iter().any(|item| findings.awaited.contains(&item.change.key)) {
+                    self.note_backlog(part.stream).await?;
+                }
                 return self.look_ahead(session, part, own, (fault, findings)).await;
             }
         }

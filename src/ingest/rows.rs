@@ -22,6 +22,8 @@ const MOST_READ_BYTES: usize = 4 * MAX_DOCUMENT_BYTES;
 pub struct Changes {
     pub items: Vec<Item>,
     pub truncated: Option<Version>,
+    /// As in `Fold`. `None` if nothing is known of the other partitions.
+    pub complete_until: Option<i64>,
     /// The batch's only record has failed once, and is tried in the way that offends no unique index needlessly.
     pub careful: bool,
 }
@@ -33,7 +35,7 @@ pub struct Findings {
     pub pending: BTreeMap<usize, Pending>,
     /// By projection: changes older than their rows.
     pub stale: BTreeMap<usize, usize>,
-    /// The old keys of key updates whose other half is missing.
+    /// As in `Fold`.
     pub awaited: BTreeSet<Key>,
 }
 
@@ -46,7 +48,11 @@ pub async fn apply(
 ) -> Attempt<()> {
     let projection = &pipeline.projections()[index];
     let keys: BTreeSet<_> = changes.items.iter().map(|item| item.change.key.clone()).collect();
-    let mut fold = Fold { truncated: changes.truncated, ..Fold::default() };
+    let mut fold = Fold {
+        truncated: changes.truncated,
+        complete_until: changes.complete_until.unwrap_or(i64::MIN),
+        ..Fold::default()
+    };
     let mut stored = BTreeMap::new();
     for document in
         session.find(row::query(projection, &projection.key, keys.into_iter().collect(), None), MOST_READ_BYTES).await?
