@@ -145,6 +145,9 @@ impl Fold {
             ),
             Kind::Upsert { columns, unchanged } => {
                 let left = if let Some(Handoff::Left(columns)) = met { Some(columns.as_ref()) } else { None };
+                // A key update's new key was free. An older row under it only awaits a truncate in another partition.
+                let is_older = |row: &Row| row.version.source.zip(change.source).is_some_and(|(row, new)| row < new);
+                let earlier = earlier.filter(|_| moved.is_none() || !row.is_some_and(is_older));
                 match complete(columns, unchanged, left.or(earlier)) {
                     Ok(whole) => {
                         let handoff = match left {
@@ -153,7 +156,12 @@ impl Fold {
                         };
                         (Some(whole), handoff)
                     }
-                    Err(_) if !is_live && is_redelivery(version, [row.map(|row| row.version), self.truncated]) => {
+                    Err(_)
+                        if is_redelivery(
+                            version,
+                            [row.filter(|_| !is_live).map(|row| row.version), self.truncated],
+                        ) =>
+                    {
                         self.stale += 1;
                         return Ok(());
                     }
