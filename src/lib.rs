@@ -34,6 +34,9 @@ mod text;
 mod tls;
 mod value;
 
+#[cfg(test)]
+mod simulation;
+
 pub use cli::main;
 #[cfg(fuzzing)]
 pub use decode::fuzz;

@@ -23,13 +23,14 @@ pub struct Segment {
 pub struct Broker {
     pub topics: BTreeMap<String, Topic>,
     pub segments: BTreeMap<Partition, Segment>,
-    created: u64,
+    /// Counts the changes to the set of topics and partitions.
+    pub changes: u64,
 }
 
 impl Broker {
     pub fn create_topic(&mut self, name: &str, partitions: i32) {
-        self.created += 1;
-        let id = self.created.to_string();
+        self.changes += 1;
+        let id = self.changes.to_string();
         let topic = self.topics.entry(name.to_owned()).or_insert(Topic { id, partitions });
         topic.partitions = topic.partitions.max(partitions);
         for partition in Partition::all(name, partitions) {

@@ -23,6 +23,8 @@ pub struct Database {
     pub tables: BTreeMap<String, Table>,
     open: BTreeMap<SessionId, Transaction>,
     now: Moment,
+    #[cfg(test)]
+    pub journal: Vec<super::inspect::Written>,
 }
 
 fn identity(id: RawBsonRef<'_>) -> Attempt<Key> {
@@ -47,12 +49,23 @@ impl Database {
         self.open.remove(&session);
     }
 
+    #[cfg(test)]
+    pub fn abort_all(&mut self) {
+        self.open.clear();
+    }
+
     pub fn commit(&mut self, session: SessionId) -> Attempt<()> {
         let transaction = self.open.remove(&session).ok_or(Fault::Conflict)?;
         self.now += 1;
         for (collection, written) in transaction.written {
-            let table = self.tables.entry(collection).or_default();
+            let table = self.tables.entry(collection.clone()).or_default();
             for (id, document) in written {
+                #[cfg(test)]
+                self.journal.push(super::inspect::Written {
+                    collection: collection.clone(),
+                    before: table.at(&id, self.now).cloned(),
+                    after: document.clone(),
+                });
                 table.commit(id, self.now, document, self.open.is_empty());
             }
         }

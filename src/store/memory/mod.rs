@@ -1,6 +1,8 @@
 //! The store in memory, for `preview` and the simulation.
 
 mod database;
+#[cfg(test)]
+pub mod inspect;
 mod table;
 
 use std::sync::atomic::{AtomicU64, Ordering};

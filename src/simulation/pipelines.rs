@@ -1,0 +1,90 @@
+//! Random pipelines. Every table has the same columns, with so few values that most joins match something.
+
+use std::collections::BTreeMap;
+
+use super::dice::{one_in, pick, some_of};
+use crate::pipeline::spec::{Embed, OnTruncate, Projection, ProjectionIndex, Spec, View, ViewIndex};
+
+/// `id`, and in some tables `part`, are the key. `a` and `b` refer to other rows. No two rows share a `code`, `text` is
+/// large, and nothing joins on `note`.
+const COLUMNS: [&str; 7] = ["id", "part", "a", "b", "code", "text", "note"];
+const JOINED: [&str; 4] = ["id", "part", "a", "b"];
+const MOST_VIEWS: usize = 3;
+
+pub fn table(number: usize, key: &[&str]) -> Projection {
+    Projection {
+        name: format!("t{number}"),
+        topic: format!("source.t{number}"),
+        key: key.iter().map(|column| (*column).to_owned()).collect(),
+        on_truncate: OnTruncate::Apply,
+        ..Projection::default()
+    }
+}
+
+pub fn draw(unique: bool) -> Spec {
+    let projection = |number| {
+        let mut projection = table(number, if one_in(4) { &["part", "id"] } else { &["id"] });
+        if unique && !one_in(3) {
+            projection.indexes.push(ProjectionIndex { columns: vec!["code".into()], unique: true });
+        }
+        projection
+    };
+    let projections: Vec<_> = (0..fastrand::usize(1..=3)).map(projection).collect();
+    let views = (0..pick(&[1, 1, 2])).map(|number| view(number, &projections, unique)).collect();
+    Spec { projections, views }
+}
+
+/// The next version: a view added, changed or removed.
+pub fn revise(spec: &Spec, unique: bool) -> Spec {
+    let (mut next, number) = (spec.clone(), fastrand::usize(..MOST_VIEWS));
+    let revised = view(number, &spec.projections, unique);
+    next.views.retain(|view| view.name != revised.name);
+    if next.views.is_empty() || next.views.len() == spec.views.len() || !one_in(4) {
+        next.views.insert(fastrand::usize(..=next.views.len()), revised);
+    }
+    next
+}
+
+/// `fields` and `rename`.
+fn output() -> (Option<Vec<String>>, BTreeMap<String, String>) {
+    let fields = one_in(2).then(|| some_of(&COLUMNS, 1, 4));
+    let shown = fields.clone().unwrap_or_else(|| some_of(&COLUMNS, 3, 3));
+    let renamed = shown.into_iter().filter(|column| column != "code" && one_in(4));
+    (fields, renamed.map(|column| (column.clone(), column.to_uppercase())).collect())
+}
+
+fn embed(path: String, projections: &[Projection]) -> Embed {
+    let (name, many, width) = (pick(projections).name, one_in(2), pick(&[1, 1, 1, 2]));
+    let (fields, rename) = output();
+    let direct = |column| if one_in(2) { format!("-{column}") } else { column };
+    Embed {
+        path,
+        one: (!many).then(|| name.clone()),
+        many: many.then_some(name),
+        matches: some_of(&JOINED, width, width).into_iter().zip(some_of(&JOINED, width, width)).collect(),
+        fields,
+        rename,
+        sort: some_of(&["a", "b", "code", "note"], 0, 2).into_iter().map(direct).collect(),
+    }
+}
+
+fn view(number: usize, projections: &[Projection], unique: bool) -> View {
+    let (root, (fields, rename)) = (pick(projections), output());
+    let mut view = View { name: format!("v{number}"), from: root.name, fields, rename, ..View::default() };
+    for number in 0..fastrand::usize(0..=3) {
+        let above = fastrand::choice(&view.embed).filter(|_| !one_in(3));
+        let path = above.map_or(format!("e{number}"), |above| format!("{}.e{number}", above.path));
+        view.embed.push(embed(path, projections));
+    }
+    let index = |path: &str| ViewIndex { fields: vec![path.to_owned()], unique: true };
+    if unique && one_in(2) && view.fields.as_ref().is_none_or(|fields| fields.iter().any(|column| column == "code")) {
+        view.indexes.push(index("code"));
+    }
+    // No row has two roots if it is joined on the root's whole key, so its `code` is unique in the view too.
+    if unique && one_in(3) {
+        let matches = root.key.iter().map(|column| (column.clone(), column.clone())).collect();
+        view.embed.push(Embed { path: "twin".into(), one: Some(pick(projections).name), matches, ..Embed::default() });
+        view.indexes.push(index("twin.code"));
+    }
+    view
+}

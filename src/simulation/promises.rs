@@ -1,0 +1,195 @@
+//! The promises that must hold at every moment, checked after each commit against what the connector really sent.
+
+use std::collections::BTreeSet;
+
+use bson::{Bson, RawBson, RawDocument};
+use serde_json::Value;
+
+use super::connector::{Poison, Sent};
+use super::hazard::Hazard;
+use super::source::Row;
+use super::world::{NAME, State, Symptom, parse};
+use crate::error::{BAD_VALUE, ROW_NOT_UNIQUE, VALUE_UNAVAILABLE};
+use crate::log::Partition;
+use crate::pipeline::spec::Spec;
+use crate::state::audit::{self, Entry, Intervention};
+use crate::state::catalog::{self, Catalog};
+use crate::state::checkpoint::{self, Checkpoint};
+use crate::state::marker::{self, Marker};
+use crate::store::memory::inspect::Written;
+
+pub fn json(document: &RawDocument) -> Row {
+    let value = Bson::Document(document.try_into().unwrap()).into_relaxed_extjson();
+    if let Value::Object(row) = value { row } else { unreachable!() }
+}
+
+/// The partition and offset of the record that last changed a row.
+fn position(row: &RawDocument) -> (i32, i64) {
+    let meta = row.get_document("_meta").unwrap();
+    (meta.get_i32("partition").unwrap(), meta.get_i64("offset").unwrap())
+}
+
+fn is_live(row: &RawDocument) -> bool {
+    row.get_str("__STATE__").unwrap() == "PUBLIC"
+}
+
+impl State {
+    /// Goes through what has been committed since the last call, which is at most one transaction.
+    pub fn check_writes(&mut self, process: usize) {
+        for written in self.store.take_journal() {
+            if self.trace.is_some() {
+                self.note(format_args!("p{process} wrote {} {}", written.collection, describe(&written)));
+            }
+            let (before, Some(after)) = (written.before.as_deref(), written.after.as_deref()) else { continue };
+            match written.collection.as_str() {
+                checkpoint::COLLECTION => self.check_checkpoint(before.map(parse), &parse(after)),
+                marker::VIEWS => self.check_marker(before.map(parse), &parse(after)),
+                name => self.table_of(name).into_iter().for_each(|table| self.check_row(table, before, after)),
+            }
+        }
+    }
+
+    fn broken(&mut self, what: impl std::fmt::Display) {
+        self.fail(Symptom::BrokenPromise, what);
+    }
+
+    fn sent(&self, table: usize, (partition, offset): (i32, i64)) -> &Sent {
+        &self.connector.sent[&(table, partition, offset)]
+    }
+
+    fn is_audited(&self, table: usize, (partition, offset): (i32, i64), action: Intervention) -> bool {
+        self.store.documents(audit::COLLECTION).iter().map(|document| parse::<Entry>(document)).any(|entry| {
+            (self.table_of(&entry.stream), entry.partition, entry.action) == (Some(table), partition, action)
+                && (entry.from..entry.to).contains(&offset)
+        })
+    }
+
+    /// Whether the record is poison that no operator has dealt with.
+    fn is_in_the_way(&self, table: usize, place: (i32, i64)) -> bool {
+        match self.sent(table, place).poison {
+            None => false,
+            Some(Poison::Junk) => !self.is_audited(table, place, Intervention::Skip),
+            Some(Poison::Garbled(_)) => !self.is_audited(table, place, Intervention::Replace),
+        }
+    }
+
+    fn check_row(&mut self, table: usize, before: Option<&RawDocument>, after: &RawDocument) {
+        let (partition, offset) = position(after);
+        if let Some(before) = before.map(position)
+            && self.sent(table, before).serial > self.sent(table, (partition, offset)).serial
+        {
+            self.broken(format_args!("P3: a row of t{table} went back from {before:?} to {:?}", (partition, offset)));
+        }
+        let mut earlier = self.connector.sent.range((table, partition, 0)..=(table, partition, offset));
+        if let Some((&(.., poison), _)) = earlier.find(|((.., at), _)| self.is_in_the_way(table, (partition, *at))) {
+            self.broken(format_args!("P5: t{table}/{partition}@{offset} was applied, after the bad record {poison}"));
+        }
+    }
+
+    fn check_checkpoint(&mut self, before: Option<Checkpoint>, after: &Checkpoint) {
+        let reached = self.reached.entry((after.stream.clone(), after.partition)).or_default();
+        *reached = after.offset.max(*reached);
+        let from = before.filter(|before| before.epoch == after.epoch).map_or(0, |before| before.offset);
+        if after.offset < from {
+            self.broken(format_args!("P3: the checkpoint {} went back from {from} to {}", after.id, after.offset));
+        }
+        let table = self.table_of(&after.stream);
+        if let Some(halt) = &after.halt {
+            let record =
+                table.zip(halt.offset).and_then(|(table, at)| self.connector.sent.get(&(table, after.partition, at)));
+            if halt.code != BAD_VALUE.id || record.is_none_or(|record| record.poison.is_none()) {
+                let what = format!("{} halted at {:?} on valid data: {}", after.id, halt.offset, halt.error());
+                let is_known = table.is_some_and(|table| self.is_known_limit(table, &halt.code));
+                self.fail(if is_known { Symptom::KnownLimit } else { Symptom::Halted }, what);
+            } else if halt.offset != Some(after.position) {
+                self.broken(format_args!("P5: {} halted at {:?} but is at {}", after.id, halt.offset, after.position));
+            }
+        }
+        let Some(table) = table else { return };
+        if let Some(offset) = (from..after.offset).find(|offset| !self.is_applied(table, after, *offset)) {
+            self.broken(format_args!("P1: {} passed offset {offset}, which is neither applied nor audited", after.id));
+        }
+    }
+
+    /// The two ways in which a valid record is known to halt. Both are visible, and `--replace-value` mends them.
+    fn is_known_limit(&self, table: usize, code: &str) -> bool {
+        // The change that frees a unique value cannot be looked for beyond a record that cannot be read.
+        let mut records = self.connector.sent.keys().filter(|(of, ..)| *of == table);
+        let is_blocked = records.any(|&(_, partition, offset)| self.is_in_the_way(table, (partition, offset)));
+        // A key that has moved to a new partition is used again before the old one has handed on its large values.
+        let is_overtaken = [Hazard::Toast, Hazard::KeyUpdate, Hazard::AddedPartition];
+        code == ROW_NOT_UNIQUE.id && is_blocked
+            || code == VALUE_UNAVAILABLE.id && is_overtaken.iter().all(|hazard| self.happened.contains(hazard))
+    }
+
+    /// Whether the row shows this record or a later one.
+    fn is_applied(&self, table: usize, checkpoint: &Checkpoint, offset: i64) -> bool {
+        let Some(sent) = self.connector.sent.get(&(table, checkpoint.partition, offset)) else { return true };
+        if self.is_in_the_way(table, (checkpoint.partition, offset)) {
+            return false;
+        }
+        let covers = |place| self.sent(table, place).serial >= sent.serial;
+        if sent.is_repeat || sent.poison == Some(Poison::Junk) {
+            return true;
+        }
+        let is_truncated = checkpoint.truncated.is_some_and(|at| covers((at.partition, at.offset)));
+        if sent.id.is_null() {
+            let rows = self.store.documents(&checkpoint.stream);
+            return is_truncated && rows.iter().all(|row| covers(position(row)) || !is_live(row));
+        }
+        let id = RawBson::try_from(Bson::try_from(sent.id.clone()).unwrap()).unwrap();
+        match self.store.document(&checkpoint.stream, id.as_raw_bson_ref()) {
+            Some(row) if is_live(&row) => is_truncated || covers(position(&row)),
+            marker => is_truncated || sent.is_tombstone || marker.is_some_and(|marker| covers(position(&marker))),
+        }
+    }
+
+    pub fn check_commit(&mut self, partition: &Partition, offset: i64) {
+        let stream = partition.topic.rsplit('.').next().unwrap().to_owned();
+        if self.reached.get(&(stream, partition.number)).is_none_or(|reached| offset > *reached) {
+            self.broken(format_args!("P1: offset {offset} of {partition:?} was committed, beyond its checkpoint"));
+        }
+    }
+
+    /// A marker that moves on claims that the view holds all that had been sent by then.
+    fn check_marker(&mut self, before: Option<Marker>, after: &Marker) {
+        let moved = after.fresh_as_of.filter(|_| before.is_none_or(|before| before.fresh_as_of != after.fresh_as_of));
+        let Some(fresh) = moved.map(|fresh| fresh.timestamp_millis()) else { return };
+        let Some(catalog) = self.store.document(catalog::PIPELINES, NAME.into()) else { return };
+        let spec: Spec = serde_json::from_str(&parse::<Catalog>(&catalog).spec).unwrap();
+        let Some(view) = spec.views.iter().find(|view| view.name == after.view) else { return };
+
+        let embedded = view.embed.iter().flat_map(|embed| embed.one.iter().chain(&embed.many));
+        let tables: BTreeSet<_> = embedded.chain([&view.from]).filter_map(|name| self.table_of(name)).collect();
+        let checkpoints = self.checkpoints();
+        let is_read = |&(table, partition, offset): &(usize, i32, i64)| {
+            checkpoints.iter().any(|checkpoint| {
+                checkpoint.partition == partition
+                    && checkpoint.offset > offset
+                    && self.table_of(&checkpoint.stream) == Some(table)
+            })
+        };
+        let mut relevant = self.connector.sent.iter().filter(|((table, ..), _)| tables.contains(table));
+        let is_quiet = self.connector.is_done(&self.source) && relevant.clone().all(|(_, sent)| sent.at < fresh);
+        let unread = relevant.find(|(place, sent)| sent.at < fresh && !is_read(place));
+        let fault = unread.map(|(place, _)| format!("the record {place:?} is unread"));
+        // Only with no later change is there one right content.
+        if let Some(fault) = fault.or_else(|| is_quiet.then(|| self.view_difference(view))?) {
+            self.broken(format_args!("P6: {} is marked fresh as of {fresh}, but {fault}", view.name));
+        }
+    }
+}
+
+fn describe(written: &Written) -> String {
+    let Some(after) = &written.after else {
+        return format!("removed {}", json(written.before.as_ref().unwrap())["_id"]);
+    };
+    let mut document = json(after);
+    // An audit entry's id comes from the system, not from the seed.
+    document.retain(|name, value| match name.as_str() {
+        "_id" => written.collection != audit::COLLECTION,
+        "pending" | "owner" | "format" | "pipeline" | "stream" | "spec" | "token" => false,
+        _ => !value.is_null() || !written.collection.starts_with('_'),
+    });
+    Value::from(document).to_string().replace('"', "")
+}

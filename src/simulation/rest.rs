@@ -1,0 +1,84 @@
+//! What must hold once faults and changes have ended: no lag, the oracle's documents, and markers that say so.
+
+use super::oracle::{self, Documents};
+use super::promises::json;
+use super::world::{Failure, NAME, State, Symptom, parse};
+use crate::pipeline::spec::View;
+use crate::state::catalog::{self, Catalog};
+use crate::state::marker::{self, Marker};
+use crate::sync::lock;
+
+impl State {
+    /// What keeps this from being the end of a good run.
+    pub fn unrest(&self) -> Option<Failure> {
+        let failure = |symptom| move |what| Failure { symptom, what };
+        (self.backlog().map(failure(Symptom::Stuck)))
+            .or_else(|| self.stale_marker().map(failure(Symptom::Stuck)))
+            .or_else(|| self.difference().map(failure(Symptom::WrongData)))
+    }
+
+    fn backlog(&self) -> Option<String> {
+        let (pipeline, checkpoints) = (self.pipeline(), self.checkpoints());
+        let catalog = self.store.document(catalog::PIPELINES, NAME.into()).map(|catalog| parse::<Catalog>(&catalog));
+        let Some(catalog) = catalog.filter(|catalog| catalog.spec == serde_json::to_string(&pipeline.spec).unwrap())
+        else {
+            return Some("the pipeline is not registered".to_owned());
+        };
+        let broker = lock(&self.log.0);
+        let sources =
+            pipeline.projections().iter().map(|source| (&source.name, broker.topics[&source.topic].partitions, None));
+        let entries = pipeline.views.iter().filter_map(|view| catalog.view(&view.name));
+        for (stream, partitions, since) in
+            sources.chain(entries.map(|view| (&view.name, view.partitions, Some(view.since))))
+        {
+            for number in 0..partitions {
+                let Some(at) = checkpoints.iter().find(|at| (&at.stream, at.partition) == (stream, number)) else {
+                    return Some(format!("{stream}/{number} has no checkpoint"));
+                };
+                let partition = self.partition_of(at);
+                let end = broker.segments.get(&partition).map(|segment| segment.bounds.end);
+                let is_read = end == Some(at.position) && broker.topics[&partition.topic].id == at.topic_id;
+                let is_busy = at.pending.is_some() || at.backfill.is_some() || at.view_since != since;
+                if !is_read || is_busy || at.paused || at.halt.is_some() {
+                    return Some(format!("the log ends at {end:?}, and the checkpoint is {at:?}"));
+                }
+            }
+        }
+        None
+    }
+
+    fn stale_marker(&self) -> Option<String> {
+        self.pipeline().views.iter().find_map(|view| {
+            let marker =
+                self.store.document(marker::VIEWS, view.name.as_str().into()).map(|found| parse::<Marker>(&found));
+            let fresh = marker.as_ref().and_then(|marker| marker.fresh_as_of.filter(|_| marker.up_to_date));
+            let is_fresh = fresh.is_some_and(|fresh| fresh.timestamp_millis() > self.connector.last_sent_at);
+            (!is_fresh).then(|| format!("the marker of {} is {marker:?}", view.name))
+        })
+    }
+
+    pub fn difference(&self) -> Option<String> {
+        let mut tables = self.source.tables.iter();
+        tables
+            .find_map(|table| self.compare(&table.projection.name, &oracle::projection(table)))
+            .or_else(|| self.pipeline().spec.views.iter().find_map(|view| self.view_difference(view)))
+    }
+
+    pub fn view_difference(&self, view: &View) -> Option<String> {
+        self.compare(&view.name, &oracle::view(view, &self.source.tables))
+    }
+
+    fn compare(&self, collection: &str, expected: &Documents) -> Option<String> {
+        let mut found = Documents::new();
+        for mut document in self.store.documents(collection).iter().map(|document| json(document)) {
+            let [id, _, state] = ["_id", "_meta", "__STATE__"].map(|name| document.shift_remove(name));
+            // A delete marker must hold nothing else.
+            if state.is_none_or(|state| state != "DELETED") || !document.is_empty() {
+                found.insert(id.unwrap().to_string(), document);
+            }
+        }
+        let id = expected.keys().chain(found.keys()).find(|id| expected.get(*id) != found.get(*id))?;
+        let [found, expected] = [&found, expected].map(|all| serde_json::to_string(&all.get(id)).unwrap());
+        Some(format!("{collection} has for {id}\n  {found}\nand should have\n  {expected}"))
+    }
+}

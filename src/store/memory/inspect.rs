@@ -1,0 +1,51 @@
+//! What the simulation does behind the service's back: look at what is committed, back it up and restore it.
+
+use bson::{RawBsonRef, RawDocumentBuf};
+
+use super::MemoryStore;
+use super::database::Database;
+use super::table::Moment;
+use crate::sync::lock;
+use crate::value::Key;
+
+/// One committed write.
+#[derive(Clone)]
+pub struct Written {
+    pub collection: String,
+    pub before: Option<RawDocumentBuf>,
+    pub after: Option<RawDocumentBuf>,
+}
+
+pub struct Backup(Database);
+
+impl MemoryStore {
+    pub fn documents(&self, collection: &str) -> Vec<RawDocumentBuf> {
+        let database = lock(&self.database);
+        let Some(table) = database.tables.get(collection) else { return Vec::new() };
+        table.versions.keys().filter_map(|id| table.at(id, Moment::MAX).cloned()).collect()
+    }
+
+    pub fn document(&self, collection: &str, id: RawBsonRef<'_>) -> Option<RawDocumentBuf> {
+        lock(&self.database).tables.get(collection)?.at(&Key::new([id])?, Moment::MAX).cloned()
+    }
+
+    /// The writes committed since the last call.
+    pub fn take_journal(&self) -> Vec<Written> {
+        std::mem::take(&mut lock(&self.database).journal)
+    }
+
+    /// Aborts every open transaction, as an election does.
+    pub fn step_down(&self) {
+        lock(&self.database).abort_all();
+    }
+
+    pub fn back_up(&self) -> Backup {
+        let mut copy = lock(&self.database).clone();
+        copy.abort_all();
+        Backup(copy)
+    }
+
+    pub fn restore(&self, backup: &Backup) {
+        *lock(&self.database) = backup.0.clone();
+    }
+}
