@@ -16,13 +16,14 @@ pub struct Load {
     /// As in [`Shop::new`].
     pub size: i64,
     pub changes_per_second: usize,
-    /// The load goes on after the faults until it has made this many.
-    pub least_changes: usize,
+    /// The load outlasts the faults until it has made this many changes. If the faults outlast them, it goes on at a
+    /// third of the rate, and slower still as time passes: a slow machine must not bury itself in backlog.
+    pub changes: usize,
 }
 
 /// What a fault test runs under, unless it is the soak.
 pub fn light(seed: u64) -> Load {
-    Load { seed, size: 150, changes_per_second: 150, least_changes: 1000 }
+    Load { seed, size: 150, changes_per_second: 150, changes: 2000 }
 }
 
 /// Sets its flag when dropped, so that a failing test ends its threads too.
@@ -48,11 +49,12 @@ impl Load {
             let producer = scope.spawn(|| {
                 let mut made = 0;
                 while !test_ended.load(Ordering::Relaxed)
-                    && (made < self.least_changes || !faults_ended.load(Ordering::Relaxed))
+                    && (made < self.changes || !faults_ended.load(Ordering::Relaxed))
                 {
                     let began = Instant::now();
                     let mut shop = shop.lock().unwrap();
-                    let changes = shop.changes(self.changes_per_second / 10);
+                    let slowdown = 1 + 2 * (made / self.changes.max(1));
+                    let changes = shop.changes((self.changes_per_second / 10 / slowdown).max(1));
                     made += changes.iter().filter(|record| record.value.is_some()).count();
                     fixture.send(changes);
                     drop(shop);

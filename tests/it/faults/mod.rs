@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bson::doc;
 
 use self::load::{Load, await_progress, light};
-use crate::support::{Fixture, KafkaServer, MongoSet, Mongod, Replica, eventually, eventually_some};
+use crate::support::{Fixture, KafkaServer, MongoSet, Mongod, Replica, eventually, eventually_some, relaxed};
 
 /// The group notices a dead replica quickly, and a batch is small enough for a kill to fall between many.
 fn impatient(mut fixture: Fixture) -> Fixture {
@@ -152,7 +152,7 @@ fn commits_end_with_an_unknown_result() {
             let fail =
                 doc! {"configureFailPoint": "failCommand", "mode": {"activationProbability": 0.5}, "data": failure};
             // Each call tells how often the fail point has fired.
-            let fired = || admin.admin_command(fail.clone()).get_i64("count").unwrap();
+            let fired = || relaxed(admin.admin_command(fail.clone()))["count"].as_i64().unwrap();
             let before = fired();
             eventually("commits have failed", || fired() >= before + 10);
         }
@@ -221,7 +221,7 @@ fn soak() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<usize>().expect(name));
     let (kills, seed) = (setting("SOAK_KILLS", 200), setting("SOAK_SEED", 1) as u64);
-    let load = Load { seed, size: 5000, changes_per_second: 1500, least_changes: setting("SOAK_CHANGES", 1_000_000) };
+    let load = Load { seed, size: 5000, changes_per_second: 1500, changes: setting("SOAK_CHANGES", 1_000_000) };
     let mut kafka = KafkaServer::running();
     let mut set = MongoSet::running(1);
     let fixture = impatient(Fixture::on("soak", Some(&kafka.brokers()), Some(&set.url())));
