@@ -111,7 +111,7 @@ impl State {
         }
     }
 
-    /// The two ways in which a valid record is known to halt. Both are visible, and `--replace-value` mends them.
+    /// The two ways in which a valid record is known to halt.
     fn is_known_limit(&self, table: usize, code: &str) -> bool {
         // The change that frees a unique value cannot be looked for beyond a record that cannot be read.
         let mut records = self.connector.sent.keys().filter(|(of, ..)| *of == table);

@@ -32,6 +32,9 @@ fn identity(id: RawBsonRef<'_>) -> Attempt<Key> {
 }
 
 fn project(document: &RawDocumentBuf, wanted: &Fields) -> RawDocumentBuf {
+    if matches!(wanted, Fields::All) {
+        return document.clone();
+    }
     let kept = |name: &str| match wanted {
         Fields::All => true,
         Fields::Only(names) => name == "_id" || names.iter().any(|only| only == name),
