@@ -1,4 +1,4 @@
-.PHONY: build demo test lint soak manifests check-image
+.PHONY: build demo test lint soak bench manifests check-image
 
 # With the examples come the dev-dependencies and their features, so the demo and the tests share one build.
 build:
@@ -16,10 +16,15 @@ lint:
 	cargo clippy --locked --all-targets -- -D warnings
 	grep -rlE '^#( shellcheck shell=|!.*[/ ](ba)?sh$$)' $(wildcard .ci scripts benches examples tests) \
 		| xargs "$$(scripts/tool shellcheck)" --external-sources
+	scripts/bench --compile
 
 # SOAK_KILLS, SOAK_CHANGES and SOAK_SEED change its size and its course. It starts its own servers.
 soak:
 	VIEWKEEPER_TEST_PATIENCE=1800 cargo test --locked --test it -- --ignored --nocapture faults::soak
+
+# The benchmark, on servers of its own. ARGS goes to its driver: make bench ARGS="--rows 20000 --runs 1"
+bench:
+	@scripts/bench $(ARGS)
 
 # Regenerates the CRD and k8s/, after a change to the pipeline's types or to the chart.
 manifests: build

@@ -1,0 +1,153 @@
+package bench.report;
+
+import java.util.DoubleSummaryStatistics;
+import java.util.List;
+import java.util.Locale;
+import java.util.function.DoublePredicate;
+import java.util.stream.Collectors;
+import java.util.stream.Stream;
+import org.bson.Document;
+
+/** The results as two Markdown tables: each target with its verdict, and each scenario with its costs. */
+final class Report {
+    /** A median, NaN if there is none, and how a cell shows it. */
+    private record Figure(double value, String text) {}
+
+    private record Target(String text, DoublePredicate isMet) {}
+
+    private static final String OURS = "viewkeeper";
+    private static final List<List<String>> SCENARIOS = List.of(
+            List.of("inserts", "Projections, inserts"), List.of("updates", "Projections, updates"),
+            List.of("load", "Initial load"), List.of("load-rows", "Initial load, the projections' rows"),
+            List.of("tenth", "Initial load of a tenth"), List.of("uniform", "Backlog, uniform"),
+            List.of("skewed", "Backlog, skewed"), List.of("sustained", "Short backlog, tuned for latency"),
+            List.of("latency", "Steady changes"), List.of("fan-out", "Steady changes and a fan-out"));
+
+    private final Results results;
+    private final StringBuilder text = new StringBuilder();
+
+    Report(Results results) {
+        this.results = results;
+    }
+
+    String markdown() {
+        text.append("%s rows, %d cores, Java %s. Figures are medians; n is the number of runs.\n\n"
+                .formatted(number(results.rows), Runtime.getRuntime().availableProcessors(), System.getProperty("java.version")));
+        header("Work", "viewkeeper", "Compared with", "Ratio", "Target", "Verdict");
+        rates();
+        latencies();
+        sizes();
+        text.append('\n');
+        header("Scenario", "Contender", "Runs", "Changes", "Seconds (range)", "p50, p99 ms", "CPU s", "mongod CPU s", "Kafka CPU s", "Peak MiB");
+        for (List<String> scenario : SCENARIOS) {
+            for (String contender : List.of(OURS, "sink", "streams", "floor")) {
+                costs(scenario.get(0), scenario.get(1), contender);
+            }
+        }
+        return text.toString();
+    }
+
+    private void rates() {
+        faster("Projections, inserts", "inserts", "sink", 3);
+        faster("Projections, updates", "updates", "sink", 2);
+        faster("Initial load", "load", "streams", 5);
+        Figure load = figure("load", OURS, "seconds", " s");
+        Figure floor = figure("load", "floor", "seconds", " s");
+        Figure rows = figure("load-rows", "floor", "seconds", " s");
+        compare("Initial load", load, "floor, the view alone", floor, atMost(2));
+        compare("Initial load", load, "floor, the view and projections",
+                new Figure(floor.value() + rows.value(), floor.text() + " + " + rows.text()), atMost(2));
+        faster("Backlog, uniform", "uniform", "streams", 2);
+        faster("Backlog, skewed", "skewed", "streams", 2);
+    }
+
+    private void latencies() {
+        String work = "Record to view, p99 at " + number(results.median("latency", OURS, "rate")) + " changes/s";
+        Figure quiet = figure("latency", OURS, "p99Ms", " ms");
+        compare(work, quiet, title("streams"), figure("latency", "streams", "p99Ms", " ms"), atMost(0.5));
+        compare(work, quiet, "the aim", new Figure(100, "100 ms"), new Target("under 1", ratio -> ratio < 1));
+        compare("p99 while one change rewrites " + number(results.rows / 10) + " documents",
+                figure("fan-out", OURS, "p99Ms", " ms"), "itself, quiet", quiet, atMost(10));
+    }
+
+    private void sizes() {
+        compare("Peak memory", peak(OURS), title("streams"), peak("streams"), atMost(0.2));
+        compare("Peak memory, projections", figure("updates", OURS, "peakMib", " MiB"),
+                title("sink"), figure("updates", "sink", "peakMib", " MiB"), atMost(0.2));
+        compare("Peak memory", peak(OURS), "the limit", new Figure(256, "256 MiB"), new Target("under 1", ratio -> ratio < 1));
+        compare("Peak memory, initial load", figure("load", OURS, "peakMib", " MiB"),
+                "itself, a tenth of the data", figure("tenth", OURS, "peakMib", " MiB"), atMost(1.25));
+        compare("Initial load", figure("load", OURS, "seconds", " s"),
+                "itself, a tenth of the data", figure("tenth", OURS, "seconds", " s"), atMost(12));
+    }
+
+    private void faster(String work, String scenario, String peer, int times) {
+        compare(work, figure(scenario, OURS, "perSecond", "/s"), title(peer), figure(scenario, peer, "perSecond", "/s"),
+                new Target("at least " + times, ratio -> ratio >= times));
+    }
+
+    private static Target atMost(double limit) {
+        return new Target("at most " + String.valueOf(limit).replaceAll("\\.0$", ""), ratio -> ratio <= limit);
+    }
+
+    private void compare(String work, Figure ours, String name, Figure other, Target target) {
+        double ratio = ours.value() / other.value();
+        boolean isKnown = Double.isFinite(ratio);
+        row(work, ours.text(), name + ": " + other.text(), isKnown ? String.format(Locale.ROOT, "%.2f", ratio) : "-", target.text(),
+                !isKnown ? "not measured" : target.isMet().test(ratio) ? "met" : "**missed**");
+    }
+
+    /** A run that gave no figure withholds the median of the others, which would flatter the contender. */
+    private Figure figure(String scenario, String contender, String name, String unit) {
+        List<Document> runs = results.of(scenario, contender);
+        if (runs.isEmpty() || !runs.stream().allMatch(Results::isChecked)) {
+            return new Figure(Double.NaN, runs.isEmpty() ? "not run" : outcomes(runs));
+        }
+        double median = results.median(scenario, contender, name);
+        return new Figure(median, number(median) + unit + " (n=" + runs.size() + ")");
+    }
+
+    /** The highest of the scenarios on the full view. */
+    private Figure peak(String contender) {
+        return Stream.of("uniform", "skewed", "sustained", "latency", "fan-out")
+                .map(scenario -> figure(scenario, contender, "peakMib", " MiB"))
+                .reduce(figure("load", contender, "peakMib", " MiB"), (most, next) -> next.value() > most.value() ? next : most);
+    }
+
+    private void costs(String scenario, String title, String contender) {
+        List<Document> runs = results.of(scenario, contender);
+        if (runs.isEmpty()) {
+            return;
+        }
+        List<String> medians = Stream.of("changes", "seconds", "p50Ms", "p99Ms", "cpuSeconds", "mongodCpuSeconds", "brokerCpuSeconds", "peakMib")
+                .map(name -> number(results.median(scenario, contender, name))).toList();
+        DoubleSummaryStatistics seconds = results.figures(scenario, contender, "seconds").summaryStatistics();
+        String range = seconds.getCount() < 2 ? "" : " (" + number(seconds.getMin()) + " to " + number(seconds.getMax()) + ")";
+        row(title, title(contender), outcomes(runs), medians.get(0), medians.get(1) + range,
+                medians.get(2).equals("-") ? "-" : medians.get(2) + ", " + medians.get(3),
+                medians.get(4), medians.get(5), medians.get(6), medians.get(7));
+    }
+
+    private static String outcomes(List<Document> runs) {
+        List<String> all = runs.stream().map(run -> run.getString("outcome")).toList();
+        return all.stream().distinct().map(outcome -> all.stream().filter(outcome::equals).count() + " " + outcome)
+                .collect(Collectors.joining(", "));
+    }
+
+    private static String title(String contender) {
+        return contender.equals("streams") ? "Streams and sink" : contender;
+    }
+
+    private static String number(double value) {
+        return Double.isNaN(value) ? "-" : String.format(Locale.ROOT, value >= 100 || value == Math.rint(value) ? "%,.0f" : "%.1f", value);
+    }
+
+    private void header(String... cells) {
+        row(cells);
+        text.append("|---".repeat(cells.length)).append("|\n");
+    }
+
+    private void row(String... cells) {
+        text.append("| ").append(String.join(" | ", cells)).append(" |\n");
+    }
+}
