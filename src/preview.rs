@@ -13,7 +13,7 @@ use crate::events::Entry;
 use crate::log::memory::MemoryLog;
 use crate::log::{Group, Partition};
 use crate::monitor::status::Status;
-use crate::monitor::survey::{Logs, Stored, Survey};
+use crate::monitor::survey::Survey;
 use crate::pipeline::Pipeline;
 use crate::settings::{Env, Tuning};
 use crate::state::row;
@@ -73,7 +73,7 @@ pub async fn preview(
         while !has_finished(&deployment, is_ingest).await? {
             match worker.turn().await {
                 Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
-                    let status = Status::new(&deployment, &survey(&deployment).await?, bson::DateTime::now());
+                    let status = Status::new(&deployment, &Survey::read(&deployment).await?, bson::DateTime::now());
                     let place = status.topics.iter().find_map(|topic| {
                         let line = lines.get(&topic.topic)?.get(topic.halt.as_ref()?.offset? as usize)?;
                         Some(format!("line {line}, topic {}", topic.topic))
@@ -95,12 +95,8 @@ pub async fn preview(
     })
 }
 
-async fn survey(deployment: &Deployment) -> Attempt<Survey> {
-    Ok(Survey { stored: Stored::read(deployment).await?, logs: Some(Logs::read(deployment).await?) })
-}
-
 async fn has_finished(deployment: &Deployment, is_ingest: bool) -> Attempt<bool> {
-    let survey = survey(deployment).await?;
+    let survey = Survey::read(deployment).await?;
     Ok(deployment.streams.iter().filter(|stream| stream.is_source() == is_ingest).all(|stream| {
         let mut ends = survey.logs.iter().flat_map(|logs| logs.bounds_of(stream));
         let is_read = ends.all(|(partition, bounds)| {

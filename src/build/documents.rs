@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bson::RawDocumentBuf;
+
 use super::assemble::{self, Oversize, Rows};
 use crate::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
 use crate::pipeline::Pipeline;
@@ -24,6 +26,12 @@ pub struct Built {
     pub largest_bytes: usize,
 }
 
+/// A root's document as it is and as it should be.
+pub struct Comparison {
+    pub stored: Option<RawDocumentBuf>,
+    pub wanted: Option<RawDocumentBuf>,
+}
+
 /// `alone` says that the roots cannot be split further, so too much data is an error.
 pub async fn build(
     session: &mut dyn Session,
@@ -32,6 +40,31 @@ pub async fn build(
     roots: &Roots,
     alone: bool,
 ) -> Attempt<Built> {
+    let (mut writes, mut built) = (Writes::default(), Built::default());
+    for (Comparison { stored, wanted }, time) in
+        compare(session, pipeline, index, roots, alone).await?.into_iter().zip(roots.values())
+    {
+        built.largest_bytes = built.largest_bytes.max(wanted.as_ref().map_or(0, |document| document.as_bytes().len()));
+        if writes.change(stored.as_deref(), wanted) {
+            built.written.push(*time);
+        }
+    }
+    let view = &pipeline.spec.views[index];
+    if roots.len() > 1 && (alone || view.indexes.iter().any(|index| index.unique)) {
+        writes.reinsert(|_| true);
+    }
+    session.write(&view.name, writes).await?;
+    Ok(built)
+}
+
+/// One for each root, in their order.
+pub async fn compare(
+    session: &mut dyn Session,
+    pipeline: &Pipeline,
+    index: usize,
+    roots: &Roots,
+    alone: bool,
+) -> Attempt<Vec<Comparison>> {
     let view = &pipeline.views[index];
     let key_columns = &view.root().columns;
     let most_bytes = if alone { MOST_BYTES_ALONE } else { MOST_BYTES };
@@ -80,24 +113,16 @@ pub async fn build(
         stored.insert(Key::from_id(store::id(&document), key_columns.len()), document);
     }
 
-    let (mut writes, mut built, mut total) = (Writes::default(), Built::default(), 0);
-    for (root, time) in roots {
+    let (mut comparisons, mut total) = (Vec::new(), 0);
+    for root in roots.keys() {
         let row = rows[0].get(root).and_then(|group| group.first());
         let wanted = row.map(|row| assemble::document(view, &rows, root.to_id(key_columns), row));
         let wanted = wanted.transpose().map_err(|culprit| oversize(root, culprit))?;
-        let bytes = wanted.as_ref().map_or(0, |document| document.as_bytes().len());
-        (total, built.largest_bytes) = (total + bytes, built.largest_bytes.max(bytes));
+        total += wanted.as_ref().map_or(0, |document| document.as_bytes().len());
         if total > most_bytes {
             return Err(Fault::TooLarge);
         }
-        if writes.change(stored.remove(&Some(root.clone())).as_deref(), wanted) {
-            built.written.push(*time);
-        }
+        comparisons.push(Comparison { stored: stored.remove(&Some(root.clone())), wanted });
     }
-    drop(rows);
-    if roots.len() > 1 && (alone || pipeline.spec.views[index].indexes.iter().any(|index| index.unique)) {
-        writes.reinsert(|_| true);
-    }
-    session.write(&view.name, writes).await?;
-    Ok(built)
+    Ok(comparisons)
 }

@@ -4,8 +4,10 @@
 //! for each root. Rows are read and documents written in one snapshot transaction.
 
 mod assemble;
-mod backfill;
-mod documents;
+pub mod backfill;
+pub mod documents;
+mod fan_out;
+mod plan;
 mod unique;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,88 +17,101 @@ use async_trait::async_trait;
 
 use crate::deployment::Deployment;
 use crate::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
+use crate::log::Partition;
 use crate::rules::Rule;
 use crate::state::checkpoint::{self, Checkpoint};
-use crate::state::trigger::{self, Trigger};
 use crate::store::{Session, finish};
 use crate::telemetry::metrics;
 use crate::value::Key;
 use crate::worker::{Part, Stage};
-use documents::Roots;
+use documents::{Built, Roots};
+use plan::{Memory, Plan};
 
 pub struct Build {
     deployment: Arc<Deployment>,
+    /// By checkpoint id.
+    memories: BTreeMap<String, Memory>,
+}
+
+fn view_of(deployment: &Deployment, part: &Part) -> usize {
+    part.stream - deployment.triggers_of(0)
+}
+
+fn partition_of(deployment: &Deployment, part: &Part) -> Partition {
+    Partition::new(&deployment.streams[part.stream].topic, part.checkpoint.partition)
 }
 
 impl Build {
     pub fn new(deployment: Arc<Deployment>) -> Self {
-        Self { deployment }
-    }
-
-    fn view_of(&self, part: &Part) -> usize {
-        part.stream - self.deployment.triggers_of(0)
-    }
-
-    /// The roots that the parts' triggers name, by view.
-    async fn triggered(&self, parts: &[Part]) -> Attempt<BTreeMap<usize, Roots>> {
-        let mut views = BTreeMap::<usize, Roots>::new();
-        for part in parts {
-            let view = self.view_of(part);
-            let columns = self.deployment.pipeline.views[view].root().columns.len();
-            let partitions = self.deployment.trigger_partitions(view).await?;
-            let roots = views.entry(view).or_default();
-            for record in &part.records {
-                let Trigger { root, time } = Trigger::from_message(&record.message)?;
-                // One that does not fit was sent for an earlier definition, which the backfill has replaced.
-                let is_mine = trigger::partition(&root, partitions) == part.checkpoint.partition
-                    || !Rule::TriggerPartitionsFixed.holds();
-                if is_mine && root.values().count() == columns {
-                    roots.entry(root).or_insert(time);
-                }
-            }
-        }
-        Ok(views)
+        Self { deployment, memories: BTreeMap::new() }
     }
 
     /// One transaction. `holders` are further roots of the first part's view, from any of its partitions.
-    async fn commit(&self, session: &mut dyn Session, parts: &mut [Part], holders: &BTreeSet<Key>) -> Attempt<()> {
-        let (deployment, alone) = (&self.deployment, Part::only(parts).is_some());
-        let mut views = self.triggered(parts).await?;
+    async fn commit(&mut self, session: &mut dyn Session, parts: &mut [Part], holders: &BTreeSet<Key>) -> Attempt<()> {
+        let (deployment, alone) = (&*self.deployment, Part::only(parts).is_some());
+        let mut plans = Vec::new();
+        for part in &*parts {
+            let is_waiting = part.checkpoint.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_none());
+            let held = is_waiting && backfill::is_held(session, deployment, view_of(deployment, part)).await?;
+            if held && part.background > 0 {
+                return Ok(());
+            }
+            plans
+                .push(self.memories.entry(part.checkpoint.id.clone()).or_default().plan(deployment, part, held).await?);
+        }
+        let is_backlog =
+            2 * parts.iter().map(|part| part.records.len()).sum::<usize>() >= deployment.site.tuning.batch.records;
+        let partitions = parts.iter().filter(|_| is_backlog).map(|part| partition_of(deployment, part));
+        let bounds = deployment.site.log.bounds(partitions.collect()).await?;
+
         session.begin().await?;
-        let body = async {
-            let mut checkpoints: Vec<Checkpoint> = parts.iter().map(|part| part.checkpoint.clone()).collect();
-            for (part, checkpoint) in parts.iter().zip(&mut checkpoints) {
-                let (view, roots) = (self.view_of(part), views.entry(self.view_of(part)).or_default());
-                checkpoint.advance(part.next);
-                if part.backfill > 0 {
-                    roots.extend(backfill::next_page(session, deployment, view, checkpoint, part.backfill).await?);
-                }
-                for holder in holders {
-                    roots.entry(holder.clone()).or_default();
-                }
-            }
-            let mut built = Vec::new();
-            for (&view, roots) in &views {
-                built.push((view, documents::build(session, &deployment.pipeline, view, roots, alone).await?));
-            }
-            self.fence_owners(session, &parts[0], holders).await?;
-            // Also when no document differs: a former owner may be about to write one from an older snapshot.
-            if Rule::BuildAlwaysFences.holds()
-                || parts[0].backfill > 0
-                || built.iter().any(|(_, built)| !built.written.is_empty())
-            {
-                checkpoint::save(session, &mut checkpoints).await?;
-            }
-            Ok((checkpoints, built))
-        };
-        let body = body.await;
+        let body = write(session, deployment, parts, &mut plans, holders, alone).await;
         let (checkpoints, built) = finish(session, body).await?;
-        parts.iter_mut().zip(checkpoints).for_each(|(part, checkpoint)| part.checkpoint = checkpoint);
+
+        for ((part, plan), checkpoint) in parts.iter_mut().zip(&plans).zip(checkpoints) {
+            let end = bounds.get(&partition_of(deployment, part)).map(|bounds| bounds.end);
+            self.memories.entry(checkpoint.id.clone()).or_default().committed(plan, end);
+            (part.checkpoint, part.built) = (checkpoint, Some(plan.roots.len()));
+        }
         for (view, built) in built {
             metrics::built(&deployment.pipeline.views[view].name, &built.written, built.largest_bytes);
         }
         Ok(())
     }
+}
+
+/// The transaction's body. Returns the checkpoints as saved, and what was built of each view.
+async fn write(
+    session: &mut dyn Session,
+    deployment: &Deployment,
+    parts: &[Part],
+    plans: &mut [Plan],
+    holders: &BTreeSet<Key>,
+    alone: bool,
+) -> Attempt<(Vec<Checkpoint>, Vec<(usize, Built)>)> {
+    let mut views = BTreeMap::<usize, Roots>::new();
+    for (part, plan) in parts.iter().zip(&mut *plans) {
+        if part.background > 0 {
+            plan.roots.extend(
+                backfill::next_page(session, deployment, plan.view, &mut plan.checkpoint, part.background).await?,
+            );
+        }
+        let holders = holders.iter().map(|holder| (holder.clone(), None));
+        views.entry(plan.view).or_default().extend(holders.chain(plan.roots.clone()));
+    }
+    let mut built = Vec::new();
+    for (&view, roots) in &views {
+        built.push((view, documents::build(session, &deployment.pipeline, view, roots, alone).await?));
+    }
+    unique::fence_owners(session, deployment, &parts[0], holders).await?;
+
+    let mut checkpoints: Vec<_> = plans.iter().map(|plan| plan.checkpoint.clone()).collect();
+    // Also when no document differs: a former owner may be about to write one from an older snapshot.
+    let has_written = parts[0].background > 0 || built.iter().any(|(_, built)| !built.written.is_empty());
+    if has_written || Rule::BuildAlwaysFences.holds() {
+        checkpoint::save(session, &mut checkpoints).await?;
+    }
+    Ok((checkpoints, built))
 }
 
 #[async_trait]
@@ -105,8 +120,14 @@ impl Stage for Build {
         "build"
     }
 
-    async fn resume(&mut self, _: &Checkpoint) -> Attempt<()> {
+    /// Its pending keys are a fan-out, which becomes background work.
+    async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
+        self.memories.remove(&checkpoint.id);
         Ok(())
+    }
+
+    fn retain(&mut self, checkpoints: &BTreeSet<&str>) {
+        self.memories.retain(|id, _| checkpoints.contains(id.as_str()));
     }
 
     async fn apply(&mut self, session: &mut dyn Session, parts: &mut [Part]) -> Attempt<()> {
@@ -114,7 +135,7 @@ impl Stage for Build {
         loop {
             match (self.commit(session, parts, &holders).await, Part::only(parts)) {
                 (Err(Fault::Duplicate(duplicate)), Some(part)) => {
-                    self.involve_holder(session, part, duplicate, &mut holders).await?
+                    unique::involve_holder(session, &self.deployment, part, duplicate, &mut holders).await?
                 }
                 (Err(Fault::TooLarge), Some(part)) => {
                     let view = &part.checkpoint.stream;

@@ -5,87 +5,93 @@
 
 use std::collections::BTreeSet;
 
-use super::Build;
+use super::backfill::root_of;
+use super::view_of;
+use crate::deployment::Deployment;
 use crate::error::{Attempt, DOCUMENT_NOT_UNIQUE, Duplicate, Fault};
 use crate::log::Partition;
 use crate::state::{checkpoint, trigger};
-use crate::store::{self, Fields, Query, Session};
+use crate::store::{self, Fields, Query, Session, Writes};
 use crate::value::Key;
 use crate::worker::{Part, Patience};
 
-impl Build {
-    /// Adds the document that holds the contested value to `holders`. Fails when it is among them already.
-    pub(super) async fn involve_holder(
-        &self,
-        session: &mut dyn Session,
-        part: &mut Part,
-        duplicate: Duplicate,
-        holders: &mut BTreeSet<Key>,
-    ) -> Attempt<()> {
-        let view = &self.deployment.pipeline.views[self.view_of(part)];
-        let query = Query::by_keys(&view.name, &duplicate.paths, duplicate.values.into_iter().collect());
-        let found = session.find(query.fields(Fields::Only(Vec::new())), usize::MAX).await?;
-        let known = holders.len();
-        holders
-            .extend(found.iter().filter_map(|document| Key::from_id(store::id(document), view.root().columns.len())));
-        if holders.len() > known {
-            return Ok(());
+/// Adds the document that holds the contested value to `holders`. Fails when it is among them already.
+pub async fn involve_holder(
+    session: &mut dyn Session,
+    deployment: &Deployment,
+    part: &mut Part,
+    duplicate: Duplicate,
+    holders: &mut BTreeSet<Key>,
+) -> Attempt<()> {
+    let view = &deployment.pipeline.views[view_of(deployment, part)];
+    let query = Query::by_keys(&view.name, &duplicate.paths, duplicate.values.into_iter().collect());
+    let found = session.find(query.fields(Fields::Only(Vec::new())), usize::MAX).await?;
+    let known = holders.len();
+    let mut strays = Vec::new();
+    for document in &found {
+        match root_of(document, &view.root().columns) {
+            Some(root) => drop(holders.insert(root)),
+            None => strays.push(store::id(document).into()),
         }
-        let roots = holders.iter().take(3).map(Key::to_string).collect::<Vec<_>>().join("; ");
-        let roots = if roots.is_empty() { roots } else { format!(" (the value is held by root {roots})") };
-        let error = DOCUMENT_NOT_UNIQUE.error(format_args!(
-            "two documents of {} have the same {}{roots}",
-            view.name,
-            duplicate.paths.join(", ")
-        ));
-        let caught_up = self.sources_caught_up(session, part).await?;
-        Err(if caught_up { Patience::verdict(part, self.deployment.site.tuning.grace, error) } else { Fault::NotYet })
     }
+    // Left from an earlier definition of the view, and nobody's to write.
+    session.write(&view.name, Writes { delete: strays.clone(), ..Writes::default() }).await?;
+    if holders.len() > known || !strays.is_empty() {
+        return Ok(());
+    }
+    let roots = holders.iter().take(3).map(Key::to_string).collect::<Vec<_>>().join("; ");
+    let roots = if roots.is_empty() { roots } else { format!(" (the value is held by root {roots})") };
+    let error = DOCUMENT_NOT_UNIQUE.error(format_args!(
+        "two documents of {} have the same {}{roots}",
+        view.name,
+        duplicate.paths.join(", ")
+    ));
+    let caught_up = sources_caught_up(session, deployment, part).await?;
+    Err(if caught_up { Patience::verdict(part, deployment.site.tuning.grace, error) } else { Fault::NotYet })
+}
 
-    /// Whether an earlier attempt already saw every source record applied that was in the log when the wait began.
-    async fn sources_caught_up(&self, session: &mut dyn Session, part: &mut Part) -> Attempt<bool> {
-        let deployment = &self.deployment;
-        let sources = deployment.pipeline.views[self.view_of(part)].sources();
-        let streams: Vec<_> = sources.into_iter().map(|source| &deployment.streams[source]).collect();
-        let patience = Patience::of(part);
-        let awaited = match &mut patience.awaited {
-            Some(awaited) if awaited.is_empty() => return Ok(true),
-            Some(awaited) => awaited,
-            None => {
-                let topics =
-                    deployment.site.log.describe(streams.iter().map(|stream| stream.topic.clone()).collect()).await?;
-                let partitions = topics.iter().flat_map(|(name, topic)| Partition::all(name, topic.partitions));
-                let bounds = deployment.site.log.bounds(partitions.collect()).await?;
-                patience.awaited.insert(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)).collect())
-            }
-        };
-        for stream in streams {
-            for checkpoint in checkpoint::glance(session, deployment.name(), &[&stream.name]).await? {
-                let partition = Partition::new(&stream.topic, checkpoint.partition);
-                if awaited.get(&partition).is_some_and(|end| checkpoint.position >= *end) {
-                    awaited.remove(&partition);
-                }
+/// Whether an earlier attempt already saw every source record applied that was in the log when the wait began.
+async fn sources_caught_up(session: &mut dyn Session, deployment: &Deployment, part: &mut Part) -> Attempt<bool> {
+    let sources = deployment.pipeline.views[view_of(deployment, part)].sources();
+    let streams: Vec<_> = sources.into_iter().map(|source| &deployment.streams[source]).collect();
+    let patience = Patience::of(part);
+    let awaited = match &mut patience.awaited {
+        Some(awaited) if awaited.is_empty() => return Ok(true),
+        Some(awaited) => awaited,
+        None => {
+            let topics =
+                deployment.site.log.describe(streams.iter().map(|stream| stream.topic.clone()).collect()).await?;
+            let partitions = topics.iter().flat_map(|(name, topic)| Partition::all(name, topic.partitions));
+            let bounds = deployment.site.log.bounds(partitions.collect()).await?;
+            patience.awaited.insert(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)).collect())
+        }
+    };
+    for stream in streams {
+        for checkpoint in checkpoint::glance(session, deployment.name(), &[&stream.name]).await? {
+            let partition = Partition::new(&stream.topic, checkpoint.partition);
+            if awaited.get(&partition).is_some_and(|end| checkpoint.position >= *end) {
+                awaited.remove(&partition);
             }
         }
-        Ok(false)
     }
+    Ok(false)
+}
 
-    /// Changes the tokens of the other partitions whose documents this transaction builds. Their owners may be
-    /// building the same documents from another snapshot, and only one of the two may commit.
-    pub(super) async fn fence_owners(
-        &self,
-        session: &mut dyn Session,
-        part: &Part,
-        holders: &BTreeSet<Key>,
-    ) -> Attempt<()> {
-        if holders.is_empty() {
-            return Ok(());
-        }
-        let partitions = self.deployment.trigger_partitions(self.view_of(part)).await?;
-        let owners: BTreeSet<_> = holders.iter().map(|root| trigger::partition(root, partitions)).collect();
-        let own = &part.checkpoint;
-        let mut others = checkpoint::load(session, &own.pipeline, &[&own.stream]).await?;
-        others.retain(|other| other.partition != own.partition && owners.contains(&other.partition));
-        checkpoint::save(session, &mut others).await
+/// Changes the tokens of the other partitions whose documents this transaction builds. Their owners may be
+/// building the same documents from another snapshot, and only one of the two may commit.
+pub async fn fence_owners(
+    session: &mut dyn Session,
+    deployment: &Deployment,
+    part: &Part,
+    holders: &BTreeSet<Key>,
+) -> Attempt<()> {
+    if holders.is_empty() {
+        return Ok(());
     }
+    let partitions = deployment.trigger_partitions(view_of(deployment, part)).await?;
+    let owners: BTreeSet<_> = holders.iter().map(|root| trigger::partition(root, partitions)).collect();
+    let own = &part.checkpoint;
+    let mut others = checkpoint::load(session, &own.pipeline, &[&own.stream]).await?;
+    others.retain(|other| other.partition != own.partition && owners.contains(&other.partition));
+    checkpoint::save(session, &mut others).await
 }

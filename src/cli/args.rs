@@ -31,6 +31,12 @@ pub enum Command {
     /// Move a topic's offsets
     #[command(subcommand)]
     Offsets(Offsets),
+    /// Build all of a view's documents again, in place and behind live changes
+    Rebuild(Rebuild),
+    /// Compare views with what their projections give. Safe while the service runs
+    Verify(Verify),
+    /// After a fresh snapshot, remove the rows that it did not carry. A dry run unless --execute is given
+    Prune(Prune),
     /// Say what an error code means and what to do
     Explain {
         /// Such as FD_RTVU_E5002, or just E5002
@@ -78,6 +84,9 @@ pub struct Status {
     /// Print JSON instead of tables
     #[arg(long)]
     pub json: bool,
+    /// Print it again every second, until interrupted
+    #[arg(long, conflicts_with = "record")]
+    pub watch: bool,
     /// Print the record that has halted --topic, as a line of an events file
     #[arg(long, requires = "topic")]
     pub record: bool,
@@ -163,6 +172,42 @@ pub struct ResetTarget {
     /// Forwards by N offsets, or backwards if negative
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub shift_by: Option<i64>,
+}
+
+#[derive(Args)]
+pub struct Rebuild {
+    #[command(flatten)]
+    pub source: Source,
+    /// A view of the pipeline
+    #[arg(long)]
+    pub view: String,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    #[command(flatten)]
+    pub source: Source,
+    /// Only this view, rather than all
+    #[arg(long)]
+    pub view: Option<String>,
+    /// Have the service build the documents that differ
+    #[arg(long)]
+    pub repair: bool,
+}
+
+#[derive(Args)]
+pub struct Prune {
+    #[command(flatten)]
+    pub source: Source,
+    /// The topic that has had the snapshot
+    #[arg(long)]
+    pub topic: String,
+    /// When the snapshot began, such as 2030-01-31T09:00:00Z. Rows whose last record is older are removed
+    #[arg(long, value_name = "TIME", value_parser = milliseconds)]
+    pub before: i64,
+    /// Remove them, and keep a record of it in _viewkeeper_audit
+    #[arg(long)]
+    pub execute: bool,
 }
 
 fn milliseconds(text: &str) -> Result<i64, jiff::Error> {

@@ -1,6 +1,7 @@
 //! From the command line to an exit code: 0, 1 for a coded error, 2 for bad usage.
 
 mod args;
+mod maintain;
 mod offline;
 mod operate;
 mod tables;
@@ -17,13 +18,11 @@ use crate::settings::Env;
 use crate::{kubernetes, service, telemetry};
 use args::{Cli, Command, Offsets, Source};
 
-/// Writes to standard output. A reader that has gone, such as `head`, is no error.
+/// Writes to standard output. When its reader has gone, as `head` does, the command is over.
 fn print(text: impl Display) -> Result<()> {
     match write!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(FILE_UNREADABLE.error(error).within("standard output"))
-        }
-        _ => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
+        written => written.map_err(|error| FILE_UNREADABLE.error(error).within("standard output")),
     }
 }
 
@@ -44,6 +43,9 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Crd => Ok(print(kubernetes::definition()?)?),
         Command::Preview(args) => offline::preview(env, args).await,
         Command::Status(args) => operate::status(env, args).await,
+        Command::Rebuild(args) => maintain::rebuild(env, args).await,
+        Command::Verify(args) => maintain::verify(env, args).await,
+        Command::Prune(args) => maintain::prune(env, args).await,
         Command::Pause(args) => operate::pause(env, args).await,
         Command::Resume(args) => operate::resume(env, args).await,
         Command::Offsets(Offsets::Reset(args)) => operate::reset(env, args).await,

@@ -1,15 +1,16 @@
 //! The commands that look at a deployed pipeline or step in. They work whether or not the service is running.
 
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bson::DateTime;
 
 use super::args::{self, Source, Subject};
 use super::{print, tables};
 use crate::deployment::{Deployment, Stream, contend, spec_text};
-use crate::error::{Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
+use crate::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
 use crate::monitor::status::Status;
 use crate::monitor::survey::{Logs, Stored, Survey};
 use crate::ops::reset::{Reset, Target};
@@ -21,6 +22,8 @@ use crate::{events, kubernetes, ops, pipeline};
 /// Replicas write a heartbeat every five seconds.
 const SILENT_AFTER_SECONDS: i64 = 20;
 
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
 impl Source {
     pub async fn load(&self) -> Result<Arc<pipeline::Pipeline>> {
         match &self.file {
@@ -29,7 +32,7 @@ impl Source {
         }
     }
 
-    async fn attach(&self, env: &Env) -> Attempt<Deployment> {
+    pub async fn attach(&self, env: &Env) -> Attempt<Deployment> {
         let pipeline = self.load().await?;
         let deployment = Deployment::attach(Servers::from_env(env, &pipeline.name)?.site().await?, pipeline).await?;
         if spec_text(&deployment.pipeline)? != deployment.catalog.spec {
@@ -52,21 +55,27 @@ impl Source {
     }
 }
 
-fn topic<'a>(deployment: &'a Deployment, name: &str) -> Result<&'a Stream> {
+pub fn topic<'a>(deployment: &'a Deployment, name: &str) -> Result<&'a Stream> {
     deployment.streams.iter().find(|stream| stream.topic == name).ok_or_else(|| {
         BAD_REQUEST
             .error(format_args!("the pipeline has no topic {name:?}; it reads {}", deployment.topics().join(", ")))
     })
 }
 
+/// The view's index.
+pub fn view(deployment: &Deployment, name: &str) -> Result<usize> {
+    let names: Vec<_> = deployment.pipeline.views.iter().map(|view| view.name.as_str()).collect();
+    let unknown =
+        || BAD_REQUEST.error(format_args!("the pipeline has no view {name:?}; its views are: {}", names.join(", ")));
+    names.iter().position(|known| *known == name).ok_or_else(unknown)
+}
+
 impl Subject {
     fn stream<'a>(&self, deployment: &'a Deployment) -> Result<&'a Stream> {
-        let Some(name) = &self.view else { return topic(deployment, self.topic.as_deref().unwrap_or_default()) };
-        let views = || deployment.streams.iter().filter(|stream| !stream.is_source());
-        views().find(|stream| stream.name == *name).ok_or_else(|| {
-            let names: Vec<_> = views().map(|stream| stream.name.as_str()).collect();
-            BAD_REQUEST.error(format_args!("the pipeline has no view {name:?}; its views are: {}", names.join(", ")))
-        })
+        match &self.view {
+            Some(name) => Ok(&deployment.streams[deployment.triggers_of(view(deployment, name)?)]),
+            None => topic(deployment, self.topic.as_deref().unwrap_or_default()),
+        }
     }
 }
 
@@ -82,10 +91,26 @@ pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
         return Ok(print(format_args!("{}\n", events::to_json(name, &record.message)))?);
     }
 
-    let stored = Stored::read(&deployment).await?;
+    if !args.watch {
+        return report(&deployment, &args).await;
+    }
+    loop {
+        if std::io::stdout().is_terminal() {
+            print(CLEAR_SCREEN)?;
+        }
+        match report(&deployment, &args).await {
+            Err(Fault::Failed(outage)) if outage.code.action == Action::Wait => eprintln!("{outage}"),
+            reported => reported?,
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
+    let stored = Stored::read(deployment).await?;
     // Halts and staleness are in MongoDB, and are worth seeing even while Kafka is away.
-    let logs: Attempt<Logs> = contend!(Logs::read(&deployment));
-    let mut status = Status::new(&deployment, &Survey { stored, logs: logs.clone().ok() }, DateTime::now());
+    let logs: Attempt<Logs> = contend!(Logs::read(deployment));
+    let mut status = Status::new(deployment, &Survey { stored, logs: logs.clone().ok() }, DateTime::now());
     let complete = |text: &str| text.replace("-f FILE", &args.source.arguments());
     status.topics.iter_mut().flat_map(|topic| &mut topic.halt).for_each(|halt| halt.next = complete(&halt.next));
     if args.json {

@@ -3,6 +3,7 @@
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 
+use crate::monitor::load::Progress;
 use crate::monitor::status::{Status, TopicState};
 use crate::ops::reset::Move;
 use crate::state::audit::Intervention;
@@ -34,6 +35,9 @@ pub fn status(status: &Status) -> String {
         });
         text += &format!("\n{}", table(["VIEW", "UP TO DATE", "STALENESS", "REASON"], views));
     }
+    for view in &status.views {
+        text.extend(view.progress.as_ref().map(|progress| format!("\n{}  {}\n", view.view, bar(progress))));
+    }
     for topic in &status.topics {
         if let Some(halt) = &topic.halt {
             text += &format!("\n{} is halted{}, since {}\n", topic.topic, halt.place(), halt.since);
@@ -49,13 +53,27 @@ pub fn status(status: &Status) -> String {
     text
 }
 
+fn bar(progress: &Progress) -> String {
+    const WIDTH: usize = 30;
+    let filled = "#".repeat((progress.ratio * WIDTH as f64) as usize);
+    let estimate = progress
+        .remaining_seconds
+        .map(|seconds| format!(", about {:#} left", jiff::SignedDuration::from_secs(seconds as i64)));
+    format!(
+        "{} [{filled:.<WIDTH$}] {:.0}%{}",
+        progress.phase,
+        (progress.ratio * 100.0).floor(),
+        estimate.unwrap_or_default()
+    )
+}
+
 pub fn moves(topic: &str, moves: &[Move]) -> String {
     let rows = moves.iter().map(|Move { partition, from, to, action }| {
         let effect = match action {
             None => "no change".to_owned(),
             Some(Intervention::NewEpoch) => "starts a new epoch".to_owned(),
             Some(Intervention::Rewind) => format!("reads {} again", offsets(*to, *from)),
-            Some(Intervention::Skip | Intervention::Replace) => format!("SKIPS {}", offsets(*from, *to)),
+            Some(_) => format!("SKIPS {}", offsets(*from, *to)),
         };
         [topic.to_owned(), partition.to_string(), from.to_string(), to.to_string(), effect]
     });

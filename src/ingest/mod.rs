@@ -8,7 +8,7 @@ mod fold;
 mod repartition;
 mod rows;
 mod truncate;
-mod walk;
+pub mod walk;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use crate::decode::{Decoder, Event};
 use crate::deployment::Deployment;
 use crate::error::{Attempt, Fault, ROW_TOO_LARGE, TRUNCATE};
 use crate::log::Record;
+use crate::pipeline::View;
 use crate::pipeline::spec::OnTruncate;
 use crate::rules::Rule;
 use crate::state::checkpoint::{self, Checkpoint};
@@ -94,10 +95,15 @@ impl Ingest {
         findings: &mut Findings,
     ) -> Attempt<()> {
         let pipeline = &self.deployment.pipeline;
+        // While any of these parts is silent for a view, its backfill cannot begin before this transaction commits.
+        let is_silenced = |view: &View| {
+            parts.iter().any(|part| part.checkpoint.is_silent_for(&view.name) && view.sources().contains(&part.stream))
+        };
+        let listening: Vec<_> = (0..pipeline.views.len()).filter(|&view| !is_silenced(&pipeline.views[view])).collect();
         session.begin().await?;
         let body = async {
             for (&projection, changes) in changes {
-                rows::apply(session, pipeline, projection, changes, findings).await?;
+                rows::apply(session, pipeline, projection, changes, &listening, findings).await?;
             }
             let mut checkpoints = Vec::new();
             for (place, part) in parts.iter().enumerate() {
@@ -138,9 +144,11 @@ impl Stage for Ingest {
         "ingest"
     }
 
-    async fn resume(&mut self, checkpoint: &Checkpoint) -> Attempt<()> {
+    async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
         let Some(bytes) = &checkpoint.pending else { return Ok(()) };
-        walk::send_triggers(&self.deployment, &Pending::from_bytes(bytes, &self.deployment.pipeline)?).await
+        walk::send_triggers(&self.deployment, &Pending::from_bytes(bytes, &self.deployment.pipeline)?).await?;
+        (checkpoint.pending, checkpoint.pending_from) = (None, None);
+        Ok(())
     }
 
     async fn apply(&mut self, session: &mut dyn Session, parts: &mut [Part]) -> Attempt<()> {

@@ -39,11 +39,13 @@ pub struct Findings {
     pub awaited: BTreeSet<Key>,
 }
 
+/// `views` are those that want triggers.
 pub async fn apply(
     session: &mut dyn Session,
     pipeline: &Pipeline,
     index: usize,
     changes: &Changes,
+    views: &[usize],
     findings: &mut Findings,
 ) -> Attempt<()> {
     let projection = &pipeline.projections()[index];
@@ -72,7 +74,8 @@ pub async fn apply(
     findings.stale.insert(index, fold.stale);
     folded?;
 
-    let readers = readers(pipeline, index);
+    let mut readers = readers(pipeline, index);
+    readers.retain(|(view, ..)| views.contains(view));
     let mut writes = Writes::default();
     for (key, (part, time)) in &fold.touched {
         let (before, after) = (stored.get(key).map(|document| &**document), &fold.rows[key]);

@@ -1,7 +1,8 @@
 //! Watches the whole pipeline from every replica, apart from the workers: lag, halts and freshness stay current while
 //! a topic is paused or a server is away.
 
-mod freshness;
+pub mod freshness;
+pub mod load;
 pub mod status;
 pub mod survey;
 
@@ -25,6 +26,7 @@ use survey::{Logs, Stored, Survey};
 const KAFKA_AWAY: &str = "Kafka is unreachable";
 /// A server that takes longer than this to answer counts as away.
 const PATIENCE: Duration = Duration::from_secs(12);
+const LOAD_ATTEMPTS: usize = 10;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// An unchanged marker is written again after this many milliseconds, to show that it is still being checked.
 const RECHECK_AFTER: i64 = 5_000;
@@ -92,8 +94,9 @@ impl Monitor {
             );
         }
 
-        let markers = self.mark(has_logs);
-        let write = write_markers(self.deployment.clone(), markers);
+        let step = |view| Some((view, load::next_step(&self.deployment, view, &self.survey).filter(|_| has_logs)?));
+        let steps = (0..self.probes.len()).filter_map(step).collect();
+        let write = write_store(self.deployment.clone(), self.mark(has_logs), steps);
         let written = within_patience(write, MONGODB_UNREACHABLE.error("MongoDB does not confirm writes")).await;
         self.note(0, "mongodb", written).map(drop)
     }
@@ -162,7 +165,23 @@ async fn read_store(deployment: Arc<Deployment>, beat: bool) -> Attempt<Stored> 
     Ok(stored)
 }
 
-async fn write_markers(deployment: Arc<Deployment>, markers: Vec<(Option<Marker>, Marker)>) -> Attempt<()> {
+async fn write_store(
+    deployment: Arc<Deployment>,
+    markers: Vec<(Option<Marker>, Marker)>,
+    steps: Vec<(usize, load::Step)>,
+) -> Attempt<()> {
+    for (view, step) in steps {
+        // It races with busy workers. If it loses every time, the next tick tries again.
+        for _ in 0..LOAD_ATTEMPTS {
+            match load::take_step(&deployment, view, step.clone()).await {
+                Err(Fault::Stale | Fault::Conflict) => tokio::time::sleep(Duration::from_millis(10)).await,
+                taken => {
+                    taken?;
+                    break;
+                }
+            }
+        }
+    }
     let mut session = deployment.site.store.session().await?;
     for (stored, marker) in markers {
         unless_beaten(marker::save(session.as_mut(), stored.as_ref(), &marker).await)?;

@@ -4,6 +4,7 @@ use bson::DateTime;
 use serde::Serialize;
 
 use super::freshness;
+use super::load::{self, Progress};
 use super::survey::Survey;
 use crate::deployment::{Deployment, Stream};
 use crate::error::{RECORDS_LOST, TOPIC_RECREATED};
@@ -92,6 +93,8 @@ pub struct ViewStatus {
     pub reason: Option<String>,
     /// Triggers not yet built.
     pub lag: i64,
+    /// Present during a load or a backfill.
+    pub progress: Option<Progress>,
 }
 
 impl TopicState {
@@ -141,6 +144,7 @@ impl Status {
                 staleness_seconds: seconds_between(fresh_as_of.unwrap_or(created_at), now),
                 reason,
                 lag: triggers.lag,
+                progress: load::progress(deployment, index, survey, now),
             }
         });
         Self {

@@ -94,6 +94,10 @@ impl Logs {
 }
 
 impl Survey {
+    pub async fn read(deployment: &Deployment) -> Attempt<Self> {
+        Ok(Self { stored: Stored::read(deployment).await?, logs: Some(Logs::read(deployment).await?) })
+    }
+
     pub fn topic(&self, stream: &Stream) -> Option<&Topic> {
         self.logs.as_ref()?.topics.get(&stream.topic)
     }

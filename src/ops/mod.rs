@@ -1,7 +1,9 @@
 //! What an operator can do. Each request is a write to a topic's checkpoints. That changes their tokens, so the owner
 //! can write nothing more until it has read the request: live within a moment, or else at its next start.
 
+pub mod prune;
 pub mod reset;
+pub mod verify;
 
 use crate::decode::Message;
 use crate::deployment::{Deployment, Stream, contend};
@@ -21,14 +23,21 @@ async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Sessi
 /// were. Once they exist this needs only MongoDB.
 pub async fn set_paused(deployment: &Deployment, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
     let mut session = deployment.site.store.session().await?;
-    contend!(write_paused(deployment, stream, session.as_mut(), paused))
+    contend!(edit(deployment, stream, session.as_mut(), &|checkpoint| checkpoint.paused = paused))
 }
 
-async fn write_paused(
+/// Has a view's owners build all its documents again, in place and behind live changes.
+pub async fn rebuild(deployment: &Deployment, stream: &Stream) -> Attempt<()> {
+    let mut session = deployment.site.store.session().await?;
+    contend!(edit(deployment, stream, session.as_mut(), &Checkpoint::start_backfill)).map(drop)
+}
+
+/// Makes one change to all of a topic's checkpoints, and returns them as they were.
+async fn edit(
     deployment: &Deployment,
     stream: &Stream,
     session: &mut dyn Session,
-    paused: bool,
+    change: &(dyn Fn(&mut Checkpoint) + Sync),
 ) -> Attempt<Vec<Checkpoint>> {
     if checkpoint::glance(session, deployment.name(), &[&stream.name]).await?.is_empty() {
         draft(deployment, stream, session).await?.commit(deployment, stream, session).await?;
@@ -36,7 +45,8 @@ async fn write_paused(
     session.begin().await?;
     let body = async {
         let before = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
-        let mut after: Vec<_> = before.iter().map(|checkpoint| Checkpoint { paused, ..checkpoint.clone() }).collect();
+        let mut after = before.clone();
+        after.iter_mut().for_each(change);
         checkpoint::save(session, &mut after).await?;
         Ok(before)
     };

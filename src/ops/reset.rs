@@ -137,7 +137,7 @@ fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settle
             stray: observed.unmarked(partition),
             ..base
         };
-        checkpoint.begin_epoch(epoch, &observed.topic_id, bounds.start);
+        checkpoint.begin_epoch(epoch, &observed.topic_id, bounds.clone());
         settlement.wanted.checkpoints.push(checkpoint);
     }
     Ok(())

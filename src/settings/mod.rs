@@ -23,6 +23,12 @@ pub struct Tuning {
     /// For views that are new to the database.
     pub trigger_partitions: i32,
     pub shutdown_timeout: Duration,
+    /// The most documents a second that a replica builds for backfills and fan-outs.
+    pub background_rate: Option<u32>,
+    /// A step of a walk that finds this many more rows than it has keys goes to the background.
+    pub wide_fan_out: usize,
+    /// The fewest waiting records that can make a load.
+    pub far_behind: i64,
 }
 
 impl Tuning {
@@ -38,6 +44,10 @@ impl Tuning {
             },
             retry: (least_retry, millis("RETRY_BACKOFF_MAX_MS", 60_000, 10)?.max(least_retry)),
             grace: Duration::from_secs(5),
+            background_rate: Some(env.number("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", 0, 0..=u32::MAX)?)
+                .filter(|rate| *rate > 0),
+            wide_fan_out: 500,
+            far_behind: 10_000,
             trigger_partitions: env.number("TRIGGER_TOPIC_PARTITIONS", 4, 1..=1024)?,
             shutdown_timeout: millis("SHUTDOWN_TIMEOUT_MS", 20_000, 100)?,
         })

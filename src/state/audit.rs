@@ -28,6 +28,7 @@ pub enum Intervention {
     Replace,
     Rewind,
     NewEpoch,
+    Prune,
 }
 
 impl Intervention {
@@ -37,6 +38,7 @@ impl Intervention {
             Self::Replace => "replace",
             Self::Rewind => "rewind",
             Self::NewEpoch => "new-epoch",
+            Self::Prune => "prune",
         }
     }
 }
@@ -60,6 +62,9 @@ pub struct Entry {
     pub record: Option<Original>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Bytes>,
+    /// Of a prune: the time before which rows were removed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before: Option<DateTime>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -105,6 +110,7 @@ impl Entry {
             code: checkpoint.halt.as_ref().map(|halt| halt.code.clone()),
             record: None,
             replacement: None,
+            before: None,
         }
     }
 

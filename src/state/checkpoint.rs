@@ -3,6 +3,8 @@
 //! Every write replaces the random token, on condition of the token last seen. Whoever writes a checkpoint thereby
 //! stops everybody who read it earlier: a former owner, or the present one when an operator steps in.
 
+use std::ops::Range;
+
 use bson::DateTime;
 use serde::{Deserialize, Serialize};
 
@@ -40,9 +42,14 @@ pub struct Checkpoint {
     /// By an operator.
     pub paused: bool,
     pub halt: Option<Halt>,
-    /// Where the batch began whose triggers may not have been sent.
+    /// The log's bounds when this epoch's reading began.
+    pub first_seen: Range<i64>,
+    /// Of a source partition: the views that get no triggers for now, as a backfill will follow.
+    pub silences: Vec<Silence>,
+    /// Where the records begin whose pending keys have not been followed to the end.
     pub pending_from: Option<i64>,
-    /// That batch's join keys.
+    /// Those keys. Of a source partition: the last batch's, until its triggers are sent. Of a trigger partition: those
+    /// of wide fan-outs, until their roots are built.
     pub pending: Option<Bytes>,
     /// The latest truncate of the table. No older record is applied.
     pub truncated: Option<Version>,
@@ -63,14 +70,33 @@ pub struct Halt {
     pub group: String,
 }
 
-/// How far a trigger partition has got in building all its documents again.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Silence {
+    pub view: String,
+    /// It ends with the batch that reaches this offset.
+    pub until: i64,
+}
+
+/// A trigger partition's task of building all its documents again.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Backfill {
-    /// Whether the documents that have no root are gone. That comes first, then every root is built.
-    pub swept: bool,
+    /// When it was asked for, or once there is a cursor, when it began.
+    pub since: DateTime,
+    /// How many source records had been applied when it was asked for, to tell a load's progress by.
+    pub baseline: i64,
+    /// `None` until it begins.
+    pub cursor: Option<Cursor>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// Whether every root is built, and the view's own ids are being gone through for those that have none.
+    pub sweeping: bool,
     /// A one-value key holding the last `_id` done.
     pub after: Option<Bytes>,
+    /// How many ids are done, and about how many roots there are.
+    pub done: i64,
+    pub total: i64,
 }
 
 impl Halt {
@@ -100,6 +126,7 @@ impl Checkpoint {
     /// Moves past applied records, which ends a halt at one of them.
     pub fn advance(&mut self, next: i64) {
         self.halt.take_if(|halt| halt.offset.is_some_and(|offset| offset < next));
+        self.silences.retain(|silence| silence.until > next);
         self.position = next;
         self.offset = self.offset.max(next);
     }
@@ -107,12 +134,15 @@ impl Checkpoint {
     /// Moves as an operator asked, in either direction.
     pub fn reset(&mut self, position: i64) {
         self.halt = None;
+        self.silences.clear();
         self.position = position;
         self.offset = if Rule::OffsetNeverDecreases.holds() { self.offset.max(position) } else { position };
     }
 
     /// Starts on a log to which the old offsets do not apply.
-    pub fn begin_epoch(&mut self, epoch: i32, topic_id: &str, start: i64) {
+    pub fn begin_epoch(&mut self, epoch: i32, topic_id: &str, unread: Range<i64>) {
+        let start = unread.start;
+        (self.first_seen, self.silences) = (unread, Vec::new());
         (self.epoch, self.offset, self.position, self.halt) = (epoch, start, start, None);
         self.pending_from = self.pending_from.map(|_| start - 1);
         self.topic_id = topic_id.to_owned();
@@ -124,7 +154,20 @@ impl Checkpoint {
     }
 
     pub fn start_backfill(&mut self) {
-        self.backfill = Some(Backfill::default());
+        self.backfill = Some(Backfill { since: DateTime::now(), baseline: 0, cursor: None });
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.paused || self.halt.is_some()
+    }
+
+    /// Whether it has yet to read what was in its log when it first saw it.
+    pub fn is_on_first_load(&self) -> bool {
+        self.offset < self.first_seen.end
+    }
+
+    pub fn is_silent_for(&self, view: &str) -> bool {
+        self.silences.iter().any(|silence| silence.view == view)
     }
 }
 

@@ -44,6 +44,13 @@ impl Pending {
         self.time = self.time.into_iter().chain(other.time).min();
     }
 
+    /// One view's keys, with a set for each of its nodes.
+    pub fn by_node(&self, pipeline: &Pipeline, view: usize) -> Vec<BTreeSet<Key>> {
+        (0..pipeline.views[view].nodes.len())
+            .map(|node| self.keys.get(&(view, node)).cloned().unwrap_or_default())
+            .collect()
+    }
+
     /// `None` when there are no keys.
     pub fn to_bytes(&self, pipeline: &Pipeline) -> Result<Option<Bytes>> {
         let node = |(&(view, node), keys): (&(usize, usize), &BTreeSet<Key>)| StoredNode {

@@ -1,16 +1,17 @@
-//! A trigger record: "build this root again". Its key is the root's key, and its value a small BSON document.
+//! The records of a view's trigger topic. A value is a small BSON document.
 
-use bson::{RawBsonRef, RawDocument, rawdoc};
+use bson::{RawBson, RawBsonRef, RawDocument, rawdoc};
 
-use super::{FORMAT, check_format};
+use super::{Bytes, FORMAT, check_format};
 use crate::decode::Message;
 use crate::error::{BAD_VALUE, Result};
 use crate::value::{Key, field};
 
-pub struct Trigger {
-    pub root: Key,
-    /// The time of the source record that caused it.
-    pub time: Option<i64>,
+pub enum Trigger {
+    /// Build this root again, for a source record of this time. The root is the record's key.
+    Root(Key, Option<i64>),
+    /// Build this partition's roots that these pending keys lead to. Every partition gets one.
+    FanOut(Bytes),
 }
 
 /// The partition whose owner alone writes this root's document. Part of the stored format.
@@ -20,8 +21,14 @@ pub fn partition(root: &Key, partitions: i32) -> i32 {
 
 impl Trigger {
     pub fn to_message(&self) -> Message {
-        let value = rawdoc! {"format": FORMAT, "time": self.time.map_or(bson::RawBson::Null, Into::into)};
-        Message { key: Some(self.root.as_bytes().to_vec()), value: Some(value.into_bytes()), headers: Vec::new() }
+        let (key, value) = match self {
+            Self::Root(root, time) => (
+                Some(root.as_bytes().to_vec()),
+                rawdoc! {"format": FORMAT, "time": time.map_or(RawBson::Null, Into::into)},
+            ),
+            Self::FanOut(keys) => (None, rawdoc! {"format": FORMAT, "pending": keys.0.clone()}),
+        };
+        Message { key, value: Some(value.into_bytes()), headers: Vec::new() }
     }
 
     pub fn from_message(message: &Message) -> Result<Self> {
@@ -29,7 +36,10 @@ impl Trigger {
         let value =
             message.value.as_deref().and_then(|value| RawDocument::from_bytes(value).ok()).ok_or_else(foreign)?;
         check_format(value, "a trigger")?;
+        if let Some(keys) = field(value, "pending").and_then(RawBsonRef::as_binary) {
+            return Ok(Self::FanOut(keys.bytes.to_vec().into()));
+        }
         let root = message.key.as_deref().and_then(Key::from_bytes).ok_or_else(foreign)?;
-        Ok(Self { root, time: field(value, "time").and_then(RawBsonRef::as_i64) })
+        Ok(Self::Root(root, field(value, "time").and_then(RawBsonRef::as_i64)))
     }
 }

@@ -98,6 +98,9 @@ pub trait Store: Send + Sync {
     /// document that matches from then until the last page.
     async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>>;
 
+    /// About how many documents a collection has.
+    async fn count(&self, collection: &str) -> Attempt<i64>;
+
     /// Aborts the open transaction, if any, of the session with this id. A killed process leaves its transaction
     /// open, and that would keep the next owner from writing until it expires.
     async fn evict(&self, session: &[u8]) -> Attempt<()>;

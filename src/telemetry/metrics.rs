@@ -159,7 +159,21 @@ fn state(status: &Status) -> Family {
         "The largest document built here in the last hour or two.",
         &["view"],
     );
+    let progress = family.gauge(
+        "viewkeeper_view_progress_ratio",
+        "How far the view's load or backfill is; 1 when there is none.",
+        &["view"],
+    );
+    let remaining = family.gauge(
+        "viewkeeper_view_progress_remaining_seconds",
+        "The estimated time left in that phase; 0 when there is none.",
+        &["view"],
+    );
     for view in &status.views {
+        progress.with_label_values(&[&view.view]).set(view.progress.as_ref().map_or(1.0, |progress| progress.ratio));
+        remaining
+            .with_label_values(&[&view.view])
+            .set(view.progress.as_ref().map_or(0.0, |progress| progress.remaining_seconds.unwrap_or(f64::NAN)));
         built(&view.view, &[], 0);
         staleness.with_label_values(&[&view.view]).set(view.staleness_seconds);
         up_to_date.with_label_values(&[&view.view]).set(f64::from(view.up_to_date));

@@ -19,7 +19,7 @@ const MOST_CONFLICTS: u64 = 8;
 /// How soon a record that waits for others is tried again.
 const NOT_YET_RETRY: Duration = Duration::from_millis(500);
 
-/// A run of records, or a number of backfill ids.
+/// A run of records, or a number of ids of background work.
 type Share = (Run, usize);
 
 fn halve(mut batch: Vec<Share>) -> [Vec<Share>; 2] {
@@ -37,6 +37,10 @@ fn halve(mut batch: Vec<Share>) -> [Vec<Share>; 2] {
 
 impl Worker {
     pub(super) async fn apply_runs(&mut self, links: &mut Links, mut runs: Vec<Run>) -> Attempt<()> {
+        if runs.is_empty() {
+            return Ok(());
+        }
+        self.pace.last_live = Some(Instant::now());
         // A reader goes on at its offset in a recreated topic, so the id is checked between fetching and applying.
         let names: BTreeSet<_> = runs.iter().map(|run| run.partition.topic.clone()).collect();
         let topics = self.deployment.site.log.describe(names.into_iter().collect()).await?;
@@ -50,15 +54,7 @@ impl Worker {
         self.apply(links, runs.into_iter().map(|run| (run, 0)).collect()).await
     }
 
-    /// Does one page of one backfill, taking the partitions in turn.
-    pub(super) async fn backfill(&mut self, links: &mut Links) -> Attempt<()> {
-        let waiting: Vec<_> = self.backfilling().collect();
-        let Some((partition, active)) = waiting.get(self.turns % waiting.len().max(1)) else { return Ok(()) };
-        let run = Run { partition: (*partition).clone(), records: Vec::new(), next: active.checkpoint.position };
-        self.apply(links, vec![(run, active.page)]).await
-    }
-
-    async fn apply(&mut self, links: &mut Links, batch: Vec<Share>) -> Attempt<()> {
+    pub(super) async fn apply(&mut self, links: &mut Links, batch: Vec<Share>) -> Attempt<()> {
         let (mut batches, mut conflicts) = (vec![batch], 0);
         while let Some(batch) = batches.pop() {
             let (partitions, mut parts): (Vec<_>, Vec<_>) =
@@ -68,12 +64,18 @@ impl Worker {
             }
             let began = Instant::now();
             let outcome = self.stage.apply(links.session.as_mut(), &mut parts).await;
-            let is_alone = Part::only(&mut parts).is_some();
+            let (is_alone, built) = (Part::only(&mut parts).is_some(), parts[0].built);
             let batch: Vec<_> =
                 partitions.into_iter().zip(parts).map(|(partition, part)| self.take_back(partition, part)).collect();
             match outcome {
                 Ok(()) => {
                     conflicts = 0;
+                    if let [(run, ids @ 1..)] = &batch[..] {
+                        self.paged(&run.partition, *ids, built, began);
+                        if built.is_none() {
+                            continue;
+                        }
+                    }
                     metrics::batch(self.stage.name(), began.elapsed());
                     batch.iter().for_each(|share| self.applied(share));
                 }
@@ -88,7 +90,7 @@ impl Worker {
                 Err(Fault::Failed(error)) if error.code.action != Action::Halt => return Err(error.into()),
                 Err(_) if !is_alone => match &batch[..] {
                     [(run, ids)] if *ids > 0 => {
-                        self.active(&run.partition).into_iter().for_each(|active| active.page = ids / 2)
+                        self.active(&run.partition).into_iter().for_each(|active| active.page.size = ids / 2)
                     }
                     _ => batches.extend(halve(batch).into_iter().rev()),
                 },
@@ -118,7 +120,7 @@ impl Worker {
     }
 
     /// `None` if the partition has been stopped since the fetch.
-    fn part(&mut self, (run, backfill): Share) -> Option<(Partition, Part)> {
+    fn part(&mut self, (run, background): Share) -> Option<(Partition, Part)> {
         let slot = self.slots.get_mut(&run.partition)?;
         let (checkpoint, stream) = (slot.active.as_ref()?.checkpoint.clone(), slot.stream);
         let part = Part {
@@ -127,7 +129,8 @@ impl Worker {
             unsaved: false,
             records: run.records,
             next: run.next,
-            backfill,
+            background,
+            built: None,
             patience: slot.patience.take(),
         };
         Some((run.partition, part))
@@ -140,7 +143,7 @@ impl Worker {
                 (active.checkpoint, active.unsaved) = (part.checkpoint, part.unsaved);
             }
         }
-        (Run { partition, records: part.records, next: part.next }, part.backfill)
+        (Run { partition, records: part.records, next: part.next }, part.background)
     }
 
     fn applied(&mut self, (run, ids): &Share) {
@@ -148,8 +151,11 @@ impl Worker {
         self.group.commit(&run.partition, run.next);
         let Some(slot) = self.slots.get_mut(&run.partition) else { return };
         let Some(active) = &mut slot.active else { return };
-        active.page = active.page.max(ids * 2).min(self.deployment.site.tuning.batch.records);
-        slot.patience.take_if(|patience| patience.is_about_backfill() == (*ids > 0));
+        // A fan-out starts over with each attempt, so its early pages say nothing about a root that is waiting.
+        let is_in_fan_out = active.checkpoint.backfill.is_none() && active.checkpoint.pending.is_some();
+        slot.patience.take_if(|patience| {
+            if *ids > 0 { patience.is_about_background() && !is_in_fan_out } else { !patience.is_about_background() }
+        });
         if active.checkpoint.halt.is_none() && slot.backoff.take().is_some() {
             tracing::info!(topic = run.partition.topic, partition = run.partition.number, "the halt is over");
         }

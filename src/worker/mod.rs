@@ -3,6 +3,7 @@
 //!
 //! Whatever goes wrong, the remedy is the same: forget the partition and start it again from its checkpoint.
 
+mod background;
 mod batch;
 mod part;
 pub mod reconcile;
@@ -26,6 +27,7 @@ use crate::state::audit::Replacements;
 use crate::state::checkpoint::{self, Checkpoint};
 use crate::store::Session;
 use crate::telemetry;
+use background::{Pace, Page};
 pub use part::{Part, Patience, Stage};
 
 /// How often the checkpoints are looked at, for a pause, a halt elsewhere, an operator's request or a restore.
@@ -48,7 +50,7 @@ pub struct Worker {
     slots: BTreeMap<Partition, Slot>,
     links: Option<Links>,
     watch_due: Instant,
-    turns: usize,
+    pace: Pace,
 }
 
 /// Dropped after any failure that is not routine.
@@ -76,8 +78,7 @@ struct Active {
     /// As in `Part`.
     unsaved: bool,
     replacements: Replacements,
-    /// The size of the next backfill page.
-    page: usize,
+    page: Page,
 }
 
 impl Slot {
@@ -113,7 +114,7 @@ impl Worker {
                 slots: BTreeMap::new(),
                 links: None,
                 watch_due: Instant::now(),
-                turns: 0,
+                pace: Pace::new(),
             }
         };
         let workers =
@@ -170,19 +171,19 @@ impl Worker {
     }
 
     async fn work(&mut self, links: &mut Links) -> Attempt<()> {
-        self.turns += 1;
         if Instant::now() >= self.watch_due {
             self.follow_group(links)?;
             self.save_cleared(links).await?;
             self.watch(links).await?;
             self.watch_due = Instant::now() + WATCH_INTERVAL;
         }
-        let wait = if self.backfilling().next().is_some() { Duration::ZERO } else { FETCH_WAIT };
-        let runs = links.reader.fetch(self.deployment.site.tuning.batch, wait).await?;
-        if !runs.is_empty() {
+        if self.is_swamped() {
+            tokio::time::sleep(self.idle_time()).await;
+        } else {
+            let runs = links.reader.fetch(self.deployment.site.tuning.batch, self.idle_time()).await?;
             self.apply_runs(links, runs).await?;
         }
-        self.backfill(links).await
+        self.work_in_background(links).await
     }
 
     fn follow_group(&mut self, links: &mut Links) -> Attempt<()> {
@@ -199,6 +200,9 @@ impl Worker {
             let new = Slot { stream, active: None, due: Instant::now(), seen: None, backoff: None, patience: None };
             self.slots.entry(partition).or_insert(new);
         }
+        self.stage.retain(
+            &self.slots.values().flat_map(|slot| &slot.active).map(|active| active.checkpoint.id.as_str()).collect(),
+        );
         Ok(())
     }
 
@@ -281,14 +285,5 @@ impl Worker {
 
     fn active(&mut self, partition: &Partition) -> Option<&mut Active> {
         self.slots.get_mut(partition)?.active.as_mut()
-    }
-
-    fn backfilling(&self) -> impl Iterator<Item = (&Partition, &Active)> {
-        let active = self.slots.iter().filter_map(|(partition, slot)| Some((partition, slot.active.as_ref()?)));
-        // While a trigger is being tried again, the view is paused.
-        active.filter(|(_, active)| {
-            active.checkpoint.backfill.is_some()
-                && active.checkpoint.halt.as_ref().is_none_or(|halt| halt.offset.is_none())
-        })
     }
 }

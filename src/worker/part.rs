@@ -1,6 +1,6 @@
 //! A partition's share of a batch, and what a stage does with a batch.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,11 +12,14 @@ use crate::state::checkpoint::Checkpoint;
 use crate::store::Session;
 
 #[async_trait]
-pub trait Stage: Send + Sync {
+pub trait Stage: Send {
     fn name(&self) -> &'static str;
 
-    /// Finishes what the partition's last owner left pending.
-    async fn resume(&mut self, checkpoint: &Checkpoint) -> Attempt<()>;
+    /// Takes up a partition afresh, and drops from its checkpoint the pending keys that it has finished.
+    async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()>;
+
+    /// Names, by id, the checkpoints that the worker is still working on.
+    fn retain(&mut self, _checkpoints: &BTreeSet<&str>) {}
 
     /// Applies the parts and moves their checkpoints, all or nothing. After a fault that calls for the batch to be
     /// tried again or halved, the parts' checkpoints are still good. A processing error is precise only for a batch of
@@ -34,8 +37,10 @@ pub struct Part {
     pub records: Vec<Record>,
     /// The position after this part.
     pub next: i64,
-    /// How many ids of the partition's backfill to go through. A part has these or records.
-    pub backfill: usize,
+    /// How many ids of the partition's backfill or fan-out to go through. A part has these or records.
+    pub background: usize,
+    /// Set by the build stage: how many roots it built. `None` if the background work was held back.
+    pub built: Option<usize>,
     pub patience: Option<Patience>,
 }
 
@@ -43,12 +48,12 @@ impl Part {
     /// The batch's only part, if the batch cannot be split.
     pub fn only(parts: &mut [Self]) -> Option<&mut Self> {
         match parts {
-            [part] if part.records.len() + part.backfill <= 1 => Some(part),
+            [part] if part.records.len() + part.background <= 1 => Some(part),
             _ => None,
         }
     }
 
-    /// The offset of the first record; `None` for a backfill.
+    /// The offset of the first record; `None` for background work.
     pub fn offset(&self) -> Option<i64> {
         self.records.first().map(|record| record.offset)
     }
@@ -70,7 +75,7 @@ impl Patience {
         part.patience.get_or_insert_with(|| Self { offset, since: Instant::now(), awaited: None })
     }
 
-    pub fn is_about_backfill(&self) -> bool {
+    pub fn is_about_background(&self) -> bool {
         self.offset.is_none()
     }
 

@@ -123,7 +123,7 @@ pub fn reconcile(deployment: &Deployment, stream: &Stream, stored: &[Checkpoint]
                     notices.push(
                         TRIGGERS_LOST.error(format_args!("the triggers from offset {} on are gone", checkpoint.offset)),
                     );
-                    checkpoint.begin_epoch(checkpoint.epoch + 1, &observed.topic_id, bounds.end);
+                    checkpoint.begin_epoch(checkpoint.epoch + 1, &observed.topic_id, bounds.end..bounds.end);
                 }
                 if !in_log || checkpoint.view_since != Some(since) {
                     checkpoint.view_since = Some(since);
@@ -177,7 +177,7 @@ pub fn first(
         (Feeds::Projection(_), None) => bounds.start,
     };
     let mut checkpoint = Checkpoint::new(deployment.name(), &stream.name, partition);
-    checkpoint.begin_epoch(sibling.map_or(0, |sibling| sibling.epoch), &observed.topic_id, start);
+    checkpoint.begin_epoch(sibling.map_or(0, |sibling| sibling.epoch), &observed.topic_id, start..bounds.end);
     checkpoint.generation = deployment.catalog.generation;
     checkpoint.paused = sibling.is_some_and(|sibling| sibling.paused);
     checkpoint.truncated = sibling.and_then(|sibling| sibling.truncated);

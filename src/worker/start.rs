@@ -2,6 +2,7 @@
 
 use tokio::time::Instant;
 
+use super::background::Page;
 use super::reconcile::ignored_offset;
 use super::settle::Settlement;
 use super::{Active, Links, Worker};
@@ -51,8 +52,11 @@ impl Worker {
         let replacements = Replacements::load(session, any).await?;
 
         let is_same_log = |checkpoint: &Checkpoint| checkpoint.topic_id == observed.topic_id;
-        for checkpoint in &claimed {
+        let mut has_finished_any = false;
+        for checkpoint in &mut claimed {
+            let was_pending = checkpoint.pending.is_some();
             self.stage.resume(checkpoint).await?;
+            has_finished_any |= was_pending && checkpoint.pending.is_none();
             if is_same_log(checkpoint) {
                 if let Some(warning) = ignored_offset(checkpoint, &observed) {
                     telemetry::report(
@@ -72,9 +76,8 @@ impl Worker {
                 return Err(Fault::Stale);
             }
         }
-        if claimed.iter().any(|checkpoint| has_stray(checkpoint) || checkpoint.pending.is_some()) {
+        if has_finished_any || claimed.iter().any(has_stray) {
             for checkpoint in &mut claimed {
-                (checkpoint.pending, checkpoint.pending_from) = (None, None);
                 checkpoint.stray = checkpoint.stray.filter(|_| !is_same_log(checkpoint));
             }
             checkpoint::clear_pending(session, &mut claimed).await?;
@@ -91,7 +94,7 @@ impl Worker {
                 self.halt(links, &partition, checkpoint.clone(), Some(checkpoint.offset), obstacle).await?;
             } else if checkpoint.halt.is_some() || !topic_halted {
                 links.reader.start(&partition, checkpoint.position)?;
-                let page = deployment.site.tuning.batch.records;
+                let page = Page::first(deployment.site.tuning.batch.records);
                 slot.active = Some(Active { checkpoint, unsaved: false, replacements: replacements.clone(), page });
                 slot.due = Instant::now();
             }

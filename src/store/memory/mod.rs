@@ -45,6 +45,10 @@ impl Store for MemoryStore {
         Ok(Box::new(MemoryPages(Some(self.session().await?.find(query, usize::MAX).await?))))
     }
 
+    async fn count(&self, collection: &str) -> Attempt<i64> {
+        Ok(lock(&self.database).tables.get(collection).map_or(0, |table| table.versions.len() as i64))
+    }
+
     async fn evict(&self, session: &[u8]) -> Attempt<()> {
         if let Ok(bytes) = session.try_into() {
             lock(&self.database).abort(SessionId::from_be_bytes(bytes));

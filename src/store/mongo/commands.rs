@@ -13,7 +13,9 @@ const MOST_ITEMS: usize = 10_000;
 /// The planner's time for `$or` grows faster than the number of clauses.
 const MOST_CLAUSES: usize = 250;
 /// Without it a cursor's first batch holds 101 documents.
-const CURSOR_BATCH: i32 = 10_000;
+pub const CURSOR_BATCH: i32 = 10_000;
+/// A scan's pages are small, so that its reader can turn to other work between them.
+pub const SCAN_PAGE: i32 = 1_000;
 
 fn chunks(items: impl Iterator<Item = impl Into<RawBson>>, most: usize) -> Vec<RawArrayBuf> {
     let (mut chunks, mut count) = (Vec::<RawArrayBuf>::new(), 0);
@@ -62,7 +64,7 @@ fn filters(filter: Filter) -> Vec<RawDocumentBuf> {
     }
 }
 
-fn find(collection: &str, filter: RawDocumentBuf, wanted: &Fields) -> RawDocumentBuf {
+fn find(collection: &str, filter: RawDocumentBuf, wanted: &Fields, batch: i32) -> RawDocumentBuf {
     let mut projection = RawDocumentBuf::new();
     match wanted {
         Fields::All => {}
@@ -72,16 +74,16 @@ fn find(collection: &str, filter: RawDocumentBuf, wanted: &Fields) -> RawDocumen
         }
         Fields::Without(name) => put(&mut projection, name, RawBsonRef::Int32(0)),
     }
-    rawdoc! {"find": collection, "filter": filter, "projection": projection, "batchSize": CURSOR_BATCH}
+    rawdoc! {"find": collection, "filter": filter, "projection": projection, "batchSize": batch}
 }
 
-pub fn finds(query: Query) -> Vec<RawDocumentBuf> {
-    filters(query.filter).into_iter().map(|filter| find(&query.collection, filter, &query.fields)).collect()
+pub fn finds(query: Query, batch: i32) -> Vec<RawDocumentBuf> {
+    filters(query.filter).into_iter().map(|filter| find(&query.collection, filter, &query.fields, batch)).collect()
 }
 
 /// Starts at `from` itself. `$gt` would not do: it stays within one BSON type, and keys may have several.
 pub fn page(collection: &str, from: Option<RawBson>, limit: usize, wanted: &Fields) -> RawDocumentBuf {
-    let mut command = find(collection, rawdoc! {}, wanted);
+    let mut command = find(collection, rawdoc! {}, wanted, CURSOR_BATCH);
     command.append(cstr!("hint"), rawdoc! {"_id": 1});
     command.append(cstr!("sort"), rawdoc! {"_id": 1});
     command.append(cstr!("limit"), limit as i64);

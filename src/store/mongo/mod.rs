@@ -43,7 +43,15 @@ impl Store for MongoStore {
     }
 
     async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>> {
-        Ok(Box::new(Scan { database: self.database.clone(), commands: commands::finds(query), cursor: None }))
+        Ok(Box::new(Scan {
+            database: self.database.clone(),
+            commands: commands::finds(query, commands::SCAN_PAGE),
+            cursor: None,
+        }))
+    }
+
+    async fn count(&self, collection: &str) -> Attempt<i64> {
+        Ok(self.database.collection::<Document>(collection).estimated_document_count().await.map_err(classify)? as i64)
     }
 
     async fn evict(&self, session: &[u8]) -> Attempt<()> {
@@ -81,7 +89,8 @@ impl Pages for Scan {
             }
             let Some(mut command) = self.commands.pop() else { return Ok(None) };
             command.append(bson::raw::cstr!("readConcern"), bson::rawdoc! {"level": "local"});
-            self.cursor = Some(self.database.run_raw_cursor_command(command).batch().await.map_err(classify)?);
+            let run = self.database.run_raw_cursor_command(command).batch_size(commands::SCAN_PAGE as u32);
+            self.cursor = Some(run.batch().await.map_err(classify)?);
         }
     }
 }

@@ -102,7 +102,7 @@ impl Session for MongoSession {
     }
 
     async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
-        self.read(commands::finds(query), most_bytes).await
+        self.read(commands::finds(query, commands::CURSOR_BATCH), most_bytes).await
     }
 
     async fn page(

@@ -1,0 +1,115 @@
+//! Walks a wide fan-out, a little at a time between live batches. Memory is bounded by pages, however wide it is.
+//!
+//! The keys stay in the partition's checkpoint until all their roots are built, so a new owner walks them again.
+
+use std::collections::{BTreeSet, HashSet};
+
+use super::documents::Roots;
+use crate::deployment::Deployment;
+use crate::error::Attempt;
+use crate::ingest::walk::Step;
+use crate::state::checkpoint::Checkpoint;
+use crate::state::pending::Pending;
+use crate::state::trigger;
+use crate::store::Pages;
+use crate::value::Key;
+
+/// A node that has gathered this many keys is walked on before more are read.
+const MOST_KEYS: usize = 1_000;
+/// How many pages one turn reads at most, so that live work does not wait on the walk.
+const MOST_PAGES: usize = 4;
+/// How many roots are remembered, to build each only once. Beyond that some are built again, which is harmless.
+const MOST_REMEMBERED: usize = 100_000;
+
+pub struct FanOut {
+    view: usize,
+    partition: i32,
+    time: Option<i64>,
+    /// Every trigger that this walk answers for is before this offset.
+    pub before: i64,
+    /// By node: the keys still to be walked from, and the scan under way.
+    frontier: Vec<BTreeSet<Key>>,
+    scans: Vec<Option<Box<dyn Pages>>>,
+    seen: HashSet<Key>,
+    /// Found and not yet built.
+    ready: BTreeSet<Key>,
+    /// The keys that have come since this walk began, and the offset of the first of their triggers.
+    later: Option<(i64, Pending)>,
+}
+
+impl FanOut {
+    pub fn new(deployment: &Deployment, view: usize, checkpoint: &Checkpoint, keys: &Pending) -> Self {
+        let frontier = keys.by_node(&deployment.pipeline, view);
+        Self {
+            view,
+            partition: checkpoint.partition,
+            time: keys.time,
+            before: checkpoint.position,
+            scans: frontier.iter().map(|_| None).collect(),
+            frontier,
+            seen: HashSet::new(),
+            ready: BTreeSet::new(),
+            later: None,
+        }
+    }
+
+    /// Keeps keys for the next walk. This one may already have built the documents that they change.
+    pub fn defer(&mut self, offset: i64, keys: Pending) {
+        self.later.get_or_insert((offset, Pending::default())).1.merge(keys);
+    }
+
+    /// The node to work on: the one nearest the root that is under way or full, so that little piles up; else the
+    /// deepest that has keys.
+    fn next_node(&self) -> Option<usize> {
+        let nodes = || 1..self.frontier.len();
+        let urgent = nodes().find(|&node| self.scans[node].is_some() || self.frontier[node].len() >= MOST_KEYS);
+        urgent.or_else(|| nodes().rfind(|&node| !self.frontier[node].is_empty()))
+    }
+
+    /// Up to `limit` roots to build. They come again until `built` is called. After a failure the walk is of no use.
+    pub async fn next_roots(&mut self, deployment: &Deployment, limit: usize) -> Attempt<Roots> {
+        let partitions = deployment.trigger_partitions(self.view).await?;
+        for _ in 0..MOST_PAGES {
+            let Some(node) = self.next_node().filter(|_| self.ready.len() < limit) else { break };
+            let Some(step) = Step::from(&deployment.pipeline, self.view, node) else { break };
+            if self.scans[node].is_none() {
+                let keys = std::mem::take(&mut self.frontier[node]);
+                match step.query(&keys) {
+                    Some(query) => self.scans[node] = Some(deployment.site.store.scan(query).await?),
+                    None => self.frontier[step.parent].extend(keys),
+                }
+            }
+            if let Some(scan) = &mut self.scans[node] {
+                match scan.next().await? {
+                    Some(page) => self.frontier[step.parent].extend(step.keys(&page)),
+                    None => self.scans[node] = None,
+                }
+            }
+            if self.seen.len() >= MOST_REMEMBERED {
+                self.seen.clear();
+            }
+            let mine = std::mem::take(&mut self.frontier[0])
+                .into_iter()
+                .filter(|root| trigger::partition(root, partitions) == self.partition);
+            self.ready.extend(mine.filter(|root| self.seen.insert(root.clone())));
+        }
+        Ok(self.ready.iter().take(limit).map(|root| (root.clone(), self.time)).collect())
+    }
+
+    /// If building this many roots ends the walk, puts what has come since in the checkpoint and says so.
+    pub fn conclude(&self, deployment: &Deployment, roots: usize, checkpoint: &mut Checkpoint) -> Attempt<bool> {
+        let is_over = roots == self.ready.len() && self.next_node().is_none();
+        if is_over {
+            let later = self.later.as_ref();
+            checkpoint.pending = later.map(|(_, keys)| keys.to_bytes(&deployment.pipeline)).transpose()?.flatten();
+            checkpoint.pending_from = later.map(|(offset, _)| *offset).filter(|_| checkpoint.pending.is_some());
+            // Not sooner: a new owner starts the walk over, and its first pages prove nothing.
+            checkpoint.halt.take_if(|halt| halt.offset.is_none());
+        }
+        Ok(is_over)
+    }
+
+    pub fn built(&mut self, roots: usize) {
+        (0..roots).for_each(|_| drop(self.ready.pop_first()));
+    }
+}
