@@ -7,6 +7,8 @@ mod freshness;
 mod halts;
 mod kubernetes;
 mod large_documents;
+mod loads;
+mod maintenance;
 mod operations;
 mod outages;
 mod pipeline_changes;

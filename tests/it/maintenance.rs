@@ -1,0 +1,73 @@
+//! `verify` and `prune`.
+
+use bson::doc;
+
+use crate::support::{Fixture, Record, Shop, item, items, now_ms};
+
+#[test]
+fn verify_finds_nothing_while_changes_flow() {
+    let (fixture, mut shop) = (Fixture::new("verify"), Shop::new(6, 40));
+    Shop::install(&fixture);
+    fixture.send(shop.changes(1_000));
+    let _replica = fixture.start();
+    shop.assert_converges(&fixture);
+    std::thread::scope(|scope| {
+        let verification = scope.spawn(|| fixture.cli(&["verify"]));
+        while !verification.is_finished() {
+            fixture.send(shop.changes(3));
+        }
+        let report = verification.join().unwrap().success();
+        assert_eq!(report.matches("0 missing, 0 extra, 0 different").count(), 2, "{report}");
+    });
+}
+
+#[test]
+fn verify_names_each_kind_of_flaw_and_repairs_them() {
+    let fixture = Fixture::new("repair").with_items(3);
+    fixture.send(items(1..=6).into_iter().chain([Record::delete("item", 6)]));
+    let _replica = fixture.start();
+    fixture.await_fresh(&["item_view"]);
+    let right = fixture.mongo.documents("item_view");
+    fixture.mongo.command(doc! {"delete": "item_view", "deletes": [{"q": {"_id": 1}, "limit": 1}]});
+    fixture.mongo.command(doc! {"update": "item_view", "updates": [{"q": {"_id": 2}, "u": {"$set": {"name": "x"}}}]});
+    fixture.mongo.command(doc! {"insert": "item_view", "documents": [{"_id": 6}, {"_id": "stranger"}]});
+
+    let view = [("VIEW", "item_view")];
+    let found = fixture.runbook(&view, "viewkeeper verify -f pipeline.yaml --view $VIEW");
+    for line in
+        ["item_view: 5 expected, 1 missing, 2 extra, 1 different", "missing: 1", "different: 2", "extra: \"stranger\""]
+    {
+        assert!(found.stdout.contains(line), "{}", found.stdout);
+    }
+    assert_eq!(found.code, Some(1));
+    assert_ne!(fixture.mongo.documents("item_view"), right);
+
+    fixture.runbook(&view, "viewkeeper verify -f pipeline.yaml --view $VIEW --repair").failure("FD_RTVU_E6003");
+    fixture.await_documents("item_view", right);
+    fixture.cli(&["verify"]).success();
+}
+
+#[test]
+fn prune_removes_what_a_snapshot_left_out_and_a_replay_does_not_revive_it() {
+    let fixture = Fixture::new("prune").with_items(3);
+    let (topic, began) = (fixture.topic("item"), now_ms() - 60_000);
+    let time = bson::DateTime::from_millis(began).try_to_rfc3339_string().unwrap();
+    let variables = [("TOPIC", topic.as_str()), ("BEGAN", time.as_str())];
+    let dry_run = "viewkeeper prune -f pipeline.yaml --topic $TOPIC --before $BEGAN";
+    fixture.send((1..=6).map(|id| item(id).at(began - 1)));
+    let _replica = fixture.start();
+    fixture.await_ids("item_view", 1..=6);
+    assert!(fixture.runbook(&variables, dry_run).failure("FD_RTVU_E0006").contains("no snapshot"));
+
+    fixture.send((1..=4).map(|id| item(id).at(began)));
+    assert!(fixture.runbook(&variables, dry_run).success().contains("older than that: 2. Rows that stay: 4"));
+    fixture.await_ids("item", 1..=6);
+    fixture.runbook(&variables, "viewkeeper prune -f pipeline.yaml --topic $TOPIC --before $BEGAN --execute").success();
+    fixture.await_ids("item_view", 1..=4);
+    assert_eq!(fixture.audit()[0].get_datetime("before").unwrap().timestamp_millis(), began);
+
+    fixture.cli(&["offsets", "reset", "--topic", &topic, "--to-earliest", "--execute"]).success();
+    fixture.send([item(6)]);
+    fixture.await_fresh(&["item_view"]);
+    assert_eq!(fixture.mongo.ids("item_view"), [1, 2, 3, 4, 6]);
+}
