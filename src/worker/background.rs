@@ -9,9 +9,11 @@ use super::{Active, FETCH_WAIT, Links, Worker};
 use crate::error::Attempt;
 use crate::log::{Partition, Run};
 
-/// How long a page should take while live changes are coming, and otherwise. Longer pages are more efficient.
-const PAGE_TIME: (Duration, Duration) = (Duration::from_millis(25), Duration::from_millis(250));
-const LIVE_FOR: Duration = Duration::from_secs(5);
+/// How long a page should take: this time, or so many times a transaction's overhead where MongoDB is slow to answer.
+/// Longer pages are more efficient.
+const PAGE_WHILE_LIVE: (Duration, u32) = (Duration::from_millis(25), 2);
+const PAGE_OTHERWISE: (Duration, u32) = (Duration::from_millis(250), 6);
+const LIVE_FOR: Duration = Duration::from_secs(2);
 /// Small pages cost more in commits than they save in waiting.
 const LEAST_PAGE: usize = 32;
 /// How soon a backfill that is held back asks again.
@@ -24,6 +26,8 @@ pub struct Pace {
     /// When the rate limit allows the next page.
     due: Instant,
     pub last_live: Option<Instant>,
+    /// About what a transaction takes that has nothing to do.
+    pub overhead: Duration,
     turn: usize,
 }
 
@@ -35,7 +39,7 @@ pub struct Page {
 
 impl Pace {
     pub fn new() -> Self {
-        Self { due: Instant::now(), last_live: None, turn: 0 }
+        Self { due: Instant::now(), last_live: None, overhead: Duration::MAX, turn: 0 }
     }
 }
 
@@ -89,8 +93,15 @@ impl Worker {
         if let Some((built, rate)) = built.zip(self.rate()) {
             self.pace.due = began + Duration::from_secs_f64(built as f64 / rate);
         }
-        let aim =
-            if self.pace.last_live.is_some_and(|live| live.elapsed() < LIVE_FOR) { PAGE_TIME.0 } else { PAGE_TIME.1 };
+        if size <= LEAST_PAGE && built.is_some() {
+            self.pace.overhead = began.elapsed();
+        }
+        let (time, overheads) = if self.pace.last_live.is_some_and(|live| live.elapsed() < LIVE_FOR) {
+            PAGE_WHILE_LIVE
+        } else {
+            PAGE_OTHERWISE
+        };
+        let aim = time.max(self.pace.overhead.saturating_mul(overheads));
         let most = self.deployment.site.tuning.batch.records;
         let Some(Active { page, .. }) = self.active(partition) else { return };
         match built {

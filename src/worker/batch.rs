@@ -76,6 +76,7 @@ impl Worker {
                             continue;
                         }
                     }
+                    self.pace.overhead = self.pace.overhead.min(began.elapsed());
                     metrics::batch(self.stage.name(), began.elapsed());
                     batch.iter().for_each(|share| self.applied(share));
                 }

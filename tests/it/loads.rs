@@ -104,7 +104,7 @@ fn a_halt_during_a_load_does_not_keep_the_view_from_being_built() {
 #[test]
 fn a_live_change_overtakes_a_wide_fan_out_which_outlasts_a_crash() {
     let mut fixture = towns("fanout");
-    load(&fixture, 3_000, 0);
+    load(&fixture, 1_000, 0);
     let replica = fixture.start();
     fixture.await_fresh(&["town_view"]);
     replica.stop();
@@ -113,8 +113,8 @@ fn a_live_change_overtakes_a_wide_fan_out_which_outlasts_a_crash() {
     let replica = fixture.start();
     fixture.send([land("new")]);
     eventually("the fan-out has begun", || count(&fixture, doc! {"land.name": "new"}) > 0);
-    fixture.send([town(2_999, "renamed")]);
-    eventually("the live change shows", || fixture.mongo.document("town_view", 2_999)["name"] == "renamed");
+    fixture.send([town(999, "renamed")]);
+    eventually("the live change shows", || fixture.mongo.document("town_view", 999)["name"] == "renamed");
     assert!(count(&fixture, doc! {"land.name": "old"}) > 0, "the live change waited for the fan-out");
     fixture.await_stale("town_view", "behind");
     replica.kill();
@@ -122,7 +122,7 @@ fn a_live_change_overtakes_a_wide_fan_out_which_outlasts_a_crash() {
     fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", "0");
     let _replica = fixture.start();
     fixture.await_fresh(&["town_view"]);
-    assert_eq!(count(&fixture, doc! {"land.name": "new"}), 3_000);
+    assert_eq!(count(&fixture, doc! {"land.name": "new"}), 1_000);
 }
 
 #[test]
@@ -169,6 +169,7 @@ fn a_view_in_use_keeps_its_documents_until_a_new_projection_is_loaded() {
             .replace("views:", "  - {name: city, topic: city, key: [id]}\nviews:"),
     );
     let replica = fixture.start();
+    replica.await_ready();
     fixture.await_halt(&fixture.topic("city"), "FD_RTVU_E5002");
     fixture.send([Record::row("street", json!({"id": 99, "town_id": 1}))]);
     eventually("the street's trigger is consumed", || {
