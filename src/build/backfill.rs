@@ -6,9 +6,10 @@
 
 use std::collections::BTreeSet;
 
-use bson::{DateTime, RawDocument};
+use bson::RawDocument;
 
 use super::documents::Roots;
+use crate::clock;
 use crate::deployment::Deployment;
 use crate::error::Attempt;
 use crate::state::checkpoint::{self, Backfill, Checkpoint, Cursor};
@@ -49,7 +50,7 @@ pub async fn is_held(session: &mut dyn Session, deployment: &Deployment, index: 
 pub async fn begin(deployment: &Deployment, index: usize, checkpoint: &mut Checkpoint) -> Attempt<()> {
     let source = deployment.pipeline.source(deployment.pipeline.views[index].root());
     let cursor = Cursor { total: deployment.site.store.count(&source.name).await?, ..Cursor::default() };
-    checkpoint.backfill = Some(Backfill { since: DateTime::now(), baseline: 0, cursor: Some(cursor) });
+    checkpoint.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: Some(cursor) });
     (checkpoint.pending, checkpoint.pending_from) = (None, None);
     Ok(())
 }

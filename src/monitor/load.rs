@@ -7,6 +7,7 @@ use bson::DateTime;
 use serde::Serialize;
 
 use super::survey::Survey;
+use crate::clock;
 use crate::deployment::{Deployment, Stream};
 use crate::error::Attempt;
 use crate::state::checkpoint::{self, Backfill, Checkpoint, Silence};
@@ -87,7 +88,7 @@ pub async fn take_step(deployment: &Deployment, view: usize, step: Step) -> Atte
                 // Another replica was first.
                 Step::Begin { .. } if is_under_way => {}
                 Step::Begin { applied, .. } if checkpoint.stream == *name => {
-                    checkpoint.backfill = Some(Backfill { since: DateTime::now(), baseline: *applied, cursor: None });
+                    checkpoint.backfill = Some(Backfill { since: clock::now(), baseline: *applied, cursor: None });
                 }
                 Step::Begin { ends, .. } => {
                     let end = ends.iter().find(|(id, end)| *id == checkpoint.id && *end > checkpoint.position);

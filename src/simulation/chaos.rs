@@ -157,6 +157,7 @@ fn step_in(state: &mut State, hazard: Hazard) -> Option<Sequel> {
     let command = match hazard {
         Hazard::Pause => Command::Pause(true),
         Hazard::Rewind if one_in(3) => Command::Reset(None, Target::Earliest),
+        Hazard::Rewind if state.table_of(&at.stream).is_none() && one_in(3) => Command::Rebuild,
         // Passing triggers loses nothing either: the view is built again.
         Hazard::Rewind if state.table_of(&at.stream).is_none() && one_in(2) => Command::Reset(None, Target::Latest),
         Hazard::Rewind => Command::Reset(Some(at.partition), Target::Offset(earlier)),

@@ -7,12 +7,13 @@ use crate::deployment::Deployment;
 use crate::error::Attempt;
 use crate::log::{Commit, Partition};
 use crate::ops::reset::{Reset, Target, reset};
-use crate::ops::{replace_value, set_paused};
+use crate::ops::{rebuild, replace_value, set_paused};
 use crate::sync::lock;
 
 #[derive(Debug, Clone)]
 pub enum Command {
     Pause(bool),
+    Rebuild,
     Reset(Option<i32>, Target),
     Replace(i32, Vec<u8>),
 }
@@ -68,6 +69,7 @@ impl World {
                 let Some(stream) = deployment.streams.iter().find(|known| known.name == stream) else { return Ok(()) };
                 match command {
                     Command::Pause(paused) => set_paused(&deployment, stream, paused).await.map(drop),
+                    Command::Rebuild => rebuild(&deployment, stream).await,
                     Command::Reset(partition, target) => {
                         reset(&deployment, stream, Reset { partition, target, execute: true }).await.map(drop)
                     }

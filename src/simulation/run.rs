@@ -138,6 +138,10 @@ pub async fn random(conditions: Conditions<'_>) -> World {
         trigger_partitions: pick(&[1, 2, 2, 3]),
         batch: Limit { records: pick(&[1, 2, 3, 8, 100, 100]), bytes: usize::MAX },
         pause_on_error: !one_in(3),
+        // Small enough for these few rows to make fan-outs and loads.
+        wide_fan_out: pick(&[0, 0, 1, 500]),
+        far_behind: pick(&[1, 4, 10_000]),
+        background_rate: pick(&[None, None, Some(20)]),
         ..tuning()
     };
     let world =

@@ -47,6 +47,10 @@ impl Store for Handle {
         Ok(Box::new(Cursor { handle: self.clone(), rest: found.unwrap_or_default() }))
     }
 
+    async fn count(&self, collection: &str) -> Attempt<i64> {
+        self.call(call("count", false), self.store().count(collection)).await
+    }
+
     async fn evict(&self, session: &[u8]) -> Attempt<()> {
         self.call(call("evict", false), self.store().evict(session)).await
     }

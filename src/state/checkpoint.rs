@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::row::Version;
 use super::{Bytes, about, new_token};
+use crate::clock;
 use crate::error::{Attempt, Error, INTERNAL, Result};
 use crate::rules::Rule;
 use crate::store::{Fields, Query, Session, Writes, finish};
@@ -154,7 +155,7 @@ impl Checkpoint {
     }
 
     pub fn start_backfill(&mut self) {
-        self.backfill = Some(Backfill { since: DateTime::now(), baseline: 0, cursor: None });
+        self.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: None });
     }
 
     pub fn is_stopped(&self) -> bool {
