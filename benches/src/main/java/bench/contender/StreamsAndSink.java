@@ -1,5 +1,6 @@
 package bench.contender;
 
+import bench.servers.Servers;
 import bench.streams.JoinApplication;
 import bench.streams.SharedMemory;
 import java.io.IOException;
@@ -66,8 +67,9 @@ public final class StreamsAndSink implements Contender {
         } else {
             application.stop();
         }
-        String settings = SETTINGS.formatted(site.name(), site.servers().brokers, state(),
-                Runtime.getRuntime().availableProcessors(), SharedMemory.class.getName());
+        // No more threads than partitions, so that each has a task of the last stage, which commits for it when idle.
+        int threads = Math.min(Runtime.getRuntime().availableProcessors(), Servers.PARTITIONS);
+        String settings = SETTINGS.formatted(site.name(), site.servers().brokers, state(), threads, SharedMemory.class.getName());
         Path file = Files.writeString(site.folder().resolve("streams-" + goal + ".properties"),
                 settings + (goal == Goal.LATENCY ? FOR_LATENCY : FOR_THROUGHPUT.formatted(commitMs)));
         application = Child.java("2g", site.folder().resolve("streams-" + goal + ".log"),

@@ -55,6 +55,8 @@ public final class JoinApplication {
     }
 
     public static void main(String[] arguments) throws IOException {
+        // Foreign-key joins would otherwise spend their time on a warning for each result with an older timestamp.
+        System.setProperty("org.slf4j.simpleLogger.log.org.apache.kafka.streams.kstream.internals.KTableSource", "error");
         Properties settings = new Properties();
         try (Reader file = Files.newBufferedReader(Path.of(arguments[0]))) {
             settings.load(file);
