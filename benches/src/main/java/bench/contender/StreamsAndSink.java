@@ -25,7 +25,7 @@ public final class StreamsAndSink implements Contender {
             processing.guarantee=at_least_once
             producer.compression.type=lz4
             """;
-    /** The application also commits whenever it is idle, so a long interval does not delay the end of a backlog. */
+    /** With an interval over a second the application also commits when idle, so that the end of a backlog does not wait. */
     private static final String FOR_THROUGHPUT = """
             commit.interval.ms=%d
             statestore.cache.max.bytes=268435456

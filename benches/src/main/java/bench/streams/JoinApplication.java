@@ -16,6 +16,7 @@ import org.apache.kafka.streams.KeyValue;
 import org.apache.kafka.streams.StreamsBuilder;
 import org.apache.kafka.streams.kstream.Consumed;
 import org.apache.kafka.streams.kstream.Grouped;
+import org.apache.kafka.streams.kstream.KStream;
 import org.apache.kafka.streams.kstream.KTable;
 import org.apache.kafka.streams.kstream.Materialized;
 import org.apache.kafka.streams.kstream.Produced;
@@ -36,7 +37,7 @@ public final class JoinApplication {
     private final StreamsBuilder builder = new StreamsBuilder();
     private final String prefix;
 
-    private JoinApplication(String prefix, String output) {
+    private JoinApplication(String prefix, String output, boolean commitsWhenIdle) {
         this.prefix = prefix;
         // Inner joins spare the half-filled results that left joins would send. The shop has no dangling references.
         KTable<Integer, Part> products = table(Table.PRODUCT).join(table(Table.CATEGORY), Part::lookup,
@@ -46,11 +47,11 @@ public final class JoinApplication {
         // Stored, because regrouping needs the very value that was sent before, to take a moved order from its old customer.
         KTable<Integer, Part> orders = table(Table.ORDERS).leftJoin(byParent(lines, "lines-by-order"),
                 (order, children) -> order.embed("lines", Children.array(children)), store("full-orders", Part.SERDE));
-        table(Table.CUSTOMER)
+        KStream<String, byte[]> documents = table(Table.CUSTOMER)
                 .leftJoin(byParent(orders, "orders-by-customer"),
                         (customer, children) -> customer.embed("orders", Children.array(children)).json())
-                .toStream((id, document) -> "{\"_id\":" + id + "}")
-                .processValues(CommitWhenIdle<String, byte[]>::new)
+                .toStream((id, document) -> "{\"_id\":" + id + "}");
+        (commitsWhenIdle ? documents.processValues(CommitWhenIdle<String, byte[]>::new) : documents)
                 .to(output, Produced.with(Serdes.String(), Serdes.ByteArray()));
     }
 
@@ -61,7 +62,9 @@ public final class JoinApplication {
         try (Reader file = Files.newBufferedReader(Path.of(arguments[0]))) {
             settings.load(file);
         }
-        KafkaStreams streams = new KafkaStreams(new JoinApplication(arguments[1], arguments[2]).builder.build(settings), settings);
+        boolean commitsWhenIdle = Long.parseLong(settings.getProperty("commit.interval.ms")) > 1000;
+        JoinApplication application = new JoinApplication(arguments[1], arguments[2], commitsWhenIdle);
+        KafkaStreams streams = new KafkaStreams(application.builder.build(settings), settings);
         streams.setStateListener((state, previous) -> {
             if (state == KafkaStreams.State.RUNNING) {
                 System.out.println(RUNNING);
