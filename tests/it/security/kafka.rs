@@ -2,7 +2,7 @@
 
 use super::broker::{Broker, Relay};
 use super::certificates::Certificates;
-use super::token_endpoint::TokenEndpoint;
+use super::token_endpoint::{Mode, TokenEndpoint};
 use super::*;
 
 const UNREACHABLE: &str = "FD_RTVU_E2001";
@@ -118,10 +118,11 @@ impl Site {
             (self.oauth("nameless"), DENIED, "invalid_token"),
         ];
         let replicas = cases.map(|(variables, code, cause)| (start(&self.fixture, &variables), code, cause));
+        eventually("the pipeline is registered", || replicas[0].0.log_text().contains("\"running\""));
+        assert_discreet(&run(&mut command(&self.fixture, &mistyped("plain"), &["status"])).failure(DENIED));
         for (replica, code, cause) in replicas {
             assert_exits(&replica, code, cause);
         }
-        assert_discreet(&run(&mut command(&self.fixture, &mistyped("plain"), &["status"])).failure(DENIED));
     }
 
     fn a_missing_right_ends_the_process(&self) {
@@ -174,18 +175,20 @@ impl Site {
     }
 
     fn tokens_are_renewed_and_a_silent_endpoint_is_an_outage(&self) {
-        self.endpoint.set_away(true);
+        self.endpoint.set(Mode::Away);
         let replica = start(&self.fixture, &self.oauth("brief"));
         await_outage(&replica, "token endpoint");
-        self.endpoint.set_away(false);
+        self.endpoint.set(Mode::Serving);
         assert_flows(&self.fixture, &replica);
 
         // The broker ends every connection with its token, so each client works again only with a new one.
-        self.endpoint.set_away(true);
+        self.endpoint.set(Mode::Away);
         await_outage(&replica, "token endpoint");
-        self.endpoint.set_away(false);
+        self.endpoint.set(Mode::Serving);
         assert_flows(&self.fixture, &replica);
-        stop_discreet(replica);
+
+        self.endpoint.set(Mode::Revoked);
+        assert_exits(&replica, DENIED, "invalid_client");
     }
 
     fn a_restart_is_an_outage(&mut self) {

@@ -109,4 +109,12 @@ fn operate(fixture: &Fixture, variables: &Variables, replica: &Replica) {
     cli(&format!("offsets reset --topic {topic} --to-latest --execute"));
     assert_flows(fixture, replica);
     assert_eq!(fixture.audit().len(), 2);
+
+    cli("rebuild --view item_view");
+    fixture.await_fresh(&["item_view", "note_view"]);
+    cli("verify");
+    let before = bson::DateTime::now().try_to_rfc3339_string().unwrap();
+    assert_flows(fixture, replica);
+    cli(&format!("prune --topic {topic} --before {before} --execute"));
+    eventually("only the latest item is left", || fixture.mongo.ids("item_view").len() == 1);
 }

@@ -1,8 +1,7 @@
 //! An OAuth token endpoint on loopback. Its tokens are unsigned JWTs, whose subject and expiry the broker checks.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
@@ -18,14 +17,23 @@ use crate::support::{block_on, now_ms};
 /// `{"alg":"none"}`
 pub const HEADER: &str = "eyJhbGciOiJub25lIn0";
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Serving,
+    Away,
+    /// The client is no longer known.
+    Revoked,
+}
+
 pub struct TokenEndpoint {
     pub url: String,
-    away: Arc<AtomicBool>,
+    mode: Arc<Mutex<Mode>>,
 }
 
 /// The scope chooses the token: a `brief` one lasts seconds, and a `nameless` one is of no use to the broker.
-async fn issue(State(away): State<Arc<AtomicBool>>, headers: HeaderMap, body: String) -> (StatusCode, Json<Value>) {
-    if away.load(Ordering::Relaxed) {
+async fn issue(State(mode): State<Arc<Mutex<Mode>>>, headers: HeaderMap, body: String) -> (StatusCode, Json<Value>) {
+    let mode = *mode.lock().unwrap();
+    if mode == Mode::Away {
         return (StatusCode::SERVICE_UNAVAILABLE, Json(Value::Null));
     }
     let form: HashMap<_, _> = body.split('&').filter_map(|pair| pair.split_once('=')).collect();
@@ -35,7 +43,7 @@ async fn issue(State(away): State<Arc<AtomicBool>>, headers: HeaderMap, body: St
         "password" => form["username"] == "viewkeeper" && form["password"] == SECRET,
         other => other == "client_credentials",
     };
-    if client != format!("updater:{SECRET}%2B%3A") || !is_granted {
+    if client != format!("updater:{SECRET}%2B%3A") || !is_granted || mode == Mode::Revoked {
         // As careless as an endpoint can be.
         let refusal = json!({"error": "invalid_client", "error_description": format!("{client} {body}")});
         return (StatusCode::UNAUTHORIZED, Json(refusal));
@@ -49,18 +57,18 @@ async fn issue(State(away): State<Arc<AtomicBool>>, headers: HeaderMap, body: St
 
 impl TokenEndpoint {
     pub fn start() -> Self {
-        let away = Arc::<AtomicBool>::default();
-        let routes = Router::new().route("/realm/token", post(issue)).with_state(away.clone());
+        let mode = Arc::new(Mutex::new(Mode::Serving));
+        let routes = Router::new().route("/realm/token", post(issue)).with_state(mode.clone());
         let address = block_on(async {
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
             let address = listener.local_addr().unwrap();
             tokio::spawn(axum::serve(listener, routes).into_future());
             address
         });
-        Self { url: format!("http://{address}/realm/"), away }
+        Self { url: format!("http://{address}/realm/"), mode }
     }
 
-    pub fn set_away(&self, away: bool) {
-        self.away.store(away, Ordering::Relaxed);
+    pub fn set(&self, mode: Mode) {
+        *self.mode.lock().unwrap() = mode;
     }
 }
