@@ -55,13 +55,20 @@ function projectionNode({ projection }, views) {
   return node(`projection:${projection}`, "", projection, null, facts(`in ${count(readers, "view")}`));
 }
 
+function progressLines({ phase, ratio, remainingSeconds }) {
+  const bar = Object.assign(element("progress", ""), { value: ratio });
+  const left = remainingSeconds == null ? [] : [`about ${duration(remainingSeconds)} left`];
+  return [bar, facts(phase, `${Math.floor(ratio * 100)}%`, ...left)];
+}
+
 function viewNode(view, topics) {
   const state = topics.find((topic) => topic.view === view.view)?.state;
   const stopped = state === "halted" || state === "paused";
   const [tone, badge] = stopped ? [TONES[state], state] : view.upToDate ? ["good", "up to date"] : ["slow", "stale"];
   const age = view.freshAsOf ? `fresh as of ${duration(view.stalenessSeconds)} ago` : "not yet built";
   const reason = view.reason ? element("p", "reason", view.reason) : null;
-  return node(`view:${view.view}`, tone, view.view, badge, facts(age, `lag ${number(view.lag)}`), reason);
+  const progress = view.progress ? progressLines(view.progress) : [];
+  return node(`view:${view.view}`, tone, view.view, badge, facts(age, `lag ${number(view.lag)}`), reason, ...progress);
 }
 
 function haltNotice({ topic, view, halt }) {

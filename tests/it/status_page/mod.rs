@@ -8,7 +8,9 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::json;
 
-use crate::support::{Fixture, Record, block_on, eventually, eventually_equal, read_events, repository};
+use crate::support::{
+    Fixture, Record, block_on, eventually, eventually_equal, eventually_some, read_events, repository,
+};
 use browser::Browser;
 
 const MARKUP: &str = "<img src=x onerror=alert(1)>";
@@ -50,6 +52,20 @@ fn the_page_follows_the_pipeline_behind_a_prefix() {
     assert_eq!(browser.texts("#projections .title"), ["customer", "orders", "order_line", "product"]);
     assert!(browser.texts("#views .facts")[0].starts_with("fresh as of "));
     assert_eq!(browser.evaluate("document.querySelectorAll('#edges path').length"), 8);
+
+    // A rebuild of a paused view stays where it is.
+    for command in ["pause", "rebuild"] {
+        fixture.cli(&[command, "--view", "customer_view"]).success();
+    }
+    let progress = eventually_some("the status has the rebuild", || {
+        Some(replica.status()["views"][0]["progress"].take()).filter(|progress| !progress.is_null())
+    });
+    let percent = (progress["ratio"].as_f64().unwrap() * 100.0).floor();
+    let shown = format!("{} · {percent}%", progress["phase"].as_str().unwrap());
+    eventually(&shown, || browser.texts("#views progress + .facts").iter().any(|text| text.starts_with(&shown)));
+    assert_eq!(browser.texts("#views .title"), ["customer_view paused"]);
+    fixture.cli(&["resume", "--view", "customer_view"]).success();
+    eventually_equal("the verdict", json!(["Up to date"]), || browser.texts("#verdict"));
 
     // With no reload: a halt whose message names a column that looks like markup.
     let product = |id: i64| Record::row(&topics[3], json!({"id": id, MARKUP: "not a number"}));
