@@ -53,6 +53,8 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
 }
 
 pub fn main() -> ExitCode {
+    // Set up by librdkafka instead, OpenSSL would free its state at exit, under threads that still use it.
+    openssl::init();
     let command = Cli::parse().command;
     let is_service = matches!(command, Command::Run(_));
     let runtime = tokio::runtime::Runtime::new().map_err(|error| Fault::Failed(INTERNAL.error(error)));
