@@ -28,11 +28,11 @@ struct Refusals {
     why: String,
 }
 
-/// Whether the broker itself answered the login with a no.
+/// Whether the broker itself answered the login with a no. "Not valid in current SASL state" is not one: it is also
+/// the answer to a badly timed re-authentication.
 fn refuses_login(code: Code, reason: &str) -> bool {
     let is_verdict = reason.contains("SASL authentication error") && !reason.contains("SaslAuthenticateRe");
-    let is_unsupported = ["Unsupported SASL mechanism", "not valid in current SASL state"].map(|s| reason.contains(s));
-    code == Code::Authentication && (is_verdict || is_unsupported.contains(&true))
+    code == Code::Authentication && (is_verdict || reason.contains("Unsupported SASL mechanism"))
 }
 
 impl Failures {
