@@ -50,8 +50,8 @@ fn if_a_rewind_lowers_the_offset_retention_halts_over_applied_records() {
 }
 
 #[test]
-fn without_generations_an_old_replica_leaves_a_changed_view_wrong() {
-    is_needed(Rule::GenerationFences, Symptom::WrongData, &[Hazard::Rollout], random);
+fn without_generations_an_old_replica_sends_a_new_view_no_triggers() {
+    is_needed(Rule::GenerationFences, Symptom::WrongData, &[], scripts::a_root_is_inserted_during_a_rollout);
 }
 
 #[test]

@@ -112,6 +112,27 @@ pub async fn a_root_is_deleted_as_the_trigger_topic_grows(conditions: Conditions
     world
 }
 
+/// A new replica has built a new view, and a root is inserted while an old one may still own its partition.
+pub async fn a_root_is_inserted_during_a_rollout(conditions: Conditions<'_>) -> World {
+    let world = setting(conditions).await;
+    // The old replica's monitor would end it too, within a moment. It is kept waiting for Kafka.
+    world.state().set_trap(0, "bounds", true);
+    world.until_trapped(0).await;
+    let mut spec = world.state().pipeline().spec.clone();
+    spec.views.push(View { name: "v1".into(), from: "t0".into(), ..View::default() });
+    world.state().deploy(spec);
+    let pipeline = world.state().pipeline();
+    world.start_replica(pipeline);
+    world.until(|state| state.store.documents("v1").len() == 1).await;
+    for _ in 0..4 {
+        world.tick().await;
+    }
+    world.state().insert(0, json!({"id": 2}));
+    world.until(|state| state.store.documents("t0").len() == 2).await;
+    world.come_to_rest(1).await;
+    world
+}
+
 /// Within one millisecond a row changes, its key moves to a new partition, and it changes again. The messages have no
 /// source position.
 pub async fn two_changes_with_no_order(conditions: Conditions<'_>) -> World {
