@@ -49,17 +49,23 @@ fn one_of(path: &str, values: impl Iterator<Item = RawBson>) -> Vec<RawDocumentB
 fn filters(filter: Filter) -> Vec<RawDocumentBuf> {
     match filter {
         Filter::Ids(ids) => one_of("_id", ids.into_iter()),
-        Filter::Keys { paths, keys } if paths.len() == 1 => {
-            one_of(&paths[0], keys.iter().flat_map(Key::values).map(RawBson::from))
-        }
-        Filter::Keys { paths, keys } => {
-            // A key holds no `$` name, so its values cannot read as operators.
-            let clause = |key: &Key| {
-                let mut clause = RawDocumentBuf::new();
-                paths.iter().zip(key.values()).for_each(|(path, value)| put(&mut clause, path, value));
-                clause
-            };
-            chunks(keys.iter().map(clause), MOST_CLAUSES).into_iter().map(|clauses| rawdoc! {"$or": clauses}).collect()
+        Filter::Keys { paths, mut keys } => {
+            let Some((last, leading)) = paths.split_last() else { return Vec::new() };
+            // Keys that differ only in their last value share a clause.
+            let prefix = |key: &Key| Key::new(key.values().take(leading.len()));
+            keys.sort_by_cached_key(prefix);
+            let clauses = keys.chunk_by(|a, b| leading.is_empty() || prefix(a) == prefix(b)).flat_map(|group| {
+                let mut clauses = one_of(last, group.iter().filter_map(|key| key.values().last()).map(RawBson::from));
+                for clause in &mut clauses {
+                    // A key holds no `$` name, so its values cannot read as operators.
+                    leading.iter().zip(group[0].values()).for_each(|(path, value)| put(clause, path, value));
+                }
+                clauses
+            });
+            if leading.is_empty() {
+                return clauses.collect();
+            }
+            chunks(clauses, MOST_CLAUSES).into_iter().map(|clauses| rawdoc! {"$or": clauses}).collect()
         }
     }
 }
