@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::fold::Item;
+use super::fold::{Item, Origin};
 use super::rows::{Changes, Findings};
 use super::{Ingest, version};
 use crate::decode::{Change, Event, Kind};
@@ -55,7 +55,7 @@ impl Ingest {
                     let holders = session.find(query.fields(Fields::Only(Vec::new())), usize::MAX).await?;
                     involved
                         .extend(holders.iter().filter_map(|row| Key::from_id(store::id(row), projection.key.len())));
-                    involved.extend(own.items.iter().map(|item| item.change.key.clone()));
+
                     ROW_NOT_UNIQUE.error(format_args!(
                         "another row of {} has the same {}",
                         projection.name,
@@ -66,6 +66,7 @@ impl Ingest {
                 other => return Err(other),
             };
             involved.append(&mut findings.awaited);
+            involved.extend(own.items.iter().map(|item| item.change.key.clone()));
             if involved.len() == known {
                 if saw_the_end {
                     return Err(Patience::verdict(part, deployment.site.tuning.grace, error));
@@ -135,13 +136,14 @@ impl Ingest {
                 replacements.apply(run.partition.number, &mut run.records);
                 for record in &run.records {
                     unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
-                    let changes = match self.decoder.decode(projection, &record.message).await {
-                        Ok(Event::Changes(changes)) => changes,
+                    let (changes, origin) = match self.decoder.decode(projection, &record.message).await {
+                        Ok(Event::Changes(changes)) => (changes, Origin::Ahead),
                         Ok(Event::NotARow(_)) => continue,
-                        Ok(Event::Truncate { source }) if projection.on_truncate == OnTruncate::Apply => keys
-                            .iter()
-                            .map(|key| Change { key: key.clone(), source, moved: None, kind: Kind::Delete })
-                            .collect(),
+                        Ok(Event::Truncate { source }) if projection.on_truncate == OnTruncate::Apply => {
+                            let delete =
+                                |key: &Key| Change { key: key.clone(), source, moved: None, kind: Kind::Delete };
+                            (keys.iter().map(delete).collect(), Origin::TruncateAhead)
+                        }
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
                         // That partition will halt here, so nothing after it may be applied.
                         _ => {
@@ -152,7 +154,7 @@ impl Ingest {
                     for change in changes.into_iter().filter(|change| keys.contains(&change.key)) {
                         let version = version(part.checkpoint.epoch, run.partition.number, record, change.source);
                         bytes += record.bytes();
-                        found.push(Item { change, version, part: 0, ahead: true });
+                        found.push(Item { change, version, part: 0, origin });
                     }
                 }
                 unfinished.retain(|number, (end, _)| *number != run.partition.number || blocked || run.next < *end);

@@ -21,8 +21,16 @@ pub struct Item {
     pub version: Version,
     /// The batch's part that answers for the triggers.
     pub part: usize,
+    pub origin: Origin,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Origin {
+    Batch,
     /// Fetched from further on in the log to make way for another change. It may be left unapplied.
-    pub ahead: bool,
+    Ahead,
+    /// The same, and it stands for a truncate, which makes its key's waiting changes moot and so does not wait.
+    TruncateAhead,
 }
 
 impl Item {
@@ -71,7 +79,7 @@ impl Fold {
             let (mut waiting, mut held, mut failure) = (Vec::new(), BTreeSet::new(), None);
             self.awaited.clear();
             for item in &queue {
-                if held.contains(&item.change.key) {
+                if held.contains(&item.change.key) && item.origin != Origin::TruncateAhead {
                     waiting.push(*item);
                 } else if let Err(error) = self.apply_one(item) {
                     held.insert(&item.change.key);
@@ -80,7 +88,7 @@ impl Fold {
                 }
             }
             if waiting.is_empty() || waiting.len() == queue.len() {
-                return failure.filter(|_| waiting.iter().any(|item| !item.ahead)).map_or(Ok(()), Err);
+                return failure.filter(|_| waiting.iter().any(|item| item.origin == Origin::Batch)).map_or(Ok(()), Err);
             }
             queue = waiting;
         }
@@ -253,7 +261,7 @@ mod tests {
             change,
             version: Version { epoch: 0, partition: id, offset, time: 0, source: Some(source) },
             part: 0,
-            ahead: false,
+            origin: Origin::Batch,
         }
     }
 
@@ -328,6 +336,14 @@ mod tests {
         assert!(fold.apply(&[item(2, 0, 2, Some(1), toasted())]).unwrap_err().is(VALUE_UNAVAILABLE));
         assert_eq!(fold.awaited, [key(1)].into());
         assert!(fold.rows.is_empty());
+    }
+
+    #[test]
+    fn a_later_truncate_frees_a_change_that_can_never_be_completed() {
+        let mut fold = Fold::default();
+        let truncate = Item { origin: Origin::TruncateAhead, ..item(2, 1, 3, None, Kind::Delete) };
+        fold.apply(&[item(2, 0, 2, Some(1), toasted()), truncate]).unwrap();
+        assert_eq!(text(&fold, 2), None);
     }
 
     #[test]

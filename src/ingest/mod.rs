@@ -28,7 +28,7 @@ use crate::state::row::Version;
 use crate::store::{Session, finish};
 use crate::telemetry::metrics;
 use crate::worker::{Part, Stage};
-use fold::Item;
+use fold::{Item, Origin};
 use repartition::Backlog;
 use rows::{Changes, Findings};
 
@@ -69,7 +69,7 @@ impl Ingest {
                         version: version(change.source),
                         change,
                         part: place,
-                        ahead: false,
+                        origin: Origin::Batch,
                     })),
                     Event::NotARow(reason) => *decoded.not_rows.entry((part.stream, reason)).or_default() += 1,
                     Event::Truncate { source } if projection.on_truncate == OnTruncate::Apply => {

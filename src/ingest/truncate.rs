@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::Ingest;
-use super::fold::{Item, order};
+use super::fold::{Item, Origin, order};
 use super::rows::{Changes, Findings};
 use crate::decode::{Change, Kind};
 use crate::deployment::contend;
@@ -35,7 +35,7 @@ impl Ingest {
                     && order(&row.version, &at)?.is_lt()
                 {
                     let change = Change { key, source: at.source, moved: None, kind: Kind::Delete };
-                    items.push(Item { change, version: at, part: 0, ahead: false });
+                    items.push(Item { change, version: at, part: 0, origin: Origin::Batch });
                 }
             }
             let next = if page.is_empty() { part.next } else { part.checkpoint.position };
