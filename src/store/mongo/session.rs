@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use bson::raw::cstr;
 use bson::{RawBson, RawBsonRef, RawDocumentBuf, rawdoc};
 use futures::StreamExt;
+use mongodb::error::Error as DriverError;
 use mongodb::options::{ReadConcern, ReadPreference, SelectionCriteria, WriteConcern};
 use mongodb::{ClientSession, Database};
 
@@ -16,37 +17,48 @@ use crate::store::{Fields, Query, Session, Writes, id};
 use crate::value::{Key, field};
 
 /// The server aborts a transaction after a minute and then only says that it is gone, as it does after a conflict.
-/// One that failed this late is halved rather than tried again whole.
+/// A batch that fails this late twice running is halved.
 const SLOW: Duration = Duration::from_secs(30);
 
 pub struct MongoSession {
     database: Database,
     session: ClientSession,
-    began: Option<Instant>,
+    watch: Stopwatch,
 }
 
-fn blame_slowness(began: Option<Instant>, fault: Fault) -> Fault {
-    if fault == Fault::Conflict && began.is_some_and(|began| began.elapsed() > SLOW) { Fault::TooLarge } else { fault }
+/// Tells a transaction that is too slow from one that lost a race, or whose process was frozen once.
+#[derive(Default)]
+struct Stopwatch {
+    /// Set while a transaction is open.
+    began: Option<Instant>,
+    /// Whether the last one failed late.
+    was_slow: bool,
+}
+
+impl Stopwatch {
+    fn judge(&mut self, error: DriverError) -> Fault {
+        let fault = classify(error);
+        let is_slow = fault == Fault::Conflict && self.began.is_some_and(|began| began.elapsed() > SLOW);
+        if std::mem::replace(&mut self.was_slow, is_slow) && is_slow { Fault::TooLarge } else { fault }
+    }
 }
 
 impl MongoSession {
     pub fn new(database: Database, session: ClientSession) -> Self {
-        Self { database, session, began: None }
+        Self { database, session, watch: Stopwatch::default() }
     }
 
     async fn read(&mut self, commands: Vec<RawDocumentBuf>, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
-        let began = self.began;
-        let fault = |error| blame_slowness(began, classify(error));
         let (mut found, mut bytes) = (Vec::new(), 0);
         for mut command in commands {
-            if began.is_none() {
+            if self.watch.began.is_none() {
                 command.append(cstr!("readConcern"), rawdoc! {"level": "majority"});
             }
             let run = self.database.run_raw_cursor_command(command).session(&mut self.session);
-            let mut cursor = run.batch().await.map_err(fault)?;
+            let mut cursor = run.batch().await.map_err(|error| self.watch.judge(error))?;
             let mut batches = cursor.stream(&mut self.session);
             while let Some(batch) = batches.next().await {
-                let batch = documents(&batch.map_err(fault)?)?;
+                let batch = documents(&batch.map_err(|error| self.watch.judge(error))?)?;
                 bytes += batch.iter().map(|document| document.as_bytes().len()).sum::<usize>();
                 if bytes > most_bytes {
                     return Err(Fault::TooLarge);
@@ -61,11 +73,11 @@ impl MongoSession {
     async fn send(&mut self, commands: Vec<RawDocumentBuf>) -> Attempt<usize> {
         let mut matched = 0;
         for mut command in commands {
-            if self.began.is_none() {
+            if self.watch.began.is_none() {
                 command.append(cstr!("writeConcern"), rawdoc! {"w": "majority"});
             }
             let reply = self.database.run_raw_command(command).session(&mut self.session).as_raw().await;
-            let reply = reply.map_err(|error| blame_slowness(self.began, classify(error)))?;
+            let reply = reply.map_err(|error| self.watch.judge(error))?;
             if let Some(fault) = in_reply(&reply) {
                 return Err(fault);
             }
@@ -85,17 +97,18 @@ impl Session for MongoSession {
         let start = self.session.start_transaction().read_concern(ReadConcern::snapshot());
         let start = start.selection_criteria(SelectionCriteria::ReadPreference(ReadPreference::Primary));
         start.write_concern(WriteConcern::majority()).await.map_err(classify)?;
-        self.began = Some(Instant::now());
+        self.watch.began = Some(Instant::now());
         Ok(())
     }
 
     async fn commit(&mut self) -> Attempt<()> {
-        let began = self.began.take();
-        self.session.commit_transaction().await.map_err(|error| blame_slowness(began, classify(error)))
+        let outcome = self.session.commit_transaction().await.map_err(|error| self.watch.judge(error));
+        self.watch = Stopwatch { began: None, was_slow: self.watch.was_slow && outcome.is_err() };
+        outcome
     }
 
     async fn abort(&mut self) {
-        if self.began.take().is_some() {
+        if self.watch.began.take().is_some() {
             // If this fails, the transaction is evicted or expires.
             let _ = self.session.abort_transaction().await;
         }
