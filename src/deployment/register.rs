@@ -38,8 +38,11 @@ impl Deployment {
         if Rule::GenerationFences.holds() {
             contend!(stamp(session, &catalog))?;
         }
-        let drops: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.retain_indexes(name, indexes)).collect();
-        futures::stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
+        // If another version has started meanwhile, the indexes that this one does not want may be its own.
+        if Catalog::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == catalog.stamp) {
+            let drops: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.retain_indexes(name, indexes)).collect();
+            futures::stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
+        }
         Ok(Self::new(site, pipeline, catalog)?)
     }
 }
