@@ -117,8 +117,8 @@ pub fn progress(deployment: &Deployment, view: usize, survey: &Survey, now: Date
     let checkpoints = survey.stored.of(&deployment.streams[deployment.triggers_of(view)]);
     let backfills = || checkpoints.iter().flat_map(|checkpoint| &checkpoint.backfill);
     let earliest = backfills().min_by_key(|backfill| (backfill.cursor.is_none(), backfill.since))?;
-    let (phase, ratio) = if earliest.cursor.is_none() && backfills().count() == checkpoints.len() {
-        let (applied, waiting) = totals(&standings(&sources(deployment, view), survey));
+    let (applied, waiting) = totals(&standings(&sources(deployment, view), survey));
+    let (phase, ratio) = if earliest.cursor.is_none() && backfills().count() == checkpoints.len() && waiting > 0 {
         let done = (applied - earliest.baseline).max(0);
         ("loading", done as f64 / (done + waiting).max(1) as f64)
     } else {

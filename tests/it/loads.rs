@@ -69,7 +69,7 @@ fn a_load_shows_its_progress_and_resumes_after_a_crash() {
     load(&fixture, 2_000, 6);
     let replica = fixture.start();
     let progress = eventually_some("the view is partly built", || {
-        let progress = replica.status()["views"][0]["progress"].take();
+        let progress = replica.status()["views"][0]["progress"].clone();
         (progress["phase"] == "building" && progress["ratio"].as_f64() > Some(0.02)).then_some(progress)
     });
     assert!(progress["remainingSeconds"].as_f64().unwrap() > 0.0, "{progress}");
