@@ -3,8 +3,6 @@
 //! Everything here blocks, so that a test reads top to bottom and cleans up in `Drop`: write plain `#[test]`
 //! functions and wrap any future in [`block_on`]. A missing server is a failure, never a skip.
 
-#![allow(dead_code, unused_imports)]
-
 mod cluster;
 mod command;
 mod fixture;
