@@ -21,6 +21,11 @@ mod ops;
 mod preview;
 mod service;
 
+// Ways in: for sources without a change stream, and to a first pipeline.
+mod gateway;
+mod import;
+mod init;
+
 // What they share.
 mod clock;
 mod error;

@@ -37,6 +37,13 @@ pub enum Command {
     Verify(Verify),
     /// After a fresh snapshot, remove the rows that it did not carry. A dry run unless --execute is given
     Prune(Prune),
+    /// Print a first pipeline, from the records in Kafka or in an events file
+    Init(super::adopt::Init),
+    /// Print the pipeline for another product's configuration
+    #[command(subcommand)]
+    Import(super::adopt::Import),
+    /// Take records over HTTP, and see them into Kafka even across its outages
+    Gateway(Source),
     /// Say what an error code means and what to do
     Explain {
         /// Such as FD_RTVU_E5002, or just E5002

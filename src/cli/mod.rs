@@ -1,5 +1,6 @@
 //! From the command line to an exit code: 0, 1 for a coded error, 2 for bad usage.
 
+mod adopt;
 mod args;
 mod maintain;
 mod offline;
@@ -28,6 +29,7 @@ fn print(text: impl Display) -> Result<()> {
 
 async fn run(env: &Env, source: Source) -> Result<()> {
     telemetry::start_logging(env)?;
+    crate::import::warn_of_variables(env);
     if let Some(name) = &source.pipeline {
         return kubernetes::run(env, name).await;
     }
@@ -35,9 +37,17 @@ async fn run(env: &Env, source: Source) -> Result<()> {
     service::run(env, &pipeline.name, watch::channel(Some(pipeline.clone())).1, watch::Sender::default()).await
 }
 
+async fn gateway(env: &Env, source: Source) -> Result<()> {
+    telemetry::start_logging(env)?;
+    crate::gateway::run(env, source.load().await?).await
+}
+
 async fn execute(env: &Env, command: Command) -> Attempt<()> {
     match command {
         Command::Run(source) => Ok(run(env, source).await?),
+        Command::Gateway(source) => Ok(gateway(env, source).await?),
+        Command::Init(args) => adopt::init(env, args).await,
+        Command::Import(args) => Ok(adopt::import(args)?),
         Command::Check(args) => Ok(offline::check(&args.file)?),
         Command::Explain { code } => Ok(offline::explain(&code)?),
         Command::Crd => Ok(print(kubernetes::definition()?)?),
@@ -56,7 +66,7 @@ pub fn main() -> ExitCode {
     // Set up by librdkafka instead, OpenSSL would free its state at exit, under threads that still use it.
     openssl::init();
     let command = Cli::parse().command;
-    let is_service = matches!(command, Command::Run(_));
+    let is_service = matches!(command, Command::Run(_) | Command::Gateway(_));
     let runtime = tokio::runtime::Runtime::new().map_err(|error| Fault::Failed(INTERNAL.error(error)));
     let outcome = runtime.and_then(|runtime| {
         let outcome = runtime.block_on(execute(&Env::of_process(), command));

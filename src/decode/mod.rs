@@ -31,6 +31,9 @@ use crate::settings::Env;
 /// Room for the largest row that MongoDB can store, twice over (`before` and `after`) and in base64.
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
 
+/// The header in which the gateway sends a record's event time, as RFC 3339 text.
+pub const EVENT_TIME_HEADER: &str = "viewkeeper.eventTime";
+
 /// Each worker has its own clone.
 #[derive(Clone, Default)]
 pub struct Decoder {

@@ -3,9 +3,10 @@
 //! Defaults are left out when serialising: the serialised text tells whether a pipeline or view has changed, and a
 //! field added in a later release must not make it look so.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 pub use super::cast::{Cast, Target, Unit};
@@ -58,6 +59,77 @@ pub struct Projection {
     /// Indexes for your own queries. Those that joins need are made without asking.
     #[serde(default, skip_serializing_if = "is_default")]
     pub indexes: Vec<ProjectionIndex>,
+    /// What is left of a deleted row: only its key (hard), or its last columns too (soft).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub deletes: Deletes,
+    /// Which of a key's records wins: the last in the log (offset), or the one with the latest eventTime.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub order_by: OrderBy,
+    /// With orderBy: eventTime, where that time is. Omitted: in the header that the gateway adds.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub event_time: Option<EventTime>,
+    /// Send a pr-update event for each change of a row.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub publish: Option<Publish>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum Deletes {
+    #[default]
+    Hard,
+    Soft,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum OrderBy {
+    #[default]
+    Offset,
+    EventTime,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct EventTime {
+    /// A column that holds a timestamp, RFC 3339 text, or milliseconds since 1970.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub column: Option<String>,
+    /// What the connector says of the change: when it was made, or its position in the source's log.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Option<SourceOrder>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum SourceOrder {
+    Timestamp,
+    Position,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Publish {
+    /// The Kafka topic for the events. It must exist.
+    pub topic: String,
+    /// Which of Fast Data's two shapes the events have.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub version: EventVersion,
+    /// The events' "source". Omitted: the pipeline's name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Option<String>,
+    /// Leave out "before" and "after", so that an event only says what changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keys_only: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum EventVersion {
+    #[default]
+    #[serde(rename = "v1.0.0")]
+    V1,
+    #[serde(rename = "v2.0.0")]
+    V2,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -108,15 +180,49 @@ pub struct View {
     /// The root's columns to keep. Omitted: all of them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fields: Option<Vec<String>>,
-    /// Output names for columns, as column: name.
+    /// Output names for columns, as column: name. A name with dots, such as "address.city", is nested.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rename: BTreeMap<String, String>,
+    /// A CEL expression over the row's columns. Rows for which it is false are left out.
+    #[serde(rename = "where", default, skip_serializing_if = "is_default")]
+    pub filter: Option<String>,
+    /// Further fields, as name: CEL expression. It sees the row's columns, and this level's embeds and aggregates.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub computed: BTreeMap<String, String>,
+    /// Further fields, as name: value.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub constants: BTreeMap<String, Constant>,
     /// The rows to nest, as a flat list with dotted paths.
     #[serde(default, skip_serializing_if = "is_default")]
     pub embed: Vec<Embed>,
     /// Indexes for your own queries.
     #[serde(default, skip_serializing_if = "is_default")]
     pub indexes: Vec<ViewIndex>,
+    /// Give each document createdAt and updatedAt: when it was first written, and last changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timestamps: bool,
+    /// Send an sv-update event for each change of a document.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub publish: Option<Publish>,
+}
+
+/// Any value.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Constant(pub serde_json::Value);
+
+impl JsonSchema for Constant {
+    fn schema_name() -> Cow<'static, str> {
+        "Constant".into()
+    }
+
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"x-kubernetes-preserve-unknown-fields": true, "nullable": true})
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -137,12 +243,42 @@ pub struct Embed {
     /// The columns to keep. Omitted: all of them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fields: Option<Vec<String>>,
-    /// Output names for columns, as column: name.
+    /// Output names for columns, as column: name. A name with dots, such as "address.city", is nested.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rename: BTreeMap<String, String>,
+    /// A CEL expression over the row's columns and, as parent.NAME, its parent's. Rows for which it is false are left out.
+    #[serde(rename = "where", default, skip_serializing_if = "is_default")]
+    pub filter: Option<String>,
+    /// Further fields, as name: CEL expression. It sees the row's columns, and this level's embeds and aggregates.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub computed: BTreeMap<String, String>,
+    /// Further fields, as name: value.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub constants: BTreeMap<String, Constant>,
     /// The columns to order by. "-column" descends, and the key breaks ties.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sort: Vec<String>,
+    /// For a many: keep only the first so many rows, by sort.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub limit: Option<u32>,
+    /// For a many: fields of the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub aggregates: BTreeMap<String, String>,
+    /// Leave the embed out of the document. Aggregates and computed fields still see it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hidden: bool,
+    /// For a one: put its fields in the parent itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub flatten: bool,
+    /// Show only this field of each row, as a plain value.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub value: Option<String>,
+    /// The embed's name in its parent, which may be nested, such as "address.country". Omitted: the last part of "as".
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub into: Option<String>,
+    /// Match deleted rows too, as they last were. The projection needs deletes: soft.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub include_deleted: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -4,7 +4,10 @@
 mod corpus;
 mod faults;
 mod freshness;
+mod gateway;
 mod halts;
+mod import;
+mod init;
 mod kubernetes;
 mod large_documents;
 mod loads;

@@ -14,12 +14,16 @@ macro_rules! codes {
     };
 }
 
+mod gateway;
+mod import;
 mod kafka;
 mod kubernetes;
 mod message;
 mod setup;
 mod storage;
 
+pub use gateway::*;
+pub use import::*;
 pub use kafka::*;
 pub use kubernetes::*;
 pub use message::*;
@@ -30,7 +34,9 @@ use super::Code;
 
 /// All codes, in order.
 pub fn all() -> Vec<&'static Code> {
-    let mut codes = [setup::CODES, kafka::CODES, storage::CODES, message::CODES, kubernetes::CODES].concat();
+    let mut codes =
+        [setup::CODES, kafka::CODES, storage::CODES, message::CODES, kubernetes::CODES, gateway::CODES, import::CODES]
+            .concat();
     codes.sort_by_key(|code| code.id);
     codes
 }

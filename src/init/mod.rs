@@ -1,0 +1,1 @@
+//! Drafts a pipeline from sample records.
