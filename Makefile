@@ -20,7 +20,9 @@ lint:
 
 # SOAK_KILLS, SOAK_CHANGES and SOAK_SEED change its size and its course. It starts its own servers.
 soak:
-	VIEWKEEPER_TEST_PATIENCE=1800 cargo test --locked --test it -- --ignored --nocapture faults::soak
+	cargo build --locked --release
+	VIEWKEEPER_TEST_BINARY="$$(realpath "$${CARGO_TARGET_DIR:-target}/release/viewkeeper")" VIEWKEEPER_TEST_PATIENCE=1800 \
+		cargo test --locked --test it -- --ignored --nocapture faults::soak
 
 # The benchmark, on servers of its own. ARGS goes to its driver: make bench ARGS="--rows 20000 --runs 1"
 bench:

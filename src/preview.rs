@@ -14,7 +14,7 @@ use crate::log::memory::MemoryLog;
 use crate::log::{Group, Partition};
 use crate::monitor::status::Status;
 use crate::monitor::survey::Survey;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, View};
 use crate::settings::{Env, Tuning};
 use crate::state::row;
 use crate::store::memory::MemoryStore;
@@ -28,6 +28,8 @@ pub struct Preview {
     pub documents: Vec<RawDocumentBuf>,
     /// The pipeline's topics that the events never mention.
     pub silent_topics: Vec<String>,
+    /// As "projection.column": what the view names but no row has. Most likely it is misspelt.
+    pub unseen_columns: BTreeSet<String>,
 }
 
 /// `collection` names a view, or a projection, whose live rows are returned.
@@ -89,10 +91,28 @@ pub async fn preview(
     documents
         .retain(|document| !stream.is_source() || field(document, row::STATE) == Some(RawBsonRef::String("PUBLIC")));
     documents.sort_by(|a, b| compare(store::id(a), store::id(b)));
+    let view = deployment.pipeline.views.iter().find(|view| view.name == collection);
     Ok(Preview {
         documents,
+        unseen_columns: match view {
+            Some(view) => unseen_columns(&deployment, view).await?,
+            None => BTreeSet::new(),
+        },
         silent_topics: sources.into_iter().filter(|topic| !lines.contains_key(*topic)).cloned().collect(),
     })
+}
+
+async fn unseen_columns(deployment: &Deployment, view: &View) -> Attempt<BTreeSet<String>> {
+    let (mut session, mut unseen) = (deployment.site.store.session().await?, BTreeSet::new());
+    for (place, node) in view.nodes.iter().enumerate() {
+        let projection = &deployment.pipeline.source(node).name;
+        let rows = session.page(projection, None, usize::MAX, Fields::All).await?;
+        let rows: Vec<_> = rows.iter().filter_map(|document| row::columns(document)).collect();
+        let is_unseen = |column: &&String| !rows.is_empty() && rows.iter().all(|row| field(row, column).is_none());
+        let named = View::named_columns(&view.nodes, place);
+        unseen.extend(named.iter().filter(is_unseen).map(|column| format!("{projection}.{column}")));
+    }
+    Ok(unseen)
 }
 
 async fn has_finished(deployment: &Deployment, is_ingest: bool) -> Attempt<bool> {

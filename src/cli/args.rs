@@ -123,7 +123,8 @@ pub struct Resume {
     pub source: Source,
     #[command(flatten)]
     pub subject: Subject,
-    /// Apply this file's content (- for standard input) as the value of the record that has halted the topic
+    /// Apply this file's content (- for standard input) as the value of the record that has halted the topic.
+    /// It holds the value alone, or the line of `status --record` with the value mended
     #[arg(long, value_name = "FILE", conflicts_with = "view")]
     pub replace_value: Option<PathBuf>,
     /// With --replace-value: the partition, if several have halted

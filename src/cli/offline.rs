@@ -34,6 +34,9 @@ pub async fn preview(env: &Env, args: args::Preview) -> Attempt<()> {
         let document = Document::try_from(document).map_err(|error| INTERNAL.error(error))?;
         print(format_args!("{}\n", relaxed(Bson::Document(document))))?;
     }
+    for column in preview.unseen_columns {
+        eprintln!("warning: the view names {column}, which no row has; is it misspelt?");
+    }
     if !preview.silent_topics.is_empty() {
         eprintln!("note: the events hold nothing for {}", preview.silent_topics.join(", "));
     }

@@ -33,6 +33,13 @@ pub fn to_json(topic: &str, message: &Message) -> Value {
     line.into()
 }
 
+/// The record, if the bytes are one line as `to_json` writes them, whatever its layout, and not a record's own value.
+pub fn recognise(bytes: &[u8]) -> Option<(String, Message)> {
+    const NAMES: [&str; 7] = ["topic", "key", "keyBase64", "value", "valueBase64", "headers", "headersBase64"];
+    let fields: Fields<'_> = serde_json::from_slice(bytes).ok()?;
+    fields.keys().all(|name| NAMES.contains(&name.as_str())).then(|| from_json(&fields).ok()).flatten()
+}
+
 /// Other fields, such as an offset, are passed over.
 pub fn from_json(fields: &Fields<'_>) -> Result<(String, Message), String> {
     let topic = fields.get("topic").and_then(|topic| serde_json::from_str(topic.get()).ok());

@@ -3,7 +3,7 @@
 mod line;
 mod reader;
 
-pub use line::to_json;
+pub use line::{recognise, to_json};
 pub use reader::read;
 
 use crate::decode::Message;

@@ -80,14 +80,8 @@ impl Probes {
     }
 }
 
-/// Why a view is not up to date, or `None` if it is.
-pub fn reason(
-    deployment: &Deployment,
-    view: usize,
-    survey: &Survey,
-    fresh_as_of: Option<DateTime>,
-    now: DateTime,
-) -> Option<String> {
+/// Why a view cannot catch up by itself, if it cannot.
+pub fn stoppage(deployment: &Deployment, view: usize, survey: &Survey) -> Option<String> {
     let triggers = deployment.triggers_of(view);
     for stream in
         deployment.pipeline.views[view].sources().into_iter().chain([triggers]).map(|index| &deployment.streams[index])
@@ -102,12 +96,24 @@ pub fn reason(
             return Some(format!("{what} has been deleted"));
         }
     }
-    match fresh_as_of {
+    None
+}
+
+/// Why a view is not up to date, or `None` if it is.
+pub fn reason(
+    deployment: &Deployment,
+    view: usize,
+    survey: &Survey,
+    fresh_as_of: Option<DateTime>,
+    now: DateTime,
+) -> Option<String> {
+    let triggers = deployment.triggers_of(view);
+    stoppage(deployment, view, survey).or_else(|| match fresh_as_of {
         _ if survey.logs.is_some() && survey.is_backfilling(&deployment.streams[triggers]) => {
             Some(REBUILDING.to_owned())
         }
         Some(fresh) if now.timestamp_millis() - fresh.timestamp_millis() <= UP_TO_DATE_WITHIN => None,
         Some(_) => Some("the view is behind its sources".to_owned()),
         None => Some("the view has not yet caught up with its sources".to_owned()),
-    }
+    })
 }

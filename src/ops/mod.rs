@@ -111,6 +111,21 @@ pub async fn replace_value(
     contend!(write_replacement(deployment, stream, session.as_mut(), partition, value))
 }
 
+/// An operator may give the value alone, or the line of `status --record` with the value mended. Taken for a value,
+/// that line would pass as a row in the formats that have no envelope.
+fn unwrapped(given: &[u8], stream: &Stream, original: &Message) -> Result<Vec<u8>> {
+    let Some((_, line)) = crate::events::recognise(given).filter(|(topic, _)| *topic == stream.topic) else {
+        return Ok(given.to_vec());
+    };
+    if line.key.is_some() && line.key != original.key {
+        return Err(
+            BAD_REQUEST.error("the line has another key than the halted record; only the value can be replaced")
+        );
+    }
+    let empty = || BAD_REQUEST.error("the line has no value; to delete the row, give the format's delete message");
+    line.value.filter(|value| !value.is_empty()).ok_or_else(empty)
+}
+
 async fn write_replacement(
     deployment: &Deployment,
     stream: &Stream,
@@ -126,6 +141,7 @@ async fn write_replacement(
     let (number, original) =
         (checkpoint.partition, fetch(deployment, &Partition::new(&stream.topic, checkpoint.partition), offset).await?);
 
+    let value = &unwrapped(value, stream, &original.message)?;
     let corrected = Message { value: Some(value.to_vec()), ..original.message.clone() };
     let decoded = deployment.site.decoder.clone().decode(&deployment.pipeline.projections()[index], &corrected).await;
     decoded.map_err(|error| error.within("nothing was changed, because the replacement would halt too"))?;

@@ -15,7 +15,7 @@ use crate::build::documents::{Comparison, Roots, compare};
 use crate::deployment::{Deployment, contend};
 use crate::error::{Attempt, Fault, VIEW_DIFFERS};
 use crate::log::Partition;
-use crate::monitor::freshness::Probes;
+use crate::monitor::freshness::{Probes, stoppage};
 use crate::monitor::survey::Survey;
 use crate::state::trigger::{self, Trigger};
 use crate::store::{self, Fields, Query, Session};
@@ -183,19 +183,20 @@ impl Verification<'_> {
     /// Waits until the view holds every change that is in Kafka now.
     async fn catch_up(&mut self, suspects: usize) -> Attempt<()> {
         let (mut probes, now, deadline) = (Probes::default(), DateTime::now(), Instant::now() + CATCH_UP);
-        while probes
-            .advance(self.deployment, self.view, &contend!(Survey::read(self.deployment))?)
-            .is_none_or(|fresh| fresh < now)
-        {
-            if Instant::now() >= deadline {
+        loop {
+            let survey = contend!(Survey::read(self.deployment))?;
+            if probes.advance(self.deployment, self.view, &survey).is_some_and(|fresh| fresh >= now) {
+                return Ok(());
+            }
+            let late = || (Instant::now() >= deadline).then(|| "the view has not caught up in a minute".to_owned());
+            // A view that is stopped with nothing waiting is proven by the first look.
+            if let Some(why) = stoppage(self.deployment, self.view, &survey).or_else(late) {
                 let view = &self.deployment.pipeline.views[self.view].name;
-                let why = format!(
-                    "{suspects} documents of {view} differ, but the view is behind, so they may only be waiting; see `viewkeeper status`"
-                );
-                return Err(VIEW_DIFFERS.error(why).into());
+                let message =
+                    format!("cannot tell whether the differences in {view} ({suspects}) are only waiting: {why}");
+                return Err(VIEW_DIFFERS.error(message).into());
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
-        Ok(())
     }
 }

@@ -112,19 +112,21 @@ impl View {
         }
 
         for index in 0..nodes.len() {
-            let node = &nodes[index];
-            let used = node.fields.as_ref().map(|fields| {
-                let joined = node.children.iter().flat_map(|&child| &nodes[child].parent_columns);
-                let sorted = node.sort.iter().map(|(column, _)| column);
-                let all: BTreeSet<_> = fields.iter().chain(&node.columns).chain(joined).chain(sorted).collect();
-                all.into_iter().cloned().collect()
-            });
-            nodes[index].used = used;
+            nodes[index].used = nodes[index].fields.is_some().then(|| Self::named_columns(&nodes, index));
         }
 
         let content = spec::View { indexes: Vec::new(), ..view.clone() };
         let definition = serde_json::to_string(&content).map_err(|error| PIPELINE_INVALID.error(error))?;
         Ok(Self { name: view.name.clone(), nodes, definition })
+    }
+
+    /// The columns of a node's rows that the view names, each once.
+    pub fn named_columns(nodes: &[Node], index: usize) -> Vec<String> {
+        let node = &nodes[index];
+        let joined = node.children.iter().flat_map(|&child| &nodes[child].parent_columns);
+        let sorted = node.sort.iter().map(|(column, _)| column);
+        let shown = node.fields.iter().flatten().chain(node.rename.keys());
+        BTreeSet::from_iter(shown.chain(&node.columns).chain(joined).chain(sorted)).into_iter().cloned().collect()
     }
 
     pub fn root(&self) -> &Node {

@@ -48,6 +48,17 @@ fn verify_names_each_kind_of_flaw_and_repairs_them() {
 }
 
 #[test]
+fn verify_says_why_it_cannot_judge_a_paused_view() {
+    let fixture = Fixture::new("unjudged").with_items(1);
+    let _replica = fixture.start();
+    fixture.await_fresh(&["item_view"]);
+    fixture.cli(&["pause", "--view", "item_view"]).success();
+    fixture.send([item(1)]);
+    fixture.await_ids("item", [1]);
+    assert!(fixture.cli(&["verify"]).failure("FD_RTVU_E6003").contains("paused by an operator"));
+}
+
+#[test]
 fn prune_removes_what_a_snapshot_left_out_and_a_replay_does_not_revive_it() {
     let fixture = Fixture::new("prune").with_items(3);
     let (topic, began) = (fixture.topic("item"), now_ms() - 60_000);

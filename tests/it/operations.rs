@@ -79,6 +79,29 @@ fn a_record_is_inspected_and_replaced_while_crash_looping() {
     inspect_and_replace(false);
 }
 
+#[test]
+fn the_printed_record_serves_as_its_replacement_once_its_value_is_mended() {
+    let fixture = Fixture::new("mended").pausing();
+    fixture.set_pipeline("projections: [{name: item, topic: item, key: [id], format: basic}]");
+    fixture.create_topics(&["item"], 1);
+    fixture.send([Record::malformed("item", 3)]);
+    let (_replica, topic) = (fixture.start(), fixture.topic("item"));
+    fixture.await_halt(&topic, MALFORMED);
+    let mut line = fixture.cli(&["status", "--topic", &topic, "--record"]).json();
+    line["value"] = json!({"id": 3, "name": "mended"});
+    let replace = |line: &Value| {
+        fixture.write("fixed.json", format!("{line:#}"));
+        fixture.cli(&["resume", "--topic", &topic, "--replace-value", "fixed.json"])
+    };
+    let mut rekeyed = line.clone();
+    rekeyed["key"] = json!({"id": 4});
+    assert!(replace(&rekeyed).failure("FD_RTVU_E0006").contains("another key"));
+    replace(&line).success();
+    fixture.await_ids("item", [3]);
+    let row = fixture.mongo.document("item", 3);
+    assert_eq!(json!([row["name"], row["topic"]]), json!(["mended", null]));
+}
+
 fn skip(pausing: bool) {
     let (fixture, replica) = halted(pausing);
     let topic = fixture.topic("item");

@@ -10,7 +10,7 @@ use crate::decode::fuzz;
 
 #[test]
 fn a_damaged_record_is_read_or_refused() {
-    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds")).unwrap();
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.fuzz/seeds")).unwrap();
     let mut records: Vec<_> = files.map(|file| std::fs::read(file.unwrap().path()).unwrap()).collect();
     records.sort();
     let unread = records.iter().filter(|record| fuzz::decode(record) == 0).count();

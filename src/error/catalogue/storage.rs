@@ -24,5 +24,5 @@ codes! {
         "Change one of the two at the source, or drop the index. When pausing, projections go on and the next retry heals the view.";
     VIEW_DIFFERS = "6003", Exit, "A view differs from its projections",
         "`verify` found documents that are missing, extra or different, and that no change under way accounts for; or the view was too far behind to tell.",
-        "If the view is up to date, something else has written to it: mend it with `viewkeeper verify --repair`.";
+        "If `viewkeeper status` shows the view as up to date, something else has written to it. Once `--repair` has asked for those documents, `verify` should find nothing.";
 }

@@ -38,3 +38,17 @@ fn the_manuals_example_gives_the_document_that_it_shows_even_when_saved_on_windo
     found.as_object_mut().unwrap().remove("_meta");
     assert_eq!(found, example("pipeline.md", "json").parse::<serde_json::Value>().unwrap());
 }
+
+#[test]
+fn preview_warns_of_a_column_that_no_row_has() {
+    let pipeline = std::fs::read_to_string(repository("examples/shop/pipeline.yaml")).unwrap();
+    let warnings = |pipeline: &str| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, pipeline).unwrap();
+        let mut command = viewkeeper();
+        command.args(["preview", "--view", "customer_view", "-f"]).arg(file.path());
+        run(command.arg("--events").arg(repository("examples/shop/events.jsonl"))).stderr
+    };
+    assert_eq!(warnings(&pipeline), "");
+    assert!(warnings(&pipeline.replace("{customer_id:", "{custmer_id:")).contains("orders.custmer_id"));
+}

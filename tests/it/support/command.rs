@@ -25,7 +25,9 @@ pub fn corpus(path: &str) -> PathBuf {
 
 /// The real binary, with none of the caller's settings in its environment.
 pub fn viewkeeper() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_viewkeeper"));
+    // The soak names the release binary, since a debug one cannot keep up with its load.
+    let binary = std::env::var("VIEWKEEPER_TEST_BINARY");
+    let mut command = Command::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_viewkeeper")));
     command.env_clear();
     for name in ["PATH", "LD_LIBRARY_PATH", "RUST_BACKTRACE", "LLVM_PROFILE_FILE"] {
         command.envs(std::env::var_os(name).map(|value| (name, value)));

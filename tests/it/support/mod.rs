@@ -27,7 +27,7 @@ pub use kafka::{Kafka, Position, Producer};
 pub use mongo::{Mongo, relaxed};
 pub use prometheus::Prometheus;
 pub use record::{Record, read_events, read_lines};
-pub use replica::{Metrics, Replica};
+pub use replica::Replica;
 pub use servers::{KafkaServer, MongoSet, Mongod};
 pub use shop::Shop;
 pub use wait::{block_on, difference, eventually, eventually_equal, eventually_some, now_ms, patience};
