@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 
 use bson::RawDocument;
 
-use super::documents::Roots;
+use super::documents::{self, Roots};
 use crate::clock;
 use crate::deployment::Deployment;
 use crate::error::Attempt;
 use crate::state::checkpoint::{self, Backfill, Checkpoint, Cursor};
 use crate::state::{marker, row, trigger};
-use crate::store::{self, Fields, Session, Writes};
+use crate::store::{self, Fields, Session};
 use crate::value::Key;
 
 /// The root that a projection's or view's document stands for. `None` for an `_id` of another shape, which is left
@@ -97,8 +97,6 @@ pub async fn next_page(
     let live: BTreeSet<_> =
         rows.iter().filter(|row| row::columns(row).is_some()).filter_map(|row| root_of(row, &source.key)).collect();
     let rootless = mine.iter().filter(|(root, _)| !root.as_ref().is_some_and(|root| live.contains(root)));
-    session
-        .write(&view.name, Writes { delete: rootless.map(|(_, id)| (*id).into()).collect(), ..Writes::default() })
-        .await?;
+    documents::remove(session, &deployment.pipeline, index, rootless.map(|(_, id)| (*id).into()).collect()).await?;
     Ok(Roots::new())
 }

@@ -2,11 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bson::RawDocumentBuf;
+use bson::{RawBson, RawDocumentBuf};
 
-use super::assemble::{self, Oversize, Rows};
+use super::assemble::{self, Unbuildable};
+use super::read::{self, Rows};
+use super::select::Scope;
+use super::timestamps;
+use crate::clock;
 use crate::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
 use crate::pipeline::Pipeline;
+use crate::publish::Events;
 use crate::state::{check_format, row};
 use crate::store::{self, Query, Session, Writes};
 use crate::value::{Key, MAX_DOCUMENT_BYTES, field};
@@ -40,21 +45,38 @@ pub async fn build(
     roots: &Roots,
     alone: bool,
 ) -> Attempt<Built> {
+    let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
     let (mut writes, mut built) = (Writes::default(), Built::default());
     for (Comparison { stored, wanted }, time) in
         compare(session, pipeline, index, roots, alone).await?.into_iter().zip(roots.values())
     {
         built.largest_bytes = built.largest_bytes.max(wanted.as_ref().map_or(0, |document| document.as_bytes().len()));
-        if writes.change(stored.as_deref(), wanted) {
+        if stored != wanted {
+            let wanted =
+                wanted.map(|wanted| if view.timestamps { timestamps::renew(&wanted, clock::now()) } else { wanted });
+            events.document(stored.as_deref(), wanted.as_deref())?;
+            writes.change(stored.as_deref(), wanted);
             built.written.push(*time);
         }
     }
-    let view = &pipeline.spec.views[index];
+    events.store(session).await?;
     if roots.len() > 1 && (alone || view.indexes.iter().any(|index| index.unique)) {
         writes.reinsert(|_| true);
     }
     session.write(&view.name, writes).await?;
     Ok(built)
+}
+
+/// Removes documents that stand for no root.
+pub async fn remove(session: &mut dyn Session, pipeline: &Pipeline, index: usize, ids: Vec<RawBson>) -> Attempt<()> {
+    let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
+    if view.publish.is_some() {
+        for stored in session.find(Query::by_id(&view.name, ids.clone()), MOST_BYTES).await? {
+            events.document(Some(&stored), None)?;
+        }
+    }
+    events.store(session).await?;
+    session.write(&view.name, Writes { delete: ids, ..Writes::default() }).await
 }
 
 /// One for each root, in their order.
@@ -66,9 +88,9 @@ pub async fn compare(
     alone: bool,
 ) -> Attempt<Vec<Comparison>> {
     let view = &pipeline.views[index];
-    let key_columns = &view.root().columns;
+    let (scope, key_columns) = (Scope { pipeline, view }, &view.root().columns);
     let most_bytes = if alone { MOST_BYTES_ALONE } else { MOST_BYTES };
-    let oversize = |root: &Key, Oversize(place): Oversize| -> Fault {
+    let oversize = |root: &Key, place: usize| -> Fault {
         let culprit = match view.nodes[place].path.as_str() {
             "" => "its own columns take the most room".to_owned(),
             path => format!("the embed {path} takes the most room"),
@@ -86,22 +108,11 @@ pub async fn compare(
                 rows[parent].values().flatten().filter_map(|row| Key::of(row, &node.parent_columns)).collect()
             }
         };
-        let query = row::query(pipeline.source(node), &node.columns, keys.into_iter().collect(), node.used.as_deref());
-        let documents = session.find(query, room).await.map_err(|fault| match (fault, roots.keys().next()) {
-            (Fault::TooLarge, Some(root)) if alone => oversize(root, Oversize(place)),
+        let found = read::level(session, scope, node, keys, &mut room).await;
+        rows.push(found.map_err(|fault| match (fault, roots.keys().next()) {
+            (Fault::TooLarge, Some(root)) if alone => oversize(root, place),
             (fault, _) => fault,
-        })?;
-        let mut found = Rows::new();
-        for document in documents {
-            room -= document.as_bytes().len();
-            if let Some(columns) = row::columns(&document)
-                && let Some(key) = Key::of(&columns, &node.columns)
-            {
-                found.entry(key).or_default().push(columns);
-            }
-        }
-        assemble::arrange(node, &mut found);
-        rows.push(found);
+        })?);
     }
 
     let ids = roots.keys().map(|root| root.to_id(key_columns)).collect();
@@ -116,13 +127,20 @@ pub async fn compare(
     let (mut comparisons, mut total) = (Vec::new(), 0);
     for root in roots.keys() {
         let row = rows[0].get(root).and_then(|group| group.first());
-        let wanted = row.map(|row| assemble::document(view, &rows, root.to_id(key_columns), row));
-        let wanted = wanted.transpose().map_err(|culprit| oversize(root, culprit))?;
+        let wanted = row.map(|row| assemble::document(scope, &rows, root.to_id(key_columns), row));
+        let mut wanted = wanted.transpose().map_err(|cause| match cause {
+            Unbuildable::Oversize(place) => oversize(root, place),
+            Unbuildable::Failed(error) => error.into(),
+        })?;
+        let stored = stored.remove(&Some(root.clone()));
+        if let Some(wanted) = wanted.as_mut().filter(|_| pipeline.spec.views[index].timestamps) {
+            timestamps::carry_over(stored.as_deref(), wanted);
+        }
         total += wanted.as_ref().map_or(0, |document| document.as_bytes().len());
         if total > most_bytes {
             return Err(Fault::TooLarge);
         }
-        comparisons.push(Comparison { stored: stored.remove(&Some(root.clone())), wanted });
+        comparisons.push(Comparison { stored, wanted });
     }
     Ok(comparisons)
 }

@@ -7,7 +7,11 @@ mod assemble;
 pub mod backfill;
 pub mod documents;
 mod fan_out;
+mod object;
 mod plan;
+mod read;
+mod select;
+mod timestamps;
 mod unique;
 
 use std::collections::{BTreeMap, BTreeSet};

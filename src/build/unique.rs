@@ -6,12 +6,12 @@
 use std::collections::BTreeSet;
 
 use super::backfill::root_of;
-use super::view_of;
+use super::{documents, view_of};
 use crate::deployment::Deployment;
 use crate::error::{Attempt, DOCUMENT_NOT_UNIQUE, Duplicate, Fault};
 use crate::log::Partition;
 use crate::state::{checkpoint, trigger};
-use crate::store::{self, Fields, Query, Session, Writes};
+use crate::store::{self, Fields, Query, Session};
 use crate::value::Key;
 use crate::worker::{Part, Patience};
 
@@ -35,7 +35,7 @@ pub async fn involve_holder(
         }
     }
     // Left from an earlier definition of the view, and nobody's to write.
-    session.write(&view.name, Writes { delete: strays.clone(), ..Writes::default() }).await?;
+    documents::remove(session, &deployment.pipeline, view_of(deployment, part), strays.clone()).await?;
     if holders.len() > known || !strays.is_empty() {
         return Ok(());
     }

@@ -67,7 +67,9 @@ pub fn main() -> ExitCode {
     openssl::init();
     let command = Cli::parse().command;
     let is_service = matches!(command, Command::Run(_) | Command::Gateway(_));
-    let runtime = tokio::runtime::Runtime::new().map_err(|error| Fault::Failed(INTERNAL.error(error)));
+    // An expression is evaluated by recursion, which the default stack does not leave room for.
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(16 << 20).build();
+    let runtime = runtime.map_err(|error| Fault::Failed(INTERNAL.error(error)));
     let outcome = runtime.and_then(|runtime| {
         let outcome = runtime.block_on(execute(&Env::of_process(), command));
         // A call that is waiting for Kafka must not hold up the exit.

@@ -28,6 +28,8 @@ pub struct Change {
     pub key: Key,
     /// The change's place in the source's log, where the format gives one: larger is later, for one key.
     pub source: Option<i64>,
+    /// Under `orderBy: eventTime`, what orders it. A delete may have nothing.
+    pub event: Option<i64>,
     /// The row's other key when this change is one half of a key update: the new one on the delete, the old one on
     /// the upsert. Both halves have the same `source`.
     pub moved: Option<Key>,

@@ -5,6 +5,7 @@
 
 mod column;
 mod event;
+mod event_time;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -62,7 +63,8 @@ impl Decoder {
         let key_encoding = projection.key_encoding.unwrap_or(projection.encoding);
         let key = self.unpack(Part::Key, key_encoding, key, &mut key_text).await;
         self.placeholder.follow(projection);
-        format::read(&Record { projection, placeholder: &self.placeholder, headers: &message.headers, key }, value)
+        let (placeholder, source_time) = (&self.placeholder, event_time::of_source(projection, &value));
+        format::read(&Record { projection, placeholder, headers: &message.headers, key, source_time }, value)
     }
 
     /// `text` holds the JSON that Avro is turned into, for the payload to borrow from.

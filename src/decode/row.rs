@@ -26,6 +26,7 @@ pub struct Record<'a> {
     pub headers: &'a [(String, Vec<u8>)],
     /// An error here counts only if the record turns out to be a row.
     pub key: Result<Payload<'a>>,
+    pub source_time: Option<i64>,
 }
 
 /// Whether an image has all of its row's columns.
@@ -59,14 +60,15 @@ impl Record<'_> {
             (stated, own) => own.or(stated).ok_or_else(|| self.keyless())?,
         };
         let kind = self.columns(after, &key, extent)?;
+        let event = self.event_time(self.time_cell(after).as_ref().map(RawBson::as_raw_bson_ref), source, false)?;
         Ok(Event::Changes(match old.filter(|old| *old != key) {
             Some(old) => vec![
-                Change { key: old.clone(), source, moved: Some(key.clone()), kind: Kind::Delete },
-                Change { key, source, moved: Some(old), kind },
+                Change { key: old.clone(), source, event, moved: Some(key.clone()), kind: Kind::Delete },
+                Change { key, source, event, moved: Some(old), kind },
             ],
             None => {
                 let moved = self.header_key("__debezium.oldkey", &key).filter(|old| *old != key);
-                vec![Change { key, source, moved, kind }]
+                vec![Change { key, source, event, moved, kind }]
             }
         }))
     }
@@ -82,7 +84,14 @@ impl Record<'_> {
         if moved.as_ref() == Some(&key) {
             return Ok(Event::NotARow("same-key"));
         }
-        Ok(Event::Changes(vec![Change { key, source, moved, kind: Kind::Delete }]))
+        let cell = before.and_then(|before| self.time_cell(before));
+        let event = self.event_time(cell.as_ref().map(RawBson::as_raw_bson_ref), source, true)?;
+        Ok(Event::Changes(vec![Change { key, source, event, moved, kind: Kind::Delete }]))
+    }
+
+    fn time_cell(&self, image: &Image<'_>) -> Option<RawBson> {
+        let column = self.time_column()?;
+        self.value(column, &image.members.get(column)?, self.type_of(image, column, 0)).ok()
     }
 
     /// The key that the record's own key states, if it states one.

@@ -4,18 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::pipeline::Pipeline;
 use crate::pipeline::spec::direction;
-use crate::state::{BY_STREAM, audit, catalog, checkpoint, handoff, marker, row};
+use crate::publish;
+use crate::state::{BY_STREAM, audit, catalog, checkpoint, handoff, marker, outbox, row};
 use crate::store::Index;
 
 fn ascending(paths: impl Iterator<Item = String>) -> Index {
-    Index { paths: paths.map(|path| (path, false)).collect(), unique: false }
+    Index { paths: paths.map(|path| (path, false)).collect(), unique: false, live_only: false }
 }
 
 /// A unique index leaves nulls out, and MongoDB does not use such an index for ordinary queries: it gets a plain twin.
-fn declared(terms: &[String], unique: bool, path: fn(&str) -> String) -> [Index; 2] {
+fn declared(terms: &[String], unique: bool, of_rows: bool) -> [Index; 2] {
+    let path = if of_rows { row::path } else { str::to_owned };
     let paths: Vec<_> =
         terms.iter().map(|term| direction(term)).map(|(name, descends)| (path(name), descends)).collect();
-    [Index { paths: paths.clone(), unique: false }, Index { paths, unique }]
+    [
+        Index { paths: paths.clone(), unique: false, live_only: false },
+        Index { paths, unique, live_only: unique && of_rows },
+    ]
 }
 
 /// By collection, every collection included.
@@ -27,12 +32,16 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     for collection in [checkpoint::COLLECTION, audit::COLLECTION] {
         all.entry(collection).or_default().insert(ascending(BY_STREAM.into_iter().map(str::to_owned)));
     }
+    if publish::is_wanted(pipeline) {
+        all.entry(outbox::PUBLISHERS).or_default();
+        all.entry(outbox::COLLECTION).or_default().insert(ascending(outbox::IN_ORDER.into_iter().map(str::to_owned)));
+    }
     for projection in pipeline.projections() {
-        let indexes = projection.indexes.iter().flat_map(|index| declared(&index.columns, index.unique, row::path));
+        let indexes = projection.indexes.iter().flat_map(|index| declared(&index.columns, index.unique, true));
         all.entry(&projection.name).or_default().extend(indexes);
     }
     for view in &pipeline.spec.views {
-        let indexes = view.indexes.iter().flat_map(|index| declared(&index.fields, index.unique, str::to_owned));
+        let indexes = view.indexes.iter().flat_map(|index| declared(&index.fields, index.unique, false));
         all.entry(&view.name).or_default().extend(indexes);
     }
     for view in &pipeline.views {
@@ -45,7 +54,11 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
                 if *columns != projection.key {
                     let mut seen = BTreeSet::new();
                     let paths = columns.iter().filter(|column| seen.insert(*column)).map(|column| row::path(column));
-                    all.entry(&projection.name).or_default().insert(ascending(paths));
+                    let mut index = ascending(paths);
+                    if std::ptr::eq(holder, node) && node.reads_first {
+                        index.paths.extend(row::order(node));
+                    }
+                    all.entry(&projection.name).or_default().insert(index);
                 }
             }
         }

@@ -140,8 +140,13 @@ impl Ingest {
                         Ok(Event::Changes(changes)) => (changes, Origin::Ahead),
                         Ok(Event::NotARow(_)) => continue,
                         Ok(Event::Truncate { source }) if projection.on_truncate == OnTruncate::Apply => {
-                            let delete =
-                                |key: &Key| Change { key: key.clone(), source, moved: None, kind: Kind::Delete };
+                            let delete = |key: &Key| Change {
+                                key: key.clone(),
+                                source,
+                                event: None,
+                                moved: None,
+                                kind: Kind::Delete,
+                            };
                             (keys.iter().map(delete).collect(), Origin::TruncateAhead)
                         }
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
@@ -152,7 +157,8 @@ impl Ingest {
                         }
                     };
                     for change in changes.into_iter().filter(|change| keys.contains(&change.key)) {
-                        let version = version(part.checkpoint.epoch, run.partition.number, record, change.source);
+                        let version =
+                            version(part.checkpoint.epoch, run.partition.number, record, change.source, change.event);
                         bytes += record.bytes();
                         found.push(Item { change, version, part: 0, origin });
                     }

@@ -27,6 +27,8 @@ pub struct Item {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Origin {
     Batch,
+    /// The batch's truncate, as a delete of one row.
+    Truncate,
     /// Fetched from further on in the log to make way for another change. It may be left unapplied.
     Ahead,
     /// The same, and it stands for a truncate, which makes its key's waiting changes moot and so does not wait.
@@ -50,6 +52,8 @@ pub struct Fold {
     pub rows: BTreeMap<Key, Row>,
     pub handoffs: BTreeMap<Move, Handoff>,
     pub truncated: Option<Version>,
+    /// Whether a deleted row keeps its columns. A truncated one never does.
+    pub is_soft: bool,
     /// Up to this record time, every change that another partition has for these keys is stored or among the items.
     pub complete_until: i64,
     /// For each row that a change was applied to: that change's part, and the time of the first.
@@ -88,7 +92,9 @@ impl Fold {
                 }
             }
             if waiting.is_empty() || waiting.len() == queue.len() {
-                return failure.filter(|_| waiting.iter().any(|item| item.origin == Origin::Batch)).map_or(Ok(()), Err);
+                return failure
+                    .filter(|_| waiting.iter().any(|item| matches!(item.origin, Origin::Batch | Origin::Truncate)))
+                    .map_or(Ok(()), Err);
             }
             queue = waiting;
         }
@@ -107,7 +113,12 @@ impl Fold {
             Some(other) => order(version, other),
         };
         let age = against(row.map(|row| &row.version), !is_live)?;
-        if age.is_lt() || against(self.truncated.as_ref(), true)?.is_lt() {
+        if age.is_lt() {
+            self.stale += 1;
+            self.update_remains(item);
+            return Ok(());
+        }
+        if against(self.truncated.as_ref(), true)?.is_lt() {
             self.stale += 1;
             return Ok(());
         }
@@ -185,9 +196,36 @@ impl Fold {
             (Some(moved), None) => drop(self.handoffs.remove(&moved)),
             (None, _) => {}
         }
-        self.rows.insert(change.key.clone(), Row { version: Version { source, ..*version }, columns });
-        self.touched.entry(change.key.clone()).or_insert((item.part, version.time)).0 = item.part;
+        // A delete that has no time of its own must still keep older changes out.
+        let event = version.event.or(row.filter(|_| columns.is_none()).and_then(|row| row.version.event));
+        let keeps = self.is_soft && columns.is_none() && matches!(item.origin, Origin::Batch | Origin::Ahead);
+        let remains = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
+        self.rows.insert(change.key.clone(), Row { version: Version { source, event, ..*version }, columns, remains });
+        self.touch(item);
         Ok(())
+    }
+
+    fn is_truncated(&self, version: &Version) -> bool {
+        self.truncated.is_some_and(|truncate| version.order(&truncate).is_some_and(Ordering::is_lt))
+    }
+
+    /// A change that comes after its row's delete may still be the last that the row had.
+    fn update_remains(&mut self, item: &Item) {
+        let Kind::Upsert { columns, unchanged } = &item.change.kind else { return };
+        let wanted = self.is_soft && !self.is_truncated(&item.version);
+        let Some(row) = self.rows.get_mut(&item.change.key).filter(|row| wanted && row.columns.is_none()) else {
+            return;
+        };
+        if row.remains.as_ref().is_none_or(|(last, _)| item.version.order(last).is_some_and(Ordering::is_ge))
+            && let Ok(whole) = complete(columns, unchanged, row.remains.as_ref().map(|(_, columns)| &**columns))
+        {
+            row.remains = Some((item.version, whole));
+            self.touch(item);
+        }
+    }
+
+    fn touch(&mut self, item: &Item) {
+        self.touched.entry(item.change.key.clone()).or_insert((item.part, item.version.time)).0 = item.part;
     }
 }
 
@@ -256,10 +294,10 @@ mod tests {
 
     /// A row's partition is its id, so the halves of a key update are never in the same one.
     fn item(id: i32, offset: i64, source: i64, moved: Option<i32>, kind: Kind) -> Item {
-        let change = Change { key: key(id), source: Some(source), moved: moved.map(key), kind };
+        let change = Change { key: key(id), source: Some(source), event: None, moved: moved.map(key), kind };
         Item {
             change,
-            version: Version { epoch: 0, partition: id, offset, time: 0, source: Some(source) },
+            version: Version { epoch: 0, partition: id, offset, time: 0, source: Some(source), event: None },
             part: 0,
             origin: Origin::Batch,
         }

@@ -39,8 +39,8 @@ pub struct Ingest {
     backlogs: BTreeMap<usize, Backlog>,
 }
 
-fn version(epoch: i32, partition: i32, record: &Record, source: Option<i64>) -> Version {
-    Version { epoch, partition, offset: record.offset, time: record.time, source }
+fn version(epoch: i32, partition: i32, record: &Record, source: Option<i64>, event: Option<i64>) -> Version {
+    Version { epoch, partition, offset: record.offset, time: record.time, source, event }
 }
 
 /// A batch, decoded. A source stream has the same index as its projection.
@@ -63,17 +63,18 @@ impl Ingest {
             let changes = decoded.changes.entry(part.stream).or_default();
             changes.truncated = changes.truncated.or(part.checkpoint.truncated);
             for record in &part.records {
-                let version = |source| version(part.checkpoint.epoch, part.checkpoint.partition, record, source);
+                let version =
+                    |source, event| version(part.checkpoint.epoch, part.checkpoint.partition, record, source, event);
                 match self.decoder.decode(projection, &record.message).await? {
                     Event::Changes(found) => changes.items.extend(found.into_iter().map(|change| Item {
-                        version: version(change.source),
+                        version: version(change.source, change.event),
                         change,
                         part: place,
                         origin: Origin::Batch,
                     })),
                     Event::NotARow(reason) => *decoded.not_rows.entry((part.stream, reason)).or_default() += 1,
                     Event::Truncate { source } if projection.on_truncate == OnTruncate::Apply => {
-                        decoded.truncate = Some(version(source))
+                        decoded.truncate = Some(version(source, None))
                     }
                     Event::Truncate { .. } => {
                         return Err(TRUNCATE

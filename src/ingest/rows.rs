@@ -7,7 +7,9 @@ use bson::{RawDocument, RawDocumentBuf};
 
 use super::fold::{Fold, Item};
 use crate::error::{Attempt, Fault, ROW_TOO_LARGE, Result};
+use crate::pipeline::spec::Deletes;
 use crate::pipeline::{Node, Pipeline, Projection};
+use crate::publish::Events;
 use crate::state::handoff::{self, Handoff, Move};
 use crate::state::pending::Pending;
 use crate::state::row::{self, Row, Version};
@@ -52,6 +54,7 @@ pub async fn apply(
     let keys: BTreeSet<_> = changes.items.iter().map(|item| item.change.key.clone()).collect();
     let mut fold = Fold {
         truncated: changes.truncated,
+        is_soft: projection.deletes == Deletes::Soft,
         complete_until: changes.complete_until.unwrap_or(i64::MIN),
         ..Fold::default()
     };
@@ -76,18 +79,20 @@ pub async fn apply(
 
     let mut readers = readers(pipeline, index);
     readers.retain(|(view, ..)| views.contains(view));
-    let mut writes = Writes::default();
+    let (mut writes, mut events) = (Writes::default(), Events::of_projection(pipeline, index));
     for (key, (part, time)) in &fold.touched {
-        let (before, after) = (stored.get(key).map(|document| &**document), &fold.rows[key]);
-        if writes.change(before, Some(sized(after.to_document(key, projection))?)) {
-            let before = before.filter(|_| !readers.is_empty()).and_then(row::columns);
-            for &(view, place, node) in &readers {
-                for key in affected(node, before.as_deref(), after.columns.as_deref()) {
-                    findings.pending.entry(*part).or_default().add(view, place, key, *time);
-                }
+        let (before, row) = (stored.get(key).map(|document| &**document), &fold.rows[key]);
+        let after = sized(row.to_document(key, projection))?;
+        events.row(before, &after, &row.version)?;
+        for &(view, place, node) in &readers {
+            let [before, after] = [before, Some(&*after)].map(|document| row::seen_by(node, document?));
+            for key in affected(node, before.as_deref(), after.as_deref()) {
+                findings.pending.entry(*part).or_default().add(view, place, key, *time);
             }
         }
+        writes.change(before, Some(after));
     }
+    events.store(session).await?;
     if changes.careful || projection.indexes.iter().any(|index| index.unique) {
         writes.reinsert(|_| true);
     }

@@ -30,12 +30,13 @@ impl Ingest {
             let mut items = Vec::new();
             for document in &page {
                 let row = Row::from_document(document, projection)?;
-                let key = Key::from_id(store::id(document), projection.key.len()).filter(|_| row.columns.is_some());
-                if let Some(key) = key
-                    && order(&row.version, &at)?.is_lt()
+                if let Some((key, (last, _))) = Key::from_id(store::id(document), projection.key.len()).zip(row.last())
+                    && order(&last, &at)?.is_lt()
                 {
-                    let change = Change { key, source: at.source, moved: None, kind: Kind::Delete };
-                    items.push(Item { change, version: at, part: 0, origin: Origin::Batch });
+                    let change = Change { key, source: at.source, event: None, moved: None, kind: Kind::Delete };
+                    // A soft delete that has overtaken the truncate stays, without its columns.
+                    let version = if row.version.order(&at).is_some_and(|age| age.is_gt()) { row.version } else { at };
+                    items.push(Item { change, version, part: 0, origin: Origin::Truncate });
                 }
             }
             let next = if page.is_empty() { part.next } else { part.checkpoint.position };

@@ -47,7 +47,8 @@ impl<'a> Step<'a> {
 
     /// The parent's keys among that query's results.
     pub fn keys(&self, page: &[RawDocumentBuf]) -> impl Iterator<Item = Key> {
-        page.iter().filter_map(|document| Key::of(&row::columns(document)?, &self.view.nodes[self.parent].columns))
+        let parent = &self.view.nodes[self.parent];
+        page.iter().filter_map(|document| Key::of(&row::seen_by(parent, document)?, &parent.columns))
     }
 }
 

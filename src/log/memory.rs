@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Commit, Group, Limit, Log, Partition, Reader, Record, Run, Topic};
+use super::{Commit, Group, Limit, Log, Outlet, Partition, Reader, Record, Run, Topic};
 use crate::decode::Message;
 use crate::error::{Attempt, Fault, TRIGGERS_UNSENT};
 use crate::sync::lock;
@@ -25,6 +25,8 @@ pub struct Broker {
     pub segments: BTreeMap<Partition, Segment>,
     /// Counts the changes to the set of topics and partitions.
     pub changes: u64,
+    /// How many outlets have been opened. Only the last can write.
+    outlets: u64,
 }
 
 impl Broker {
@@ -104,6 +106,29 @@ impl Log for MemoryLog {
 
     fn reader(&self) -> Attempt<Box<dyn Reader>> {
         Ok(Box::new(MemoryReader { log: self.clone(), cursors: VecDeque::new() }))
+    }
+
+    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
+        let mut broker = lock(&self.0);
+        broker.outlets += 1;
+        Ok(Box::new(MemoryOutlet { log: self.clone(), number: broker.outlets }))
+    }
+}
+
+struct MemoryOutlet {
+    log: MemoryLog,
+    number: u64,
+}
+
+#[async_trait]
+impl Outlet for MemoryOutlet {
+    async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
+        if lock(&self.log.0).outlets != self.number {
+            return Err(Fault::Stale);
+        }
+        self.log
+            .produce(messages.into_iter().map(|(topic, message)| (Partition::new(&topic, 0), message)).collect())
+            .await
     }
 }
 

@@ -92,6 +92,15 @@ pub trait Log: Send + Sync {
     /// Returns once every message is durable. After a failure any of them may have been written.
     async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()>;
     fn reader(&self) -> Attempt<Box<dyn Reader>>;
+    /// From when this returns, none of the group's earlier outlets can write.
+    async fn outlet(&self) -> Attempt<Box<dyn Outlet>>;
+}
+
+/// The way out for published events. After any failure it is dropped.
+#[async_trait]
+pub trait Outlet: Send {
+    /// Writes them by topic and key, in order. Returns once they are durable.
+    async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()>;
 }
 
 /// After any failure a reader is dropped: it might go on beyond what it could not read.

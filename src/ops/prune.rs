@@ -13,6 +13,8 @@ use crate::error::{Attempt, BAD_REQUEST, Fault};
 use crate::log::Partition;
 use crate::monitor::survey::Survey;
 use crate::pipeline::Projection;
+use crate::pipeline::spec::Deletes;
+use crate::publish::Events;
 use crate::state::audit::{self, Entry, Intervention};
 use crate::state::checkpoint::{self, Checkpoint};
 use crate::state::row::{self, Row, Version};
@@ -45,14 +47,16 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, before: i64, execut
     let mut removal = Removal {
         deployment,
         projection,
+        index,
         views: readers.map(|view| view.name.as_str()).collect(),
         before,
         entry: Some(entry),
     };
 
+    let limit = if needs_columns(projection) { PAGE / 20 } else { PAGE };
     let (mut pruned, mut after) = (Pruned::default(), None::<RawBson>);
     loop {
-        let page = session.page(&projection.name, after, PAGE, bookkeeping()).await?;
+        let page = session.page(&projection.name, after, limit, bookkeeping()).await?;
         let mut old = Vec::new();
         for document in &page {
             let row = Row::from_document(document, projection)?;
@@ -66,6 +70,10 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, before: i64, execut
         let Some(last) = page.last() else { return Ok(pruned) };
         after = Some(store::id(last).into());
     }
+}
+
+fn needs_columns(projection: &Projection) -> bool {
+    projection.deletes == Deletes::Soft || projection.publish.is_some()
 }
 
 fn bookkeeping() -> Fields {
@@ -102,6 +110,7 @@ async fn check_snapshot_is_in(deployment: &Deployment, stream: &Stream, before: 
 struct Removal<'a> {
     deployment: &'a Deployment,
     projection: &'a Projection,
+    index: usize,
     views: Vec<&'a str>,
     before: i64,
     /// Stored with the first page.
@@ -120,17 +129,25 @@ impl Removal<'_> {
             triggers.iter_mut().for_each(Checkpoint::start_backfill);
             checkpoint::save(session, &mut triggers).await?;
 
-            let mut writes = Writes::default();
+            let (mut writes, mut events) =
+                (Writes::default(), Events::of_projection(&self.deployment.pipeline, self.index));
+            let fields = if needs_columns(projection) { Fields::All } else { bookkeeping() };
             for document in
-                session.find(Query::by_id(&projection.name, ids.to_vec()).fields(bookkeeping()), usize::MAX).await?
+                session.find(Query::by_id(&projection.name, ids.to_vec()).fields(fields), usize::MAX).await?
             {
-                let Row { version, columns } = Row::from_document(&document, projection)?;
-                let key = Key::from_id(store::id(&document), projection.key.len())
-                    .filter(|_| columns.is_some() && version.time < self.before);
+                let row = Row::from_document(&document, projection)?;
+                let key = Key::from_id(store::id(&document), projection.key.len());
+                let Some(key) = key.filter(|_| row.columns.is_some() && row.version.time < self.before) else {
+                    continue;
+                };
                 // Just after its last record: a replay of that does not revive the row, and any later record does.
-                let marker = Row { version: Version { offset: version.offset + 1, ..version }, columns: None };
-                writes.replace.extend(key.map(|key| marker.to_document(&key, projection)));
+                let version = Version { offset: row.version.offset + 1, ..row.version };
+                let remains = row.last().filter(|_| projection.deletes == Deletes::Soft);
+                let marker = Row { version, columns: None, remains }.to_document(&key, projection);
+                events.row(Some(&document), &marker, &row.version)?;
+                writes.replace.push(marker);
             }
+            events.store(session).await?;
             let removed = writes.replace.len();
             session.write(&projection.name, writes).await?;
             audit::record(session, self.entry.as_slice()).await?;

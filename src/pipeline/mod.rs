@@ -2,6 +2,8 @@
 
 mod cast;
 mod load;
+mod node;
+mod output;
 mod plan;
 mod problem;
 mod shape;
@@ -10,7 +12,9 @@ mod validate;
 mod yaml;
 
 pub use load::{from_spec, load};
-pub use plan::{Node, Pipeline, View};
+pub use node::{Node, Placement};
+pub use output::Aggregate;
+pub use plan::{Pipeline, TIMESTAMPS, View};
 pub use spec::Projection;
 
 #[cfg(test)]

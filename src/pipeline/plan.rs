@@ -1,9 +1,14 @@
 //! A valid spec with its names resolved: each view as a tree of joins.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::spec::{self, Projection, Spec, direction};
+use super::spec::{self, Projection, Spec};
+use super::{Node, Placement};
 use crate::error::{PIPELINE_INVALID, Result};
+use crate::expression::Input;
+
+/// The fields of a view with `timestamps`.
+pub const TIMESTAMPS: [&str; 2] = ["createdAt", "updatedAt"];
 
 #[derive(Debug)]
 pub struct Pipeline {
@@ -21,40 +26,13 @@ pub struct View {
     pub definition: String,
 }
 
-/// The root or an embed.
-#[derive(Debug, Default)]
-pub struct Node {
-    /// The embed's `as`; empty for the root.
-    pub path: String,
-    /// An index into the pipeline's projections.
-    pub projection: usize,
-    /// Indexes into the view's nodes.
-    pub parent: Option<usize>,
-    pub children: Vec<usize>,
-    pub many: bool,
-    /// The columns by which this node's rows are found: its side of `match`, or the root's key.
-    pub columns: Vec<String>,
-    /// The parent's side of `match`, in the same order.
-    pub parent_columns: Vec<String>,
-    pub fields: Option<Vec<String>>,
-    pub rename: BTreeMap<String, String>,
-    /// Columns and whether each descends, ending with the key.
-    pub sort: Vec<(String, bool)>,
-    /// Every column that this node shows, joins or sorts by; `None` for all.
-    pub used: Option<Vec<String>>,
-}
-
-impl Node {
-    /// The field that holds this embed in its parent.
-    pub fn name(&self) -> &str {
-        self.path.rsplit('.').next().unwrap_or_default()
-    }
-}
-
 impl Pipeline {
     /// Resolves a spec that has passed validation.
     pub fn plan(name: String, spec: Spec) -> Result<Self> {
-        let views = spec.views.iter().map(|view| View::plan(view, &spec.projections)).collect::<Result<_>>()?;
+        let plan = |view: &spec::View| {
+            View::plan(view, &spec.projections).map_err(|why| PIPELINE_INVALID.error(why).within(&view.name))
+        };
+        let views = spec.views.iter().map(plan).collect::<Result<_>>()?;
         Ok(Self { name, spec, views })
     }
 
@@ -69,18 +47,11 @@ impl Pipeline {
 }
 
 impl View {
-    fn plan(view: &spec::View, projections: &[Projection]) -> Result<Self> {
-        let unknown =
-            |what: &str| PIPELINE_INVALID.error(format_args!("view {}: nothing is named {what:?}", view.name));
+    fn plan(view: &spec::View, projections: &[Projection]) -> Result<Self, String> {
+        let unknown = |what: &str| format!("nothing is named {what:?}");
         let find = |name: &str| projections.iter().position(|p| p.name == name).ok_or_else(|| unknown(name));
         let root = find(&view.from)?;
-        let mut nodes = vec![Node {
-            projection: root,
-            columns: projections[root].key.clone(),
-            fields: view.fields.clone(),
-            rename: view.rename.clone(),
-            ..Node::default()
-        }];
+        let mut nodes = vec![Node::root(view, root, &projections[root].key)?];
 
         let mut embeds: Vec<&spec::Embed> = view.embed.iter().collect();
         embeds.sort_by_key(|embed| embed.path.matches('.').count());
@@ -88,45 +59,70 @@ impl View {
             let above = embed.path.rsplit_once('.').map_or("", |(above, _)| above);
             let parent = nodes.iter().position(|node| node.path == above).ok_or_else(|| unknown(above))?;
             let projection = find(embed.many.as_deref().or(embed.one.as_deref()).unwrap_or_default())?;
-            let key = &projections[projection].key;
-            // In the key's order, a join on the whole key is a look-up by `_id`.
-            let mut pairs: Vec<_> = embed.matches.clone().into_iter().collect();
-            pairs.sort_by_key(|(own, _)| key.iter().position(|column| column == own));
-            let (columns, parent_columns) = pairs.into_iter().unzip();
-            let declared = embed.sort.iter().map(|term| direction(term));
-            let sort = declared.chain(key.iter().map(|column| (column.as_str(), false)));
             let index = nodes.len();
             nodes[parent].children.push(index);
-            nodes.push(Node {
-                path: embed.path.clone(),
-                projection,
-                parent: Some(parent),
-                many: embed.many.is_some(),
-                columns,
-                parent_columns,
-                fields: embed.fields.clone(),
-                rename: embed.rename.clone(),
-                sort: sort.map(|(column, descends)| (column.to_owned(), descends)).collect(),
-                ..Node::default()
-            });
+            nodes.push(Node::embed(embed, parent, projection, &projections[projection].key)?);
         }
 
-        for index in 0..nodes.len() {
-            nodes[index].used = nodes[index].fields.is_some().then(|| Self::named_columns(&nodes, index));
+        nodes[0].taken.extend(TIMESTAMPS.into_iter().filter(|_| view.timestamps).map(str::to_owned));
+        for index in (0..nodes.len()).rev() {
+            let taken = Self::taken(&nodes, index);
+            nodes[index].taken.extend(taken);
+            // An embed that shows none of its columns need not read them, nor hear of their changes.
+            let node = &nodes[index];
+            let is_read_whole = node.parent.is_none_or(|parent| nodes[parent].computes_from(node.name()));
+            let shows_none = node.value.is_some() || node.placement == Placement::Hidden && !is_read_whole;
+            let is_narrow = node.fields.is_some() || shows_none;
+            nodes[index].used = is_narrow.then(|| Self::named_columns(&nodes, index));
         }
 
-        let content = spec::View { indexes: Vec::new(), ..view.clone() };
-        let definition = serde_json::to_string(&content).map_err(|error| PIPELINE_INVALID.error(error))?;
+        let content = spec::View { indexes: Vec::new(), publish: None, ..view.clone() };
+        let definition = serde_json::to_string(&content).map_err(|error| error.to_string())?;
         Ok(Self { name: view.name.clone(), nodes, definition })
+    }
+
+    /// Those of its flattened children must be known.
+    fn taken(nodes: &[Node], index: usize) -> Vec<String> {
+        let node = &nodes[index];
+        let mut names: Vec<_> = node.rename.values().collect();
+        names.extend(node.computed.iter().map(|(name, _)| name).chain(node.constants.iter().map(|(name, _)| name)));
+        for child in node.children.iter().map(|&child| &nodes[child]) {
+            names.extend(child.aggregates.iter().map(|(name, _)| name));
+            match &child.placement {
+                Placement::Field(name) => names.push(name),
+                Placement::Flattened => names.extend(&child.taken),
+                Placement::Hidden => {}
+            }
+        }
+        let listed = node.fields.iter().flatten().filter(|column| !node.rename.contains_key(*column)).cloned();
+        names.into_iter().filter_map(|name| name.split('.').next()).map(str::to_owned).chain(listed).collect()
     }
 
     /// The columns of a node's rows that the view names, each once.
     pub fn named_columns(nodes: &[Node], index: usize) -> Vec<String> {
         let node = &nodes[index];
-        let joined = node.children.iter().flat_map(|&child| &nodes[child].parent_columns);
-        let sorted = node.sort.iter().map(|(column, _)| column);
-        let shown = node.fields.iter().flatten().chain(node.rename.keys());
-        BTreeSet::from_iter(shown.chain(&node.columns).chain(joined).chain(sorted)).into_iter().cloned().collect()
+        let children = || node.children.iter().map(|&child| &nodes[child]);
+        let mut named: BTreeSet<_> =
+            node.fields.iter().flatten().chain(node.rename.keys()).chain(&node.columns).collect();
+        named.extend(
+            node.sort.iter().map(|(column, _)| column).chain(children().flat_map(|child| &child.parent_columns)),
+        );
+
+        let picked = node.aggregates.iter().filter_map(|(_, aggregate)| aggregate.field()).chain(&node.value);
+        let is_output = |name: &str| node.taken.contains(name.split('.').next().unwrap_or_default());
+        named.extend(picked.filter(|name| !is_output(name)));
+        let is_of_child = |name: &String| {
+            children().any(|child| child.name() == name || child.aggregates.iter().any(|(own, _)| own == name))
+        };
+        let in_filter = |input| node.filter.iter().any(|filter| filter.inputs.contains(input));
+        named.extend(node.inputs().filter_map(|input| match input {
+            Input::Name(name) if is_of_child(name) && !in_filter(input) => None,
+            Input::Name(name) | Input::Column(name) => Some(name),
+            Input::Parent(_) => None,
+        }));
+        let from_below = children().flat_map(Node::inputs);
+        named.extend(from_below.filter_map(|input| if let Input::Parent(name) = input { Some(name) } else { None }));
+        named.into_iter().cloned().collect()
     }
 
     pub fn root(&self) -> &Node {

@@ -78,6 +78,9 @@ fn value(found: &mut Value, schema: &Value, place: &Place, problems: &mut Proble
                 problems.add(place, why);
             }
         }
+        ("integer", Value::Number(number)) if number.as_u64().is_none_or(|whole| whole > u32::MAX.into()) => {
+            problems.add(place, "expected a whole number, from 1 to 4294967295");
+        }
         ("boolean", Value::Bool(_)) | ("integer" | "number", Value::Number(_)) => {}
         (wanted, found) => problems.add(place, mismatch(wanted, found)),
     }

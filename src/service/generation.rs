@@ -13,6 +13,7 @@ use crate::error::{Action, INTERNAL, Result};
 use crate::log::Group;
 use crate::log::kafka::{KafkaGroup, KafkaLog};
 use crate::monitor::Monitor;
+use crate::publish::Sender;
 use crate::worker::Worker;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
@@ -74,6 +75,7 @@ pub async fn run(
                 for worker in Worker::all(&deployment, &member) {
                     tasks.spawn(worker.run(stop.clone()));
                 }
+                tasks.spawn(Sender::new(deployment.clone()).run(stop.clone()));
             }),
             () = tokio::time::sleep(PULSE) => {
                 let silence = group.as_ref().map_or(Duration::ZERO, |group| group.silence());

@@ -29,6 +29,8 @@ pub struct Tuning {
     pub wide_fan_out: usize,
     /// The fewest waiting records that can make a load.
     pub far_behind: i64,
+    /// How long the replica that sends events may be silent before another takes over.
+    pub sender_lease: Duration,
 }
 
 impl Tuning {
@@ -48,6 +50,7 @@ impl Tuning {
                 .filter(|rate| *rate > 0),
             wide_fan_out: 500,
             far_behind: 10_000,
+            sender_lease: Duration::from_secs(6),
             trigger_partitions: env.number("TRIGGER_TOPIC_PARTITIONS", 4, 1..=1024)?,
             shutdown_timeout: millis("SHUTDOWN_TIMEOUT_MS", 20_000, 100)?,
         })

@@ -13,7 +13,7 @@ use super::world::Server;
 use crate::decode::Message;
 use crate::error::Attempt;
 use crate::log::memory::MemoryLog;
-use crate::log::{Commit, Limit, Log, Partition, Reader, Run, Topic};
+use crate::log::{Commit, Limit, Log, Outlet, Partition, Reader, Run, Topic};
 
 fn call(name: &'static str) -> Call {
     Call { server: Server::Log, name, is_work: name == "produce" }
@@ -67,6 +67,32 @@ impl Log for Handle {
 
     fn reader(&self) -> Attempt<Box<dyn Reader>> {
         Ok(Box::new(Remote { handle: self.clone(), reader: self.log().reader()? }))
+    }
+
+    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
+        let outlet = self.call(call("outlet"), self.log().outlet()).await?;
+        Ok(Box::new(RemoteOutlet { handle: self.clone(), outlet: Some(outlet) }))
+    }
+}
+
+struct RemoteOutlet {
+    handle: Handle,
+    outlet: Option<Box<dyn Outlet>>,
+}
+
+#[async_trait]
+impl Outlet for RemoteOutlet {
+    async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
+        let (call, mut outlet) = (call("produce"), self.outlet.take().unwrap());
+        self.handle.before(call).await?;
+        if let Some(until) = self.handle.lateness(call) {
+            tokio::spawn(async move {
+                sleep_until(until).await;
+                outlet.send(messages).await
+            });
+            return Err(outage(Server::Log));
+        }
+        self.handle.after(call, self.outlet.insert(outlet).send(messages).await).await
     }
 }
 

@@ -22,6 +22,7 @@ mod faults;
 mod hazard;
 
 // What is checked, and the tests.
+mod events;
 mod promises;
 mod rest;
 mod rules;

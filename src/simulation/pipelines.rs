@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::dice::{one_in, pick, some_of};
-use crate::pipeline::spec::{Embed, OnTruncate, Projection, ProjectionIndex, Spec, View, ViewIndex};
+use super::hazard::Hazard;
+use crate::pipeline::spec::{
+    Constant, Deletes, Embed, EventVersion, OnTruncate, Projection, ProjectionIndex, Publish, Spec, View, ViewIndex,
+};
 
 /// `id`, and in some tables `part`, are the key. `a` and `b` refer to other rows. No two rows share a `code`, `text` is
 /// large, and nothing joins on `note`.
@@ -21,12 +24,27 @@ pub fn table(number: usize, key: &[&str]) -> Projection {
     }
 }
 
-pub fn draw(unique: bool) -> Spec {
+/// The topic of every `publish`.
+pub const EVENTS: &str = "events";
+/// The oracle has the same, by their text, in Rust. The last is for embeds only.
+pub const FILTERS: [&str; 4] = ["a != 1", "b != null && b > 1", "note % 2 == 0 || code == null", "a != parent.b"];
+pub const FORMULA: &str = "a == null ? id : a * 10 + id";
+
+fn publish() -> Publish {
+    Publish { topic: EVENTS.into(), version: EventVersion::V2, ..Publish::default() }
+}
+
+pub fn draw(hazards: &[Hazard]) -> Spec {
+    let unique = hazards.contains(&Hazard::Unique);
+    // A restore takes back writes whose events are out.
+    let publishes = !hazards.contains(&Hazard::Restore) && one_in(3);
     let projection = |number| {
         let mut projection = table(number, if one_in(4) { &["part", "id"] } else { &["id"] });
         if unique && !one_in(3) {
             projection.indexes.push(ProjectionIndex { columns: vec!["code".into()], unique: true });
         }
+        projection.deletes = if one_in(3) { Deletes::Soft } else { Deletes::Hard };
+        projection.publish = publishes.then(publish);
         projection
     };
     let projections: Vec<_> = (0..fastrand::usize(1..=3)).map(projection).collect();
@@ -50,27 +68,52 @@ fn output() -> (Option<Vec<String>>, BTreeMap<String, String>) {
     let fields = one_in(2).then(|| some_of(&COLUMNS, 1, 4));
     let shown = fields.clone().unwrap_or_else(|| some_of(&COLUMNS, 3, 3));
     let renamed = shown.into_iter().filter(|column| column != "code" && one_in(4));
-    (fields, renamed.map(|column| (column.clone(), column.to_uppercase())).collect())
+    let name = |column: &str| format!("{}{}", pick(&["", "", "inner."]), column.to_uppercase());
+    (fields, renamed.map(|column| (column.clone(), name(&column))).collect())
+}
+
+fn computed() -> BTreeMap<String, String> {
+    one_in(5).then(|| ("formula".to_owned(), FORMULA.to_owned())).into_iter().collect()
 }
 
 fn embed(path: String, projections: &[Projection]) -> Embed {
-    let (name, many, width) = (pick(projections).name, one_in(2), pick(&[1, 1, 1, 2]));
-    let (fields, rename) = output();
+    let (source, many, width) = (pick(projections), one_in(2), pick(&[1, 1, 1, 2]));
+    let ((fields, rename), name) = (output(), path.replace('.', "_"));
     let direct = |column| if one_in(2) { format!("-{column}") } else { column };
-    Embed {
+    let aggregates = ["count", "sum(a)", "min(note)", "max(b)"].into_iter().filter(|_| many && one_in(6));
+    let embed = Embed {
         path,
-        one: (!many).then(|| name.clone()),
-        many: many.then_some(name),
+        one: (!many).then(|| source.name.clone()),
+        many: many.then_some(source.name),
         matches: some_of(&JOINED, width, width).into_iter().zip(some_of(&JOINED, width, width)).collect(),
         fields,
         rename,
         sort: some_of(&["a", "b", "code", "note"], 0, 2).into_iter().map(direct).collect(),
+        filter: one_in(4).then(|| pick(&FILTERS).to_owned()),
+        computed: computed(),
+        limit: (many && one_in(3)).then(|| pick(&[1, 2])),
+        aggregates: aggregates.map(|text| (format!("{name}_{}", &text[..3]), text.to_owned())).collect(),
+        include_deleted: source.deletes == Deletes::Soft && one_in(2),
+        ..Embed::default()
+    };
+    match fastrand::u8(..12) {
+        0 => Embed { hidden: true, ..embed },
+        1 => Embed { value: Some("note".into()), ..embed },
+        2 => Embed { into: Some(format!("inner.{name}")), ..embed },
+        3 | 4 if !many => {
+            let (fields, rename) = (Some(vec!["note".into()]), [("note".into(), format!("{name}_note"))].into());
+            Embed { flatten: true, fields, rename, computed: BTreeMap::new(), ..embed }
+        }
+        _ => embed,
     }
 }
 
 fn view(number: usize, projections: &[Projection], unique: bool) -> View {
     let (root, (fields, rename)) = (pick(projections), output());
     let mut view = View { name: format!("v{number}"), from: root.name, fields, rename, ..View::default() };
+    (view.filter, view.computed) = (one_in(5).then(|| pick(&FILTERS[..3]).to_owned()), computed());
+    view.constants.extend(one_in(8).then(|| ("kind".to_owned(), Constant("fixed".into()))));
+    (view.timestamps, view.publish) = (one_in(6), root.publish);
     for number in 0..fastrand::usize(0..=3) {
         let above = fastrand::choice(&view.embed).filter(|_| !one_in(3));
         let path = above.map_or(format!("e{number}"), |above| format!("{}.e{number}", above.path));

@@ -16,6 +16,7 @@ use crate::error::{Action, Fault, Result, SUPERSEDED};
 use crate::log::Group;
 use crate::monitor::Monitor;
 use crate::pipeline::Pipeline;
+use crate::publish::Sender;
 use crate::worker::Worker;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
@@ -107,6 +108,13 @@ impl Handle {
         for worker in Worker::all(&deployment, &(Arc::new(self.clone()) as Arc<dyn Group>)) {
             tasks.spawn(worker.run(stop.clone()));
         }
+        let (sender, stopped) = (Sender::new(deployment.clone()), stop.clone());
+        // It ends early where there is nothing to publish, which must not end the process.
+        tasks.spawn(async move {
+            sender.run(stopped.clone()).await?;
+            stopped.cancelled().await;
+            Ok(())
+        });
         let stopped = stop.clone();
         tasks.spawn(async move {
             while stopped.run_until_cancelled(sleep(MONITOR_INTERVAL)).await.is_some() {

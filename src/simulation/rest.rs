@@ -15,6 +15,8 @@ impl State {
         (self.backlog().map(failure(Symptom::Stuck)))
             .or_else(|| self.stale_marker().map(failure(Symptom::Stuck)))
             .or_else(|| self.difference().map(failure(Symptom::WrongData)))
+            .or_else(|| self.unsent().map(failure(Symptom::Stuck)))
+            .or_else(|| self.flaw_in_events().map(failure(Symptom::WrongData)))
     }
 
     fn backlog(&self) -> Option<String> {
@@ -72,8 +74,11 @@ impl State {
         let mut found = Documents::new();
         for mut document in self.store.documents(collection).iter().map(|document| json(document)) {
             let [id, _, state] = ["_id", "_meta", "__STATE__"].map(|name| document.shift_remove(name));
-            // A delete marker must hold nothing else.
-            if state.is_none_or(|state| state != "DELETED") || !document.is_empty() {
+            document.retain(|name, _| !["createdAt", "updatedAt"].contains(&name.as_str()));
+            let is_deleted = state.as_ref().is_some_and(|state| state == "DELETED");
+            // A delete marker holds nothing else, unless it is soft.
+            if !is_deleted || !document.is_empty() {
+                document.extend(state.filter(|_| is_deleted).map(|state| ("__STATE__".to_owned(), state)));
                 found.insert(id.unwrap().to_string(), document);
             }
         }

@@ -62,6 +62,7 @@ pub fn tuning() -> Tuning {
         workers: 1,
         trigger_partitions: 1,
         pause_on_error: true,
+        sender_lease: Duration::from_millis(400),
         retry,
         ..Tuning::from_env(&Env::default()).unwrap()
     }
@@ -75,6 +76,7 @@ impl World {
         (state.strict, state.trace) = (conditions.without.is_none(), conditions.traced.then(Vec::new));
         state.note(format_args!("{tuning:?}\n{}", serde_json::to_string(&spec).unwrap()));
         spec.projections.iter().for_each(|source| lock(&state.log.0).create_topic(&source.topic, partitions()));
+        lock(&state.log.0).create_topic(pipelines::EVENTS, 1);
         drop(state);
         world
     }
@@ -144,8 +146,7 @@ pub async fn random(conditions: Conditions<'_>) -> World {
         background_rate: pick(&[None, None, Some(20)]),
         ..tuning()
     };
-    let world =
-        World::create(conditions, pipelines::draw(hazards.contains(&Hazard::Unique)), tuning, || pick(&[1, 2, 2, 3]));
+    let world = World::create(conditions, pipelines::draw(&hazards), tuning, || pick(&[1, 2, 2, 3]));
     let mut chaos = Chaos::new(pick(&[1, 2, 2, 3]));
     {
         let mut state = world.state();

@@ -16,6 +16,8 @@ const CODES: i64 = 5;
 pub struct Table {
     pub projection: Projection,
     pub rows: Vec<Row>,
+    /// The last row of each key that has been deleted since the last truncate, and not used again.
+    pub deleted: Vec<Row>,
 }
 
 /// One message, as the connector would send it.
@@ -51,6 +53,11 @@ impl Table {
         self.rows.iter().position(|other| self.projection.key.iter().all(|column| other[column] == row[column]))
     }
 
+    fn add(&mut self, row: Row) {
+        self.deleted.retain(|other| self.projection.key.iter().any(|column| other[column] != row[column]));
+        self.rows.push(row);
+    }
+
     /// Null, which any number of rows may have, if the code drawn is taken.
     fn free_code(&self) -> Value {
         let code = json!(fastrand::i64(1..=CODES));
@@ -72,7 +79,11 @@ fn bytes(value: &Value) -> Vec<u8> {
 
 impl Source {
     pub fn new(projections: &[Projection]) -> Self {
-        let tables = projections.iter().map(|projection| Table { projection: projection.clone(), rows: Vec::new() });
+        let tables = projections.iter().map(|projection| Table {
+            projection: projection.clone(),
+            rows: Vec::new(),
+            deleted: Vec::new(),
+        });
         Self { tables: tables.collect(), events: Vec::new(), lsn: 0 }
     }
 
@@ -93,6 +104,7 @@ impl Source {
             }
             4 if hazards.contains(&Hazard::Truncate) => {
                 self.tables[table].rows.clear();
+                self.tables[table].deleted.clear();
                 self.lsn += 1;
                 self.log(table, None, Some(("t", Value::Null, Value::Null)), None);
                 return Some(Hazard::Truncate);
@@ -130,7 +142,7 @@ impl Source {
     pub fn insert(&mut self, table: usize, row: Row) {
         self.lsn += 1;
         self.log(table, Some(&row), Some(("c", Value::Null, row.clone().into())), None);
-        self.tables[table].rows.push(row);
+        self.tables[table].add(row);
     }
 
     pub fn update(&mut self, table: usize, row: Row, toast: bool) {
@@ -143,7 +155,8 @@ impl Source {
     /// A delete and a tombstone. `before` has the key and made-up values, as under the default replica identity.
     pub fn delete(&mut self, table: usize, row: &Row, new_key: Option<Value>) {
         let place = self.tables[table].place(row).unwrap();
-        self.tables[table].rows.remove(place);
+        let last = self.tables[table].rows.remove(place);
+        self.tables[table].deleted.push(last);
         self.lsn += 1;
         let before = with(&with(&Row::new(), json!({"a": 0, "b": 0, "text": ""})), self.tables[table].key(row));
         let header = new_key.map(|key| ("__debezium.newkey", key));
@@ -155,7 +168,7 @@ impl Source {
         self.delete(table, old, Some(self.tables[table].key(&new)));
         let header = ("__debezium.oldkey", self.tables[table].key(old));
         self.log(table, Some(&new), Some(("c", Value::Null, image(old, &new, toast))), Some(header));
-        self.tables[table].rows.push(new);
+        self.tables[table].add(new);
     }
 
     fn log(

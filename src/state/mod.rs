@@ -5,6 +5,7 @@ pub mod catalog;
 pub mod checkpoint;
 pub mod handoff;
 pub mod marker;
+pub mod outbox;
 pub mod pending;
 pub mod row;
 pub mod trigger;

@@ -8,12 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{FORMAT, check_format};
 use crate::error::{INTERNAL, Result};
-use crate::pipeline::Projection;
+use crate::pipeline::{Node, Projection};
 use crate::store::{Fields, Query};
 use crate::value::{Key, field, fields, put};
 
 pub const STATE: &str = "__STATE__";
 pub const META: &str = "_meta";
+pub const LIVE: &str = "PUBLIC";
+const DELETED: &str = "DELETED";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
@@ -24,16 +26,43 @@ pub struct Version {
     pub time: i64,
     /// The place in the source's own log, if known.
     pub source: Option<i64>,
+    /// Under `orderBy: eventTime`: microseconds since 1970, or the source's position.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub event: Option<i64>,
 }
 
 impl Version {
     /// Which of two records came later; `None` if nothing tells. Offsets mean something only within one partition.
     pub fn order(&self, other: &Self) -> Option<Ordering> {
+        if let Some(order) = self.event.zip(other.event).map(|(a, b)| a.cmp(&b)).filter(|order| order.is_ne()) {
+            return Some(order);
+        }
         if self.epoch != other.epoch || self.partition == other.partition {
             return Some((self.epoch, self.offset).cmp(&(other.epoch, other.offset)));
         }
         let by_source = self.source.zip(other.source).map_or(Ordering::Equal, |(a, b)| a.cmp(&b));
         Some(self.time.cmp(&other.time).then(by_source)).filter(|order| order.is_ne())
+    }
+
+    fn read(meta: &RawDocument) -> Option<Self> {
+        Some(Self {
+            epoch: field(meta, "epoch")?.as_i32()?,
+            partition: field(meta, "partition")?.as_i32()?,
+            offset: field(meta, "offset")?.as_i64()?,
+            time: field(meta, "time")?.as_datetime()?.timestamp_millis(),
+            source: field(meta, "source").and_then(RawBsonRef::as_i64),
+            event: field(meta, "event").and_then(RawBsonRef::as_i64),
+        })
+    }
+
+    fn write(&self, mut meta: RawDocumentBuf) -> RawDocumentBuf {
+        meta.append(cstr!("epoch"), self.epoch);
+        meta.append(cstr!("partition"), self.partition);
+        meta.append(cstr!("offset"), self.offset);
+        meta.append(cstr!("time"), DateTime::from_millis(self.time));
+        self.source.into_iter().for_each(|source| meta.append(cstr!("source"), source));
+        self.event.into_iter().for_each(|event| meta.append(cstr!("event"), event));
+        meta
     }
 }
 
@@ -42,6 +71,8 @@ pub struct Row {
     pub version: Version,
     /// `None` is a delete marker.
     pub columns: Option<RawDocumentBuf>,
+    /// Of a marker under `deletes: soft`: the row's last columns, and the record that gave them.
+    pub remains: Option<(Version, RawDocumentBuf)>,
 }
 
 fn is_reserved(column: &str) -> bool {
@@ -82,11 +113,34 @@ pub fn query(projection: &Projection, columns: &[String], keys: Vec<Key>, wanted
 
 /// The columns of a stored document, or of the part of it that was read; `None` for a delete marker.
 pub fn columns(document: &RawDocument) -> Option<RawDocumentBuf> {
+    let (columns, live) = split(document);
+    live.then_some(columns)
+}
+
+/// The same as a node sees it. One that includes deleted rows also gets their state, as a column.
+pub fn seen_by(node: &Node, document: &RawDocument) -> Option<RawDocumentBuf> {
+    let (mut columns, live) = split(document);
+    if !live && (!node.include_deleted || columns.is_empty()) {
+        return None;
+    }
+    if node.include_deleted && field(&columns, STATE).is_none() {
+        put(&mut columns, STATE, RawBsonRef::String(if live { LIVE } else { DELETED }));
+    }
+    Some(columns)
+}
+
+/// A node's order within a group, as paths for a query or an index.
+pub fn order(node: &Node) -> Vec<(String, bool)> {
+    node.order().map(|(column, descends)| (path(column), descends)).collect()
+}
+
+/// The columns, and whether the row is live.
+fn split(document: &RawDocument) -> (RawDocumentBuf, bool) {
     let (mut columns, mut live, mut aside) = (RawDocumentBuf::new(), false, None);
     for (name, value) in fields(document) {
         match name.as_str() {
             "_id" => {}
-            STATE => live = value.as_str() == Some("PUBLIC"),
+            STATE => live = value.as_str() == Some(LIVE),
             META => aside = value.as_document().and_then(|meta| field(meta, "columns")?.as_document()),
             _ => columns.append(name, value),
         }
@@ -94,7 +148,7 @@ pub fn columns(document: &RawDocument) -> Option<RawDocumentBuf> {
     for (name, value) in aside.into_iter().flat_map(fields).filter(|(name, _)| is_reserved(name.as_str())) {
         columns.append(name, value);
     }
-    live.then_some(columns)
+    (columns, live)
 }
 
 impl Row {
@@ -103,22 +157,28 @@ impl Row {
             || INTERNAL.error(format_args!("{} holds a document that viewkeeper did not write", projection.name));
         let meta = field(document, META).and_then(RawBsonRef::as_document).ok_or_else(foreign)?;
         check_format(meta, "a row")?;
-        let version = || {
-            Some(Version {
-                epoch: field(meta, "epoch")?.as_i32()?,
-                partition: field(meta, "partition")?.as_i32()?,
-                offset: field(meta, "offset")?.as_i64()?,
-                time: field(meta, "time")?.as_datetime()?.timestamp_millis(),
-                source: field(meta, "source").and_then(RawBsonRef::as_i64),
-            })
-        };
-        Ok(Self { version: version().ok_or_else(foreign)?, columns: columns(document) })
+        let (version, (columns, live)) = (Version::read(meta).ok_or_else(foreign)?, split(document));
+        if live {
+            return Ok(Self { version, columns: Some(columns), remains: None });
+        }
+        let last = field(meta, "last").and_then(RawBsonRef::as_document).and_then(Version::read);
+        Ok(Self { version, columns: None, remains: last.map(|last| (last, columns)) })
+    }
+
+    /// What a soft delete would keep of it.
+    pub fn last(&self) -> Option<(Version, RawDocumentBuf)> {
+        self.columns.clone().map(|columns| (self.version, columns)).or_else(|| self.remains.clone())
     }
 
     pub fn to_document(&self, key: &Key, projection: &Projection) -> RawDocumentBuf {
         let mut document = rawdoc! {"_id": key.to_id(&projection.key)};
         let mut aside = RawDocumentBuf::new();
-        for (name, value) in self.columns.iter().flat_map(|columns| fields(columns)) {
+        for (name, value) in self
+            .columns
+            .iter()
+            .chain(self.remains.iter().map(|(_, columns)| columns))
+            .flat_map(|columns| fields(columns))
+        {
             if is_awkward(name.as_str()) {
                 put(&mut aside, &escape(name.as_str()), value);
             }
@@ -126,17 +186,14 @@ impl Row {
                 document.append(name, value);
             }
         }
-        let Version { epoch, partition, offset, time, source } = self.version;
-        let time = DateTime::from_millis(time);
-        let mut meta =
-            rawdoc! {"format": FORMAT, "epoch": epoch, "partition": partition, "offset": offset, "time": time};
-        if let Some(source) = source {
-            meta.append(cstr!("source"), source);
+        let mut meta = self.version.write(rawdoc! {"format": FORMAT});
+        if let Some((last, _)) = &self.remains {
+            meta.append(cstr!("last"), last.write(RawDocumentBuf::new()));
         }
         if !aside.is_empty() {
             meta.append(cstr!("columns"), aside);
         }
-        put(&mut document, STATE, RawBsonRef::String(if self.columns.is_some() { "PUBLIC" } else { "DELETED" }));
+        put(&mut document, STATE, RawBsonRef::String(if self.columns.is_some() { LIVE } else { DELETED }));
         put(&mut document, META, RawBsonRef::Document(&meta));
         document
     }
@@ -147,7 +204,7 @@ mod tests {
     use super::*;
 
     fn at(epoch: i32, partition: i32, offset: i64, time: i64, source: Option<i64>) -> Version {
-        Version { epoch, partition, offset, time, source }
+        Version { epoch, partition, offset, time, source, event: None }
     }
 
     #[test]
@@ -164,7 +221,7 @@ mod tests {
         let projection = Projection { name: "p".into(), key: vec!["id".into()], ..Projection::default() };
         let columns = rawdoc! {"id": 1, "a.b": 2, "$c": 3, "_id": 4, "__STATE__": "DRAFT", "_meta": 5};
         let key = Key::of(&columns, &projection.key).unwrap();
-        let row = Row { version: at(0, 1, 2, 3, Some(4)), columns: Some(columns) };
+        let row = Row { version: at(0, 1, 2, 3, Some(4)), columns: Some(columns), remains: None };
         let document = row.to_document(&key, &projection);
         assert_eq!(Row::from_document(&document, &projection).unwrap(), row);
         assert_eq!(document.get_i32("_id").unwrap(), 1);

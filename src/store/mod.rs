@@ -32,16 +32,28 @@ pub struct Query {
     pub collection: String,
     pub filter: Filter,
     pub fields: Fields,
+    /// Dotted paths, and whether each descends. Only for a query of one key.
+    pub sort: Vec<(String, bool)>,
+    /// Fewer documents than this mean that there are no more. A query of many keys may return more.
+    pub limit: Option<usize>,
 }
 
 impl Query {
+    fn new(collection: &str, filter: Filter) -> Self {
+        Self { collection: collection.to_owned(), filter, fields: Fields::All, sort: Vec::new(), limit: None }
+    }
+
+    pub fn first(self, limit: usize, sort: Vec<(String, bool)>) -> Self {
+        Self { limit: Some(limit), sort, ..self }
+    }
+
     pub fn by_id(collection: &str, ids: Vec<RawBson>) -> Self {
-        Self { collection: collection.to_owned(), filter: Filter::Ids(ids), fields: Fields::All }
+        Self::new(collection, Filter::Ids(ids))
     }
 
     pub fn by_keys(collection: &str, paths: &[impl ToString], keys: Vec<Key>) -> Self {
         let paths = paths.iter().map(ToString::to_string).collect();
-        Self { collection: collection.to_owned(), filter: Filter::Keys { paths, keys }, fields: Fields::All }
+        Self::new(collection, Filter::Keys { paths, keys })
     }
 
     pub fn fields(self, fields: Fields) -> Self {
@@ -86,8 +98,10 @@ pub fn id(document: &RawDocument) -> RawBsonRef<'_> {
 pub struct Index {
     /// Dotted paths, and whether each descends.
     pub paths: Vec<(String, bool)>,
-    /// Among documents with no null at any of the paths. Delete markers have no columns, so they are exempt too.
+    /// Among documents with no null at any of the paths.
     pub unique: bool,
+    /// Of a unique index: deleted rows are exempt too.
+    pub live_only: bool,
 }
 
 #[async_trait]

@@ -55,6 +55,7 @@ struct Work {
     batch: HistogramVec,
     latency: HistogramVec,
     dependencies: GaugeVec,
+    events_waiting: GaugeVec,
     /// By view: when the window began, and the largest size in the window before and in this one.
     sizes: Mutex<BTreeMap<String, (Instant, [usize; 2])>>,
 }
@@ -86,6 +87,11 @@ static WORK: LazyLock<Work> = LazyLock::new(|| {
             &["view"],
         ),
         dependencies: family.gauge("viewkeeper_dependency_up", "1 if the server answered last time.", &["dependency"]),
+        events_waiting: family.gauge(
+            "viewkeeper_unsent_events_age_seconds",
+            "How long the oldest unsent event of a publish has waited.",
+            &[],
+        ),
         sizes: Mutex::default(),
         family,
     }
@@ -105,6 +111,10 @@ pub fn ignored(topic: &str, reason: &str, records: usize) {
 
 pub fn batch(stage: &str, took: Duration) {
     WORK.batch.with_label_values(&[stage]).observe(took.as_secs_f64());
+}
+
+pub fn events_waiting(milliseconds: i64) {
+    WORK.events_waiting.with_label_values::<&str>(&[]).set(milliseconds.max(0) as f64 / 1e3);
 }
 
 pub fn dependency(name: &str, up: bool) {

@@ -10,7 +10,7 @@ use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
 pub use json::relaxed;
 pub use key::Key;
-pub use order::compare;
+pub use order::{compare, is_number};
 
 /// MongoDB's limit on one document, in bytes.
 pub const MAX_DOCUMENT_BYTES: usize = 16 * 1024 * 1024;

@@ -24,7 +24,7 @@ fn rank(value: RawBsonRef<'_>) -> u8 {
     }
 }
 
-pub(super) fn is_number(value: RawBsonRef<'_>) -> bool {
+pub fn is_number(value: RawBsonRef<'_>) -> bool {
     rank(value) == NUMBER
 }
 
@@ -37,7 +37,9 @@ pub fn compare(a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
         (V::DateTime(a), V::DateTime(b)) => a.cmp(&b),
         (V::Timestamp(a), V::Timestamp(b)) => a.cmp(&b),
         (V::ObjectId(a), V::ObjectId(b)) => a.cmp(&b),
-        (V::Binary(a), V::Binary(b)) => a.bytes.cmp(b.bytes),
+        (V::Binary(a), V::Binary(b)) => {
+            (a.bytes.len(), u8::from(a.subtype), a.bytes).cmp(&(b.bytes.len(), u8::from(b.subtype), b.bytes))
+        }
         (V::Document(a), V::Document(b)) => in_turn(fields(a).map(|(_, v)| v), fields(b).map(|(_, v)| v)),
         (V::Array(a), V::Array(b)) => in_turn(a.into_iter().map_while(Result::ok), b.into_iter().map_while(Result::ok)),
         _ => rank(a).cmp(&rank(b)),

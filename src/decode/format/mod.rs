@@ -21,9 +21,10 @@ pub fn read(record: &Record<'_>, value: Payload<'_>) -> Result<Event> {
         Payload::Other(json, _) => {
             return Err(UNKNOWN_SHAPE.error(format_args!("the value is {}, not an object", json.kind())));
         }
-        // In these formats a tombstone only repeats the delete before it, which named the row.
+        // In these formats a tombstone only repeats the delete before it, which named the row and had the time.
         Payload::Nothing
-            if matches!(format, Format::Debezium | Format::GoldenGate) && record.stated_key()?.is_none() =>
+            if matches!(format, Format::Debezium | Format::GoldenGate)
+                && (record.projection.event_time.is_some() || record.stated_key()?.is_none()) =>
         {
             return Ok(Event::NotARow("tombstone"));
         }

@@ -25,6 +25,12 @@ codes! {
     TRIGGERS_UNSENT = "3001", Wait, "Triggers cannot be sent",
         "A view's trigger topic cannot be created or written to. The changes are stored as pending and their triggers are sent when it can.",
         "If this lasts while Kafka is up, check the topic's in-sync replicas and TRIGGER_TOPIC_REPLICATION_FACTOR.";
+    EVENTS_UNSENT = "3003", Wait, "Events cannot be published",
+        "Kafka does not take the events of a `publish`. They wait in MongoDB, in order, while projections and views go on.",
+        "Create the topic if it is missing, raise its max.message.bytes if an event is too large, or grant the rights that docs/security.md lists.";
+    EVENT_TOO_LARGE = "3004", Halt, "An event is too large",
+        "With its `before` and `after`, an event of a `publish` would have over 12 MiB.",
+        "Set `keysOnly: true` on that `publish`, and deploy.";
     TRIGGERS_LOST = "3002", Warn, "Triggers were lost, so the view is rebuilt",
         "A view's trigger topic was deleted, trimmed or moved past unread triggers. The affected documents are built again from the projections.",
         "Nothing to do. The view counts as stale until the rebuild ends.";

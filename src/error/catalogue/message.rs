@@ -28,6 +28,12 @@ codes! {
     WRONG_ENCODING = "5009", Halt, "A record is not in the projection's encoding",
         "The key or the value is Avro where the projection expects JSON, or the other way round.",
         "Set the projection's `encoding` and `keyEncoding` to match the connector's value.converter and key.converter.";
+    EVENT_TIME_MISSING = "5012", Halt, "A record has no event time",
+        "The projection has `orderBy: eventTime`, and the place that it takes the time from is missing, null or not a time.",
+        "Mend the projection's `eventTime`, or send the records through the gateway; or replace the record.";
+    EVENT_TIME_AHEAD = "5013", Halt, "A record's event time is far in the future",
+        "Applied, it would keep every later change of its row out until that time. A number without a type counts as milliseconds.",
+        "Mend the sender's clock, or give the column its unit under `types`; or replace or skip the record.";
     REGISTRY_UNREACHABLE = "5010", Wait, "The schema registry is unreachable",
         "A record needs a schema that has not been fetched yet, and the registry gives no proper answer.",
         "The service goes on by itself when the registry returns. If it is up, check SCHEMA_REGISTRY_URL and the network.";

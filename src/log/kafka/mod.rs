@@ -6,6 +6,7 @@ mod context;
 mod failures;
 mod group;
 mod oauth;
+mod outlet;
 mod reader;
 mod security;
 
@@ -21,7 +22,7 @@ use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::{Commit, Log, Partition, Reader, Topic};
+use super::{Commit, Log, Outlet, Partition, Reader, Topic};
 use crate::decode::Message;
 use crate::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, KAFKA_UNREACHABLE, Result, TRIGGERS_UNSENT};
 pub use config::KafkaSettings;
@@ -220,5 +221,9 @@ impl Log for KafkaLog {
 
     fn reader(&self) -> Attempt<Box<dyn Reader>> {
         Ok(Box::new(KafkaReader::new(&self.settings, self.connection.clone())?))
+    }
+
+    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
+        Ok(Box::new(outlet::KafkaOutlet::open(&self.settings, self.connection.clone()).await?))
     }
 }

@@ -1,6 +1,7 @@
 //! The rules that a well-shaped spec must keep. The plan and the stages rely on them and do not check again.
 
 mod columns;
+mod names;
 mod view;
 
 use std::collections::HashMap;
@@ -8,7 +9,7 @@ use std::collections::HashMap;
 use columns::Columns;
 
 use super::problem::{Place, Problems};
-use super::spec::{Projection, Spec, direction, placeholder_bytes};
+use super::spec::{EventTime, Format, OrderBy, Projection, Publish, Spec, direction, placeholder_bytes};
 
 const MAX_PROJECTIONS: usize = 1000;
 const MAX_VIEWS: usize = 200;
@@ -54,6 +55,7 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
                 .add(&place.key("topic"), format_args!("the projection {first:?} already reads this topic; {advice}"));
         }
         check_projection(projection, &place, problems);
+        check_publish(projection.publish.as_ref(), spec, &place, problems);
     }
     let mut triggers = HashMap::new();
     for (index, view) in spec.views.iter().enumerate() {
@@ -66,6 +68,7 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
             problems.add(&place.key("name"), format_args!("too like {first:?}: {why}; rename one"));
         }
         view::check(view, spec, &place, problems);
+        check_publish(view.publish.as_ref(), spec, &place, problems);
     }
     found
 }
@@ -83,11 +86,34 @@ fn check_projection(projection: &Projection, place: &Place, problems: &mut Probl
         let place = place.key("unavailableValuePlaceholder");
         problems.add(&place, "give the connector's setting: some text, or \"hex:\" and pairs of hexadecimal digits");
     }
+    if let Some(EventTime { column, source }) = &projection.event_time {
+        let place = place.key("eventTime");
+        match (column, source) {
+            _ if projection.order_by != OrderBy::EventTime => {
+                problems.add(&place, "it does nothing without `orderBy: eventTime`; add that")
+            }
+            (Some(column), None) => known.one(column, &place.key("column"), problems),
+            (None, Some(_)) if matches!(projection.format, Format::Basic | Format::Db2) => {
+                problems.add(&place.key("source"), "this format says nothing of its source; name a `column`")
+            }
+            (None, Some(_)) => {}
+            _ => problems.add(&place, "give exactly one of `column` and `source`"),
+        }
+    }
     at_most(projection.indexes.len(), MAX_INDEXES, &place.key("indexes"), problems);
     for (number, index) in projection.indexes.iter().enumerate() {
         let place = place.key("indexes").item(number).key("columns");
         index_width(index.columns.len(), &place, problems);
         known.list(index.columns.iter().map(|term| direction(term).0), &place, problems);
+    }
+}
+
+fn check_publish(publish: Option<&Publish>, spec: &Spec, place: &Place, problems: &mut Problems) {
+    let Some(Publish { topic, .. }) = publish else { return };
+    let place = place.key("publish").key("topic");
+    kafka_name(topic, MAX_TOPIC_LENGTH, &place, problems);
+    if let Some(reader) = spec.projections.iter().find(|projection| projection.topic == *topic) {
+        problems.add(&place, format_args!("the projection {:?} reads this topic; choose another", reader.name));
     }
 }
 

@@ -1,38 +1,23 @@
-//! A view's rules: its embeds form a tree over known projections, and no two things share a name in a document.
-
-use std::collections::{BTreeMap, HashSet};
+//! A view's rules: its embeds form a tree over known projections, and their options and expressions make sense.
 
 use super::columns::Columns;
+use super::names::{self, Level, RESERVED_AT_ROOT, is_plain, split};
 use super::{MAX_INDEXES, at_most, index_width};
+use crate::expression::{Expression, Input};
+use crate::pipeline::Aggregate;
 use crate::pipeline::problem::{Place, Problems, nearest, suggestion};
-use crate::pipeline::spec::{Embed, Spec, View, direction};
+use crate::pipeline::spec::{Deletes, Embed, Spec, View, direction};
 
 const MAX_EMBEDS: usize = 200;
 /// An array of objects is two of MongoDB's 100 levels, and a value may need 64 more.
 const MAX_EMBED_DEPTH: usize = 16;
-const RESERVED_AT_ROOT: [&str; 2] = ["_id", "_meta"];
-
-/// The root or an embed.
-struct Level<'a> {
-    /// Empty for the root.
-    path: &'a str,
-    place: Place,
-    columns: Columns<'a>,
-    fields: Option<&'a [String]>,
-    rename: &'a BTreeMap<String, String>,
-}
-
-fn split(path: &str) -> (&str, &str) {
-    path.rsplit_once('.').unwrap_or(("", path))
-}
 
 pub fn check(view: &View, spec: &Spec, place: &Place, problems: &mut Problems) {
     if !at_most(view.embed.len(), MAX_EMBEDS, &place.key("embed"), problems) {
         return;
     }
     let columns = projection(&view.from, spec, &place.key("from"), problems);
-    let mut levels =
-        vec![Level { path: "", place: place.clone(), columns, fields: view.fields.as_deref(), rename: &view.rename }];
+    let mut levels = vec![Level::root(view, place.clone(), columns)];
     for (index, embed) in view.embed.iter().enumerate() {
         let place = place.key("embed").item(index);
         let columns = match (&embed.one, &embed.many) {
@@ -43,19 +28,15 @@ pub fn check(view: &View, spec: &Spec, place: &Place, problems: &mut Problems) {
                 Columns::of(None)
             }
         };
-        levels.push(Level {
-            path: &embed.path,
-            place,
-            columns,
-            fields: embed.fields.as_deref(),
-            rename: &embed.rename,
-        });
+        check_options(embed, spec, &place, problems);
+        levels.push(Level::embed(embed, place, columns));
     }
     for (index, embed) in view.embed.iter().enumerate() {
         check_embed(embed, index + 1, &levels, problems);
     }
     for level in &levels {
-        check_output(level, &levels, problems);
+        names::check(level, &levels, problems);
+        check_expressions(level, &levels, problems);
     }
     at_most(view.indexes.len(), MAX_INDEXES, &place.key("indexes"), problems);
     for (number, index) in view.indexes.iter().enumerate() {
@@ -64,7 +45,7 @@ pub fn check(view: &View, spec: &Spec, place: &Place, problems: &mut Problems) {
         let paths = index.fields.iter().map(|term| direction(term).0);
         Columns::of(None).list(paths.clone(), &place, problems);
         for (number, path) in paths.enumerate().filter(|(_, path)| !path.is_empty()) {
-            check_indexed(path, &levels, &place.item(number), problems);
+            names::check_indexed(path, &levels, &place.item(number), problems);
         }
     }
 }
@@ -80,11 +61,6 @@ fn projection<'a>(name: &str, spec: &'a Spec, place: &Place, problems: &mut Prob
     Columns::of(found)
 }
 
-/// Whether MongoDB's queries can reach a field of this name.
-fn is_plain(name: &str) -> bool {
-    !name.is_empty() && !name.starts_with('$') && !name.contains(['.', '\0'])
-}
-
 fn check_embed(embed: &Embed, index: usize, levels: &[Level<'_>], problems: &mut Problems) {
     let Level { path, place, columns, .. } = &levels[index];
     let (above, _) = split(path);
@@ -98,7 +74,7 @@ fn check_embed(embed: &Embed, index: usize, levels: &[Level<'_>], problems: &mut
             .add(&named, format_args!("embeds nest at most {MAX_EMBED_DEPTH} deep; make a second view for the rest"));
     } else if let Some(first) = levels[..index].iter().find(|level| level.path == *path) {
         problems.add(&named, format_args!("{} is also embedded as {path:?}; rename one", first.place));
-    } else if RESERVED_AT_ROOT.contains(path) {
+    } else if RESERVED_AT_ROOT.contains(path) && embed.into.is_none() {
         problems.add(&named, format_args!("{path:?} is reserved at a document's root; choose another name"));
     } else if parent.is_none() {
         let others: Vec<_> = levels[1..].iter().map(|level| level.path).filter(|other| other != path).collect();
@@ -115,77 +91,89 @@ fn check_embed(embed: &Embed, index: usize, levels: &[Level<'_>], problems: &mut
     columns.list(embed.sort.iter().map(|term| direction(term).0), &place.key("sort"), problems);
 }
 
-impl<'a> Level<'a> {
-    fn output(&self, column: &'a String) -> &'a str {
-        self.rename.get(column).unwrap_or(column)
+fn check_options(embed: &Embed, spec: &Spec, place: &Place, problems: &mut Problems) {
+    let (is_one, is_many) = (embed.one.is_some(), embed.many.is_some());
+    let source =
+        spec.projections.iter().find(|source| Some(&source.name) == embed.one.as_ref().or(embed.many.as_ref()));
+    let keeps_nothing = source.is_some_and(|source| source.deletes == Deletes::Hard);
+    for (is_wrong, key, why) in [
+        (embed.limit.is_some() && is_one, "limit", "a `one` takes only the first row anyway; remove it, or use `many`"),
+        (embed.limit == Some(0), "limit", "it must be at least 1"),
+        (!embed.aggregates.is_empty() && is_one, "aggregates", "they go over an array; use `many`"),
+        (
+            embed.flatten && is_many,
+            "flatten",
+            "only a `one` can be flattened; for an array of plain values use `value`",
+        ),
+        (embed.flatten && embed.hidden, "flatten", "a hidden embed shows nothing; remove one of the two"),
+        (
+            embed.flatten && embed.value.is_some(),
+            "value",
+            "a plain value has no fields to flatten; remove one of the two",
+        ),
+        (
+            embed.into.is_some() && (embed.flatten || embed.hidden),
+            "into",
+            "a hidden or flattened embed has no name in its parent",
+        ),
+        (
+            embed.include_deleted && keeps_nothing,
+            "includeDeleted",
+            "the projection keeps nothing of a deleted row; give it `deletes: soft`",
+        ),
+    ] {
+        if is_wrong {
+            problems.add(&place.key(key), why);
+        }
     }
-
-    fn embeds<'l>(&self, levels: &'l [Level<'a>]) -> impl Iterator<Item = (&'a str, &'l Place)> {
-        levels[1..]
-            .iter()
-            .filter(|level| split(level.path).0 == self.path)
-            .map(|level| (split(level.path).1, &level.place))
+    for (name, text) in &embed.aggregates {
+        text.parse::<Aggregate>()
+            .err()
+            .into_iter()
+            .for_each(|why| problems.add(&place.key("aggregates").key(name), why));
     }
 }
 
-/// With `fields` omitted, an embed or a renamed column wins over a column of its name, so those do not collide.
-fn check_output<'a>(level: &Level<'a>, levels: &[Level<'a>], problems: &mut Problems) {
-    let Level { place, columns, fields, rename, .. } = level;
-    let reserved = |name: &str| level.path.is_empty() && RESERVED_AT_ROOT.contains(&name);
-    let listed = fields.unwrap_or_default();
-    columns.list(listed.iter().map(String::as_str), &place.key("fields"), problems);
-    let mut taken = HashSet::new();
-    for (index, column) in listed.iter().enumerate().filter(|(_, column)| !rename.contains_key(*column)) {
-        if reserved(column) {
-            let place = place.key("fields").item(index);
-            problems
-                .add(&place, format_args!("{column:?} is reserved at a document's root; rename it or leave it out"));
+fn check_expressions(level: &Level<'_>, levels: &[Level<'_>], problems: &mut Problems) {
+    let parent = level.embed.and_then(|_| levels.iter().find(|parent| parent.path == split(level.path).0));
+    let is_of_child = |name: &str| {
+        let mut embeds = level.children(levels).filter_map(|child| child.embed);
+        embeds.any(|embed| split(&embed.path).1 == name || embed.aggregates.contains_key(name))
+    };
+    let filter = level.filter.map(|text| (text, level.place.key("where"), true));
+    let computed =
+        level.computed.iter().map(|(name, text)| (text.as_str(), level.place.key("computed").key(name), false));
+    for (text, place, is_filter) in filter.into_iter().chain(computed) {
+        let expression = match Expression::compile(text, level.embed.is_some()) {
+            Ok(expression) => expression,
+            Err(why) => {
+                problems.add(&place, why);
+                continue;
+            }
+        };
+        for input in &expression.inputs {
+            match input {
+                Input::Name(name) if is_of_child(name) && is_filter => problems.add(
+                    &place,
+                    format_args!(
+                        "`where` sees no embeds or aggregates; if {name:?} is also a column, write row.{name}"
+                    ),
+                ),
+                Input::Name(name) if is_of_child(name) => {}
+                Input::Name(name) | Input::Column(name) => level.check_column(name, &place, problems),
+                Input::Parent(name) => {
+                    parent.into_iter().for_each(|parent| parent.check_column(name, &place, problems))
+                }
+            }
         }
-        taken.insert(column.as_str());
+        // What reads nothing has one outcome, which is known now.
+        if expression.inputs.is_empty() {
+            let outcome =
+                if is_filter { expression.holds(|_| None).map(drop) } else { expression.evaluate(|_| None).map(drop) };
+            outcome.err().into_iter().for_each(|why| problems.add(&place, why));
+        }
     }
-    for (column, name) in *rename {
-        let place = place.key("rename").key(column);
-        if fields.is_none() {
-            columns.one(column, &place, problems);
-        } else if !problems.is_full() && !listed.contains(column) {
-            let listed: Vec<_> = listed.iter().map(String::as_str).collect();
-            problems.add(&place, format_args!("{column:?} is not in `fields`; {}", suggestion(column, &listed)));
-            continue;
-        }
-        if !is_plain(name) {
-            problems.add(&place, "a new name cannot be empty, start with \"$\", or hold a dot or NUL; choose another");
-        } else if reserved(name) {
-            problems.add(&place, format_args!("{name:?} is reserved at a document's root; choose another name"));
-        } else if !taken.insert(name) {
-            problems.add(&place, format_args!("another column is already shown as {name:?}; choose another name"));
-        }
-    }
-    for (name, place) in level.embeds(levels).filter(|(name, _)| taken.contains(name)) {
-        problems.add(
-            &place.key("as"),
-            format_args!("a column is already shown as {name:?}; rename it or leave it out of `fields`"),
-        );
-    }
-}
-
-/// Follows the path through the embeds. What lies inside a column cannot be known.
-fn check_indexed(path: &str, levels: &[Level<'_>], place: &Place, problems: &mut Problems) {
-    if !path.split('.').all(is_plain) {
-        return problems.add(place, "no part of an indexed path may be empty or start with \"$\"; rename the column");
-    }
-    let mut level = &levels[0];
-    for name in path.split('.') {
-        if let Some(embed) = levels[1..].iter().find(|embed| split(embed.path) == (level.path, name)) {
-            level = embed;
-            continue;
-        }
-        let Some(shown) = level.fields.or(level.columns.all()).filter(|_| !problems.is_full()) else { return };
-        let mut names: Vec<_> = shown.iter().map(|column| level.output(column)).collect();
-        names.extend(level.embeds(levels).map(|(name, _)| name).chain(level.path.is_empty().then_some("_id")));
-        if !names.contains(&name) {
-            problems
-                .add(place, format_args!("the documents have no field {name:?} there; {}", suggestion(name, &names)));
-        }
-        return;
+    for (name, constant) in level.constants {
+        constant.to_bson().err().into_iter().for_each(|why| problems.add(&level.place.key("constants").key(name), why));
     }
 }

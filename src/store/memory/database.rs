@@ -1,5 +1,6 @@
 //! Snapshot transactions over tables, with MongoDB's rules for write conflicts and unique indexes.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
@@ -7,7 +8,9 @@ use bson::{RawBsonRef, RawDocumentBuf};
 
 use super::table::{Moment, Table, keys};
 use crate::error::{Attempt, Duplicate, Fault, INTERNAL};
+use crate::state::row::{LIVE, STATE};
 use crate::store::{Fields, Filter, Query, Writes, id};
+use crate::value::compare;
 use crate::value::{Key, MAX_DOCUMENT_BYTES, field, fields};
 
 pub type SessionId = u64;
@@ -29,6 +32,11 @@ pub struct Database {
 
 fn identity(id: RawBsonRef<'_>) -> Attempt<Key> {
     Ok(Key::new([id]).ok_or_else(|| INTERNAL.error("a document has no usable _id"))?)
+}
+
+fn at<'a>(document: &'a RawDocumentBuf, path: &str) -> RawBsonRef<'a> {
+    let inner = |value: RawBsonRef<'a>, name| field(value.as_document()?, name);
+    path.split('.').try_fold(RawBsonRef::Document(document), inner).unwrap_or(RawBsonRef::Null)
 }
 
 fn project(document: &RawDocumentBuf, wanted: &Fields) -> RawDocumentBuf {
@@ -104,6 +112,14 @@ impl Database {
             let wanted: BTreeSet<_> = wanted.iter().collect();
             found.retain(|document| keys(document, paths).iter().any(|key| wanted.contains(key)));
         }
+        found.sort_by(|a, b| {
+            let by = |(path, descends): &(String, bool)| {
+                let order = compare(at(a, path), at(b, path));
+                if *descends { order.reverse() } else { order }
+            };
+            query.sort.iter().map(by).fold(Ordering::Equal, Ordering::then)
+        });
+        found.truncate(query.limit.unwrap_or(usize::MAX));
         Ok(found.into_iter().map(|document| project(document, &query.fields)).collect())
     }
 
@@ -193,8 +209,9 @@ impl Database {
         id: &Key,
         document: &RawDocumentBuf,
     ) -> Attempt<()> {
-        for paths in self.tables.get(collection).map(|table| table.unique.clone()).unwrap_or_default() {
-            for key in keys(document, &paths) {
+        for (paths, live_only) in self.tables.get(collection).map(|table| table.unique.clone()).unwrap_or_default() {
+            let counts = |document: &RawDocumentBuf| !live_only || at(document, STATE) == RawBsonRef::String(LIVE);
+            for key in keys(document, &paths).into_iter().filter(|_| counts(document)) {
                 for other in
                     self.candidates(collection, &paths, std::slice::from_ref(&key)).iter().filter(|other| *other != id)
                 {
@@ -202,7 +219,7 @@ impl Database {
                         return Err(Fault::Conflict);
                     }
                     let held = self.get(self.transaction(session)?, collection, other);
-                    if held.is_some_and(|held| keys(held, &paths).contains(&key)) {
+                    if held.is_some_and(|held| counts(held) && keys(held, &paths).contains(&key)) {
                         return Err(Fault::Duplicate(Duplicate { paths, values: Some(key) }));
                     }
                 }

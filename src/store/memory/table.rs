@@ -13,8 +13,8 @@ pub type Moment = u64;
 pub struct Table {
     /// Oldest first; `None` is a deletion.
     pub versions: BTreeMap<Key, Vec<(Moment, Option<RawDocumentBuf>)>>,
-    /// The paths of each unique index.
-    pub unique: BTreeSet<Vec<String>>,
+    /// The paths of each unique index, and whether deleted rows are exempt.
+    pub unique: BTreeSet<(Vec<String>, bool)>,
     /// For each list of paths asked about, the documents that have ever held each key.
     holders: BTreeMap<Vec<String>, BTreeMap<Key, BTreeSet<Key>>>,
 }

@@ -84,7 +84,20 @@ fn find(collection: &str, filter: RawDocumentBuf, wanted: &Fields, batch: i32) -
 }
 
 pub fn finds(query: Query, batch: i32) -> Vec<RawDocumentBuf> {
-    filters(query.filter).into_iter().map(|filter| find(&query.collection, filter, &query.fields, batch)).collect()
+    let command = |filter| {
+        let mut command = find(&query.collection, filter, &query.fields, batch);
+        if let Some(limit) = query.limit {
+            let mut sort = RawDocumentBuf::new();
+            query
+                .sort
+                .iter()
+                .for_each(|(path, descends)| put(&mut sort, path, RawBsonRef::Int32(if *descends { -1 } else { 1 })));
+            command.append(cstr!("sort"), sort);
+            command.append(cstr!("limit"), i64::try_from(limit).unwrap_or(i64::MAX));
+        }
+        command
+    };
+    filters(query.filter).into_iter().map(command).collect()
 }
 
 /// Starts at `from` itself. `$gt` would not do: it stays within one BSON type, and keys may have several.

@@ -6,6 +6,7 @@ use mongodb::error::{Error as DriverError, ErrorKind};
 
 use super::faults::{DUPLICATE_KEY, classify};
 use crate::error::{Attempt, Fault, INDEX_FAILED};
+use crate::state::row::{LIVE, STATE};
 use crate::store::Index;
 
 const PREFIX: &str = "viewkeeper_";
@@ -26,7 +27,12 @@ fn server_code(error: &DriverError) -> Option<i32> {
 
 fn name(index: &Index) -> String {
     let terms = index.paths.iter().map(|(path, descends)| format!("{}{path}", if *descends { "-" } else { "" }));
-    format!("{PREFIX}{}{}", if index.unique { "unique:" } else { "by:" }, terms.collect::<Vec<_>>().join(","))
+    let kind = match (index.unique, index.live_only) {
+        (true, true) => "unique-live",
+        (true, false) => "unique",
+        (false, _) => "by",
+    };
+    format!("{PREFIX}{kind}:{}", terms.collect::<Vec<_>>().join(","))
 }
 
 fn definition(index: &Index) -> Document {
@@ -37,7 +43,9 @@ fn definition(index: &Index) -> Document {
         doc! {"name": name(index), "key": each(&|descends| Bson::Int32(if descends { -1 } else { 1 }))};
     if index.unique {
         definition.insert("unique", true);
-        definition.insert("partialFilterExpression", each(&|_| doc! {"$type": &NOT_NULL[..]}.into()));
+        let mut filter = each(&|_| doc! {"$type": &NOT_NULL[..]}.into());
+        filter.extend(index.live_only.then(|| (STATE.to_owned(), LIVE.into())));
+        definition.insert("partialFilterExpression", filter);
     }
     definition
 }

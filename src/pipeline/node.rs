@@ -1,0 +1,145 @@
+//! One level of a view, resolved: the root or an embed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bson::RawBson;
+
+use super::Aggregate;
+use super::spec::{self, Constant, direction};
+use crate::expression::{Expression, Input};
+
+#[derive(Debug, Default)]
+pub struct Node {
+    /// The embed's `as`; empty for the root.
+    pub path: String,
+    /// An index into the pipeline's projections.
+    pub projection: usize,
+    /// Indexes into the view's nodes.
+    pub parent: Option<usize>,
+    pub children: Vec<usize>,
+
+    pub many: bool,
+    /// The columns by which this node's rows are found: its side of `match`, or the root's key.
+    pub columns: Vec<String>,
+    /// The parent's side of `match`, in the same order.
+    pub parent_columns: Vec<String>,
+    pub include_deleted: bool,
+    pub filter: Option<Expression>,
+    /// Columns and whether each descends, ending with the key.
+    pub sort: Vec<(String, bool)>,
+    /// The most rows that one parent gets: 1 for a `one`.
+    pub limit: Option<usize>,
+    /// Whether a large group is read from the front of an index in `sort`'s order, rather than whole.
+    pub reads_first: bool,
+
+    pub fields: Option<Vec<String>>,
+    pub rename: BTreeMap<String, String>,
+    pub computed: Vec<(String, Expression)>,
+    pub constants: Vec<(String, RawBson)>,
+    pub value: Option<String>,
+    pub placement: Placement,
+    /// Fields of the parent.
+    pub aggregates: Vec<(String, Aggregate)>,
+
+    /// The top-level names that the view itself gives out in this node's objects. No other column may take one.
+    pub taken: BTreeSet<String>,
+    /// Every column that this node needs; `None` for all.
+    pub used: Option<Vec<String>>,
+}
+
+/// Where an embed goes in its parent.
+#[derive(Debug, Default, PartialEq)]
+pub enum Placement {
+    /// Under this name, which is nested if it has dots.
+    Field(String),
+    Flattened,
+    #[default]
+    Hidden,
+}
+
+fn compile(all: &BTreeMap<String, String>, has_parent: bool) -> Result<Vec<(String, Expression)>, String> {
+    all.iter().map(|(name, text)| Ok((name.clone(), Expression::compile(text, has_parent)?))).collect()
+}
+
+fn constants(all: &BTreeMap<String, Constant>) -> Result<Vec<(String, RawBson)>, String> {
+    all.iter().map(|(name, constant)| Ok((name.clone(), constant.to_bson()?))).collect()
+}
+
+impl Node {
+    pub fn root(view: &spec::View, projection: usize, key: &[String]) -> Result<Self, String> {
+        Ok(Self {
+            projection,
+            columns: key.to_vec(),
+            filter: view.filter.as_deref().map(|text| Expression::compile(text, false)).transpose()?,
+            fields: view.fields.clone(),
+            rename: view.rename.clone(),
+            computed: compile(&view.computed, false)?,
+            constants: constants(&view.constants)?,
+            ..Self::default()
+        })
+    }
+
+    pub fn embed(embed: &spec::Embed, parent: usize, projection: usize, key: &[String]) -> Result<Self, String> {
+        // In the key's order, a join on the whole key is a look-up by `_id`.
+        let mut pairs: Vec<_> = embed.matches.clone().into_iter().collect();
+        pairs.sort_by_key(|(own, _)| key.iter().position(|column| column == own));
+        let (columns, parent_columns): (Vec<_>, _) = pairs.into_iter().unzip();
+        let declared = embed.sort.iter().map(|term| direction(term));
+        let sort = declared.chain(key.iter().map(|column| (column.as_str(), false)));
+        let aggregates = embed.aggregates.iter().map(|(name, text)| Ok((name.clone(), text.parse()?)));
+        let mut node = Self {
+            path: embed.path.clone(),
+            projection,
+            parent: Some(parent),
+            many: embed.many.is_some(),
+            columns,
+            parent_columns,
+            include_deleted: embed.include_deleted,
+            filter: embed.filter.as_deref().map(|text| Expression::compile(text, true)).transpose()?,
+            sort: sort.map(|(column, descends)| (column.to_owned(), descends)).collect(),
+            limit: if embed.many.is_some() { embed.limit.map(|limit| limit as usize) } else { Some(1) },
+            fields: embed.fields.clone(),
+            rename: embed.rename.clone(),
+            computed: compile(&embed.computed, true)?,
+            constants: constants(&embed.constants)?,
+            value: embed.value.clone(),
+            aggregates: aggregates.collect::<Result<_, String>>()?,
+            ..Self::default()
+        };
+        let has_first = embed.limit.is_some() || !node.many && !embed.sort.is_empty();
+        node.reads_first = has_first && node.columns != key && !node.is_filtered_by_parent();
+        node.placement = match (embed.hidden, embed.flatten) {
+            (true, _) => Placement::Hidden,
+            (_, true) => Placement::Flattened,
+            _ => Placement::Field(embed.into.clone().unwrap_or_else(|| node.name().to_owned())),
+        };
+        Ok(node)
+    }
+
+    /// What expressions call this embed.
+    pub fn name(&self) -> &str {
+        self.path.rsplit('.').next().unwrap_or_default()
+    }
+
+    /// Whether its `where` can be judged only beside a parent.
+    pub fn is_filtered_by_parent(&self) -> bool {
+        self.filter.iter().flat_map(|filter| &filter.inputs).any(|input| matches!(input, Input::Parent(_)))
+    }
+
+    /// Whether one of its computed fields reads this bare name.
+    pub fn computes_from(&self, name: &str) -> bool {
+        let mut inputs = self.computed.iter().flat_map(|(_, expression)| &expression.inputs);
+        inputs.any(|input| matches!(input, Input::Name(read) if read == name))
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = &Input> {
+        let computed = self.computed.iter().map(|(_, expression)| expression);
+        self.filter.iter().chain(computed).flat_map(|expression| &expression.inputs)
+    }
+
+    /// The terms of `sort` that can differ within a group, each column once.
+    pub fn order(&self) -> impl Iterator<Item = (&String, bool)> {
+        let mut seen: BTreeSet<_> = self.columns.iter().collect();
+        self.sort.iter().filter(move |(column, _)| seen.insert(column)).map(|(column, descends)| (column, *descends))
+    }
+}

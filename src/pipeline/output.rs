@@ -1,0 +1,53 @@
+//! The parts of a view's grammar that stand in text or JSON values.
+
+use std::str::FromStr;
+
+use bson::{Bson, RawBson};
+
+use super::spec::Constant;
+
+/// Each but `Count` names a field of the embed's elements, or else a column of their rows.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Aggregate {
+    Count,
+    Sum(String),
+    Min(String),
+    Max(String),
+}
+
+impl Aggregate {
+    pub fn field(&self) -> Option<&String> {
+        match self {
+            Self::Count => None,
+            Self::Sum(field) | Self::Min(field) | Self::Max(field) => Some(field),
+        }
+    }
+}
+
+impl FromStr for Aggregate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let call = text.trim().strip_suffix(')').and_then(|call| call.split_once('('));
+        let (function, field) = call.map_or((text.trim(), ""), |(function, field)| (function.trim(), field.trim()));
+        match (function.to_ascii_lowercase().as_str(), field) {
+            ("count", "" | "*") => Ok(Self::Count),
+            (_, _) if field.is_empty() || field.contains(['*', '+', '/', '(', '\0']) => Err(()),
+            ("sum", _) => Ok(Self::Sum(field.to_owned())),
+            ("min", _) => Ok(Self::Min(field.to_owned())),
+            ("max", _) => Ok(Self::Max(field.to_owned())),
+            _ => Err(()),
+        }
+        .map_err(|()| {
+            "write count, sum(FIELD), min(FIELD) or max(FIELD); for a formula, name a computed field".to_owned()
+        })
+    }
+}
+
+impl Constant {
+    /// Extended JSON, such as `{$date: ...}`, gives its type.
+    pub fn to_bson(&self) -> Result<RawBson, String> {
+        let unstorable = |error: bson::error::Error| format!("it cannot be stored: {error}");
+        RawBson::try_from(Bson::try_from(self.0.clone()).map_err(unstorable)?).map_err(unstorable)
+    }
+}

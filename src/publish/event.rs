@@ -1,0 +1,140 @@
+//! Gathers a transaction's events, in Fast Data's shapes.
+
+use std::collections::BTreeMap;
+
+use bson::{DateTime, RawBsonRef, RawDocument};
+use serde_json::{Value, json};
+
+use super::json::{plain, time};
+use crate::clock;
+use crate::error::{Attempt, EVENT_TOO_LARGE, Result};
+use crate::pipeline::spec::{EventVersion, Publish};
+use crate::pipeline::{Pipeline, Projection};
+use crate::state::outbox::{self, Event};
+use crate::state::row::{self, Version};
+use crate::store::{self, Session};
+use crate::value::fields;
+
+/// It must fit in a MongoDB document.
+const MOST_BYTES: usize = 12 * 1024 * 1024;
+
+/// Does nothing for a projection or view that has no `publish`.
+pub struct Events<'a> {
+    pipeline: &'a str,
+    publish: Option<&'a Publish>,
+    collection: &'a str,
+    /// The projection itself, or the view's root.
+    source: &'a Projection,
+    rename: Option<&'a BTreeMap<String, String>>,
+    events: Vec<Event>,
+}
+
+/// Without the service's own bookkeeping.
+fn content(document: &RawDocument) -> Value {
+    let shown = fields(document).filter(|(name, _)| name.as_str() != row::META);
+    shown.map(|(name, value)| (name.as_str(), plain(value))).collect()
+}
+
+impl<'a> Events<'a> {
+    pub fn of_projection(pipeline: &'a Pipeline, index: usize) -> Self {
+        let source = &pipeline.projections()[index];
+        let publish = source.publish.as_ref();
+        Self { pipeline: &pipeline.name, publish, collection: &source.name, source, rename: None, events: Vec::new() }
+    }
+
+    pub fn of_view(pipeline: &'a Pipeline, index: usize) -> Self {
+        let view = &pipeline.spec.views[index];
+        let root = Self::of_projection(pipeline, pipeline.views[index].root().projection);
+        Self { publish: view.publish.as_ref(), collection: &view.name, rename: Some(&view.rename), ..root }
+    }
+
+    /// A write that changes only a row's position gives none.
+    pub fn row(&mut self, before: Option<&RawDocument>, after: &RawDocument, version: &Version) -> Result<()> {
+        let Some(publish) = self.publish else { return Ok(()) };
+        let (old, new) = (before.and_then(row::columns), row::columns(after));
+        if old == new {
+            return Ok(());
+        }
+        self.add(publish, before.filter(|_| old.is_some()), new.map(|_| after), Some(version))
+    }
+
+    /// The two must differ.
+    pub fn document(&mut self, before: Option<&RawDocument>, after: Option<&RawDocument>) -> Result<()> {
+        self.publish.map_or(Ok(()), |publish| self.add(publish, before, after, None))
+    }
+
+    /// The key's columns, under the names that the documents have for them.
+    fn key(&self, id: RawBsonRef<'_>) -> serde_json::Map<String, Value> {
+        let name =
+            |column: &str| self.rename.and_then(|rename| rename.get(column)).map_or(column, String::as_str).to_owned();
+        match (&self.source.key[..], id) {
+            ([_, _, ..], RawBsonRef::Document(parts)) => {
+                fields(parts).map(|(column, value)| (name(column.as_str()), plain(value))).collect()
+            }
+            (columns, _) => columns.iter().take(1).map(|column| (name(column), plain(id))).collect(),
+        }
+    }
+
+    fn add(
+        &mut self,
+        publish: &Publish,
+        before: Option<&RawDocument>,
+        after: Option<&RawDocument>,
+        origin: Option<&Version>,
+    ) -> Result<()> {
+        let (operation, id) = match (before, after) {
+            (None, Some(after)) => ("INSERT", store::id(after)),
+            (Some(_), Some(after)) => ("UPDATE", store::id(after)),
+            (Some(before), None) => ("DELETE", store::id(before)),
+            (None, None) => return Ok(()),
+        };
+        let (key, now) = (self.key(id), time(clock::now()));
+        let (names, source): (Vec<_>, _) = (key.keys().collect(), publish.source.as_deref().unwrap_or(self.pipeline));
+        let kind = if self.rename.is_some() { "sv-update" } else { "pr-update" };
+        let mut headers =
+            vec![("messageSchema".to_owned(), json!({"type": kind, "version": publish.version}).to_string())];
+        let mut value = match publish.version {
+            EventVersion::V1 => {
+                json!({"operationType": operation, "operationTimestamp": now, "documentId": plain(id), "source": source})
+            }
+            EventVersion::V2 => {
+                json!({"operation": {"type": operation, "timestamp": now}, "source": source, "storageNamespace": self.collection, "primaryKeys": names})
+            }
+        };
+        let (topic, sent) = (&self.source.topic, |at: &Version| time(DateTime::from_millis(at.time)));
+        match (publish.version, origin) {
+            (EventVersion::V1, Some(at)) => {
+                (value["projectionName"], value["primaryKeys"]) = (self.collection.into(), json!(names));
+                value["__internal__kafkaInfo"] = json!({"topic": topic, "partition": at.partition, "offset": at.offset, "key": key, "timestamp": sent(at)});
+            }
+            (EventVersion::V1, None) => value["singleViewName"] = self.collection.into(),
+            (EventVersion::V2, Some(at)) => {
+                let context = json!({"ingestion": {"topic": topic, "partitionID": at.partition, "offset": at.offset, "timestamp": sent(at)}});
+                headers.push(("context".to_owned(), context.to_string()));
+            }
+            (EventVersion::V2, None) => {}
+        }
+        for (side, document) in [("before", before), ("after", after)] {
+            if !publish.keys_only && (document.is_some() || publish.version == EventVersion::V2) {
+                value[side] = document.map_or(Value::Null, content);
+            }
+        }
+        let (key, value) = (Value::Object(key).to_string(), value.to_string());
+        if value.len() > MOST_BYTES {
+            return Err(EVENT_TOO_LARGE.error(format_args!(
+                "the event for {key} of {} has {} bytes",
+                self.collection,
+                value.len()
+            )));
+        }
+        self.events.push(Event { key: key.into_bytes().into(), value: value.into_bytes().into(), headers });
+        Ok(())
+    }
+
+    pub async fn store(self, session: &mut dyn Session) -> Attempt<()> {
+        match self.publish.filter(|_| !self.events.is_empty()) {
+            Some(publish) => outbox::add(session, self.pipeline, &publish.topic, self.events).await,
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Events out: `pr-update` for a projection's rows, and `sv-update` for a view's documents.
+//!
+//! An event is stored in the transaction of the write that it tells of, so no crash can part them. One replica then
+//! sends the stored events in order, and removes them.
+
+mod event;
+mod json;
+mod sender;
+
+pub use event::Events;
+pub use sender::Sender;
+
+use crate::pipeline::Pipeline;
+
+pub fn is_wanted(pipeline: &Pipeline) -> bool {
+    let projections = pipeline.projections().iter().map(|projection| &projection.publish);
+    projections.chain(pipeline.spec.views.iter().map(|view| &view.publish)).any(Option::is_some)
+}
