@@ -9,7 +9,7 @@ use std::process::{Child, Command};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::patience;
+use crate::support::{patience, repository, run, script};
 
 const FLAGS: [&str; 9] = [
     "--headless",
@@ -34,13 +34,14 @@ pub struct Browser {
 }
 
 impl Browser {
-    /// `CHROMIUM` names the program, if it is not `chromium` on the path.
     pub fn start() -> Self {
+        // Fetches it if need be, which may take longer than it is given to answer.
+        run(script("chromium").arg("--version")).success();
         let (profile, (ours, theirs)) = (TempDir::new().unwrap(), UnixStream::pair().unwrap());
         ours.set_read_timeout(Some(patience())).unwrap();
         let mut command = Command::new("sh");
         // Chromium reads commands from descriptor 3 and answers on 4.
-        command.args(["-c", r#"exec "${CHROMIUM:-chromium}" "$@" 3<&0 4>&0 </dev/null"#, "sh"]).args(FLAGS);
+        command.args(["-c", r#"exec "$@" 3<&0 4>&0 </dev/null"#, "sh"]).arg(repository("scripts/chromium")).args(FLAGS);
         command.arg(format!("--user-data-dir={}", profile.path().display()));
         // Its sandbox does not start as root.
         command.args((profile.path().metadata().unwrap().uid() == 0).then_some("--no-sandbox"));

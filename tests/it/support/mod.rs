@@ -23,7 +23,7 @@ pub use command::{
 };
 pub use fixture::Fixture;
 pub use items::{ITEMS, item, items, note};
-pub use kafka::{Kafka, Position, Producer};
+pub use kafka::{Kafka, Position};
 pub use mongo::{Mongo, relaxed};
 pub use prometheus::Prometheus;
 pub use record::{Record, read_events, read_lines};
