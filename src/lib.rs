@@ -23,6 +23,7 @@ mod preview;
 mod service;
 
 // Ways in: for sources without a change stream, and to a first pipeline.
+mod draft;
 mod gateway;
 mod import;
 mod init;

@@ -11,11 +11,13 @@ pub mod spec;
 mod validate;
 mod yaml;
 
-pub use load::{from_spec, load};
+pub use load::{from_spec, load, parse};
 pub use node::{Node, Placement};
 pub use output::Aggregate;
 pub use plan::{Pipeline, TIMESTAMPS, View};
+pub use problem::{Place, suggestion};
 pub use spec::Projection;
+pub use yaml::{Node as YamlNode, documents as yaml_documents};
 
 #[cfg(test)]
 mod tests;

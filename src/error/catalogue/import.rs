@@ -1,3 +1,16 @@
-//! Codes of the import.
+//! Codes of the ways to a first pipeline: `import` and `init`.
 
-codes! {}
+codes! {
+    IMPORT_INVALID = "0101", Exit, "The configuration to import is invalid",
+        "A file is missing or has the wrong shape, names a block, dependency or condition that does not exist, or has blocks that contain each other. No pipeline was printed.",
+        "Mend the places that the message lists; docs/migrating-from-fast-data.md says which files are read.";
+    IMPORT_INCOMPLETE = "0102", Exit, "Part of the configuration was not carried over",
+        "The printed pipeline is valid, but lacks what the message lists, such as user JavaScript, or has a guess in its place.",
+        "Finish the pipeline by hand: its first lines repeat the list, and docs/migrating-from-fast-data.md has the remedies.";
+    VARIABLE_IGNORED = "0103", Warn, "A Fast Data variable has no effect",
+        "The environment sets a variable that Fast Data reads and viewkeeper does not.",
+        "Do what the message says in its place, if anything, and remove the variable.";
+    NOTHING_TO_DRAFT = "0104", Exit, "There is nothing to draft a pipeline from",
+        "No topic matches the pattern, or none of those that do holds rows with a key.",
+        "--topics is a regular expression for the whole name, such as 'shop\\..*'. Let the connector send its first records before `init`.";
+}

@@ -1,0 +1,94 @@
+//! Writes YAML that means the same in versions 1.1, which kubectl reads, and 1.2. No library writes comments.
+
+use serde_json::Value;
+
+const WIDTH: usize = 116;
+const NOT_TEXT: [&str; 12] = ["true", "false", "null", "yes", "no", "on", "off", "y", "n", "nan", "inf", "infinity"];
+
+#[derive(Default)]
+pub struct Writer(String);
+
+impl Writer {
+    pub fn finish(self) -> String {
+        self.0
+    }
+
+    pub fn line(&mut self, indent: usize, text: &str) {
+        self.0 += &format!("{:indent$}{text}\n", "");
+    }
+
+    /// Wraps the text. The later lines of one that starts with "- " are indented.
+    pub fn comment(&mut self, indent: usize, text: &str) {
+        let mut line = "#".to_owned();
+        for word in text.split(|letter| letter == ' ' || is_unprintable(letter)).filter(|word| !word.is_empty()) {
+            if line.len() > 3 && indent + line.len() + word.len() >= WIDTH {
+                self.line(indent, &line);
+                line = if text.starts_with("- ") { "#  " } else { "#" }.to_owned();
+            }
+            line = format!("{line} {word}");
+        }
+        self.line(indent, &line);
+    }
+
+    /// An item of a list. A mapping has an entry on each line.
+    pub fn item(&mut self, indent: usize, value: &Value) {
+        let Some(entries) = value.as_object().filter(|entries| !entries.is_empty()) else {
+            return self.line(indent, &format!("- {}", flow(value)));
+        };
+        let dash = self.0.len() + indent;
+        entries.iter().for_each(|(key, value)| self.entry(indent + 2, key, value));
+        self.0.replace_range(dash..=dash, "-");
+    }
+
+    /// An entry of a mapping, on one line if it fits.
+    pub fn entry(&mut self, indent: usize, key: &str, value: &Value) {
+        let (key, inline) = (scalar(key), flow(value));
+        let fits = indent + key.len() + inline.len() + 2 <= WIDTH;
+        match value {
+            Value::Object(entries) if !fits && !entries.is_empty() => {
+                self.line(indent, &format!("{key}:"));
+                entries.iter().for_each(|(key, value)| self.entry(indent + 2, key, value));
+            }
+            Value::Array(items) if !fits && !items.is_empty() => {
+                self.line(indent, &format!("{key}:"));
+                items.iter().for_each(|item| self.item(indent + 2, item));
+            }
+            _ => self.line(indent, &format!("{key}: {inline}")),
+        }
+    }
+}
+
+fn flow(value: &Value) -> String {
+    match value {
+        Value::String(text) => scalar(text),
+        Value::Array(items) => format!("[{}]", items.iter().map(flow).collect::<Vec<_>>().join(", ")),
+        Value::Object(entries) => {
+            let entries: Vec<_> =
+                entries.iter().map(|(key, value)| format!("{}: {}", scalar(key), flow(value))).collect();
+            format!("{{{}}}", entries.join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
+/// Whether YAML refuses the character, or some version of it takes it for a line break.
+fn is_unprintable(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+}
+
+fn scalar(text: &str) -> String {
+    // YAML 1.1 allows underscores in numbers, and some readers allow them in front.
+    let is_plain = text.trim_start_matches('_').starts_with(|letter: char| letter.is_ascii_alphabetic())
+        && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-.() ".contains(letter))
+        && !text.ends_with(' ')
+        && !NOT_TEXT.iter().any(|word| word.eq_ignore_ascii_case(text));
+    if is_plain {
+        return text.to_owned();
+    }
+    let escaped = text.chars().map(|letter| match letter {
+        '"' | '\\' => format!("\\{letter}"),
+        _ if is_unprintable(letter) => format!("\\u{:04x}", u32::from(letter)),
+        _ => letter.to_string(),
+    });
+    format!("\"{}\"", escaped.collect::<String>())
+}
