@@ -1,1 +1,218 @@
-//! `init`.
+//! `init` drafts a pipeline that passes `check` and runs, from an events file and from Kafka.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::support::{
+    Fixture, Outcome, corpus, difference, read_events, read_lines, repository, run, run_with_input, viewkeeper,
+};
+
+fn init(events: &Path) -> Outcome {
+    run(viewkeeper().args(["init", "--events"]).arg(events))
+}
+
+fn init_from(events: &[Value]) -> Outcome {
+    let lines: String = events.iter().map(|event| format!("{event}\n")).collect();
+    run_with_input(viewkeeper().args(["init", "--events", "-"]), lines.as_bytes())
+}
+
+fn preview(pipeline: &str, events: &Path, view: &str) -> Vec<Value> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, pipeline).unwrap();
+    run(viewkeeper().args(["check", "-f"]).arg(file.path())).success();
+    run(viewkeeper().args(["preview", "--view", view, "--events"]).arg(events).arg("-f").arg(file.path())).documents()
+}
+
+/// Drafts from Kafka, runs the draft as it was printed, and gives the documents of a view.
+fn through_kafka(label: &str, events: &Path, view: &str) -> Vec<Value> {
+    let mut fixture = Fixture::new(label);
+    let records = read_events(events);
+    let mut topics: Vec<_> = records.iter().map(|record| record.topic.clone()).chain(["empty".to_owned()]).collect();
+    topics.sort();
+    topics.dedup();
+    fixture.create_topics(&topics.iter().map(String::as_str).collect::<Vec<_>>(), 3);
+    fixture.send(records);
+    let name = fixture.name.clone();
+    let mut init = viewkeeper();
+    init.args(["init", "--topics", &format!(r"{name}\..*")]);
+    let outcome = run(init.env("KAFKA_BROKERS", &fixture.kafka.brokers).env("KAFKA_GROUP_ID", &name));
+    assert!(outcome.stderr.contains(".empty is left out: it holds no rows yet"), "{}", outcome.stderr);
+    fixture.write("pipeline.yaml", outcome.success());
+    assert_eq!(fixture.kafka.group(&name), ("Dead".to_owned(), 0));
+    assert!(topics.iter().all(|topic| (0..3).all(|partition| fixture.committed(topic, partition).is_none())));
+
+    fixture.set_env("KAFKA_GROUP_ID", &name);
+    fixture.cli(&["check"]).success();
+    let _replica = fixture.start();
+    fixture.await_fresh(&[view]);
+    fixture.mongo.documents(view)
+}
+
+fn assert_shop(customers: &[Value]) {
+    let tea = json!({"id": 1, "name": "Green tea", "price": {"$numberDecimal": "4.80"}});
+    let line = json!({"order_id": 101, "product_id": 1, "quantity": 12, "product": tea});
+    let order = json!({"id": 101, "customer_id": 2, "status": "shipped", "lines": [line]});
+    let expected = json!({"_id": 2, "id": 2, "name": "Harbour Hotel", "city": "Bergen", "orders": [order]});
+    assert_eq!((customers.len(), difference(&expected, &customers[1])), (3, None));
+}
+
+#[test]
+fn the_shop_from_a_file() {
+    let events = repository("examples/shop/events.jsonl");
+    let pipeline = init(&events).success();
+    assert!(!pipeline.contains("Harbour"), "{pipeline}");
+    assert_shop(&preview(&pipeline, &events, "customer_view"));
+}
+
+#[test]
+fn the_shop_from_kafka() {
+    assert_shop(&through_kafka("init", &repository("examples/shop/events.jsonl"), "customer_view"));
+}
+
+/// The customers' invoices and lines are those that PostgreSQL has.
+fn assert_chinook(customers: &[Value]) {
+    let outline = |customer: &Value| {
+        let each =
+            |list: &Value, of: &dyn Fn(&Value) -> Value| list.as_array().unwrap().iter().map(of).collect::<Value>();
+        let line =
+            |line: &Value| json!([line["invoice_line_id"], line["track"]["name"], line["track"]["genre"]["name"]]);
+        let invoice = |invoice: &Value| json!([invoice["invoice_id"], each(&invoice["lines"], &line)]);
+        (customer["customer_id"].to_string(), json!([customer["email"], each(&customer["invoices"], &invoice)]))
+    };
+    let expected = read_lines(&corpus("chinook/expected/customer_view.jsonl.gz"));
+    let expected: Value = expected.map(|line| outline(&serde_json::from_str(&line).unwrap())).collect();
+    assert!(expected.as_object().unwrap().len() > 50);
+    assert_eq!(difference(&expected, &customers.iter().map(outline).collect()), None);
+}
+
+#[test]
+#[ignore = "needs VIEWKEEPER_CORPUS"]
+fn chinook_from_a_file() {
+    let events = corpus("chinook/events.jsonl.gz");
+    assert_chinook(&preview(&init(&events).success(), &events, "customer_view"));
+}
+
+#[test]
+#[ignore = "needs VIEWKEEPER_CORPUS"]
+fn chinook_from_kafka() {
+    assert_chinook(&through_kafka("init-chinook", &corpus("chinook/events.jsonl.gz"), "customer_view"));
+}
+
+fn event(topic: &str, key: Value, value: Value) -> Value {
+    json!({"topic": topic, "key": key, "value": value})
+}
+
+#[track_caller]
+fn assert_holds(text: &str, parts: &[&str]) {
+    let text = text.split_whitespace().filter(|word| *word != "#").collect::<Vec<_>>().join(" ");
+    parts.iter().for_each(|part| assert!(text.contains(part), "{part} in {text}"));
+}
+
+#[test]
+fn each_format_and_form_of_key_is_recognised() {
+    let day = json!({"field": "day", "type": "int32", "name": "io.debezium.time.Date"});
+    let typed = json!({"schema": {"type": "struct", "fields": [day]}, "payload": {"day": 19000}});
+    let outcome = init_from(&[
+        event("a.flat", json!({"k": 1}), json!({"k": 1})),
+        event("a.flat", json!({"k": 1}), json!({"k": 1, "__deleted": "true"})),
+        event("a.plain", json!("k7"), json!({"QTY": 4, "SKU": "k7", "op": "c"})),
+        event("a.gate", json!("7_n_w"), json!({"op_type": "I", "pos": "1", "after": {"Z": "n_w", "Q": 1, "N": 7}})),
+        event("a.text", json!("Struct{b=1,c=x}"), json!({"op": "c", "after": {"b": 1, "c": "x"}})),
+        event("a.text", Value::Null, json!({"op": "t", "source": {}})),
+        event("a.mongo", json!({"id": "1"}), json!({"op": "c", "after": "{\"_id\": 1}"})),
+        event("a.typed", json!({"day": 19000}), typed),
+        event("a.unkeyed", Value::Null, json!({"id": 1})),
+        event("a.hopeless", Value::Null, json!({"n": 1})),
+        event("a.beat", json!({"serverName": "a"}), json!({"ts_ms": 1})),
+        event("a.garbage", Value::Null, json!("a private value")),
+        event("a.plain", json!("k8"), json!("{a private value")),
+    ]);
+    let notes = ["a.hopeless is left out", "heartbeat records", "a.garbage is left out", "`key: [id]` is a guess"];
+    assert_holds(&outcome.stderr, &notes);
+    assert_holds(&outcome.stderr, &["a.plain: 1 of its first 2 records would halt it"]);
+    assert!(outcome.stderr.matches("would halt").count() == 1 && !format!("{outcome:?}").contains("private"));
+    let projections = [
+        "a.flat key: [k] format: debezium-flat",
+        "a.plain key: [SKU] format: basic",
+        "a.gate key: [\"N\", Z] format: golden-gate",
+        "a.text key: [b, c] onTruncate: apply",
+        "a.mongo key: [_id]",
+        "a.typed key: [day] format: basic types: {day: date}",
+    ];
+    assert_holds(&outcome.success(), &projections);
+}
+
+#[test]
+fn only_evident_types_are_cast() {
+    let row = json!({
+        "id": "2030-01-01T00:00:00.000001Z", "born": "1990-02-03", "seen": "2030-01-01T09:00:00Z", "price": "9.90",
+        "ratio": {"scale": 1, "value": "GQ=="}, "version": "1.10", "zip": "01581", "due_date": 19782,
+        "created_at": 1709210096789012_i64, "total": "A94=",
+    });
+    let pipeline = init_from(&[event("t", json!({"id": row["id"]}), row)]).success();
+    let suggested =
+        "{id: timestamp, version: decimal, due_date: date, created_at: timestamp(us), total: decimal(SCALE)}";
+    assert_holds(&pipeline, &["types: {born: date, price: decimal, ratio: decimal, seen: timestamp}", suggested]);
+}
+
+#[test]
+fn references_are_found_in_any_style_and_cycles_end() {
+    let row = |topic: &str, key: &str, row: Value| event(topic, json!({key: row[key]}), row);
+    let pipeline = init_from(&[
+        row("Teams", "TeamID", json!({"TeamID": 1, "Name": "a", "CaptainPlayerID": 2, "StatusCode": "x"})),
+        row("Players", "ID", json!({"ID": 2, "TeamID": 1, "ParentID": 2, "coach_id": 2, "status": "x"})),
+        row("Statuses", "Code", json!({"Code": "x", "Text": "a", "Order": 1})),
+        row("PlayerProfiles", "PlayerID", json!({"PlayerID": 2, "status_id": 5})),
+    ])
+    .success();
+    let expected = [
+        "as: players.parent one: Players match: {ID: ParentID}",
+        "as: players.profile one: PlayerProfiles match: {PlayerID: ID}",
+        "as: players.status_row one: Statuses match: {Code: status}",
+        "as: players many: Players match: {TeamID: TeamID}",
+        "as: captain_player one: Players match: {ID: CaptainPlayerID}",
+        "coach_id looks like a reference, but its name does not say to what. Its values fit",
+        "status_id looks like a reference",
+    ];
+    assert_eq!(pipeline.matches("from: ").count(), 1, "{pipeline}");
+    assert_holds(&pipeline, &expected);
+}
+
+#[test]
+fn avro_is_read_through_the_registry() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let schema = json!({"type": "record", "name": "Row", "fields": [{"name": "sku", "type": "int"}]});
+        let body = json!({"schema": schema.to_string()}).to_string();
+        for mut stream in listener.incoming().flatten() {
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+                .unwrap();
+        }
+    });
+    let avro = BASE64_STANDARD.encode([0, 0, 0, 0, 1, 14]);
+    let both = json!({"topic": "both", "keyBase64": avro, "valueBase64": avro});
+    let events = format!("{both}\n{}", json!({"topic": "mixed", "key": {"sku": 7}, "valueBase64": avro}));
+    let init = |url| {
+        run_with_input(viewkeeper().args(["init", "--events", "-"]).env("SCHEMA_REGISTRY_URL", url), events.as_bytes())
+    };
+    assert!(init("").failure("FD_RTVU_E0003").contains("SCHEMA_REGISTRY_URL"));
+    let expected = ["both key: [sku] format: basic encoding: avro Columns", "encoding: avro keyEncoding: json"];
+    assert_holds(&init(&url).success(), &expected);
+}
+
+#[test]
+fn nothing_to_draft_from_is_an_error() {
+    let events = repository("examples/shop/events.jsonl");
+    let matching = |pattern| run(viewkeeper().args(["init", "--topics", pattern, "--events"]).arg(&events));
+    assert!(matching("customer").failure("FD_RTVU_E0104").contains("there are shop.public.customer, "));
+    assert_eq!((matching("*.customer").code, run(viewkeeper().arg("init")).code), (Some(2), Some(2)));
+    assert_eq!(matching(".*customer").success().matches("topic: ").count(), 1);
+    init_from(&[]).failure("FD_RTVU_E0104");
+    init_from(&[event("t", Value::Null, json!({"n": 1}))]).failure("FD_RTVU_E0104");
+    run(viewkeeper().args(["init", "--topics", ".*"])).failure("FD_RTVU_E0003");
+}

@@ -1,5 +1,5 @@
-//! Describes and creates topics through librdkafka's C interface. The `rdkafka` crate does not expose topic ids,
-//! without which a recreated topic cannot be told from the old one. All calls block.
+//! Lists topics, and describes and creates them through librdkafka's C interface. The `rdkafka` crate does not expose
+//! topic ids, without which a recreated topic cannot be told from the old one. The free functions block.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char, c_int};
@@ -9,10 +9,24 @@ use std::time::Duration;
 use rdkafka::ClientContext;
 use rdkafka::bindings as c;
 use rdkafka::client::Client;
+use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::types::{RDKafkaAdminOp, RDKafkaRespErr};
 
+use super::{KafkaLog, TIMEOUT};
+use crate::error::Attempt;
 use crate::log::Topic;
+
+impl KafkaLog {
+    /// The topics that this account may describe.
+    pub async fn topic_names(&self) -> Attempt<Vec<String>> {
+        let listed = self.blocking(|client| {
+            let metadata = client.fetch_metadata(None, TIMEOUT);
+            metadata.map(|metadata| metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
+        });
+        listed.await?.map_err(|error| self.connection.fault("listing topics", error.rdkafka_error_code()))
+    }
+}
 
 /// A librdkafka object, destroyed on drop.
 struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));

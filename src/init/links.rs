@@ -1,0 +1,139 @@
+//! Foreign keys, which a change stream does not state. Names propose them, and the sampled values can only refuse.
+
+use std::collections::HashSet;
+
+use bson::RawBson;
+
+use super::names::{stem, words};
+use super::table::{Column, Table};
+use crate::value::Key;
+
+/// So many different values, none of them among all of a table's keys, do not refer to that table.
+const CONVINCING_MISSES: usize = 5;
+const MAX_CANDIDATES: usize = 5;
+
+pub struct Link {
+    pub from: usize,
+    /// For each column of the key of `to`, the column of `from` that holds it.
+    pub columns: Vec<String>,
+    pub to: usize,
+}
+
+/// The words of a table's own name, which its projection's name may have more of.
+pub fn table_words(table: &Table) -> Vec<String> {
+    words(&super::names::projections(&[&table.projection.topic])[0])
+}
+
+fn distinct(column: &Column) -> HashSet<Key> {
+    column.values.iter().filter_map(|value| Key::new([value.as_raw_bson_ref()])).collect()
+}
+
+fn may_hold(column: &Column, target: &Table, key: &str) -> bool {
+    let Some(key) = target.column(key) else { return false };
+    let kind = |column: &Column| {
+        column.values.first().map(|value| match value {
+            RawBson::Int32(_) | RawBson::Int64(_) | RawBson::Double(_) | RawBson::Decimal128(_) => None,
+            other => Some(other.element_type()),
+        })
+    };
+    let (own, keys) = (distinct(column), distinct(key));
+    let misses = !target.is_partial && own.len() >= CONVINCING_MISSES && own.is_disjoint(&keys);
+    kind(column).is_none_or(|own| Some(own) == kind(key)) && !misses
+}
+
+/// A name, taken apart once.
+struct Name {
+    words: Vec<String>,
+    stem: Option<Vec<String>>,
+}
+
+impl Name {
+    fn of(column: &str) -> Self {
+        Self { words: words(column), stem: stem(column) }
+    }
+
+    /// How well this column's name points at a table with this key. Longer matches win.
+    fn points_at(&self, table: &[String], key: &Self) -> Option<usize> {
+        let is_table =
+            |words: &[String]| !table.is_empty() && (words.ends_with(table) || words.concat() == table.concat());
+        let is_generic = key.stem.as_ref().is_some_and(Vec::is_empty) || key.words == ["name"];
+        let before_key = self.words.strip_suffix(&key.words[..]);
+        if self.stem.as_deref().is_some_and(is_table) || before_key.is_some_and(is_table) {
+            Some(100 + table.len())
+        } else if self.words == table {
+            Some(100)
+        } else {
+            before_key.filter(|_| !is_generic && !key.words.is_empty()).map(|_| key.words.len())
+        }
+    }
+}
+
+/// How many leading parts two topics' names share: a reference stays within its schema if it can.
+fn nearness(a: &Table, b: &Table) -> usize {
+    let (a, b) = (a.projection.topic.rsplit_once('.'), b.projection.topic.rsplit_once('.'));
+    a.zip(b).map_or(0, |((a, _), (b, _))| a.split('.').zip(b.split('.')).take_while(|(a, b)| a == b).count())
+}
+
+/// By table, and within it by column.
+pub fn find(tables: &[Table]) -> Vec<Link> {
+    let simple = tables.iter().enumerate().filter(|(_, table)| table.projection.key.len() == 1);
+    let targets: Vec<_> =
+        simple.map(|(to, table)| (to, table_words(table), Name::of(&table.projection.key[0]))).collect();
+    let mut links = Vec::new();
+    for (from, table) in tables.iter().enumerate() {
+        for column in &table.columns {
+            let (name, is_key) = (Name::of(&column.name), table.projection.key == [column.name.as_str()]);
+            let scored = targets.iter().filter_map(|(to, words, key)| {
+                let is_parent = *to == from && name.stem.as_ref().is_some_and(|stem| *stem == ["parent"]);
+                let score = if is_parent { 100 } else { name.points_at(words, key)? };
+                let target = &tables[*to];
+                may_hold(column, target, &target.projection.key[0]).then(|| ((score, nearness(table, target)), *to))
+            });
+            let mut scored: Vec<_> = scored.collect();
+            scored.sort_unstable();
+            let Some((best, to)) = scored.pop() else { continue };
+            let is_tied = scored.last().is_some_and(|(second, _)| *second == best);
+            // A table's own key refers to another only if it is named after that one.
+            if !is_tied && (!is_key || to != from && best.0 >= 100) {
+                links.push(Link { from, columns: vec![column.name.clone()], to });
+            }
+        }
+        for (to, target) in tables.iter().enumerate().filter(|(_, target)| target.projection.key.len() > 1) {
+            let (key, own) = (&target.projection.key, &table.projection.key);
+            let is_held = |name: &String| table.column(name).is_some_and(|column| may_hold(column, target, name));
+            let is_specific = key.iter().all(|name| words(name) != ["id"]);
+            if is_specific && !own.iter().all(|name| key.contains(name)) && key.iter().all(is_held) {
+                links.push(Link { from, columns: key.clone(), to });
+            }
+        }
+    }
+    links
+}
+
+/// A sentence for each column that is named like a reference, but not after any table.
+pub fn unexplained(index: usize, tables: &[Table], links: &[Link]) -> Vec<String> {
+    let table = &tables[index];
+    let is_open = |column: &&Column| {
+        let words = words(&column.name);
+        words.len() > 1
+            && words.last().is_some_and(|last| ["id", "ref", "fk", "by", "to", "via"].contains(&last.as_str()))
+            && table.projection.key != [column.name.as_str()]
+            && !links.iter().any(|link| link.from == index && link.columns.contains(&column.name))
+    };
+    let remark = |column: &Column| {
+        let own = distinct(column);
+        let fitting = tables.iter().filter_map(|target| {
+            let [key] = &target.projection.key[..] else { return None };
+            let keys = distinct(target.column(key)?);
+            // Samples of a live table hold references to rows that are gone, or yet to come.
+            let fits = own.intersection(&keys).count() * 10 > own.len() * 9;
+            fits.then_some((keys.len(), target.projection.name.as_str()))
+        });
+        let mut fitting: Vec<_> = fitting.collect();
+        fitting.sort_unstable();
+        let names: Vec<_> = fitting.iter().take(MAX_CANDIDATES).map(|(_, name)| *name).collect();
+        let fit = if names.is_empty() { String::new() } else { format!(" Its values fit {}.", names.join(", ")) };
+        format!("{} looks like a reference, but its name does not say to what.{fit}", column.name)
+    };
+    table.columns.iter().filter(is_open).map(remark).collect()
+}

@@ -1,0 +1,186 @@
+//! One topic's sample as a projection, which is then tried on that sample.
+
+use std::collections::HashMap;
+
+use bson::{RawBson, RawBsonRef, RawDocument};
+
+use super::key::{self, commonest};
+use super::probe::{self, Found, Seen};
+use super::sample::Sample;
+use super::types::{self, Advice};
+use crate::decode::{Decoder, Event, Message};
+use crate::error::{BAD_KEY, Error, Result};
+use crate::pipeline::Projection;
+use crate::pipeline::spec::{Cast, Format, OnTruncate};
+use crate::value::fields;
+
+pub struct Table {
+    pub projection: Projection,
+    pub columns: Vec<Column>,
+    /// Whether the topic holds more than was looked at.
+    pub is_partial: bool,
+    /// Sentences for the pipeline's reader.
+    pub remarks: Vec<String>,
+    /// What is likely to halt the topic.
+    pub warnings: Vec<String>,
+}
+
+pub struct Column {
+    pub name: String,
+    /// Without nulls.
+    pub values: Vec<RawBson>,
+}
+
+type Changes<'a> = [(&'a Message, Box<Found>)];
+
+impl Table {
+    /// The inner error says why the topic cannot be a projection.
+    pub async fn study(sample: &Sample, decoder: &mut Decoder) -> Result<Result<Self, String>> {
+        let (mut changes, mut others) = (Vec::new(), Vec::new());
+        for message in &sample.messages {
+            match probe::value(decoder, message.value.as_deref().unwrap_or_default()).await? {
+                Seen::Change(found) => changes.push((message, found)),
+                Seen::Tombstone => {}
+                Seen::NotARow(what) => others.push(format!("it holds {what} records, not rows")),
+                Seen::Unreadable(error) => others.push(format!("its records cannot be read ({error})")),
+            }
+        }
+        // A flattened stream may mark only its deletes.
+        let is_flat = changes.iter().any(|(_, found)| found.format == Format::DebeziumFlat);
+        for (_, found) in changes.iter_mut().filter(|(_, found)| is_flat && found.format == Format::Basic) {
+            found.format = Format::DebeziumFlat;
+        }
+        let Some(((format, encoding), _)) = commonest(changes.iter().map(|(_, found)| (found.format, found.encoding)))
+        else {
+            return Ok(Err(commonest(others).map_or("it holds no rows yet".to_owned(), |(why, _)| why)));
+        };
+        changes.retain(|(_, found)| (found.format, found.encoding) == (format, encoding));
+        let keys = changes.iter().filter_map(|(message, _)| message.key.as_deref().filter(|key| !key.is_empty()));
+        let key_encoding = commonest(keys.map(probe::encoding)).map(|(of_keys, _)| of_keys);
+        let key_encoding = key_encoding.filter(|of_keys| *of_keys != encoding && format != Format::GoldenGate);
+        let rows: Vec<_> = changes.iter().filter_map(|(_, found)| found.row.as_deref()).collect();
+        let mut table = Self {
+            projection: Projection {
+                topic: sample.topic.clone(),
+                format,
+                encoding,
+                key_encoding,
+                ..Default::default()
+            },
+            columns: columns(&rows),
+            is_partial: sample.is_partial,
+            remarks: Vec::new(),
+            warnings: Vec::new(),
+        };
+        if let Some(key) = stated_key(&changes, decoder).await? {
+            table.projection.key = key;
+        } else if let Some(key) = key::guessed(&sample.topic, &rows) {
+            table.warnings.push(format!("the records' keys name no columns, so `key: [{}]` is a guess", key[0]));
+            table.projection.key = key;
+        } else {
+            let mend = "give the table a primary key, or set the connector's message.key.columns";
+            return Ok(Err(format!("its records have no key that tells their columns; {mend}")));
+        }
+        match changes.iter().all(|(_, found)| found.has_schema) {
+            true => table.cast_key(changes[0].0, decoder).await?,
+            false => table.cast_columns(),
+        }
+        table.try_on(sample, decoder).await?;
+        Ok(Ok(table))
+    }
+
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    fn cast_columns(&mut self) {
+        let mut suggested = Vec::new();
+        for column in &self.columns {
+            match types::advise(column).map(|advice| (advice, self.projection.key.contains(&column.name))) {
+                Some((Advice::Cast(target), false)) => {
+                    self.projection.types.insert(column.name.clone(), Cast { target, or_null: false });
+                }
+                // A cast can make two keys one, as when it drops microseconds.
+                Some((Advice::Cast(target), true)) => {
+                    suggested.push(format!("{}: {}", column.name, Cast { target, or_null: false }));
+                }
+                Some((Advice::Suggest(cast), _)) => suggested.push(format!("{}: {cast}", column.name)),
+                None => {}
+            }
+        }
+        if !self.projection.types.is_empty() {
+            self.remarks.push("The records have no schema, so `types` follows how their values are spelt.".to_owned());
+        }
+        if !suggested.is_empty() {
+            self.remarks.push(format!("If the table agrees, add to `types`: {{{}}}", suggested.join(", ")));
+        }
+    }
+
+    /// Where a key has no schema, finds the cast that makes it agree with its row.
+    async fn cast_key(&mut self, message: &Message, decoder: &mut Decoder) -> Result<()> {
+        if !probe::decode(decoder, &self.projection, message).await?.is_err_and(|error| error.is(BAD_KEY)) {
+            return Ok(());
+        }
+        for name in self.projection.key.clone() {
+            for target in self.column(&name).map(types::for_key).unwrap_or_default() {
+                let cast = Cast { target, or_null: false };
+                let (key, types) = (vec![name.clone()], [(name.clone(), cast)].into());
+                if probe::decode(decoder, &Projection { key, types, ..self.projection.clone() }, message).await?.is_ok()
+                {
+                    self.projection.types.insert(name, cast);
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn try_on(&mut self, sample: &Sample, decoder: &mut Decoder) -> Result<()> {
+        let mut failures = Vec::<Error>::new();
+        for message in &sample.messages {
+            match probe::decode(decoder, &self.projection, message).await? {
+                Ok(Event::Truncate { .. }) => self.projection.on_truncate = OnTruncate::Apply,
+                Ok(_) => {}
+                Err(error) => failures.push(error),
+            }
+        }
+        if self.projection.on_truncate == OnTruncate::Apply {
+            self.remarks
+                .push("The topic holds a truncate. Without `onTruncate: apply` it would halt there.".to_owned());
+        }
+        if let Some(first) = failures.first() {
+            let (failed, all) = (failures.len(), sample.messages.len());
+            self.warnings.push(format!("{failed} of its first {all} records would halt it, the first with {first}"));
+        }
+        Ok(())
+    }
+}
+
+/// In the order in which they first appear.
+fn columns(rows: &[&RawDocument]) -> Vec<Column> {
+    let (mut columns, mut places) = (Vec::new(), HashMap::new());
+    for (name, value) in rows.iter().flat_map(|row| fields(row)) {
+        let place = *places.entry(name.as_str()).or_insert_with(|| {
+            columns.push(Column { name: name.as_str().to_owned(), values: Vec::new() });
+            columns.len() - 1
+        });
+        columns[place].values.extend((value != RawBsonRef::Null).then(|| value.into()));
+    }
+    columns
+}
+
+async fn stated_key(changes: &Changes<'_>, decoder: &mut Decoder) -> Result<Option<Vec<String>>> {
+    if let Some(told) = changes.iter().find_map(|(_, found)| found.key.clone().filter(|key| !key.is_empty())) {
+        return Ok(Some(told));
+    }
+    let (mut named, mut bare) = (Vec::new(), Vec::new());
+    for (message, found) in changes {
+        let (bytes, row) = (message.key.as_deref().unwrap_or_default(), found.row.as_deref());
+        let object = probe::object(decoder, bytes).await?;
+        match key::named(bytes, object.as_deref(), row) {
+            Some(columns) => named.push(columns),
+            None => bare.extend(row.filter(|_| !bytes.is_empty()).map(|row| (bytes, row))),
+        }
+    }
+    Ok(commonest(named).map(|(columns, _)| columns).or_else(|| key::spelt(&bare)))
+}
