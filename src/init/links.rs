@@ -1,12 +1,9 @@
 //! Foreign keys, which a change stream does not state. Names propose them, and the sampled values can only refuse.
 
-use std::collections::HashSet;
-
 use bson::RawBson;
 
 use super::names::{stem, words};
 use super::table::{Column, Table};
-use crate::value::Key;
 
 /// So many different values, none of them among all of a table's keys, do not refer to that table.
 const CONVINCING_MISSES: usize = 5;
@@ -24,10 +21,6 @@ pub fn table_words(table: &Table) -> Vec<String> {
     words(&super::names::projections(&[&table.projection.topic])[0])
 }
 
-fn distinct(column: &Column) -> HashSet<Key> {
-    column.values.iter().filter_map(|value| Key::new([value.as_raw_bson_ref()])).collect()
-}
-
 fn may_hold(column: &Column, target: &Table, key: &str) -> bool {
     let Some(key) = target.column(key) else { return false };
     let kind = |column: &Column| {
@@ -36,8 +29,8 @@ fn may_hold(column: &Column, target: &Table, key: &str) -> bool {
             other => Some(other.element_type()),
         })
     };
-    let (own, keys) = (distinct(column), distinct(key));
-    let misses = !target.is_partial && own.len() >= CONVINCING_MISSES && own.is_disjoint(&keys);
+    let (own, keys) = (column.distinct(), key.distinct());
+    let misses = !target.is_partial && own.len() >= CONVINCING_MISSES && own.is_disjoint(keys);
     kind(column).is_none_or(|own| Some(own) == kind(key)) && !misses
 }
 
@@ -121,12 +114,12 @@ pub fn unexplained(index: usize, tables: &[Table], links: &[Link]) -> Vec<String
             && !links.iter().any(|link| link.from == index && link.columns.contains(&column.name))
     };
     let remark = |column: &Column| {
-        let own = distinct(column);
+        let own = column.distinct();
         let fitting = tables.iter().filter_map(|target| {
             let [key] = &target.projection.key[..] else { return None };
-            let keys = distinct(target.column(key)?);
+            let keys = target.column(key)?.distinct();
             // Samples of a live table hold references to rows that are gone, or yet to come.
-            let fits = own.intersection(&keys).count() * 10 > own.len() * 9;
+            let fits = own.intersection(keys).count() * 10 > own.len() * 9;
             fits.then_some((keys.len(), target.projection.name.as_str()))
         });
         let mut fitting: Vec<_> = fitting.collect();

@@ -18,6 +18,8 @@ use crate::error::{NOTHING_TO_DRAFT, Result};
 use sample::Sample;
 use table::Table;
 
+const MAX_COLUMNS_SHOWN: usize = 100;
+
 pub struct Drafted {
     pub yaml: String,
     pub notes: Vec<String>,
@@ -53,8 +55,9 @@ pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted
     }
     for (index, table) in tables.iter().enumerate() {
         let Table { projection, columns, remarks, warnings, .. } = table;
-        let columns: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
-        let listed = [format!("Columns: {}", columns.join(", "))];
+        let more = if columns.len() > MAX_COLUMNS_SHOWN { ", ..." } else { "" };
+        let columns: Vec<_> = columns.iter().take(MAX_COLUMNS_SHOWN).map(|column| column.name.as_str()).collect();
+        let listed = [format!("Columns: {}{more}", columns.join(", "))];
         let warned = warnings.iter().map(|warning| format!("Check this: {warning}."));
         let unlinked = links::unexplained(index, &tables, &links);
         for text in listed.into_iter().chain(warned).chain(remarks.iter().cloned()).chain(unlinked) {

@@ -9,6 +9,8 @@ use crate::log::kafka::KafkaLog;
 use crate::log::{Limit, Log, Partition, Reader, fetch_expected};
 
 const MOST: Limit = Limit { records: 1000, bytes: 4 << 20 };
+/// All samples are in memory at once, and a pipeline's file has a limit.
+const MAX_TOPICS: usize = 500;
 const ATTEMPTS: usize = 3;
 const MAX_NAMES_SHOWN: usize = 10;
 
@@ -44,6 +46,10 @@ fn choose(mut all: Vec<String>, wanted: impl Fn(&str) -> bool) -> Result<Vec<Str
     all.retain(|topic| !is_internal(topic));
     all.sort();
     let chosen: Vec<_> = all.iter().filter(|topic| wanted(topic)).cloned().collect();
+    if chosen.len() > MAX_TOPICS {
+        let count = chosen.len();
+        return Err(NOTHING_TO_DRAFT.error(format_args!("{count} topics match; narrow --topics to {MAX_TOPICS}")));
+    }
     if !chosen.is_empty() {
         return Ok(chosen);
     }

@@ -1,6 +1,7 @@
 //! One topic's sample as a projection, which is then tried on that sample.
 
-use std::collections::HashMap;
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
 
 use bson::{RawBson, RawBsonRef, RawDocument};
 
@@ -10,9 +11,9 @@ use super::sample::Sample;
 use super::types::{self, Advice};
 use crate::decode::{Decoder, Event, Message};
 use crate::error::{BAD_KEY, Error, Result};
-use crate::pipeline::Projection;
-use crate::pipeline::spec::{Cast, Format, OnTruncate};
-use crate::value::fields;
+use crate::pipeline::spec::{Cast, Format, OnTruncate, Spec};
+use crate::pipeline::{self, Projection};
+use crate::value::{Key, fields};
 
 pub struct Table {
     pub projection: Projection,
@@ -29,6 +30,15 @@ pub struct Column {
     pub name: String,
     /// Without nulls.
     pub values: Vec<RawBson>,
+    distinct: OnceCell<HashSet<Key>>,
+}
+
+impl Column {
+    /// Its values as joins compare them.
+    pub fn distinct(&self) -> &HashSet<Key> {
+        self.distinct
+            .get_or_init(|| self.values.iter().filter_map(|value| Key::new([value.as_raw_bson_ref()])).collect())
+    }
 }
 
 type Changes<'a> = [(&'a Message, Box<Found>)];
@@ -84,6 +94,12 @@ impl Table {
         match changes.iter().all(|(_, found)| found.has_schema) {
             true => table.cast_key(changes[0].0, decoder).await?,
             false => table.cast_columns(),
+        }
+        let alone = Projection { name: "alone".to_owned(), ..table.projection.clone() };
+        if let Err(error) =
+            pipeline::from_spec(alone.name.clone(), Spec { projections: vec![alone], views: Vec::new() })
+        {
+            return Ok(Err(error.message.replace("spec.projections[0].", "its ")));
         }
         table.try_on(sample, decoder).await?;
         Ok(Ok(table))
@@ -161,7 +177,7 @@ fn columns(rows: &[&RawDocument]) -> Vec<Column> {
     let (mut columns, mut places) = (Vec::new(), HashMap::new());
     for (name, value) in rows.iter().flat_map(|row| fields(row)) {
         let place = *places.entry(name.as_str()).or_insert_with(|| {
-            columns.push(Column { name: name.as_str().to_owned(), values: Vec::new() });
+            columns.push(Column { name: name.as_str().to_owned(), values: Vec::new(), distinct: OnceCell::new() });
             columns.len() - 1
         });
         columns[place].values.extend((value != RawBsonRef::Null).then(|| value.into()));

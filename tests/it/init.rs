@@ -126,13 +126,17 @@ fn each_format_and_form_of_key_is_recognised() {
         event("a.typed", json!({"day": 19000}), typed),
         event("a.unkeyed", Value::Null, json!({"id": 1})),
         event("a.hopeless", Value::Null, json!({"n": 1})),
+        event("not a topic", json!({"id": 1}), json!({"id": 1})),
         event("a.beat", json!({"serverName": "a"}), json!({"ts_ms": 1})),
         event("a.garbage", Value::Null, json!("a private value")),
         event("a.plain", json!("k8"), json!("{a private value")),
     ]);
     let notes = ["a.hopeless is left out", "heartbeat records", "a.garbage is left out", "`key: [id]` is a guess"];
     assert_holds(&outcome.stderr, &notes);
-    assert_holds(&outcome.stderr, &["a.plain: 1 of its first 2 records would halt it"]);
+    assert_holds(
+        &outcome.stderr,
+        &["not a topic is left out: its topic", "a.plain: 1 of its first 2 records would halt it"],
+    );
     assert!(outcome.stderr.matches("would halt").count() == 1 && !format!("{outcome:?}").contains("private"));
     let projections = [
         "a.flat key: [k] format: debezium-flat",
@@ -213,6 +217,8 @@ fn nothing_to_draft_from_is_an_error() {
     assert_eq!((matching("*.customer").code, run(viewkeeper().arg("init")).code), (Some(2), Some(2)));
     assert_eq!(matching(".*customer").success().matches("topic: ").count(), 1);
     init_from(&[]).failure("FD_RTVU_E0104");
+    let many: Vec<_> = (0..501).map(|number| event(&format!("t{number}"), Value::Null, json!({"id": 1}))).collect();
+    assert!(init_from(&many).failure("FD_RTVU_E0104").contains("501 topics match"));
     init_from(&[event("t", Value::Null, json!({"n": 1}))]).failure("FD_RTVU_E0104");
     run(viewkeeper().args(["init", "--topics", ".*"])).failure("FD_RTVU_E0003");
 }

@@ -10,7 +10,7 @@ codes! {
     VARIABLE_IGNORED = "0103", Warn, "A Fast Data variable has no effect",
         "The environment sets a variable that Fast Data reads and viewkeeper does not.",
         "Do what the message says in its place, if anything, and remove the variable.";
-    NOTHING_TO_DRAFT = "0104", Exit, "There is nothing to draft a pipeline from",
-        "No topic matches the pattern, or none of those that do holds rows with a key.",
+    NOTHING_TO_DRAFT = "0104", Exit, "No pipeline can be drafted from these topics",
+        "No topic matches the pattern, too many do, or none of them holds rows with a key.",
         "--topics is a regular expression for the whole name, such as 'shop\\..*'. Let the connector send its first records before `init`.";
 }
