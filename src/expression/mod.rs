@@ -16,8 +16,8 @@ use cel::{Context, Env, ExecutionError, IdedExpr, extensions};
 pub use numbers::sum;
 
 const MAX_LENGTH: usize = 8 * 1024;
-/// The parser recurses once for each operator of a chain, with large frames.
-const PARSER_STACK: usize = 512 << 20;
+/// The parser recurses with large frames.
+const PARSER_STACK: usize = 64 << 20;
 
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();

@@ -70,8 +70,8 @@ fn a_bad_expression_is_refused_with_the_reason() {
         ("upper(type)", "no function upper()"),
         ("type.toUpperCase()", "no function toUpperCase()"),
         ("Thing{a: 1}", "no message types"),
-        (&nested, "not CEL"),
-        (&chained, "split it up"),
+        (&nested, "Recursion limit"),
+        (&chained, "Recursion limit"),
         (&"x".repeat(9000), "split it up"),
     ] {
         let error = Expression::compile(text, false).unwrap_err();

@@ -2,6 +2,8 @@
 //! `make test` starts the servers they need; docs/testing.md says how to run a few.
 
 mod corpus;
+mod event_time;
+mod events_out;
 mod faults;
 mod freshness;
 mod gateway;
@@ -16,6 +18,7 @@ mod operations;
 mod outages;
 mod pipeline_changes;
 mod positions;
+mod rich_views;
 mod routes;
 mod runbook;
 mod security;

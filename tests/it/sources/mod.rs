@@ -1,11 +1,12 @@
 //! The change streams that people have: recorded, in Avro, live from PostgreSQL, and with awkward rows.
 
 mod avro;
-mod files;
+pub mod files;
 mod live;
 mod postgres;
 mod recorded;
 mod registry;
+mod rich;
 mod rows;
 
 use std::path::PathBuf;

@@ -7,7 +7,8 @@ use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicRe
 use rdkafka::client::DefaultClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::error::KafkaError;
+use rdkafka::message::{Header, Headers, Message, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer as _};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
@@ -160,6 +161,34 @@ impl Kafka {
     pub fn send(&self, records: impl IntoIterator<Item = Record>) -> Vec<Position> {
         let producer = self.producer.lock().unwrap().get_or_insert_with(|| self.producer(&[])).clone();
         producer.send(records)
+    }
+
+    /// Every committed record that a topic holds, a partition after another.
+    pub fn read_all(&self, topic: &str) -> Vec<Record> {
+        let mut config = config(&self.brokers);
+        config.set("group.id", "unjoined").set("enable.auto.commit", "false").set("enable.partition.eof", "true");
+        let (consumer, mut records): (BaseConsumer, _) =
+            (config.set("fetch.wait.max.ms", "10").create().unwrap(), Vec::new());
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        for partition in 0..self.partitions(topic).unwrap() {
+            consumer.assign(&list(topic, partition, Offset::Beginning)).unwrap();
+            loop {
+                let message = match consumer.poll(patience()).expect("the partition has an end") {
+                    Err(KafkaError::PartitionEOF(_)) => break,
+                    message => message.unwrap(),
+                };
+                let headers = message.headers().into_iter().flat_map(|headers| headers.iter());
+                records.push(Record {
+                    topic: topic.to_owned(),
+                    key: message.key().map(Into::into),
+                    value: message.payload().map(Into::into),
+                    headers: headers.map(|header| (header.key.to_owned(), header.value.map(text))).collect(),
+                    partition: Some(partition),
+                    timestamp: message.timestamp().to_millis(),
+                });
+            }
+        }
+        records
     }
 
     /// Runs one of Kafka's own Java tools, such as `consumer-groups`.
