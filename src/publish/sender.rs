@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::clock;
 use crate::deployment::Deployment;
-use crate::error::{Action, Attempt, EVENTS_UNSENT, Fault, Result};
+use crate::error::{ACCESS_DENIED, Action, Attempt, EVENTS_UNSENT, Fault, Result};
 use crate::log::Outlet;
 use crate::state::outbox::{self, Lease};
 use crate::store::{Session, finish};
@@ -131,7 +131,11 @@ impl Sender {
             (outbox::ids(&parcels), Vec::from_iter(parcels.iter().map(|parcel| parcel.topic.clone())));
         topics.sort();
         topics.dedup();
-        let existing = deployment.site.log.describe(topics.clone()).await?;
+        let existing = deployment.site.log.describe(topics.clone()).await.map_err(|fault| match fault {
+            // Projections and views need no right on these topics, and go on.
+            Fault::Failed(error) if error.is(ACCESS_DENIED) => EVENTS_UNSENT.error(error.message).into(),
+            other => other,
+        })?;
         if let Some(missing) = topics.iter().find(|topic| !existing.contains_key(*topic)) {
             telemetry::report(&EVENTS_UNSENT.error(format_args!("the topic {missing} does not exist")), None);
             sleep(WATCH).await;

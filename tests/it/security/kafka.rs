@@ -27,6 +27,7 @@ fn kafka_logins_rights_and_outages() {
     site.a_dropped_handshake_is_an_outage();
     site.tokens_are_renewed_and_a_silent_endpoint_is_an_outage();
     site.a_restart_is_an_outage();
+    site.events_wait_for_their_rights();
 }
 
 impl Site {
@@ -153,6 +154,26 @@ impl Site {
             }
             stop_discreet(replica);
         }
+    }
+
+    fn events_wait_for_their_rights(&self) {
+        let (fixture, events) = (&self.fixture, self.fixture.topic("events"));
+        fixture.create_topics(&["events"], 1);
+        fixture.set_pipeline(&ITEMS.replace("from: item", "from: item, publish: {topic: events}"));
+        let replica = start(fixture, &self.password("plain"));
+        assert_flows(fixture, &replica);
+        let manual = std::fs::read_to_string(repository("docs/events.md")).unwrap();
+        let grants: Vec<_> =
+            manual.lines().filter_map(|line| line.strip_prefix("kafka-acls.sh --bootstrap-server $BROKERS ")).collect();
+        for grant in grants.into_iter().rev() {
+            let refusals = || replica.metrics().sum("viewkeeper_errors_total", &[("code", "FD_RTVU_E3003")]);
+            let before = refusals();
+            eventually("the events are refused", || refusals() > before.map(|before| before + 2.0));
+            let line = format!("acls {}", grant.replace("$EVENTS", &events).replace("$GROUP", &fixture.name));
+            fixture.kafka.tool(&line.split(' ').collect::<Vec<_>>()).success();
+        }
+        eventually("the event is out", || !fixture.kafka.read_all(&events).is_empty());
+        stop_discreet(replica);
     }
 
     fn a_dropped_handshake_is_an_outage(&self) {
