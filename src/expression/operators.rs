@@ -37,13 +37,15 @@ const REPLACED: [(&str, usize); 16] = [
     ("string", 1),
 ];
 
+type Function = Box<dyn Fn(&[Value]) -> ResolveResult + Send + Sync>;
+
 /// The function to call in this one's place.
 pub fn replacement(name: &str, arguments: usize) -> String {
     if REPLACED.contains(&(name, arguments)) { format!("@own{name}") } else { name.to_owned() }
 }
 
 pub fn register(context: &mut Context<'_, '_>) {
-    let mut add = |name: &str, function: Box<dyn Fn(&[Value]) -> ResolveResult + Send + Sync>| {
+    let mut add = |name: &str, function: Function| {
         let added = context.add_function(name, move |Arguments(values): Arguments| function(&values));
         added.expect("the library has no function of these names");
     };

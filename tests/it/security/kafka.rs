@@ -4,6 +4,7 @@ use super::broker::{Broker, Relay};
 use super::certificates::Certificates;
 use super::token_endpoint::{Mode, TokenEndpoint};
 use super::*;
+use crate::support::ITEMS;
 
 const UNREACHABLE: &str = "FD_RTVU_E2001";
 
