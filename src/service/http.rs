@@ -44,7 +44,7 @@ pub async fn serve(listener: TcpListener, health: watch::Receiver<Health>) {
 }
 
 /// The body is shaped like Fast Data's.
-fn verdict(ok: bool, problems: &[String]) -> (StatusCode, Json<Value>) {
+pub fn verdict(ok: bool, problems: &[String]) -> (StatusCode, Json<Value>) {
     let (code, word) = if ok { (StatusCode::OK, "OK") } else { (StatusCode::SERVICE_UNAVAILABLE, "KO") };
     (code, Json(json!({"status": word, "name": "viewkeeper", "version": VERSION, "problems": problems})))
 }

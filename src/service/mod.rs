@@ -24,6 +24,7 @@ use crate::settings::Env;
 use crate::telemetry::{self, metrics};
 pub use connect::Servers;
 pub use health::Health;
+pub use http::{listen, verdict};
 use prepare::Preparer;
 
 struct Running {

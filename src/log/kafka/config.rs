@@ -88,7 +88,7 @@ impl KafkaSettings {
         })
     }
 
-    fn config(&self, defaults: &[(&str, &str)], rules: &[(&str, &str)]) -> ClientConfig {
+    pub(super) fn config(&self, defaults: &[(&str, &str)], rules: &[(&str, &str)]) -> ClientConfig {
         let common = [
             ("bootstrap.servers", self.brokers.as_str()),
             ("client.id", "viewkeeper"),

@@ -8,6 +8,7 @@ mod group;
 mod oauth;
 mod reader;
 mod security;
+mod sender;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
@@ -28,6 +29,7 @@ pub use config::KafkaSettings;
 use context::{Connection, misconfigured};
 pub use group::KafkaGroup;
 use reader::KafkaReader;
+pub use sender::KafkaSender;
 
 /// The metadata of every offset that the service commits.
 const MARK: &str = "viewkeeper";
