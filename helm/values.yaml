@@ -33,6 +33,7 @@ kafka:
     oauth:
       baseUrl: ""
       path: ""
+      scope: ""
       clientId: {name: "", key: client-id}
       clientSecret: {name: "", key: client-secret}
   # PEM files. The CA replaces the system's; the other three are for mutual TLS.
@@ -41,7 +42,9 @@ kafka:
     cert: {name: "", key: tls.crt}
     key: {name: "", key: tls.key}
     keyPassword: {name: "", key: password}
-  # Other librdkafka settings, as name: value.
+  # Other librdkafka settings, as name: value. They are rendered in clear, into the pods' spec and Helm's release.
+  # If one is secret, leave this empty, put all of them in a Secret as name=value lines, and add to `env`:
+  #   {name: KAFKA_PROPERTIES, valueFrom: {secretKeyRef: {name: kafka-properties, key: properties}}}
   properties: {}
 
 mongodb:
@@ -157,6 +160,11 @@ alerts:
     absent: {enabled: true, severity: critical, for: 5m}
     retentionRisk: {enabled: true, severity: critical, for: 15m, unreadPercent: 80}
     documentLarge: {enabled: true, severity: warning, for: 0s, mebibytes: 12}
+    # These apply with gateway.enabled, and link to gateway.runbookUrl.
+    gatewaySpoolOld: {enabled: true, severity: warning, for: 1m, seconds: 300}
+    gatewaySpoolFull: {enabled: true, severity: critical, for: 1m, percent: 80}
+    gatewayTopicBlocked: {enabled: true, severity: critical, for: 2m}
+    gatewayAbsent: {enabled: true, severity: critical, for: 5m}
 
 # A ConfigMap for Grafana's dashboard sidecar. One serves every pipeline, so enable it in one release.
 dashboard:
@@ -175,3 +183,28 @@ keda:
   minReplicas: 1
   maxReplicas: 4
   lagPerReplica: 50000
+
+# The HTTP gateway of docs/gateway.md, as a StatefulSet. From above it takes the image, kafka, logLevel, port,
+# shutdownTimeoutSeconds, env, envFrom, the volumes, the ServiceAccount and the pod settings that it does not have here.
+gateway:
+  enabled: false
+  # The tokens file. Required. A change takes effect without a restart.
+  tokens: {name: "", key: tokens.yaml}
+  # Each replica has a spool of its own, and order holds only within one. Use more only with `orderBy: eventTime`.
+  replicas: 1
+  spool:
+    # At this size of waiting records the gateway answers 503.
+    maxMebibytes: 1024
+    # Each replica's volume: four times that is safe. Kubernetes lets neither of these two change in a StatefulSet.
+    volumeSize: 5Gi
+    # Empty: the cluster's default.
+    storageClassName: ""
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  affinity: {}
+  topologySpreadConstraints: []
+  # With networkPolicy.enabled, who may reach the gateway besides networkPolicy.from: the senders, or your ingress.
+  from: []
+  # Where your team reads docs/gateway.md. The gateway's alerts link to their sections there.
+  runbookUrl: docs/gateway.md

@@ -33,6 +33,7 @@
   "KAFKA_SASL_MECHANISM" $kafka.sasl.mechanism
   "KAFKA_SASL_OAUTH_BASE_URL" $kafka.sasl.oauth.baseUrl
   "KAFKA_SASL_OAUTH_PATH" $kafka.sasl.oauth.path
+  "KAFKA_SASL_OAUTH_SCOPE" $kafka.sasl.oauth.scope
   "KAFKA_SECURITY_PROTOCOL" $kafka.securityProtocol
   "LOG_LEVEL" .Values.logLevel
   "MONGODB_URL" .Values.mongodb.url

@@ -2,6 +2,7 @@
 {{- define "viewkeeper.alert" -}}
 {{- $alerts := (index . 0).Values.alerts }}
 {{- $name := index . 1 }}
+{{- $page := ternary (index . 0).Values.gateway.runbookUrl $alerts.runbookUrl (hasPrefix "Gateway" $name) }}
 {{- $rule := get $alerts.rules (untitle $name) -}}
 alert: Viewkeeper{{ $name }}
 for: {{ $rule.for }}
@@ -9,7 +10,7 @@ labels:
   severity: {{ $rule.severity | quote }}
 annotations:
   summary: {{ regexReplaceAll "<(\\w+)>" (index . 2) "{{ $$labels.${1} }}" | quote }}
-  runbook_url: {{ printf "%s#viewkeeper%s" $alerts.runbookUrl (lower $name) | quote }}
+  runbook_url: {{ printf "%s#viewkeeper%s" $page (lower $name) | quote }}
 {{- end }}
 
 {{- if .Values.alerts.enabled }}
@@ -71,5 +72,26 @@ spec:
         {{- if $rules.documentLarge.enabled }}
         - expr: max by (namespace, pipeline, view) (viewkeeper_view_document_max_bytes{{ $series }}) > {{ $rules.documentLarge.mebibytes }} * 1024 * 1024
           {{- include "viewkeeper.alert" (list . "DocumentLarge" "A document of view <view> in pipeline <pipeline> is close to MongoDB's limit of 16 MiB.") | nindent 10 }}
+        {{- end }}
+        {{- if .Values.gateway.enabled }}
+        {{- $byPod := "max by (namespace, pipeline, pod)" }}
+        {{- if $rules.gatewaySpoolOld.enabled }}
+        - expr: {{ $byPod }} (viewkeeper_gateway_spool_age_seconds{{ $series }}) > {{ int64 $rules.gatewaySpoolOld.seconds }}
+          {{- include "viewkeeper.alert" (list . "GatewaySpoolOld" "Gateway <pod> of pipeline <pipeline> holds records that have long waited for Kafka.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.gatewaySpoolFull.enabled }}
+        - expr: |-
+            {{ $byPod }} (100 * viewkeeper_gateway_spool_bytes{{ $series }} / viewkeeper_gateway_spool_max_bytes{{ $series }}) > {{ $rules.gatewaySpoolFull.percent }}
+            or {{ $byPod }} (viewkeeper_gateway_spool_writable{{ $series }}) == 0
+          {{- include "viewkeeper.alert" (list . "GatewaySpoolFull" "Gateway <pod> of pipeline <pipeline> has little or no room for records.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.gatewayTopicBlocked.enabled }}
+        - expr: max by (namespace, pipeline, topic) (viewkeeper_gateway_topic_blocked{{ $series }}) == 1
+          {{- include "viewkeeper.alert" (list . "GatewayTopicBlocked" "The gateway of pipeline <pipeline> cannot write to topic <topic>.") | nindent 10 }}
+        {{- end }}
+        {{- if $rules.gatewayAbsent.enabled }}
+        - expr: absent(viewkeeper_gateway_spool_bytes{{ $series }})
+          {{- include "viewkeeper.alert" (list . "GatewayAbsent" "No gateway of pipeline <pipeline> reports.") | nindent 10 }}
+        {{- end }}
         {{- end }}
 {{- end }}

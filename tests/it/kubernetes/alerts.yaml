@@ -199,3 +199,87 @@ tests:
             exp_annotations:
               summary: A document of view big in pipeline shop is close to MongoDB's limit of 16 MiB.
               runbook_url: docs/runbook.md#viewkeeperdocumentlarge
+
+  - name: a record that waits long in a gateway's spool, and not one that waits out a restart
+    interval: 1m
+    input_series:
+      - series: viewkeeper_gateway_spool_age_seconds{namespace="data",pipeline="shop",pod="stuck",topic="a"}
+        values: 0+60x20
+      - series: viewkeeper_gateway_spool_age_seconds{namespace="data",pipeline="shop",pod="stuck",topic="b"}
+        values: 0+60x20
+      - series: viewkeeper_gateway_spool_age_seconds{namespace="data",pipeline="shop",pod="brief",topic="a"}
+        values: 0+60x4 0x15
+    alert_rule_test:
+      - {alertname: ViewkeeperGatewaySpoolOld, eval_time: 5m, exp_alerts: []}
+      - alertname: ViewkeeperGatewaySpoolOld
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, pipeline: shop, pod: stuck}
+            exp_annotations:
+              summary: Gateway stuck of pipeline shop holds records that have long waited for Kafka.
+              runbook_url: docs/gateway.md#viewkeepergatewayspoolold
+
+  - name: a spool near its limit or on a full disk, and not one that is half full
+    interval: 1m
+    input_series:
+      - series: viewkeeper_gateway_spool_bytes{namespace="data",pipeline="shop",pod="filling"}
+        values: 0+100x10
+      - series: viewkeeper_gateway_spool_max_bytes{namespace="data",pipeline="shop",pod="filling"}
+        values: 1000x10
+      - series: viewkeeper_gateway_spool_bytes{namespace="data",pipeline="shop",pod="half"}
+        values: 500x10
+      - series: viewkeeper_gateway_spool_max_bytes{namespace="data",pipeline="shop",pod="half"}
+        values: 1000x10
+      - series: viewkeeper_gateway_spool_writable{namespace="data",pipeline="shop",pod="half"}
+        values: 1x10
+      - series: viewkeeper_gateway_spool_writable{namespace="data",pipeline="shop",pod="disk"}
+        values: 1x7 0x2
+    alert_rule_test:
+      - {alertname: ViewkeeperGatewaySpoolFull, eval_time: 7m, exp_alerts: []}
+      - alertname: ViewkeeperGatewaySpoolFull
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, pod: filling}
+            exp_annotations:
+              summary: Gateway filling of pipeline shop has little or no room for records.
+              runbook_url: docs/gateway.md#viewkeepergatewayspoolfull
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, pod: disk}
+            exp_annotations:
+              summary: Gateway disk of pipeline shop has little or no room for records.
+              runbook_url: docs/gateway.md#viewkeepergatewayspoolfull
+
+  - name: a topic that stays blocked, and not one that is created a moment late
+    interval: 1m
+    input_series:
+      - series: viewkeeper_gateway_topic_blocked{namespace="data",pipeline="shop",pod="a",topic="denied"}
+        values: 1x10
+      - series: viewkeeper_gateway_topic_blocked{namespace="data",pipeline="shop",pod="a",topic="late"}
+        values: 1 1 0x8
+    alert_rule_test:
+      - {alertname: ViewkeeperGatewayTopicBlocked, eval_time: 1m, exp_alerts: []}
+      - alertname: ViewkeeperGatewayTopicBlocked
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, topic: denied}
+            exp_annotations:
+              summary: The gateway of pipeline shop cannot write to topic denied.
+              runbook_url: docs/gateway.md#viewkeepergatewaytopicblocked
+
+  - name: neither the updater nor another pipeline's gateway stands in for the gateway
+    interval: 1m
+    input_series:
+      - series: viewkeeper_gateway_spool_bytes{namespace="data",pipeline="shop",pod="a"}
+        values: 0x9 stale
+      - series: viewkeeper_gateway_spool_bytes{namespace="data",pipeline="other",pod="b"}
+        values: 0x20
+      - series: viewkeeper_topic_paused{namespace="data",pipeline="shop",topic="t"}
+        values: 0x20
+    alert_rule_test:
+      - {alertname: ViewkeeperGatewayAbsent, eval_time: 12m, exp_alerts: []}
+      - alertname: ViewkeeperGatewayAbsent
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop}
+            exp_annotations:
+              summary: No gateway of pipeline shop reports.
+              runbook_url: docs/gateway.md#viewkeepergatewayabsent

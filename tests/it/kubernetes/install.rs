@@ -38,13 +38,14 @@ fn crd_version(cluster: &Cluster) -> Value {
 fn releases_share_a_crd_that_upgrades_and_is_kept() {
     let cluster = Cluster::running();
     let extras = "networkPolicy.enabled=true,networkPolicy.egress[0].ports[0].port=9092,dashboard.enabled=true,\
-        kafka.tls.ca.name=ca,mongodb.tls.certAndKey.name=client";
+        kafka.tls.ca.name=ca,mongodb.tls.certAndKey.name=client,gateway.enabled=true,gateway.tokens.name=senders";
     let notes = release(&cluster, "helm", "install", "first", "helm", &["--set", extras]).success();
     assert!(notes.contains("kubectl -n data wait pipeline/first"), "{notes}");
     release(&cluster, "helm3", "install", "second", "helm", &[]).success();
     assert_eq!(cluster.get("pipelines")["items"].as_array().unwrap().len(), 2);
 
-    the_pod_is_restricted(&cluster);
+    the_pod_is_restricted(&cluster, "deployment/first");
+    the_pod_is_restricted(&cluster, "statefulset/first-gateway");
     the_role_is_narrow(&cluster);
     the_schema_explains_and_refuses(&cluster);
 
@@ -75,8 +76,16 @@ fn releases_share_a_crd_that_upgrades_and_is_kept() {
     cluster.kubectl(&["apply", "-f", "k8s/shop"]).success();
 }
 
-fn the_pod_is_restricted(cluster: &Cluster) {
-    let spec = cluster.get("deployment/first")["spec"]["template"]["spec"].take();
+fn the_pod_is_restricted(cluster: &Cluster, workload: &str) {
+    let workload = &cluster.get(workload)["spec"];
+    let mut spec = workload["template"]["spec"].clone();
+    // As a StatefulSet's controller would.
+    for name in workload["volumeClaimTemplates"].as_array().into_iter().flatten().map(|it| &it["metadata"]["name"]) {
+        spec["volumes"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": name, "persistentVolumeClaim": {"claimName": name}}));
+    }
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}, "spec": spec});
     let create = |pod: &Value| cluster.kubectl_with_input(&["create", "--dry-run=server", "-f", "-"], &pod.to_string());
     create(&pod).success();

@@ -1,6 +1,7 @@
 //! The chart, the alerts, the image and `run --pipeline`, against a real API server and a real Prometheus.
 
 mod chart;
+mod gateway;
 #[cfg(target_os = "linux")]
 mod image;
 mod install;

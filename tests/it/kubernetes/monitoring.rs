@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{of_kind, render};
+use crate::gateway::Gateway;
 use crate::support::{Cluster, Fixture, Prometheus, Record, eventually, eventually_some, repository, run, script};
 
 fn read(path: &str) -> String {
@@ -22,9 +23,22 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
         .collect()
 }
 
+fn with_gateway() -> Value {
+    json!({"alerts": {"enabled": true}, "gateway": {"enabled": true, "tokens": {"name": "senders"}}})
+}
+
+#[track_caller]
+fn assert_documented(page: &str, manual: &str) {
+    let text = read(manual);
+    let exported = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
+    let documented = text.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+    let documented: BTreeSet<_> = documented.filter(|name| name.starts_with("viewkeeper_")).collect();
+    assert_eq!(exported.collect::<BTreeSet<_>>(), documented, "the metrics in {manual}");
+}
+
 #[test]
 fn each_alert_has_a_case_that_fires_one_that_does_not_and_a_runbook_section() {
-    let objects = render("shop", &json!({"alerts": {"enabled": true}}));
+    let objects = render("shop", &with_gateway());
     let rules = &of_kind(&objects, "PrometheusRule")["spec"];
     let folder = TempDir::new().unwrap();
     let cases = read("tests/it/kubernetes/alerts.yaml");
@@ -35,17 +49,20 @@ fn each_alert_has_a_case_that_fires_one_that_does_not_and_a_runbook_section() {
     run(script("promtool").current_dir(&folder).args(["test", "rules", "cases.yaml"])).success();
 
     let cases: Value = serde_saphyr::from_str(&cases).unwrap();
-    let (runbook, manual) = (read("docs/runbook.md"), read("docs/monitoring.md"));
     for rule in items(&rules["groups"][0]["rules"]) {
         let name = rule["alert"].as_str().unwrap();
         let own = items(&cases["tests"]).flat_map(|test| items(&test["alert_rule_test"]));
         let fires: BTreeSet<_> =
             own.filter(|case| case["alertname"] == name).map(|case| items(&case["exp_alerts"]).count() > 0).collect();
         assert_eq!(fires, [false, true].into(), "the cases of {name}");
-        assert_eq!(rule["annotations"]["runbook_url"], format!("docs/runbook.md#{}", name.to_lowercase()));
+        let (runbook, manual) = match name.starts_with("ViewkeeperGateway") {
+            true => ("docs/gateway.md", "docs/gateway.md"),
+            false => ("docs/runbook.md", "docs/monitoring.md"),
+        };
+        assert_eq!(rule["annotations"]["runbook_url"], format!("{runbook}#{}", name.to_lowercase()));
         let is_heading = |line: &str| line.starts_with('#') && line.trim_start_matches(['#', ' ']) == name;
-        assert!(runbook.lines().any(is_heading), "docs/runbook.md has no section {name}");
-        assert!(manual.contains(name), "docs/monitoring.md lacks {name}");
+        assert!(read(runbook).lines().any(is_heading), "{runbook} has no section {name}");
+        assert!(read(manual).contains(name), "{manual} lacks {name}");
     }
 }
 
@@ -99,9 +116,27 @@ fn prometheus_finds_every_metric_in_use_and_the_paused_topic_alert_fires() {
         prometheus.query(&format!("{scaling} == 0 and sum(viewkeeper_consumer_lag) > 0")).len() == 1
     });
 
-    let (page, manual) = (replica.metrics().0, read("docs/monitoring.md"));
-    let exported = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
-    let documented = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
-    let documented: BTreeSet<_> = documented.filter(|name| name.starts_with("viewkeeper_")).collect();
-    assert_eq!(exported.collect::<BTreeSet<_>>(), documented, "the metrics in docs/monitoring.md");
+    assert_documented(&replica.metrics().0, "docs/monitoring.md");
+}
+
+#[test]
+fn prometheus_finds_the_gateways_metrics_and_the_blocked_topic_alert_fires() {
+    let fixture = Fixture::new("gateway-alert");
+    fixture.set_pipeline("projections: [{name: item, topic: item, key: [id]}]");
+    let gateway = Gateway::start(&fixture);
+    let mut values = with_gateway();
+    values["alerts"]["rules"] = json!({"gatewayTopicBlocked": {"for": "0s"}});
+    let objects = render(&fixture.name, &values);
+    let rules = &of_kind(&objects, "PrometheusRule")["spec"];
+    let labels = json!({"namespace": Cluster::NAMESPACE, "pipeline": fixture.name, "pod": "pod-1"});
+    let mut prometheus = Prometheus::scraping(gateway.process.port, "/-/metrics", &labels, rules);
+
+    let alert = eventually_some("an alert fires", || prometheus.query(r#"ALERTS{alertstate="firing"}"#).pop());
+    assert_eq!(alert["metric"]["alertname"], "ViewkeeperGatewayTopicBlocked");
+    assert_eq!(alert["metric"]["topic"], fixture.topic("item"));
+    // No alert of the updater may see a gateway's series.
+    for name in metric_names(&rules.to_string()) {
+        assert_eq!(!prometheus.query(name).is_empty(), name.starts_with("viewkeeper_gateway_"), "{name}");
+    }
+    assert_documented(&gateway.process.metrics().0, "docs/gateway.md");
 }

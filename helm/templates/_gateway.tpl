@@ -1,0 +1,51 @@
+{{/* A StatefulSet's name may have 52 characters. */}}
+{{- define "viewkeeper.gateway.name" -}}
+{{ include "viewkeeper.fullname" . | trunc 44 | trimAll "-." }}-gateway
+{{- end }}
+
+{{/* A name of its own keeps the gateway's pods out of every selector of the updater. */}}
+{{- define "viewkeeper.gateway.selector" -}}
+app.kubernetes.io/name: viewkeeper-gateway
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "viewkeeper.gateway.labels" -}}
+{{ include "viewkeeper.gateway.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "viewkeeper.gateway.metadata" -}}
+name: {{ include "viewkeeper.gateway.name" . | quote }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "viewkeeper.gateway.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* The updater's variables, less those of servers that the gateway does not reach; and its own. */}}
+{{- define "viewkeeper.gateway.environment" -}}
+{{- $variables := list
+  (dict "name" "GATEWAY_SPOOL_DIR" "value" "/var/lib/viewkeeper/spool")
+  (dict "name" "GATEWAY_SPOOL_MAX_BYTES" "value" (mul .Values.gateway.spool.maxMebibytes 1048576 | toString))
+  (dict "name" "GATEWAY_TOKENS_FILE" "value" "/etc/viewkeeper/tokens/tokens.yaml")
+}}
+{{- range concat (include "viewkeeper.environment" . | fromYamlArray) .Values.env }}
+{{- if hasPrefix "GATEWAY_" .name }}
+{{- fail (printf "env sets %s: use the chart's values under gateway" .name) }}
+{{- else if not (regexMatch "^(MONGODB|SCHEMA_REGISTRY|PAUSE)_" .name) }}
+{{- $variables = append $variables . }}
+{{- end }}
+{{- end }}
+{{- toYaml $variables }}
+{{- end }}
+
+{{- define "viewkeeper.gateway.checkValues" -}}
+{{- $spool := .Values.gateway.spool }}
+{{- if not .Values.gateway.tokens.name }}
+{{- fail "gateway.enabled needs gateway.tokens.name, a Secret that holds the tokens file" }}
+{{- end }}
+{{- $unit := get (dict "Mi" 1 "Gi" 1024 "Ti" 1048576) (trunc -2 $spool.volumeSize) }}
+{{- if lt (mul (regexFind "[0-9]+" $spool.volumeSize) $unit) (mul $spool.maxMebibytes 2) }}
+{{- fail "gateway.spool.volumeSize must be at least twice gateway.spool.maxMebibytes" }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,21 @@
+{{- if and .Values.gateway.enabled .Values.podMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "viewkeeper.gateway.metadata" . | nindent 2 }}
+    {{- with .Values.podMonitor.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "viewkeeper.gateway.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: http
+      path: /-/metrics
+      interval: {{ .Values.podMonitor.interval }}
+      relabelings:
+        - action: replace
+          targetLabel: pipeline
+          replacement: {{ include "viewkeeper.pipeline" . | quote }}
+{{- end }}
