@@ -9,6 +9,7 @@ mod oauth;
 mod outlet;
 mod reader;
 mod security;
+mod sender;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
@@ -29,6 +30,7 @@ pub use config::KafkaSettings;
 use context::{Connection, misconfigured};
 pub use group::KafkaGroup;
 use reader::KafkaReader;
+pub use sender::KafkaSender;
 
 /// The metadata of every offset that the service commits.
 const MARK: &str = "viewkeeper";
