@@ -160,6 +160,7 @@ alerts:
     absent: {enabled: true, severity: critical, for: 5m}
     retentionRisk: {enabled: true, severity: critical, for: 15m, unreadPercent: 80}
     documentLarge: {enabled: true, severity: warning, for: 0s, mebibytes: 12}
+    eventsUnsent: {enabled: true, severity: warning, for: 1m, seconds: 300}
     # These apply with gateway.enabled, and link to gateway.runbookUrl.
     gatewaySpoolOld: {enabled: true, severity: warning, for: 1m, seconds: 300}
     gatewaySpoolFull: {enabled: true, severity: critical, for: 1m, percent: 80}

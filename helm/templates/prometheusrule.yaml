@@ -73,6 +73,10 @@ spec:
         - expr: max by (namespace, pipeline, view) (viewkeeper_view_document_max_bytes{{ $series }}) > {{ $rules.documentLarge.mebibytes }} * 1024 * 1024
           {{- include "viewkeeper.alert" (list . "DocumentLarge" "A document of view <view> in pipeline <pipeline> is close to MongoDB's limit of 16 MiB.") | nindent 10 }}
         {{- end }}
+        {{- if $rules.eventsUnsent.enabled }}
+        - expr: max by (namespace, pipeline) (viewkeeper_unsent_events_age_seconds{{ $series }}) > {{ int64 $rules.eventsUnsent.seconds }}
+          {{- include "viewkeeper.alert" (list . "EventsUnsent" "Pipeline <pipeline> has events that have long waited for Kafka.") | nindent 10 }}
+        {{- end }}
         {{- if .Values.gateway.enabled }}
         {{- $byPod := "max by (namespace, pipeline, pod)" }}
         {{- if $rules.gatewaySpoolOld.enabled }}

@@ -4,6 +4,7 @@ mod api;
 mod durability;
 mod harness;
 mod kafka;
+mod order;
 mod room;
 
 use std::time::Duration;

@@ -200,6 +200,21 @@ tests:
               summary: A document of view big in pipeline shop is close to MongoDB's limit of 16 MiB.
               runbook_url: docs/runbook.md#viewkeeperdocumentlarge
 
+  - name: events that wait long
+    interval: 1m
+    input_series:
+      - series: viewkeeper_unsent_events_age_seconds{namespace="data",pipeline="shop"}
+        values: 0+60x10
+    alert_rule_test:
+      - {alertname: ViewkeeperEventsUnsent, eval_time: 5m, exp_alerts: []}
+      - alertname: ViewkeeperEventsUnsent
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, pipeline: shop}
+            exp_annotations:
+              summary: Pipeline shop has events that have long waited for Kafka.
+              runbook_url: docs/runbook.md#viewkeepereventsunsent
+
   - name: a record that waits long in a gateway's spool, and not one that waits out a restart
     interval: 1m
     input_series:
