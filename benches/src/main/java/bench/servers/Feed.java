@@ -14,8 +14,9 @@ public final class Feed implements AutoCloseable {
 
     public Feed(Servers servers, String prefix, int lingerMs) {
         this.prefix = prefix;
+        // With several requests in flight, a new partition can refuse the first batch and take the second, for good.
         Map<String, Object> settings = Map.of("bootstrap.servers", servers.brokers, "compression.type", "lz4",
-                "linger.ms", lingerMs, "batch.size", 64 << 10);
+                "linger.ms", lingerMs, "batch.size", 64 << 10, "max.in.flight.requests.per.connection", 1);
         producer = new KafkaProducer<>(settings, new ByteArraySerializer(), new ByteArraySerializer());
     }
 
