@@ -58,12 +58,35 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    deletes:
+                      description: "What is left of a deleted row: only its key (hard), or its last columns too (soft)."
+                      enum:
+                      - hard
+                      - soft
+                      type: string
                     encoding:
                       description: How values are written. Avro needs a schema registry.
                       enum:
                       - json
                       - avro
                       type: string
+                    eventTime:
+                      description: "With orderBy: eventTime, where that time is. Omitted: in the header that the gateway adds."
+                      nullable: true
+                      properties:
+                        column:
+                          description: A column that holds a timestamp, RFC 3339 text, or milliseconds since 1970.
+                          nullable: true
+                          type: string
+                        source:
+                          description: "What the connector says of the change: when it was made, or its position in the source's log."
+                          enum:
+                          - timestamp
+                          - position
+                          - null
+                          nullable: true
+                          type: string
+                      type: object
                     format:
                       description: The shape of the topic's records.
                       enum:
@@ -111,6 +134,35 @@ spec:
                       - halt
                       - apply
                       type: string
+                    orderBy:
+                      description: "Which of a key's records wins: the last in the log (offset), or the one with the latest eventTime."
+                      enum:
+                      - offset
+                      - eventTime
+                      type: string
+                    publish:
+                      description: Send a pr-update event for each change of a row.
+                      nullable: true
+                      properties:
+                        keysOnly:
+                          description: Leave out "before" and "after", so that an event only says what changed.
+                          type: boolean
+                        source:
+                          description: "The events' \"source\". Omitted: the pipeline's name."
+                          nullable: true
+                          type: string
+                        topic:
+                          description: The Kafka topic for the events. It must exist.
+                          type: string
+                        version:
+                          description: Which of Fast Data's two shapes the events have.
+                          enum:
+                          - v1.0.0
+                          - v2.0.0
+                          type: string
+                      required:
+                      - topic
+                      type: object
                     topic:
                       description: The Kafka topic to read.
                       type: string
@@ -135,21 +187,69 @@ spec:
                 description: Each view keeps one nested document for each row of a projection.
                 items:
                   properties:
+                    computed:
+                      additionalProperties:
+                        type: string
+                      description: "Further fields, as name: CEL expression. It sees the row's columns, and this level's embeds and aggregates."
+                      type: object
+                    constants:
+                      additionalProperties:
+                        nullable: true
+                        x-kubernetes-preserve-unknown-fields: true
+                      description: "Further fields, as name: value."
+                      type: object
                     embed:
                       description: The rows to nest, as a flat list with dotted paths.
                       items:
                         properties:
+                          aggregates:
+                            additionalProperties:
+                              type: string
+                            description: "For a many: fields of the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD)."
+                            type: object
                           as:
                             description: >-
                               Where the rows go. "invoices.lines" is the field "lines" of each element of the
                               embed "invoices".
                             type: string
+                          computed:
+                            additionalProperties:
+                              type: string
+                            description: "Further fields, as name: CEL expression. It sees the row's columns, and this level's embeds and aggregates."
+                            type: object
+                          constants:
+                            additionalProperties:
+                              nullable: true
+                              x-kubernetes-preserve-unknown-fields: true
+                            description: "Further fields, as name: value."
+                            type: object
                           fields:
                             description: "The columns to keep. Omitted: all of them."
                             items:
                               type: string
                             nullable: true
                             type: array
+                          flatten:
+                            description: "For a one: put its fields in the parent itself."
+                            type: boolean
+                          hidden:
+                            description: >-
+                              Leave the embed out of the document. Aggregates and computed fields still see
+                              it.
+                            type: boolean
+                          includeDeleted:
+                            description: "Match deleted rows too, as they last were. The projection needs deletes: soft."
+                            type: boolean
+                          into:
+                            description: "The embed's name in its parent, which may be nested, such as \"address.country\". Omitted: the last part of \"as\"."
+                            nullable: true
+                            type: string
+                          limit:
+                            description: "For a many: keep only the first so many rows, by sort."
+                            format: uint32
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
                           many:
                             description: "The projection to take all matching rows from: an array."
                             nullable: true
@@ -166,13 +266,23 @@ spec:
                           rename:
                             additionalProperties:
                               type: string
-                            description: "Output names for columns, as column: name."
+                            description: "Output names for columns, as column: name. A name with dots, such as \"address.city\", is nested."
                             type: object
                           sort:
                             description: The columns to order by. "-column" descends, and the key breaks ties.
                             items:
                               type: string
                             type: array
+                          value:
+                            description: Show only this field of each row, as a plain value.
+                            nullable: true
+                            type: string
+                          where:
+                            description: >-
+                              A CEL expression over the row's columns and, as parent.NAME, its parent's. Rows
+                              for which it is false are left out.
+                            nullable: true
+                            type: string
                         required:
                         - as
                         - match
@@ -208,11 +318,43 @@ spec:
                     name:
                       description: The name of the view and of its collection.
                       type: string
+                    publish:
+                      description: Send an sv-update event for each change of a document.
+                      nullable: true
+                      properties:
+                        keysOnly:
+                          description: Leave out "before" and "after", so that an event only says what changed.
+                          type: boolean
+                        source:
+                          description: "The events' \"source\". Omitted: the pipeline's name."
+                          nullable: true
+                          type: string
+                        topic:
+                          description: The Kafka topic for the events. It must exist.
+                          type: string
+                        version:
+                          description: Which of Fast Data's two shapes the events have.
+                          enum:
+                          - v1.0.0
+                          - v2.0.0
+                          type: string
+                      required:
+                      - topic
+                      type: object
                     rename:
                       additionalProperties:
                         type: string
-                      description: "Output names for columns, as column: name."
+                      description: "Output names for columns, as column: name. A name with dots, such as \"address.city\", is nested."
                       type: object
+                    timestamps:
+                      description: "Give each document createdAt and updatedAt: when it was first written, and last changed."
+                      type: boolean
+                    where:
+                      description: >-
+                        A CEL expression over the row's columns. Rows for which it is false are left
+                        out.
+                      nullable: true
+                      type: string
                   required:
                   - from
                   - name

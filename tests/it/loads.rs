@@ -183,3 +183,18 @@ fn a_view_in_use_keeps_its_documents_until_a_new_projection_is_loaded() {
     fixture.cli(&["offsets", "reset", "--topic", &fixture.topic("city"), "--shift-by", "1", "--execute"]).success();
     fixture.await_ids("town_view", 10..30);
 }
+
+#[test]
+fn a_pipeline_of_500_projections_loads_them_all() {
+    let (fixture, names) = (Fixture::new("wide"), Vec::from_iter((0..500).map(|number| format!("t{number}"))));
+    let projections: String =
+        names.iter().map(|name| format!("  - {{name: {name}, topic: {name}, key: [id]}}\n")).collect();
+    fixture.set_pipeline(&format!("projections:\n{projections}views: [{{name: last, from: t499}}]"));
+    fixture.create_topics(&Vec::from_iter(names.iter().map(String::as_str)), 1);
+    fixture.send(names.iter().map(|name| Record::row(name, json!({"id": 1}))));
+    let replica = fixture.start();
+    fixture.await_ids("last", [1]);
+    replica.await_metric("viewkeeper_consumer_lag", &[], 0.0);
+    names.iter().for_each(|name| assert_eq!(fixture.mongo.ids(name), [1], "{name}"));
+    replica.await_route("/-/check-up", 200);
+}

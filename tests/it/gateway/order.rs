@@ -37,7 +37,8 @@ fn any_shuffle_of_a_keys_timed_changes_gives_the_same_view() {
         gateway.await_drained();
         fixture.await_fresh(&["items"]);
     }
-    let last = |(id, order): (usize, &Vec<usize>)| Some(json!({"_id": id, "name": LIFE[order.len() - 1]?, "notes": []}));
+    let last =
+        |(id, order): (usize, &Vec<usize>)| Some(json!({"_id": id, "name": LIFE[order.len() - 1]?, "notes": []}));
     assert_eq!(fixture.mongo.documents("items"), Vec::from_iter(orders.iter().enumerate().filter_map(last)));
 }
 
