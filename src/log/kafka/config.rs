@@ -117,10 +117,10 @@ impl KafkaSettings {
             ("group.id", self.group.as_str()),
             ("session.timeout.ms", &session),
             ("heartbeat.interval.ms", &heartbeat),
-            // These bound each reader's prefetch.
-            ("queued.max.messages.kbytes", "8192"),
-            ("queued.min.messages", "20000"),
-            ("fetch.max.bytes", "4194304"),
+            // These bound each reader's prefetch. A fetch is several times its size once it is decompressed.
+            ("queued.max.messages.kbytes", "4096"),
+            ("queued.min.messages", "8000"),
+            ("fetch.max.bytes", "1048576"),
             // The default sleeps for a second each time that the prefetch fills.
             ("fetch.queue.backoff.ms", "10"),
             // A newly started partition waits for the fetch under way.
