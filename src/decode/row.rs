@@ -60,7 +60,7 @@ impl Record<'_> {
             (stated, own) => own.or(stated).ok_or_else(|| self.keyless())?,
         };
         let kind = self.columns(after, &key, extent)?;
-        let event = self.event_time(self.time_cell(after).as_ref().map(RawBson::as_raw_bson_ref), source, false)?;
+        let event = self.event_time(Some(after), source, false)?;
         Ok(Event::Changes(match old.filter(|old| *old != key) {
             Some(old) => vec![
                 Change { key: old.clone(), source, event, moved: Some(key.clone()), kind: Kind::Delete },
@@ -84,14 +84,8 @@ impl Record<'_> {
         if moved.as_ref() == Some(&key) {
             return Ok(Event::NotARow("same-key"));
         }
-        let cell = before.and_then(|before| self.time_cell(before));
-        let event = self.event_time(cell.as_ref().map(RawBson::as_raw_bson_ref), source, true)?;
+        let event = self.event_time(before, source, true)?;
         Ok(Event::Changes(vec![Change { key, source, event, moved, kind: Kind::Delete }]))
-    }
-
-    fn time_cell(&self, image: &Image<'_>) -> Option<RawBson> {
-        let column = self.time_column()?;
-        self.value(column, &image.members.get(column)?, self.type_of(image, column, 0)).ok()
     }
 
     /// The key that the record's own key states, if it states one.
@@ -180,7 +174,7 @@ impl Record<'_> {
     }
 
     /// An image with no schema takes its key columns' types from the record's key, which may have one.
-    fn type_of<'t>(&'t self, image: &'t Image<'_>, column: &str, place: usize) -> &'t Type {
+    pub fn type_of<'t>(&'t self, image: &'t Image<'_>, column: &str, place: usize) -> &'t Type {
         match (&image.of, &self.key) {
             (Type::Any, Ok(Payload::Object(key))) => key.of.member(column, 0),
             (Type::Any, Ok(Payload::Other(_, of))) if self.projection.key == [column] => of,
@@ -224,7 +218,7 @@ impl Record<'_> {
         Ok(Kind::Upsert { columns: row, unchanged })
     }
 
-    fn value(&self, column: &str, json: &Json<'_>, of: &Type) -> Result<RawBson> {
+    pub fn value(&self, column: &str, json: &Json<'_>, of: &Type) -> Result<RawBson> {
         let Some(cast) = self.projection.types.get(column) else {
             return column::convert(json, of, MAX_DEPTH).map_err(|misfit| refusal(column, misfit));
         };

@@ -115,3 +115,26 @@ fn a_missing_time_and_one_far_ahead_are_refused() {
     refusal(json!(i64::MAX), "FD_RTVU_E5013");
     assert!(preview("format: basic", &[record(1, json!({"id": 1}))]).failure("FD_RTVU_E5012").contains("header"));
 }
+
+#[test]
+fn a_typed_column_counts_to_the_microsecond() {
+    for (cast, [newer, older]) in [
+        ("timestamp(us)", [json!(1_704_067_200_000_900_i64), json!(1_704_067_200_000_100_i64)]),
+        ("timestamp(ns)", [json!(1_704_067_200_000_900_000_i64), json!(1_704_067_200_000_100_000_i64)]),
+        ("timestamp", [json!("2024-01-01T00:00:00.0009Z"), json!("2024-01-01 00:00:00.0001")]),
+    ] {
+        let row = |name, at| record(1, json!({"id": 1, "name": name, "at": at}));
+        let records = [row("newer", newer), row("older", older), Record::row("shelf", json!({"id": 1}))];
+        let settings = format!("format: basic, eventTime: {{column: at}}, types: {{at: {cast}}}");
+        assert_eq!(preview(&settings, &records).documents()[0]["name"], "newer", "{cast}");
+    }
+}
+
+#[test]
+fn a_delete_whose_time_cannot_be_read_is_refused() {
+    let headers = [("viewkeeper.eventTime".to_owned(), Some("yesterday".to_owned()))].into();
+    preview("format: basic", &[Record { headers, ..Record::tombstone("item", &json!({"id": 1})) }])
+        .failure("FD_RTVU_E5012");
+    preview("eventTime: {column: at}", &[record(1, json!({"op": "d", "before": {"id": 1, "at": "yesterday"}}))])
+        .failure("FD_RTVU_E5012");
+}

@@ -33,7 +33,7 @@ codes! {
         "Send the request again after the seconds in Retry-After.";
     SPOOL_FULL = "3111", Wait, "The spool is at its size limit",
         "Records have come faster than Kafka took them. The gateway answers 503 and keeps all that it has accepted.",
-        "Send the request again after the seconds in Retry-After. Bring Kafka back, or raise GATEWAY_SPOOL_MAX_BYTES.";
+        "Send the request again after the seconds in Retry-After. If it lasts, /-/check-up says why the spool does not drain; or raise GATEWAY_SPOOL_MAX_BYTES.";
     SPOOL_UNWRITABLE = "3112", Wait, "The spool cannot be written",
         "The spool's disk is full or failing. The gateway answers 503 and keeps all that it has accepted.",
         "Send the request again after the seconds in Retry-After. Free or grow the volume of GATEWAY_SPOOL_DIR.";

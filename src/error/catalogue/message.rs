@@ -30,7 +30,7 @@ codes! {
         "Set the projection's `encoding` and `keyEncoding` to match the connector's value.converter and key.converter.";
     EVENT_TIME_MISSING = "5012", Halt, "A record has no event time",
         "The projection has `orderBy: eventTime`, and the place that it takes the time from is missing, null or not a time.",
-        "Mend the projection's `eventTime`, or send the records through the gateway; or replace the record.";
+        "Mend the projection's `eventTime`, or the column's cast, and deploy; or replace or skip the record.";
     EVENT_TIME_AHEAD = "5013", Halt, "A record's event time is far in the future",
         "Applied, it would keep every later change of its row out until that time. A number without a type counts as milliseconds.",
         "Mend the sender's clock, or give the column its unit under `types`; or replace or skip the record.";

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::key;
@@ -37,7 +38,7 @@ struct Posted<'a> {
     /// Not optional: a value that was forgotten must not delete a row.
     #[serde(borrow)]
     value: &'a RawValue,
-    event_time: Option<String>,
+    event_time: Option<Value>,
 }
 
 pub fn is_json(projection: &Projection) -> bool {
@@ -51,6 +52,9 @@ pub async fn read(
     arrival: i64,
     size_limit: usize,
 ) -> Result<Vec<Entry>, Refusal> {
+    if body.starts_with(b"\x1f\x8b") {
+        return Err(POST_MALFORMED.error("the body is gzipped; send it uncompressed").into());
+    }
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let mut texts = serde_json::Deserializer::from_slice(body).into_iter::<&RawValue>();
     let (mut entries, mut decoder) = (Vec::new(), Decoder::default());
@@ -93,7 +97,8 @@ fn unpack(text: &str, arrival: i64) -> Result<Entry> {
     if value.is_some_and(|value| !value.starts_with('{')) {
         return Err(POST_MALFORMED.error("`value` is neither an object nor null"));
     }
-    let given = |text: String| chrono::DateTime::parse_from_rfc3339(&text).ok().map(|time| time.timestamp_micros());
+    let given =
+        |text: Value| chrono::DateTime::parse_from_rfc3339(text.as_str()?).ok().map(|time| time.timestamp_micros());
     let time = posted.event_time.map_or(Some(arrival), given).and_then(|time| Timestamp::from_microsecond(time).ok());
     // RFC 3339 has no year before 0, where an offset can move a time.
     let event_time = time.map(|time| time.to_string()).filter(|text| !text.starts_with('-'));

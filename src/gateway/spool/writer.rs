@@ -103,7 +103,7 @@ impl Writer {
         }
         self.failure.clone().map_or(Ok(()), Err)?;
         if *bytes + size > self.max_bytes {
-            let error = full(*bytes, self.max_bytes);
+            let error = full(*bytes, self.max_bytes).within(format_args!("no room for {size} bytes"));
             telemetry::report(&error, None);
             return Err(error);
         }
