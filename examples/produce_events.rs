@@ -10,12 +10,18 @@ use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::producer::{FutureProducer, FutureRecord};
+use serde_json::value::RawValue;
 
 #[derive(serde::Deserialize)]
 struct Event {
     topic: String,
-    key: Option<String>,
-    value: Option<String>,
+    key: Option<Box<RawValue>>,
+    value: Option<Box<RawValue>>,
+}
+
+/// Text is the record's bytes, and other JSON stands for its own text.
+fn text(json: &RawValue) -> String {
+    serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().to_owned())
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -24,7 +30,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     config.set("bootstrap.servers", std::env::var("KAFKA_BROKERS").map_err(|_| "set KAFKA_BROKERS")?);
     let admin: AdminClient<_> = config.create()?;
     // The partitioner of Kafka's Java producer, so that its console producer puts a key in the same place.
-    let producer: FutureProducer = config.set("partitioner", "murmur2_random").create()?;
+    let producer: FutureProducer = config.set("partitioner", "murmur2_random").set("linger.ms", "0").create()?;
 
     let mut topics = HashSet::new();
     for line in std::io::stdin().lines() {
@@ -37,7 +43,8 @@ async fn main() -> Result<(), Box<dyn Error>> {
             }
         }
         let mut record = FutureRecord::to(&event.topic);
-        (record.key, record.payload) = (event.key.as_ref(), event.value.as_ref());
+        let (key, value) = (event.key.as_deref().map(text), event.value.as_deref().map(text));
+        (record.key, record.payload) = (key.as_ref(), value.as_ref());
         producer.send(record, Duration::ZERO).await.map_err(|(error, _)| error)?;
     }
     Ok(())

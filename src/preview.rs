@@ -107,7 +107,7 @@ async fn unseen_columns(deployment: &Deployment, view: &View) -> Attempt<BTreeSe
     for (place, node) in view.nodes.iter().enumerate() {
         let projection = &deployment.pipeline.source(node).name;
         let rows = session.page(projection, None, usize::MAX, Fields::All).await?;
-        let rows: Vec<_> = rows.iter().filter_map(|document| row::columns(document)).collect();
+        let rows: Vec<_> = rows.iter().filter_map(|document| row::seen_by(node, document)).collect();
         let is_unseen = |column: &&String| !rows.is_empty() && rows.iter().all(|row| field(row, column).is_none());
         let named = View::named_columns(&view.nodes, place);
         unseen.extend(named.iter().filter(is_unseen).map(|column| format!("{projection}.{column}")));

@@ -16,11 +16,13 @@ use crate::monitor::survey::{Logs, Stored, Survey};
 use crate::ops::reset::{Reset, Target};
 use crate::service::Servers;
 use crate::settings::Env;
-use crate::state::marker;
+use crate::state::{marker, outbox};
 use crate::{events, kubernetes, ops, pipeline};
 
 /// Replicas write a heartbeat every five seconds.
 const SILENT_AFTER_SECONDS: i64 = 20;
+
+const UNSENT_AFTER_SECONDS: i64 = 5;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -118,6 +120,13 @@ async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
     } else {
         print(complete(&tables::status(&status)))?;
         let beat = marker::heartbeat(deployment.site.store.session().await?.as_mut(), deployment.name()).await?;
+        let unsent = outbox::waiting_since(deployment.site.store.session().await?.as_mut(), deployment.name()).await?;
+        let waited = unsent.map(|since| (DateTime::now().timestamp_millis() - since.timestamp_millis()) / 1000);
+        if let Some(seconds) = waited.filter(|seconds| *seconds >= UNSENT_AFTER_SECONDS) {
+            print(format_args!(
+                "\nEvents have waited {seconds} seconds to be published; look for FD_RTVU_E3003 in the log.\n"
+            ))?;
+        }
         let silence = beat.map(|beat| (DateTime::now().timestamp_millis() - beat.at.timestamp_millis()) / 1000);
         if let Some(seconds) = silence.filter(|seconds| *seconds > SILENT_AFTER_SECONDS) {
             print(format_args!("\nNo replica has been seen for {seconds} seconds.\n"))?;

@@ -64,7 +64,12 @@ impl Expression {
         }
         let compile = || {
             let mut tree = ENV.parser().parse(text).map_err(|errors| match errors.errors.first() {
-                Some(first) => format!("it is not CEL: at character {}, {:.200}", first.pos.1.max(1), first.msg),
+                Some(first) => {
+                    let is_sql =
+                        text.to_ascii_lowercase().split(' ').any(|word| ["=", "<>", "and", "or", "is"].contains(&word));
+                    let advice = if is_sql { "; write == and &&, != and ||" } else { "" };
+                    format!("it is not CEL: at character {}, {:.200}{advice}", first.pos.1.max(1), first.msg)
+                }
                 None => "it is not CEL".to_owned(),
             })?;
             let inputs = rewrite::rewrite(&mut tree, has_parent)?;

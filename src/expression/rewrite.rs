@@ -71,12 +71,14 @@ impl Rewrite {
     fn input(&self, tree: &IdedExpr, may_be_type: bool) -> Option<Input> {
         match &tree.expr {
             Expr::Select(select) => self.column(&select.operand, &select.field),
-            Expr::Call(call) if call.func_name == op::INDEX => match &call.args[..] {
-                [holder, IdedExpr { expr: Expr::Literal(LiteralValue::String(column)), .. }] => {
-                    self.column(holder, column.inner())
+            Expr::Call(call) if [op::INDEX, op::OPT_INDEX, op::OPT_SELECT].contains(&call.func_name.as_str()) => {
+                match &call.args[..] {
+                    [holder, IdedExpr { expr: Expr::Literal(LiteralValue::String(column)), .. }] => {
+                        self.column(holder, column.inner())
+                    }
+                    _ => None,
                 }
-                _ => None,
-            },
+            }
             _ => self
                 .free(tree)
                 .filter(|name| !(may_be_type && TYPES.contains(name)))
@@ -91,10 +93,16 @@ impl Rewrite {
         if let Some(input) = self.input(tree, may_be_type) {
             let place = self.inputs.iter().position(|known| *known == input).unwrap_or(self.inputs.len());
             self.inputs.extend((place == self.inputs.len()).then_some(input));
-            // A missing column is null, so `has(row.x)` asks whether it is not.
-            let is_test = matches!(&tree.expr, Expr::Select(select) if select.test);
-            *tree =
-                if is_test { call(op::NOT_EQUALS, vec![name(variable(place)), null()]) } else { name(variable(place)) };
+            // A missing column is null, so `has(row.x)` and `row.?x` ask whether it is not.
+            let (value, is_set) = (name(variable(place)), call(op::NOT_EQUALS, vec![name(variable(place)), null()]));
+            *tree = match &tree.expr {
+                Expr::Select(select) if select.test => is_set,
+                Expr::Call(access) if access.func_name != op::INDEX => call(
+                    op::CONDITIONAL,
+                    vec![is_set, call("optional.of", vec![value]), call("optional.none", Vec::new())],
+                ),
+                _ => value,
+            };
             return Ok(());
         }
         let depth = depth + 1;

@@ -49,6 +49,7 @@ fn expressions_give_their_values() {
         ("row['odd name'] + row.quantity", "10"),
         ("[missing == null, has(row.none), has(row.type)]", "[true,false,true]"),
         ("none != null && none > 1", "false"),
+        ("row.?none.orValue(4) + row[?'odd name'].orValue(0)", "11"),
         ("at < never && at + duration('24h') == timestamp('1970-01-03T00:00:00Z')", "true"),
         ("tags.map(name, name)", r#"["a","b","c","d"]"#),
         ("tags", r#"{"b":1,"c":2,"a":3,"d":4}"#),

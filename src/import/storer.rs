@@ -115,8 +115,11 @@ fn source(name: &str, at: &At<'_>, settings: &Settings<'_>) -> Option<Source> {
         return keys.invalid("a projection needs at least one key field");
     }
     let columns = projection.columns.get_or_insert_default();
-    for column in &projection.key {
-        if !columns.contains(column) {
+    for column in &mut projection.key {
+        if let Some(mapped) = fields.get(column).filter(|_| !columns.contains(column)) {
+            keys.note(format_args!("{column:?} is a targetField; the key is its source field {:?}", mapped.name));
+            column.clone_from(&mapped.name);
+        } else if !columns.contains(column) {
             columns.push(column.clone());
         }
     }

@@ -47,7 +47,7 @@ impl FromStr for Aggregate {
 impl Constant {
     /// Extended JSON, such as `{$date: ...}`, gives its type.
     pub fn to_bson(&self) -> Result<RawBson, String> {
-        let unstorable = |error: bson::error::Error| format!("it cannot be stored: {error}");
+        let unstorable = |_| "it is not valid Extended JSON; a date reads {$date: \"2030-01-31T09:00:00Z\"}".to_owned();
         RawBson::try_from(Bson::try_from(self.0.clone()).map_err(unstorable)?).map_err(unstorable)
     }
 }

@@ -127,6 +127,7 @@ fn no_event_is_lost_or_out_of_order_across_a_missing_topic_kills_and_a_frozen_se
     fixture.await_fresh(&["items"]);
     assert!(replica.await_log(UNSENT)["message"].as_str().unwrap().contains("does not exist"));
     replica.await_metric_above("viewkeeper_unsent_events_age_seconds", &[], 0.5);
+    eventually("status says so", || fixture.cli(&["status"]).success().contains("Events have waited"));
     replica.kill();
     fixture.create_topics(&["rows", "documents"], 3);
     let mut replica = fixture.start();

@@ -91,6 +91,16 @@ impl<'a> Level<'a> {
         }
     }
 
+    /// The field that the view itself gives under this name, unless the name is known to be a column as well.
+    pub fn given(&'a self, name: &str, levels: &'a [Level<'a>]) -> Option<Place> {
+        let matched = self.embed.is_some_and(|embed| embed.matches.contains_key(name));
+        let mut listed = self.fields.into_iter().chain(self.columns.all()).flatten().chain(self.rename.keys());
+        if matched || listed.any(|column| column == name) {
+            return None;
+        }
+        self.names(levels).into_iter().find(|given| given.parts[0] == name).map(|given| given.place)
+    }
+
     fn is_flattened(&self) -> bool {
         self.embed.is_some_and(|embed| embed.flatten)
     }

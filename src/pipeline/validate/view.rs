@@ -61,7 +61,7 @@ fn projection<'a>(name: &str, spec: &'a Spec, place: &Place, problems: &mut Prob
     Columns::of(found)
 }
 
-fn check_embed(embed: &Embed, index: usize, levels: &[Level<'_>], problems: &mut Problems) {
+fn check_embed<'a>(embed: &Embed, index: usize, levels: &'a [Level<'a>], problems: &mut Problems) {
     let Level { path, place, columns, .. } = &levels[index];
     let (above, _) = split(path);
     let parent = levels.iter().find(|level| level.path == above);
@@ -88,7 +88,15 @@ fn check_embed(embed: &Embed, index: usize, levels: &[Level<'_>], problems: &mut
         columns.one(own, &place, problems);
         parent.map_or(&Columns::of(None), |parent| &parent.columns).one(parents, &place, problems);
     }
-    columns.list(embed.sort.iter().map(|term| direction(term).0), &place.key("sort"), problems);
+    let sorted = embed.sort.iter().map(|term| direction(term).0);
+    let given = sorted.clone().filter(|name| !reads_itself(&levels[index], name));
+    match given.filter_map(|name| Some((name, levels[index].given(name, levels)?))).next() {
+        Some((name, given)) => problems.add(
+            &place.key("sort"),
+            format_args!("{name:?} comes from {given}, and `sort` takes the row's own columns"),
+        ),
+        None => columns.list(sorted, &place.key("sort"), problems),
+    }
 }
 
 fn check_options(embed: &Embed, spec: &Spec, place: &Place, problems: &mut Problems) {
@@ -134,7 +142,15 @@ fn check_options(embed: &Embed, spec: &Spec, place: &Place, problems: &mut Probl
     }
 }
 
-fn check_expressions(level: &Level<'_>, levels: &[Level<'_>], problems: &mut Problems) {
+/// Whether a computed field is made from the column of its own name, as in `price: price * 2`.
+fn reads_itself(level: &Level<'_>, name: &str) -> bool {
+    let own = level.computed.iter().filter(|(field, _)| field.split('.').next() == Some(name));
+    let mut inputs =
+        own.filter_map(|(_, text)| Expression::compile(text, true).ok()).flat_map(|expression| expression.inputs);
+    inputs.any(|input| matches!(input, Input::Name(read) | Input::Column(read) if read == name))
+}
+
+fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut Problems) {
     let parent = level.embed.and_then(|_| levels.iter().find(|parent| parent.path == split(level.path).0));
     let is_of_child = |name: &str| {
         let mut embeds = level.children(levels).filter_map(|child| child.embed);
@@ -160,6 +176,17 @@ fn check_expressions(level: &Level<'_>, levels: &[Level<'_>], problems: &mut Pro
                     ),
                 ),
                 Input::Name(name) if is_of_child(name) => {}
+                // It would be taken for a missing column, and so for null.
+                Input::Name(name)
+                    if !reads_itself(level, name)
+                        && let Some(given) = level.given(name, levels) =>
+                {
+                    let advice = format!("if it is also a column, write row.{name}");
+                    problems.add(
+                        &place,
+                        format_args!("{name:?} comes from {given}, which an expression cannot read; {advice}"),
+                    )
+                }
                 Input::Name(name) | Input::Column(name) => level.check_column(name, &place, problems),
                 Input::Parent(name) => {
                     parent.into_iter().for_each(|parent| parent.check_column(name, &place, problems))
