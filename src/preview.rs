@@ -40,8 +40,13 @@ pub async fn preview(
     collection: &str,
 ) -> Attempt<Preview> {
     let log = MemoryLog::default();
-    let tuning =
-        Tuning { workers: 1, trigger_partitions: 1, grace: Duration::ZERO, ..Tuning::from_env(&Env::default())? };
+    let tuning = Tuning {
+        workers: 1,
+        trigger_partitions: 1,
+        grace: Duration::ZERO,
+        build_delay: Duration::ZERO,
+        ..Tuning::from_env(&Env::default())?
+    };
     let site = Site {
         store: Arc::new(MemoryStore::default()),
         log: Arc::new(log.clone()),

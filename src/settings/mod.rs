@@ -27,8 +27,10 @@ pub struct Tuning {
     pub background_rate: Option<u32>,
     /// A step of a walk that finds this many more rows than it has keys goes to the background.
     pub wide_fan_out: usize,
-    /// The fewest waiting records that can make a load.
+    /// The fewest waiting records that can make a load, or hold builds back.
     pub far_behind: i64,
+    /// The longest that builds wait for ingest to work off a backlog.
+    pub build_delay: Duration,
     /// How long the replica that sends events may be silent before another takes over.
     pub sender_lease: Duration,
 }
@@ -50,6 +52,7 @@ impl Tuning {
                 .filter(|rate| *rate > 0),
             wide_fan_out: 500,
             far_behind: 10_000,
+            build_delay: millis("BUILD_DELAY_MAX_MS", 30_000, 0)?,
             sender_lease: Duration::from_secs(6),
             trigger_partitions: env.number("TRIGGER_TOPIC_PARTITIONS", 4, 1..=1024)?,
             shutdown_timeout: millis("SHUTDOWN_TIMEOUT_MS", 20_000, 100)?,

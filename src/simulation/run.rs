@@ -63,6 +63,7 @@ pub fn tuning() -> Tuning {
         trigger_partitions: 1,
         pause_on_error: true,
         sender_lease: Duration::from_millis(400),
+        build_delay: Duration::from_millis(300),
         retry,
         ..Tuning::from_env(&Env::default()).unwrap()
     }

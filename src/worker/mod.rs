@@ -4,6 +4,7 @@
 //! Whatever goes wrong, the remedy is the same: forget the partition and start it again from its checkpoint.
 
 mod background;
+mod backlog;
 mod batch;
 mod part;
 pub mod reconcile;
@@ -28,6 +29,7 @@ use crate::state::checkpoint::{self, Checkpoint};
 use crate::store::Session;
 use crate::telemetry;
 use background::{Pace, Page};
+use backlog::{Backlog, Duty};
 pub use part::{Part, Patience, Stage};
 
 /// How often the checkpoints are looked at, for a pause, a halt elsewhere, an operator's request or a restore.
@@ -51,6 +53,8 @@ pub struct Worker {
     links: Option<Links>,
     watch_due: Instant,
     pace: Pace,
+    /// Shared by the replica's workers.
+    backlog: Backlog,
 }
 
 /// Dropped after any failure that is not routine.
@@ -79,6 +83,7 @@ struct Active {
     unsaved: bool,
     replacements: Replacements,
     page: Page,
+    duty: Duty,
 }
 
 impl Slot {
@@ -99,6 +104,7 @@ impl Slot {
 impl Worker {
     /// A replica's workers: `tuning.workers` for each stage that has work.
     pub fn all(deployment: &Arc<Deployment>, group: &Arc<dyn Group>) -> Vec<Self> {
+        let backlog = Backlog::default();
         let worker = |number, is_ingest| {
             let streams = deployment.streams.iter().enumerate().filter(|(_, stream)| stream.is_source() == is_ingest);
             Self {
@@ -115,6 +121,7 @@ impl Worker {
                 links: None,
                 watch_due: Instant::now(),
                 pace: Pace::new(),
+                backlog: backlog.clone(),
             }
         };
         let workers =
@@ -177,11 +184,14 @@ impl Worker {
             self.watch(links).await?;
             self.watch_due = Instant::now() + WATCH_INTERVAL;
         }
+        self.follow_backlog(links)?;
         if self.is_swamped() {
             tokio::time::sleep(self.idle_time()).await;
         } else {
             let runs = links.reader.fetch(self.deployment.site.tuning.batch, self.idle_time()).await?;
+            let fetched = runs.iter().map(|run| run.records.len()).sum();
             self.apply_runs(links, runs).await?;
+            self.count_backlog(fetched).await;
         }
         self.work_in_background(links).await
     }

@@ -3,6 +3,7 @@
 use tokio::time::Instant;
 
 use super::background::Page;
+use super::backlog::Duty;
 use super::reconcile::ignored_offset;
 use super::settle::Settlement;
 use super::{Active, Links, Worker};
@@ -95,7 +96,13 @@ impl Worker {
             } else if checkpoint.halt.is_some() || !topic_halted {
                 links.reader.start(&partition, checkpoint.position)?;
                 let page = Page::first(deployment.site.tuning.batch.records);
-                slot.active = Some(Active { checkpoint, unsaved: false, replacements: replacements.clone(), page });
+                slot.active = Some(Active {
+                    checkpoint,
+                    unsaved: false,
+                    replacements: replacements.clone(),
+                    page,
+                    duty: Duty::first(),
+                });
                 slot.due = Instant::now();
             }
         }

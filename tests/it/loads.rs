@@ -63,6 +63,24 @@ fn an_initial_load_on_two_replicas_builds_each_document_once_and_sends_few_trigg
 }
 
 #[test]
+fn a_backlog_is_ingested_before_its_documents_are_built() {
+    let mut fixture = towns("backlog");
+    load(&fixture, 200, 100);
+    let replica = fixture.start();
+    fixture.await_fresh(&["town_view"]);
+    replica.stop();
+
+    // Fewer records than have been applied, so this is no load. Each of its 80 batches changes most towns.
+    fixture.send((20_000..36_000).map(|id| Record::row("street", json!({"id": id, "town_id": id % 200}))));
+    fixture.set_env("BATCH_MAX_RECORDS", "200");
+    fixture.set_env("BUILD_DELAY_MAX_MS", "600000");
+    let replica = fixture.start();
+    eventually("every town has its new streets", || count(&fixture, doc! {"streets": {"$size": 180}}) == 200);
+    let written = replica.metrics().sum(WRITTEN, &VIEW).unwrap();
+    assert!(written <= 1_600.0, "200 documents were written {written} times");
+}
+
+#[test]
 fn a_load_shows_its_progress_and_resumes_after_a_crash() {
     let mut fixture = towns("resume");
     fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", "20");
