@@ -25,7 +25,8 @@ const MOST_PENDING_BYTES: usize = 512 * 1024;
 pub struct Pace {
     /// When the rate limit allows the next page.
     due: Instant,
-    pub last_live: Option<Instant>,
+    /// When the last live batch ended, and how long it took.
+    pub last_live: Option<(Instant, Duration)>,
     /// About what a transaction takes that has nothing to do.
     pub overhead: Duration,
     turn: usize,
@@ -40,6 +41,15 @@ pub struct Page {
 impl Pace {
     pub fn new() -> Self {
         Self { due: Instant::now(), last_live: None, overhead: Duration::MAX, turn: 0 }
+    }
+
+    /// Where live batches are slow, a page may take as long as one, or steady traffic would starve the background.
+    fn page_time(&self) -> Duration {
+        let (time, overheads) = match self.last_live.filter(|(ended, _)| ended.elapsed() < LIVE_FOR) {
+            Some((_, took)) => (took.clamp(PAGE_WHILE_LIVE.0, PAGE_OTHERWISE.0), PAGE_WHILE_LIVE.1),
+            None => PAGE_OTHERWISE,
+        };
+        time.max(self.overhead.saturating_mul(overheads))
     }
 }
 
@@ -96,12 +106,7 @@ impl Worker {
         if size <= LEAST_PAGE && built.is_some() {
             self.pace.overhead = began.elapsed();
         }
-        let (time, overheads) = if self.pace.last_live.is_some_and(|live| live.elapsed() < LIVE_FOR) {
-            PAGE_WHILE_LIVE
-        } else {
-            PAGE_OTHERWISE
-        };
-        let aim = time.max(self.pace.overhead.saturating_mul(overheads));
+        let aim = self.pace.page_time();
         let most = self.deployment.site.tuning.batch.records;
         let Some(Active { page, .. }) = self.active(partition) else { return };
         match built {
@@ -112,5 +117,19 @@ impl Worker {
                 page.size = fitting.max(LEAST_PAGE).min(size * 2).min(most);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_takes_as_long_as_a_live_batch_within_bounds() {
+        let after = |millis| {
+            let last_live = Some((Instant::now(), Duration::from_millis(millis)));
+            Pace { last_live, overhead: Duration::from_millis(5), ..Pace::new() }.page_time().as_millis()
+        };
+        assert_eq!([8, 120, 3_000].map(after), [25, 120, 250]);
     }
 }

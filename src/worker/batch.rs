@@ -40,7 +40,7 @@ impl Worker {
         if runs.is_empty() {
             return Ok(());
         }
-        self.pace.last_live = Some(Instant::now());
+        let began = Instant::now();
         // A reader goes on at its offset in a recreated topic, so the id is checked between fetching and applying.
         let names: BTreeSet<_> = runs.iter().map(|run| run.partition.topic.clone()).collect();
         let topics = self.deployment.site.log.describe(names.into_iter().collect()).await?;
@@ -51,7 +51,9 @@ impl Worker {
                 self.stop(links, &run.partition)?;
             }
         }
-        self.apply(links, runs.into_iter().map(|run| (run, 0)).collect()).await
+        self.apply(links, runs.into_iter().map(|run| (run, 0)).collect()).await?;
+        self.pace.last_live = Some((Instant::now(), began.elapsed()));
+        Ok(())
     }
 
     pub(super) async fn apply(&mut self, links: &mut Links, batch: Vec<Share>) -> Attempt<()> {
