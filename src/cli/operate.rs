@@ -11,7 +11,7 @@ use super::args::{self, Source, Subject};
 use super::{print, tables};
 use crate::deployment::{Deployment, Stream, contend, spec_text};
 use crate::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
-use crate::monitor::status::Status;
+use crate::monitor::status::{Status, seconds_between};
 use crate::monitor::survey::{Logs, Stored, Survey};
 use crate::ops::reset::{Reset, Target};
 use crate::service::Servers;
@@ -119,16 +119,16 @@ async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
         print(format_args!("{:#}\n", serde_json::json!(status)))?;
     } else {
         print(complete(&tables::status(&status)))?;
-        let beat = marker::heartbeat(deployment.site.store.session().await?.as_mut(), deployment.name()).await?;
-        let unsent = outbox::waiting_since(deployment.site.store.session().await?.as_mut(), deployment.name()).await?;
-        let waited = unsent.map(|since| (DateTime::now().timestamp_millis() - since.timestamp_millis()) / 1000);
-        if let Some(seconds) = waited.filter(|seconds| *seconds >= UNSENT_AFTER_SECONDS) {
+        let mut session = deployment.site.store.session().await?;
+        let beat = marker::heartbeat(session.as_mut(), deployment.name()).await?;
+        let unsent = outbox::waiting_since(session.as_mut(), deployment.name()).await?;
+        let age = |since| seconds_between(since, DateTime::now()) as i64;
+        if let Some(seconds) = unsent.map(age).filter(|seconds| *seconds >= UNSENT_AFTER_SECONDS) {
             print(format_args!(
                 "\nEvents have waited {seconds} seconds to be published; look for FD_RTVU_E3003 in the log.\n"
             ))?;
         }
-        let silence = beat.map(|beat| (DateTime::now().timestamp_millis() - beat.at.timestamp_millis()) / 1000);
-        if let Some(seconds) = silence.filter(|seconds| *seconds > SILENT_AFTER_SECONDS) {
+        if let Some(seconds) = beat.map(|beat| age(beat.at)).filter(|seconds| *seconds > SILENT_AFTER_SECONDS) {
             print(format_args!("\nNo replica has been seen for {seconds} seconds.\n"))?;
         }
     }

@@ -116,7 +116,7 @@ fn text(time: DateTime) -> String {
     time.try_to_rfc3339_string().unwrap_or_default()
 }
 
-fn seconds_between(from: DateTime, to: DateTime) -> f64 {
+pub fn seconds_between(from: DateTime, to: DateTime) -> f64 {
     (to.timestamp_millis() - from.timestamp_millis()).max(0) as f64 / 1e3
 }
 
