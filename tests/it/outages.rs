@@ -72,6 +72,9 @@ fn mongodb_away_at_the_start_and_later() {
     set.members[0].start();
     fixture.await_ids("item_view", 1..=5);
     replica.await_ready();
+    // During the outage, lag counts from the last checkpoints that the replica has read.
+    let item = fixture.topic("item");
+    replica.await_metric("viewkeeper_consumer_lag", &[("topic", &item)], 0.0);
 
     // A backlog of 400 MB piles up, and must stay in Kafka.
     let before = replica.resident_bytes();
@@ -83,7 +86,7 @@ fn mongodb_away_at_the_start_and_later() {
     assert_waits(&fixture, &replica, "mongodb", "FD_RTVU_E4001");
     let grown = replica.resident_bytes().saturating_sub(before);
     assert!(grown < 150 << 20, "memory grew by {grown} bytes");
-    replica.await_metric("viewkeeper_consumer_lag", &[("topic", &fixture.topic("item"))], 5.0);
+    replica.await_metric("viewkeeper_consumer_lag", &[("topic", &item)], 5.0);
 
     set.members[0].start();
     fixture.await_fresh(&["item_view", "note_view"]);
