@@ -21,6 +21,8 @@ pub enum Rule {
     TriggerPartitionsFixed,
     /// A build changes the token even when no document differs.
     BuildAlwaysFences,
+    /// Lookup rows kept from an earlier build are used only while their projection's tokens are the same.
+    KeptRowsAreChecked,
     /// Two records of one row that have no order halt.
     TieHalts,
     /// A group offset beyond the checkpoint counts only as an operator's reset after a halt.

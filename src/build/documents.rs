@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::{RawBson, RawDocumentBuf};
 
 use super::assemble::{self, Unbuildable};
-use super::read::{self, Rows};
+use super::lookups::Lookups;
+use super::read::Rows;
 use super::select::Scope;
 use super::timestamps;
 use crate::clock;
@@ -43,12 +44,13 @@ pub async fn build(
     pipeline: &Pipeline,
     index: usize,
     roots: &Roots,
+    lookups: &mut Lookups,
     alone: bool,
 ) -> Attempt<Built> {
     let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
     let (mut writes, mut built) = (Writes::default(), Built::default());
     for (Comparison { stored, wanted }, time) in
-        compare(session, pipeline, index, roots, alone).await?.into_iter().zip(roots.values())
+        compare(session, pipeline, index, roots, lookups, alone).await?.into_iter().zip(roots.values())
     {
         built.largest_bytes = built.largest_bytes.max(wanted.as_ref().map_or(0, |document| document.as_bytes().len()));
         if stored != wanted {
@@ -85,6 +87,7 @@ pub async fn compare(
     pipeline: &Pipeline,
     index: usize,
     roots: &Roots,
+    lookups: &mut Lookups,
     alone: bool,
 ) -> Attempt<Vec<Comparison>> {
     let view = &pipeline.views[index];
@@ -108,7 +111,7 @@ pub async fn compare(
                 rows[parent].values().flatten().filter_map(|row| Key::of(row, &node.parent_columns)).collect()
             }
         };
-        let found = read::level(session, scope, node, keys, &mut room).await;
+        let found = lookups.level(session, scope, node, keys, &mut room).await;
         rows.push(found.map_err(|fault| match (fault, roots.keys().next()) {
             (Fault::TooLarge, Some(root)) if alone => oversize(root, place),
             (fault, _) => fault,

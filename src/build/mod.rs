@@ -7,6 +7,7 @@ mod assemble;
 pub mod backfill;
 pub mod documents;
 mod fan_out;
+pub mod lookups;
 mod object;
 mod plan;
 mod read;
@@ -29,12 +30,14 @@ use crate::telemetry::metrics;
 use crate::value::Key;
 use crate::worker::{Part, Stage};
 use documents::{Built, Roots};
+use lookups::Lookups;
 use plan::{Memory, Plan};
 
 pub struct Build {
     deployment: Arc<Deployment>,
     /// By checkpoint id.
     memories: BTreeMap<String, Memory>,
+    lookups: Lookups,
 }
 
 fn view_of(deployment: &Deployment, part: &Part) -> usize {
@@ -47,7 +50,7 @@ fn partition_of(deployment: &Deployment, part: &Part) -> Partition {
 
 impl Build {
     pub fn new(deployment: Arc<Deployment>) -> Self {
-        Self { deployment, memories: BTreeMap::new() }
+        Self { lookups: Lookups::new(deployment.site.tuning.batch.records), deployment, memories: BTreeMap::new() }
     }
 
     /// One transaction. `holders` are further roots of the first part's view, from any of its partitions.
@@ -69,7 +72,7 @@ impl Build {
         let bounds = deployment.site.log.bounds(partitions.collect()).await?;
 
         session.begin().await?;
-        let body = write(session, deployment, parts, &mut plans, holders, alone).await;
+        let body = write(session, deployment, parts, &mut plans, holders, &mut self.lookups, alone).await;
         let (checkpoints, built) = finish(session, body).await?;
 
         for ((part, plan), checkpoint) in parts.iter_mut().zip(&plans).zip(checkpoints) {
@@ -91,6 +94,7 @@ async fn write(
     parts: &[Part],
     plans: &mut [Plan],
     holders: &BTreeSet<Key>,
+    lookups: &mut Lookups,
     alone: bool,
 ) -> Attempt<(Vec<Checkpoint>, Vec<(usize, Built)>)> {
     let mut views = BTreeMap::<usize, Roots>::new();
@@ -105,7 +109,7 @@ async fn write(
     }
     let mut built = Vec::new();
     for (&view, roots) in &views {
-        built.push((view, documents::build(session, &deployment.pipeline, view, roots, alone).await?));
+        built.push((view, documents::build(session, &deployment.pipeline, view, roots, lookups, alone).await?));
     }
     unique::fence_owners(session, deployment, &parts[0], holders).await?;
 
@@ -127,6 +131,7 @@ impl Stage for Build {
     /// Its pending keys are a fan-out, which becomes background work.
     async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
         self.memories.remove(&checkpoint.id);
+        self.lookups.forget();
         Ok(())
     }
 

@@ -35,7 +35,7 @@ fn grouped(scope: Scope<'_>, node: &Node, documents: &[RawDocumentBuf]) -> Attem
     Ok(rows)
 }
 
-fn bytes(documents: &[RawDocumentBuf]) -> usize {
+pub fn bytes(documents: &[RawDocumentBuf]) -> usize {
     documents.iter().map(|document| document.as_bytes().len()).sum()
 }
 

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use crate::build::backfill::root_of;
 use crate::build::documents::{Comparison, Roots, compare};
+use crate::build::lookups::Lookups;
 use crate::deployment::{Deployment, contend};
 use crate::error::{Attempt, Fault, VIEW_DIFFERS};
 use crate::log::Partition;
@@ -143,8 +144,15 @@ impl Verification<'_> {
 
     async fn in_one_snapshot(&mut self, roots: &Roots) -> Attempt<Vec<Comparison>> {
         self.session.begin().await?;
-        let compared =
-            compare(self.session.as_mut(), &self.deployment.pipeline, self.view, roots, roots.len() == 1).await;
+        let compared = compare(
+            self.session.as_mut(),
+            &self.deployment.pipeline,
+            self.view,
+            roots,
+            &mut Lookups::none(),
+            roots.len() == 1,
+        )
+        .await;
         self.session.abort().await;
         compared
     }

@@ -87,6 +87,11 @@ fn a_build_that_saves_nothing_when_nothing_differs_never_catches_up() {
 }
 
 #[test]
+fn lookup_rows_that_are_kept_unchecked_go_stale() {
+    is_needed(Rule::KeptRowsAreChecked, Symptom::WrongData, &[], random);
+}
+
+#[test]
 fn a_tie_that_does_not_halt_keeps_the_older_row() {
     let halt = take_out(Rule::TieHalts, Symptom::WrongData, &[], scripts::two_changes_with_no_order).failure;
     assert!(halt.as_ref().is_some_and(|halt| halt.what.contains(ORDER_UNKNOWN.id)), "{halt:?}");
