@@ -1,6 +1,7 @@
 //! Walks a wide fan-out, a little at a time between live batches. Memory is bounded by pages, however wide it is.
 //!
 //! The keys stay in the partition's checkpoint until all their roots are built, so a new owner walks them again.
+//! A fan-out that reaches much of the view gives way to a backfill, which needs no walk and writes in `_id` order.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -20,6 +21,10 @@ const MOST_KEYS: usize = 1_000;
 const MOST_PAGES: usize = 4;
 /// How many roots are remembered, to build each only once. Beyond that some are built again, which is harmless.
 const MOST_REMEMBERED: usize = 100_000;
+/// Nothing is built until the walk has ended or found this many roots, as a backfill may yet take over.
+const MOST_GATHERED: usize = 25_000;
+/// A backfill costs less than a fan-out that reaches one in this many of a view's roots.
+const BACKFILL_AT_ONE_IN: i64 = 5;
 
 pub struct FanOut {
     view: usize,
@@ -31,6 +36,8 @@ pub struct FanOut {
     frontier: Vec<BTreeSet<Key>>,
     scans: Vec<Option<Box<dyn Pages>>>,
     seen: HashSet<Key>,
+    /// How many roots it has found.
+    found: usize,
     /// Found and not yet built.
     ready: BTreeSet<Key>,
     /// The keys that have come since this walk began, and the offset of the first of their triggers.
@@ -48,6 +55,7 @@ impl FanOut {
             scans: frontier.iter().map(|_| None).collect(),
             frontier,
             seen: HashSet::new(),
+            found: 0,
             ready: BTreeSet::new(),
             later: None,
         }
@@ -66,11 +74,27 @@ impl FanOut {
         urgent.or_else(|| nodes().rfind(|&node| !self.frontier[node].is_empty()))
     }
 
+    fn is_gathering(&self) -> bool {
+        self.found < MOST_GATHERED && self.next_node().is_some()
+    }
+
+    /// Whether building all of the partition's documents is the cheaper way on.
+    pub async fn is_worth_a_backfill(&mut self, deployment: &Deployment) -> Attempt<bool> {
+        let reached = self.found as i64 * i64::from(deployment.trigger_partitions(self.view).await?);
+        if reached < deployment.site.tuning.far_behind || self.next_node().is_none() {
+            return Ok(false);
+        }
+        let source = deployment.pipeline.source(deployment.pipeline.views[self.view].root());
+        Ok(reached * BACKFILL_AT_ONE_IN >= deployment.site.store.count(&source.name).await?)
+    }
+
     /// Up to `limit` roots to build. They come again until `built` is called. After a failure the walk is of no use.
     pub async fn next_roots(&mut self, deployment: &Deployment, limit: usize) -> Attempt<Roots> {
         let partitions = deployment.trigger_partitions(self.view).await?;
         for _ in 0..MOST_PAGES {
-            let Some(node) = self.next_node().filter(|_| self.ready.len() < limit) else { break };
+            let Some(node) = self.next_node().filter(|_| self.is_gathering() || self.ready.len() < limit) else {
+                break;
+            };
             let Some(step) = Step::from(&deployment.pipeline, self.view, node) else { break };
             if self.scans[node].is_none() {
                 let keys = std::mem::take(&mut self.frontier[node]);
@@ -91,8 +115,12 @@ impl FanOut {
             let mine = std::mem::take(&mut self.frontier[0])
                 .into_iter()
                 .filter(|root| trigger::partition(root, partitions) == self.partition);
-            self.ready.extend(mine.filter(|root| self.seen.insert(root.clone())));
+            for root in mine.filter(|root| self.seen.insert(root.clone())) {
+                self.found += 1;
+                self.ready.insert(root);
+            }
         }
+        let limit = if self.is_gathering() { 0 } else { limit };
         Ok(self.ready.iter().take(limit).map(|root| (root.clone(), self.time)).collect())
     }
 

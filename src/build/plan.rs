@@ -112,6 +112,12 @@ impl Memory {
             .next_roots(deployment, limit)
             .await
             .map_err(|fault| if fault == Fault::TooLarge { Fault::Conflict } else { fault })?;
+        if fan_out.is_worth_a_backfill(deployment).await? {
+            let (view, partition) = (&plan.checkpoint.stream, plan.checkpoint.partition);
+            tracing::info!(view, partition, "a change reaches much of the view, so all its documents are built");
+            plan.roots.clear();
+            return backfill::begin(deployment, plan.view, &mut plan.checkpoint).await;
+        }
         plan.fanned = Some((plan.roots.len(), fan_out.conclude(deployment, plan.roots.len(), &mut plan.checkpoint)?));
         plan.roots.retain(|root, _| !self.is_answered(root, fan_out.before - 1));
         self.fan_out = Some(fan_out);

@@ -11,8 +11,10 @@ use crate::log::{Partition, Run};
 
 /// How long a page should take: this time, or so many times a transaction's overhead where MongoDB is slow to answer.
 /// Longer pages are more efficient.
-const PAGE_WHILE_LIVE: (Duration, u32) = (Duration::from_millis(25), 2);
+const PAGE_WHILE_LIVE: (Duration, u32) = (Duration::from_millis(50), 2);
 const PAGE_OTHERWISE: (Duration, u32) = (Duration::from_millis(250), 6);
+/// A live batch is mostly overhead, so a page that took no longer than one would get little done.
+const LIVE_BATCHES_PER_PAGE: u32 = 3;
 const LIVE_FOR: Duration = Duration::from_secs(2);
 /// Small pages cost more in commits than they save in waiting.
 const LEAST_PAGE: usize = 32;
@@ -43,10 +45,12 @@ impl Pace {
         Self { due: Instant::now(), last_live: None, overhead: Duration::MAX, turn: 0 }
     }
 
-    /// Where live batches are slow, a page may take as long as one, or steady traffic would starve the background.
+    /// Where live batches are slow, pages are longer too, or steady traffic would starve the background.
     fn page_time(&self) -> Duration {
         let (time, overheads) = match self.last_live.filter(|(ended, _)| ended.elapsed() < LIVE_FOR) {
-            Some((_, took)) => (took.clamp(PAGE_WHILE_LIVE.0, PAGE_OTHERWISE.0), PAGE_WHILE_LIVE.1),
+            Some((_, took)) => {
+                ((took * LIVE_BATCHES_PER_PAGE).clamp(PAGE_WHILE_LIVE.0, PAGE_OTHERWISE.0), PAGE_WHILE_LIVE.1)
+            }
             None => PAGE_OTHERWISE,
         };
         time.max(self.overhead.saturating_mul(overheads))
@@ -108,9 +112,11 @@ impl Worker {
         }
         let aim = self.pace.page_time();
         let most = self.deployment.site.tuning.batch.records;
-        let Some(Active { page, .. }) = self.active(partition) else { return };
+        let Some(Active { page, checkpoint, .. }) = self.active(partition) else { return };
         match built {
             None => page.due = Instant::now() + HELD_RETRY,
+            // A turn that only walked, or ended a backfill, says nothing about how many documents fit in a page.
+            Some(0) if checkpoint.backfill.is_none() => *page = Page::first(most),
             Some(_) => {
                 let fitting =
                     (size as f64 * aim.div_duration_f64(began.elapsed().max(Duration::from_micros(1)))) as usize;
@@ -125,11 +131,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_page_takes_as_long_as_a_live_batch_within_bounds() {
+    fn a_page_takes_as_long_as_three_live_batches_within_bounds() {
         let after = |millis| {
             let last_live = Some((Instant::now(), Duration::from_millis(millis)));
             Pace { last_live, overhead: Duration::from_millis(5), ..Pace::new() }.page_time().as_millis()
         };
-        assert_eq!([8, 120, 3_000].map(after), [25, 120, 250]);
+        assert_eq!([8, 40, 3_000].map(after), [50, 120, 250]);
     }
 }

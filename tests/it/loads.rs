@@ -4,7 +4,7 @@
 use bson::doc;
 use serde_json::json;
 
-use crate::support::{Fixture, Record, eventually, eventually_some};
+use crate::support::{Fixture, Record, eventually, eventually_some, now_ms};
 
 const VIEW: [(&str, &str); 1] = [("view", "town_view")];
 const WRITTEN: &str = "viewkeeper_view_documents_written_total";
@@ -141,6 +141,53 @@ fn a_live_change_overtakes_a_wide_fan_out_which_outlasts_a_crash() {
     let _replica = fixture.start();
     fixture.await_fresh(&["town_view"]);
     assert_eq!(count(&fixture, doc! {"land.name": "new"}), 1_000);
+}
+
+#[test]
+fn a_fan_out_over_much_of_the_view_becomes_a_backfill() {
+    let mut fixture = towns("vast");
+    load(&fixture, 20_000, 0);
+    let replica = fixture.start();
+    fixture.await_fresh(&["town_view"]);
+    replica.stop();
+
+    fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", "40");
+    let replica = fixture.start();
+    fixture.send([land("new")]);
+    fixture.await_stale("town_view", "being built");
+    eventually("it shows its progress", || replica.status()["views"][0]["progress"]["phase"] == "building");
+    // Some documents are already past, and must get this one too.
+    eventually("it has begun", || count(&fixture, doc! {"land.name": "new"}) > 0);
+    fixture.send([land("newer")]);
+    replica.kill();
+
+    fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", "0");
+    let _replica = fixture.start();
+    fixture.await_fresh(&["town_view"]);
+    assert_eq!(count(&fixture, doc! {"land.name": "newer"}), 20_000);
+}
+
+#[test]
+fn lookup_rows_kept_between_builds_outlast_neither_a_change_nor_a_prune() {
+    let mut fixture = towns("kept");
+    // With batches this small, every build keeps its lookup rows.
+    fixture.set_env("BATCH_MAX_RECORDS", "8");
+    let began = now_ms() - 60_000;
+    load(&fixture, 30, 0);
+    fixture.send([Record::row("land", json!({"id": 2})).at(began - 1)]);
+    fixture.send([Record::row("town", json!({"id": 30, "land_id": 2}))]);
+    let _replica = fixture.start();
+    fixture.await_fresh(&["town_view"]);
+
+    fixture.send([land("new")]);
+    fixture.await_fresh(&["town_view"]);
+    assert_eq!(count(&fixture, doc! {"land.name": "new"}), 30);
+
+    fixture.send([Record::row("town", json!({"id": 30, "land_id": 2, "name": "last"}))]);
+    eventually("the second land is kept too", || count(&fixture, doc! {"name": "last", "land.id": 2}) == 1);
+    let time = bson::DateTime::from_millis(began).try_to_rfc3339_string().unwrap();
+    fixture.cli(&["prune", "--topic", &fixture.topic("land"), "--before", &time, "--execute"]).success();
+    eventually("the pruned land is gone", || count(&fixture, doc! {"name": "last", "land": null}) == 1);
 }
 
 #[test]
