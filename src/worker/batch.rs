@@ -67,8 +67,11 @@ impl Worker {
             let began = Instant::now();
             let outcome = self.stage.apply(links.session.as_mut(), &mut parts).await;
             let (is_alone, built) = (Part::only(&mut parts).is_some(), parts[0].built);
-            let batch: Vec<_> =
-                partitions.into_iter().zip(parts).map(|(partition, part)| self.take_back(partition, part)).collect();
+            let batch: Vec<_> = partitions
+                .into_iter()
+                .zip(parts)
+                .map(|(partition, part)| self.take_back(partition, part, began))
+                .collect();
             match outcome {
                 Ok(()) => {
                     conflicts = 0;
@@ -139,11 +142,11 @@ impl Worker {
         Some((run.partition, part))
     }
 
-    fn take_back(&mut self, partition: Partition, part: Part) -> Share {
+    fn take_back(&mut self, partition: Partition, part: Part, began: Instant) -> Share {
         if let Some(slot) = self.slots.get_mut(&partition) {
             slot.patience = part.patience;
             if let Some(active) = slot.active.as_mut().filter(|active| active.checkpoint != part.checkpoint) {
-                (active.checkpoint, active.unsaved) = (part.checkpoint, part.unsaved);
+                (active.checkpoint, active.unsaved) = (part.checkpoint, part.unsaved.then_some(began));
             }
         }
         (Run { partition, records: part.records, next: part.next }, part.background)

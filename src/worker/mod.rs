@@ -79,8 +79,8 @@ struct Slot {
 
 struct Active {
     checkpoint: Checkpoint,
-    /// As in `Part`.
-    unsaved: bool,
+    /// If the stored checkpoint holds pending keys that this one has dropped: when their batch began.
+    unsaved: Option<Instant>,
     replacements: Replacements,
     page: Page,
     duty: Duty,
@@ -152,7 +152,7 @@ impl Worker {
         }
         if let Some(mut links) = self.links.take() {
             // If this fails, the next owner sends a few triggers again.
-            let _ = self.save_cleared(&mut links).await;
+            let _ = self.save_cleared(&mut links, Duration::ZERO).await;
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ impl Worker {
     async fn work(&mut self, links: &mut Links) -> Attempt<()> {
         if Instant::now() >= self.watch_due {
             self.follow_group(links)?;
-            self.save_cleared(links).await?;
+            self.save_cleared(links, WATCH_INTERVAL).await?;
             self.watch(links).await?;
             self.watch_due = Instant::now() + WATCH_INTERVAL;
         }
@@ -216,12 +216,12 @@ impl Worker {
         Ok(())
     }
 
-    /// Clears the stored pending keys whose triggers have been sent. A busy partition's next batch does so for free.
-    async fn save_cleared(&mut self, links: &mut Links) -> Attempt<()> {
-        let unsaved = self
-            .slots
-            .iter()
-            .filter_map(|(partition, slot)| Some((partition, slot.active.as_ref().filter(|active| active.unsaved)?)));
+    /// Clears the stored pending keys whose triggers have been sent, once they are `idle` old. A busy partition's next
+    /// batch does so for free.
+    async fn save_cleared(&mut self, links: &mut Links, idle: Duration) -> Attempt<()> {
+        let is_due = |active: &&Active| active.unsaved.is_some_and(|since| since.elapsed() >= idle);
+        let unsaved =
+            self.slots.iter().filter_map(|(partition, slot)| Some((partition, slot.active.as_ref().filter(is_due)?)));
         let (partitions, mut checkpoints): (Vec<_>, Vec<_>) =
             unsaved.map(|(partition, active)| (partition.clone(), active.checkpoint.clone())).unzip();
         if partitions.is_empty() {
@@ -235,7 +235,7 @@ impl Worker {
         }
         for (partition, checkpoint) in partitions.iter().zip(checkpoints) {
             if let Some(active) = self.active(partition) {
-                (active.checkpoint, active.unsaved) = (checkpoint, false);
+                (active.checkpoint, active.unsaved) = (checkpoint, None);
             }
         }
         Ok(())

@@ -98,7 +98,7 @@ impl Worker {
                 let page = Page::first(deployment.site.tuning.batch.records);
                 slot.active = Some(Active {
                     checkpoint,
-                    unsaved: false,
+                    unsaved: None,
                     replacements: replacements.clone(),
                     page,
                     duty: Duty::first(),
