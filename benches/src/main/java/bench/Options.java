@@ -28,7 +28,7 @@ public record Options(List<String> scenarios, List<String> contenders, int rows,
         Options options = new Options(names(given, "--scenarios", SCENARIOS), names(given, "--contenders", CONTENDERS), rows,
                 number(given, "--projection-rows", Math.max(FEWEST_ROWS, rows / 10 * 3), FEWEST_ROWS),
                 number(given, "--runs", 3, 0), number(given, "--seed", 1, 0), number(given, "--cap-seconds", 600, 1),
-                number(given, "--minutes", 0, 1), number(given, "--rate", 0, 1), number(given, "--latency-seconds", 15, 1),
+                number(given, "--minutes", 0, 1), number(given, "--rate", 0, 1), number(given, "--latency-seconds", 60, 1),
                 number(given, "--commit-ms", 30_000, 1), Path.of(out == null ? "." : out));
         if (!given.isEmpty()) {
             throw new IllegalArgumentException("unknown options: " + String.join(", ", new TreeSet<>(given.keySet())));

@@ -18,7 +18,7 @@ import java.util.Map;
 import org.apache.kafka.common.TopicPartition;
 import org.bson.Document;
 
-/** One replica of the binary that VIEWKEEPER names, with the same settings for either goal. It is timed from its launch. */
+/** One replica of the binary that VIEWKEEPER names, with one worker a stage when the goal is latency. It is timed from its launch. */
 public final class Viewkeeper implements Contender {
     private static final String VIEWS = """
               views:
@@ -49,9 +49,13 @@ public final class Viewkeeper implements Contender {
         Path pipeline = Files.writeString(site.folder().resolve("pipeline.yaml"), pipeline());
         port = Child.freePort();
         // The Java clients' session timeout, so that it keeps its partitions while it is frozen, as the peers do.
-        Map<String, String> environment = Map.of("MONGODB_URL", site.servers().mongoUrl(site.name()),
+        Map<String, String> environment = new HashMap<>(Map.of("MONGODB_URL", site.servers().mongoUrl(site.name()),
                 "KAFKA_GROUP_ID", site.name(), "KAFKA_SESSION_TIMEOUT_MS", "45000",
-                "HTTP_HOST", "127.0.0.1", "HTTP_PORT", Integer.toString(port));
+                "HTTP_HOST", "127.0.0.1", "HTTP_PORT", Integer.toString(port)));
+        if (goal == Goal.LATENCY && System.getenv("WORKERS") == null) {
+            environment.put("WORKERS", "1");
+        }
+        stop();
         processes.clear();
         processes.add(new Child(List.of(System.getenv("VIEWKEEPER"), "run", "-f", pipeline.toString()), environment,
                 site.folder().resolve("viewkeeper-" + goal + ".log")));

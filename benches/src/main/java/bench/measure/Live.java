@@ -27,7 +27,7 @@ import org.bson.Document;
 final class Live {
     private record Sent(Change change, long due) {}
 
-    private static final int WARM_UP_MS = 5000;
+    private static final int WARM_UP_MS = 15_000;
     private static final int LINGER_MS = 1;
     private static final int NO_REV = -1;
 
@@ -104,7 +104,7 @@ final class Live {
         while (!isOver.getAsBoolean()) {
             long due = nextDue();
             if (due > System.currentTimeMillis()) {
-                LockSupport.parkNanos(TimeUnit.MICROSECONDS.toNanos(500));
+                LockSupport.parkUntil(due);
             } else {
                 Change change = trial.generator.next(false);
                 feed.send(change);

@@ -114,10 +114,7 @@ public final class Scenarios {
         try (Trial peer = trial("streams", true, options.rows(), site -> new StreamsAndSink(site, options.commitMs()))) {
             loadAndBacklogs(peer);
             if (options.wants("latency")) {
-                peer.record("sustained", () -> {
-                    peer.contender.start(Goal.LATENCY);
-                    return sustained(peer);
-                });
+                peer.record("sustained", () -> sustained(peer));
                 peer.record("latency", () -> new Live(peer, rate()).quiet(options.latencySeconds()));
             }
         }
@@ -133,6 +130,7 @@ public final class Scenarios {
 
     /** The rate at which a contender clears a short backlog, with the settings that its latency is measured with. */
     private Document sustained(Trial trial) throws IOException {
+        trial.contender.start(Goal.LATENCY);
         trial.warmUp(trial.generator.mixed(options.rows() / 40, false));
         return trial.backlog(trial.generator.mixed(options.rows() / 50, false));
     }
