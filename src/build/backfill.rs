@@ -46,10 +46,15 @@ pub async fn is_held(session: &mut dyn Session, deployment: &Deployment, index: 
     Ok(!deployment.site.log.describe(loading.map(|stream| stream.topic.clone()).collect()).await?.is_empty())
 }
 
+/// About how many roots a backfill of the view goes through.
+pub async fn size(deployment: &Deployment, index: usize) -> Attempt<i64> {
+    let source = deployment.pipeline.source(deployment.pipeline.views[index].root());
+    deployment.site.store.count(&source.name).await
+}
+
 /// Sets the cursor at the start. From here on the backfill answers for every earlier trigger.
 pub async fn begin(deployment: &Deployment, index: usize, checkpoint: &mut Checkpoint) -> Attempt<()> {
-    let source = deployment.pipeline.source(deployment.pipeline.views[index].root());
-    let cursor = Cursor { total: deployment.site.store.count(&source.name).await?, ..Cursor::default() };
+    let cursor = Cursor { total: size(deployment, index).await?, ..Cursor::default() };
     checkpoint.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: Some(cursor) });
     (checkpoint.pending, checkpoint.pending_from) = (None, None);
     Ok(())

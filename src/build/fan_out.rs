@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use super::backfill;
 use super::documents::Roots;
 use crate::deployment::Deployment;
 use crate::error::Attempt;
@@ -84,8 +85,7 @@ impl FanOut {
         if reached < deployment.site.tuning.far_behind || self.next_node().is_none() {
             return Ok(false);
         }
-        let source = deployment.pipeline.source(deployment.pipeline.views[self.view].root());
-        Ok(reached * BACKFILL_AT_ONE_IN >= deployment.site.store.count(&source.name).await?)
+        Ok(reached * BACKFILL_AT_ONE_IN >= backfill::size(deployment, self.view).await?)
     }
 
     /// Up to `limit` roots to build. They come again until `built` is called. After a failure the walk is of no use.

@@ -4,7 +4,7 @@
 use bson::doc;
 use serde_json::json;
 
-use crate::support::{Fixture, Record, eventually, eventually_some, now_ms};
+use crate::support::{Fixture, Record, Replica, eventually, eventually_some, now_ms};
 
 const VIEW: [(&str, &str); 1] = [("view", "town_view")];
 const WRITTEN: &str = "viewkeeper_view_documents_written_total";
@@ -40,6 +40,20 @@ fn town(id: i64, name: &str) -> Record {
 fn load(fixture: &Fixture, towns: i64, streets_each: i64) {
     fixture.send((0..towns * streets_each).map(|id| Record::row("street", json!({"id": id, "town_id": id % towns}))));
     fixture.send((0..towns).map(|id| town(id, "old")).chain([land("old")]));
+}
+
+/// A built view of so many towns, whose land has just been renamed, under a limit on background work.
+fn slow_fan_out(label: &str, size: i64, documents_per_second: &str) -> (Fixture, Replica) {
+    let mut fixture = towns(label);
+    load(&fixture, size, 0);
+    let replica = fixture.start();
+    fixture.await_fresh(&["town_view"]);
+    replica.stop();
+
+    fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", documents_per_second);
+    let replica = fixture.start();
+    fixture.send([land("new")]);
+    (fixture, replica)
 }
 
 fn count(fixture: &Fixture, filter: bson::Document) -> usize {
@@ -121,15 +135,7 @@ fn a_halt_during_a_load_does_not_keep_the_view_from_being_built() {
 
 #[test]
 fn a_live_change_overtakes_a_wide_fan_out_which_outlasts_a_crash() {
-    let mut fixture = towns("fanout");
-    load(&fixture, 1_000, 0);
-    let replica = fixture.start();
-    fixture.await_fresh(&["town_view"]);
-    replica.stop();
-
-    fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", "4");
-    let replica = fixture.start();
-    fixture.send([land("new")]);
+    let (mut fixture, replica) = slow_fan_out("fanout", 1_000, "4");
     eventually("the fan-out has begun", || count(&fixture, doc! {"land.name": "new"}) > 0);
     fixture.send([town(999, "renamed")]);
     eventually("the live change shows", || fixture.mongo.document("town_view", 999)["name"] == "renamed");
@@ -145,15 +151,7 @@ fn a_live_change_overtakes_a_wide_fan_out_which_outlasts_a_crash() {
 
 #[test]
 fn a_fan_out_over_much_of_the_view_becomes_a_backfill() {
-    let mut fixture = towns("vast");
-    load(&fixture, 20_000, 0);
-    let replica = fixture.start();
-    fixture.await_fresh(&["town_view"]);
-    replica.stop();
-
-    fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", "40");
-    let replica = fixture.start();
-    fixture.send([land("new")]);
+    let (mut fixture, replica) = slow_fan_out("vast", 20_000, "40");
     fixture.await_stale("town_view", "being built");
     eventually("it shows its progress", || replica.status()["views"][0]["progress"]["phase"] == "building");
     // Some documents are already past, and must get this one too.
