@@ -6,6 +6,7 @@ mod context;
 mod failures;
 mod group;
 mod oauth;
+mod offsets;
 mod outlet;
 mod reader;
 mod security;
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{Offset, TopicPartitionList};
@@ -111,33 +112,6 @@ impl KafkaLog {
     ) -> Result<T> {
         let client = Arc::clone(&self.client);
         tokio::task::spawn_blocking(move || call(&client)).await.map_err(|error| INTERNAL.error(error))
-    }
-
-    /// Makes one request about many partitions, and reads the answer for each that has an offset.
-    async fn offsets<T>(
-        &self,
-        what: &str,
-        asked: TopicPartitionList,
-        request: fn(&BaseConsumer<Connection>, TopicPartitionList, Duration) -> KafkaResult<TopicPartitionList>,
-        read: impl Fn(i64, &TopicPartitionListElem<'_>) -> T,
-    ) -> Attempt<BTreeMap<Partition, T>> {
-        let mut found = BTreeMap::new();
-        if asked.count() == 0 {
-            return Ok(found);
-        }
-        let fault = |error: KafkaError| self.connection.fault(what, error.rdkafka_error_code());
-        let answer = self.blocking(move |client| request(client, asked, TIMEOUT)).await?.map_err(fault)?;
-        for element in answer.elements() {
-            element.error().map_err(fault)?;
-            if let Offset::Offset(offset) = element.offset() {
-                found.insert(Partition::new(element.topic(), element.partition()), read(offset, &element));
-            }
-        }
-        Ok(found)
-    }
-
-    async fn look_up(&self, partitions: &[Partition], at: Offset) -> Attempt<BTreeMap<Partition, i64>> {
-        self.offsets("listing offsets", list(partitions, at), BaseConsumer::offsets_for_times, |offset, _| offset).await
     }
 
     fn unsent(&self, what: String, code: Option<Code>) -> Fault {

@@ -105,6 +105,26 @@ fn the_broker_restarts() {
 }
 
 #[test]
+fn leaders_move_between_two_brokers() {
+    let [first, mut second] = KafkaServer::pair();
+    let fixture = Fixture::on("leaders", Some(&first.brokers()), None);
+    let topics = [fixture.topic("customer"), fixture.trigger_topic("customer_view")];
+    let led_by_second = || topics.each_ref().map(|topic| fixture.kafka.led_by(2, topic));
+    light(20).run(&fixture, |_| {
+        let replicas = start(&fixture, 2);
+        for end in [KafkaServer::stop, KafkaServer::kill] {
+            eventually("the second broker leads in both stages", || !led_by_second().contains(&0));
+            await_progress(&fixture);
+            end(&mut second);
+            eventually("the first broker leads alone", || led_by_second() == [0, 0]);
+            fixture.await_fresh(&["customer_view"]);
+            second.start();
+        }
+        replicas
+    });
+}
+
+#[test]
 fn mongodb_restarts() {
     let mut set = MongoSet::running(1);
     let fixture = Fixture::on("mongodb", None, Some(&set.url()));

@@ -49,11 +49,11 @@ impl Kafka {
         Self { brokers: brokers.to_owned(), admin: config(brokers).create().unwrap(), producer: Mutex::default() }
     }
 
-    /// Creates topics, and waits until their partitions have a leader.
+    /// Creates topics with the broker's default replication, and waits until their partitions have a leader.
     pub fn create_topics(&self, topics: &[String], partitions: i32, settings: &[(&str, &str)]) {
         let new = |name| NewTopic {
             config: settings.to_vec(),
-            ..NewTopic::new(name, partitions, TopicReplication::Fixed(1))
+            ..NewTopic::new(name, partitions, TopicReplication::Fixed(-1))
         };
         let new: Vec<_> = topics.iter().map(|name| new(name.as_str())).collect();
         for result in block_on(self.admin.create_topics(&new, &options())).unwrap() {
@@ -98,6 +98,14 @@ impl Kafka {
         let metadata = self.admin.inner().fetch_metadata(Some(topic), REQUEST).ok()?;
         let count = metadata.topics().first()?.partitions().len();
         (count > 0).then_some(count as i32)
+    }
+
+    /// How many of a topic's partitions this broker leads.
+    pub fn led_by(&self, broker: i32, topic: &str) -> usize {
+        let metadata = retry("the leaders are known", || {
+            self.admin.inner().fetch_metadata(Some(topic), REQUEST).map_err(|error| error.to_string())
+        });
+        metadata.topics()[0].partitions().iter().filter(|partition| partition.leader() == broker).count()
     }
 
     pub fn end_offset(&self, topic: &str, partition: i32) -> i64 {

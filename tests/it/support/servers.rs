@@ -67,6 +67,23 @@ impl KafkaServer {
         kafka
     }
 
+    /// Two running brokers, with ids 1 and 2, that both hold every partition. The first is also the controller. A broker
+    /// that returns is soon given its partitions back.
+    pub fn pair() -> [Self; 2] {
+        let (mut first, mut second) = (Self::stopped(), Self::stopped());
+        second.set("node.id", "2");
+        second.set("process.roles", "broker");
+        second.set("listeners", &format!("PLAINTEXT://{}", second.brokers()));
+        second.set("controller.quorum.voters", &format!("1@127.0.0.1:{}", first.controller_port));
+        for broker in [&mut first, &mut second] {
+            broker.set("default.replication.factor", "2");
+            broker.set("offsets.topic.replication.factor", "2");
+            broker.set("leader.imbalance.check.interval.seconds", "1");
+            broker.start();
+        }
+        [first, second]
+    }
+
     /// Adds or overrides a broker setting, from the next start on.
     pub fn set(&mut self, name: &str, value: &str) {
         self.server.arguments.push(format!("{name}={value}").into());
