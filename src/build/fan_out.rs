@@ -39,6 +39,8 @@ pub struct FanOut {
     seen: HashSet<Key>,
     /// How many roots it has found.
     found: usize,
+    /// About how many the view has, once that was asked.
+    size: Option<i64>,
     /// Found and not yet built.
     ready: BTreeSet<Key>,
     /// The keys that have come since this walk began, and the offset of the first of their triggers.
@@ -57,6 +59,7 @@ impl FanOut {
             frontier,
             seen: HashSet::new(),
             found: 0,
+            size: None,
             ready: BTreeSet::new(),
             later: None,
         }
@@ -85,7 +88,11 @@ impl FanOut {
         if reached < deployment.site.tuning.far_behind || self.next_node().is_none() {
             return Ok(false);
         }
-        Ok(reached * BACKFILL_AT_ONE_IN >= backfill::size(deployment, self.view).await?)
+        let size = match self.size {
+            Some(size) => size,
+            None => *self.size.insert(backfill::size(deployment, self.view).await?),
+        };
+        Ok(reached * BACKFILL_AT_ONE_IN >= size)
     }
 
     /// Up to `limit` roots to build. They come again until `built` is called. After a failure the walk is of no use.
