@@ -12,8 +12,9 @@ pub async fn rebuild(env: &Env, args: args::Rebuild) -> Attempt<()> {
     let deployment = args.source.attach(env).await?;
     ops::rebuild(&deployment, &deployment.streams[deployment.triggers_of(view(&deployment, &args.view)?)]).await?;
     Ok(print(format_args!(
-        "The service will rebuild {} in place. `viewkeeper status --watch` shows how far it is.\n",
-        args.view
+        "The service will rebuild {} in place. `viewkeeper status --watch {}` shows how far it is.\n",
+        args.view,
+        args.source.arguments()
     ))?)
 }
 

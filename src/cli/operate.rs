@@ -48,8 +48,8 @@ impl Source {
         Ok(deployment)
     }
 
-    /// The arguments that name this source, to complete the commands that `status` suggests.
-    fn arguments(&self) -> String {
+    /// The arguments that name this source, to complete the commands that are suggested.
+    pub fn arguments(&self) -> String {
         match &self.file {
             Some(file) => format!("-f {}", file.display()),
             None => format!("--pipeline {}", self.pipeline.as_deref().unwrap_or_default()),

@@ -87,8 +87,12 @@ impl Deployment {
     /// Joins the stored generation as it is, for a command that looks on or steps in.
     pub async fn attach(site: Site, pipeline: Arc<Pipeline>) -> Attempt<Self> {
         let catalog = Catalog::load(site.store.session().await?.as_mut(), &pipeline.name).await?;
-        let unknown =
-            || BAD_REQUEST.error(format_args!("the pipeline {} has not run against this database yet", pipeline.name));
+        let unknown = || {
+            BAD_REQUEST.error(format_args!(
+                "the pipeline {} has not run against this database yet; check MONGODB_URL, or start `viewkeeper run`",
+                pipeline.name
+            ))
+        };
         let catalog = catalog.ok_or_else(unknown)?;
         Ok(Self::new(site, pipeline, catalog)?)
     }

@@ -36,6 +36,8 @@ pub struct Monitor {
     /// The latest of each side.
     survey: Survey,
     probes: Vec<Probes>,
+    /// By view: whether it was being built at the last look.
+    building: Vec<bool>,
     /// Why each server did not answer last time: MongoDB, Kafka.
     outages: [Option<Error>; 2],
     beat_due: Instant,
@@ -52,7 +54,15 @@ async fn within_patience<T: Send + 'static>(
 impl Monitor {
     pub fn new(deployment: Arc<Deployment>) -> Self {
         let probes = deployment.pipeline.views.iter().map(|_| Probes::default()).collect();
-        Self { deployment, survey: Survey::default(), probes, outages: [None, None], beat_due: Instant::now() }
+        let building = vec![false; deployment.pipeline.views.len()];
+        Self {
+            deployment,
+            survey: Survey::default(),
+            probes,
+            building,
+            outages: [None, None],
+            beat_due: Instant::now(),
+        }
     }
 
     pub fn status(&self) -> Status {
@@ -93,12 +103,25 @@ impl Monitor {
                 Place::topic(&topic.topic),
             );
         }
+        if has_logs {
+            self.report_builds();
+        }
 
         let step = |view| Some((view, load::next_step(&self.deployment, view, &self.survey).filter(|_| has_logs)?));
         let steps = (0..self.probes.len()).filter_map(step).collect();
         let write = write_store(self.deployment.clone(), self.mark(has_logs), steps);
         let written = within_patience(write, MONGODB_UNREACHABLE.error("MongoDB does not confirm writes")).await;
         self.note(0, "mongodb", written).map(drop)
+    }
+
+    /// Logs the end of each load, rebuild or other backfill that lasted long enough to be seen.
+    fn report_builds(&mut self) {
+        for (index, building) in self.building.iter_mut().enumerate() {
+            let stream = &self.deployment.streams[self.deployment.triggers_of(index)];
+            if std::mem::replace(building, self.survey.is_backfilling(stream)) && !*building {
+                tracing::info!(view = stream.name, "every document of the view is built");
+            }
+        }
     }
 
     /// Records whether a server answered.

@@ -62,4 +62,5 @@ fn staleness_grows_while_the_service_is_dead() {
     eventually("status shows the view as stale", || view_status(&fixture)["stalenessSeconds"].as_f64() > Some(3.0));
     assert!(fresh_as_of(&fixture, "item_view") <= killed);
     assert_eq!(fixture.topic_status(&fixture.topic("item"))["lag"], 1);
+    eventually("status misses the replica", || fixture.cli(&["status"]).success().contains("No replica has been seen"));
 }

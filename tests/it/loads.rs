@@ -193,13 +193,14 @@ fn a_rebuild_keeps_every_document_in_place_and_loses_no_live_change() {
     let mut fixture = towns("rebuild");
     fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", "100");
     load(&fixture, 400, 1);
-    let _replica = fixture.start();
+    let replica = fixture.start();
     fixture.await_fresh(&["town_view"]);
     let spoil = doc! {"q": {}, "u": {"$set": {"spoilt": true}}, "multi": true};
     fixture.mongo.command(doc! {"update": "town_view", "updates": [spoil]});
 
     fixture.cli(&["rebuild", "--view", "nothing"]).failure("FD_RTVU_E0006");
-    fixture.runbook(&[("VIEW", "town_view")], "viewkeeper rebuild -f pipeline.yaml --view $VIEW").success();
+    let said = fixture.runbook(&[("VIEW", "town_view")], "viewkeeper rebuild -f pipeline.yaml --view $VIEW").success();
+    assert!(said.contains("`viewkeeper status --watch -f pipeline.yaml`"), "{said}");
     let mut renamed = 0;
     eventually("the rebuild ends", || {
         fixture.send([town(renamed % 10, "renamed")]);
@@ -210,6 +211,7 @@ fn a_rebuild_keeps_every_document_in_place_and_loses_no_live_change() {
     });
     fixture.await_fresh(&["town_view"]);
     assert_eq!(count(&fixture, doc! {"name": "renamed"}), 10);
+    assert!(replica.log_text().contains("every document of the view is built"));
 }
 
 #[test]

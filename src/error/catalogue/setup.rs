@@ -18,7 +18,7 @@ codes! {
         "Choose another name or database. An unowned collection can be used once it is empty.";
     BAD_REQUEST = "0006", Exit, "The command cannot be carried out",
         "The command names something that does not exist, or asks for something that the present state does not allow. Nothing was changed.",
-        "`viewkeeper status -f FILE` shows the pipeline's topics and views and their state.";
+        "The message says what stands in the way. For a pipeline that has run, `viewkeeper status -f FILE` shows its topics and views.";
     ACCESS_DENIED = "0007", Exit, "Credentials or rights were refused",
         "A server answered and refused the credentials, the certificate or an operation. Waiting would not help.",
         "Check the credentials, the certificates and the account's rights on the server that the message names.";
