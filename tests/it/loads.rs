@@ -4,7 +4,7 @@
 use bson::doc;
 use serde_json::json;
 
-use crate::support::{Fixture, Record, Replica, eventually, eventually_some, now_ms};
+use crate::support::{Fixture, KafkaServer, Record, Replica, eventually, eventually_some, now_ms};
 
 const VIEW: [(&str, &str); 1] = [("view", "town_view")];
 const WRITTEN: &str = "viewkeeper_view_documents_written_total";
@@ -251,7 +251,10 @@ fn a_view_in_use_keeps_its_documents_until_a_new_projection_is_loaded() {
 
 #[test]
 fn a_pipeline_of_500_projections_loads_them_all() {
-    let (fixture, names) = (Fixture::new("wide"), Vec::from_iter((0..500).map(|number| format!("t{number}"))));
+    // Creating and deleting so many topics keeps a broker from opening other tests' topics for seconds.
+    let kafka = KafkaServer::running();
+    let fixture = Fixture::on("wide", Some(&kafka.brokers()), None);
+    let names = Vec::from_iter((0..500).map(|number| format!("t{number}")));
     let projections: String =
         names.iter().map(|name| format!("  - {{name: {name}, topic: {name}, key: [id]}}\n")).collect();
     fixture.set_pipeline(&format!("projections:\n{projections}views: [{{name: last, from: t499}}]"));
