@@ -10,6 +10,7 @@ mod part;
 pub mod reconcile;
 pub mod settle;
 mod start;
+mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -31,6 +32,7 @@ use crate::telemetry;
 use background::{Pace, Page};
 use backlog::{Backlog, Duty};
 pub use part::{Part, Patience, Stage};
+use turns::Turns;
 
 /// How often the checkpoints are looked at, for a pause, a halt elsewhere, an operator's request or a restore.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
@@ -53,6 +55,7 @@ pub struct Worker {
     links: Option<Links>,
     watch_due: Instant,
     pace: Pace,
+    turns: Turns,
     /// Shared by the replica's workers.
     backlog: Backlog,
 }
@@ -121,6 +124,7 @@ impl Worker {
                 links: None,
                 watch_due: Instant::now(),
                 pace: Pace::new(),
+                turns: Turns::new(),
                 backlog: backlog.clone(),
             }
         };
@@ -190,9 +194,11 @@ impl Worker {
         } else {
             let runs = links.reader.fetch(self.deployment.site.tuning.batch, self.idle_time()).await?;
             let fetched = runs.iter().map(|run| run.records.len()).sum();
+            self.turns.hear(&runs, self.deployment.site.tuning.batch);
             self.apply_runs(links, runs).await?;
             self.count_backlog(fetched).await;
         }
+        self.take_turns(links).await?;
         self.work_in_background(links).await
     }
 

@@ -1,8 +1,8 @@
-//! Source topics as they come in practice: compressed, transactional, late, and growing.
+//! Source topics as they come in practice: compressed, transactional, late, growing, and too busy to keep up with.
 
 use serde_json::json;
 
-use crate::support::{Fixture, ITEMS, Record, item, items, note, now_ms};
+use crate::support::{Fixture, ITEMS, Record, eventually, item, items, note, now_ms};
 
 #[test]
 fn every_compression_codec_is_read() {
@@ -55,6 +55,39 @@ fn a_missing_topic_is_waited_for_while_the_others_flow() {
     fixture.send(items(1..=9));
     fixture.await_ids("item_view", 1..=9);
     replica.await_metric("viewkeeper_topic_missing", &[("topic", &topic)], 0.0);
+}
+
+#[test]
+fn a_backlog_that_never_ends_does_not_starve_another_topic() {
+    let mut fixture = Fixture::new("starved");
+    fixture.set_pipeline("projections: [{name: a, topic: a, key: [id]}, {name: b, topic: b, key: [id]}]");
+    fixture.create_topics(&["a", "b"], 1);
+    // One slow reader for both.
+    fixture.set_env("WORKERS", "1");
+    fixture.set_env("BATCH_MAX_RECORDS", "1");
+    let replica = fixture.start();
+    // Each way round, since Kafka's client favours one of the two.
+    for (busy, quiet) in [("a", "b"), ("b", "a")] {
+        let (topic, mut sent) = (fixture.topic(busy), 0.0);
+        let applied = || replica.metrics().sum("viewkeeper_records_applied_total", &[("topic", &topic)]).unwrap_or(0.0);
+        // Several times what is prefetched.
+        let mut keep_busy = || {
+            let missing = (applied() + 100.0 - sent).max(0.0);
+            let large = Record::row(busy, json!({"id": 0, "text": "x".repeat(200_000)}));
+            fixture.send(std::iter::repeat_n(large, missing as usize));
+            sent += missing;
+        };
+        eventually("the backlog is under way", || {
+            keep_busy();
+            applied() > 30.0
+        });
+        fixture.send([Record::row(quiet, json!({"id": 1}))]);
+        eventually("the quiet topic is read", || {
+            keep_busy();
+            fixture.mongo.ids(quiet).contains(&json!(1))
+        });
+        fixture.await_committed(busy, 0, fixture.kafka.end_offset(&topic, 0));
+    }
 }
 
 #[test]
