@@ -81,7 +81,7 @@ impl KafkaLog {
     }
 }
 
-/// A real broker's handover is too brief to meet on purpose, so these use librdkafka's mock cluster.
+/// Whether a request meets a real broker's handover depends on timing, so these use librdkafka's mock cluster.
 #[cfg(test)]
 mod tests {
     use rdkafka::mocking::MockCluster;
