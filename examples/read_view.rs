@@ -18,12 +18,12 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let document = documents.find_one(doc! {"_id": id.parse::<i64>()?}).projection(doc! {"_meta": 0}).await?;
     println!("{:#}", Bson::from(document).into_relaxed_extjson());
 
-    // A service that is dead cannot clear `upToDate`, so an application also looks at the age of `freshAsOf`.
+    // MongoDB deletes a marker that no replica confirms.
     let marker = database.collection::<Document>("_viewkeeper_views").find_one(doc! {"_id": view}).await?;
     let marker = marker.unwrap_or_default();
     match (marker.get_bool("upToDate"), marker.get_datetime("freshAsOf")) {
         (Ok(true), Ok(time)) => println!("Up to date as of {}", time.try_to_rfc3339_string()?),
-        _ => println!("Not up to date: {}", marker.get_str("reason").unwrap_or("the view has not been built yet")),
+        _ => println!("Not up to date: {}", marker.get_str("reason").unwrap_or("the service is not running")),
     }
     Ok(())
 }

@@ -15,12 +15,14 @@ mod worker;
 
 // What runs them, watches them and steps in.
 mod cli;
+mod completeness;
 mod deployment;
 mod kubernetes;
 mod monitor;
 mod ops;
 mod preview;
 mod service;
+mod upkeep;
 
 // Ways in: for sources without a change stream, and to a first pipeline.
 mod draft;

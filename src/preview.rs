@@ -53,6 +53,7 @@ pub async fn preview(
         group: pipeline.name.clone(),
         decoder,
         tuning,
+        arguments: String::new(),
     };
     let deployment = Arc::new(Deployment::register(site, Arc::new(pipeline)).await?);
     let Some(stream) = deployment.streams.iter().find(|stream| stream.name == collection) else {
@@ -80,7 +81,7 @@ pub async fn preview(
         while !has_finished(&deployment, is_ingest).await? {
             match worker.turn().await {
                 Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
-                    let status = Status::new(&deployment, &Survey::read(&deployment).await?, bson::DateTime::now());
+                    let status = Status::new(&deployment, &Survey::read(&deployment).await?);
                     let place = status.topics.iter().find_map(|topic| {
                         let line = lines.get(&topic.topic)?.get(topic.halt.as_ref()?.offset? as usize)?;
                         Some(format!("line {line}, topic {}", topic.topic))

@@ -25,6 +25,10 @@ pub enum Rule {
     KeptRowsAreChecked,
     /// Two records of one row that have no order halt.
     TieHalts,
+    /// A change that the connector sends again does not replace a later one.
+    RepeatsAreKnown,
+    /// Reading begins at the last record applied, which must not have changed.
+    LastRecordIsChecked,
     /// A group offset beyond the checkpoint counts only as an operator's reset after a halt.
     StrayOffsetsIgnored,
 }

@@ -52,6 +52,11 @@ spec:
                 description: Each projection keeps the latest state of one topic's rows in one collection.
                 items:
                   properties:
+                    allowMissingTopic:
+                      description: >-
+                        Count the table as empty while its topic does not exist. Debezium creates no
+                        topic for an empty table.
+                      type: boolean
                     columns:
                       description: "The only columns to store, the key's among them. Omitted: all of them."
                       items:
@@ -163,6 +168,10 @@ spec:
                       required:
                       - topic
                       type: object
+                    source:
+                      description: Which of the sources writes the topic. It may be omitted when there is only one.
+                      nullable: true
+                      type: string
                     topic:
                       description: The Kafka topic to read.
                       type: string
@@ -181,6 +190,29 @@ spec:
                   - key
                   - name
                   - topic
+                  type: object
+                type: array
+              sources:
+                description: >-
+                  The connectors that write the topics. While one is silent, its views are not up
+                  to date.
+                items:
+                  properties:
+                    heartbeatTopic:
+                      description: "The topic of the connector's heartbeats, such as __debezium-heartbeat.shop. Omitted: nothing watches it."
+                      nullable: true
+                      type: string
+                    maxSilenceSeconds:
+                      description: "How long that topic may go without a record. Omitted: 60."
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    name:
+                      description: What a projection's source calls it.
+                      type: string
+                  required:
+                  - name
                   type: object
                 type: array
               views:
@@ -487,7 +519,7 @@ spec:
                       nullable: true
                       properties:
                         action:
-                          description: One of skip, replace, rewind and new-epoch.
+                          description: One of skip, replace, rewind, new-epoch, prune, reload and accept.
                           type: string
                         from:
                           description: The offset before.

@@ -69,8 +69,8 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 3
-          # Shows the last log lines, with the error's code, in `kubectl describe pod`.
-          terminationMessagePolicy: FallbackToLogsOnError
+          # The service writes its last error there, for `kubectl describe pod`. The log may name a row.
+          terminationMessagePolicy: File
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:

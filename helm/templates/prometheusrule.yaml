@@ -53,6 +53,15 @@ spec:
         - expr: max by (namespace, pipeline, view) (viewkeeper_view_staleness_seconds{{ $series }}) > {{ int64 $rules.viewStale.seconds }}
           {{- include "viewkeeper.alert" (list . "ViewStale" "View <view> of pipeline <pipeline> is stale.") | nindent 10 }}
         {{- end }}
+        {{- /* The brackets allow for `helm upgrade --reuse-values`, which leaves out a new rule's defaults. */}}
+        {{- if ($rules.projectionIncomplete).enabled }}
+        - expr: max by (namespace, pipeline, projection) (viewkeeper_projection_incomplete{{ $series }}) == 1
+          {{- include "viewkeeper.alert" (list . "ProjectionIncomplete" "Projection <projection> of pipeline <pipeline> is not known to equal its topic.") | nindent 10 }}
+        {{- end }}
+        {{- if ($rules.sourceSilent).enabled }}
+        - expr: max by (namespace, pipeline, source) (viewkeeper_source_silent{{ $series }}) == 1
+          {{- include "viewkeeper.alert" (list . "SourceSilent" "Source <source> of pipeline <pipeline> sends no heartbeats.") | nindent 10 }}
+        {{- end }}
         {{- if $rules.restarting.enabled }}
         - expr: max by (namespace, pipeline, pod) (changes(viewkeeper_start_time_seconds{{ $series }}[30m])) >= {{ int64 $rules.restarting.restarts }}
           {{- include "viewkeeper.alert" (list . "Restarting" "Pod <pod> of pipeline <pipeline> keeps restarting.") | nindent 10 }}

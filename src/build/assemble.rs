@@ -9,7 +9,7 @@ use super::select::{Scope, column};
 use crate::error::Error;
 use crate::expression::{self, Input};
 use crate::pipeline::{Aggregate, Node, Placement};
-use crate::state::FORMAT;
+use crate::state::VIEW_FORMAT;
 use crate::state::row::META;
 use crate::value::{self, Key, MAX_DOCUMENT_BYTES, field, fields, put};
 
@@ -31,7 +31,7 @@ pub fn document(scope: Scope<'_>, rows: &[Rows], id: RawBson, root: &RawDocument
     let room = if hides { MOST_HIDDEN_BYTES } else { MAX_DOCUMENT_BYTES };
     let (mut assembly, mut object) = (Assembly { scope, rows, bytes: vec![0; nodes.len()], room }, Object::root(id));
     assembly.fill(0, 0, Some(root), None, &mut object)?;
-    let ((mut document, aside), mut meta) = (object.finish(), rawdoc! {"format": FORMAT});
+    let ((mut document, aside), mut meta) = (object.finish(), rawdoc! {"format": VIEW_FORMAT});
     if !aside.is_empty() {
         meta.append(cstr!("columns"), aside);
     }

@@ -13,6 +13,7 @@ use crate::clock;
 use crate::deployment::Deployment;
 use crate::error::Attempt;
 use crate::state::checkpoint::{self, Backfill, Checkpoint, Cursor};
+use crate::state::pending::Times;
 use crate::state::{marker, row, trigger};
 use crate::store::{self, Fields, Session};
 use crate::value::Key;
@@ -24,7 +25,7 @@ pub fn root_of(document: &RawDocument, key: &[String]) -> Option<Key> {
     Key::from_id(id, key.len()).filter(|root| Key::new([root.to_id(key).as_raw_bson_ref()]) == Key::new([id]))
 }
 
-/// Whether a view's backfill must not begin yet, because its projections are being loaded.
+/// Whether a view's backfill must not begin yet, because its projections are being loaded or reloaded.
 ///
 /// While a source sends no triggers for the view, beginning would miss changes. While a new projection has yet to read
 /// what was in its topic, it would replace whole documents with half ones. A view that nobody has had yet does not
@@ -34,7 +35,7 @@ pub async fn is_held(session: &mut dyn Session, deployment: &Deployment, index: 
     let streams: Vec<_> = view.sources().into_iter().map(|source| &deployment.streams[source]).collect();
     let names: Vec<_> = streams.iter().map(|stream| stream.name.as_str()).collect();
     let stored = checkpoint::glance(session, deployment.name(), &names).await?;
-    if stored.iter().any(|checkpoint| checkpoint.is_silent_for(&view.name)) {
+    if stored.iter().any(|checkpoint| checkpoint.holds_back(&view.name)) {
         return Ok(true);
     }
     let is_in_use = marker::load(session, &[&view.name]).await?.iter().any(|marker| marker.fresh_as_of.is_some());
@@ -96,7 +97,7 @@ pub async fn next_page(
         .collect();
     let roots = mine.iter().filter_map(|(root, _)| root.clone());
     if !sweeping {
-        return Ok(roots.map(|root| (root, None)).collect());
+        return Ok(roots.map(|root| (root, Times::default())).collect());
     }
     let rows = session.find(row::query(source, &source.key, roots.collect(), Some(&[])), usize::MAX).await?;
     let live: BTreeSet<_> =

@@ -13,6 +13,7 @@ use crate::clock;
 use crate::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
 use crate::pipeline::Pipeline;
 use crate::publish::Events;
+use crate::state::pending::Times;
 use crate::state::{check_format, row};
 use crate::store::{self, Query, Session, Writes};
 use crate::value::{Key, MAX_DOCUMENT_BYTES, field};
@@ -23,12 +24,12 @@ const MOST_BYTES: usize = 2 * MAX_DOCUMENT_BYTES;
 const MOST_BYTES_ALONE: usize = 16 * MAX_DOCUMENT_BYTES;
 
 /// The roots to build, each with the time of the oldest record that asked for it.
-pub type Roots = BTreeMap<Key, Option<i64>>;
+pub type Roots = BTreeMap<Key, Times>;
 
 #[derive(Default)]
 pub struct Built {
     /// Those times, for the documents that changed.
-    pub written: Vec<Option<i64>>,
+    pub written: Vec<Times>,
     pub largest_bytes: usize,
 }
 
@@ -99,7 +100,9 @@ pub async fn compare(
             path => format!("the embed {path} takes the most room"),
         };
         DOCUMENT_TOO_LARGE
-            .error(format_args!("in the view {}, the document of root {root} is over 16 MiB; {culprit}", view.name))
+            .about(root, |root| {
+                format!("in the view {}, the document of the root{root} is over 16 MiB; {culprit}", view.name)
+            })
             .into()
     };
 

@@ -11,7 +11,7 @@ use crate::deployment::Deployment;
 use crate::error::Attempt;
 use crate::ingest::walk::Step;
 use crate::state::checkpoint::Checkpoint;
-use crate::state::pending::Pending;
+use crate::state::pending::{Pending, Times};
 use crate::state::trigger;
 use crate::store::Pages;
 use crate::value::Key;
@@ -30,7 +30,7 @@ const BACKFILL_AT_ONE_IN: i64 = 5;
 pub struct FanOut {
     view: usize,
     partition: i32,
-    time: Option<i64>,
+    time: Times,
     /// Every trigger that this walk answers for is before this offset.
     pub before: i64,
     /// By node: the keys still to be walked from, and the scan under way.

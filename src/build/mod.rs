@@ -22,9 +22,9 @@ use async_trait::async_trait;
 
 use crate::deployment::Deployment;
 use crate::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
-use crate::log::Partition;
 use crate::rules::Rule;
 use crate::state::checkpoint::{self, Checkpoint};
+use crate::state::pending::Times;
 use crate::store::{Session, finish};
 use crate::telemetry::metrics;
 use crate::value::Key;
@@ -42,10 +42,6 @@ pub struct Build {
 
 fn view_of(deployment: &Deployment, part: &Part) -> usize {
     part.stream - deployment.triggers_of(0)
-}
-
-fn partition_of(deployment: &Deployment, part: &Part) -> Partition {
-    Partition::new(&deployment.streams[part.stream].topic, part.checkpoint.partition)
 }
 
 impl Build {
@@ -68,7 +64,7 @@ impl Build {
         }
         let is_backlog =
             2 * parts.iter().map(|part| part.records.len()).sum::<usize>() >= deployment.site.tuning.batch.records;
-        let partitions = parts.iter().filter(|_| is_backlog).map(|part| partition_of(deployment, part));
+        let partitions = parts.iter().filter(|_| is_backlog).map(|part| part.partition(deployment));
         let bounds = deployment.site.log.bounds(partitions.collect()).await?;
 
         session.begin().await?;
@@ -76,7 +72,7 @@ impl Build {
         let (checkpoints, built) = finish(session, body).await?;
 
         for ((part, plan), checkpoint) in parts.iter_mut().zip(&plans).zip(checkpoints) {
-            let end = bounds.get(&partition_of(deployment, part)).map(|bounds| bounds.end);
+            let end = bounds.get(&part.partition(deployment)).map(|bounds| bounds.end);
             self.memories.entry(checkpoint.id.clone()).or_default().committed(plan, end);
             (part.checkpoint, part.built) = (checkpoint, Some(plan.roots.len()));
         }
@@ -104,7 +100,7 @@ async fn write(
                 backfill::next_page(session, deployment, plan.view, &mut plan.checkpoint, part.background).await?,
             );
         }
-        let holders = holders.iter().map(|holder| (holder.clone(), None));
+        let holders = holders.iter().map(|holder| (holder.clone(), Times::default()));
         views.entry(plan.view).or_default().extend(holders.chain(plan.roots.clone()));
     }
     let mut built = Vec::new();

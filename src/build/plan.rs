@@ -44,13 +44,8 @@ impl Memory {
 
     /// With `held`, the view's backfill has yet to begin, and will answer the triggers.
     pub async fn plan(&mut self, deployment: &Deployment, part: &Part, held: bool) -> Attempt<Plan> {
-        let mut plan = Plan {
-            view: view_of(deployment, part),
-            roots: Roots::new(),
-            checkpoint: part.checkpoint.clone(),
-            fanned: None,
-        };
-        plan.checkpoint.advance(part.next);
+        let mut plan =
+            Plan { view: view_of(deployment, part), roots: Roots::new(), checkpoint: part.advanced(), fanned: None };
         match &part.checkpoint.backfill {
             _ if held => {}
             _ if part.background == 0 => self.read_triggers(deployment, part, &mut plan).await?,

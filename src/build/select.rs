@@ -26,11 +26,11 @@ pub fn column<'a>(input: &Input, row: &'a RawDocument, parent: Option<&'a RawDoc
 impl Scope<'_> {
     pub fn failure(self, node: &Node, row: &RawDocument, what: &str, why: &str) -> Error {
         let source = self.pipeline.source(node);
-        let key = Key::of(row, &source.key).map_or(String::new(), |key| format!(" {key}"));
+        let key = Key::of(row, &source.key).map_or(String::new(), |key| key.to_string());
         let level = if node.path.is_empty() { String::new() } else { format!(" of the embed {}", node.path) };
         let (view, source) = (&self.view.name, &source.name);
         EXPRESSION_FAILED
-            .error(format_args!("in the view {view}, {what}{level} fails on the row{key} of {source}: {why}"))
+            .about(key, |key| format!("in the view {view}, {what}{level} fails on the row{key} of {source}: {why}"))
     }
 
     /// Goes no further than the limit needs, so the outcome does not depend on how many rows were read beyond it.

@@ -9,7 +9,7 @@ use super::backfill::root_of;
 use super::{documents, view_of};
 use crate::deployment::Deployment;
 use crate::error::{Attempt, DOCUMENT_NOT_UNIQUE, Duplicate, Fault};
-use crate::log::Partition;
+use crate::log::{Partition, partitions_of};
 use crate::state::{checkpoint, trigger};
 use crate::store::{self, Fields, Query, Session};
 use crate::value::Key;
@@ -40,14 +40,19 @@ pub async fn involve_holder(
         return Ok(());
     }
     let roots = holders.iter().take(3).map(Key::to_string).collect::<Vec<_>>().join("; ");
-    let roots = if roots.is_empty() { roots } else { format!(" (the value is held by root {roots})") };
-    let error = DOCUMENT_NOT_UNIQUE.error(format_args!(
-        "two documents of {} have the same {}{roots}",
-        view.name,
-        duplicate.paths.join(", ")
-    ));
-    let caught_up = sources_caught_up(session, deployment, part).await?;
-    Err(if caught_up { Patience::verdict(part, deployment.site.tuning.grace, error) } else { Fault::NotYet })
+    let error = DOCUMENT_NOT_UNIQUE.about(roots, |roots| {
+        let held = if roots.trim().is_empty() { String::new() } else { format!(" (the value is held by root{roots})") };
+        format!("two documents of {} have the same {}{held}", view.name, duplicate.paths.join(", "))
+    });
+    if !sources_caught_up(session, deployment, part).await? {
+        return Err(Fault::NotYet);
+    }
+    let heartbeats = view.sources().into_iter().filter_map(|source| deployment.pipeline.heartbeat_topic(source));
+    let mut awaits_connector = false;
+    for topic in BTreeSet::from_iter(heartbeats) {
+        awaits_connector |= Patience::is_silent(deployment, part, vec![topic.clone()]).await?;
+    }
+    Err(Patience::verdict(deployment, part, error, awaits_connector))
 }
 
 /// Whether an earlier attempt already saw every source record applied that was in the log when the wait began.
@@ -59,10 +64,9 @@ async fn sources_caught_up(session: &mut dyn Session, deployment: &Deployment, p
         Some(awaited) if awaited.is_empty() => return Ok(true),
         Some(awaited) => awaited,
         None => {
-            let topics =
-                deployment.site.log.describe(streams.iter().map(|stream| stream.topic.clone()).collect()).await?;
-            let partitions = topics.iter().flat_map(|(name, topic)| Partition::all(name, topic.partitions));
-            let bounds = deployment.site.log.bounds(partitions.collect()).await?;
+            let log = deployment.site.log.as_ref();
+            let partitions = partitions_of(log, streams.iter().map(|stream| stream.topic.clone()).collect()).await?;
+            let bounds = log.bounds(partitions).await?;
             patience.awaited.insert(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)).collect())
         }
     };

@@ -37,6 +37,10 @@ pub enum Command {
     Verify(Verify),
     /// After a fresh snapshot, remove the rows that it did not carry. A dry run unless --execute is given
     Prune(Prune),
+    /// Make a projection equal to what its topic holds. A dry run unless --execute is given
+    Reload(Reload),
+    /// Take an incomplete projection's rows as they are. A dry run unless --execute is given
+    Accept(Accept),
     /// Print a first pipeline, from the records in Kafka or in an events file
     Init(super::adopt::Init),
     /// Print the pipeline for another product's configuration
@@ -210,10 +214,41 @@ pub struct Prune {
     /// The topic that has had the snapshot
     #[arg(long)]
     pub topic: String,
-    /// When the snapshot began, such as 2030-01-31T09:00:00Z. Rows whose last record is older are removed
+    /// Refuse a snapshot from before this time, such as 2030-01-31T09:00:00Z
     #[arg(long, value_name = "TIME", value_parser = milliseconds)]
-    pub before: i64,
+    pub before: Option<i64>,
+    /// For a stream without snapshot markers: you vouch that every row has been sent since --before.
+    /// Rows whose last record is older are removed
+    #[arg(long, requires = "before")]
+    pub assume_whole: bool,
     /// Remove them, and keep a record of it in _viewkeeper_audit
+    #[arg(long)]
+    pub execute: bool,
+}
+
+#[derive(Args)]
+pub struct Reload {
+    #[command(flatten)]
+    pub source: Source,
+    /// The projection's topic
+    #[arg(long)]
+    pub topic: String,
+    /// Take back the topic's earlier skips, and apply those records too
+    #[arg(long)]
+    pub with_skipped: bool,
+    /// Have the service reload it, and keep a record of it in _viewkeeper_audit
+    #[arg(long)]
+    pub execute: bool,
+}
+
+#[derive(Args)]
+pub struct Accept {
+    #[command(flatten)]
+    pub source: Source,
+    /// The projection's topic
+    #[arg(long)]
+    pub topic: String,
+    /// Accept the rows, and keep a record of it in _viewkeeper_audit
     #[arg(long)]
     pub execute: bool,
 }

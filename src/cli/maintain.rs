@@ -4,7 +4,8 @@ use super::operate::{topic, view};
 use super::{args, print};
 use crate::error::{Attempt, VIEW_DIFFERS};
 use crate::ops;
-use crate::ops::prune::Pruned;
+use crate::ops::prune::{Prune, Pruned};
+use crate::ops::reload::Forecast;
 use crate::ops::verify::Flaw;
 use crate::settings::Env;
 
@@ -46,12 +47,49 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
 
 pub async fn prune(env: &Env, args: args::Prune) -> Attempt<()> {
     let deployment = args.source.attach(env).await?;
-    let Pruned { removed, kept } =
-        ops::prune::prune(&deployment, topic(&deployment, &args.topic)?, args.before, args.execute).await?;
+    let request = Prune { before: args.before, assume_whole: args.assume_whole, execute: args.execute };
+    let Pruned { removed, kept } = ops::prune::prune(&deployment, topic(&deployment, &args.topic)?, request).await?;
     let closing = match args.execute {
         _ if removed == 0 => "There is nothing to remove.",
         true => "Done, and kept in _viewkeeper_audit. The views are being rebuilt.",
         false => "This was a dry run. Add --execute to remove them.",
     };
-    Ok(print(format_args!("Rows older than that: {removed}. Rows that stay: {kept}.\n{closing}\n"))?)
+    Ok(print(format_args!("Rows older than the snapshot: {removed}. Rows that stay: {kept}.\n{closing}\n"))?)
+}
+
+pub async fn reload(env: &Env, args: args::Reload) -> Attempt<()> {
+    let deployment = args.source.attach(env).await?;
+    let stream = topic(&deployment, &args.topic)?;
+    let Forecast { held, lost, is_trimmed, is_pruned } =
+        ops::reload::reload(&deployment, stream, args.with_skipped, args.execute).await?;
+    print(format_args!("Rows that the topic holds: {held}. Rows that it does not hold, and that are lost: {lost}.\n"))?;
+    if is_trimmed {
+        print(
+            "Retention has trimmed the topic. Unless it holds a whole snapshot, the projection is then incomplete.\n",
+        )?;
+    }
+    if is_pruned {
+        print("Rows that `prune` removed come back if the topic still holds them, until they are pruned again.\n")?;
+    }
+    Ok(match args.execute {
+        true => print(format_args!(
+            "The service will reload {}, and this is kept in _viewkeeper_audit. `viewkeeper status --watch {}` shows how far it is.\n",
+            stream.name,
+            args.source.arguments()
+        )),
+        false => print("This was a dry run. Add --execute to reload it.\n"),
+    }?)
+}
+
+pub async fn accept(env: &Env, args: args::Accept) -> Attempt<()> {
+    let deployment = args.source.attach(env).await?;
+    let stream = topic(&deployment, &args.topic)?;
+    let doubts = ops::accept::accept(&deployment, stream, args.execute).await?;
+    doubts.iter().try_for_each(|doubt| print(format_args!("{doubt}\n")))?;
+    let closing = match args.execute {
+        _ if doubts.is_empty() => "The projection is not incomplete for any reason that can be accepted.",
+        true => "The rows are accepted as they are, and this is kept in _viewkeeper_audit.",
+        false => "This was a dry run. Add --execute to accept the rows as they are, right or not.",
+    };
+    Ok(print(format_args!("{closing}\n"))?)
 }

@@ -34,7 +34,13 @@ async fn run(env: &Env, source: Source) -> Result<()> {
         return kubernetes::run(env, name).await;
     }
     let pipeline = source.load().await?;
-    service::run(env, &pipeline.name, watch::channel(Some(pipeline.clone())).1, watch::Sender::default()).await
+    service::run(
+        env,
+        (&pipeline.name, source.arguments()),
+        watch::channel(Some(pipeline.clone())).1,
+        watch::Sender::default(),
+    )
+    .await
 }
 
 async fn gateway(env: &Env, source: Source) -> Result<()> {
@@ -56,6 +62,8 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Rebuild(args) => maintain::rebuild(env, args).await,
         Command::Verify(args) => maintain::verify(env, args).await,
         Command::Prune(args) => maintain::prune(env, args).await,
+        Command::Reload(args) => maintain::reload(env, args).await,
+        Command::Accept(args) => maintain::accept(env, args).await,
         Command::Pause(args) => operate::pause(env, args).await,
         Command::Resume(args) => operate::resume(env, args).await,
         Command::Offsets(Offsets::Reset(args)) => operate::reset(env, args).await,

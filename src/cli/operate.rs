@@ -5,18 +5,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bson::DateTime;
-
 use super::args::{self, Source, Subject};
 use super::{print, tables};
 use crate::deployment::{Deployment, Stream, contend, spec_text};
 use crate::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
+use crate::monitor::inquiry::Inquiry;
 use crate::monitor::status::{Status, seconds_between};
 use crate::monitor::survey::{Logs, Stored, Survey};
 use crate::ops::reset::{Reset, Target};
 use crate::service::Servers;
 use crate::settings::Env;
-use crate::state::{marker, outbox};
+use crate::state::outbox;
 use crate::{events, kubernetes, ops, pipeline};
 
 /// Replicas write a heartbeat every five seconds.
@@ -36,7 +35,9 @@ impl Source {
 
     pub async fn attach(&self, env: &Env) -> Attempt<Deployment> {
         let pipeline = self.load().await?;
-        let deployment = Deployment::attach(Servers::from_env(env, &pipeline.name)?.site().await?, pipeline).await?;
+        let deployment =
+            Deployment::attach(Servers::from_env(env, &pipeline.name, self.arguments())?.site().await?, pipeline)
+                .await?;
         if spec_text(&deployment.pipeline)? != deployment.catalog.spec {
             let generation = deployment.catalog.generation;
             return Err(BAD_REQUEST
@@ -48,10 +49,13 @@ impl Source {
         Ok(deployment)
     }
 
-    /// The arguments that name this source, to complete the commands that are suggested.
+    /// The arguments that name this source, for the commands that are suggested. They work from any folder.
     pub fn arguments(&self) -> String {
         match &self.file {
-            Some(file) => format!("-f {}", file.display()),
+            Some(file) => {
+                let path = std::path::absolute(file).unwrap_or_else(|_| file.clone());
+                format!("-f {}", shlex::try_quote(&path.to_string_lossy()).unwrap_or_default())
+            }
             None => format!("--pipeline {}", self.pipeline.as_deref().unwrap_or_default()),
         }
     }
@@ -109,20 +113,23 @@ pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
 }
 
 async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
-    let stored = Stored::read(deployment).await?;
+    let mut survey = Survey { stored: Stored::read(deployment).await?, ..Survey::default() };
     // Halts and staleness are in MongoDB, and are worth seeing even while Kafka is away.
-    let logs: Attempt<Logs> = contend!(Logs::read(deployment));
-    let mut status = Status::new(deployment, &Survey { stored, logs: logs.clone().ok() }, DateTime::now());
-    let complete = |text: &str| text.replace("-f FILE", &args.source.arguments());
-    status.topics.iter_mut().flat_map(|topic| &mut topic.halt).for_each(|halt| halt.next = complete(&halt.next));
+    let logs = async {
+        survey.logs = Some(contend!(Logs::read(deployment, survey.stored.now))?);
+        survey.inquiry = Inquiry::default().ask(deployment, &survey).await?;
+        Attempt::Ok(())
+    };
+    let logs = logs.await;
+    survey.judge(deployment);
+    let status = Status::new(deployment, &survey).with_keys();
     if args.json {
         print(format_args!("{:#}\n", serde_json::json!(status)))?;
     } else {
-        print(complete(&tables::status(&status)))?;
-        let mut session = deployment.site.store.session().await?;
-        let beat = marker::heartbeat(session.as_mut(), deployment.name()).await?;
+        print(tables::status(&status, &deployment.site.arguments))?;
+        let (mut session, beat) = (deployment.site.store.session().await?, survey.stored.heartbeat.as_ref());
         let unsent = outbox::waiting_since(session.as_mut(), deployment.name()).await?;
-        let age = |since| seconds_between(since, DateTime::now()) as i64;
+        let age = |since| seconds_between(since, survey.stored.time()) as i64;
         if let Some(seconds) = unsent.map(age).filter(|seconds| *seconds >= UNSENT_AFTER_SECONDS) {
             print(format_args!(
                 "\nEvents have waited {seconds} seconds to be published; look for FD_RTVU_E3003 in the log.\n"
@@ -132,7 +139,7 @@ async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
             print(format_args!("\nNo replica has been seen for {seconds} seconds.\n"))?;
         }
     }
-    logs.map(drop).map_err(|fault| Fault::Failed(fault.into_error().within("the lags above are unknown")))
+    logs.map_err(|fault| Fault::Failed(fault.into_error().within("the lags above are unknown")))
 }
 
 pub async fn pause(env: &Env, args: args::Pause) -> Attempt<()> {

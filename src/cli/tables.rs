@@ -1,10 +1,13 @@
 //! The tables that commands print for people.
 
+use std::collections::BTreeSet;
+
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 
+use crate::error::{self, ROWS_LEFT_OUT};
 use crate::monitor::load::Progress;
-use crate::monitor::status::{Status, TopicState};
+use crate::monitor::status::{Incomplete, Status, TopicState};
 use crate::ops::reset::Move;
 use crate::state::audit::Intervention;
 
@@ -17,7 +20,8 @@ fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; 
     table.trim_fmt() + "\n"
 }
 
-pub fn status(status: &Status) -> String {
+/// `arguments` name the pipeline in a suggested command.
+pub fn status(status: &Status, arguments: &str) -> String {
     let topics = status.topics.iter().map(|topic| {
         let feeds = topic.projection.clone().or(topic.view.as_ref().map(|view| format!("view {view}")));
         [topic.topic.clone(), feeds.unwrap_or_default(), topic.state.name().to_owned(), topic.lag.to_string()]
@@ -38,16 +42,40 @@ pub fn status(status: &Status) -> String {
     for view in &status.views {
         text.extend(view.progress.as_ref().map(|progress| format!("\n{}  {}\n", view.view, bar(progress))));
     }
+    let mut codes: BTreeSet<_> = status.views.iter().flat_map(|view| &view.code).collect();
+    // The topics' own codes follow, with more.
     for topic in &status.topics {
-        if let Some(halt) = &topic.halt {
+        for code in topic.halts.iter().map(|halt| &halt.code).chain(topic.incomplete.iter().map(|it| &it.code)) {
+            codes.remove(code);
+        }
+    }
+    for code in codes.into_iter().filter_map(|code| error::find(code)) {
+        text += &format!("\n{}: {}\n  hint: {}\n", code.id, code.title, code.hint);
+    }
+    for topic in &status.topics {
+        for halt in &topic.halts {
             text += &format!("\n{} is halted{}, since {}\n", topic.topic, halt.place(), halt.since);
             text += &format!("  {}: {}\n  hint: {}\n  next: {}\n", halt.code, halt.message, halt.hint, halt.next);
+        }
+        if let Some(Incomplete { code, message, hint, next }) = &topic.incomplete {
+            text += &format!(
+                "\n{} is not known to equal {}\n  {code}: {message}\n  hint: {hint}\n",
+                topic.projection.as_deref().unwrap_or_default(),
+                topic.topic
+            );
+            let lead = if code == ROWS_LEFT_OUT.id { "next" } else { "only if the rows are right" };
+            text.extend(next.as_ref().map(|next| format!("  {lead}: {next}\n")));
+        }
+        if topic.skipped_rows > 0 {
+            text += &format!("\nRows of {} whose last change was skipped: {}\n", topic.topic, topic.skipped_rows);
         }
         if topic.state == TopicState::Paused {
             let subject =
                 topic.view.as_ref().map_or(format!("--topic {}", topic.topic), |view| format!("--view {view}"));
-            text +=
-                &format!("\n{} is paused by an operator\n  next: viewkeeper resume -f FILE {subject}\n", topic.topic);
+            text += &format!(
+                "\n{} is paused by an operator\n  next: viewkeeper resume {arguments} {subject}\n",
+                topic.topic
+            );
         }
     }
     text

@@ -2,6 +2,7 @@
 
 use bson::RawDocumentBuf;
 
+use super::Source;
 use crate::value::Key;
 
 /// A Kafka record's content.
@@ -18,7 +19,7 @@ pub enum Event {
     /// One change; or two, a delete and then an upsert, where one message changes a row's key.
     Changes(Vec<Change>),
     /// Every older row is gone. Whether that is applied is not the decoder's choice.
-    Truncate { source: Option<i64> },
+    Truncate { source: Source },
     /// A record that is known not to be a row. The text is a metric label, such as "heartbeat".
     NotARow(&'static str),
 }
@@ -26,9 +27,8 @@ pub enum Event {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Change {
     pub key: Key,
-    /// The change's place in the source's log, where the format gives one: larger is later, for one key.
-    pub source: Option<i64>,
-    /// Under `orderBy: eventTime`, what orders it. A delete may have nothing.
+    pub source: Source,
+    /// Under `orderBy: eventTime`: microseconds since 1970. A delete or a snapshot's row may have none.
     pub event: Option<i64>,
     /// The row's other key when this change is one half of a key update: the new one on the delete, the old one on
     /// the upsert. Both halves have the same `source`.

@@ -1,20 +1,19 @@
-//! What orders a change under `orderBy: eventTime`: microseconds since 1970, or the source's position.
+//! What orders a change under `orderBy: eventTime`: microseconds since 1970.
 
 use bson::{RawBson, RawBsonRef};
 
 use super::EVENT_TIME_HEADER;
 use super::row::Record;
-use super::wire::{Image, Json, Object, Payload};
+use super::wire::{Image, Json};
 use crate::clock;
 use crate::error::{EVENT_TIME_AHEAD, EVENT_TIME_MISSING, Result};
-use crate::pipeline::Projection;
-use crate::pipeline::spec::{EventTime, Format, OrderBy, SourceOrder};
+use crate::pipeline::spec::{EventTime, OrderBy, SourceOrder};
 
 /// Clocks differ a little. Anything later would freeze its row until that time.
 const MOST_AHEAD_MICROSECONDS: i64 = 3_600_000_000;
 
 /// Text without a zone is UTC.
-fn parse(text: &str) -> Option<i64> {
+pub fn parse(text: &str) -> Option<i64> {
     let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse().ok()?).ok();
     text.parse::<jiff::Timestamp>().ok().or_else(in_utc).map(jiff::Timestamp::as_microsecond)
 }
@@ -33,21 +32,6 @@ fn of_value(value: RawBsonRef<'_>, json: &Json<'_>) -> Option<i64> {
         RawBsonRef::Int64(millis) => Some(millis.saturating_mul(1000)),
         RawBsonRef::String(text) => parse(text),
         _ => None,
-    }
-}
-
-/// When the source says that the change was made, if the projection goes by that.
-pub fn of_source(projection: &Projection, value: &Payload<'_>) -> Option<i64> {
-    projection.event_time.as_ref().filter(|stated| stated.source == Some(SourceOrder::Timestamp))?;
-    let Payload::Object(value) = value else { return None };
-    let read = |fields: &Object<'_>, prefix: &str| {
-        let number = |name| fields.get(&format!("{prefix}{name}"))?.integer();
-        number("ts_us").or_else(|| Some(number("ts_ms")?.saturating_mul(1000)))
-    };
-    match projection.format {
-        Format::Debezium => read(&value.members.object("source")?, ""),
-        Format::GoldenGate => parse(&value.members.text("op_ts")?),
-        _ => read(&value.members, "__source_"),
     }
 }
 
@@ -80,14 +64,18 @@ impl Record<'_> {
     }
 
     /// `image` is the row, or what a delete carries of it.
-    pub fn event_time(&self, image: Option<&Image<'_>>, position: Option<i64>, is_delete: bool) -> Result<Option<i64>> {
+    pub fn event_time(&self, image: Option<&Image<'_>>, is_delete: bool) -> Result<Option<i64>> {
         if self.projection.order_by != OrderBy::EventTime {
             return Ok(None);
         }
         let (time, place) = match &self.projection.event_time {
-            Some(EventTime { source: Some(SourceOrder::Position), .. }) if position.is_some() => return Ok(position),
-            Some(EventTime { source: Some(SourceOrder::Position), .. }) => (None, "the source's position".to_owned()),
-            Some(EventTime { source: Some(_), .. }) => (self.source_time, "the source's timestamp".to_owned()),
+            // A snapshot's row has the time and position of its reading, which later changes may be below.
+            Some(EventTime { source: Some(_), .. }) if self.source.snapshot.is_some() => return Ok(None),
+            Some(EventTime { source: Some(SourceOrder::Position), .. }) => match self.source.position {
+                Some(_) => return Ok(None),
+                None => (None, "the source's position".to_owned()),
+            },
+            Some(EventTime { source: Some(_), .. }) => (self.source.time, "the source's timestamp".to_owned()),
             Some(EventTime { column: Some(column), .. }) => match self.column_time(image, column)? {
                 // A delete's columns may be made-up zeros.
                 None | Some(0) if is_delete => (self.header_time()?, "the event time".to_owned()),

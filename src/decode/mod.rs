@@ -11,6 +11,7 @@ mod format;
 pub mod fuzz;
 mod placeholder;
 mod row;
+mod source;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -21,9 +22,10 @@ pub use event::{Change, Event, Kind, Message, Unchanged};
 use placeholder::Placeholder;
 pub use row::MAX_KEY_BYTES;
 use row::Record;
-use wire::{Part, Payload, avro, connect};
+pub use source::{Snapshot, Source};
+use wire::{Object, Part, Payload, avro, connect};
 
-use crate::error::{OVER_LIMIT, Result, VARIABLE_INVALID};
+use crate::error::{Action, OVER_LIMIT, Result, VARIABLE_INVALID};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::{Encoding, Format};
 use crate::registry::Registry;
@@ -42,6 +44,16 @@ pub struct Decoder {
     avro_schemas: avro::Cache,
     json_schemas: connect::Cache,
     placeholder: Placeholder,
+}
+
+/// The `source` member of Debezium's envelope.
+fn origin<'a>(projection: &Projection, value: &Payload<'a>) -> Object<'a> {
+    match value {
+        Payload::Object(envelope) if projection.format == Format::Debezium => {
+            envelope.members.object("source").unwrap_or_default()
+        }
+        _ => Object::default(),
+    }
 }
 
 impl Decoder {
@@ -63,8 +75,19 @@ impl Decoder {
         let key_encoding = projection.key_encoding.unwrap_or(projection.encoding);
         let key = self.unpack(Part::Key, key_encoding, key, &mut key_text).await;
         self.placeholder.follow(projection);
-        let (placeholder, source_time) = (&self.placeholder, event_time::of_source(projection, &value));
-        format::read(&Record { projection, placeholder, headers: &message.headers, key, source_time }, value)
+        let (placeholder, origin) = (&self.placeholder, origin(projection, &value));
+        let source = Source::of(projection.format, &value, &origin);
+        format::read(&Record { projection, placeholder, headers: &message.headers, key, source }, value, &origin)
+    }
+
+    /// Where a record stands at the source, even if its row cannot be read. Fails only with an outage.
+    pub async fn source(&mut self, projection: &Projection, message: &Message) -> Result<Source> {
+        let (bytes, mut text) = (message.value.as_deref().unwrap_or_default(), String::new());
+        match self.unpack(Part::Value, projection.encoding, bytes, &mut text).await {
+            Ok(value) => Ok(Source::of(projection.format, &value, &origin(projection, &value))),
+            Err(error) if error.code.action == Action::Halt => Ok(Source::default()),
+            Err(error) => Err(error),
+        }
     }
 
     /// `text` holds the JSON that Avro is turned into, for the payload to borrow from.

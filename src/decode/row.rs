@@ -7,7 +7,7 @@ use bson::{RawBson, RawBsonRef, RawDocumentBuf};
 use super::column::{self, MAX_DEPTH, Misfit};
 use super::placeholder::Placeholder;
 use super::wire::{self, Image, Json, Part, Payload, Type};
-use super::{Change, Event, Kind, Unchanged};
+use super::{Change, Event, Kind, Source, Unchanged};
 use crate::error::{BAD_KEY, BAD_VALUE, CAST_FAILED, Error, OVER_LIMIT, ROW_TOO_LARGE, Result};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::{Encoding, Format};
@@ -26,7 +26,7 @@ pub struct Record<'a> {
     pub headers: &'a [(String, Vec<u8>)],
     /// An error here counts only if the record turns out to be a row.
     pub key: Result<Payload<'a>>,
-    pub source_time: Option<i64>,
+    pub source: Source,
 }
 
 /// Whether an image has all of its row's columns.
@@ -38,13 +38,7 @@ pub enum Extent {
 
 impl Record<'_> {
     /// `before` only tells whether the key changed: its other columns may be made up.
-    pub fn upsert(
-        &self,
-        after: &Image<'_>,
-        before: Option<&Image<'_>>,
-        extent: Extent,
-        source: Option<i64>,
-    ) -> Result<Event> {
+    pub fn upsert(&self, after: &Image<'_>, before: Option<&Image<'_>>, extent: Extent) -> Result<Event> {
         if after.members.repeats {
             return Err(BAD_VALUE.error("the row names a column twice"));
         }
@@ -60,7 +54,7 @@ impl Record<'_> {
             (stated, own) => own.or(stated).ok_or_else(|| self.keyless())?,
         };
         let kind = self.columns(after, &key, extent)?;
-        let event = self.event_time(Some(after), source, false)?;
+        let (source, event) = (self.source, self.event_time(Some(after), false)?);
         Ok(Event::Changes(match old.filter(|old| *old != key) {
             Some(old) => vec![
                 Change { key: old.clone(), source, event, moved: Some(key.clone()), kind: Kind::Delete },
@@ -73,7 +67,7 @@ impl Record<'_> {
         }))
     }
 
-    pub fn delete(&self, before: Option<&Image<'_>>, source: Option<i64>) -> Result<Event> {
+    pub fn delete(&self, before: Option<&Image<'_>>) -> Result<Event> {
         let key = match (self.stated_key()?, before) {
             (None, Some(before)) => self.key_in(before)?,
             (stated, _) => stated,
@@ -84,7 +78,7 @@ impl Record<'_> {
         if moved.as_ref() == Some(&key) {
             return Ok(Event::NotARow("same-key"));
         }
-        let event = self.event_time(before, source, true)?;
+        let (source, event) = (self.source, self.event_time(before, true)?);
         Ok(Event::Changes(vec![Change { key, source, event, moved, kind: Kind::Delete }]))
     }
 

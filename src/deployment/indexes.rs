@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::pipeline::Pipeline;
 use crate::pipeline::spec::direction;
 use crate::publish;
-use crate::state::{BY_STREAM, audit, catalog, checkpoint, handoff, marker, outbox, row};
+use crate::state::{
+    BY_STREAM, audit, basis, catalog, checkpoint, handoff, marker, outbox, reload, row, skipped, snapshot,
+};
 use crate::store::Index;
 
 fn ascending(paths: impl Iterator<Item = String>) -> Index {
-    Index { paths: paths.map(|path| (path, false)).collect(), unique: false, live_only: false }
+    Index { paths: paths.map(|path| (path, false)).collect(), ..Index::default() }
 }
 
 /// A unique index leaves nulls out, and MongoDB does not use such an index for ordinary queries: it gets a plain twin.
@@ -18,18 +20,29 @@ fn declared(terms: &[String], unique: bool, of_rows: bool) -> [Index; 2] {
     let paths: Vec<_> =
         terms.iter().map(|term| direction(term)).map(|(name, descends)| (path(name), descends)).collect();
     [
-        Index { paths: paths.clone(), unique: false, live_only: false },
-        Index { paths, unique, live_only: unique && of_rows },
+        Index { paths: paths.clone(), ..Index::default() },
+        Index { paths, unique, live_only: unique && of_rows, expiry: None },
     ]
 }
 
 /// By collection, every collection included.
 pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     let mut all = BTreeMap::<&str, BTreeSet<Index>>::new();
-    for collection in [catalog::PIPELINES, catalog::CLAIMS, marker::VIEWS, marker::HEARTBEATS, handoff::COLLECTION] {
+    for collection in [
+        catalog::PIPELINES,
+        catalog::CLAIMS,
+        basis::COLLECTION,
+        marker::HEARTBEATS,
+        handoff::COLLECTION,
+        reload::DRAFTS,
+        skipped::COLLECTION,
+    ] {
         all.entry(collection).or_default();
     }
-    for collection in [checkpoint::COLLECTION, audit::COLLECTION] {
+    // Nobody is left to clear a marker when every replica has been killed.
+    let expiry = Some(("upToDate", marker::EXPIRES_AFTER_SECONDS));
+    all.entry(marker::VIEWS).or_default().insert(Index { expiry, ..ascending(["checkedAt".to_owned()].into_iter()) });
+    for collection in [checkpoint::COLLECTION, audit::COLLECTION, snapshot::COLLECTION] {
         all.entry(collection).or_default().insert(ascending(BY_STREAM.into_iter().map(str::to_owned)));
     }
     if publish::is_wanted(pipeline) {

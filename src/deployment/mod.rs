@@ -1,8 +1,11 @@
 //! One generation of a pipeline, bound to a store and a log: what workers, the monitor and commands all work from.
 
-mod indexes;
+mod bases;
+pub mod indexes;
 mod register;
+mod upgrade;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +15,7 @@ use crate::log::{Log, Partition, Topic};
 use crate::pipeline::Pipeline;
 use crate::rules::Rule;
 use crate::settings::Tuning;
-use crate::state::catalog::Catalog;
+use crate::state::catalog::{Catalog, PIPELINES};
 use crate::store::Store;
 pub use register::spec_text;
 
@@ -24,12 +27,17 @@ pub struct Site {
     pub group: String,
     pub decoder: Decoder,
     pub tuning: Tuning,
+    /// How a suggested command names the pipeline, such as `--pipeline shop`.
+    pub arguments: String,
 }
 
+#[derive(Clone)]
 pub struct Deployment {
     pub site: Site,
     pub pipeline: Arc<Pipeline>,
     pub catalog: Catalog,
+    /// Tells this database from any other, and from a copy of itself.
+    pub database: String,
     /// The projections' in their order, then the views'.
     pub streams: Vec<Stream>,
 }
@@ -65,7 +73,12 @@ impl Stream {
 }
 
 impl Deployment {
-    fn new(site: Site, pipeline: Arc<Pipeline>, catalog: Catalog) -> Result<Self> {
+    fn new(
+        site: Site,
+        pipeline: Arc<Pipeline>,
+        catalog: Catalog,
+        identities: &BTreeMap<String, String>,
+    ) -> Result<Self> {
         let sources = pipeline.projections().iter().enumerate().map(|(index, projection)| {
             Ok(Stream {
                 name: projection.name.clone(),
@@ -81,7 +94,8 @@ impl Deployment {
             Ok(Stream { name: view.name.clone(), topic: entry.topic.clone(), feeds })
         });
         let streams = sources.chain(triggers).collect::<Result<_>>()?;
-        Ok(Self { site, pipeline, catalog, streams })
+        let database = identities.get(PIPELINES).cloned().unwrap_or_default();
+        Ok(Self { site, pipeline, catalog, database, streams })
     }
 
     /// Joins the stored generation as it is, for a command that looks on or steps in.
@@ -94,7 +108,8 @@ impl Deployment {
             ))
         };
         let catalog = catalog.ok_or_else(unknown)?;
-        Ok(Self::new(site, pipeline, catalog)?)
+        let identities = site.store.identities().await?;
+        Ok(Self::new(site, pipeline, catalog, &identities)?)
     }
 
     pub fn name(&self) -> &str {

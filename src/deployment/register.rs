@@ -2,17 +2,19 @@
 //!
 //! All that can be refused comes before the generation changes, so a refused pipeline leaves the last one running.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
-use super::{Deployment, Site, contend, indexes};
+use super::{Deployment, Site, bases, contend, indexes, upgrade};
 use crate::clock;
 use crate::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
 use crate::pipeline::Pipeline;
 use crate::rules::Rule;
 use crate::state::catalog::{self, Catalog, Claim, ViewEntry};
-use crate::state::{checkpoint, marker, new_token};
+use crate::state::reload::Request;
+use crate::state::{FORMAT, checkpoint, marker, new_token};
 use crate::store::{Fields, Session, finish};
 
 const COLLECTIONS_AT_ONCE: usize = 8;
@@ -32,9 +34,11 @@ impl Deployment {
 
         let wanted = indexes::wanted(&pipeline);
         let creations: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.create_indexes(name, indexes)).collect();
-        futures::stream::iter(creations).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
+        futures::stream::iter(creations).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<Vec<_>>().await?;
+        let identities = site.store.identities().await?;
+        let inherited = contend!(upgrade::reloads(&site, session, &pipeline))?;
 
-        let catalog = contend!(publish(session, &site, &pipeline))?;
+        let catalog = contend!(publish(session, &site, &pipeline, &identities, &inherited))?;
         if Rule::GenerationFences.holds() {
             contend!(stamp(session, &catalog))?;
         }
@@ -43,7 +47,7 @@ impl Deployment {
             let drops: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.retain_indexes(name, indexes)).collect();
             futures::stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
         }
-        Ok(Self::new(site, pipeline, catalog)?)
+        Ok(Self::new(site, pipeline, catalog, &identities)?)
     }
 }
 
@@ -90,12 +94,20 @@ async fn unclaimed(session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Ve
 }
 
 /// Stores the pipeline as a new generation, unless it is the current one.
-async fn publish(session: &mut dyn Session, site: &Site, pipeline: &Pipeline) -> Attempt<Catalog> {
+async fn publish(
+    session: &mut dyn Session,
+    site: &Site,
+    pipeline: &Pipeline,
+    identities: &BTreeMap<String, String>,
+    inherited: &BTreeMap<String, Request>,
+) -> Attempt<Catalog> {
     session.begin().await?;
     let body = async {
         let stored = Catalog::load(session, &pipeline.name).await?;
         let spec = spec_text(pipeline)?;
-        if let Some(current) = stored.as_ref().filter(|stored| stored.spec == spec) {
+        if let Some(current) = stored.as_ref().filter(|stored| stored.spec == spec)
+            && bases::exist(session, pipeline).await?
+        {
             return Ok(current.clone());
         }
         let claims = unclaimed(session, pipeline).await?;
@@ -103,6 +115,7 @@ async fn publish(session: &mut dyn Session, site: &Site, pipeline: &Pipeline) ->
         let catalog = next_generation(stored.as_ref(), spec, site, pipeline);
         catalog.save(session, stored.as_ref()).await?;
         mark_outdated(session, &catalog).await?;
+        bases::update(session, pipeline, stored.as_ref(), identities, inherited).await?;
         Ok(catalog)
     };
     let body = body.await;
@@ -130,7 +143,15 @@ fn next_generation(stored: Option<&Catalog>, spec: String, site: &Site, pipeline
             (entry.definition, entry.since) = (definition, generation);
         }
     }
-    Catalog { pipeline: pipeline.name.clone(), token: new_token(), generation, stamp: new_token(), spec, views }
+    Catalog {
+        pipeline: pipeline.name.clone(),
+        token: new_token(),
+        generation,
+        stamp: new_token(),
+        spec,
+        views,
+        format: FORMAT,
+    }
 }
 
 /// The group is in the name so that two deployments of one pipeline on one Kafka keep apart.
@@ -143,12 +164,9 @@ fn trigger_topic(group: &str, view: &str) -> String {
 /// A view that has changed or gone stops being up to date with the commit that changes it.
 async fn mark_outdated(session: &mut dyn Session, catalog: &Catalog) -> Attempt<()> {
     for entry in catalog.views.iter().filter(|entry| entry.since == catalog.generation) {
-        let Some(stored) = marker::load(session, &[&entry.name]).await?.pop() else { continue };
         let reason =
             if entry.definition.is_some() { marker::REBUILDING } else { "the view has been removed from the pipeline" };
-        let outdated =
-            marker::Marker { up_to_date: false, reason: Some(reason.to_owned()), token: new_token(), ..stored.clone() };
-        marker::save(session, Some(&stored), &outdated).await?;
+        marker::outdate(session, &[&entry.name], reason.into()).await?;
     }
     Ok(())
 }

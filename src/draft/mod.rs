@@ -32,7 +32,7 @@ impl Draft {
         let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
         let name = format!("{:.63}", words.collect::<Vec<_>>().join("-").to_ascii_lowercase());
         let name = if name.is_empty() { "pipeline" } else { name.trim_end_matches('-') }.to_owned();
-        Self { name, spec: Spec { projections: Vec::new(), views: Vec::new() }, comments: BTreeMap::new() }
+        Self { name, spec: Spec::default(), comments: BTreeMap::new() }
     }
 
     pub fn comment(&mut self, subject: Subject, text: impl Into<String>) {
@@ -50,7 +50,7 @@ impl Draft {
         for (list, items) in spec.as_object().into_iter().flatten() {
             out.line(2, &format!("{list}:"));
             for item in items.as_array().into_iter().flatten() {
-                self.write_collection(&mut out, item);
+                if list == "sources" { out.item(4, item) } else { self.write_collection(&mut out, item) }
             }
         }
         let text = out.finish();

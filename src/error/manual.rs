@@ -7,6 +7,7 @@ fn effect(action: Action) -> &'static str {
         Action::Exit => "The process exits non-zero.",
         Action::Wait => "The service waits, alive, and goes on by itself.",
         Action::Halt => "The topic pauses or the process exits, as configured. No record is passed.",
+        Action::Doubt => "Nothing halts, but the views that are affected are not up to date.",
         Action::Warn => "A warning: work goes on.",
     }
 }

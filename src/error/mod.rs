@@ -1,6 +1,7 @@
 //! The one error type. Every error carries a code from the catalogue, and the code decides what the service does.
 //!
-//! Messages name places (a column, an index, an offset) and never quote row contents or secrets.
+//! Messages name places (a column, an index, an offset) and never quote row contents or secrets. A row's
+//! key goes only into `detail`.
 
 mod catalogue;
 mod fault;
@@ -22,6 +23,8 @@ pub enum Action {
     Wait,
     /// A processing error: pause the topic or crash, as configured.
     Halt,
+    /// Work goes on, but the views that are affected are not up to date.
+    Doubt,
     /// Worth knowing, and already dealt with.
     Warn,
 }
@@ -39,8 +42,13 @@ pub struct Code {
 }
 
 impl Code {
+    /// An error about one row. `message` is given the row's key with a space in front, or nothing.
+    pub fn about(&'static self, key: impl fmt::Display, message: impl Fn(&str) -> String) -> Error {
+        Error { code: self, message: message(""), detail: Some(message(&format!(" {key}"))) }
+    }
+
     pub fn error(&'static self, message: impl fmt::Display) -> Error {
-        Error { code: self, message: message.to_string() }
+        Error { code: self, message: message.to_string(), detail: None }
     }
 }
 
@@ -48,6 +56,9 @@ impl Code {
 pub struct Error {
     pub code: &'static Code,
     pub message: String,
+    /// The message with the key of the row that it is about. For logs and commands: never for the HTTP port or for
+    /// Kubernetes, which need no login to the data.
+    pub detail: Option<String>,
 }
 
 impl Error {
@@ -57,13 +68,18 @@ impl Error {
 
     /// Puts the place where the error happened in front of its message.
     pub fn within(self, place: impl fmt::Display) -> Self {
-        self.code.error(format_args!("{place}: {}", self.message))
+        let placed = |message| format!("{place}: {message}");
+        Self { code: self.code, message: placed(self.message), detail: self.detail.map(placed) }
+    }
+
+    pub fn in_full(&self) -> &str {
+        self.detail.as_ref().unwrap_or(&self.message)
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.code.id, self.message)
+        write!(f, "{}: {}", self.code.id, self.in_full())
     }
 }
 

@@ -5,18 +5,21 @@
 //! could deadlock. Instead the later changes of the few rows involved are fetched and applied along with the record.
 //! Row versions make that safe: when their own partition gets there, those changes are no longer news.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use super::Ingest;
+use super::cut::{self, Seen};
 use super::fold::{Item, Origin};
+use super::order::across;
+use super::reading::{Read, Reading};
 use super::rows::{Changes, Findings};
-use super::{Ingest, version};
-use crate::decode::{Change, Event, Kind};
+use crate::decode::{Change, Kind};
 use crate::error::{Action, Attempt, Duplicate, Fault, ROW_NOT_UNIQUE, VALUE_UNAVAILABLE};
 use crate::log::{Partition, fetch_expected};
 use crate::pipeline::spec::OnTruncate;
-use crate::state::audit::Replacements;
-use crate::state::checkpoint;
-use crate::store::{self, Fields, Query, Session};
+use crate::state::checkpoint::{self, Checkpoint};
+use crate::state::row::{self, Row, Version};
+use crate::store::{self, Query, Session};
 use crate::value::Key;
 use crate::worker::{Part, Patience};
 
@@ -32,6 +35,8 @@ struct Sighting {
     complete_until: i64,
     /// Whether a longer look could find no more.
     is_last: bool,
+    /// For each partition: the last streamed change that it saw there.
+    streamed: Vec<Option<Version>>,
 }
 
 impl Ingest {
@@ -40,68 +45,120 @@ impl Ingest {
         &mut self,
         session: &mut dyn Session,
         part: &mut Part,
-        own: Changes,
+        (mut own, mut readings): (Changes, Vec<Reading>),
         (mut fault, mut findings): (Fault, Findings),
     ) -> Attempt<()> {
         let deployment = self.deployment.clone();
         let projection = &deployment.pipeline.projections()[part.stream];
-        let mut involved = BTreeSet::new();
-        let (mut window, mut saw_the_end) = (FIRST_WINDOW, false);
+        // Such a reload may never reach the row that holds a value: the row has another key now, or is gone.
+        let may_evict = own.reload.as_ref().is_some_and(|reload| reload.request.rekeyed || reload.request.new_log);
+        let (mut involved, mut seen) = (BTreeSet::new(), Seen::default());
+        let (mut window, mut saw_the_end, mut saw_all) = (FIRST_WINDOW, false, false);
         loop {
-            let known = involved.len();
+            let known = involved.len() + own.evicted.len();
             let error = match fault {
                 Fault::Duplicate(Duplicate { paths, values }) => {
                     let query = Query::by_keys(&projection.name, &paths, values.into_iter().collect());
-                    let holders = session.find(query.fields(Fields::Only(Vec::new())), usize::MAX).await?;
-                    involved
-                        .extend(holders.iter().filter_map(|row| Key::from_id(store::id(row), projection.key.len())));
-
+                    for holder in session.find(query.fields(row::bookkeeping()), usize::MAX).await? {
+                        let is_unreached =
+                            may_evict && Row::unless_foreign(&holder)?.is_some_and(|row| row.pass != own.pass);
+                        let key = Key::from_id(store::id(&holder), projection.key.len());
+                        if is_unreached { &mut own.evicted } else { &mut involved }.extend(key);
+                    }
                     ROW_NOT_UNIQUE.error(format_args!(
                         "another row of {} has the same {}",
                         projection.name,
                         paths.join(", ")
                     ))
                 }
-                Fault::Failed(error) if error.is(VALUE_UNAVAILABLE) && !findings.awaited.is_empty() => error,
+                Fault::Failed(error) if error.is(VALUE_UNAVAILABLE) => error,
                 other => return Err(other),
             };
+            let is_hopeless = error.is(VALUE_UNAVAILABLE) && findings.awaited.is_empty();
             involved.append(&mut findings.awaited);
             involved.extend(own.items.iter().map(|item| item.change.key.clone()));
-            if involved.len() == known {
-                if saw_the_end {
-                    return Err(Patience::verdict(part, deployment.site.tuning.grace, error));
+            let is_stuck = involved.len() + own.evicted.len() == known;
+            if is_hopeless || is_stuck && saw_the_end {
+                // What lies behind a halt in another partition is not lost.
+                let is_lost = error.is(VALUE_UNAVAILABLE) && (is_hopeless || saw_all);
+                if self.is_rehearsal && !is_hopeless && !saw_all {
+                    return Ok(());
                 }
+                let snapshot = if is_lost { self.next_snapshot(part).await? } else { None };
+                let Some((offset, reading)) = snapshot
+                    .zip(readings.first_mut())
+                    .filter(|(offset, reading)| *offset > reading.evidence.superseded)
+                else {
+                    if is_hopeless {
+                        return Err(error.into());
+                    }
+                    let is_cut = saw_all && cut::may_be_cut(&deployment, session, part, &error, &seen).await?;
+                    return Err(Patience::verdict(&deployment, part, error, is_cut));
+                };
+                reading.evidence.superseded = offset;
+                own.take_in(part.checkpoint.partition, &reading.evidence);
+            } else if is_stuck {
                 window = window.saturating_mul(4);
             }
 
-            let Sighting { mut items, complete_until, is_last } =
-                self.later_changes(session, part, &involved, window).await?;
-            saw_the_end = is_last;
-            items.splice(0..0, own.items.iter().cloned());
-            in_log_order(&mut items);
-            let changes =
-                Changes { items, truncated: own.truncated, complete_until: Some(complete_until), careful: true };
-            let changes = BTreeMap::from([(part.stream, changes)]);
+            let mut changes = Changes { careful: true, ..own.clone() };
+            let Sighting { items, complete_until, is_last, streamed } =
+                self.later_changes(session, part, &readings, &involved, window, &mut changes).await?;
+            (saw_the_end, saw_all) = (is_last, complete_until == i64::MAX);
+            changes.items = in_log_order(own.items.iter().cloned().chain(items));
+            changes.complete_until = Some(complete_until);
             findings = Findings::default();
-            match self.commit(session, std::slice::from_mut(part), &changes, &mut findings).await {
+            let changes = BTreeMap::from([(part.stream, changes)]);
+            match self.commit(session, std::slice::from_mut(part), (&changes, &readings), &mut findings).await {
                 Err(again) => fault = again,
                 done => return done,
             }
+            seen = Seen { items: changes.into_values().flat_map(|changes| changes.items).collect(), lasts: streamed };
         }
     }
 
-    /// The changes to these rows that no partition has applied yet.
+    /// The offset of the next row of a marked snapshot in the part's partition. Such a snapshot brings every row whole.
+    async fn next_snapshot(&mut self, part: &Part) -> Attempt<Option<i64>> {
+        let deployment = self.deployment.clone();
+        let (projection, partition) = (&deployment.pipeline.projections()[part.stream], part.partition(&deployment));
+        let end = deployment.site.log.bounds(vec![partition.clone()]).await?.get(&partition).ok_or(Fault::Stale)?.end;
+        let searched = self.searched.entry(part.checkpoint.id.clone()).or_default();
+        if searched.start != part.next {
+            *searched = part.next..part.next;
+        }
+        if searched.end >= end {
+            return Ok(None);
+        }
+        let (mut reader, mut reading) = (deployment.site.log.reader()?, Reading::new(&part.checkpoint));
+        reader.start(&partition, searched.end)?;
+        while searched.end < end {
+            for run in fetch_expected(reader.as_mut(), deployment.site.tuning.batch).await? {
+                for record in &run.records {
+                    match reading.read(&mut self.decoder, projection, &part.amendments, record).await {
+                        Err(error) if error.code.action != Action::Halt => return Err(error.into()),
+                        _ if reading.snapshot_rows.is_empty() => {}
+                        _ => return Ok(Some(record.offset)),
+                    }
+                }
+                searched.end = run.next;
+            }
+        }
+        Ok(None)
+    }
+
+    /// The changes to these rows that no partition has applied yet. `changes` learns of the gaps on the way.
     async fn later_changes(
         &mut self,
         session: &mut dyn Session,
         part: &Part,
+        own: &[Reading],
         keys: &BTreeSet<Key>,
         window: i64,
+        changes: &mut Changes,
     ) -> Attempt<Sighting> {
         let deployment = self.deployment.clone();
         let (stream, projection) = (&deployment.streams[part.stream], &deployment.pipeline.projections()[part.stream]);
         let checkpoints = checkpoint::glance(session, deployment.name(), &[&stream.name]).await?;
-        let replacements = Replacements::load(session, &part.checkpoint).await?;
         let topic = deployment
             .describe(stream)
             .await?
@@ -111,18 +168,27 @@ impl Ingest {
         let (mut reader, mut stops, mut ended) =
             (deployment.site.log.reader()?, BTreeMap::<Partition, i64>::new(), true);
         // Of each partition not yet read to its end: that end, and the latest record time seen.
-        let mut unfinished = BTreeMap::new();
+        let (mut unfinished, mut readings) = (BTreeMap::new(), BTreeMap::new());
         for (partition, bounds) in deployment.site.log.bounds(stream.partitions(&topic)).await? {
-            let position = checkpoints
-                .iter()
-                .find(|checkpoint| checkpoint.partition == partition.number)
-                .map_or(0, |c| c.position.max(bounds.start.min(c.offset)));
-            let from = if partition.number == part.checkpoint.partition { part.next } else { position };
+            let stored = checkpoints.iter().find(|checkpoint| checkpoint.partition == partition.number);
+            let position = stored.map_or(0, |c| c.position.max(bounds.start.min(c.offset)));
+            let is_own = partition.number == part.checkpoint.partition;
+            let from = if is_own { part.next } else { position };
+            let start = || Checkpoint {
+                epoch: part.checkpoint.epoch,
+                partition: partition.number,
+                position,
+                ..stored.cloned().unwrap_or_default()
+            };
+            readings.insert(
+                partition.number,
+                own.first().filter(|_| is_own).cloned().unwrap_or_else(|| Reading::new(&start())),
+            );
             // Beyond records that retention has taken, nothing may be applied.
             if bounds.contains(&from) {
                 reader.start(&partition, from)?;
                 ended &= from.saturating_add(window) >= bounds.end;
-                let own = part.records.first().filter(|_| partition.number == part.checkpoint.partition);
+                let own = part.records.first().filter(|_| is_own);
                 unfinished.insert(partition.number, (bounds.end, own.map_or(i64::MIN, |record| record.time)));
                 stops.insert(partition, bounds.end.min(from.saturating_add(window)));
             }
@@ -130,24 +196,33 @@ impl Ingest {
 
         let (mut found, mut bytes) = (Vec::new(), 0);
         while !stops.is_empty() {
-            for mut run in fetch_expected(reader.as_mut(), deployment.site.tuning.batch).await? {
-                let Some(&stop) = stops.get(&run.partition) else { continue };
+            for run in fetch_expected(reader.as_mut(), deployment.site.tuning.batch).await? {
+                let Some((&stop, reading)) = stops.get(&run.partition).zip(readings.get_mut(&run.partition.number))
+                else {
+                    continue;
+                };
                 let mut blocked = false;
-                replacements.apply(run.partition.number, &mut run.records);
                 for record in &run.records {
                     unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
-                    let (changes, origin) = match self.decoder.decode(projection, &record.message).await {
-                        Ok(Event::Changes(changes)) => (changes, Origin::Ahead),
-                        Ok(Event::NotARow(_)) => continue,
-                        Ok(Event::Truncate { source }) if projection.on_truncate == OnTruncate::Apply => {
+                    let items = match reading.read(&mut self.decoder, projection, &part.amendments, record).await {
+                        Ok(Read::Changes(items)) => {
+                            items.into_iter().map(|item| Item { origin: Origin::Ahead, ..item }).collect()
+                        }
+                        Ok(Read::Ignored(_)) => continue,
+                        Ok(Read::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
                             let delete = |key: &Key| Change {
                                 key: key.clone(),
-                                source,
+                                source: version.source,
                                 event: None,
                                 moved: None,
                                 kind: Kind::Delete,
                             };
-                            (keys.iter().map(delete).collect(), Origin::TruncateAhead)
+                            Vec::from_iter(keys.iter().map(|key| Item {
+                                change: delete(key),
+                                version,
+                                part: 0,
+                                origin: Origin::TruncateAhead,
+                            }))
                         }
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
                         // That partition will halt here, so nothing after it may be applied.
@@ -156,13 +231,13 @@ impl Ingest {
                             break;
                         }
                     };
-                    for change in changes.into_iter().filter(|change| keys.contains(&change.key)) {
-                        let version =
-                            version(part.checkpoint.epoch, run.partition.number, record, change.source, change.event);
+                    for item in items.into_iter().filter(|item| keys.contains(&item.change.key)) {
                         bytes += record.bytes();
-                        found.push(Item { change, version, part: 0, origin });
+                        found.push(item);
                     }
                 }
+                reading.snapshot_rows.clear();
+                changes.take_in(run.partition.number, &reading.evidence);
                 unfinished.retain(|number, (end, _)| *number != run.partition.number || blocked || run.next < *end);
                 if blocked || run.next >= stop {
                     stops.remove(&run.partition);
@@ -175,19 +250,18 @@ impl Ingest {
             }
         }
         let complete_until = unfinished.into_values().map(|(_, time)| time).min().unwrap_or(i64::MAX);
-        Ok(Sighting { items: found, complete_until, is_last: ended })
+        let streamed = readings.into_values().map(|reading| reading.evidence.streamed).collect();
+        Ok(Sighting { items: found, complete_until, is_last: ended, streamed })
     }
 }
 
-/// Interleaves partitions by record time, and keeps each one's own order even where its times go backwards.
-fn in_log_order(items: &mut Vec<Item>) {
-    let mut latest = BTreeMap::new();
-    let timed = |item: Item| {
-        let time = latest.entry(item.version.partition).or_insert((i64::MIN, None));
-        *time = (item.version.time, item.version.source).max(*time);
-        (*time, item)
+/// Interleaves partitions by the order of their records, and keeps each one's own order.
+fn in_log_order(items: impl Iterator<Item = Item>) -> Vec<Item> {
+    let mut partitions = BTreeMap::<i32, VecDeque<Item>>::new();
+    items.for_each(|item| partitions.entry(item.version.partition).or_default().push_back(item));
+    let next = || {
+        let heads = partitions.values_mut().filter(|items| !items.is_empty());
+        heads.min_by(|a, b| across(&a[0].version, &b[0].version))?.pop_front()
     };
-    let mut timed: Vec<_> = items.drain(..).map(timed).collect();
-    timed.sort_by_key(|(time, _)| *time);
-    items.extend(timed.into_iter().map(|(_, item)| item));
+    std::iter::from_fn(next).collect()
 }

@@ -4,23 +4,30 @@
 //! acknowledged the keys stay in the checkpoint, for the next owner to finish.
 
 mod ahead;
+mod cut;
+mod doubts;
 mod fold;
+pub mod marks;
+pub mod order;
+mod reading;
 mod repartition;
-mod rows;
+pub mod rows;
+pub mod snapshots;
+mod sweep;
 mod truncate;
 pub mod walk;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::decode::{Decoder, Event};
+use crate::decode::Decoder;
 use crate::deployment::Deployment;
 use crate::error::{Attempt, Fault, ROW_TOO_LARGE, TRUNCATE};
-use crate::log::Record;
-use crate::pipeline::View;
 use crate::pipeline::spec::OnTruncate;
+use crate::pipeline::{Projection, View};
 use crate::rules::Rule;
 use crate::state::checkpoint::{self, Checkpoint};
 use crate::state::pending::Pending;
@@ -28,7 +35,9 @@ use crate::state::row::Version;
 use crate::store::{Session, finish};
 use crate::telemetry::metrics;
 use crate::worker::{Part, Stage};
-use fold::{Item, Origin};
+use doubts::Absences;
+use fold::Item;
+use reading::{Read, Reading};
 use repartition::Backlog;
 use rows::{Changes, Findings};
 
@@ -37,68 +46,73 @@ pub struct Ingest {
     decoder: Decoder,
     /// By stream.
     backlogs: BTreeMap<usize, Backlog>,
-}
-
-fn version(epoch: i32, partition: i32, record: &Record, source: Option<i64>, event: Option<i64>) -> Version {
-    Version { epoch, partition, offset: record.offset, time: record.time, source, event }
+    absences: Absences,
+    /// By checkpoint id: offsets that are known to hold no snapshot's row.
+    searched: BTreeMap<String, Range<i64>>,
+    /// Every transaction is rolled back.
+    is_rehearsal: bool,
 }
 
 /// A batch, decoded. A source stream has the same index as its projection.
 #[derive(Default)]
 struct Decoded {
     changes: BTreeMap<usize, Changes>,
-    not_rows: BTreeMap<(usize, &'static str), usize>,
+    /// By part.
+    readings: Vec<Reading>,
+    ignored: BTreeMap<(usize, &'static str), usize>,
     truncate: Option<Version>,
+}
+
+async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part]) -> Attempt<Decoded> {
+    let mut decoded = Decoded::default();
+    for (place, part) in parts.iter().enumerate() {
+        let (projection, mut reading) = (&projections[part.stream], Reading::new(&part.checkpoint));
+        let changes = decoded.changes.entry(part.stream).or_insert_with(|| Changes::under(&part.checkpoint));
+        for record in &part.records {
+            match reading.read(decoder, projection, &part.amendments, record).await? {
+                Read::Changes(items) => {
+                    changes.items.extend(items.into_iter().map(|item| Item { part: place, ..item }))
+                }
+                Read::Ignored(reason) => *decoded.ignored.entry((part.stream, reason)).or_default() += 1,
+                Read::Truncate(at) if projection.on_truncate == OnTruncate::Apply => decoded.truncate = Some(at),
+                Read::Truncate(_) => {
+                    return Err(TRUNCATE
+                        .error(format_args!("the table behind {} was truncated", projection.name))
+                        .into());
+                }
+            }
+        }
+        reading.reach(part.next);
+        changes.take_in(part.checkpoint.partition, &reading.evidence);
+        decoded.readings.push(reading);
+    }
+    Ok(decoded)
+}
+
+/// Fails as applying a part's only record would, and writes nothing.
+pub async fn rehearse(deployment: Arc<Deployment>, session: &mut dyn Session, part: Part) -> Attempt<()> {
+    Ingest { is_rehearsal: true, ..Ingest::new(deployment) }.apply(session, &mut [part]).await
 }
 
 impl Ingest {
     pub fn new(deployment: Arc<Deployment>) -> Self {
-        Self { decoder: deployment.site.decoder.clone(), deployment, backlogs: BTreeMap::new() }
+        let (backlogs, absences, searched) = Default::default();
+        Self { decoder: deployment.site.decoder.clone(), deployment, backlogs, absences, searched, is_rehearsal: false }
     }
 
-    async fn decode(&mut self, parts: &[Part]) -> Attempt<Decoded> {
-        let mut decoded = Decoded::default();
-        for (place, part) in parts.iter().enumerate() {
-            let projection = &self.deployment.pipeline.projections()[part.stream];
-            let changes = decoded.changes.entry(part.stream).or_default();
-            changes.truncated = changes.truncated.or(part.checkpoint.truncated);
-            for record in &part.records {
-                let version =
-                    |source, event| version(part.checkpoint.epoch, part.checkpoint.partition, record, source, event);
-                match self.decoder.decode(projection, &record.message).await? {
-                    Event::Changes(found) => changes.items.extend(found.into_iter().map(|change| Item {
-                        version: version(change.source, change.event),
-                        change,
-                        part: place,
-                        origin: Origin::Batch,
-                    })),
-                    Event::NotARow(reason) => *decoded.not_rows.entry((part.stream, reason)).or_default() += 1,
-                    Event::Truncate { source } if projection.on_truncate == OnTruncate::Apply => {
-                        decoded.truncate = Some(version(source, None))
-                    }
-                    Event::Truncate { .. } => {
-                        return Err(TRUNCATE
-                            .error(format_args!("the table behind {} was truncated", projection.name))
-                            .into());
-                    }
-                }
-            }
-        }
-        Ok(decoded)
-    }
-
-    /// Writes the changes and moves the parts' checkpoints in one transaction, then sends the triggers.
+    /// Writes the changes and moves the parts' checkpoints in one transaction, then sends the triggers. A part without
+    /// a reading keeps its evidence.
     async fn commit(
-        &self,
+        &mut self,
         session: &mut dyn Session,
         parts: &mut [Part],
-        changes: &BTreeMap<usize, Changes>,
+        (changes, readings): (&BTreeMap<usize, Changes>, &[Reading]),
         findings: &mut Findings,
     ) -> Attempt<()> {
         let pipeline = &self.deployment.pipeline;
         // While any of these parts is silent for a view, its backfill cannot begin before this transaction commits.
         let is_silenced = |view: &View| {
-            parts.iter().any(|part| part.checkpoint.is_silent_for(&view.name) && view.sources().contains(&part.stream))
+            parts.iter().any(|part| part.checkpoint.holds_back(&view.name) && view.sources().contains(&part.stream))
         };
         let listening: Vec<_> = (0..pipeline.views.len()).filter(|&view| !is_silenced(&pipeline.views[view])).collect();
         session.begin().await?;
@@ -106,15 +120,27 @@ impl Ingest {
             for (&projection, changes) in changes {
                 rows::apply(session, pipeline, projection, changes, &listening, findings).await?;
             }
+            if self.is_rehearsal {
+                return Ok(Vec::new());
+            }
+            marks::save(&self.deployment, session, parts.iter().map(|part| &part.checkpoint).zip(readings)).await?;
             let mut checkpoints = Vec::new();
             for (place, part) in parts.iter().enumerate() {
-                let (mut checkpoint, pending) = (part.checkpoint.clone(), findings.pending.entry(place).or_default());
+                let (mut checkpoint, pending) = (part.advanced(), findings.pending.entry(place).or_default());
                 if !Rule::WalkAfterCommit.holds() {
                     walk::too_early(&self.deployment, session, pending).await?;
                 }
                 checkpoint.pending = pending.to_bytes(pipeline)?.filter(|_| Rule::PendingIsStored.holds());
-                checkpoint.pending_from = checkpoint.pending.as_ref().map(|_| checkpoint.position);
-                checkpoint.advance(part.next);
+                checkpoint.pending_from = checkpoint.pending.as_ref().map(|_| part.checkpoint.position);
+                if let Some(reading) = readings.get(place) {
+                    checkpoint.evidence = reading.evidence.clone();
+                }
+                let remarks = findings
+                    .remarks
+                    .iter()
+                    .filter(|(of, ..)| *of == place)
+                    .map(|(_, record, remark)| (*record, *remark));
+                doubts::weigh_remarks(&self.deployment, part, remarks.collect(), &mut checkpoint.evidence).await?;
                 checkpoints.push(checkpoint);
             }
             // Last, so that an operator's write to a checkpoint seldom has to wait for ours.
@@ -122,8 +148,13 @@ impl Ingest {
             Ok(checkpoints)
         };
         let body = body.await;
+        if self.is_rehearsal {
+            session.abort().await;
+            return body.map(drop);
+        }
         let checkpoints = finish(session, body).await?;
 
+        checkpoints.iter().zip(readings).for_each(|(checkpoint, reading)| self.absences.committed(checkpoint, reading));
         let mut pending = Pending::default();
         std::mem::take(&mut findings.pending).into_values().for_each(|each| pending.merge(each));
         // The batch is in, so it must not be tried again or halved: only a fresh start can finish it.
@@ -146,6 +177,7 @@ impl Stage for Ingest {
     }
 
     async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
+        self.absences.take_up(checkpoint);
         let Some(bytes) = &checkpoint.pending else { return Ok(()) };
         walk::send_triggers(&self.deployment, &Pending::from_bytes(bytes, &self.deployment.pipeline)?).await?;
         (checkpoint.pending, checkpoint.pending_from) = (None, None);
@@ -153,10 +185,18 @@ impl Stage for Ingest {
     }
 
     async fn apply(&mut self, session: &mut dyn Session, parts: &mut [Part]) -> Attempt<()> {
-        let Decoded { mut changes, not_rows, truncate } = self.decode(parts).await?;
+        if let [part @ Part { background: 1.., .. }] = parts {
+            return self.sweep(session, part).await;
+        }
+        let Decoded { mut changes, mut readings, ignored, truncate } =
+            decode(&mut self.decoder, self.deployment.pipeline.projections(), parts).await?;
+        for (part, reading) in parts.iter().zip(&mut readings) {
+            self.absences.weigh(session, &self.deployment, part, reading).await?;
+        }
         let mut findings = Findings::default();
         match (Part::only(parts), truncate) {
-            (Some(part), Some(at)) => return self.truncate(session, part, at).await,
+            (Some(_), Some(_)) if self.is_rehearsal => return Ok(()),
+            (Some(part), Some(at)) => return self.truncate(session, part, at, &readings).await,
             // A truncate goes alone.
             (None, Some(_)) => return Err(Fault::TooLarge),
             (_, None) => {}
@@ -164,7 +204,7 @@ impl Stage for Ingest {
         for (&stream, changes) in &mut changes {
             changes.complete_until = self.is_past_backlog(session, stream).await?.then_some(i64::MAX);
         }
-        match (self.commit(session, parts, &changes, &mut findings).await, Part::only(parts)) {
+        match (self.commit(session, parts, (&changes, &readings), &mut findings).await, Part::only(parts)) {
             (Ok(()), _) => {}
             (Err(fault), None) => return Err(fault),
             (Err(Fault::TooLarge), Some(_)) => {
@@ -175,11 +215,11 @@ impl Stage for Ingest {
                 if own.items.iter().any(|item| findings.awaited.contains(&item.change.key)) {
                     self.note_backlog(part.stream).await?;
                 }
-                return self.look_ahead(session, part, own, (fault, findings)).await;
+                return self.look_ahead(session, part, (own, readings), (fault, findings)).await;
             }
         }
         let stale = findings.stale.into_iter().map(|(stream, count)| ((stream, "stale"), count));
-        for ((stream, reason), count) in not_rows.into_iter().chain(stale) {
+        for ((stream, reason), count) in ignored.into_iter().chain(stale) {
             metrics::ignored(&self.deployment.streams[stream].topic, reason, count);
         }
         Ok(())

@@ -40,7 +40,8 @@ impl Ingest {
             return Ok(false);
         }
         let checkpoints = checkpoint::glance(session, self.deployment.name(), &[&stream.name]).await?;
-        let is_passed = |(&partition, &end)| checkpoints.iter().any(|at| at.partition == partition && at.offset >= end);
+        let is_passed =
+            |(&partition, &end)| checkpoints.iter().any(|at| at.partition == partition && at.applied() >= end);
         Ok(ends.iter().all(is_passed))
     }
 }

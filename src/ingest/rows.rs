@@ -3,31 +3,40 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bson::{RawDocument, RawDocumentBuf};
+use bson::{RawBson, RawDocument, RawDocumentBuf};
 
-use super::fold::{Fold, Item};
-use crate::error::{Attempt, Fault, ROW_TOO_LARGE, Result};
+use super::fold::{Fold, Item, Refold, Remark};
+use super::order::Order;
+use crate::error::{Attempt, ROW_TOO_LARGE, Result};
 use crate::pipeline::spec::Deletes;
 use crate::pipeline::{Node, Pipeline, Projection};
 use crate::publish::Events;
-use crate::state::handoff::{self, Handoff, Move};
+use crate::state::checkpoint::Checkpoint;
+use crate::state::evidence::Evidence;
+use crate::state::handoff::{self, Handoff};
 use crate::state::pending::Pending;
+use crate::state::reload::{self, Reload};
 use crate::state::row::{self, Row, Version};
-use crate::store::{self, Query, Session, Writes};
-use crate::value::{Key, MAX_DOCUMENT_BYTES, field};
-
-/// The most that a transaction reads of one collection before its batch is halved.
-const MOST_READ_BYTES: usize = 4 * MAX_DOCUMENT_BYTES;
+use crate::store::{self, MOST_READ_BYTES, Query, Session, Writes};
+use crate::value::{Key, MAX_DOCUMENT_BYTES, field, fields};
 
 /// One projection's share of a batch.
 #[derive(Debug, Clone, Default)]
 pub struct Changes {
     pub items: Vec<Item>,
+    /// These three are the same in all of the topic's checkpoints.
     pub truncated: Option<Version>,
+    pub pass: i32,
+    pub reload: Option<Reload>,
+    /// By partition: as in `Refold` and `Fold`.
+    pub gaps: BTreeMap<i32, i64>,
+    pub superseded: BTreeMap<i32, i64>,
     /// As in `Fold`. `None` if nothing is known of the other partitions.
     pub complete_until: Option<i64>,
     /// The batch's only record has failed once, and is tried in the way that offends no unique index needlessly.
     pub careful: bool,
+    /// Rows that a reload has not reached, and that must give up a unique value.
+    pub evicted: BTreeSet<Key>,
 }
 
 /// What the transaction has found so far, across projections.
@@ -37,8 +46,86 @@ pub struct Findings {
     pub pending: BTreeMap<usize, Pending>,
     /// By projection: changes older than their rows.
     pub stale: BTreeMap<usize, usize>,
-    /// As in `Fold`.
+    /// These two are as in `Fold`.
     pub awaited: BTreeSet<Key>,
+    pub remarks: Vec<(usize, Version, Remark)>,
+}
+
+impl Changes {
+    pub fn under(checkpoint: &Checkpoint) -> Self {
+        Self {
+            truncated: checkpoint.truncated,
+            pass: checkpoint.pass,
+            reload: checkpoint.reload.clone(),
+            ..Self::default()
+        }
+    }
+
+    pub fn take_in(&mut self, partition: i32, evidence: &Evidence) {
+        self.gaps.extend(evidence.gaps.as_ref().map(|gaps| (partition, gaps.end)));
+        self.superseded.insert(partition, evidence.superseded);
+    }
+
+    pub fn order(&self, projection: &Projection) -> Order {
+        let may_be_copy = self.reload.as_ref().is_some_and(|reload| reload.request.new_log && !reload.request.renamed);
+        Order { may_be_copy, ..Order::of(projection) }
+    }
+}
+
+/// Some documents as they are stored, each under what it is about.
+struct Stored<T>(BTreeMap<T, (RawBson, Option<RawDocumentBuf>)>);
+
+impl<T: Ord> Stored<T> {
+    async fn read(session: &mut dyn Session, collection: &str, ids: BTreeMap<T, RawBson>) -> Attempt<Self> {
+        let found = session.find(Query::by_id(collection, ids.values().cloned().collect()), MOST_READ_BYTES).await?;
+        let mut found: BTreeMap<_, _> =
+            found.into_iter().map(|document| (Key::new([store::id(&document)]), document)).collect();
+        let with_document = |(about, id): (T, RawBson)| {
+            let document = found.remove(&Key::new([id.as_raw_bson_ref()]));
+            (about, (id, document))
+        };
+        Ok(Self(ids.into_iter().map(with_document).collect()))
+    }
+
+    fn documents(&self) -> impl Iterator<Item = (&T, &RawDocument)> {
+        self.0.iter().filter_map(|(about, (_, document))| Some((about, document.as_deref()?)))
+    }
+
+    /// The writes that leave each as `wanted` gives it.
+    fn writes(self, wanted: impl Fn(&T, RawBson) -> Option<RawDocumentBuf>) -> Result<Writes> {
+        let mut writes = Writes::default();
+        for (about, (id, before)) in self.0 {
+            writes.change(before.as_deref(), wanted(&about, id).map(sized).transpose()?);
+        }
+        Ok(writes)
+    }
+}
+
+/// The stored documents of some rows.
+async fn read(
+    session: &mut dyn Session,
+    projection: &Projection,
+    keys: Vec<Key>,
+) -> Attempt<BTreeMap<Key, RawDocumentBuf>> {
+    let found = session.find(row::query(projection, &projection.key, keys, None), MOST_READ_BYTES).await?;
+    Ok(found
+        .into_iter()
+        .filter_map(|document| Some((Key::from_id(store::id(&document), projection.key.len())?, document)))
+        .collect())
+}
+
+/// Some rows, without their columns.
+pub async fn versions(
+    session: &mut dyn Session,
+    projection: &Projection,
+    keys: impl Iterator<Item = Key>,
+) -> Attempt<BTreeMap<Key, Row>> {
+    let query = Query::by_id(&projection.name, keys.map(|key| key.to_id(&projection.key)).collect());
+    let mut rows = BTreeMap::new();
+    for document in session.find(query.fields(row::bookkeeping()), usize::MAX).await? {
+        rows.extend(Key::from_id(store::id(&document), projection.key.len()).zip(Row::unless_foreign(&document)?));
+    }
+    Ok(rows)
 }
 
 /// `views` are those that want triggers.
@@ -50,80 +137,129 @@ pub async fn apply(
     views: &[usize],
     findings: &mut Findings,
 ) -> Attempt<()> {
-    let projection = &pipeline.projections()[index];
-    let keys: BTreeSet<_> = changes.items.iter().map(|item| item.change.key.clone()).collect();
+    let (projection, pass) = (&pipeline.projections()[index], changes.pass);
+    let reread = changes.reload.clone().filter(|reload| reload.request.reads);
     let mut fold = Fold {
+        order: changes.order(projection),
         truncated: changes.truncated,
         is_soft: projection.deletes == Deletes::Soft,
         complete_until: changes.complete_until.unwrap_or(i64::MIN),
+        has_seen_all: changes.careful && changes.complete_until == Some(i64::MAX),
+        superseded: changes.superseded.clone(),
+        refold: reread.map(|reload| Refold { reload, shown: BTreeMap::new(), gaps: changes.gaps.clone() }),
         ..Fold::default()
     };
-    let mut stored = BTreeMap::new();
-    for document in
-        session.find(row::query(projection, &projection.key, keys.into_iter().collect(), None), MOST_READ_BYTES).await?
-    {
-        let Some(key) = Key::from_id(store::id(&document), projection.key.len()) else { continue };
-        fold.rows.insert(key.clone(), Row::from_document(&document, projection)?);
-        stored.insert(key, document);
+    let keys: BTreeSet<_> = changes.items.iter().map(|item| &item.change.key).chain(&changes.evicted).collect();
+    let stored = read(session, projection, keys.into_iter().cloned().collect()).await?;
+    for (key, document) in &stored {
+        match &mut fold.refold {
+            None => drop(fold.rows.insert(key.clone(), Row::from_document(document, projection)?)),
+            // It writes over a document that is not ours.
+            Some(refold) => match Row::unless_foreign(document)? {
+                Some(row) if row.pass == pass => drop(fold.rows.insert(key.clone(), row)),
+                row => refold.shown.extend(row.map(|row| (key.clone(), row))),
+            },
+        }
     }
-    let handoffs = read_handoffs(session, projection, &changes.items).await?;
-    for (moved, document) in &handoffs {
-        fold.handoffs
-            .extend(document.as_deref().map(Handoff::from_document).transpose()?.map(|found| (moved.clone(), found)));
+    let unreached = fold.refold.iter().flat_map(|refold| refold.shown.keys());
+    let drafts = unreached.map(|key| (key.clone(), reload::draft_id(&projection.name, key))).collect();
+    let drafts = Stored::read(session, reload::DRAFTS, drafts).await?;
+    for (key, document) in drafts.documents() {
+        let draft = Row::from_document(document, projection)?;
+        if draft.pass == pass && !fold.is_truncated(&draft.version) {
+            fold.rows.insert(key.clone(), draft);
+        }
+    }
+    let moves =
+        changes.items.iter().filter_map(Item::half_of).map(|moved| (moved.clone(), moved.id(&projection.name, pass)));
+    let handoffs = Stored::read(session, handoff::COLLECTION, moves.collect()).await?;
+    for (moved, document) in handoffs.documents() {
+        fold.handoffs.insert(moved.clone(), Handoff::from_document(document)?);
     }
 
     let folded = fold.apply(&changes.items);
     findings.awaited.append(&mut fold.awaited);
+    findings.remarks.append(&mut fold.remarks);
     findings.stale.insert(index, fold.stale);
     folded?;
 
+    let shown = fold.refold.map(|refold| refold.shown).unwrap_or_default();
+    fold.rows.values_mut().for_each(|row| row.pass = pass);
     let mut readers = readers(pipeline, index);
     readers.retain(|(view, ..)| views.contains(view));
-    let (mut writes, mut events) = (Writes::default(), Events::of_projection(pipeline, index));
-    for (key, (part, time)) in &fold.touched {
-        let (before, row) = (stored.get(key).map(|document| &**document), &fold.rows[key]);
-        let after = sized(row.to_document(key, projection))?;
-        events.row(before, &after, &row.version)?;
+    let mut writer = Writer::new(pipeline, index);
+    for (key, (part, time)) in fold.touched.iter().filter(|(key, _)| !shown.contains_key(key)) {
+        let (before, Some(row)) = (stored.get(key).map(|document| &**document), fold.rows.get_mut(key)) else {
+            continue;
+        };
+        if changes.reload.is_some() {
+            conform(row, projection);
+        }
+        let after = sized(row.to_document(key.to_id(&projection.key)))?;
         for &(view, place, node) in &readers {
             let [before, after] = [before, Some(&*after)].map(|document| row::seen_by(node, document?));
             for key in affected(node, before.as_deref(), after.as_deref()) {
                 findings.pending.entry(*part).or_default().add(view, place, key, *time);
             }
         }
-        writes.change(before, Some(after));
+        writer.put(before, after, &row.version)?;
     }
-    events.store(session).await?;
-    if changes.careful || projection.indexes.iter().any(|index| index.unique) {
-        writes.reinsert(|_| true);
+    for (key, row) in shown.iter().filter(|(key, _)| changes.evicted.contains(key)) {
+        let marker = Row { version: row.version, pass: row.pass, ..Row::default() };
+        writer.put(Some(&stored[key]), marker.to_document(key.to_id(&projection.key)), &row.version)?;
     }
-    session.write(&projection.name, writes).await?;
+    writer.store(session, changes.careful).await?;
 
-    let mut writes = Writes::default();
-    for (moved, before) in &handoffs {
-        writes.change(
-            before.as_deref(),
-            fold.handoffs.get(moved).map(|after| after.to_document(moved.id(&projection.name))),
-        );
-    }
-    session.write(handoff::COLLECTION, writes).await
+    let draft = |key: &Key, id| Some(fold.rows.get(key).filter(|_| shown.contains_key(key))?.to_document(id));
+    session.write(reload::DRAFTS, drafts.writes(draft)?).await?;
+    let handoffs = handoffs.writes(|moved, id| Some(fold.handoffs.get(moved)?.to_document(id)))?;
+    session.write(handoff::COLLECTION, handoffs).await
 }
 
-/// Each key update that the items are part of, with its stored document if it has one.
-async fn read_handoffs(
-    session: &mut dyn Session,
-    projection: &Projection,
-    items: &[Item],
-) -> Result<BTreeMap<Move, Option<RawDocumentBuf>>, Fault> {
-    let moves: BTreeSet<_> = items.iter().filter_map(Item::half_of).collect();
-    let ids = moves.iter().map(|moved| moved.id(&projection.name)).collect();
-    let found = session.find(Query::by_id(handoff::COLLECTION, ids), MOST_READ_BYTES).await?;
-    let mut found: BTreeMap<_, _> =
-        found.into_iter().map(|document| (Key::new([store::id(&document)]), document)).collect();
-    let with_document = |moved: Move| {
-        let document = found.remove(&Key::new([moved.id(&projection.name).as_raw_bson_ref()]));
-        (moved, document)
-    };
-    Ok(moves.into_iter().map(with_document).collect())
+/// A transaction's writes to one projection, with their events.
+pub struct Writer<'a> {
+    projection: &'a Projection,
+    pub writes: Writes,
+    events: Events<'a>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(pipeline: &'a Pipeline, index: usize) -> Self {
+        let (projection, events) = (&pipeline.projections()[index], Events::of_projection(pipeline, index));
+        Self { projection, writes: Writes::default(), events }
+    }
+
+    /// `record` is what the event names as its cause.
+    pub fn put(&mut self, before: Option<&RawDocument>, after: RawDocumentBuf, record: &Version) -> Result<()> {
+        self.events.row(before, &after, record)?;
+        self.writes.change(before, Some(after));
+        Ok(())
+    }
+
+    /// Leaves a marker just after the row's last record: a replay of that does not revive it, and any later one does.
+    pub fn remove(&mut self, document: &RawDocument, row: &Row) -> Result<()> {
+        let version = Version { offset: row.version.offset + 1, ..row.version };
+        let remains = row.last().filter(|_| self.projection.deletes == Deletes::Soft);
+        let marker = Row { version, remains, pass: row.pass, ..Row::default() };
+        self.put(Some(document), marker.to_document(store::id(document).into()), &row.version)
+    }
+
+    pub async fn store(mut self, session: &mut dyn Session, careful: bool) -> Attempt<()> {
+        self.events.store(session).await?;
+        if careful || self.projection.indexes.iter().any(|index| index.unique) {
+            self.writes.reinsert(|_| true);
+        }
+        session.write(&self.projection.name, self.writes).await
+    }
+}
+
+/// Takes from a row what the present settings do not keep.
+pub fn conform(row: &mut Row, projection: &Projection) {
+    row.remains.take_if(|_| projection.deletes == Deletes::Hard);
+    let Some(wanted) = &projection.columns else { return };
+    for columns in row.columns.iter_mut().chain(row.remains.iter_mut().map(|(_, columns)| columns)) {
+        *columns = fields(columns).filter(|(name, _)| wanted.iter().any(|column| column == name.as_str())).collect();
+    }
 }
 
 fn sized(document: RawDocumentBuf) -> Result<RawDocumentBuf> {

@@ -13,7 +13,7 @@ use crate::deployment::Deployment;
 use crate::error::Attempt;
 use crate::log::Partition;
 use crate::pipeline::{Pipeline, View};
-use crate::state::pending::Pending;
+use crate::state::pending::{Pending, Times};
 use crate::state::row;
 use crate::state::trigger::{self, Trigger};
 use crate::store::{Query, Session};
@@ -104,7 +104,7 @@ async fn reach(deployment: &Deployment, step: &Step<'_>, keys: &BTreeSet<Key>) -
     Ok(Some(reached))
 }
 
-fn in_pieces(view: usize, node: usize, keys: BTreeSet<Key>, time: Option<i64>) -> Vec<Pending> {
+fn in_pieces(view: usize, node: usize, keys: BTreeSet<Key>, time: Times) -> Vec<Pending> {
     let (mut pieces, mut bytes) = (Vec::<Pending>::new(), 0);
     for key in keys {
         if pieces.is_empty() || bytes > MOST_TRIGGER_BYTES {

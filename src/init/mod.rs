@@ -1,13 +1,15 @@
 //! Drafts a pipeline from sample records.
 //!
-//! `sample` reads them, `table` makes a projection of each topic with the help of `probe`, `key` and `types`, `links`
-//! finds the references between tables, and `views` nests them. No row's content reaches the output.
+//! `sample` reads them, `table` makes a projection of each topic with the help of `probe`, `key` and `types`, `sources`
+//! declares their connectors, `links` finds the references between tables, and `views` nests them.
+//! No row's content reaches the output.
 
 mod key;
 mod links;
 mod names;
 mod probe;
 pub mod sample;
+mod sources;
 mod table;
 mod types;
 mod views;
@@ -29,7 +31,10 @@ pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted
     let (mut tables, mut notes) = (Vec::new(), Vec::new());
     for sample in samples {
         match Table::study(&sample, &mut decoder).await.map_err(|error| error.within(&sample.topic))? {
-            Ok(table) => tables.push(table),
+            Ok(mut table) => {
+                table.projection.source = sample.connector;
+                tables.push(table);
+            }
             Err(why) => notes.push(format!("{} is left out: {why}", sample.topic)),
         }
     }
@@ -47,6 +52,8 @@ pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted
          columns' names: keep what you need. `viewkeeper check -f FILE` tries your changes.",
     );
     notes.iter().for_each(|note| draft.comment(Subject::File, format!("- {note}.")));
+
+    sources::declare(&mut tables, &mut draft, &mut notes);
 
     let links = links::find(&tables);
     for link in &links {

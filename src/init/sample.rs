@@ -13,6 +13,8 @@ const MOST: Limit = Limit { records: 1000, bytes: 4 << 20 };
 const MAX_TOPICS: usize = 500;
 const ATTEMPTS: usize = 3;
 const MAX_NAMES_SHOWN: usize = 10;
+/// Debezium names its heartbeats' topic by this and its `topic.prefix`.
+pub const HEARTBEATS: &str = "__debezium-heartbeat.";
 
 #[derive(Default)]
 pub struct Sample {
@@ -20,12 +22,21 @@ pub struct Sample {
     pub messages: Vec<Message>,
     /// Whether the topic holds more.
     pub is_partial: bool,
+    /// The `topic.prefix` of the connector that writes it, if that sends heartbeats.
+    pub connector: Option<String>,
     bytes: usize,
 }
 
 impl Sample {
     fn of(topic: &str) -> Self {
         Self { topic: topic.to_owned(), ..Self::default() }
+    }
+
+    /// `all` are the names of all topics.
+    fn among(self, all: &[String]) -> Self {
+        let is_own = |prefix: &&str| self.topic.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.'));
+        let prefixes = all.iter().filter_map(|topic| topic.strip_prefix(HEARTBEATS)).filter(is_own);
+        Self { connector: prefixes.max_by_key(|prefix| prefix.len()).map(str::to_owned), ..self }
     }
 
     fn offer(&mut self, message: Message) {
@@ -37,9 +48,10 @@ impl Sample {
     }
 }
 
-/// Those of Kafka, Debezium's heartbeats, a schema registry and this service.
+/// Those of Kafka, Debezium's heartbeats and signals, a schema registry and this service.
 fn is_internal(topic: &str) -> bool {
     ["__", "_schemas", "_confluent", "viewkeeper."].iter().any(|prefix| topic.starts_with(prefix))
+        || topic.ends_with(".debezium_signal")
 }
 
 fn choose(mut all: Vec<String>, wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
@@ -70,12 +82,13 @@ pub fn of_events(events: impl Iterator<Item = Result<Entry>>, wanted: impl Fn(&s
             sample.offer(message);
         }
     }
-    let chosen = choose(samples.keys().cloned().collect(), wanted)?;
-    Ok(chosen.iter().filter_map(|topic| samples.remove(topic)).collect())
+    let all = Vec::from_iter(samples.keys().cloned());
+    Ok(choose(all.clone(), wanted)?.iter().filter_map(|topic| Some(samples.remove(topic)?.among(&all))).collect())
 }
 
 pub async fn of_kafka(log: &KafkaLog, wanted: impl Fn(&str) -> bool) -> Attempt<Vec<Sample>> {
-    let topics = log.describe(choose(log.topic_names().await?, wanted)?).await?;
+    let all = log.topic_names().await?;
+    let topics = log.describe(choose(all.clone(), wanted)?).await?;
     let (mut samples, mut reader) = (Vec::new(), log.reader()?);
     for (name, topic) in topics {
         for attempt in 1.. {
@@ -86,7 +99,7 @@ pub async fn of_kafka(log: &KafkaLog, wanted: impl Fn(&str) -> bool) -> Attempt<
                     return Err(KAFKA_UNREACHABLE.error(format_args!("{name} keeps changing while it is read")).into());
                 }
                 sample => {
-                    samples.push(sample?);
+                    samples.push(sample?.among(&all));
                     break;
                 }
             }

@@ -97,7 +97,7 @@ impl Table {
         }
         let alone = Projection { name: "alone".to_owned(), ..table.projection.clone() };
         if let Err(error) =
-            pipeline::from_spec(alone.name.clone(), Spec { projections: vec![alone], views: Vec::new() })
+            pipeline::from_spec(alone.name.clone(), Spec { projections: vec![alone], ..Spec::default() })
         {
             return Ok(Err(error.message.replace("spec.projections[0].", "its ")));
         }

@@ -16,6 +16,7 @@ mod reporter;
 mod resource;
 mod select;
 
+use std::io::Write;
 use std::sync::Arc;
 
 use kube::Api;
@@ -30,6 +31,8 @@ use crate::error::{INTERNAL, RESOURCE_MISSING, Result};
 use crate::pipeline::Pipeline;
 use crate::service::{self, Health};
 use crate::settings::Env;
+
+const TERMINATION_LOG: &str = "/dev/termination-log";
 
 pub async fn run(env: &Env, name: &str) -> Result<()> {
     let client = api::connect().await?;
@@ -48,9 +51,13 @@ pub async fn run(env: &Env, name: &str) -> Result<()> {
         )
     };
     let outcome = tokio::select! {
-        outcome = service::run(env, name, pipelines, publish_health) => outcome,
+        outcome = service::run(env, (name, format!("--pipeline {name}")), pipelines, publish_health) => outcome,
         _ = companions => Err(INTERNAL.error("the watch of the Pipeline ended")),
     };
+    // Kubernetes shows this file as the container's last message. The log will not do, as it may name a row.
+    if let (Err(error), Ok(mut file)) = (&outcome, std::fs::File::options().write(true).open(TERMINATION_LOG)) {
+        let _ = write!(file, "{}: {}", error.code.id, error.message);
+    }
     let last = health.borrow().clone();
     reporter.farewell(&last, outcome.as_ref().map_or_else(Phase::Failed, |()| Phase::Stopped)).await;
     outcome

@@ -114,7 +114,7 @@ fn ready(report: &Report, health: &Health, phase: Phase, spec: &Verdict, halted:
         _ if !health.ready || health.status.is_none() => verdict(false, "Unavailable", health.problems.join("; ")),
         _ if spec.0.is_none() => verdict(false, &spec.1, &spec.2),
         _ if !paused.is_empty() => verdict(false, "Paused", format!("An operator paused {paused}")),
-        // Debezium creates no topic for a table until it has a row, so this can last, and is no fault.
+        // The replicas do all that they can. Whether the views are right without them is the other condition's to say.
         _ if !waiting.is_empty() => verdict(true, "Running", format!("These topics do not exist yet: {waiting}")),
         _ => verdict(true, "Running", "Every topic is being read"),
     }

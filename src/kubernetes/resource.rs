@@ -99,7 +99,7 @@ pub struct HaltReport {
 pub struct ResetReport {
     /// The entry's _id.
     pub id: String,
-    /// One of skip, replace, rewind and new-epoch.
+    /// One of skip, replace, rewind, new-epoch, prune, reload and accept.
     pub action: String,
     /// The partition whose offset moved.
     pub partition: i32,

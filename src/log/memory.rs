@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Commit, Group, Limit, Log, Outlet, Partition, Reader, Record, Run, Topic};
+use super::{Commit, Compaction, Group, Limit, Log, Outlet, Partition, Reader, Record, Run, Topic};
 use crate::decode::Message;
 use crate::error::{Attempt, Fault, TRIGGERS_UNSENT};
 use crate::sync::lock;
@@ -17,6 +17,15 @@ pub struct Segment {
     pub bounds: Range<i64>,
     pub records: VecDeque<Record>,
     pub commit: Option<Commit>,
+    /// Where an open transaction begins.
+    pub open: Option<i64>,
+}
+
+impl Segment {
+    /// As far as it can be read.
+    fn stable(&self) -> Range<i64> {
+        self.bounds.start..self.open.unwrap_or(self.bounds.end)
+    }
 }
 
 #[derive(Default)]
@@ -25,6 +34,9 @@ pub struct Broker {
     pub segments: BTreeMap<Partition, Segment>,
     /// Counts the changes to the set of topics and partitions.
     pub changes: u64,
+    pub compaction: BTreeMap<String, Compaction>,
+    /// Counts the times that its connections have broken.
+    pub restarts: u64,
     /// How many outlets have been opened. Only the last can write.
     outlets: u64,
 }
@@ -77,7 +89,19 @@ impl Log for MemoryLog {
     }
 
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
-        self.each(partitions, |segment| Some(segment.bounds.clone()))
+        self.each(partitions, |segment| Some(segment.stable()))
+    }
+
+    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
+        self.each(partitions, |segment| Some(segment.bounds.end))
+    }
+
+    async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
+        Ok(lock(&self.0).compaction.get(topic).copied().unwrap_or_default())
+    }
+
+    async fn topic_names(&self) -> Attempt<Vec<String>> {
+        Ok(lock(&self.0).topics.keys().cloned().collect())
     }
 
     async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
@@ -105,7 +129,7 @@ impl Log for MemoryLog {
     }
 
     fn reader(&self) -> Attempt<Box<dyn Reader>> {
-        Ok(Box::new(MemoryReader { log: self.clone(), cursors: VecDeque::new() }))
+        Ok(Box::new(MemoryReader { log: self.clone(), cursors: VecDeque::new(), restarts: lock(&self.0).restarts }))
     }
 
     async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
@@ -150,21 +174,26 @@ impl Group for MemoryLog {
 struct MemoryReader {
     log: MemoryLog,
     cursors: VecDeque<(Partition, i64)>,
+    /// The broker's count, when this was last asked about interruptions.
+    restarts: u64,
 }
 
 impl MemoryReader {
     fn take(&mut self, mut room: Limit) -> Attempt<Vec<Run>> {
         let broker = lock(&self.log.0);
         let mut runs = Vec::new();
+        if broker.restarts != self.restarts {
+            return Ok(runs);
+        }
         for (partition, cursor) in &mut self.cursors {
             let segment = broker.segments.get(partition).ok_or(Fault::Stale)?;
             if *cursor < segment.bounds.start || *cursor > segment.bounds.end {
                 return Err(Fault::Stale);
             }
-            let mut run = Run { partition: partition.clone(), records: Vec::new(), next: segment.bounds.end };
+            let mut run = Run { partition: partition.clone(), records: Vec::new(), next: segment.stable().end };
             for record in segment.records.range(segment.records.partition_point(|record| record.offset < *cursor)..) {
-                if room.records == 0 || room.bytes == 0 {
-                    run.next = record.offset;
+                if room.records == 0 || room.bytes == 0 || record.offset >= run.next {
+                    run.next = run.next.min(record.offset);
                     break;
                 }
                 room = Limit { records: room.records - 1, bytes: room.bytes.saturating_sub(record.bytes()) };
@@ -200,5 +229,10 @@ impl Reader for MemoryReader {
             tokio::time::sleep(wait).await;
         }
         Ok(runs)
+    }
+
+    fn was_interrupted(&mut self) -> bool {
+        let restarts = lock(&self.log.0).restarts;
+        std::mem::replace(&mut self.restarts, restarts) != restarts
     }
 }

@@ -38,6 +38,17 @@ pub struct Topic {
     pub partitions: i32,
 }
 
+/// Whether a topic keeps only each key's last record.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Compaction {
+    #[default]
+    Off,
+    /// With its `delete.retention.ms`: for how long a tombstone is sure to stay.
+    On(i64),
+    /// The account may not read the topic's settings.
+    Hidden,
+}
+
 /// The consumer group's committed offset.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Commit {
@@ -83,6 +94,11 @@ pub trait Log: Send + Sync {
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>>;
     /// Each partition's first offset and its end, which excludes open transactions.
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>>;
+    /// Each partition's end, open transactions included.
+    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>>;
+    async fn compaction(&self, topic: &str) -> Attempt<Compaction>;
+    /// The topics that this account may describe.
+    async fn topic_names(&self) -> Attempt<Vec<String>>;
     /// The first offset at or after a time, for the partitions that have one.
     async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>>;
     /// The group's offsets, for the partitions that have one.
@@ -110,6 +126,9 @@ pub trait Reader: Send {
     fn stop(&mut self, partition: &Partition) -> Attempt<()>;
     /// Waits up to `wait` for a first record, then takes what has arrived. `Stale` if an offset is not in the log.
     async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>>;
+    /// Whether it has lost sight of a broker since the last call. The last fetch and all later ones may then be
+    /// from a restored log.
+    fn was_interrupted(&mut self) -> bool;
 }
 
 /// This replica's membership of the consumer group. Ownership is advice: checkpoints are what fences a former owner.
@@ -120,6 +139,35 @@ pub trait Group: Send + Sync {
     fn commit(&self, partition: &Partition, offset: i64);
     /// Waits for the commits asked for so far. It gives up after a few seconds: they are only ever behind.
     async fn flush(&self);
+}
+
+/// Every partition of those of the topics that exist.
+pub async fn partitions_of(log: &dyn Log, topics: Vec<String>) -> Attempt<Vec<Partition>> {
+    let topics = log.describe(topics).await?;
+    Ok(topics.iter().flat_map(|(name, topic)| Partition::all(name, topic.partitions)).collect())
+}
+
+/// Visits the records at these offsets, which must be within the log's bounds. Each partition's come in order.
+pub async fn read_ranges(
+    log: &dyn Log,
+    mut unread: BTreeMap<Partition, Range<i64>>,
+    limit: Limit,
+    mut visit: impl FnMut(&Partition, Record) + Send,
+) -> Attempt<()> {
+    unread.retain(|_, offsets| !offsets.is_empty());
+    let mut reader = log.reader()?;
+    unread.iter().try_for_each(|(partition, offsets)| reader.start(partition, offsets.start))?;
+    while !unread.is_empty() {
+        for Run { partition, records, next } in fetch_expected(reader.as_mut(), limit).await? {
+            let Some(end) = unread.get(&partition).map(|offsets| offsets.end) else { continue };
+            records.into_iter().filter(|record| record.offset < end).for_each(|record| visit(&partition, record));
+            if next >= end {
+                unread.remove(&partition);
+                reader.stop(&partition)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The record at an offset, unless the log no longer holds it.

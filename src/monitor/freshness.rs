@@ -4,22 +4,32 @@
 //! topic's end offsets. Once build has passed those too, the view holds every change that was in Kafka at that time.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use bson::DateTime;
 
 use super::survey::{Logs, Survey};
+use crate::clock::millis_between;
 use crate::deployment::{Deployment, Stream};
-use crate::state::marker::REBUILDING;
+use crate::error::{Error, TRANSACTION_OPEN};
+use crate::state::marker::{REBUILDING, Reason};
 
 /// A view counts as up to date while it is at most this far behind, in milliseconds.
 const UP_TO_DATE_WITHIN: i64 = 10_000;
 const MOST_PROBES: usize = 32;
 
 /// The end offsets of one topic.
-struct Ends {
+pub struct Ends {
     stream: usize,
     topic_id: String,
     offsets: Vec<(i32, i64)>,
+}
+
+impl Ends {
+    /// Whether they are still to be reached. A log that was recreated or restored may never get there.
+    pub fn are_in(&self, now: &Self) -> bool {
+        self.topic_id == now.topic_id && self.offsets.iter().zip(&now.offsets).all(|(then, now)| then <= now)
+    }
 }
 
 struct Probe {
@@ -33,13 +43,13 @@ struct Probe {
 #[derive(Default)]
 pub struct Probes(VecDeque<Probe>);
 
-fn ends(deployment: &Deployment, logs: &Logs, stream: usize) -> Option<Ends> {
+pub fn ends(deployment: &Deployment, logs: &Logs, stream: usize) -> Option<Ends> {
     let of = &deployment.streams[stream];
-    let offsets = logs.bounds_of(of).map(|(partition, bounds)| (partition, bounds.end)).collect();
+    let offsets = logs.ends_of(of).collect();
     Some(Ends { stream, topic_id: logs.topics.get(&of.topic)?.id.clone(), offsets })
 }
 
-fn is_passed(deployment: &Deployment, survey: &Survey, ends: &Ends) -> bool {
+pub fn is_passed(deployment: &Deployment, survey: &Survey, ends: &Ends) -> bool {
     let passed = |&(partition, end): &(i32, i64)| {
         let checkpoint = survey.checkpoint(&deployment.streams[ends.stream], partition);
         checkpoint.is_some_and(|checkpoint| checkpoint.topic_id == ends.topic_id && checkpoint.settled() >= end)
@@ -47,7 +57,7 @@ fn is_passed(deployment: &Deployment, survey: &Survey, ends: &Ends) -> bool {
     ends.offsets.iter().all(passed)
 }
 
-/// A topic that has never existed holds no changes. One that has gone may have held any.
+/// A topic that has never existed holds no changes, if that is allowed. One that has gone may have held any.
 fn is_deleted(survey: &Survey, stream: &Stream) -> bool {
     survey.logs.is_some() && survey.topic(stream).is_none() && !survey.stored.of(stream).is_empty()
 }
@@ -57,9 +67,11 @@ impl Probes {
     pub fn advance(&mut self, deployment: &Deployment, view: usize, survey: &Survey) -> Option<DateTime> {
         let (logs, triggers) = (survey.logs.as_ref()?, deployment.triggers_of(view));
         let sources = deployment.pipeline.views[view].sources();
+        // MongoDB's clock has been set back, or is another server's.
+        self.0.retain(|probe| probe.at <= logs.at);
         if !sources.iter().any(|&source| is_deleted(survey, &deployment.streams[source])) {
             let sources = sources.into_iter().filter_map(|source| ends(deployment, logs, source)).collect();
-            self.0.push_back(Probe { at: logs.at, sources, triggers: None });
+            self.0.push_back(Probe { at: logs.at.min(survey.stored.began()), sources, triggers: None });
         }
         if self.0.len() > MOST_PROBES {
             // Thinning keeps the oldest, which is the next to succeed under a backlog.
@@ -80,40 +92,69 @@ impl Probes {
     }
 }
 
+/// A view's projections, and then its triggers.
+fn inputs(deployment: &Deployment, view: usize) -> impl Iterator<Item = usize> + use<> {
+    deployment.pipeline.views[view].sources().into_iter().chain([deployment.triggers_of(view)])
+}
+
 /// Why a view cannot catch up by itself, if it cannot.
-pub fn stoppage(deployment: &Deployment, view: usize, survey: &Survey) -> Option<String> {
-    let triggers = deployment.triggers_of(view);
-    for stream in
-        deployment.pipeline.views[view].sources().into_iter().chain([triggers]).map(|index| &deployment.streams[index])
-    {
+pub fn stoppage(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Reason> {
+    inputs(deployment, view).map(|index| &deployment.streams[index]).find_map(|stream| {
         let what = if stream.is_source() { format!("the topic {}", stream.topic) } else { "the view".to_owned() };
         let checkpoints = survey.stored.of(stream);
         if let Some(halt) = checkpoints.iter().find_map(|checkpoint| checkpoint.halt.as_ref()) {
-            return Some(format!("{what} is halted: {}, {}", halt.code, halt.error().code.title.to_lowercase()));
-        } else if checkpoints.iter().any(|checkpoint| checkpoint.paused) {
-            return Some(format!("{what} is paused by an operator"));
-        } else if stream.is_source() && is_deleted(survey, stream) {
-            return Some(format!("{what} has been deleted"));
+            let text = format!("{what} is halted: {}, {}", halt.code, halt.error().code.title.to_lowercase());
+            return Some(Reason { text, code: Some(halt.code.clone()) });
         }
-    }
-    None
+        checkpoints
+            .iter()
+            .any(|checkpoint| checkpoint.paused)
+            .then(|| format!("{what} is paused by an operator").as_str().into())
+    })
 }
 
-/// Why a view is not up to date, or `None` if it is.
-pub fn reason(
-    deployment: &Deployment,
-    view: usize,
-    survey: &Survey,
-    fresh_as_of: Option<DateTime>,
-    now: DateTime,
-) -> Option<String> {
-    let triggers = deployment.triggers_of(view);
-    stoppage(deployment, view, survey).or_else(|| match fresh_as_of {
-        _ if survey.logs.is_some() && survey.is_backfilling(&deployment.streams[triggers]) => {
-            Some(REBUILDING.to_owned())
-        }
-        Some(fresh) if now.timestamp_millis() - fresh.timestamp_millis() <= UP_TO_DATE_WITHIN => None,
-        Some(_) => Some("the view is behind its sources".to_owned()),
-        None => Some("the view has not yet caught up with its sources".to_owned()),
-    })
+/// Why passing every offset would not make a view right, if it would not. `freshAsOf` stands still meanwhile.
+pub fn doubt<'a>(deployment: &Deployment, view: usize, survey: &'a Survey) -> Option<&'a Error> {
+    let silence = |index: usize| {
+        let source = deployment.pipeline.spec.source_of(deployment.pipeline.projections().get(index)?)?;
+        survey.inquiry.pulses.get(&source.name)?.silence.as_ref()
+    };
+    let problem = || inputs(deployment, view).find_map(|index| survey.problem(index));
+    survey.obstacle.as_ref().or_else(problem).or_else(|| inputs(deployment, view).find_map(silence))
+}
+
+/// The error for a partition that has been read as far as it can be, with records behind an open transaction.
+pub fn open_transaction(stream: &Stream, survey: &Survey) -> Option<Error> {
+    let logs = survey.logs.as_ref()?;
+    let is_blocked = |&((partition, bounds), (_, end)): &((i32, &Range<i64>), (i32, i64))| {
+        bounds.end < end
+            && survey.checkpoint(stream, partition).is_some_and(|checkpoint| checkpoint.position >= bounds.end)
+    };
+    let ((partition, bounds), _) = logs.bounds_of(stream).zip(logs.ends_of(stream)).find(is_blocked)?;
+    Some(TRANSACTION_OPEN.error(format_args!(
+        "an open transaction blocks partition {partition} of {} at offset {}",
+        stream.topic, bounds.end
+    )))
+}
+
+/// Why a view is not up to date however recent its `freshAsOf` is.
+pub fn hindrance(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Reason> {
+    let is_backfilling =
+        survey.logs.is_some() && survey.is_backfilling(&deployment.streams[deployment.triggers_of(view)]);
+    let doubt = || doubt(deployment, view, survey).map(Reason::from);
+    stoppage(deployment, view, survey).or_else(doubt).or_else(|| is_backfilling.then(|| REBUILDING.into()))
+}
+
+/// Why a `freshAsOf` is not recent enough, if it is not.
+pub fn delay(deployment: &Deployment, view: usize, survey: &Survey, fresh_as_of: Option<DateTime>) -> Option<Reason> {
+    if fresh_as_of.is_some_and(|fresh| millis_between(fresh, survey.stored.time()) <= UP_TO_DATE_WITHIN) {
+        return None;
+    }
+    let blocked = inputs(deployment, view).find_map(|index| open_transaction(&deployment.streams[index], survey));
+    let behind = if fresh_as_of.is_some() {
+        "the view is behind its sources"
+    } else {
+        "the view has not yet caught up with its sources"
+    };
+    Some(blocked.as_ref().map_or(behind.into(), Reason::from))
 }

@@ -49,8 +49,8 @@ fn standings<'a>(sources: &[&'a Stream], survey: &'a Survey) -> Vec<(&'a Checkpo
 
 /// How many records have been applied, and how many wait.
 fn totals(standings: &[(&Checkpoint, i64)]) -> (i64, i64) {
-    let applied = standings.iter().map(|(checkpoint, _)| checkpoint.offset - checkpoint.first_seen.start).sum();
-    (applied, standings.iter().map(|(checkpoint, end)| (end - checkpoint.offset).max(0)).sum())
+    let applied = standings.iter().map(|(checkpoint, _)| checkpoint.applied() - checkpoint.first_seen.start).sum();
+    (applied, standings.iter().map(|(checkpoint, end)| (end - checkpoint.applied()).max(0)).sum())
 }
 
 /// What to do about a view, given a survey of which both sides are new. Pure.
@@ -68,7 +68,9 @@ pub fn next_step(deployment: &Deployment, view: usize, survey: &Survey) -> Optio
     let standings = standings(&sources, survey);
     let (applied, waiting) = totals(&standings);
     let ends = standings.into_iter().map(|(checkpoint, end)| (checkpoint.id.clone(), end)).collect();
-    (!is_stopped && waiting >= applied.max(deployment.site.tuning.far_behind)).then_some(Step::Begin { ends, applied })
+    let is_reloading = stored().any(|(_, checkpoint)| checkpoint.reload.is_some());
+    (!is_stopped && !is_reloading && waiting >= applied.max(deployment.site.tuning.far_behind))
+        .then_some(Step::Begin { ends, applied })
 }
 
 /// Silence and the backfill that makes up for it are stored in one transaction.

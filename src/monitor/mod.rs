@@ -1,8 +1,11 @@
 //! Watches the whole pipeline from every replica, apart from the workers: lag, halts and freshness stay current while
 //! a topic is paused or a server is away.
 
+mod farewell;
 pub mod freshness;
+pub mod inquiry;
 pub mod load;
+mod reading;
 pub mod status;
 pub mod survey;
 
@@ -11,22 +14,27 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::clock;
+use crate::clock::millis_between;
+use crate::completeness::steps::{self, Step};
 use crate::deployment::Deployment;
 use crate::error::{
-    Action, Attempt, Error, Fault, KAFKA_UNREACHABLE, MONGODB_UNREACHABLE, Result, SUPERSEDED, TOPIC_MISSING,
+    Action, Attempt, Error, Fault, KAFKA_UNREACHABLE, MONGODB_UNREACHABLE, RELOADING, Result, SUPERSEDED,
 };
-use crate::state::marker::{self, Marker};
-use crate::state::new_token;
+use crate::state::catalog::PIPELINES;
+use crate::state::marker::{self, Marker, Reason};
 use crate::telemetry::{self, Place, metrics};
 use freshness::Probes;
-use status::{Status, TopicState};
+use reading::Readings;
+use status::Status;
 use survey::{Logs, Stored, Survey};
 
 const KAFKA_AWAY: &str = "Kafka is unreachable";
 /// A server that takes longer than this to answer counts as away.
 const PATIENCE: Duration = Duration::from_secs(12);
-const LOAD_ATTEMPTS: usize = 10;
+/// A step races with busy workers. If it loses every time, the next tick tries again.
+const STEP_ATTEMPTS: usize = 10;
+/// A tick begins no more steps after this long, so that the markers are kept current.
+const STEPS_FOR: Duration = Duration::from_secs(4);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// An unchanged marker is written again after this many milliseconds, to show that it is still being checked.
 const RECHECK_AFTER: i64 = 5_000;
@@ -36,11 +44,27 @@ pub struct Monitor {
     /// The latest of each side.
     survey: Survey,
     probes: Vec<Probes>,
+    readings: Readings,
     /// By view: whether it was being built at the last look.
     building: Vec<bool>,
+    /// The doubts that have been logged, each with its topic.
+    told: Vec<(&'static str, String)>,
     /// Why each server did not answer last time: MongoDB, Kafka.
     outages: [Option<Error>; 2],
     beat_due: Instant,
+    /// When another replica was last seen to have written a marker.
+    company: Option<Instant>,
+}
+
+/// What a tick writes.
+#[derive(Default)]
+struct Writes {
+    /// Each with the one that it replaces.
+    markers: Vec<(Option<Marker>, Marker)>,
+    reached: Option<Vec<(String, bson::DateTime)>>,
+    /// By view, and by stream.
+    loads: Vec<(usize, load::Step)>,
+    steps: Vec<(usize, Step)>,
 }
 
 /// Gives up waiting without dropping the future, which the MongoDB driver does not allow.
@@ -59,14 +83,24 @@ impl Monitor {
             deployment,
             survey: Survey::default(),
             probes,
+            readings: Readings::default(),
             building,
+            told: Vec::new(),
+            company: None,
             outages: [None, None],
             beat_due: Instant::now(),
         }
     }
 
     pub fn status(&self) -> Status {
-        Status::new(&self.deployment, &self.survey, clock::now())
+        let mut status = Status::new(&self.deployment, &self.survey);
+        status.troubles.extend(self.readings.stuck(&self.deployment, &self.survey));
+        status
+    }
+
+    /// Says what keeps this replica from all its work, if anything does.
+    pub fn set_obstacle(&mut self, obstacle: Option<Error>) {
+        self.survey.obstacle = obstacle;
     }
 
     pub fn outages(&self) -> impl Iterator<Item = &Error> {
@@ -80,38 +114,81 @@ impl Monitor {
 
     /// Looks once, and updates the markers. It fails for nothing that can be waited out.
     pub async fn tick(&mut self) -> Result<()> {
-        let (deployment, beat) = (self.deployment.clone(), Instant::now() >= self.beat_due);
-        let stored =
-            within_patience(read_store(deployment.clone(), beat), MONGODB_UNREACHABLE.error("MongoDB does not answer"))
-                .await;
-        let logs = within_patience(
-            async move { Logs::read_and_mend(&deployment).await },
-            KAFKA_UNREACHABLE.error("Kafka does not answer"),
-        )
-        .await;
-        let (stored, logs) = (self.note(0, "mongodb", stored)?, self.note(1, "kafka", logs)?);
-        let has_logs = logs.is_some();
-        self.survey.logs = logs.or(self.survey.logs.take());
-        let Some(stored) = stored else { return Ok(()) };
-        self.survey.stored = stored;
-        if beat {
-            self.beat_due = Instant::now() + HEARTBEAT_INTERVAL;
+        let has_store = self.look_at_store().await?;
+        let (deployment, mut survey) = (self.deployment.clone(), self.survey.clone());
+        let look = async move {
+            let at = if has_store { survey.stored.now } else { survey.stored.time() };
+            let logs = Logs::read_and_mend(&deployment, at).await?;
+            let inquiry = std::mem::take(&mut survey.inquiry).listen(&deployment, &logs).await?;
+            survey.logs = Some(logs);
+            let inquiry = if has_store { inquiry.ask(&deployment, &survey).await? } else { inquiry };
+            Ok((survey.logs, inquiry))
+        };
+        let seen = within_patience(look, KAFKA_UNREACHABLE.error("Kafka does not answer")).await;
+        let seen = self.note(1, "kafka", seen)?;
+        let has_logs = seen.is_some();
+        if let Some((logs, inquiry)) = seen {
+            (self.survey.logs, self.survey.inquiry) = (logs, inquiry);
         }
-        for topic in self.status().topics.iter().filter(|topic| topic.state == TopicState::Waiting) {
-            telemetry::report(
-                &TOPIC_MISSING.error(format_args!("waiting for the topic {} to be created", topic.topic)),
-                Place::topic(&topic.topic),
-            );
+        if !has_store {
+            return Ok(());
         }
+        self.survey.judge(&self.deployment);
+
+        let mut writes = Writes::default();
         if has_logs {
             self.report_builds();
+            self.report_doubts();
+            writes.steps = self.readings.advance(&self.deployment, &self.survey);
+            let load = |view| Some((view, load::next_step(&self.deployment, view, &self.survey)?));
+            writes.loads = (0..self.probes.len()).filter_map(load).collect();
         }
-
-        let step = |view| Some((view, load::next_step(&self.deployment, view, &self.survey).filter(|_| has_logs)?));
-        let steps = (0..self.probes.len()).filter_map(step).collect();
-        let write = write_store(self.deployment.clone(), self.mark(has_logs), steps);
+        if Instant::now() >= self.beat_due {
+            // The first one that has seen Kafka comes before any worker starts.
+            self.beat_due = Instant::now() + HEARTBEAT_INTERVAL * u32::from(self.has_seen_kafka());
+            writes.reached = Some(self.readings.reached(&self.deployment, &self.survey));
+        }
+        writes.markers = self.mark(has_logs);
+        let write = write_store(self.deployment.clone(), self.survey.clone(), writes);
         let written = within_patience(write, MONGODB_UNREACHABLE.error("MongoDB does not confirm writes")).await;
         self.note(0, "mongodb", written).map(drop)
+    }
+
+    /// Returns whether MongoDB answered.
+    async fn look_at_store(&mut self) -> Result<bool> {
+        let silence = MONGODB_UNREACHABLE.error("MongoDB does not answer");
+        let stored = within_patience(read_store(self.deployment.clone()), silence).await;
+        let Some(stored) = self.note(0, "mongodb", stored)? else { return Ok(false) };
+        let known = &self.survey.stored.markers;
+        if stored.markers.iter().any(|(view, marker)| known.get(view).is_some_and(|known| known.token != marker.token))
+        {
+            self.company = Some(Instant::now());
+        }
+        self.survey.stored = stored;
+        Ok(true)
+    }
+
+    /// Logs each doubt when it begins. A reload is logged by the replica that begins it.
+    fn report_doubts(&mut self) {
+        let (deployment, survey) = (&self.deployment, &self.survey);
+        let problems = deployment
+            .streams
+            .iter()
+            .enumerate()
+            .filter_map(|(index, stream)| Some((survey.problem(index)?, &stream.topic)));
+        let silences = deployment.pipeline.spec.sources.iter().filter_map(|source| {
+            survey.inquiry.pulses.get(&source.name)?.silence.as_ref().zip(source.heartbeat_topic.as_ref())
+        });
+        let told = std::mem::take(&mut self.told);
+        for (error, topic) in
+            problems.chain(silences).filter(|(error, _)| error.code.action == Action::Doubt && !error.is(RELOADING))
+        {
+            let doubt = (error.code.id, topic.clone());
+            if !told.contains(&doubt) {
+                telemetry::report(error, Place::topic(topic));
+            }
+            self.told.push(doubt);
+        }
     }
 
     /// Logs the end of each load, rebuild or other backfill that lasted long enough to be seen.
@@ -147,28 +224,38 @@ impl Monitor {
 
     /// Works out each view's marker, and returns those to write, each with the one that it replaces.
     fn mark(&mut self, has_logs: bool) -> Vec<(Option<Marker>, Marker)> {
-        let (deployment, now, mut changed) = (&self.deployment, clock::now(), Vec::new());
+        let (deployment, now, mut changed) = (&self.deployment, self.survey.stored.now, Vec::new());
         for (index, view) in deployment.pipeline.views.iter().enumerate() {
-            let proven = has_logs.then(|| self.probes[index].advance(deployment, index, &self.survey)).flatten();
-            let stored = self.survey.stored.markers.get(&view.name).cloned();
-            let fresh_as_of = proven.max(stored.as_ref().and_then(|stored| stored.fresh_as_of));
-            let reason = match self.outages[1] {
-                Some(_) => Some(KAFKA_AWAY.to_owned()),
-                None => freshness::reason(deployment, index, &self.survey, fresh_as_of, now),
+            let (survey, probes) = (&self.survey, &mut self.probes[index]);
+            let proven = match freshness::doubt(deployment, index, survey) {
+                Some(_) => {
+                    *probes = Probes::default();
+                    None
+                }
+                None => has_logs.then(|| probes.advance(deployment, index, survey)).flatten(),
             };
+            let stored = survey.stored.markers.get(&view.name).cloned();
+            let fresh_as_of = proven.max(survey.stored.fresh_as_of(&view.name));
+            // Whatever made it not up to date may have come after `freshAsOf`, so only a new proof ends that.
+            let unproven = || match &stored {
+                _ if proven.is_some() => None,
+                Some(stored) => stored.why(),
+                None => Some("the view has not yet caught up with its sources".into()),
+            };
+            let reason = (self.outages[1]
+                .as_ref()
+                .map(|_| Reason { code: Some(KAFKA_UNREACHABLE.id.to_owned()), ..KAFKA_AWAY.into() }))
+            .or_else(|| freshness::hindrance(deployment, index, survey))
+            .or_else(|| freshness::delay(deployment, index, survey, fresh_as_of))
+            .or_else(unproven);
+            let skipped_rows =
+                view.sources().into_iter().map(|source| survey.stored.skipped_rows(&deployment.streams[source])).sum();
             let is_known = |stored: &Marker| {
-                (&stored.reason, stored.fresh_as_of) == (&reason, fresh_as_of)
-                    && now.timestamp_millis() - stored.checked_at.timestamp_millis() < RECHECK_AFTER
+                (stored.why(), stored.fresh_as_of, stored.skipped_rows) == (reason.clone(), fresh_as_of, skipped_rows)
+                    && (0..RECHECK_AFTER).contains(&millis_between(stored.checked_at, now))
             };
             if !stored.as_ref().is_some_and(is_known) {
-                let marker = Marker {
-                    view: view.name.clone(),
-                    up_to_date: reason.is_none(),
-                    reason,
-                    fresh_as_of,
-                    checked_at: now,
-                    token: new_token(),
-                };
+                let marker = Marker::new(&view.name, reason, fresh_as_of, skipped_rows, now);
                 self.survey.stored.markers.insert(view.name.clone(), marker.clone());
                 changed.push((stored, marker));
             }
@@ -177,37 +264,43 @@ impl Monitor {
     }
 }
 
-async fn read_store(deployment: Arc<Deployment>, beat: bool) -> Attempt<Stored> {
+async fn read_store(deployment: Arc<Deployment>) -> Attempt<Stored> {
     let stored = Stored::read(&deployment).await?;
     // After the markers: a newer generation changes their tokens in the commit that makes it current.
-    let mut session = deployment.site.store.session().await?;
-    deployment.catalog.check_current(session.as_mut()).await?;
-    if beat {
-        unless_beaten(marker::beat(session.as_mut(), deployment.name()).await)?;
+    deployment.catalog.check_current(deployment.site.store.session().await?.as_mut()).await?;
+    if stored.identities.get(PIPELINES) != Some(&deployment.database) {
+        return Err(SUPERSEDED.error("the database has been restored, so this replica starts afresh").into());
     }
     Ok(stored)
 }
 
-async fn write_store(
-    deployment: Arc<Deployment>,
-    markers: Vec<(Option<Marker>, Marker)>,
-    steps: Vec<(usize, load::Step)>,
-) -> Attempt<()> {
-    for (view, step) in steps {
-        // It races with busy workers. If it loses every time, the next tick tries again.
-        for _ in 0..LOAD_ATTEMPTS {
-            match load::take_step(&deployment, view, step.clone()).await {
-                Err(Fault::Stale | Fault::Conflict) => tokio::time::sleep(Duration::from_millis(10)).await,
-                taken => {
-                    taken?;
-                    break;
-                }
-            }
-        }
-    }
+async fn write_store(deployment: Arc<Deployment>, survey: Survey, writes: Writes) -> Attempt<()> {
     let mut session = deployment.site.store.session().await?;
-    for (stored, marker) in markers {
+    for (stored, marker) in writes.markers {
         unless_beaten(marker::save(session.as_mut(), stored.as_ref(), &marker).await)?;
+    }
+    if let Some(reached) = writes.reached {
+        let stored = &survey.stored;
+        unless_beaten(
+            marker::beat(session.as_mut(), deployment.name(), stored.heartbeat.as_ref(), stored.now, reached).await,
+        )?;
+    }
+    let deadline = Instant::now() + STEPS_FOR;
+    for (stream, step) in writes.steps.iter().take_while(|_| Instant::now() < deadline) {
+        insist(|| steps::take(&deployment, &survey, &deployment.streams[*stream], step)).await?;
+    }
+    for (view, step) in &writes.loads {
+        insist(|| load::take_step(&deployment, *view, step.clone())).await?;
+    }
+    Ok(())
+}
+
+async fn insist<F: Future<Output = Attempt<()>>>(attempt: impl Fn() -> F) -> Attempt<()> {
+    for _ in 0..STEP_ATTEMPTS {
+        match attempt().await {
+            Err(Fault::Stale | Fault::Conflict) => tokio::time::sleep(Duration::from_millis(10)).await,
+            taken => return taken,
+        }
     }
     Ok(())
 }

@@ -7,8 +7,9 @@ use super::freshness;
 use super::load::{self, Progress};
 use super::survey::Survey;
 use crate::deployment::{Deployment, Stream};
-use crate::error::{RECORDS_LOST, TOPIC_RECREATED};
+use crate::error::{self, Action, Error};
 use crate::state::checkpoint::Halt;
+use crate::state::marker::Reason;
 
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,6 +19,12 @@ pub struct Status {
     /// Sources first, then each view's trigger topic.
     pub topics: Vec<TopicStatus>,
     pub views: Vec<ViewStatus>,
+    /// Those whose heartbeats this replica watches.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<SourceStatus>,
+    /// What is wrong besides halts and pauses.
+    #[serde(skip)]
+    pub troubles: Vec<Error>,
     /// The age of the end offsets behind the lags.
     #[serde(skip)]
     pub sample_age_seconds: f64,
@@ -47,6 +54,12 @@ pub struct TopicStatus {
     pub partitions: Vec<PartitionStatus>,
     /// That of the lowest halted partition.
     pub halt: Option<HaltStatus>,
+    /// Those of all its partitions.
+    pub halts: Vec<HaltStatus>,
+    /// Why its projection is not known to equal it.
+    pub incomplete: Option<Incomplete>,
+    /// The rows whose last change an operator skipped.
+    pub skipped_rows: i64,
     #[serde(skip)]
     pub last_audit: Option<AuditSummary>,
 }
@@ -68,8 +81,26 @@ pub struct HaltStatus {
     pub partition: i32,
     pub offset: Option<i64>,
     pub since: String,
-    /// The command to run next. `FILE` stands for the pipeline file.
+    /// The command to run next.
     pub next: String,
+    /// The message with the row's key, which only a command may show.
+    #[serde(skip)]
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Incomplete {
+    pub code: String,
+    pub message: String,
+    pub hint: String,
+    /// The command to run next, if there is one.
+    pub next: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct SourceStatus {
+    pub name: String,
+    pub silent: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -91,6 +122,8 @@ pub struct ViewStatus {
     pub fresh_as_of: Option<String>,
     pub staleness_seconds: f64,
     pub reason: Option<String>,
+    pub code: Option<String>,
+    pub skipped_rows: i64,
     /// Triggers not yet built.
     pub lag: i64,
     /// Present during a load or a backfill.
@@ -121,20 +154,15 @@ pub fn seconds_between(from: DateTime, to: DateTime) -> f64 {
 }
 
 impl Status {
-    pub fn new(deployment: &Deployment, survey: &Survey, now: DateTime) -> Self {
-        let topics: Vec<_> = deployment.streams.iter().map(|stream| topic(stream, survey)).collect();
+    pub fn new(deployment: &Deployment, survey: &Survey) -> Self {
+        let now = survey.stored.time();
+        let topics: Vec<_> = (0..deployment.streams.len()).map(|index| topic(deployment, index, survey)).collect();
         let views = deployment.pipeline.views.iter().enumerate().map(|(index, view)| {
-            let (marker, triggers) = (survey.stored.markers.get(&view.name), &topics[deployment.triggers_of(index)]);
-            let fresh_as_of = marker.and_then(|marker| marker.fresh_as_of);
+            let (triggers, fresh_as_of) =
+                (&topics[deployment.triggers_of(index)], survey.stored.fresh_as_of(&view.name));
             let created_at = deployment.catalog.view(&view.name).map_or(now, |entry| entry.created_at);
-            // A running replica knows more than a survey does, such as that Kafka is away.
-            let told = marker
-                .filter(|marker| seconds_between(marker.checked_at, now) < 10.0)
-                .and_then(|marker| marker.reason.clone());
-            let reason = freshness::reason(deployment, index, survey, fresh_as_of, now).map(|found| match told {
-                Some(told) if told == super::KAFKA_AWAY => told,
-                _ => found,
-            });
+            let (reason, code) =
+                reason(deployment, index, survey).map_or((None, None), |reason| (Some(reason.text), reason.code));
             ViewStatus {
                 view: view.name.clone(),
                 topic: triggers.topic.clone(),
@@ -143,11 +171,25 @@ impl Status {
                 fresh_as_of: fresh_as_of.map(text),
                 staleness_seconds: seconds_between(fresh_as_of.unwrap_or(created_at), now),
                 reason,
+                code,
+                skipped_rows: view.sources().into_iter().map(|source| topics[source].skipped_rows).sum(),
                 lag: triggers.lag,
                 progress: load::progress(deployment, index, survey, now),
             }
         });
+        let pulses = &survey.inquiry.pulses;
+        let problems = survey
+            .findings
+            .iter()
+            .flat_map(|finding| &finding.problem)
+            .filter(|error| error.code.action != Action::Halt);
+        let silences = pulses.values().flat_map(|pulse| &pulse.silence);
         Self {
+            sources: pulses
+                .iter()
+                .map(|(name, pulse)| SourceStatus { name: name.clone(), silent: pulse.silence.is_some() })
+                .collect(),
+            troubles: survey.obstacle.iter().chain(problems).chain(silences).cloned().collect(),
             pipeline: deployment.name().to_owned(),
             generation: deployment.catalog.generation,
             views: views.collect(),
@@ -156,12 +198,45 @@ impl Status {
         }
     }
 
-    /// A line for each topic that is paused or halted.
-    pub fn stoppages(&self) -> impl Iterator<Item = String> {
-        self.topics.iter().filter(|topic| topic.state.is_stopped()).map(|topic| match &topic.halt {
-            Some(halt) => format!("{} is halted{}: {}: {}", topic.topic, halt.place(), halt.code, halt.message),
-            None => format!("{} is paused by an operator", topic.topic),
-        })
+    /// A line for each halt, pause and other trouble.
+    pub fn problems(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for topic in &self.topics {
+            let halted = |halt: &HaltStatus| {
+                format!("{} is halted{}: {}: {}", topic.topic, halt.place(), halt.code, halt.message)
+            };
+            lines.extend(topic.halts.iter().map(halted));
+            lines.extend(
+                (topic.state == TopicState::Paused).then(|| format!("{} is paused by an operator", topic.topic)),
+            );
+        }
+        lines.extend(self.troubles.iter().map(|trouble| Reason::from(trouble).text));
+        lines
+    }
+
+    /// Lets the halts name their rows, for someone who has access to the data anyway.
+    pub fn with_keys(mut self) -> Self {
+        for halt in self.topics.iter_mut().flat_map(|topic| topic.halt.iter_mut().chain(&mut topic.halts)) {
+            halt.message = halt.detail.clone();
+        }
+        self
+    }
+}
+
+/// A view is up to date only if both its marker and this survey say so. A running replica knows more than a survey
+/// does, such as that Kafka is away or a connector silent.
+fn reason(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Reason> {
+    let name = &deployment.pipeline.views[view].name;
+    let fresh_as_of = survey.stored.fresh_as_of(name);
+    let told = match survey.stored.markers.get(name) {
+        Some(marker) => marker.why(),
+        None => fresh_as_of.map(|_| (&error::SERVICE_STOPPED.error("no replica is running")).into()),
+    };
+    match told {
+        Some(told) if told.text == super::KAFKA_AWAY => Some(told),
+        told => freshness::hindrance(deployment, view, survey)
+            .or(told)
+            .or_else(|| freshness::delay(deployment, view, survey, fresh_as_of)),
     }
 }
 
@@ -175,28 +250,24 @@ impl HaltStatus {
     }
 }
 
-fn topic(stream: &Stream, survey: &Survey) -> TopicStatus {
+fn topic(deployment: &Deployment, index: usize, survey: &Survey) -> TopicStatus {
+    let (stream, arguments) = (&deployment.streams[index], &deployment.site.arguments);
     let checkpoints = survey.stored.of(stream);
     let partitions: Vec<_> = survey
         .logs
         .iter()
-        .flat_map(|logs| logs.bounds_of(stream))
-        .map(|(partition, bounds)| {
+        .flat_map(|logs| logs.bounds_of(stream).zip(logs.ends_of(stream)))
+        .map(|((partition, bounds), (_, end))| {
             let offset = survey.checkpoint(stream, partition).map_or(bounds.start, |checkpoint| checkpoint.settled());
-            PartitionStatus {
-                partition,
-                offset,
-                start: bounds.start,
-                end: bounds.end,
-                lag: (bounds.end - offset).max(0),
-            }
+            PartitionStatus { partition, offset, start: bounds.start, end, lag: (end - offset).max(0) }
         })
         .collect();
-    let halt =
-        checkpoints.iter().find_map(|checkpoint| Some(halt(stream, checkpoint.partition, checkpoint.halt.as_ref()?)));
+    let halted = checkpoints.iter().filter_map(|checkpoint| Some((checkpoint.partition, checkpoint.halt.as_ref()?)));
+    let halts: Vec<_> = halted.map(|(partition, found)| halt(stream, partition, found, arguments)).collect();
+    let problem = survey.problem(index).filter(|error| stream.is_source() && error.code.action == Action::Doubt);
     let state = match () {
         () if checkpoints.iter().any(|checkpoint| checkpoint.paused) => TopicState::Paused,
-        () if halt.is_some() => TopicState::Halted,
+        () if !halts.is_empty() => TopicState::Halted,
         () if survey.logs.is_some() && survey.topic(stream).is_none() => TopicState::Waiting,
         () => TopicState::Running,
     };
@@ -207,34 +278,56 @@ fn topic(stream: &Stream, survey: &Survey) -> TopicStatus {
         state,
         lag: partitions.iter().map(|partition| partition.lag).sum(),
         partitions,
-        halt,
-        last_audit: survey.stored.audit.get(&stream.name).map(|entry| AuditSummary {
-            id: entry.id.to_hex(),
-            action: entry.action.name().to_owned(),
-            partition: entry.partition,
-            from: entry.from,
-            to: entry.to,
+        halt: halts.first().cloned(),
+        halts,
+        incomplete: problem.map(|error| incomplete(stream, error, arguments)),
+        skipped_rows: survey.stored.skipped_rows(stream),
+        last_audit: survey.stored.audit.get(&stream.name).and_then(|history| history.last()).map(|entry| {
+            AuditSummary {
+                id: entry.id.to_hex(),
+                action: entry.action.name().to_owned(),
+                partition: entry.partition,
+                from: entry.from,
+                to: entry.to,
+            }
         }),
     }
 }
 
-fn halt(stream: &Stream, partition: i32, halt: &Halt) -> HaltStatus {
+fn incomplete(stream: &Stream, error: &Error, arguments: &str) -> Incomplete {
+    let acceptable = [error::LOG_TRIMMED, error::CHANGES_MISSING, error::ROWS_UNCONFIRMED, error::ORDER_DOUBTFUL];
+    let command = if error.is(error::ROWS_LEFT_OUT) {
+        Some("prune")
+    } else {
+        acceptable.contains(&error.code).then_some("accept")
+    };
+    Incomplete {
+        code: error.code.id.to_owned(),
+        message: error.message.clone(),
+        hint: error.code.hint.to_owned(),
+        next: command.map(|command| format!("viewkeeper {command} {arguments} --topic {}", stream.topic)),
+    }
+}
+
+fn halt(stream: &Stream, partition: i32, halt: &Halt, arguments: &str) -> HaltStatus {
     let (error, topic) = (halt.error(), &stream.topic);
     let next = match () {
-        () if error.is(TOPIC_RECREATED) => format!("offsets reset -f FILE --topic {topic} --to-earliest"),
-        () if error.is(RECORDS_LOST) => {
-            format!("offsets reset -f FILE --topic {topic} --partition {partition} --to-earliest")
+        () if !stream.is_source() => format!("resume {arguments} --view {}", stream.name),
+        () if error.is(error::TOPIC_RECREATED) => format!("offsets reset {arguments} --topic {topic} --to-earliest"),
+        () if error.is(error::RECORDS_LOST) => {
+            format!("offsets reset {arguments} --topic {topic} --partition {partition} --to-earliest")
         }
-        () if stream.is_source() => format!("status -f FILE --record --topic {topic}"),
-        () => format!("resume -f FILE --view {}", stream.name),
+        () if halt.offset.is_none() => format!("resume {arguments} --topic {topic}"),
+        () => format!("status {arguments} --record --topic {topic} --partition {partition}"),
     };
     HaltStatus {
         code: halt.code.clone(),
-        message: halt.message.clone(),
+        message: error.message.clone(),
         hint: error.code.hint.to_owned(),
         partition,
         offset: halt.offset,
         since: text(halt.since),
         next: format!("viewkeeper {next}"),
+        detail: error.in_full().to_owned(),
     }
 }

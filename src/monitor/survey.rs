@@ -1,35 +1,57 @@
 //! One look at where every partition stands, in MongoDB and in Kafka.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::time::Duration;
 
 use bson::DateTime;
+use tokio::time::Instant;
 
+use super::inquiry::Inquiry;
 use crate::clock;
+use crate::completeness::{self, Finding};
 use crate::deployment::{Deployment, Feeds, Stream};
-use crate::error::{Attempt, Fault};
+use crate::error::{Attempt, Error, Fault};
 use crate::log::{Partition, Topic};
-use crate::state::audit::{self, Entry};
+use crate::state::audit::{self, Entry, Skip};
+use crate::state::basis::Basis;
 use crate::state::checkpoint::{self, Checkpoint};
-use crate::state::marker::{self, Marker};
+use crate::state::marker::{self, Heartbeat, Marker};
+use crate::state::skipped::Tally;
+use crate::state::snapshot::Marks;
 
-/// MongoDB's side.
-#[derive(Debug, Clone, Default)]
+/// By how many milliseconds the clocks of two MongoDB servers may differ.
+const ROUTERS_DIFFER: i64 = 2_000;
+
+/// MongoDB's side. Each map is by stream.
+#[derive(Debug, Clone)]
 pub struct Stored {
-    /// By stream.
     checkpoints: BTreeMap<String, Vec<Checkpoint>>,
     pub markers: BTreeMap<String, Marker>,
-    /// By stream: the latest entry.
-    pub audit: BTreeMap<String, Entry>,
+    pub bases: BTreeMap<String, Basis>,
+    marks: BTreeMap<String, Vec<Marks>>,
+    /// Oldest first.
+    pub audit: BTreeMap<String, Vec<Entry>>,
+    pub tallies: BTreeMap<String, Tally>,
+    pub identities: BTreeMap<String, String>,
+    pub heartbeat: Option<Heartbeat>,
+    /// By MongoDB's clock, after all the rest was read; and when that was here.
+    pub now: DateTime,
+    read: Instant,
+    took: Duration,
 }
 
 /// Kafka's side.
 #[derive(Debug, Clone)]
 pub struct Logs {
-    /// Taken before the end offsets were asked for.
+    /// A time from before the end offsets were asked for.
     pub at: DateTime,
+    /// Heartbeat topics too.
     pub topics: BTreeMap<String, Topic>,
+    /// As far as each partition can be read.
     pub bounds: BTreeMap<Partition, Range<i64>>,
+    /// The ends of source and heartbeat partitions, open transactions included.
+    pub written: BTreeMap<Partition, i64>,
 }
 
 /// The logs are read after the checkpoints: triggers sent before a checkpoint settled are then within the bounds.
@@ -38,43 +60,138 @@ pub struct Survey {
     pub stored: Stored,
     /// `None` until Kafka has answered once.
     pub logs: Option<Logs>,
+    pub inquiry: Inquiry,
+    /// By stream. Empty until it is judged.
+    pub findings: Vec<Finding>,
+    /// What keeps this replica from all its work.
+    pub obstacle: Option<Error>,
+}
+
+impl Default for Stored {
+    fn default() -> Self {
+        let (checkpoints, markers, bases, marks, audit, tallies, identities, heartbeat) = Default::default();
+        Self {
+            checkpoints,
+            markers,
+            bases,
+            marks,
+            audit,
+            tallies,
+            identities,
+            heartbeat,
+            now: clock::now(),
+            took: Duration::ZERO,
+            read: Instant::now(),
+        }
+    }
+}
+
+fn grouped<T>(all: Vec<T>, name: impl Fn(&T) -> &String) -> BTreeMap<String, Vec<T>> {
+    let mut groups = BTreeMap::<String, Vec<T>>::new();
+    all.into_iter().for_each(|one| groups.entry(name(&one).clone()).or_default().push(one));
+    groups
+}
+
+fn named<T>(all: Vec<T>, name: impl Fn(&T) -> &String) -> BTreeMap<String, T> {
+    all.into_iter().map(|one| (name(&one).clone(), one)).collect()
 }
 
 impl Stored {
+    /// The order matters, as this is no snapshot. A step writes a basis and checkpoints together, so with the basis
+    /// from before it or the checkpoints from after it, it is not missed. And what the checkpoints have passed is in
+    /// the marks, and was written to the collections that are then identified.
     pub async fn read(deployment: &Deployment) -> Attempt<Self> {
-        let mut session = deployment.site.store.session().await?;
-        let (session, streams) = (session.as_mut(), deployment.stream_names());
-        let mut stored = Self::default();
-        let views: Vec<_> = deployment.pipeline.views.iter().map(|view| view.name.as_str()).collect();
-        stored
-            .markers
-            .extend(marker::load(session, &views).await?.into_iter().map(|marker| (marker.view.clone(), marker)));
-        for checkpoint in checkpoint::glance(session, deployment.name(), &streams).await? {
-            stored.checkpoints.entry(checkpoint.stream.clone()).or_default().push(checkpoint);
-        }
-        let history = audit::history(session, deployment.name(), &streams).await?;
-        stored.audit.extend(history.into_iter().map(|entry| (entry.stream.clone(), entry)));
-        Ok(stored)
+        let (store, pipeline, streams) = (&deployment.site.store, deployment.name(), deployment.stream_names());
+        let (projections, views) = streams.split_at(deployment.triggers_of(0));
+        let (began, mut session) = (Instant::now(), store.session().await?);
+        let session = session.as_mut();
+        let markers = named(marker::load(session, views).await?, |marker| &marker.view);
+        let bases = named(Basis::load(session, &streams).await?, |basis| &basis.collection);
+        let checkpoints =
+            grouped(checkpoint::glance(session, pipeline, &streams).await?, |checkpoint| &checkpoint.stream);
+        let marks = grouped(Marks::of_streams(session, pipeline, projections).await?, |marks| &marks.stream);
+        let history = audit::history(session, pipeline, &streams).await?;
+        let tallies = if history.is_empty() { Vec::new() } else { Tally::load(session, projections).await? };
+        Ok(Self {
+            markers,
+            bases,
+            checkpoints,
+            marks,
+            audit: grouped(history, |entry| &entry.stream),
+            tallies: named(tallies, |tally| &tally.projection),
+            heartbeat: marker::heartbeat(session, pipeline).await?,
+            identities: store.identities().await?,
+            now: store.now().await?,
+            read: Instant::now(),
+            took: began.elapsed(),
+        })
+    }
+
+    /// MongoDB's time before any of this was read. What befell the store before then shows here.
+    pub fn began(&self) -> DateTime {
+        DateTime::from_millis(self.now.timestamp_millis() - self.took.as_millis() as i64)
+    }
+
+    /// MongoDB's time at this moment, even while it is away.
+    pub fn time(&self) -> DateTime {
+        DateTime::from_millis(self.now.timestamp_millis() + self.read.elapsed().as_millis() as i64)
     }
 
     pub fn of(&self, stream: &Stream) -> &[Checkpoint] {
         self.checkpoints.get(&stream.name).map_or(&[], Vec::as_slice)
     }
+
+    /// Those of the present reading of its topic.
+    pub fn marks(&self, stream: &Stream) -> impl Iterator<Item = &Marks> + use<'_> {
+        let pass = self.of(stream).first().map(|checkpoint| checkpoint.pass);
+        self.marks.get(&stream.name).into_iter().flatten().filter(move |marks| Some(marks.pass) == pass)
+    }
+
+    fn skips(&self, stream: &Stream) -> Vec<Skip> {
+        let history = self.audit.get(&stream.name).zip(self.of(stream).first()).filter(|_| stream.is_source());
+        history.map(|(history, checkpoint)| audit::skips(history, checkpoint.epoch)).unwrap_or_default()
+    }
+
+    /// How many of a projection's rows had their last change skipped.
+    pub fn skipped_rows(&self, stream: &Stream) -> i64 {
+        self.tallies.get(&stream.name).unwrap_or(&Tally::default()).total(&self.skips(stream))
+    }
+
+    pub fn has_uncounted_skips(&self, stream: &Stream) -> bool {
+        self.skipped_rows(stream) != self.tallies.get(&stream.name).map_or(0, |tally| tally.rows)
+    }
+
+    /// A view's `freshAsOf`. One in the future is from a clock that was wrong, and proves nothing.
+    pub fn fresh_as_of(&self, view: &str) -> Option<DateTime> {
+        let stated = match self.markers.get(view) {
+            Some(marker) => marker.fresh_as_of,
+            None => self.heartbeat.as_ref()?.reached(view),
+        };
+        stated.filter(|time| clock::millis_between(self.now, *time) <= ROUTERS_DIFFER)
+    }
 }
 
 impl Logs {
-    pub async fn read(deployment: &Deployment) -> Attempt<Self> {
-        let (log, at) = (&deployment.site.log, clock::now());
-        let topics = log.describe(deployment.topics()).await?;
+    /// `at` is a time that has passed, by MongoDB's clock.
+    pub async fn read(deployment: &Deployment, at: DateTime) -> Attempt<Self> {
+        let log = &deployment.site.log;
+        let heartbeats =
+            || deployment.pipeline.spec.sources.iter().filter_map(|source| source.heartbeat_topic.as_ref());
+        let names: BTreeSet<_> = deployment.topics().into_iter().chain(heartbeats().cloned()).collect();
+        let topics = log.describe(names.into_iter().collect()).await?;
         let partitions =
             deployment.streams.iter().filter_map(|stream| Some(stream.partitions(topics.get(&stream.topic)?)));
         let bounds = log.bounds(partitions.flatten().collect()).await?;
-        Ok(Self { at, topics, bounds })
+        let foreign: BTreeSet<_> =
+            deployment.pipeline.projections().iter().map(|projection| &projection.topic).chain(heartbeats()).collect();
+        let foreign = foreign.into_iter().filter_map(|name| Some(Partition::all(name, topics.get(name)?.partitions)));
+        let written = log.written(foreign.flatten().collect()).await?;
+        Ok(Self { at, topics, bounds, written })
     }
 
     /// The same, after creating the trigger topics that are missing or short of partitions.
-    pub async fn read_and_mend(deployment: &Deployment) -> Attempt<Self> {
-        let (logs, mut mended) = (Self::read(deployment).await?, false);
+    pub async fn read_and_mend(deployment: &Deployment, at: DateTime) -> Attempt<Self> {
+        let (logs, mut mended) = (Self::read(deployment, at).await?, false);
         for stream in &deployment.streams {
             if let Feeds::View { partitions, .. } = stream.feeds
                 && logs.topics.get(&stream.topic).is_none_or(|topic| topic.partitions < partitions)
@@ -87,6 +204,14 @@ impl Logs {
         if mended { Err(Fault::Stale) } else { Ok(logs) }
     }
 
+    /// Each partition with the offset that a reader must pass to have all that was written.
+    pub fn ends_of<'a>(&'a self, stream: &'a Stream) -> impl Iterator<Item = (i32, i64)> {
+        let end = |(number, bounds): (i32, &Range<i64>)| {
+            (number, self.written.get(&Partition::new(&stream.topic, number)).copied().unwrap_or(bounds.end))
+        };
+        self.bounds_of(stream).map(end)
+    }
+
     pub fn bounds_of<'a>(&'a self, stream: &Stream) -> impl Iterator<Item = (i32, &'a Range<i64>)> + use<'a> {
         let all = Partition::new(&stream.topic, 0)..=Partition::new(&stream.topic, i32::MAX);
         self.bounds.range(all).map(|(partition, bounds)| (partition.number, bounds))
@@ -95,7 +220,25 @@ impl Logs {
 
 impl Survey {
     pub async fn read(deployment: &Deployment) -> Attempt<Self> {
-        Ok(Self { stored: Stored::read(deployment).await?, logs: Some(Logs::read(deployment).await?) })
+        let stored = Stored::read(deployment).await?;
+        Ok(Self { logs: Some(Logs::read(deployment, stored.now).await?), stored, ..Self::default() })
+    }
+
+    pub fn judge(&mut self, deployment: &Deployment) {
+        self.findings = completeness::judge(deployment, self);
+    }
+
+    /// Why a stream's collection cannot be trusted now.
+    pub fn problem(&self, stream: usize) -> Option<&Error> {
+        self.findings.get(stream)?.problem.as_ref()
+    }
+
+    /// Whether a partition's log ends before its checkpoint. Logs that are older than the checkpoints do not tell.
+    pub fn is_cut_short(&self, stream: &Stream) -> bool {
+        let mut ends = self.logs.iter().filter(|logs| logs.at >= self.stored.now).flat_map(|logs| logs.ends_of(stream));
+        ends.any(|(partition, end)| {
+            self.checkpoint(stream, partition).is_some_and(|checkpoint| checkpoint.offset > end)
+        })
     }
 
     pub fn topic(&self, stream: &Stream) -> Option<&Topic> {

@@ -1,22 +1,51 @@
 //! What an operator can do. Each request is a write to a topic's checkpoints. That changes their tokens, so the owner
 //! can write nothing more until it has read the request: live within a moment, or else at its next start.
 
+pub mod accept;
 pub mod prune;
+pub mod reload;
 pub mod reset;
 pub mod verify;
 
+use std::sync::Arc;
+
 use crate::decode::Message;
-use crate::deployment::{Deployment, Stream, contend};
-use crate::error::{Attempt, BAD_REQUEST, RECORDS_LOST, Result, TOPIC_RECREATED};
+use crate::deployment::{Deployment, Feeds, Stream, contend};
+use crate::error::{Action, Attempt, BAD_REQUEST, Fault, RECORDS_LOST, Result, TOPIC_RECREATED};
+use crate::ingest;
 use crate::log::{Partition, Record, read_one};
 use crate::state::audit::{self, Entry, Intervention};
+use crate::state::basis::Basis;
 use crate::state::checkpoint::{self, Checkpoint};
 use crate::store::{Session, finish};
+use crate::worker::Part;
 use crate::worker::settle::Settlement;
 
 async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<Settlement> {
     let missing = || BAD_REQUEST.error(format_args!("the topic {} does not exist", stream.topic));
     Ok(Settlement::draft(deployment, stream, session).await?.ok_or_else(missing)?)
+}
+
+/// The index of the projection that a topic feeds.
+fn projection_of(stream: &Stream) -> Result<usize> {
+    match stream.feeds {
+        Feeds::Projection(index) => Ok(index),
+        Feeds::View { .. } => {
+            Err(BAD_REQUEST.error(format_args!("{} holds a view's triggers; name a projection's topic", stream.topic)))
+        }
+    }
+}
+
+/// A projection's basis and checkpoints, for a transaction that changes them.
+async fn stored(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+) -> Attempt<(Basis, Vec<Checkpoint>)> {
+    let checkpoints = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+    let basis = Basis::load(session, &[&stream.name]).await?.pop().filter(|_| !checkpoints.is_empty());
+    let unread = || BAD_REQUEST.error(format_args!("the service has not read {} yet", stream.topic));
+    Ok((basis.ok_or_else(unread)?, checkpoints))
 }
 
 /// Pauses a topic, or ends its pause and has a halted record tried again at once. Returns its checkpoints as they
@@ -133,7 +162,7 @@ async fn write_replacement(
     partition: Option<i32>,
     value: &[u8],
 ) -> Attempt<(i32, i64)> {
-    let crate::deployment::Feeds::Projection(index) = stream.feeds else {
+    let Feeds::Projection(index) = stream.feeds else {
         return Err(BAD_REQUEST.error("a view's triggers cannot be replaced; mend the rows at the source").into());
     };
     let mut settlement = draft(deployment, stream, session).await?;
@@ -142,9 +171,21 @@ async fn write_replacement(
         (checkpoint.partition, fetch(deployment, &Partition::new(&stream.topic, checkpoint.partition), offset).await?);
 
     let value = &unwrapped(value, stream, &original.message)?;
-    let corrected = Message { value: Some(value.to_vec()), ..original.message.clone() };
-    let decoded = deployment.site.decoder.clone().decode(&deployment.pipeline.projections()[index], &corrected).await;
-    decoded.map_err(|error| error.within("nothing was changed, because the replacement would halt too"))?;
+    let corrected =
+        Record { message: Message { value: Some(value.to_vec()), ..original.message.clone() }, ..original.clone() };
+    let part = Part {
+        stream: index,
+        checkpoint: checkpoint.clone(),
+        records: vec![corrected],
+        next: offset + 1,
+        ..Part::default()
+    };
+    match ingest::rehearse(Arc::new(deployment.clone()), session, part).await {
+        Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
+            return Err(error.within("nothing was changed, because the replacement would halt too").into());
+        }
+        rehearsed => rehearsed?,
+    }
 
     let entry = Entry::new(Intervention::Replace, &stream.topic, checkpoint, offset..offset + 1);
     settlement

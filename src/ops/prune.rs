@@ -4,26 +4,42 @@
 //! Each page of rows is removed in one transaction with a backfill of the views that show them, so the command can be
 //! interrupted and run again.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bson::{DateTime, RawBson};
 
-use crate::deployment::{Deployment, Feeds, Stream, contend};
+use crate::completeness;
+use crate::deployment::{Deployment, Stream, contend};
 use crate::error::{Attempt, BAD_REQUEST, Fault};
+use crate::ingest::rows::Writer;
 use crate::log::Partition;
+use crate::monitor::freshness::{ends, is_passed};
 use crate::monitor::survey::Survey;
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Deletes;
-use crate::publish::Events;
 use crate::state::audit::{self, Entry, Intervention};
-use crate::state::checkpoint::{self, Checkpoint};
+use crate::state::basis::Basis;
+use crate::state::checkpoint;
 use crate::state::row::{self, Row, Version};
-use crate::store::{self, Fields, Query, Session, Writes, finish};
+use crate::state::skipped;
+use crate::state::snapshot::{State, Sweep};
+use crate::store::{self, Fields, Session, finish};
 use crate::value::Key;
 
 const PAGE: usize = 2_000;
 /// How many times the topic is given a fifth of a second to be read up to its end.
 const CATCH_UP_ROUNDS: usize = 50;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Prune {
+    /// In milliseconds since 1970: the snapshot began no earlier.
+    pub before: Option<i64>,
+    /// The operator vouches that every row has been sent since `before`, where no marker can.
+    pub assume_whole: bool,
+    /// Otherwise the rows are only counted.
+    pub execute: bool,
+}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Pruned {
@@ -31,126 +47,177 @@ pub struct Pruned {
     pub kept: usize,
 }
 
-/// `before` is in milliseconds since 1970. Without `execute` the rows are only counted.
-pub async fn prune(deployment: &Deployment, stream: &Stream, before: i64, execute: bool) -> Attempt<Pruned> {
-    let Feeds::Projection(index) = stream.feeds else {
-        return Err(BAD_REQUEST.error("only a projection's topic can be pruned").into());
-    };
-    let witness = check_snapshot_is_in(deployment, stream, before).await?;
+/// What a row must be older than.
+enum Cut {
+    Snapshots(Sweep),
+    Time(i64),
+}
+
+impl Cut {
+    fn follows(&self, record: &Version) -> bool {
+        match self {
+            Self::Snapshots(sweep) => sweep.span_of(record).is_some_and(|place| sweep.spans[place].follows(record)),
+            Self::Time(time) => record.time < *time,
+        }
+    }
+}
+
+pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> Attempt<Pruned> {
+    let index = super::projection_of(stream)?;
+    let survey = caught_up(deployment, index).await?;
+    let cut = cut(deployment, index, &survey, request).await?;
     let mut session = deployment.site.store.session().await?;
     let (session, projection) = (session.as_mut(), &deployment.pipeline.projections()[index]);
-    let readers = deployment.pipeline.views.iter().filter(|view| view.sources().contains(&index));
+    let first = survey.stored.of(stream).first().ok_or(Fault::Stale)?;
     let entry = Entry {
-        before: Some(DateTime::from_millis(before)),
-        ..Entry::new(Intervention::Prune, &stream.topic, &witness, 0..0)
+        before: request.before.map(DateTime::from_millis),
+        ..Entry::new(Intervention::Prune, &stream.topic, first, 0..0)
     };
-    let mut removal = Removal {
-        deployment,
-        projection,
-        index,
-        views: readers.map(|view| view.name.as_str()).collect(),
-        before,
-        entry: Some(entry),
-    };
+    let mut removal = Removal { deployment, projection, index, cut, pass: first.pass, entry: Some(entry) };
 
     let limit = if needs_columns(projection) { PAGE / 20 } else { PAGE };
     let (mut pruned, mut after) = (Pruned::default(), None::<RawBson>);
     loop {
-        let page = session.page(&projection.name, after, limit, bookkeeping()).await?;
-        let mut old = Vec::new();
+        let page = session.page(&projection.name, after, limit, row::bookkeeping()).await?;
+        let (mut old, mut live) = (BTreeSet::new(), 0);
         for document in &page {
             let row = Row::from_document(document, projection)?;
-            match row.columns {
-                Some(_) if row.version.time < before => old.push(RawBson::from(store::id(document))),
-                Some(_) => pruned.kept += 1,
-                None => {}
-            }
+            live += usize::from(row.columns.is_some());
+            old.extend(Key::from_id(store::id(document), projection.key.len()).filter(|_| removal.is_old(&row)));
         }
-        pruned.removed += if execute && !old.is_empty() { contend!(removal.remove(session, &old))? } else { old.len() };
-        let Some(last) = page.last() else { return Ok(pruned) };
+        // The snapshot did carry a row whose record an operator skipped.
+        let skipped = skipped::records(session, &projection.name, old.iter()).await?;
+        old.retain(|key| skipped.get(key).is_none_or(|record| removal.cut.follows(record)));
+        let removed =
+            if request.execute && !old.is_empty() { contend!(removal.remove(session, &old))? } else { old.len() };
+        (pruned.removed, pruned.kept) = (pruned.removed + removed, pruned.kept + live - removed);
+        let Some(last) = page.last() else { break };
         after = Some(store::id(last).into());
     }
+    if request.execute {
+        contend!(count_again(deployment, stream, session))?;
+    }
+    Ok(pruned)
 }
 
 fn needs_columns(projection: &Projection) -> bool {
     projection.deletes == Deletes::Soft || projection.publish.is_some()
 }
 
-fn bookkeeping() -> Fields {
-    Fields::Only(vec![row::META.to_owned(), row::STATE.to_owned()])
+fn refuse(stream: &Stream, why: &str) -> Fault {
+    BAD_REQUEST.error(format_args!("{} {why}", stream.topic)).into()
 }
 
-/// Refuses a time after every record, and a topic that is not read to its end: either would remove rows that the
-/// snapshot does carry. Returns one of the topic's checkpoints.
-async fn check_snapshot_is_in(deployment: &Deployment, stream: &Stream, before: i64) -> Attempt<Checkpoint> {
-    let refuse = |why: &str| Fault::from(BAD_REQUEST.error(format_args!("{} {why}", stream.topic)));
-    let mut survey = contend!(Survey::read(deployment))?;
-    let ends: Vec<_> = survey
-        .logs
-        .iter()
-        .flat_map(|logs| logs.bounds_of(stream))
-        .map(|(partition, bounds)| (partition, bounds.end))
-        .collect();
-    if deployment.site.log.offsets_at(Partition::all(&stream.topic, ends.len() as i32), before).await?.is_empty() {
-        return Err(refuse("has no record at or after that time, so no snapshot"));
-    }
+/// A survey from after the topic was read to its present end, with no snapshot's row beyond that.
+async fn caught_up(deployment: &Deployment, index: usize) -> Attempt<Survey> {
+    let stream = &deployment.streams[index];
+    let mut earlier = contend!(Survey::read(deployment))?;
     for _ in 0..CATCH_UP_ROUNDS {
-        let read = ends.iter().map(|&(partition, end)| {
-            survey.checkpoint(stream, partition).filter(|checkpoint| checkpoint.position >= end)
-        });
-        if let Some(witness) = read.collect::<Option<Vec<_>>>().and_then(|all| all.first().copied()) {
-            return Ok(witness.clone());
+        let missing = || refuse(stream, "does not exist");
+        let ends = earlier.logs.as_ref().and_then(|logs| ends(deployment, logs, index)).ok_or_else(missing)?;
+        let survey = contend!(Survey::read(deployment))?;
+        let is_wanted = survey.stored.bases.get(&stream.name).is_some_and(|basis| basis.wanted.is_some());
+        if is_wanted || survey.stored.of(stream).iter().any(|checkpoint| checkpoint.reload.is_some()) {
+            return Err(refuse(stream, "is being reloaded; wait until that has ended"));
         }
-        tokio::time::sleep(Duration::from_millis(200)).await;
-        survey = contend!(Survey::read(deployment))?;
+        if !is_passed(deployment, &survey, &ends) || survey.stored.has_uncounted_skips(stream) {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        } else if survey.stored.marks(stream).eq(earlier.stored.marks(stream)) {
+            return Ok(survey);
+        } else {
+            earlier = survey;
+        }
     }
-    Err(refuse("has not been read to its end; wait until its lag is 0"))
+    Err(refuse(stream, "has not been read to its end; wait until the service runs and its lag is 0"))
+}
+
+/// Refuses unless a whole snapshot is in: anything less would remove rows that the table does have.
+async fn cut(deployment: &Deployment, index: usize, survey: &Survey, request: Prune) -> Attempt<Cut> {
+    let stream = &deployment.streams[index];
+    let mut spans = completeness::spans(deployment, survey, index);
+    if spans.iter().any(|span| span.state == State::Open) {
+        return Err(refuse(stream, "holds a snapshot that has not ended; wait for its end, or take another"));
+    }
+    if let Some(before) = request.before.filter(|_| request.assume_whole) {
+        let partitions = Partition::all(&stream.topic, survey.stored.of(stream).len() as i32);
+        let is_empty = deployment.site.log.offsets_at(partitions, before).await?.is_empty();
+        return if is_empty {
+            Err(refuse(stream, "has no record at or after that time, so no snapshot"))
+        } else {
+            Ok(Cut::Time(before))
+        };
+    }
+    spans.retain(|span| {
+        span.state == State::Whole && span.rows.iter().any(|last| request.before.is_none_or(|time| last.time >= time))
+    });
+    if spans.is_empty() {
+        let since = if request.before.is_some() { " since that time" } else { "" };
+        let advice =
+            "take a blocking snapshot; or, if you know that every row was sent, give --before and --assume-whole";
+        return Err(refuse(stream, &format!("has had no snapshot{since} that its markers show to be whole; {advice}")));
+    }
+    Ok(Cut::Snapshots(completeness::sweep(survey, stream, spans)))
+}
+
+/// Has the service take a new census, in place of one that may be under way.
+async fn count_again(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
+    session.begin().await?;
+    let body = async {
+        let Some(mut basis) = Basis::load(session, &[&stream.name]).await?.pop() else { return Ok(()) };
+        let mut counting = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+        counting.retain_mut(|checkpoint| checkpoint.reload.is_none() && checkpoint.sweep.take().is_some());
+        checkpoint::save(session, &mut counting).await?;
+        basis.outdate_census();
+        basis.save(session).await
+    };
+    let body = body.await;
+    finish(session, body).await
 }
 
 struct Removal<'a> {
     deployment: &'a Deployment,
     projection: &'a Projection,
     index: usize,
-    views: Vec<&'a str>,
-    before: i64,
+    cut: Cut,
+    /// The reading of the topic that the cut is about.
+    pass: i32,
     /// Stored with the first page.
     entry: Option<Entry>,
 }
 
 impl Removal<'_> {
+    fn is_old(&self, row: &Row) -> bool {
+        row.columns.is_some() && self.cut.follows(&row.version)
+    }
+
     /// Returns how many of the rows were still old.
-    async fn remove(&mut self, session: &mut dyn Session, ids: &[RawBson]) -> Attempt<usize> {
-        let projection = self.projection;
+    async fn remove(&mut self, session: &mut dyn Session, keys: &BTreeSet<Key>) -> Attempt<usize> {
+        let (deployment, projection) = (self.deployment, self.projection);
         session.begin().await?;
         let body = async {
-            self.deployment.catalog.hold_current(session).await?;
+            deployment.catalog.hold_current(session).await?;
             // First, or busy owners would always have written these by the time that the rows are.
-            let mut triggers = checkpoint::load(session, self.deployment.name(), &self.views).await?;
-            triggers.iter_mut().for_each(Checkpoint::start_backfill);
-            checkpoint::save(session, &mut triggers).await?;
-
-            let (mut writes, mut events) =
-                (Writes::default(), Events::of_projection(&self.deployment.pipeline, self.index));
-            let fields = if needs_columns(projection) { Fields::All } else { bookkeeping() };
-            for document in
-                session.find(Query::by_id(&projection.name, ids.to_vec()).fields(fields), usize::MAX).await?
+            checkpoint::start_backfills(session, deployment.name(), &deployment.pipeline.readers(self.index)).await?;
+            if checkpoint::glance(session, deployment.name(), &[&projection.name])
+                .await?
+                .iter()
+                .any(|now| now.pass != self.pass)
             {
-                let row = Row::from_document(&document, projection)?;
-                let key = Key::from_id(store::id(&document), projection.key.len());
-                let Some(key) = key.filter(|_| row.columns.is_some() && row.version.time < self.before) else {
-                    continue;
-                };
-                // Just after its last record: a replay of that does not revive the row, and any later record does.
-                let version = Version { offset: row.version.offset + 1, ..row.version };
-                let remains = row.last().filter(|_| projection.deletes == Deletes::Soft);
-                let marker = Row { version, columns: None, remains }.to_document(&key, projection);
-                events.row(Some(&document), &marker, &row.version)?;
-                writes.replace.push(marker);
+                return Err(refuse(&deployment.streams[self.index], "is being reloaded; run this again afterwards"));
             }
-            events.store(session).await?;
-            let removed = writes.replace.len();
-            session.write(&projection.name, writes).await?;
-            audit::record(session, self.entry.as_slice()).await?;
+
+            let mut writer = Writer::new(&deployment.pipeline, self.index);
+            let query = row::query(projection, &projection.key, keys.iter().cloned().collect(), None);
+            let fields = if needs_columns(projection) { Fields::All } else { row::bookkeeping() };
+            for document in session.find(query.fields(fields), usize::MAX).await? {
+                let row = Row::from_document(&document, projection)?;
+                if self.is_old(&row) {
+                    writer.remove(&document, &row)?;
+                }
+            }
+            let removed = writer.writes.replace.len();
+            writer.store(session, false).await?;
+            audit::record(self.deployment.site.store.as_ref(), session, self.entry.as_slice()).await?;
             Ok(removed)
         };
         let body = body.await;

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use crate::deployment::{Deployment, Stream, contend};
-use crate::error::{Attempt, BAD_REQUEST, Fault};
+use crate::error::{Attempt, BAD_REQUEST, CHANGES_MISSING, Fault};
 use crate::log::Partition;
 use crate::state::audit::{Entry, Intervention};
-use crate::state::checkpoint::Checkpoint;
+use crate::state::basis::Basis;
+use crate::state::checkpoint::{self, Checkpoint};
+use crate::state::evidence::After;
 use crate::state::pending::Pending;
+use crate::state::reload::{Reload, Request};
 use crate::store::Session;
-use crate::worker::reconcile::{first, move_to};
+use crate::worker::reconcile::{DIVERGED, first, move_to, notice_holes};
 use crate::worker::settle::Settlement;
 
 #[derive(Debug, Clone, Copy)]
@@ -63,14 +66,15 @@ async fn attempt(
         _ => BTreeMap::new(),
     };
     let before = settlement.wanted.checkpoints.clone();
-    let is_new_log = settlement.observed.is_another_log(&before);
+    let is_new_log = stream.is_source() && settlement.observed.is_another_log(&before);
     if is_new_log {
         if let Target::Shift(_) = request.target {
             return Err(BAD_REQUEST
                 .error("the topic was recreated, so there is no offset to shift from; use --to-earliest")
                 .into());
         }
-        begin_epoch(deployment, stream, &mut settlement)?;
+        let basis = Basis::load(session, &[&stream.name]).await?.pop();
+        begin_epoch(deployment, stream, &mut settlement, basis.is_some_and(|basis| basis.topic != stream.topic))?;
     }
 
     let mut moves = Vec::new();
@@ -108,17 +112,18 @@ async fn attempt(
         });
         if let Some(entry) = entry {
             settlement.wanted.audit.push((entry, checkpoint.halted_before(to)));
-            move_to(stream, checkpoint, to);
+            move_to(stream, checkpoint, to, &settlement.observed);
         }
     }
+    notice_holes(&before, &mut settlement.wanted.checkpoints, &settlement.observed);
     if request.execute {
         settlement.commit(deployment, stream, session).await?;
     }
     Ok(moves)
 }
 
-/// Puts every partition at the start of the new log, in an epoch whose records are newer than all stored rows.
-fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settlement) -> Attempt<()> {
+/// Puts every partition at the start of the new log, in a new epoch, and reloads the projection from it.
+fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settlement, renamed: bool) -> Attempt<()> {
     let (old, observed) = (std::mem::take(&mut settlement.wanted.checkpoints), &settlement.observed);
     let epoch = old.iter().map(|checkpoint| checkpoint.epoch + 1).max().unwrap_or_default();
     // The new topic may have fewer partitions, so the first takes over all that is pending.
@@ -127,6 +132,18 @@ fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settle
         pending.merge(Pending::from_bytes(bytes, &deployment.pipeline)?);
     }
     let mut pending = pending.to_bytes(&deployment.pipeline)?;
+    let request = Request { new_log: true, renamed, ..Request::reading("its topic is another log now") };
+    let reload = Reload {
+        request: request.and(old.iter().find_map(|checkpoint| Some(checkpoint.reload.as_ref()?.request.clone()))),
+        since: observed.at,
+        until: 0,
+        trimmed: observed.bounds.values().any(|bounds| bounds.start > 0),
+        compacted: false,
+        is_overtaken: false,
+    };
+    // A snapshot in a restored log may lack rows itself, or be older than what was lost. Only a new one counts.
+    let is_restored = old.iter().any(|checkpoint| checkpoint.topic_id == DIVERGED);
+    let pass = checkpoint::new_pass();
     for (&partition, bounds) in &observed.bounds {
         let known = old.iter().find(|checkpoint| checkpoint.partition == partition).cloned();
         let base = known.unwrap_or_else(|| first(deployment, stream, old.first(), partition, observed));
@@ -138,6 +155,12 @@ fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settle
             ..base
         };
         checkpoint.begin_epoch(epoch, &observed.topic_id, bounds.clone());
+        checkpoint.begin_reload(pass, reload.clone(), bounds);
+        let what = if is_restored { "restored or cut short" } else { "recreated or changed" };
+        let doubt = CHANGES_MISSING.error(format_args!("the topic was {what}, and no whole snapshot has followed"));
+        checkpoint
+            .evidence
+            .doubt(doubt, if is_restored { After::Notice } else { After::hole(bounds.start, observed.at) });
         settlement.wanted.checkpoints.push(checkpoint);
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use bson::{DateTime, RawBson};
+use bson::RawBson;
 use tokio::time::Instant;
 
 use crate::build::backfill::root_of;
@@ -18,6 +18,7 @@ use crate::error::{Attempt, Fault, VIEW_DIFFERS};
 use crate::log::Partition;
 use crate::monitor::freshness::{Probes, stoppage};
 use crate::monitor::survey::Survey;
+use crate::state::pending::Times;
 use crate::state::trigger::{self, Trigger};
 use crate::store::{self, Fields, Query, Session};
 use crate::value::Key;
@@ -71,7 +72,7 @@ pub async fn verify(deployment: &Deployment, view: usize, repair: bool) -> Attem
             let mut roots = Roots::new();
             for document in &page {
                 if let Some(root) = root_of(document, &source.key) {
-                    roots.insert(root, None);
+                    roots.insert(root, Times::default());
                 } else if let Some(id) = Key::new([store::id(document)]) {
                     has_strays = true;
                     verification.note(Flaw::Extra, id);
@@ -166,7 +167,7 @@ impl Verification<'_> {
             self.catch_up(suspects.len()).await?;
             let (roots, mut again) = (Vec::from_iter(suspects.keys().cloned()), Suspects::new());
             for page in roots.chunks(PAGE) {
-                again.extend(self.examine(page.iter().map(|root| (root.clone(), None)).collect()).await?.0);
+                again.extend(self.examine(page.iter().map(|root| (root.clone(), Times::default())).collect()).await?.0);
             }
             suspects.retain(|root, found| again.get(root) == Some(found));
         }
@@ -179,7 +180,7 @@ impl Verification<'_> {
             let trigger = |root: &Key| {
                 (
                     Partition::new(topic, trigger::partition(root, partitions)),
-                    Trigger::Root(root.clone(), None).to_message(),
+                    Trigger::Root(root.clone(), Times::default()).to_message(),
                 )
             };
             deployment.site.log.produce(suspects.keys().map(trigger).collect()).await?;
@@ -190,7 +191,8 @@ impl Verification<'_> {
 
     /// Waits until the view holds every change that is in Kafka now.
     async fn catch_up(&mut self, suspects: usize) -> Attempt<()> {
-        let (mut probes, now, deadline) = (Probes::default(), DateTime::now(), Instant::now() + CATCH_UP);
+        let (mut probes, now, deadline) =
+            (Probes::default(), self.deployment.site.store.now().await?, Instant::now() + CATCH_UP);
         loop {
             let survey = contend!(Survey::read(self.deployment))?;
             if probes.advance(self.deployment, self.view, &survey).is_some_and(|fresh| fresh >= now) {
@@ -198,7 +200,7 @@ impl Verification<'_> {
             }
             let late = || (Instant::now() >= deadline).then(|| "the view has not caught up in a minute".to_owned());
             // A view that is stopped with nothing waiting is proven by the first look.
-            if let Some(why) = stoppage(self.deployment, self.view, &survey).or_else(late) {
+            if let Some(why) = stoppage(self.deployment, self.view, &survey).map(|reason| reason.text).or_else(late) {
                 let view = &self.deployment.pipeline.views[self.view].name;
                 let message =
                     format!("cannot tell whether the differences in {view} ({suspects}) are only waiting: {why}");

@@ -40,6 +40,17 @@ impl Pipeline {
         &self.spec.projections
     }
 
+    /// The names of the views that read a projection.
+    pub fn readers(&self, projection: usize) -> Vec<&str> {
+        let readers = self.views.iter().filter(|view| view.nodes.iter().any(|node| node.projection == projection));
+        readers.map(|view| view.name.as_str()).collect()
+    }
+
+    /// The heartbeat topic of the connector behind a projection.
+    pub fn heartbeat_topic(&self, projection: usize) -> Option<&String> {
+        self.spec.source_of(&self.projections()[projection])?.heartbeat_topic.as_ref()
+    }
+
     /// The projection that a node reads.
     pub fn source(&self, node: &Node) -> &Projection {
         &self.spec.projections[node.projection]

@@ -16,9 +16,12 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// Which topics to keep as projections, and which views to join from them.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Spec {
+    /// The connectors that write the topics. While one is silent, its views are not up to date.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sources: Vec<Source>,
     /// Each projection keeps the latest state of one topic's rows in one collection.
     pub projections: Vec<Projection>,
     /// Each view keeps one nested document for each row of a projection.
@@ -28,11 +31,46 @@ pub struct Spec {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Source {
+    /// What a projection's source calls it.
+    pub name: String,
+    /// The topic of the connector's heartbeats, such as __debezium-heartbeat.shop. Omitted: nothing watches it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub heartbeat_topic: Option<String>,
+    /// How long that topic may go without a record. Omitted: 60.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_silence_seconds: Option<u32>,
+}
+
+impl Source {
+    pub fn max_silence(&self) -> u32 {
+        self.max_silence_seconds.unwrap_or(60)
+    }
+}
+
+impl Spec {
+    /// The connector behind a projection. It need not be named where there is only one.
+    pub fn source_of(&self, projection: &Projection) -> Option<&Source> {
+        match (&projection.source, &self.sources[..]) {
+            (None, [only]) => Some(only),
+            (name, all) => all.iter().find(|source| Some(&source.name) == name.as_ref()),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Projection {
     /// The name of the projection and of its collection.
     pub name: String,
     /// The Kafka topic to read.
     pub topic: String,
+    /// Which of the sources writes the topic. It may be omitted when there is only one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Option<String>,
+    /// Count the table as empty while its topic does not exist. Debezium creates no topic for an empty table.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allow_missing_topic: bool,
     /// The columns that identify a row. They cannot be changed later.
     pub key: Vec<String>,
     /// The shape of the topic's records.

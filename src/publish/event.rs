@@ -121,11 +121,9 @@ impl<'a> Events<'a> {
         }
         let (key, value) = (Value::Object(key).to_string(), value.to_string());
         if value.len() > MOST_BYTES {
-            return Err(EVENT_TOO_LARGE.error(format_args!(
-                "the event for {key} of {} has {} bytes",
-                self.collection,
-                value.len()
-            )));
+            let (collection, bytes) = (self.collection, value.len());
+            return Err(EVENT_TOO_LARGE
+                .about(key, |key| format!("the event for the key{key} of {collection} has {bytes} bytes")));
         }
         self.events.push(Event { key: key.into_bytes().into(), value: value.into_bytes().into(), headers });
         Ok(())

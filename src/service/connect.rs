@@ -13,16 +13,24 @@ pub struct Servers {
     pub kafka: Arc<KafkaLog>,
     pub tuning: Tuning,
     group: String,
+    arguments: String,
     mongo: MongoSettings,
     decoder: Decoder,
 }
 
 impl Servers {
-    /// Refuses bad variables without waiting for any server.
-    pub fn from_env(env: &Env, pipeline: &str) -> Result<Self> {
+    /// Refuses bad variables without waiting for any server. `arguments` are as in `Site`.
+    pub fn from_env(env: &Env, pipeline: &str, arguments: String) -> Result<Self> {
         let (kafka, mongo) = (KafkaSettings::from_env(env, pipeline)?, MongoSettings::from_env(env)?);
         let (tuning, decoder) = (Tuning::from_env(env)?, Decoder::from_env(env)?);
-        Ok(Self { group: kafka.group.clone(), kafka: Arc::new(KafkaLog::new(kafka)?), tuning, mongo, decoder })
+        Ok(Self {
+            group: kafka.group.clone(),
+            arguments,
+            kafka: Arc::new(KafkaLog::new(kafka)?),
+            tuning,
+            mongo,
+            decoder,
+        })
     }
 
     pub async fn site(&self) -> Attempt<Site> {
@@ -32,6 +40,7 @@ impl Servers {
             group: self.group.clone(),
             decoder: self.decoder.clone(),
             tuning: self.tuning.clone(),
+            arguments: self.arguments.clone(),
         })
     }
 }

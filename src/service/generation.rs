@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::Health;
 use crate::deployment::Deployment;
-use crate::error::{Action, INTERNAL, Result};
+use crate::error::{Error, INTERNAL, Result};
 use crate::log::Group;
 use crate::log::kafka::{KafkaGroup, KafkaLog};
 use crate::monitor::Monitor;
 use crate::publish::Sender;
+use crate::upkeep::Upkeep;
 use crate::worker::Worker;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
@@ -33,7 +35,7 @@ fn publish(monitor: &Monitor, health: &watch::Sender<Health>, stop: &Cancellatio
         problems.push("starting".to_owned());
     }
     let ready = problems.is_empty();
-    problems.extend(status.stoppages());
+    problems.extend(status.problems());
     health.send_modify(|health| (health.ready, health.problems, health.status) = (ready, problems, Some(status)));
 }
 
@@ -41,18 +43,27 @@ fn publish(monitor: &Monitor, health: &watch::Sender<Health>, stop: &Cancellatio
 async fn watch_over(
     mut monitor: Monitor,
     health: watch::Sender<Health>,
+    obstacle: watch::Receiver<Option<Error>>,
     prepared: CancellationToken,
     stop: CancellationToken,
 ) -> Result<()> {
-    while let Some(ticked) = stop.run_until_cancelled(monitor.tick()).await {
-        ticked?;
-        publish(&monitor, &health, &stop);
-        if monitor.has_seen_kafka() {
-            prepared.cancel();
+    let mut outcome = Ok(());
+    while outcome.is_ok() {
+        monitor.set_obstacle(obstacle.borrow().clone());
+        let Some(ticked) = stop.run_until_cancelled(monitor.tick()).await else { break };
+        outcome = ticked;
+        if outcome.is_ok() {
+            publish(&monitor, &health, &stop);
+            if monitor.has_seen_kafka() {
+                prepared.cancel();
+            }
+            stop.run_until_cancelled(tokio::time::sleep(MONITOR_INTERVAL)).await;
         }
-        stop.run_until_cancelled(tokio::time::sleep(MONITOR_INTERVAL)).await;
     }
-    Ok(())
+    if monitor.farewell().await.is_ok() && outcome.is_ok() {
+        publish(&monitor, &health, &stop);
+    }
+    outcome
 }
 
 /// Returns once `stop` is cancelled or a task has failed, after draining: no more fetching, batches finished, offsets
@@ -64,18 +75,22 @@ pub async fn run(
     stop: CancellationToken,
 ) -> Result<()> {
     let (mut tasks, prepared, mut group) = (JoinSet::new(), CancellationToken::new(), None::<Arc<KafkaGroup>>);
-    tasks.spawn(watch_over(Monitor::new(deployment.clone()), health.clone(), prepared.clone(), stop.clone()));
+    let (admitted, (obstruct, obstacle)) = (CancellationToken::new(), watch::channel(None));
+    tasks.spawn(watch_over(Monitor::new(deployment.clone()), health.clone(), obstacle, prepared.clone(), stop.clone()));
+    let guard = super::group::guard(deployment.clone(), kafka.clone(), (prepared, admitted.clone()), obstruct);
+    tasks.spawn(stop.clone().run_until_cancelled_owned(guard).map(|ended| ended.unwrap_or(Ok(()))));
     let mut outcome = Ok(());
     while outcome.is_ok() && !stop.is_cancelled() {
         outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),
             Some(ended) = tasks.join_next() => joined(ended),
-            () = prepared.cancelled(), if group.is_none() => kafka.join(&deployment.topics()).map(|member| {
+            () = admitted.cancelled(), if group.is_none() => kafka.join(&deployment.topics(), &deployment.database).map(|member| {
                 let member: Arc<dyn Group> = group.insert(Arc::new(member)).clone();
                 for worker in Worker::all(&deployment, &member) {
                     tasks.spawn(worker.run(stop.clone()));
                 }
                 tasks.spawn(Sender::new(deployment.clone()).run(stop.clone()));
+                tasks.spawn(Upkeep::new(deployment.clone()).run(stop.clone()));
             }),
             () = tokio::time::sleep(PULSE) => {
                 let silence = group.as_ref().map_or(Duration::ZERO, |group| group.silence());
@@ -92,18 +107,8 @@ pub async fn run(
     // A batch that is cut short is rolled back, so part of the time is kept for the commit and for leaving.
     let _ = tokio::time::timeout(timeout / 2, async { while tasks.join_next().await.is_some() {} }).await;
     tasks.abort_all();
-    let last_words = async {
-        if let Some(group) = &group {
-            group.leave().await;
-        }
-        // Nobody may be left to tell readers why the views have stopped.
-        if outcome.as_ref().is_err_and(|error| error.code.action == Action::Halt) {
-            let mut monitor = Monitor::new(deployment.clone());
-            if monitor.tick().await.is_ok() {
-                publish(&monitor, &health, &stop);
-            }
-        }
-    };
-    let _ = tokio::time::timeout_at(deadline, last_words).await;
+    if let Some(group) = &group {
+        let _ = tokio::time::timeout_at(deadline, group.leave()).await;
+    }
     outcome
 }

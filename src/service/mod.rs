@@ -2,6 +2,7 @@
 
 mod connect;
 mod generation;
+mod group;
 mod health;
 mod http;
 mod page;
@@ -18,7 +19,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::deployment::Deployment;
-use crate::error::{INTERNAL, Result, SUPERSEDED};
+use crate::error::{GROUP_SHARED, INTERNAL, Result, SUPERSEDED};
 use crate::pipeline::Pipeline;
 use crate::settings::Env;
 use crate::telemetry::{self, metrics};
@@ -56,7 +57,10 @@ impl Running {
     async fn drain(running: &mut Option<Self>) -> Result<()> {
         let Some(Self { stop, .. }) = running else { return Ok(()) };
         stop.cancel();
-        Self::end(running).await.1.or_else(|error| if error.is(SUPERSEDED) { Ok(()) } else { Err(error) })
+        Self::end(running)
+            .await
+            .1
+            .or_else(|error| if error.is(SUPERSEDED) || error.is(GROUP_SHARED) { Ok(()) } else { Err(error) })
     }
 }
 
@@ -65,14 +69,14 @@ impl Running {
 /// processing error has been logged by then, with its place.
 pub async fn run(
     env: &Env,
-    name: &str,
+    (name, arguments): (&str, String),
     mut pipelines: watch::Receiver<Option<Arc<Pipeline>>>,
     health: watch::Sender<Health>,
 ) -> Result<()> {
     metrics::start();
     let listen = |kind| signal(kind).map_err(|error| INTERNAL.error(format_args!("cannot handle signals: {error}")));
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-    let preparer = Preparer::new(Servers::from_env(env, name)?, health.clone());
+    let preparer = Preparer::new(Servers::from_env(env, name, arguments)?, health.clone());
     health.send_modify(|health| health.unready("starting"));
     tokio::spawn(http::serve(http::listen(env).await?, health.subscribe()));
 
@@ -103,7 +107,9 @@ pub async fn run(
             },
             (deployment, outcome) = Running::end(&mut running) => match outcome {
                 // It was this replica's own next pipeline that took over.
-                Err(error) if error.is(SUPERSEDED) && !preparing.is_terminated() => {}
+                Err(error) if (error.is(SUPERSEDED) || error.is(GROUP_SHARED)) && !preparing.is_terminated() => {}
+                // It has left the group, and now waits outside.
+                Err(error) if error.is(GROUP_SHARED) => preparing = prepare(deployment.pipeline.clone(), Some(deployment.catalog.clone())),
                 Err(error) if error.is(SUPERSEDED) => {
                     telemetry::report(&error, None);
                     health.send_modify(|health| {

@@ -1,5 +1,5 @@
-//! The hazards that come from outside the service's own calls. None of them loses a change or makes one invalid, so
-//! nothing but poison may halt, and the oracle holds at the end.
+//! The hazards that come from outside the service's own calls. None of them makes a change invalid, and what one loses
+//! the service or its operator must get back, so the oracle holds at the end.
 
 use tokio::time::Instant;
 
@@ -8,6 +8,7 @@ use super::hazard::Hazard;
 use super::operator::Command;
 use super::pipelines;
 use super::world::{Server, State, World};
+use crate::clock;
 use crate::log::memory::Segment;
 use crate::ops::reset::Target;
 use crate::state::checkpoint::Checkpoint;
@@ -19,6 +20,8 @@ pub struct Chaos {
     pub replicas: usize,
     /// With the checkpoints that it holds.
     backup: Option<(Backup, Vec<Checkpoint>)>,
+    /// From which single collections are restored.
+    copy: Option<Backup>,
 }
 
 /// What is left to do once the state is unlocked.
@@ -28,9 +31,9 @@ enum Sequel {
     OldReplica,
 }
 
-fn trim(segment: &mut Segment, start: i64) {
-    segment.bounds.start = start.clamp(segment.bounds.start, segment.bounds.end);
-    segment.records.retain(|record| record.offset >= start);
+pub fn trim(segment: &mut Segment, start: i64) {
+    segment.bounds.start = start.clamp(segment.bounds.start, segment.open.unwrap_or(segment.bounds.end));
+    segment.records.retain(|record| record.offset >= segment.bounds.start);
 }
 
 fn has_halt(checkpoints: &[Checkpoint]) -> bool {
@@ -39,7 +42,7 @@ fn has_halt(checkpoints: &[Checkpoint]) -> bool {
 
 impl Chaos {
     pub fn new(replicas: usize) -> Self {
-        Self { replicas, backup: None }
+        Self { replicas, backup: None, copy: None }
     }
 
     /// Brings about a hazard, if the moment allows it.
@@ -63,7 +66,32 @@ impl Chaos {
     fn attempt(&mut self, state: &mut State, hazard: Hazard) -> Option<Sequel> {
         match hazard {
             Hazard::Redelivery => state.connector.restart(&state.source),
-            Hazard::Poison if !state.connector.is_done(&state.source) => state.send(true),
+            Hazard::ConnectorCrash => {
+                // Only heartbeats tell a duplicate from a value that a lost change would have freed.
+                let is_long = !state.may(Hazard::Unique) && one_in(3);
+                let until = Instant::now() + if is_long { millis(7_000, 9_000) } else { millis(50, 500) };
+                let hazards = state.hazards.clone();
+                (0..fastrand::usize(..12)).for_each(|_| state.happened.extend(state.source.change(&hazards)));
+                let places = state.connector.crash(&state.source, &mut lock(&state.log.0), until)?;
+                state.note_sent(places);
+                state.unsettle(until);
+            }
+            Hazard::Failover if state.connector.is_done(&state.source) => state.source.fail_over(),
+            Hazard::Snapshot if one_in(2) => {
+                state.source.snapshot(&Vec::from_iter((0..state.source.tables.len()).filter(|_| !one_in(3))));
+            }
+            Hazard::Blackout if one_in(2) => state.source.black_out(),
+            Hazard::ProducerClock => state.connector.skew = pick(&[0, -3_600_000, 3_600_000, 40, -40]),
+            Hazard::ReplicaClock => clock::SKEW.set(3_600_000 - clock::SKEW.get()),
+            Hazard::ChangedSettings if one_in(2) => state.deploy(pipelines::change_settings(&state.pipeline().spec)),
+            Hazard::ReplacedCollection | Hazard::LostRecords | Hazard::Compaction | Hazard::RestoredLog => {
+                if hazard == Hazard::ReplacedCollection && self.copy.is_none() {
+                    self.copy = Some(state.store.back_up());
+                }
+                let at = fastrand::choice(state.checkpoints()).filter(|_| hazard == Hazard::Compaction || one_in(2))?;
+                state.damage(hazard, &at, self.copy.as_ref().filter(|_| one_in(2)))?
+            }
+            Hazard::Poison if state.connector.can_send(&state.source) => state.send(true),
             Hazard::Outage => {
                 let until = Instant::now() + millis(50, 1_000);
                 state.down_until.insert(pick(&[Server::Store, Server::Log]), until);
@@ -77,9 +105,11 @@ impl Chaos {
             Hazard::ExpiredOffsets => {
                 lock(&state.log.0).segments.values_mut().for_each(|segment| segment.commit = None)
             }
-            Hazard::OffsetGap | Hazard::AddedPartition | Hazard::Retention => self.alter_source(state, hazard)?,
+            Hazard::OffsetGap | Hazard::AddedPartition | Hazard::Retention | Hazard::OpenTransaction => {
+                self.alter_source(state, hazard)?
+            }
             Hazard::TriggersDeleted | Hazard::TriggersTrimmed | Hazard::TriggersGrown => alter_triggers(state, hazard)?,
-            Hazard::GroupRewind | Hazard::StrayOffset | Hazard::Rewind | Hazard::Pause => {
+            Hazard::GroupRewind | Hazard::StrayOffset | Hazard::Rewind | Hazard::Pause | Hazard::Reload => {
                 return step_in(state, hazard);
             }
             _ => return None,
@@ -99,6 +129,7 @@ impl Chaos {
             return None;
         }
         state.store.restore(backup);
+        state.damaged_at = clock::exact().timestamp_millis();
         Some(())
     }
 
@@ -109,6 +140,10 @@ impl Chaos {
         let (partition, mut broker) = (state.partition_of(at), lock(&state.log.0));
         match hazard {
             Hazard::OffsetGap => broker.segments.get_mut(&partition)?.bounds.end += fastrand::i64(1..=3),
+            Hazard::OpenTransaction => {
+                let segment = broker.segments.get_mut(&partition)?;
+                segment.open = segment.open.is_none().then_some(segment.bounds.end);
+            }
             Hazard::AddedPartition => {
                 let count = Some(broker.topics[&partition.topic].partitions + 1).filter(|count| *count <= 4)?;
                 broker.create_topic(&partition.topic, count);
@@ -156,6 +191,7 @@ fn step_in(state: &mut State, hazard: Hazard) -> Option<Sequel> {
     let earlier = fastrand::i64(0..=at.offset);
     let command = match hazard {
         Hazard::Pause => Command::Pause(true),
+        Hazard::Reload => Command::Reload,
         Hazard::Rewind if one_in(3) => Command::Reset(None, Target::Earliest),
         Hazard::Rewind if state.table_of(&at.stream).is_none() && one_in(3) => Command::Rebuild,
         // Passing triggers loses nothing either: the view is built again.

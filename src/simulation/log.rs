@@ -13,7 +13,7 @@ use super::world::Server;
 use crate::decode::Message;
 use crate::error::Attempt;
 use crate::log::memory::MemoryLog;
-use crate::log::{Commit, Limit, Log, Outlet, Partition, Reader, Run, Topic};
+use crate::log::{Commit, Compaction, Limit, Log, Outlet, Partition, Reader, Run, Topic};
 
 fn call(name: &'static str) -> Call {
     Call { server: Server::Log, name, is_work: name == "produce" }
@@ -33,6 +33,18 @@ impl Log for Handle {
 
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
         self.call(call("bounds"), self.log().bounds(partitions)).await
+    }
+
+    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
+        self.call(call("written"), self.log().written(partitions)).await
+    }
+
+    async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
+        self.call(call("compaction"), self.log().compaction(topic)).await
+    }
+
+    async fn topic_names(&self) -> Attempt<Vec<String>> {
+        self.call(call("topic_names"), self.log().topic_names()).await
     }
 
     async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
@@ -116,5 +128,9 @@ impl Reader for Remote {
         // Time must pass even in a loop that waits for nothing, or nobody else would run.
         sleep(Duration::from_millis(1).max(if runs.is_empty() { wait } else { Duration::ZERO })).await;
         Ok(runs)
+    }
+
+    fn was_interrupted(&mut self) -> bool {
+        self.reader.was_interrupted()
     }
 }

@@ -17,6 +17,7 @@ mod world;
 
 // What goes wrong.
 mod chaos;
+mod damage;
 mod dice;
 mod faults;
 mod hazard;

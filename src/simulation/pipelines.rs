@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::dice::{one_in, pick, some_of};
-use super::hazard::Hazard;
+use super::hazard::{Hazard, is_lossy};
 use crate::pipeline::spec::{
     Constant, Deletes, Embed, EventVersion, OnTruncate, Projection, ProjectionIndex, Publish, Spec, View, ViewIndex,
 };
@@ -37,19 +37,20 @@ fn publish() -> Publish {
 pub fn draw(hazards: &[Hazard]) -> Spec {
     let unique = hazards.contains(&Hazard::Unique);
     // A restore takes back writes whose events are out.
-    let publishes = !hazards.contains(&Hazard::Restore) && one_in(3);
+    let publishes = !hazards.contains(&Hazard::Restore) && !hazards.contains(&Hazard::ReplacedCollection) && one_in(3);
     let projection = |number| {
         let mut projection = table(number, if one_in(4) { &["part", "id"] } else { &["id"] });
         if unique && !one_in(3) {
             projection.indexes.push(ProjectionIndex { columns: vec!["code".into()], unique: true });
         }
-        projection.deletes = if one_in(3) { Deletes::Soft } else { Deletes::Hard };
+        // No snapshot brings back a deleted row's columns.
+        projection.deletes = if one_in(3) && !is_lossy(hazards) { Deletes::Soft } else { Deletes::Hard };
         projection.publish = publishes.then(publish);
         projection
     };
     let projections: Vec<_> = (0..fastrand::usize(1..=3)).map(projection).collect();
     let views = (0..pick(&[1, 1, 2])).map(|number| view(number, &projections, unique)).collect();
-    Spec { projections, views }
+    Spec { projections, views, ..Spec::default() }
 }
 
 /// The next version: a view added, changed or removed.
@@ -60,6 +61,14 @@ pub fn revise(spec: &Spec, unique: bool) -> Spec {
     if next.views.is_empty() || next.views.len() == spec.views.len() || !one_in(4) {
         next.views.insert(fastrand::usize(..=next.views.len()), revised);
     }
+    next
+}
+
+/// The next version: a projection stores the column `extra`, which no view names, or no longer does.
+pub fn change_settings(spec: &Spec) -> Spec {
+    let mut next = spec.clone();
+    let columns = &mut next.projections[fastrand::usize(..spec.projections.len())].columns;
+    *columns = columns.is_none().then(|| COLUMNS.map(str::to_owned).into());
     next
 }
 

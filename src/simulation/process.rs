@@ -17,6 +17,7 @@ use crate::log::Group;
 use crate::monitor::Monitor;
 use crate::pipeline::Pipeline;
 use crate::publish::Sender;
+use crate::upkeep::Upkeep;
 use crate::worker::Worker;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
@@ -84,7 +85,7 @@ impl World {
 impl Handle {
     pub fn site(&self) -> Site {
         let (store, log, tuning) = (Arc::new(self.clone()), Arc::new(self.clone()), self.world.state().tuning.clone());
-        Site { store, log, group: NAME.to_owned(), decoder: Decoder::default(), tuning }
+        Site { store, log, group: NAME.to_owned(), decoder: Decoder::default(), tuning, arguments: String::new() }
     }
 
     async fn serve(&self, pipeline: Arc<Pipeline>) -> Result<()> {
@@ -108,6 +109,7 @@ impl Handle {
         for worker in Worker::all(&deployment, &(Arc::new(self.clone()) as Arc<dyn Group>)) {
             tasks.spawn(worker.run(stop.clone()));
         }
+        tasks.spawn(Upkeep::new(deployment.clone()).run(stop.clone()));
         let (sender, stopped) = (Sender::new(deployment.clone()), stop.clone());
         // It ends early where there is nothing to publish, which must not end the process.
         tasks.spawn(async move {
@@ -120,7 +122,7 @@ impl Handle {
             while stopped.run_until_cancelled(sleep(MONITOR_INTERVAL)).await.is_some() {
                 monitor.tick().await?;
             }
-            Ok(())
+            monitor.farewell().await
         });
         let mut outcome = Ok(());
         while let Some(ended) = tasks.join_next().await {

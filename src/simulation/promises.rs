@@ -9,24 +9,22 @@ use super::connector::{Poison, Sent};
 use super::hazard::Hazard;
 use super::source::Row;
 use super::world::{NAME, State, Symptom, parse};
-use crate::error::{BAD_VALUE, ROW_NOT_UNIQUE, VALUE_UNAVAILABLE};
+use crate::clock;
+use crate::error::{
+    BAD_VALUE, ORDER_DOUBTFUL, RECORDS_LOST, ROW_NOT_UNIQUE, ROWS_UNCONFIRMED, TOPIC_RECREATED, VALUE_UNAVAILABLE,
+};
 use crate::log::Partition;
 use crate::pipeline::spec::Spec;
 use crate::state::audit::{self, Entry, Intervention};
 use crate::state::catalog::{self, Catalog};
 use crate::state::checkpoint::{self, Checkpoint};
+use crate::state::evidence::Doubt;
 use crate::state::marker::{self, Marker};
 use crate::store::memory::inspect::Written;
 
 pub fn json(document: &RawDocument) -> Row {
     let value = Bson::Document(document.try_into().unwrap()).into_relaxed_extjson();
     if let Value::Object(row) = value { row } else { unreachable!() }
-}
-
-/// The partition and offset of the record that last changed a row.
-fn position(row: &RawDocument) -> (i32, i64) {
-    let meta = row.get_document("_meta").unwrap();
-    (meta.get_i32("partition").unwrap(), meta.get_i64("offset").unwrap())
 }
 
 fn is_live(row: &RawDocument) -> bool {
@@ -57,11 +55,29 @@ impl State {
         &self.connector.sent[&(table, partition, offset)]
     }
 
-    fn is_audited(&self, table: usize, (partition, offset): (i32, i64), action: Intervention) -> bool {
-        self.store.documents(audit::COLLECTION).iter().map(|document| parse::<Entry>(document)).any(|entry| {
+    /// The partition and offset of the record that last changed a row. What `prune` leaves stands just after it.
+    fn position(&self, table: usize, row: &RawDocument) -> (i32, i64) {
+        let meta = row.get_document("_meta").unwrap();
+        let (partition, offset) = (meta.get_i32("partition").unwrap(), meta.get_i64("offset").unwrap());
+        let sent = self.connector.sent.get(&(table, partition, offset));
+        let is_own = sent.is_some_and(|sent| {
+            sent.poison != Some(Poison::Junk) && (sent.id.is_null() || sent.id == json(row)["_id"])
+        });
+        (partition, offset - i64::from(!is_own))
+    }
+
+    /// The epochs in which an operator has done this to the record at an offset.
+    pub fn audited(&self, table: usize, (partition, offset): (i32, i64), action: Intervention) -> Vec<i32> {
+        let entries = self.store.documents(audit::COLLECTION);
+        let own = entries.iter().map(|document| parse::<Entry>(document)).filter(|entry| {
             (self.table_of(&entry.stream), entry.partition, entry.action) == (Some(table), partition, action)
                 && (entry.from..entry.to).contains(&offset)
-        })
+        });
+        own.map(|entry| entry.epoch).collect()
+    }
+
+    fn is_audited(&self, table: usize, place: (i32, i64), action: Intervention) -> bool {
+        !self.audited(table, place, action).is_empty()
     }
 
     /// Whether the record is poison that no operator has dealt with.
@@ -69,13 +85,19 @@ impl State {
         match self.sent(table, place).poison {
             None => false,
             Some(Poison::Junk) => !self.is_audited(table, place, Intervention::Skip),
+            Some(Poison::Garbled(_)) if self.is_lossy && self.is_audited(table, place, Intervention::Skip) => false,
             Some(Poison::Garbled(_)) => !self.is_audited(table, place, Intervention::Replace),
         }
     }
 
     fn check_row(&mut self, table: usize, before: Option<&RawDocument>, after: &RawDocument) {
-        let (partition, offset) = position(after);
-        if let Some(before) = before.map(position)
+        if self.damaged.contains(&table) && self.is_lossy {
+            return;
+        }
+        let (partition, offset) = self.position(table, after);
+        // An operator's reload brings back what was pruned.
+        if let Some(before) =
+            before.filter(|before| is_live(before) || !self.is_lossy).map(|before| self.position(table, before))
             && self.sent(table, before).serial > self.sent(table, (partition, offset)).serial
         {
             self.broken(format_args!("P3: a row of t{table} went back from {before:?} to {:?}", (partition, offset)));
@@ -97,15 +119,37 @@ impl State {
         if let Some(halt) = &after.halt {
             let record =
                 table.zip(halt.offset).and_then(|(table, at)| self.connector.sent.get(&(table, after.partition, at)));
-            if halt.code != BAD_VALUE.id || record.is_none_or(|record| record.poison.is_none()) {
+            let is_loss = [RECORDS_LOST.id, TOPIC_RECREATED.id, VALUE_UNAVAILABLE.id].contains(&halt.code.as_str());
+            // Until a dropped collection is noticed, its rows seem never to have had their values.
+            let is_damaged = table.is_some_and(|table| self.damaged.contains(&table));
+            let is_known = table.is_some_and(|table| self.is_known_limit(table, &halt.code));
+            if is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id)
+                || is_damaged && halt.code == ROW_NOT_UNIQUE.id && !is_known
+                // A restore of the log has taken the record since.
+                || is_damaged && halt.code == BAD_VALUE.id && record.is_none()
+            {
+                return;
+            } else if halt.code != BAD_VALUE.id || record.is_none_or(|record| record.poison.is_none()) {
                 let what = format!("{} halted at {:?} on valid data: {}", after.id, halt.offset, halt.error());
-                let is_known = table.is_some_and(|table| self.is_known_limit(table, &halt.code));
                 self.fail(if is_known { Symptom::KnownLimit } else { Symptom::Halted }, what);
             } else if halt.offset != Some(after.position) {
                 self.broken(format_args!("P5: {} halted at {:?} but is at {}", after.id, halt.offset, after.position));
             }
         }
-        let Some(table) = table else { return };
+        // A key that returns to a partition may have built on a value that had changed elsewhere.
+        let is_excused = |doubt: &&Doubt| {
+            doubt.code == ORDER_DOUBTFUL.id && self.happened.contains(&Hazard::AddedPartition)
+                || doubt.code == ROWS_UNCONFIRMED.id && table.is_some_and(|table| self.damaged.contains(&table))
+        };
+        if let Some(doubt) =
+            after.evidence.doubts.iter().find(|doubt| !self.is_lossy && !is_excused(doubt) && self.signalled.is_none())
+        {
+            let is_known = doubt.code == ROWS_UNCONFIRMED.id
+                && table.is_some_and(|table| self.is_known_limit(table, VALUE_UNAVAILABLE.id));
+            let symptom = if is_known { Symptom::KnownLimit } else { Symptom::Halted };
+            self.fail(symptom, format_args!("{} is in doubt over valid data: {doubt:?}", after.id));
+        }
+        let Some(table) = table.filter(|table| !self.damaged.contains(table) && !self.is_lossy) else { return };
         if let Some(offset) = (from..after.offset).find(|offset| !self.is_applied(table, after, *offset)) {
             self.broken(format_args!("P1: {} passed offset {offset}, which is neither applied nor audited", after.id));
         }
@@ -113,12 +157,12 @@ impl State {
 
     /// The two ways in which a valid record is known to halt.
     fn is_known_limit(&self, table: usize, code: &str) -> bool {
-        // The change that frees a unique value cannot be looked for beyond a record that cannot be read.
+        // The change that frees a unique value, or hands on a large one, cannot be looked for beyond an unreadable record.
         let mut records = self.connector.sent.keys().filter(|(of, ..)| *of == table);
         let is_blocked = records.any(|&(_, partition, offset)| self.is_in_the_way(table, (partition, offset)));
         // A key that has moved to a new partition is used again before the old one has handed on its large values.
         let is_overtaken = [Hazard::Toast, Hazard::KeyUpdate, Hazard::AddedPartition];
-        code == ROW_NOT_UNIQUE.id && is_blocked
+        [ROW_NOT_UNIQUE.id, VALUE_UNAVAILABLE.id].contains(&code) && is_blocked
             || code == VALUE_UNAVAILABLE.id && is_overtaken.iter().all(|hazard| self.happened.contains(hazard))
     }
 
@@ -129,18 +173,20 @@ impl State {
             return false;
         }
         let covers = |place| self.sent(table, place).serial >= sent.serial;
-        if sent.is_repeat || sent.poison == Some(Poison::Junk) {
+        if sent.poison == Some(Poison::Junk) {
             return true;
         }
         let is_truncated = checkpoint.truncated.is_some_and(|at| covers((at.partition, at.offset)));
         if sent.id.is_null() {
             let rows = self.store.documents(&checkpoint.stream);
-            return is_truncated && rows.iter().all(|row| covers(position(row)) || !is_live(row));
+            return is_truncated && rows.iter().all(|row| covers(self.position(table, row)) || !is_live(row));
         }
         let id = RawBson::try_from(Bson::try_from(sent.id.clone()).unwrap()).unwrap();
         match self.store.document(&checkpoint.stream, id.as_raw_bson_ref()) {
-            Some(row) if is_live(&row) => is_truncated || covers(position(&row)),
-            marker => is_truncated || sent.is_tombstone || marker.is_some_and(|marker| covers(position(&marker))),
+            Some(row) if is_live(&row) => is_truncated || covers(self.position(table, &row)),
+            marker => {
+                is_truncated || sent.is_tombstone || marker.is_some_and(|marker| covers(self.position(table, &marker)))
+            }
         }
     }
 
@@ -170,11 +216,37 @@ impl State {
             })
         };
         let mut relevant = self.connector.sent.iter().filter(|((table, ..), _)| tables.contains(table));
-        let is_quiet = self.connector.is_done(&self.source) && relevant.clone().all(|(_, sent)| sent.at < fresh);
+        let is_quiet = self.connector.is_done(&self.source)
+            && relevant.clone().all(|(_, sent)| sent.at < fresh)
+            && self.damaged_at < fresh
+            && self.skipped.is_empty();
+        let is_unended = |(_, start): &(_, &Sent)| {
+            let is_end = |sent: &Sent| {
+                sent.serial == start.serial && sent.snapshot.is_some_and(|marker| marker.starts_with("last"))
+            };
+            start.at < fresh
+                && start.snapshot.is_some_and(|marker| marker.starts_with("first"))
+                && !self.connector.sent.values().any(is_end)
+                && !self.connector.sent.values().any(|sent| {
+                    sent.serial == start.serial
+                        && sent.snapshot == Some("first_in_data_collection")
+                        && start.snapshot == Some("first")
+                })
+        };
+        let half = relevant
+            .clone()
+            .find(is_unended)
+            .filter(|_| !self.is_lossy)
+            .map(|(place, _)| format!("the snapshot from {place:?} has not ended"));
         let unread = relevant.find(|(place, sent)| sent.at < fresh && !is_read(place));
-        let fault = unread.map(|(place, _)| format!("the record {place:?} is unread"));
+        let early = (fresh > clock::exact().timestamp_millis()).then(|| "that is in the future".to_owned());
+        let fault = unread
+            .filter(|_| self.damaged_at < fresh)
+            .map(|(place, _)| format!("the record {place:?} is unread"))
+            .or(half)
+            .or(early);
         // Only with no later change is there one right content.
-        if let Some(fault) = fault.or_else(|| is_quiet.then(|| self.view_difference(view))?) {
+        if let Some(fault) = fault.or_else(|| is_quiet.then(|| self.view_difference(&spec, view))?) {
             self.broken(format_args!("P6: {} is marked fresh as of {fresh}, but {fault}", view.name));
         }
     }
@@ -188,7 +260,7 @@ fn describe(written: &Written) -> String {
     // An audit entry's id comes from the system, not from the seed.
     document.retain(|name, value| match name.as_str() {
         "_id" => written.collection != audit::COLLECTION,
-        "pending" | "owner" | "format" | "pipeline" | "stream" | "spec" | "token" => false,
+        "counted" | "pending" | "owner" | "format" | "pipeline" | "stream" | "spec" | "token" => false,
         _ => !value.is_null() || !written.collection.starts_with('_'),
     });
     Value::from(document).to_string().replace('"', "")

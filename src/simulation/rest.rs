@@ -3,9 +3,10 @@
 use super::oracle::{self, Documents};
 use super::promises::json;
 use super::world::{Failure, NAME, State, Symptom, parse};
-use crate::pipeline::spec::View;
+use crate::pipeline::spec::{Spec, View};
 use crate::state::catalog::{self, Catalog};
 use crate::state::marker::{self, Marker};
+use crate::state::{handoff, reload};
 use crate::sync::lock;
 
 impl State {
@@ -15,6 +16,8 @@ impl State {
         (self.backlog().map(failure(Symptom::Stuck)))
             .or_else(|| self.stale_marker().map(failure(Symptom::Stuck)))
             .or_else(|| self.difference().map(failure(Symptom::WrongData)))
+            .or_else(|| self.projection_in_doubt().map(failure(Symptom::Stuck)))
+            .or_else(|| self.leftover().map(failure(Symptom::Stuck)))
             .or_else(|| self.unsent().map(failure(Symptom::Stuck)))
             .or_else(|| self.flaw_in_events().map(failure(Symptom::WrongData)))
     }
@@ -40,13 +43,26 @@ impl State {
                 let partition = self.partition_of(at);
                 let end = broker.segments.get(&partition).map(|segment| segment.bounds.end);
                 let is_read = end == Some(at.position) && broker.topics[&partition.topic].id == at.topic_id;
-                let is_busy = at.pending.is_some() || at.backfill.is_some() || at.view_since != since;
+                let is_busy = at.has_background() || at.reload.is_some() || at.view_since != since;
                 if !is_read || is_busy || at.paused || at.halt.is_some() {
                     return Some(format!("the log ends at {end:?}, and the checkpoint is {at:?}"));
                 }
             }
         }
         None
+    }
+
+    fn projection_in_doubt(&self) -> Option<String> {
+        let doubtful = self.checkpoints().into_iter().find(|at| !at.evidence.doubts.is_empty())?;
+        Some(format!("{} has the doubts {:?}", doubtful.id, doubtful.evidence.doubts))
+    }
+
+    /// No copy of a row's values is kept once nothing waits for it.
+    fn leftover(&self) -> Option<String> {
+        let mut documents =
+            [handoff::COLLECTION, reload::DRAFTS].into_iter().flat_map(|collection| self.store.documents(collection));
+        // The other half of a key update may have been lost.
+        documents.next().filter(|_| !self.is_lossy).map(|document| format!("{:?} is left over", json(&document)))
     }
 
     fn stale_marker(&self) -> Option<String> {
@@ -60,14 +76,15 @@ impl State {
     }
 
     pub fn difference(&self) -> Option<String> {
-        let mut tables = self.source.tables.iter();
-        tables
+        let spec = &self.pipeline().spec;
+        self.tables(spec)
+            .iter()
             .find_map(|table| self.compare(&table.projection.name, &oracle::projection(table)))
-            .or_else(|| self.pipeline().spec.views.iter().find_map(|view| self.view_difference(view)))
+            .or_else(|| spec.views.iter().find_map(|view| self.view_difference(spec, view)))
     }
 
-    pub fn view_difference(&self, view: &View) -> Option<String> {
-        self.compare(&view.name, &oracle::view(view, &self.source.tables))
+    pub fn view_difference(&self, spec: &Spec, view: &View) -> Option<String> {
+        self.compare(&view.name, &oracle::view(view, &self.tables(spec)))
     }
 
     fn compare(&self, collection: &str, expected: &Documents) -> Option<String> {

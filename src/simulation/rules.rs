@@ -101,3 +101,13 @@ fn a_tie_that_does_not_halt_keeps_the_older_row() {
 fn following_a_stray_offset_skips_records() {
     is_needed(Rule::StrayOffsetsIgnored, Symptom::WrongData, &[Hazard::StrayOffset], random);
 }
+
+#[test]
+fn taking_a_repeat_for_a_new_change_moves_a_row_back() {
+    is_needed(Rule::RepeatsAreKnown, Symptom::WrongData, &[], scripts::a_connector_stops_while_it_repeats_itself);
+}
+
+#[test]
+fn without_checking_the_last_record_a_restored_log_loses_changes() {
+    is_needed(Rule::LastRecordIsChecked, Symptom::WrongData, &[Hazard::RestoredLog], random);
+}

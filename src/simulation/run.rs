@@ -7,12 +7,13 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::chaos::Chaos;
+use super::damage::TOMBSTONES_STAY;
 use super::dice::{millis, one_in, pick};
 use super::hazard::{self, Hazard};
 use super::pipelines;
 use super::world::{Failure, World};
 use crate::clock;
-use crate::log::Limit;
+use crate::log::{Compaction, Limit};
 use crate::pipeline::spec::Spec;
 use crate::rules::{Rule, TAKEN_OUT};
 use crate::settings::{Env, Tuning};
@@ -20,7 +21,7 @@ use crate::sync::lock;
 
 const TICK: Duration = Duration::from_millis(25);
 /// How long the service may take to come to rest.
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Conditions<'a> {
@@ -47,6 +48,7 @@ pub fn play(seed: u64, conditions: Conditions<'_>, story: impl AsyncFnOnce(Condi
     });
     drop(runtime);
     clock::EPOCH.set(None);
+    clock::SKEW.set(0);
     TAKEN_OUT.set(None);
     let mut state = world.state();
     Outcome {
@@ -108,6 +110,7 @@ impl World {
     /// Ends all hazards, and waits until everything is as it should be.
     pub async fn come_to_rest(&self, replicas: usize) {
         self.state().hazards.clear();
+        lock(&self.state().log.0).segments.values_mut().for_each(|segment| segment.open = None);
         let deadline = Instant::now().max(self.state().unsettled_until) + PATIENCE;
         while self.state().failure.is_none() {
             self.supervise(replicas);
@@ -116,7 +119,7 @@ impl World {
                 self.tick().await;
             }
             let mut state = self.state();
-            while !state.connector.is_done(&state.source) {
+            while state.connector.can_send(&state.source) {
                 state.send(false);
             }
             let is_overdue = Instant::now() > deadline;
@@ -153,6 +156,15 @@ pub async fn random(conditions: Conditions<'_>) -> World {
         let mut state = world.state();
         state.note(format_args!("{hazards:?}"));
         (state.hazards, state.fault_rarity) = (hazards.clone(), pick(&[20, 50, 150]));
+        state.is_lossy = hazard::is_lossy(&hazards);
+        if hazards.contains(&Hazard::Compaction) {
+            let topics = state
+                .source
+                .tables
+                .iter()
+                .map(|table| (table.projection.topic.clone(), Compaction::On(TOMBSTONES_STAY)));
+            lock(&state.log.0).compaction.extend(topics);
+        }
         (0..fastrand::usize(..8)).for_each(|_| _ = state.source.change(&[]));
     }
 

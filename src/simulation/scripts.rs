@@ -24,7 +24,11 @@ async fn setting(conditions: Conditions<'_>) -> World {
     };
     let embed = vec![embed("invoices", "t1"), embed("invoices.lines", "t2")];
     let view = View { name: "v0".into(), from: "t0".into(), embed, ..View::default() };
-    let spec = Spec { projections: (0..3).map(|number| table(number, &["id"])).collect(), views: vec![view] };
+    let spec = Spec {
+        projections: (0..3).map(|number| table(number, &["id"])).collect(),
+        views: vec![view],
+        ..Spec::default()
+    };
     let world = World::create(conditions, spec, Tuning { workers: 2, trigger_partitions: 2, ..tuning() }, || 1);
     world.state().insert(0, json!({"id": 1}));
     world.come_to_rest(1).await;
@@ -145,6 +149,20 @@ pub async fn two_changes_with_no_order(conditions: Conditions<'_>) -> World {
             Some(json!({"op": "u", "after": row}).to_string().into());
         lock(&state.log.0).create_topic(&state.topic_of("t0"), partitions);
         state.send(false);
+    }
+    world.come_to_rest(1).await;
+    world
+}
+
+/// A row changes. The connector then sends the row's insert again, and nothing more.
+pub async fn a_connector_stops_while_it_repeats_itself(conditions: Conditions<'_>) -> World {
+    let world = setting(conditions).await;
+    {
+        let mut state = world.state();
+        let (row, insert) =
+            (with(&state.source.tables[0].rows[0], json!({"note": "new"})), state.source.events[0].clone());
+        state.source.update(0, row, false);
+        state.source.events.push(insert);
     }
     world.come_to_rest(1).await;
     world

@@ -81,3 +81,12 @@ fn a_seed_gives_the_same_trace_twice() {
         assert_ne!(first, trace(seed + 1));
     }
 }
+
+/// Too few of the other seeds draw these hazards together.
+#[test]
+fn a_key_update_that_a_connector_crash_cuts_in_half_halts_nothing() {
+    let hazards = Some(&[Hazard::Toast, Hazard::KeyUpdate, Hazard::ConnectorCrash][..]);
+    for (seed, outcome) in search(0..100, Conditions { hazards, ..Conditions::default() }, random, |_, _| false) {
+        assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
+    }
+}

@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::dice::{one_in, pick};
 use super::hazard::Hazard;
+use crate::clock;
 use crate::decode::Message;
 use crate::pipeline::Projection;
 
@@ -13,6 +14,7 @@ const PLACEHOLDER: &str = "__debezium_unavailable_value";
 const IDS: i64 = 4;
 const CODES: i64 = 5;
 
+#[derive(Clone)]
 pub struct Table {
     pub projection: Projection,
     pub rows: Vec<Row>,
@@ -26,7 +28,10 @@ pub struct Event {
     pub table: usize,
     /// The `_id` of the row's document; null for a truncate.
     pub id: Value,
-    pub lsn: usize,
+    /// Counts the source's changes and snapshots, whatever their positions are.
+    pub serial: usize,
+    /// Debezium's marker, if it is a snapshot's row.
+    pub snapshot: Option<&'static str>,
     pub message: Message,
 }
 
@@ -34,7 +39,17 @@ pub struct Source {
     pub tables: Vec<Table>,
     /// The write-ahead log.
     pub events: Vec<Event>,
-    lsn: usize,
+    serial: usize,
+    /// The present change's `source`, less its table.
+    origin: Value,
+    /// What a failover has taken off the positions, and added to the times.
+    lowered: i64,
+    delayed: i64,
+    overlaps: bool,
+    /// Changes leave no events.
+    is_dark: bool,
+    /// A restarted connector goes back no further than this event.
+    pub floor: usize,
 }
 
 impl Table {
@@ -84,12 +99,81 @@ impl Source {
             rows: Vec::new(),
             deleted: Vec::new(),
         });
-        Self { tables: tables.collect(), events: Vec::new(), lsn: 0 }
+        Self {
+            tables: tables.collect(),
+            events: Vec::new(),
+            serial: 0,
+            origin: Value::Null,
+            lowered: 0,
+            delayed: 0,
+            overlaps: false,
+            is_dark: false,
+            floor: 0,
+        }
+    }
+
+    /// Begins a transaction of one change. `sequence` has the commit before it, as PostgreSQL's connector gives it.
+    fn begin(&mut self) {
+        self.serial += 1;
+        let (serial, time) = (self.serial as i64, 1_000_000 + clock::exact().timestamp_millis() + self.delayed);
+        let commit = 10_000_000 + serial * 1_000 - self.lowered;
+        let lsn = commit + serial - if self.overlaps { fastrand::i64(0..4) * 1_000 } else { 0 };
+        let sequence = format!("[\"{commit}\",\"{lsn}\"]");
+        self.origin = json!({"name": "source", "lsn": lsn, "sequence": sequence, "txId": serial, "ts_ms": time, "snapshot": "false"});
+    }
+
+    pub fn fail_over(&mut self) {
+        (self.lowered, self.delayed, self.floor) = (self.lowered + 500_000, self.delayed + 1_000, self.events.len());
+    }
+
+    /// Sends every row of these tables, marked as Debezium does. Returns false if they have none.
+    pub fn snapshot(&mut self, tables: &[usize]) -> bool {
+        let overlaps = std::mem::take(&mut self.overlaps);
+        self.delayed += 1;
+        self.begin();
+        (self.overlaps, self.delayed) = (overlaps, self.delayed + 1);
+        let rows: Vec<_> = tables
+            .iter()
+            .flat_map(|&table| self.tables[table].rows.iter().map(move |row| (table, row.clone())))
+            .collect();
+        for (place, (table, row)) in rows.iter().enumerate() {
+            let is_other = |other: Option<&(usize, Row)>| other.is_none_or(|(other, _)| other != table);
+            let marker = match () {
+                () if place + 1 == rows.len() => "last",
+                () if place == 0 => "first",
+                () if is_other(rows.get(place + 1)) => "last_in_data_collection",
+                () if is_other(rows.get(place - 1)) => "first_in_data_collection",
+                () => "true",
+            };
+            self.origin["snapshot"] = marker.into();
+            self.log(*table, Some(row), Some(("r", Value::Null, row.clone().into())), None);
+            self.events.last_mut().unwrap().snapshot = Some(marker);
+        }
+        self.floor = self.events.len();
+        !rows.is_empty()
+    }
+
+    /// Makes a few changes that the connector never hears of, and then a snapshot. An empty table would send none.
+    pub fn black_out(&mut self) {
+        self.is_dark = true;
+        (0..fastrand::usize(1..=4)).for_each(|_| _ = self.change(&[]));
+        let all = Vec::from_iter(0..self.tables.len());
+        all.iter().for_each(|table| self.fill(*table));
+        self.is_dark = false;
+        self.snapshot(&all);
+    }
+
+    /// Gives an empty table a row.
+    pub fn fill(&mut self, table: usize) {
+        if self.tables[table].rows.is_empty() {
+            self.insert(table, self.row(table));
+        }
     }
 
     /// Makes one random change, and returns the hazard that it was, if any.
     pub fn change(&mut self, hazards: &[Hazard]) -> Option<Hazard> {
         let (table, toast) = (fastrand::usize(..self.tables.len()), hazards.contains(&Hazard::Toast));
+        self.overlaps |= hazards.contains(&Hazard::Overlap);
         let key = json!({"id": fastrand::i64(1..=IDS), "part": fastrand::i64(1..=2)});
         let new = with(&self.row(table), key.clone());
         let is_free = self.tables[table].place(&new).is_none();
@@ -105,7 +189,7 @@ impl Source {
             4 if hazards.contains(&Hazard::Truncate) => {
                 self.tables[table].rows.clear();
                 self.tables[table].deleted.clear();
-                self.lsn += 1;
+                self.begin();
                 self.log(table, None, Some(("t", Value::Null, Value::Null)), None);
                 return Some(Hazard::Truncate);
             }
@@ -124,23 +208,23 @@ impl Source {
                 return Some(Hazard::Unique);
             }
             _ => {
-                let column = pick(&["a", "a", "b", "code", "text", "note"]);
+                let column = pick(&["a", "a", "b", "code", "text", "extra", "note"]);
                 json!({column: new[column]})
             }
         };
         self.update(table, with(&old, changes), toast);
-        toast.then_some(Hazard::Toast)
+        fastrand::choice([Hazard::Toast, Hazard::Overlap]).filter(|hazard| hazards.contains(hazard))
     }
 
     /// A row that no other has been like.
     pub fn row(&self, table: usize) -> Row {
-        let (code, text) = (self.tables[table].free_code(), format!("text {}", self.lsn));
-        let row = json!({"id": 1, "part": 1, "a": reference(), "b": reference(), "code": code, "text": text, "note": self.lsn});
+        let (code, text) = (self.tables[table].free_code(), format!("text {}", self.serial));
+        let row = json!({"id": 1, "part": 1, "a": reference(), "b": reference(), "code": code, "text": text, "extra": text, "note": self.serial});
         with(&Row::new(), row)
     }
 
     pub fn insert(&mut self, table: usize, row: Row) {
-        self.lsn += 1;
+        self.begin();
         self.log(table, Some(&row), Some(("c", Value::Null, row.clone().into())), None);
         self.tables[table].add(row);
     }
@@ -148,7 +232,7 @@ impl Source {
     pub fn update(&mut self, table: usize, row: Row, toast: bool) {
         let place = self.tables[table].place(&row).unwrap();
         let old = std::mem::replace(&mut self.tables[table].rows[place], row.clone());
-        self.lsn += 1;
+        self.begin();
         self.log(table, Some(&row), Some(("u", Value::Null, image(&old, &row, toast))), None);
     }
 
@@ -157,7 +241,7 @@ impl Source {
         let place = self.tables[table].place(row).unwrap();
         let last = self.tables[table].rows.remove(place);
         self.tables[table].deleted.push(last);
-        self.lsn += 1;
+        self.begin();
         let before = with(&with(&Row::new(), json!({"a": 0, "b": 0, "text": ""})), self.tables[table].key(row));
         let header = new_key.map(|key| ("__debezium.newkey", key));
         self.log(table, Some(row), Some(("d", before.into(), Value::Null)), header.clone());
@@ -178,18 +262,28 @@ impl Source {
         body: Option<(&str, Value, Value)>,
         header: Option<(&str, Value)>,
     ) {
-        let (of, lsn) = (&self.tables[table], self.lsn);
-        let envelope =
-            |(op, before, after)| json!({"before": before, "after": after, "source": {"lsn": lsn}, "op": op});
+        if self.is_dark {
+            return;
+        }
+        let (of, mut source) = (&self.tables[table], self.origin.clone());
+        source["table"] = of.projection.name.as_str().into();
+        let envelope = |(op, before, after)| json!({"before": before, "after": after, "source": source, "op": op});
         let message = Message {
             key: row.map(|row| bytes(&of.key(row))),
             value: body.map(|body| bytes(&envelope(body))),
             headers: header.into_iter().map(|(name, key)| (name.to_owned(), bytes(&key))).collect(),
         };
-        self.events.push(Event { table, id: row.map_or(Value::Null, |row| of.id(row)), lsn, message });
+        self.events.push(Event {
+            table,
+            id: row.map_or(Value::Null, |row| of.id(row)),
+            serial: self.serial,
+            snapshot: None,
+            message,
+        });
     }
 }
 
 fn image(old: &Row, new: &Row, toast: bool) -> Value {
-    if toast && old["text"] == new["text"] { with(new, json!({"text": PLACEHOLDER})) } else { new.clone() }.into()
+    let unchanged = ["text", "extra"].into_iter().filter(|column| toast && old[*column] == new[*column]);
+    with(new, unchanged.map(|column| (column, PLACEHOLDER)).collect()).into()
 }

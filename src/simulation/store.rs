@@ -1,9 +1,10 @@
 //! The store in memory, reached over a network that has faults.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bson::{RawBson, RawDocumentBuf};
+use bson::{DateTime, RawBson, RawDocumentBuf};
 use futures::FutureExt;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -47,6 +48,14 @@ impl Store for Handle {
         Ok(Box::new(Cursor { handle: self.clone(), rest: found.unwrap_or_default() }))
     }
 
+    async fn now(&self) -> Attempt<DateTime> {
+        self.call(call("now", false), self.store().now()).await
+    }
+
+    async fn identities(&self) -> Attempt<BTreeMap<String, String>> {
+        self.call(call("identities", false), self.store().identities()).await
+    }
+
     async fn count(&self, collection: &str) -> Attempt<i64> {
         self.call(call("count", false), self.store().count(collection)).await
     }
@@ -55,7 +64,7 @@ impl Store for Handle {
         self.call(call("evict", false), self.store().evict(session)).await
     }
 
-    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {
+    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize> {
         self.call(call("create_indexes", false), self.store().create_indexes(collection, indexes)).await
     }
 

@@ -10,7 +10,7 @@ use super::connector::Connector;
 use super::group::Coordinator;
 use super::hazard::Hazard;
 use super::process::Process;
-use super::source::Source;
+use super::source::{Source, Table};
 use crate::clock;
 use crate::log::Partition;
 use crate::log::memory::MemoryLog;
@@ -71,6 +71,16 @@ pub struct State {
     pub transactions: BTreeMap<Vec<u8>, Instant>,
     /// By stream and partition: the highest offset that a checkpoint has ever had.
     pub reached: BTreeMap<(String, i32), i64>,
+    /// Whether this run can lose changes.
+    pub is_lossy: bool,
+    /// The tables whose rows or log have been tampered with, so that what was applied can no longer be told.
+    pub damaged: BTreeSet<usize>,
+    /// When a collection or a log was last tampered with, in milliseconds.
+    pub damaged_at: i64,
+    /// When the operator last asked for a snapshot.
+    pub signalled: Option<Instant>,
+    /// The projections in which the operator has skipped a change, and owes a snapshot.
+    pub skipped: BTreeSet<String>,
 
     /// Whether a broken promise ends the run. If not, only what a user would suffer does.
     pub strict: bool,
@@ -99,6 +109,11 @@ impl World {
             unsettled_until: Instant::now(),
             transactions: BTreeMap::new(),
             reached: BTreeMap::new(),
+            is_lossy: false,
+            damaged: BTreeSet::new(),
+            damaged_at: -1,
+            signalled: None,
+            skipped: BTreeSet::new(),
             strict: true,
             failure: None,
             happened: BTreeSet::new(),
@@ -129,7 +144,7 @@ impl State {
 
     pub fn note(&mut self, what: impl fmt::Display) {
         if let Some(trace) = &mut self.trace {
-            trace.push(format!("{:>6} {what}", clock::now().timestamp_millis()));
+            trace.push(format!("{:>6} {what}", clock::exact().timestamp_millis()));
         }
     }
 
@@ -161,6 +176,16 @@ impl State {
         self.store.documents(checkpoint::COLLECTION).iter().map(|document| parse(document)).collect()
     }
 
+    /// The source's tables, less the columns that a pipeline leaves out.
+    pub fn tables(&self, spec: &Spec) -> Vec<Table> {
+        let mut tables = self.source.tables.clone();
+        for (table, projection) in tables.iter_mut().zip(&spec.projections) {
+            let is_kept = |name: &String| projection.columns.as_ref().is_none_or(|columns| columns.contains(name));
+            table.rows.iter_mut().chain(&mut table.deleted).for_each(|row| row.retain(|name, _| is_kept(name)));
+        }
+        tables
+    }
+
     /// The table behind a stream, unless the stream is a view's.
     pub fn table_of(&self, stream: &str) -> Option<usize> {
         self.source.tables.iter().position(|table| table.projection.name == stream)
@@ -179,14 +204,20 @@ impl State {
 
     /// Sends the next event to the log.
     pub fn send(&mut self, poisoned: bool) {
-        let count = self.connector.sent.len();
-        self.connector.send(&self.source, &mut lock(&self.log.0), poisoned);
-        if self.trace.is_some()
-            && let Some((&(table, number, offset), _)) =
-                self.connector.sent.iter().find(|(_, sent)| sent.serial == count)
-        {
+        let places = self.connector.send(&self.source, &mut lock(&self.log.0), poisoned);
+        self.note_sent(places);
+    }
+
+    pub fn note_sent(&mut self, places: Vec<(usize, i32, i64)>) {
+        for (table, number, offset) in places.into_iter().filter(|_| self.trace.is_some()).collect::<Vec<_>>() {
             let partition = Partition::new(&self.source.tables[table].projection.topic, number);
-            let message = lock(&self.log.0).segments[&partition].records.back().unwrap().message.clone();
+            let message = lock(&self.log.0).segments[&partition]
+                .records
+                .iter()
+                .rfind(|record| record.offset == offset)
+                .unwrap()
+                .message
+                .clone();
             let parts = [message.key, message.value, message.headers.into_iter().next().map(|(_, value)| value)];
             let text = parts.map(|part| String::from_utf8(part.unwrap_or_default()).unwrap()).join(" ");
             self.note(format_args!("sent t{table}/{number}@{offset} {text}"));

@@ -1,7 +1,9 @@
 //! The record of every time that an operator moved a partition or replaced a message.
 //!
-//! A replacement is also applied from here, each time that its offset is read, so a replay gives the same rows.
+//! Replacements and skips are also applied from here, each time that their offsets are read, so a replay gives the
+//! same rows.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -10,12 +12,11 @@ use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Checkpoint;
-use super::{Bytes, about};
-use crate::clock;
+use super::{Bytes, FORMAT, about, is_default};
+use crate::decode::Message;
 use crate::error::Attempt;
 use crate::log::Record;
-use crate::store::{Fields, Query, Session};
-use crate::value::Key;
+use crate::store::{Fields, Query, Session, Store};
 
 pub const COLLECTION: &str = "_viewkeeper_audit";
 /// Of a record's value. With its replacement the entry must fit in a document.
@@ -29,6 +30,8 @@ pub enum Intervention {
     Rewind,
     NewEpoch,
     Prune,
+    Reload,
+    Accept,
 }
 
 impl Intervention {
@@ -39,6 +42,8 @@ impl Intervention {
             Self::Rewind => "rewind",
             Self::NewEpoch => "new-epoch",
             Self::Prune => "prune",
+            Self::Reload => "reload",
+            Self::Accept => "accept",
         }
     }
 }
@@ -55,6 +60,7 @@ pub struct Entry {
     pub epoch: i32,
     pub from: i64,
     pub to: i64,
+    /// Set when it is recorded.
     pub at: DateTime,
     /// The code of the halt that this answered.
     pub code: Option<String>,
@@ -65,6 +71,14 @@ pub struct Entry {
     /// Of a prune: the time before which rows were removed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<DateTime>,
+    /// Of a skip: the first of its offsets that had not been applied. A skip during a replay passes others too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unapplied: Option<i64>,
+    /// Of a reload: whether it took back the earlier skips.
+    #[serde(default, rename = "withSkipped", skip_serializing_if = "is_default")]
+    pub with_skipped: bool,
+    #[serde(skip_serializing)]
+    pub format: i32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -106,23 +120,80 @@ impl Entry {
             epoch: checkpoint.epoch,
             from: moved.start,
             to: moved.end,
-            at: clock::now(),
+            at: DateTime::MIN,
             code: checkpoint.halt.as_ref().map(|halt| halt.code.clone()),
             record: None,
             replacement: None,
             before: None,
+            unapplied: None,
+            with_skipped: false,
+            format: FORMAT,
         }
     }
 
     /// A move to `target` within the epoch.
     pub fn of_move(topic: &str, checkpoint: &Checkpoint, target: i64) -> Self {
-        let action = if target > checkpoint.position { Intervention::Skip } else { Intervention::Rewind };
-        Self::new(action, topic, checkpoint, checkpoint.position..target)
+        let moved = checkpoint.position..target;
+        if moved.is_empty() {
+            return Self::new(Intervention::Rewind, topic, checkpoint, moved);
+        }
+        let unapplied = Some(if checkpoint.halt.is_none() { checkpoint.offset.min(target) } else { moved.start });
+        Self { unapplied, ..Self::new(Intervention::Skip, topic, checkpoint, moved) }
     }
 }
 
-pub async fn record(session: &mut dyn Session, entries: &[Entry]) -> Attempt<()> {
-    super::insert(session, COLLECTION, entries).await
+/// Records that an operator has passed for good.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Skip {
+    pub entry: ObjectId,
+    pub at: DateTime,
+    pub partition: i32,
+    pub offsets: Range<i64>,
+}
+
+/// The skips that hold in an epoch, given one topic's entries, oldest first.
+pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
+    let mut skips = Vec::<Skip>::new();
+    let mut replayed = BTreeMap::new();
+    for entry in history.iter().filter(|entry| entry.epoch == epoch) {
+        let replayed = replayed.entry(entry.partition).or_insert(0);
+        match entry.action {
+            Intervention::Skip => {
+                // Format 1 does not say what had been applied, but its rewinds do.
+                let start = entry.unapplied.unwrap_or(if entry.code.is_some() {
+                    entry.from
+                } else {
+                    entry.from.max(*replayed)
+                });
+                skips.push(Skip {
+                    entry: entry.id,
+                    at: entry.at,
+                    partition: entry.partition,
+                    offsets: start..entry.to,
+                });
+            }
+            Intervention::Rewind => {
+                *replayed = entry.from.max(*replayed);
+                // In format 1 a rewind applied what had been skipped, unless it halted again.
+                for skip in skips.iter_mut().filter(|skip| entry.format == 1 && skip.partition == entry.partition) {
+                    skip.offsets.end = skip.offsets.end.min(entry.to);
+                }
+            }
+            Intervention::Reload if entry.with_skipped => skips.clear(),
+            _ => {}
+        }
+    }
+    skips.retain(|skip| !skip.offsets.is_empty());
+    skips
+}
+
+/// The entries' order decides which skips hold, so they get the store's time and not that of an operator's machine.
+pub async fn record(store: &dyn Store, session: &mut dyn Session, entries: &[Entry]) -> Attempt<()> {
+    if entries.is_empty() {
+        return Ok(());
+    }
+    let at = store.now().await?;
+    super::insert(session, COLLECTION, &Vec::from_iter(entries.iter().map(|entry| Entry { at, ..entry.clone() }))).await
 }
 
 async fn oldest_first(session: &mut dyn Session, query: Query) -> Attempt<Vec<Entry>> {
@@ -133,29 +204,54 @@ async fn oldest_first(session: &mut dyn Session, query: Query) -> Attempt<Vec<En
 
 /// The streams' entries without their bytes, oldest first.
 pub async fn history(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Entry>> {
-    let fields = ["format", "pipeline", "stream", "action", "topic", "partition", "epoch", "from", "to", "at", "code"];
+    let fields = [
+        "format",
+        "pipeline",
+        "stream",
+        "action",
+        "topic",
+        "partition",
+        "epoch",
+        "from",
+        "to",
+        "at",
+        "code",
+        "unapplied",
+        "withSkipped",
+    ];
     oldest_first(session, about(COLLECTION, pipeline, streams).fields(Fields::Only(fields.map(str::to_owned).into())))
         .await
 }
 
-/// The corrected values of one topic's records, by partition and offset.
-#[derive(Debug, Clone, Default)]
-pub struct Replacements(BTreeMap<(i32, i64), Bytes>);
+/// What operators have decided about one topic's records.
+#[derive(Debug, Default)]
+pub struct Amendments {
+    /// By partition and offset.
+    values: BTreeMap<(i32, i64), Bytes>,
+    skips: Vec<Skip>,
+}
 
-impl Replacements {
+impl Amendments {
     pub async fn load(session: &mut dyn Session, of: &Checkpoint) -> Attempt<Self> {
-        let key = Key::new([&of.pipeline, &of.stream, Intervention::Replace.name()].map(bson::RawBsonRef::String));
-        let query = Query::by_keys(COLLECTION, &["pipeline", "stream", "action"], key.into_iter().collect());
-        let entries = oldest_first(session, query.fields(Fields::Without("record"))).await?.into_iter();
-        let current = entries.filter(|entry| entry.epoch == of.epoch);
-        Ok(Self(current.filter_map(|entry| Some(((entry.partition, entry.from), entry.replacement?))).collect()))
+        let entries =
+            oldest_first(session, about(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without("record")))
+                .await?;
+        let skips = skips(&entries, of.epoch);
+        let current = entries.into_iter().filter(|entry| entry.epoch == of.epoch);
+        Ok(Self {
+            values: current.filter_map(|entry| Some(((entry.partition, entry.from), entry.replacement?))).collect(),
+            skips,
+        })
     }
 
-    pub fn apply(&self, partition: i32, records: &mut [Record]) {
-        for record in records {
-            if let Some(value) = self.0.get(&(partition, record.offset)) {
-                record.message.value = Some(value.to_vec());
-            }
+    /// What is applied for a record: nothing if it was skipped.
+    pub fn message<'a>(&self, partition: i32, record: &'a Record) -> Option<Cow<'a, Message>> {
+        if self.skips.iter().any(|skip| skip.partition == partition && skip.offsets.contains(&record.offset)) {
+            return None;
         }
+        Some(match self.values.get(&(partition, record.offset)) {
+            Some(value) => Cow::Owned(Message { value: Some(value.to_vec()), ..record.message.clone() }),
+            None => Cow::Borrowed(&record.message),
+        })
     }
 }

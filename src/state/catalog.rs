@@ -24,6 +24,9 @@ pub struct Catalog {
     pub spec: String,
     /// Removed views stay, so that one that comes back finds its trigger topic.
     pub views: Vec<ViewEntry>,
+    /// That of the release that stored it.
+    #[serde(skip_serializing)]
+    pub format: i32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -8,10 +8,16 @@ use std::ops::Range;
 use bson::DateTime;
 use serde::{Deserialize, Serialize};
 
+use super::evidence::{After, Evidence, Fingerprint};
+use super::reload::Reload;
 use super::row::Version;
-use super::{Bytes, about, new_token};
+use super::snapshot::Sweep;
+use super::{Bytes, about, is_default, new_token};
 use crate::clock;
-use crate::error::{Attempt, Error, INTERNAL, Result};
+use crate::error::{
+    Attempt, DOCUMENT_NOT_UNIQUE, DOCUMENT_TOO_LARGE, EVENT_TOO_LARGE, EXPRESSION_FAILED, Error, INTERNAL, LOG_TRIMMED,
+    Result,
+};
 use crate::rules::Rule;
 use crate::store::{Fields, Query, Session, Writes, finish};
 use crate::value::Key;
@@ -57,6 +63,19 @@ pub struct Checkpoint {
     /// Of a trigger partition: the generation whose definition of the view it builds.
     pub view_since: Option<i64>,
     pub backfill: Option<Backfill>,
+    /// The furthest record that was applied.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last: Option<Fingerprint>,
+    /// Names this reading of the topic: 0 for the first, and a random number for each reload.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pass: i32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reload: Option<Reload>,
+    /// Only in a projection's first partition.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sweep: Option<Sweep>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub evidence: Evidence,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -64,6 +83,9 @@ pub struct Checkpoint {
 pub struct Halt {
     pub code: String,
     pub message: String,
+    /// The message with the row's key. Format 1 has that in `message`.
+    #[serde(default)]
+    pub detail: Option<String>,
     /// The record that cannot be applied or read. `None` when a backfill halted.
     pub offset: Option<i64>,
     pub since: DateTime,
@@ -102,7 +124,10 @@ pub struct Cursor {
 
 impl Halt {
     pub fn error(&self) -> Error {
-        crate::error::find(&self.code).unwrap_or(INTERNAL).error(&self.message)
+        let code = crate::error::find(&self.code).unwrap_or(INTERNAL);
+        let names_a_row = [DOCUMENT_TOO_LARGE, DOCUMENT_NOT_UNIQUE, EXPRESSION_FAILED, EVENT_TOO_LARGE].contains(&code);
+        let message = if names_a_row && self.detail.is_none() { code.title } else { &self.message };
+        Error { detail: self.detail.clone().or_else(|| Some(self.message.clone())), ..code.error(message) }
     }
 }
 
@@ -122,6 +147,11 @@ impl Checkpoint {
     /// The position up to which records are applied and their triggers sent.
     pub fn settled(&self) -> i64 {
         self.pending_from.map_or(self.position, |from| from.min(self.position))
+    }
+
+    /// The offset up to which the rows show the records. A reload starts over, and a replay does not.
+    pub fn applied(&self) -> i64 {
+        if self.reload.is_some() { self.position } else { self.offset }
     }
 
     /// Moves past applied records, which ends a halt at one of them.
@@ -146,7 +176,43 @@ impl Checkpoint {
         (self.first_seen, self.silences) = (unread, Vec::new());
         (self.epoch, self.offset, self.position, self.halt) = (epoch, start, start, None);
         self.pending_from = self.pending_from.map(|_| start - 1);
-        self.topic_id = topic_id.to_owned();
+        (self.topic_id, self.last, self.evidence) = (topic_id.to_owned(), None, Evidence::default());
+    }
+
+    /// Begins this partition's share of a reload. `bounds` are those of its log.
+    pub fn begin_reload(&mut self, pass: i32, mut reload: Reload, bounds: &Range<i64>) {
+        self.sweep = None;
+        reload.until = 0;
+        if reload.request.reads {
+            self.reset(bounds.start);
+            (self.pass, reload.until) = (pass, bounds.end);
+            (self.evidence.gaps, self.evidence.superseded, self.evidence.noticed) = (None, 0, bounds.end);
+            if reload.request.lost {
+                // What an operator accepted were the rows that are now lost.
+                self.evidence.doubts.iter_mut().for_each(|doubt| doubt.accepted = false);
+                self.doubt_start(bounds.start, reload.since);
+            }
+        }
+        self.reload = Some(reload);
+    }
+
+    /// For a reading that had to begin at `start`, with no rows from before.
+    pub fn doubt_start(&mut self, start: i64, now: DateTime) {
+        if start > 0 {
+            let message =
+                format!("partition {} starts at offset {start}, and no whole snapshot follows", self.partition);
+            self.evidence.doubt(LOG_TRIMMED.error(message), After::hole(start, now));
+        }
+    }
+
+    /// Where its reader begins: at the last record applied, to see that the log still has it.
+    pub fn reads_from(&self) -> i64 {
+        self.last.map_or(self.position, |last| last.offset.min(self.position))
+    }
+
+    /// Whether its owner has pages of work to do between batches.
+    pub fn has_background(&self) -> bool {
+        self.backfill.is_some() || self.pending.is_some() || self.sweep.as_ref().is_some_and(|sweep| !sweep.is_done)
     }
 
     /// The offset at which the partition has halted, if a move to `target` passes it.
@@ -169,6 +235,11 @@ impl Checkpoint {
 
     pub fn is_silent_for(&self, view: &str) -> bool {
         self.silences.iter().any(|silence| silence.view == view)
+    }
+
+    /// Whether a view that reads this projection gets no triggers, and must not be built yet.
+    pub fn holds_back(&self, view: &str) -> bool {
+        self.reload.is_some() || self.is_silent_for(view)
     }
 }
 
@@ -197,6 +268,17 @@ pub async fn load_all(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<
 /// Like `load`, without their pending keys: to look at, not to write back.
 pub async fn glance(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Checkpoint>> {
     load_with(session, pipeline, streams, Fields::Without("pending")).await
+}
+
+/// Has these views built again.
+pub async fn start_backfills(session: &mut dyn Session, pipeline: &str, views: &[&str]) -> Attempt<()> {
+    let mut triggers = load(session, pipeline, views).await?;
+    triggers.iter_mut().for_each(Checkpoint::start_backfill);
+    save(session, &mut triggers).await
+}
+
+pub fn new_pass() -> i32 {
+    fastrand::i32(1..)
 }
 
 pub async fn create(session: &mut dyn Session, checkpoints: &[Checkpoint]) -> Attempt<()> {

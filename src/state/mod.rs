@@ -1,13 +1,18 @@
 //! Everything that the service stores, and its format. A change here must still read what earlier releases wrote.
 
 pub mod audit;
+pub mod basis;
 pub mod catalog;
 pub mod checkpoint;
+pub mod evidence;
 pub mod handoff;
 pub mod marker;
 pub mod outbox;
 pub mod pending;
+pub mod reload;
 pub mod row;
+pub mod skipped;
+pub mod snapshot;
 pub mod trigger;
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
@@ -18,8 +23,10 @@ use crate::error::{Attempt, FORMAT_NEWER, INTERNAL, Result};
 use crate::store::{Query, Session, Writes};
 use crate::value::{Key, field};
 
-/// Stamped on every stored document and trigger record.
-pub const FORMAT: i32 = 1;
+/// Stamped on every stored document and trigger record. Format 1 has fewer fields, and reads as it is.
+pub const FORMAT: i32 = 2;
+/// A view's documents have not changed since then. A new stamp would have each of them written again.
+pub const VIEW_FORMAT: i32 = 1;
 
 /// Refuses a document, or a row's `_meta`, that a later release wrote.
 pub fn check_format(stamped: &RawDocument, what: &str) -> Result<()> {
@@ -29,6 +36,23 @@ pub fn check_format(stamped: &RawDocument, what: &str) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// The `_id` of a document about one of a projection's rows, in a collection that all projections share.
+pub fn scoped_id(projection: &str, parts: &[&[u8]]) -> RawBson {
+    let bytes = [projection.as_bytes(), b"\0", &parts.concat()].concat();
+    RawBson::Binary(bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes })
+}
+
+/// The projection in such an id, and the rest.
+pub fn scope_of(id: RawBsonRef<'_>) -> Option<(&str, &[u8])> {
+    let bytes = id.as_binary()?.bytes;
+    let (name, rest) = bytes.split_at(bytes.iter().position(|byte| *byte == 0)?);
+    Some((str::from_utf8(name).ok()?, &rest[1..]))
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 pub fn new_token() -> i64 {

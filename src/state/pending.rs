@@ -5,22 +5,45 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::Bytes;
+use super::row::Version;
 use crate::error::{INTERNAL, Result};
 use crate::pipeline::Pipeline;
 use crate::value::Key;
+
+/// How old the oldest change behind some keys is, in milliseconds since 1970. Only metrics use it.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Times {
+    /// By its record's timestamp.
+    pub record: Option<i64>,
+    /// By the source's own.
+    pub commit: Option<i64>,
+}
+
+impl Times {
+    pub fn of(version: &Version) -> Self {
+        let commit = version.source.time.filter(|_| version.source.snapshot.is_none());
+        Self { record: Some(version.time), commit: commit.map(|micros| micros / 1000) }
+    }
+
+    fn earliest(self, other: Self) -> Self {
+        let earliest = |a: Option<i64>, b| a.into_iter().chain(b).min();
+        Self { record: earliest(self.record, other.record), commit: earliest(self.commit, other.commit) }
+    }
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct Pending {
     /// By view and node: values of the node's `columns`, old and new.
     pub keys: BTreeMap<(usize, usize), BTreeSet<Key>>,
-    /// The time of the oldest record behind them.
-    pub time: Option<i64>,
+    pub time: Times,
 }
 
 /// Views and embeds go by name, which outlasts a change of the pipeline.
 #[derive(Serialize, Deserialize)]
 struct Stored {
     time: Option<i64>,
+    #[serde(default)]
+    commit: Option<i64>,
     nodes: Vec<StoredNode>,
 }
 
@@ -32,16 +55,16 @@ struct StoredNode {
 }
 
 impl Pending {
-    pub fn add(&mut self, view: usize, node: usize, key: Key, time: i64) {
+    pub fn add(&mut self, view: usize, node: usize, key: Key, time: Times) {
         self.keys.entry((view, node)).or_default().insert(key);
-        self.time = Some(self.time.map_or(time, |oldest| oldest.min(time)));
+        self.time = self.time.earliest(time);
     }
 
     pub fn merge(&mut self, other: Self) {
         for (node, keys) in other.keys {
             self.keys.entry(node).or_default().extend(keys);
         }
-        self.time = self.time.into_iter().chain(other.time).min();
+        self.time = self.time.earliest(other.time);
     }
 
     /// One view's keys, with a set for each of its nodes.
@@ -58,7 +81,8 @@ impl Pending {
             path: pipeline.views[view].nodes[node].path.clone(),
             keys: keys.iter().map(|key| key.as_bytes().to_vec().into()).collect(),
         };
-        let stored = Stored { time: self.time, nodes: self.keys.iter().map(node).collect() };
+        let stored =
+            Stored { time: self.time.record, commit: self.time.commit, nodes: self.keys.iter().map(node).collect() };
         Ok(if stored.nodes.is_empty() { None } else { Some(super::write(&stored)?.into_bytes().into()) })
     }
 
@@ -67,7 +91,7 @@ impl Pending {
         let damaged = || INTERNAL.error("a checkpoint's pending keys are damaged");
         let stored: Stored =
             super::read(bson::RawDocument::from_bytes(bytes).map_err(|_| damaged())?, "a pending list")?;
-        let mut pending = Self { time: stored.time, ..Self::default() };
+        let mut pending = Self { time: Times { record: stored.time, commit: stored.commit }, ..Self::default() };
         for entry in stored.nodes {
             let Some(view) = pipeline.views.iter().position(|view| view.name == entry.view) else { continue };
             let nodes = &pipeline.views[view].nodes;

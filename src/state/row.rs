@@ -1,12 +1,11 @@
 //! A projection's document: a row or its delete marker, with the position of the record that last changed it.
 
-use std::cmp::Ordering;
-
 use bson::raw::cstr;
-use bson::{DateTime, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
+use bson::{DateTime, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT, check_format};
+use crate::decode::{Snapshot, Source};
 use crate::error::{INTERNAL, Result};
 use crate::pipeline::{Node, Projection};
 use crate::store::{Fields, Query};
@@ -17,62 +16,102 @@ pub const META: &str = "_meta";
 pub const LIVE: &str = "PUBLIC";
 const DELETED: &str = "DELETED";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// Where a record stands, in Kafka and at the source. `ingest::order` compares two of them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
     pub epoch: i32,
     pub partition: i32,
     pub offset: i64,
     /// The record's time, in milliseconds since 1970.
     pub time: i64,
-    /// The place in the source's own log, if known.
-    pub source: Option<i64>,
-    /// Under `orderBy: eventTime`: microseconds since 1970, or the source's position.
+    #[serde(flatten)]
+    pub source: Source,
+    /// Under `orderBy: eventTime`: microseconds since 1970.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub event: Option<i64>,
 }
 
 impl Version {
-    /// Which of two records came later; `None` if nothing tells. Offsets mean something only within one partition.
-    pub fn order(&self, other: &Self) -> Option<Ordering> {
-        if let Some(order) = self.event.zip(other.event).map(|(a, b)| a.cmp(&b)).filter(|order| order.is_ne()) {
-            return Some(order);
+    pub(super) fn read(meta: &RawDocument) -> Option<Self> {
+        let (mut version, mut required) = (Self::default(), 0);
+        for (name, value) in fields(meta) {
+            required += usize::from(matches!(name.as_str(), "epoch" | "partition" | "offset" | "time"));
+            match name.as_str() {
+                "epoch" => version.epoch = value.as_i32()?,
+                "partition" => version.partition = value.as_i32()?,
+                "offset" => version.offset = value.as_i64()?,
+                "time" => version.time = value.as_datetime()?.timestamp_millis(),
+                "event" => version.event = value.as_i64(),
+                "source" => version.source.position = value.as_i64(),
+                "commit" => version.source.commit = value.as_i64(),
+                "transaction" => version.source.transaction = value.as_i64(),
+                "sourceTime" => version.source.time = value.as_i64(),
+                "server" => version.source.server = value.as_i64(),
+                "table" => version.source.table = value.as_i64(),
+                "snapshot" => version.source.snapshot = Some(Snapshot::Unmarked),
+                _ => {}
+            }
         }
-        if self.epoch != other.epoch || self.partition == other.partition {
-            return Some((self.epoch, self.offset).cmp(&(other.epoch, other.offset)));
-        }
-        let by_source = self.source.zip(other.source).map_or(Ordering::Equal, |(a, b)| a.cmp(&b));
-        Some(self.time.cmp(&other.time).then(by_source)).filter(|order| order.is_ne())
+        (required == 4).then_some(version)
     }
 
-    fn read(meta: &RawDocument) -> Option<Self> {
-        Some(Self {
-            epoch: field(meta, "epoch")?.as_i32()?,
-            partition: field(meta, "partition")?.as_i32()?,
-            offset: field(meta, "offset")?.as_i64()?,
-            time: field(meta, "time")?.as_datetime()?.timestamp_millis(),
-            source: field(meta, "source").and_then(RawBsonRef::as_i64),
-            event: field(meta, "event").and_then(RawBsonRef::as_i64),
-        })
-    }
-
-    fn write(&self, mut meta: RawDocumentBuf) -> RawDocumentBuf {
+    pub(super) fn write(&self, mut meta: RawDocumentBuf) -> RawDocumentBuf {
         meta.append(cstr!("epoch"), self.epoch);
         meta.append(cstr!("partition"), self.partition);
         meta.append(cstr!("offset"), self.offset);
         meta.append(cstr!("time"), DateTime::from_millis(self.time));
-        self.source.into_iter().for_each(|source| meta.append(cstr!("source"), source));
-        self.event.into_iter().for_each(|event| meta.append(cstr!("event"), event));
+        let numbers = [
+            (cstr!("source"), self.source.position),
+            (cstr!("commit"), self.source.commit),
+            (cstr!("transaction"), self.source.transaction),
+            (cstr!("sourceTime"), self.source.time),
+            (cstr!("server"), self.source.server),
+            (cstr!("table"), self.source.table),
+            (cstr!("event"), self.event),
+        ];
+        for (name, number) in numbers {
+            number.into_iter().for_each(|number| meta.append(name, number));
+        }
+        if self.source.snapshot.is_some() {
+            meta.append(cstr!("snapshot"), true);
+        }
         meta
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Row {
     pub version: Version,
     /// `None` is a delete marker.
     pub columns: Option<RawDocumentBuf>,
     /// Of a marker under `deletes: soft`: the row's last columns, and the record that gave them.
     pub remains: Option<(Version, RawDocumentBuf)>,
+    pub kept: Option<Kept>,
+    /// The reading of the topic that wrote it. See `Checkpoint::pass`.
+    pub pass: i32,
+}
+
+/// Where the values came from that the row's last record left out. After partitions have been added, a change in
+/// between may still be unread in another partition.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Kept {
+    /// No value is older than this record.
+    pub from: Version,
+    /// Those values' columns, if all are as that record left them. Otherwise empty.
+    pub columns: Vec<String>,
+}
+
+impl Kept {
+    fn read(kept: &RawDocument) -> Option<Self> {
+        let names = field(kept, "columns")?.as_array()?.into_iter();
+        let columns = names.map(|name| Some(name.ok()?.as_str()?.to_owned())).collect::<Option<_>>()?;
+        Some(Self { from: Version::read(kept)?, columns })
+    }
+
+    fn write(&self) -> RawDocumentBuf {
+        let columns: RawArrayBuf = self.columns.iter().map(String::as_str).collect();
+        self.from.write(rawdoc! {"columns": columns})
+    }
 }
 
 fn is_reserved(column: &str) -> bool {
@@ -151,18 +190,30 @@ fn split(document: &RawDocument) -> (RawDocumentBuf, bool) {
     (columns, live)
 }
 
+/// The fields of a stored document that say all but its columns.
+pub fn bookkeeping() -> Fields {
+    Fields::Only(vec![META.to_owned(), STATE.to_owned()])
+}
+
 impl Row {
     pub fn from_document(document: &RawDocument, projection: &Projection) -> Result<Self> {
         let foreign =
             || INTERNAL.error(format_args!("{} holds a document that viewkeeper did not write", projection.name));
-        let meta = field(document, META).and_then(RawBsonRef::as_document).ok_or_else(foreign)?;
+        Self::unless_foreign(document)?.ok_or_else(foreign)
+    }
+
+    /// `None` for a document that viewkeeper did not write.
+    pub fn unless_foreign(document: &RawDocument) -> Result<Option<Self>> {
+        let Some(meta) = field(document, META).and_then(RawBsonRef::as_document) else { return Ok(None) };
         check_format(meta, "a row")?;
-        let (version, (columns, live)) = (Version::read(meta).ok_or_else(foreign)?, split(document));
-        if live {
-            return Ok(Self { version, columns: Some(columns), remains: None });
-        }
-        let last = field(meta, "last").and_then(RawBsonRef::as_document).and_then(Version::read);
-        Ok(Self { version, columns: None, remains: last.map(|last| (last, columns)) })
+        let Some(version) = Version::read(meta) else { return Ok(None) };
+        let part = |name| field(meta, name).and_then(RawBsonRef::as_document);
+        let (columns, remains) = match split(document) {
+            (columns, true) => (Some(columns), None),
+            (columns, false) => (None, part("last").and_then(Version::read).map(|last| (last, columns))),
+        };
+        let pass = field(meta, "pass").and_then(RawBsonRef::as_i32).unwrap_or_default();
+        Ok(Some(Self { version, columns, remains, kept: part("kept").and_then(Kept::read), pass }))
     }
 
     /// What a soft delete would keep of it.
@@ -170,8 +221,8 @@ impl Row {
         self.columns.clone().map(|columns| (self.version, columns)).or_else(|| self.remains.clone())
     }
 
-    pub fn to_document(&self, key: &Key, projection: &Projection) -> RawDocumentBuf {
-        let mut document = rawdoc! {"_id": key.to_id(&projection.key)};
+    pub fn to_document(&self, id: RawBson) -> RawDocumentBuf {
+        let mut document = rawdoc! {"_id": id};
         let mut aside = RawDocumentBuf::new();
         for (name, value) in self
             .columns
@@ -190,6 +241,12 @@ impl Row {
         if let Some((last, _)) = &self.remains {
             meta.append(cstr!("last"), last.write(RawDocumentBuf::new()));
         }
+        if let Some(kept) = &self.kept {
+            meta.append(cstr!("kept"), kept.write());
+        }
+        if self.pass != 0 {
+            meta.append(cstr!("pass"), self.pass);
+        }
         if !aside.is_empty() {
             meta.append(cstr!("columns"), aside);
         }
@@ -203,26 +260,16 @@ impl Row {
 mod tests {
     use super::*;
 
-    fn at(epoch: i32, partition: i32, offset: i64, time: i64, source: Option<i64>) -> Version {
-        Version { epoch, partition, offset, time, source, event: None }
-    }
-
-    #[test]
-    fn epoch_then_offset_or_time_then_source_decide() {
-        assert_eq!(at(1, 0, 0, 0, None).order(&at(0, 0, 9, 9, None)), Some(Ordering::Greater));
-        assert_eq!(at(0, 0, 2, 1, None).order(&at(0, 0, 1, 9, None)), Some(Ordering::Greater));
-        assert_eq!(at(0, 1, 9, 1, Some(9)).order(&at(0, 0, 1, 2, Some(1))), Some(Ordering::Less));
-        assert_eq!(at(0, 1, 0, 1, Some(9)).order(&at(0, 0, 1, 1, Some(1))), Some(Ordering::Greater));
-        assert_eq!(at(0, 1, 9, 1, None).order(&at(0, 0, 1, 1, Some(1))), None);
-    }
-
     #[test]
     fn awkward_columns_are_kept_and_can_be_reached() {
         let projection = Projection { name: "p".into(), key: vec!["id".into()], ..Projection::default() };
         let columns = rawdoc! {"id": 1, "a.b": 2, "$c": 3, "_id": 4, "__STATE__": "DRAFT", "_meta": 5};
         let key = Key::of(&columns, &projection.key).unwrap();
-        let row = Row { version: at(0, 1, 2, 3, Some(4)), columns: Some(columns), remains: None };
-        let document = row.to_document(&key, &projection);
+        let source = Source { position: Some(4), commit: Some(5), time: Some(6), table: Some(7), ..Source::default() };
+        let version = Version { partition: 1, offset: 2, time: 3, source, ..Version::default() };
+        let kept = Some(Kept { from: Version::default(), columns: vec!["a.b".into()] });
+        let row = Row { version, columns: Some(columns), remains: None, kept, pass: 8 };
+        let document = row.to_document(key.to_id(&projection.key));
         assert_eq!(Row::from_document(&document, &projection).unwrap(), row);
         assert_eq!(document.get_i32("_id").unwrap(), 1);
         assert_eq!(path("a.b"), "_meta.columns.a%2Eb");

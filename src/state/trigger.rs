@@ -2,6 +2,7 @@
 
 use bson::{RawBson, RawBsonRef, RawDocument, rawdoc};
 
+use super::pending::Times;
 use super::{Bytes, FORMAT, check_format};
 use crate::decode::Message;
 use crate::error::{BAD_VALUE, Result};
@@ -9,7 +10,7 @@ use crate::value::{Key, field};
 
 pub enum Trigger {
     /// Build this root again, for a source record of this time. The root is the record's key.
-    Root(Key, Option<i64>),
+    Root(Key, Times),
     /// Build this partition's roots that these pending keys lead to. Every partition gets one.
     FanOut(Bytes),
 }
@@ -24,7 +25,7 @@ impl Trigger {
         let (key, value) = match self {
             Self::Root(root, time) => (
                 Some(root.as_bytes().to_vec()),
-                rawdoc! {"format": FORMAT, "time": time.map_or(RawBson::Null, Into::into)},
+                rawdoc! {"format": FORMAT, "time": time.record.map_or(RawBson::Null, Into::into), "commit": time.commit.map_or(RawBson::Null, Into::into)},
             ),
             Self::FanOut(keys) => (None, rawdoc! {"format": FORMAT, "pending": keys.0.clone()}),
         };
@@ -40,6 +41,7 @@ impl Trigger {
             return Ok(Self::FanOut(keys.bytes.to_vec().into()));
         }
         let root = message.key.as_deref().and_then(Key::from_bytes).ok_or_else(foreign)?;
-        Ok(Self::Root(root, field(value, "time").and_then(RawBsonRef::as_i64)))
+        let [record, commit] = ["time", "commit"].map(|name| field(value, name).and_then(RawBsonRef::as_i64));
+        Ok(Self::Root(root, Times { record, commit }))
     }
 }

@@ -3,11 +3,13 @@
 pub mod memory;
 pub mod mongo;
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
-use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
+use bson::{DateTime, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
 use crate::error::Attempt;
-use crate::value::{Key, field};
+use crate::value::{Key, MAX_DOCUMENT_BYTES, field};
 
 #[derive(Debug, Clone)]
 pub enum Filter {
@@ -90,11 +92,14 @@ impl Writes {
     }
 }
 
+/// A limit for reads that are halved when they exceed it.
+pub const MOST_READ_BYTES: usize = 4 * MAX_DOCUMENT_BYTES;
+
 pub fn id(document: &RawDocument) -> RawBsonRef<'_> {
     field(document, "_id").unwrap_or(RawBsonRef::Null)
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Index {
     /// Dotted paths, and whether each descends.
     pub paths: Vec<(String, bool)>,
@@ -102,6 +107,8 @@ pub struct Index {
     pub unique: bool,
     /// Of a unique index: deleted rows are exempt too.
     pub live_only: bool,
+    /// The server removes a document in which this field is true, so many seconds after the date at the index's path.
+    pub expiry: Option<(&'static str, u32)>,
 }
 
 #[async_trait]
@@ -112,6 +119,12 @@ pub trait Store: Send + Sync {
     /// document that matches from then until the last page.
     async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>>;
 
+    /// The server's time. All that freshness rests on goes by this one clock, never by a replica's.
+    async fn now(&self) -> Attempt<DateTime>;
+
+    /// By name, what tells each collection from any other that has had its name.
+    async fn identities(&self) -> Attempt<BTreeMap<String, String>>;
+
     /// About how many documents a collection has.
     async fn count(&self, collection: &str) -> Attempt<i64>;
 
@@ -119,8 +132,8 @@ pub trait Store: Send + Sync {
     /// open, and that would keep the next owner from writing until it expires.
     async fn evict(&self, session: &[u8]) -> Attempt<()>;
 
-    /// Creates the collection and those of the indexes that it lacks.
-    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()>;
+    /// Creates the collection and those of the indexes that it lacks. Returns how many indexes it created.
+    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize>;
 
     /// Drops the indexes that `create_indexes` once made and that are not among these.
     async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()>;
@@ -131,8 +144,9 @@ pub trait Pages: Send {
     async fn next(&mut self) -> Attempt<Option<Vec<RawDocumentBuf>>>;
 }
 
-/// Between `begin` and `commit`, reads see one snapshot and the first of two writers to a document wins. Outside, reads
-/// see only what a majority holds. A commit that fails with an outage may still take effect, even later.
+/// Between `begin` and `commit`, reads see one snapshot, which holds every commit that any process had seen confirmed,
+/// and the first of two writers to a document wins. Outside, reads see only what a majority holds. A commit that fails
+/// with an outage may still take effect, even later.
 #[async_trait]
 pub trait Session: Send {
     fn id(&self) -> Vec<u8>;

@@ -9,6 +9,7 @@ use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Reg
 
 use crate::error::{self, Code};
 use crate::monitor::status::{Status, TopicState};
+use crate::state::pending::Times;
 use crate::sync::lock;
 
 /// A view's largest document is remembered for one to two of these.
@@ -54,6 +55,7 @@ struct Work {
     written: IntCounterVec,
     batch: HistogramVec,
     latency: HistogramVec,
+    since_commit: HistogramVec,
     dependencies: GaugeVec,
     events_waiting: GaugeVec,
     /// By view: when the window began, and the largest size in the window before and in this one.
@@ -84,6 +86,11 @@ static WORK: LazyLock<Work> = LazyLock::new(|| {
         latency: family.seconds(
             "viewkeeper_record_to_view_seconds",
             "Time from a record's Kafka timestamp to the view write.",
+            &["view"],
+        ),
+        since_commit: family.seconds(
+            "viewkeeper_commit_to_view_seconds",
+            "Time from a change's commit at the source to the view write.",
             &["view"],
         ),
         dependencies: family.gauge("viewkeeper_dependency_up", "1 if the server answered last time.", &["dependency"]),
@@ -121,11 +128,14 @@ pub fn dependency(name: &str, up: bool) {
     WORK.dependencies.with_label_values(&[name]).set(f64::from(up));
 }
 
-/// `written` has, for each document that changed, the time of the record that changed it, if there was one.
-pub fn built(view: &str, written: &[Option<i64>], largest_bytes: usize) {
+/// `written` has, for each document that changed, the times of the change behind it.
+pub fn built(view: &str, written: &[Times], largest_bytes: usize) {
     WORK.written.with_label_values(&[view]).inc_by(written.len() as u64);
-    let (latency, now) = (WORK.latency.with_label_values(&[view]), bson::DateTime::now().timestamp_millis());
-    written.iter().flatten().for_each(|time| latency.observe(now.saturating_sub(*time).max(0) as f64 / 1e3));
+    let [latency, since_commit] = [&WORK.latency, &WORK.since_commit].map(|all| all.with_label_values(&[view]));
+    let now = bson::DateTime::now().timestamp_millis();
+    let age = |time: i64| now.saturating_sub(time).max(0) as f64 / 1e3;
+    written.iter().filter_map(|times| times.record).for_each(|time| latency.observe(age(time)));
+    written.iter().filter_map(|times| times.commit).for_each(|time| since_commit.observe(age(time)));
     largest(view, largest_bytes);
 }
 
@@ -150,7 +160,24 @@ fn state(status: &Status) -> Family {
     let paused =
         family.gauge("viewkeeper_topic_paused", "1 while an error or an operator has paused the topic.", &["topic"]);
     let missing = family.gauge("viewkeeper_topic_missing", "1 while the topic does not exist.", &["topic"]);
+    let incomplete = family.gauge(
+        "viewkeeper_projection_incomplete",
+        "1 while the projection is not known to equal its topic, with the code that says why.",
+        &["topic", "projection", "code"],
+    );
+    let skipped = family.gauge(
+        "viewkeeper_skipped_rows",
+        "Rows whose last change an operator skipped.",
+        &["topic", "projection"],
+    );
+    let silent = family.gauge("viewkeeper_source_silent", "1 while the source's heartbeats are overdue.", &["source"]);
+    status.sources.iter().for_each(|source| silent.with_label_values(&[&source.name]).set(f64::from(source.silent)));
     for topic in &status.topics {
+        if let Some(projection) = &topic.projection {
+            let code = topic.incomplete.as_ref().map_or("", |incomplete| &incomplete.code);
+            incomplete.with_label_values(&[&topic.topic, projection, code]).set(f64::from(!code.is_empty()));
+            skipped.with_label_values(&[&topic.topic, projection]).set(topic.skipped_rows as f64);
+        }
         paused.with_label_values(&[&topic.topic]).set(f64::from(topic.state.is_stopped()));
         missing.with_label_values(&[&topic.topic]).set(f64::from(topic.state == TopicState::Waiting));
         applied(&topic.topic, 0);

@@ -71,12 +71,14 @@ fn is_due(error: &Error, topic: Option<&str>) -> bool {
 /// Counts an error and logs it. Level `error` means that somebody must act.
 pub fn report(error: &Error, place: Option<Place<'_>>) {
     metrics::error(error.code);
-    let (code, hint, message) = (error.code.id, error.code.hint, &error.message);
+    let (code, hint, message) = (error.code.id, error.code.hint, error.in_full());
     let (topic, partition, offset) =
         (place.map(|p| p.topic), place.and_then(|p| p.partition), place.and_then(|p| p.offset));
     match error.code.action {
         Action::Exit | Action::Halt => tracing::error!(code, topic, partition, offset, hint, "{message}"),
         Action::Wait if !is_due(error, topic) => {}
-        Action::Wait | Action::Warn => tracing::warn!(code, topic, partition, offset, hint, "{message}"),
+        Action::Wait | Action::Doubt | Action::Warn => {
+            tracing::warn!(code, topic, partition, offset, hint, "{message}")
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Paces backfills and fan-outs so that live changes come first: one page between live batches, small enough to be
+//! Paces backfills, fan-outs and sweeps so that live changes come first: one page between live batches, small enough to be
 //! over soon, and no faster than the configured rate.
 
 use std::time::Duration;
@@ -69,7 +69,7 @@ impl Worker {
         active.filter(|(_, Active { checkpoint, .. })| {
             // While a trigger is being tried again, the view is paused.
             let is_paused = checkpoint.halt.as_ref().is_some_and(|halt| halt.offset.is_some());
-            !is_paused && (checkpoint.backfill.is_some() || checkpoint.pending.is_some())
+            !is_paused && checkpoint.has_background()
         })
     }
 

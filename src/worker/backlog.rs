@@ -103,9 +103,7 @@ impl Worker {
             let duty = active.duty.next(self.backlog.waiting(&sources), now, &deployment.site.tuning);
             match (std::mem::replace(&mut active.duty, duty), duty) {
                 (Duty::Working { .. }, Duty::Resting { .. }) => links.reader.stop(partition)?,
-                (Duty::Resting { .. }, Duty::Working { .. }) => {
-                    links.reader.start(partition, active.checkpoint.position)?
-                }
+                (Duty::Resting { .. }, Duty::Working { .. }) => active.read(links, partition)?,
                 _ => {}
             }
         }

@@ -1,7 +1,6 @@
 //! Applies fetched records. A batch that fails is halved until the offending record stands alone: the records before
 //! it are then applied, and it and those after it are not.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -36,21 +35,11 @@ fn halve(mut batch: Vec<Share>) -> [Vec<Share>; 2] {
 }
 
 impl Worker {
-    pub(super) async fn apply_runs(&mut self, links: &mut Links, mut runs: Vec<Run>) -> Attempt<()> {
+    pub(super) async fn apply_runs(&mut self, links: &mut Links, runs: Vec<Run>) -> Attempt<()> {
         if runs.is_empty() {
             return Ok(());
         }
         let began = Instant::now();
-        // A reader goes on at its offset in a recreated topic, so the id is checked between fetching and applying.
-        let names: BTreeSet<_> = runs.iter().map(|run| run.partition.topic.clone()).collect();
-        let topics = self.deployment.site.log.describe(names.into_iter().collect()).await?;
-        for run in &mut runs {
-            let Some(active) = self.slots.get(&run.partition).and_then(|slot| slot.active.as_ref()) else { continue };
-            active.replacements.apply(run.partition.number, &mut run.records);
-            if topics.get(&run.partition.topic).is_none_or(|topic| topic.id != active.checkpoint.topic_id) {
-                self.stop(links, &run.partition)?;
-            }
-        }
         self.apply(links, runs.into_iter().map(|run| (run, 0)).collect()).await?;
         self.pace.last_live = Some((Instant::now(), began.elapsed()));
         Ok(())
@@ -128,10 +117,11 @@ impl Worker {
     /// `None` if the partition has been stopped since the fetch.
     fn part(&mut self, (run, background): Share) -> Option<(Partition, Part)> {
         let slot = self.slots.get_mut(&run.partition)?;
-        let (checkpoint, stream) = (slot.active.as_ref()?.checkpoint.clone(), slot.stream);
+        let (active, stream) = (slot.active.as_ref()?, slot.stream);
         let part = Part {
             stream,
-            checkpoint,
+            checkpoint: active.checkpoint.clone(),
+            amendments: active.amendments.clone(),
             unsaved: false,
             records: run.records,
             next: run.next,
@@ -184,7 +174,7 @@ impl Worker {
         // The offsets before the record may be gaps. They are passed, so that the committed offset is its own.
         checkpoint.advance(offset.unwrap_or(checkpoint.position).max(checkpoint.position));
         let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), deployment.site.group.clone());
-        checkpoint.halt = Some(Halt { code, message, offset, since, group });
+        checkpoint.halt = Some(Halt { code, message, detail: Some(error.in_full().to_owned()), offset, since, group });
 
         let session = links.session.as_mut();
         session.begin().await?;

@@ -6,7 +6,9 @@
 mod background;
 mod backlog;
 mod batch;
+mod continuity;
 mod part;
+mod patience;
 pub mod reconcile;
 pub mod settle;
 mod start;
@@ -25,13 +27,15 @@ use crate::error::{Action, Attempt, Fault, Result, SUPERSEDED};
 use crate::ingest::Ingest;
 use crate::log::{Group, Partition, Reader};
 use crate::rules::Rule;
-use crate::state::audit::Replacements;
+use crate::state::audit::Amendments;
 use crate::state::checkpoint::{self, Checkpoint};
+use crate::state::evidence::Fingerprint;
 use crate::store::Session;
 use crate::telemetry;
 use background::{Pace, Page};
 use backlog::{Backlog, Duty};
-pub use part::{Part, Patience, Stage};
+pub use part::{Part, Stage};
+pub use patience::Patience;
 use turns::Turns;
 
 /// How often the checkpoints are looked at, for a pause, a halt elsewhere, an operator's request or a restore.
@@ -84,9 +88,18 @@ struct Active {
     checkpoint: Checkpoint,
     /// If the stored checkpoint holds pending keys that this one has dropped: when their batch began.
     unsaved: Option<Instant>,
-    replacements: Replacements,
+    amendments: Arc<Amendments>,
     page: Page,
     duty: Duty,
+    /// The last record applied, until the reader has met it again.
+    unchecked: Option<Fingerprint>,
+}
+
+impl Active {
+    fn read(&mut self, links: &mut Links, partition: &Partition) -> Attempt<()> {
+        self.unchecked = self.checkpoint.last;
+        links.reader.start(partition, self.checkpoint.reads_from())
+    }
 }
 
 impl Slot {
@@ -193,6 +206,7 @@ impl Worker {
             tokio::time::sleep(self.idle_time()).await;
         } else {
             let runs = links.reader.fetch(self.deployment.site.tuning.batch, self.idle_time()).await?;
+            let runs = self.check_continuity(links, runs).await?;
             let fetched = runs.iter().map(|run| run.records.len()).sum();
             self.turns.hear(&runs, self.deployment.site.tuning.batch);
             self.apply_runs(links, runs).await?;

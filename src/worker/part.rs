@@ -1,14 +1,17 @@
 //! A partition's share of a batch, and what a stage does with a batch.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::time::Instant;
 
-use crate::error::{Attempt, Error, Fault};
+use super::Patience;
+use crate::deployment::Deployment;
+use crate::error::Attempt;
 use crate::log::{Partition, Record};
+use crate::state::audit::Amendments;
 use crate::state::checkpoint::Checkpoint;
+use crate::state::evidence::Fingerprint;
 use crate::store::Session;
 
 #[async_trait]
@@ -27,7 +30,7 @@ pub trait Stage: Send {
     async fn apply(&mut self, session: &mut dyn Session, parts: &mut [Part]) -> Attempt<()>;
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Part {
     /// An index into the deployment's streams.
     pub stream: usize,
@@ -35,11 +38,12 @@ pub struct Part {
     /// The stored checkpoint still holds pending keys that this one has dropped.
     pub unsaved: bool,
     pub records: Vec<Record>,
+    pub amendments: Arc<Amendments>,
     /// The position after this part.
     pub next: i64,
-    /// How many ids of the partition's backfill or fan-out to go through. A part has these or records.
+    /// How many ids of the partition's backfill, fan-out or sweep to go through. A part has these or records.
     pub background: usize,
-    /// Set by the build stage: how many roots it built. `None` if the background work was held back.
+    /// Set by the stage: how many roots it built or rows it swept. `None` if the background work was held back.
     pub built: Option<usize>,
     pub patience: Option<Patience>,
 }
@@ -53,36 +57,22 @@ impl Part {
         }
     }
 
+    pub fn partition(&self, deployment: &Deployment) -> Partition {
+        Partition::new(&deployment.streams[self.stream].topic, self.checkpoint.partition)
+    }
+
+    /// Its checkpoint once it is applied.
+    pub fn advanced(&self) -> Checkpoint {
+        let mut checkpoint = self.checkpoint.clone();
+        checkpoint.advance(self.next);
+        let furthest =
+            self.records.last().filter(|record| checkpoint.last.is_none_or(|last| record.offset > last.offset));
+        checkpoint.last = furthest.map(Fingerprint::of).or(checkpoint.last);
+        checkpoint
+    }
+
     /// The offset of the first record; `None` for background work.
     pub fn offset(&self) -> Option<i64> {
         self.records.first().map(|record| record.offset)
-    }
-}
-
-/// The wait of a record that fails now, but may be valid once other records have arrived.
-#[derive(Debug, Clone)]
-pub struct Patience {
-    offset: Option<i64>,
-    since: Instant,
-    /// The source offsets that have yet to be reached, once they are known.
-    pub awaited: Option<BTreeMap<Partition, i64>>,
-}
-
-impl Patience {
-    pub fn of(part: &mut Part) -> &mut Self {
-        let offset = part.offset();
-        part.patience.take_if(|patience| patience.offset != offset);
-        part.patience.get_or_insert_with(|| Self { offset, since: Instant::now(), awaited: None })
-    }
-
-    pub fn is_about_background(&self) -> bool {
-        self.offset.is_none()
-    }
-
-    /// The error, once the record has been failing for `grace` or has halted before. The rest of a source
-    /// transaction may still be on its way to Kafka until then.
-    pub fn verdict(part: &mut Part, grace: Duration, error: Error) -> Fault {
-        let has_halted = part.checkpoint.halt.as_ref().is_some_and(|halt| halt.offset == part.offset());
-        if has_halted || Self::of(part).since.elapsed() >= grace { error.into() } else { Fault::NotYet }
     }
 }

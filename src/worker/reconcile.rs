@@ -7,23 +7,30 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use bson::DateTime;
+
 use crate::deployment::{Deployment, Feeds, Stream};
 use crate::error::{
-    Attempt, Error, LOG_TRIMMED, RECORDS_LOST, RECORDS_PASSED, STRAY_OFFSET, TOPIC_RECREATED, TRIGGERS_LOST,
+    Attempt, CHANGES_MISSING, Error, RECORDS_LOST, RECORDS_PASSED, STRAY_OFFSET, TOPIC_RECREATED, TRIGGERS_LOST,
 };
 use crate::log::Commit;
 use crate::rules::Rule;
 use crate::state::audit::Entry;
 use crate::state::checkpoint::Checkpoint;
+use crate::state::evidence::After;
+use crate::state::reload::Reload;
 
-/// Stands for the topic's id once its log has been seen shorter than a checkpoint: growing again does not mend that.
-const CUT_SHORT: &str = "cut short";
+/// Stands for the topic's id once its log has been seen shorter than a checkpoint, or with another record before it.
+/// Growing again does not mend that.
+pub const DIVERGED: &str = "cut short";
 
 /// What Kafka says of a topic. It must be read after the checkpoints, or a commit made in between would mislead.
 pub struct Observed {
     pub topic_id: String,
     pub bounds: BTreeMap<i32, Range<i64>>,
     pub commits: BTreeMap<i32, Commit>,
+    /// By the store's clock.
+    pub at: DateTime,
 }
 
 impl Observed {
@@ -34,7 +41,12 @@ impl Observed {
         let commits =
             log.committed(partitions.clone()).await?.into_iter().map(|(partition, commit)| (partition.number, commit));
         let bounds = log.bounds(partitions).await?.into_iter().map(|(partition, bounds)| (partition.number, bounds));
-        Ok(Some(Self { topic_id: topic.id, bounds: bounds.collect(), commits: commits.collect() }))
+        Ok(Some(Self {
+            topic_id: topic.id,
+            bounds: bounds.collect(),
+            commits: commits.collect(),
+            at: deployment.site.store.now().await?,
+        }))
     }
 
     pub fn unmarked(&self, partition: i32) -> Option<i64> {
@@ -49,7 +61,11 @@ impl Observed {
     pub fn obstacle(&self, checkpoint: &Checkpoint) -> Option<Error> {
         let bounds = self.bounds.get(&checkpoint.partition).filter(|_| checkpoint.topic_id == self.topic_id);
         let Some(Range { start, .. }) = bounds else {
-            let what = if checkpoint.topic_id == CUT_SHORT { "was cut short" } else { "has another id now" };
+            let what = if checkpoint.topic_id == DIVERGED {
+                "was cut short or restored from a backup"
+            } else {
+                "has another id now"
+            };
             return Some(
                 TOPIC_RECREATED
                     .error(format_args!("the topic {what}; the checkpoint is at offset {}", checkpoint.offset)),
@@ -85,9 +101,6 @@ pub fn reconcile(deployment: &Deployment, stream: &Stream, stored: &[Checkpoint]
         let mut checkpoint =
             known.cloned().unwrap_or_else(|| first(deployment, stream, stored.first(), partition, observed));
         let mut notices = Vec::new();
-        if known.is_none() && stream.is_source() && checkpoint.offset > 0 {
-            notices.push(LOG_TRIMMED.error(format_args!("the log starts at offset {}", bounds.start)));
-        }
 
         match unmarked
             .filter(|_| known.is_some() && checkpoint.topic_id == observed.topic_id && unmarked != checkpoint.stray)
@@ -108,7 +121,7 @@ pub fn reconcile(deployment: &Deployment, stream: &Stream, stored: &[Checkpoint]
                             target - 1
                         )));
                     }
-                    move_to(stream, &mut checkpoint, target);
+                    move_to(stream, &mut checkpoint, target, observed);
                 }
             }
             _ => {}
@@ -130,26 +143,58 @@ pub fn reconcile(deployment: &Deployment, stream: &Stream, stored: &[Checkpoint]
                     checkpoint.start_backfill();
                 }
             }
-            Feeds::Projection(_) if checkpoint.offset > bounds.end => checkpoint.topic_id = CUT_SHORT.to_owned(),
+            Feeds::Projection(_) if checkpoint.offset > bounds.end => checkpoint.topic_id = DIVERGED.to_owned(),
             Feeds::Projection(_) => {}
         }
-        // Retention may overtake a replay, which loses nothing.
-        checkpoint.position = checkpoint.position.max(bounds.start.min(checkpoint.offset));
+        // Retention may overtake a replay, which loses nothing unless the rows are being reloaded.
+        let position = checkpoint.position.max(bounds.start.min(checkpoint.offset));
+        if position > std::mem::replace(&mut checkpoint.position, position)
+            && let Some(reload) = checkpoint.reload.as_mut().filter(|reload| reload.request.reads)
+        {
+            reload.is_overtaken = true;
+        }
+        checkpoint.last.take_if(|last| last.offset < bounds.start);
 
         result.notices.extend(notices.into_iter().map(|notice| (partition, notice)));
         result.checkpoints.retain(|other| other.partition != partition);
         result.checkpoints.push(checkpoint);
     }
     result.checkpoints.sort_by_key(|checkpoint| checkpoint.partition);
+    notice_holes(stored, &mut result.checkpoints, observed);
     result
 }
 
-/// Moves a checkpoint for an operator. Passing triggers would leave documents stale for good, so they are rebuilt.
-pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64) {
-    if !stream.is_source() && target > checkpoint.offset {
-        checkpoint.start_backfill();
+/// If a partition has a new hole, notes in all of them where the log ends now.
+pub fn notice_holes(before: &[Checkpoint], after: &mut [Checkpoint], observed: &Observed) {
+    let is_known = |checkpoint: &Checkpoint| {
+        let earlier = before.iter().filter(|old| old.id == checkpoint.id).flat_map(|old| &old.evidence.doubts);
+        checkpoint.evidence.doubts.iter().all(|doubt| earlier.clone().any(|old| old == doubt))
+    };
+    if !after.iter().all(is_known) {
+        for checkpoint in after {
+            checkpoint.evidence.noticed = observed.bounds.get(&checkpoint.partition).map_or(0, |bounds| bounds.end);
+        }
     }
+}
+
+/// Moves a checkpoint for an operator. Passing triggers would leave documents stale for good, so they are rebuilt.
+pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observed: &Observed) {
+    let (partition, lost) = (
+        checkpoint.partition,
+        checkpoint.offset..observed.bounds.get(&checkpoint.partition).map_or(0, |bounds| bounds.start),
+    );
+    if target > checkpoint.offset && !stream.is_source() {
+        checkpoint.start_backfill();
+    } else if target > checkpoint.offset && !lost.is_empty() {
+        let message =
+            format!("offsets {} to {} of partition {partition} were deleted unread", lost.start, lost.end - 1);
+        let found = checkpoint.halt.as_ref().map_or(observed.at, |halt| halt.since.min(observed.at));
+        checkpoint.evidence.doubt(CHANGES_MISSING.error(message), After::hole(lost.end, found));
+    }
+    // A reload must go through every record. It leaves out the skipped ones when it gets there.
+    let reloaded = Some(checkpoint.position).filter(|_| checkpoint.reload.is_some() && checkpoint.halt.is_none());
     checkpoint.reset(target);
+    checkpoint.position = reloaded.map_or(target, |position| position.min(target));
 }
 
 /// The warning for a group offset that reading does not follow.
@@ -181,5 +226,10 @@ pub fn first(
     checkpoint.generation = deployment.catalog.generation;
     checkpoint.paused = sibling.is_some_and(|sibling| sibling.paused);
     checkpoint.truncated = sibling.and_then(|sibling| sibling.truncated);
+    checkpoint.pass = sibling.map_or(0, |sibling| sibling.pass);
+    checkpoint.reload = sibling.and_then(|sibling| sibling.reload.clone()).map(|reload| Reload { until: 0, ..reload });
+    if stream.is_source() {
+        checkpoint.doubt_start(start, observed.at);
+    }
     checkpoint
 }

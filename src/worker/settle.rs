@@ -1,10 +1,12 @@
 //! Stores what `reconcile` decided, and whatever a new owner or an operator adds to it, in one transaction.
 
 use super::reconcile::{Observed, Reconciled, reconcile};
-use crate::deployment::{Deployment, Stream};
+use crate::deployment::{Deployment, Feeds, Stream};
 use crate::error::Attempt;
+use crate::ingest::marks;
 use crate::log::{Partition, read_one};
 use crate::rules::Rule;
+use crate::state::audit::Intervention;
 use crate::state::checkpoint::Checkpoint;
 use crate::state::{audit, checkpoint};
 use crate::store::{Session, finish};
@@ -33,11 +35,14 @@ impl Settlement {
 
     /// Fails with `Stale` if a checkpoint that it changes has been written since the draft.
     pub async fn commit(&mut self, deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
-        let mut entries = Vec::new();
+        let (mut entries, mut skipped) = (Vec::new(), Vec::new());
         for (mut entry, offending) in std::mem::take(&mut self.wanted.audit) {
             if let Some(offset) = offending {
                 let partition = Partition::new(&stream.topic, entry.partition);
-                entry.record = read_one(deployment.site.log.as_ref(), &partition, offset).await?.map(Into::into);
+                let record = read_one(deployment.site.log.as_ref(), &partition, offset).await?;
+                entry.record = record.clone().map(Into::into);
+                let is_own = |old: &&Checkpoint| old.partition == entry.partition && entry.action == Intervention::Skip;
+                skipped.extend(self.stored.iter().find(is_own).zip(record));
             }
             entries.push(entry);
         }
@@ -50,8 +55,15 @@ impl Settlement {
             |new: &Checkpoint| !created.is_empty() || self.wake.contains(&new.partition) || !self.stored.contains(new);
         let (mut changed, same): (Vec<_>, Vec<_>) = known.into_iter().partition(is_changed);
 
+        let is_reloading = |new: &Checkpoint| self.stored.iter().any(|old| old.id == new.id && old.pass != new.pass);
+        let readers = match stream.feeds {
+            Feeds::Projection(index) if changed.iter().any(is_reloading) => deployment.pipeline.readers(index),
+            _ => Vec::new(),
+        };
+
         session.begin().await?;
         let body = async {
+            checkpoint::start_backfills(session, deployment.name(), &readers).await?;
             checkpoint::save(session, &mut changed).await?;
             checkpoint::save(session, &mut removed.clone()).await?;
             checkpoint::remove(session, &removed).await?;
@@ -60,7 +72,13 @@ impl Settlement {
                 deployment.catalog.hold_current(session).await?;
             }
             checkpoint::create(session, &created).await?;
-            audit::record(session, &entries).await
+            for (checkpoint, record) in &skipped {
+                if let Feeds::Projection(index) = stream.feeds {
+                    let projection = &deployment.pipeline.projections()[index];
+                    marks::save_skipped(deployment, session, projection, (checkpoint, record)).await?;
+                }
+            }
+            audit::record(deployment.site.store.as_ref(), session, &entries).await
         };
         let body = body.await;
         finish(session, body).await?;

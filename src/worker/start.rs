@@ -1,5 +1,7 @@
 //! Takes over partitions: fence the last owner, finish what it left, and read from the checkpoint.
 
+use std::sync::Arc;
+
 use tokio::time::Instant;
 
 use super::background::Page;
@@ -9,7 +11,7 @@ use super::settle::Settlement;
 use super::{Active, Links, Worker};
 use crate::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED};
 use crate::log::Partition;
-use crate::state::audit::Replacements;
+use crate::state::audit::Amendments;
 use crate::state::checkpoint::{self, Checkpoint};
 use crate::telemetry::{self, Place};
 
@@ -50,7 +52,7 @@ impl Worker {
         let mut claimed: Vec<_> =
             wanted.checkpoints.into_iter().filter(|checkpoint| partition_of(checkpoint).is_some()).collect();
         let Some(any) = claimed.first() else { return Ok(()) };
-        let replacements = Replacements::load(session, any).await?;
+        let amendments = Arc::new(Amendments::load(session, any).await?);
 
         let is_same_log = |checkpoint: &Checkpoint| checkpoint.topic_id == observed.topic_id;
         let mut has_finished_any = false;
@@ -94,15 +96,10 @@ impl Worker {
             if let Some(obstacle) = observed.obstacle(&checkpoint) {
                 self.halt(links, &partition, checkpoint.clone(), Some(checkpoint.offset), obstacle).await?;
             } else if checkpoint.halt.is_some() || !topic_halted {
-                links.reader.start(&partition, checkpoint.position)?;
-                let page = Page::first(deployment.site.tuning.batch.records);
-                slot.active = Some(Active {
-                    checkpoint,
-                    unsaved: None,
-                    replacements: replacements.clone(),
-                    page,
-                    duty: Duty::first(),
-                });
+                let (page, amendments) = (Page::first(deployment.site.tuning.batch.records), amendments.clone());
+                let active =
+                    Active { checkpoint, unsaved: None, amendments, page, duty: Duty::first(), unchecked: None };
+                slot.active.insert(active).read(links, &partition)?;
                 slot.due = Instant::now();
             }
         }

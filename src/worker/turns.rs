@@ -39,6 +39,10 @@ impl Turns {
         Self { ends: Instant::now() + TURN, is_busy: false, heard, waited, aside, owed }
     }
 
+    pub fn is_aside(&self, partition: &Partition) -> bool {
+        self.aside.contains(partition)
+    }
+
     pub fn hear(&mut self, runs: &[Run], limit: Limit) {
         let records = || runs.iter().flat_map(|run| &run.records);
         let bytes: usize = records().map(|record| record.bytes()).sum();
@@ -73,7 +77,7 @@ impl Turns {
 
 impl Worker {
     /// The next offset of a partition that is to be read.
-    fn position(&self, partition: &Partition) -> Option<i64> {
+    pub(super) fn position(&self, partition: &Partition) -> Option<i64> {
         let active = self.slots.get(partition)?.active.as_ref()?;
         matches!(active.duty, Duty::Working { .. }).then_some(active.checkpoint.position)
     }
@@ -95,8 +99,8 @@ impl Worker {
         let positions: Offsets =
             self.turns.owed.keys().filter_map(|owed| Some((owed.clone(), self.position(owed)?))).collect();
         for partition in self.turns.recall(|partition| positions.get(partition).copied()) {
-            if let Some(position) = self.position(&partition) {
-                links.reader.start(&partition, position)?;
+            if self.position(&partition).is_some() {
+                self.active(&partition).map(|active| active.read(links, &partition)).transpose()?;
             }
         }
         Ok(())

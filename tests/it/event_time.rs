@@ -71,8 +71,8 @@ fn by_a_column() {
 fn by_the_sources_timestamp_or_position() {
     for by in ["timestamp", "position"] {
         any_shuffle_gives_the_same(&format!("eventTime: {{source: {by}}}"), |id, second, row| {
-            // The other one runs backwards.
-            let [ts_ms, lsn] = if by == "timestamp" { [second, 9 - second] } else { [9 - second, second] };
+            // The other one does not help. A later time with a lower position would be a failover.
+            let [ts_ms, lsn] = if by == "timestamp" { [second, 9 - second] } else { [0, second] };
             let op = if row.is_some() { "u" } else { "d" };
             let change = record(id, json!({"op": op, "after": row, "source": {"ts_ms": ts_ms, "lsn": lsn}}));
             [change].into_iter().chain(row.is_none().then(|| Record::tombstone("item", &json!({"id": id})))).collect()

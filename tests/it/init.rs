@@ -222,3 +222,21 @@ fn nothing_to_draft_from_is_an_error() {
     init_from(&[event("t", Value::Null, json!({"n": 1}))]).failure("FD_RTVU_E0104");
     run(viewkeeper().args(["init", "--topics", ".*"])).failure("FD_RTVU_E0003");
 }
+
+#[test]
+fn each_connector_with_heartbeats_becomes_a_source() {
+    let row = |topic: &str| json!({"topic": topic, "key": {"id": 1}, "value": {"op": "c", "after": {"id": 1}}});
+    let beat = json!({"topic": "__debezium-heartbeat.shop", "key": {"serverName": "shop"}, "value": {"ts_ms": 1}});
+    let spec = |outcome: Outcome| serde_saphyr::from_str::<Value>(&outcome.success()).unwrap()["spec"].take();
+    let shop = json!({"name": "shop", "heartbeatTopic": "__debezium-heartbeat.shop"});
+
+    let one = spec(init_from(&[row("shop.public.item"), row("shop.public.debezium_signal"), beat.clone()]));
+    assert_eq!((&one["sources"], one["projections"].as_array().unwrap().len()), (&json!([shop]), 1));
+    let two = spec(init_from(&[row("shop.public.item"), row("shopping.public.list"), beat]));
+    assert_eq!(two["sources"], json!([{"name": "unwatched"}, shop]));
+    assert_eq!([&two["projections"][0]["source"], &two["projections"][1]["source"]], ["shop", "unwatched"]);
+
+    let none = init_from(&[row("shop.public.item")]);
+    assert!(none.stderr.contains("no heartbeats") && none.stdout.contains("heartbeat.interval.ms"), "{none:?}");
+    assert!(spec(none)["sources"].is_null());
+}

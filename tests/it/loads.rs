@@ -184,7 +184,9 @@ fn lookup_rows_kept_between_builds_outlast_neither_a_change_nor_a_prune() {
     fixture.send([Record::row("town", json!({"id": 30, "land_id": 2, "name": "last"}))]);
     eventually("the second land is kept too", || count(&fixture, doc! {"name": "last", "land.id": 2}) == 1);
     let time = bson::DateTime::from_millis(began).try_to_rfc3339_string().unwrap();
-    fixture.cli(&["prune", "--topic", &fixture.topic("land"), "--before", &time, "--execute"]).success();
+    fixture
+        .cli(&["prune", "--topic", &fixture.topic("land"), "--before", &time, "--assume-whole", "--execute"])
+        .success();
     eventually("the pruned land is gone", || count(&fixture, doc! {"name": "last", "land": null}) == 1);
 }
 
@@ -200,7 +202,7 @@ fn a_rebuild_keeps_every_document_in_place_and_loses_no_live_change() {
 
     fixture.cli(&["rebuild", "--view", "nothing"]).failure("FD_RTVU_E0006");
     let said = fixture.runbook(&[("VIEW", "town_view")], "viewkeeper rebuild -f pipeline.yaml --view $VIEW").success();
-    assert!(said.contains("`viewkeeper status --watch -f pipeline.yaml`"), "{said}");
+    assert!(said.contains(&format!("`viewkeeper status --watch -f {}`", fixture.pipeline_file().display())), "{said}");
     let mut renamed = 0;
     eventually("the rebuild ends", || {
         fixture.send([town(renamed % 10, "renamed")]);

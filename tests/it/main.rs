@@ -1,6 +1,7 @@
 //! The integration tests: one binary, so that it links once. Each module drives the real `viewkeeper`.
 //! `make test` starts the servers they need; docs/testing.md says how to run a few.
 
+mod completeness;
 mod corpus;
 mod event_time;
 mod events_out;
@@ -12,9 +13,11 @@ mod import;
 mod init;
 mod kubernetes;
 mod large_documents;
+mod leaks;
 mod loads;
 mod maintenance;
 mod operations;
+mod order;
 mod outages;
 mod pipeline_changes;
 mod positions;
@@ -22,6 +25,8 @@ mod rich_views;
 mod routes;
 mod runbook;
 mod security;
+mod sharded;
+mod skips;
 mod sources;
 mod stack;
 mod startup;
@@ -29,4 +34,5 @@ mod status_page;
 mod support;
 mod topics;
 mod unique;
+mod upgrade;
 mod views;

@@ -1,8 +1,8 @@
-//! `verify` and `prune`.
+//! `verify`.
 
 use bson::doc;
 
-use crate::support::{Fixture, Record, Shop, item, items, now_ms};
+use crate::support::{Fixture, Record, Shop, item, items};
 
 #[test]
 fn verify_finds_nothing_while_changes_flow() {
@@ -56,29 +56,4 @@ fn verify_says_why_it_cannot_judge_a_paused_view() {
     fixture.send([item(1)]);
     fixture.await_ids("item", [1]);
     assert!(fixture.cli(&["verify"]).failure("FD_RTVU_E6003").contains("paused by an operator"));
-}
-
-#[test]
-fn prune_removes_what_a_snapshot_left_out_and_a_replay_does_not_revive_it() {
-    let fixture = Fixture::new("prune").with_items(3);
-    let (topic, began) = (fixture.topic("item"), now_ms() - 60_000);
-    let time = bson::DateTime::from_millis(began).try_to_rfc3339_string().unwrap();
-    let variables = [("TOPIC", topic.as_str()), ("BEGAN", time.as_str())];
-    let dry_run = "viewkeeper prune -f pipeline.yaml --topic $TOPIC --before $BEGAN";
-    fixture.send((1..=6).map(|id| item(id).at(began - 1)));
-    let _replica = fixture.start();
-    fixture.await_ids("item_view", 1..=6);
-    assert!(fixture.runbook(&variables, dry_run).failure("FD_RTVU_E0006").contains("no snapshot"));
-
-    fixture.send((1..=4).map(|id| item(id).at(began)));
-    assert!(fixture.runbook(&variables, dry_run).success().contains("older than that: 2. Rows that stay: 4"));
-    fixture.await_ids("item", 1..=6);
-    fixture.runbook(&variables, "viewkeeper prune -f pipeline.yaml --topic $TOPIC --before $BEGAN --execute").success();
-    fixture.await_ids("item_view", 1..=4);
-    assert_eq!(fixture.audit()[0].get_datetime("before").unwrap().timestamp_millis(), began);
-
-    fixture.cli(&["offsets", "reset", "--topic", &topic, "--to-earliest", "--execute"]).success();
-    fixture.send([item(6)]);
-    fixture.await_fresh(&["item_view"]);
-    assert_eq!(fixture.mongo.ids("item_view"), [1, 2, 3, 4, 6]);
 }

@@ -166,13 +166,19 @@ fn every_way_to_name_an_offset() {
     fixture.send([item(10)]);
     fixture.await_ids("item_view", [0, 10]);
 
-    // Going back applies what was passed.
-    fixture.cli(&["offsets", "reset", "--topic", &topic, "--shift-by", "-3", "--execute"]).success();
-    fixture.await_ids("item_view", [0, 8, 9, 10]);
-    fixture.cli(&["offsets", "reset", "--topic", &topic, "--to-earliest", "--execute"]).success();
-    fixture.await_ids("item_view", 0..=10);
+    // Going back does not apply what was passed.
+    for back in [&["--shift-by", "-3"][..], &["--to-earliest"]] {
+        fixture.cli(&[&["offsets", "reset", "--topic", &topic, "--execute"], back].concat()).success();
+        fixture.await_up_to_date("item_view");
+        assert_eq!(fixture.mongo.ids("item_view"), [0, 10]);
+    }
     let rewinds = fixture.audit().iter().filter(|entry| entry.get_str("action").unwrap() == "rewind").count();
     assert_eq!(rewinds, 2);
+    fixture
+        .runbook(&[("TOPIC", &topic)], "viewkeeper reload -f pipeline.yaml --topic $TOPIC --with-skipped --execute")
+        .success();
+    fixture.await_ids("item_view", 0..=10);
+    eventually_equal("the skipped rows", 0, || fixture.topic_status(&topic)["skippedRows"].take());
 }
 
 #[test]

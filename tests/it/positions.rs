@@ -36,16 +36,6 @@ fn a_new_pipeline_starts_at_the_beginning_whatever_its_group_says() {
 }
 
 #[test]
-fn a_new_pipeline_reports_a_log_that_is_already_trimmed() {
-    let fixture = Fixture::new("trimmed").with_items(1);
-    fixture.send(items(1..=5));
-    fixture.kafka.delete_records(&fixture.topic("item"), 0, 2);
-    let replica = fixture.start();
-    assert_eq!(replica.await_log("FD_RTVU_E2006")["topic"], fixture.topic("item"));
-    fixture.await_ids("item_view", 3..=5);
-}
-
-#[test]
 fn with_expired_group_offsets_reading_starts_at_the_checkpoint() {
     let fixture = stopped_at_three("expired");
     fixture.kafka.delete_group(&fixture.name);

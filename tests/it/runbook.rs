@@ -8,11 +8,16 @@ fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap()
 }
 
+fn tests_in(path: &Path) -> String {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.map(|entry| tests_in(&entry.unwrap().path())).collect(),
+        Err(_) => Some(read(path)).filter(|text| text.contains(".runbook(")).unwrap_or_default(),
+    }
+}
+
 #[test]
 fn each_command_is_run_by_a_test() {
-    let files = std::fs::read_dir(repository("tests/it")).unwrap().map(|entry| entry.unwrap().path());
-    let tests: String =
-        files.filter(|path| path.is_file()).map(read).filter(|text| text.contains(".runbook(")).collect();
+    let tests = tests_in(&repository("tests/it"));
     let page = read(repository("docs/runbook.md"));
     let blocks = page.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0);
     let commands: Vec<_> = blocks.flat_map(str::lines).filter(|line| !line.starts_with('#')).collect();
@@ -23,12 +28,14 @@ fn each_command_is_run_by_a_test() {
 }
 
 #[test]
-fn each_halt_is_covered() {
+fn each_halt_and_each_doubt_is_covered() {
     let (codes, page) = (read(repository("docs/errors.md")), read(repository("docs/runbook.md")));
-    let halts = codes.split("\n## ").filter(|entry| entry.contains("The topic pauses or the process exits"));
-    let halts: Vec<_> = halts.map(|entry| entry.split_once(':').unwrap().0).collect();
-    assert!(!halts.is_empty());
-    for code in halts {
-        assert!(page.contains(code), "docs/runbook.md says nothing of {code}");
+    for effect in ["The topic pauses or the process exits", "are not up to date"] {
+        let entries = codes.split("\n## ").skip(1).filter(|entry| entry.contains(effect));
+        let codes: Vec<_> = entries.map(|entry| entry.split_once(':').unwrap().0).collect();
+        assert!(!codes.is_empty());
+        for code in codes {
+            assert!(page.contains(code), "docs/runbook.md says nothing of {code}");
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, Record, Replica, eventually_equal};
+use crate::support::{Fixture, Record, Replica, eventually_equal, now_ms};
 
 const ON_PROJECTION: &str = "
 projections: [{name: user, topic: user, key: [id], indexes: [{columns: [email], unique: true}]}]
@@ -79,6 +79,35 @@ fn valid_data_never_halts_a_view() {
 #[test]
 fn valid_data_never_halts_a_view_one_record_at_a_time() {
     valid_data_never_halts(ON_VIEW, "1");
+}
+
+/// The connector dies in the middle of a swap. Only its heartbeats tell that from a duplicate.
+fn a_clash_waits_for_a_dead_connector(pipeline: &str, code: &str) {
+    let fixture = fixture(pipeline);
+    fixture.set_pipeline(&format!("sources: [{{name: db, heartbeatTopic: {}}}]{pipeline}", fixture.topic("beat")));
+    fixture.create_topics(&["beat"], 1);
+    let beat = || Record::raw("beat", "{}", r#"{"ts_ms":1}"#);
+    fixture.send([user(1, "a"), user(2, "b"), beat()]);
+    let replica = fixture.start();
+    await_users(&fixture, &replica, &[(1, Some("a")), (2, Some("b"))]);
+    fixture.send([user(1, "b")]);
+    replica.await_log("FD_RTVU_E2019");
+    fixture.send([beat(), user(1, "b"), user(2, "a")]);
+    await_users(&fixture, &replica, &[(1, Some("b")), (2, Some("a"))]);
+
+    fixture.send([user(3, "a"), beat().at(now_ms() + 60_000)]);
+    replica.await_log(code);
+    assert_ne!(replica.exit_code(), Some(0));
+}
+
+#[test]
+fn a_clash_in_a_projection_waits_for_a_dead_connector() {
+    a_clash_waits_for_a_dead_connector(ON_PROJECTION, "FD_RTVU_E4003");
+}
+
+#[test]
+fn a_clash_in_a_view_waits_for_a_dead_connector() {
+    a_clash_waits_for_a_dead_connector(ON_VIEW, "FD_RTVU_E6002");
 }
 
 #[test]

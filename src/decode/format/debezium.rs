@@ -1,28 +1,26 @@
 //! Debezium's envelope: `op`, `before`, `after` and `source`.
 
-use super::{image, mongodb, no_row, position, unknown_operation, wrong_format};
+use super::{image, mongodb, no_row, unknown_operation, wrong_format};
 use crate::decode::Event;
 use crate::decode::row::{Extent, Record};
 use crate::decode::wire::{Image, Object};
 use crate::error::Result;
 
-pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
+pub fn read(record: &Record<'_>, envelope: &Image<'_>, origin: &Object<'_>) -> Result<Event> {
     let members = &envelope.members;
     let Some(operation) = members.text("op") else {
         return not_a_row(members).ok_or_else(|| wrong_format(members, "has no `op`"));
     };
-    let origin = members.object("source").unwrap_or_default();
-    let source = position::of(&origin);
     match &*operation {
-        "t" => Ok(Event::Truncate { source }),
+        "t" => Ok(Event::Truncate { source: record.source }),
         "m" if members.has("message") => Ok(Event::NotARow("message")),
-        "c" | "r" | "u" | "d" if mongodb::wrote(members, &origin) => mongodb::read(record, members, &operation, source),
+        "c" | "r" | "u" | "d" if mongodb::wrote(members, origin) => mongodb::read(record, members, &operation),
         "c" | "r" | "u" => {
             let after = image(envelope, "after")?.ok_or_else(|| no_row(&operation))?;
             let before = if operation == "u" { image(envelope, "before")? } else { None };
-            record.upsert(&after, before.as_ref(), Extent::Whole, source)
+            record.upsert(&after, before.as_ref(), Extent::Whole)
         }
-        "d" => record.delete(image(envelope, "before")?.as_ref(), source),
+        "d" => record.delete(image(envelope, "before")?.as_ref()),
         other => Err(unknown_operation(other)),
     }
 }

@@ -1,6 +1,6 @@
 //! Formats whose value is the row itself: `basic`, and Debezium after ExtractNewRecordState.
 
-use super::{debezium, envelope_format, position, wrong_format};
+use super::{debezium, envelope_format, wrong_format};
 use crate::decode::Event;
 use crate::decode::row::{Extent, Record};
 use crate::decode::wire::{Image, Json};
@@ -30,16 +30,15 @@ pub fn read(record: &Record<'_>, mut row: Image<'_>) -> Result<Event> {
         if flagged == Some(true) {
             return Err(wrong_format(members, "is marked as deleted"));
         }
-        return record.upsert(&row, None, Extent::Whole, None);
+        return record.upsert(&row, None, Extent::Whole);
     }
     let flagged = flagged.ok_or_else(|| UNKNOWN_SHAPE.error("`__deleted` is neither true nor false"))?;
-    let source = position::of_added_fields(members);
     match members.text("__op").as_deref() {
-        Some("t") => Ok(Event::Truncate { source }),
-        operation if flagged || operation == Some("d") => record.delete(Some(&row), source),
+        Some("t") => Ok(Event::Truncate { source: record.source }),
+        operation if flagged || operation == Some("d") => record.delete(Some(&row)),
         _ => {
             row.members.retain(|name| name != "__deleted");
-            record.upsert(&row, None, Extent::Whole, source)
+            record.upsert(&row, None, Extent::Whole)
         }
     }
 }

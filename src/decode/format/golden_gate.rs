@@ -11,10 +11,9 @@ use crate::error::Result;
 pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
     let members = &envelope.members;
     let operation = members.text("op_type").ok_or_else(|| wrong_format(members, "has no `op_type`"))?;
-    let source = members.get("pos").and_then(|position| position.integer());
     let side = |name| Ok(image(envelope, name)?.map(without_missing));
     match &*operation {
-        "I" => record.upsert(&side("after")?.ok_or_else(|| no_row("I"))?, None, Extent::Whole, source),
+        "I" => record.upsert(&side("after")?.ok_or_else(|| no_row("I"))?, None, Extent::Whole),
         "U" => {
             let (before, mut after) = (side("before")?, side("after")?.ok_or_else(|| no_row("U"))?);
             // An update may carry only the columns that changed, and then each side may have only part of the key.
@@ -28,10 +27,10 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
                 }
                 before
             });
-            record.upsert(&after, before.as_ref(), Extent::Changed, source)
+            record.upsert(&after, before.as_ref(), Extent::Changed)
         }
-        "D" => record.delete(side("before")?.as_ref(), source),
-        "T" => Ok(Event::Truncate { source }),
+        "D" => record.delete(side("before")?.as_ref()),
+        "T" => Ok(Event::Truncate { source: record.source }),
         other => Err(unknown_operation(other)),
     }
 }

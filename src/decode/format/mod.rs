@@ -5,7 +5,6 @@ mod debezium;
 mod flat;
 mod golden_gate;
 mod mongodb;
-mod position;
 
 use super::Event;
 use super::row::Record;
@@ -13,7 +12,8 @@ use super::wire::{Image, Json, Object, Payload};
 use crate::error::{BAD_VALUE, Error, Result, UNKNOWN_SHAPE};
 use crate::pipeline::spec::Format;
 
-pub fn read(record: &Record<'_>, value: Payload<'_>) -> Result<Event> {
+/// `origin` is the `source` member of Debezium's envelope.
+pub fn read(record: &Record<'_>, value: Payload<'_>, origin: &Object<'_>) -> Result<Event> {
     let format = record.projection.format;
     let value = match value {
         Payload::Object(value) if value.members.repeats => return Err(BAD_VALUE.error("the value names a field twice")),
@@ -28,10 +28,10 @@ pub fn read(record: &Record<'_>, value: Payload<'_>) -> Result<Event> {
         {
             return Ok(Event::NotARow("tombstone"));
         }
-        Payload::Nothing => return record.delete(None, None),
+        Payload::Nothing => return record.delete(None),
     };
     match format {
-        Format::Debezium => debezium::read(record, &value),
+        Format::Debezium => debezium::read(record, &value, origin),
         Format::GoldenGate => golden_gate::read(record, &value),
         Format::DebeziumFlat | Format::Basic | Format::Db2 => flat::read(record, value),
     }

@@ -14,15 +14,15 @@ pub fn wrote(envelope: &Object<'_>, source: &Object<'_>) -> bool {
     }
 }
 
-pub fn read(record: &Record<'_>, envelope: &Object<'_>, operation: &str, source: Option<i64>) -> Result<Event> {
+pub fn read(record: &Record<'_>, envelope: &Object<'_>, operation: &str) -> Result<Event> {
     if record.projection.key != ["_id"] {
         return Err(BAD_KEY.error("the record comes from MongoDB, so the projection needs `key: [_id]`"));
     }
     if operation == "d" {
-        return record.delete(envelope.text("before").as_deref().map(document).transpose()?.as_ref(), source);
+        return record.delete(envelope.text("before").as_deref().map(document).transpose()?.as_ref());
     }
     if let Some(after) = envelope.text("after") {
-        return record.upsert(&document(&after)?, None, Extent::Whole, source);
+        return record.upsert(&document(&after)?, None, Extent::Whole);
     }
     let update = envelope.object("updateDescription").filter(|_| operation == "u").ok_or_else(|| no_row(operation))?;
     let updated = update.text("updatedFields").unwrap_or("{}".into());
@@ -41,7 +41,7 @@ pub fn read(record: &Record<'_>, envelope: &Object<'_>, operation: &str, source:
              capture.mode=change_streams_update_full and capture.mode.full.update.type=post_image",
         ));
     }
-    record.upsert(&changed, None, Extent::Changed, source)
+    record.upsert(&changed, None, Extent::Changed)
 }
 
 fn document(text: &str) -> Result<Image<'_>> {

@@ -33,7 +33,7 @@ fn decode(projection: &Projection, message: &Message) -> Result<Event> {
 fn describe(outcome: Result<Event>) -> String {
     let changes = match outcome {
         Ok(Event::Changes(changes)) => changes,
-        Ok(Event::Truncate { source }) => return format!("truncate at {source:?}"),
+        Ok(Event::Truncate { source }) => return format!("truncate at {:?}", source.position),
         Ok(Event::NotARow(reason)) => return format!("not a row: {reason}"),
         Err(error) => return error.to_string().replace("FD_RTVU_", ""),
     };
@@ -50,7 +50,7 @@ fn describe(outcome: Result<Event>) -> String {
             }
         };
         line.extend(change.moved.map(|key| format!(" {towards} {key}")));
-        line.extend(change.source.map(|source| format!(" at {source}")));
+        line.extend(change.source.position.map(|source| format!(" at {source}")));
         line
     });
     lines.collect::<Vec<_>>().join("; ")

@@ -4,24 +4,60 @@ codes! {
     KAFKA_UNREACHABLE = "2001", Wait, "Kafka is unreachable",
         "No broker answers, or a partition has no leader. Views stay as they are until Kafka is back.",
         "The service goes on by itself when Kafka returns. If Kafka is up, check KAFKA_BROKERS and the network.";
-    TOPIC_MISSING = "2002", Wait, "A topic does not exist",
-        "Debezium creates a topic with its table's first row, so the service waits for it and keeps the other topics going.",
-        "Nothing to do if the table is empty. Otherwise check the topic's name and the connector.";
+    TOPIC_MISSING = "2002", Doubt, "A topic does not exist",
+        "The name may be misspelt, or the connector has not reached the table yet. The service waits for the topic and keeps the others going.",
+        "Check the topic's name and the connector. Debezium creates no topic for an empty table: give such a projection `allowMissingTopic: true`.";
     RECORDS_LOST = "2003", Halt, "Records were deleted before they were read",
         "The partition's log now starts after the checkpoint. The changes in between are gone from Kafka, so the projection cannot be trusted.",
-        "A new initial load is needed: take a new snapshot of the table, then accept the gap with `viewkeeper offsets reset --to-earliest`.";
+        "A new initial load is needed: pass the gap with `offsets reset --to-earliest`, then take a new snapshot of the table.";
     TOPIC_RECREATED = "2004", Halt, "The topic was recreated",
-        "The topic is not the log that the checkpoint refers to: it was deleted and created again, cut short, or the projection now names another topic. The stored offsets mean nothing in it.",
-        "Make sure that the new topic holds a full snapshot, then start a new epoch with `viewkeeper offsets reset --to-earliest`.";
+        "The topic is not the log that the checkpoint refers to: it was deleted and created again, cut short, restored from a backup, or the projection now names another topic. The stored offsets mean nothing in it.",
+        "Start a new epoch with `offsets reset --to-earliest`, which reloads the projection. Unless the new topic holds a whole snapshot, then take one.";
     STRAY_OFFSET = "2005", Warn, "The group's offset is ahead of the checkpoint",
         "MongoDB was restored, or the consumer group was used by something else. Following the group would skip records, so reading starts at the checkpoint.",
-        "To pass those records on purpose, use `viewkeeper offsets reset`.";
-    LOG_TRIMMED = "2006", Warn, "A new projection starts on a trimmed log",
-        "The partition's first records were deleted before this pipeline began. Rows that have not changed since are missing from the projection.",
-        "Unless the remaining log holds a full snapshot, take a new one.";
+        "To pass those records on purpose, use `offsets reset`.";
+    LOG_TRIMMED = "2006", Doubt, "A projection was loaded from a trimmed log",
+        "Retention had deleted the topic's first records, and what is left holds no whole snapshot. Rows that have not changed since are missing.",
+        "Take a blocking snapshot of the table. If no row is missing, say so with `accept`.";
     RECORDS_PASSED = "2007", Warn, "An offset reset passed records",
         "The group's offset was moved with Kafka's own tool after a halt. The range is kept in `_viewkeeper_audit`.",
         "Rows changed by those records are out of date until they change again or a new snapshot is taken.";
+    CHANGES_MISSING = "2008", Doubt, "A topic lacks changes",
+        "Records were deleted before they were read, or the topic was recreated or restored, and no whole snapshot has followed.",
+        "Take a blocking snapshot of the table. If the rows are right as they are, say so with `accept`.";
+    SNAPSHOT_OPEN = "2009", Doubt, "A snapshot is still being taken in",
+        "The connector has sent only part of a table, or the rows are still being compared with its last snapshot.",
+        "Nothing to do while the connector is at work. If it gave the snapshot up, take another; if its last record was unreadable, use `accept`.";
+    ROWS_LEFT_OUT = "2010", Doubt, "A snapshot left rows out",
+        "The projection holds rows that a later snapshot did not carry. They were deleted while the connector was away, or the snapshot was filtered.",
+        "Remove them with `prune`, or keep them with `accept`.";
+    ROWS_UNCONFIRMED = "2011", Doubt, "The topic cannot confirm some rows",
+        "Retention or compaction has taken records that some rows rest on, so they may hold outdated values, or values read under earlier settings; or a snapshot that is not known to be whole lacks them.",
+        "Take a blocking snapshot of the table. If the rows are right as they are, say so with `accept`.";
+    ORDER_DOUBTFUL = "2012", Doubt, "Records are out of order",
+        "New records keep losing to a stored row or a truncate by a clock or a position alone; or a change was read after a later one that built on it.",
+        "Check the producers' clocks, then take a blocking snapshot of the table. If the rows are right as they are, say so with `accept`.";
+    RELOADING = "2013", Doubt, "A projection is being reloaded",
+        "Its settings, its collection or its topic have changed, or an operator asked. Its views keep their documents until the reload ends, and are then built again.",
+        "Nothing to do. `status` shows how far it is.";
+    TRANSACTION_OPEN = "2014", Doubt, "An open Kafka transaction blocks a partition",
+        "A producer has neither committed nor aborted, and no record after its first can be read until it does.",
+        "Restart the producer, or wait for its transaction.timeout.ms. kafka-transactions.sh finds and aborts a transaction that hangs.";
+    SOURCE_SILENT = "2015", Doubt, "A connector is silent",
+        "The source's heartbeat topic has had no record for `maxSilenceSeconds`, so changes may not be reaching Kafka.",
+        "Check the connector's status in Kafka Connect, its heartbeat.interval.ms, and the name in `heartbeatTopic`.";
+    GROUP_SHARED = "2016", Doubt, "Another deployment uses the consumer group",
+        "The group has members that write to another database. Each would hold partitions that the other needs, so this deployment stays out until they have gone.",
+        "Give each deployment a KAFKA_GROUP_ID or a pipeline name of its own.";
+    TOPIC_SETTINGS_HIDDEN = "2017", Doubt, "A topic's settings cannot be read",
+        "The service must know whether the topic is compacted: for a reload, or because offsets were missing after a time away.",
+        "Grant the account DescribeConfigs on the topic. The service then goes on by itself.";
+    NOT_ADVANCING = "2018", Doubt, "A partition does not advance",
+        "It has had records waiting for a minute, is neither paused nor halted, and its checkpoint has not moved.",
+        "See ViewkeeperNoProgress in docs/runbook.md.";
+    CONNECTOR_AWAITED = "2019", Wait, "A record waits for its connector",
+        "It needs a change that is not in Kafka, such as the other half of a key update, and the connector has not gone on since. A connector that dies leaves some partitions ahead of others.",
+        "Restart the connector, which sends the change again. If it is running, the next heartbeat or change of the table turns the wait into a halt.";
     TRIGGERS_UNSENT = "3001", Wait, "Triggers cannot be sent",
         "A view's trigger topic cannot be created or written to. The changes are stored as pending and their triggers are sent when it can.",
         "If this lasts while Kafka is up, check the topic's in-sync replicas and TRIGGER_TOPIC_REPLICATION_FACTOR.";

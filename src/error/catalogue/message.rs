@@ -6,25 +6,25 @@ codes! {
         "Check the projection's `key` against the table's primary key. For a table without one, set the connector's message.key.columns and, on PostgreSQL, REPLICA IDENTITY FULL.";
     BAD_VALUE = "5002", Halt, "A record's value is malformed",
         "The value is not well-formed in the projection's format.",
-        "See it with `viewkeeper status --record`, then correct it with `viewkeeper resume --replace-value` or pass it with `viewkeeper offsets reset`.";
+        "See it with `status --record`, then correct it with `resume --replace-value` or pass it with `offsets reset`.";
     UNKNOWN_SHAPE = "5003", Halt, "A record has an unknown shape or operation",
         "The value is well-formed, but is neither a change in the projection's format nor a known record that is not a row.",
-        "Check the projection's `format`. `viewkeeper status --record` shows the record.";
+        "Check the projection's `format`. `status --record` shows the record.";
     VALUE_UNAVAILABLE = "5004", Halt, "An unchanged value was never seen",
         "The record leaves out a column that did not change, and the topic holds no earlier value of it.",
-        "Supply the whole row with `viewkeeper resume --replace-value`. On PostgreSQL, REPLICA IDENTITY FULL sends such columns every time.";
+        "Supply the whole row with `resume --replace-value`. On PostgreSQL, REPLICA IDENTITY FULL sends such columns every time.";
     ORDER_UNKNOWN = "5005", Halt, "Two records of one row have no order",
         "The row's key appears in two partitions with the same record time, and the source's positions do not tell which came last.",
-        "If the stored row is the newer, pass the record with `viewkeeper offsets reset`. If not, pass it and touch the row at the source.";
+        "If the stored row is the newer, pass the record with `offsets reset`. If not, pass it and touch the row at the source.";
     TRUNCATE = "5006", Halt, "The table was truncated",
         "A truncate removes every row, so it is applied only where the pipeline asks for that.",
-        "Set `onTruncate: apply` on the projection, or pass the record with `viewkeeper offsets reset` to keep the rows.";
+        "Set `onTruncate: apply` on the projection, or pass the record with `offsets reset` to keep the rows.";
     CAST_FAILED = "5007", Halt, "A value cannot be cast",
         "A column's value does not fit the type that the projection's `types` gives it. Nothing is rounded or guessed.",
         "Correct the column's entry in `types`, or add `or null` to it to store null for such values.";
     OVER_LIMIT = "5008", Halt, "A record is over a limit",
         "The record or its key is too large, or a value is nested too deeply or has a field name that MongoDB cannot hold. docs/sources.md lists the limits.",
-        "Leave the column out with `columns`, or keep it as text with the cast `string`. Otherwise correct the record with `viewkeeper resume --replace-value`.";
+        "Leave the column out with `columns`, or keep it as text with the cast `string`. Otherwise correct the record with `resume --replace-value`.";
     WRONG_ENCODING = "5009", Halt, "A record is not in the projection's encoding",
         "The key or the value is Avro where the projection expects JSON, or the other way round.",
         "Set the projection's `encoding` and `keyEncoding` to match the connector's value.converter and key.converter.";

@@ -6,7 +6,7 @@ codes! {
         "Check the path, the file's permissions and the place that the message names.";
     PIPELINE_INVALID = "0002", Exit, "The pipeline is invalid",
         "The pipeline is not well-formed YAML or JSON, or breaks a rule of the pipeline reference.",
-        "Mend the place that the message names; `viewkeeper check -f FILE` tries a file without servers.";
+        "Mend the place that the message names; the `check` command tries a file without servers.";
     VARIABLE_INVALID = "0003", Exit, "A variable is missing or invalid",
         "A required environment variable is not set, or a variable's value cannot be used.",
         "Set the variable that the message names; docs/configuration.md lists them all.";
@@ -18,7 +18,7 @@ codes! {
         "Choose another name or database. An unowned collection can be used once it is empty.";
     BAD_REQUEST = "0006", Exit, "The command cannot be carried out",
         "The command names something that does not exist, or asks for something that the present state does not allow. Nothing was changed.",
-        "The message says what stands in the way. For a pipeline that has run, `viewkeeper status -f FILE` shows its topics and views.";
+        "The message says what stands in the way. For a pipeline that has run, `status` shows its topics and views.";
     ACCESS_DENIED = "0007", Exit, "Credentials or rights were refused",
         "A server answered and refused the credentials, the certificate or an operation. Waiting would not help.",
         "Check the credentials, the certificates and the account's rights on the server that the message names.";
@@ -34,6 +34,9 @@ codes! {
     SUPERSEDED = "1004", Wait, "Another version of the pipeline took over",
         "A replica with a different pipeline started after this one, as in a rolling update. This replica has stopped writing and left the consumer group.",
         "Nothing to do during a rollout. Otherwise give every replica the same pipeline.";
+    SERVICE_STOPPED = "1005", Doubt, "The service is not running",
+        "The last replica has stopped, or none has confirmed the view's marker for half a minute.",
+        "Start the service. It goes on from its checkpoints.";
     INTERNAL = "7001", Exit, "Internal error",
         "viewkeeper broke one of its own rules, or found its bookkeeping damaged. It stops rather than guess; no record is passed.",
         "Restart the service, and report the message as a bug.";

@@ -6,16 +6,22 @@ codes! {
         "The service goes on by itself when MongoDB returns. If MongoDB is up, check MONGODB_URL and the network.";
     WRITE_REFUSED = "4002", Halt, "MongoDB refused a write",
         "The server rejected a row or document, for example because of a collection validator or an index that cannot hold one of its values.",
-        "Remove the cause in MongoDB and the record is tried again, or correct it with `viewkeeper resume --replace-value`.";
+        "Remove the cause in MongoDB and the record is tried again, or correct it with `resume --replace-value`.";
     ROW_NOT_UNIQUE = "4003", Halt, "A row breaks a unique index",
         "Another row holds the same value, and no later record in the topic changes either of them.",
-        "Change one of the two rows at the source and the next retry goes through; or correct the record with `viewkeeper resume --replace-value`, or drop the index.";
+        "Change one of the two rows at the source and the next retry goes through; or correct the record with `resume --replace-value`, or drop the index.";
     ROW_TOO_LARGE = "4004", Halt, "A row is too large",
         "The row does not fit in a MongoDB document, which holds 16 MiB.",
-        "Leave the large column out with the projection's `columns`, or correct the record with `viewkeeper resume --replace-value`.";
+        "Leave the large column out with the projection's `columns`, or correct the record with `resume --replace-value`.";
     INDEX_FAILED = "4005", Exit, "An index cannot be built",
         "MongoDB refused an index: the stored documents break it, or the collection has too many.",
         "Remove the index from the pipeline, or mend the data at the source first.";
+    COLLECTION_REPLACED = "4006", Doubt, "A collection was dropped or replaced",
+        "It is not the collection that the service wrote. A projection is reloaded from its topic, and a view is built again.",
+        "Nothing to do. To remove a collection for good, take it out of the pipeline first.";
+    INDEX_MISSING = "4007", Warn, "An index was missing",
+        "An index that a join needs, or that the pipeline declares, had been dropped. The service creates it again.",
+        "Nothing to do. To remove a declared index for good, take it out of the pipeline.";
     DOCUMENT_TOO_LARGE = "6001", Halt, "A view document is over 16 MiB",
         "The root's document has outgrown MongoDB's limit. The message names the view, the root and the embed that takes the most room.",
         "Embed fewer fields or rows, or remove rows at the source. When pausing, projections go on and the next retry heals the view.";
@@ -27,5 +33,5 @@ codes! {
         "Guard the expression, as in `x != null && x > 1`, and deploy; or mend the row at the source, and the next retry heals the view.";
     VIEW_DIFFERS = "6003", Exit, "A view differs from its projections",
         "`verify` found documents that are missing, extra or different, and that no change under way accounts for; or the view was too far behind to tell.",
-        "If `viewkeeper status` shows the view as up to date, something else has written to it. Once `--repair` has asked for those documents, `verify` should find nothing.";
+        "If `status` shows the view as up to date, something else has written to it. Once `--repair` has asked for those documents, `verify` should find nothing.";
 }

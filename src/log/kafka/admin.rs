@@ -1,7 +1,8 @@
-//! Lists topics, and describes and creates them through librdkafka's C interface. The `rdkafka` crate does not expose
-//! topic ids, without which a recreated topic cannot be told from the old one. The free functions block.
+//! Describes topics and groups, and creates topics, through librdkafka's C interface. The `rdkafka` crate does not
+//! expose topic ids, without which a recreated topic cannot be told from the old one. Every function blocks.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
 use std::time::Duration;
@@ -9,24 +10,11 @@ use std::time::Duration;
 use rdkafka::ClientContext;
 use rdkafka::bindings as c;
 use rdkafka::client::Client;
-use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
-use rdkafka::types::{RDKafkaAdminOp, RDKafkaRespErr};
+use rdkafka::types::{RDKafkaAdminOp, RDKafkaResourceType, RDKafkaRespErr};
+use rdkafka::util::cstr_to_owned;
 
-use super::{KafkaLog, TIMEOUT};
-use crate::error::Attempt;
 use crate::log::Topic;
-
-impl KafkaLog {
-    /// The topics that this account may describe.
-    pub async fn topic_names(&self) -> Attempt<Vec<String>> {
-        let listed = self.blocking(|client| {
-            let metadata = client.fetch_metadata(None, TIMEOUT);
-            metadata.map(|metadata| metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
-        });
-        listed.await?.map_err(|error| self.connection.fault("listing topics", error.rdkafka_error_code()))
-    }
-}
 
 /// A librdkafka object, destroyed on drop.
 struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
@@ -105,7 +93,7 @@ pub fn describe<C: ClientContext>(client: &Client<C>, topics: &[String], timeout
             })?;
         let result = c::rd_kafka_event_DescribeTopics_result(reply.0);
         let described = items(|count| c::rd_kafka_DescribeTopics_result_topics(result, count)).iter().map(|&topic| {
-            let name = rdkafka::util::cstr_to_owned(c::rd_kafka_TopicDescription_name(topic));
+            let name = cstr_to_owned(c::rd_kafka_TopicDescription_name(topic));
             let error = c::rd_kafka_TopicDescription_error(topic);
             if !error.is_null()
                 && let Err(code) = checked(c::rd_kafka_error_code(error))
@@ -119,6 +107,54 @@ pub fn describe<C: ClientContext>(client: &Client<C>, topics: &[String], timeout
         });
         Ok(described.collect())
     }
+}
+
+/// A topic's settings, the broker's defaults included.
+pub fn settings<C: ClientContext>(
+    client: &Client<C>,
+    topic: &str,
+    timeout: Duration,
+) -> Result<BTreeMap<String, String>, Code> {
+    let (name, mut settings) = (text(topic)?, BTreeMap::new());
+    // SAFETY: librdkafka copies the resource, and the entries are copied while the reply lives.
+    unsafe {
+        let resource = c::rd_kafka_ConfigResource_new(RDKafkaResourceType::RD_KAFKA_RESOURCE_TOPIC, name.as_ptr());
+        let mut resource = Owned::new(resource, c::rd_kafka_ConfigResource_destroy, Code::InvalidArgument)?;
+        let reply =
+            request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS, timeout, |handle, options, queue| {
+                c::rd_kafka_DescribeConfigs(handle, &mut resource.0, 1, options, queue)
+            })?;
+        let result = c::rd_kafka_event_DescribeConfigs_result(reply.0);
+        for &resource in items(|count| c::rd_kafka_DescribeConfigs_result_resources(result, count)) {
+            checked(c::rd_kafka_ConfigResource_error(resource))?;
+            for &entry in items(|count| c::rd_kafka_ConfigResource_configs(resource, count)) {
+                let value = c::rd_kafka_ConfigEntry_value(entry);
+                if !value.is_null() {
+                    settings.insert(cstr_to_owned(c::rd_kafka_ConfigEntry_name(entry)), cstr_to_owned(value));
+                }
+            }
+        }
+    }
+    Ok(settings)
+}
+
+/// The client ids of a consumer group's members. A group that cannot be described has none.
+///
+/// Not through `rd_kafka_DescribeConsumerGroups`, which can abort the process when the coordinator's connection breaks.
+pub fn members<C: ClientContext>(client: &Client<C>, group: &str, timeout: Duration) -> Result<Vec<String>, Code> {
+    let (name, mut list, mut ids) = (text(group)?, ptr::null(), Vec::new());
+    // SAFETY: the list is ours to destroy, its arrays have the lengths that it states, and the ids are copied first.
+    unsafe {
+        let code = c::rd_kafka_list_groups(client.native_ptr(), name.as_ptr(), &mut list, timeout.as_millis() as c_int);
+        // It is there after an error too, with what the brokers that did answer know.
+        let Some(groups) = list.as_ref() else { return checked(code).map(|()| ids) };
+        for group in (0..groups.group_cnt).map(|index| &*groups.groups.offset(index as isize)) {
+            let members = (0..group.member_cnt).map(|index| (*group.members.offset(index as isize)).client_id);
+            ids.extend(members.filter(|id| !id.is_null()).map(|id| cstr_to_owned(id)));
+        }
+        c::rd_kafka_group_list_destroy(list);
+    }
+    Ok(ids)
 }
 
 pub fn create<C: ClientContext>(

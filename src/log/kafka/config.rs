@@ -129,6 +129,13 @@ impl KafkaSettings {
         self.config(&defaults, &CONSUMER_RULES)
     }
 
+    /// For asking where a log ends, open transactions included. It fetches nothing.
+    pub(super) fn uncommitted(&self) -> ClientConfig {
+        let mut config = self.consumer();
+        config.set("isolation.level", "read_uncommitted");
+        config
+    }
+
     pub(super) fn producer(&self) -> ClientConfig {
         // Triggers may repeat and have no order, so the producer need not be idempotent.
         self.config(

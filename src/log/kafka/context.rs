@@ -5,7 +5,7 @@ use std::error::Error as StdError;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rdkafka::ClientContext;
 use rdkafka::client::OAuthToken;
@@ -19,16 +19,28 @@ use super::oauth::Tokens;
 use crate::error::{ACCESS_DENIED, Error, Fault, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
 use crate::sync::lock;
 
+/// A process that stood still for this long may have missed a broker's whole absence.
+const FROZEN: Duration = Duration::from_secs(3);
+
 #[derive(Clone, Default)]
 pub struct Connection {
     failures: Arc<Mutex<Failures>>,
     tokens: Option<Arc<Tokens>>,
     has_worked: Arc<AtomicBool>,
+    /// When `freezes` was last called, and its answer.
+    awake: Arc<Mutex<(Option<Instant>, u64)>>,
 }
 
 impl Connection {
     pub fn new(settings: &KafkaSettings) -> Self {
         Self { tokens: settings.security.oauth.clone().map(Tokens::start), ..Self::default() }
+    }
+
+    /// How often the process has stood still. A thread calls this several times a second.
+    pub fn freezes(&self) -> u64 {
+        let (last, count) = &mut *lock(&self.awake);
+        *count += u64::from(last.replace(Instant::now()).is_some_and(|last| last.elapsed() >= FROZEN));
+        *count
     }
 
     fn token_failure(&self) -> Option<Error> {

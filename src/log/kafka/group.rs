@@ -13,11 +13,11 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::types::RDKafkaRespErr;
-use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 use tokio::sync::oneshot;
 
+use super::MARK;
 use super::context::{Connection, misconfigured};
-use super::{KafkaSettings, MARK};
 use crate::error::{ACCESS_DENIED, Error, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
 use crate::log::{Group, Partition};
 use crate::sync::lock;
@@ -152,10 +152,10 @@ fn keep_committing(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leavin
 }
 
 impl KafkaGroup {
-    pub(super) fn join(settings: &KafkaSettings, connection: Connection, topics: &[String]) -> Result<Self> {
+    pub(super) fn join(config: &ClientConfig, connection: Connection, topics: &[String]) -> Result<Self> {
         let (state, leaving) = (Arc::<Mutex<State>>::default(), Arc::<AtomicBool>::default());
         let member = Member { connection, state: state.clone() };
-        let consumer: BaseConsumer<Member> = settings.consumer().create_with_context(member).map_err(misconfigured)?;
+        let consumer: BaseConsumer<Member> = config.create_with_context(member).map_err(misconfigured)?;
         consumer.subscribe(&topics.iter().map(String::as_str).collect::<Vec<_>>()).map_err(misconfigured)?;
         let (done, left) = oneshot::channel();
         let group = Self { state: state.clone(), leaving: leaving.clone(), left: Mutex::new(Some(left)) };

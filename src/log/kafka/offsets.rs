@@ -10,7 +10,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use tokio::time::Instant;
 
 use super::context::Connection;
-use super::{KafkaLog, TIMEOUT, list};
+use super::{Client, KafkaLog, TIMEOUT, list};
 use crate::error::Attempt;
 use crate::log::Partition;
 
@@ -37,11 +37,17 @@ fn is_handover(error: &KafkaError) -> bool {
 
 impl KafkaLog {
     /// An answer in which no partition has an error.
-    async fn ask(&self, what: &str, asked: &TopicPartitionList, request: Request) -> Attempt<TopicPartitionList> {
+    async fn ask(
+        &self,
+        client: &Client,
+        what: &str,
+        asked: &TopicPartitionList,
+        request: Request,
+    ) -> Attempt<TopicPartitionList> {
         let deadline = Instant::now() + HANDOVER;
         loop {
             let asked = asked.clone();
-            let answer = self.blocking(move |client| {
+            let answer = client.blocking(move |client| {
                 let answer = request(client, asked, TIMEOUT)?;
                 answer.elements().iter().try_for_each(TopicPartitionListElem::error)?;
                 Ok(answer)
@@ -59,6 +65,7 @@ impl KafkaLog {
     /// Makes one request about many partitions, and reads the answer for each that has an offset.
     pub(super) async fn offsets<T>(
         &self,
+        client: &Client,
         what: &str,
         asked: TopicPartitionList,
         request: Request,
@@ -68,7 +75,7 @@ impl KafkaLog {
         if asked.count() == 0 {
             return Ok(found);
         }
-        for element in self.ask(what, &asked, request).await?.elements() {
+        for element in self.ask(client, what, &asked, request).await?.elements() {
             if let Offset::Offset(offset) = element.offset() {
                 found.insert(Partition::new(element.topic(), element.partition()), read(offset, &element));
             }
@@ -76,8 +83,16 @@ impl KafkaLog {
         Ok(found)
     }
 
-    pub(super) async fn look_up(&self, partitions: &[Partition], at: Offset) -> Attempt<BTreeMap<Partition, i64>> {
-        self.offsets("listing offsets", list(partitions, at), BaseConsumer::offsets_for_times, |offset, _| offset).await
+    pub(super) async fn look_up(
+        &self,
+        client: &Client,
+        partitions: &[Partition],
+        at: Offset,
+    ) -> Attempt<BTreeMap<Partition, i64>> {
+        self.offsets(client, "listing offsets", list(partitions, at), BaseConsumer::offsets_for_times, |offset, _| {
+            offset
+        })
+        .await
     }
 }
 

@@ -28,6 +28,9 @@ pub struct KafkaReader {
     /// Held back until the records before it have been handed over.
     failure: Option<Fault>,
     positions_read: Instant,
+    /// The process's count at the last look, and whether a connection has broken since.
+    freezes: u64,
+    is_interrupted: bool,
 }
 
 fn record(message: &BorrowedMessage<'_>) -> Record {
@@ -64,7 +67,8 @@ impl KafkaReader {
     pub fn new(settings: &KafkaSettings, connection: Connection) -> Attempt<Self> {
         let consumer = settings.consumer().create_with_context(connection.clone()).map_err(misconfigured)?;
         let consumer = Lingering::new(Arc::new(consumer));
-        Ok(Self { consumer, connection, cursors: BTreeMap::new(), failure: None, positions_read: Instant::now() })
+        let (cursors, now, freezes) = (BTreeMap::new(), Instant::now(), connection.freezes());
+        Ok(Self { consumer, connection, cursors, failure: None, positions_read: now, freezes, is_interrupted: false })
     }
 
     fn fault(&self, error: &KafkaError) -> Fault {
@@ -119,7 +123,10 @@ impl Reader for KafkaReader {
             let message = match received {
                 None => break,
                 Some(Ok(message)) => message,
-                Some(Err(error)) if is_harmless(&error) => break,
+                Some(Err(error)) if is_harmless(&error) => {
+                    self.is_interrupted = true;
+                    break;
+                }
                 Some(Err(error)) => {
                     self.failure = Some(self.fault(&error));
                     break;
@@ -145,5 +152,10 @@ impl Reader for KafkaReader {
             _ => {}
         }
         Ok(runs.into_values().collect())
+    }
+
+    fn was_interrupted(&mut self) -> bool {
+        let freezes = self.connection.freezes();
+        std::mem::take(&mut self.is_interrupted) | (std::mem::replace(&mut self.freezes, freezes) != freezes)
     }
 }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use columns::Columns;
 
-use super::problem::{Place, Problems};
+use super::problem::{Place, Problems, suggestion};
 use super::spec::{EventTime, Format, OrderBy, Projection, Publish, Spec, direction, placeholder_bytes};
 
 const MAX_PROJECTIONS: usize = 1000;
@@ -36,6 +36,7 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
         return found;
     }
 
+    check_sources(spec, problems);
     let (mut collections, mut topics) = (HashMap::new(), HashMap::new());
     let mut collection = |name: &str, place: &Place, problems: &mut Problems| {
         collection_name(name, &place.key("name"), problems);
@@ -54,6 +55,20 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
             problems
                 .add(&place.key("topic"), format_args!("the projection {first:?} already reads this topic; {advice}"));
         }
+        if spec.source_of(projection).is_none() {
+            let names: Vec<_> = spec.sources.iter().map(|source| source.name.as_str()).collect();
+            match &projection.source {
+                Some(name) => problems.add(
+                    &place.key("source"),
+                    format_args!("no source is named {name:?}; {}", suggestion(name, &names)),
+                ),
+                None if names.is_empty() => {}
+                None => problems.add(
+                    &place,
+                    format_args!("there are several sources, so add `source`: {}", suggestion("", &names)),
+                ),
+            }
+        }
         check_projection(projection, &place, problems);
         check_publish(projection.publish.as_ref(), spec, &place, problems);
     }
@@ -71,6 +86,32 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
         check_publish(view.publish.as_ref(), spec, &place, problems);
     }
     found
+}
+
+fn check_sources(spec: &Spec, problems: &mut Problems) {
+    let sources = Place::default().key("spec").key("sources");
+    if !at_most(spec.sources.len(), MAX_PROJECTIONS, &sources, problems) {
+        return;
+    }
+    for (index, source) in spec.sources.iter().enumerate() {
+        let place = sources.item(index);
+        kafka_name(&source.name, MAX_COLLECTION_NAME_LENGTH, &place.key("name"), problems);
+        if spec.sources[..index].iter().any(|other| other.name == source.name) {
+            problems
+                .add(&place.key("name"), format_args!("another source is also named {:?}; rename one", source.name));
+        }
+        if let Some(topic) = &source.heartbeat_topic {
+            kafka_name(topic, MAX_TOPIC_LENGTH, &place.key("heartbeatTopic"), problems);
+        }
+        let place = place.key("maxSilenceSeconds");
+        match source.max_silence_seconds {
+            Some(_) if source.heartbeat_topic.is_none() => {
+                problems.add(&place, "it does nothing without `heartbeatTopic`; add that")
+            }
+            Some(0) => problems.add(&place, "give at least 1, and several times the connector's heartbeat.interval.ms"),
+            _ => {}
+        }
+    }
 }
 
 fn check_projection(projection: &Projection, place: &Place, problems: &mut Problems) {

@@ -50,9 +50,12 @@ function topicNode({ topic, projection, state, lag, partitions }) {
   return node(`topic:${projection}`, TONES[state], topic, state, facts(...known));
 }
 
-function projectionNode({ projection }, views) {
+const skipped = (rows) => (rows ? [`${count(rows, "row")} skipped`] : []);
+
+function projectionNode({ projection, incomplete, skippedRows }, views) {
   const readers = views.filter((view) => view.projections.includes(projection)).length;
-  return node(`projection:${projection}`, "", projection, null, facts(`in ${count(readers, "view")}`));
+  const [tone, badge] = incomplete ? ["slow", "incomplete"] : ["", null];
+  return node(`projection:${projection}`, tone, projection, badge, facts(`in ${count(readers, "view")}`, ...skipped(skippedRows)));
 }
 
 function progressLines({ phase, ratio, remainingSeconds }) {
@@ -68,10 +71,11 @@ function viewNode(view, topics) {
   const age = view.freshAsOf ? `fresh as of ${duration(view.stalenessSeconds)} ago` : "not yet built";
   const reason = view.reason ? element("p", "reason", view.reason) : null;
   const progress = view.progress ? progressLines(view.progress) : [];
-  return node(`view:${view.view}`, tone, view.view, badge, facts(age, `lag ${number(view.lag)}`), reason, ...progress);
+  const figures = facts(age, `lag ${number(view.lag)}`, ...skipped(view.skippedRows));
+  return node(`view:${view.view}`, tone, view.view, badge, figures, reason, ...progress);
 }
 
-function haltNotice({ topic, view, halt }) {
+function haltNotice({ topic, view }, halt) {
   const place = [`partition ${halt.partition}`, ...(halt.offset == null ? [] : [`offset ${halt.offset}`])];
   return element("div", "notice bad",
     element("strong", "", `${view ?? topic} is halted: ${halt.code}`),
@@ -81,19 +85,34 @@ function haltNotice({ topic, view, halt }) {
     element("code", "", halt.next));
 }
 
-function notices({ ready, problems, topics }) {
-  const halted = topics.filter((topic) => topic.halt);
-  const others = problems.filter((text) => !halted.some(({ topic }) => text.startsWith(`${topic} is halted`)));
-  const plain = (text) => element("p", `notice ${ready ? "slow" : "bad"}`, text);
-  return [...others.map(plain), ...halted.map(haltNotice)];
+function incompleteNotice({ projection, incomplete }) {
+  return element("div", "notice slow",
+    element("strong", "", `${projection} is incomplete: ${incomplete.code}`),
+    element("p", "", incomplete.message),
+    facts(incomplete.hint),
+    incomplete.next && element("code", "", incomplete.next));
 }
 
-function verdict({ ready, topics, views }) {
+function notices({ ready, problems, topics }) {
+  const hasNotice = (text) => topics.some(({ topic, incomplete }) =>
+    text.startsWith(`${topic} is halted`) || (incomplete && text === `${incomplete.code}: ${incomplete.message}`));
+  const plain = (text) => element("p", `notice ${ready ? "slow" : "bad"}`, text);
+  return [
+    ...problems.filter((text) => !hasNotice(text)).map(plain),
+    ...topics.flatMap((topic) => topic.halts.map((halt) => haltNotice(topic, halt))),
+    ...topics.filter((topic) => topic.incomplete).map(incompleteNotice),
+  ];
+}
+
+function verdict({ ready, topics, views, sources }) {
   const some = (state) => topics.some((topic) => topic.state === state);
   if (!ready) return ["bad", "Not ready"];
   if (some("halted")) return ["bad", "Halted"];
   if (some("paused")) return ["slow", "Paused"];
-  if (some("waiting")) return ["slow", "Waiting for a topic"];
+  if (sources?.some((source) => source.silent)) return ["bad", "A source is silent"];
+  const incomplete = topics.filter((topic) => topic.incomplete);
+  if (incomplete.some((topic) => topic.state === "waiting")) return ["slow", "Waiting for a topic"];
+  if (incomplete.length) return ["slow", "Incomplete"];
   return views.every((view) => view.upToDate) ? ["good", "Up to date"] : ["slow", "Catching up"];
 }
 

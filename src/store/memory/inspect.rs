@@ -45,6 +45,18 @@ impl MemoryStore {
         Backup(copy)
     }
 
+    /// Drops a collection, and puts the backup's copy in its place if there is one.
+    pub fn replace(&self, collection: &str, backup: Option<&Backup>) {
+        let mut database = lock(&self.database);
+        database.abort_all();
+        database.tables.remove(collection);
+        if let Some(mut table) = backup.and_then(|backup| backup.0.tables.get(collection)).cloned() {
+            table.identity = Default::default();
+            table.versions.values_mut().flatten().for_each(|(written, _)| *written = 0);
+            database.tables.insert(collection.to_owned(), table);
+        }
+    }
+
     pub fn restore(&self, backup: &Backup) {
         *lock(&self.database) = backup.0.clone();
     }

@@ -5,11 +5,12 @@ mod database;
 pub mod inspect;
 mod table;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use bson::{RawBson, RawDocumentBuf};
+use bson::{DateTime, RawBson, RawDocumentBuf};
 
 use super::{Fields, Index, Pages, Query, Session, Store, Writes};
 use crate::error::{Attempt, Fault};
@@ -46,6 +47,18 @@ impl Store for MemoryStore {
         Ok(Box::new(MemoryPages(Some(self.session().await?.find(query, usize::MAX).await?))))
     }
 
+    async fn now(&self) -> Attempt<DateTime> {
+        Ok(crate::clock::exact())
+    }
+
+    async fn identities(&self) -> Attempt<BTreeMap<String, String>> {
+        Ok(lock(&self.database)
+            .tables
+            .iter()
+            .map(|(name, table)| (name.clone(), table.identity.0.to_string()))
+            .collect())
+    }
+
     async fn count(&self, collection: &str) -> Attempt<i64> {
         Ok(lock(&self.database).tables.get(collection).map_or(0, |table| table.versions.len() as i64))
     }
@@ -57,9 +70,10 @@ impl Store for MemoryStore {
         Ok(())
     }
 
-    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {
-        lock(&self.database).tables.entry(collection.to_owned()).or_default().unique.extend(unique_paths(indexes));
-        Ok(())
+    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize> {
+        let mut database = lock(&self.database);
+        let unique = &mut database.tables.entry(collection.to_owned()).or_default().unique;
+        Ok(unique_paths(indexes).filter(|paths| unique.insert(paths.clone())).count())
     }
 
     async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {

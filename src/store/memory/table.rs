@@ -9,8 +9,19 @@ use crate::value::{Key, field};
 /// The number of the commit that wrote a version.
 pub type Moment = u64;
 
+/// Random for each new table.
+#[derive(Clone)]
+pub struct Identity(pub u64);
+
+impl Default for Identity {
+    fn default() -> Self {
+        Self(fastrand::u64(..))
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Table {
+    pub identity: Identity,
     /// Oldest first; `None` is a deletion.
     pub versions: BTreeMap<Key, Vec<(Moment, Option<RawDocumentBuf>)>>,
     /// The paths of each unique index, and whether deleted rows are exempt.

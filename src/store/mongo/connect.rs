@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bson::doc;
+use bson::{Document, doc};
 use mongodb::error::ErrorKind;
 use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, Tls, TlsOptions};
 use mongodb::{Client, Database};
@@ -115,12 +115,17 @@ fn standalone() -> crate::error::Error {
     NOT_REPLICA_SET.error("MongoDB is a standalone server, not a replica set")
 }
 
+pub(super) async fn hello(database: &Database) -> Attempt<Document> {
+    database.run_command(doc! {"isMaster": 1}).await.map_err(classify)
+}
+
+pub(super) fn is_router(hello: &Document) -> bool {
+    hello.get_str("msg").ok() == Some("isdbgrid")
+}
+
 async fn check(database: &Database) -> Attempt<()> {
-    let hello = database.run_command(doc! {"isMaster": 1}).await.map_err(classify)?;
-    if !hello.contains_key("setName")
-        && !hello.contains_key("isreplicaset")
-        && hello.get_str("msg").ok() != Some("isdbgrid")
-    {
+    let hello = hello(database).await?;
+    if !hello.contains_key("setName") && !hello.contains_key("isreplicaset") && !is_router(&hello) {
         return Err(standalone().into());
     }
     if hello.get_i32("maxWireVersion").is_ok_and(|version| version < LEAST_WIRE_VERSION) {

@@ -17,6 +17,8 @@ fn by_code(code: i32, name: &str) -> Option<Fault> {
         // LockTimeout, CursorNotFound, WriteConflict, QueryPlanKilled, TransactionTooOld, CursorKilled,
         // SnapshotTooOld, SnapshotUnavailable, NoSuchTransaction, Interrupted (an eviction).
         24 | 43 | 112 | 175 | 225 | 237 | 239 | 246 | 251 | 11601 => Fault::Conflict,
+        // On a sharded cluster, while data moves: StaleDbVersion, StaleChunkHistory, MigrationConflict, StaleConfig.
+        249 | 250 | 272 | 13388 => Fault::Conflict,
         // MaxTimeMSExpired, TransactionTooLarge, TransactionExceededLifetimeLimitSeconds,
         // TransactionTooLargeForCache, BSONObjectTooLarge and its two forms for updates.
         50 | 257 | 290 | 388 | 10334 | 17419 | 17420 => Fault::TooLarge,

@@ -30,6 +30,7 @@ fn name(index: &Index) -> String {
     let kind = match (index.unique, index.live_only) {
         (true, true) => "unique-live",
         (true, false) => "unique",
+        (false, _) if index.expiry.is_some() => "expiry",
         (false, _) => "by",
     };
     format!("{PREFIX}{kind}:{}", terms.collect::<Vec<_>>().join(","))
@@ -47,6 +48,9 @@ fn definition(index: &Index) -> Document {
         filter.extend(index.live_only.then(|| (STATE.to_owned(), LIVE.into())));
         definition.insert("partialFilterExpression", filter);
     }
+    if let Some((flag, seconds)) = index.expiry {
+        definition.extend(doc! {"expireAfterSeconds": i64::from(seconds), "partialFilterExpression": {flag: true}});
+    }
     definition
 }
 
@@ -59,32 +63,34 @@ async fn existing(database: &Database, collection: &str) -> Attempt<Option<Vec<S
     }
 }
 
-async fn run_allowing(database: &Database, command: Document, harmless: i32) -> Result<(), DriverError> {
+/// Returns whether the command did anything.
+async fn run_allowing(database: &Database, command: Document, harmless: i32) -> Result<bool, DriverError> {
     match database.run_command(command).await {
         Err(error) if server_code(&error) != Some(harmless) => Err(error),
-        _ => Ok(()),
+        outcome => Ok(outcome.is_ok()),
     }
 }
 
-pub async fn create(database: &Database, collection: &str, indexes: &[Index]) -> Attempt<()> {
+pub async fn create(database: &Database, collection: &str, indexes: &[Index]) -> Attempt<usize> {
     let names = existing(database, collection).await?;
     // Creating an index creates its collection.
     if names.is_none() && indexes.is_empty() {
         run_allowing(database, doc! {"create": collection}, NAMESPACE_EXISTS).await.map_err(classify)?;
     }
-    let names = names.unwrap_or_default();
+    let (names, mut created) = (names.unwrap_or_default(), 0);
     for index in indexes.iter().filter(|index| !names.contains(&name(index))) {
         let failed =
             |why: &str| -> Fault { INDEX_FAILED.error(format_args!("{} on {collection}: {why}", name(index))).into() };
         let command = doc! {"createIndexes": collection, "indexes": [definition(index)]};
-        run_allowing(database, command, INDEX_OPTIONS_CONFLICT).await.map_err(|error| match server_code(&error) {
+        let outcome = run_allowing(database, command, INDEX_OPTIONS_CONFLICT).await;
+        created += usize::from(outcome.map_err(|error| match server_code(&error) {
             Some(DUPLICATE_KEY) => failed("two stored documents have the same value"),
             // BadValue, CannotCreateIndex, IndexKeySpecsConflict, CannotIndexParallelArrays.
             Some(code @ (2 | 67 | 86 | 171)) => failed(&format!("MongoDB refused it with error {code}")),
             _ => classify(error),
-        })?;
+        })?);
     }
-    Ok(())
+    Ok(created)
 }
 
 pub async fn retain(database: &Database, collection: &str, indexes: &[Index]) -> Attempt<()> {

@@ -1,31 +1,36 @@
 //! The store on MongoDB.
 
 mod access;
+mod causality;
 mod commands;
 mod connect;
 mod faults;
 mod indexes;
 mod session;
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
-use bson::{Document, RawBsonRef, RawDocumentBuf, doc};
-use futures::StreamExt;
+use bson::{Bson, DateTime, Document, RawBsonRef, RawDocumentBuf, doc};
+use futures::{StreamExt, TryStreamExt};
 use mongodb::Database;
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 
 use super::{Index, Pages, Query, Session, Store};
-use crate::error::{Attempt, INTERNAL};
+use crate::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL};
 pub use connect::MongoSettings;
 use faults::classify;
 use session::MongoSession;
 
 pub struct MongoStore {
     database: Database,
+    is_sharded: bool,
 }
 
 impl MongoStore {
     pub async fn connect(settings: &MongoSettings) -> Attempt<Self> {
-        Ok(Self { database: settings.open().await? })
+        let database = settings.open().await?;
+        Ok(Self { is_sharded: connect::is_router(&connect::hello(&database).await?), database })
     }
 }
 
@@ -39,15 +44,39 @@ fn documents(batch: &RawBatch) -> Attempt<Vec<RawDocumentBuf>> {
 impl Store for MongoStore {
     async fn session(&self) -> Attempt<Box<dyn Session>> {
         let session = self.database.client().start_session().await.map_err(classify)?;
-        Ok(Box::new(MongoSession::new(self.database.clone(), session)))
+        Ok(Box::new(MongoSession::new(self.database.clone(), session, self.is_sharded)))
     }
 
     async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>> {
+        let mut session = None;
+        if self.is_sharded {
+            let session = session.insert(self.database.client().start_session().await.map_err(classify)?);
+            causality::synchronise(&self.database, session).await?;
+        }
         Ok(Box::new(Scan {
+            concern: causality::read_concern("local", session.as_ref()),
             database: self.database.clone(),
             commands: commands::finds(query, commands::SCAN_PAGE),
             cursor: None,
         }))
+    }
+
+    async fn now(&self) -> Attempt<DateTime> {
+        let hello = connect::hello(&self.database).await?;
+        Ok(*hello.get_datetime("localTime").map_err(|_| INTERNAL.error("MongoDB did not give its time"))?)
+    }
+
+    async fn identities(&self) -> Attempt<BTreeMap<String, String>> {
+        let listed = async { self.database.run_cursor_command(doc! {"listCollections": 1}).await?.try_collect().await };
+        let listed: Vec<Document> = listed.await.map_err(|error| match classify(error) {
+            Fault::Failed(error) if error.is(ACCESS_DENIED) => error.within("listCollections").into(),
+            fault => fault,
+        })?;
+        let identity = |collection: &Document| {
+            let Bson::Binary(uuid) = collection.get_document("info").ok()?.get("uuid")? else { return None };
+            Some((collection.get_str("name").ok()?.to_owned(), uuid.to_uuid().ok()?.to_string()))
+        };
+        Ok(listed.iter().filter_map(identity).collect())
     }
 
     async fn count(&self, collection: &str) -> Attempt<i64> {
@@ -62,7 +91,7 @@ impl Store for MongoStore {
         Ok(())
     }
 
-    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {
+    async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize> {
         indexes::create(&self.database, collection, indexes).await
     }
 
@@ -74,6 +103,7 @@ impl Store for MongoStore {
 /// Reads the primary's latest state: just after an election, a majority read could miss a confirmed write.
 struct Scan {
     database: Database,
+    concern: RawDocumentBuf,
     commands: Vec<RawDocumentBuf>,
     cursor: Option<RawBatchCursor>,
 }
@@ -88,7 +118,7 @@ impl Pages for Scan {
                 return documents(&batch.map_err(classify)?).map(Some);
             }
             let Some(mut command) = self.commands.pop() else { return Ok(None) };
-            command.append(bson::raw::cstr!("readConcern"), bson::rawdoc! {"level": "local"});
+            command.append(bson::raw::cstr!("readConcern"), self.concern.clone());
             let run = self.database.run_raw_cursor_command(command).batch_size(commands::SCAN_PAGE as u32);
             self.cursor = Some(run.batch().await.map_err(classify)?);
         }

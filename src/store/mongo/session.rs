@@ -11,7 +11,7 @@ use mongodb::options::{ReadConcern, ReadPreference, SelectionCriteria, WriteConc
 use mongodb::{ClientSession, Database};
 
 use super::faults::{classify, in_reply};
-use super::{commands, documents};
+use super::{causality, commands, documents};
 use crate::error::{Attempt, Fault};
 use crate::store::{Fields, Query, Session, Writes, id};
 use crate::value::{Key, field};
@@ -24,6 +24,7 @@ pub struct MongoSession {
     database: Database,
     session: ClientSession,
     watch: Stopwatch,
+    is_sharded: bool,
 }
 
 /// Tells a transaction that is too slow from one that lost a race, or whose process was frozen once.
@@ -44,15 +45,20 @@ impl Stopwatch {
 }
 
 impl MongoSession {
-    pub fn new(database: Database, session: ClientSession) -> Self {
-        Self { database, session, watch: Stopwatch::default() }
+    pub fn new(database: Database, session: ClientSession, is_sharded: bool) -> Self {
+        Self { database, session, watch: Stopwatch::default(), is_sharded }
+    }
+
+    async fn synchronise(&mut self) -> Attempt<()> {
+        if self.is_sharded { causality::synchronise(&self.database, &mut self.session).await } else { Ok(()) }
     }
 
     async fn read(&mut self, commands: Vec<RawDocumentBuf>, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
         let (mut found, mut bytes) = (Vec::new(), 0);
         for mut command in commands {
             if self.watch.began.is_none() {
-                command.append(cstr!("readConcern"), rawdoc! {"level": "majority"});
+                let after = self.is_sharded.then_some(&self.session);
+                command.append(cstr!("readConcern"), causality::read_concern("majority", after));
             }
             let run = self.database.run_raw_cursor_command(command).session(&mut self.session);
             let mut cursor = run.batch().await.map_err(|error| self.watch.judge(error))?;
@@ -94,6 +100,7 @@ impl Session for MongoSession {
     }
 
     async fn begin(&mut self) -> Attempt<()> {
+        self.synchronise().await?;
         let start = self.session.start_transaction().read_concern(ReadConcern::snapshot());
         let start = start.selection_criteria(SelectionCriteria::ReadPreference(ReadPreference::Primary));
         start.write_concern(WriteConcern::majority()).await.map_err(classify)?;
@@ -104,7 +111,9 @@ impl Session for MongoSession {
     async fn commit(&mut self) -> Attempt<()> {
         let outcome = self.session.commit_transaction().await.map_err(|error| self.watch.judge(error));
         self.watch = Stopwatch { began: None, was_slow: self.watch.was_slow && outcome.is_err() };
-        outcome
+        outcome?;
+        // The commit stands, so a failure here must not pass for a conflict, after which it would be made again.
+        self.synchronise().await.map_err(|fault| if matches!(fault, Fault::Failed(_)) { fault } else { Fault::Stale })
     }
 
     async fn abort(&mut self) {

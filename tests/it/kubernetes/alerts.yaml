@@ -59,6 +59,44 @@ tests:
               summary: Pipeline shop has records waiting in partition 0 of stuck and applies none.
               runbook_url: docs/runbook.md#viewkeepernoprogress
 
+  - name: a projection that stays incomplete is one alert, though its code changes
+    interval: 1m
+    input_series:
+      - series: viewkeeper_projection_incomplete{namespace="data",pipeline="shop",projection="half",code="FD_RTVU_E2013"}
+        values: 1x3 stale
+      - series: viewkeeper_projection_incomplete{namespace="data",pipeline="shop",projection="half",code="FD_RTVU_E2006"}
+        values: _x4 1x10
+      - series: viewkeeper_projection_incomplete{namespace="data",pipeline="shop",projection="brief",code="FD_RTVU_E2009"}
+        values: 1x2 stale
+      - series: viewkeeper_projection_incomplete{namespace="data",pipeline="shop",projection="whole"}
+        values: 0x15
+    alert_rule_test:
+      - {alertname: ViewkeeperProjectionIncomplete, eval_time: 4m, exp_alerts: []}
+      - alertname: ViewkeeperProjectionIncomplete
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, pipeline: shop, projection: half}
+            exp_annotations:
+              summary: Projection half of pipeline shop is not known to equal its topic.
+              runbook_url: docs/runbook.md#viewkeeperprojectionincomplete
+
+  - name: only a source without heartbeats is silent
+    interval: 1m
+    input_series:
+      - series: viewkeeper_source_silent{namespace="data",pipeline="shop",source="dead"}
+        values: 0x4 1x10
+      - series: viewkeeper_source_silent{namespace="data",pipeline="shop",source="alive"}
+        values: 0x15
+    alert_rule_test:
+      - {alertname: ViewkeeperSourceSilent, eval_time: 4m, exp_alerts: []}
+      - alertname: ViewkeeperSourceSilent
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: data, pipeline: shop, source: dead}
+            exp_annotations:
+              summary: Source dead of pipeline shop sends no heartbeats.
+              runbook_url: docs/runbook.md#viewkeepersourcesilent
+
   - name: a paused topic is one alert, however many replicas report it
     interval: 1m
     input_series:

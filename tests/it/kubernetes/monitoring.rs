@@ -69,7 +69,12 @@ fn each_alert_has_a_case_that_fires_one_that_does_not_and_a_runbook_section() {
 #[test]
 fn prometheus_finds_every_metric_in_use_and_the_paused_topic_alert_fires() {
     let fixture = Fixture::new("alert").pausing();
-    fixture.set_pipeline("projections: [{name: item, topic: item, key: [id]}]\nviews: [{name: items, from: item}]");
+    fixture.set_pipeline(&format!(
+        "sources: [{{name: shop, heartbeatTopic: {}, maxSilenceSeconds: 3600}}]
+projections: [{{name: item, topic: item, key: [id]}}]
+views: [{{name: items, from: item}}]",
+        fixture.topic("item")
+    ));
     fixture.create_topics(&["item"], 1);
     let replica = fixture.start();
 
@@ -89,7 +94,7 @@ fn prometheus_finds_every_metric_in_use_and_the_paused_topic_alert_fires() {
     replica.await_ready();
     let mut prometheus = Prometheus::scraping(replica.port, endpoint["path"].as_str().unwrap(), &labels, rules);
 
-    fixture.send([Record::row("item", json!({"id": 1}))]);
+    fixture.send([Record::row("item", json!({"id": 1})).committed(1)]);
     fixture.await_ids("items", [1]);
     eventually("the topic is scraped", || !prometheus.query("viewkeeper_topic_paused == 0").is_empty());
     let firing = r#"ALERTS{alertstate="firing"}"#;

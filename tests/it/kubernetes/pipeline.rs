@@ -100,6 +100,7 @@ fn a_pipeline_lives_in_kubectl() {
 
     let pod = a_poison_message_shows_and_a_reset_clears_it(&release, pod);
     an_edit_adds_a_view(&release);
+    a_halt_shows_no_rows_key(&release);
     let pod = a_bad_spec_leaves_the_last_good_one_running(&release, pod);
     an_api_outage_does_not_stop_the_data(&mut release, &pod);
     let pod = another_replica_takes_over_the_status(&release, pod);
@@ -123,6 +124,9 @@ fn a_poison_message_shows_and_a_reset_clears_it(release: &Release, crashing: Rep
     pod.await_ready();
     release.await_columns(&["False", "True", "FD_RTVU_E5002", "False", "2"]);
     assert!(release.exec(&["status"]).contains("FD_RTVU_E5002"));
+    let suggested = pod.status()["topics"][1]["halt"]["next"].take();
+    let arguments = Vec::from_iter(suggested.as_str().unwrap().split(' ').skip(1));
+    assert_eq!(run(&mut cluster.pod(&fixture.name, &arguments)).json()["topic"], topic);
 
     release.exec(&["offsets", "reset", "--topic", &topic, "--partition", "0", "--to-offset", "2", "--execute"]);
     release.await_columns(&["True", "False", "Running", "True"]);
@@ -137,11 +141,24 @@ fn a_poison_message_shows_and_a_reset_clears_it(release: &Release, crashing: Rep
 }
 
 fn an_edit_adds_a_view(release: &Release) {
-    release.fixture.set_pipeline(&format!("{SPEC}\n  - {{name: invoices, from: invoice}}"));
+    release.fixture.set_pipeline(&format!("{SPEC}\n  - {{name: invoices, from: invoice, where: customer + 1 > 0}}"));
     release.edit(&spec_of(&release.fixture));
     release.wait("ViewsUpToDate");
     assert_eq!(release.fixture.mongo.ids("invoices"), [7, 9]);
     assert_eq!(release.cluster.get(&release.resource())["status"]["observedGeneration"], 2);
+}
+
+fn a_halt_shows_no_rows_key(release: &Release) {
+    const KEY: &str = "ada@example.org";
+    release.fixture.send([Record::row("invoice", json!({"id": KEY, "customer": "none"}))]);
+    release.await_columns(&["False", "True", "FD_RTVU_E6004"]);
+    eventually("the halt has its Event", || release.events("Halted").len() == 2);
+    assert!(release.exec(&["status"]).contains(KEY));
+    for shown in [release.resource().as_str(), "events"] {
+        assert!(!release.cluster.kubectl(&["get", shown, "-o", "json"]).success().contains(KEY), "{shown}");
+    }
+    release.fixture.send([Record::tombstone("invoice", &json!({"id": KEY}))]);
+    release.await_columns(&["True", "False", "Running", "True"]);
 }
 
 fn a_bad_spec_leaves_the_last_good_one_running(release: &Release, mut pod: Replica) -> Replica {

@@ -115,6 +115,9 @@ fn operate(fixture: &Fixture, variables: &Variables, replica: &Replica) {
     cli("verify");
     let before = bson::DateTime::now().try_to_rfc3339_string().unwrap();
     assert_flows(fixture, replica);
-    cli(&format!("prune --topic {topic} --before {before} --execute"));
+    cli(&format!("prune --topic {topic} --before {before} --assume-whole --execute"));
     eventually("only the latest item is left", || fixture.mongo.ids("item_view").len() == 1);
+    cli(&format!("accept --topic {topic} --execute"));
+    cli(&format!("reload --topic {topic} --execute"));
+    eventually("the reload brings the others back", || fixture.mongo.ids("item_view").len() > 1);
 }

@@ -8,6 +8,7 @@ mod recorded;
 mod registry;
 mod rich;
 mod rows;
+mod signals;
 
 use std::path::PathBuf;
 

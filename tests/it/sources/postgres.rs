@@ -46,7 +46,15 @@ impl Postgres {
             assert_eq!(server.status(), None, "{}", tail(&log));
             tail(&log).contains("ready to accept connections")
         });
-        Self { port, bin, server, folder }
+        let postgres = Self { port, bin, server, folder };
+        postgres.sql(&super::files::example("sources.md", "sql"));
+        postgres
+    }
+
+    /// The `PATH` and the URL that `psql` needs.
+    pub fn client(&self) -> (String, String) {
+        let path = format!("{}:{}", self.bin.display(), std::env::var("PATH").unwrap());
+        (path, format!("postgresql://postgres@127.0.0.1:{}/postgres", self.port))
     }
 
     /// Runs a script, and gives what it printed.

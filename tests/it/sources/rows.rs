@@ -61,6 +61,36 @@ fn an_unchanged_value_follows_its_row_to_another_key_in_another_partition() {
     fixture.await_documents("notes", json!([{"_id": 3, "id": 3, "n": 1, "body": "final"}]));
 }
 
+/// In crash mode, so that even a passing halt fails the test.
+#[test]
+fn half_a_key_update_waits_for_a_dead_connector_and_halts_only_if_it_goes_on_without_the_rest() {
+    let fixture = notes("");
+    fixture.create_topics(&["note"], 2);
+    let died = now_ms() - 60_000;
+    let [delete, tombstone, create] = key_update(30, 1, json!({"id": 2, "body": UNAVAILABLE}));
+    let other = change("c", 10, json!({"id": 9, "body": "other"})).on(0);
+    fixture.send([change("c", 5, json!({"id": 1, "body": "draft"})), other.clone()].map(|one| one.on(0).at(died)));
+    fixture.send([create.clone().on(1).at(died)]);
+    let replica = fixture.start();
+    replica.await_log("FD_RTVU_E2019");
+    assert_eq!(fixture.marker("notes")["upToDate"], false);
+
+    // It is back, and takes longer than five seconds to get as far again.
+    fixture.send([other]);
+    let (errors, waits) = ("viewkeeper_errors_total", [("code", "FD_RTVU_E2019")]);
+    replica.await_metric_above(errors, &waits, replica.metrics().sum(errors, &waits).unwrap() + 14.0);
+    let last_change = change("u", 20, json!({"id": 1, "body": "final"}));
+    fixture.send([last_change.on(0), delete.on(0), tombstone.on(0), create.on(1)]);
+    let expected = json!([{"_id": 2, "id": 2, "body": "final"}, {"_id": 9, "id": 9, "body": "other"}]);
+    fixture.await_documents("notes", expected);
+    fixture.await_fresh(&["notes"]);
+
+    let [.., alone] = key_update(40, 7, json!({"id": 8, "body": UNAVAILABLE}));
+    fixture.send([alone.on(1), change("c", 50, json!({"id": 10, "body": "later"})).on(1).at(now_ms() + 10_000)]);
+    replica.await_log("FD_RTVU_E5004");
+    assert_ne!(replica.exit_code(), Some(0));
+}
+
 #[test]
 fn an_unchanged_value_that_was_never_seen_halts() {
     let message = preview(&notes(""), &[change("u", 1, json!({"id": 1, "body": UNAVAILABLE}))]).failure("E5004");

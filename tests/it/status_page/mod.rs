@@ -9,7 +9,7 @@ use axum::response::IntoResponse;
 use serde_json::json;
 
 use crate::support::{
-    Fixture, Record, block_on, eventually, eventually_equal, eventually_some, read_events, repository,
+    Fixture, Record, block_on, eventually, eventually_equal, eventually_some, read_events, repository, snapshot,
 };
 use browser::Browser;
 
@@ -65,6 +65,17 @@ fn the_page_follows_the_pipeline_behind_a_prefix() {
     eventually(&shown, || browser.texts("#views progress + .facts").iter().any(|text| text.starts_with(&shown)));
     assert_eq!(browser.texts("#views .title"), ["customer_view paused"]);
     fixture.cli(&["resume", "--view", "customer_view"]).success();
+    eventually_equal("the verdict", json!(["Up to date"]), || browser.texts("#verdict"));
+
+    // Half a snapshot, and then its end.
+    let rows = snapshot(1, [71, 72].map(|id| Record::row(&topics[1], json!({"id": id}))));
+    fixture.send([rows[0].clone().source(json!({"table": "archive"}))]);
+    fixture.send([rows[0].clone().source(json!({"table": "archive", "snapshot": "true"}))]);
+    eventually_equal("the verdict", json!(["Incomplete"]), || browser.texts("#verdict"));
+    assert_eq!(browser.texts("#projections .node.slow .title"), ["orders incomplete"]);
+    let notices = browser.texts("#notices .notice");
+    assert!(notices.len() == 1 && notices[0].contains("FD_RTVU_E2009"), "{notices:?}");
+    fixture.send([rows[1].clone().source(json!({"table": "archive"}))]);
     eventually_equal("the verdict", json!(["Up to date"]), || browser.texts("#verdict"));
 
     // With no reload: a halt whose message names a column that looks like markup.

@@ -262,14 +262,22 @@ impl Producer {
     }
 
     pub fn send_committed(&self, records: impl IntoIterator<Item = Record>) {
+        self.send_uncommitted(records);
+        self.commit();
+    }
+
+    /// Leaves the transaction open.
+    pub fn send_uncommitted(&self, records: impl IntoIterator<Item = Record>) {
         self.0.begin_transaction().unwrap();
         self.send(records);
+    }
+
+    pub fn commit(&self) {
         self.0.commit_transaction(patience()).unwrap();
     }
 
     pub fn send_aborted(&self, records: impl IntoIterator<Item = Record>) {
-        self.0.begin_transaction().unwrap();
-        self.send(records);
+        self.send_uncommitted(records);
         self.0.abort_transaction(patience()).unwrap();
     }
 }

@@ -7,7 +7,7 @@ use bson::{Bson, Document, doc};
 use serde_json::Value;
 
 use super::wait::retry;
-use super::{Fixture, Outcome, eventually_equal, repository, run};
+use super::{Fixture, Outcome, Replica, eventually_equal, repository, run};
 
 impl Fixture {
     /// A topic's entry in `status --json`, by its real name.
@@ -50,6 +50,43 @@ impl Fixture {
         });
     }
 
+    pub fn marker(&self, view: &str) -> Value {
+        self.mongo.document("_viewkeeper_views", view)
+    }
+
+    /// Waits until the view holds everything produced so far, and its marker says that it is up to date.
+    #[track_caller]
+    pub fn await_up_to_date(&self, view: &str) {
+        self.await_fresh(&[view]);
+        retry(&format!("{view} is up to date"), || {
+            let marker = self.marker(view);
+            if marker["upToDate"] == true { Ok(()) } else { Err(marker.to_string()) }
+        });
+    }
+
+    /// Waits until the marker, `/-/check-up` and `status` all give this code as why the view is not up to date.
+    /// Returns the reason.
+    #[track_caller]
+    pub fn await_doubt(&self, replica: &Replica, view: &str, code: &str) -> String {
+        retry(&format!("{view} is not up to date because of {code}"), || {
+            let (marker, check_up) = (self.marker(view), replica.get("/-/check-up"));
+            if marker["upToDate"] != false || marker["code"] != code || check_up.0 != 503 || !check_up.1.contains(code)
+            {
+                return Err(format!("{marker} {check_up:?}"));
+            }
+            let status = self.cli(&["status", "--json"]).json();
+            let own = status["views"].as_array().unwrap().iter().find(|entry| entry["view"] == view).unwrap();
+            let agrees = own["upToDate"] == false && own["code"] == code;
+            if agrees { Ok(marker["reason"].as_str().unwrap().to_owned()) } else { Err(own.to_string()) }
+        })
+    }
+
+    /// Runs a command that the service suggested, from another folder than the pipeline file's.
+    #[track_caller]
+    pub fn follow(&self, suggestion: &Value, more: &str) -> Outcome {
+        run(self.shell(&format!("{} {more}", suggestion.as_str().unwrap())).current_dir("/"))
+    }
+
     /// The audit trail, oldest first.
     pub fn audit(&self) -> Vec<Document> {
         let mut entries = self.mongo.find("_viewkeeper_audit", doc! {"pipeline": &self.name});
@@ -71,6 +108,10 @@ impl Fixture {
     pub fn runbook(&self, variables: &[(&str, &str)], line: &str) -> Outcome {
         let page = std::fs::read_to_string(repository("docs/runbook.md")).unwrap();
         assert!(page.lines().any(|written| written == line), "docs/runbook.md does not say: {line}");
+        run(self.shell(line).envs(variables.iter().copied()))
+    }
+
+    fn shell(&self, line: &str) -> Command {
         let binaries = Path::new(env!("CARGO_BIN_EXE_viewkeeper")).parent().unwrap();
         // Kafka's distribution has these tools as scripts; the local stack has them behind scripts/kafka.
         let define = |tool| format!(r#"kafka-{tool}.sh() {{ shift 2; "$KAFKA" {tool} "$@"; }};"#);
@@ -80,7 +121,7 @@ impl Fixture {
         shell.current_dir(self.pipeline_file().parent().unwrap());
         shell.env_clear().envs(["HOME", "XDG_CACHE_HOME"].map(|name| (name, std::env::var(name).unwrap_or_default())));
         shell.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
-        shell.env("KAFKA", repository("scripts/kafka")).env("GROUP", &self.name);
-        run(shell.envs(self.env.iter().cloned()).envs(variables.iter().copied()))
+        shell.env("KAFKA", repository("scripts/kafka")).env("GROUP", &self.name).envs(self.env.iter().cloned());
+        shell
     }
 }

@@ -53,6 +53,25 @@ impl Record {
         Self::raw(topic, json!({"id": id}).to_string(), r#"{"op":"u","after":{"name":"row-content"#)
     }
 
+    /// Changes the envelope.
+    pub fn with(self, change: impl FnOnce(&mut Value)) -> Self {
+        let mut value = serde_json::from_slice(self.value.as_ref().unwrap()).unwrap();
+        change(&mut value);
+        Self { value: Some(value.to_string().into()), ..self }
+    }
+
+    /// Adds to the envelope's `source`.
+    pub fn source(self, fields: Value) -> Self {
+        self.with(|value| value["source"].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone()))
+    }
+
+    /// As PostgreSQL's transaction of this number: a higher one has a higher position and a later time.
+    pub fn committed(self, number: i64) -> Self {
+        let (lsn, time) = (number * 100, 1_700_000_000_000 + number * 1_000);
+        let sequence = format!(r#"["{}","{lsn}"]"#, lsn - 50);
+        self.source(json!({"lsn": lsn, "sequence": sequence, "txId": number, "ts_ms": time, "snapshot": "false"}))
+    }
+
     pub fn on(self, partition: i32) -> Self {
         Self { partition: Some(partition), ..self }
     }
@@ -68,6 +87,25 @@ impl Record {
             json!({"topic": self.topic, "key": text(&self.key), "value": text(&self.value), "headers": self.headers});
         format!("{event}\n")
     }
+}
+
+/// The rows as a snapshot of one table, read just after the transaction of this number.
+pub fn snapshot(number: i64, rows: impl IntoIterator<Item = Record>) -> Vec<Record> {
+    let rows = Vec::from_iter(rows);
+    let marker = |place| {
+        if place + 1 == rows.len() {
+            "last"
+        } else if place == 0 {
+            "first"
+        } else {
+            "true"
+        }
+    };
+    let read = |(place, row): (usize, &Record)| {
+        let fields = json!({"snapshot": marker(place), "sequence": null, "ts_ms": 1_700_000_000_500 + number * 1_000});
+        row.clone().committed(number).source(fields).with(|value| value["op"] = "r".into())
+    };
+    rows.iter().enumerate().map(read).collect()
 }
 
 /// The lines of a text file, plain or gzip.

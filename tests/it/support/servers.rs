@@ -23,7 +23,7 @@ struct Server {
 impl Server {
     fn new(kind: &str, port: u16, ready: &'static str) -> Self {
         // An install must not count against the deadline for starting.
-        tool(kind);
+        tool(if kind == "mongos" { "mongod" } else { kind });
         let folder = TempDir::with_prefix(format!("viewkeeper-{kind}-")).unwrap();
         let arguments = vec![kind.into(), folder.path().into(), port.to_string().into()];
         Self { arguments, ready, process: None, folder }
@@ -43,6 +43,20 @@ impl Server {
         let mut process = self.process.take().expect("the server is running");
         process.signal(signal);
         process.wait().expect("the server did not stop");
+    }
+
+    fn back_up(&mut self) {
+        self.end("TERM");
+        run(Command::new("cp").args(["-R", "data", "backup"]).current_dir(&self.folder)).success();
+        self.start();
+    }
+
+    fn restore(&mut self) {
+        self.end("KILL");
+        let folder = self.folder.path();
+        std::fs::remove_dir_all(folder.join("data")).unwrap();
+        std::fs::rename(folder.join("backup"), folder.join("data")).unwrap();
+        self.start();
     }
 }
 
@@ -109,6 +123,16 @@ impl KafkaServer {
     pub fn kill(&mut self) {
         self.server.end("KILL");
     }
+
+    /// Stops, copies the data files, and starts again.
+    pub fn back_up(&mut self) {
+        self.server.back_up();
+    }
+
+    /// Stops, and starts again from the last backup.
+    pub fn restore(&mut self) {
+        self.server.restore();
+    }
 }
 
 /// One `mongod`: standalone, unless its options say otherwise.
@@ -147,18 +171,12 @@ impl Mongod {
 
     /// Stops, copies the data files, and starts again.
     pub fn back_up(&mut self) {
-        self.stop();
-        run(Command::new("cp").args(["-R", "data", "backup"]).current_dir(&self.server.folder)).success();
-        self.start();
+        self.server.back_up();
     }
 
     /// Stops, and starts again from the last backup.
     pub fn restore(&mut self) {
-        self.kill();
-        let folder = self.server.folder.path();
-        std::fs::remove_dir_all(folder.join("data")).unwrap();
-        std::fs::rename(folder.join("backup"), folder.join("data")).unwrap();
-        self.start();
+        self.server.restore();
     }
 }
 
@@ -225,5 +243,41 @@ impl MongoSet {
             }
             elected
         });
+    }
+}
+
+/// Two shards behind two routers. The shards are called `a` and `b`.
+pub struct ShardedCluster {
+    /// Their URLs.
+    pub routers: [String; 2],
+    _servers: ([Server; 2], [Mongod; 3]),
+}
+
+impl ShardedCluster {
+    pub fn running() -> Self {
+        let sets = [("config", "--configsvr"), ("a", "--shardsvr"), ("b", "--shardsvr")].map(|(name, role)| {
+            let member = Mongod::running(&["--replSet", name, role]);
+            let direct = Mongo::connect(&format!("mongodb://{}/?directConnection=true", member.address()), "admin");
+            direct.admin_command(
+                doc! {"replSetInitiate": {"_id": name, "members": [{"_id": 0, "host": member.address()}]}},
+            );
+            member
+        });
+        let ports = [free_port(), free_port()];
+        let servers = ports.map(|port| {
+            let mut router = Server::new("mongos", port, "Waiting for connections");
+            router.arguments.push(format!("--configdb=config/{}", sets[0].address()).into());
+            router.start();
+            router
+        });
+        let routers = ports.map(|port| format!("mongodb://127.0.0.1:{port}/"));
+        let admin = Mongo::connect(&routers[0], "admin");
+        for (name, shard) in ["a", "b"].iter().zip(&sets[1..]) {
+            retry("the shard is added", || {
+                let add = doc! {"addShard": format!("{name}/{}", shard.address()), "name": name};
+                block_on(admin.database.run_command(add)).map_err(|error| error.to_string())
+            });
+        }
+        Self { routers, _servers: (servers, sets) }
     }
 }

@@ -73,6 +73,16 @@ views:
         let rows = &self.tables[table];
         let gone = self.deleted.iter().filter(|(from, key)| *from == table && !rows.contains_key(key));
         let snapshot = rows.iter().map(|(key, row)| Record::change(table, "r", &key_columns(table, key), row));
+        let marker = |place| {
+            if place + 1 == rows.len() {
+                "last"
+            } else if place == 0 {
+                "first"
+            } else {
+                "true"
+            }
+        };
+        let snapshot = snapshot.enumerate().map(|(place, row)| row.source(json!({"snapshot": marker(place)})));
         snapshot.chain(gone.map(|(_, key)| Record::tombstone(table, &key_columns(table, key)))).collect()
     }
 

@@ -1,0 +1,142 @@
+//! What a record says of its place at the source: its position in the log, its time, its table, and its part in a
+//! snapshot. Every field may be missing. `ingest::order` decides what they mean.
+
+use std::borrow::Cow;
+
+use md5::{Digest, Md5};
+use serde::{Deserialize, Serialize};
+
+use super::event_time;
+use super::wire::{Json, Object, Payload};
+use crate::pipeline::spec::Format;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Source {
+    /// The LSN, SCN or binlog position, as one number.
+    #[serde(rename = "source")]
+    pub position: Option<i64>,
+    /// Grows from one transaction to the next, where `position` need not. On PostgreSQL it is the LSN of the commit
+    /// before this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<i64>,
+    /// PostgreSQL's transaction id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transaction: Option<i64>,
+    /// When the change was made or the row was read, in microseconds since 1970.
+    #[serde(rename = "sourceTime", skip_serializing_if = "Option::is_none")]
+    pub time: Option<i64>,
+    /// A hash of the server's name in a MySQL GTID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<i64>,
+    /// A hash of the connector's, the database's and the table's names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub table: Option<i64>,
+    /// A hash of the connector's name. Rows do not store it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connector: Option<i64>,
+    /// Set if the row was read from its table. Rows store only that it is set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<Snapshot>,
+}
+
+/// A row's part in a snapshot, from Debezium's `source.snapshot`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Snapshot {
+    /// The first row of all. If its table has no other, that table gets no end marker.
+    First,
+    FirstOfTable,
+    Row,
+    /// A row from the MongoDB connector, which marks nothing but the last of all.
+    Document,
+    LastOfTable,
+    Last,
+    /// Of an incremental snapshot, or of a stream without markers.
+    Unmarked,
+}
+
+fn hash<'a>(names: impl IntoIterator<Item = Option<Cow<'a, str>>>) -> Option<i64> {
+    let mut hasher = None::<Md5>;
+    for name in names.into_iter().flatten() {
+        let hasher = hasher.get_or_insert_default();
+        hasher.update(name.as_bytes());
+        hasher.update([0]);
+    }
+    hasher?.finalize().first_chunk().copied().map(i64::from_le_bytes)
+}
+
+/// Joins numbers of the given widths in bits. One that does not fit gives no position rather than a wrong one.
+fn pack(parts: &[(i64, u32)]) -> Option<i64> {
+    parts.iter().try_fold(0, |sum, &(part, bits)| (0..1 << bits).contains(&part).then_some(sum << bits | part))
+}
+
+impl Source {
+    /// `origin` is the `source` member of Debezium's envelope.
+    pub(super) fn of(format: Format, value: &Payload<'_>, origin: &Object<'_>) -> Self {
+        let Payload::Object(value) = value else { return Self::default() };
+        let members = &value.members;
+        match format {
+            Format::Debezium => Self::of_debezium(members.text("op"), |name| origin.get(name)),
+            // ExtractNewRecordState's `add.fields`. `__ts_ms` is the connector's own time, not the source's.
+            Format::DebeziumFlat if members.iter().any(|(name, _)| name.starts_with("__") && name != "__deleted") => {
+                let bare = |name: &str| members.get(&format!("__{name}")).filter(|_| !name.starts_with("ts_"));
+                let field = |name: &str| members.get(&format!("__source_{name}")).or_else(|| bare(name));
+                Self::of_debezium(members.text("__op"), field)
+            }
+            Format::GoldenGate => Self {
+                position: members.get("pos").and_then(|position| position.integer()),
+                time: members.text("op_ts").as_deref().and_then(event_time::parse),
+                table: hash([members.text("table")]),
+                ..Self::default()
+            },
+            _ => Self::default(),
+        }
+    }
+
+    fn of_debezium<'a>(operation: Option<Cow<'_, str>>, field: impl Fn(&str) -> Option<Json<'a>>) -> Self {
+        let number = |name| field(name)?.integer();
+        let text = |name| if let Json::Text(text) = field(name)? { Some(text) } else { None };
+
+        // Such as `["1050","1100"]`. An incremental snapshot's rows have their position only here.
+        let sequence = text("sequence");
+        let in_sequence =
+            |place| sequence.as_ref()?.split(',').nth(place)?.trim_matches(['[', ']', '"', ' ']).parse().ok();
+        let mysql = || pack(&[(text("file")?.rsplit('.').next()?.parse().ok()?, 27), (number("pos")?, 36)]);
+        let sql_server = |name| {
+            let lsn = text(name)?;
+            let mut parts = lsn.split(':').map(|part| i64::from_str_radix(part, 16).ok());
+            pack(&[(parts.next()??, 25), (parts.next()??, 26), (parts.next()??, 12)])
+        };
+        let mongodb = || pack(&[(number("ts_ms")? / 1000, 33), (number("ord")?, 30)]);
+
+        let marker = if field("snapshot") == Some(Json::Bool(true)) { Some("true".into()) } else { text("snapshot") };
+        let snapshot = match marker.as_deref() {
+            Some("first") => Some(Snapshot::First),
+            Some("first_in_data_collection") => Some(Snapshot::FirstOfTable),
+            Some("true") if text("collection").is_some() || text("connector").is_some_and(|kind| kind == "mongodb") => {
+                Some(Snapshot::Document)
+            }
+            Some("true") => Some(Snapshot::Row),
+            Some("last_in_data_collection") => Some(Snapshot::LastOfTable),
+            Some("last") => Some(Snapshot::Last),
+            marker => {
+                (marker == Some("incremental") || operation.as_deref() == Some("r")).then_some(Snapshot::Unmarked)
+            }
+        };
+        let server = text("gtid").and_then(|gtid| Some(gtid.split_once(':')?.0.to_owned().into()));
+        Self {
+            // PostgreSQL has `lsn`, and Oracle `scn`.
+            position: (number("lsn").or_else(|| in_sequence(1)).or_else(|| number("scn")).or_else(mysql))
+                .or_else(|| sql_server("change_lsn").or_else(|| sql_server("commit_lsn")))
+                .or_else(mongodb),
+            commit: in_sequence(0).or_else(|| number("commit_scn")).or_else(|| sql_server("commit_lsn")),
+            transaction: number("txId").filter(|_| snapshot.is_none()),
+            time: number("ts_us").or_else(|| Some(number("ts_ms")?.saturating_mul(1000))),
+            server: hash([server]),
+            table: hash(["name", "db", "schema", "table", "collection"].map(text)),
+            connector: hash([text("name")]),
+            snapshot,
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Format 1 kept no evidence of whether a projection is complete. It counts as complete, unless its checkpoints, its
+//! audit entries or the last records that it applied speak against that. Then it is reloaded.
+
+use std::collections::BTreeMap;
+
+use super::Site;
+use crate::decode::Snapshot::{First, FirstOfTable, Row};
+use crate::error::{Attempt, RECORDS_LOST};
+use crate::ingest::order::across;
+use crate::log::{Partition, read_ranges};
+use crate::pipeline::{Pipeline, Projection};
+use crate::state::audit::{self, Entry, Intervention};
+use crate::state::basis::Basis;
+use crate::state::checkpoint::{self, Checkpoint};
+use crate::state::reload::Request;
+use crate::state::row::Version;
+use crate::store::Session;
+
+/// By projection.
+pub async fn reloads(
+    site: &Site,
+    session: &mut dyn Session,
+    pipeline: &Pipeline,
+) -> Attempt<BTreeMap<String, Request>> {
+    let mut names: Vec<_> = pipeline.projections().iter().map(|projection| projection.name.as_str()).collect();
+    let bases = Basis::load(session, &names).await?;
+    names.retain(|name| bases.iter().all(|basis| basis.collection != *name));
+    let checkpoints = checkpoint::glance(session, &pipeline.name, &names).await?;
+    let history = audit::history(session, &pipeline.name, &names).await?;
+    let mut reloads = BTreeMap::new();
+    for own in checkpoints.chunk_by(|a, b| a.stream == b.stream) {
+        let name = &own[0].stream;
+        let mut request = after_loss(own, &Vec::from_iter(history.iter().filter(|entry| entry.stream == *name)));
+        if let Some(projection) = pipeline.projections().iter().find(|projection| projection.name == *name)
+            && is_within_snapshot(site, projection, own).await?
+        {
+            request = Some(Request::reading("the earlier release stopped within a snapshot").and(request));
+        }
+        reloads.extend(request.map(|request| (name.clone(), request)));
+    }
+    Ok(reloads)
+}
+
+/// A `prune` was the last step after a new snapshot, so it vouches for what came before it. Pure.
+fn after_loss(checkpoints: &[Checkpoint], history: &[&Entry]) -> Option<Request> {
+    let since_prune = history.rsplit(|entry| entry.action == Intervention::Prune).next().unwrap_or_default();
+    let lost = since_prune.iter().any(|entry| entry.code.as_deref() == Some(RECORDS_LOST.id))
+        || since_prune.len() == history.len() && checkpoints.iter().any(|at| at.first_seen.start > 0);
+    let new_log = checkpoints.iter().any(|at| at.epoch > 0);
+    let cause = if lost { "retention took some of its records unread" } else { "its topic was once recreated" };
+    (lost || new_log).then(|| Request { lost, new_log, ..Request::reading(cause) })
+}
+
+/// Whether the latest record that was applied is a snapshot's row, and not its last.
+async fn is_within_snapshot(site: &Site, projection: &Projection, checkpoints: &[Checkpoint]) -> Attempt<bool> {
+    let topic = site.log.describe(vec![projection.topic.clone()]).await?.remove(&projection.topic);
+    let Some(topic) = topic.filter(|topic| topic.id == checkpoints[0].topic_id) else { return Ok(false) };
+    let mut tails = BTreeMap::new();
+    for (partition, bounds) in site.log.bounds(Partition::all(&projection.topic, topic.partitions)).await? {
+        let own = checkpoints.iter().find(|at| at.partition == partition.number);
+        if let Some(end) = own.map(|at| at.offset).filter(|end| bounds.contains(&(end - 1))) {
+            // The last offset may be a transaction's marker.
+            tails.insert(partition, bounds.start.max(end - 2)..end);
+        }
+    }
+    let mut last = Vec::new();
+    read_ranges(site.log.as_ref(), tails, site.tuning.batch, |_, record| last.push(record)).await?;
+    let (mut decoder, mut records) = (site.decoder.clone(), Vec::new());
+    for record in last {
+        let source = decoder.source(projection, &record.message).await?;
+        records.push(Version { time: record.time, source, ..Version::default() });
+    }
+    let is_inner = |record: &Version| matches!(record.source.snapshot, Some(First | FirstOfTable | Row));
+    let latest = records.iter().max_by(|a, b| across(a, b).then(is_inner(b).cmp(&is_inner(a))));
+    Ok(latest.is_some_and(is_inner))
+}

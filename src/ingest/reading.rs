@@ -1,0 +1,145 @@
+//! Decodes one partition's records in order, as operators have amended them, and notes what they say of the topic.
+
+use super::fold::{Item, Origin};
+use crate::decode::{Change, Decoder, Event, Kind, Snapshot, Source};
+use crate::error::Result;
+use crate::log::Record;
+use crate::pipeline::Projection;
+use crate::state::audit::Amendments;
+use crate::state::checkpoint::Checkpoint;
+use crate::state::evidence::{After, Evidence};
+use crate::state::row::Version;
+
+#[derive(Debug, Clone)]
+pub struct Reading {
+    epoch: i32,
+    partition: i32,
+    /// The next offset, if there is no gap.
+    next: i64,
+    /// Whether nothing has been read from the partition yet.
+    is_new: bool,
+    /// As it will be stored.
+    pub evidence: Evidence,
+    /// Whether these records have passed a gap in the offsets, and whether `evidence` says what that means.
+    pub has_gap: bool,
+    pub is_weighed: bool,
+    /// Those of marked snapshots, each with the offset of the last streamed change before it.
+    pub snapshot_rows: Vec<(Version, Option<i64>)>,
+}
+
+pub enum Read {
+    Changes(Vec<Item>),
+    Truncate(Version),
+    /// With the label that counts it.
+    Ignored(&'static str),
+}
+
+impl Reading {
+    pub fn new(checkpoint: &Checkpoint) -> Self {
+        Self {
+            epoch: checkpoint.epoch,
+            partition: checkpoint.partition,
+            next: checkpoint.position,
+            is_new: checkpoint.evidence.opening.is_none() && checkpoint.offset == checkpoint.first_seen.start,
+            evidence: checkpoint.evidence.clone(),
+            has_gap: false,
+            is_weighed: false,
+            snapshot_rows: Vec::new(),
+        }
+    }
+
+    /// Moves on to an offset.
+    pub fn reach(&mut self, offset: i64) {
+        if offset > std::mem::replace(&mut self.next, offset) {
+            self.has_gap = true;
+            let gaps = self.evidence.gaps.get_or_insert_default();
+            gaps.end = gaps.end.max(offset);
+        }
+    }
+
+    /// The items are of the batch's first part.
+    pub async fn read(
+        &mut self,
+        decoder: &mut Decoder,
+        projection: &Projection,
+        amendments: &Amendments,
+        record: &Record,
+    ) -> Result<Read> {
+        self.reach(record.offset);
+        self.next += 1;
+        let deleted = self.evidence.deleted.take();
+        let Some(message) = amendments.message(self.partition, record) else {
+            self.pass(decoder, projection, record).await?;
+            return Ok(Read::Ignored("skipped"));
+        };
+        let place = self.place(record);
+        let version = |source, event| Version { source, event, ..place };
+        let changes = match decoder.decode(projection, &message).await? {
+            Event::Changes(changes) => changes,
+            Event::NotARow(reason) => return Ok(Read::Ignored(reason)),
+            Event::Truncate { source } => {
+                self.note(version(source, None));
+                return Ok(Read::Truncate(version(source, None)));
+            }
+        };
+        if let [change] = &changes[..]
+            && change.kind == Kind::Delete
+        {
+            let place = |offset| Some((offset, crc32fast::hash(change.key.as_bytes())));
+            // A tombstone has no position, so it would pass for new where the delete before it was sent again.
+            if change.source.position.is_some() {
+                self.evidence.deleted = place(record.offset);
+            } else if deleted == place(record.offset - 1) && message.value.is_none() {
+                return Ok(Read::Ignored("tombstone"));
+            }
+        }
+        self.note(version(changes.first().map_or_else(Source::default, |change| change.source), None));
+        let item = |change: Change| Item {
+            version: version(change.source, change.event),
+            change,
+            part: 0,
+            origin: Origin::Batch,
+        };
+        Ok(Read::Changes(changes.into_iter().map(item).collect()))
+    }
+
+    /// For a record that an operator skipped. It may still be the one that marks a snapshot's start or end.
+    pub async fn pass(&mut self, decoder: &mut Decoder, projection: &Projection, record: &Record) -> Result<()> {
+        let source = decoder.source(projection, &record.message).await?;
+        if source.snapshot.is_some() {
+            self.note(Version { source, ..self.place(record) });
+        }
+        Ok(())
+    }
+
+    fn place(&self, record: &Record) -> Version {
+        let (epoch, partition) = (self.epoch, self.partition);
+        Version { epoch, partition, offset: record.offset, time: record.time, ..Version::default() }
+    }
+
+    fn note(&mut self, version: Version) {
+        let evidence = &mut self.evidence;
+        if std::mem::take(&mut self.is_new) {
+            evidence.opening = Some(version);
+        }
+        for doubt in &mut evidence.doubts {
+            if let After::Hole { offset, next: next @ None, .. } = &mut doubt.after
+                && version.offset >= *offset
+            {
+                *next = Some(version);
+            }
+        }
+        if let Some(table) =
+            version.source.table.filter(|table| evidence.tables.len() < 2 && !evidence.tables.contains(table))
+        {
+            evidence.tables.push(table);
+        }
+        let streamed = evidence.streamed.map(|streamed| streamed.offset);
+        match version.source.snapshot {
+            // A tombstone names no connector.
+            None if version.source != Source::default() => evidence.streamed = Some(version),
+            None | Some(Snapshot::Unmarked) => {}
+            Some(_) => self.snapshot_rows.push((version, streamed.filter(|offset| *offset < version.offset))),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! `reload`: has the service make a projection equal to what its topic holds, and says beforehand what that loses.
+
+use std::collections::BTreeMap;
+
+use crate::deployment::{Deployment, Stream, contend};
+use crate::error::{Attempt, BAD_REQUEST, RELOADING};
+use crate::log::{Compaction, Partition, read_ranges};
+use crate::state::audit::{self, Entry, Intervention};
+use crate::state::marker;
+use crate::state::reload::Request;
+use crate::state::row::{self, Row};
+use crate::store::{self, Session, finish};
+use crate::worker::settle::Settlement;
+
+const PAGE: usize = 2_000;
+
+#[derive(Debug, Default)]
+pub struct Forecast {
+    /// The live rows whose last record the topic still holds, and those whose it does not.
+    pub held: usize,
+    pub lost: usize,
+    /// Whether retention has taken any of the topic.
+    pub is_trimmed: bool,
+    /// Whether rows have been pruned. Those that the topic still holds come back.
+    pub is_pruned: bool,
+}
+
+/// With `with_skipped`, the records that operators have skipped are applied after all.
+pub async fn reload(deployment: &Deployment, stream: &Stream, with_skipped: bool, execute: bool) -> Attempt<Forecast> {
+    let index = super::projection_of(stream)?;
+    let mut session = deployment.site.store.session().await?;
+    let session = session.as_mut();
+    let settlement = contend!(super::draft(deployment, stream, session))?;
+    if let Some(obstacle) =
+        settlement.wanted.checkpoints.iter().find_map(|checkpoint| settlement.observed.obstacle(checkpoint))
+    {
+        let message = format!("{} needs `offsets reset --to-earliest` first: {obstacle}", stream.topic);
+        return Err(BAD_REQUEST.error(message).into());
+    }
+    let forecast = forecast(deployment, stream, session, &settlement).await?;
+    if execute {
+        contend!(request(deployment, index, session, with_skipped))?;
+    }
+    Ok(forecast)
+}
+
+async fn forecast(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    settlement: &Settlement,
+) -> Attempt<Forecast> {
+    let (bounds, log) = (&settlement.observed.bounds, &deployment.site.log);
+    // Of a compacted topic: the offsets that still hold a record.
+    let mut offsets = BTreeMap::<i32, Vec<i64>>::new();
+    if log.compaction(&stream.topic).await? != Compaction::Off {
+        offsets.extend(bounds.keys().map(|&partition| (partition, Vec::new())));
+        let ranges = bounds.iter().map(|(&number, bounds)| (Partition::new(&stream.topic, number), bounds.clone()));
+        read_ranges(log.as_ref(), ranges.collect(), deployment.site.tuning.batch, |partition, record| {
+            offsets.entry(partition.number).or_default().push(record.offset)
+        })
+        .await?;
+    }
+    let epoch = settlement.wanted.checkpoints.first().map(|checkpoint| checkpoint.epoch);
+    let is_held = |Row { version, .. }: &Row| {
+        let Some(bounds) = bounds.get(&version.partition).filter(|_| Some(version.epoch) == epoch) else {
+            return false;
+        };
+        let is_there = offsets.get(&version.partition).is_none_or(|own| own.binary_search(&version.offset).is_ok());
+        version.offset >= bounds.end || version.offset >= bounds.start && is_there
+    };
+
+    let history = audit::history(session, deployment.name(), &[&stream.name]).await?;
+    let mut forecast = Forecast {
+        is_trimmed: bounds.values().any(|bounds| bounds.start > 0),
+        is_pruned: history.iter().any(|entry| entry.action == Intervention::Prune),
+        ..Forecast::default()
+    };
+    let mut after = None;
+    loop {
+        let page = session.page(&stream.name, after, PAGE, row::bookkeeping()).await?;
+        for document in &page {
+            match Row::unless_foreign(document)? {
+                Some(Row { columns: None, .. }) => {}
+                Some(row) if is_held(&row) => forecast.held += 1,
+                _ => forecast.lost += 1,
+            }
+        }
+        let Some(last) = page.last() else { return Ok(forecast) };
+        after = Some(store::id(last).into());
+    }
+}
+
+async fn request(deployment: &Deployment, index: usize, session: &mut dyn Session, with_skipped: bool) -> Attempt<()> {
+    let stream = &deployment.streams[index];
+    session.begin().await?;
+    let body = async {
+        let (mut basis, checkpoints) = super::stored(deployment, stream, session).await?;
+        basis.want(Request { exact: true, lost: true, ..Request::reading("an operator asked") });
+        basis.save(session).await?;
+        let reason = RELOADING.error(format_args!("the projection {} is to be reloaded", stream.name));
+        marker::outdate(session, &deployment.pipeline.readers(index), (&reason).into()).await?;
+        audit::record(
+            deployment.site.store.as_ref(),
+            session,
+            &[Entry { with_skipped, ..Entry::new(Intervention::Reload, &stream.topic, &checkpoints[0], 0..0) }],
+        )
+        .await
+    };
+    let body = body.await;
+    finish(session, body).await
+}

@@ -1,0 +1,42 @@
+//! Keeps out of a consumer group whose members write to another database. Each deployment would own partitions that
+//! the other needs, and both would stall.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::deployment::Deployment;
+use crate::error::{Error, GROUP_SHARED, Result};
+use crate::log::kafka::KafkaLog;
+use crate::telemetry;
+
+/// While it waits, and once it has joined. Each look has the brokers list their groups.
+const INTERVALS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(15)];
+
+/// Cancels `admitted` once the replica may join. If two deployments have joined at once, fails in one of them.
+pub async fn guard(
+    deployment: Arc<Deployment>,
+    kafka: Arc<KafkaLog>,
+    (prepared, admitted): (CancellationToken, CancellationToken),
+    obstacle: watch::Sender<Option<Error>>,
+) -> Result<()> {
+    prepared.cancelled().await;
+    loop {
+        // A group that cannot be described cannot be joined either, and joining says why.
+        let mut others = kafka.databases_in_group().await.unwrap_or_default();
+        others.remove(&deployment.database);
+        let group = &deployment.site.group;
+        let shared =
+            GROUP_SHARED.error(format_args!("the consumer group {group} has members that write to another database"));
+        match others.first() {
+            Some(other) if admitted.is_cancelled() && *other < deployment.database => return Err(shared),
+            Some(_) if obstacle.borrow().is_none() => telemetry::report(&shared, None),
+            Some(_) => {}
+            None => admitted.cancel(),
+        }
+        obstacle.send_replace(others.first().map(|_| shared));
+        tokio::time::sleep(INTERVALS[usize::from(admitted.is_cancelled() && others.is_empty())]).await;
+    }
+}
