@@ -9,8 +9,8 @@ pub mod steps;
 use crate::clock::millis_between;
 use crate::deployment::{Deployment, Feeds, Stream};
 use crate::error::{
-    CHANGES_MISSING, COLLECTION_REPLACED, Error, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED, SNAPSHOT_OPEN,
-    TOPIC_MISSING, TOPIC_RECREATED, TOPIC_SETTINGS_HIDDEN, TRIGGERS_LOST,
+    COLLECTION_REPLACED, Error, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED, SNAPSHOT_OPEN, TOPIC_MISSING,
+    TOPIC_RECREATED, TOPIC_SETTINGS_HIDDEN, TRIGGERS_LOST,
 };
 use crate::ingest::snapshots::{self, Connector};
 use crate::log::Compaction;
@@ -19,7 +19,7 @@ use crate::pipeline::Projection;
 use crate::state::FORMAT;
 use crate::state::basis::Basis;
 use crate::state::checkpoint::Checkpoint;
-use crate::state::evidence::{After, Doubt};
+use crate::state::evidence::Doubt;
 use crate::state::reload::{Outdated, Request};
 use crate::state::row::Version;
 use crate::state::snapshot::{Span, State, Sweep};
@@ -176,11 +176,7 @@ impl Case<'_> {
             now: self.survey.stored.now,
         };
         // A snapshot that may have had rows among records that were lost says nothing of any row.
-        let is_clear_of = |span: &Span, doubt: &Doubt| {
-            let is_restored = doubt.after == After::Notice && doubt.code == CHANGES_MISSING.id;
-            !(is_restored || matches!(doubt.after, After::Hole { offset: 1.., .. }))
-                || span.answers(doubt, self.checkpoints)
-        };
+        let is_clear_of = |span: &Span, doubt: &Doubt| !doubt.after.is_loss() || span.answers(doubt, self.checkpoints);
         let mut marks: Vec<_> = self.survey.stored.marks(self.stream).collect();
         marks.sort_by_key(|marks| marks.last.source.table);
         marks

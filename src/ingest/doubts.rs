@@ -62,7 +62,8 @@ impl Absences {
             let reached = heartbeat.and_then(|beat| beat.reached(&checkpoint.stream));
             let reload = checkpoint.reload.as_ref().filter(|reload| reload.request.reads);
             let now = deployment.site.store.now().await?;
-            let absence = reached.max(reload.map(|reload| reload.since)).map_or(i64::MAX, |at| millis_between(at, now));
+            let last_read = reached.max(reload.map(|reload| reload.since));
+            let absence = last_read.map_or(Gaps::UNKNOWN_ABSENCE, |at| millis_between(at, now));
             let is_loading = reload.is_some() || checkpoint.is_on_first_load();
             if absence > AWAY_AFTER || !is_loading && absence > tenure.taken_up.elapsed().as_millis() as i64 {
                 gaps.absence = gaps.absence.max(absence);

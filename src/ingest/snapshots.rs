@@ -118,69 +118,98 @@ impl Connector<'_> {
 
 /// The latest snapshot of one table, given all its partitions' notes. `None` if they make no claim.
 pub fn span(marks: &[&Marks], connector: &Connector<'_>) -> Option<Span> {
-    let latest = |rows: &mut dyn Iterator<Item = Version>| rows.max_by(sent);
-    let ends = || marks.iter().flat_map(|marks| &marks.ended).copied();
-    let (begun, ended) = (latest(&mut marks.iter().filter_map(|marks| marks.begun)), latest(&mut ends()));
-    let last = latest(&mut marks.iter().map(|marks| marks.last))?;
-    let seen_at = marks.iter().map(|marks| marks.seen_at).max()?;
-
-    // Rows that were read in parallel differ in their times, so only a position tells that they follow an end marker.
-    let follows = |row: &Version, end: &Version| match by_position(&row.source, &end.source) {
-        Some(Equal) if row.partition != end.partition => false,
-        _ => sent(row, end) == Greater,
-    };
-    let is_ended =
-        ended.is_some_and(|end| begun.is_none_or(|start| sent(&start, &end) != Greater) && !follows(&last, &end));
-    let former_end = ended
-        .and_then(|end| if is_ended { latest(&mut ends().filter(|other| sent(other, &end) == Less)) } else { ended });
-    // An earlier snapshot may have no end marker, but it has another position.
-    let telling_end = ended.filter(|end| is_ended && connector.shares_positions(end));
-    let is_current = |row: &Version| {
-        former_end.is_none_or(|end| sent(row, &end) == Greater)
-            && telling_end.is_none_or(|end| by_position(&row.source, &end.source).is_none_or(Ordering::is_eq))
-    };
-    let begun = begun.filter(is_current);
-    // A partition's run of rows may reach back into an earlier snapshot, which ended in another partition.
-    let earliest = |marks: &&Marks| [marks.first, marks.last].into_iter().find(is_current);
-    let start = begun.or_else(|| marks.iter().filter_map(earliest).min_by(sent))?;
-    let rows: Vec<_> =
-        marks.iter().map(|marks| marks.last).filter(|row| is_current(row) && sent(row, &start) != Less).collect();
-
-    let is_one_row = rows == [start] && (begun.is_some() || marks.iter().any(|marks| marks.first == start));
-    let may_hide_end = |&(partition, end): &(i32, i64)| {
-        rows.iter().find(|row| row.partition == partition).is_none_or(|row| row.offset < end)
-    };
-    let is_streaming = connector.has_sent(&last, |other| other.source.snapshot.is_none());
-    let has_gone_on = is_streaming || connector.heard.is_some_and(|heard| heard > seen_at);
-    let is_of_documents = marks.iter().any(|marks| marks.first.source.snapshot == Some(Snapshot::Document))
-        || start.source.snapshot == Some(Snapshot::Document);
-    let state = match begun {
-        _ if is_ended && (begun.is_some() || is_one_row || is_of_documents) => State::Whole,
-        // Without a start, only the position tells its rows from older ones.
-        _ if is_ended => start.source.position.map(|_| State::Over)?,
-        Some(first) if is_one_row && first.source.snapshot == Some(Snapshot::First) => {
-            let is_of_later_table =
-                |other: &Version| other.source.snapshot.is_some() && other.source.table != first.source.table;
-            match connector.has_sent(&first, is_of_later_table) {
-                true => State::Whole,
-                false if has_gone_on => State::Over,
-                false => State::Open,
-            }
-        }
-        Some(_) if is_streaming && connector.gaps.iter().any(may_hide_end) => State::Over,
-        Some(_) => State::Open,
-        None if is_of_documents && connector.has_sent(&last, |other| other.source.snapshot == Some(Snapshot::Last)) => {
-            State::Whole
-        }
-        None if has_gone_on => is_of_documents.then_some(State::Over)?,
-        None => (millis_between(seen_at, connector.now) < STILL_COMING).then_some(State::Open)?,
-    };
+    let extent = Extent::of(marks, connector)?;
+    let state = extent.state(marks, connector)?;
+    let Extent { begun, start, last, rows, former_end, has_own_position, .. } = extent;
     let after = connector.end_before(&last).into_iter().chain(former_end).max_by_key(|end| end.time);
     let after = after.filter(|_| begun.is_none() && state != State::Open);
     let is_placed = begun.is_none()
-        && telling_end.is_some()
+        && has_own_position
         && after.is_none_or(|end| by_position(&end.source, &start.source) != Some(Equal));
     Some(Span { state, start, rows, after, is_placed })
+}
+
+/// Which of the noted rows belong to a table's latest snapshot.
+struct Extent {
+    /// Its start marker.
+    begun: Option<Version>,
+    /// As in `Span`.
+    start: Version,
+    rows: Vec<Version>,
+    /// The row that was sent last.
+    last: Version,
+    /// Whether its end marker has been read.
+    is_ended: bool,
+    /// The end marker of the table's snapshot before it.
+    former_end: Option<Version>,
+    /// Whether its end marker's position tells its rows from earlier ones.
+    has_own_position: bool,
+}
+
+impl Extent {
+    fn of(marks: &[&Marks], connector: &Connector<'_>) -> Option<Self> {
+        let ends = || marks.iter().flat_map(|marks| &marks.ended).copied();
+        let begun = marks.iter().filter_map(|marks| marks.begun).max_by(sent);
+        let last = marks.iter().map(|marks| marks.last).max_by(sent)?;
+
+        // Rows that were read in parallel differ in their times, so only a position tells that they follow an end marker.
+        let follows = |row: &Version, end: &Version| match by_position(&row.source, &end.source) {
+            Some(Equal) if row.partition != end.partition => false,
+            _ => sent(row, end) == Greater,
+        };
+        let is_own = |end: &Version| begun.is_none_or(|start| sent(&start, end) != Greater) && !follows(&last, end);
+        let (ended, former_end) = match ends().max_by(sent) {
+            Some(end) if is_own(&end) => (Some(end), ends().filter(|other| sent(other, &end) == Less).max_by(sent)),
+            former_end => (None, former_end),
+        };
+        // An earlier snapshot may have no end marker, but it has another position.
+        let telling_end = ended.filter(|end| connector.shares_positions(end));
+        let is_current = |row: &Version| {
+            former_end.is_none_or(|end| sent(row, &end) == Greater)
+                && telling_end.is_none_or(|end| by_position(&row.source, &end.source).is_none_or(Ordering::is_eq))
+        };
+        let begun = begun.filter(is_current);
+        // A partition's run of rows may reach back into an earlier snapshot, which ended in another partition.
+        let earliest = |marks: &&Marks| [marks.first, marks.last].into_iter().find(is_current);
+        let start = begun.or_else(|| marks.iter().filter_map(earliest).min_by(sent))?;
+        let rows = marks.iter().map(|marks| marks.last).filter(|row| is_current(row) && sent(row, &start) != Less);
+        let (is_ended, has_own_position) = (ended.is_some(), telling_end.is_some());
+        Some(Self { begun, start, rows: rows.collect(), last, is_ended, former_end, has_own_position })
+    }
+
+    /// How far the snapshot has got. `None` if its rows make no claim.
+    fn state(&self, marks: &[&Marks], connector: &Connector<'_>) -> Option<State> {
+        let Self { begun, start, ref rows, last, is_ended, .. } = *self;
+        let seen_at = marks.iter().map(|marks| marks.seen_at).max()?;
+        let is_one_row = *rows == [start] && (begun.is_some() || marks.iter().any(|marks| marks.first == start));
+        let may_hide_end = |&(partition, end): &(i32, i64)| {
+            rows.iter().find(|row| row.partition == partition).is_none_or(|row| row.offset < end)
+        };
+        let is_streaming = connector.has_sent(&last, |other| other.source.snapshot.is_none());
+        let has_gone_on = is_streaming || connector.heard.is_some_and(|heard| heard > seen_at);
+        let is_of_documents = marks.iter().any(|marks| marks.first.source.snapshot == Some(Snapshot::Document))
+            || start.source.snapshot == Some(Snapshot::Document);
+        let is_last_of_all = |other: &Version| other.source.snapshot == Some(Snapshot::Last);
+        match begun {
+            _ if is_ended && (begun.is_some() || is_one_row || is_of_documents) => Some(State::Whole),
+            // Without a start, only the position tells its rows from older ones.
+            _ if is_ended => start.source.position.map(|_| State::Over),
+            Some(first) if is_one_row && first.source.snapshot == Some(Snapshot::First) => {
+                let is_of_later_table =
+                    |other: &Version| other.source.snapshot.is_some() && other.source.table != first.source.table;
+                Some(match connector.has_sent(&first, is_of_later_table) {
+                    true => State::Whole,
+                    false if has_gone_on => State::Over,
+                    false => State::Open,
+                })
+            }
+            Some(_) if is_streaming && connector.gaps.iter().any(may_hide_end) => Some(State::Over),
+            Some(_) => Some(State::Open),
+            None if is_of_documents && connector.has_sent(&last, is_last_of_all) => Some(State::Whole),
+            None if has_gone_on => is_of_documents.then_some(State::Over),
+            None => (millis_between(seen_at, connector.now) < STILL_COMING).then_some(State::Open),
+        }
+    }
 }
 
 impl Span {
@@ -233,7 +262,7 @@ impl Span {
         };
         self.state == State::Whole
             && match &doubt.after {
-                After::Notice => is_since_notice,
+                After::Notice | After::Restore => is_since_notice,
                 After::Record(record) => self.follows(record),
                 After::Hole { offset, next, found } => {
                     // Retention trims each partition on its own, so a start marker does not vouch for the others.

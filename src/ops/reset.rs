@@ -160,7 +160,7 @@ fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settle
         let doubt = CHANGES_MISSING.error(format_args!("the topic was {what}, and no whole snapshot has followed"));
         checkpoint
             .evidence
-            .doubt(doubt, if is_restored { After::Notice } else { After::hole(bounds.start, observed.at) });
+            .doubt(doubt, if is_restored { After::Restore } else { After::hole(bounds.start, observed.at) });
         settlement.wanted.checkpoints.push(checkpoint);
     }
     Ok(())

@@ -98,6 +98,8 @@ pub enum After {
     Record(Version),
     /// `Evidence::noticed`.
     Notice,
+    /// The same, in a log that was restored from a backup: any snapshot from before then may lack rows.
+    Restore,
 }
 
 impl Doubt {
@@ -106,9 +108,19 @@ impl Doubt {
     }
 }
 
+impl Gaps {
+    /// An absence of unknown length, which no `delete.retention.ms` covers.
+    pub const UNKNOWN_ABSENCE: i64 = i64::MAX;
+}
+
 impl After {
     pub fn hole(offset: i64, found: DateTime) -> Self {
         Self::Hole { offset, next: None, found }
+    }
+
+    /// Whether records are gone from the log, as opposed to being in doubt.
+    pub fn is_loss(&self) -> bool {
+        matches!(self, Self::Restore | Self::Hole { offset: 1.., .. })
     }
 }
 

@@ -12,7 +12,7 @@ use crate::error::{Attempt, Fault};
 use crate::log::{Compaction, Partition, Run};
 use crate::rules::Rule;
 use crate::state::checkpoint;
-use crate::state::evidence::Fingerprint;
+use crate::state::evidence::{Fingerprint, Gaps};
 use crate::store::finish;
 
 impl Worker {
@@ -55,7 +55,7 @@ impl Worker {
                         // Compaction may have taken it, and then only a reload can tell whether the log is the same.
                         None => {
                             if active.checkpoint.reload.is_none() && position > last.offset {
-                                active.checkpoint.evidence.gaps.get_or_insert_default().absence = i64::MAX;
+                                active.checkpoint.evidence.gaps.get_or_insert_default().absence = Gaps::UNKNOWN_ABSENCE;
                             }
                             true
                         }
