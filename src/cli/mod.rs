@@ -80,8 +80,9 @@ pub fn main() -> ExitCode {
     let runtime = runtime.map_err(|error| Fault::Failed(INTERNAL.error(error)));
     let outcome = runtime.and_then(|runtime| {
         let outcome = runtime.block_on(execute(&Env::of_process(), command));
-        // A call that is waiting for Kafka must not hold up the exit.
-        runtime.shutdown_background();
+        // Its tasks end with the process. A call that is waiting for Kafka must not hold up the exit, and the MongoDB
+        // driver panics in one task if another has been stopped first.
+        std::mem::forget(runtime);
         outcome
     });
     let Err(error) = outcome.map_err(Fault::into_error) else { return ExitCode::SUCCESS };
