@@ -173,9 +173,14 @@ impl Upkeep {
                 .filter(|census| census.left_out == 0 && !census.is_outdated)
                 .map(|census| census.spans)
                 .unwrap_or_default();
+            let is_taken_back = |Version { epoch, partition, offset, .. }: Version| {
+                let covers = |skip: &Skip| skip.partition == partition && skip.offsets.contains(&offset);
+                !audit::skips(&history, epoch).iter().any(covers)
+            };
             // No change of a row can answer a record that names none. A whole snapshot answers them all.
             let is_over = |entry: &Skipped| {
                 has_changed(entry, &rows, &topic, Order::of(projection))
+                    || is_taken_back(entry.record)
                     || entry.key().is_none() && accepted >= Some(entry.at)
                     || !spans.is_empty()
                         && spans.iter().all(|span| span.state == State::Whole && span.follows(&entry.record))

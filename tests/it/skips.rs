@@ -45,6 +45,25 @@ fn a_skip_holds_on_every_replay_and_its_row_is_counted_until_it_changes() {
 }
 
 #[test]
+fn a_skipped_delete_and_its_tombstone_are_not_counted_once_the_skip_is_taken_back() {
+    let fixture = Fixture::new("taken-back").with_items(1).pausing();
+    let (_replica, topic) = (fixture.start(), fixture.topic("item"));
+    let command = |words: &[&str]| fixture.cli(&[words, &["--topic", &topic]].concat()).success();
+    let await_count = |rows| eventually_equal("the count", rows, || fixture.marker("item_view")["skippedRows"].take());
+    fixture.send(items(1..=2));
+    fixture.await_ids("item_view", 1..=2);
+    command(&["pause"]);
+    fixture.await_state(&topic, "paused");
+    fixture.send([Record::delete("item", 1).committed(1), Record::tombstone("item", &json!({"id": 1}))]);
+    command(&["offsets", "reset", "--to-latest", "--execute"]);
+    command(&["resume"]);
+    await_count(1);
+    command(&["reload", "--with-skipped", "--execute"]);
+    fixture.await_ids("item_view", [2]);
+    await_count(0);
+}
+
+#[test]
 fn every_halted_partition_is_listed() {
     let fixture = Fixture::new("several").with_items(3).pausing();
     let topic = fixture.topic("item");
