@@ -18,9 +18,6 @@ use crate::settings::Env;
 use crate::state::outbox;
 use crate::{events, kubernetes, ops, pipeline};
 
-/// Replicas write a heartbeat every five seconds.
-const SILENT_AFTER_SECONDS: i64 = 20;
-
 const UNSENT_AFTER_SECONDS: i64 = 5;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -127,7 +124,7 @@ async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
         print(format_args!("{:#}\n", serde_json::json!(status)))?;
     } else {
         print(tables::status(&status, &deployment.site.arguments))?;
-        let (mut session, beat) = (deployment.site.store.session().await?, survey.stored.heartbeat.as_ref());
+        let mut session = deployment.site.store.session().await?;
         let unsent = outbox::waiting_since(session.as_mut(), deployment.name()).await?;
         let age = |since| seconds_between(since, survey.stored.time()) as i64;
         if let Some(seconds) = unsent.map(age).filter(|seconds| *seconds >= UNSENT_AFTER_SECONDS) {
@@ -135,7 +132,7 @@ async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
                 "\nEvents have waited {seconds} seconds to be published; look for FD_RTVU_E3003 in the log.\n"
             ))?;
         }
-        if let Some(seconds) = beat.map(|beat| age(beat.at)).filter(|seconds| *seconds > SILENT_AFTER_SECONDS) {
+        if let Some(seconds) = survey.stored.unseen_for() {
             print(format_args!("\nNo replica has been seen for {seconds} seconds.\n"))?;
         }
     }

@@ -77,6 +77,7 @@ pub fn sweep(survey: &Survey, stream: &Stream, spans: Vec<Span>) -> Sweep {
         spans,
         one_table: tables.all(|table| Some(table) == first),
         starts: survey.logs.iter().flat_map(|logs| logs.bounds_of(stream)).map(|(_, bounds)| bounds.start).collect(),
+        pruned_before: survey.stored.pruned_before(stream),
         ..Sweep::default()
     }
 }

@@ -4,7 +4,7 @@
 use bson::DateTime;
 
 use crate::deployment::{Deployment, Feeds, Stream, indexes};
-use crate::error::{Attempt, COLLECTION_REPLACED, RELOADING, ROWS_UNCONFIRMED};
+use crate::error::{Attempt, COLLECTION_REPLACED, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED};
 use crate::monitor::survey::Survey;
 use crate::state::basis::Basis;
 use crate::state::checkpoint::{self, Checkpoint};
@@ -90,6 +90,13 @@ impl Step {
                 } else if sweep.unconfirmed > 0 {
                     let message = format!("the reload found no record for {} of its rows", sweep.unconfirmed);
                     first.evidence.doubt(ROWS_UNCONFIRMED.error(message), After::Notice);
+                }
+                if first.reload.as_ref().is_some_and(|reload| reload.request.reads) {
+                    first.evidence.settle(ROWS_LEFT_OUT);
+                }
+                if sweep.revived > 0 {
+                    let message = format!("the reload brought back {} of the rows that were pruned", sweep.revived);
+                    first.evidence.doubt(ROWS_LEFT_OUT.error(message), After::Notice);
                 }
                 for checkpoint in others.iter_mut().chain([first]) {
                     if *is_too_slow {

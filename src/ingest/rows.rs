@@ -236,9 +236,8 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Leaves a marker just after the row's last record: a replay of that does not revive it, and any later one does.
-    pub fn remove(&mut self, document: &RawDocument, row: &Row) -> Result<()> {
-        let version = Version { offset: row.version.offset + 1, ..row.version };
+    /// Leaves a marker in the row's place, at `version`.
+    pub fn remove(&mut self, document: &RawDocument, row: &Row, version: Version) -> Result<()> {
         let remains = row.last().filter(|_| self.projection.deletes == Deletes::Soft);
         let marker = Row { version, remains, pass: row.pass, ..Row::default() };
         self.put(Some(document), marker.to_document(store::id(document).into()), &row.version)

@@ -27,6 +27,8 @@ enum Fate {
     Unconfirmed,
     /// Its draft takes its place.
     Replaced,
+    /// It was pruned and stays so, with its draft's values.
+    Refilled,
     Removed,
 }
 
@@ -37,21 +39,27 @@ fn fate(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, epoch: i
         && sweep.starts.get(version.partition as usize).is_some_and(|start| version.offset >= *start);
     // The draft is then what retention has spared in a partition that the key had left.
     let is_trimmed = reload.trimmed && version.epoch == epoch && !is_in_range;
+    let values = row.columns.as_ref().or(row.remains.as_ref().map(|(_, columns)| columns));
+    let has_value =
+        |column: &String| values.and_then(|own| field(own, column)).is_some_and(|value| value != RawBsonRef::Null);
+    let is_outdated =
+        request.outdated.all || !request.outdated.added.is_empty() || request.outdated.recast.iter().any(has_value);
     match (&row.columns, draft) {
         _ if !request.reads => return Fate::Stays,
         (_, Some(_)) if request.exact && !is_trimmed => return Fate::Replaced,
         (None, Some(draft)) if draft.columns.is_none() => return Fate::Replaced,
-        (None, _) => return Fate::Stays,
+        // What is left are markers, of which only a soft delete's has values.
+        (None, _) if values.is_none() => return Fate::Stays,
+        (None, Some(draft)) if row.remains.as_ref().is_some_and(|(last, _)| last.is_at(&draft.version)) => {
+            return Fate::Refilled;
+        }
+        (None, None) if request.rekeyed && is_in_range => return Fate::Removed,
+        (None, _) => return if is_outdated { Fate::Unconfirmed } else { Fate::Stays },
         _ if request.exact => return Fate::Removed,
         _ => {}
     }
     let whole = |place: &usize| sweep.spans[*place].state == State::Whole;
     let is_left_out = sweep.span_of(version).filter(whole).is_some_and(|place| sweep.spans[place].follows(version));
-    let has_value = |column: &String| {
-        row.columns.as_ref().and_then(|own| field(own, column)).is_some_and(|value| value != RawBsonRef::Null)
-    };
-    let is_outdated =
-        request.outdated.all || !request.outdated.added.is_empty() || request.outdated.recast.iter().any(has_value);
     match draft {
         None if request.new_log
             && (is_left_out || request.renamed && (0..sweep.spans.len()).any(|place| whole(&place))) =>
@@ -73,6 +81,12 @@ fn count(sweep: &mut Sweep, row: &Row) -> Option<usize> {
     let place = sweep.span_of(&row.version);
     sweep.unconfirmed += i64::from(place.is_none_or(|place| sweep.spans[place].state != State::Whole));
     place.filter(|place| sweep.spans[*place].follows(&row.version))
+}
+
+/// Counts a row that a reload has written, if `prune` had removed it. Pure.
+fn count_revived(sweep: &mut Sweep, row: &Row) {
+    let is_pruned = sweep.pruned_before.is_some_and(|before| row.version.time < before.timestamp_millis());
+    sweep.revived += i64::from(row.columns.is_some() && is_pruned);
 }
 
 impl Ingest {
@@ -115,7 +129,7 @@ impl Ingest {
                     let key = |place| Some((Key::from_id(store::id(document), projection.key.len())?, place));
                     older.extend(count(sweep, &row).and_then(key));
                 }
-                (Some(row), Some(reload)) if reload.request.reads && row.pass == *pass => {}
+                (Some(row), Some(reload)) if reload.request.reads && row.pass == *pass => count_revived(sweep, &row),
                 _ => unreached.push(store::id(document).into()),
             }
         }
@@ -153,14 +167,23 @@ impl Ingest {
                 .filter(|draft| draft.pass == *pass);
             let (stored, fate) = (row.clone(), fate(&row, draft.as_ref(), reload, sweep, *epoch));
             sweep.unconfirmed += i64::from(fate == Fate::Unconfirmed);
-            if let Some(draft) = draft.filter(|_| fate == Fate::Replaced) {
-                row = draft;
+            match (&fate, draft) {
+                (Fate::Replaced, Some(draft)) => {
+                    count_revived(sweep, &draft);
+                    row = draft;
+                }
+                (Fate::Refilled, Some(draft)) => row.remains = draft.last(),
+                _ => {}
             }
             conform(&mut row, projection);
             if fate == Fate::Removed {
                 // Under another key it was never deleted, so nothing of it is kept.
-                row.columns = if reload.request.rekeyed { None } else { row.columns };
-                writer.remove(document, &row)?;
+                if reload.request.rekeyed {
+                    (row.columns, row.remains) = (None, None);
+                }
+                // At the record of its values, which brings it back if later settings give that record this key again.
+                let version = stored.remains.map_or(stored.version, |(last, _)| last);
+                writer.remove(document, &row, version)?;
             } else if row != stored {
                 writer.put(Some(document), row.to_document(id.into()), &row.version)?;
             }

@@ -28,7 +28,6 @@ use reading::Readings;
 use status::Status;
 use survey::{Logs, Stored, Survey};
 
-const KAFKA_AWAY: &str = "Kafka is unreachable";
 /// A server that takes longer than this to answer counts as away.
 const PATIENCE: Duration = Duration::from_secs(12);
 /// A step races with busy workers. If it loses every time, the next tick tries again.
@@ -244,7 +243,7 @@ impl Monitor {
             };
             let reason = (self.outages[1]
                 .as_ref()
-                .map(|_| Reason { code: Some(KAFKA_UNREACHABLE.id.to_owned()), ..KAFKA_AWAY.into() }))
+                .map(|_| Reason { code: Some(KAFKA_UNREACHABLE.id.to_owned()), .."Kafka is unreachable".into() }))
             .or_else(|| freshness::hindrance(deployment, index, survey))
             .or_else(|| freshness::delay(deployment, index, survey, fresh_as_of))
             .or_else(unproven);

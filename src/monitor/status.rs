@@ -228,12 +228,14 @@ impl Status {
 fn reason(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Reason> {
     let name = &deployment.pipeline.views[view].name;
     let fresh_as_of = survey.stored.fresh_as_of(name);
+    let is_deserted = survey.stored.unseen_for().is_some();
     let told = match survey.stored.markers.get(name) {
-        Some(marker) => marker.why(),
-        None => fresh_as_of.map(|_| (&error::SERVICE_STOPPED.error("no replica is running")).into()),
+        Some(marker) if !is_deserted || !marker.up_to_date => marker.why(),
+        _ => fresh_as_of.map(|_| (&error::SERVICE_STOPPED.error("no replica is running")).into()),
     };
+    let is_about_replica = |code: &str| [error::KAFKA_UNREACHABLE.id, error::GROUP_SHARED.id].contains(&code);
     match told {
-        Some(told) if told.text == super::KAFKA_AWAY => Some(told),
+        Some(told) if told.code.as_deref().is_some_and(is_about_replica) => Some(told),
         told => freshness::hindrance(deployment, view, survey)
             .or(told)
             .or_else(|| freshness::delay(deployment, view, survey, fresh_as_of)),
@@ -280,7 +282,7 @@ fn topic(deployment: &Deployment, index: usize, survey: &Survey) -> TopicStatus 
         partitions,
         halt: halts.first().cloned(),
         halts,
-        incomplete: problem.map(|error| incomplete(stream, error, arguments)),
+        incomplete: problem.map(|error| incomplete(stream, error, survey, arguments)),
         skipped_rows: survey.stored.skipped_rows(stream),
         last_audit: survey.stored.audit.get(&stream.name).and_then(|history| history.last()).map(|entry| {
             AuditSummary {
@@ -294,12 +296,14 @@ fn topic(deployment: &Deployment, index: usize, survey: &Survey) -> TopicStatus 
     }
 }
 
-fn incomplete(stream: &Stream, error: &Error, arguments: &str) -> Incomplete {
+fn incomplete(stream: &Stream, error: &Error, survey: &Survey, arguments: &str) -> Incomplete {
     let acceptable = [error::LOG_TRIMMED, error::CHANGES_MISSING, error::ROWS_UNCONFIRMED, error::ORDER_DOUBTFUL];
-    let command = if error.is(error::ROWS_LEFT_OUT) {
-        Some("prune")
-    } else {
-        acceptable.contains(&error.code).then_some("accept")
+    let mut doubts = survey.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.doubts);
+    let is_revived = doubts.any(|doubt| doubt.code == error::ROWS_LEFT_OUT.id);
+    let command = match survey.stored.pruned_before(stream).filter(|_| is_revived) {
+        _ if !error.is(error::ROWS_LEFT_OUT) => acceptable.contains(&error.code).then(|| "accept".to_owned()),
+        Some(before) => Some(format!("prune --before {} --assume-whole", text(before))),
+        None => Some("prune".to_owned()),
     };
     Incomplete {
         code: error.code.id.to_owned(),

@@ -8,7 +8,7 @@ use bson::DateTime;
 use tokio::time::Instant;
 
 use super::inquiry::Inquiry;
-use crate::clock;
+use crate::clock::{self, millis_between};
 use crate::completeness::{self, Finding};
 use crate::deployment::{Deployment, Feeds, Stream};
 use crate::error::{Attempt, Error, Fault};
@@ -22,6 +22,8 @@ use crate::state::snapshot::Marks;
 
 /// By how many milliseconds the clocks of two MongoDB servers may differ.
 const ROUTERS_DIFFER: i64 = 2_000;
+/// Replicas write a heartbeat every five seconds.
+const DESERTED_AFTER_SECONDS: i64 = 20;
 
 /// MongoDB's side. Each map is by stream.
 #[derive(Debug, Clone)]
@@ -153,6 +155,16 @@ impl Stored {
     }
 
     /// How many of a projection's rows had their last change skipped.
+    /// For how many seconds no replica has been seen, if that is too long for one to be running.
+    pub fn unseen_for(&self) -> Option<i64> {
+        let seconds = millis_between(self.heartbeat.as_ref()?.at, self.now) / 1000;
+        (seconds > DESERTED_AFTER_SECONDS).then_some(seconds)
+    }
+
+    pub fn pruned_before(&self, stream: &Stream) -> Option<DateTime> {
+        audit::pruned_before(self.audit.get(&stream.name)?)
+    }
+
     pub fn skipped_rows(&self, stream: &Stream) -> i64 {
         self.tallies.get(&stream.name).unwrap_or(&Tally::default()).total(&self.skips(stream))
     }

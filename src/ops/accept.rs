@@ -41,9 +41,13 @@ async fn attempt(
             spans.contains(span) || basis.census.as_ref().is_some_and(|census| census.spans.contains(span))
         });
         basis.accepted.extend(open);
+        let mut before = None;
         if !is_reloading {
             for doubt in checkpoints.iter_mut().flat_map(|checkpoint| &mut checkpoint.evidence.doubts) {
                 doubts.extend((!std::mem::replace(&mut doubt.accepted, true)).then(|| doubt.error()));
+            }
+            if checkpoints[0].evidence.settle(ROWS_LEFT_OUT) {
+                before = audit::pruned_before(&audit::history(session, deployment.name(), &[&stream.name]).await?);
             }
             if let Some(census) = basis.census.as_mut().filter(|census| census.left_out > 0) {
                 doubts.push(ROWS_LEFT_OUT.error(format_args!(
@@ -53,13 +57,15 @@ async fn attempt(
                 basis.accepted.extend(census.spans.iter().cloned());
             }
         }
+        // Each partition has its own copy of a doubt about the whole topic.
+        doubts.dedup_by(|a, b| a.message == b.message);
         if execute {
             checkpoint::save(session, &mut checkpoints).await?;
             let code = doubts.first().map(|doubt| doubt.code.id.to_owned());
             audit::record(
                 deployment.site.store.as_ref(),
                 session,
-                &[Entry { code, ..Entry::new(Intervention::Accept, &stream.topic, &checkpoints[0], 0..0) }],
+                &[Entry { code, before, ..Entry::new(Intervention::Accept, &stream.topic, &checkpoints[0], 0..0) }],
             )
             .await?;
             basis.save(session).await?;

@@ -11,7 +11,7 @@ use bson::{DateTime, RawBson};
 
 use crate::completeness;
 use crate::deployment::{Deployment, Stream, contend};
-use crate::error::{Attempt, BAD_REQUEST, Fault};
+use crate::error::{Attempt, BAD_REQUEST, Fault, ROWS_LEFT_OUT};
 use crate::ingest::rows::Writer;
 use crate::log::Partition;
 use crate::monitor::freshness::{ends, is_passed};
@@ -69,10 +69,8 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> 
     let mut session = deployment.site.store.session().await?;
     let (session, projection) = (session.as_mut(), &deployment.pipeline.projections()[index]);
     let first = survey.stored.of(stream).first().ok_or(Fault::Stale)?;
-    let entry = Entry {
-        before: request.before.map(DateTime::from_millis),
-        ..Entry::new(Intervention::Prune, &stream.topic, first, 0..0)
-    };
+    let before = if let Cut::Time(time) = cut { Some(DateTime::from_millis(time)) } else { None };
+    let entry = Entry { before, ..Entry::new(Intervention::Prune, &stream.topic, first, 0..0) };
     let mut removal = Removal { deployment, projection, index, cut, pass: first.pass, entry: Some(entry) };
 
     let limit = if needs_columns(projection) { PAGE / 20 } else { PAGE };
@@ -95,7 +93,8 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> 
         after = Some(store::id(last).into());
     }
     if request.execute {
-        contend!(count_again(deployment, stream, session))?;
+        let is_repeated = before.is_some() && before >= survey.stored.pruned_before(stream);
+        contend!(count_again(deployment, stream, session, is_repeated.then_some(first.pass)))?;
     }
     Ok(pruned)
 }
@@ -159,13 +158,22 @@ async fn cut(deployment: &Deployment, index: usize, survey: &Survey, request: Pr
     Ok(Cut::Snapshots(completeness::sweep(survey, stream, spans)))
 }
 
-/// Has the service take a new census, in place of one that may be under way.
-async fn count_again(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
+/// Has the service take a new census, in place of one that may be under way. `mended` is the reading of the topic
+/// from which every row that an earlier prune had removed is gone again.
+async fn count_again(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    mended: Option<i32>,
+) -> Attempt<()> {
     session.begin().await?;
     let body = async {
         let Some(mut basis) = Basis::load(session, &[&stream.name]).await?.pop() else { return Ok(()) };
         let mut counting = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
-        counting.retain_mut(|checkpoint| checkpoint.reload.is_none() && checkpoint.sweep.take().is_some());
+        counting.retain_mut(|checkpoint| {
+            let is_mended = mended == Some(checkpoint.pass) && checkpoint.evidence.settle(ROWS_LEFT_OUT);
+            checkpoint.reload.is_none() && checkpoint.sweep.take().is_some() || is_mended
+        });
         checkpoint::save(session, &mut counting).await?;
         basis.outdate_census();
         basis.save(session).await
@@ -212,7 +220,8 @@ impl Removal<'_> {
             for document in session.find(query.fields(fields), usize::MAX).await? {
                 let row = Row::from_document(&document, projection)?;
                 if self.is_old(&row) {
-                    writer.remove(&document, &row)?;
+                    // Just after the row's last record: a replay of that does not revive it, and any later one does.
+                    writer.remove(&document, &row, Version { offset: row.version.offset + 1, ..row.version })?;
                 }
             }
             let removed = writer.writes.replace.len();

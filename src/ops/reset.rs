@@ -70,7 +70,7 @@ async fn attempt(
     if is_new_log {
         if let Target::Shift(_) = request.target {
             return Err(BAD_REQUEST
-                .error("the topic was recreated, so there is no offset to shift from; use --to-earliest")
+                .error("the topic is another log, so there is no offset to shift from; use --to-earliest")
                 .into());
         }
         let basis = Basis::load(session, &[&stream.name]).await?.pop();

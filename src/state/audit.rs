@@ -68,7 +68,8 @@ pub struct Entry {
     pub record: Option<Original>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Bytes>,
-    /// Of a prune: the time before which rows were removed.
+    /// Of a prune without markers: the time before which rows were removed. Of an accept: that time, if it took those
+    /// rows back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<DateTime>,
     /// Of a skip: the first of its offsets that had not been applied. A skip during a replay passes others too.
@@ -187,6 +188,12 @@ pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
     skips
 }
 
+/// The time before which, by an operator's word, no row's last record is, given one topic's entries, oldest first.
+pub fn pruned_before(history: &[Entry]) -> Option<DateTime> {
+    let timed = history.iter().rev().filter(|entry| entry.before.is_some());
+    timed.take_while(|entry| entry.action == Intervention::Prune).filter_map(|entry| entry.before).max()
+}
+
 /// The entries' order decides which skips hold, so they get the store's time and not that of an operator's machine.
 pub async fn record(store: &dyn Store, session: &mut dyn Session, entries: &[Entry]) -> Attempt<()> {
     if entries.is_empty() {
@@ -216,6 +223,7 @@ pub async fn history(session: &mut dyn Session, pipeline: &str, streams: &[&str]
         "to",
         "at",
         "code",
+        "before",
         "unapplied",
         "withSkipped",
     ];

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::is_default;
 use super::row::Version;
-use crate::error::{Error, INTERNAL};
+use crate::error::{Code, Error, INTERNAL};
 use crate::log::Record;
 
 /// Tells a record from any other that a restored log may have at its offset.
@@ -126,7 +126,12 @@ impl After {
 
 impl Evidence {
     pub fn doubt(&mut self, error: Error, after: After) {
-        self.doubts.retain(|doubt| doubt.code != error.code.id);
+        self.settle(error.code);
         self.doubts.push(Doubt { code: error.code.id.to_owned(), message: error.message, after, accepted: false });
+    }
+
+    /// Drops the doubt with this code, and returns whether there was one.
+    pub fn settle(&mut self, code: &Code) -> bool {
+        self.doubts.extract_if(.., |doubt| doubt.code == code.id).count() > 0
     }
 }

@@ -32,6 +32,11 @@ pub struct Version {
 }
 
 impl Version {
+    /// Whether both are of the same record.
+    pub fn is_at(&self, other: &Self) -> bool {
+        (self.epoch, self.partition, self.offset) == (other.epoch, other.partition, other.offset)
+    }
+
     pub(super) fn read(meta: &RawDocument) -> Option<Self> {
         let (mut version, mut required) = (Self::default(), 0);
         for (name, value) in fields(meta) {

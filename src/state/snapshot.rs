@@ -71,6 +71,9 @@ pub struct Sweep {
     pub left_out: Vec<i64>,
     /// In a reload: rows that may be wrong. In a census: rows of tables that have no whole snapshot.
     pub unconfirmed: i64,
+    /// As `audit::pruned_before` gives it. In a reload, how many live rows are older.
+    pub pruned_before: Option<DateTime>,
+    pub revived: i64,
     /// When it began, in milliseconds since 1970, and the sum of the checkpoints' offsets then.
     pub since: i64,
     pub offsets: i64,

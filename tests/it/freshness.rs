@@ -85,6 +85,7 @@ fn staleness_grows_while_the_service_is_dead() {
     assert!(fresh_as_of(&fixture, "item_view") <= killed);
     assert_eq!(fixture.topic_status(&fixture.topic("item"))["lag"], 1);
     eventually("status misses the replica", || fixture.cli(&["status"]).success().contains("No replica has been seen"));
+    assert_eq!(view_status(&fixture)["code"], STOPPED);
     eventually("MongoDB takes the marker away", || fixture.marker("item_view")["upToDate"] != true);
     assert_eq!(view_status(&fixture)["upToDate"], false);
 }
@@ -166,6 +167,8 @@ fn a_second_deployment_stays_out_of_the_group_and_says_so() {
     fixture.await_up_to_date("item_view");
     assert_eq!(fixture.mongo.ids("item_view"), [1, 2]);
     assert_eq!(other.document("_viewkeeper_views", "item_view")["code"], "FD_RTVU_E2016");
+    let status = run(fixture.command(&["status", "--json"]).env("MONGODB_URL", &other.url)).json();
+    assert_eq!(status["views"][0]["code"], "FD_RTVU_E2016");
     first.stop();
     eventually_equal("the second's view", vec![1, 2], || other.ids("item_view"));
     second.stop();

@@ -6,11 +6,11 @@ codes! {
         "The service goes on by itself when Kafka returns. If Kafka is up, check KAFKA_BROKERS and the network.";
     TOPIC_MISSING = "2002", Doubt, "A topic does not exist",
         "The name may be misspelt, or the connector has not reached the table yet. The service waits for the topic and keeps the others going.",
-        "Check the topic's name and the connector. Debezium creates no topic for an empty table: give such a projection `allowMissingTopic: true`.";
+        "Check the topic's name and the connector. Debezium creates no topic for an empty table: give such a projection `allowMissingTopic: true`. A topic that was deleted must be created again.";
     RECORDS_LOST = "2003", Halt, "Records were deleted before they were read",
         "The partition's log now starts after the checkpoint. The changes in between are gone from Kafka, so the projection cannot be trusted.",
         "A new initial load is needed: pass the gap with `offsets reset --to-earliest`, then take a new snapshot of the table.";
-    TOPIC_RECREATED = "2004", Halt, "The topic was recreated",
+    TOPIC_RECREATED = "2004", Halt, "The topic is another log",
         "The topic is not the log that the checkpoint refers to: it was deleted and created again, cut short, restored from a backup, or the projection now names another topic. The stored offsets mean nothing in it.",
         "Start a new epoch with `offsets reset --to-earliest`, which reloads the projection. Unless the new topic holds a whole snapshot, then take one.";
     STRAY_OFFSET = "2005", Warn, "The group's offset is ahead of the checkpoint",
@@ -27,9 +27,9 @@ codes! {
         "Take a blocking snapshot of the table. If the rows are right as they are, say so with `accept`.";
     SNAPSHOT_OPEN = "2009", Doubt, "A snapshot is still being taken in",
         "The connector has sent only part of a table, or the rows are still being compared with its last snapshot.",
-        "Nothing to do while the connector is at work. If it gave the snapshot up, take another; if its last record was unreadable, use `accept`.";
+        "Nothing to do while the connector is at work. If it gave the snapshot up, take another; if its last record was unreadable or went to another topic, use `accept`.";
     ROWS_LEFT_OUT = "2010", Doubt, "A snapshot left rows out",
-        "The projection holds rows that a later snapshot did not carry. They were deleted while the connector was away, or the snapshot was filtered.",
+        "The projection holds rows that a later snapshot did not carry. They were deleted while the connector was away, or the snapshot was filtered. Or `prune` had removed them, and a reload has brought them back.",
         "Remove them with `prune`, or keep them with `accept`.";
     ROWS_UNCONFIRMED = "2011", Doubt, "The topic cannot confirm some rows",
         "Retention or compaction has taken records that some rows rest on, so they may hold outdated values, or values read under earlier settings; or a snapshot that is not known to be whole lacks them.",

@@ -3,7 +3,7 @@
 use bson::doc;
 use serde_json::{Value, json};
 
-use super::{RELOADING, UNCHANGED, UNCONFIRMED, deploy, fixture, row};
+use super::{LEFT_OUT, RELOADING, UNCHANGED, UNCONFIRMED, deploy, fixture, row};
 use crate::support::{Fixture, Record, Replica, eventually, items, snapshot};
 
 /// Runs the service with these settings until it calls the view up to date, and gives the view.
@@ -31,6 +31,61 @@ fn columns_and_casts_reach_every_row_even_one_whose_last_record_is_partial() {
     assert_eq!(view_under(&fixture, &cast), json!([{"_id": 1, "id": 1, "age": 41, "notes": 17}]));
     assert_eq!(fixture.mongo.ids("item"), [1]);
     assert!(fixture.audit().is_empty());
+}
+
+#[test]
+fn a_cast_on_the_key_can_come_and_go() {
+    let fixture = fixture("rekeyed", 2);
+    fixture.send((1..=2).map(|id| row(json!({"id": id}))));
+    for _ in 0..2 {
+        assert_eq!(view_under(&fixture, ""), json!([{"_id": 1, "id": 1}, {"_id": 2, "id": 2}]));
+        let cast = view_under(&fixture, "types: {id: string}");
+        assert_eq!(cast, json!([{"_id": "1", "id": "1"}, {"_id": "2", "id": "2"}]));
+    }
+}
+
+#[test]
+fn casts_reach_rows_that_were_softly_deleted_or_pruned() {
+    let fixture = fixture("remains", 1);
+    fixture.create_topics(&["part"], 1);
+    let topic = fixture.topic("part");
+    let part = |id| Record::row("part", json!({"id": id, "of": 1, "size": "5"}));
+    fixture.send(items([1]).into_iter().chain([part(7), part(8), Record::delete("part", 8)]));
+    let start = |types: &str| {
+        fixture.set_pipeline(&format!(
+            "projections:
+  - {{name: item, topic: item, key: [id]}}
+  - {{name: part, topic: part, key: [id], deletes: soft, types: {types}}}
+views:
+  - name: item_view
+    from: item
+    embed: [{{as: parts, many: part, match: {{of: id}}, fields: [id, size], includeDeleted: true}}]"
+        ));
+        let replica = fixture.start();
+        replica.await_ready();
+        replica
+    };
+    let assert_parts = |replica: Replica, ids: [Value; 2], size: Value| {
+        fixture.await_up_to_date("item_view");
+        let parts = ids.map(|id| json!({"id": id, "size": size}));
+        assert_eq!(fixture.mongo.document("item_view", 1)["parts"], json!(parts));
+        replica.stop();
+    };
+    assert_parts(start("{}"), [json!(7), json!(8)], json!("5"));
+    assert_parts(start("{id: string}"), [json!("7"), json!("8")], json!("5"));
+
+    let replica = start("{}");
+    fixture.await_up_to_date("item_view");
+    fixture.send(snapshot(1, [part(9)]));
+    fixture.await_doubt(&replica, "item_view", LEFT_OUT);
+    fixture.cli(&["prune", "--topic", &topic, "--execute"]).success();
+    fixture.send([Record::row("part", json!({"id": 9, "of": 2, "size": "5"}))]);
+    assert_parts(replica, [json!(7), json!(8)], json!("5"));
+    assert_parts(start("{size: int}"), [json!(7), json!(8)], json!(5));
+
+    // Only the deleted rows' records are gone.
+    fixture.kafka.delete_records(&topic, 0, 3);
+    fixture.await_doubt(&start("{size: string}"), "item_view", UNCONFIRMED);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{CHANGES_MISSING, LEFT_OUT, SNAPSHOT_OPEN, deploy, fixture, row};
-use crate::support::{Record, item, items, now_ms, snapshot};
+use crate::support::{Record, Replica, item, items, now_ms, snapshot};
 
 const REFUSED: &str = "FD_RTVU_E0006";
 
@@ -73,7 +73,7 @@ fn without_markers_prune_needs_the_operators_word_and_a_reload_takes_it_back() {
     let variables = [("TOPIC", topic.as_str()), ("BEGAN", time.as_str())];
     let dry_run = "viewkeeper prune -f pipeline.yaml --topic $TOPIC --before $BEGAN --assume-whole";
     fixture.send((1..=6).map(|id| item(id).at(began - 1)));
-    let _replica = fixture.start();
+    let replica = fixture.start();
     fixture.assert_settles_on(1..=6);
     assert!(fixture.runbook(&variables, dry_run).failure(REFUSED).contains("no snapshot"));
 
@@ -91,7 +91,38 @@ fn without_markers_prune_needs_the_operators_word_and_a_reload_takes_it_back() {
     fixture.send([item(6), Record::delete("item", 1)]);
     fixture.assert_settles_on([2, 3, 4, 6]);
     fixture.execute(&["reload"]);
+    assert!(fixture.await_doubt(&replica, "item_view", LEFT_OUT).contains("1 of the rows"));
+    fixture.execute(&["accept"]);
     fixture.assert_settles_on(2..=6);
+    fixture.execute(&["reload"]);
+    fixture.assert_settles_on(2..=6);
+}
+
+#[test]
+fn rows_that_were_pruned_on_the_operators_word_do_not_come_back_unnoticed() {
+    let fixture = fixture("revived", 2);
+    let (topic, began) = (fixture.topic("item"), now_ms() - 60_000);
+    fixture.send((1..=3).map(|id| item(id).at(began - 1)).chain((1..=2).map(|id| item(id).at(began))));
+    let replica = fixture.start();
+    fixture.assert_settles_on(1..=3);
+    let time = bson::DateTime::from_millis(began).try_to_rfc3339_string().unwrap();
+    fixture.execute(&["prune", "--before", &time, "--assume-whole"]);
+    fixture.assert_settles_on(1..=2);
+    let mend = |replica: &Replica| {
+        fixture.await_doubt(replica, "item_view", LEFT_OUT);
+        fixture.follow(&fixture.topic_status(&topic)["incomplete"]["next"], "--execute").success();
+        fixture.await_up_to_date("item_view");
+    };
+
+    fixture.mongo.command(bson::doc! {"drop": "item"});
+    mend(&replica);
+    assert_eq!(fixture.mongo.ids("item_view"), [1, 2]);
+    replica.stop();
+    deploy(&fixture, "types: {id: string}");
+    let replica = fixture.start();
+    replica.await_ready();
+    mend(&replica);
+    assert_eq!(fixture.mongo.ids("item_view"), ["1", "2"]);
 }
 
 #[test]
