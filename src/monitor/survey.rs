@@ -154,7 +154,6 @@ impl Stored {
         history.map(|(history, checkpoint)| audit::skips(history, checkpoint.epoch)).unwrap_or_default()
     }
 
-    /// How many of a projection's rows had their last change skipped.
     /// For how many seconds no replica has been seen, if that is too long for one to be running.
     pub fn unseen_for(&self) -> Option<i64> {
         let seconds = millis_between(self.heartbeat.as_ref()?.at, self.now) / 1000;
@@ -165,6 +164,7 @@ impl Stored {
         audit::pruned_before(self.audit.get(&stream.name)?)
     }
 
+    /// How many of a projection's rows had their last change skipped.
     pub fn skipped_rows(&self, stream: &Stream) -> i64 {
         self.tallies.get(&stream.name).unwrap_or(&Tally::default()).total(&self.skips(stream))
     }
