@@ -22,7 +22,7 @@ lint:
 soak:
 	cargo build --locked --release
 	VIEWKEEPER_TEST_BINARY="$$(realpath "$${CARGO_TARGET_DIR:-target}/release/viewkeeper")" VIEWKEEPER_TEST_PATIENCE=1800 \
-		cargo test --locked --test it -- --ignored --nocapture faults::soak
+		cargo test --locked --test it -- --ignored --nocapture recovery::faults::soak
 
 # The benchmark, on servers of its own. ARGS goes to its driver: make bench ARGS="--rows 20000 --runs 1"
 bench:
@@ -35,4 +35,4 @@ manifests: build
 # The test of the image's files and rights, on the release binary.
 check-image:
 	cargo test --locked --release --test it --no-run
-	scripts/with-stack cargo test --locked --release --test it kubernetes::image
+	scripts/with-stack cargo test --locked --release --test it deployment::kubernetes::image

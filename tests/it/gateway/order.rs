@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Gateway;
-use crate::event_time::{LIFE, shuffles, time};
+use crate::sources::event_time::{LIFE, shuffles, time};
 use crate::support::Fixture;
 
 const TIMED: &str = "

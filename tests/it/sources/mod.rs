@@ -2,9 +2,14 @@
 
 mod alter;
 mod avro;
-pub mod files;
+mod columns;
+mod corpus;
+pub mod event_time;
 mod framings;
+mod keys;
 mod live;
+mod many_topics;
+mod order;
 mod partial;
 mod postgres;
 mod recorded;
@@ -12,6 +17,7 @@ mod registry;
 mod rich;
 mod rows;
 mod signals;
+mod topics;
 
 use std::path::PathBuf;
 

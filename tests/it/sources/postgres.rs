@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::support::{Fixture, Process, eventually, free_port, run, run_with_input, script, tail, tool};
+use crate::support::{Fixture, Process, eventually, example, free_port, run, run_with_input, script, tail, tool};
 
 const NOBODY: u32 = 65534;
 
@@ -47,7 +47,7 @@ impl Postgres {
             tail(&log).contains("ready to accept connections")
         });
         let postgres = Self { port, bin, server, folder };
-        postgres.sql(&super::files::example("sources.md", "sql"));
+        postgres.sql(&example("sources.md", "sql"));
         postgres
     }
 
@@ -97,7 +97,7 @@ impl Connect {
     /// The connector's settings are the manual's, but for where the database is and what the topics are called.
     pub fn start(fixture: &Fixture, postgres: &Postgres) -> Self {
         let (name, brokers, port) = (&fixture.name, &fixture.kafka.brokers, postgres.port);
-        let connector = super::files::example("sources.md", "properties")
+        let connector = example("sources.md", "properties")
             + &format!(
                 "database.hostname=127.0.0.1\ndatabase.port={port}\ndatabase.user=postgres\ndatabase.password=none\n\
                  database.dbname=postgres\ntopic.prefix={name}\ntopic.creation.default.replication.factor=1\n"

@@ -201,3 +201,10 @@ pub fn tail(log: &Path) -> String {
     let lines: Vec<_> = text.lines().collect();
     lines[lines.len().saturating_sub(40)..].join("\n")
 }
+
+/// The first block of this language on a page of the manual.
+pub fn example(page: &str, language: &str) -> String {
+    let text = std::fs::read_to_string(repository("docs").join(page)).unwrap();
+    let (_, block) = text.split_once(&format!("```{language}\n")).unwrap();
+    block.split_once("```").unwrap().0.to_owned()
+}

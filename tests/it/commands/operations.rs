@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::halts::send_a_bad_record;
+use crate::recovery::halts::send_a_bad_record;
 use crate::support::{Fixture, Record, Replica, eventually_equal, item, items, note, now_ms};
 
 const MALFORMED: &str = "FD_RTVU_E5002";

@@ -142,14 +142,14 @@ fn record(binary: &str) {
     let format = fixture.mongo.documents("_viewkeeper_pipelines")[0]["format"].take();
     let text =
         serde_json::to_string(&recording).unwrap().replace(&fixture.name, NAME).replace("{\"_id\"", "\n{\"_id\"");
-    std::fs::write(repository(&format!("tests/it/upgrade/format-{format}.json")), text + "\n").unwrap();
+    std::fs::write(repository(&format!("tests/it/recovery/upgrade/format-{format}.json")), text + "\n").unwrap();
 }
 
 /// Kafka gives every topic a new id, so the recording's are replaced.
 fn restore(fixture: &Fixture, format: i32) {
     send(fixture, vec![visit(3)]);
     fixture.kafka.create_topics(&VIEWS.map(|view| fixture.trigger_topic(view)), 1, &[]);
-    let text = std::fs::read_to_string(repository(&format!("tests/it/upgrade/format-{format}.json"))).unwrap();
+    let text = std::fs::read_to_string(repository(&format!("tests/it/recovery/upgrade/format-{format}.json"))).unwrap();
     let recorded: Recording = serde_json::from_str(&text).unwrap();
     let ids = recorded.topic_ids.iter().zip(topic_ids(fixture));
     let text = ids.fold(text.replace(NAME, &fixture.name), |text, (old, new)| text.replace(old, &new));

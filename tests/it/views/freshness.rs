@@ -5,7 +5,7 @@ use std::process::Command;
 use bson::doc;
 use serde_json::Value;
 
-use crate::halts::send_a_bad_record;
+use crate::recovery::halts::send_a_bad_record;
 use crate::support::{
     Fixture, ITEMS, Mongo, Record, Replica, eventually, eventually_equal, item, now_ms, repository, run,
 };

@@ -1,13 +1,6 @@
 //! `check` and `preview` on files, with no servers. The rules themselves are tested beside their code.
 
-use crate::support::{Outcome, repository, run, run_with_input, viewkeeper};
-
-/// The first block of this language on a page of the manual.
-pub fn example(page: &str, language: &str) -> String {
-    let text = std::fs::read_to_string(repository("docs").join(page)).unwrap();
-    let (_, block) = text.split_once(&format!("```{language}\n")).unwrap();
-    block.split_once("```").unwrap().0.to_owned()
-}
+use crate::support::{Outcome, example, repository, run, run_with_input, viewkeeper};
 
 fn check(pipeline: &str) -> Outcome {
     let file = tempfile::NamedTempFile::with_suffix("-shop.yaml").unwrap();

@@ -4,8 +4,7 @@
 use bson::doc;
 use serde_json::{Value, json};
 
-use crate::sources::files::example;
-use crate::support::{Fixture, Record, eventually_equal, item, relaxed, run_with_input, viewkeeper};
+use crate::support::{Fixture, Record, eventually_equal, example, item, relaxed, run_with_input, viewkeeper};
 
 fn with_view(label: &str, view: &str) -> Fixture {
     let fixture = Fixture::new(label).pausing();

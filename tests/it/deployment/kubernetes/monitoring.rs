@@ -41,7 +41,7 @@ fn each_alert_has_a_case_that_fires_one_that_does_not_and_a_runbook_section() {
     let objects = render("shop", &with_gateway());
     let rules = &of_kind(&objects, "PrometheusRule")["spec"];
     let folder = TempDir::new().unwrap();
-    let cases = read("tests/it/kubernetes/alerts.yaml");
+    let cases = read("tests/it/deployment/kubernetes/alerts.yaml");
     std::fs::write(folder.path().join("rules.yaml"), rules.to_string()).unwrap();
     std::fs::write(folder.path().join("cases.yaml"), &cases).unwrap();
     // The first call may download it, which has no deadline.

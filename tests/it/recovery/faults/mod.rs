@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use bson::doc;
 
-use self::load::{Load, await_progress, light};
 use crate::support::{Fixture, KafkaServer, MongoSet, Mongod, Replica, eventually, eventually_some, relaxed};
+use load::{Load, await_progress, light};
 
 /// The group notices a dead replica quickly, and a batch is small enough for a kill to fall between many.
 fn impatient(mut fixture: Fixture) -> Fixture {

@@ -1,0 +1,8 @@
+//! The command line: offline checks, ways to a first pipeline, and an operator's commands.
+
+mod import;
+mod init;
+mod offline;
+mod operations;
+mod runbook;
+mod verify;

@@ -1,0 +1,12 @@
+//! From projections to view documents: joins, shaping, loads, freshness and published events.
+
+mod basics;
+mod events_out;
+mod expressions;
+mod freshness;
+mod large_documents;
+mod leaks;
+mod loads;
+mod pipeline_changes;
+mod shaping;
+mod unique;
