@@ -17,8 +17,8 @@ use crate::log::{Group, Partition};
 use crate::monitor::status::Status;
 use crate::monitor::survey::Survey;
 use crate::pipeline::Pipeline;
+use crate::pipeline::paths;
 use crate::settings::{Env, Tuning};
-use crate::state::row;
 use crate::store::memory::MemoryStore;
 use crate::store::{self, Fields};
 use crate::sync::lock;
@@ -114,7 +114,7 @@ pub async fn preview(
 
     let mut documents = deployment.site.store.session().await?.page(collection, None, usize::MAX, Fields::All).await?;
     documents
-        .retain(|document| !stream.is_source() || field(document, row::STATE) == Some(RawBsonRef::String("PUBLIC")));
+        .retain(|document| !stream.is_source() || field(document, paths::STATE) == Some(RawBsonRef::String("PUBLIC")));
     documents.sort_by(|a, b| index_order(store::id(a), store::id(b)));
     let (pipeline, catalogues) = (&deployment.pipeline, Survey::read(&deployment).await?.stored.catalogues);
     // A view with no documents has not been built, nor does one read every projection.

@@ -8,9 +8,9 @@ use super::read::Rows;
 use super::select::{Scope, column};
 use crate::error::Error;
 use crate::expression::{self, Input};
+use crate::pipeline::paths::META;
 use crate::pipeline::{Aggregate, Node, Placement};
 use crate::state::VIEW_FORMAT;
-use crate::state::row::META;
 use crate::value::{self, Key, MAX_DOCUMENT_BYTES, field, fields, put};
 
 pub enum Unbuildable {

@@ -11,11 +11,12 @@ use super::read::Rows;
 use super::select::Scope;
 use super::timestamps;
 use crate::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
+use crate::pipeline::paths;
 use crate::pipeline::{Node, Pipeline};
 use crate::publish::Events;
+use crate::state::check_format;
 use crate::state::columns::Catalogue;
 use crate::state::pending::Times;
-use crate::state::{check_format, row};
 use crate::store::{self, Query, Session, Writes};
 use crate::value::{Key, MAX_DOCUMENT_BYTES, field};
 use crate::{clock, columns};
@@ -133,7 +134,7 @@ pub async fn compare(
     let ids = roots.keys().map(|root| root.to_id(key_columns)).collect();
     let mut stored = BTreeMap::new();
     for document in session.find(Query::by_id(&view.name, ids), most_bytes).await? {
-        field(&document, row::META)
+        field(&document, paths::META)
             .and_then(|meta| meta.as_document())
             .map_or(Ok(()), |meta| check_format(meta, "a view document"))?;
         stored.insert(Key::from_id(store::id(&document), key_columns.len()), document);

@@ -78,7 +78,8 @@ impl Build {
             (part.checkpoint, part.built) = (checkpoint, Some(plan.roots.len()));
         }
         for (view, built) in built {
-            metrics::built(&deployment.pipeline.views[view].name, &built.written, built.largest_bytes);
+            let times: Vec<_> = built.written.iter().map(|times| (times.record, times.commit)).collect();
+            metrics::built(&deployment.pipeline.views[view].name, &times, built.largest_bytes);
         }
         Ok(())
     }

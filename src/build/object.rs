@@ -2,7 +2,7 @@
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::state::row::META;
+use crate::pipeline::paths::META;
 use crate::value::{field, put};
 
 #[derive(Default)]

@@ -7,6 +7,7 @@ use bson::{RawBsonRef, RawDocumentBuf};
 use super::select::Scope;
 use crate::error::Attempt;
 use crate::pipeline::Node;
+use crate::pipeline::paths;
 use crate::state::row;
 use crate::store::{Query, Session};
 use crate::value::{Key, field};
@@ -96,7 +97,7 @@ impl Group<'_> {
         let Some((column, descends)) = self.node.order().next().filter(|_| !labels.is_empty()) else {
             return self.front(session, None, limit).await;
         };
-        let least = session.find(self.query(None).first(1, vec![(row::path(column), false)]), self.room).await?;
+        let least = session.find(self.query(None).first(1, vec![(paths::path(column), false)]), self.room).await?;
         let has_nulls = least.iter().any(|row| field(row, column).is_none_or(|value| value == RawBsonRef::Null));
         let (mut rows, nulls_lead) = (Vec::new(), descends == self.node.nulls_high.contains(column));
         for label in labels.iter().filter(|_| !(has_nulls && nulls_lead)) {
@@ -117,7 +118,7 @@ impl Group<'_> {
         // Rows that are deleted, filtered out or tied in the index make it look further.
         let mut reach = limit + usize::from(!order.is_exact());
         loop {
-            let query = self.query(label).first(reach, row::order(node).split_off(fixed));
+            let query = self.query(label).first(reach, paths::order(node).split_off(fixed));
             let documents = session.find(query, self.room).await?;
             let (group, read) = (self.chosen(&documents)?, documents.last().map(|last| row::cells(last)));
             let is_settled = |(chosen, read): (&RawDocumentBuf, _)| order.is_settled(node, chosen, read, fixed);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::args::{self, Source, Subject};
 use super::{print, tables};
-use crate::deployment::{Deployment, Stream, contend, spec_text};
+use crate::deployment::{Deployment, Stream, spec_text};
 use crate::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
 use crate::monitor::inquiry::Inquiry;
 use crate::monitor::status::{Status, seconds_between};
@@ -17,6 +17,7 @@ use crate::service::Servers;
 use crate::settings::Env;
 use crate::state::catalog::Standing;
 use crate::state::outbox;
+use crate::store::contention::contend;
 use crate::{events, kubernetes, ops, pipeline, text};
 
 const UNSENT_AFTER_SECONDS: i64 = 5;

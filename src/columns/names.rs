@@ -1,9 +1,9 @@
 //! Whether the columns that a pipeline names are there.
 
 use crate::error::{COLUMN_GONE, COLUMN_MISSPELT, COLUMN_STOPPED, DEFAULT_MISSED, Error, NAME_UNSEEN, VALUE_NULLED};
+use crate::pipeline::paths::STATE;
 use crate::pipeline::{Pipeline, Projection, View, nearest};
 use crate::state::columns::{Catalogue, Column, Mishap};
-use crate::state::row::STATE;
 
 /// Whether a projection's settings or a view name one of its columns.
 pub fn is_named(pipeline: &Pipeline, index: usize, column: &str) -> bool {

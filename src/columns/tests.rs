@@ -1,8 +1,9 @@
 use bson::Bson;
 use serde_json::{Value, json};
 
-use crate::decode::{Decoder, Message};
+use crate::decode::Decoder;
 use crate::events::Entry;
+use crate::log::Message;
 use crate::preview::preview;
 use crate::value::relaxed;
 

@@ -3,12 +3,13 @@
 
 use bson::DateTime;
 
-use crate::deployment::{Deployment, Feeds, Stream, indexes};
+use crate::deployment::{Deployment, Feeds, Stream};
 use crate::error::{Attempt, COLLECTION_REPLACED, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED};
 use crate::monitor::survey::Survey;
 use crate::state::basis::Basis;
 use crate::state::checkpoint::{self, Checkpoint};
 use crate::state::evidence::After;
+use crate::state::indexes;
 use crate::state::reload::{Reload, Request};
 use crate::state::snapshot::{Census, State, Sweep};
 use crate::store::{Session, finish};

@@ -3,15 +3,6 @@
 use super::{Before, Kind, Operation, Source};
 use crate::value::Key;
 
-/// A Kafka record's content.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Message {
-    pub key: Option<Vec<u8>>,
-    /// `None` is a tombstone.
-    pub value: Option<Vec<u8>>,
-    pub headers: Vec<(String, Vec<u8>)>,
-}
-
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event {
     /// One change; or two, a delete and then an upsert, where one message changes a row's key.

@@ -7,8 +7,9 @@ use futures::FutureExt;
 use serde_json::json;
 
 use super::wire::registered::Schema;
-use super::{Decoder, Event, Kind, Message, Unchanged, edit};
+use super::{Decoder, Event, Kind, Unchanged, edit};
 use crate::error::{Action, VARIABLE_INVALID};
+use crate::log::Message;
 use crate::pipeline::Projection;
 use crate::registry::{Found, SchemaId};
 use crate::value::Key;

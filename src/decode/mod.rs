@@ -26,7 +26,7 @@ mod wire;
 
 use std::cell::RefCell;
 
-pub use event::{Change, Event, Message};
+pub use event::{Change, Event};
 pub use identity::{Before, SHARD_COLUMN};
 pub use key::MAX_KEY_BYTES;
 pub use kind::{Edit, Kind, Unchanged};
@@ -39,12 +39,10 @@ use unpack::Unpacker;
 use wire::{Object, Part, Payload};
 
 use crate::error::{Action, OVER_LIMIT, Result};
+use crate::log::{MAX_MESSAGE_BYTES, Message};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Format;
 use crate::settings::Env;
-
-/// Room for the largest row that MongoDB can store, twice over (`before` and `after`) and in base64.
-pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
 
 /// The header in which the gateway sends a record's event time, as RFC 3339 text.
 pub const EVENT_TIME_HEADER: &str = "viewkeeper.eventTime";

@@ -1,7 +1,6 @@
 //! One generation of a pipeline, bound to a store and a log: what workers, the monitor and commands all work from.
 
 mod bases;
-pub mod indexes;
 mod inherit;
 mod members;
 mod register;
@@ -10,10 +9,9 @@ mod upgrade;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use crate::decode::Decoder;
-use crate::error::{Attempt, BAD_REQUEST, Fault, MONGODB_UNREACHABLE, Result};
+use crate::error::{Attempt, BAD_REQUEST, Fault, Result};
 use crate::log::union::{Slots, Unions};
 use crate::log::{Log, Topic};
 use crate::pipeline::Pipeline;
@@ -142,43 +140,3 @@ impl Deployment {
         self.describe(stream).await?.filter(is_as_read).ok_or(Fault::Stale)
     }
 }
-
-/// Paces the attempts of an operation that races with others for the same documents.
-#[derive(Default)]
-pub struct Contention {
-    attempts: u64,
-}
-
-impl Contention {
-    /// Waits and returns `Ok` if the fault is a lost race that is worth another attempt.
-    pub async fn absorb(&mut self, fault: Fault) -> Attempt<()> {
-        if !matches!(fault, Fault::Conflict | Fault::Stale) {
-            return Err(fault);
-        }
-        self.attempts += 1;
-        // Long enough in all for the transaction of a killed process to expire.
-        if self.attempts > 1_500 {
-            return Err(MONGODB_UNREACHABLE.error("other writers kept getting in the way").into());
-        }
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(1..=(self.attempts * 5).min(150)))).await;
-        Ok(())
-    }
-}
-
-/// Repeats an attempt until it has not lost a race. A macro, because the attempt borrows its session anew each time.
-macro_rules! contend {
-    ($attempt:expr) => {{
-        let mut contention = $crate::deployment::Contention::default();
-        loop {
-            match $attempt.await {
-                Ok(value) => break Ok(value),
-                Err(fault) => {
-                    if let Err(fault) = contention.absorb(fault).await {
-                        break Err(fault);
-                    }
-                }
-            }
-        }
-    }};
-}
-pub(crate) use contend;

@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
-use super::{Deployment, Site, bases, contend, indexes, upgrade};
+use super::{Deployment, Site, bases, upgrade};
 use crate::clock;
 use crate::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
 use crate::pipeline::Pipeline;
 use crate::rules::Rule;
 use crate::state::catalog::{self, Catalog, Claim, ViewEntry};
-use crate::state::{FORMAT, checkpoint, marker, new_token};
+use crate::state::{FORMAT, checkpoint, indexes, marker, new_token};
+use crate::store::contention::contend;
 use crate::store::{Fields, Session, finish};
 
 const COLLECTIONS_AT_ONCE: usize = 8;

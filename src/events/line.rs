@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use crate::decode::Message;
+use crate::log::Message;
 
 pub type Fields<'a> = BTreeMap<String, &'a RawValue>;
 

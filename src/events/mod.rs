@@ -3,10 +3,9 @@
 mod line;
 mod reader;
 
+use crate::log::Message;
 pub use line::{recognise, to_json};
 pub use reader::read;
-
-use crate::decode::Message;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Entry {

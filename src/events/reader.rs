@@ -8,8 +8,8 @@ use std::path::Path;
 use flate2::read::MultiGzDecoder;
 
 use super::{Entry, line};
-use crate::decode::MAX_MESSAGE_BYTES;
 use crate::error::{FILE_UNREADABLE, Result};
+use crate::log::MAX_MESSAGE_BYTES;
 use crate::text;
 
 /// Escapes make a record's text longer than the record.

@@ -1,8 +1,8 @@
 use std::io::Write;
 
 use super::{Entry, read, to_json};
-use crate::decode::Message;
 use crate::error::{FILE_UNREADABLE, Result};
+use crate::log::Message;
 
 const CLEAN: &str = r#"{"topic":"a","key":"{\"id\":1}","value":"{\"é\":2.50}","headers":{"h":"x"}}
 {"topic":"b","key":null,"value":null}

@@ -11,9 +11,9 @@ use tokio::time::{sleep, timeout};
 
 use super::Gateway;
 use super::spool::Entry;
-use crate::decode::Message;
 use crate::error::{KAFKA_UNREACHABLE, Result};
-use crate::log::Limit;
+use crate::log::Message;
+use crate::settings::Limit;
 use crate::telemetry::{self, Place};
 
 const ROUND: Limit = Limit { records: 5_000, bytes: 1 << 20 };

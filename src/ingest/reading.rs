@@ -2,9 +2,9 @@
 
 use super::fold::{Item, Origin};
 use super::sight;
-use crate::decode::{Change, Decoder, Event, Kind, Message, Snapshot, Source};
+use crate::decode::{Change, Decoder, Event, Kind, Snapshot, Source};
 use crate::error::Result;
-use crate::log::Record;
+use crate::log::{Message, Record};
 use crate::pipeline::Projection;
 use crate::state::audit::Amendments;
 use crate::state::checkpoint::Checkpoint;

@@ -7,8 +7,9 @@ use bson::{RawBsonRef, RawDocumentBuf};
 use serde_json::value::RawValue;
 
 use super::toast::Origin;
-use crate::decode::{Change, Decoder, Event, Kind, Message};
+use crate::decode::{Change, Decoder, Event, Kind};
 use crate::error::{Action, Error, Result};
+use crate::log::Message;
 use crate::pipeline::Projection;
 use crate::pipeline::spec::{Encoding, Format, OnEnvelope};
 use crate::value::{field, shown_document};

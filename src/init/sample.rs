@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::decode::Message;
 use crate::error::{Attempt, Fault, KAFKA_UNREACHABLE, NOTHING_TO_DRAFT, Result};
 use crate::events::Entry;
 use crate::log::kafka::KafkaLog;
-use crate::log::{Limit, Log, Partition, Reader, fetch_expected};
+use crate::log::{Log, Message, Partition, Reader, fetch_expected};
+use crate::settings::Limit;
 
 const MOST: Limit = Limit { records: 1000, bytes: 4 << 20 };
 /// All samples are in memory at once, and a pipeline's file has a limit.

@@ -22,15 +22,15 @@ use std::sync::Arc;
 use kube::Api;
 use tokio::sync::watch;
 
-use self::report::Phase;
-use self::reporter::Reporter;
-use self::resource::Resource;
-pub use self::resource::definition;
-use self::select::Seen;
 use crate::error::{INTERNAL, RESOURCE_MISSING, Result};
 use crate::pipeline::Pipeline;
 use crate::service::{self, Health};
 use crate::settings::Env;
+use report::Phase;
+use reporter::Reporter;
+use resource::Resource;
+pub use resource::definition;
+use select::Seen;
 
 const TERMINATION_LOG: &str = "/dev/termination-log";
 

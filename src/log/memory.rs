@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Commit, Compaction, Group, Limit, Log, Outlet, Partition, Reader, Record, Run, Topic};
-use crate::decode::Message;
+use super::{Commit, Compaction, Group, Log, Outlet, Partition, Reader, Record, Run, Topic};
 use crate::error::{Attempt, Fault, TRIGGERS_UNSENT};
+use crate::log::Message;
+use crate::settings::Limit;
 use crate::sync::lock;
 
 #[derive(Default)]

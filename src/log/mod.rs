@@ -13,8 +13,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::decode::Message;
 use crate::error::Attempt;
+use crate::settings::Limit;
+use crate::telemetry::Place;
 
 /// In a union of topics, a partition's number is its topic's slot times this, plus its number in Kafka.
 const PARTITIONS_PER_TOPIC: i32 = 1 << 16;
@@ -40,6 +41,11 @@ pub struct Partition {
 impl Partition {
     pub fn new(topic: &str, number: i32) -> Self {
         Self { topic: topic.to_owned(), number }
+    }
+
+    /// For the log line of an error at this offset.
+    pub fn place(&self, offset: Option<i64>) -> Option<Place<'_>> {
+        Some(Place { topic: &self.topic, partition: Some(self.number), offset })
     }
 
     pub fn all(topic: &str, count: i32) -> Vec<Self> {
@@ -110,6 +116,18 @@ pub struct Commit {
     pub ours: bool,
 }
 
+/// Room for the largest row that MongoDB can store, twice over (`before` and `after`) and in base64.
+pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
+
+/// A Kafka record's content.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Message {
+    pub key: Option<Vec<u8>>,
+    /// `None` is a tombstone.
+    pub value: Option<Vec<u8>>,
+    pub headers: Vec<(String, Vec<u8>)>,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
     pub offset: i64,
@@ -132,13 +150,6 @@ pub struct Run {
     pub partition: Partition,
     pub records: Vec<Record>,
     pub next: i64,
-}
-
-/// A fetch ends when it reaches either.
-#[derive(Debug, Clone, Copy)]
-pub struct Limit {
-    pub records: usize,
-    pub bytes: usize,
 }
 
 #[async_trait]

@@ -11,11 +11,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{
-    Commit, Compaction, Group, Limit, Log, Outlet, Partition, Reader, Run, Topic, number_in_kafka, number_in_union,
-    slot_of,
+    Commit, Compaction, Group, Log, Outlet, Partition, Reader, Run, Topic, number_in_kafka, number_in_union, slot_of,
 };
-use crate::decode::Message;
 use crate::error::{Attempt, Fault};
+use crate::log::Message;
+use crate::settings::Limit;
 
 /// A union's members, which may change from one call to the next.
 pub trait Slots: Send + Sync {

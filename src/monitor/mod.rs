@@ -3,6 +3,7 @@
 
 mod farewell;
 pub mod freshness;
+pub mod gauges;
 pub mod inquiry;
 pub mod load;
 mod reading;

@@ -2,12 +2,13 @@
 
 use super::departure;
 use crate::completeness;
-use crate::deployment::{Deployment, Stream, contend};
+use crate::deployment::{Deployment, Stream};
 use crate::error::{Attempt, BAD_REQUEST, Error, Fault, ROWS_LEFT_OUT, SNAPSHOT_OPEN};
 use crate::monitor::survey::Survey;
 use crate::state::audit::{self, Entry, Intervention};
 use crate::state::checkpoint;
 use crate::state::snapshot::{Span, State};
+use crate::store::contention::contend;
 use crate::store::{Session, finish};
 
 /// Returns the doubts that it ends. Without `execute` it only names them.

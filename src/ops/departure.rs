@@ -6,7 +6,7 @@ use bson::RawBson;
 
 use super::prune::Pruned;
 use crate::completeness::members::{self, Cause, Departure};
-use crate::deployment::{Deployment, Stream, contend};
+use crate::deployment::{Deployment, Stream};
 use crate::error::{Attempt, BAD_REQUEST, Error, Fault, TOPIC_LEFT};
 use crate::ingest::rows::Writer;
 use crate::log::{number_in_union, slot_of};
@@ -16,6 +16,7 @@ use crate::state::catalog::{Roster, Standing};
 use crate::state::checkpoint::{self, Checkpoint};
 use crate::state::evidence::{After, Doubt};
 use crate::state::row::{self, Row};
+use crate::store::contention::contend;
 use crate::store::{self, Query, Session, Writes, finish};
 
 /// Rows are read whole, for their events.

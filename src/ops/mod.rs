@@ -10,14 +10,14 @@ pub mod verify;
 
 use std::sync::Arc;
 
-use crate::decode::Message;
-use crate::deployment::{Deployment, Feeds, Stream, contend};
+use crate::deployment::{Deployment, Feeds, Stream};
 use crate::error::{Action, Attempt, BAD_REQUEST, Fault, RECORDS_LOST, Result, TOPIC_RECREATED};
 use crate::ingest;
-use crate::log::{Partition, Record, read_one};
+use crate::log::{Message, Partition, Record, read_one};
 use crate::state::audit::{self, Entry, Intervention};
 use crate::state::basis::Basis;
 use crate::state::checkpoint::{self, Checkpoint};
+use crate::store::contention::contend;
 use crate::store::{Session, finish};
 use crate::worker::Part;
 use crate::worker::settle::Settlement;

@@ -11,7 +11,7 @@ use bson::{DateTime, RawBson};
 
 use super::departure;
 use crate::completeness;
-use crate::deployment::{Deployment, Stream, contend};
+use crate::deployment::{Deployment, Stream};
 use crate::error::{Attempt, BAD_REQUEST, Fault, ROWS_LEFT_OUT};
 use crate::ingest::rows::Writer;
 use crate::monitor::freshness::{ends, is_passed};
@@ -20,10 +20,10 @@ use crate::pipeline::Projection;
 use crate::pipeline::spec::Deletes;
 use crate::state::audit::{self, Entry, Intervention};
 use crate::state::basis::Basis;
-use crate::state::checkpoint;
 use crate::state::row::{self, Row, Version};
-use crate::state::skipped;
 use crate::state::snapshot::{State, Sweep};
+use crate::state::{checkpoint, skipped};
+use crate::store::contention::contend;
 use crate::store::{self, Fields, Session, finish};
 use crate::value::Key;
 

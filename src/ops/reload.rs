@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::deployment::{Deployment, Stream, contend};
+use crate::deployment::{Deployment, Stream};
 use crate::error::{Attempt, BAD_REQUEST};
 use crate::log::{Compaction, Partition, read_ranges};
 use crate::state::audit::{self, Entry, Intervention};
 use crate::state::marker;
 use crate::state::reload::Request;
 use crate::state::row::{self, Row};
+use crate::store::contention::contend;
 use crate::store::{self, Session, finish};
 use crate::worker::settle::Settlement;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::deployment::{Deployment, Stream, contend};
+use crate::deployment::{Deployment, Stream};
 use crate::error::{Attempt, BAD_REQUEST, CHANGES_MISSING, Fault};
 use crate::log::{Partition, slot_of};
 use crate::state::audit::{Entry, Intervention};
@@ -12,6 +12,7 @@ use crate::state::evidence::After;
 use crate::state::pending::Pending;
 use crate::state::reload::{Reload, Request};
 use crate::store::Session;
+use crate::store::contention::contend;
 use crate::worker::reconcile::{DIVERGED, first, move_to, notice_holes};
 use crate::worker::settle::Settlement;
 

@@ -13,13 +13,14 @@ use tokio::time::Instant;
 use crate::build::backfill::root_of;
 use crate::build::documents::{Comparison, Roots, compare};
 use crate::build::lookups::Lookups;
-use crate::deployment::{Deployment, contend};
+use crate::deployment::Deployment;
 use crate::error::{Attempt, Fault, VIEW_DIFFERS};
 use crate::log::Partition;
 use crate::monitor::freshness::{Probes, stoppage};
 use crate::monitor::survey::Survey;
 use crate::state::pending::Times;
 use crate::state::trigger::{self, Trigger};
+use crate::store::contention::contend;
 use crate::store::{self, Fields, Query, Session};
 use crate::value::Key;
 

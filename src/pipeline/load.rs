@@ -7,10 +7,10 @@ use std::path::Path;
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
+use super::indexes;
 use super::problem::{Place, Problems};
 use super::spec::Spec;
 use super::{Pipeline, shape, validate, yaml};
-use crate::deployment::indexes;
 use crate::error::{FILE_UNREADABLE, PIPELINE_INVALID, Result};
 use crate::text;
 

@@ -1,9 +1,11 @@
 //! The pipeline: the file as users write it (`spec`), and the join trees that the stages work from (`plan`).
 
 mod cast;
+pub mod indexes;
 mod load;
 mod node;
 mod output;
+pub mod paths;
 mod plan;
 mod problem;
 mod projection;

@@ -43,6 +43,12 @@ pub fn whole_names(pattern: &str) -> Result<Regex, String> {
 }
 
 impl Pipeline {
+    /// Whether any projection or view has `publish`.
+    pub fn publishes(&self) -> bool {
+        let projections = self.projections().iter().map(|projection| &projection.publish);
+        projections.chain(self.spec.views.iter().map(|view| &view.publish)).any(Option::is_some)
+    }
+
     /// Resolves a spec that has passed validation.
     pub fn plan(name: String, spec: Spec) -> Result<Self> {
         let plan = |view: &spec::View| {

@@ -9,6 +9,7 @@ use super::json::{plain, time};
 use crate::clock;
 use crate::error::{Attempt, EVENT_TOO_LARGE, Result};
 use crate::log::{number_in_kafka, slot_of};
+use crate::pipeline::paths;
 use crate::pipeline::spec::{EventVersion, Publish};
 use crate::pipeline::{Pipeline, Projection};
 use crate::state::catalog::Roster;
@@ -42,7 +43,7 @@ struct Draft {
 
 /// Without the service's own bookkeeping.
 fn content(document: &RawDocument) -> Value {
-    let shown = fields(document).filter(|(name, _)| name.as_str() != row::META);
+    let shown = fields(document).filter(|(name, _)| name.as_str() != paths::META);
     shown.map(|(name, value)| (name.as_str(), plain(value))).collect()
 }
 

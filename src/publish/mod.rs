@@ -9,10 +9,3 @@ mod sender;
 
 pub use event::Events;
 pub use sender::Sender;
-
-use crate::pipeline::Pipeline;
-
-pub fn is_wanted(pipeline: &Pipeline) -> bool {
-    let projections = pipeline.projections().iter().map(|projection| &projection.publish);
-    projections.chain(pipeline.spec.views.iter().map(|view| &view.publish)).any(Option::is_some)
-}

@@ -71,7 +71,7 @@ impl Sender {
         let (session, name) = (session.as_mut(), deployment.name());
         let since = outbox::waiting_since(session, name).await?;
         metrics::events_waiting(since.map_or(0, |since| clock::now().timestamp_millis() - since.timestamp_millis()));
-        if since.is_none() && !super::is_wanted(&deployment.pipeline) {
+        if since.is_none() && !deployment.pipeline.publishes() {
             return Ok(None);
         }
         if self.outlet.is_none() && !self.take_over(session).await? {

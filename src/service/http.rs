@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use super::Health;
 use crate::error::{HTTP_PORT, Result};
+use crate::monitor::gauges;
 use crate::settings::Env;
 use crate::telemetry::metrics;
 
@@ -68,7 +69,8 @@ async fn check_up(State(health): Shared) -> impl IntoResponse {
 
 async fn prometheus(State(health): Shared) -> impl IntoResponse {
     let status = health.borrow().status.clone();
-    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(status.as_ref()))
+    let of_pipeline = status.as_ref().map(gauges::render).unwrap_or_default();
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], of_pipeline + &metrics::render())
 }
 
 async fn status(State(health): Shared) -> Json<Value> {

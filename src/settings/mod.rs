@@ -5,8 +5,14 @@ mod env;
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::log::Limit;
 pub use env::Env;
+
+/// A fetch ends when it reaches either.
+#[derive(Debug, Clone, Copy)]
+pub struct Limit {
+    pub records: usize,
+    pub bytes: usize,
+}
 
 /// How the stages work.
 #[derive(Debug, Clone)]

@@ -7,9 +7,8 @@ use tokio::time::Instant;
 
 use super::source::Source;
 use crate::clock;
-use crate::decode::Message;
-use crate::log::Partition;
 use crate::log::memory::Broker;
+use crate::log::{Message, Partition};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Poison {

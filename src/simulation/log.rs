@@ -10,10 +10,10 @@ use tokio::time::{sleep, sleep_until};
 use super::faults::{Call, outage};
 use super::process::Handle;
 use super::world::Server;
-use crate::decode::Message;
 use crate::error::Attempt;
 use crate::log::memory::MemoryLog;
-use crate::log::{Commit, Compaction, Limit, Log, Outlet, Partition, Reader, Run, Topic};
+use crate::log::{Commit, Compaction, Log, Message, Outlet, Partition, Reader, Run, Topic};
+use crate::settings::Limit;
 
 fn call(name: &'static str) -> Call {
     Call { server: Server::Log, name, is_work: name == "produce" }

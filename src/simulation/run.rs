@@ -14,10 +14,10 @@ use super::keys::Layout;
 use super::pipelines;
 use super::world::{Failure, World};
 use crate::clock;
-use crate::log::{Compaction, Limit};
+use crate::log::Compaction;
 use crate::pipeline::spec::Spec;
 use crate::rules::{Rule, TAKEN_OUT};
-use crate::settings::{Env, Tuning};
+use crate::settings::{Env, Limit, Tuning};
 use crate::sync::lock;
 
 const TICK: Duration = Duration::from_millis(25);

@@ -6,7 +6,7 @@ use super::dice::{one_in, pick};
 use super::hazard::Hazard;
 use super::keys::{HOMES, Layout};
 use crate::clock;
-use crate::decode::Message;
+use crate::log::Message;
 use crate::pipeline::Projection;
 
 pub type Row = Map<String, Value>;

@@ -12,8 +12,9 @@ use super::faults::{Call, outage};
 use super::process::Handle;
 use super::world::{Server, State};
 use crate::error::Attempt;
+use crate::pipeline::indexes::Index;
 use crate::store::memory::MemoryStore;
-use crate::store::{Fields, Index, Pages, Query, Session, Store, Writes};
+use crate::store::{Fields, Pages, Query, Session, Store, Writes};
 
 /// MongoDB's is a minute. This one need only outlast a stall.
 const TRANSACTION_LIFETIME: Duration = Duration::from_secs(2);

@@ -13,9 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Checkpoint;
 use super::{Bytes, FORMAT, about, is_default};
-use crate::decode::Message;
 use crate::error::Attempt;
-use crate::log::{Record, number_in_kafka, number_in_union, slot_of};
+use crate::log::{Message, Record, number_in_kafka, number_in_union, slot_of};
 use crate::store::{Fields, Query, Session, Store};
 
 pub const COLLECTION: &str = "_viewkeeper_audit";

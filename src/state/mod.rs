@@ -7,6 +7,7 @@ pub mod checkpoint;
 pub mod columns;
 pub mod evidence;
 pub mod handoff;
+pub mod indexes;
 pub mod marker;
 pub mod outbox;
 pub mod pending;

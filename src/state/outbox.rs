@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bytes, find, find_named, insert, new_token, put};
 use crate::clock;
-use crate::decode::Message;
 use crate::error::Attempt;
+use crate::log::Message;
 use crate::store::{Fields, Query, Session, Writes};
 use crate::value::{Key, field};
 

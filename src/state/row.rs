@@ -7,12 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::{FORMAT, check_format};
 use crate::decode::{Snapshot, Source};
 use crate::error::{INTERNAL, Result};
+use crate::pipeline::paths::{META, STATE, escape, is_awkward, is_reserved, path};
 use crate::pipeline::{Node, Projection};
 use crate::store::{Fields, Query};
 use crate::value::{Key, Typed, field, fields, put, replaced, shown, shown_document};
 
-pub const STATE: &str = "__STATE__";
-pub const META: &str = "_meta";
 pub const LIVE: &str = "PUBLIC";
 /// By column: a timestamp's digits below the millisecond.
 const NANOS: &str = "_meta.nanos";
@@ -159,28 +158,6 @@ impl Kept {
     }
 }
 
-fn is_reserved(column: &str) -> bool {
-    matches!(column, "_id" | META | STATE)
-}
-
-/// Whether a query would take the name for a path, an operator or one of our own fields. Such a column is also kept
-/// in `_meta.columns`, under a name that can be indexed; a reserved one only there.
-fn is_awkward(column: &str) -> bool {
-    is_reserved(column) || column.is_empty() || column.starts_with('$') || column.contains('.')
-}
-
-fn escape(column: &str) -> String {
-    match column {
-        "" => "%".to_owned(),
-        _ => column.replace('%', "%25").replace('.', "%2E").replace('$', "%24"),
-    }
-}
-
-/// Where a query or an index finds a column.
-pub fn path(column: &str) -> String {
-    if is_awkward(column) { format!("{META}.columns.{}", escape(column)) } else { column.to_owned() }
-}
-
 /// The query for the rows whose `columns` form one of the keys. It may return others too. `wanted` names the columns
 /// to read, or is `None` for all.
 pub fn query(projection: &Projection, columns: &[String], keys: Vec<Key>, wanted: Option<&[String]>) -> Query {
@@ -221,11 +198,6 @@ pub fn seen_by(node: &Node, document: &RawDocument) -> Option<RawDocumentBuf> {
         put(&mut columns, STATE, RawBsonRef::String(if live { LIVE } else { DELETED }));
     }
     Some(columns)
-}
-
-/// A node's order within a group, as paths for a query or an index.
-pub fn order(node: &Node) -> Vec<(String, bool)> {
-    node.order().map(|(column, descends)| (path(column), descends)).collect()
 }
 
 /// The columns, and whether the row is live.

@@ -4,8 +4,8 @@ use bson::{RawBson, RawBsonRef, RawDocument, rawdoc};
 
 use super::pending::Times;
 use super::{Bytes, FORMAT, check_format};
-use crate::decode::Message;
 use crate::error::{BAD_VALUE, Result};
+use crate::log::Message;
 use crate::value::{Key, field};
 
 pub enum Trigger {

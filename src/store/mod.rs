@@ -1,5 +1,6 @@
 //! The document store, as the stages see it: MongoDB in production, memory in `preview` and the simulation.
 
+pub mod contention;
 mod entries;
 pub mod memory;
 pub mod mongo;
@@ -10,7 +11,9 @@ use async_trait::async_trait;
 use bson::{DateTime, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
 use crate::error::Attempt;
-use crate::state::row::{LIVE, STATE};
+use crate::pipeline::indexes::Index;
+use crate::pipeline::paths::STATE;
+use crate::state::row::LIVE;
 use crate::value::{Key, MAX_DOCUMENT_BYTES, field};
 
 #[derive(Debug, Clone)]
@@ -99,27 +102,6 @@ pub const MOST_READ_BYTES: usize = 4 * MAX_DOCUMENT_BYTES;
 
 pub fn id(document: &RawDocument) -> RawBsonRef<'_> {
     field(document, "_id").unwrap_or(RawBsonRef::Null)
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Index {
-    /// Dotted paths, and whether each descends.
-    pub paths: Vec<(String, bool)>,
-    /// Among the entries with no null. A document has an entry for each element of an array on the paths.
-    pub unique: bool,
-    /// Of a unique index: deleted rows are exempt too.
-    pub live_only: bool,
-    /// The server removes a document in which this field is true, so many seconds after the date at the index's path.
-    pub expiry: Option<(&'static str, u32)>,
-}
-
-/// MongoDB's limit for one collection. The index on `_id` counts.
-pub const MAX_INDEXES: usize = 64;
-
-impl Index {
-    fn names(&self) -> Vec<String> {
-        self.paths.iter().map(|(path, _)| path.clone()).collect()
-    }
 }
 
 /// Whether a unique index applies to the document.

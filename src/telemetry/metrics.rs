@@ -8,8 +8,6 @@ use prometheus::core::Collector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use crate::error::{self, Code};
-use crate::monitor::status::{Status, TopicState};
-use crate::state::pending::Times;
 use crate::sync::lock;
 
 /// A view's largest document is remembered for one to two of these.
@@ -20,7 +18,7 @@ const VALID: &str = "metric names and labels are constants";
 
 /// Declares metrics of the `viewkeeper_` family in one registry.
 #[derive(Default)]
-struct Family(Registry);
+pub struct Family(Registry);
 
 impl Family {
     fn add<C: Collector + Clone + 'static>(&self, collector: prometheus::Result<C>) -> C {
@@ -29,7 +27,7 @@ impl Family {
         collector
     }
 
-    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
+    pub fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
         self.add(GaugeVec::new(Opts::new(name, help), labels))
     }
 
@@ -41,7 +39,7 @@ impl Family {
         self.add(HistogramVec::new(HistogramOpts::new(name, help).buckets(SECONDS.into()), labels))
     }
 
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         TextEncoder::new().encode_to_string(&self.0.gather()).unwrap_or_default()
     }
 }
@@ -133,19 +131,19 @@ pub fn dependency(name: &str, up: bool) {
     WORK.dependencies.with_label_values(&[name]).set(f64::from(up));
 }
 
-/// `written` has, for each document that changed, the times of the change behind it.
-pub fn built(view: &str, written: &[Times], largest_bytes: usize) {
+/// `written` has, for each document that changed, the Kafka time and the source's commit time of the change behind it.
+pub fn built(view: &str, written: &[(Option<i64>, Option<i64>)], largest_bytes: usize) {
     WORK.written.with_label_values(&[view]).inc_by(written.len() as u64);
     let [latency, since_commit] = [&WORK.latency, &WORK.since_commit].map(|all| all.with_label_values(&[view]));
     let now = bson::DateTime::now().timestamp_millis();
     let age = |time: i64| now.saturating_sub(time).max(0) as f64 / 1e3;
-    written.iter().filter_map(|times| times.record).for_each(|time| latency.observe(age(time)));
-    written.iter().filter_map(|times| times.commit).for_each(|time| since_commit.observe(age(time)));
+    written.iter().filter_map(|(record, _)| *record).for_each(|time| latency.observe(age(time)));
+    written.iter().filter_map(|(_, commit)| *commit).for_each(|time| since_commit.observe(age(time)));
     largest(view, largest_bytes);
 }
 
 /// Takes a size into account, and returns the largest that is still remembered.
-fn largest(view: &str, bytes: usize) -> usize {
+pub fn largest(view: &str, bytes: usize) -> usize {
     let mut sizes = lock(&WORK.sizes);
     let (began, [before, current]) = sizes.entry(view.to_owned()).or_insert((Instant::now(), [0, 0]));
     if began.elapsed() >= SIZE_WINDOW {
@@ -155,87 +153,12 @@ fn largest(view: &str, bytes: usize) -> usize {
     *before.max(current)
 }
 
-/// The state of the whole pipeline. Made anew for each scrape, so that a removed topic or view leaves no series.
-fn state(status: &Status) -> Family {
-    let family = Family::default();
-    let partition = ["topic", "partition"];
-    let lag = family.gauge("viewkeeper_consumer_lag", "Records not yet applied.", &partition);
-    let offset = family.gauge("viewkeeper_checkpoint_offset", "The next offset to apply.", &partition);
-    let start = family.gauge("viewkeeper_log_start_offset", "The first offset that Kafka still holds.", &partition);
-    let paused =
-        family.gauge("viewkeeper_topic_paused", "1 while an error or an operator has paused the topic.", &["topic"]);
-    let missing = family.gauge("viewkeeper_topic_missing", "1 while the topic does not exist.", &["topic"]);
-    let incomplete = family.gauge(
-        "viewkeeper_projection_incomplete",
-        "1 while the projection is not known to equal its topic, with the code that says why.",
-        &["topic", "projection", "code"],
-    );
-    let skipped = family.gauge(
-        "viewkeeper_skipped_rows",
-        "Rows whose last change an operator skipped.",
-        &["topic", "projection"],
-    );
-    let warnings = family.gauge("viewkeeper_warnings", "How many warnings stand now, by code.", &["code"]);
-    for code in error::all().into_iter().filter(|code| code.is_warning()) {
-        let standing = status.warnings.iter().filter(|warning| warning.code == code.id).count();
-        warnings.with_label_values(&[code.id]).set(standing as f64);
-    }
-    let silent = family.gauge("viewkeeper_source_silent", "1 while the source's heartbeats are overdue.", &["source"]);
-    status.sources.iter().for_each(|source| silent.with_label_values(&[&source.name]).set(f64::from(source.silent)));
-    for topic in &status.topics {
-        if let Some(projection) = &topic.projection {
-            let code = topic.incomplete.as_ref().map_or("", |incomplete| &incomplete.code);
-            incomplete.with_label_values(&[&topic.topic, projection, code]).set(f64::from(!code.is_empty()));
-            skipped.with_label_values(&[&topic.topic, projection]).set(topic.skipped_rows as f64);
-        }
-        paused.with_label_values(&[&topic.topic]).set(f64::from(topic.state.is_stopped()));
-        missing.with_label_values(&[&topic.topic]).set(f64::from(topic.state == TopicState::Waiting));
-        applied(&topic.topic, 0);
-        for each in &topic.partitions {
-            let labels = [&topic.topic, &each.partition.to_string()];
-            for (gauge, value) in [(&lag, each.lag), (&offset, each.offset), (&start, each.start)] {
-                gauge.with_label_values(&labels).set(value as f64);
-            }
-        }
-    }
-    let staleness =
-        family.gauge("viewkeeper_view_staleness_seconds", "Time since the view was last known complete.", &["view"]);
-    let up_to_date = family.gauge("viewkeeper_view_up_to_date", "1 if the view's marker says so.", &["view"]);
-    let size = family.gauge(
-        "viewkeeper_view_document_max_bytes",
-        "The largest document built here in the last hour or two.",
-        &["view"],
-    );
-    let progress = family.gauge(
-        "viewkeeper_view_progress_ratio",
-        "How far the view's load or backfill is; 1 when there is none.",
-        &["view"],
-    );
-    let remaining = family.gauge(
-        "viewkeeper_view_progress_remaining_seconds",
-        "The estimated time left in that phase; 0 when there is none.",
-        &["view"],
-    );
-    for view in &status.views {
-        progress.with_label_values(&[&view.view]).set(view.progress.as_ref().map_or(1.0, |progress| progress.ratio));
-        remaining
-            .with_label_values(&[&view.view])
-            .set(view.progress.as_ref().map_or(0.0, |progress| progress.remaining_seconds.unwrap_or(f64::NAN)));
-        built(&view.view, &[], 0);
-        staleness.with_label_values(&[&view.view]).set(view.staleness_seconds);
-        up_to_date.with_label_values(&[&view.view]).set(f64::from(view.up_to_date));
-        size.with_label_values(&[&view.view]).set(largest(&view.view, 0) as f64);
-    }
-    let age = family.gauge("viewkeeper_lag_sample_age_seconds", "Time since Kafka's end offsets were last read.", &[]);
-    age.with_label_values::<&str>(&[]).set(status.sample_age_seconds);
-    family
-}
-
 /// Starts the clock of `viewkeeper_start_time_seconds`.
 pub fn start() {
     LazyLock::force(&WORK);
 }
 
-pub fn render(status: Option<&Status>) -> String {
-    status.map(|status| state(status).text()).unwrap_or_default() + &WORK.family.text()
+/// What this replica has done, in Prometheus's text format.
+pub fn render() -> String {
+    WORK.family.text()
 }

@@ -12,7 +12,6 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::error::{Action, Error, Result, VARIABLE_INVALID};
-use crate::log::Partition;
 use crate::settings::Env;
 use crate::sync::lock;
 
@@ -30,10 +29,6 @@ pub struct Place<'a> {
 impl<'a> Place<'a> {
     pub fn topic(topic: &'a str) -> Option<Self> {
         Some(Self { topic, partition: None, offset: None })
-    }
-
-    pub fn of(partition: &'a Partition, offset: Option<i64>) -> Option<Self> {
-        Some(Self { topic: &partition.topic, partition: Some(partition.number), offset })
     }
 }
 

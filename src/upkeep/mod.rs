@@ -11,10 +11,12 @@ use std::time::Duration;
 use bson::{RawBson, RawDocumentBuf};
 use tokio_util::sync::CancellationToken;
 
-use crate::deployment::{Deployment, indexes};
+use crate::deployment::Deployment;
 use crate::error::{Action, Attempt, Fault, INDEX_FAILED, INDEX_MISSING, Result, SUPERSEDED};
+use crate::pipeline::indexes::Index;
 use crate::rules::Rule;
-use crate::store::{self, Fields, Index, Session};
+use crate::state::indexes;
+use crate::store::{self, Fields, Session};
 use crate::telemetry;
 
 const INTERVAL: Duration = Duration::from_secs(1);

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Upkeep;
-use crate::decode::{Decoder, Event, Message, Source};
+use crate::decode::{Decoder, Event, Source};
 use crate::error::{Action, Attempt, Fault, Result};
 use crate::ingest::order::Order;
 use crate::ingest::rows::versions;
-use crate::log::{Partition, Record, fetch_expected};
+use crate::log::{Message, Partition, Record, fetch_expected};
 use crate::pipeline::Projection;
 use crate::state::audit::{self, Intervention, Skip};
 use crate::state::basis::Basis;

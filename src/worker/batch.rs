@@ -11,7 +11,7 @@ use crate::error::{Action, Attempt, Error, Fault};
 use crate::log::{Partition, Run};
 use crate::state::checkpoint::{self, Checkpoint, Halt};
 use crate::store::finish;
-use crate::telemetry::{self, Place, metrics};
+use crate::telemetry::{self, metrics};
 
 /// After this many write conflicts in a row the partitions start afresh, which evicts a transaction left open.
 const MOST_CONFLICTS: u64 = 8;
@@ -186,7 +186,7 @@ impl Worker {
             Err(Fault::Conflict | Fault::Stale) => return self.stop(links, partition),
             saved => saved?,
         }
-        telemetry::report(&error, Place::of(&self.in_kafka(partition), offset));
+        telemetry::report(&error, self.in_kafka(partition).place(offset));
         if !error.is(crate::error::TOPIC_RECREATED) {
             self.group.commit(partition, halted[0].position);
         }

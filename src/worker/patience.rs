@@ -12,7 +12,7 @@ use crate::clock;
 use crate::deployment::Deployment;
 use crate::error::{Attempt, CONNECTOR_AWAITED, Error, Fault};
 use crate::log::{Partition, partitions_of};
-use crate::telemetry::{self, Place};
+use crate::telemetry::{self};
 
 #[derive(Debug, Clone)]
 pub struct Patience {
@@ -64,7 +64,7 @@ impl Patience {
         }
         if awaits_connector && patience.began.elapsed() >= grace {
             let notice = CONNECTOR_AWAITED.error(format_args!("waiting for the connector, as {}", error.message));
-            telemetry::report(&stream.spelled_out(notice), Place::of(&partition, patience.offset));
+            telemetry::report(&stream.spelled_out(notice), partition.place(patience.offset));
         }
         Fault::NotYet
     }

@@ -10,7 +10,7 @@ use crate::state::audit::Intervention;
 use crate::state::checkpoint::Checkpoint;
 use crate::state::{audit, checkpoint};
 use crate::store::{Session, finish};
-use crate::telemetry::{self, Place};
+use crate::telemetry::{self};
 
 pub struct Settlement {
     stored: Vec<Checkpoint>,
@@ -88,7 +88,7 @@ impl Settlement {
 
         self.wanted.checkpoints = [changed, same, created].concat();
         for (partition, notice) in self.wanted.notices.drain(..) {
-            telemetry::report(&notice, Place::of(&stream.in_kafka(partition), None));
+            telemetry::report(&notice, stream.in_kafka(partition).place(None));
         }
         Ok(())
     }

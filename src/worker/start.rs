@@ -13,7 +13,7 @@ use crate::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED};
 use crate::log::Partition;
 use crate::state::audit::Amendments;
 use crate::state::checkpoint::{self, Checkpoint};
-use crate::telemetry::{self, Place};
+use crate::telemetry::{self};
 
 impl Worker {
     /// Starts partitions of one stream. Those that must not be read now stay idle.
@@ -65,10 +65,7 @@ impl Worker {
             has_finished_any |= was_pending && checkpoint.pending.is_none();
             if is_same_log(checkpoint) {
                 if let Some(warning) = ignored_offset(checkpoint, &observed) {
-                    telemetry::report(
-                        &warning,
-                        Place::of(&stream.in_kafka(checkpoint.partition), Some(checkpoint.offset)),
-                    );
+                    telemetry::report(&warning, stream.in_kafka(checkpoint.partition).place(Some(checkpoint.offset)));
                 }
                 self.group.commit(&Partition::new(&stream.topic, checkpoint.partition), checkpoint.position);
             }

@@ -12,7 +12,8 @@ use tokio::time::Instant;
 use super::backlog::Duty;
 use super::{Links, Worker};
 use crate::error::Attempt;
-use crate::log::{Limit, Partition, Run};
+use crate::log::{Partition, Run};
+use crate::settings::Limit;
 
 /// Standing aside drops what was prefetched, so a shorter turn would fetch much twice.
 const TURN: Duration = Duration::from_secs(3);

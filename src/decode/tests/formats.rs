@@ -4,7 +4,8 @@ use futures::FutureExt;
 use serde_json::{Value, json};
 
 use super::{decode, describe, message, projection};
-use crate::decode::{Decoder, MAX_MESSAGE_BYTES, Message};
+use crate::decode::Decoder;
+use crate::log::{MAX_MESSAGE_BYTES, Message};
 
 pub const ID: &str = r#"{"id":1}"#;
 

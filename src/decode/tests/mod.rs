@@ -11,8 +11,9 @@ use bson::{Bson, Document, RawBson};
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use super::{Decoder, Event, Kind, Message, Unchanged};
+use super::{Decoder, Event, Kind, Unchanged};
 use crate::error::Result;
+use crate::log::Message;
 use crate::pipeline::Projection;
 use crate::value::{field, shown};
 

@@ -8,7 +8,7 @@ use redb::{
 
 use super::directory::Directory;
 use super::{Backlog, Entry, Round, size_of};
-use crate::log::Limit;
+use crate::settings::Limit;
 
 const CACHE_BYTES: usize = 16 << 20;
 /// A file that holds less can double within the directory's reserve.

@@ -13,9 +13,10 @@ use std::time::Instant;
 
 use tokio::sync::{oneshot, watch};
 
-use crate::decode::{EVENT_TIME_HEADER, Message};
+use crate::decode::EVENT_TIME_HEADER;
 use crate::error::{Error, INTERNAL, Result, SPOOL_FULL, SPOOL_UNWRITABLE};
-use crate::log::Limit;
+use crate::log::Message;
+use crate::settings::Limit;
 use writer::{Command, Writer};
 
 /// At least what Kafka adds to a key and a value that are alone in their batch, the event time's header included.

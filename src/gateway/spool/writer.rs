@@ -10,7 +10,7 @@ use super::directory::{Directory, unusable};
 use super::file::{Change, Records};
 use super::{Entry, Round, State, full};
 use crate::error::{Error, POST_TOO_LARGE, Result, SPOOL_UNWRITABLE};
-use crate::log::Limit;
+use crate::settings::Limit;
 use crate::telemetry;
 
 /// How often a failed disk is tried again, and the file is looked at for space to give back.

@@ -25,8 +25,8 @@ use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use super::{Commit, Compaction, Log, Outlet, Partition, Reader, Topic};
-use crate::decode::Message;
 use crate::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, KAFKA_UNREACHABLE, Result, TRIGGERS_UNSENT};
+use crate::log::Message;
 pub use config::KafkaSettings;
 use context::{Connection, misconfigured};
 pub use group::KafkaGroup;

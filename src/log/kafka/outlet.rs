@@ -10,9 +10,8 @@ use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 
 use super::context::{Connection, misconfigured};
 use super::{KafkaSettings, Lingering, TIMEOUT};
-use crate::decode::Message;
 use crate::error::{Attempt, EVENTS_UNSENT, Fault, INTERNAL};
-use crate::log::Outlet;
+use crate::log::{Message, Outlet};
 
 /// Well within the producer's queue.
 const IN_FLIGHT: usize = 10_000;

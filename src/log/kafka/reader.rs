@@ -16,9 +16,9 @@ use rdkafka::{Message as _, Offset, bindings as c};
 
 use super::context::{Connection, misconfigured};
 use super::{KafkaSettings, Lingering, list};
-use crate::decode::Message;
 use crate::error::{Attempt, Fault};
-use crate::log::{Limit, Partition, Reader, Record, Run};
+use crate::log::{Message, Partition, Reader, Record, Run};
+use crate::settings::Limit;
 
 /// How often the consumer is asked whether it has passed transaction markers.
 const POSITION_INTERVAL: Duration = Duration::from_millis(200);

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::columns::Columns;
+use crate::pipeline::paths::STATE;
 use crate::pipeline::problem::{Place, Problems, suggestion};
 use crate::pipeline::spec::{Constant, Embed, View};
 use crate::pipeline::{Aggregate, TIMESTAMPS};
-use crate::state::row::STATE;
 
 pub const RESERVED_AT_ROOT: [&str; 2] = ["_id", "_meta"];
 const MAX_NAME_DEPTH: usize = 8;

@@ -12,8 +12,9 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use bson::{DateTime, RawBson, RawDocumentBuf};
 
-use super::{Fields, Index, Pages, Query, Session, Store, Writes};
+use super::{Fields, Pages, Query, Session, Store, Writes};
 use crate::error::{Attempt, Fault};
+use crate::pipeline::indexes::Index;
 use crate::sync::lock;
 use database::{Database, SessionId};
 

@@ -8,8 +8,10 @@ use super::MongoStore;
 use super::faults::{DUPLICATE_KEY, classify, in_reply};
 use super::unique::{Claims, flag};
 use crate::error::{Attempt, Fault, INDEX_FAILED};
-use crate::state::row::{LIVE, META, STATE};
-use crate::store::{Index, MAX_INDEXES, Store, id};
+use crate::pipeline::indexes::{Index, MAX_INDEXES};
+use crate::pipeline::paths::{META, STATE};
+use crate::state::row::LIVE;
+use crate::store::{Store, id};
 use crate::value::put;
 
 const PREFIX: &str = "viewkeeper_";

@@ -18,8 +18,9 @@ use futures::{StreamExt, TryStreamExt};
 use mongodb::Database;
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 
-use super::{Index, Pages, Query, Session, Store};
+use super::{Pages, Query, Session, Store};
 use crate::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL};
+use crate::pipeline::indexes::Index;
 use crate::sync::lock;
 pub use connect::MongoSettings;
 use faults::classify;

@@ -11,9 +11,10 @@ use std::sync::{Arc, Mutex};
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
 use crate::error::{Attempt, Duplicate, Fault};
-use crate::state::row::{META, STATE};
+use crate::pipeline::indexes::Index;
+use crate::pipeline::paths::{META, STATE};
 use crate::store::entries::Entries;
-use crate::store::{Fields, Index, Query, Session, counts, id};
+use crate::store::{Fields, Query, Session, counts, id};
 use crate::value::{Key, field, fields, put, replaced};
 
 const FLAG_PREFIX: &str = "nullsIn";

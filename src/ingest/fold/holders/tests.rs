@@ -1,8 +1,8 @@
 use bson::{RawBsonRef, rawdoc};
 
-use super::super::*;
 use crate::decode::{Change, Snapshot, Source};
 use crate::error::KEY_COLLISION;
+use crate::ingest::fold::*;
 use crate::state::tables::Truncate;
 
 fn key() -> Key {

@@ -12,8 +12,8 @@ use rdkafka::producer::{FutureProducer, FutureRecord, Producer, PurgeConfig};
 
 use super::context::{Connection, misconfigured};
 use super::{KafkaSettings, Lingering, TIMEOUT, admin};
-use crate::decode::Message;
 use crate::error::{FORWARDING_BLOCKED, INTERNAL, KAFKA_UNREACHABLE, Result};
+use crate::log::Message;
 use crate::sync::lock;
 
 /// The gateway gathers its own batches.

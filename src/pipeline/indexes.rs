@@ -1,22 +1,39 @@
-//! The indexes that each collection needs: those of the service's own queries, and those that the pipeline declares.
+//! The indexes of each projection and view: those that the joins need, and those that the pipeline declares.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::pipeline::paths;
 use crate::pipeline::spec::direction;
 use crate::pipeline::{Pipeline, Place};
-use crate::publish;
-use crate::state::{
-    BY_STREAM, audit, basis, catalog, checkpoint, columns, handoff, marker, outbox, reload, row, skipped, snapshot,
-};
-use crate::store::{Index, MAX_INDEXES};
 
-fn ascending(paths: impl Iterator<Item = String>) -> Index {
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Index {
+    /// Dotted paths, and whether each descends.
+    pub paths: Vec<(String, bool)>,
+    /// Among the entries with no null. A document has an entry for each element of an array on the paths.
+    pub unique: bool,
+    /// Of a unique index: deleted rows are exempt too.
+    pub live_only: bool,
+    /// The server removes a document in which this field is true, so many seconds after the date at the index's path.
+    pub expiry: Option<(&'static str, u32)>,
+}
+
+/// MongoDB's limit for one collection. The index on `_id` counts.
+pub const MAX_INDEXES: usize = 64;
+
+impl Index {
+    pub fn names(&self) -> Vec<String> {
+        self.paths.iter().map(|(path, _)| path.clone()).collect()
+    }
+}
+
+pub fn ascending(paths: impl Iterator<Item = String>) -> Index {
     Index { paths: paths.map(|path| (path, false)).collect(), ..Index::default() }
 }
 
 /// A unique index leaves nulls out, and MongoDB does not use such an index for ordinary queries: it gets a plain twin.
 fn declared(terms: &[String], unique: bool, of_rows: bool) -> [Index; 2] {
-    let path = if of_rows { row::path } else { str::to_owned };
+    let path = if of_rows { paths::path } else { str::to_owned };
     let paths: Vec<_> =
         terms.iter().map(|term| direction(term)).map(|(name, descends)| (path(name), descends)).collect();
     [
@@ -25,31 +42,9 @@ fn declared(terms: &[String], unique: bool, of_rows: bool) -> [Index; 2] {
     ]
 }
 
-/// By collection, every collection included.
+/// By projection and view.
 pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     let mut all = BTreeMap::<&str, BTreeSet<Index>>::new();
-    for collection in [
-        catalog::PIPELINES,
-        catalog::CLAIMS,
-        basis::COLLECTION,
-        columns::COLLECTION,
-        marker::HEARTBEATS,
-        handoff::COLLECTION,
-        reload::DRAFTS,
-        skipped::COLLECTION,
-    ] {
-        all.entry(collection).or_default();
-    }
-    // Nobody is left to clear a marker when every replica has been killed.
-    let expiry = Some(("upToDate", marker::EXPIRES_AFTER_SECONDS));
-    all.entry(marker::VIEWS).or_default().insert(Index { expiry, ..ascending(["checkedAt".to_owned()].into_iter()) });
-    for collection in [checkpoint::COLLECTION, audit::COLLECTION, snapshot::COLLECTION] {
-        all.entry(collection).or_default().insert(ascending(BY_STREAM.into_iter().map(str::to_owned)));
-    }
-    if publish::is_wanted(pipeline) {
-        all.entry(outbox::PUBLISHERS).or_default();
-        all.entry(outbox::COLLECTION).or_default().insert(ascending(outbox::IN_ORDER.into_iter().map(str::to_owned)));
-    }
     for projection in pipeline.projections() {
         let indexes = projection.indexes.iter().flat_map(|index| declared(&index.columns, index.unique, true));
         all.entry(&projection.name).or_default().extend(indexes);
@@ -67,10 +62,10 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
                 let projection = pipeline.source(holder);
                 if *columns != projection.key {
                     let mut seen = BTreeSet::new();
-                    let paths = columns.iter().filter(|column| seen.insert(*column)).map(|column| row::path(column));
+                    let paths = columns.iter().filter(|column| seen.insert(*column)).map(|column| paths::path(column));
                     let mut index = ascending(paths);
                     if std::ptr::eq(holder, node) && node.reads_first {
-                        index.paths.extend(row::order(node));
+                        index.paths.extend(paths::order(node));
                     }
                     all.entry(&projection.name).or_default().insert(index);
                 }
