@@ -1,52 +1,39 @@
 //! viewkeeper keeps projections and nested views in MongoDB from Kafka change streams.
 //!
 //! The product is the `viewkeeper` binary. This library offers nothing but its entry point.
+//!
+//! Each module below imports only from the ones above it, so reading downwards follows a record from its topic to a
+//! view's document. `docs/architecture.md` names the file at each step.
 
-// The data's way: log, decode, ingest, build, store. `worker` drives both stages, and `state` is what they keep.
-mod build;
-mod columns;
-mod decode;
-mod ingest;
-mod log;
-mod publish;
-mod registry;
-mod state;
-mod store;
-mod worker;
+// Values, errors and their codes, the clock, settings, logs and metrics.
+mod base;
 
-// What runs them, watches them and steps in.
-mod cli;
-mod completeness;
-mod deployment;
-mod kubernetes;
-mod monitor;
-mod ops;
-mod preview;
-mod service;
-mod upkeep;
-
-// Ways in: for sources without a change stream, and to a first pipeline.
-mod draft;
-mod gateway;
-mod import;
-mod init;
-
-// What they share.
-mod clock;
-mod error;
-mod events;
-mod expression;
+// The pipeline file: its fields, checks and expressions, and the join trees planned from it.
 mod pipeline;
-mod rules;
-mod settings;
-mod sync;
-mod telemetry;
-mod text;
-mod tls;
-mod value;
 
-#[cfg(test)]
-mod simulation;
+// The broker behind a trait, with a real and an in-memory implementation.
+mod kafka;
+
+// A record's bytes become a change to one row.
+mod decode;
+
+// MongoDB behind a trait, with a real and an in-memory implementation, and every stored format.
+mod store;
+
+// The ingest stage: changes become projection rows, and triggers for the documents that show those rows.
+mod projection;
+
+// The build stage: triggers and rows become view documents.
+mod view;
+
+// What drives both stages: workers, the monitor of lag and freshness, and an operator's requests.
+mod engine;
+
+// The long-running processes: the updater, with its HTTP routes and Kubernetes resource, and the gateway.
+mod service;
+
+// The commands and their output.
+mod cli;
 
 pub use cli::main;
 #[cfg(fuzzing)]

@@ -42,10 +42,10 @@ pub enum Command {
     /// Take an incomplete projection's rows as they are. A dry run unless --execute is given
     Accept(Accept),
     /// Print a first pipeline, from the records in Kafka or in an events file
-    Init(super::adopt::Init),
+    Init(super::first_pipeline::Init),
     /// Print the pipeline for another product's configuration
     #[command(subcommand)]
-    Import(super::adopt::Import),
+    Import(super::first_pipeline::Import),
     /// Take records over HTTP, and see them into Kafka even across its outages
     Gateway(Source),
     /// Say what an error code means and what to do

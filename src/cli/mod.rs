@@ -1,10 +1,14 @@
 //! From the command line to an exit code: 0, 1 for a coded error, 2 for bad usage.
 
-mod adopt;
 mod args;
+pub mod draft;
+mod first_pipeline;
+pub mod import;
+pub mod init;
 mod maintain;
 mod offline;
 mod operate;
+pub mod preview;
 mod tables;
 
 use std::fmt::Display;
@@ -14,9 +18,10 @@ use std::process::ExitCode;
 use clap::Parser;
 use tokio::sync::watch;
 
-use crate::error::{Action, Attempt, FILE_UNREADABLE, Fault, INTERNAL, Result};
-use crate::settings::Env;
-use crate::{kubernetes, service, telemetry};
+use crate::base::error::{Action, Attempt, FILE_UNREADABLE, Fault, INTERNAL, Result};
+use crate::base::settings::Env;
+use crate::base::telemetry;
+use crate::service::{self, kubernetes};
 use args::{Cli, Command, Offsets, Source};
 
 /// Writes to standard output. When its reader has gone, as `head` does, the command is over.
@@ -29,7 +34,7 @@ fn print(text: impl Display) -> Result<()> {
 
 async fn run(env: &Env, source: Source) -> Result<()> {
     telemetry::start_logging(env)?;
-    crate::import::warn_of_variables(env);
+    crate::cli::import::warn_of_variables(env);
     if let Some(name) = &source.pipeline {
         return kubernetes::run(env, name).await;
     }
@@ -45,15 +50,15 @@ async fn run(env: &Env, source: Source) -> Result<()> {
 
 async fn gateway(env: &Env, source: Source) -> Result<()> {
     telemetry::start_logging(env)?;
-    crate::gateway::run(env, source.load().await?).await
+    crate::service::gateway::run(env, source.load().await?).await
 }
 
 async fn execute(env: &Env, command: Command) -> Attempt<()> {
     match command {
         Command::Run(source) => Ok(run(env, source).await?),
         Command::Gateway(source) => Ok(gateway(env, source).await?),
-        Command::Init(args) => adopt::init(env, args).await,
-        Command::Import(args) => Ok(adopt::import(args)?),
+        Command::Init(args) => first_pipeline::init(env, args).await,
+        Command::Import(args) => Ok(first_pipeline::import(args)?),
         Command::Check(args) => Ok(offline::check(&args.file)?),
         Command::Explain { code } => Ok(offline::explain(&code)?),
         Command::Crd => Ok(print(kubernetes::definition()?)?),

@@ -5,12 +5,13 @@ use std::path::Path;
 use bson::{Bson, Document};
 
 use super::{args, print};
+use crate::base::error::{self, Attempt, BAD_REQUEST, INTERNAL, Result};
+use crate::base::settings::Env;
+use crate::base::text;
+use crate::base::value::relaxed;
 use crate::decode::Decoder;
-use crate::error::{self, Attempt, BAD_REQUEST, INTERNAL, Result};
+use crate::kafka::events_file;
 use crate::pipeline::Pipeline;
-use crate::settings::Env;
-use crate::value::relaxed;
-use crate::{events, text};
 
 fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
@@ -37,7 +38,7 @@ pub async fn preview(env: &Env, args: args::Preview) -> Attempt<()> {
         return Err(BAD_REQUEST.error("only one of --file and --events can be standard input").into());
     }
     let (pipeline, decoder) = (Pipeline::examine(&args.pipeline.file)?, Decoder::from_env(env)?);
-    let preview = crate::preview::preview(pipeline, decoder, events::read(&args.events)?, &args.view).await?;
+    let preview = crate::cli::preview::preview(pipeline, decoder, events_file::read(&args.events)?, &args.view).await?;
     for document in preview.documents {
         let document = Document::try_from(document).map_err(|error| INTERNAL.error(error))?;
         print(format_args!("{}\n", relaxed(Bson::Document(document))))?;

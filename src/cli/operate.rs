@@ -7,18 +7,22 @@ use std::time::Duration;
 
 use super::args::{self, Source, Subject};
 use super::{print, tables};
-use crate::deployment::{Deployment, Stream, spec_text};
-use crate::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
-use crate::monitor::inquiry::Inquiry;
-use crate::monitor::status::{Status, seconds_between};
-use crate::monitor::survey::{Logs, Stored, Survey};
-use crate::ops::reset::{Reset, Target};
-use crate::service::Servers;
-use crate::settings::Env;
-use crate::state::catalog::Standing;
-use crate::state::outbox;
+use crate::base::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
+use crate::base::settings::Env;
+use crate::base::text;
+use crate::engine::monitor::sample::{Logs, Stored, Survey};
+use crate::engine::monitor::sources::Inquiry;
+use crate::engine::monitor::status::{Status, seconds_between};
+use crate::engine::operations;
+use crate::engine::operations::reset::{Reset, Target};
+use crate::engine::register::spec_text;
+use crate::kafka::events_file;
+use crate::pipeline;
+use crate::projection::stage::{Deployment, Stream};
+use crate::service::{Servers, kubernetes};
 use crate::store::contention::contend;
-use crate::{events, kubernetes, ops, pipeline, text};
+use crate::store::formats::outbox;
+use crate::store::formats::registration::Standing;
 
 const UNSENT_AFTER_SECONDS: i64 = 5;
 
@@ -113,9 +117,9 @@ pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
     let deployment = args.source.attach(env).await?;
     if let Some(name) = &args.topic {
         let (partition, record) =
-            ops::offending_record(&deployment, &topic(&deployment, name)?, args.partition).await?;
+            operations::offending_record(&deployment, &topic(&deployment, name)?, args.partition).await?;
         eprintln!("partition {partition}, offset {}", record.offset);
-        return Ok(print(format_args!("{}\n", events::to_json(name, &record.message)))?);
+        return Ok(print(format_args!("{}\n", events_file::to_json(name, &record.message)))?);
     }
 
     if !args.watch {
@@ -166,7 +170,7 @@ async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
 pub async fn pause(env: &Env, args: args::Pause) -> Attempt<()> {
     let deployment = args.source.attach(env).await?;
     let stream = &args.subject.stream(&deployment)?;
-    ops::set_paused(&deployment, stream, true).await?;
+    operations::set_paused(&deployment, stream, true).await?;
     Ok(print(format_args!("{} is paused until you resume it.\n", label(stream)))?)
 }
 
@@ -189,12 +193,12 @@ pub async fn resume(env: &Env, args: args::Resume) -> Attempt<()> {
     let deployment = args.source.attach(env).await?;
     let stream = &args.subject.stream(&deployment)?;
     let outcome = if let Some(value) = value {
-        let (partition, offset) = ops::replace_value(&deployment, stream, args.partition, &value).await?;
+        let (partition, offset) = operations::replace_value(&deployment, stream, args.partition, &value).await?;
         format!(
             "resumes with the corrected value at partition {partition}, offset {offset}. The original is kept in _viewkeeper_audit"
         )
     } else {
-        let before = ops::set_paused(&deployment, stream, false).await?;
+        let before = operations::set_paused(&deployment, stream, false).await?;
         match (
             before.iter().find_map(|checkpoint| checkpoint.halt.as_ref()),
             before.iter().any(|checkpoint| checkpoint.paused),
@@ -216,7 +220,7 @@ pub async fn reset(env: &Env, args: args::Reset) -> Attempt<()> {
         to.to_offset.map(Target::Offset).or(to.to_datetime.map(Target::Time)).or(to.shift_by.map(Target::Shift));
     let target = named.unwrap_or(if to.to_latest { Target::Latest } else { Target::Earliest });
     let request = Reset { partition: args.partition, target, execute: args.execute };
-    let moves = ops::reset::reset(&deployment, &topic(&deployment, &args.topic)?, request).await?;
+    let moves = operations::reset::reset(&deployment, &topic(&deployment, &args.topic)?, request).await?;
     let closing = match args.execute {
         _ if moves.iter().all(|each| each.action.is_none()) => "There is nothing to change.",
         true => "Done, and kept in _viewkeeper_audit.",

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 
-use crate::error::{self, ROWS_LEFT_OUT, TOPIC_LEFT};
-use crate::monitor::load::Progress;
-use crate::monitor::status::{Incomplete, Status, TopicState, Warning};
-use crate::ops::reset::Move;
-use crate::state::audit::Intervention;
+use crate::base::error::{self, ROWS_LEFT_OUT, TOPIC_LEFT};
+use crate::engine::monitor::bulk_load::Progress;
+use crate::engine::monitor::status::{Incomplete, Status, TopicState, Warning};
+use crate::engine::operations::reset::Move;
+use crate::store::formats::audit::Intervention;
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();

@@ -4,7 +4,7 @@ use bson::{RawArray, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
 use super::column::MAX_DEPTH;
 use super::kind::Edit;
-use crate::value::fields;
+use crate::base::value::fields;
 
 /// What makes every update carry its document.
 pub const MEND_CAPTURE: &str =

@@ -1,7 +1,7 @@
 //! What goes into the decoder and what comes out, whatever the format.
 
 use super::{Before, Kind, Operation, Source};
-use crate::value::Key;
+use crate::base::value::Key;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event {

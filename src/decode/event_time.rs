@@ -5,10 +5,10 @@ use bson::{RawBson, RawBsonRef};
 use super::EVENT_TIME_HEADER;
 use super::row::Record;
 use super::wire::Image;
-use crate::clock;
-use crate::error::{EVENT_TIME_AHEAD, EVENT_TIME_MISSING, Result};
+use crate::base::clock;
+use crate::base::error::{EVENT_TIME_AHEAD, EVENT_TIME_MISSING, Result};
+use crate::base::value::Typed;
 use crate::pipeline::spec::{EventTime, OrderBy, SourceOrder};
-use crate::value::Typed;
 
 /// Clocks differ a little. Anything later would freeze its row until that time.
 const MOST_AHEAD_MICROSECONDS: i64 = 3_600_000_000;

@@ -8,11 +8,11 @@ use serde_json::json;
 
 use super::wire::registered::Schema;
 use super::{Decoder, Event, Kind, Unchanged, edit};
-use crate::error::{Action, VARIABLE_INVALID};
-use crate::log::Message;
+use crate::base::error::{Action, VARIABLE_INVALID};
+use crate::base::value::Key;
+use crate::decode::registry::{Found, SchemaId};
+use crate::kafka::Message;
 use crate::pipeline::Projection;
-use crate::registry::{Found, SchemaId};
-use crate::value::Key;
 
 /// Schema 1 of the fuzzer's registry.
 const AVRO: &str = r#"{"type": "record", "name": "Row", "fields": [
@@ -74,7 +74,7 @@ pub fn decode(input: &[u8]) -> usize {
     PROJECTIONS.iter().filter(|projection| check(SHARED.clone(), projection, &message)).count()
 }
 
-fn parse(kind: &str, text: &str) -> crate::error::Result<Schema> {
+fn parse(kind: &str, text: &str) -> crate::base::error::Result<Schema> {
     Schema::parse(&Found { kind: kind.to_owned(), schema: text.to_owned(), references: vec![AVRO.to_owned()] })
 }
 

@@ -7,8 +7,8 @@ use super::row::Record;
 use super::source::hash;
 use super::wire::{self, Image, Json, Object, Part, Payload};
 use super::{Change, Kind, Source, Unchanged};
+use crate::base::value::{Key, field, fields, put};
 use crate::pipeline::spec::{Encoding, Target};
-use crate::value::{Key, field, fields, put};
 
 /// Debezium's router adds this to a record's key. It holds the topic that the table would have had.
 pub const SHARD_COLUMN: &str = "__dbz__physicalTableIdentifier";

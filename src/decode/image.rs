@@ -7,10 +7,10 @@ use super::edit::column_of;
 use super::row::Record;
 use super::wire::{Image, Json, Payload, Type};
 use super::{Kind, Sighting, Unchanged};
-use crate::error::{BAD_VALUE, CAST_FAILED, Error, OVER_LIMIT, ROW_TOO_LARGE, Result};
+use crate::base::error::{BAD_VALUE, CAST_FAILED, Error, OVER_LIMIT, ROW_TOO_LARGE, Result};
+use crate::base::value::{Key, field, put};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Target;
-use crate::value::{Key, field, put};
 
 /// Whether an image has all of its row's columns.
 #[derive(Clone, Copy, PartialEq)]

@@ -4,9 +4,9 @@ use bson::RawBson;
 
 use super::row::Record;
 use super::wire::{Image, Json, Payload, Type};
-use crate::error::{BAD_KEY, BAD_VALUE, Error, OVER_LIMIT, Result};
+use crate::base::error::{BAD_KEY, BAD_VALUE, Error, OVER_LIMIT, Result};
+use crate::base::value::Key;
 use crate::pipeline::spec::Format;
-use crate::value::Key;
 
 /// Keys travel in trigger records and index entries.
 pub const MAX_KEY_BYTES: usize = 64 * 1024;

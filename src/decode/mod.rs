@@ -16,6 +16,7 @@ mod image;
 mod key;
 mod kind;
 mod placeholder;
+pub mod registry;
 mod row;
 mod shape;
 mod source;
@@ -26,6 +27,11 @@ mod wire;
 
 use std::cell::RefCell;
 
+use crate::base::error::{Action, OVER_LIMIT, Result};
+use crate::base::settings::Env;
+use crate::kafka::{MAX_MESSAGE_BYTES, Message};
+use crate::pipeline::Projection;
+use crate::pipeline::spec::Format;
 pub use event::{Change, Event};
 pub use identity::{Before, SHARD_COLUMN};
 pub use key::MAX_KEY_BYTES;
@@ -37,12 +43,6 @@ pub use shape::{Shape, Sighting, Traits};
 pub use source::{Operation, Snapshot, Source};
 use unpack::Unpacker;
 use wire::{Object, Part, Payload};
-
-use crate::error::{Action, OVER_LIMIT, Result};
-use crate::log::{MAX_MESSAGE_BYTES, Message};
-use crate::pipeline::Projection;
-use crate::pipeline::spec::Format;
-use crate::settings::Env;
 
 /// The header in which the gateway sends a record's event time, as RFC 3339 text.
 pub const EVENT_TIME_HEADER: &str = "viewkeeper.eventTime";

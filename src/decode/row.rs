@@ -8,7 +8,7 @@ use super::image::Extent;
 use super::placeholder::Placeholder;
 use super::wire::{Image, Payload};
 use super::{Change, Event, Kind, Operation, Shape, Source};
-use crate::error::{BAD_KEY, BAD_VALUE, Result};
+use crate::base::error::{BAD_KEY, BAD_VALUE, Result};
 use crate::pipeline::Projection;
 
 /// The headers of a key update's halves.

@@ -7,8 +7,8 @@ use bson::RawBsonRef;
 use serde::{Deserialize, Serialize};
 
 use super::wire::{Image, Json, Object, Payload, Type};
+use crate::base::value::{Kind, Typed, is_nan};
 use crate::pipeline::spec::{Cast, Target};
-use crate::value::{Kind, Typed, is_nan};
 
 bitflags! {
     /// What a column's type or one of its values says, beyond its kind. Stored by these names.

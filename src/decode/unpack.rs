@@ -6,11 +6,11 @@ use super::EVENT_TIME_HEADER;
 use super::wire::framing::{self, Frame};
 use super::wire::registered::{self, Schema};
 use super::wire::{self, Object, Part, Payload, connect};
-use crate::error::{Action, Result, VARIABLE_INVALID};
+use crate::base::error::{Action, Result, VARIABLE_INVALID};
+use crate::base::settings::Env;
+use crate::decode::registry::{Registry, SchemaId};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::{Encoding, Format};
-use crate::registry::{Registry, SchemaId};
-use crate::settings::Env;
 
 #[derive(Clone, Default)]
 pub struct Unpacker {

@@ -7,12 +7,11 @@ use std::path::Path;
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use super::indexes;
 use super::problem::{Place, Problems};
 use super::spec::Spec;
-use super::{Pipeline, shape, validate, yaml};
-use crate::error::{FILE_UNREADABLE, PIPELINE_INVALID, Result};
-use crate::text;
+use super::{Pipeline, indexes, shape, validate, yaml};
+use crate::base::error::{FILE_UNREADABLE, PIPELINE_INVALID, Result};
+use crate::base::text;
 
 /// Kubernetes stores no resource much larger.
 const MAX_FILE_BYTES: usize = 1024 * 1024;

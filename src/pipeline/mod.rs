@@ -22,5 +22,6 @@ pub use problem::{Place, nearest, suggestion};
 pub use spec::Projection;
 pub use yaml::{Node as YamlNode, documents as yaml_documents};
 
+pub mod expression;
 #[cfg(test)]
 mod tests;

@@ -6,7 +6,7 @@ use bson::RawBson;
 
 use super::Aggregate;
 use super::spec::{self, Constant, sort_term};
-use crate::expression::{Expression, Input};
+use crate::pipeline::expression::{Expression, Input};
 
 #[derive(Debug, Default)]
 pub struct Node {

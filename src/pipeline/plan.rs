@@ -6,8 +6,8 @@ use regex::Regex;
 
 use super::spec::{self, Projection, Spec};
 use super::{Node, Placement, suggestion};
-use crate::error::{PIPELINE_INVALID, Result};
-use crate::expression::Input;
+use crate::base::error::{PIPELINE_INVALID, Result};
+use crate::pipeline::expression::Input;
 
 /// The fields of a view with `timestamps`.
 pub const TIMESTAMPS: [&str; 2] = ["createdAt", "updatedAt"];

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use crate::error::{PIPELINE_INVALID, Result};
+use crate::base::error::{PIPELINE_INVALID, Result};
 
 const MAX_SHOWN: usize = 20;
 

@@ -1,5 +1,5 @@
 use super::load::{from_spec, parse};
-use crate::error::PIPELINE_INVALID;
+use crate::base::error::PIPELINE_INVALID;
 
 const SHOP: &str = "\
 apiVersion: viewkeeper.dev/v1alpha1

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::base::error::{Attempt, Result};
+use crate::base::settings::{Env, Tuning};
 use crate::decode::Decoder;
-use crate::deployment::Site;
-use crate::error::{Attempt, Result};
-use crate::log::kafka::{KafkaLog, KafkaSettings};
-use crate::settings::{Env, Tuning};
+use crate::kafka::client::{KafkaLog, KafkaSettings};
+use crate::projection::stage::Site;
 use crate::store::mongo::{MongoSettings, MongoStore};
 
 pub struct Servers {

@@ -9,14 +9,14 @@ use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::Health;
-use crate::deployment::Deployment;
-use crate::error::{Error, INTERNAL, Result};
-use crate::log::Group;
-use crate::log::kafka::{KafkaGroup, KafkaLog};
-use crate::monitor::Monitor;
-use crate::publish::Sender;
-use crate::upkeep::Upkeep;
-use crate::worker::Worker;
+use crate::base::error::{Error, INTERNAL, Result};
+use crate::engine::housekeeping::Upkeep;
+use crate::engine::monitor::Monitor;
+use crate::engine::publisher::Sender;
+use crate::engine::worker::Worker;
+use crate::kafka::Group;
+use crate::kafka::client::{KafkaGroup, KafkaLog};
+use crate::projection::stage::Deployment;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
 const PULSE: Duration = Duration::from_secs(1);

@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::deployment::Deployment;
-use crate::error::{Error, GROUP_SHARED, Result};
-use crate::log::kafka::KafkaLog;
-use crate::telemetry;
+use crate::base::error::{Error, GROUP_SHARED, Result};
+use crate::base::telemetry;
+use crate::kafka::client::KafkaLog;
+use crate::projection::stage::Deployment;
 
 /// While it waits, and once it has joined. Each look has the brokers list their groups.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(15)];

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::error::Error;
-use crate::monitor::status::Status;
+use crate::base::error::Error;
+use crate::engine::monitor::status::Status;
 use crate::pipeline::Pipeline;
 
 #[derive(Debug, Clone, Default)]

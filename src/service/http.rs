@@ -12,10 +12,10 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::Health;
-use crate::error::{HTTP_PORT, Result};
-use crate::monitor::gauges;
-use crate::settings::Env;
-use crate::telemetry::metrics;
+use crate::base::error::{HTTP_PORT, Result};
+use crate::base::settings::Env;
+use crate::base::telemetry::metrics;
+use crate::engine::monitor::gauges;
 
 /// The loops turn several times a second, whatever the servers do.
 const STUCK_AFTER: Duration = Duration::from_secs(60);

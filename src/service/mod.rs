@@ -1,10 +1,12 @@
 //! The running service: it serves HTTP, and keeps the wanted pipeline running until it is told to stop.
 
 mod connect;
+pub mod gateway;
 mod generation;
 mod group;
 mod health;
 mod http;
+pub mod kubernetes;
 mod page;
 mod prepare;
 
@@ -18,11 +20,11 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::deployment::Deployment;
-use crate::error::{GROUP_SHARED, INTERNAL, Result, SUPERSEDED};
+use crate::base::error::{GROUP_SHARED, INTERNAL, Result, SUPERSEDED};
+use crate::base::settings::Env;
+use crate::base::telemetry::{self, metrics};
 use crate::pipeline::Pipeline;
-use crate::settings::Env;
-use crate::telemetry::{self, metrics};
+use crate::projection::stage::Deployment;
 pub use connect::Servers;
 pub use health::Health;
 pub use http::{listen, verdict};

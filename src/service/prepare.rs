@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use tokio::sync::{OnceCell, watch};
 
 use super::{Health, Servers};
-use crate::deployment::{Deployment, Site};
-use crate::error::{Action, Attempt, Fault, Result};
+use crate::base::error::{Action, Attempt, Fault, Result};
+use crate::base::telemetry::{self, metrics};
 use crate::pipeline::Pipeline;
-use crate::state::catalog::Catalog;
-use crate::state::marker;
-use crate::telemetry::{self, metrics};
+use crate::projection::stage::{Deployment, Site};
+use crate::store::formats::marker;
+use crate::store::formats::registration::Catalog;
 
 const RETRY: Duration = Duration::from_secs(1);
 /// A superseded replica takes over again when no replica of the newer version has been seen for this long. That

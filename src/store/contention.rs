@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::error::{Attempt, Fault, MONGODB_UNREACHABLE};
+use crate::base::error::{Attempt, Fault, MONGODB_UNREACHABLE};
 
 /// Paces the attempts of an operation that races with others for the same documents.
 #[derive(Default)]

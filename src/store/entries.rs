@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bson::{RawBsonRef, RawDocument};
 
-use crate::value::{Key, field};
+use crate::base::value::{Key, field};
 
 /// The values of one entry, each with the number of its path.
 type Entry<'a> = Vec<(usize, RawBsonRef<'a>)>;

@@ -2,6 +2,7 @@
 
 pub mod contention;
 mod entries;
+pub mod formats;
 pub mod memory;
 pub mod mongo;
 
@@ -10,11 +11,11 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use bson::{DateTime, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::error::Attempt;
+use crate::base::error::Attempt;
+use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field};
 use crate::pipeline::indexes::Index;
 use crate::pipeline::paths::STATE;
-use crate::state::row::LIVE;
-use crate::value::{Key, MAX_DOCUMENT_BYTES, field};
+use formats::row::LIVE;
 
 #[derive(Debug, Clone)]
 pub enum Filter {

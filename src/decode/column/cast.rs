@@ -4,9 +4,9 @@
 use bson::RawBson;
 
 use super::{Misfit, Result, array, binary, branch, convert, number, structured, temporal};
+use crate::base::value::{Typed, shown};
 use crate::decode::wire::{Json, Type};
 use crate::pipeline::spec::Target;
-use crate::value::{Typed, shown};
 
 pub fn cast(json: &Json<'_>, of: &Type, target: Target, depth: usize) -> Result {
     let temporal = matches!(of, Type::Date | Type::Timestamp(_) | Type::IsoTimestamp);

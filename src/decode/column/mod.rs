@@ -11,10 +11,9 @@ use bson::raw::CStr;
 use bson::spec::BinarySubtype;
 use bson::{Binary, RawArrayBuf, RawBson, RawDocumentBuf};
 
-pub use cast::{cast, whole_instant};
-
 use super::wire::{Json, Object, Type};
-use crate::value::{MAX_DOCUMENT_BYTES, shown};
+use crate::base::value::{MAX_DOCUMENT_BYTES, shown};
+pub use cast::{cast, whole_instant};
 
 /// The most levels of arrays and objects in a value. Inside the deepest embed, that is within MongoDB's 100.
 pub const MAX_DEPTH: usize = 64;

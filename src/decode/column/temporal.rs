@@ -3,8 +3,8 @@
 use bson::{DateTime, RawBson};
 
 use super::{Misfit, Result};
+use crate::base::value::Typed;
 use crate::pipeline::spec::Unit;
-use crate::value::Typed;
 
 const DAY_MILLIS: i64 = 86_400_000;
 /// The Gregorian calendar repeats every 400 years.

@@ -1,11 +1,12 @@
 //! Debezium's envelope: `op`, `before`, `after` and `source`.
 
-use super::{envelope::check_cells, extent, image, mongodb, no_row, unknown_operation, wrong_format};
+use super::envelope::check_cells;
+use super::{extent, image, mongodb, no_row, unknown_operation, wrong_format};
+use crate::base::error::Result;
 use crate::decode::Event;
 use crate::decode::image::Extent;
 use crate::decode::row::Record;
 use crate::decode::wire::{Image, Object};
-use crate::error::Result;
 
 pub fn read(record: &Record<'_>, envelope: &Image<'_>, origin: &Object<'_>) -> Result<Event> {
     let members = &envelope.members;

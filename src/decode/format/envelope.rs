@@ -1,9 +1,9 @@
 //! Change events that must never be stored as rows, each known by its whole signature. A table may well have a column
 //! called `op`, `data` or `table`.
 
+use crate::base::error::{Error, FOREIGN_ENVELOPE, Result, UNKNOWN_SHAPE};
 use crate::decode::row::Record;
 use crate::decode::wire::{Image, Object, Type};
-use crate::error::{Error, FOREIGN_ENVELOPE, Result, UNKNOWN_SHAPE};
 use crate::pipeline::spec::{Format, OnEnvelope};
 
 /// What a member holds.

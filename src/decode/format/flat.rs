@@ -1,10 +1,10 @@
 //! Formats whose value is the row itself: `basic`, and Debezium after ExtractNewRecordState.
 
 use super::{debezium, envelope, extent, wrong_format};
+use crate::base::error::{Result, UNKNOWN_SHAPE};
 use crate::decode::Event;
 use crate::decode::row::Record;
 use crate::decode::wire::{Image, Json};
-use crate::error::{Result, UNKNOWN_SHAPE};
 use crate::pipeline::spec::{Format, OnEnvelope};
 
 pub fn read(record: &Record<'_>, row: Image<'_>) -> Result<Event> {

@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
-use super::{envelope::foreign, image, no_row, unknown_operation, wrong_format};
+use super::envelope::foreign;
+use super::{image, no_row, unknown_operation, wrong_format};
+use crate::base::error::Result;
 use crate::decode::Event;
 use crate::decode::image::Extent;
 use crate::decode::row::Record;
 use crate::decode::wire::Image;
-use crate::error::Result;
 
 pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
     let members = &envelope.members;

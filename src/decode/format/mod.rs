@@ -11,7 +11,7 @@ use super::Event;
 use super::image::Extent;
 use super::row::{OLD_KEY, Record};
 use super::wire::{Image, Json, Object, Payload};
-use crate::error::{BAD_VALUE, Error, Result, UNKNOWN_SHAPE};
+use crate::base::error::{BAD_VALUE, Error, Result, UNKNOWN_SHAPE};
 use crate::pipeline::spec::{Format, Updates};
 
 /// `origin` is the `source` member of Debezium's envelope.

@@ -5,12 +5,12 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use super::no_row;
+use crate::base::error::{BAD_KEY, BAD_VALUE, Result, UNKNOWN_SHAPE};
 use crate::decode::edit::{MEND_CAPTURE, below, column_of};
 use crate::decode::image::Extent;
 use crate::decode::row::Record;
 use crate::decode::wire::{Image, Json, Object, Payload, Type};
 use crate::decode::{Change, Edit, Event, Kind, Unchanged};
-use crate::error::{BAD_KEY, BAD_VALUE, Result, UNKNOWN_SHAPE};
 use crate::pipeline::spec::Format;
 
 pub fn wrote(envelope: &Object<'_>, source: &Object<'_>) -> bool {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::formats::{ID, check};
 use super::{decode, describe, message, projection};
-use crate::log::Message;
+use crate::kafka::Message;
 
 /// Each has the key's column, as a row would.
 fn envelopes() -> Vec<(Value, &'static str)> {

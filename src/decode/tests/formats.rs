@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{decode, describe, message, projection};
 use crate::decode::Decoder;
-use crate::log::{MAX_MESSAGE_BYTES, Message};
+use crate::kafka::{MAX_MESSAGE_BYTES, Message};
 
 pub const ID: &str = r#"{"id":1}"#;
 

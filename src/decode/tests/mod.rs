@@ -12,10 +12,10 @@ use futures::FutureExt;
 use serde_json::{Value, json};
 
 use super::{Decoder, Event, Kind, Unchanged};
-use crate::error::Result;
-use crate::log::Message;
+use crate::base::error::Result;
+use crate::base::value::{field, shown};
+use crate::kafka::Message;
 use crate::pipeline::Projection;
-use crate::value::{field, shown};
 
 /// A projection keyed by `id`, with these settings on top.
 fn projection(settings: Value) -> Projection {

@@ -6,8 +6,8 @@ use fastrand::Rng;
 use num_bigint::BigInt;
 
 use super::{column, whole_column};
+use crate::base::value::Typed;
 use crate::decode::fuzz;
-use crate::value::Typed;
 
 #[test]
 fn a_damaged_record_is_read_or_refused() {

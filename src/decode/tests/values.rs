@@ -5,7 +5,7 @@ use bson::{Binary, Bson, DateTime, bson};
 use serde_json::{Value, json};
 
 use super::column;
-use crate::error::{BAD_VALUE, CAST_FAILED, OVER_LIMIT};
+use crate::base::error::{BAD_VALUE, CAST_FAILED, OVER_LIMIT};
 
 fn decimal(text: &str) -> Bson {
     Bson::Decimal128(text.parse().unwrap())

@@ -10,9 +10,9 @@ use apache_avro::validator::{self, EnumSymbolNameValidator, RecordFieldNameValid
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::{Part, Payload, Type, avro_schema};
+use crate::base::error::{Result, SCHEMA_UNUSABLE};
 use crate::decode::column::MAX_DEPTH;
-use crate::error::{Result, SCHEMA_UNUSABLE};
-use crate::log::MAX_MESSAGE_BYTES;
+use crate::kafka::MAX_MESSAGE_BYTES;
 
 /// Java's library takes any letter in a name, as in `größe`, and names mean nothing to the layout.
 struct AnyName;

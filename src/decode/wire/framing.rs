@@ -1,8 +1,8 @@
 //! Where a record names its schema in a registry, and the framings that are known but not read.
 
 use super::Part;
-use crate::error::{Error, FOREIGN_ENCODING};
-use crate::registry::SchemaId;
+use crate::base::error::{Error, FOREIGN_ENCODING};
+use crate::decode::registry::SchemaId;
 
 pub struct Frame<'a> {
     pub id: SchemaId,

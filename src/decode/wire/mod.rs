@@ -9,11 +9,10 @@ mod json_schema;
 pub mod registered;
 mod types;
 
+use crate::base::error::{BAD_KEY, BAD_VALUE, Error, Result, WRONG_ENCODING};
+use crate::pipeline::spec::Encoding;
 pub use json::{Json, Object};
 pub use types::Type;
-
-use crate::error::{BAD_KEY, BAD_VALUE, Error, Result, WRONG_ENCODING};
-use crate::pipeline::spec::Encoding;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Part {

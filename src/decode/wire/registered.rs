@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use super::{Type, avro, json_schema};
-use crate::error::{Result, SCHEMA_UNUSABLE};
-use crate::registry::{Found, SchemaId};
-use crate::sync::lock;
+use crate::base::error::{Result, SCHEMA_UNUSABLE};
+use crate::base::sync::lock;
+use crate::decode::registry::{Found, SchemaId};
 
 const CACHE_ENTRIES: usize = 4096;
 

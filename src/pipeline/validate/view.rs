@@ -3,8 +3,8 @@
 use super::columns::Columns;
 use super::names::{self, Level, RESERVED_AT_ROOT, is_plain, split};
 use super::{MAX_INDEXES, at_most, index_width};
-use crate::expression::{Expression, Input};
 use crate::pipeline::Aggregate;
+use crate::pipeline::expression::{Expression, Input};
 use crate::pipeline::problem::{Place, Problems, nearest, suggestion};
 use crate::pipeline::spec::{Deletes, Embed, Spec, View, direction, sort_term};
 

@@ -11,7 +11,7 @@ use serde_saphyr::Spanned;
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
 use super::{Node, position};
-use crate::error::{PIPELINE_INVALID, Result};
+use crate::base::error::{PIPELINE_INVALID, Result};
 use crate::pipeline::problem::{Place, Problems};
 
 const TRUE: [&str; 11] = ["y", "Y", "yes", "Yes", "YES", "on", "On", "ON", "true", "True", "TRUE"];

@@ -9,7 +9,7 @@ use serde_json::Value;
 use serde_saphyr::{Location, Spanned, UserMessageFormatter};
 
 use super::problem::{Place, Step};
-use crate::error::{Error, PIPELINE_INVALID, Result};
+use crate::base::error::{Error, PIPELINE_INVALID, Result};
 pub use bare::{ask_for_quotes, refuse_tags};
 
 pub enum Node {

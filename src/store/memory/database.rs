@@ -7,11 +7,10 @@ use std::ops::Bound;
 use bson::{RawBsonRef, RawDocumentBuf};
 
 use super::table::{Moment, Table, keys};
-use crate::error::{Attempt, Duplicate, Fault, INTERNAL};
+use crate::base::error::{Attempt, Duplicate, Fault, INTERNAL};
+use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, fields, index_order};
 use crate::store::entries::Entries;
 use crate::store::{Fields, Filter, Query, Writes, counts, id};
-use crate::value::index_order;
-use crate::value::{Key, MAX_DOCUMENT_BYTES, field, fields};
 
 pub type SessionId = u64;
 

@@ -5,8 +5,8 @@ use bson::{RawBsonRef, RawDocumentBuf};
 use super::MemoryStore;
 use super::database::Database;
 use super::table::Moment;
-use crate::sync::lock;
-use crate::value::Key;
+use crate::base::sync::lock;
+use crate::base::value::Key;
 
 /// One committed write.
 #[derive(Clone)]

@@ -13,9 +13,9 @@ use async_trait::async_trait;
 use bson::{DateTime, RawBson, RawDocumentBuf};
 
 use super::{Fields, Pages, Query, Session, Store, Writes};
-use crate::error::{Attempt, Fault};
+use crate::base::error::{Attempt, Fault};
+use crate::base::sync::lock;
 use crate::pipeline::indexes::Index;
-use crate::sync::lock;
 use database::{Database, SessionId};
 
 #[derive(Clone, Default)]
@@ -48,7 +48,7 @@ impl Store for MemoryStore {
     }
 
     async fn now(&self) -> Attempt<DateTime> {
-        Ok(crate::clock::exact())
+        Ok(crate::base::clock::exact())
     }
 
     async fn identities(&self) -> Attempt<BTreeMap<String, String>> {

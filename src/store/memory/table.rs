@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::value::{Key, field};
+use crate::base::value::{Key, field};
 
 /// The number of the commit that wrote a version.
 pub type Moment = u64;

@@ -4,9 +4,9 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::error::{ACCESS_DENIED, Error, Fault, MONGODB_UNREACHABLE};
-use crate::sync::lock;
-use crate::tls::Rejected;
+use crate::base::error::{ACCESS_DENIED, Error, Fault, MONGODB_UNREACHABLE};
+use crate::base::sync::lock;
+use crate::base::tls::Rejected;
 
 /// A server gives one answer for a wrong password and for a user that it cannot look up just now, as while it stops.
 /// So a refusal counts once it has been repeated this much later.

@@ -10,8 +10,8 @@ use bson::{RawDocumentBuf, doc, rawdoc};
 use mongodb::{ClientSession, Database};
 
 use super::faults::classify;
-use crate::error::Attempt;
-use crate::state::checkpoint;
+use crate::base::error::Attempt;
+use crate::store::formats::checkpoint;
 
 pub async fn synchronise(database: &Database, session: &mut ClientSession) -> Attempt<()> {
     let mut concern = doc! {"level": "majority"};

@@ -4,8 +4,8 @@
 use bson::raw::cstr;
 use bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 
+use crate::base::value::{Key, fields, index_order, put};
 use crate::store::{Fields, Filter, Query, Writes, id};
-use crate::value::{Key, fields, index_order, put};
 
 /// A command is one BSON document. An item larger than this goes alone.
 const MOST_BYTES: usize = 4 * 1024 * 1024;

@@ -10,9 +10,9 @@ use mongodb::{Client, Database};
 use super::access;
 use super::faults::classify;
 use super::url::Url;
-use crate::error::{Attempt, MONGODB_UNREACHABLE, NOT_REPLICA_SET, Result, VARIABLE_INVALID};
-use crate::settings::Env;
-use crate::tls::{CERTIFICATE, PRIVATE_KEY, PemFile};
+use crate::base::error::{Attempt, MONGODB_UNREACHABLE, NOT_REPLICA_SET, Result, VARIABLE_INVALID};
+use crate::base::settings::Env;
+use crate::base::tls::{CERTIFICATE, PRIVATE_KEY, PemFile};
 
 /// MongoDB 6.0.
 const LEAST_WIRE_VERSION: i32 = 17;
@@ -102,7 +102,7 @@ impl MongoSettings {
         }
         match checked {
             // With `replicaSet` in the URL the driver drops a standalone server, which then looks like an outage.
-            Err(crate::error::Fault::Failed(outage))
+            Err(crate::base::error::Fault::Failed(outage))
                 if outage.is(MONGODB_UNREACHABLE) && is_standalone(options).await =>
             {
                 Err(standalone().into())
@@ -112,7 +112,7 @@ impl MongoSettings {
     }
 }
 
-fn standalone() -> crate::error::Error {
+fn standalone() -> crate::base::error::Error {
     NOT_REPLICA_SET.error("MongoDB is a standalone server, not a replica set")
 }
 

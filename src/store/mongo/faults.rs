@@ -6,8 +6,8 @@ use bson::{RawBsonRef, RawDocument};
 use mongodb::error::{Error as DriverError, ErrorKind, WriteFailure};
 
 use super::access;
-use crate::error::{ACCESS_DENIED, Duplicate, Fault, MONGODB_UNREACHABLE, WRITE_REFUSED};
-use crate::value::{Key, field, fields};
+use crate::base::error::{ACCESS_DENIED, Duplicate, Fault, MONGODB_UNREACHABLE, WRITE_REFUSED};
+use crate::base::value::{Key, field, fields};
 
 pub const DUPLICATE_KEY: i32 = 11000;
 

@@ -7,12 +7,12 @@ use mongodb::error::{Error as DriverError, ErrorKind};
 use super::MongoStore;
 use super::faults::{DUPLICATE_KEY, classify, in_reply};
 use super::unique::{Claims, flag};
-use crate::error::{Attempt, Fault, INDEX_FAILED};
+use crate::base::error::{Attempt, Fault, INDEX_FAILED};
+use crate::base::value::put;
 use crate::pipeline::indexes::{Index, MAX_INDEXES};
 use crate::pipeline::paths::{META, STATE};
-use crate::state::row::LIVE;
+use crate::store::formats::row::LIVE;
 use crate::store::{Store, id};
-use crate::value::put;
 
 const PREFIX: &str = "viewkeeper_";
 const NAMESPACE_NOT_FOUND: i32 = 26;

@@ -19,9 +19,9 @@ use mongodb::Database;
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 
 use super::{Pages, Query, Session, Store};
-use crate::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL};
+use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL};
+use crate::base::sync::lock;
 use crate::pipeline::indexes::Index;
-use crate::sync::lock;
 pub use connect::MongoSettings;
 use faults::classify;
 use session::MongoSession;

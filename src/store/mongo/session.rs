@@ -13,10 +13,10 @@ use mongodb::{ClientSession, Database};
 use super::faults::{classify, in_reply};
 use super::unique::{self, Claims};
 use super::{causality, commands, documents};
-use crate::error::{Attempt, Fault};
+use crate::base::error::{Attempt, Fault};
+use crate::base::sync::lock;
+use crate::base::value::{Key, field};
 use crate::store::{Fields, Query, Session, Writes, id};
-use crate::sync::lock;
-use crate::value::{Key, field};
 
 /// The server aborts a transaction after a minute and then only says that it is gone, as it does after a conflict.
 /// A batch that fails this late twice running is halved.

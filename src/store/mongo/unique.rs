@@ -10,12 +10,12 @@ use std::sync::{Arc, Mutex};
 
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::error::{Attempt, Duplicate, Fault};
+use crate::base::error::{Attempt, Duplicate, Fault};
+use crate::base::value::{Key, field, fields, put, replaced};
 use crate::pipeline::indexes::Index;
 use crate::pipeline::paths::{META, STATE};
 use crate::store::entries::Entries;
 use crate::store::{Fields, Query, Session, counts, id};
-use crate::value::{Key, field, fields, put, replaced};
 
 const FLAG_PREFIX: &str = "nullsIn";
 

@@ -5,7 +5,7 @@
 
 use mongodb::options::ConnectionString;
 
-use crate::error::{Result, VARIABLE_INVALID};
+use crate::base::error::{Result, VARIABLE_INVALID};
 
 /// In lower case. A name that ends in a dot stands for all that begin with it.
 const WITHOUT_EFFECT: [&str; 30] = [

@@ -1,0 +1,68 @@
+//! Every error code, a file for each area. Logs, `explain` and `docs/errors.md` all read from here.
+
+/// Declares an area's codes and lists them in `CODES`, so that none can be left out of the manual.
+macro_rules! codes {
+    ($($name:ident = $number:literal, $action:ident, $title:literal, $meaning:literal, $hint:literal;)*) => {
+        codes! { "E": $($name = $number, $action, $title, $meaning, $hint;)* }
+    };
+    ($letter:literal: $($name:ident = $number:literal, $action:ident, $title:literal, $meaning:literal, $hint:literal;)*) => {
+        $(pub const $name: &$crate::base::error::Code = &$crate::base::error::Code {
+            id: concat!("FD_RTVU_", $letter, $number),
+            action: $crate::base::error::Action::$action,
+            title: $title,
+            meaning: $meaning,
+            hint: $hint,
+        };)*
+        pub(in crate::base::error::codes) const CODES: &[&$crate::base::error::Code] = &[$($name),*];
+    };
+}
+
+mod columns;
+mod gateway;
+mod import;
+mod kafka;
+mod keys;
+mod kubernetes;
+mod message;
+mod setup;
+mod storage;
+
+pub use columns::warnings::*;
+pub use columns::*;
+pub use gateway::*;
+pub use import::*;
+pub use kafka::*;
+pub use keys::*;
+pub use kubernetes::*;
+pub use message::*;
+pub use setup::*;
+pub use storage::*;
+
+use super::Code;
+
+/// All codes, in order.
+pub fn all() -> Vec<&'static Code> {
+    let mut codes = [
+        setup::CODES,
+        kafka::CODES,
+        storage::CODES,
+        message::CODES,
+        keys::CODES,
+        columns::CODES,
+        columns::warnings::CODES,
+        kubernetes::CODES,
+        gateway::CODES,
+        import::CODES,
+    ]
+    .concat();
+    codes.sort_by_key(|code| code.id);
+    codes
+}
+
+/// Looks a code up, with or without its `FD_RTVU_` prefix, in any case.
+pub fn find(name: &str) -> Option<&'static Code> {
+    let name = name.trim().to_ascii_uppercase();
+    let name = name.trim_start_matches("FD_RTVU_");
+    let is_named = |id: &str| id == name || id.strip_prefix('E') == Some(name);
+    all().into_iter().find(|code| code.id.strip_prefix("FD_RTVU_").is_some_and(is_named))
+}

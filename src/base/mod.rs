@@ -1,0 +1,11 @@
+//! What every other module uses: values, errors, the clock, settings, telemetry, text files and TLS.
+
+pub mod clock;
+pub mod error;
+pub mod rules;
+pub mod settings;
+pub mod sync;
+pub mod telemetry;
+pub mod text;
+pub mod tls;
+pub mod value;

@@ -1,0 +1,67 @@
+//! The service's settings, read once from the environment. Each client reads its own connection's variables.
+
+mod env;
+
+use std::time::Duration;
+
+use crate::base::error::Result;
+pub use env::Env;
+
+/// A fetch ends when it reaches either.
+#[derive(Debug, Clone, Copy)]
+pub struct Limit {
+    pub records: usize,
+    pub bytes: usize,
+}
+
+/// How the stages work.
+#[derive(Debug, Clone)]
+pub struct Tuning {
+    /// Pause the topic on a processing error, rather than exit.
+    pub pause_on_error: bool,
+    /// For each stage.
+    pub workers: usize,
+    pub batch: Limit,
+    /// The first and the longest wait before a halted partition is tried again.
+    pub retry: (Duration, Duration),
+    /// How long a record that may be mended by a later one waits for it to reach Kafka, before it halts.
+    pub grace: Duration,
+    /// For views that are new to the database.
+    pub trigger_partitions: i32,
+    pub shutdown_timeout: Duration,
+    /// The most documents a second that a replica builds for backfills and fan-outs.
+    pub background_rate: Option<u32>,
+    /// A step of a walk that finds this many more rows than it has keys goes to the background.
+    pub wide_fan_out: usize,
+    /// The fewest waiting records that can make a load, or hold builds back.
+    pub far_behind: i64,
+    /// The longest that builds wait for ingest to work off a backlog.
+    pub build_delay: Duration,
+    /// How long the replica that sends events may be silent before another takes over.
+    pub sender_lease: Duration,
+}
+
+impl Tuning {
+    pub fn from_env(env: &Env) -> Result<Self> {
+        let millis = |name, default, least| env.number(name, default, least..=86_400_000).map(Duration::from_millis);
+        let least_retry = millis("RETRY_BACKOFF_MIN_MS", 1_000, 10)?;
+        Ok(Self {
+            pause_on_error: env.flag("PAUSE_TOPIC_CONSUMPTION_ON_ERROR", false)?,
+            workers: env.number("WORKERS", 2, 1..=32)?,
+            batch: Limit {
+                records: env.number("BATCH_MAX_RECORDS", 2_000, 1..=100_000)?,
+                bytes: env.number("BATCH_MAX_BYTES", 8 << 20, 1024..=1 << 30)?,
+            },
+            retry: (least_retry, millis("RETRY_BACKOFF_MAX_MS", 60_000, 10)?.max(least_retry)),
+            grace: Duration::from_secs(5),
+            background_rate: Some(env.number("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", 0, 0..=u32::MAX)?)
+                .filter(|rate| *rate > 0),
+            wide_fan_out: 500,
+            far_behind: 10_000,
+            build_delay: millis("BUILD_DELAY_MAX_MS", 30_000, 0)?,
+            sender_lease: Duration::from_secs(6),
+            trigger_partitions: env.number("TRIGGER_TOPIC_PARTITIONS", 4, 1..=1024)?,
+            shutdown_timeout: millis("SHUTDOWN_TIMEOUT_MS", 20_000, 100)?,
+        })
+    }
+}

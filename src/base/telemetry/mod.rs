@@ -1,0 +1,80 @@
+//! Logs and metrics. Code reports what happened; this module picks the line and the series.
+
+pub mod metrics;
+
+use std::collections::BTreeMap;
+use std::io::IsTerminal;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::base::error::{Action, Error, Result, VARIABLE_INVALID};
+use crate::base::settings::Env;
+use crate::base::sync::lock;
+
+/// An outage is logged when it begins and then this often. The counter counts every attempt.
+const REPEAT_AFTER: Duration = Duration::from_secs(60);
+
+/// Where in the log an error happened.
+#[derive(Debug, Clone, Copy)]
+pub struct Place<'a> {
+    pub topic: &'a str,
+    pub partition: Option<i32>,
+    pub offset: Option<i64>,
+}
+
+impl<'a> Place<'a> {
+    pub fn topic(topic: &'a str) -> Option<Self> {
+        Some(Self { topic, partition: None, offset: None })
+    }
+}
+
+/// Logs to standard error: JSON lines, or text on a terminal. Logging works even if `LOG_LEVEL` is refused.
+pub fn start_logging(env: &Env) -> Result<()> {
+    let level =
+        match env.text("LOG_LEVEL").unwrap_or("info").to_ascii_lowercase().as_str() {
+            "trace" => Ok(LevelFilter::TRACE),
+            "debug" => Ok(LevelFilter::DEBUG),
+            "info" => Ok(LevelFilter::INFO),
+            "warn" | "warning" => Ok(LevelFilter::WARN),
+            "error" | "fatal" => Ok(LevelFilter::ERROR),
+            other => Err(VARIABLE_INVALID
+                .error(format_args!("LOG_LEVEL is {other:?}; it takes trace, debug, info, warn or error"))),
+        };
+    // Libraries stay silent: their lines have no codes, and may hold rows or secrets.
+    let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), *level.as_ref().unwrap_or(&LevelFilter::INFO));
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let lines = if std::io::stderr().is_terminal() { lines.boxed() } else { lines.json().flatten_event(true).boxed() };
+    // Not a filter on the layer: with one, rdkafka's asking whether a level is enabled loses the thread's next line.
+    tracing_subscriber::registry().with(lines).with(filter).init();
+    level.map(drop)
+}
+
+fn is_due(error: &Error, topic: Option<&str>) -> bool {
+    static LOGGED: Mutex<BTreeMap<(&str, Option<String>), Instant>> = Mutex::new(BTreeMap::new());
+    let mut logged = lock(&LOGGED);
+    let key = (error.code.id, topic.map(str::to_owned));
+    let due = logged.get(&key).is_none_or(|at| at.elapsed() >= REPEAT_AFTER);
+    if due {
+        logged.insert(key, Instant::now());
+    }
+    due
+}
+
+/// Counts an error and logs it. Level `error` means that somebody must act.
+pub fn report(error: &Error, place: Option<Place<'_>>) {
+    metrics::error(error.code);
+    let (code, hint, message) = (error.code.id, error.code.hint, error.in_full());
+    let (topic, partition, offset) =
+        (place.map(|p| p.topic), place.and_then(|p| p.partition), place.and_then(|p| p.offset));
+    match error.code.action {
+        Action::Exit | Action::Halt => tracing::error!(code, topic, partition, offset, hint, "{message}"),
+        Action::Wait if !is_due(error, topic) => {}
+        Action::Wait | Action::Doubt | Action::Warn => {
+            tracing::warn!(code, topic, partition, offset, hint, "{message}")
+        }
+    }
+}

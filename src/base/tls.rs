@@ -1,0 +1,57 @@
+//! What every client that speaks TLS needs: its PEM files checked before it connects, and a refused certificate told
+//! from a lost connection.
+
+use crate::base::error::{Result, VARIABLE_INVALID};
+use crate::base::settings::Env;
+
+pub const CERTIFICATE: &str = "CERTIFICATE";
+pub const PRIVATE_KEY: &str = "PRIVATE KEY";
+
+/// No `Debug`: it may hold a key.
+#[derive(Clone)]
+pub struct PemFile {
+    pub path: String,
+    pub text: String,
+}
+
+impl PemFile {
+    /// The file that a variable names. It must hold a block of each of these kinds.
+    pub fn from_env(env: &Env, name: &str, kinds: &[&str]) -> Result<Option<Self>> {
+        let Some(path) = env.text(name) else { return Ok(None) };
+        let refuse = |why: String| VARIABLE_INVALID.error(why).within(name);
+        // Quoting this "path" would put a key in the log.
+        if path.contains("-----") || path.contains('\n') || path.len() > 200 && !path.starts_with('/') {
+            return Err(refuse("it takes the path of a PEM file, not its content".to_owned()));
+        }
+        let bytes = std::fs::read(path).map_err(|error| refuse(format!("cannot read {path}: {error}")))?;
+        let text = String::from_utf8_lossy(&bytes).into_owned();
+        match kinds.iter().find(|kind| !text.contains(&format!("{kind}-----"))) {
+            Some(kind) => Err(refuse(format!("{path} holds no {} in PEM format", kind.to_lowercase()))),
+            None => Ok(Some(Self { path: path.to_owned(), text })),
+        }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.text.contains("BEGIN ENCRYPTED") || self.text.contains("Proc-Type: 4,ENCRYPTED")
+    }
+}
+
+/// Which side's certificate the other side turned down.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Rejected {
+    Server,
+    Client,
+}
+
+impl Rejected {
+    /// OpenSSL's errors reach us only as text, through each client library.
+    pub fn find(error: &str) -> Option<Self> {
+        const ALERTS: [&str; 4] =
+            ["alert bad certificate", "alert unsupported certificate", "alert certificate ", "alert unknown ca"];
+        match () {
+            () if error.contains("certificate verify failed") => Some(Self::Server),
+            () if ALERTS.iter().any(|alert| error.contains(alert)) => Some(Self::Client),
+            () => None,
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The commands that write a first pipeline. It goes to standard output, and all else to standard error.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use regex::Regex;
+
+use super::print;
+use crate::base::error::{Attempt, Result};
+use crate::base::settings::Env;
+use crate::cli::import;
+use crate::cli::init::{self, sample};
+use crate::decode::Decoder;
+use crate::kafka::client::{KafkaLog, KafkaSettings};
+use crate::kafka::events_file;
+
+#[derive(Args)]
+#[group(required = true, multiple = true)]
+pub struct Init {
+    /// The topics to look at: a regular expression for the whole name, such as 'shop\..*'
+    #[arg(long, value_name = "PATTERN", value_parser = whole_name)]
+    topics: Option<Regex>,
+    /// Read recorded records instead of Kafka: a plain or gzip file, or - for standard input
+    #[arg(long, value_name = "FILE")]
+    events: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum Import {
+    /// From Mia-Platform Fast Data's erSchema.json, aggregation.json and their companions
+    FastData {
+        /// The folder that holds the files, itself or in folders below it
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+}
+
+fn whole_name(pattern: &str) -> Result<Regex, String> {
+    let whole = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
+    whole.map_err(|error| format!("{error}\nany text is .* and a dot is \\."))
+}
+
+fn print_notes(notes: &[String]) {
+    notes.iter().for_each(|note| eprintln!("note: {note}"));
+}
+
+pub async fn init(env: &Env, args: Init) -> Attempt<()> {
+    let decoder = Decoder::from_env(env)?;
+    let wanted = |topic: &str| args.topics.as_ref().is_none_or(|pattern| pattern.is_match(topic));
+    let samples = match &args.events {
+        Some(file) => sample::of_events(events_file::read(file)?, wanted)?,
+        // The client must name a group, though it never joins it.
+        None => sample::of_kafka(&KafkaLog::new(KafkaSettings::from_env(env, "viewkeeper-init")?)?, wanted).await?,
+    };
+    let drafted = init::draft(samples, decoder).await?;
+    print(drafted.yaml)?;
+    print_notes(&drafted.notes);
+    Ok(())
+}
+
+pub fn import(Import::FastData { folder }: Import) -> Result<()> {
+    let imported = import::fast_data(&folder)?;
+    print(imported.yaml)?;
+    print_notes(&imported.notes);
+    imported.incomplete.map_or(Ok(()), Err)
+}

@@ -1,0 +1,183 @@
+//! The blocks of aggregation.json. A block is read anew at each place that maps it, with what is in scope there.
+
+use std::collections::BTreeSet;
+
+use super::expr::{Expr, Select};
+use super::located::At;
+use super::relations::Relation;
+use super::sources::Sources;
+use super::tree::Tree;
+use crate::pipeline::suggestion;
+
+/// Blocks that map each other twice double at each step, so all work is counted.
+const MAX_STEPS: usize = 20_000;
+const MAX_NODES: usize = 1000;
+const MAX_DEPTH: usize = 16;
+const MAX_DEPENDENCIES: usize = 200;
+
+/// What a projection dependency stands for.
+#[derive(Clone)]
+pub enum Rows {
+    Node(usize),
+    Nothing,
+    Select(Select<Rows>),
+}
+
+impl Rows {
+    pub fn nodes(&self) -> Vec<usize> {
+        match self {
+            Self::Node(node) => vec![*node],
+            Self::Nothing => Vec::new(),
+            Self::Select(select) => select.values().flat_map(Self::nodes).collect(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub enum Binding {
+    Rows(Rows),
+    Block,
+    /// It has been reported, and what uses it is left out.
+    Lost,
+}
+
+#[derive(Clone, Default)]
+pub struct Scope<'a> {
+    /// The dependencies, outermost first.
+    pub names: Vec<(&'a str, Binding)>,
+    /// The blocks that are being read.
+    blocks: Vec<&'a str>,
+    /// The node whose fields are being mapped.
+    pub level: usize,
+}
+
+impl Scope<'_> {
+    pub fn get(&self, name: &str) -> Option<&Binding> {
+        self.names.iter().rfind(|(own, _)| *own == name).map(|(_, binding)| binding)
+    }
+
+    pub fn suggest(&self, wrong: &str) -> String {
+        suggestion(wrong, &self.names.iter().map(|(name, _)| *name).collect::<Vec<_>>())
+    }
+}
+
+/// Reads one view.
+pub struct Reader<'a, 's> {
+    /// The file's `config`.
+    pub blocks: At<'a>,
+    pub relations: Option<Vec<Relation<'a>>>,
+    pub sources: &'s mut Sources,
+    pub tree: Tree,
+    /// Each key of the view's identifier, with the root's column that it is.
+    pub identifier: Vec<(String, String)>,
+    pub used_blocks: BTreeSet<&'a str>,
+    pub steps: usize,
+}
+
+type Dependencies<'a> = Vec<(&'a str, At<'a>)>;
+
+/// In the order in which they are resolved.
+pub fn dependencies<'a>(block: &At<'a>) -> Option<Dependencies<'a>> {
+    block.object(&["dependencies", "mapping", "joinDependency", "dependencyOrder"])?;
+    let mut dependencies = block.entries_of("dependencies");
+    if dependencies.len() > MAX_DEPENDENCIES {
+        return block.invalid(format_args!("it has over {MAX_DEPENDENCIES} dependencies"));
+    }
+    let names: Vec<_> = dependencies.iter().map(|(name, _)| *name).collect();
+    let named = |at: At<'a>| {
+        let name = at.text()?;
+        let unknown = || at.invalid(format_args!("there is no dependency {name:?}; {}", suggestion(name, &names)));
+        names.contains(&name).then_some(name).or_else(unknown)
+    };
+    if let Some(join) = block.get("joinDependency") {
+        named(join)?;
+    }
+    let order = block.get("dependencyOrder").and_then(|order| order.items()).unwrap_or_default();
+    let order: Vec<_> = order.into_iter().filter_map(named).collect();
+    dependencies.sort_by_key(|(name, _)| order.iter().position(|listed| listed == name).unwrap_or(usize::MAX));
+    Some(dependencies)
+}
+
+impl<'a> Reader<'a, '_> {
+    pub fn spend(&mut self, steps: usize) -> Option<()> {
+        self.steps += steps;
+        if self.steps > MAX_STEPS || self.tree.nodes.len() > MAX_NODES {
+            return self.blocks.invalid("the blocks expand to far more than one view can hold");
+        }
+        Some(())
+    }
+
+    /// The output of the block that is mapped at `at`.
+    pub fn block(&mut self, name: &'a str, at: &At<'a>, scope: &Scope<'a>) -> Option<Expr> {
+        let mut scope = scope.clone();
+        scope.blocks.push(name);
+        if let Some(first) = scope.blocks.iter().position(|open| *open == name).filter(|at| at + 1 < scope.blocks.len())
+        {
+            return at.invalid(format_args!("blocks contain each other: {}", scope.blocks[first..].join(" > ")));
+        }
+        if scope.blocks.len() > MAX_DEPTH {
+            return at.invalid(format_args!("blocks nest at most {MAX_DEPTH} deep"));
+        }
+        self.used_blocks.insert(name);
+        let block = self.blocks.get(name)?;
+        let pending = dependencies(&block)?;
+        if block.get("joinDependency").is_none() {
+            block.note("without a joinDependency, the block becomes one nested object");
+        }
+        self.rest(&block, pending, scope)
+    }
+
+    pub fn root_block(&mut self, name: &'a str, pending: Dependencies<'a>, root: &'a str) -> Option<Expr> {
+        self.used_blocks.insert(name);
+        let names = vec![(root, Binding::Rows(Rows::Node(0)))];
+        self.rest(&self.blocks.get(name)?, pending, Scope { names, blocks: vec![name], level: 0 })
+    }
+
+    /// Resolves these dependencies and then the mapping. Those after the join are resolved for each of its rows.
+    fn rest(&mut self, block: &At<'a>, mut pending: Dependencies<'a>, mut scope: Scope<'a>) -> Option<Expr> {
+        let join = block.get("joinDependency").and_then(|join| join.value.as_str());
+        while !pending.is_empty() {
+            self.spend(1)?;
+            // One that is listed before the dependency that it starts from waits for it.
+            let next = pending.iter().position(|(name, at)| self.is_ready(name, at, &scope)).unwrap_or(0);
+            let (name, at) = pending.remove(next);
+            let binding = self.dependency(name, &at, &scope, join == Some(name));
+            match (binding, join == Some(name)) {
+                (Binding::Rows(rows), true) => return self.arrays(&rows, name, block, &pending, &scope),
+                (Binding::Block, true) => return at.invalid("the joinDependency must be a projection"),
+                (Binding::Lost, true) => {
+                    // The rest is read all the same, to report what else is in it.
+                    scope.names.push((name, Binding::Lost));
+                    self.rest(block, pending, scope);
+                    return None;
+                }
+                (binding, false) => scope.names.push((name, binding)),
+            }
+        }
+        self.object(&block.need("mapping")?, &scope)
+    }
+
+    fn arrays(
+        &mut self,
+        rows: &Rows,
+        name: &'a str,
+        block: &At<'a>,
+        pending: &Dependencies<'a>,
+        scope: &Scope<'a>,
+    ) -> Option<Expr> {
+        match rows {
+            Rows::Nothing => Some(Expr::Constant(serde_json::json!([]))),
+            Rows::Select(select) => {
+                self.spend(select.size())?;
+                select.try_map(|rows| self.arrays(rows, name, block, pending, scope)).map(Expr::Select)
+            }
+            Rows::Node(level) => {
+                let mut scope = Scope { level: *level, ..scope.clone() };
+                scope.names.push((name, Binding::Rows(rows.clone())));
+                let element = self.rest(block, pending.clone(), scope)?;
+                self.show(*level, element, &block.get("mapping")?);
+                Some(Expr::Rows(*level))
+            }
+        }
+    }
+}

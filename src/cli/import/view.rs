@@ -1,0 +1,167 @@
+//! One aggregation.json and its companions, as a view: its name, its root and its key.
+
+use std::collections::BTreeSet;
+
+use super::block::{self, Reader};
+use super::condition::Join;
+use super::dependency::{IDENTIFIER, KEYS, collection, identifier_mapping};
+use super::expr::Expr;
+use super::files::{Files, Role};
+use super::located::At;
+use super::relations;
+use super::sources::{STATE, Sources};
+use super::tree::{ROOT, Tree};
+use crate::cli::draft::{Draft, Subject, collection_name, free_name};
+use crate::pipeline::spec::{View, ViewIndex};
+
+const ROOT_BLOCK: &str = "SV_CONFIG";
+
+pub struct Imported {
+    view: View,
+    file: String,
+}
+
+impl Imported {
+    pub fn add_to(mut self, draft: &mut Draft) {
+        let projections = draft.spec.projections.iter().map(|projection| &projection.name);
+        let taken: Vec<_> = projections.chain(draft.spec.views.iter().map(|view| &view.name)).collect();
+        let is_taken = |name: &str| taken.iter().any(|taken| *taken == name);
+        if is_taken(&self.view.name) {
+            self.view.name = free_name(&format!("{}_view", self.view.name), is_taken);
+        }
+        let about = format!("From {}. The name is that of the view's collection.", self.file);
+        draft.comment(Subject::Collection(self.view.name.clone()), about);
+        draft.spec.views.push(self.view);
+    }
+}
+
+/// singleViewKey.json: each field of the view, with the identifier's key that it holds.
+type ViewKey<'a> = Vec<(&'a str, &'a str, At<'a>)>;
+
+pub fn read<'a>(file: &At<'a>, files: &'a Files<'_>, sources: &mut Sources) -> Option<Imported> {
+    let companion = |role| files.companion(file.file, role);
+    let (relations, changes) = (companion(Role::Relations).as_ref().map(relations::read), companion(Role::Changes));
+    let key = companion(Role::ViewKey).and_then(|key| key.config(0)?.entries()).unwrap_or_default();
+    let key: ViewKey<'_> = key.into_iter().filter_map(|(field, at)| Some((field, at.text()?, at))).collect();
+    let blocks = file.config(3)?;
+    let block = blocks.need(ROOT_BLOCK)?;
+    let mut pending = block::dependencies(&block)?;
+    if let Some(join) = block.get("joinDependency") {
+        return join.invalid("the root block gives one document, and cannot iterate");
+    }
+    let is_root = |(_, at): &(&str, At<'_>)| {
+        at.value["type"] == "projection"
+            && at.get("_select").is_none()
+            && at.get("on").is_none_or(|on| *on.value == IDENTIFIER)
+    };
+    let root = pending.iter().position(is_root);
+    let (name, root) =
+        pending.remove(root.or_else(|| block.invalid("it needs a projection that is \"on\": \"_identifier\""))?);
+    let (tree, identifier, used_blocks) = (Tree::default(), Vec::new(), BTreeSet::new());
+    let mut reader = Reader { blocks, relations, sources, tree, identifier, used_blocks, steps: 0 };
+    reader.root(name, &root, &key)?;
+
+    let Expr::Object(mut members) = reader.root_block(ROOT_BLOCK, pending, name)? else { return None };
+    let indexed = reader.key_fields(&key, &mut members);
+    if members.iter().all(|(name, _)| name != STATE) {
+        members.push((STATE.to_owned(), Expr::Constant("PUBLIC".into())));
+    }
+    reader.show(ROOT, Expr::Object(members), &block.get("mapping")?);
+    for (_, unused) in reader.blocks.entries()?.iter().filter(|(name, _)| !reader.used_blocks.contains(name)) {
+        unused.note("left out, as no mapping uses this block");
+    }
+
+    let folder =
+        file.file.folder().file_name().map_or(files.folder_name.as_str().into(), |name| name.to_string_lossy());
+    let name = changes.and_then(|changes| name_in(&changes, &folder, collection(name, &root)));
+    let mut view = reader.tree.view(name.map_or_else(|| collection_name(&folder), str::to_owned), reader.sources);
+    view.timestamps = true;
+    view.indexes.extend((!indexed.is_empty()).then_some(ViewIndex { fields: indexed, unique: false }));
+    Some(Imported { view, file: file.file.name.clone() })
+}
+
+impl<'a> Reader<'a, '_> {
+    fn root(&mut self, name: &'a str, body: &At<'a>, key: &ViewKey<'a>) -> Option<()> {
+        body.object(&KEYS)?;
+        if let Some(states) = body.get("onStates").filter(|states| states.texts().is_some_and(|all| all != ["PUBLIC"]))
+        {
+            states.lose("a view has a document for each live row of its root, and for no other");
+        }
+        if let Some(alias) = body.get("useAlias") {
+            alias.note("it has no effect on the identifier");
+        }
+        body.get("aliasOf").map_or(Some(name), |alias| alias.text())?;
+        let unmapped = || key.iter().map(|(_, key, _)| (*key, *key)).collect();
+        let pairs: Vec<(&str, &str)> = identifier_mapping(body).flatten().unwrap_or_else(unmapped);
+        let projection = collection(name, body);
+        let mut likely: Vec<_> = pairs.iter().map(|(field, _)| (*field).to_owned()).collect();
+        likely.dedup();
+        let known = self.relations.as_deref().unwrap_or_default();
+        if likely.is_empty() || relations::are_shared(known, projection, &likely) {
+            likely = relations::evident_key(known, projection);
+        }
+        let index = self.sources.get(projection, likely, body);
+        self.tree.add(name, index, None, false, Join::default());
+
+        let source = &self.sources.all[index];
+        let own_key = &source.projection.key;
+        let field_of = |column: &String| {
+            let field = source.fields.iter().flatten().find(|(_, own)| own.name == *column);
+            (field.map_or(column, |(field, _)| field).clone(), column.clone())
+        };
+        self.identifier = match pairs.is_empty() {
+            true => own_key.iter().map(field_of).collect(),
+            false => pairs
+                .iter()
+                .filter_map(|(field, key)| Some(((*key).to_owned(), source.column(field, body)?.name)))
+                .collect(),
+        };
+        if !own_key.iter().all(|column| self.identifier.iter().any(|(_, own)| own == column)) {
+            body.lose(format_args!(
+                "the identifier is not the projection's key, {own_key:?}; the view has a document for each row, and not \
+                 for each identifier"
+            ));
+        }
+        Some(())
+    }
+
+    /// Adds the key's fields that the mapping lacks, and gives all that the documents have.
+    fn key_fields(&self, key: &ViewKey<'a>, members: &mut Vec<(String, Expr)>) -> Vec<String> {
+        let source = &self.sources.all[self.tree.nodes[ROOT].source];
+        let field = |(field, key, at): &(&str, &str, At<'a>)| {
+            let top = field.split('.').next().unwrap_or(field);
+            if *field == "_id" {
+                return at.lost("a document's _id is its root's key");
+            }
+            if members.iter().all(|(name, _)| name != top) {
+                let column = self.identifier.iter().find(|(own, _)| own == key).map(|(_, column)| column);
+                let column =
+                    column.or_else(|| at.lost(format_args!("the root has no field for the identifier's {key:?}")))?;
+                let declared = source.fields.iter().flatten().map(|(_, own)| own).find(|own| own.name == *column);
+                let column = declared.cloned().or_else(|| source.find(column))?;
+                members.push(((*field).to_owned(), Expr::Field(ROOT, column, Vec::new())));
+            }
+            Some((*field).to_owned())
+        };
+        key.iter().filter_map(field).collect()
+    }
+}
+
+/// The view's name in projectionChangesSchema.json: its folder's, or the only one whose paths end at its root.
+fn name_in<'a>(changes: &At<'a>, folder: &str, root: &str) -> Option<&'a str> {
+    let config = changes.config(0)?;
+    config.note("only the views' names are taken: which documents a change touches follows from their joins");
+    let mut fitting = Vec::new();
+    for (name, view) in config.entries()? {
+        let paths = view.object(&["paths"]).and_then(|view| view.need("paths")?.items()).unwrap_or_default();
+        let mut is_at_root = false;
+        for path in paths.iter().filter_map(|path| path.object(&["path", "identifier"])) {
+            is_at_root |= path.need("path").and_then(|steps| steps.texts()?.pop()) == Some(root);
+            if let Some(identifier) = path.get("identifier").filter(|identifier| identifier.value.is_string()) {
+                identifier.lose("an identifier from user JavaScript; a document is identified by its root's key");
+            }
+        }
+        fitting.extend((is_at_root || name == folder).then_some(name));
+    }
+    fitting.iter().find(|name| **name == folder || fitting.len() == 1).copied()
+}

@@ -1,0 +1,109 @@
+//! What names say, whatever their style: `customer_id`, `CustomerID` and `CUSTOMERS_ID` are the same words.
+
+use crate::cli::draft::{collection_name, free_name};
+
+/// Words that make a name that of an identifier, before or after what it identifies.
+const IDENTIFYING: [&str; 10] = ["id", "uuid", "key", "code", "no", "number", "num", "ref", "fk", "pk"];
+/// What tables' names start with by convention.
+const PREFIXES: [&str; 4] = ["pr", "tbl", "tb", "t"];
+
+/// In lower case, as they are spelt.
+fn split(name: &str) -> Vec<String> {
+    let (mut spaced, mut after_lower) = (String::new(), false);
+    for letter in name.chars() {
+        if after_lower && letter.is_uppercase() {
+            spaced.push(' ');
+        }
+        spaced.push(if letter.is_alphanumeric() { letter } else { ' ' });
+        after_lower = letter.is_lowercase();
+    }
+    spaced.split_whitespace().map(str::to_lowercase).collect()
+}
+
+/// In lower case and in the singular, without a conventional prefix.
+pub fn words(name: &str) -> Vec<String> {
+    let all = split(name);
+    let prefixed = all.len() > 1 && PREFIXES.contains(&all[0].as_str());
+    all.iter().skip(prefixed.into()).map(|word| singular(word)).collect()
+}
+
+fn singular(word: &str) -> String {
+    let ends = |endings: &[&str]| endings.iter().any(|ending| word.ends_with(ending));
+    match word {
+        "people" => "person".to_owned(),
+        "movies" | "cookies" => word[..word.len() - 1].to_owned(),
+        _ if word.len() > 4 && ends(&["ies"]) => format!("{}y", &word[..word.len() - 3]),
+        _ if ends(&["sses", "xes", "ches", "shes", "tuses"]) => word[..word.len() - 2].to_owned(),
+        _ if word.len() > 2 && ends(&["s"]) && !ends(&["ss", "us", "is"]) => word[..word.len() - 1].to_owned(),
+        _ => word.to_owned(),
+    }
+}
+
+pub fn plural(name: &str) -> String {
+    match name.strip_suffix('y').filter(|stem| !stem.ends_with(['a', 'e', 'o', 'u'])) {
+        Some(stem) => format!("{stem}ies"),
+        None if ["s", "x", "ch", "sh"].iter().any(|ending| name.ends_with(ending)) => format!("{name}es"),
+        None => format!("{name}s"),
+    }
+}
+
+/// What a column identifies: `customer` for `customer_id` or `ID_CUSTOMER`, and no words for `id`.
+pub fn stem(column: &str) -> Option<Vec<String>> {
+    match &words(column)[..] {
+        [stem @ .., last] if IDENTIFYING.contains(&last.as_str()) => Some(stem.to_vec()),
+        [first, stem @ ..] if ["id", "fk", "cod"].contains(&first.as_str()) => Some(stem.to_vec()),
+        // PostgreSQL folds an unquoted CustomerId to this.
+        [only] => only.strip_suffix("id").filter(|stem| stem.len() > 3).map(|stem| vec![singular(stem)]),
+        _ => None,
+    }
+}
+
+/// The first part of the topics' names, if they share it.
+pub fn pipeline<'a>(topics: &[&'a str]) -> &'a str {
+    let first = |topic: &'a str| topic.split_once('.').map_or("", |(first, _)| first);
+    topics
+        .first()
+        .map(|topic| first(topic))
+        .filter(|name| topics.iter().all(|topic| first(topic) == *name))
+        .unwrap_or("")
+}
+
+/// For each topic the last part of its name, or as many as tell it from the others.
+pub fn projections(topics: &[&str]) -> Vec<String> {
+    let tail = |topic: &str, count: usize| {
+        // Fast Data's convention.
+        let parts: Vec<_> = topic.strip_suffix(".ingestion").unwrap_or(topic).split('.').collect();
+        collection_name(&parts[parts.len().saturating_sub(count)..].join("_"))
+    };
+    let mut names = Vec::<String>::new();
+    for topic in topics {
+        let is_unique = |count: &usize| {
+            let own = tail(topic, *count);
+            topics.iter().filter(|other| tail(other, *count) == own).count() == 1
+        };
+        let count = (1..=topic.split('.').count()).find(is_unique).unwrap_or(1);
+        names.push(free_name(&tail(topic, count), |name| names.iter().any(|taken| taken == name)));
+    }
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_style_gives_the_same_stem() {
+        for column in ["customer_id", "CustomerID", "customerId", "ID_CUSTOMER", "CUSTOMERS_NO", "customerid"] {
+            assert_eq!(stem(column), Some(vec!["customer".to_owned()]), "{column}");
+        }
+        assert_eq!((stem("id"), stem("valid"), stem("name")), (Some(vec![]), None, None));
+        assert_eq!(words("pr_categories addresses statuses status"), ["category", "address", "status", "status"]);
+    }
+
+    #[test]
+    fn projections_get_the_shortest_names_that_differ() {
+        let topics = ["db.eu.orders", "db.us.orders", "db.eu.item", "t.dev.erp.stock.ingestion", "a.b_c", "a_b.c", "c"];
+        assert_eq!(projections(&topics)[..5], ["eu_orders", "us_orders", "item", "stock", "b_c"]);
+        assert_eq!(projections(&["a.x", "a.x.ingestion"]), ["x", "x_2"]);
+    }
+}

@@ -1,0 +1,127 @@
+//! The first records of each topic. Kafka is read from explicit offsets, with no group membership and no commit.
+
+use std::collections::BTreeMap;
+
+use crate::base::error::{Attempt, Fault, KAFKA_UNREACHABLE, NOTHING_TO_DRAFT, Result};
+use crate::base::settings::Limit;
+use crate::kafka::client::KafkaLog;
+use crate::kafka::events_file::Entry;
+use crate::kafka::{Log, Message, Partition, Reader, fetch_expected};
+
+const MOST: Limit = Limit { records: 1000, bytes: 4 << 20 };
+/// All samples are in memory at once, and a pipeline's file has a limit.
+const MAX_TOPICS: usize = 500;
+const ATTEMPTS: usize = 3;
+const MAX_NAMES_SHOWN: usize = 10;
+/// Debezium names its heartbeats' topic by this and its `topic.prefix`.
+pub const HEARTBEATS: &str = "__debezium-heartbeat.";
+
+#[derive(Default)]
+pub struct Sample {
+    pub topic: String,
+    pub messages: Vec<Message>,
+    /// Whether the topic holds more.
+    pub is_partial: bool,
+    /// The `topic.prefix` of the connector that writes it, if that sends heartbeats.
+    pub connector: Option<String>,
+    bytes: usize,
+}
+
+impl Sample {
+    fn of(topic: &str) -> Self {
+        Self { topic: topic.to_owned(), ..Self::default() }
+    }
+
+    /// `all` are the names of all topics.
+    fn among(self, all: &[String]) -> Self {
+        let is_own = |prefix: &&str| self.topic.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.'));
+        let prefixes = all.iter().filter_map(|topic| topic.strip_prefix(HEARTBEATS)).filter(is_own);
+        Self { connector: prefixes.max_by_key(|prefix| prefix.len()).map(str::to_owned), ..self }
+    }
+
+    fn offer(&mut self, message: Message) {
+        self.is_partial = self.messages.len() >= MOST.records || self.bytes >= MOST.bytes;
+        if !self.is_partial {
+            self.bytes += [&message.key, &message.value].into_iter().flatten().map(Vec::len).sum::<usize>();
+            self.messages.push(message);
+        }
+    }
+}
+
+/// Those of Kafka, Debezium's heartbeats and signals, a schema registry and this service.
+fn is_internal(topic: &str) -> bool {
+    ["__", "_schemas", "_confluent", "viewkeeper."].iter().any(|prefix| topic.starts_with(prefix))
+        || topic.ends_with(".debezium_signal")
+}
+
+fn choose(mut all: Vec<String>, wanted: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+    all.retain(|topic| !is_internal(topic));
+    all.sort();
+    let chosen: Vec<_> = all.iter().filter(|topic| wanted(topic)).cloned().collect();
+    if chosen.len() > MAX_TOPICS {
+        let count = chosen.len();
+        return Err(NOTHING_TO_DRAFT.error(format_args!("{count} topics match; narrow --topics to {MAX_TOPICS}")));
+    }
+    if !chosen.is_empty() {
+        return Ok(chosen);
+    }
+    let more = if all.len() > MAX_NAMES_SHOWN { ", ..." } else { "" };
+    all.truncate(MAX_NAMES_SHOWN);
+    Err(match all.is_empty() {
+        true => NOTHING_TO_DRAFT.error("there are no topics"),
+        false => NOTHING_TO_DRAFT.error(format_args!("no topic matches; there are {}{more}", all.join(", "))),
+    })
+}
+
+pub fn of_events(events: impl Iterator<Item = Result<Entry>>, wanted: impl Fn(&str) -> bool) -> Result<Vec<Sample>> {
+    let mut samples = BTreeMap::new();
+    for entry in events {
+        let Entry { topic, message, .. } = entry?;
+        let sample = samples.entry(topic).or_insert_with_key(|topic| Sample::of(topic));
+        if wanted(&sample.topic) {
+            sample.offer(message);
+        }
+    }
+    let all = Vec::from_iter(samples.keys().cloned());
+    Ok(choose(all.clone(), wanted)?.iter().filter_map(|topic| Some(samples.remove(topic)?.among(&all))).collect())
+}
+
+pub async fn of_kafka(log: &KafkaLog, wanted: impl Fn(&str) -> bool) -> Attempt<Vec<Sample>> {
+    let all = log.topic_names().await?;
+    let topics = log.describe(choose(all.clone(), wanted)?).await?;
+    let (mut samples, mut reader) = (Vec::new(), log.reader()?);
+    for (name, topic) in topics {
+        for attempt in 1.. {
+            match of_topic(log, reader.as_mut(), &name, topic.partitions).await {
+                // Retention took the first records meanwhile.
+                Err(Fault::Stale) if attempt < ATTEMPTS => reader = log.reader()?,
+                Err(Fault::Stale) => {
+                    return Err(KAFKA_UNREACHABLE.error(format_args!("{name} keeps changing while it is read")).into());
+                }
+                sample => {
+                    samples.push(sample?.among(&all));
+                    break;
+                }
+            }
+        }
+    }
+    Ok(samples)
+}
+
+async fn of_topic(log: &dyn Log, reader: &mut dyn Reader, topic: &str, partitions: i32) -> Attempt<Sample> {
+    let mut unread = log.bounds(Partition::all(topic, partitions)).await?;
+    unread.retain(|_, offsets| !offsets.is_empty());
+    unread.iter().try_for_each(|(partition, offsets)| reader.start(partition, offsets.start))?;
+    let mut sample = Sample::of(topic);
+    while !unread.is_empty() && !sample.is_partial {
+        for run in fetch_expected(reader, MOST).await? {
+            run.records.into_iter().for_each(|record| sample.offer(record.message));
+            if unread.get(&run.partition).is_some_and(|offsets| run.next >= offsets.end) {
+                reader.stop(&run.partition)?;
+                unread.remove(&run.partition);
+            }
+        }
+    }
+    unread.keys().try_for_each(|partition| reader.stop(partition))?;
+    Ok(sample)
+}

@@ -1,0 +1,40 @@
+//! Declares the connectors behind the topics, so that the service notices when one falls silent.
+
+use std::collections::BTreeSet;
+
+use super::sample::HEARTBEATS;
+use super::table::Table;
+use crate::cli::draft::{Draft, Subject, free_name};
+use crate::pipeline::spec::Source;
+
+/// Each projection's `source` is the prefix of its connector's heartbeats, where there are any.
+pub fn declare(tables: &mut [Table], draft: &mut Draft, notes: &mut Vec<String>) {
+    let connectors: BTreeSet<_> = tables.iter().map(|table| table.projection.source.clone()).collect();
+    let unwatched: Vec<_> = tables.iter().filter(|table| table.projection.source.is_none()).collect();
+    if let [Table { projection, .. }, others @ ..] = &unwatched[..] {
+        let (topic, prefix) = (&projection.topic, projection.topic.split('.').next().unwrap_or_default());
+        let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        let note =
+            format!("no heartbeats were found for {topic}{more}, so nothing would notice if a connector stopped");
+        let mend = format!(
+            "Set the connector's heartbeat.interval.ms to 10000, and name the topic of its heartbeats in the spec, \
+             as in sources: [{{name: {prefix}, heartbeatTopic: {HEARTBEATS}{prefix}}}]"
+        );
+        draft.comment(Subject::File, format!("- {note}. {mend}"));
+        notes.push(note);
+        if connectors.len() == 1 {
+            return;
+        }
+    }
+    let unwatched = free_name("unwatched", |name| connectors.contains(&Some(name.to_owned())));
+    let name = |connector: &Option<String>| connector.clone().unwrap_or_else(|| unwatched.clone());
+    let source = |connector: &Option<String>| Source {
+        name: name(connector),
+        heartbeat_topic: connector.as_ref().map(|prefix| format!("{HEARTBEATS}{prefix}")),
+        max_silence_seconds: None,
+    };
+    draft.spec.sources = connectors.iter().map(source).collect();
+    for Table { projection, .. } in tables {
+        projection.source = (connectors.len() > 1).then(|| name(&projection.source));
+    }
+}

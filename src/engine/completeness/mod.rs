@@ -1,0 +1,370 @@
+//! Whether each projection equals its topic, and what to do about it if not. `judge` is pure; `steps` stores.
+//!
+//! A projection's rows are what `preview` would make of its whole topic under its present settings. That rests on its
+//! basis (the settings and the collection's UUID), on its checkpoints' evidence, and on its snapshots' markers. Where
+//! one of them no longer holds, the projection is reloaded; and where the topic cannot mend it, it is incomplete.
+
+pub mod members;
+pub mod steps;
+
+use crate::base::clock::millis_between;
+use crate::base::error::{
+    COLLECTION_REPLACED, Error, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED, SNAPSHOT_OPEN, TOPIC_MISSING,
+    TOPIC_RECREATED, TOPIC_SETTINGS_HIDDEN, TRIGGERS_LOST,
+};
+use crate::engine::monitor::sample::Survey;
+use crate::kafka::Compaction;
+use crate::pipeline::Projection;
+use crate::projection::snapshots::{self, Connector};
+use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::store::formats::FORMAT;
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::evidence::{After, Doubt};
+use crate::store::formats::reload::{Outdated, Request};
+use crate::store::formats::row::Version;
+use crate::store::formats::snapshot::{Span, State, Sweep, table_of};
+use steps::Step;
+
+const MOST_SIMILAR: usize = 3;
+
+/// About one stream's collection.
+#[derive(Debug, Clone, Default)]
+pub struct Finding {
+    /// Why it cannot be trusted now.
+    pub problem: Option<Error>,
+    pub step: Option<Step>,
+}
+
+fn finding(problem: Error, step: impl Into<Option<Step>>) -> Finding {
+    Finding { problem: Some(problem), step: step.into() }
+}
+
+/// By stream.
+pub fn judge(deployment: &Deployment, survey: &Survey) -> Vec<Finding> {
+    let records = latest_records(deployment, survey);
+    let judge = |stream: &Stream| match (survey.stored.bases.get(&stream.name), stream.feeds) {
+        // No replica of this release has run yet.
+        (None, _) if deployment.catalog.format < FORMAT => Finding::default(),
+        (basis, Feeds::Projection(index)) => {
+            let (projection, checkpoints) = (&deployment.pipeline.projections()[index], survey.stored.of(stream));
+            let found = Case { deployment, survey, stream, projection, checkpoints, basis, records: &records }.judge();
+            let absence = || members::absence(survey, stream).filter(|_| !projection.allow_missing_topic);
+            Finding { problem: found.problem.or_else(absence), ..found }
+        }
+        (basis, Feeds::View { .. }) if is_replaced(survey, stream, basis) => finding(
+            COLLECTION_REPLACED.error(format_args!("the collection {} was dropped or replaced", stream.name)),
+            Step::Rebuild,
+        ),
+        _ if survey.is_cut_short(stream) => {
+            finding(TRIGGERS_LOST.error(format_args!("{} was cut short", stream.topic)), None)
+        }
+        _ => {
+            let is_behind =
+                |at: &Checkpoint| at.backfill.is_none() && survey.checkpoint(stream, at.partition).is_none();
+            let is_recreated = survey.topic(stream).is_some() && survey.stored.of(stream).iter().any(is_behind);
+            Finding { problem: None, step: is_recreated.then_some(Step::Restart) }
+        }
+    };
+    deployment.streams.iter().map(judge).collect()
+}
+
+/// Each table's latest snapshot, as far as a projection's markers tell.
+pub fn spans(deployment: &Deployment, survey: &Survey, index: usize) -> Vec<Span> {
+    let (stream, projection) = (&deployment.streams[index], &deployment.pipeline.projections()[index]);
+    let (checkpoints, records) = (survey.stored.of(stream), &latest_records(deployment, survey));
+    Case { deployment, survey, stream, projection, checkpoints, basis: None, records }.spans()
+}
+
+/// A sweep that compares the rows with these snapshots.
+pub fn sweep(survey: &Survey, stream: &Stream, spans: Vec<Span>) -> Sweep {
+    let mut tables = survey.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.tables);
+    let first = tables.next();
+    let is_one_topic = stream.members.as_ref().is_none_or(|members| members.roster().members.len() <= 1);
+    Sweep {
+        left_out: vec![0; spans.len()],
+        spans,
+        one_table: is_one_topic && tables.all(|table| Some(table) == first),
+        starts: survey
+            .logs
+            .iter()
+            .flat_map(|logs| logs.bounds_of(stream))
+            .map(|(partition, bounds)| (partition, bounds.start))
+            .collect(),
+        pruned_before: survey.stored.pruned_before(stream),
+        ..Sweep::default()
+    }
+}
+
+/// Whether `judge` must know if the topic is compacted.
+pub fn needs_compaction(survey: &Survey, stream: &Stream) -> bool {
+    let (basis, checkpoints) = (survey.stored.bases.get(&stream.name), survey.stored.of(stream));
+    let is_wanted = is_replaced(survey, stream, basis) || basis.is_some_and(|basis| basis.wanted.is_some());
+    let is_overtaken = checkpoints.iter().flat_map(|checkpoint| &checkpoint.reload).any(|reload| reload.is_overtaken);
+    stream.is_source() && !checkpoints.is_empty() && (is_wanted || is_overtaken || absence(checkpoints) > 0)
+}
+
+fn latest_records(deployment: &Deployment, survey: &Survey) -> Vec<Version> {
+    let of = |stream| {
+        let streamed = survey.stored.of(stream).iter().filter_map(|checkpoint| checkpoint.evidence.streamed);
+        streamed.chain(
+            survey
+                .stored
+                .marks(stream)
+                .flat_map(|marks| marks.ended.iter().chain(&marks.begun).copied().chain([marks.first, marks.last])),
+        )
+    };
+    deployment.streams.iter().flat_map(of).collect()
+}
+
+fn is_replaced(survey: &Survey, stream: &Stream, basis: Option<&Basis>) -> bool {
+    basis.is_none_or(|basis| survey.stored.identities.get(&stream.name) != Some(&basis.identity))
+}
+
+fn absence(checkpoints: &[Checkpoint]) -> i64 {
+    checkpoints.iter().flat_map(|checkpoint| &checkpoint.evidence.gaps).map(|gaps| gaps.absence).max().unwrap_or(0)
+}
+
+/// The topics whose names are most like a missing one's.
+fn similar(missing: &str, names: &[String]) -> Vec<String> {
+    let table = |name: &str| name.rsplit('.').next().unwrap_or_default().to_lowercase();
+    let distance = |name: &str| strsim::osa_distance(&missing.to_lowercase(), &name.to_lowercase());
+    let mut near: Vec<_> = names.iter().filter(|name| distance(name) <= 3 || table(name) == table(missing)).collect();
+    near.sort_by_cached_key(|name| distance(name));
+    near.into_iter().take(MOST_SIMILAR).cloned().collect()
+}
+
+fn missing(survey: &Survey, topic: &str) -> Error {
+    TOPIC_MISSING.error(match similar(topic, &survey.inquiry.topic_names).join(", ") {
+        similar if similar.is_empty() => format!("the topic {topic} does not exist"),
+        similar => format!("the topic {topic} does not exist; similar topics are {similar}"),
+    })
+}
+
+struct Case<'a> {
+    deployment: &'a Deployment,
+    survey: &'a Survey,
+    stream: &'a Stream,
+    projection: &'a Projection,
+    checkpoints: &'a [Checkpoint],
+    basis: Option<&'a Basis>,
+    /// As in `Connector`.
+    records: &'a [Version],
+}
+
+impl Case<'_> {
+    fn judge(&self) -> Finding {
+        let (name, topic) = (&self.stream.name, &self.stream.topic);
+        if let Some(obstacle) = members::obstacle(self.deployment, self.survey, self.stream) {
+            return finding(obstacle, None);
+        }
+        let is_new = self.checkpoints.is_empty();
+        if is_new
+            && (is_replaced(self.survey, self.stream, self.basis)
+                || self.basis.is_some_and(|basis| basis.wanted.is_some()))
+        {
+            return finding(
+                RELOADING.error(format_args!("the projection {name} has yet to read its topic")),
+                Step::Adopt,
+            );
+        }
+        if let Some(logs) = self.survey.logs.as_ref().filter(|_| self.survey.topic(self.stream).is_none()) {
+            let is_awaited =
+                is_new && self.projection.allow_missing_topic || !logs.newcomers_of(self.stream).is_empty();
+            let problem = match (&self.projection.topic_pattern, self.projection.listed_topics()) {
+                _ if is_awaited => return Finding::default(),
+                (Some(pattern), _) => TOPIC_MISSING.error(format_args!("no topic matches the pattern {pattern}")),
+                (None, [first, ..]) if is_new || self.basis.is_some_and(|basis| basis.topic != *topic) => {
+                    missing(self.survey, first)
+                }
+                (None, _) => TOPIC_MISSING.error(format_args!("the topic {topic} has been deleted")),
+            };
+            return finding(problem, None);
+        }
+        let is_another_log = |checkpoint: &&Checkpoint| {
+            self.survey.logs.is_some() && self.survey.checkpoint(self.stream, checkpoint.partition).is_none()
+        };
+        let other = self.checkpoints.iter().find(is_another_log).map(|at| self.stream.in_kafka(at.partition).topic);
+        if let Some(topic) = other.or_else(|| self.survey.is_cut_short(self.stream).then(|| topic.clone())) {
+            return finding(
+                TOPIC_RECREATED.error(format_args!("the topic {topic} is not the log that was read")),
+                None,
+            );
+        }
+        self.reload().unwrap_or_else(|| self.compare())
+    }
+
+    fn spans(&self) -> Vec<Span> {
+        let source = self.deployment.pipeline.spec.source_of(self.projection);
+        let gap = |checkpoint: &Checkpoint| Some((checkpoint.partition, checkpoint.evidence.gaps.as_ref()?.end));
+        let connector = Connector {
+            records: self.records,
+            heard: source.and_then(|source| self.survey.inquiry.pulses.get(&source.name)?.heard_after),
+            gaps: &Vec::from_iter(self.checkpoints.iter().filter_map(gap)),
+            now: self.survey.stored.now,
+        };
+        // A snapshot that may have had rows among records that were lost says nothing of any row.
+        let is_clear = |span: &Span| {
+            let own = self.checkpoints.iter().filter(|checkpoint| span.is_in_topic_of(checkpoint.partition));
+            let mut losses =
+                own.flat_map(|checkpoint| &checkpoint.evidence.doubts).filter(|doubt| doubt.after.is_loss());
+            losses.all(|doubt| span.answers(doubt, self.checkpoints))
+        };
+        let mut marks: Vec<_> = self.survey.stored.marks(self.stream).collect();
+        marks.sort_by_key(|marks| table_of(&marks.last));
+        marks
+            .chunk_by(|a, b| table_of(&a.last) == table_of(&b.last))
+            .filter_map(|table| snapshots::span(table, &connector))
+            .filter(|span| span.state == State::Open || is_clear(span))
+            .collect()
+    }
+
+    fn doubts(&self) -> impl Iterator<Item = &Doubt> {
+        self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.evidence.doubts)
+    }
+
+    /// The snapshots that have ended, or the error for one that has not.
+    fn ended(&self) -> Result<Vec<Span>, Error> {
+        let (open, mut ended): (Vec<_>, Vec<_>) = self.spans().into_iter().partition(|span| span.state == State::Open);
+        if let Some(span) = open.iter().find(|span| self.basis.is_none_or(|basis| !basis.accepted.contains(span))) {
+            let topic = self.stream.in_kafka(span.start.partition).topic;
+            return Err(SNAPSHOT_OPEN.error(format_args!("a snapshot in {topic} has begun and not ended")));
+        }
+        // Their markers may have been trimmed since, but the rows that they left out are still there.
+        let epoch = self.checkpoints.first().map(|checkpoint| checkpoint.epoch);
+        for span in self.basis.iter().flat_map(|basis| &basis.census).flat_map(|census| &census.spans) {
+            let is_replaced = ended.iter().any(|later| table_of(&later.start) == table_of(&span.start));
+            ended.extend((Some(span.start.epoch) == epoch && !is_replaced).then(|| span.clone()));
+        }
+        ended.sort_by_key(|span| table_of(&span.start));
+        Ok(ended)
+    }
+
+    /// What calls for a reload to begin, or to begin again.
+    fn request(&self, compaction: Option<Compaction>) -> Option<Request> {
+        let under_way = self.checkpoints.iter().find_map(|checkpoint| checkpoint.reload.as_ref());
+        let mut request = self.basis.and_then(|basis| basis.wanted.clone());
+        if is_replaced(self.survey, self.stream, self.basis) {
+            // A dump of the whole database brings rows and checkpoints back together, under new UUIDs.
+            let is_restored = self.basis.is_some_and(|basis| basis.database != self.deployment.database)
+                && self.survey.inquiry.filled.contains(&self.stream.name);
+            let lost = Request {
+                lost: true,
+                outdated: Outdated::everything(),
+                ..Request::reading("its collection was dropped or replaced")
+            };
+            request = Some(if is_restored { Request::reading("the database was restored") } else { lost }.and(request));
+        }
+        let is_rereading = under_way.is_some_and(|reload| reload.request.reads);
+        if !is_rereading
+            && matches!(compaction, Some(Compaction::On(retention)) if absence(self.checkpoints) > retention)
+        {
+            let cause = "compaction may have taken records of its topic unread";
+            request = Some(Request { lost: true, ..Request::reading(cause) }.and(request));
+        }
+        let under_way = under_way.map(|reload| reload.request.clone());
+        match request {
+            Some(request) => Some(request.and(under_way)),
+            None => under_way.filter(|_| {
+                self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.reload).any(|reload| reload.is_overtaken)
+            }),
+        }
+    }
+
+    fn reload(&self) -> Option<Finding> {
+        let (name, topic) = (&self.stream.name, &self.stream.topic);
+        let reloading = |request: &Request| {
+            RELOADING.error(format_args!("the projection {name} is being reloaded, because {}", request.cause))
+        };
+        let compaction = self.survey.inquiry.compaction(topic);
+        let request = self.request(compaction);
+        let needs_it = request.as_ref().is_some_and(|request| request.reads) || absence(self.checkpoints) > 0;
+        if needs_it
+            && self.survey.logs.is_some()
+            && compaction.is_none_or(|compaction| compaction == Compaction::Hidden)
+        {
+            return Some(finding(
+                TOPIC_SETTINGS_HIDDEN.error(format_args!("it is not known whether {topic} is compacted")),
+                None,
+            ));
+        }
+        if let Some(request) = request {
+            let compacted = matches!(compaction, Some(Compaction::On(_)));
+            return Some(finding(reloading(&request), Step::Reload { request, compacted }));
+        }
+
+        let first = self.checkpoints.first()?;
+        let problem = reloading(&first.reload.as_ref()?.request);
+        let is_read = |checkpoint: &Checkpoint| {
+            checkpoint.reload.as_ref().is_none_or(|reload| checkpoint.position >= reload.until)
+        };
+        Some(match &first.sweep {
+            Some(sweep) if sweep.is_done => {
+                let is_too_slow =
+                    matches!(compaction, Some(Compaction::On(retention)) if absence(self.checkpoints) > retention);
+                finding(problem, Step::Finish { is_too_slow })
+            }
+            None if self.checkpoints.iter().all(is_read) => match self.ended() {
+                Ok(spans) => finding(problem, Step::Sweep(sweep(self.survey, self.stream, spans))),
+                Err(open) => finding(open, None),
+            },
+            _ => finding(problem, None),
+        })
+    }
+
+    /// Compares the rows with the snapshots that have ended.
+    fn compare(&self) -> Finding {
+        let spans = match self.ended() {
+            Ok(spans) => spans,
+            Err(open) => return finding(open, None),
+        };
+        let (name, topic) = (&self.stream.name, &self.stream.topic);
+        let census = self.basis.and_then(|basis| basis.census.as_ref());
+        let is_due = census.map_or(!spans.is_empty(), |census| census.is_outdated || census.spans != spans);
+        let left_out = census.filter(|census| census.left_out > 0);
+        // A delete that the connector sends after the snapshot may account for such a row.
+        let offsets: i64 = self.checkpoints.iter().map(|checkpoint| checkpoint.offset).sum();
+        let is_worth_repeating = left_out.is_some_and(|census| {
+            census.offsets != offsets && millis_between(census.again_at, self.survey.stored.now) >= 0
+        });
+
+        // One about the whole projection says less than one about a partition.
+        let doubt = self.doubts().filter(|doubt| !doubt.accepted).min_by_key(|doubt| doubt.after == After::Notice);
+        let doubt = doubt.map(|doubt| self.stream.spelled_out(doubt.error()));
+        let doubt = doubt.map(|doubt| doubt.within(format_args!("the projection {name} is incomplete")));
+        let step = match self.checkpoints.first().and_then(|first| first.sweep.as_ref()) {
+            Some(sweep) => sweep.is_done.then(|| Step::Conclude(sweep.clone())),
+            // A row whose record in the snapshot was skipped is not left out, so the skips are counted first.
+            None if self.survey.stored.has_uncounted_skips(self.stream) => None,
+            None if is_due && self.doubts().next().is_none() && self.is_first(&spans) => {
+                Some(Step::Conclude(sweep(self.survey, self.stream, spans)))
+            }
+            None => (is_due || is_worth_repeating).then(|| Step::Sweep(sweep(self.survey, self.stream, spans))),
+        };
+        let problem = match (is_due, left_out) {
+            (true, _) => Some(
+                SNAPSHOT_OPEN
+                    .error(format_args!("the rows of {name} are being compared with the last snapshot in {topic}")),
+            ),
+            (false, Some(census)) if doubt.is_none() => {
+                let rows = format!("{} of the rows of {name}", census.left_out);
+                Some(match census.spans.iter().all(|span| span.state == State::Whole) {
+                    true => ROWS_LEFT_OUT.error(format_args!("the last snapshot in {topic} left out {rows}")),
+                    false => ROWS_UNCONFIRMED
+                        .error(format_args!("the last snapshot in {topic} is not known to be whole, and lacks {rows}")),
+                })
+            }
+            _ => doubt,
+        };
+        Finding { problem, step }
+    }
+
+    /// Whether nothing was read before these snapshots, so that no row can be older.
+    fn is_first(&self, spans: &[Span]) -> bool {
+        self.checkpoints.iter().all(|checkpoint| match &checkpoint.evidence.opening {
+            _ if (checkpoint.epoch, checkpoint.pass) != (0, 0) => false,
+            Some(opening) => spans.iter().all(|span| !span.follows(opening)),
+            None => checkpoint.offset == checkpoint.first_seen.start,
+        })
+    }
+}

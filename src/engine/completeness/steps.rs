@@ -1,0 +1,207 @@
+//! The steps of a reload and of a census. Any replica's monitor may take one, in a transaction over a collection's
+//! basis and its checkpoints. The reading and sweeping in between are the workers'.
+
+use bson::DateTime;
+
+use crate::base::error::{Attempt, COLLECTION_REPLACED, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED};
+use crate::base::telemetry::{self, Place};
+use crate::engine::monitor::sample::Survey;
+use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::evidence::After;
+use crate::store::formats::indexes;
+use crate::store::formats::reload::{Reload, Request};
+use crate::store::formats::snapshot::{Census, State, Sweep};
+use crate::store::{Session, finish};
+
+/// A census that has found rows is repeated no sooner than this many milliseconds, or so many times its own duration.
+const CENSUS_REST: (i64, i64) = (5_000, 10);
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Step {
+    /// A projection that has read nothing yet has nothing to reload.
+    Adopt,
+    /// A view's collection is another one now.
+    Rebuild,
+    /// A view's trigger topic is another one now. With no trigger to read, its owners would not notice.
+    Restart,
+    Reload {
+        request: Request,
+        compacted: bool,
+    },
+    Sweep(Sweep),
+    /// Ends a reload whose sweep is done.
+    Finish {
+        is_too_slow: bool,
+    },
+    /// Takes in the outcome of a census.
+    Conclude(Sweep),
+}
+
+impl Step {
+    /// Whether it must wait until every partition has been read past the moment that called for it. An end marker may
+    /// be read before rows in other partitions.
+    pub fn needs_all_read(&self) -> bool {
+        matches!(self, Self::Sweep(_) | Self::Conclude(Sweep { is_done: false, .. }))
+    }
+
+    /// Changes what is stored. Returns false, having changed nothing, if the step is not possible now. Pure.
+    fn apply(&self, stream: &Stream, survey: &Survey, basis: &mut Basis, checkpoints: &mut [Checkpoint]) -> bool {
+        let now = survey.stored.now;
+        let offsets = checkpoints.iter().map(|checkpoint| checkpoint.offset).sum();
+        match (self, &mut *checkpoints) {
+            (Self::Adopt, []) => basis.wanted = None,
+            (Self::Rebuild | Self::Restart, all) => all.iter_mut().for_each(Checkpoint::start_backfill),
+            (Self::Adopt, _) | (_, []) => return false,
+            (Self::Reload { request, compacted }, all) => {
+                let bounds: Vec<_> =
+                    survey.logs.iter().flat_map(|logs| logs.bounds_of(stream)).map(|(_, bounds)| bounds).collect();
+                // Records that retention has taken unread must be dealt with first.
+                if bounds.len() != all.len()
+                    || all.iter().zip(&bounds).any(|(checkpoint, bounds)| checkpoint.offset < bounds.start)
+                {
+                    return false;
+                }
+                let trimmed = bounds.iter().any(|bounds| bounds.start > 0);
+                let reload = Reload {
+                    request: request.clone(),
+                    since: now,
+                    until: 0,
+                    trimmed,
+                    compacted: *compacted,
+                    is_overtaken: false,
+                };
+                let pass = checkpoint::new_pass();
+                all.iter_mut()
+                    .zip(bounds)
+                    .for_each(|(checkpoint, bounds)| checkpoint.begin_reload(pass, reload.clone(), bounds));
+                basis.wanted = None;
+                if request.exact || !request.outdated.is_empty() {
+                    basis.accepted.clear();
+                }
+            }
+            (Self::Sweep(sweep), [first, ..]) => {
+                first.sweep = Some(Sweep { since: now.timestamp_millis(), offsets, ..sweep.clone() })
+            }
+            (Self::Finish { is_too_slow }, [first, others @ ..]) => {
+                let Some(sweep) = first.sweep.take().filter(|sweep| sweep.is_done) else { return false };
+                if *is_too_slow {
+                    let message =
+                        "its reload took longer than the topic's delete.retention.ms, so deletes may be missing";
+                    first.evidence.doubt(ROWS_UNCONFIRMED.error(message), After::Notice);
+                } else if sweep.unconfirmed > 0 {
+                    let message = format!("the reload found no record for {} of its rows", sweep.unconfirmed);
+                    first.evidence.doubt(ROWS_UNCONFIRMED.error(message), After::Notice);
+                }
+                if first.reload.as_ref().is_some_and(|reload| reload.request.reads) {
+                    first.evidence.settle(ROWS_LEFT_OUT);
+                }
+                if sweep.revived > 0 {
+                    let message = format!("the reload brought back {} of the rows that were pruned", sweep.revived);
+                    first.evidence.doubt(ROWS_LEFT_OUT.error(message), After::Notice);
+                }
+                for checkpoint in others.iter_mut().chain([first]) {
+                    if *is_too_slow {
+                        checkpoint.evidence.noticed = checkpoint.offset;
+                    }
+                    let has_read = checkpoint.reload.take().is_some_and(|reload| reload.request.reads);
+                    checkpoint.evidence.gaps.iter_mut().filter(|_| has_read).for_each(|gaps| gaps.absence = 0);
+                }
+                basis.topic = stream.topic.clone();
+                basis.outdate_census();
+            }
+            (Self::Conclude(sweep), all) => {
+                if all[0].sweep.as_ref() != Some(sweep).filter(|sweep| sweep.is_done) {
+                    return false;
+                }
+                all[0].sweep = None;
+                conclude(sweep, now, basis, all);
+            }
+        }
+        true
+    }
+}
+
+fn conclude(sweep: &Sweep, now: DateTime, basis: &mut Basis, checkpoints: &mut [Checkpoint]) {
+    let before = checkpoints.to_vec();
+    let whole: Vec<_> = sweep.spans.iter().filter(|span| span.state == State::Whole).collect();
+    if sweep.unconfirmed == 0 && !whole.is_empty() {
+        for checkpoint in checkpoints {
+            let partition = checkpoint.partition;
+            checkpoint.evidence.doubts.retain(|doubt| {
+                // One topic's snapshot does not bring what another has lost.
+                let is_of_topic = matches!(doubt.after, After::Hole { .. } | After::Restore);
+                let mut spans = whole.iter().filter(|span| !is_of_topic || span.is_in_topic_of(partition)).peekable();
+                spans.peek().is_none() || !spans.all(|span| span.answers(doubt, &before))
+            });
+        }
+    }
+    let counts = sweep.spans.iter().zip(&sweep.left_out).filter(|(span, _)| !basis.accepted.contains(span));
+    let took = if sweep.is_done { now.timestamp_millis() - sweep.since } else { 0 };
+    basis.census = Some(Census {
+        spans: sweep.spans.clone(),
+        left_out: counts.map(|(_, rows)| rows).sum(),
+        offsets: sweep.offsets,
+        again_at: DateTime::from_millis(now.timestamp_millis() + CENSUS_REST.0.max(took * CENSUS_REST.1)),
+        is_outdated: false,
+    });
+}
+
+/// Does nothing if what called for the step has changed since the survey. Fails with `Conflict` if it loses a race.
+pub async fn take(deployment: &Deployment, survey: &Survey, stream: &Stream, step: &Step) -> Attempt<()> {
+    let store = &deployment.site.store;
+    let Some(identity) = survey.stored.identities.get(&stream.name) else {
+        // The next survey finds the new collection.
+        let wanted = indexes::wanted(&deployment.pipeline).remove(&stream.name).unwrap_or_default();
+        return store.create_indexes(&stream.name, &wanted).await.map(drop);
+    };
+    let mut session = store.session().await?;
+    session.begin().await?;
+    let body = write(session.as_mut(), deployment, survey, stream, step, identity).await;
+    if !finish(session.as_mut(), body).await? {
+        return Ok(());
+    }
+    let (name, place) = (&stream.name, Place::topic(&stream.topic));
+    match step {
+        Step::Rebuild => telemetry::report(&COLLECTION_REPLACED.error(format_args!("{name} is built again")), place),
+        Step::Reload { request, .. } => {
+            telemetry::report(&RELOADING.error(format_args!("reloading {name}, because {}", request.cause)), place)
+        }
+        Step::Finish { .. } => tracing::info!(projection = name, "the reload has ended"),
+        _ => {}
+    }
+    Ok(())
+}
+
+async fn write(
+    session: &mut dyn Session,
+    deployment: &Deployment,
+    survey: &Survey,
+    stream: &Stream,
+    step: &Step,
+    identity: &str,
+) -> Attempt<bool> {
+    let before = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+    let stored = Basis::load(session, &[&stream.name]).await?.pop();
+    let reading = |checkpoint: &Checkpoint| (checkpoint.pass, checkpoint.topic_id.clone());
+    if stored.as_ref() != survey.stored.bases.get(&stream.name)
+        || !before.iter().map(reading).eq(survey.stored.of(stream).iter().map(reading))
+    {
+        return Ok(false);
+    }
+    let mut basis = stored.unwrap_or_else(|| Basis::new(deployment.name(), &stream.name));
+    let mut after = before.clone();
+    if !step.apply(stream, survey, &mut basis, &mut after) {
+        return Ok(false);
+    }
+    after.retain(|checkpoint| !before.contains(checkpoint));
+    checkpoint::save(session, &mut after).await?;
+    // Again at the end, for a view that has been added meanwhile.
+    if let (Step::Reload { .. } | Step::Finish { .. }, Feeds::Projection(index)) = (step, stream.feeds) {
+        checkpoint::start_backfills(session, deployment.name(), &deployment.pipeline.readers(index)).await?;
+    }
+    deployment.catalog.hold_current(session).await?;
+    Basis { identity: identity.to_owned(), database: deployment.database.clone(), ..basis }.save(session).await?;
+    Ok(true)
+}

@@ -1,0 +1,107 @@
+//! Removes the handoffs and drafts that no record will come for. They hold a row's values, which must not outlive it.
+
+use bson::RawDocument;
+
+use super::Upkeep;
+use crate::base::error::Attempt;
+use crate::decode::Source;
+use crate::projection::order::{by_position, by_source, shows};
+use crate::projection::rows::versions;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::handoff::{self, Handoff, Move};
+use crate::store::formats::reload::DRAFTS;
+use crate::store::formats::row::{self, Row, Version};
+use crate::store::formats::scope_of;
+use crate::store::{self, Fields, Session, Writes};
+
+fn move_of(document: &RawDocument) -> Option<(Move, i32)> {
+    Move::from_id(scope_of(store::id(document))?.1)
+}
+
+/// Whether a key update's new row has come, or would lose if it did. Pure.
+fn is_over(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &Checkpoint) -> bool {
+    let source = half.map_or(Source { position: moved.position, ..Source::default() }, |half| half.source);
+    let is_past =
+        |version: &Version, is_live: bool| match half.filter(|_| by_source(&version.source, &source).is_none()) {
+            Some(half) => version.time > half.time || is_live && version.time == half.time && moved.position.is_none(),
+            // What `prune` leaves of a snapshot's row is no snapshot's row.
+            None if !is_live && version.source.snapshot.is_some() => {
+                by_position(&version.source, &source).is_some_and(|order| order.is_gt())
+            }
+            None => shows(&version.source, &source),
+        };
+    let is_this_log = |version: &Version| version.epoch == topic.epoch;
+    let record = half.unwrap_or_default();
+    // If only an extra column of the record's key has changed, the old row's marker is under the new key too.
+    let new_row = new_row.and_then(|row| match half {
+        Some(half) if moved.from == moved.to => Some(row).filter(|row| {
+            !row.version.is_at(&half) && (row.is_live() || row.version.source.position != moved.position)
+        }),
+        Some(half) if half.source.rest.is_none() => row.holder(&half),
+        _ => Some(row),
+    });
+    new_row.is_some_and(|row| is_this_log(&row.version) && is_past(&row.version, row.columns.is_some()))
+        || topic.truncated.of(&record).any(|truncate| is_this_log(truncate) && is_past(truncate, false))
+}
+
+impl Upkeep {
+    /// The checkpoints are read after the page, so that a reload which made one of its documents is seen.
+    async fn checkpoint(&self, session: &mut dyn Session, projection: usize) -> Attempt<Option<Checkpoint>> {
+        let name = &self.deployment.streams[projection].name;
+        Ok(checkpoint::glance(session, self.deployment.name(), &[name]).await?.pop())
+    }
+
+    pub(super) async fn remove_handoffs(&mut self, session: &mut dyn Session) -> Attempt<()> {
+        for (index, page) in self.next_page(session, handoff::COLLECTION, Fields::Without("columns")).await? {
+            // The stored rows are ahead of a reload.
+            let Some(topic) = self.checkpoint(session, index).await?.filter(|topic| topic.reload.is_none()) else {
+                continue;
+            };
+            let keys = page.iter().filter_map(|document| Some(move_of(document)?.0.to));
+            let rows = versions(session, &self.deployment.pipeline.projections()[index], keys).await?;
+            let mut writes = Writes::default();
+            for document in &page {
+                let (Some((moved, pass)), half) = (move_of(document), Handoff::from_document(document)?.record) else {
+                    continue;
+                };
+                if pass != topic.pass || is_over(&moved, half, rows.get(&moved.to), &topic) {
+                    writes.delete.push(store::id(document).into());
+                }
+            }
+            self.remove_unless_reloading(session, handoff::COLLECTION, writes, &topic).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove_drafts(&mut self, session: &mut dyn Session) -> Attempt<()> {
+        for (index, page) in self.next_page(session, DRAFTS, row::bookkeeping()).await? {
+            let Some(topic) = self.checkpoint(session, index).await?.filter(|topic| topic.reload.is_none()) else {
+                continue;
+            };
+            let delete = page.iter().map(|document| store::id(document).into()).collect();
+            self.remove_unless_reloading(session, DRAFTS, Writes { delete, ..Writes::default() }, &topic).await?;
+        }
+        Ok(())
+    }
+
+    /// In a transaction, so that a delete which is held up cannot hit what has been written since.
+    async fn remove_unless_reloading(
+        &self,
+        session: &mut dyn Session,
+        collection: &str,
+        writes: Writes,
+        seen: &Checkpoint,
+    ) -> Attempt<()> {
+        if writes.delete.is_empty() {
+            return Ok(());
+        }
+        session.begin().await?;
+        let body = async {
+            let now = checkpoint::glance(session, &seen.pipeline, &[&seen.stream]).await?.pop();
+            let is_same = now.is_some_and(|now| now.pass == seen.pass && now.offset >= seen.offset);
+            session.write(collection, if is_same { writes } else { Writes::default() }).await
+        };
+        let body = body.await;
+        store::finish(session, body).await
+    }
+}

@@ -1,0 +1,222 @@
+//! Keeps count of the rows whose last change an operator skipped: notes the skipped records' keys, and forgets each
+//! when its row changes again.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::Upkeep;
+use crate::base::error::{Action, Attempt, Fault, Result};
+use crate::base::value::Key;
+use crate::decode::{Decoder, Event, Source};
+use crate::kafka::{Message, Partition, Record, fetch_expected};
+use crate::pipeline::Projection;
+use crate::projection::order::Order;
+use crate::projection::rows::versions;
+use crate::store::formats::audit::{self, Intervention, Skip};
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::registration::Standing;
+use crate::store::formats::row::{Row, Version};
+use crate::store::formats::skipped::{self, Skipped, Tally};
+use crate::store::formats::snapshot::State;
+use crate::store::{Fields, Query, Session, Writes, finish};
+
+/// Of one skip, in one round.
+const MOST_BATCHES: usize = 20;
+
+/// The rows that a skipped record is about: `None` for one that is not known. `place` is the record's own.
+async fn rows_of(
+    decoder: &mut Decoder,
+    projection: &Projection,
+    record: &Record,
+    place: Version,
+) -> Result<Vec<(Option<Key>, Version)>> {
+    let mut event = decoder.decode(projection, &record.message).await;
+    if event.as_ref().is_err_and(|error| error.code.action == Action::Halt) {
+        // Its key alone, read as a tombstone's is.
+        let untimed = Projection { event_time: None, order_by: Default::default(), ..projection.clone() };
+        let keyed = decoder.decode(&untimed, &Message { value: None, ..record.message.clone() }).await;
+        event = keyed.map(|event| {
+            if matches!(event, Event::Changes(_)) { event } else { Event::Truncate { source: Source::default() } }
+        });
+    }
+    Ok(match event {
+        Ok(Event::Changes(changes)) => changes
+            .into_iter()
+            .map(|change| (Some(change.key), Version { source: change.source, event: change.event, ..place }))
+            .collect(),
+        Ok(Event::NotARow(_)) => Vec::new(),
+        Err(error) if error.code.action != Action::Halt => return Err(error),
+        _ => vec![(None, place)],
+    })
+}
+
+/// Whether the row has changed since the record that was skipped. Pure.
+fn has_changed(entry: &Skipped, rows: &BTreeMap<Key, Row>, topic: &Checkpoint, order: Order) -> bool {
+    let row = entry.key().and_then(|key| Some(rows.get(&key)?.holder(&entry.record)?.version));
+    row.iter()
+        .chain(topic.truncated.of(&entry.record))
+        .any(|later| order.compare(later, &entry.record).is_some_and(|age| age.is_ge()))
+}
+
+impl Upkeep {
+    pub(super) async fn count_skipped(&self, session: &mut dyn Session) -> Attempt<()> {
+        let (deployment, names) = (&self.deployment, self.deployment.stream_names());
+        let history = audit::history(session, deployment.name(), &names[..deployment.triggers_of(0)]).await?;
+        for (index, name) in names.iter().enumerate() {
+            let own: Vec<_> = history.iter().filter(|entry| entry.stream == *name).cloned().collect();
+            let Some(epoch) = own.iter().map(|entry| entry.epoch).max() else { continue };
+            let skips = audit::skips(&own, epoch);
+            let tally = Tally::load(session, &[name]).await?.pop().unwrap_or_default();
+            if let Some(skip) = skips.iter().find(|skip| tally.uncounted(skip) < skip.offsets.end) {
+                self.count(session, index, skip, tally.uncounted(skip)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes a skip's records from an offset on. Those that have left the log cannot be counted.
+    async fn count(&self, session: &mut dyn Session, index: usize, skip: &Skip, mut from: i64) -> Attempt<()> {
+        let (site, stream) = (&self.deployment.site, &self.deployment.streams[index]);
+        let (projection, partition) =
+            (&self.deployment.pipeline.projections()[index], Partition::new(&stream.topic, skip.partition));
+        let topic =
+            checkpoint::glance(session, self.deployment.name(), &[&stream.name]).await?.pop().ok_or(Fault::Stale)?;
+        let has_left = stream.members.is_some()
+            && self.deployment.describe(stream).await?.is_none_or(|union| union.id_of(skip.partition).is_none());
+        let bounds = match has_left {
+            true if stream.standing(skip.partition) == Some(Standing::Open) => return Ok(()),
+            true => 0..0,
+            false => site.log.bounds(vec![partition.clone()]).await?.remove(&partition).ok_or(Fault::Stale)?,
+        };
+        let (start, end) = (from.max(bounds.start), skip.offsets.end.min(bounds.end));
+        if start >= end {
+            return self.store(session, projection, &topic, Vec::new(), (skip, from..skip.offsets.end)).await;
+        }
+        let (mut reader, mut decoder) = (site.log.reader()?, site.decoder.clone());
+        reader.start(&partition, start)?;
+        for _ in 0..MOST_BATCHES {
+            for run in fetch_expected(reader.as_mut(), site.tuning.batch).await? {
+                let mut entries = Vec::new();
+                for record in run.records.iter().filter(|record| record.offset < end) {
+                    let place = Version {
+                        epoch: topic.epoch,
+                        partition: skip.partition,
+                        offset: record.offset,
+                        time: record.time,
+                        ..Version::default()
+                    };
+                    let rows = rows_of(&mut decoder, projection, record, place).await?;
+                    entries.extend(
+                        rows.iter()
+                            .map(|(key, version)| Skipped::new(&projection.name, key.as_ref(), *version, skip.at)),
+                    );
+                }
+                let next = if run.next >= end { skip.offsets.end } else { run.next };
+                self.store(session, projection, &topic, entries, (skip, std::mem::replace(&mut from, next)..next))
+                    .await?;
+            }
+            if from >= end {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores the entries for some of a skip's offsets, unless another replica has.
+    async fn store(
+        &self,
+        session: &mut dyn Session,
+        projection: &Projection,
+        topic: &Checkpoint,
+        entries: Vec<Skipped>,
+        (skip, offsets): (&Skip, Range<i64>),
+    ) -> Attempt<()> {
+        let order = Order::of(projection);
+        session.begin().await?;
+        let body = async {
+            let mut tally =
+                Tally::load(session, &[&projection.name]).await?.pop().unwrap_or_else(|| Tally::new(&projection.name));
+            if tally.uncounted(skip) != offsets.start {
+                return Err(Fault::Stale);
+            }
+            let rows = versions(session, projection, entries.iter().filter_map(Skipped::key)).await?;
+            let stored = session
+                .find(Query::by_id(skipped::COLLECTION, entries.iter().map(Skipped::id).collect()), usize::MAX)
+                .await?;
+            let mut latest = BTreeMap::new();
+            for document in &stored {
+                let entry = Skipped::from_document(document)?;
+                latest.insert(entry.identity(), (Some(&**document), entry));
+            }
+            for entry in entries.into_iter().filter(|entry| !has_changed(entry, &rows, topic, order)) {
+                let (_, known) = latest.entry(entry.identity()).or_insert((None, entry.clone()));
+                if order.is_before(&known.record, &entry.record) {
+                    *known = entry;
+                }
+            }
+            let mut writes = Writes::default();
+            for (before, entry) in latest.into_values() {
+                writes.change(before, Some(entry.to_document()?));
+            }
+            tally.rows += writes.insert.len() as i64;
+            tally.counted(skip, offsets.end);
+            session.write(skipped::COLLECTION, writes).await?;
+            tally.save(session).await
+        };
+        let body = body.await;
+        finish(session, body).await
+    }
+
+    pub(super) async fn forget_skipped(&mut self, session: &mut dyn Session) -> Attempt<()> {
+        for (index, page) in self.next_page(session, skipped::COLLECTION, Fields::All).await? {
+            let (pipeline, projection) = (self.deployment.name(), &self.deployment.pipeline.projections()[index]);
+            let entries = page.iter().map(|document| Skipped::from_document(document)).collect::<Result<Vec<_>>>()?;
+            let Some(topic) = checkpoint::glance(session, pipeline, &[&projection.name]).await?.pop() else { continue };
+            let rows = versions(session, projection, entries.iter().filter_map(Skipped::key)).await?;
+            let history = audit::history(session, pipeline, &[&projection.name]).await?;
+            let accepted =
+                history.iter().filter(|entry| entry.action == Intervention::Accept).map(|entry| entry.at).max();
+            let census = Basis::load(session, &[&projection.name]).await?.pop().and_then(|basis| basis.census);
+            let spans = census
+                .filter(|census| census.left_out == 0 && !census.is_outdated)
+                .map(|census| census.spans)
+                .unwrap_or_default();
+            let is_taken_back = |Version { epoch, partition, offset, .. }: Version| {
+                let covers = |skip: &Skip| skip.partition == partition && skip.offsets.contains(&offset);
+                !audit::skips(&history, epoch).iter().any(covers)
+            };
+            // No change of a row can answer a record that names none. A whole snapshot answers them all.
+            let is_over = |entry: &Skipped| {
+                has_changed(entry, &rows, &topic, Order::of(projection))
+                    || is_taken_back(entry.record)
+                    || self.deployment.streams[index].standing(entry.record.partition) == Some(Standing::Pruned)
+                    || entry.key().is_none() && accepted >= Some(entry.at)
+                    || !spans.is_empty()
+                        && spans.iter().all(|span| span.state == State::Whole && span.follows(&entry.record))
+            };
+            let over: Vec<_> = entries.into_iter().filter(is_over).collect();
+            if !over.is_empty() {
+                session.begin().await?;
+                let body = forget(session, &projection.name, &over).await;
+                finish(session, body).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Removes the entries that have not been written since they were read.
+async fn forget(session: &mut dyn Session, projection: &str, over: &[Skipped]) -> Attempt<()> {
+    let mut delete = Vec::new();
+    for document in
+        session.find(Query::by_id(skipped::COLLECTION, over.iter().map(Skipped::id).collect()), usize::MAX).await?
+    {
+        let stored = Skipped::from_document(&document)?;
+        delete.extend(over.contains(&stored).then(|| stored.id()));
+    }
+    let mut tally = Tally::load(session, &[projection]).await?.pop().ok_or(Fault::Stale)?;
+    tally.rows -= delete.len() as i64;
+    session.write(skipped::COLLECTION, Writes { delete, ..Writes::default() }).await?;
+    tally.save(session).await
+}

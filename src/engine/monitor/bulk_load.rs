@@ -1,0 +1,136 @@
+//! Notices that a view is far behind, and makes a load of it: ingest stops sending the view's triggers up to the
+//! present ends of its topics, and the view is then built once, by a backfill.
+//!
+//! "Far" means that more records wait than have ever been applied, so the backfill costs less than the triggers would.
+
+use bson::DateTime;
+use serde::Serialize;
+
+use super::sample::Survey;
+use crate::base::clock;
+use crate::base::error::Attempt;
+use crate::projection::stage::{Deployment, Stream};
+use crate::store::finish;
+use crate::store::formats::checkpoint::{self, Backfill, Checkpoint, Silence};
+
+/// How far a view's load or backfill has got.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Progress {
+    /// "loading" while the projections fill, then "building".
+    pub phase: &'static str,
+    /// From 0 to 1, within the phase.
+    pub ratio: f64,
+    /// An estimate for the phase, once it has made some way.
+    pub remaining_seconds: Option<f64>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Step {
+    /// Silence each source partition, by checkpoint id, up to an offset. So many records were applied before.
+    Begin { ends: Vec<(String, i64)>, applied: i64 },
+    /// A source has stopped, and the view must not wait for it.
+    Abandon,
+}
+
+fn sources(deployment: &Deployment, view: usize) -> Vec<&Stream> {
+    deployment.pipeline.views[view].sources().into_iter().map(|source| &deployment.streams[source]).collect()
+}
+
+/// Each source partition's checkpoint and end offset.
+fn standings<'a>(sources: &[&'a Stream], survey: &'a Survey) -> Vec<(&'a Checkpoint, i64)> {
+    let of = |stream: &&'a Stream| {
+        let stream = *stream;
+        let bounds = survey.logs.iter().flat_map(move |logs| logs.bounds_of(stream));
+        bounds.filter_map(move |(partition, bounds)| Some((survey.checkpoint(stream, partition)?, bounds.end)))
+    };
+    sources.iter().flat_map(of).collect()
+}
+
+/// How many records have been applied, and how many wait.
+fn totals(standings: &[(&Checkpoint, i64)]) -> (i64, i64) {
+    let applied = standings.iter().map(|(checkpoint, _)| checkpoint.applied() - checkpoint.first_seen.start).sum();
+    (applied, standings.iter().map(|(checkpoint, end)| (end - checkpoint.applied()).max(0)).sum())
+}
+
+/// What to do about a view, given a survey of which both sides are new. Pure.
+pub fn next_step(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Step> {
+    let (name, sources) = (&deployment.pipeline.views[view].name, sources(deployment, view));
+    let stored = || {
+        sources.iter().flat_map(|stream| survey.stored.of(stream).iter().map(move |checkpoint| (stream, checkpoint)))
+    };
+    let is_stopped = stored().any(|(stream, checkpoint)| {
+        checkpoint.is_stopped() || survey.checkpoint(stream, checkpoint.partition).is_none()
+    });
+    if stored().any(|(_, checkpoint)| checkpoint.is_silent_for(name)) {
+        return is_stopped.then_some(Step::Abandon);
+    }
+    let standings = standings(&sources, survey);
+    let (applied, waiting) = totals(&standings);
+    let ends = standings.into_iter().map(|(checkpoint, end)| (checkpoint.id.clone(), end)).collect();
+    let is_reloading = stored().any(|(_, checkpoint)| checkpoint.reload.is_some());
+    (!is_stopped && !is_reloading && waiting >= applied.max(deployment.site.tuning.far_behind))
+        .then_some(Step::Begin { ends, applied })
+}
+
+/// Silence and the backfill that makes up for it are stored in one transaction.
+pub async fn take_step(deployment: &Deployment, view: usize, step: Step) -> Attempt<()> {
+    let name = &deployment.pipeline.views[view].name;
+    let streams: Vec<_> =
+        sources(deployment, view).into_iter().map(|stream| stream.name.as_str()).chain([name.as_str()]).collect();
+    let mut session = deployment.site.store.session().await?;
+    session.begin().await?;
+    let body = async {
+        let before = checkpoint::load(session.as_mut(), deployment.name(), &streams).await?;
+        let is_under_way = before.iter().any(|checkpoint| checkpoint.is_silent_for(name));
+        let mut after = before.clone();
+        for checkpoint in &mut after {
+            match &step {
+                Step::Abandon => checkpoint.silences.retain(|silence| silence.view != *name),
+                // Another replica was first.
+                Step::Begin { .. } if is_under_way => {}
+                Step::Begin { applied, .. } if checkpoint.stream == *name => {
+                    checkpoint.backfill = Some(Backfill { since: clock::now(), baseline: *applied, cursor: None });
+                }
+                Step::Begin { ends, .. } => {
+                    let end = ends.iter().find(|(id, end)| *id == checkpoint.id && *end > checkpoint.position);
+                    checkpoint.silences.extend(end.map(|(_, until)| Silence { view: name.clone(), until: *until }));
+                }
+            }
+        }
+        // A trigger partition that has no checkpoint yet must not get one, and begin, unseen by this transaction.
+        let partitions = after.iter().filter(|checkpoint| checkpoint.stream == *name).count() as i32;
+        if step != Step::Abandon && partitions < deployment.trigger_partitions(view).await? {
+            return Ok(false);
+        }
+        after.retain(|checkpoint| !before.contains(checkpoint));
+        checkpoint::save(session.as_mut(), &mut after).await?;
+        Ok(step != Step::Abandon && !is_under_way)
+    };
+    let body = body.await;
+    if finish(session.as_mut(), body).await? {
+        tracing::info!(view = name, "far behind: the projections are loaded first, and then the view is built");
+    }
+    Ok(())
+}
+
+/// `None` unless the view is being loaded or backfilled. Pure.
+pub fn progress(deployment: &Deployment, view: usize, survey: &Survey, now: DateTime) -> Option<Progress> {
+    let checkpoints = survey.stored.of(&deployment.streams[deployment.triggers_of(view)]);
+    let backfills = || checkpoints.iter().flat_map(|checkpoint| &checkpoint.backfill);
+    let earliest = backfills().min_by_key(|backfill| (backfill.cursor.is_none(), backfill.since))?;
+    let (applied, waiting) = totals(&standings(&sources(deployment, view), survey));
+    let (phase, ratio) = if earliest.cursor.is_none() && backfills().count() == checkpoints.len() && waiting > 0 {
+        let done = (applied - earliest.baseline).max(0);
+        ("loading", done as f64 / (done + waiting).max(1) as f64)
+    } else {
+        let share = |checkpoint: &Checkpoint| match checkpoint.backfill.as_ref().map(|backfill| &backfill.cursor) {
+            Some(None) => 0.0,
+            Some(Some(cursor)) if !cursor.sweeping => (cursor.done as f64 / cursor.total.max(1) as f64).min(1.0),
+            _ => 1.0,
+        };
+        ("building", checkpoints.iter().map(share).sum::<f64>() / checkpoints.len() as f64)
+    };
+    let elapsed = (now.timestamp_millis() - earliest.since.timestamp_millis()).max(0) as f64 / 1e3;
+    Some(Progress { phase, ratio, remaining_seconds: (ratio > 0.0).then(|| (elapsed * (1.0 - ratio) / ratio).round()) })
+}

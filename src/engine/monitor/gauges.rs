@@ -1,0 +1,81 @@
+//! The Prometheus series that describe the whole pipeline: lag, halts and freshness. `docs/monitoring.md` lists them.
+
+use super::status::{Status, TopicState};
+use crate::base::error;
+use crate::base::telemetry::metrics::{Family, applied, built, largest};
+
+/// Made anew for each scrape, so that a removed topic or view leaves no series.
+pub fn render(status: &Status) -> String {
+    let family = Family::default();
+    let partition = ["topic", "partition"];
+    let lag = family.gauge("viewkeeper_consumer_lag", "Records not yet applied.", &partition);
+    let offset = family.gauge("viewkeeper_checkpoint_offset", "The next offset to apply.", &partition);
+    let start = family.gauge("viewkeeper_log_start_offset", "The first offset that Kafka still holds.", &partition);
+    let paused =
+        family.gauge("viewkeeper_topic_paused", "1 while an error or an operator has paused the topic.", &["topic"]);
+    let missing = family.gauge("viewkeeper_topic_missing", "1 while the topic does not exist.", &["topic"]);
+    let incomplete = family.gauge(
+        "viewkeeper_projection_incomplete",
+        "1 while the projection is not known to equal its topic, with the code that says why.",
+        &["topic", "projection", "code"],
+    );
+    let skipped = family.gauge(
+        "viewkeeper_skipped_rows",
+        "Rows whose last change an operator skipped.",
+        &["topic", "projection"],
+    );
+    let warnings = family.gauge("viewkeeper_warnings", "How many warnings stand now, by code.", &["code"]);
+    for code in error::all().into_iter().filter(|code| code.is_warning()) {
+        let standing = status.warnings.iter().filter(|warning| warning.code == code.id).count();
+        warnings.with_label_values(&[code.id]).set(standing as f64);
+    }
+    let silent = family.gauge("viewkeeper_source_silent", "1 while the source's heartbeats are overdue.", &["source"]);
+    status.sources.iter().for_each(|source| silent.with_label_values(&[&source.name]).set(f64::from(source.silent)));
+    for topic in &status.topics {
+        if let Some(projection) = &topic.projection {
+            let code = topic.incomplete.as_ref().map_or("", |incomplete| &incomplete.code);
+            incomplete.with_label_values(&[&topic.topic, projection, code]).set(f64::from(!code.is_empty()));
+            skipped.with_label_values(&[&topic.topic, projection]).set(topic.skipped_rows as f64);
+        }
+        paused.with_label_values(&[&topic.topic]).set(f64::from(topic.state.is_stopped()));
+        missing.with_label_values(&[&topic.topic]).set(f64::from(topic.state == TopicState::Waiting));
+        applied(&topic.topic, 0);
+        for each in &topic.partitions {
+            let labels = [&topic.topic, &each.partition.to_string()];
+            for (gauge, value) in [(&lag, each.lag), (&offset, each.offset), (&start, each.start)] {
+                gauge.with_label_values(&labels).set(value as f64);
+            }
+        }
+    }
+    let staleness =
+        family.gauge("viewkeeper_view_staleness_seconds", "Time since the view was last known complete.", &["view"]);
+    let up_to_date = family.gauge("viewkeeper_view_up_to_date", "1 if the view's marker says so.", &["view"]);
+    let size = family.gauge(
+        "viewkeeper_view_document_max_bytes",
+        "The largest document built here in the last hour or two.",
+        &["view"],
+    );
+    let progress = family.gauge(
+        "viewkeeper_view_progress_ratio",
+        "How far the view's load or backfill is; 1 when there is none.",
+        &["view"],
+    );
+    let remaining = family.gauge(
+        "viewkeeper_view_progress_remaining_seconds",
+        "The estimated time left in that phase; 0 when there is none.",
+        &["view"],
+    );
+    for view in &status.views {
+        progress.with_label_values(&[&view.view]).set(view.progress.as_ref().map_or(1.0, |progress| progress.ratio));
+        remaining
+            .with_label_values(&[&view.view])
+            .set(view.progress.as_ref().map_or(0.0, |progress| progress.remaining_seconds.unwrap_or(f64::NAN)));
+        built(&view.view, &[], 0);
+        staleness.with_label_values(&[&view.view]).set(view.staleness_seconds);
+        up_to_date.with_label_values(&[&view.view]).set(f64::from(view.up_to_date));
+        size.with_label_values(&[&view.view]).set(largest(&view.view, 0) as f64);
+    }
+    let age = family.gauge("viewkeeper_lag_sample_age_seconds", "Time since Kafka's end offsets were last read.", &[]);
+    age.with_label_values::<&str>(&[]).set(status.sample_age_seconds);
+    family.text()
+}

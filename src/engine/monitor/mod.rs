@@ -1,0 +1,331 @@
+//! Watches the whole pipeline from every replica, apart from the workers: lag, halts and freshness stay current while
+//! a topic is paused or a server is away.
+
+pub mod bulk_load;
+pub mod freshness;
+pub mod gauges;
+mod read_progress;
+pub mod sample;
+mod shutdown;
+pub mod sources;
+pub mod status;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::base::clock::millis_between;
+use crate::base::error::{
+    Action, Attempt, Error, Fault, KAFKA_UNREACHABLE, MONGODB_UNREACHABLE, RELOADING, Result, SUPERSEDED,
+};
+use crate::base::telemetry::{self, Place, metrics};
+use crate::engine::completeness::steps::{self, Step};
+use crate::projection::columns;
+use crate::projection::stage::Deployment;
+use crate::store::formats::marker::{self, Marker, Reason};
+use crate::store::formats::registration::PIPELINES;
+use freshness::Probes;
+use read_progress::Readings;
+use sample::{Logs, Stored, Survey};
+use status::Status;
+
+/// A server that takes longer than this to answer counts as away.
+const PATIENCE: Duration = Duration::from_secs(12);
+/// A step races with busy workers. If it loses every time, the next tick tries again.
+const STEP_ATTEMPTS: usize = 10;
+/// A tick begins no more steps after this long, so that the markers are kept current.
+const STEPS_FOR: Duration = Duration::from_secs(4);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+/// An unchanged marker is written again after this many milliseconds, to show that it is still being checked.
+const RECHECK_AFTER: i64 = 5_000;
+
+pub struct Monitor {
+    deployment: Arc<Deployment>,
+    /// The latest of each side.
+    survey: Survey,
+    probes: Vec<Probes>,
+    readings: Readings,
+    /// By view: whether it was being built at the last look.
+    building: Vec<bool>,
+    /// The doubts that have been logged, each with its topic.
+    told: Vec<(&'static str, String)>,
+    /// The warnings that stood at the last look.
+    warned: Vec<Error>,
+    /// Why each server did not answer last time: MongoDB, Kafka.
+    outages: [Option<Error>; 2],
+    beat_due: Instant,
+    /// When another replica was last seen to have written a marker.
+    company: Option<Instant>,
+}
+
+/// What a tick writes.
+#[derive(Default)]
+struct Writes {
+    /// Each with the one that it replaces.
+    markers: Vec<(Option<Marker>, Marker)>,
+    reached: Option<Vec<(String, bson::DateTime)>>,
+    /// By view, and by stream.
+    loads: Vec<(usize, bulk_load::Step)>,
+    steps: Vec<(usize, Step)>,
+    newcomers: Vec<(usize, Vec<String>)>,
+}
+
+/// Gives up waiting without dropping the future, which the MongoDB driver does not allow.
+async fn within_patience<T: Send + 'static>(
+    work: impl Future<Output = Attempt<T>> + Send + 'static,
+    silence: Error,
+) -> Attempt<T> {
+    tokio::time::timeout(PATIENCE, tokio::spawn(work)).await.ok().and_then(Result::ok).unwrap_or(Err(silence.into()))
+}
+
+impl Monitor {
+    pub fn new(deployment: Arc<Deployment>) -> Self {
+        let probes = deployment.pipeline.views.iter().map(|_| Probes::default()).collect();
+        let building = vec![false; deployment.pipeline.views.len()];
+        Self {
+            deployment,
+            survey: Survey::default(),
+            probes,
+            readings: Readings::default(),
+            building,
+            told: Vec::new(),
+            warned: Vec::new(),
+            company: None,
+            outages: [None, None],
+            beat_due: Instant::now(),
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let mut status = Status::new(&self.deployment, &self.survey);
+        status.troubles.extend(self.readings.stuck(&self.deployment, &self.survey));
+        status
+    }
+
+    /// Says what keeps this replica from all its work, if anything does.
+    pub fn set_obstacle(&mut self, obstacle: Option<Error>) {
+        self.survey.obstacle = obstacle;
+    }
+
+    pub fn outages(&self) -> impl Iterator<Item = &Error> {
+        self.outages.iter().flatten()
+    }
+
+    /// Whether Kafka has been seen with every trigger topic in place.
+    pub fn has_seen_kafka(&self) -> bool {
+        self.survey.logs.is_some()
+    }
+
+    /// Looks once, and updates the markers. It fails for nothing that can be waited out.
+    pub async fn tick(&mut self) -> Result<()> {
+        let has_store = self.look_at_store().await?;
+        let (deployment, mut survey) = (self.deployment.clone(), self.survey.clone());
+        let look = async move {
+            let at = if has_store { survey.stored.now } else { survey.stored.time() };
+            let logs = Logs::read_and_mend(&deployment, at).await?;
+            let inquiry = std::mem::take(&mut survey.inquiry).listen(&deployment, &logs).await?;
+            survey.logs = Some(logs);
+            let inquiry = if has_store { inquiry.ask(&deployment, &survey).await? } else { inquiry };
+            Ok((survey.logs, inquiry))
+        };
+        let seen = within_patience(look, KAFKA_UNREACHABLE.error("Kafka does not answer")).await;
+        let seen = self.note(1, "kafka", seen)?;
+        let has_logs = seen.is_some();
+        if let Some((logs, inquiry)) = seen {
+            (self.survey.logs, self.survey.inquiry) = (logs, inquiry);
+        }
+        if !has_store {
+            return Ok(());
+        }
+        self.survey.judge(&self.deployment);
+        self.report_warnings();
+
+        let mut writes = Writes::default();
+        if has_logs {
+            self.report_builds();
+            self.report_doubts();
+            writes.steps = self.readings.advance(&self.deployment, &self.survey);
+            if let Some(logs) = &self.survey.logs {
+                let all = self.deployment.streams.iter().map(|stream| logs.newcomers_of(stream).to_vec());
+                writes.newcomers = all.enumerate().filter(|(_, topics)| !topics.is_empty()).collect();
+            }
+            let load = |view| Some((view, bulk_load::next_step(&self.deployment, view, &self.survey)?));
+            writes.loads = (0..self.probes.len()).filter_map(load).collect();
+        }
+        if Instant::now() >= self.beat_due {
+            // The first one that has seen Kafka comes before any worker starts.
+            self.beat_due = Instant::now() + HEARTBEAT_INTERVAL * u32::from(self.has_seen_kafka());
+            writes.reached = Some(self.readings.reached(&self.deployment, &self.survey));
+        }
+        writes.markers = self.mark(has_logs);
+        let write = write_store(self.deployment.clone(), self.survey.clone(), writes);
+        let written = within_patience(write, MONGODB_UNREACHABLE.error("MongoDB does not confirm writes")).await;
+        self.note(0, "mongodb", written).map(drop)
+    }
+
+    /// Returns whether MongoDB answered.
+    async fn look_at_store(&mut self) -> Result<bool> {
+        let silence = MONGODB_UNREACHABLE.error("MongoDB does not answer");
+        let stored = within_patience(read_store(self.deployment.clone()), silence).await;
+        let Some(stored) = self.note(0, "mongodb", stored)? else { return Ok(false) };
+        let known = &self.survey.stored.markers;
+        if stored.markers.iter().any(|(view, marker)| known.get(view).is_some_and(|known| known.token != marker.token))
+        {
+            self.company = Some(Instant::now());
+        }
+        self.survey.stored = stored;
+        Ok(true)
+    }
+
+    /// Logs each warning when it begins.
+    fn report_warnings(&mut self) {
+        let warnings = columns::warnings(&self.deployment.pipeline, &self.survey.stored.catalogues);
+        warnings.iter().filter(|warning| !self.warned.contains(warning)).for_each(|new| telemetry::report(new, None));
+        self.warned = warnings;
+    }
+
+    /// Logs each doubt when it begins. A reload is logged by the replica that begins it.
+    fn report_doubts(&mut self) {
+        let (deployment, survey) = (&self.deployment, &self.survey);
+        let problems = deployment
+            .streams
+            .iter()
+            .enumerate()
+            .filter_map(|(index, stream)| Some((survey.problem(index)?, &stream.topic)));
+        let silences = deployment.pipeline.spec.sources.iter().filter_map(|source| {
+            survey.inquiry.pulses.get(&source.name)?.silence.as_ref().zip(source.heartbeat_topic.as_ref())
+        });
+        let told = std::mem::take(&mut self.told);
+        for (error, topic) in
+            problems.chain(silences).filter(|(error, _)| error.code.action == Action::Doubt && !error.is(RELOADING))
+        {
+            let doubt = (error.code.id, topic.clone());
+            if !told.contains(&doubt) {
+                telemetry::report(error, Place::topic(topic));
+            }
+            self.told.push(doubt);
+        }
+    }
+
+    /// Logs the end of each load, rebuild or other backfill that lasted long enough to be seen.
+    fn report_builds(&mut self) {
+        for (index, building) in self.building.iter_mut().enumerate() {
+            let stream = &self.deployment.streams[self.deployment.triggers_of(index)];
+            if std::mem::replace(building, self.survey.is_backfilling(stream)) && !*building {
+                tracing::info!(view = stream.name, "every document of the view is built");
+            }
+        }
+    }
+
+    /// Records whether a server answered.
+    fn note<T>(&mut self, index: usize, server: &str, outcome: Attempt<T>) -> Result<Option<T>> {
+        let (value, outage) = match outcome {
+            Ok(value) => (Some(value), None),
+            Err(Fault::Failed(error)) if error.code.action != Action::Wait || error.is(SUPERSEDED) => {
+                return Err(error);
+            }
+            Err(Fault::Failed(outage)) => (None, Some(outage)),
+            // A topic came or went while we looked.
+            Err(_) => (None, None),
+        };
+        match (&outage, &self.outages[index]) {
+            (Some(outage), _) => telemetry::report(outage, None),
+            (None, Some(_)) => tracing::info!(server, "the server is back"),
+            (None, None) => {}
+        }
+        metrics::dependency(server, outage.is_none());
+        self.outages[index] = outage;
+        Ok(value)
+    }
+
+    /// Works out each view's marker, and returns those to write, each with the one that it replaces.
+    fn mark(&mut self, has_logs: bool) -> Vec<(Option<Marker>, Marker)> {
+        let (deployment, now, mut changed) = (&self.deployment, self.survey.stored.now, Vec::new());
+        for (index, view) in deployment.pipeline.views.iter().enumerate() {
+            let (survey, probes) = (&self.survey, &mut self.probes[index]);
+            let proven = match freshness::doubt(deployment, index, survey) {
+                Some(_) => {
+                    *probes = Probes::default();
+                    None
+                }
+                None => has_logs.then(|| probes.advance(deployment, index, survey)).flatten(),
+            };
+            let stored = survey.stored.markers.get(&view.name).cloned();
+            let fresh_as_of = proven.max(survey.stored.fresh_as_of(&view.name));
+            // Whatever made it not up to date may have come after `freshAsOf`, so only a new proof ends that.
+            let unproven = || match &stored {
+                _ if proven.is_some() => None,
+                Some(stored) => stored.why(),
+                None => Some("the view has not yet caught up with its sources".into()),
+            };
+            let reason = (self.outages[1]
+                .as_ref()
+                .map(|_| Reason { code: Some(KAFKA_UNREACHABLE.id.to_owned()), .."Kafka is unreachable".into() }))
+            .or_else(|| freshness::hindrance(deployment, index, survey))
+            .or_else(|| freshness::delay(deployment, index, survey, fresh_as_of))
+            .or_else(unproven);
+            let skipped_rows =
+                view.sources().into_iter().map(|source| survey.stored.skipped_rows(&deployment.streams[source])).sum();
+            let is_known = |stored: &Marker| {
+                (stored.why(), stored.fresh_as_of, stored.skipped_rows) == (reason.clone(), fresh_as_of, skipped_rows)
+                    && (0..RECHECK_AFTER).contains(&millis_between(stored.checked_at, now))
+            };
+            if !stored.as_ref().is_some_and(is_known) {
+                let marker = Marker::new(&view.name, reason, fresh_as_of, skipped_rows, now);
+                self.survey.stored.markers.insert(view.name.clone(), marker.clone());
+                changed.push((stored, marker));
+            }
+        }
+        changed
+    }
+}
+
+async fn read_store(deployment: Arc<Deployment>) -> Attempt<Stored> {
+    let stored = Stored::read(&deployment).await?;
+    // After the markers: a newer generation changes their tokens in the commit that makes it current.
+    deployment.catalog.check_current(deployment.site.store.session().await?.as_mut()).await?;
+    if stored.identities.get(PIPELINES) != Some(&deployment.database) {
+        return Err(SUPERSEDED.error("the database has been restored, so this replica starts afresh").into());
+    }
+    Ok(stored)
+}
+
+async fn write_store(deployment: Arc<Deployment>, survey: Survey, writes: Writes) -> Attempt<()> {
+    let mut session = deployment.site.store.session().await?;
+    for (stored, marker) in writes.markers {
+        unless_beaten(marker::save(session.as_mut(), stored.as_ref(), &marker).await)?;
+    }
+    if let Some(reached) = writes.reached {
+        let stored = &survey.stored;
+        unless_beaten(
+            marker::beat(session.as_mut(), deployment.name(), stored.heartbeat.as_ref(), stored.now, reached).await,
+        )?;
+    }
+    let deadline = Instant::now() + STEPS_FOR;
+    for (stream, step) in writes.steps.iter().take_while(|_| Instant::now() < deadline) {
+        insist(|| steps::take(&deployment, &survey, &deployment.streams[*stream], step)).await?;
+    }
+    for (stream, topics) in &writes.newcomers {
+        insist(|| deployment.enrol(&deployment.streams[*stream], topics.clone())).await?;
+    }
+    for (view, step) in &writes.loads {
+        insist(|| bulk_load::take_step(&deployment, *view, step.clone())).await?;
+    }
+    Ok(())
+}
+
+async fn insist<F: Future<Output = Attempt<()>>>(attempt: impl Fn() -> F) -> Attempt<()> {
+    for _ in 0..STEP_ATTEMPTS {
+        match attempt().await {
+            Err(Fault::Stale | Fault::Conflict) => tokio::time::sleep(Duration::from_millis(10)).await,
+            taken => return taken,
+        }
+    }
+    Ok(())
+}
+
+/// Losing to another replica's write is as good as winning.
+fn unless_beaten(outcome: Attempt<()>) -> Attempt<()> {
+    if matches!(outcome, Err(Fault::Stale | Fault::Conflict)) { Ok(()) } else { outcome }
+}

@@ -1,0 +1,129 @@
+//! Follows how far each source topic has been read: when it was last read to its end, and whether it moves at all.
+
+use std::collections::BTreeMap;
+
+use bson::DateTime;
+
+use super::freshness::{Ends, ends, is_passed, open_transaction};
+use super::sample::Survey;
+use crate::base::clock::millis_between;
+use crate::base::error::{Error, NOT_ADVANCING};
+use crate::engine::completeness::steps::Step;
+use crate::kafka::Partition;
+use crate::projection::stage::Deployment;
+
+/// In milliseconds: how long a partition may have records waiting and not move.
+const STUCK_AFTER: i64 = 60_000;
+/// The same behind an open transaction, which is as long as its views stay up to date.
+const BLOCKED_AFTER: i64 = 10_000;
+
+/// A topic's ends at some time, and the step that its projection called for then.
+struct Probe {
+    at: DateTime,
+    ends: Ends,
+    step: Option<Step>,
+}
+
+#[derive(Default)]
+pub struct Readings {
+    /// These two are by projection.
+    probes: BTreeMap<usize, Probe>,
+    reached: BTreeMap<usize, DateTime>,
+    /// By projection and partition, of those with records waiting: the offset, and since when it has been there.
+    waiting: BTreeMap<(usize, i32), (i64, DateTime)>,
+    /// When a partition with a backlog last moved. The others may be waiting for their turn.
+    busy: Option<DateTime>,
+}
+
+impl Readings {
+    /// Takes a survey of which both sides are new, and returns the steps that are due, by stream.
+    pub fn advance(&mut self, deployment: &Deployment, survey: &Survey) -> Vec<(usize, Step)> {
+        let (Some(logs), mut steps) = (&survey.logs, Vec::new()) else { return Vec::new() };
+        let mut waiting = BTreeMap::new();
+        for (index, (stream, finding)) in deployment.streams.iter().zip(&survey.findings).enumerate() {
+            let probe = self
+                .probes
+                .remove(&index)
+                .filter(|probe| ends(deployment, logs, index).is_some_and(|now| probe.ends.are_in(&now)));
+            let (passed, probe) = match probe {
+                Some(probe) if is_passed(deployment, survey, &probe.ends) => (Some(probe), None),
+                probe => (None, probe),
+            };
+            let is_due = |step: &&Step| {
+                !step.needs_all_read() || passed.as_ref().is_some_and(|probe| probe.step.as_ref() == Some(step))
+            };
+            steps.extend(finding.step.as_ref().filter(is_due).map(|step| (index, step.clone())));
+            if !stream.is_source() {
+                continue;
+            }
+            let new = || Some(Probe { at: logs.at, ends: ends(deployment, logs, index)?, step: finding.step.clone() });
+            self.probes.extend(probe.or_else(new).map(|probe| (index, probe)));
+
+            let checkpoints = survey.stored.of(stream);
+            // Before anything is applied, nothing can be missed.
+            let is_unread = checkpoints.iter().all(|checkpoint| checkpoint.offset == checkpoint.first_seen.start);
+            self.reached.extend(passed.map(|probe| probe.at).or(is_unread.then_some(logs.at)).map(|at| (index, at)));
+
+            for (partition, end) in
+                logs.ends_of(stream).filter(|_| !checkpoints.iter().any(|checkpoint| checkpoint.is_stopped()))
+            {
+                let offset = survey.checkpoint(stream, partition).map_or(-1, |checkpoint| checkpoint.position);
+                let before = self.waiting.get(&(index, partition)).filter(|(before, _)| *before == offset);
+                if before.is_none() && offset >= 0 && end - offset >= deployment.site.tuning.batch.records as i64 {
+                    self.busy = Some(logs.at);
+                }
+                waiting.extend(
+                    (offset.max(0) < end).then(|| ((index, partition), before.copied().unwrap_or((offset, logs.at)))),
+                );
+            }
+        }
+        self.waiting = waiting;
+        steps
+    }
+
+    /// For the heartbeat: see `Heartbeat::reached`.
+    pub fn reached(&self, deployment: &Deployment, survey: &Survey) -> Vec<(String, DateTime)> {
+        let (stored, beat) = (&survey.stored, survey.stored.heartbeat.as_ref());
+        // Those of projections that have left the pipeline stay, for when they come back.
+        let mut all: BTreeMap<_, _> = beat.iter().flat_map(|beat| beat.reached.iter().cloned()).collect();
+        for (index, stream) in deployment.streams.iter().enumerate() {
+            // Format 1 has no such time, but a view was no fresher than its topics.
+            let inherited = || {
+                deployment
+                    .pipeline
+                    .readers(index)
+                    .into_iter()
+                    .filter_map(|view| stored.fresh_as_of(view))
+                    .max()
+                    .or(beat.map(|beat| beat.at))
+            };
+            let known = all.remove(&stream.name).filter(|time| *time <= stored.now);
+            let time = match stream.is_source() {
+                true => self.reached.get(&index).copied().max(known).or_else(inherited),
+                false => stored.fresh_as_of(&stream.name),
+            };
+            all.extend(time.map(|time| (stream.name.clone(), time)));
+        }
+        all.into_iter().collect()
+    }
+
+    /// An error for each topic that has a partition which should move and does not.
+    pub fn stuck(&self, deployment: &Deployment, survey: &Survey) -> Vec<Error> {
+        let (mut errors, lasts) =
+            (BTreeMap::new(), |since: DateTime, millis| millis_between(since, survey.stored.now) >= millis);
+        for (&(index, partition), &(_, since)) in &self.waiting {
+            let stream = &deployment.streams[index];
+            let is_stuck = lasts(since, STUCK_AFTER) && self.busy.is_none_or(|busy| lasts(busy, STUCK_AFTER));
+            let stuck = || {
+                is_stuck.then(|| {
+                    let Partition { topic, number } = stream.in_kafka(partition);
+                    NOT_ADVANCING.error(format_args!("partition {number} of {topic} does not advance"))
+                })
+            };
+            if lasts(since, BLOCKED_AFTER) && !errors.contains_key(&index) {
+                errors.extend(open_transaction(stream, survey).or_else(stuck).map(|error| (index, error)));
+            }
+        }
+        errors.into_values().collect()
+    }
+}

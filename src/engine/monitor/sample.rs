@@ -1,0 +1,313 @@
+//! One look at where every partition stands, in MongoDB and in Kafka.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use bson::DateTime;
+use tokio::time::Instant;
+
+use super::sources::Inquiry;
+use crate::base::clock::{self, millis_between};
+use crate::base::error::{Attempt, Error, Fault};
+use crate::engine::completeness::{self, Finding};
+use crate::kafka::{Partition, Topic};
+use crate::projection::columns::{self, Catalogues};
+use crate::projection::stage::{Deployment, Feeds, Listing, Stream};
+use crate::store::formats::audit::{self, Entry, Skip};
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::columns::Catalogue;
+use crate::store::formats::marker::{self, Heartbeat, Marker};
+use crate::store::formats::skipped::Tally;
+use crate::store::formats::snapshot::Marks;
+
+/// By how many milliseconds the clocks of two MongoDB servers may differ.
+const ROUTERS_DIFFER: i64 = 2_000;
+/// Replicas write a heartbeat every five seconds.
+const DESERTED_AFTER_SECONDS: i64 = 20;
+
+/// MongoDB's side. Each map is by stream.
+#[derive(Debug, Clone)]
+pub struct Stored {
+    checkpoints: BTreeMap<String, Vec<Checkpoint>>,
+    pub markers: BTreeMap<String, Marker>,
+    pub bases: BTreeMap<String, Basis>,
+    marks: BTreeMap<String, Vec<Marks>>,
+    /// Oldest first.
+    pub audit: BTreeMap<String, Vec<Entry>>,
+    pub tallies: BTreeMap<String, Tally>,
+    pub catalogues: Catalogues,
+    pub identities: BTreeMap<String, String>,
+    pub heartbeat: Option<Heartbeat>,
+    /// By MongoDB's clock, after all the rest was read; and when that was here.
+    pub now: DateTime,
+    read: Instant,
+    took: Duration,
+}
+
+/// Kafka's side.
+#[derive(Debug, Clone)]
+pub struct Logs {
+    /// A time from before the end offsets were asked for.
+    pub at: DateTime,
+    /// Heartbeat topics too, and those that a union lists or is about to take in.
+    pub topics: BTreeMap<String, Topic>,
+    pub listing: Option<Listing>,
+    /// By stream: the topics that exist and that it is to read, but that have no slot yet.
+    newcomers: BTreeMap<String, Vec<String>>,
+    /// As far as each partition can be read.
+    pub bounds: BTreeMap<Partition, Range<i64>>,
+    /// The ends of source and heartbeat partitions, open transactions included.
+    pub written: BTreeMap<Partition, i64>,
+}
+
+/// The logs are read after the checkpoints: triggers sent before a checkpoint settled are then within the bounds.
+#[derive(Debug, Clone, Default)]
+pub struct Survey {
+    pub stored: Stored,
+    /// `None` until Kafka has answered once.
+    pub logs: Option<Logs>,
+    pub inquiry: Inquiry,
+    /// By stream. Empty until it is judged.
+    pub findings: Vec<Finding>,
+    /// What keeps this replica from all its work.
+    pub obstacle: Option<Error>,
+}
+
+impl Default for Stored {
+    fn default() -> Self {
+        let (checkpoints, markers, bases, marks, audit, tallies, identities, heartbeat) = Default::default();
+        Self {
+            checkpoints,
+            markers,
+            bases,
+            marks,
+            audit,
+            tallies,
+            catalogues: Catalogues::new(),
+            identities,
+            heartbeat,
+            now: clock::now(),
+            took: Duration::ZERO,
+            read: Instant::now(),
+        }
+    }
+}
+
+fn grouped<T>(all: Vec<T>, name: impl Fn(&T) -> &String) -> BTreeMap<String, Vec<T>> {
+    let mut groups = BTreeMap::<String, Vec<T>>::new();
+    all.into_iter().for_each(|one| groups.entry(name(&one).clone()).or_default().push(one));
+    groups
+}
+
+fn named<T>(all: Vec<T>, name: impl Fn(&T) -> &String) -> BTreeMap<String, T> {
+    all.into_iter().map(|one| (name(&one).clone(), one)).collect()
+}
+
+impl Stored {
+    /// The order matters, as this is no snapshot. A step writes a basis and checkpoints together, so with the basis
+    /// from before it or the checkpoints from after it, it is not missed. And what the checkpoints have passed is in
+    /// the marks, and was written to the collections that are then identified.
+    pub async fn read(deployment: &Deployment) -> Attempt<Self> {
+        let (store, pipeline, streams) = (&deployment.site.store, deployment.name(), deployment.stream_names());
+        let (projections, views) = streams.split_at(deployment.triggers_of(0));
+        let (began, mut session) = (Instant::now(), store.session().await?);
+        let session = session.as_mut();
+        let markers = named(marker::load(session, views).await?, |marker| &marker.view);
+        let bases = named(Basis::load(session, &streams).await?, |basis| &basis.collection);
+        let checkpoints =
+            grouped(checkpoint::glance(session, pipeline, &streams).await?, |checkpoint| &checkpoint.stream);
+        deployment.refresh_members(session).await?;
+        let marks = grouped(Marks::of_streams(session, pipeline, projections).await?, |marks| &marks.stream);
+        let history = audit::history(session, pipeline, &streams).await?;
+        let tallies = if history.is_empty() { Vec::new() } else { Tally::load(session, projections).await? };
+        Ok(Self {
+            markers,
+            bases,
+            checkpoints,
+            marks,
+            audit: grouped(history, |entry| &entry.stream),
+            tallies: named(tallies, |tally| &tally.projection),
+            catalogues: Catalogue::load(session, deployment.pipeline.projections(), (0..projections.len()).collect())
+                .await?,
+            heartbeat: marker::heartbeat(session, pipeline).await?,
+            identities: store.identities().await?,
+            now: store.now().await?,
+            read: Instant::now(),
+            took: began.elapsed(),
+        })
+    }
+
+    /// MongoDB's time before any of this was read. What befell the store before then shows here.
+    pub fn began(&self) -> DateTime {
+        DateTime::from_millis(self.now.timestamp_millis() - self.took.as_millis() as i64)
+    }
+
+    /// MongoDB's time at this moment, even while it is away.
+    pub fn time(&self) -> DateTime {
+        DateTime::from_millis(self.now.timestamp_millis() + self.read.elapsed().as_millis() as i64)
+    }
+
+    pub fn of(&self, stream: &Stream) -> &[Checkpoint] {
+        self.checkpoints.get(&stream.name).map_or(&[], Vec::as_slice)
+    }
+
+    /// Those of the present reading of its topic.
+    pub fn marks(&self, stream: &Stream) -> impl Iterator<Item = &Marks> + use<'_> {
+        let checkpoints = self.of(stream);
+        let is_current = |marks: &&Marks| {
+            let place = checkpoints.binary_search_by_key(&marks.last.partition, |checkpoint| checkpoint.partition);
+            place.is_ok_and(|place| checkpoints[place].pass == marks.pass)
+        };
+        self.marks.get(&stream.name).into_iter().flatten().filter(is_current)
+    }
+
+    fn skips(&self, stream: &Stream) -> Vec<Skip> {
+        let history = self.audit.get(&stream.name).zip(self.of(stream).first()).filter(|_| stream.is_source());
+        history.map(|(history, checkpoint)| audit::skips(history, checkpoint.epoch)).unwrap_or_default()
+    }
+
+    /// For how many seconds no replica has been seen, if that is too long for one to be running.
+    pub fn unseen_for(&self) -> Option<i64> {
+        let seconds = millis_between(self.heartbeat.as_ref()?.at, self.now) / 1000;
+        (seconds > DESERTED_AFTER_SECONDS).then_some(seconds)
+    }
+
+    pub fn pruned_before(&self, stream: &Stream) -> Option<DateTime> {
+        audit::pruned_before(self.audit.get(&stream.name)?)
+    }
+
+    /// How many of a projection's rows had their last change skipped.
+    pub fn skipped_rows(&self, stream: &Stream) -> i64 {
+        self.tallies.get(&stream.name).unwrap_or(&Tally::default()).total(&self.skips(stream))
+    }
+
+    pub fn has_uncounted_skips(&self, stream: &Stream) -> bool {
+        self.skipped_rows(stream) != self.tallies.get(&stream.name).map_or(0, |tally| tally.rows)
+    }
+
+    /// A view's `freshAsOf`. One in the future is from a clock that was wrong, and proves nothing.
+    pub fn fresh_as_of(&self, view: &str) -> Option<DateTime> {
+        let stated = match self.markers.get(view) {
+            Some(marker) => marker.fresh_as_of,
+            None => self.heartbeat.as_ref()?.reached(view),
+        };
+        stated.filter(|time| clock::millis_between(self.now, *time) <= ROUTERS_DIFFER)
+    }
+}
+
+impl Logs {
+    /// `at` is a time that has passed, by MongoDB's clock.
+    pub async fn read(deployment: &Deployment, at: DateTime) -> Attempt<Self> {
+        let log = &deployment.site.log;
+        let heartbeats =
+            || deployment.pipeline.spec.sources.iter().filter_map(|source| source.heartbeat_topic.as_ref());
+        let listing = deployment.list_topics(at).await?;
+        let (mut names, mut newcomers) = (BTreeSet::from_iter(heartbeats().cloned()), BTreeMap::new());
+        for stream in &deployment.streams {
+            names.insert(stream.topic.clone());
+            if let Some(members) = &stream.members {
+                let new = members.newcomers(listing.as_ref());
+                names.extend(members.listed().iter().chain(&new).cloned());
+                newcomers.insert(stream.name.clone(), new);
+            }
+        }
+        let topics = log.describe(names.into_iter().collect()).await?;
+        newcomers.values_mut().for_each(|new| new.retain(|name| topics.contains_key(name)));
+        let partitions =
+            deployment.streams.iter().filter_map(|stream| Some(stream.partitions(topics.get(&stream.topic)?)));
+        let bounds = log.bounds(partitions.flatten().collect()).await?;
+        let sources = deployment.streams.iter().filter(|stream| stream.is_source());
+        let foreign: BTreeSet<_> = sources.map(|stream| &stream.topic).chain(heartbeats()).collect();
+        let foreign = foreign.into_iter().filter_map(|name| Some(topics.get(name)?.partitions(name)));
+        let written = log.written(foreign.flatten().collect()).await?;
+        Ok(Self { at, topics, listing, newcomers, bounds, written })
+    }
+
+    pub fn newcomers_of(&self, stream: &Stream) -> &[String] {
+        self.newcomers.get(&stream.name).map_or(&[], Vec::as_slice)
+    }
+
+    /// The same, after creating the trigger topics that are missing or short of partitions.
+    pub async fn read_and_mend(deployment: &Deployment, at: DateTime) -> Attempt<Self> {
+        let (logs, mut mended) = (Self::read(deployment, at).await?, false);
+        for stream in &deployment.streams {
+            if let Feeds::View { partitions, .. } = stream.feeds
+                && logs.topics.get(&stream.topic).is_none_or(|topic| topic.partitions < partitions)
+            {
+                deployment.site.log.create_topic(&stream.topic, partitions).await?;
+                tracing::info!(topic = stream.topic, partitions, "created the trigger topic of {}", stream.name);
+                mended = true;
+            }
+        }
+        if mended { Err(Fault::Stale) } else { Ok(logs) }
+    }
+
+    /// Each partition with the offset that a reader must pass to have all that was written.
+    pub fn ends_of<'a>(&'a self, stream: &'a Stream) -> impl Iterator<Item = (i32, i64)> {
+        let end = |(number, bounds): (i32, &Range<i64>)| {
+            (number, self.written.get(&Partition::new(&stream.topic, number)).copied().unwrap_or(bounds.end))
+        };
+        self.bounds_of(stream).map(end)
+    }
+
+    pub fn bounds_of<'a>(&'a self, stream: &Stream) -> impl Iterator<Item = (i32, &'a Range<i64>)> + use<'a> {
+        let all = Partition::new(&stream.topic, 0)..=Partition::new(&stream.topic, i32::MAX);
+        self.bounds.range(all).map(|(partition, bounds)| (partition.number, bounds))
+    }
+}
+
+impl Survey {
+    pub async fn read(deployment: &Deployment) -> Attempt<Self> {
+        let stored = Stored::read(deployment).await?;
+        Ok(Self { logs: Some(Logs::read(deployment, stored.now).await?), stored, ..Self::default() })
+    }
+
+    pub fn judge(&mut self, deployment: &Deployment) {
+        self.findings = completeness::judge(deployment, self);
+        // A view halts for these when it is next built. Until then it must not pass for up to date.
+        let (pipeline, catalogues) = (&deployment.pipeline, &self.stored.catalogues);
+        for (index, view) in pipeline.views.iter().enumerate() {
+            let problem = &mut self.findings[deployment.triggers_of(index)].problem;
+            *problem = problem.take().or_else(|| columns::allow(pipeline, view, catalogues).err());
+        }
+    }
+
+    /// Why a stream's collection cannot be trusted now.
+    pub fn problem(&self, stream: usize) -> Option<&Error> {
+        self.findings.get(stream)?.problem.as_ref()
+    }
+
+    /// Whether a partition's log ends before its checkpoint. Logs that are older than the checkpoints do not tell.
+    pub fn is_cut_short(&self, stream: &Stream) -> bool {
+        let mut ends = self.logs.iter().filter(|logs| logs.at >= self.stored.now).flat_map(|logs| logs.ends_of(stream));
+        ends.any(|(partition, end)| {
+            self.checkpoint(stream, partition).is_some_and(|checkpoint| checkpoint.offset > end)
+        })
+    }
+
+    pub fn topic(&self, stream: &Stream) -> Option<&Topic> {
+        self.logs.as_ref()?.topics.get(&stream.topic)
+    }
+
+    /// The projections that would read a topic which a pattern matches.
+    pub fn rivals(&self, topic: &str) -> &[usize] {
+        let listing = self.logs.as_ref().and_then(|logs| logs.listing.as_ref());
+        listing.and_then(|listing| listing.topics.get(topic)).map_or(&[], Vec::as_slice)
+    }
+
+    /// A partition's checkpoint, unless it is about an earlier log of the same name.
+    pub fn checkpoint(&self, stream: &Stream, partition: i32) -> Option<&Checkpoint> {
+        let (all, id) = (self.stored.of(stream), self.topic(stream)?.id_of(partition)?);
+        let place = all.binary_search_by_key(&partition, |checkpoint| checkpoint.partition).ok()?;
+        Some(&all[place]).filter(|checkpoint| checkpoint.topic_id == id)
+    }
+
+    /// Whether a view's documents are still to be built under its present definition.
+    pub fn is_backfilling(&self, stream: &Stream) -> bool {
+        let Feeds::View { partitions, since, .. } = stream.feeds else { return false };
+        let is_built = |checkpoint: &Checkpoint| checkpoint.view_since == Some(since) && checkpoint.backfill.is_none();
+        !(0..partitions).all(|partition| self.checkpoint(stream, partition).is_some_and(is_built))
+    }
+}

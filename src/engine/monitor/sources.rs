@@ -1,0 +1,143 @@
+//! What the monitor finds out beyond offsets: whether connectors are alive, and a few things that only some findings
+//! need.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bson::DateTime;
+use futures::{StreamExt, TryStreamExt};
+
+use super::sample::{Logs, Survey};
+use crate::base::clock::millis_between;
+use crate::base::error::{Attempt, Error, SOURCE_SILENT};
+use crate::engine::completeness::{members, needs_compaction};
+use crate::kafka::{Compaction, Partition};
+use crate::pipeline::spec::Source;
+use crate::projection::stage::Deployment;
+use crate::store::Fields;
+
+/// In milliseconds: how long an answer is kept.
+const KEPT_FOR: i64 = 10_000;
+/// Looks that are further apart than this do not tell when a heartbeat came.
+const WATCHING_WITHIN: i64 = 5_000;
+const AT_ONCE: usize = 8;
+
+#[derive(Debug, Clone, Default)]
+pub struct Inquiry {
+    /// By topic, each with the time of the answer.
+    compaction: BTreeMap<String, (Compaction, DateTime)>,
+    /// All of the cluster's, while one of the pipeline's is missing.
+    pub topic_names: Vec<String>,
+    listed: Option<DateTime>,
+    /// After a restore of the whole database: the collections that hold documents.
+    pub filled: BTreeSet<String>,
+    /// By source.
+    pub pulses: BTreeMap<String, Pulse>,
+}
+
+/// A heartbeat topic, as one replica has seen it. A record's arrival counts, so the connector's clock does not.
+#[derive(Debug, Clone)]
+pub struct Pulse {
+    /// The sum of its end offsets at the last look; `None` if it did not exist.
+    ends: Option<i64>,
+    looked: DateTime,
+    /// Since when it has been looked at without a break.
+    watched: DateTime,
+    /// The looks just before and just after its last record.
+    pub heard_after: Option<DateTime>,
+    heard_by: Option<DateTime>,
+    pub silence: Option<Error>,
+}
+
+impl Inquiry {
+    pub fn compaction(&self, topic: &str) -> Option<Compaction> {
+        self.compaction.get(topic).map(|(compaction, _)| *compaction)
+    }
+
+    /// Asks what the survey calls for.
+    pub async fn ask(mut self, deployment: &Deployment, survey: &Survey) -> Attempt<Self> {
+        let (log, now) = (&deployment.site.log, survey.stored.now);
+        let is_recent = |at: DateTime| (0..KEPT_FOR).contains(&millis_between(at, now));
+        self.compaction.retain(|_, (_, at)| is_recent(*at));
+        let sources = || deployment.streams.iter().filter(|stream| stream.is_source());
+        let unknown = sources().filter(|stream| {
+            survey.topic(stream).is_some()
+                && needs_compaction(survey, stream)
+                && self.compaction(&stream.topic).is_none()
+        });
+        let asks: Vec<_> = unknown
+            .map(|stream| async { Attempt::Ok((stream.topic.clone(), (log.compaction(&stream.topic).await?, now))) })
+            .collect();
+        self.compaction.extend(futures::stream::iter(asks).buffered(AT_ONCE).try_collect::<Vec<_>>().await?);
+
+        let is_missed = sources().zip(deployment.pipeline.projections()).any(|(stream, projection)| {
+            (survey.topic(stream).is_none() || members::absent(survey, stream).next().is_some())
+                && !projection.allow_missing_topic
+        });
+        if is_missed && !self.listed.is_some_and(is_recent) {
+            (self.topic_names, self.listed) = (log.topic_names().await?, Some(now));
+        }
+
+        self.filled.clear();
+        for basis in survey.stored.bases.values().filter(|basis| basis.database != deployment.database) {
+            let first = deployment
+                .site
+                .store
+                .session()
+                .await?
+                .page(&basis.collection, None, 1, Fields::Only(Vec::new()))
+                .await?;
+            self.filled.extend(first.first().map(|_| basis.collection.clone()));
+        }
+        Ok(self)
+    }
+
+    /// Takes the pulse of every source that has heartbeats.
+    pub async fn listen(mut self, deployment: &Deployment, logs: &Logs) -> Attempt<Self> {
+        for source in &deployment.pipeline.spec.sources {
+            let Some(topic) = &source.heartbeat_topic else { continue };
+            let pulse = Pulse::next(self.pulses.get(&source.name), deployment, source, topic, logs).await?;
+            self.pulses.insert(source.name.clone(), pulse);
+        }
+        Ok(self)
+    }
+}
+
+impl Pulse {
+    async fn next(
+        last: Option<&Self>,
+        deployment: &Deployment,
+        source: &Source,
+        topic: &str,
+        logs: &Logs,
+    ) -> Attempt<Self> {
+        let (now, most) = (logs.at, i64::from(source.max_silence()) * 1000);
+        let partitions = logs.topics.get(topic).map(|found| Partition::all(topic, found.partitions));
+        let ends = partitions.as_ref().map(|all| all.iter().filter_map(|partition| logs.written.get(partition)).sum());
+        let mut pulse = Self { ends, looked: now, watched: now, heard_after: None, heard_by: None, silence: None };
+        if let Some(last) = last {
+            (pulse.heard_after, pulse.heard_by) = (last.heard_after, last.heard_by);
+            let is_watching = (0..=WATCHING_WITHIN).contains(&millis_between(last.looked, now));
+            pulse.watched = if is_watching { last.watched } else { now };
+            if ends > last.ends.or(Some(0)) {
+                (pulse.heard_after, pulse.heard_by) =
+                    (Some(last.looked), Some(if is_watching { now } else { last.looked }));
+            }
+        }
+
+        let mut is_alive = pulse.heard_by.is_some_and(|at| (0..=most).contains(&millis_between(at, now)));
+        // Until it has watched for long enough, it goes by the records' own times, unless they are in the future.
+        if let Some(partitions) = partitions.filter(|_| !is_alive && millis_between(pulse.watched, now) < most) {
+            let since = |time| deployment.site.log.offsets_at(partitions.clone(), now.timestamp_millis() + time);
+            is_alive = !since(-most).await?.is_empty() && since(WATCHING_WITHIN).await?.is_empty();
+        }
+        let (name, seconds) = (&source.name, source.max_silence());
+        pulse.silence = (!is_alive).then(|| match ends {
+            Some(_) => SOURCE_SILENT
+                .error(format_args!("the source {name} has sent no heartbeat to {topic} for {seconds} seconds")),
+            None => {
+                SOURCE_SILENT.error(format_args!("the heartbeat topic {topic} of the source {name} does not exist"))
+            }
+        });
+        Ok(pulse)
+    }
+}

@@ -1,0 +1,386 @@
+//! The pipeline's state as `/-/status`, `status`, the metrics and the Kubernetes resource all report it. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bson::DateTime;
+use serde::Serialize;
+
+use super::bulk_load::{self, Progress};
+use super::freshness;
+use super::sample::Survey;
+use crate::base::error::{self, Action, Error};
+use crate::engine::completeness::members;
+use crate::kafka::{Partition, slot_of};
+use crate::projection::columns;
+use crate::projection::stage::{Deployment, Stream};
+use crate::store::formats::checkpoint::Halt;
+use crate::store::formats::marker::Reason;
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub pipeline: String,
+    pub generation: i64,
+    /// Sources first, then each view's trigger topic. A projection's topics stand together.
+    pub topics: Vec<TopicStatus>,
+    pub views: Vec<ViewStatus>,
+    /// Those whose heartbeats this replica watches.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<SourceStatus>,
+    pub warnings: Vec<Warning>,
+    /// What is wrong besides halts and pauses.
+    #[serde(skip)]
+    pub troubles: Vec<Error>,
+    /// The age of the end offsets behind the lags.
+    #[serde(skip)]
+    pub sample_age_seconds: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TopicState {
+    Running,
+    /// The topic does not exist.
+    Waiting,
+    /// By an operator.
+    Paused,
+    Halted,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TopicStatus {
+    pub topic: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub projection: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub view: Option<String>,
+    pub state: TopicState,
+    pub lag: i64,
+    pub partitions: Vec<PartitionStatus>,
+    /// That of the lowest halted partition.
+    pub halt: Option<HaltStatus>,
+    /// Those of all its partitions.
+    pub halts: Vec<HaltStatus>,
+    /// Why its projection is not known to equal it.
+    pub incomplete: Option<Incomplete>,
+    /// The rows whose last change an operator skipped. Those of a projection count under the first of its topics.
+    pub skipped_rows: i64,
+    #[serde(skip)]
+    pub last_audit: Option<AuditSummary>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct PartitionStatus {
+    pub partition: i32,
+    pub offset: i64,
+    pub start: i64,
+    pub end: i64,
+    pub lag: i64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct HaltStatus {
+    pub code: String,
+    pub message: String,
+    pub hint: String,
+    pub partition: i32,
+    pub offset: Option<i64>,
+    pub since: String,
+    /// The command to run next.
+    pub next: String,
+    /// The message with the row's key, which only a command may show.
+    #[serde(skip)]
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Incomplete {
+    pub code: String,
+    pub message: String,
+    pub hint: String,
+    /// The command to run next, if there is one.
+    pub next: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Warning {
+    pub code: &'static str,
+    pub message: String,
+    pub hint: &'static str,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct SourceStatus {
+    pub name: String,
+    pub silent: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct AuditSummary {
+    pub id: String,
+    pub action: String,
+    pub partition: i32,
+    pub from: i64,
+    pub to: i64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ViewStatus {
+    pub view: String,
+    pub topic: String,
+    pub projections: Vec<String>,
+    pub up_to_date: bool,
+    pub fresh_as_of: Option<String>,
+    pub staleness_seconds: f64,
+    pub reason: Option<String>,
+    pub code: Option<String>,
+    pub skipped_rows: i64,
+    /// Triggers not yet built.
+    pub lag: i64,
+    /// Present during a load or a backfill.
+    pub progress: Option<Progress>,
+}
+
+impl TopicState {
+    pub fn is_stopped(self) -> bool {
+        matches!(self, Self::Paused | Self::Halted)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Waiting => "waiting",
+            Self::Paused => "paused",
+            Self::Halted => "halted",
+        }
+    }
+}
+
+fn text(time: DateTime) -> String {
+    time.try_to_rfc3339_string().unwrap_or_default()
+}
+
+pub fn seconds_between(from: DateTime, to: DateTime) -> f64 {
+    (to.timestamp_millis() - from.timestamp_millis()).max(0) as f64 / 1e3
+}
+
+impl Status {
+    pub fn new(deployment: &Deployment, survey: &Survey) -> Self {
+        let now = survey.stored.time();
+        let topics: Vec<_> = (0..deployment.streams.len()).map(|index| topics(deployment, index, survey)).collect();
+        let views = deployment.pipeline.views.iter().enumerate().map(|(index, view)| {
+            let (triggers, fresh_as_of) =
+                (&topics[deployment.triggers_of(index)][0], survey.stored.fresh_as_of(&view.name));
+            let created_at = deployment.catalog.view(&view.name).map_or(now, |entry| entry.created_at);
+            let (reason, code) =
+                reason(deployment, index, survey).map_or((None, None), |reason| (Some(reason.text), reason.code));
+            ViewStatus {
+                view: view.name.clone(),
+                topic: triggers.topic.clone(),
+                projections: view.sources().into_iter().map(|source| deployment.streams[source].name.clone()).collect(),
+                up_to_date: reason.is_none(),
+                fresh_as_of: fresh_as_of.map(text),
+                staleness_seconds: seconds_between(fresh_as_of.unwrap_or(created_at), now),
+                reason,
+                code,
+                skipped_rows: view.sources().into_iter().map(|source| topics[source][0].skipped_rows).sum(),
+                lag: triggers.lag,
+                progress: bulk_load::progress(deployment, index, survey, now),
+            }
+        });
+        let pulses = &survey.inquiry.pulses;
+        let problems = survey
+            .findings
+            .iter()
+            .flat_map(|finding| &finding.problem)
+            .filter(|error| error.code.action != Action::Halt);
+        let silences = pulses.values().flat_map(|pulse| &pulse.silence);
+        Self {
+            sources: pulses
+                .iter()
+                .map(|(name, pulse)| SourceStatus { name: name.clone(), silent: pulse.silence.is_some() })
+                .collect(),
+            warnings: columns::warnings(&deployment.pipeline, &survey.stored.catalogues)
+                .into_iter()
+                .map(|Error { code, message, .. }| Warning { code: code.id, message, hint: code.hint })
+                .collect(),
+            troubles: survey.obstacle.iter().chain(problems).chain(silences).cloned().collect(),
+            pipeline: deployment.name().to_owned(),
+            generation: deployment.catalog.generation,
+            views: views.collect(),
+            topics: topics.concat(),
+            sample_age_seconds: survey.logs.as_ref().map_or(0.0, |logs| seconds_between(logs.at, now)),
+        }
+    }
+
+    /// A line for each halt, pause and other trouble.
+    pub fn problems(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for topic in &self.topics {
+            let halted = |halt: &HaltStatus| {
+                format!("{} is halted{}: {}: {}", topic.topic, halt.place(), halt.code, halt.message)
+            };
+            lines.extend(topic.halts.iter().map(halted));
+            lines.extend(
+                (topic.state == TopicState::Paused).then(|| format!("{} is paused by an operator", topic.topic)),
+            );
+        }
+        lines.extend(self.troubles.iter().map(|trouble| Reason::from(trouble).text));
+        lines
+    }
+
+    /// Lets the halts name their rows, for someone who has access to the data anyway.
+    pub fn with_keys(mut self) -> Self {
+        for halt in self.topics.iter_mut().flat_map(|topic| topic.halt.iter_mut().chain(&mut topic.halts)) {
+            halt.message = halt.detail.clone();
+        }
+        self
+    }
+}
+
+/// A view is up to date only if both its marker and this survey say so. A running replica knows more than a survey
+/// does, such as that Kafka is away or a connector silent.
+fn reason(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Reason> {
+    let name = &deployment.pipeline.views[view].name;
+    let fresh_as_of = survey.stored.fresh_as_of(name);
+    let is_deserted = survey.stored.unseen_for().is_some();
+    let told = match survey.stored.markers.get(name) {
+        Some(marker) if !is_deserted || !marker.up_to_date => marker.why(),
+        _ => fresh_as_of.map(|_| (&error::SERVICE_STOPPED.error("no replica is running")).into()),
+    };
+    let is_about_replica = |code: &str| [error::KAFKA_UNREACHABLE.id, error::GROUP_SHARED.id].contains(&code);
+    match told {
+        Some(told) if told.code.as_deref().is_some_and(is_about_replica) => Some(told),
+        told => freshness::hindrance(deployment, view, survey)
+            .or(told)
+            .or_else(|| freshness::delay(deployment, view, survey, fresh_as_of)),
+    }
+}
+
+impl HaltStatus {
+    pub fn place(&self) -> String {
+        format!(
+            " at partition {}{}",
+            self.partition,
+            self.offset.map(|offset| format!(", offset {offset}")).unwrap_or_default()
+        )
+    }
+}
+
+/// The topics to show for a stream, at least one, each with its slot if it has one.
+fn shown(stream: &Stream, survey: &Survey) -> Vec<(String, Option<i32>)> {
+    let Some(members) = &stream.members else { return vec![(stream.topic.clone(), Some(0))] };
+    let started = BTreeSet::from_iter(survey.stored.of(stream).iter().map(|checkpoint| slot_of(checkpoint.partition)));
+    let (roster, mut shown) = (members.roster(), BTreeMap::new());
+    let newcomers = survey.logs.iter().flat_map(|logs| logs.newcomers_of(stream));
+    shown.extend(members.listed().iter().chain(newcomers).map(|topic| (topic.clone(), None)));
+    let is_there =
+        |slot: i32| started.contains(&slot) || survey.topic(stream).is_some_and(|topic| topic.has_slot(slot));
+    shown.extend(roster.open().filter(|(slot, _)| is_there(*slot)).map(|(slot, topic)| (topic.to_owned(), Some(slot))));
+    if shown.is_empty() { vec![(stream.topic.clone(), None)] } else { shown.into_iter().collect() }
+}
+
+/// A halt or a pause stops all of a projection's topics, so each has that state.
+fn topics(deployment: &Deployment, index: usize, survey: &Survey) -> Vec<TopicStatus> {
+    let (stream, arguments) = (&deployment.streams[index], &deployment.site.arguments);
+    let checkpoints = survey.stored.of(stream);
+    let (mut partitions, mut halts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    for ((number, bounds), (_, end)) in
+        survey.logs.iter().flat_map(|logs| logs.bounds_of(stream).zip(logs.ends_of(stream)))
+    {
+        let offset = survey.checkpoint(stream, number).map_or(bounds.start, |checkpoint| checkpoint.settled());
+        let partition = stream.in_kafka(number).number;
+        let status = PartitionStatus { partition, offset, start: bounds.start, end, lag: (end - offset).max(0) };
+        partitions.entry(Some(slot_of(number))).or_default().push(status);
+    }
+    for (number, found) in checkpoints.iter().filter_map(|at| Some((at.partition, at.halt.as_ref()?))) {
+        halts.entry(Some(slot_of(number))).or_default().push(halt(stream, number, found, arguments));
+    }
+    let (is_paused, is_halted) = (checkpoints.iter().any(|checkpoint| checkpoint.paused), !halts.is_empty());
+    let problem = survey.problem(index).filter(|error| stream.is_source() && error.code.action == Action::Doubt);
+    let incomplete = problem.map(|error| incomplete(stream, error, survey, arguments));
+    let mut skipped_rows = survey.stored.skipped_rows(stream);
+    let status = |(topic, slot): (String, Option<i32>)| {
+        let (partitions, halts) =
+            (partitions.remove(&slot).unwrap_or_default(), halts.remove(&slot).unwrap_or_default());
+        let is_new = survey.logs.iter().any(|logs| logs.newcomers_of(stream).contains(&topic));
+        let state = match () {
+            () if is_paused => TopicState::Paused,
+            () if is_halted => TopicState::Halted,
+            () if survey.logs.is_some() && partitions.is_empty() && !is_new => TopicState::Waiting,
+            () => TopicState::Running,
+        };
+        let last = survey.stored.audit.get(&stream.name).into_iter().flatten().rfind(|entry| Some(entry.slot) == slot);
+        TopicStatus {
+            topic,
+            projection: stream.is_source().then(|| stream.name.clone()),
+            view: (!stream.is_source()).then(|| stream.name.clone()),
+            state,
+            lag: partitions.iter().map(|partition| partition.lag).sum(),
+            partitions,
+            halt: halts.first().cloned(),
+            halts,
+            incomplete: incomplete.clone(),
+            skipped_rows: std::mem::take(&mut skipped_rows),
+            last_audit: last.map(|entry| AuditSummary {
+                id: entry.id.to_hex(),
+                action: entry.action.name().to_owned(),
+                partition: entry.partition,
+                from: entry.from,
+                to: entry.to,
+            }),
+        }
+    };
+    shown(stream, survey).into_iter().map(status).collect()
+}
+
+fn incomplete(stream: &Stream, error: &Error, survey: &Survey, arguments: &str) -> Incomplete {
+    let acceptable = [
+        error::LOG_TRIMMED,
+        error::CHANGES_MISSING,
+        error::ROWS_UNCONFIRMED,
+        error::ORDER_DOUBTFUL,
+        error::DELETE_UNCLAIMED,
+    ];
+    let mut doubts = survey.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.doubts);
+    let is_revived = doubts.any(|doubt| doubt.code == error::ROWS_LEFT_OUT.id);
+    let departure = members::departures(survey, stream).into_iter().next().filter(|_| error.is(error::TOPIC_LEFT));
+    let command = match survey.stored.pruned_before(stream).filter(|_| is_revived) {
+        _ if departure.is_some() => Some("prune".to_owned()),
+        _ if !error.is(error::ROWS_LEFT_OUT) => acceptable.contains(&error.code).then(|| "accept".to_owned()),
+        Some(before) => Some(format!("prune --before {} --assume-whole", text(before))),
+        None => Some("prune".to_owned()),
+    };
+    let topic = departure.map(|departure| departure.topic).or_else(|| stream.topics().into_iter().next());
+    Incomplete {
+        code: error.code.id.to_owned(),
+        message: error.message.clone(),
+        hint: error.code.hint.to_owned(),
+        next: command.zip(topic).map(|(command, topic)| format!("viewkeeper {command} {arguments} --topic {topic}")),
+    }
+}
+
+fn halt(stream: &Stream, partition: i32, halt: &Halt, arguments: &str) -> HaltStatus {
+    let (error, Partition { topic, number: partition }) = (halt.error(), stream.in_kafka(partition));
+    let next = match () {
+        () if !stream.is_source() => format!("resume {arguments} --view {}", stream.name),
+        () if error.is(error::TOPIC_RECREATED) => format!("offsets reset {arguments} --topic {topic} --to-earliest"),
+        () if error.is(error::RECORDS_LOST) => {
+            format!("offsets reset {arguments} --topic {topic} --partition {partition} --to-earliest")
+        }
+        () if halt.offset.is_none() => format!("resume {arguments} --topic {topic}"),
+        () => format!("status {arguments} --record --topic {topic} --partition {partition}"),
+    };
+    HaltStatus {
+        code: halt.code.clone(),
+        message: error.message.clone(),
+        hint: error.code.hint.to_owned(),
+        partition,
+        offset: halt.offset,
+        since: text(halt.since),
+        next: format!("viewkeeper {next}"),
+        detail: error.in_full().to_owned(),
+    }
+}

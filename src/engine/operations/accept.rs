@@ -1,0 +1,84 @@
+//! `accept`: the operator takes an incomplete projection's rows as they are.
+
+use super::removed_topic;
+use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, ROWS_LEFT_OUT, SNAPSHOT_OPEN};
+use crate::engine::completeness;
+use crate::engine::monitor::sample::Survey;
+use crate::projection::stage::{Deployment, Stream};
+use crate::store::contention::contend;
+use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::checkpoint;
+use crate::store::formats::snapshot::{Span, State};
+use crate::store::{Session, finish};
+
+/// Returns the doubts that it ends. Without `execute` it only names them.
+pub async fn accept(deployment: &Deployment, stream: &Stream, execute: bool) -> Attempt<Vec<Error>> {
+    let survey = contend!(Survey::read(deployment))?;
+    if let Some(departure) = removed_topic::named(&survey, stream) {
+        return Ok(vec![removed_topic::keep(deployment, stream, &departure, execute).await?]);
+    }
+    let spans = completeness::spans(deployment, &survey, super::projection_of(stream)?);
+    let mut session = deployment.site.store.session().await?;
+    contend!(attempt(deployment, stream, session.as_mut(), &spans, execute))
+}
+
+async fn attempt(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    spans: &[Span],
+    execute: bool,
+) -> Attempt<Vec<Error>> {
+    session.begin().await?;
+    let body = async {
+        let (mut basis, mut checkpoints) = super::stored(deployment, stream, session).await?;
+        let open: Vec<_> =
+            spans.iter().filter(|span| span.state == State::Open && !basis.accepted.contains(span)).cloned().collect();
+        let is_reloading = basis.wanted.is_some() || checkpoints[0].reload.is_some();
+        if is_reloading && open.is_empty() {
+            return Err(Fault::from(
+                BAD_REQUEST.error(format_args!("{} is being reloaded; wait until that has ended", stream.name)),
+            ));
+        }
+
+        let mut doubts =
+            Vec::from_iter(open.first().map(|_| SNAPSHOT_OPEN.error("a snapshot has begun and not ended")));
+        basis.accepted.retain(|span| {
+            spans.contains(span) || basis.census.as_ref().is_some_and(|census| census.spans.contains(span))
+        });
+        basis.accepted.extend(open);
+        let mut before = None;
+        if !is_reloading {
+            for doubt in checkpoints.iter_mut().flat_map(|checkpoint| &mut checkpoint.evidence.doubts) {
+                doubts
+                    .extend((!std::mem::replace(&mut doubt.accepted, true)).then(|| stream.spelled_out(doubt.error())));
+            }
+            if checkpoints[0].evidence.settle(ROWS_LEFT_OUT) {
+                before = audit::pruned_before(&audit::history(session, deployment.name(), &[&stream.name]).await?);
+            }
+            if let Some(census) = basis.census.as_mut().filter(|census| census.left_out > 0) {
+                doubts.push(ROWS_LEFT_OUT.error(format_args!(
+                    "the last snapshot left out {} of the rows",
+                    std::mem::take(&mut census.left_out)
+                )));
+                basis.accepted.extend(census.spans.iter().cloned());
+            }
+        }
+        // Each partition has its own copy of a doubt about the whole topic.
+        doubts.dedup_by(|a, b| a.message == b.message);
+        if execute {
+            checkpoint::save(session, &mut checkpoints).await?;
+            let code = doubts.first().map(|doubt| doubt.code.id.to_owned());
+            audit::record(
+                deployment.site.store.as_ref(),
+                session,
+                &[Entry { code, before, ..super::entry(Intervention::Accept, stream, &checkpoints)? }],
+            )
+            .await?;
+            basis.save(session).await?;
+        }
+        Ok(doubts)
+    };
+    let body = body.await;
+    finish(session, body).await
+}

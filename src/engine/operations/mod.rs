@@ -1,0 +1,228 @@
+//! What an operator can do. Each request is a write to a topic's checkpoints. That changes their tokens, so the owner
+//! can write nothing more until it has read the request: live within a moment, or else at its next start.
+
+pub mod accept;
+pub mod prune;
+pub mod reload;
+mod removed_topic;
+pub mod reset;
+pub mod verify;
+
+use std::sync::Arc;
+
+use crate::base::error::{Action, Attempt, BAD_REQUEST, Fault, RECORDS_LOST, Result, TOPIC_RECREATED};
+use crate::engine::worker::save_start::Settlement;
+use crate::kafka::{Message, Partition, Record, read_one};
+use crate::projection;
+use crate::projection::stage::{Deployment, Feeds, Part, Stream};
+use crate::store::contention::contend;
+use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::{Session, finish};
+
+async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<Settlement> {
+    let missing = || BAD_REQUEST.error(format_args!("the topic {} does not exist", stream.subject()));
+    // No replica may have seen the topic yet.
+    if let (Some(members), Some(named)) = (&stream.members, &stream.named)
+        && members.wants(named)
+        && !stream.topics().contains(named)
+    {
+        deployment.enrol(stream, vec![named.clone()]).await?;
+    }
+    Ok(Settlement::draft(deployment, stream, session).await?.ok_or_else(missing)?)
+}
+
+/// Refuses while a topic that has left the projection still has checkpoints, as there is no reading it again.
+fn refuse_departed(stream: &Stream, settlement: &Settlement) -> Result<()> {
+    let mut partitions = settlement.wanted.checkpoints.iter().map(|checkpoint| checkpoint.partition);
+    let Some(gone) = partitions.find(|number| settlement.observed.topic.id_of(*number).is_none()) else {
+        return Ok(());
+    };
+    let (topic, name) = (stream.in_kafka(gone).topic, &stream.name);
+    Err(BAD_REQUEST.error(format_args!("{topic} no longer feeds {name}; first `prune` or `accept` that topic")))
+}
+
+/// The index of the projection that a topic feeds.
+fn projection_of(stream: &Stream) -> Result<usize> {
+    match stream.feeds {
+        Feeds::Projection(index) => Ok(index),
+        Feeds::View { .. } => {
+            Err(BAD_REQUEST.error(format_args!("{} holds a view's triggers; name a projection's topic", stream.topic)))
+        }
+    }
+}
+
+/// A projection's basis and checkpoints, for a transaction that changes them.
+async fn stored(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+) -> Attempt<(Basis, Vec<Checkpoint>)> {
+    let checkpoints = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+    let basis = Basis::load(session, &[&stream.name]).await?.pop().filter(|_| !checkpoints.is_empty());
+    let unread = || BAD_REQUEST.error(format_args!("the service has not read {} yet", stream.subject()));
+    Ok((basis.ok_or_else(unread)?, checkpoints))
+}
+
+/// The audit entry for a request about a whole projection, under the topic that the command names.
+fn entry(action: Intervention, stream: &Stream, checkpoints: &[Checkpoint]) -> Attempt<Entry> {
+    let own = checkpoints.iter().find(|checkpoint| stream.is_chosen(checkpoint.partition, None));
+    let own = own.or(checkpoints.first()).ok_or(Fault::Stale)?;
+    Ok(Entry::new(action, &stream.in_kafka(own.partition).topic, own, 0..0))
+}
+
+/// Pauses a topic, or ends its pause and has a halted record tried again at once. Returns its checkpoints as they
+/// were. Once they exist this needs only MongoDB.
+pub async fn set_paused(deployment: &Deployment, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
+    let mut session = deployment.site.store.session().await?;
+    contend!(edit(deployment, stream, session.as_mut(), &|checkpoint| checkpoint.paused = paused))
+}
+
+/// Has a view's owners build all its documents again, in place and behind live changes.
+pub async fn rebuild(deployment: &Deployment, stream: &Stream) -> Attempt<()> {
+    let mut session = deployment.site.store.session().await?;
+    contend!(edit(deployment, stream, session.as_mut(), &Checkpoint::start_backfill)).map(drop)
+}
+
+/// Makes one change to all of a topic's checkpoints, and returns them as they were.
+async fn edit(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    change: &(dyn Fn(&mut Checkpoint) + Sync),
+) -> Attempt<Vec<Checkpoint>> {
+    if checkpoint::glance(session, deployment.name(), &[&stream.name]).await?.is_empty() {
+        draft(deployment, stream, session).await?.commit(deployment, stream, session).await?;
+    }
+    session.begin().await?;
+    let body = async {
+        let before = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+        let mut after = before.clone();
+        after.iter_mut().for_each(change);
+        checkpoint::save(session, &mut after).await?;
+        Ok(before)
+    };
+    let body = body.await;
+    finish(session, body).await
+}
+
+/// The checkpoint of the partition that has halted at a record, and that record's offset. With several, `partition`
+/// must say which, unless `any` will do.
+fn halted<'a>(
+    stream: &Stream,
+    checkpoints: &'a [Checkpoint],
+    partition: Option<i32>,
+    any: bool,
+) -> Result<(&'a Checkpoint, i64)> {
+    let refuse = |why: &str| BAD_REQUEST.error(format_args!("{} {why}", stream.subject()));
+    let chosen = checkpoints.iter().filter(|checkpoint| stream.is_chosen(checkpoint.partition, partition));
+    let halts: Vec<_> = chosen.filter_map(|checkpoint| Some((checkpoint, checkpoint.halt.as_ref()?))).collect();
+    match halts[..] {
+        [] => Err(refuse(if partition.is_some() { "has not halted in that partition" } else { "has not halted" })),
+        [_, _, ..] if !any => Err(refuse("has halted in several partitions; name one with --partition")),
+        [(checkpoint, halt), ..] => {
+            match halt.offset.filter(|_| ![RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str())) {
+                Some(offset) => Ok((checkpoint, offset)),
+                None => Err(refuse(&format!("has halted with {}, which is not about one record", halt.code))),
+            }
+        }
+    }
+}
+
+async fn fetch(deployment: &Deployment, partition: &Partition, offset: i64) -> Attempt<Record> {
+    let gone =
+        || BAD_REQUEST.error(format_args!("offset {offset} of partition {} is no longer in the log", partition.number));
+    Ok(read_one(deployment.site.log.as_ref(), partition, offset).await?.ok_or_else(gone)?)
+}
+
+/// The record that has halted a topic, and its partition.
+pub async fn offending_record(
+    deployment: &Deployment,
+    stream: &Stream,
+    partition: Option<i32>,
+) -> Attempt<(i32, Record)> {
+    let checkpoints =
+        checkpoint::glance(deployment.site.store.session().await?.as_mut(), deployment.name(), &[&stream.name]).await?;
+    let (checkpoint, offset) = halted(stream, &checkpoints, partition, true)?;
+    let partition = stream.in_kafka(checkpoint.partition);
+    Ok((partition.number, fetch(deployment, &partition, offset).await?))
+}
+
+/// Has `value` applied in the offending record's place, and resumes the topic. Returns the partition and offset.
+pub async fn replace_value(
+    deployment: &Deployment,
+    stream: &Stream,
+    partition: Option<i32>,
+    value: &[u8],
+) -> Attempt<(i32, i64)> {
+    if value.len() > audit::MOST_BYTES {
+        return Err(BAD_REQUEST
+            .error(format_args!("a replacement may have at most {} bytes", audit::MOST_BYTES))
+            .into());
+    }
+    let mut session = deployment.site.store.session().await?;
+    contend!(write_replacement(deployment, stream, session.as_mut(), partition, value))
+}
+
+/// An operator may give the value alone, or the line of `status --record` with the value mended. Taken for a value,
+/// that line would pass as a row in the formats that have no envelope.
+fn unwrapped(given: &[u8], stream: &Stream, original: &Message) -> Result<Vec<u8>> {
+    let Some((_, line)) = crate::kafka::events_file::recognise(given).filter(|(topic, _)| topic == stream.subject())
+    else {
+        return Ok(given.to_vec());
+    };
+    if line.key.is_some() && line.key != original.key {
+        return Err(
+            BAD_REQUEST.error("the line has another key than the halted record; only the value can be replaced")
+        );
+    }
+    let empty = || BAD_REQUEST.error("the line has no value; to delete the row, give the format's delete message");
+    line.value.filter(|value| !value.is_empty()).ok_or_else(empty)
+}
+
+async fn write_replacement(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    partition: Option<i32>,
+    value: &[u8],
+) -> Attempt<(i32, i64)> {
+    let Feeds::Projection(index) = stream.feeds else {
+        return Err(BAD_REQUEST.error("a view's triggers cannot be replaced; mend the rows at the source").into());
+    };
+    let mut settlement = draft(deployment, stream, session).await?;
+    let (checkpoint, offset) = halted(stream, &settlement.wanted.checkpoints, partition, false)?;
+    let (number, partition) = (checkpoint.partition, stream.in_kafka(checkpoint.partition));
+    let original = fetch(deployment, &partition, offset).await?;
+
+    let value = &unwrapped(value, stream, &original.message)?;
+    let corrected =
+        Record { message: Message { value: Some(value.to_vec()), ..original.message.clone() }, ..original.clone() };
+    let part = Part {
+        stream: index,
+        checkpoint: checkpoint.clone(),
+        records: vec![corrected],
+        next: offset + 1,
+        ..Part::default()
+    };
+    match projection::rehearse(Arc::new(deployment.clone()), session, part).await {
+        Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
+            return Err(stream
+                .spelled_out(error)
+                .within("nothing was changed, because the replacement would halt too")
+                .into());
+        }
+        rehearsed => rehearsed?,
+    }
+
+    let entry = Entry::new(Intervention::Replace, &partition.topic, checkpoint, offset..offset + 1);
+    settlement
+        .wanted
+        .audit
+        .push((Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry }, None));
+    settlement.wanted.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.paused = false);
+    settlement.wake.push(number);
+    settlement.commit(deployment, stream, session).await?;
+    Ok((partition.number, offset))
+}

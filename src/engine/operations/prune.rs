@@ -1,0 +1,265 @@
+//! `prune`: removes the rows that a fresh snapshot did not carry. A snapshot has no deletes, so a row that was deleted
+//! while the connector was away would otherwise stay for good.
+//!
+//! Each page of rows is removed in one transaction with a backfill of the views that show them, so the command can be
+//! interrupted and run again.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bson::{DateTime, RawBson};
+
+use super::removed_topic;
+use crate::base::error::{Attempt, BAD_REQUEST, Fault, ROWS_LEFT_OUT};
+use crate::base::value::Key;
+use crate::engine::completeness;
+use crate::engine::monitor::freshness::{ends, is_passed};
+use crate::engine::monitor::sample::Survey;
+use crate::pipeline::Projection;
+use crate::pipeline::spec::Deletes;
+use crate::projection::rows::Writer;
+use crate::projection::stage::{Deployment, Stream};
+use crate::store::contention::contend;
+use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::basis::Basis;
+use crate::store::formats::row::{self, Row, Version};
+use crate::store::formats::snapshot::{State, Sweep};
+use crate::store::formats::{checkpoint, skipped};
+use crate::store::{self, Fields, Session, finish};
+
+const PAGE: usize = 2_000;
+/// How many times the topic is given a fifth of a second to be read up to its end.
+const CATCH_UP_ROUNDS: usize = 50;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Prune {
+    /// In milliseconds since 1970: the snapshot began no earlier.
+    pub before: Option<i64>,
+    /// The operator vouches that every row has been sent since `before`, where no marker can.
+    pub assume_whole: bool,
+    /// Otherwise the rows are only counted.
+    pub execute: bool,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Pruned {
+    pub removed: usize,
+    pub kept: usize,
+    /// They are those of a topic that has left the projection, and not those that a snapshot lacks.
+    pub has_left: bool,
+}
+
+/// What a row must be older than.
+enum Cut {
+    Snapshots(Sweep),
+    Time(i64),
+}
+
+impl Cut {
+    fn follows(&self, record: &Version) -> bool {
+        match self {
+            Self::Snapshots(sweep) => sweep.span_of(record).is_some_and(|place| sweep.spans[place].follows(record)),
+            Self::Time(time) => record.time < *time,
+        }
+    }
+}
+
+pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> Attempt<Pruned> {
+    let index = super::projection_of(stream)?;
+    if stream.members.is_some() {
+        let survey = contend!(Survey::read(deployment))?;
+        if let Some(slot) = removed_topic::prunable(&survey, stream) {
+            return removed_topic::prune(deployment, stream, slot, request.execute).await;
+        }
+    }
+    let survey = caught_up(deployment, index).await?;
+    if request.assume_whole && stream.members.is_some() {
+        vouched_for_all(deployment, stream, &survey, request).await?;
+    }
+    let cut = cut(deployment, index, &survey, request).await?;
+    let mut session = deployment.site.store.session().await?;
+    let (session, projection) = (session.as_mut(), &deployment.pipeline.projections()[index]);
+    let first = survey.stored.of(stream).first().ok_or(Fault::Stale)?;
+    let before = if let Cut::Time(time) = cut { Some(DateTime::from_millis(time)) } else { None };
+    let entry = Entry { before, ..super::entry(Intervention::Prune, stream, survey.stored.of(stream))? };
+    let mut removal = Removal { deployment, projection, index, cut, pass: first.pass, entry: Some(entry) };
+
+    let limit = if needs_columns(projection) { PAGE / 20 } else { PAGE };
+    let (mut pruned, mut after) = (Pruned::default(), None::<RawBson>);
+    loop {
+        let page = session.page(&projection.name, after, limit, row::bookkeeping()).await?;
+        let (mut old, mut live) = (BTreeSet::new(), 0);
+        for document in &page {
+            let row = Row::from_document(document, projection)?;
+            live += usize::from(row.columns.is_some());
+            old.extend(Key::from_id(store::id(document), projection.key.len()).filter(|_| removal.is_old(&row)));
+        }
+        // The snapshot did carry a row whose record an operator skipped.
+        let skipped = skipped::records(session, &projection.name, old.iter()).await?;
+        old.retain(|key| skipped.get(key).is_none_or(|record| removal.cut.follows(record)));
+        let removed =
+            if request.execute && !old.is_empty() { contend!(removal.remove(session, &old))? } else { old.len() };
+        (pruned.removed, pruned.kept) = (pruned.removed + removed, pruned.kept + live - removed);
+        let Some(last) = page.last() else { break };
+        after = Some(store::id(last).into());
+    }
+    if request.execute {
+        let is_repeated = before.is_some() && before >= survey.stored.pruned_before(stream);
+        contend!(count_again(deployment, stream, session, is_repeated.then_some(first.pass)))?;
+    }
+    Ok(pruned)
+}
+
+/// Refuses if one of a union's topics has been sent nothing since `--before`, as all its rows would go.
+async fn vouched_for_all(deployment: &Deployment, stream: &Stream, survey: &Survey, request: Prune) -> Attempt<()> {
+    let (Some(logs), Some(before)) = (&survey.logs, request.before) else { return Ok(()) };
+    let used = logs.bounds_of(stream).filter(|(_, bounds)| bounds.end > 0).map(|(number, _)| stream.in_kafka(number));
+    let used: Vec<_> = used.collect();
+    let sent = deployment.site.log.offsets_at(used.clone(), before).await?;
+    match used.iter().find(|partition| sent.keys().all(|other| other.topic != partition.topic)) {
+        Some(quiet) => Err(BAD_REQUEST
+            .error(format_args!(
+                "{} has no record at or after that time, and this prunes all of {}",
+                quiet.topic, stream.name
+            ))
+            .into()),
+        None => Ok(()),
+    }
+}
+
+fn needs_columns(projection: &Projection) -> bool {
+    projection.deletes == Deletes::Soft || projection.publish.is_some()
+}
+
+fn refuse(stream: &Stream, why: &str) -> Fault {
+    BAD_REQUEST.error(format_args!("{} {why}", stream.subject())).into()
+}
+
+/// A survey from after the topic was read to its present end, with no snapshot's row beyond that.
+async fn caught_up(deployment: &Deployment, index: usize) -> Attempt<Survey> {
+    let stream = &deployment.streams[index];
+    let mut earlier = contend!(Survey::read(deployment))?;
+    for _ in 0..CATCH_UP_ROUNDS {
+        let missing = || refuse(stream, "does not exist");
+        let ends = earlier.logs.as_ref().and_then(|logs| ends(deployment, logs, index)).ok_or_else(missing)?;
+        let survey = contend!(Survey::read(deployment))?;
+        let is_wanted = survey.stored.bases.get(&stream.name).is_some_and(|basis| basis.wanted.is_some());
+        if is_wanted || survey.stored.of(stream).iter().any(|checkpoint| checkpoint.reload.is_some()) {
+            return Err(refuse(stream, "is being reloaded; wait until that has ended"));
+        }
+        if !is_passed(deployment, &survey, &ends) || survey.stored.has_uncounted_skips(stream) {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        } else if survey.stored.marks(stream).eq(earlier.stored.marks(stream)) {
+            return Ok(survey);
+        } else {
+            earlier = survey;
+        }
+    }
+    Err(refuse(stream, "has not been read to its end; wait until the service runs and its lag is 0"))
+}
+
+/// Refuses unless a whole snapshot is in: anything less would remove rows that the table does have.
+async fn cut(deployment: &Deployment, index: usize, survey: &Survey, request: Prune) -> Attempt<Cut> {
+    let stream = &deployment.streams[index];
+    let mut spans = completeness::spans(deployment, survey, index);
+    if spans.iter().any(|span| span.state == State::Open) {
+        return Err(refuse(stream, "holds a snapshot that has not ended; wait for its end, or take another"));
+    }
+    if let Some(before) = request.before.filter(|_| request.assume_whole) {
+        let partitions = survey.topic(stream).map(|topic| stream.partitions(topic)).unwrap_or_default();
+        let is_empty = deployment.site.log.offsets_at(partitions, before).await?.is_empty();
+        return if is_empty {
+            Err(refuse(stream, "has no record at or after that time, so no snapshot"))
+        } else {
+            Ok(Cut::Time(before))
+        };
+    }
+    spans.retain(|span| {
+        span.state == State::Whole && span.rows.iter().any(|last| request.before.is_none_or(|time| last.time >= time))
+    });
+    if spans.is_empty() {
+        let since = if request.before.is_some() { " since that time" } else { "" };
+        let advice =
+            "take a blocking snapshot; or, if you know that every row was sent, give --before and --assume-whole";
+        return Err(refuse(stream, &format!("has had no snapshot{since} that its markers show to be whole; {advice}")));
+    }
+    Ok(Cut::Snapshots(completeness::sweep(survey, stream, spans)))
+}
+
+/// Has the service take a new census, in place of one that may be under way. `mended` is the reading of the topic
+/// from which every row that an earlier prune had removed is gone again.
+async fn count_again(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    mended: Option<i32>,
+) -> Attempt<()> {
+    session.begin().await?;
+    let body = async {
+        let Some(mut basis) = Basis::load(session, &[&stream.name]).await?.pop() else { return Ok(()) };
+        let mut counting = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+        counting.retain_mut(|checkpoint| {
+            let is_mended = mended == Some(checkpoint.pass) && checkpoint.evidence.settle(ROWS_LEFT_OUT);
+            checkpoint.reload.is_none() && checkpoint.sweep.take().is_some() || is_mended
+        });
+        checkpoint::save(session, &mut counting).await?;
+        basis.outdate_census();
+        basis.save(session).await
+    };
+    let body = body.await;
+    finish(session, body).await
+}
+
+struct Removal<'a> {
+    deployment: &'a Deployment,
+    projection: &'a Projection,
+    index: usize,
+    cut: Cut,
+    /// The reading of the topic that the cut is about.
+    pass: i32,
+    /// Stored with the first page.
+    entry: Option<Entry>,
+}
+
+impl Removal<'_> {
+    fn is_old(&self, row: &Row) -> bool {
+        row.columns.is_some() && self.cut.follows(&row.version)
+    }
+
+    /// Returns how many of the rows were still old.
+    async fn remove(&mut self, session: &mut dyn Session, keys: &BTreeSet<Key>) -> Attempt<usize> {
+        let (deployment, projection) = (self.deployment, self.projection);
+        session.begin().await?;
+        let body = async {
+            deployment.catalog.hold_current(session).await?;
+            // First, or busy owners would always have written these by the time that the rows are.
+            checkpoint::start_backfills(session, deployment.name(), &deployment.pipeline.readers(self.index)).await?;
+            if checkpoint::glance(session, deployment.name(), &[&projection.name])
+                .await?
+                .iter()
+                .any(|now| now.pass != self.pass)
+            {
+                return Err(refuse(&deployment.streams[self.index], "is being reloaded; run this again afterwards"));
+            }
+
+            let mut writer = Writer::new(&deployment.pipeline, self.index);
+            let query = row::query(projection, &projection.key, keys.iter().cloned().collect(), None);
+            let fields = if needs_columns(projection) { Fields::All } else { row::bookkeeping() };
+            for document in session.find(query.fields(fields), usize::MAX).await? {
+                let row = Row::from_document(&document, projection)?;
+                if self.is_old(&row) {
+                    // Just after the row's last record: a replay of that does not revive it, and any later one does.
+                    writer.remove(&document, &row, Version { offset: row.version.offset + 1, ..row.version })?;
+                }
+            }
+            let removed = writer.writes.replace.len();
+            writer.store(session, false).await?;
+            audit::record(self.deployment.site.store.as_ref(), session, self.entry.as_slice()).await?;
+            Ok(removed)
+        };
+        let body = body.await;
+        let removed = finish(session, body).await?;
+        self.entry = None;
+        Ok(removed)
+    }
+}

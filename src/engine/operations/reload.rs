@@ -1,0 +1,118 @@
+//! `reload`: has the service make a projection equal to what its topic holds, and says beforehand what that loses.
+
+use std::collections::BTreeMap;
+
+use crate::base::error::{Attempt, BAD_REQUEST};
+use crate::engine::worker::save_start::Settlement;
+use crate::kafka::{Compaction, Partition, read_ranges};
+use crate::projection::stage::{Deployment, Stream};
+use crate::store::contention::contend;
+use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::marker;
+use crate::store::formats::reload::Request;
+use crate::store::formats::row::{self, Row};
+use crate::store::{self, Session, finish};
+
+const PAGE: usize = 2_000;
+
+#[derive(Debug, Default)]
+pub struct Forecast {
+    /// The live rows whose last record the topic still holds, and those whose it does not.
+    pub held: usize,
+    pub lost: usize,
+    /// Whether retention has taken any of the topic.
+    pub is_trimmed: bool,
+    /// Whether rows have been pruned. Those that the topic still holds come back.
+    pub is_pruned: bool,
+}
+
+/// With `with_skipped`, the records that operators have skipped are applied after all.
+pub async fn reload(deployment: &Deployment, stream: &Stream, with_skipped: bool, execute: bool) -> Attempt<Forecast> {
+    let index = super::projection_of(stream)?;
+    let mut session = deployment.site.store.session().await?;
+    let session = session.as_mut();
+    let settlement = contend!(super::draft(deployment, stream, session))?;
+    super::refuse_departed(stream, &settlement)?;
+    let mut checkpoints = settlement.wanted.checkpoints.iter();
+    if let Some((at, obstacle)) = checkpoints.find_map(|at| Some((at, settlement.observed.obstacle(at)?))) {
+        let topic = stream.in_kafka(at.partition).topic;
+        let message = format!("{topic} needs `offsets reset --to-earliest` first: {obstacle}");
+        return Err(BAD_REQUEST.error(message).into());
+    }
+    let forecast = forecast(deployment, stream, session, &settlement).await?;
+    if execute {
+        contend!(request(deployment, stream, index, session, with_skipped))?;
+    }
+    Ok(forecast)
+}
+
+async fn forecast(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    settlement: &Settlement,
+) -> Attempt<Forecast> {
+    let (bounds, log) = (&settlement.observed.bounds, &deployment.site.log);
+    // Of a compacted topic: the offsets that still hold a record.
+    let mut offsets = BTreeMap::<i32, Vec<i64>>::new();
+    if log.compaction(&stream.topic).await? != Compaction::Off {
+        offsets.extend(bounds.keys().map(|&partition| (partition, Vec::new())));
+        let ranges = bounds.iter().map(|(&number, bounds)| (Partition::new(&stream.topic, number), bounds.clone()));
+        read_ranges(log.as_ref(), ranges.collect(), deployment.site.tuning.batch, |partition, record| {
+            offsets.entry(partition.number).or_default().push(record.offset)
+        })
+        .await?;
+    }
+    let epoch = settlement.wanted.checkpoints.first().map(|checkpoint| checkpoint.epoch);
+    let is_held = |Row { version, .. }: &Row| {
+        let Some(bounds) = bounds.get(&version.partition).filter(|_| Some(version.epoch) == epoch) else {
+            return false;
+        };
+        let is_there = offsets.get(&version.partition).is_none_or(|own| own.binary_search(&version.offset).is_ok());
+        version.offset >= bounds.end || version.offset >= bounds.start && is_there
+    };
+
+    let history = audit::history(session, deployment.name(), &[&stream.name]).await?;
+    let mut forecast = Forecast {
+        is_trimmed: bounds.values().any(|bounds| bounds.start > 0),
+        is_pruned: history.iter().any(|entry| entry.action == Intervention::Prune),
+        ..Forecast::default()
+    };
+    let mut after = None;
+    loop {
+        let page = session.page(&stream.name, after, PAGE, row::bookkeeping()).await?;
+        for document in &page {
+            match Row::unless_foreign(document)? {
+                Some(Row { columns: None, .. }) => {}
+                Some(row) if is_held(&row) => forecast.held += 1,
+                _ => forecast.lost += 1,
+            }
+        }
+        let Some(last) = page.last() else { return Ok(forecast) };
+        after = Some(store::id(last).into());
+    }
+}
+
+async fn request(
+    deployment: &Deployment,
+    stream: &Stream,
+    index: usize,
+    session: &mut dyn Session,
+    with_skipped: bool,
+) -> Attempt<()> {
+    session.begin().await?;
+    let body = async {
+        let (mut basis, checkpoints) = super::stored(deployment, stream, session).await?;
+        basis.want(Request { exact: true, lost: true, ..Request::reading("an operator asked") });
+        basis.save(session).await?;
+        marker::outdate_for_reload(session, &deployment.pipeline, index).await?;
+        audit::record(
+            deployment.site.store.as_ref(),
+            session,
+            &[Entry { with_skipped, ..super::entry(Intervention::Reload, stream, &checkpoints)? }],
+        )
+        .await
+    };
+    let body = body.await;
+    finish(session, body).await
+}

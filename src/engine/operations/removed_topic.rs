@@ -1,0 +1,190 @@
+//! `prune` and `accept` of a topic that has left its projection: its rows are removed, or kept as they are.
+//!
+//! Either way its checkpoints go, and with them any pending keys, so the views are built again.
+
+use bson::RawBson;
+
+use super::prune::Pruned;
+use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, TOPIC_LEFT};
+use crate::engine::completeness::members::{self, Cause, Departure};
+use crate::engine::monitor::sample::Survey;
+use crate::kafka::{number_in_union, slot_of};
+use crate::projection::rows::Writer;
+use crate::projection::stage::{Deployment, Stream};
+use crate::store::contention::contend;
+use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::evidence::{After, Doubt};
+use crate::store::formats::registration::{Roster, Standing};
+use crate::store::formats::row::{self, Row};
+use crate::store::{self, Query, Session, Writes, finish};
+
+/// Rows are read whole, for their events.
+const PAGE: usize = 500;
+
+/// The departure of the topic that the command names, if it has left.
+pub fn named(survey: &Survey, stream: &Stream) -> Option<Departure> {
+    members::departures(survey, stream).into_iter().find(|departure| departure.topic == stream.subject())
+}
+
+pub async fn keep(deployment: &Deployment, stream: &Stream, departure: &Departure, execute: bool) -> Attempt<Error> {
+    if departure.cause == Cause::HalfPruned {
+        let message = format!("{} has been partly pruned; run `prune` again", departure.topic);
+        return Err(BAD_REQUEST.error(message).into());
+    }
+    let mut session = deployment.site.store.session().await?;
+    contend!(retire(deployment, stream, session.as_mut(), (departure.slot, Intervention::Accept), execute))?;
+    Ok(departure.error(stream))
+}
+
+/// The slot of the topic that the command names, if it has left and may still have rows.
+pub fn prunable(survey: &Survey, stream: &Stream) -> Option<i32> {
+    let roster = stream.members.as_ref()?.roster();
+    let last = roster.members.iter().rposition(|member| member.topic == stream.subject());
+    let kept = last.filter(|slot| matches!(roster.members[*slot].standing, Standing::Kept(_)));
+    named(survey, stream).map(|departure| departure.slot).or(kept.map(|slot| slot as i32))
+}
+
+/// Rows go without a trace, as if the topic had never been read: a marker would stand in the way of its return.
+pub async fn prune(deployment: &Deployment, stream: &Stream, slot: i32, execute: bool) -> Attempt<Pruned> {
+    let index = super::projection_of(stream)?;
+    let mut session = deployment.site.store.session().await?;
+    let session = session.as_mut();
+    match stream.standing(number_in_union(slot, 0)) {
+        Some(Standing::Open) => contend!(retire(deployment, stream, session, (slot, Intervention::Prune), execute))?,
+        Some(Standing::Kept(_)) if execute => contend!(give_up(deployment, stream, session, slot))?,
+        _ => {}
+    }
+    let (mut pruned, mut after) = (Pruned { has_left: true, ..Pruned::default() }, None::<RawBson>);
+    loop {
+        let page = session.page(&stream.name, after, PAGE, row::bookkeeping()).await?;
+        let mut ids = Vec::new();
+        for document in &page {
+            let Some(row) = Row::unless_foreign(document)? else { continue };
+            let is_its = slot_of(row.version.partition) == slot;
+            *if is_its { &mut pruned.removed } else { &mut pruned.kept } += usize::from(row.columns.is_some());
+            ids.extend(is_its.then(|| RawBson::from(store::id(document))));
+        }
+        let mut batches = Vec::from_iter((execute && !ids.is_empty()).then_some(&ids[..]));
+        while let Some(ids) = batches.pop() {
+            match contend!(remove(deployment, index, session, slot, ids)) {
+                Err(Fault::TooLarge) if ids.len() > 1 => batches.extend(ids.chunks(ids.len().div_ceil(2))),
+                removed => removed?,
+            }
+        }
+        let Some(last) = page.last() else { break };
+        after = Some(store::id(last).into());
+    }
+    if execute {
+        contend!(conclude(deployment, stream, session, slot))?;
+    }
+    Ok(pruned)
+}
+
+/// Takes a member out of the roster, and removes its checkpoints. Without `execute` it only sees that it could.
+async fn retire(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    (slot, action): (i32, Intervention),
+    execute: bool,
+) -> Attempt<()> {
+    let readers = deployment.pipeline.readers(super::projection_of(stream)?);
+    session.begin().await?;
+    let body = async {
+        let (mut basis, all) = super::stored(deployment, stream, session).await?;
+        let (mut own, mut others): (Vec<_>, Vec<_>) = all.into_iter().partition(|at| slot_of(at.partition) == slot);
+        let Some(first) = own.first().cloned() else { return Ok(()) };
+        let topic = stream.in_kafka(first.partition).topic;
+        let is_kept =
+            |roster: &Roster| roster.members.iter().any(|member| matches!(member.standing, Standing::Kept(_)));
+        let keeps_rows = action == Intervention::Accept || stream.members.iter().any(|all| is_kept(&all.roster()));
+        // The checkpoints are what says from which log, and under which settings, the rows were read.
+        if others.is_empty() && keeps_rows {
+            let message = format!(
+                "{topic} is the last topic of {}, and rows would stay; wait until another is read",
+                stream.name
+            );
+            return Err(BAD_REQUEST.error(message).into());
+        }
+        if !execute {
+            return Ok(());
+        }
+        if let Some(heir) = others.first_mut() {
+            // These are about the whole projection, and were only noted in its first partition.
+            let is_general = |doubt: &&Doubt| doubt.after == After::Notice && !doubt.accepted;
+            for doubt in first.evidence.doubts.iter().filter(is_general) {
+                heir.evidence.doubt(doubt.error(), After::Notice);
+            }
+        }
+        // A reload under way has drafts from the topic, so it begins again.
+        first.reload.iter().for_each(|reload| basis.want(reload.request.clone()));
+        basis.census.iter_mut().for_each(|census| census.spans.retain(|span| slot_of(span.start.partition) != slot));
+        basis.outdate_census();
+        basis.save(session).await?;
+        others.iter_mut().filter(|other| other.reload.is_none()).for_each(|other| other.sweep = None);
+        checkpoint::save(session, &mut others).await?;
+        checkpoint::save(session, &mut own).await?;
+        checkpoint::remove(session, &own).await?;
+        checkpoint::start_backfills(session, deployment.name(), &readers).await?;
+        let standing =
+            if action == Intervention::Prune { Standing::Pruning } else { Standing::Kept(first.topic_id.clone()) };
+        deployment.catalog.change_roster(session, &stream.name, |roster| roster.set(slot, standing)).await?;
+        let entry = Entry { code: Some(TOPIC_LEFT.id.to_owned()), ..Entry::new(action, &topic, &first, 0..0) };
+        audit::record(deployment.site.store.as_ref(), session, &[entry]).await
+    };
+    let body = body.await;
+    finish(session, body).await
+}
+
+/// Takes back the keeping of a topic's rows.
+async fn give_up(deployment: &Deployment, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
+    session.begin().await?;
+    let body = async {
+        let (mut basis, checkpoints) = super::stored(deployment, stream, session).await?;
+        basis.outdate_census();
+        basis.save(session).await?;
+        deployment.catalog.change_roster(session, &stream.name, |roster| roster.set(slot, Standing::Pruning)).await?;
+        let own = Checkpoint { partition: number_in_union(slot, 0), ..checkpoints[0].clone() };
+        let entry = Entry::new(Intervention::Prune, stream.subject(), &own, 0..0);
+        audit::record(deployment.site.store.as_ref(), session, &[entry]).await
+    };
+    let body = body.await;
+    finish(session, body).await
+}
+
+/// Removes those of the rows that another topic has not changed meanwhile.
+async fn remove(
+    deployment: &Deployment,
+    index: usize,
+    session: &mut dyn Session,
+    slot: i32,
+    ids: &[RawBson],
+) -> Attempt<()> {
+    let pipeline = &deployment.pipeline;
+    session.begin().await?;
+    let body = async {
+        deployment.catalog.hold_current(session).await?;
+        checkpoint::start_backfills(session, deployment.name(), &pipeline.readers(index)).await?;
+        let mut writer = Writer::new(pipeline, index);
+        let query = Query::by_id(&pipeline.projections()[index].name, ids.to_vec());
+        let mut delete = Vec::new();
+        for document in session.find(query, store::MOST_READ_BYTES).await? {
+            if let Some(row) = Row::unless_foreign(&document)?.filter(|row| slot_of(row.version.partition) == slot) {
+                writer.remove(&document, &row, row.version)?;
+                delete.push(store::id(&document).into());
+            }
+        }
+        writer.writes = Writes { delete, ..Writes::default() };
+        writer.store(session, false).await
+    };
+    let body = body.await;
+    finish(session, body).await
+}
+
+async fn conclude(deployment: &Deployment, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
+    session.begin().await?;
+    let body =
+        deployment.catalog.change_roster(session, &stream.name, |roster| roster.set(slot, Standing::Pruned)).await;
+    finish(session, body).await
+}

@@ -1,0 +1,182 @@
+//! `offsets reset`: moves a topic's checkpoints, and keeps a record of every move.
+
+use std::collections::BTreeMap;
+
+use crate::base::error::{Attempt, BAD_REQUEST, CHANGES_MISSING, Fault};
+use crate::engine::worker::save_start::Settlement;
+use crate::engine::worker::start_offset::{DIVERGED, first, move_to, notice_holes};
+use crate::kafka::{Partition, slot_of};
+use crate::projection::stage::{Deployment, Stream};
+use crate::store::Session;
+use crate::store::contention::contend;
+use crate::store::formats::audit::{Entry, Intervention};
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::evidence::After;
+use crate::store::formats::pending::Pending;
+use crate::store::formats::reload::{Reload, Request};
+
+#[derive(Debug, Clone, Copy)]
+pub enum Target {
+    Offset(i64),
+    Earliest,
+    Latest,
+    /// Milliseconds since 1970.
+    Time(i64),
+    Shift(i64),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Reset {
+    /// `None` for all of them.
+    pub partition: Option<i32>,
+    pub target: Target,
+    /// Otherwise it is a dry run.
+    pub execute: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Move {
+    /// As Kafka knows it.
+    pub partition: Partition,
+    pub from: i64,
+    pub to: i64,
+    /// `None` when the partition stays where it is.
+    pub action: Option<Intervention>,
+}
+
+pub async fn reset(deployment: &Deployment, stream: &Stream, request: Reset) -> Attempt<Vec<Move>> {
+    let mut session = deployment.site.store.session().await?;
+    contend!(attempt(deployment, stream, session.as_mut(), request))
+}
+
+async fn attempt(
+    deployment: &Deployment,
+    stream: &Stream,
+    session: &mut dyn Session,
+    request: Reset,
+) -> Attempt<Vec<Move>> {
+    let mut settlement = super::draft(deployment, stream, session).await?;
+    let mut own = stream.partitions(&settlement.observed.topic);
+    own.retain(|partition| stream.is_chosen(partition.number, None));
+    let (topic, count) = (stream.subject(), own.len());
+    if count == 0 {
+        return Err(BAD_REQUEST.error(format_args!("the topic {topic} does not exist, or is not read")).into());
+    }
+    if let Some(partition) = request.partition.filter(|partition| !(0..count as i32).contains(partition)) {
+        return Err(BAD_REQUEST.error(format_args!("{topic} has no partition {partition}: it has {count}")).into());
+    }
+    let at_time = match request.target {
+        Target::Time(time) => deployment.site.log.offsets_at(own, time).await?,
+        _ => BTreeMap::new(),
+    };
+    let before = settlement.wanted.checkpoints.clone();
+    let is_new_log = stream.is_source() && settlement.observed.is_another_log(&before);
+    if is_new_log {
+        if let Target::Shift(_) = request.target {
+            return Err(BAD_REQUEST
+                .error("the topic is another log, so there is no offset to shift from; use --to-earliest")
+                .into());
+        }
+        super::refuse_departed(stream, &settlement)?;
+        let basis = Basis::load(session, &[&stream.name]).await?.pop().filter(|_| stream.members.is_none());
+        begin_epoch(deployment, stream, &mut settlement, basis.is_some_and(|basis| basis.topic != stream.topic))?;
+    }
+
+    let mut moves = Vec::new();
+    for checkpoint in &mut settlement.wanted.checkpoints {
+        let (partition, from) = (checkpoint.partition, checkpoint.position);
+        let (is_chosen, real) = (stream.is_chosen(partition, request.partition), stream.in_kafka(partition));
+        if !is_chosen && !is_new_log {
+            continue;
+        }
+        let bounds = settlement.observed.bounds.get(&partition).ok_or(Fault::Stale)?;
+        let to = match request.target {
+            Target::Offset(offset) if is_chosen => offset,
+            Target::Latest if is_chosen => bounds.end,
+            Target::Time(_) if is_chosen => {
+                at_time.get(&Partition::new(&stream.topic, partition)).copied().unwrap_or(bounds.end)
+            }
+            Target::Shift(by) => from.saturating_add(by),
+            _ => bounds.start,
+        };
+        // As Kafka's own tool does.
+        let to = to.clamp(bounds.start, bounds.end.max(bounds.start));
+        let entry = if is_new_log {
+            let old = before.iter().find(|old| old.partition == partition);
+            let code = old.and_then(|old| Some(old.halt.as_ref()?.code.clone()));
+            Some(Entry {
+                code,
+                ..Entry::new(Intervention::NewEpoch, &real.topic, checkpoint, old.map_or(0, |old| old.position)..to)
+            })
+        } else {
+            (to != from).then(|| Entry::of_move(&real.topic, checkpoint, to))
+        };
+        moves.push(Move {
+            partition: real,
+            from: entry.as_ref().map_or(from, |entry| entry.from),
+            to,
+            action: entry.as_ref().map(|entry| entry.action),
+        });
+        if let Some(entry) = entry {
+            settlement.wanted.audit.push((entry, checkpoint.halted_before(to)));
+            move_to(stream, checkpoint, to, &settlement.observed);
+        }
+    }
+    notice_holes(&before, &mut settlement.wanted.checkpoints, &settlement.observed);
+    if request.execute {
+        settlement.commit(deployment, stream, session).await?;
+    }
+    Ok(moves)
+}
+
+/// Puts every partition at the start of the new log, in a new epoch, and reloads the projection from it.
+fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settlement, renamed: bool) -> Attempt<()> {
+    let (old, observed) = (std::mem::take(&mut settlement.wanted.checkpoints), &settlement.observed);
+    let epoch = old.iter().map(|checkpoint| checkpoint.epoch + 1).max().unwrap_or_default();
+    // The new topic may have fewer partitions, so the first takes over all that is pending.
+    let mut pending = Pending::default();
+    for bytes in old.iter().flat_map(|checkpoint| &checkpoint.pending) {
+        pending.merge(Pending::from_bytes(bytes, &deployment.pipeline)?);
+    }
+    let mut pending = pending.to_bytes(&deployment.pipeline)?;
+    let request = Request { new_log: true, renamed, ..Request::reading("its topic is another log now") };
+    let reload = Reload {
+        request: request.and(old.iter().find_map(|checkpoint| Some(checkpoint.reload.as_ref()?.request.clone()))),
+        since: observed.at,
+        until: 0,
+        trimmed: observed.bounds.values().any(|bounds| bounds.start > 0),
+        compacted: false,
+        is_overtaken: false,
+    };
+    // A snapshot in a restored log may lack rows itself, or be older than what was lost. Only a new one counts.
+    let is_restored = old.iter().any(|checkpoint| checkpoint.topic_id == DIVERGED);
+    let pass = checkpoint::new_pass();
+    for (&partition, bounds) in &observed.bounds {
+        let known = old.iter().find(|checkpoint| checkpoint.partition == partition).cloned();
+        let base = known.unwrap_or_else(|| first(deployment, stream, &old, partition, observed));
+        let pending = pending.take();
+        let mut checkpoint = Checkpoint {
+            pending_from: pending.as_ref().map(|_| 0),
+            pending,
+            stray: observed.unmarked(partition),
+            ..base
+        };
+        checkpoint.begin_epoch(epoch, observed.id_of(partition), bounds.clone());
+        checkpoint.begin_reload(pass, reload.clone(), bounds);
+        let mut of_topic = old.iter().filter(|other| slot_of(other.partition) == slot_of(partition));
+        if is_restored || of_topic.any(|other| !observed.is_log_of(other)) {
+            let what = if is_restored { "restored or cut short" } else { "recreated or changed" };
+            let named = stream.members.as_ref().map(|_| format!(" {}", stream.in_kafka(partition).topic));
+            let message =
+                format!("the topic{} was {what}, and no whole snapshot has followed", named.unwrap_or_default());
+            let after = if is_restored { After::Restore } else { After::hole(bounds.start, observed.at) };
+            checkpoint.evidence.doubt(CHANGES_MISSING.error(message), after);
+        } else {
+            // Another of the union's topics, which is the log that it was, and is read again from its start.
+            checkpoint.doubt_start(bounds.start, observed.at);
+        }
+        settlement.wanted.checkpoints.push(checkpoint);
+    }
+    Ok(())
+}

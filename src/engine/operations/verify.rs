@@ -1,0 +1,213 @@
+//! `verify`: computes a view anew from its projections, and compares.
+//!
+//! On a live system some documents are always on their way. One that differs is only a suspect: it is looked at again
+//! once the view has caught up with that moment, and counts if neither it nor what it should be has changed meanwhile.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use bson::RawBson;
+use tokio::time::Instant;
+
+use crate::base::error::{Attempt, Fault, VIEW_DIFFERS};
+use crate::base::value::Key;
+use crate::engine::monitor::freshness::{Probes, stoppage};
+use crate::engine::monitor::sample::Survey;
+use crate::kafka::Partition;
+use crate::projection::stage::Deployment;
+use crate::store::contention::contend;
+use crate::store::formats::pending::Times;
+use crate::store::formats::trigger::{self, Trigger};
+use crate::store::{self, Fields, Query, Session};
+use crate::view::backfill::root_of;
+use crate::view::documents::{Comparison, Roots, compare};
+use crate::view::lookups::Lookups;
+
+const PAGE: usize = 500;
+/// So many suspects are looked at again before more are sought.
+const MOST_SUSPECTS: usize = 20_000;
+const MOST_EXAMPLES: usize = 20;
+/// How long the view may take to catch up.
+const CATCH_UP: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flaw {
+    Missing,
+    Extra,
+    Different,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// How many documents the view should have.
+    pub expected: usize,
+    pub flaws: BTreeMap<Flaw, usize>,
+    /// The first few, each with its root.
+    pub examples: Vec<(Flaw, Key)>,
+}
+
+/// By root: what is wrong, and a hash of both documents.
+type Suspects = BTreeMap<Key, (Flaw, u64)>;
+
+struct Verification<'a> {
+    deployment: &'a Deployment,
+    view: usize,
+    repair: bool,
+    session: Box<dyn Session>,
+    report: Report,
+}
+
+/// With `repair`, the flawed documents' owners are asked to build them.
+pub async fn verify(deployment: &Deployment, view: usize, repair: bool) -> Attempt<Report> {
+    let session = deployment.site.store.session().await?;
+    let mut verification = Verification { deployment, view, repair, session, report: Report::default() };
+    let planned = &deployment.pipeline.views[view];
+    let source = deployment.pipeline.source(planned.root());
+    let (mut suspects, mut has_strays) = (Suspects::new(), false);
+
+    for collection in [&source.name, &planned.name] {
+        let mut after = None::<RawBson>;
+        loop {
+            let page = verification.session.page(collection, after, PAGE, Fields::Only(Vec::new())).await?;
+            let mut roots = Roots::new();
+            for document in &page {
+                if let Some(root) = root_of(document, &source.key) {
+                    roots.insert(root, Times::default());
+                } else if let Some(id) = Key::new([store::id(document)]) {
+                    has_strays = true;
+                    verification.note(Flaw::Extra, id);
+                }
+            }
+            if *collection == planned.name {
+                // Those that have a row or a delete marker were compared in the first round.
+                let ids = roots.keys().map(|root| root.to_id(&source.key)).collect();
+                let known = verification
+                    .session
+                    .find(Query::by_id(&source.name, ids).fields(Fields::Only(Vec::new())), usize::MAX)
+                    .await?;
+                for root in known.iter().filter_map(|row| root_of(row, &source.key)) {
+                    roots.remove(&root);
+                }
+            }
+            let (found, expected) = verification.examine(roots).await?;
+            verification.report.expected += expected;
+            suspects.extend(found);
+            if suspects.len() >= MOST_SUSPECTS {
+                verification.confirm(std::mem::take(&mut suspects)).await?;
+            }
+            let Some(last) = page.last() else { break };
+            after = Some(store::id(last).into());
+        }
+    }
+    verification.confirm(suspects).await?;
+    if repair && has_strays {
+        // No trigger can name these, but a backfill removes them.
+        super::rebuild(deployment, &deployment.streams[deployment.triggers_of(view)]).await?;
+    }
+    Ok(verification.report)
+}
+
+impl Verification<'_> {
+    fn note(&mut self, flaw: Flaw, root: Key) {
+        *self.report.flaws.entry(flaw).or_default() += 1;
+        if self.report.examples.len() < MOST_EXAMPLES {
+            self.report.examples.push((flaw, root));
+        }
+    }
+
+    /// The roots whose documents differ now, and how many of all should have one.
+    async fn examine(&mut self, roots: Roots) -> Attempt<(Suspects, usize)> {
+        let (mut batches, mut suspects, mut expected) = (vec![roots], Suspects::new(), 0);
+        while let Some(mut roots) = batches.pop() {
+            let comparisons = match (contend!(self.in_one_snapshot(&roots)), roots.keys().nth(roots.len() / 2).cloned())
+            {
+                (Err(Fault::TooLarge), Some(middle)) if roots.len() > 1 => {
+                    batches.extend([roots.split_off(&middle), roots]);
+                    continue;
+                }
+                (compared, _) => compared?,
+            };
+            for (root, Comparison { stored, wanted }) in roots.into_keys().zip(comparisons) {
+                expected += usize::from(wanted.is_some());
+                let flaw = match (&stored, &wanted) {
+                    _ if stored == wanted => continue,
+                    (None, _) => Flaw::Missing,
+                    (_, None) => Flaw::Extra,
+                    _ => Flaw::Different,
+                };
+                let mut hasher = DefaultHasher::new();
+                [stored, wanted].map(|document| document.map(bson::RawDocumentBuf::into_bytes)).hash(&mut hasher);
+                suspects.insert(root, (flaw, hasher.finish()));
+            }
+        }
+        Ok((suspects, expected))
+    }
+
+    async fn in_one_snapshot(&mut self, roots: &Roots) -> Attempt<Vec<Comparison>> {
+        self.session.begin().await?;
+        let compared = compare(
+            self.session.as_mut(),
+            &self.deployment.pipeline,
+            self.view,
+            roots,
+            &mut Lookups::none(),
+            roots.len() == 1,
+        )
+        .await;
+        self.session.abort().await;
+        compared
+    }
+
+    async fn confirm(&mut self, mut suspects: Suspects) -> Attempt<()> {
+        // Twice, since a row that changes back and forth can look the same at two moments.
+        for _ in 0..2 {
+            if suspects.is_empty() {
+                return Ok(());
+            }
+            self.catch_up(suspects.len()).await?;
+            let (roots, mut again) = (Vec::from_iter(suspects.keys().cloned()), Suspects::new());
+            for page in roots.chunks(PAGE) {
+                again.extend(self.examine(page.iter().map(|root| (root.clone(), Times::default())).collect()).await?.0);
+            }
+            suspects.retain(|root, found| again.get(root) == Some(found));
+        }
+        if self.repair {
+            let deployment = self.deployment;
+            let (topic, partitions) = (
+                &deployment.streams[deployment.triggers_of(self.view)].topic,
+                deployment.trigger_partitions(self.view).await?,
+            );
+            let trigger = |root: &Key| {
+                (
+                    Partition::new(topic, trigger::partition(root, partitions)),
+                    Trigger::Root(root.clone(), Times::default()).to_message(),
+                )
+            };
+            deployment.site.log.produce(suspects.keys().map(trigger).collect()).await?;
+        }
+        suspects.into_iter().for_each(|(root, (flaw, _))| self.note(flaw, root));
+        Ok(())
+    }
+
+    /// Waits until the view holds every change that is in Kafka now.
+    async fn catch_up(&mut self, suspects: usize) -> Attempt<()> {
+        let (mut probes, now, deadline) =
+            (Probes::default(), self.deployment.site.store.now().await?, Instant::now() + CATCH_UP);
+        loop {
+            let survey = contend!(Survey::read(self.deployment))?;
+            if probes.advance(self.deployment, self.view, &survey).is_some_and(|fresh| fresh >= now) {
+                return Ok(());
+            }
+            let late = || (Instant::now() >= deadline).then(|| "the view has not caught up in a minute".to_owned());
+            // A view that is stopped with nothing waiting is proven by the first look.
+            if let Some(why) = stoppage(self.deployment, self.view, &survey).map(|reason| reason.text).or_else(late) {
+                let view = &self.deployment.pipeline.views[self.view].name;
+                let message =
+                    format!("cannot tell whether the differences in {view} ({suspects}) are only waiting: {why}");
+                return Err(VIEW_DIFFERS.error(message).into());
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Sends the outbox to Kafka. Every replica runs one, and the holder of a lease does the work.
+//!
+//! The lease's timing only keeps them from getting in each other's way. Order rests on two fences: opening the outlet
+//! stops every earlier holder from sending, and taking the lease after that stops them from removing what they sent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use crate::base::clock;
+use crate::base::error::{ACCESS_DENIED, Action, Attempt, EVENTS_UNSENT, Fault, Result};
+use crate::base::telemetry::{self, metrics};
+use crate::kafka::Outlet;
+use crate::projection::stage::Deployment;
+use crate::store::formats::outbox::{self, Lease};
+use crate::store::{Session, finish};
+
+const POLL: Duration = Duration::from_millis(50);
+const WATCH: Duration = Duration::from_millis(500);
+/// How often an idle holder renews its lease within the time that it lasts.
+const RENEWALS: u32 = 4;
+const MOST_PARCELS: usize = 32;
+const MOST_BYTES: usize = 16 * 1024 * 1024;
+
+pub struct Sender {
+    deployment: Arc<Deployment>,
+    /// The lease as last read or written, and since when it has been so.
+    seen: Option<(Lease, Instant)>,
+    /// Whether this replica wrote that lease.
+    is_holder: bool,
+    outlet: Option<Box<dyn Outlet>>,
+}
+
+impl Sender {
+    pub fn new(deployment: Arc<Deployment>) -> Self {
+        Self { deployment, seen: None, is_holder: false, outlet: None }
+    }
+
+    /// Works until told to stop or, if the pipeline publishes nothing, until an earlier one's events are out.
+    pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
+        let mut wait = Duration::ZERO;
+        while stop.run_until_cancelled(sleep(wait)).await.is_some() {
+            wait = match self.turn().await {
+                Ok(Some(wait)) => wait,
+                Ok(None) => break,
+                Err(Fault::Failed(error)) if error.code.action == Action::Exit => return Err(error),
+                Err(fault) => {
+                    self.outlet = None;
+                    if let Fault::Failed(error) = fault {
+                        telemetry::report(&error, None);
+                    }
+                    WATCH
+                }
+            };
+        }
+        if let Some((lease, _)) = self.seen.as_ref().filter(|_| self.is_holder)
+            && let Ok(mut session) = self.deployment.site.store.session().await
+        {
+            // If this fails, the lease expires.
+            let _ = Lease::write(session.as_mut(), self.deployment.name(), Some(lease), true).await;
+        }
+        Ok(())
+    }
+
+    /// Returns how long to wait before the next turn, unless there will never be work again.
+    async fn turn(&mut self) -> Attempt<Option<Duration>> {
+        let deployment = self.deployment.clone();
+        let mut session = deployment.site.store.session().await?;
+        let (session, name) = (session.as_mut(), deployment.name());
+        let since = outbox::waiting_since(session, name).await?;
+        metrics::events_waiting(since.map_or(0, |since| clock::now().timestamp_millis() - since.timestamp_millis()));
+        if since.is_none() && !deployment.pipeline.publishes() {
+            return Ok(None);
+        }
+        if self.outlet.is_none() && !self.take_over(session).await? {
+            return Ok(Some(WATCH));
+        }
+        if since.is_some() {
+            self.send(session).await?;
+            return Ok(Some(Duration::ZERO));
+        }
+        if self
+            .seen
+            .as_ref()
+            .is_some_and(|(_, since)| since.elapsed() >= deployment.site.tuning.sender_lease / RENEWALS)
+        {
+            self.renew(session).await?;
+        }
+        Ok(Some(POLL))
+    }
+
+    async fn take_over(&mut self, session: &mut dyn Session) -> Attempt<bool> {
+        let (stored, expiry) =
+            (Lease::load(session, self.deployment.name()).await?, self.deployment.site.tuning.sender_lease);
+        if stored.as_ref() != self.seen.as_ref().map(|(lease, _)| lease) {
+            (self.seen, self.is_holder) = (stored.map(|lease| (lease, Instant::now())), false);
+        }
+        if !self.is_holder && self.seen.as_ref().is_some_and(|(lease, since)| !lease.free && since.elapsed() < expiry) {
+            return Ok(false);
+        }
+        // Once to settle who goes on, and once more after the outlet is open.
+        self.renew(session).await?;
+        let outlet = self.deployment.site.log.outlet().await?;
+        self.renew(session).await?;
+        self.outlet = Some(outlet);
+        Ok(true)
+    }
+
+    async fn renew(&mut self, session: &mut dyn Session) -> Attempt<()> {
+        let seen = self.seen.as_ref().map(|(lease, _)| lease);
+        let lease = Lease::write(session, self.deployment.name(), seen, false).await?;
+        (self.seen, self.is_holder) = (Some((lease, Instant::now())), true);
+        Ok(())
+    }
+
+    async fn send(&mut self, session: &mut dyn Session) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        // In one snapshot: a scan outside one could miss an earlier event and find a later one.
+        let mut limit = MOST_PARCELS;
+        let parcels = loop {
+            session.begin().await?;
+            let found = outbox::oldest(session, deployment.name(), limit, MOST_BYTES).await;
+            match finish(session, found).await {
+                Err(Fault::TooLarge) if limit > 1 => limit = 1,
+                found => break found?,
+            }
+        };
+        let (ids, mut topics) =
+            (outbox::ids(&parcels), Vec::from_iter(parcels.iter().map(|parcel| parcel.topic.clone())));
+        topics.sort();
+        topics.dedup();
+        let existing = deployment.site.log.describe(topics.clone()).await.map_err(|fault| match fault {
+            // Projections and views need no right on these topics, and go on.
+            Fault::Failed(error) if error.is(ACCESS_DENIED) => EVENTS_UNSENT.error(error.message).into(),
+            other => other,
+        })?;
+        if let Some(missing) = topics.iter().find(|topic| !existing.contains_key(*topic)) {
+            telemetry::report(&EVENTS_UNSENT.error(format_args!("the topic {missing} does not exist")), None);
+            sleep(WATCH).await;
+            return self.renew(session).await;
+        }
+        let events = parcels.into_iter().flat_map(|parcel| {
+            parcel.events.into_iter().map(move |event| (parcel.topic.clone(), event.into_message()))
+        });
+        self.outlet.as_mut().ok_or(Fault::Stale)?.send(events.collect()).await?;
+
+        session.begin().await?;
+        let body = async {
+            self.renew(session).await?;
+            outbox::remove(session, ids).await
+        };
+        let body = body.await;
+        finish(session, body).await
+    }
+}

@@ -1,0 +1,117 @@
+//! Brings the bases and rosters up to a new generation, and asks for the reloads that its settings call for.
+
+use std::collections::BTreeMap;
+
+use super::columns;
+use super::upgrade::Inheritance;
+use crate::base::error::{Attempt, INTERNAL, Result};
+use crate::pipeline::spec::Spec;
+use crate::pipeline::{Pipeline, Projection};
+use crate::store::Session;
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::marker;
+use crate::store::formats::registration::{Catalog, PIPELINES, Roster};
+use crate::store::formats::reload::{Outdated, Request};
+
+fn collections(pipeline: &Pipeline) -> Vec<&str> {
+    let projections = pipeline.projections().iter().map(|projection| projection.name.as_str());
+    projections.chain(pipeline.views.iter().map(|view| view.name.as_str())).collect()
+}
+
+/// Data of format 1 has none.
+pub async fn exist(session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<bool> {
+    let names = collections(pipeline);
+    Ok(Basis::load(session, &names).await?.len() == names.len())
+}
+
+/// The settings under which a projection last ran.
+fn last_settings(basis: &Basis, former: Option<&Spec>) -> Option<Projection> {
+    let stated = basis.settings.as_deref().and_then(|settings| serde_json::from_str(settings).ok());
+    stated.or_else(|| former?.projections.iter().find(|old| old.name == basis.collection).cloned())
+}
+
+/// The topic that a projection has read so far takes slot 0, which its rows and checkpoints already have.
+fn first_roster(projection: &Projection, old: Option<&Projection>, checkpoints: &[&Checkpoint]) -> Roster {
+    let mut roster = Roster { projection: projection.name.clone(), ..Roster::default() };
+    if !checkpoints.is_empty() {
+        // Format 1 forgot a removed projection's topic. Its checkpoints then stand for one that has left.
+        roster.add(old.map_or("(unknown)", |old| &old.topic));
+    }
+    roster
+}
+
+fn revise(
+    basis: &mut Basis,
+    projection: &Projection,
+    old: Option<&Projection>,
+    checkpoints: &[&Checkpoint],
+) -> Result<()> {
+    if checkpoints.is_empty() || basis.topic.is_empty() {
+        basis.topic = old.filter(|_| !checkpoints.is_empty()).unwrap_or(projection).topic.clone();
+    }
+    let request = match old {
+        _ if checkpoints.is_empty() => None,
+        Some(old) => Request::between(old, projection),
+        None => Some(Request {
+            lost: true,
+            rekeyed: true,
+            outdated: Outdated::everything(),
+            ..Request::reading("it has been added again")
+        }),
+    };
+    if let Some(request) = request {
+        basis.want(request);
+    }
+    basis.settings = Some(serde_json::to_string(projection).map_err(|error| INTERNAL.error(error))?);
+    Ok(())
+}
+
+/// To be called in the transaction that replaces the catalog `former`.
+pub async fn update(
+    session: &mut dyn Session,
+    pipeline: &Pipeline,
+    (former, rosters): (Option<&Catalog>, &mut Vec<Roster>),
+    identities: &BTreeMap<String, String>,
+    inherited: &Inheritance,
+) -> Attempt<()> {
+    let former: Option<Spec> = former.and_then(|catalog| serde_json::from_str(&catalog.spec).ok());
+    let names = collections(pipeline);
+    let stored: BTreeMap<_, _> =
+        Basis::load(session, &names).await?.into_iter().map(|basis| (basis.collection.clone(), basis)).collect();
+    let checkpoints = checkpoint::glance(session, &pipeline.name, &names).await?;
+    let identity = |name: &str| identities.get(name).cloned().unwrap_or_default();
+    let mut bases = Vec::new();
+    for (index, name) in names.into_iter().enumerate() {
+        let new =
+            || Basis { identity: identity(name), database: identity(PIPELINES), ..Basis::new(&pipeline.name, name) };
+        let mut basis = stored.get(name).cloned().unwrap_or_else(new);
+        if let Some(projection) = pipeline.projections().get(index) {
+            let own: Vec<_> = checkpoints.iter().filter(|checkpoint| checkpoint.stream == name).collect();
+            let old = last_settings(&basis, former.as_ref());
+            revise(&mut basis, projection, old.as_ref(), &own)?;
+            let mut has_roster = rosters.iter().any(|roster| roster.projection == name);
+            if !has_roster && projection.topic.is_empty() {
+                rosters.push(first_roster(projection, old.as_ref(), &own));
+                has_roster = true;
+            }
+            let is_changed = |old: &Projection| {
+                (old.listed_topics(), &old.topic_pattern) != (projection.listed_topics(), &projection.topic_pattern)
+            };
+            if has_roster && old.as_ref().is_some_and(is_changed) {
+                let reason = format!("the topics of {name} have changed");
+                marker::outdate(session, &pipeline.readers(index), reason.as_str().into()).await?;
+            }
+            if let Some(request) = inherited.reloads.get(name).filter(|_| basis.token.is_none()) {
+                basis.want(request.clone());
+            }
+        }
+        bases.push(basis);
+    }
+    columns::update(session, pipeline, &mut bases, &inherited.samples).await?;
+    for index in (0..pipeline.projections().len()).filter(|&index| bases[index].wanted.is_some()) {
+        marker::outdate_for_reload(session, pipeline, index).await?;
+    }
+    bases.retain(|basis| stored.get(&basis.collection) != Some(basis));
+    Basis::save_all(session, bases).await
+}

@@ -1,0 +1,192 @@
+//! Makes a pipeline the current generation. Every step can be repeated, and every replica runs them all.
+//!
+//! All that can be refused comes before the generation changes, so a refused pipeline leaves the last one running.
+
+mod bases;
+mod columns;
+mod upgrade;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt};
+
+use crate::base::clock;
+use crate::base::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
+use crate::base::rules::Rule;
+use crate::pipeline::Pipeline;
+use crate::projection::stage::{Deployment, Site};
+use crate::store::contention::contend;
+use crate::store::formats::registration::{self, Catalog, Claim, ViewEntry};
+use crate::store::formats::{FORMAT, checkpoint, indexes, marker, new_token};
+use crate::store::{Fields, Session, finish};
+
+const COLLECTIONS_AT_ONCE: usize = 8;
+
+/// What tells one version of a pipeline from another.
+pub fn spec_text(pipeline: &Pipeline) -> Result<String> {
+    serde_json::to_string(&pipeline.spec).map_err(|error| INTERNAL.error(error))
+}
+
+impl Deployment {
+    pub async fn register(site: Site, pipeline: Arc<Pipeline>) -> Attempt<Self> {
+        let mut session = site.store.session().await?;
+        let session = session.as_mut();
+        // Refuses a newer format before anything is touched.
+        Catalog::load(session, &pipeline.name).await?;
+        unclaimed(session, &pipeline).await?;
+
+        let wanted = indexes::wanted(&pipeline);
+        let creations: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.create_indexes(name, indexes)).collect();
+        futures::stream::iter(creations).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<Vec<_>>().await?;
+        let identities = site.store.identities().await?;
+        let inherited = contend!(upgrade::inheritance(&site, session, &pipeline))?;
+
+        let catalog = contend!(publish(session, &site, &pipeline, &identities, &inherited))?;
+        if Rule::GenerationFences.holds() {
+            contend!(stamp(session, &catalog))?;
+        }
+        // If another version has started meanwhile, the indexes that this one does not want may be its own.
+        if Catalog::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == catalog.stamp) {
+            let drops: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.retain_indexes(name, indexes)).collect();
+            futures::stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
+        }
+        Ok(Self::new(site, pipeline, catalog, &identities)?)
+    }
+}
+
+/// Checks that the pipeline may use its collections, and returns the claims that it has yet to make.
+async fn unclaimed(session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Vec<Claim>> {
+    let claim =
+        |collection: &String, key| Claim { collection: collection.clone(), pipeline: pipeline.name.clone(), key };
+    let projections =
+        pipeline.projections().iter().map(|projection| claim(&projection.name, Some(projection.key.clone())));
+    let wanted: Vec<_> = projections.chain(pipeline.views.iter().map(|view| claim(&view.name, None))).collect();
+    let stored =
+        registration::claims(session, &wanted.iter().map(|claim| claim.collection.as_str()).collect::<Vec<_>>())
+            .await?;
+
+    let mut missing = Vec::new();
+    for claim in wanted {
+        let name = claim.collection.as_str();
+        let taken = |why: &str| COLLECTION_TAKEN.error(format_args!("the collection {name} {why}"));
+        let mut held = stored.iter().find(|held| held.collection == name).cloned();
+        if held.is_none() && !session.page(name, None, 1, Fields::Only(Vec::new())).await?.is_empty() {
+            // Another replica may have claimed it and begun to write since the claims were read.
+            held = registration::claims(session, &[name]).await?.pop();
+            held.as_ref().ok_or_else(|| taken("already holds documents that viewkeeper did not write"))?;
+        }
+        let refusal = match held {
+            None => {
+                missing.push(claim);
+                continue;
+            }
+            Some(held) if held == claim => continue,
+            Some(held) if held.pipeline != claim.pipeline => {
+                taken(&format!("belongs to the pipeline {}", held.pipeline))
+            }
+            Some(held) => match (held.key, &claim.key) {
+                (Some(old), Some(new)) => {
+                    KEY_CHANGED.error(format_args!("the key of the projection {name} was {old:?} and is now {new:?}"))
+                }
+                (Some(_), None) => taken("was a projection, and cannot become a view"),
+                (None, _) => taken("was a view, and cannot become a projection"),
+            },
+        };
+        return Err(refusal.into());
+    }
+    Ok(missing)
+}
+
+/// Stores the pipeline as a new generation, unless it is the current one.
+async fn publish(
+    session: &mut dyn Session,
+    site: &Site,
+    pipeline: &Pipeline,
+    identities: &BTreeMap<String, String>,
+    inherited: &upgrade::Inheritance,
+) -> Attempt<Catalog> {
+    session.begin().await?;
+    let body = async {
+        let stored = Catalog::load(session, &pipeline.name).await?;
+        let spec = spec_text(pipeline)?;
+        if let Some(current) = stored.as_ref().filter(|stored| stored.spec == spec)
+            && bases::exist(session, pipeline).await?
+        {
+            return Ok(current.clone());
+        }
+        let claims = unclaimed(session, pipeline).await?;
+        registration::claim(session, &claims).await?;
+        let mut catalog = next_generation(stored.as_ref(), spec, site, pipeline);
+        mark_outdated(session, &catalog).await?;
+        bases::update(session, pipeline, (stored.as_ref(), &mut catalog.rosters), identities, inherited).await?;
+        catalog.save(session, stored.as_ref()).await?;
+        Ok(catalog)
+    };
+    let body = body.await;
+    finish(session, body).await
+}
+
+fn next_generation(stored: Option<&Catalog>, spec: String, site: &Site, pipeline: &Pipeline) -> Catalog {
+    let generation = stored.map_or(1, |stored| stored.generation + 1);
+    let mut views = stored.map(|stored| stored.views.clone()).unwrap_or_default();
+    for view in &pipeline.views {
+        if views.iter().all(|entry| entry.name != view.name) {
+            views.push(ViewEntry {
+                name: view.name.clone(),
+                topic: trigger_topic(&site.group, &view.name),
+                partitions: site.tuning.trigger_partitions,
+                definition: None,
+                since: generation,
+                created_at: clock::now(),
+            });
+        }
+    }
+    for entry in &mut views {
+        let definition = pipeline.views.iter().find(|view| view.name == entry.name).map(|view| view.definition.clone());
+        if definition != entry.definition {
+            (entry.definition, entry.since) = (definition, generation);
+        }
+    }
+    Catalog {
+        pipeline: pipeline.name.clone(),
+        token: new_token(),
+        generation,
+        stamp: new_token(),
+        spec,
+        views,
+        rosters: stored.map(|stored| stored.rosters.clone()).unwrap_or_default(),
+        format: FORMAT,
+    }
+}
+
+/// The group is in the name so that two deployments of one pipeline on one Kafka keep apart.
+fn trigger_topic(group: &str, view: &str) -> String {
+    let legal = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '-' };
+    let room = 249_usize.saturating_sub("viewkeeper..".len() + view.len());
+    format!("viewkeeper.{}.{view}", group.chars().map(legal).take(room).collect::<String>())
+}
+
+/// A view that has changed or gone stops being up to date with the commit that changes it.
+async fn mark_outdated(session: &mut dyn Session, catalog: &Catalog) -> Attempt<()> {
+    for entry in catalog.views.iter().filter(|entry| entry.since == catalog.generation) {
+        let reason =
+            if entry.definition.is_some() { marker::REBUILDING } else { "the view has been removed from the pipeline" };
+        marker::outdate(session, &[&entry.name], reason.into()).await?;
+    }
+    Ok(())
+}
+
+/// Stamps every checkpoint with the generation. From then on no older replica can write, so a backfill that starts
+/// afterwards misses nothing.
+async fn stamp(session: &mut dyn Session, catalog: &Catalog) -> Attempt<()> {
+    session.begin().await?;
+    let body = async {
+        let mut older = checkpoint::load_all(session, &catalog.pipeline).await?;
+        older.retain(|checkpoint| checkpoint.generation < catalog.generation);
+        older.iter_mut().for_each(|checkpoint| checkpoint.generation = catalog.generation);
+        checkpoint::save(session, &mut older).await
+    };
+    let body = body.await;
+    finish(session, body).await
+}

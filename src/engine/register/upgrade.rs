@@ -1,0 +1,95 @@
+//! Format 1 kept no evidence of whether a projection is complete. It counts as complete, unless its checkpoints, its
+//! audit entries or the last records that it applied speak against that. Then it is reloaded.
+
+use std::collections::BTreeMap;
+
+use super::columns;
+use crate::base::error::{Attempt, RECORDS_LOST};
+use crate::decode::Snapshot::{First, FirstOfTable, Row};
+use crate::kafka::{Record, read_ranges};
+use crate::pipeline::{Pipeline, Projection};
+use crate::projection::order::across;
+use crate::projection::stage::Site;
+use crate::store::Session;
+use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::columns::Catalogue;
+use crate::store::formats::reload::Request;
+use crate::store::formats::row::Version;
+
+/// What format 1 has left, by projection.
+#[derive(Default)]
+pub struct Inheritance {
+    pub reloads: BTreeMap<String, Request>,
+    pub samples: BTreeMap<String, Catalogue>,
+}
+
+pub async fn inheritance(site: &Site, session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Inheritance> {
+    let mut names: Vec<_> = pipeline.projections().iter().map(|projection| projection.name.as_str()).collect();
+    let bases = Basis::load(session, &names).await?;
+    names.retain(|name| bases.iter().all(|basis| basis.collection != *name));
+    let checkpoints = checkpoint::glance(session, &pipeline.name, &names).await?;
+    let history = audit::history(session, &pipeline.name, &names).await?;
+    let mut found = Inheritance::default();
+    for own in checkpoints.chunk_by(|a, b| a.stream == b.stream) {
+        let name = &own[0].stream;
+        let mut request = after_loss(own, &Vec::from_iter(history.iter().filter(|entry| entry.stream == *name)));
+        if let Some(projection) = pipeline.projections().iter().find(|projection| projection.name == *name) {
+            // The last offset may be a transaction's marker.
+            if is_within_snapshot(site, projection, tails(site, projection, own, 2).await?).await? {
+                request = Some(Request::reading("the earlier release stopped within a snapshot").and(request));
+            }
+            let records = tails(site, projection, own, columns::SAMPLE).await?;
+            let (sample, reload) = columns::sample(site, session, projection, &records).await?;
+            found.samples.insert(name.clone(), sample);
+            request = reload.map(|reload| reload.and(request.clone())).or(request);
+        }
+        found.reloads.extend(request.map(|request| (name.clone(), request)));
+    }
+    Ok(found)
+}
+
+/// A `prune` was the last step after a new snapshot, so it vouches for what came before it. Pure.
+fn after_loss(checkpoints: &[Checkpoint], history: &[&Entry]) -> Option<Request> {
+    let since_prune = history.rsplit(|entry| entry.action == Intervention::Prune).next().unwrap_or_default();
+    let lost = since_prune.iter().any(|entry| entry.code.as_deref() == Some(RECORDS_LOST.id))
+        || since_prune.len() == history.len() && checkpoints.iter().any(|at| at.first_seen.start > 0);
+    let new_log = checkpoints.iter().any(|at| at.epoch > 0);
+    let cause = if lost { "retention took some of its records unread" } else { "its topic was once recreated" };
+    (lost || new_log).then(|| Request { lost, new_log, ..Request::reading(cause) })
+}
+
+/// The records at the last so many offsets that each partition has applied.
+async fn tails(site: &Site, projection: &Projection, checkpoints: &[Checkpoint], offsets: i64) -> Attempt<Vec<Record>> {
+    let names = match projection.topic_pattern {
+        Some(_) => site.log.topic_names().await?,
+        None => projection.listed_topics().to_vec(),
+    };
+    let mut topics = site.log.describe(names).await?.into_iter();
+    let Some((name, topic)) = topics.find(|(_, topic)| topic.id_of(0) == Some(&checkpoints[0].topic_id)) else {
+        return Ok(Vec::new());
+    };
+    let mut tails = BTreeMap::new();
+    for (partition, bounds) in site.log.bounds(topic.partitions(&name)).await? {
+        let own = checkpoints.iter().find(|at| at.partition == partition.number);
+        if let Some(end) = own.map(|at| at.offset).filter(|end| bounds.contains(&(end - 1))) {
+            tails.insert(partition, bounds.start.max(end - offsets)..end);
+        }
+    }
+    let mut last = Vec::new();
+    read_ranges(site.log.as_ref(), tails, site.tuning.batch, |_, record| last.push(record)).await?;
+    Ok(last)
+}
+
+/// Whether the latest of these records is a snapshot's row, and not its last.
+async fn is_within_snapshot(site: &Site, projection: &Projection, last: Vec<Record>) -> Attempt<bool> {
+    let (mut decoder, mut records) = (site.decoder.clone(), Vec::new());
+    for record in last {
+        let source = decoder.source(projection, &record.message).await?;
+        records.push(Version { time: record.time, source, ..Version::default() });
+    }
+    let is_inner = |record: &Version| matches!(record.source.snapshot, Some(First | FirstOfTable | Row));
+    let latest = records.iter().max_by(|a, b| across(a, b).then(is_inner(b).cmp(&is_inner(a))));
+    Ok(latest.is_some_and(is_inner))
+}

@@ -1,0 +1,212 @@
+//! The hazards that come from outside the service's own calls. None of them makes a change invalid, and what one loses
+//! the service or its operator must get back, so the oracle holds at the end.
+
+use tokio::time::Instant;
+
+use super::dice::{millis, one_in, pick};
+use super::hazard::Hazard;
+use super::operator::Command;
+use super::pipelines;
+use super::world::{Server, State, World};
+use crate::base::clock;
+use crate::base::sync::lock;
+use crate::engine::operations::reset::Target;
+use crate::kafka::memory::Segment;
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::memory::inspect::Backup;
+
+pub struct Chaos {
+    /// How many replicas should run.
+    pub replicas: usize,
+    /// With the checkpoints that it holds.
+    backup: Option<(Backup, Vec<Checkpoint>)>,
+    /// From which single collections are restored.
+    copy: Option<Backup>,
+}
+
+/// What is left to do once the state is unlocked.
+enum Sequel {
+    Nothing,
+    Command(String, Command),
+    OldReplica,
+}
+
+pub fn trim(segment: &mut Segment, start: i64) {
+    segment.bounds.start = start.clamp(segment.bounds.start, segment.open.unwrap_or(segment.bounds.end));
+    segment.records.retain(|record| record.offset >= segment.bounds.start);
+}
+
+fn has_halt(checkpoints: &[Checkpoint]) -> bool {
+    checkpoints.iter().any(|checkpoint| checkpoint.halt.is_some())
+}
+
+impl Chaos {
+    pub fn new(replicas: usize) -> Self {
+        Self { replicas, backup: None, copy: None }
+    }
+
+    /// Brings about a hazard, if the moment allows it.
+    pub fn strike(&mut self, world: &World, hazard: Hazard) {
+        let sequel = {
+            let mut state = world.state();
+            let Some(sequel) = self.attempt(&mut state, hazard) else { return };
+            state.strike(hazard, "");
+            sequel
+        };
+        match sequel {
+            Sequel::Nothing => {}
+            Sequel::Command(stream, command) => world.operate(stream, command),
+            Sequel::OldReplica => {
+                let old = pick(&world.state().pipelines);
+                world.start_replica(old);
+            }
+        }
+    }
+
+    fn attempt(&mut self, state: &mut State, hazard: Hazard) -> Option<Sequel> {
+        match hazard {
+            Hazard::Redelivery => state.connector.restart(&state.source),
+            Hazard::ConnectorCrash => {
+                // Only heartbeats tell a duplicate from a value or a key that a lost change would have freed.
+                let is_long = !state.may(Hazard::Unique) && !state.may(Hazard::Move) && one_in(3);
+                let until = Instant::now() + if is_long { millis(7_000, 9_000) } else { millis(50, 500) };
+                let hazards = state.hazards.clone();
+                (0..fastrand::usize(..12)).for_each(|_| state.happened.extend(state.source.change(&hazards)));
+                let places = state.connector.crash(&state.source, &mut lock(&state.log.0), until)?;
+                state.note_sent(places);
+                state.unsettle(until);
+            }
+            Hazard::Failover if state.connector.is_done(&state.source) => state.source.fail_over(),
+            Hazard::Snapshot if one_in(2) => {
+                state.source.snapshot(&Vec::from_iter((0..state.source.tables.len()).filter(|_| !one_in(3))));
+            }
+            Hazard::Blackout if one_in(2) => state.source.black_out(),
+            Hazard::ProducerClock => state.connector.skew = pick(&[0, -3_600_000, 3_600_000, 40, -40]),
+            Hazard::ReplicaClock => clock::SKEW.set(3_600_000 - clock::SKEW.get()),
+            Hazard::ChangedSettings if one_in(2) => state.deploy(pipelines::change_settings(&state.pipeline().spec)),
+            Hazard::ReplacedCollection | Hazard::LostRecords | Hazard::Compaction | Hazard::RestoredLog => {
+                if hazard == Hazard::ReplacedCollection && self.copy.is_none() {
+                    self.copy = Some(state.store.back_up());
+                }
+                let at = fastrand::choice(state.checkpoints()).filter(|_| hazard == Hazard::Compaction || one_in(2))?;
+                state.damage(hazard, &at, self.copy.as_ref().filter(|_| one_in(2)))?
+            }
+            Hazard::Poison if state.connector.can_send(&state.source) => state.send(true),
+            Hazard::Outage => {
+                let until = Instant::now() + millis(50, 1_000);
+                state.down_until.insert(pick(&[Server::Store, Server::Log]), until);
+                state.unsettle(until);
+            }
+            Hazard::Scaling => self.replicas = fastrand::usize(1..=3),
+            // An old pod may restart in the middle of a rollout.
+            Hazard::Rollout if state.pipelines.len() > 1 && one_in(4) => return Some(Sequel::OldReplica),
+            Hazard::Rollout => state.deploy(pipelines::revise(&state.pipeline().spec, state.may(Hazard::Unique))),
+            Hazard::Restore => self.restore(state)?,
+            Hazard::ExpiredOffsets => {
+                lock(&state.log.0).segments.values_mut().for_each(|segment| segment.commit = None)
+            }
+            Hazard::OffsetGap | Hazard::AddedPartition | Hazard::Retention | Hazard::OpenTransaction => {
+                self.alter_source(state, hazard)?
+            }
+            Hazard::TriggersDeleted | Hazard::TriggersTrimmed | Hazard::TriggersGrown => alter_triggers(state, hazard)?,
+            Hazard::GroupRewind | Hazard::StrayOffset | Hazard::Rewind | Hazard::Pause | Hazard::Reload => {
+                return step_in(state, hazard);
+            }
+            _ => return None,
+        }
+        Some(Sequel::Nothing)
+    }
+
+    /// Takes a backup, or goes back to the last.
+    fn restore(&mut self, state: &mut State) -> Option<()> {
+        let Some((backup, checkpoints)) = self.backup.as_ref().filter(|_| !one_in(4)) else {
+            state.note("backed up");
+            self.backup = Some((state.store.back_up(), state.checkpoints()));
+            return None;
+        };
+        // An offset that an operator chose for the present would pass valid records of the past.
+        if state.is_operating() || has_halt(checkpoints) && state.has_unmarked_offset() {
+            return None;
+        }
+        state.store.restore(backup);
+        state.damaged_at = clock::exact().timestamp_millis();
+        Some(())
+    }
+
+    fn alter_source(&self, state: &mut State, hazard: Hazard) -> Option<()> {
+        let checkpoints = state.checkpoints();
+        let at =
+            fastrand::choice(checkpoints.iter().filter(|at| state.table_of(&at.stream).is_some()).collect::<Vec<_>>())?;
+        let (partition, mut broker) = (state.partition_of(at), lock(&state.log.0));
+        match hazard {
+            Hazard::OffsetGap => broker.segments.get_mut(&partition)?.bounds.end += fastrand::i64(1..=3),
+            Hazard::OpenTransaction => {
+                let segment = broker.segments.get_mut(&partition)?;
+                segment.open = segment.open.is_none().then_some(segment.bounds.end);
+            }
+            Hazard::AddedPartition => {
+                let count = Some(broker.topics[&partition.topic].partitions + 1).filter(|count| *count <= 4)?;
+                broker.create_topic(&partition.topic, count);
+            }
+            _ => {
+                let applied = match &self.backup {
+                    Some((_, saved)) => saved.iter().find(|saved| saved.id == at.id)?.offset,
+                    None => state.reached[&(at.stream.clone(), at.partition)],
+                };
+                // After a restore the checkpoint has yet to get back there.
+                let applied = if state.may(Hazard::Restore) { applied.min(at.offset) } else { applied };
+                trim(broker.segments.get_mut(&partition)?, applied);
+            }
+        }
+        Some(())
+    }
+}
+
+fn alter_triggers(state: &mut State, hazard: Hazard) -> Option<()> {
+    let topic = state.topic_of(&fastrand::choice(&state.pipeline().views)?.name);
+    let mut broker = lock(&state.log.0);
+    let partitions = broker.topics.get(&topic)?.partitions;
+    match hazard {
+        Hazard::TriggersGrown => broker.create_topic(&topic, (partitions + 1).min(5)),
+        Hazard::TriggersDeleted => {
+            broker.topics.remove(&topic);
+            broker.segments.retain(|partition, _| partition.topic != topic);
+            broker.changes += 1;
+        }
+        _ => {
+            for (_, segment) in broker.segments.iter_mut().filter(|(partition, _)| partition.topic == topic) {
+                trim(segment, segment.bounds.end - fastrand::i64(0..=2));
+            }
+        }
+    }
+    Some(())
+}
+
+/// An operator moves or pauses a topic that has not asked for it.
+fn step_in(state: &mut State, hazard: Hazard) -> Option<Sequel> {
+    let checkpoints = state.checkpoints();
+    let at = fastrand::choice(&checkpoints).filter(|_| !state.is_operating())?;
+    let partition = state.partition_of(at);
+    let bounds = lock(&state.log.0).segments.get(&partition)?.bounds.clone();
+    let earlier = fastrand::i64(0..=at.offset);
+    let command = match hazard {
+        Hazard::Pause => Command::Pause(true),
+        Hazard::Reload => Command::Reload,
+        Hazard::Rewind if one_in(3) => Command::Reset(None, Target::Earliest),
+        Hazard::Rewind if state.table_of(&at.stream).is_none() && one_in(3) => Command::Rebuild,
+        // Passing triggers loses nothing either: the view is built again.
+        Hazard::Rewind if state.table_of(&at.stream).is_none() && one_in(2) => Command::Reset(None, Target::Latest),
+        Hazard::Rewind => Command::Reset(Some(at.partition), Target::Offset(earlier)),
+        Hazard::GroupRewind => {
+            state.set_group_offset(&partition, earlier);
+            return Some(Sequel::Nothing);
+        }
+        // After a halt it would be an operator's answer.
+        _ if has_halt(&checkpoints) => return None,
+        _ => {
+            state.set_group_offset(&partition, bounds.end + pick(&[0, 0, 0, 2]));
+            return Some(Sequel::Nothing);
+        }
+    };
+    Some(Sequel::Command(at.stream.clone(), command))
+}

@@ -1,0 +1,128 @@
+//! Sends the source's events to the log, and remembers what it put at each offset.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::source::Source;
+use crate::base::clock;
+use crate::kafka::memory::Broker;
+use crate::kafka::{Message, Partition};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Poison {
+    /// It stands for no change, and is to be skipped.
+    Junk,
+    /// It should have had this value.
+    Garbled(Vec<u8>),
+}
+
+#[derive(Debug, Clone)]
+pub struct Sent {
+    /// As in `Event`: a change that is sent again keeps its own.
+    pub serial: usize,
+    /// In milliseconds.
+    pub at: i64,
+    /// These five are as in `Event`.
+    pub id: Value,
+    pub left: Value,
+    pub home: Option<i64>,
+    pub holder: Option<i64>,
+    pub snapshot: Option<&'static str>,
+    pub is_tombstone: bool,
+    pub poison: Option<Poison>,
+}
+
+#[derive(Default)]
+pub struct Connector {
+    /// The index of the source's next event.
+    next: usize,
+    /// By how many milliseconds the records' times are off.
+    pub skew: i64,
+    /// By table, partition and offset.
+    pub sent: BTreeMap<(usize, i32, i64), Sent>,
+    pub last_sent_at: i64,
+    /// The partitions that its records no longer reach.
+    cut_off: BTreeSet<Partition>,
+    down_until: Option<Instant>,
+}
+
+impl Connector {
+    pub fn is_done(&self, source: &Source) -> bool {
+        self.next == source.events.len()
+    }
+
+    pub fn can_send(&self, source: &Source) -> bool {
+        !self.is_done(source) && self.down_until.is_none_or(|until| Instant::now() >= until)
+    }
+
+    /// Dies with all its unsent changes in flight, which reach only some partitions. It sends them again at `until`.
+    /// `None` if it is down already, or in a snapshot.
+    pub fn crash(&mut self, source: &Source, broker: &mut Broker, until: Instant) -> Option<Vec<(usize, i32, i64)>> {
+        let from = Some(self.next).filter(|next| *next >= source.floor && self.can_send(source))?;
+        self.cut_off = broker.segments.keys().filter(|_| fastrand::bool()).cloned().collect();
+        let mut places = Vec::new();
+        while !self.is_done(source) {
+            places.extend(self.send(source, broker, false));
+        }
+        self.cut_off.clear();
+        self.go_back(source, from);
+        self.down_until = Some(until);
+        Some(places)
+    }
+
+    /// Goes back over the last few changes.
+    pub fn restart(&mut self, source: &Source) {
+        let from = self.next.saturating_sub(fastrand::usize(1..=12)).max(source.floor);
+        if from < self.next {
+            self.go_back(source, from);
+        }
+    }
+
+    /// To the start of the change that the event at `from` is part of.
+    fn go_back(&mut self, source: &Source, from: usize) {
+        self.next = source.events.partition_point(|event| event.serial < source.events[from].serial);
+    }
+
+    /// Sends the next event, if there is one, and its tombstone. With `poisoned` it is garbled, or junk goes before it.
+    /// Returns the table, partition and offset of each record.
+    pub fn send(&mut self, source: &Source, broker: &mut Broker, poisoned: bool) -> Vec<(usize, i32, i64)> {
+        let Some(event) = source.events.get(self.next).filter(|_| self.can_send(source)) else { return Vec::new() };
+        let topic = &source.tables[event.table].projection.topic;
+        let hash = event.message.key.as_deref().map_or_else(|| fastrand::u32(..), crc32fast::hash);
+        // Small keys differ too little in their checksum's low bits.
+        let partition = Partition::new(topic, (hash % 1009) as i32 % broker.topics[topic].partitions);
+        if self.cut_off.contains(&partition) {
+            self.next += 1;
+            return Vec::new();
+        }
+
+        let poison = poisoned.then(|| event.message.value.clone().filter(|_| fastrand::bool()));
+        let poison = poison.map(|value| value.map_or(Poison::Junk, Poison::Garbled));
+        let value = if poisoned { Some(b"{\"op\":".to_vec()) } else { event.message.value.clone() };
+        let at = clock::exact().timestamp_millis();
+        let offset = broker.append(&partition, at + self.skew, Message { value, ..event.message.clone() }).unwrap();
+        if poison != Some(Poison::Junk) {
+            self.next += 1;
+        }
+        let (is_tombstone, place) = (event.message.value.is_none(), (event.table, partition.number, offset));
+        self.sent.insert(
+            place,
+            Sent {
+                serial: event.serial,
+                at,
+                id: event.id.clone(),
+                left: event.left.clone(),
+                home: event.home,
+                holder: event.holder,
+                snapshot: event.snapshot,
+                is_tombstone,
+                poison,
+            },
+        );
+        self.last_sent_at = at;
+        let has_tombstone = source.events.get(self.next).is_some_and(|next| next.message.value.is_none());
+        [vec![place], if has_tombstone { self.send(source, broker, false) } else { Vec::new() }].concat()
+    }
+}

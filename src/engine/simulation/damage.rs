@@ -1,0 +1,79 @@
+//! The hazards that take something from a collection or a source topic. The service must notice each of them.
+
+use std::collections::BTreeSet;
+
+use super::chaos::trim;
+use super::hazard::Hazard;
+use super::world::State;
+use crate::base::clock;
+use crate::base::sync::lock;
+use crate::engine::worker::start_offset::DIVERGED;
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::memory::inspect::Backup;
+
+/// The compacted topics' `delete.retention.ms`.
+pub const TOMBSTONES_STAY: i64 = 150;
+
+impl State {
+    /// Brings about a hazard on the stream of `at`, if the moment allows it.
+    pub fn damage(&mut self, hazard: Hazard, at: &Checkpoint, backup: Option<&Backup>) -> Option<()> {
+        let table = self.table_of(&at.stream);
+        match hazard {
+            Hazard::ReplacedCollection => self.store.replace(&at.stream, backup),
+            _ => self.damage_log(hazard, table?, at)?,
+        }
+        self.note(format_args!("damaged {}", at.id));
+        self.damaged.extend(table);
+        self.damaged_at = clock::exact().timestamp_millis();
+        Some(())
+    }
+
+    fn damage_log(&mut self, hazard: Hazard, table: usize, at: &Checkpoint) -> Option<()> {
+        let (partition, log) = (self.partition_of(at), self.log.clone());
+        let mut broker = lock(&log.0);
+        let segment = broker.segments.get_mut(&partition).filter(|segment| segment.open.is_none())?;
+        let sent = |offset| &self.connector.sent[&(table, at.partition, offset)];
+        match hazard {
+            Hazard::LostRecords => trim(segment, segment.bounds.end - fastrand::i64(0..=2)),
+            Hazard::Compaction => {
+                // A reader that keeps going is allowed a minute, so tombstones go only while none is.
+                let is_unread = self.processes.iter().all(|process| !process.alive || process.member.is_none())
+                    && !at.is_on_first_load()
+                    && at.reload.is_none();
+                let expired = if is_unread { clock::exact().timestamp_millis() - TOMBSTONES_STAY } else { i64::MIN };
+                let (mut seen, last) = (BTreeSet::new(), segment.records.back()?.offset);
+                let latest_first = std::mem::take(&mut segment.records).into_iter().rev().filter(|record| {
+                    let is_expired = record.message.value.is_none() && sent(record.offset).at < expired;
+                    record.offset == last
+                        || sent(record.offset).poison.is_some()
+                        || seen.insert(record.message.key.clone()) && !is_expired
+                });
+                segment.records = latest_first.collect::<Vec<_>>().into_iter().rev().collect();
+            }
+            _ => {
+                // Records that were never read leave no trace when they are lost, and on a compacted topic nor does a gap.
+                let last = at.last.filter(|last| segment.bounds.contains(&last.offset) && at.topic_id != DIVERGED)?;
+                let end = fastrand::i64(segment.bounds.start..=last.offset);
+                if self
+                    .hazards
+                    .iter()
+                    .any(|hazard| matches!(hazard, Hazard::Compaction | Hazard::Retention | Hazard::LostRecords))
+                {
+                    return None;
+                }
+                segment.records.retain(|record| record.offset < end);
+                segment.bounds.end = end;
+                self.connector
+                    .sent
+                    .retain(|&(of, number, offset), _| (of, number) != (table, at.partition) || offset < end);
+                broker.restarts += 1;
+                // The connector's later records take the same offsets.
+                drop(broker);
+                for _ in 0..fastrand::usize(..8) {
+                    self.source.change(&[]);
+                }
+            }
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,132 @@
+//! What can befall a process just before and just after each of its calls to a server.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::dice::{millis, one_in, pick};
+use super::hazard::Hazard;
+use super::process::Handle;
+use super::world::{Server, State};
+use crate::base::error::{Attempt, Fault, KAFKA_UNREACHABLE, MONGODB_UNREACHABLE};
+
+/// Most calls are an idle worker's polls, at which a fault shows little.
+const POLLS_ARE_SPARED: u32 = 12;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Call {
+    pub server: Server,
+    pub name: &'static str,
+    /// Whether it is part of applying something.
+    pub is_work: bool,
+}
+
+/// For scripts: holds up a process just before its next call of this name.
+pub struct Trap {
+    pub call: &'static str,
+    pub wait: Duration,
+    /// Whether the process's other tasks go on meanwhile.
+    pub alone: bool,
+}
+
+pub fn outage(server: Server) -> Fault {
+    match server {
+        Server::Store => MONGODB_UNREACHABLE.error("simulated").into(),
+        Server::Log => KAFKA_UNREACHABLE.error("simulated").into(),
+    }
+}
+
+impl State {
+    fn stall(&mut self, id: usize, duration: Duration) {
+        let until = self.processes[id].stalled_until.max(Instant::now() + duration);
+        self.processes[id].stalled_until = until;
+        self.unsettle(until);
+    }
+
+    /// Returns until when the call is held up.
+    fn spring(&mut self, id: usize, call: Call) -> Option<Instant> {
+        let trap = self.processes[id].trap.take_if(|trap| trap.call == call.name)?;
+        self.note(format_args!("p{id} is held up before {}", call.name));
+        self.unsettle(Instant::now() + trap.wait);
+        if !trap.alone {
+            self.stall(id, trap.wait);
+        }
+        Some(Instant::now() + trap.wait)
+    }
+
+    /// Returns whether the call is to fail.
+    fn befall(&mut self, id: usize, call: Call, side: &str) -> bool {
+        if !one_in(self.fault_rarity.saturating_mul(if call.is_work { 1 } else { POLLS_ARE_SPARED })) {
+            return false;
+        }
+        let hazard = pick(&[Hazard::Crash, Hazard::Stall, Hazard::FailedCall, Hazard::FailedCall, Hazard::Election]);
+        if !self.may(hazard) {
+            return false;
+        }
+        self.strike(hazard, format_args!("p{id} {side} {}", call.name));
+        match hazard {
+            Hazard::Crash => self.processes[id].alive = false,
+            Hazard::Stall => self.stall(id, millis(100, 1_500)),
+            Hazard::Election => self.store.step_down(),
+            _ => return true,
+        }
+        false
+    }
+}
+
+impl Handle {
+    /// One way of a call's round trip. It never ends for a dead process.
+    async fn travel(&self, call: Call, side: &str) -> Attempt<()> {
+        let fails = self.world.state().befall(self.id, call, side);
+        let delay = match fastrand::u8(..if call.is_work { 100 } else { 250 }) {
+            0 => millis(10, 100),
+            1..=20 => millis(1, 5),
+            _ => Duration::ZERO,
+        };
+        let mut until = Instant::now() + delay;
+        loop {
+            let (alive, is_down) = {
+                let state = self.world.state();
+                until = until.max(state.processes[self.id].stalled_until);
+                (state.processes[self.id].alive, state.is_down(call.server))
+            };
+            if !alive {
+                return std::future::pending().await;
+            } else if until <= Instant::now() {
+                return if fails || is_down { Err(outage(call.server)) } else { Ok(()) };
+            }
+            sleep_until(until).await;
+        }
+    }
+
+    pub async fn before(&self, call: Call) -> Attempt<()> {
+        let held = self.world.state().spring(self.id, call);
+        if let Some(until) = held {
+            sleep_until(until).await;
+        }
+        self.travel(call, "before").await
+    }
+
+    /// The call has had its effect, and `outcome` is on its way back.
+    pub async fn after<T>(&self, call: Call, outcome: Attempt<T>) -> Attempt<T> {
+        self.world.state().check_writes(self.id);
+        self.travel(call, "after").await.and(outcome)
+    }
+
+    pub async fn call<T>(&self, call: Call, effect: impl Future<Output = Attempt<T>>) -> Attempt<T> {
+        self.before(call).await?;
+        self.after(call, effect.await).await
+    }
+
+    /// Sometimes, the time until which a write is held up on its way, long after its sender has given up.
+    pub fn lateness(&self, call: Call) -> Option<Instant> {
+        let mut state = self.world.state();
+        if !state.may(Hazard::LateWrite) || !one_in(state.fault_rarity / 2) {
+            return None;
+        }
+        let until = Instant::now() + millis(1, 800);
+        state.strike(Hazard::LateWrite, format_args!("p{} {}", self.id, call.name));
+        state.unsettle(until);
+        Some(until)
+    }
+}

@@ -1,0 +1,208 @@
+//! An operator, who runs the real commands one at a time, each as a process that can meet faults like any other.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::connector::Poison;
+use super::dice::one_in;
+use super::world::{State, World, parse};
+use crate::base::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED, VALUE_UNAVAILABLE};
+use crate::base::sync::lock;
+use crate::engine::operations::prune::{Prune, prune};
+use crate::engine::operations::reload::reload;
+use crate::engine::operations::reset::{Reset, Target, reset};
+use crate::engine::operations::{rebuild, replace_value, set_paused};
+use crate::kafka::{Commit, Partition};
+use crate::projection::stage::Deployment;
+use crate::store::formats::audit::Intervention;
+use crate::store::formats::basis::{self, Basis};
+use crate::store::formats::checkpoint::{Checkpoint, Halt};
+use crate::store::formats::marker::{self, Marker};
+
+/// How long the operator waits to see what a snapshot does.
+const SIGNAL_INTERVAL: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Clone)]
+pub enum Command {
+    Pause(bool),
+    Rebuild,
+    Reload,
+    Prune,
+    Reset(Option<i32>, Target),
+    Replace(i32, Vec<u8>),
+}
+
+impl State {
+    pub fn is_operating(&self) -> bool {
+        self.processes.iter().any(|process| process.alive && process.pipeline.is_none())
+    }
+
+    /// Kafka's own tool, which works only on an empty group: every replica is stopped first.
+    pub fn set_group_offset(&mut self, partition: &Partition, offset: i64) {
+        self.note(format_args!("the group is set to {offset} in {partition:?}"));
+        for process in &mut self.processes {
+            (process.alive, process.member) = (false, None);
+        }
+        self.store.step_down();
+        if let Some(segment) = lock(&self.log.0).segments.get_mut(partition) {
+            segment.commit = Some(Commit { offset, ours: false });
+        }
+    }
+
+    /// The stream and command that answer a halt or end a pause, if there is one.
+    fn remedy(&mut self) -> Option<(String, Command)> {
+        let pipeline = self.pipeline();
+        let mut stopped = self.checkpoints();
+        stopped.retain(|at| {
+            self.table_of(&at.stream).is_some() || pipeline.views.iter().any(|view| view.name == at.stream)
+        });
+        let Some(at) =
+            fastrand::choice(Vec::from_iter(stopped.iter().filter(|at| at.paused || at.halt.is_some()))).cloned()
+        else {
+            return self.mend(&stopped);
+        };
+        match at.halt.as_ref().filter(|_| !at.paused).map(|halt| halt.error()) {
+            Some(halt) if halt.is(RECORDS_LOST) => {
+                return Some((at.stream, Command::Reset(Some(at.partition), Target::Earliest)));
+            }
+            Some(halt) if halt.is(TOPIC_RECREATED) => return Some((at.stream, Command::Reset(None, Target::Earliest))),
+            // The snapshot must have a row in that partition.
+            Some(halt)
+                if halt.is(VALUE_UNAVAILABLE)
+                    && self.signalled.is_some_and(|at| at.elapsed() > SIGNAL_INTERVAL)
+                    && one_in(4) =>
+            {
+                self.skipped.insert(at.stream.clone());
+                return Some((at.stream, Command::Reset(Some(at.partition), Target::Offset(at.position + 1))));
+            }
+            Some(halt) if halt.is(VALUE_UNAVAILABLE) => return self.signal(&at.stream),
+            _ => {}
+        }
+        let Some(offset) = at.halt.as_ref().and_then(|halt| halt.offset).filter(|_| !at.paused) else {
+            return Some((at.stream, Command::Pause(false)));
+        };
+        let place = (self.table_of(&at.stream)?, at.partition, offset);
+        let is_replaced = self.audited(place.0, (at.partition, offset), Intervention::Replace).contains(&at.epoch);
+        let command = match self.connector.sent.get(&place)?.poison.clone()? {
+            // A second try could meet the next bad record instead.
+            Poison::Garbled(_) if is_replaced => return None,
+            Poison::Garbled(value) => Command::Replace(at.partition, value),
+            Poison::Junk if one_in(3) => {
+                self.set_group_offset(&self.partition_of(&at), offset + 1);
+                return None;
+            }
+            Poison::Junk => Command::Reset(Some(at.partition), Target::Offset(offset + 1)),
+        };
+        Some((at.stream, command))
+    }
+
+    /// Does what the runbook says about a projection that is incomplete.
+    fn mend(&mut self, checkpoints: &[Checkpoint]) -> Option<(String, Command)> {
+        let bases: Vec<Basis> =
+            self.store.documents(basis::COLLECTION).iter().map(|document| parse(document)).collect();
+        let is_left_out =
+            |basis: &&Basis| basis.census.as_ref().is_some_and(|census| census.left_out > 0 && !census.is_outdated);
+        if let Some(basis) = bases.iter().find(is_left_out).filter(|_| !one_in(8)) {
+            return Some((basis.collection.clone(), Command::Prune));
+        }
+        // A snapshot also stays open, or proves too little, if its end is lost or is in a table that nobody reads.
+        let markers: Vec<Marker> = self.store.documents(marker::VIEWS).iter().map(|document| parse(document)).collect();
+        let is_named = |at: &&Checkpoint| {
+            let is_open = |marker: &Marker| {
+                marker.reason.as_ref().is_some_and(|reason| reason.contains(&format!("source.{} has begun", at.stream)))
+            };
+            self.is_lossy && markers.iter().any(is_open)
+                || bases.iter().filter(is_left_out).any(|basis| basis.collection == at.stream)
+        };
+        let has_skipped = |at: &&Checkpoint| self.skipped.contains(&at.stream);
+        let at = fastrand::choice(
+            checkpoints
+                .iter()
+                .filter(|at| !at.evidence.doubts.is_empty() || is_named(at) || has_skipped(at))
+                .collect::<Vec<_>>(),
+        )?;
+        self.signal(&at.stream)
+    }
+
+    /// Has the connector take a blocking snapshot of one table, unless it has just been asked for one.
+    fn signal(&mut self, stream: &str) -> Option<(String, Command)> {
+        if self.signalled.is_none_or(|at| at.elapsed() > SIGNAL_INTERVAL + Duration::from_secs(2)) {
+            let table = self.table_of(stream)?;
+            self.note(format_args!("a snapshot of {stream} is asked for"));
+            self.source.fill(table);
+            self.source.snapshot(&[table]);
+            self.signalled = Some(Instant::now());
+            self.skipped.remove(stream);
+        }
+        None
+    }
+}
+
+impl World {
+    pub fn operate(&self, stream: String, command: Command) {
+        let (handle, pipeline) = (self.process(None), self.state().pipeline());
+        self.state().note(format_args!("p{} runs {command:?} on {stream}", handle.id));
+        tokio::spawn(async move {
+            let outcome: Attempt<()> = async {
+                let deployment = Deployment::attach(handle.site(), pipeline).await?;
+                let Some(stream) = deployment.streams.iter().find(|known| known.name == stream) else { return Ok(()) };
+                match command {
+                    Command::Pause(paused) => set_paused(&deployment, stream, paused).await.map(drop),
+                    Command::Reload => reload(&deployment, stream, false, true).await.map(drop),
+                    Command::Prune => {
+                        prune(&deployment, stream, Prune { execute: true, ..Prune::default() }).await.map(drop)
+                    }
+                    Command::Rebuild => rebuild(&deployment, stream).await,
+                    Command::Reset(partition, target) => {
+                        reset(&deployment, stream, Reset { partition, target, execute: true }).await.map(drop)
+                    }
+                    Command::Replace(partition, value) => {
+                        let replaced = replace_value(&deployment, stream, Some(partition), &value).await.map(drop);
+                        let is_lossy = handle.world.state().is_lossy;
+                        match replaced {
+                            // The values that the record leaves out are lost, so only a snapshot can mend the row.
+                            Err(Fault::Failed(error)) if error.is(VALUE_UNAVAILABLE) && is_lossy => {
+                                handle.world.state().skipped.insert(stream.name.clone());
+                                let skip =
+                                    Reset { partition: Some(partition), target: Target::Shift(1), execute: true };
+                                reset(&deployment, stream, skip).await.map(drop)
+                            }
+                            replaced => replaced,
+                        }
+                    }
+                }
+            }
+            .await;
+            let mut state = handle.world.state();
+            state.note(format_args!("p{} ends with {outcome:?}", handle.id));
+            state.processes[handle.id].alive = false;
+        });
+    }
+
+    /// Looks at the status, and deals with one halt or pause.
+    pub fn attend(&self) {
+        let remedy = {
+            let mut state = self.state();
+            // An offset that Kafka's tool has set needs time to be seen, and while a log cannot be read it may never be.
+            let is_unreadable = |halt: &Halt| [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str());
+            let is_lost = state.checkpoints().iter().flat_map(|at| &at.halt).any(is_unreadable);
+            // Nor is it while the topic is paused.
+            let checkpoints = state.checkpoints();
+            let is_paused = checkpoints.iter().any(|at| at.paused) && checkpoints.iter().all(|at| at.halt.is_none());
+            let is_ready = !state.is_operating() && (is_lost || is_paused || !state.has_unmarked_offset());
+            is_ready.then(|| state.remedy()).flatten()
+        };
+        if let Some((stream, command)) = remedy {
+            self.operate(stream, command);
+        }
+    }
+}
+
+impl State {
+    pub fn has_unmarked_offset(&self) -> bool {
+        let broker = lock(&self.log.0);
+        let mut sources = broker.segments.iter().filter(|(partition, _)| partition.topic.starts_with("source."));
+        sources.any(|(_, segment)| segment.commit.is_some_and(|commit| !commit.ours))
+    }
+}

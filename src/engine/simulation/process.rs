@@ -1,0 +1,136 @@
+//! A process of the service, put together as `service` does it: register, monitor, join the group, run the workers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::faults::Trap;
+use super::group::Member;
+use super::world::{NAME, State, Symptom, World};
+use crate::base::error::{Action, Fault, Result, SUPERSEDED};
+use crate::decode::Decoder;
+use crate::engine::housekeeping::Upkeep;
+use crate::engine::monitor::Monitor;
+use crate::engine::publisher::Sender;
+use crate::engine::worker::Worker;
+use crate::kafka::Group;
+use crate::pipeline::Pipeline;
+use crate::projection::stage::{Deployment, Site};
+
+const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
+/// Shorter than the service's own, so that a run is not spent starting.
+const START_RETRY: Duration = Duration::from_millis(50);
+
+pub struct Process {
+    /// The pipeline of a replica; `None` for an operator's command.
+    pub pipeline: Option<Arc<Pipeline>>,
+    /// A dead process's tasks stay where they are, holding their sessions.
+    pub alive: bool,
+    pub stalled_until: Instant,
+    pub stop: CancellationToken,
+    pub member: Option<Member>,
+    pub trap: Option<Trap>,
+}
+
+impl Process {
+    pub fn is_awake(&self) -> bool {
+        self.alive && Instant::now() >= self.stalled_until
+    }
+}
+
+/// A process's way to the store, the log and the group.
+#[derive(Clone)]
+pub struct Handle {
+    pub world: World,
+    pub id: usize,
+}
+
+impl State {
+    /// Those that have not been told to stop.
+    pub fn replicas(&self) -> Vec<usize> {
+        let runs = |process: &Process| process.alive && process.pipeline.is_some() && !process.stop.is_cancelled();
+        (0..self.processes.len()).filter(|id| runs(&self.processes[*id])).collect()
+    }
+}
+
+impl World {
+    pub fn process(&self, pipeline: Option<Arc<Pipeline>>) -> Handle {
+        let (mut state, stop) = (self.state(), CancellationToken::new());
+        let process = Process { pipeline, alive: true, stalled_until: Instant::now(), stop, member: None, trap: None };
+        state.processes.push(process);
+        Handle { world: self.clone(), id: state.processes.len() - 1 }
+    }
+
+    pub fn start_replica(&self, pipeline: Arc<Pipeline>) -> usize {
+        let handle = self.process(Some(pipeline.clone()));
+        let id = handle.id;
+        self.state().note(format_args!("p{id} starts"));
+        tokio::spawn(async move {
+            let outcome = handle.serve(pipeline).await;
+            let mut state = handle.world.state();
+            state.note(format_args!("p{id} exits with {outcome:?}"));
+            (state.processes[id].alive, state.processes[id].member) = (false, None);
+            // Halts are judged when they are stored.
+            if let Some(error) = outcome.err().filter(|e| e.code.action != Action::Halt && !e.is(SUPERSEDED)) {
+                state.fail(Symptom::Halted, format_args!("p{id} exited with {error}"));
+            }
+        });
+        id
+    }
+}
+
+impl Handle {
+    pub fn site(&self) -> Site {
+        let (store, log, tuning) = (Arc::new(self.clone()), Arc::new(self.clone()), self.world.state().tuning.clone());
+        Site { store, log, group: NAME.to_owned(), decoder: Decoder::default(), tuning, arguments: String::new() }
+    }
+
+    async fn serve(&self, pipeline: Arc<Pipeline>) -> Result<()> {
+        let stop = self.world.state().processes[self.id].stop.clone();
+        let deployment = loop {
+            match Deployment::register(self.site(), pipeline.clone()).await {
+                Ok(deployment) => break Arc::new(deployment),
+                Err(Fault::Failed(error)) if error.code.action != Action::Wait => return Err(error),
+                Err(_) if stop.is_cancelled() => return Ok(()),
+                Err(_) => sleep(START_RETRY).await,
+            }
+        };
+        let mut monitor = Monitor::new(deployment.clone());
+        while !monitor.has_seen_kafka() {
+            monitor.tick().await?;
+            sleep(START_RETRY).await;
+        }
+
+        self.world.state().processes[self.id].member = Some(Member::new(deployment.topics()));
+        let mut tasks = JoinSet::new();
+        for worker in Worker::all(&deployment, &(Arc::new(self.clone()) as Arc<dyn Group>)) {
+            tasks.spawn(worker.run(stop.clone()));
+        }
+        tasks.spawn(Upkeep::new(deployment.clone()).run(stop.clone()));
+        let (sender, stopped) = (Sender::new(deployment.clone()), stop.clone());
+        // It ends early where there is nothing to publish, which must not end the process.
+        tasks.spawn(async move {
+            sender.run(stopped.clone()).await?;
+            stopped.cancelled().await;
+            Ok(())
+        });
+        let stopped = stop.clone();
+        tasks.spawn(async move {
+            while stopped.run_until_cancelled(sleep(MONITOR_INTERVAL)).await.is_some() {
+                monitor.tick().await?;
+            }
+            monitor.farewell().await
+        });
+        let mut outcome = Ok(());
+        while let Some(ended) = tasks.join_next().await {
+            stop.cancel();
+            let ended = ended.unwrap_or_else(|panic| Err(crate::base::error::INTERNAL.error(panic)));
+            outcome = outcome.and(ended);
+        }
+        self.flush().await;
+        outcome
+    }
+}

@@ -1,0 +1,317 @@
+//! The promises that must hold at every moment, checked after each commit against what the connector really sent.
+
+use std::collections::BTreeSet;
+
+use bson::{Bson, RawBson, RawDocument};
+use serde_json::Value;
+
+use super::connector::{Poison, Sent};
+use super::hazard::Hazard;
+use super::keys::Layout;
+use super::source::Row;
+use super::world::{NAME, State, Symptom, parse};
+use crate::base::clock;
+use crate::base::error::{
+    BAD_VALUE, KEY_COLLISION, KEY_SHIFT_UNCLEAR, ORDER_DOUBTFUL, RECORDS_LOST, ROW_NOT_UNIQUE, ROWS_UNCONFIRMED,
+    TOPIC_RECREATED, VALUE_UNAVAILABLE,
+};
+use crate::base::value::Key;
+use crate::kafka::Partition;
+use crate::pipeline::spec::Spec;
+use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::evidence::Doubt;
+use crate::store::formats::marker::{self, Marker};
+use crate::store::formats::registration::{self, Catalog};
+use crate::store::formats::reload;
+use crate::store::formats::row::Version;
+use crate::store::memory::inspect::Written;
+
+pub fn json(document: &RawDocument) -> Row {
+    let value = Bson::Document(document.try_into().unwrap()).into_relaxed_extjson();
+    if let Value::Object(row) = value { row } else { unreachable!() }
+}
+
+fn is_live(row: &RawDocument) -> bool {
+    row.get_str("__STATE__").unwrap() == "PUBLIC"
+}
+
+impl State {
+    /// Goes through what has been committed since the last call, which is at most one transaction.
+    pub fn check_writes(&mut self, process: usize) {
+        for written in self.store.take_journal() {
+            if self.trace.is_some() {
+                self.note(format_args!("p{process} wrote {} {}", written.collection, describe(&written)));
+            }
+            let (before, Some(after)) = (written.before.as_deref(), written.after.as_deref()) else { continue };
+            match written.collection.as_str() {
+                checkpoint::COLLECTION => self.check_checkpoint(before.map(parse), &parse(after)),
+                marker::VIEWS => self.check_marker(before.map(parse), &parse(after)),
+                name => self.table_of(name).into_iter().for_each(|table| self.check_row(table, before, after)),
+            }
+        }
+    }
+
+    fn broken(&mut self, what: impl std::fmt::Display) {
+        self.fail(Symptom::BrokenPromise, what);
+    }
+
+    fn sent(&self, table: usize, (partition, offset): (i32, i64)) -> &Sent {
+        &self.connector.sent[&(table, partition, offset)]
+    }
+
+    /// The partition and offset of the record that last changed a row. What `prune` leaves stands just after it.
+    fn position(&self, table: usize, row: &RawDocument) -> (i32, i64) {
+        self.position_in(table, row, row.get_document("_meta").unwrap())
+    }
+
+    fn position_in(&self, table: usize, row: &RawDocument, meta: &RawDocument) -> (i32, i64) {
+        let (partition, offset) = (meta.get_i32("partition").unwrap(), meta.get_i64("offset").unwrap());
+        let sent = self.connector.sent.get(&(table, partition, offset));
+        let is_own = sent.is_some_and(|sent| {
+            sent.poison != Some(Poison::Junk)
+                && (sent.id.is_null() || [&sent.id, &sent.left].contains(&&json(row)["_id"]))
+        });
+        (partition, offset - i64::from(!is_own))
+    }
+
+    /// The epochs in which an operator has done this to the record at an offset.
+    pub fn audited(&self, table: usize, (partition, offset): (i32, i64), action: Intervention) -> Vec<i32> {
+        let entries = self.store.documents(audit::COLLECTION);
+        let own = entries.iter().map(|document| parse::<Entry>(document)).filter(|entry| {
+            (self.table_of(&entry.stream), entry.partition, entry.action) == (Some(table), partition, action)
+                && (entry.from..entry.to).contains(&offset)
+        });
+        own.map(|entry| entry.epoch).collect()
+    }
+
+    fn is_audited(&self, table: usize, place: (i32, i64), action: Intervention) -> bool {
+        !self.audited(table, place, action).is_empty()
+    }
+
+    /// Whether the record is poison that no operator has dealt with.
+    fn is_in_the_way(&self, table: usize, place: (i32, i64)) -> bool {
+        match self.sent(table, place).poison {
+            None => false,
+            Some(Poison::Junk) => !self.is_audited(table, place, Intervention::Skip),
+            Some(Poison::Garbled(_)) if self.is_lossy && self.is_audited(table, place, Intervention::Skip) => false,
+            Some(Poison::Garbled(_)) => !self.is_audited(table, place, Intervention::Replace),
+        }
+    }
+
+    fn check_row(&mut self, table: usize, before: Option<&RawDocument>, after: &RawDocument) {
+        if self.damaged.contains(&table) && self.is_lossy {
+            return;
+        }
+        let (partition, offset) = self.position(table, after);
+        // A truncate says nothing of another table's rows. And where a row has moved, the delete that ended its stay in
+        // one table cannot be looked for beyond an unreadable record.
+        let is_of_another_table = |before: &Sent| {
+            let after = self.sent(table, (partition, offset));
+            if before.id.is_null() {
+                before.home != after.home
+            } else {
+                before.holder != after.holder && self.is_blocked(table)
+            }
+        };
+        // The delete of a row that was never shown gives way to the marker of one that was.
+        let is_unseen =
+            |row: &RawDocument| row.get_document("_meta").unwrap().get_str("birth").is_ok_and(|it| it == "unseen");
+        let before = before.filter(|before| is_live(after) || !is_unseen(before));
+        // An operator's reload brings back what was pruned.
+        if let Some(before) =
+            before.filter(|before| is_live(before) || !self.is_lossy).map(|before| self.position(table, before))
+            && !is_of_another_table(self.sent(table, before))
+            && self.sent(table, before).serial > self.sent(table, (partition, offset)).serial
+        {
+            // The delete that ended the row's stay in its table may have been lost in a crash, until it is sent again.
+            let (old, new) = (self.sent(table, before), self.sent(table, (partition, offset)));
+            let is_cut = old.holder != new.holder && self.happened.contains(&Hazard::ConnectorCrash);
+            let symptom = if is_cut { Symptom::KnownLimit } else { Symptom::BrokenPromise };
+            self.fail(
+                symptom,
+                format_args!("P3: a row of t{table} went back from {before:?} to {:?}", (partition, offset)),
+            );
+        }
+        let mut earlier = self.connector.sent.range((table, partition, 0)..=(table, partition, offset));
+        if let Some((&(.., poison), _)) = earlier.find(|((.., at), _)| self.is_in_the_way(table, (partition, *at))) {
+            self.broken(format_args!("P5: t{table}/{partition}@{offset} was applied, after the bad record {poison}"));
+        }
+    }
+
+    fn check_checkpoint(&mut self, before: Option<Checkpoint>, after: &Checkpoint) {
+        let reached = self.reached.entry((after.stream.clone(), after.partition)).or_default();
+        *reached = after.offset.max(*reached);
+        let from = before.filter(|before| before.epoch == after.epoch).map_or(0, |before| before.offset);
+        if after.offset < from {
+            self.broken(format_args!("P3: the checkpoint {} went back from {from} to {}", after.id, after.offset));
+        }
+        let table = self.table_of(&after.stream);
+        if let Some(halt) = &after.halt {
+            let record =
+                table.zip(halt.offset).and_then(|(table, at)| self.connector.sent.get(&(table, after.partition, at)));
+            let is_loss = [RECORDS_LOST.id, TOPIC_RECREATED.id, VALUE_UNAVAILABLE.id].contains(&halt.code.as_str());
+            // Until a dropped collection is noticed, its rows seem never to have had their values.
+            let is_damaged = table.is_some_and(|table| self.damaged.contains(&table));
+            let is_known = table.is_some_and(|table| self.is_known_limit(table, &halt.code));
+            if is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id)
+                || is_damaged && halt.code == ROW_NOT_UNIQUE.id && !is_known
+                // A restore of the log has taken the record since.
+                || is_damaged && halt.code == BAD_VALUE.id && record.is_none()
+            {
+                return;
+            } else if halt.code != BAD_VALUE.id || record.is_none_or(|record| record.poison.is_none()) {
+                let what = format!("{} halted at {:?} on valid data: {}", after.id, halt.offset, halt.error());
+                self.fail(if is_known { Symptom::KnownLimit } else { Symptom::Halted }, what);
+            } else if halt.offset != Some(after.position) {
+                self.broken(format_args!("P5: {} halted at {:?} but is at {}", after.id, halt.offset, after.position));
+            }
+        }
+        // A key that returns to a partition may have built on a value that had changed elsewhere.
+        let is_excused = |doubt: &&Doubt| {
+            doubt.code == ORDER_DOUBTFUL.id && self.happened.contains(&Hazard::AddedPartition)
+                || doubt.code == ROWS_UNCONFIRMED.id && table.is_some_and(|table| self.damaged.contains(&table))
+        };
+        if let Some(doubt) =
+            after.evidence.doubts.iter().find(|doubt| !self.is_lossy && !is_excused(doubt) && self.signalled.is_none())
+        {
+            let is_known = doubt.code == ROWS_UNCONFIRMED.id
+                && table.is_some_and(|table| self.is_known_limit(table, VALUE_UNAVAILABLE.id));
+            let symptom = if is_known { Symptom::KnownLimit } else { Symptom::Halted };
+            self.fail(symptom, format_args!("{} is in doubt over valid data: {doubt:?}", after.id));
+        }
+        let Some(table) = table.filter(|table| !self.damaged.contains(table) && !self.is_lossy) else { return };
+        if let Some(offset) = (from..after.offset).find(|offset| !self.is_applied(table, after, *offset)) {
+            self.broken(format_args!("P1: {} passed offset {offset}, which is neither applied nor audited", after.id));
+        }
+    }
+
+    fn is_blocked(&self, table: usize) -> bool {
+        let mut records = self.connector.sent.keys().filter(|(of, ..)| *of == table);
+        records.any(|&(_, partition, offset)| self.is_in_the_way(table, (partition, offset)))
+    }
+
+    /// The two ways in which a valid record is known to halt.
+    fn is_known_limit(&self, table: usize, code: &str) -> bool {
+        // The change that frees a unique value or a key, or hands on a large one, cannot be looked for beyond an unreadable record.
+        let is_blocked = self.is_blocked(table);
+        // A key that has moved to a new partition is used again before the old one has handed on its large values.
+        let is_overtaken = [Hazard::Toast, Hazard::KeyUpdate, Hazard::AddedPartition];
+        [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code) && is_blocked
+            || code == VALUE_UNAVAILABLE.id && is_overtaken.iter().all(|hazard| self.happened.contains(hazard))
+    }
+
+    /// Whether the row shows this record or a later one.
+    fn is_applied(&self, table: usize, checkpoint: &Checkpoint, offset: i64) -> bool {
+        let Some(sent) = self.connector.sent.get(&(table, checkpoint.partition, offset)) else { return true };
+        if self.is_in_the_way(table, (checkpoint.partition, offset)) {
+            return false;
+        }
+        let covers = |place| self.sent(table, place).serial >= sent.serial;
+        if sent.poison == Some(Poison::Junk) {
+            return true;
+        }
+        let (is_own, any_table) = (|place| self.sent(table, place).home == sent.home, Version::default());
+        let mut truncates = checkpoint.truncated.of(&any_table).map(|at| (at.partition, at.offset));
+        let is_truncated = truncates.any(|place| is_own(place) && covers(place));
+        if sent.id.is_null() {
+            let rows = self.store.documents(&checkpoint.stream);
+            let mut live = rows.iter().filter(|row| is_live(row)).map(|row| self.position(table, row));
+            return is_truncated && live.all(|place| covers(place) || !is_own(place));
+        }
+        let id = RawBson::try_from(Bson::try_from(sent.id.clone()).unwrap()).unwrap();
+        let Some(row) = self.store.document(&checkpoint.stream, id.as_raw_bson_ref()) else {
+            return is_truncated || sent.is_tombstone;
+        };
+        // The rows that have had the key before have their markers in it, or in its draft during a reload.
+        let key = Key::from_id(id.as_raw_bson_ref(), self.source.tables[table].projection.key.len()).unwrap();
+        let draft = self.store.document(reload::DRAFTS, reload::draft_id(&checkpoint.stream, &key).as_raw_bson_ref());
+        let is_covered = |document: &RawDocument| {
+            let meta = document.get_document("_meta").unwrap();
+            let others =
+                meta.get_array("others").into_iter().flatten().map(|other| other.unwrap().as_document().unwrap());
+            let mut holders = others.chain(meta.get_document("displaced")).chain([meta]);
+            holders.any(|holder| covers(self.position_in(table, &row, holder)))
+        };
+        let is_shared = self.source.tables[table].layout != Layout::Plain;
+        is_truncated
+            || sent.is_tombstone && !is_live(&row)
+            || is_covered(&row)
+            || is_shared && draft.is_some_and(|draft| is_covered(&draft))
+    }
+
+    pub fn check_commit(&mut self, partition: &Partition, offset: i64) {
+        let stream = partition.topic.rsplit('.').next().unwrap().to_owned();
+        if self.reached.get(&(stream, partition.number)).is_none_or(|reached| offset > *reached) {
+            self.broken(format_args!("P1: offset {offset} of {partition:?} was committed, beyond its checkpoint"));
+        }
+    }
+
+    /// A marker that moves on claims that the view holds all that had been sent by then.
+    fn check_marker(&mut self, before: Option<Marker>, after: &Marker) {
+        let moved = after.fresh_as_of.filter(|_| before.is_none_or(|before| before.fresh_as_of != after.fresh_as_of));
+        let Some(fresh) = moved.map(|fresh| fresh.timestamp_millis()) else { return };
+        let Some(catalog) = self.store.document(registration::PIPELINES, NAME.into()) else { return };
+        let spec: Spec = serde_json::from_str(&parse::<Catalog>(&catalog).spec).unwrap();
+        let Some(view) = spec.views.iter().find(|view| view.name == after.view) else { return };
+
+        let embedded = view.embed.iter().flat_map(|embed| embed.one.iter().chain(&embed.many));
+        let tables: BTreeSet<_> = embedded.chain([&view.from]).filter_map(|name| self.table_of(name)).collect();
+        let checkpoints = self.checkpoints();
+        let is_read = |&(table, partition, offset): &(usize, i32, i64)| {
+            checkpoints.iter().any(|checkpoint| {
+                checkpoint.partition == partition
+                    && checkpoint.offset > offset
+                    && self.table_of(&checkpoint.stream) == Some(table)
+            })
+        };
+        let mut relevant = self.connector.sent.iter().filter(|((table, ..), _)| tables.contains(table));
+        let is_quiet = self.connector.is_done(&self.source)
+            && relevant.clone().all(|(_, sent)| sent.at < fresh)
+            && self.damaged_at < fresh
+            && self.skipped.is_empty();
+        let is_unended = |(_, start): &(_, &Sent)| {
+            let is_end = |sent: &Sent| {
+                sent.serial == start.serial && sent.snapshot.is_some_and(|marker| marker.starts_with("last"))
+            };
+            start.at < fresh
+                && start.snapshot.is_some_and(|marker| marker.starts_with("first"))
+                && !self.connector.sent.values().any(is_end)
+                && !self.connector.sent.values().any(|sent| {
+                    sent.serial == start.serial
+                        && sent.snapshot == Some("first_in_data_collection")
+                        && start.snapshot == Some("first")
+                })
+        };
+        let half = relevant
+            .clone()
+            .find(is_unended)
+            .filter(|_| !self.is_lossy)
+            .map(|(place, _)| format!("the snapshot from {place:?} has not ended"));
+        let unread = relevant.find(|(place, sent)| sent.at < fresh && !is_read(place));
+        let early = (fresh > clock::exact().timestamp_millis()).then(|| "that is in the future".to_owned());
+        let fault = unread
+            .filter(|_| self.damaged_at < fresh)
+            .map(|(place, _)| format!("the record {place:?} is unread"))
+            .or(half)
+            .or(early);
+        // Only with no later change is there one right content.
+        if let Some(fault) = fault.or_else(|| is_quiet.then(|| self.view_difference(&spec, view))?) {
+            self.broken(format_args!("P6: {} is marked fresh as of {fresh}, but {fault}", view.name));
+        }
+    }
+}
+
+fn describe(written: &Written) -> String {
+    let Some(after) = &written.after else {
+        return format!("removed {}", json(written.before.as_ref().unwrap())["_id"]);
+    };
+    let mut document = json(after);
+    // An audit entry's id comes from the system, not from the seed.
+    document.retain(|name, value| match name.as_str() {
+        "_id" => written.collection != audit::COLLECTION,
+        "counted" | "pending" | "owner" | "format" | "pipeline" | "stream" | "spec" | "token" => false,
+        _ => !value.is_null() || !written.collection.starts_with('_'),
+    });
+    Value::from(document).to_string().replace('"', "")
+}

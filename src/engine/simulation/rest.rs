@@ -1,0 +1,108 @@
+//! What must hold once faults and changes have ended: no lag, the oracle's documents, and markers that say so.
+
+use super::oracle::{self, Documents};
+use super::promises::json;
+use super::world::{Failure, NAME, State, Symptom, parse};
+use crate::base::sync::lock;
+use crate::pipeline::spec::{Spec, View};
+use crate::store::formats::marker::{self, Marker};
+use crate::store::formats::registration::{self, Catalog};
+use crate::store::formats::{handoff, reload};
+
+impl State {
+    /// What keeps this from being the end of a good run.
+    pub fn unrest(&self) -> Option<Failure> {
+        let failure = |symptom| move |what| Failure { symptom, what };
+        (self.backlog().map(failure(Symptom::Stuck)))
+            .or_else(|| self.stale_marker().map(failure(Symptom::Stuck)))
+            .or_else(|| self.difference().map(failure(Symptom::WrongData)))
+            .or_else(|| self.projection_in_doubt().map(failure(Symptom::Stuck)))
+            .or_else(|| self.leftover().map(failure(Symptom::Stuck)))
+            .or_else(|| self.unsent().map(failure(Symptom::Stuck)))
+            .or_else(|| self.flaw_in_events().map(failure(Symptom::WrongData)))
+    }
+
+    fn backlog(&self) -> Option<String> {
+        let (pipeline, checkpoints) = (self.pipeline(), self.checkpoints());
+        let catalog =
+            self.store.document(registration::PIPELINES, NAME.into()).map(|catalog| parse::<Catalog>(&catalog));
+        let Some(catalog) = catalog.filter(|catalog| catalog.spec == serde_json::to_string(&pipeline.spec).unwrap())
+        else {
+            return Some("the pipeline is not registered".to_owned());
+        };
+        let broker = lock(&self.log.0);
+        let sources =
+            pipeline.projections().iter().map(|source| (&source.name, broker.topics[&source.topic].partitions, None));
+        let entries = pipeline.views.iter().filter_map(|view| catalog.view(&view.name));
+        for (stream, partitions, since) in
+            sources.chain(entries.map(|view| (&view.name, view.partitions, Some(view.since))))
+        {
+            for number in 0..partitions {
+                let Some(at) = checkpoints.iter().find(|at| (&at.stream, at.partition) == (stream, number)) else {
+                    return Some(format!("{stream}/{number} has no checkpoint"));
+                };
+                let partition = self.partition_of(at);
+                let end = broker.segments.get(&partition).map(|segment| segment.bounds.end);
+                let is_read =
+                    end == Some(at.position) && broker.topics[&partition.topic].id_of(0) == Some(&at.topic_id);
+                let is_busy = at.has_background() || at.reload.is_some() || at.view_since != since;
+                if !is_read || is_busy || at.paused || at.halt.is_some() {
+                    return Some(format!("the log ends at {end:?}, and the checkpoint is {at:?}"));
+                }
+            }
+        }
+        None
+    }
+
+    fn projection_in_doubt(&self) -> Option<String> {
+        let doubtful = self.checkpoints().into_iter().find(|at| !at.evidence.doubts.is_empty())?;
+        Some(format!("{} has the doubts {:?}", doubtful.id, doubtful.evidence.doubts))
+    }
+
+    /// No copy of a row's values is kept once nothing waits for it.
+    fn leftover(&self) -> Option<String> {
+        let mut documents =
+            [handoff::COLLECTION, reload::DRAFTS].into_iter().flat_map(|collection| self.store.documents(collection));
+        // The other half of a key update may have been lost.
+        documents.next().filter(|_| !self.is_lossy).map(|document| format!("{:?} is left over", json(&document)))
+    }
+
+    fn stale_marker(&self) -> Option<String> {
+        self.pipeline().views.iter().find_map(|view| {
+            let marker =
+                self.store.document(marker::VIEWS, view.name.as_str().into()).map(|found| parse::<Marker>(&found));
+            let fresh = marker.as_ref().and_then(|marker| marker.fresh_as_of.filter(|_| marker.up_to_date));
+            let is_fresh = fresh.is_some_and(|fresh| fresh.timestamp_millis() > self.connector.last_sent_at);
+            (!is_fresh).then(|| format!("the marker of {} is {marker:?}", view.name))
+        })
+    }
+
+    pub fn difference(&self) -> Option<String> {
+        let spec = &self.pipeline().spec;
+        self.tables(spec)
+            .iter()
+            .find_map(|table| self.compare(&table.projection.name, &oracle::projection(table)))
+            .or_else(|| spec.views.iter().find_map(|view| self.view_difference(spec, view)))
+    }
+
+    pub fn view_difference(&self, spec: &Spec, view: &View) -> Option<String> {
+        self.compare(&view.name, &oracle::view(view, &self.tables(spec)))
+    }
+
+    fn compare(&self, collection: &str, expected: &Documents) -> Option<String> {
+        let mut found = Documents::new();
+        for mut document in self.store.documents(collection).iter().map(|document| json(document)) {
+            let [id, _, state] = ["_id", "_meta", "__STATE__"].map(|name| document.shift_remove(name));
+            document.retain(|name, _| !["createdAt", "updatedAt"].contains(&name.as_str()));
+            let is_deleted = state.as_ref().is_some_and(|state| state == "DELETED");
+            // A delete marker holds nothing else, unless it is soft.
+            if !is_deleted || !document.is_empty() {
+                document.extend(state.filter(|_| is_deleted).map(|state| ("__STATE__".to_owned(), state)));
+                found.insert(id.unwrap().to_string(), document);
+            }
+        }
+        let id = expected.keys().chain(found.keys()).find(|id| expected.get(*id) != found.get(*id))?;
+        let [found, expected] = [&found, expected].map(|all| serde_json::to_string(&all.get(id)).unwrap());
+        Some(format!("{collection} has for {id}\n  {found}\nand should have\n  {expected}"))
+    }
+}

@@ -1,0 +1,201 @@
+//! One run: a few seconds of changes and hazards on a clock that jumps, then calm until the service comes to rest.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::chaos::Chaos;
+use super::damage::TOMBSTONES_STAY;
+use super::dice::{millis, one_in, pick};
+use super::hazard::{self, Hazard};
+use super::keys::Layout;
+use super::pipelines;
+use super::world::{Failure, World};
+use crate::base::clock;
+use crate::base::rules::{Rule, TAKEN_OUT};
+use crate::base::settings::{Env, Limit, Tuning};
+use crate::base::sync::lock;
+use crate::kafka::Compaction;
+use crate::pipeline::spec::Spec;
+
+const TICK: Duration = Duration::from_millis(25);
+/// How long the service may take to come to rest.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Conditions<'a> {
+    /// `None` leaves them to the seed.
+    pub hazards: Option<&'a [Hazard]>,
+    pub without: Option<Rule>,
+    pub traced: bool,
+}
+
+pub struct Outcome {
+    pub failure: Option<Failure>,
+    pub happened: BTreeSet<Hazard>,
+    pub trace: Vec<String>,
+}
+
+/// Plays a story in a runtime of its own.
+pub fn play(seed: u64, conditions: Conditions<'_>, story: impl AsyncFnOnce(Conditions<'_>) -> World) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    fastrand::seed(seed);
+    TAKEN_OUT.set(conditions.without);
+    let world = runtime.block_on(async {
+        clock::EPOCH.set(Some(Instant::now()));
+        story(conditions).await
+    });
+    drop(runtime);
+    clock::EPOCH.set(None);
+    clock::SKEW.set(0);
+    TAKEN_OUT.set(None);
+    let mut state = world.state();
+    Outcome {
+        failure: state.failure.take(),
+        happened: state.happened.clone(),
+        trace: state.trace.take().unwrap_or_default(),
+    }
+}
+
+pub fn tuning() -> Tuning {
+    let retry = (Duration::from_millis(300), Duration::from_secs(1));
+    Tuning {
+        workers: 1,
+        trigger_partitions: 1,
+        pause_on_error: true,
+        sender_lease: Duration::from_millis(400),
+        build_delay: Duration::from_millis(300),
+        retry,
+        ..Tuning::from_env(&Env::default()).unwrap()
+    }
+}
+
+impl World {
+    /// `partitions` is asked for each source topic.
+    pub fn create(conditions: Conditions<'_>, spec: Spec, tuning: Tuning, partitions: fn() -> i32) -> Self {
+        let world = Self::new(spec.clone(), tuning.clone());
+        let mut state = world.state();
+        (state.strict, state.trace) = (conditions.without.is_none(), conditions.traced.then(Vec::new));
+        state.note(format_args!("{tuning:?}\n{}", serde_json::to_string(&spec).unwrap()));
+        spec.projections.iter().for_each(|source| lock(&state.log.0).create_topic(&source.topic, partitions()));
+        lock(&state.log.0).create_topic(pipelines::EVENTS, 1);
+        drop(state);
+        world
+    }
+
+    /// Lets a moment pass for the servers.
+    pub async fn tick(&self) {
+        sleep(TICK).await;
+        let mut state = self.state();
+        state.expire_transactions();
+        state.coordinate();
+    }
+
+    /// Does what Kubernetes would: starts replicas of the wanted pipeline, and then stops the others.
+    fn supervise(&self, wanted: usize) {
+        let state = self.state();
+        let pipeline = state.pipeline();
+        let is_current =
+            |id: &usize| state.processes[*id].pipeline.as_ref().is_some_and(|own| Arc::ptr_eq(own, &pipeline));
+        let (current, old): (Vec<_>, Vec<_>) = state.replicas().into_iter().partition(is_current);
+        if current.len() < wanted {
+            drop(state);
+            self.start_replica(pipeline);
+        } else if let Some(id) = old.iter().chain(&current[wanted..]).next().filter(|_| one_in(4)) {
+            state.processes[*id].stop.cancel();
+        }
+    }
+
+    /// Ends all hazards, and waits until everything is as it should be.
+    pub async fn come_to_rest(&self, replicas: usize) {
+        self.state().hazards.clear();
+        lock(&self.state().log.0).segments.values_mut().for_each(|segment| segment.open = None);
+        let deadline = Instant::now().max(self.state().unsettled_until) + PATIENCE;
+        while self.state().failure.is_none() {
+            self.supervise(replicas);
+            self.attend();
+            for _ in 0..6 {
+                self.tick().await;
+            }
+            let mut state = self.state();
+            while state.connector.can_send(&state.source) {
+                state.send(false);
+            }
+            let is_overdue = Instant::now() > deadline;
+            // Whatever was held up must have had time to do its harm.
+            let is_calm = Instant::now() > state.unsettled_until + 8 * TICK
+                && !state.is_operating()
+                && state.processes.iter().filter(|process| process.alive).count() == replicas;
+            match (is_calm || is_overdue).then(|| state.unrest()) {
+                Some(None) => return,
+                Some(Some(failure)) if is_overdue => state.fail(failure.symptom, failure.what),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The story that the seed alone decides.
+pub async fn random(conditions: Conditions<'_>) -> World {
+    let hazards = conditions.hazards.map_or_else(hazard::draw, <[Hazard]>::to_vec);
+    let tuning = Tuning {
+        workers: pick(&[1, 1, 1, 2]),
+        trigger_partitions: pick(&[1, 2, 2, 3]),
+        batch: Limit { records: pick(&[1, 2, 3, 8, 100, 100]), bytes: usize::MAX },
+        pause_on_error: !one_in(3),
+        // Small enough for these few rows to make fan-outs and loads.
+        wide_fan_out: pick(&[0, 0, 1, 500]),
+        far_behind: pick(&[1, 4, 10_000]),
+        background_rate: pick(&[None, None, Some(20)]),
+        ..tuning()
+    };
+    let world = World::create(conditions, pipelines::draw(&hazards), tuning, || pick(&[1, 2, 2, 3]));
+    let mut chaos = Chaos::new(pick(&[1, 2, 2, 3]));
+    {
+        let mut state = world.state();
+        state.note(format_args!("{hazards:?}"));
+        (state.hazards, state.fault_rarity) = (hazards.clone(), pick(&[20, 50, 150]));
+        state.is_lossy = hazard::is_lossy(&hazards);
+        if hazards.contains(&Hazard::Compaction) {
+            let topics = state
+                .source
+                .tables
+                .iter()
+                .map(|table| (table.projection.topic.clone(), Compaction::On(TOMBSTONES_STAY)));
+            lock(&state.log.0).compaction.extend(topics);
+        }
+        for table in state.source.tables.iter_mut().filter(|_| hazards.contains(&Hazard::Move)) {
+            table.layout = pick(&[Layout::Tables, Layout::Routed, Layout::Routed, Layout::WideKey]);
+        }
+        (0..fastrand::usize(..8)).for_each(|_| _ = state.source.change(&[]));
+    }
+
+    // Hazards outlast the changes, since a later change would mend much of what they break.
+    let changes_end = Instant::now() + millis(800, 2_500);
+    let hazards_end = changes_end + millis(0, 800);
+    let (change_rarity, strike_rarity) = (pick(&[2, 4, 8]), pick(&[25, 50]));
+    while Instant::now() < hazards_end && world.state().failure.is_none() {
+        {
+            let mut state = world.state();
+            for _ in 0..pick(&[1, 1, 2, 4]) * u8::from(Instant::now() < changes_end && one_in(change_rarity)) {
+                let hazard = state.source.change(&hazards);
+                state.happened.extend(hazard);
+            }
+            (0..pick(&[0, 1, 3, 8])).for_each(|_| state.send(false));
+        }
+        for &hazard in hazards.iter().filter(|_| one_in(strike_rarity)) {
+            chaos.strike(&world, hazard);
+        }
+        if one_in(3) {
+            world.supervise(chaos.replicas);
+        }
+        if one_in(10) {
+            world.attend();
+        }
+        world.tick().await;
+    }
+    world.come_to_rest(chaos.replicas).await;
+    world
+}

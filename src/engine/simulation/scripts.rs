@@ -1,0 +1,169 @@
+//! Stories with a fixed plot, for races that a random search meets too seldom. The seed still decides the timing.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::faults::Trap;
+use super::pipelines::table;
+use super::run::{Conditions, tuning};
+use super::source::with;
+use super::world::{State, World};
+use crate::base::settings::Tuning;
+use crate::base::sync::lock;
+use crate::pipeline::spec::{Embed, Spec, View};
+
+/// One replica at rest, with a view of `t0` that holds `t1`, which holds `t2`, and one row in `t0`.
+async fn setting(conditions: Conditions<'_>) -> World {
+    let embed = |path: &str, from: &str| Embed {
+        path: path.into(),
+        many: Some(from.into()),
+        matches: [("a".into(), "id".into())].into(),
+        ..Embed::default()
+    };
+    let embed = vec![embed("invoices", "t1"), embed("invoices.lines", "t2")];
+    let view = View { name: "v0".into(), from: "t0".into(), embed, ..View::default() };
+    let spec = Spec {
+        projections: (0..3).map(|number| table(number, &["id"])).collect(),
+        views: vec![view],
+        ..Spec::default()
+    };
+    let world = World::create(conditions, spec, Tuning { workers: 2, trigger_partitions: 2, ..tuning() }, || 1);
+    world.state().insert(0, json!({"id": 1}));
+    world.come_to_rest(1).await;
+    world
+}
+
+impl State {
+    fn insert(&mut self, table: usize, columns: Value) {
+        self.source.insert(table, with(&self.source.row(table), columns));
+        self.send(false);
+    }
+
+    fn set_trap(&mut self, id: usize, call: &'static str, alone: bool) {
+        self.processes[id].trap = Some(Trap { call, wait: Duration::from_millis(1_500), alone });
+    }
+}
+
+impl World {
+    async fn until(&self, condition: impl Fn(&State) -> bool) {
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while !condition(&self.state()) {
+            assert!(Instant::now() < deadline, "the story has gone off its plot");
+            self.tick().await;
+        }
+    }
+
+    async fn until_trapped(&self, id: usize) {
+        self.until(|state| state.processes[id].trap.is_none()).await;
+    }
+}
+
+/// A line is about to commit when its invoice is inserted, and the invoice's root is built before the line is in.
+pub async fn a_line_and_its_invoice_at_once(conditions: Conditions<'_>) -> World {
+    let world = setting(conditions).await;
+    world.state().set_trap(0, "commit", true);
+    world.state().insert(2, json!({"id": 3, "a": 2}));
+    world.until_trapped(0).await;
+    world.state().insert(1, json!({"id": 2, "a": 1}));
+    world.come_to_rest(1).await;
+    world
+}
+
+pub async fn a_former_owner_writes_its_batch(conditions: Conditions<'_>) -> World {
+    a_former_owner_carries_on(conditions, "begin").await
+}
+
+pub async fn a_former_owner_clears_its_pending_keys(conditions: Conditions<'_>) -> World {
+    a_former_owner_carries_on(conditions, "produce").await
+}
+
+/// An owner stalls before a call. The next one dies with triggers to send, and then the first carries on.
+async fn a_former_owner_carries_on(conditions: Conditions<'_>, call: &'static str) -> World {
+    let world = setting(conditions).await;
+    world.state().set_trap(0, call, false);
+    world.state().insert(0, json!({"id": 2}));
+    world.until_trapped(0).await;
+
+    let pipeline = world.state().pipeline();
+    let next = world.start_replica(pipeline);
+    world.until(|state| state.store.documents("v0").len() == 2).await;
+    world.state().set_trap(next, "produce", false);
+    world.state().insert(0, json!({"id": 3}));
+    world.until_trapped(next).await;
+    world.state().processes[next].alive = false;
+    world.come_to_rest(1).await;
+    world
+}
+
+/// A new root's document is about to commit when the trigger topic grows and the root is deleted.
+pub async fn a_root_is_deleted_as_the_trigger_topic_grows(conditions: Conditions<'_>) -> World {
+    let world = setting(conditions).await;
+    world.state().insert(0, json!({"id": fastrand::i32(2..100)}));
+    world.until(|state| state.store.documents("t0").len() == 2).await;
+    world.state().set_trap(0, "commit", true);
+    for _ in 0..8 {
+        world.tick().await;
+    }
+    {
+        let mut state = world.state();
+        lock(&state.log.0).create_topic(&state.topic_of("v0"), 3);
+        let root = state.source.tables[0].rows[1].clone();
+        state.source.delete(0, &root, None);
+    }
+    world.come_to_rest(1).await;
+    world
+}
+
+/// A new replica has built a new view, and a root is inserted while an old one may still own its partition.
+pub async fn a_root_is_inserted_during_a_rollout(conditions: Conditions<'_>) -> World {
+    let world = setting(conditions).await;
+    // The old replica's monitor would end it too, within a moment. It is kept waiting for Kafka.
+    world.state().set_trap(0, "bounds", true);
+    world.until_trapped(0).await;
+    let mut spec = world.state().pipeline().spec.clone();
+    spec.views.push(View { name: "v1".into(), from: "t0".into(), ..View::default() });
+    world.state().deploy(spec);
+    let pipeline = world.state().pipeline();
+    world.start_replica(pipeline);
+    world.until(|state| state.store.documents("v1").len() == 1).await;
+    for _ in 0..4 {
+        world.tick().await;
+    }
+    world.state().insert(0, json!({"id": 2}));
+    world.until(|state| state.store.documents("t0").len() == 2).await;
+    world.come_to_rest(1).await;
+    world
+}
+
+/// Within one millisecond a row changes, its key moves to a new partition, and it changes again. The messages have no
+/// source position.
+pub async fn two_changes_with_no_order(conditions: Conditions<'_>) -> World {
+    let world = setting(conditions).await;
+    for (note, partitions) in [("first", 1), ("second", fastrand::i32(2..=4))] {
+        let mut state = world.state();
+        let row = with(&state.source.tables[0].rows[0], json!({"note": note}));
+        state.source.update(0, row.clone(), false);
+        state.source.events.last_mut().unwrap().message.value =
+            Some(json!({"op": "u", "after": row}).to_string().into());
+        lock(&state.log.0).create_topic(&state.topic_of("t0"), partitions);
+        state.send(false);
+    }
+    world.come_to_rest(1).await;
+    world
+}
+
+/// A row changes. The connector then sends the row's insert again, and nothing more.
+pub async fn a_connector_stops_while_it_repeats_itself(conditions: Conditions<'_>) -> World {
+    let world = setting(conditions).await;
+    {
+        let mut state = world.state();
+        let (row, insert) =
+            (with(&state.source.tables[0].rows[0], json!({"note": "new"})), state.source.events[0].clone());
+        state.source.update(0, row, false);
+        state.source.events.push(insert);
+    }
+    world.come_to_rest(1).await;
+    world
+}

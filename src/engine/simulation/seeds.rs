@@ -1,0 +1,118 @@
+//! The search: many seeds, spread over the machine's cores.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::hazard::Hazard;
+use super::run::{Conditions, Outcome, play, random};
+use super::world::{Symptom, World};
+use crate::base::sync::lock;
+
+const SEEDS: u64 = 2_000;
+const MOST_FAILURES: usize = 10;
+
+fn variable(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+}
+
+/// Returns the outcomes by seed. It stops early at the first one that is `decisive`.
+pub fn search(
+    seeds: Range<u64>,
+    conditions: Conditions<'_>,
+    story: impl AsyncFn(Conditions<'_>) -> World + Sync,
+    decisive: impl Fn(u64, &Outcome) -> bool + Sync,
+) -> Vec<(u64, Outcome)> {
+    let (next, outcomes) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()));
+    let work = || {
+        while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
+            let outcome = catch_unwind(AssertUnwindSafe(|| play(seed, conditions, &story)));
+            let outcome = outcome.unwrap_or_else(|_| panic!("seed {seed} panicked"));
+            if decisive(seed, &outcome) {
+                next.store(seeds.end, Ordering::Relaxed);
+            }
+            lock(&outcomes).push((seed, outcome));
+        }
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    let mut outcomes = outcomes.into_inner().unwrap();
+    outcomes.sort_by_key(|(seed, _)| *seed);
+    outcomes
+}
+
+#[test]
+fn every_seed_keeps_the_promises() {
+    if let Some(seed) = variable("VIEWKEEPER_SIMULATION_SEED") {
+        let outcome = play(seed, Conditions { traced: true, ..Conditions::default() }, random);
+        println!("{}", outcome.trace.join("\n"));
+        return assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
+    }
+    let count = variable("VIEWKEEPER_SIMULATION_SEEDS").unwrap_or(SEEDS);
+    let failed = Mutex::new(BTreeSet::new());
+    let outcomes = search(0..count, Conditions::default(), random, |seed, outcome| {
+        let mut failed = lock(&failed);
+        if let Some(failure) = outcome.failure.as_ref().filter(|failure| failure.symptom != Symptom::KnownLimit) {
+            println!("seed {seed}, after {:?}:\n{:?}: {}", outcome.happened, failure.symptom, failure.what);
+            failed.insert(seed);
+        }
+        failed.len() >= MOST_FAILURES
+    });
+    let failed = lock(&failed);
+    assert!(failed.is_empty(), "the seeds {failed:?} failed; VIEWKEEPER_SIMULATION_SEED replays one");
+
+    let cut_short = outcomes.iter().filter(|(_, outcome)| outcome.failure.is_some()).count();
+    println!("{cut_short} of {count} seeds ended at a known limit");
+    assert!(cut_short as u64 <= count / 50 + 1, "the known limits are hiding something");
+    let happened: BTreeSet<_> = outcomes.iter().flat_map(|(_, outcome)| &outcome.happened).collect();
+    let missed: Vec<_> = Hazard::ALL.iter().filter(|hazard| !happened.contains(hazard)).collect();
+    assert!(missed.is_empty() || count < SEEDS, "no seed brought about {missed:?}");
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_twice() {
+    let trace = |seed| play(seed, Conditions { traced: true, ..Conditions::default() }, random).trace;
+    for seed in 0..10 {
+        let first = trace(seed);
+        assert!(first.len() > 20, "seed {seed} did next to nothing");
+        assert_eq!(first, std::thread::spawn(move || trace(seed)).join().unwrap(), "seed {seed}");
+        assert_ne!(first, trace(seed + 1));
+    }
+}
+
+/// Too few of the other seeds draw these hazards together.
+#[test]
+fn a_key_update_that_a_connector_crash_cuts_in_half_halts_nothing() {
+    let hazards = Some(&[Hazard::Toast, Hazard::KeyUpdate, Hazard::ConnectorCrash][..]);
+    for (seed, outcome) in search(0..100, Conditions { hazards, ..Conditions::default() }, random, |_, _| false) {
+        assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
+    }
+}
+
+/// Too few of the other seeds have many rows meet under one key.
+#[test]
+fn rows_that_move_or_shift_end_right() {
+    use Hazard::*;
+    let (only, count) = (variable("VIEWKEEPER_SIMULATION_SEED"), variable("VIEWKEEPER_SIMULATION_SEEDS"));
+    let seeds = only.map_or(0..count.unwrap_or(SEEDS) / 20, |seed| seed..seed + 1);
+    let mut failures = Vec::new();
+    for (set, hazards) in [
+        &[Move, Toast, KeyUpdate, Truncate, Redelivery, Rewind][..],
+        &[KeyShift, Toast, KeyUpdate, Truncate, Redelivery, Rewind],
+        &[Move, KeyShift, Toast, KeyUpdate, Snapshot, Reload, Crash],
+        &[Move, KeyShift, Toast, ConnectorCrash, AddedPartition, Overlap, Unique],
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let conditions = Conditions { hazards: Some(hazards), traced: only.is_some(), ..Conditions::default() };
+        for (seed, outcome) in search(seeds.clone(), conditions, random, |_, _| false) {
+            let failure = outcome.failure.filter(|failure| failure.symptom != Symptom::KnownLimit);
+            let trace = outcome.trace.join("\n");
+            failures.extend(failure.map(|failure| format!("{trace}\nset {set}, seed {seed}: {failure:?}")));
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}

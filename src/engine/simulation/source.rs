@@ -1,0 +1,327 @@
+//! The source database: tables that change at random, and the Debezium messages that PostgreSQL's changes become.
+
+use serde_json::{Map, Value, json};
+
+use super::dice::{one_in, pick};
+use super::hazard::Hazard;
+use super::keys::{HOMES, Layout};
+use crate::base::clock;
+use crate::kafka::Message;
+use crate::pipeline::Projection;
+
+pub type Row = Map<String, Value>;
+
+const PLACEHOLDER: &str = "__debezium_unavailable_value";
+pub const IDS: i64 = 4;
+const CODES: i64 = 5;
+
+#[derive(Clone)]
+pub struct Table {
+    pub projection: Projection,
+    pub layout: Layout,
+    pub rows: Vec<Row>,
+    /// The last row of each key that has been deleted since the last truncate, and not used again.
+    pub deleted: Vec<Row>,
+}
+
+/// One message, as the connector would send it.
+#[derive(Clone)]
+pub struct Event {
+    pub table: usize,
+    /// The `_id` of the row's document; null for a truncate.
+    pub id: Value,
+    /// The `_id` that the row has left, if this one message is a whole key update.
+    pub left: Value,
+    /// As in `Table::home`.
+    pub home: Option<i64>,
+    /// The row's `home` column, whatever it stands for.
+    pub holder: Option<i64>,
+    /// Counts the source's changes and snapshots, whatever their positions are.
+    pub serial: usize,
+    /// Debezium's marker, if it is a snapshot's row.
+    pub snapshot: Option<&'static str>,
+    pub message: Message,
+}
+
+pub struct Source {
+    pub tables: Vec<Table>,
+    /// The write-ahead log.
+    pub events: Vec<Event>,
+    serial: usize,
+    /// The present change's `source`, less its table.
+    origin: Value,
+    /// What a failover has taken off the positions, and added to the times.
+    lowered: i64,
+    delayed: i64,
+    overlaps: bool,
+    /// Changes leave no events.
+    is_dark: bool,
+    /// A restarted connector goes back no further than this event.
+    pub floor: usize,
+}
+
+impl Table {
+    pub fn key(&self, row: &Row) -> Value {
+        self.projection.key.iter().map(|column| (column.clone(), row[column].clone())).collect()
+    }
+
+    pub fn id(&self, row: &Row) -> Value {
+        match &self.projection.key[..] {
+            [column] => row[column].clone(),
+            _ => self.key(row),
+        }
+    }
+
+    fn place(&self, row: &Row) -> Option<usize> {
+        self.rows.iter().position(|other| self.projection.key.iter().all(|column| other[column] == row[column]))
+    }
+
+    pub fn add(&mut self, row: Row) {
+        self.deleted.retain(|other| self.projection.key.iter().any(|column| other[column] != row[column]));
+        self.rows.push(row);
+    }
+
+    /// Null, which any number of rows may have, if the code drawn is taken.
+    fn free_code(&self) -> Value {
+        let code = json!(fastrand::i64(1..=CODES));
+        if self.rows.iter().any(|row| row["code"] == code) { Value::Null } else { code }
+    }
+}
+
+fn reference() -> Value {
+    if one_in(6) { Value::Null } else { fastrand::i64(1..=IDS).into() }
+}
+
+pub fn with(row: &Row, changes: Value) -> Row {
+    row.clone().into_iter().chain(changes.as_object().cloned().unwrap_or_default()).collect()
+}
+
+fn bytes(value: &Value) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap()
+}
+
+impl Source {
+    pub fn new(projections: &[Projection]) -> Self {
+        let tables = projections.iter().map(|projection| Table {
+            projection: projection.clone(),
+            layout: Layout::Plain,
+            rows: Vec::new(),
+            deleted: Vec::new(),
+        });
+        Self {
+            tables: tables.collect(),
+            events: Vec::new(),
+            serial: 0,
+            origin: Value::Null,
+            lowered: 0,
+            delayed: 0,
+            overlaps: false,
+            is_dark: false,
+            floor: 0,
+        }
+    }
+
+    /// Begins a transaction of one change. `sequence` has the commit before it, as PostgreSQL's connector gives it.
+    pub fn begin(&mut self) {
+        self.serial += 1;
+        let (serial, time) = (self.serial as i64, 1_000_000 + clock::exact().timestamp_millis() + self.delayed);
+        let commit = 10_000_000 + serial * 1_000 - self.lowered;
+        let lsn = commit + serial - if self.overlaps { fastrand::i64(0..4) * 1_000 } else { 0 };
+        let sequence = format!("[\"{commit}\",\"{lsn}\"]");
+        self.origin = json!({"name": "source", "lsn": lsn, "sequence": sequence, "txId": serial, "ts_ms": time, "snapshot": "false"});
+    }
+
+    /// Goes on to the transaction's next change.
+    pub fn step(&mut self) {
+        let lsn = self.origin["lsn"].as_i64().unwrap() + 1;
+        let (commit, _) = self.origin["sequence"].as_str().unwrap().split_once(',').unwrap();
+        (self.origin["sequence"], self.origin["lsn"]) = (format!("{commit},\"{lsn}\"]").into(), lsn.into());
+    }
+
+    pub fn fail_over(&mut self) {
+        (self.lowered, self.delayed, self.floor) = (self.lowered + 500_000, self.delayed + 1_000, self.events.len());
+    }
+
+    /// Sends every row of these tables, marked as Debezium does. Returns false if they have none.
+    pub fn snapshot(&mut self, tables: &[usize]) -> bool {
+        let overlaps = std::mem::take(&mut self.overlaps);
+        self.delayed += 1;
+        self.begin();
+        (self.overlaps, self.delayed) = (overlaps, self.delayed + 1);
+        let mut rows: Vec<_> = tables
+            .iter()
+            .flat_map(|&table| self.tables[table].rows.iter().map(move |row| (table, row.clone())))
+            .collect();
+        let homes = self.tables.clone();
+        let name = |(table, row): &(usize, Row)| (*table, homes[*table].home(row));
+        rows.sort_by_key(name);
+        for (place, own @ (table, row)) in rows.iter().enumerate() {
+            let is_other = |other: Option<&(usize, Row)>| other.is_none_or(|other| name(other) != name(own));
+            let marker = match () {
+                () if place + 1 == rows.len() => "last",
+                () if place == 0 => "first",
+                () if is_other(rows.get(place + 1)) => "last_in_data_collection",
+                () if is_other(rows.get(place - 1)) => "first_in_data_collection",
+                () => "true",
+            };
+            self.origin["snapshot"] = marker.into();
+            self.log(*table, Some(row), Some(("r", Value::Null, row.clone().into())), None);
+            self.events.last_mut().unwrap().snapshot = Some(marker);
+        }
+        self.floor = self.events.len();
+        !rows.is_empty()
+    }
+
+    /// Makes a few changes that the connector never hears of, and then a snapshot. An empty table would send none.
+    pub fn black_out(&mut self) {
+        self.is_dark = true;
+        (0..fastrand::usize(1..=4)).for_each(|_| _ = self.change(&[]));
+        let all = Vec::from_iter(0..self.tables.len());
+        all.iter().for_each(|table| self.fill(*table));
+        self.is_dark = false;
+        self.snapshot(&all);
+    }
+
+    /// Gives an empty table a row.
+    pub fn fill(&mut self, table: usize) {
+        if self.tables[table].rows.is_empty() {
+            self.insert(table, self.row(table));
+        }
+    }
+
+    /// Makes one random change, and returns the hazard that it was, if any.
+    pub fn change(&mut self, hazards: &[Hazard]) -> Option<Hazard> {
+        let (table, toast) = (fastrand::usize(..self.tables.len()), hazards.contains(&Hazard::Toast));
+        self.overlaps |= hazards.contains(&Hazard::Overlap);
+        let key = json!({"id": fastrand::i64(1..=IDS), "part": fastrand::i64(1..=2)});
+        let new = with(&self.row(table), key.clone());
+        let is_free = self.tables[table].place(&new).is_none();
+        let Some(old) = fastrand::choice(&self.tables[table].rows).cloned().filter(|_| !is_free || one_in(2)) else {
+            self.insert(table, new);
+            return None;
+        };
+        if self.tables[table].layout != Layout::Plain && one_in(3) {
+            self.move_home(table, &old, toast);
+            return Some(Hazard::Move);
+        }
+        if hazards.contains(&Hazard::KeyShift) && one_in(5) {
+            // Such a record is in the wrong partition for its old key, which only a whole log makes up for.
+            let is_one_record =
+                self.tables[table].layout == Layout::Plain && !hazards.contains(&Hazard::ConnectorCrash);
+            self.shift(table, is_one_record && table % 2 == 0);
+            return Some(Hazard::KeyShift);
+        }
+        let changes = match fastrand::u8(..12) {
+            0..=3 if is_free && hazards.contains(&Hazard::KeyUpdate) => {
+                self.update_key(table, &old, with(&old, key), toast);
+                return Some(Hazard::KeyUpdate);
+            }
+            4 if hazards.contains(&Hazard::Truncate) => {
+                let of = self.tables[table].clone();
+                self.tables[table].rows.retain(|row| of.home(row) != of.home(&old));
+                self.tables[table].deleted.retain(|row| of.home(row) != of.home(&old));
+                self.begin();
+                self.log(table, Some(&old), Some(("t", Value::Null, Value::Null)), None);
+                return Some(Hazard::Truncate);
+            }
+            5 | 6 => {
+                self.delete(table, &old, None);
+                if one_in(2) {
+                    self.insert(table, with(&self.row(table), json!({"id": old["id"], "part": old["part"]})));
+                }
+                return None;
+            }
+            // One statement under a deferred constraint: after its first message, two rows have the same code.
+            7 | 8 if hazards.contains(&Hazard::Unique) => {
+                let other = pick(&self.tables[table].rows);
+                self.update(table, with(&old, json!({"code": other["code"]})), toast);
+                self.update(table, with(&other, json!({"code": old["code"]})), toast);
+                return Some(Hazard::Unique);
+            }
+            _ => {
+                let column = pick(&["a", "a", "b", "code", "text", "extra", "note"]);
+                json!({column: new[column]})
+            }
+        };
+        self.update(table, with(&old, changes), toast);
+        fastrand::choice([Hazard::Toast, Hazard::Overlap]).filter(|hazard| hazards.contains(hazard))
+    }
+
+    /// A row that no other has been like.
+    pub fn row(&self, table: usize) -> Row {
+        let (code, text) = (self.tables[table].free_code(), format!("text {}", self.serial));
+        let row = json!({"id": 1, "part": 1, "a": reference(), "b": reference(), "code": code, "text": text, "extra": text, "note": self.serial});
+        let home = if self.tables[table].layout == Layout::Plain { 0 } else { fastrand::i64(0..HOMES) };
+        with(&with(&Row::new(), row), json!({"home": home}))
+    }
+
+    pub fn insert(&mut self, table: usize, row: Row) {
+        self.begin();
+        self.log(table, Some(&row), Some(("c", Value::Null, row.clone().into())), None);
+        self.tables[table].add(row);
+    }
+
+    pub fn update(&mut self, table: usize, row: Row, toast: bool) {
+        let place = self.tables[table].place(&row).unwrap();
+        let old = std::mem::replace(&mut self.tables[table].rows[place], row.clone());
+        self.begin();
+        self.log(table, Some(&row), Some(("u", Value::Null, image(&old, &row, toast))), None);
+    }
+
+    /// A delete and a tombstone. `before` has the key and made-up values, as under the default replica identity.
+    pub fn delete(&mut self, table: usize, row: &Row, new_key: Option<Value>) {
+        let place = self.tables[table].place(row).unwrap();
+        let last = self.tables[table].rows.remove(place);
+        self.tables[table].deleted.push(last);
+        self.begin();
+        let before = with(&with(&Row::new(), json!({"a": 0, "b": 0, "text": ""})), self.tables[table].key(row));
+        let header = new_key.map(|key| ("__debezium.newkey", key));
+        self.log(table, Some(row), Some(("d", before.into(), Value::Null)), header.clone());
+        self.log(table, Some(row), None, header);
+    }
+
+    pub fn update_key(&mut self, table: usize, old: &Row, new: Row, toast: bool) {
+        self.delete(table, old, Some(self.tables[table].primary_key(&new)));
+        let header = ("__debezium.oldkey", self.tables[table].primary_key(old));
+        self.log(table, Some(&new), Some(("c", Value::Null, image(old, &new, toast))), Some(header));
+        self.tables[table].add(new);
+    }
+
+    pub fn log(
+        &mut self,
+        table: usize,
+        row: Option<&Row>,
+        body: Option<(&str, Value, Value)>,
+        header: Option<(&str, Value)>,
+    ) {
+        if self.is_dark {
+            return;
+        }
+        let (of, mut source) = (&self.tables[table], self.origin.clone());
+        let home = row.and_then(|row| of.home(row));
+        source["table"] = format!("{}_{}", of.projection.name, home.unwrap_or(0)).into();
+        // A truncate's row only tells its table.
+        let row = row.filter(|_| !matches!(body, Some(("t", ..))));
+        let envelope = |(op, before, after)| json!({"before": before, "after": after, "source": source, "op": op});
+        let message = Message {
+            key: row.map(|row| bytes(&of.record_key(row))),
+            value: body.map(|body| bytes(&envelope(body))),
+            headers: header.into_iter().map(|(name, key)| (name.to_owned(), bytes(&key))).collect(),
+        };
+        self.events.push(Event {
+            table,
+            id: row.map_or(Value::Null, |row| of.id(row)),
+            left: Value::Null,
+            home,
+            holder: row.and_then(|row| row["home"].as_i64()),
+            serial: self.serial,
+            snapshot: None,
+            message,
+        });
+    }
+}
+
+pub fn image(old: &Row, new: &Row, toast: bool) -> Value {
+    let unchanged = ["text", "extra"].into_iter().filter(|column| toast && old[*column] == new[*column]);
+    with(new, unchanged.map(|column| (column, PLACEHOLDER)).collect()).into()
+}

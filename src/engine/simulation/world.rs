@@ -1,0 +1,226 @@
+//! Everything outside the service's processes, in one place behind one lock: only one task runs at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tokio::time::Instant;
+
+use super::connector::Connector;
+use super::group::Coordinator;
+use super::hazard::Hazard;
+use super::process::Process;
+use super::source::{Source, Table};
+use crate::base::clock;
+use crate::base::settings::Tuning;
+use crate::base::sync::lock;
+use crate::kafka::Partition;
+use crate::kafka::memory::MemoryLog;
+use crate::pipeline::spec::Spec;
+use crate::pipeline::{self, Pipeline};
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::memory::MemoryStore;
+
+pub const NAME: &str = "sim";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Symptom {
+    /// At rest, a projection or a view is not what the source says.
+    WrongData,
+    /// With no more faults, the service does not come to rest, or does not say so.
+    Stuck,
+    /// It halted or exited over valid data.
+    Halted,
+    /// It halted over valid data in a way that the manual admits to. The run ends there.
+    KnownLimit,
+    /// A promise was broken on the way, whatever came of it.
+    BrokenPromise,
+}
+
+#[derive(Debug, Clone)]
+pub struct Failure {
+    pub symptom: Symptom,
+    pub what: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Server {
+    Store,
+    Log,
+}
+
+pub struct State {
+    pub store: MemoryStore,
+    pub log: MemoryLog,
+    pub source: Source,
+    pub connector: Connector,
+    pub coordinator: Coordinator,
+    pub processes: Vec<Process>,
+    /// Every version so far. The last is the wanted one.
+    pub pipelines: Vec<Arc<Pipeline>>,
+    pub tuning: Tuning,
+
+    /// Emptied when it is time to come to rest.
+    pub hazards: Vec<Hazard>,
+    /// One in this many calls that have an effect meets a fault.
+    pub fault_rarity: u32,
+    pub down_until: BTreeMap<Server, Instant>,
+    /// When the last stall, outage or late write so far is over.
+    pub unsettled_until: Instant,
+    /// By session: when each open transaction began.
+    pub transactions: BTreeMap<Vec<u8>, Instant>,
+    /// By stream and partition: the highest offset that a checkpoint has ever had.
+    pub reached: BTreeMap<(String, i32), i64>,
+    /// Whether this run can lose changes.
+    pub is_lossy: bool,
+    /// The tables whose rows or log have been tampered with, so that what was applied can no longer be told.
+    pub damaged: BTreeSet<usize>,
+    /// When a collection or a log was last tampered with, in milliseconds.
+    pub damaged_at: i64,
+    /// When the operator last asked for a snapshot.
+    pub signalled: Option<Instant>,
+    /// The projections in which the operator has skipped a change, and owes a snapshot.
+    pub skipped: BTreeSet<String>,
+
+    /// Whether a broken promise ends the run. If not, only what a user would suffer does.
+    pub strict: bool,
+    pub failure: Option<Failure>,
+    pub happened: BTreeSet<Hazard>,
+    pub trace: Option<Vec<String>>,
+}
+
+#[derive(Clone)]
+pub struct World(Arc<Mutex<State>>);
+
+impl World {
+    pub fn new(spec: Spec, tuning: Tuning) -> Self {
+        let mut state = State {
+            store: MemoryStore::default(),
+            log: MemoryLog::default(),
+            source: Source::new(&spec.projections),
+            connector: Connector::default(),
+            coordinator: Coordinator::default(),
+            processes: Vec::new(),
+            pipelines: Vec::new(),
+            tuning,
+            hazards: Vec::new(),
+            fault_rarity: u32::MAX,
+            down_until: BTreeMap::new(),
+            unsettled_until: Instant::now(),
+            transactions: BTreeMap::new(),
+            reached: BTreeMap::new(),
+            is_lossy: false,
+            damaged: BTreeSet::new(),
+            damaged_at: -1,
+            signalled: None,
+            skipped: BTreeSet::new(),
+            strict: true,
+            failure: None,
+            happened: BTreeSet::new(),
+            trace: None,
+        };
+        state.deploy(spec);
+        Self(Arc::new(Mutex::new(state)))
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0)
+    }
+}
+
+pub fn parse<T: serde::de::DeserializeOwned>(document: &bson::RawDocument) -> T {
+    bson::deserialize_from_slice(document.as_bytes()).unwrap()
+}
+
+impl State {
+    pub fn deploy(&mut self, spec: Spec) {
+        self.note(format_args!("the pipeline is {}", serde_json::to_string(&spec).unwrap()));
+        self.pipelines.push(Arc::new(pipeline::from_spec(NAME.to_owned(), spec).unwrap()));
+    }
+
+    pub fn pipeline(&self) -> Arc<Pipeline> {
+        self.pipelines.last().unwrap().clone()
+    }
+
+    pub fn note(&mut self, what: impl fmt::Display) {
+        if let Some(trace) = &mut self.trace {
+            trace.push(format!("{:>6} {what}", clock::exact().timestamp_millis()));
+        }
+    }
+
+    pub fn may(&self, hazard: Hazard) -> bool {
+        self.hazards.contains(&hazard)
+    }
+
+    pub fn strike(&mut self, hazard: Hazard, detail: impl fmt::Display) {
+        self.note(format_args!("!! {hazard:?} {detail}"));
+        self.happened.insert(hazard);
+    }
+
+    pub fn fail(&mut self, symptom: Symptom, what: impl fmt::Display) {
+        if self.failure.is_none() && (self.strict || symptom != Symptom::BrokenPromise) {
+            self.note(format_args!("FAILED {what}"));
+            self.failure = Some(Failure { symptom, what: what.to_string() });
+        }
+    }
+
+    pub fn is_down(&self, server: Server) -> bool {
+        self.down_until.get(&server).is_some_and(|until| Instant::now() < *until)
+    }
+
+    pub fn unsettle(&mut self, until: Instant) {
+        self.unsettled_until = self.unsettled_until.max(until);
+    }
+
+    pub fn checkpoints(&self) -> Vec<Checkpoint> {
+        self.store.documents(checkpoint::COLLECTION).iter().map(|document| parse(document)).collect()
+    }
+
+    /// The source's tables, less the columns that a pipeline leaves out.
+    pub fn tables(&self, spec: &Spec) -> Vec<Table> {
+        let mut tables = self.source.tables.clone();
+        for (table, projection) in tables.iter_mut().zip(&spec.projections) {
+            let is_kept = |name: &String| projection.columns.as_ref().is_none_or(|columns| columns.contains(name));
+            table.rows.iter_mut().chain(&mut table.deleted).for_each(|row| row.retain(|name, _| is_kept(name)));
+        }
+        tables
+    }
+
+    /// The table behind a stream, unless the stream is a view's.
+    pub fn table_of(&self, stream: &str) -> Option<usize> {
+        self.source.tables.iter().position(|table| table.projection.name == stream)
+    }
+
+    pub fn topic_of(&self, stream: &str) -> String {
+        match self.table_of(stream) {
+            Some(table) => self.source.tables[table].projection.topic.clone(),
+            None => format!("viewkeeper.{NAME}.{stream}"),
+        }
+    }
+
+    pub fn partition_of(&self, checkpoint: &Checkpoint) -> Partition {
+        Partition::new(&self.topic_of(&checkpoint.stream), checkpoint.partition)
+    }
+
+    /// Sends the next event to the log.
+    pub fn send(&mut self, poisoned: bool) {
+        let places = self.connector.send(&self.source, &mut lock(&self.log.0), poisoned);
+        self.note_sent(places);
+    }
+
+    pub fn note_sent(&mut self, places: Vec<(usize, i32, i64)>) {
+        for (table, number, offset) in places.into_iter().filter(|_| self.trace.is_some()).collect::<Vec<_>>() {
+            let partition = Partition::new(&self.source.tables[table].projection.topic, number);
+            let message = lock(&self.log.0).segments[&partition]
+                .records
+                .iter()
+                .rfind(|record| record.offset == offset)
+                .unwrap()
+                .message
+                .clone();
+            let parts = [message.key, message.value, message.headers.into_iter().next().map(|(_, value)| value)];
+            let text = parts.map(|part| String::from_utf8(part.unwrap_or_default()).unwrap()).join(" ");
+            self.note(format_args!("sent t{table}/{number}@{offset} {text}"));
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Paces backfills, fan-outs and sweeps so that live changes come first: one page between live batches, small enough to be
+//! over soon, and no faster than the configured rate.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Active, FETCH_WAIT, Links, Worker};
+use crate::base::error::Attempt;
+use crate::kafka::{Partition, Run};
+
+/// How long a page should take: this time, or so many times a transaction's overhead where MongoDB is slow to answer.
+/// Longer pages are more efficient.
+const PAGE_WHILE_LIVE: (Duration, u32) = (Duration::from_millis(50), 2);
+const PAGE_OTHERWISE: (Duration, u32) = (Duration::from_millis(250), 6);
+/// A live batch is mostly overhead, so a page that took no longer than one would get little done.
+const LIVE_BATCHES_PER_PAGE: u32 = 3;
+const LIVE_FOR: Duration = Duration::from_secs(2);
+/// Small pages cost more in commits than they save in waiting.
+const LEAST_PAGE: usize = 32;
+/// How soon a backfill that is held back asks again.
+const HELD_RETRY: Duration = Duration::from_millis(200);
+/// A checkpoint with more pending keys than this works them off before it takes more triggers.
+const MOST_PENDING_BYTES: usize = 512 * 1024;
+
+/// A worker's pace.
+pub struct Pace {
+    /// When the rate limit allows the next page.
+    due: Instant,
+    /// When the last live batch ended, and how long it took.
+    pub last_live: Option<(Instant, Duration)>,
+    /// About what a transaction takes that has nothing to do.
+    pub overhead: Duration,
+    turn: usize,
+}
+
+/// A partition's next page.
+pub struct Page {
+    pub size: usize,
+    due: Instant,
+}
+
+impl Pace {
+    pub fn new() -> Self {
+        Self { due: Instant::now(), last_live: None, overhead: Duration::MAX, turn: 0 }
+    }
+
+    /// Where live batches are slow, pages are longer too, or steady traffic would starve the background.
+    fn page_time(&self) -> Duration {
+        let (time, overheads) = match self.last_live.filter(|(ended, _)| ended.elapsed() < LIVE_FOR) {
+            Some((_, took)) => {
+                ((took * LIVE_BATCHES_PER_PAGE).clamp(PAGE_WHILE_LIVE.0, PAGE_OTHERWISE.0), PAGE_WHILE_LIVE.1)
+            }
+            None => PAGE_OTHERWISE,
+        };
+        time.max(self.overhead.saturating_mul(overheads))
+    }
+}
+
+impl Page {
+    pub fn first(most: usize) -> Self {
+        Self { size: LEAST_PAGE.min(most), due: Instant::now() }
+    }
+}
+
+impl Worker {
+    fn with_background(&self) -> impl Iterator<Item = (&Partition, &Active)> {
+        let active = self.slots.iter().filter_map(|(partition, slot)| Some((partition, slot.active.as_ref()?)));
+        active.filter(|(_, Active { checkpoint, .. })| {
+            // While a trigger is being tried again, the view is paused.
+            let is_paused = checkpoint.halt.as_ref().is_some_and(|halt| halt.offset.is_some());
+            !is_paused && checkpoint.has_background()
+        })
+    }
+
+    /// How long the worker may wait for records before a page is due.
+    pub(super) fn idle_time(&self) -> Duration {
+        let due = self.with_background().map(|(_, active)| active.page.due.max(self.pace.due)).min();
+        due.map_or(FETCH_WAIT, |due| due.saturating_duration_since(Instant::now()).min(FETCH_WAIT))
+    }
+
+    pub(super) fn is_swamped(&self) -> bool {
+        self.with_background()
+            .any(|(_, active)| active.checkpoint.pending.as_ref().is_some_and(|keys| keys.len() > MOST_PENDING_BYTES))
+    }
+
+    /// Documents a second, for this worker.
+    fn rate(&self) -> Option<f64> {
+        let tuning = &self.deployment.site.tuning;
+        tuning.background_rate.map(|rate| f64::from(rate) / tuning.workers as f64)
+    }
+
+    /// Does one page, taking the partitions in turn.
+    pub(super) async fn work_in_background(&mut self, links: &mut Links) -> Attempt<()> {
+        self.pace.turn += 1;
+        let now = Instant::now();
+        let due: Vec<_> =
+            self.with_background().filter(|(_, active)| active.page.due.max(self.pace.due) <= now).collect();
+        let Some((partition, active)) = due.get(self.pace.turn % due.len().max(1)) else { return Ok(()) };
+        let size = self.rate().map_or(active.page.size, |rate| active.page.size.min(rate.ceil() as usize));
+        let run = Run { partition: (*partition).clone(), records: Vec::new(), next: active.checkpoint.position };
+        self.apply(links, vec![(run, size)]).await
+    }
+
+    /// Takes note of a page that has built this many documents, or was held back.
+    pub(super) fn paged(&mut self, partition: &Partition, size: usize, built: Option<usize>, began: Instant) {
+        if let Some((built, rate)) = built.zip(self.rate()) {
+            self.pace.due = began + Duration::from_secs_f64(built as f64 / rate);
+        }
+        if size <= LEAST_PAGE && built.is_some() {
+            self.pace.overhead = began.elapsed();
+        }
+        let aim = self.pace.page_time();
+        let most = self.deployment.site.tuning.batch.records;
+        let Some(Active { page, checkpoint, .. }) = self.active(partition) else { return };
+        match built {
+            None => page.due = Instant::now() + HELD_RETRY,
+            // A turn that only walked, or ended a backfill, says nothing about how many documents fit in a page.
+            Some(0) if checkpoint.backfill.is_none() => *page = Page::first(most),
+            Some(_) => {
+                let fitting =
+                    (size as f64 * aim.div_duration_f64(began.elapsed().max(Duration::from_micros(1)))) as usize;
+                page.size = fitting.max(LEAST_PAGE).min(size * 2).min(most);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_takes_as_long_as_three_live_batches_within_bounds() {
+        let after = |millis| {
+            let last_live = Some((Instant::now(), Duration::from_millis(millis)));
+            Pace { last_live, overhead: Duration::from_millis(5), ..Pace::new() }.page_time().as_millis()
+        };
+        assert_eq!([8, 40, 3_000].map(after), [50, 120, 250]);
+    }
+}

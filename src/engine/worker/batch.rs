@@ -1,0 +1,210 @@
+//! Applies fetched records. A batch that fails is halved until the offending record stands alone: the records before
+//! it are then applied, and it and those after it are not.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Links, Worker};
+use crate::base::clock;
+use crate::base::error::{Action, Attempt, Error, Fault};
+use crate::base::telemetry::{self, metrics};
+use crate::kafka::{Partition, Run};
+use crate::projection::stage::Part;
+use crate::store::finish;
+use crate::store::formats::checkpoint::{self, Checkpoint, Halt};
+
+/// After this many write conflicts in a row the partitions start afresh, which evicts a transaction left open.
+const MOST_CONFLICTS: u64 = 8;
+/// How soon a record that waits for others is tried again.
+const NOT_YET_RETRY: Duration = Duration::from_millis(500);
+
+/// A run of records, or a number of ids of background work.
+type Share = (Run, usize);
+
+fn halve(mut batch: Vec<Share>) -> [Vec<Share>; 2] {
+    let second = match &mut batch[..] {
+        [(run, _)] => {
+            let records = run.records.split_off(run.records.len() / 2);
+            let second = Run { partition: run.partition.clone(), next: run.next, records };
+            run.next = second.records.first().map_or(run.next, |record| record.offset);
+            vec![(second, 0)]
+        }
+        _ => batch.split_off(batch.len() / 2),
+    };
+    [batch, second]
+}
+
+impl Worker {
+    pub(super) async fn apply_runs(&mut self, links: &mut Links, runs: Vec<Run>) -> Attempt<()> {
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let began = Instant::now();
+        self.apply(links, runs.into_iter().map(|run| (run, 0)).collect()).await?;
+        self.pace.last_live = Some((Instant::now(), began.elapsed()));
+        Ok(())
+    }
+
+    pub(super) async fn apply(&mut self, links: &mut Links, batch: Vec<Share>) -> Attempt<()> {
+        let (mut batches, mut conflicts) = (vec![batch], 0);
+        while let Some(batch) = batches.pop() {
+            let (partitions, mut parts): (Vec<_>, Vec<_>) =
+                batch.into_iter().filter_map(|share| self.part(share)).unzip();
+            if parts.is_empty() {
+                continue;
+            }
+            let began = Instant::now();
+            let outcome = self.stage.apply(links.session.as_mut(), &mut parts).await;
+            let (is_alone, built) = (Part::only(&mut parts).is_some(), parts[0].built);
+            let batch: Vec<_> = partitions
+                .into_iter()
+                .zip(parts)
+                .map(|(partition, part)| self.take_back(partition, part, began))
+                .collect();
+            match outcome {
+                Ok(()) => {
+                    conflicts = 0;
+                    if let [(run, ids @ 1..)] = &batch[..] {
+                        self.paged(&run.partition, *ids, built, began);
+                        if built.is_none() {
+                            continue;
+                        }
+                    }
+                    self.pace.overhead = self.pace.overhead.min(began.elapsed());
+                    metrics::batch(self.stage.name(), began.elapsed());
+                    batch.iter().for_each(|share| self.applied(share));
+                }
+                Err(Fault::Conflict) if conflicts < MOST_CONFLICTS => {
+                    conflicts += 1;
+                    tokio::time::sleep(Duration::from_millis(fastrand::u64(1..=conflicts * 10))).await;
+                    batches.push(batch);
+                }
+                Err(Fault::Conflict | Fault::Stale) => {
+                    batch.iter().try_for_each(|(run, _)| self.stop(links, &run.partition))?
+                }
+                Err(Fault::Failed(error)) if error.code.action != Action::Halt => return Err(error.into()),
+                Err(_) if !is_alone => match &batch[..] {
+                    [(run, ids)] if *ids > 0 => {
+                        self.active(&run.partition).into_iter().for_each(|active| active.page.size = ids / 2)
+                    }
+                    _ => batches.extend(halve(batch).into_iter().rev()),
+                },
+                Err(Fault::NotYet) => {
+                    self.stop(links, &batch[0].0.partition)?;
+                    self.slots
+                        .entry(batch[0].0.partition.clone())
+                        .and_modify(|slot| slot.due = Instant::now() + NOT_YET_RETRY);
+                }
+                Err(fault) => {
+                    let run = &batch[0].0;
+                    let Some(checkpoint) = self.active(&run.partition).map(|active| active.checkpoint.clone()) else {
+                        continue;
+                    };
+                    self.halt(
+                        links,
+                        &run.partition,
+                        checkpoint,
+                        run.records.first().map(|record| record.offset),
+                        fault.into_error(),
+                    )
+                    .await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the partition has been stopped since the fetch.
+    fn part(&mut self, (run, background): Share) -> Option<(Partition, Part)> {
+        let slot = self.slots.get_mut(&run.partition)?;
+        let (active, stream) = (slot.active.as_ref()?, slot.stream);
+        let part = Part {
+            stream,
+            checkpoint: active.checkpoint.clone(),
+            amendments: active.amendments.clone(),
+            unsaved: false,
+            records: run.records,
+            next: run.next,
+            background,
+            built: None,
+            patience: slot.patience.take(),
+        };
+        Some((run.partition, part))
+    }
+
+    fn take_back(&mut self, partition: Partition, part: Part, began: Instant) -> Share {
+        if let Some(slot) = self.slots.get_mut(&partition) {
+            slot.patience = part.patience;
+            if let Some(active) = slot.active.as_mut().filter(|active| active.checkpoint != part.checkpoint) {
+                (active.checkpoint, active.unsaved) = (part.checkpoint, part.unsaved.then_some(began));
+            }
+        }
+        (Run { partition, records: part.records, next: part.next }, part.background)
+    }
+
+    fn applied(&mut self, (run, ids): &Share) {
+        let Partition { topic, number } = self.in_kafka(&run.partition);
+        metrics::applied(&topic, run.records.len());
+        self.group.commit(&run.partition, run.next);
+        let Some(slot) = self.slots.get_mut(&run.partition) else { return };
+        let Some(active) = &mut slot.active else { return };
+        // A fan-out starts over with each attempt, so its early pages say nothing about a root that is waiting.
+        let is_in_fan_out = active.checkpoint.backfill.is_none() && active.checkpoint.pending.is_some();
+        slot.patience.take_if(|patience| {
+            if *ids > 0 { patience.is_about_background() && !is_in_fan_out } else { !patience.is_about_background() }
+        });
+        if active.checkpoint.halt.is_none() && slot.backoff.take().is_some() {
+            tracing::info!(topic, partition = number, "the halt is over");
+        }
+    }
+
+    /// Records a processing error, and stops the topic or the process.
+    pub(super) async fn halt(
+        &mut self,
+        links: &mut Links,
+        partition: &Partition,
+        checkpoint: Checkpoint,
+        offset: Option<i64>,
+        error: Error,
+    ) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        let error = deployment.streams[self.streams[&partition.topic]].spelled_out(error);
+        let mut halted = [checkpoint];
+        let [checkpoint] = &mut halted;
+        let since =
+            checkpoint.halt.as_ref().filter(|halt| halt.offset == offset).map_or_else(clock::now, |halt| halt.since);
+        // The offsets before the record may be gaps. They are passed, so that the committed offset is its own.
+        checkpoint.advance(offset.unwrap_or(checkpoint.position).max(checkpoint.position));
+        let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), deployment.site.group.clone());
+        checkpoint.halt = Some(Halt { code, message, detail: Some(error.in_full().to_owned()), offset, since, group });
+
+        let session = links.session.as_mut();
+        session.begin().await?;
+        let saved = checkpoint::save(session, &mut halted).await;
+        match finish(session, saved).await {
+            // The partition is somebody else's by now, and the error may be that alone.
+            Err(Fault::Conflict | Fault::Stale) => return self.stop(links, partition),
+            saved => saved?,
+        }
+        telemetry::report(&error, self.in_kafka(partition).place(offset));
+        if !error.is(crate::base::error::TOPIC_RECREATED) {
+            self.group.commit(partition, halted[0].position);
+        }
+
+        let topic: Vec<_> = self.slots.keys().filter(|other| other.topic == partition.topic).cloned().collect();
+        for other in topic {
+            // One that is itself being tried again goes on, or the first halt would keep the second from healing.
+            if other == *partition || self.active(&other).is_some_and(|active| active.checkpoint.halt.is_none()) {
+                self.stop(links, &other)?;
+            }
+        }
+        let (least, most) = deployment.site.tuning.retry;
+        if let Some(slot) = self.slots.get_mut(partition) {
+            let backoff = slot.backoff.map_or(least, |last| (last * 2).min(most));
+            (slot.backoff, slot.due, slot.seen, slot.patience) =
+                (Some(backoff), Instant::now() + backoff, Some(halted[0].token), None);
+        }
+        if deployment.site.tuning.pause_on_error { Ok(()) } else { Err(error.into()) }
+    }
+}

@@ -1,0 +1,323 @@
+//! The loop that both stages share: take a batch from the partitions that the group gave this replica, apply it in one
+//! transaction with their checkpoints, then commit the offsets.
+//!
+//! Whatever goes wrong, the remedy is the same: forget the partition and start it again from its checkpoint.
+
+mod background;
+mod batch;
+mod build_delay;
+mod continuity;
+mod fairness;
+pub mod save_start;
+pub mod start_offset;
+mod take_over;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::base::error::{Action, Attempt, Fault, Result, SUPERSEDED};
+use crate::base::rules::Rule;
+use crate::base::telemetry;
+use crate::kafka::{Group, Partition, Reader, number_in_kafka, slot_of};
+use crate::projection::Ingest;
+use crate::projection::stage::Deployment;
+use crate::projection::stage::{Patience, Stage};
+use crate::store::Session;
+use crate::store::formats::audit::Amendments;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::evidence::Fingerprint;
+use crate::view::Build;
+use background::{Pace, Page};
+use build_delay::{Backlog, Duty};
+use fairness::Turns;
+
+/// How often the checkpoints are looked at, for a pause, a halt elsewhere, an operator's request or a restore.
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a fetch waits for a first record.
+const FETCH_WAIT: Duration = Duration::from_millis(100);
+/// How soon a partition that could not be started is tried again.
+const START_RETRY: Duration = Duration::from_millis(500);
+/// The first and the longest wait after an outage.
+const OUTAGE_RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
+
+pub struct Worker {
+    deployment: Arc<Deployment>,
+    group: Arc<dyn Group>,
+    stage: Box<dyn Stage>,
+    /// This stage's topics, each with its stream.
+    streams: BTreeMap<String, usize>,
+    /// Which of the stage's workers this is.
+    number: usize,
+    slots: BTreeMap<Partition, Slot>,
+    links: Option<Links>,
+    watch_due: Instant,
+    pace: Pace,
+    turns: Turns,
+    /// Shared by the replica's workers.
+    backlog: Backlog,
+}
+
+/// Dropped after any failure that is not routine.
+struct Links {
+    session: Box<dyn Session>,
+    reader: Box<dyn Reader>,
+}
+
+/// A partition that this worker has been given.
+struct Slot {
+    stream: usize,
+    /// Present while the partition is being read.
+    active: Option<Active>,
+    /// When an idle partition may next be started.
+    due: Instant,
+    /// The token with which the last start or halt left it. `None` calls for a start, whatever holds it.
+    seen: Option<i64>,
+    /// The last wait after a halt.
+    backoff: Option<Duration>,
+    patience: Option<Patience>,
+}
+
+struct Active {
+    checkpoint: Checkpoint,
+    /// If the stored checkpoint holds pending keys that this one has dropped: when their batch began.
+    unsaved: Option<Instant>,
+    amendments: Arc<Amendments>,
+    page: Page,
+    duty: Duty,
+    /// The last record applied, until the reader has met it again.
+    unchecked: Option<Fingerprint>,
+}
+
+impl Active {
+    fn read(&mut self, links: &mut Links, partition: &Partition) -> Attempt<()> {
+        self.unchecked = self.checkpoint.last;
+        links.reader.start(partition, self.checkpoint.reads_from())
+    }
+}
+
+impl Slot {
+    /// Whether an idle partition should be started, given its topic's stored checkpoints.
+    fn is_wanted(&self, stored: Option<&Checkpoint>, topic_halted: bool) -> bool {
+        let is_due = Instant::now() >= self.due;
+        match stored {
+            // Somebody has written to it since it halted: an operator wants it tried now.
+            Some(stored) if stored.halt.is_some() && self.seen.is_some() => {
+                !stored.paused && (is_due || self.seen != Some(stored.token))
+            }
+            Some(stored) if stored.paused || topic_halted => is_due && self.seen != Some(stored.token),
+            _ => is_due || self.backoff.is_some(),
+        }
+    }
+}
+
+impl Worker {
+    /// A replica's workers: `tuning.workers` for each stage that has work.
+    pub fn all(deployment: &Arc<Deployment>, group: &Arc<dyn Group>) -> Vec<Self> {
+        let (backlog, group) = (Backlog::default(), deployment.unions.group(group.clone()));
+        let worker = |number, is_ingest| {
+            let streams = deployment.streams.iter().enumerate().filter(|(_, stream)| stream.is_source() == is_ingest);
+            Self {
+                deployment: deployment.clone(),
+                group: group.clone(),
+                stage: if is_ingest {
+                    Box::new(Ingest::new(deployment.clone()))
+                } else {
+                    Box::new(Build::new(deployment.clone()))
+                },
+                streams: streams.map(|(index, stream)| (stream.topic.clone(), index)).collect(),
+                number,
+                slots: BTreeMap::new(),
+                links: None,
+                watch_due: Instant::now(),
+                pace: Pace::new(),
+                turns: Turns::new(),
+                backlog: backlog.clone(),
+            }
+        };
+        let workers =
+            (0..deployment.site.tuning.workers).flat_map(|number| [worker(number, true), worker(number, false)]);
+        workers.filter(|worker| !worker.streams.is_empty()).collect()
+    }
+
+    /// Works until told to stop, waiting out outages. Fails on a processing error in crash mode, which it has logged,
+    /// on an error that calls for an exit, and with `SUPERSEDED` once its generation is not the current one.
+    pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
+        let mut wait = OUTAGE_RETRY.0;
+        while !stop.is_cancelled() {
+            match self.turn().await {
+                Ok(()) => {
+                    wait = OUTAGE_RETRY.0;
+                    continue;
+                }
+                Err(Fault::Failed(error)) if error.code.action != Action::Wait || error.is(SUPERSEDED) => {
+                    return Err(error);
+                }
+                Err(Fault::Failed(outage)) => telemetry::report(&outage, None),
+                Err(routine) => {
+                    tracing::debug!(stage = self.stage.name(), "starting again: {}", routine.into_error().message)
+                }
+            }
+            stop.run_until_cancelled(tokio::time::sleep(wait)).await;
+            wait = (wait * 2).min(OUTAGE_RETRY.1);
+        }
+        if let Some(mut links) = self.links.take() {
+            // If this fails, the next owner sends a few triggers again.
+            let _ = self.save_cleared(&mut links, Duration::ZERO).await;
+        }
+        Ok(())
+    }
+
+    /// One round of the loop.
+    pub async fn turn(&mut self) -> Attempt<()> {
+        let site = &self.deployment.site;
+        let mut links = match self.links.take() {
+            Some(links) => links,
+            None => Links { session: site.store.session().await?, reader: site.log.reader()? },
+        };
+        match self.work(&mut links).await {
+            Ok(()) => self.links = Some(links),
+            Err(fault) => {
+                for slot in self.slots.values_mut().filter(|slot| slot.active.is_some()) {
+                    (slot.active, slot.seen) = (None, None);
+                }
+                self.watch_due = Instant::now();
+                return Err(fault);
+            }
+        }
+        Ok(())
+    }
+
+    async fn work(&mut self, links: &mut Links) -> Attempt<()> {
+        if Instant::now() >= self.watch_due {
+            self.follow_group(links)?;
+            self.save_cleared(links, WATCH_INTERVAL).await?;
+            self.watch(links).await?;
+            self.watch_due = Instant::now() + WATCH_INTERVAL;
+        }
+        self.follow_backlog(links)?;
+        if self.is_swamped() {
+            tokio::time::sleep(self.idle_time()).await;
+        } else {
+            let runs = links.reader.fetch(self.deployment.site.tuning.batch, self.idle_time()).await?;
+            let runs = self.check_continuity(links, runs).await?;
+            let fetched = runs.iter().map(|run| run.records.len()).sum();
+            self.turns.hear(&runs, self.deployment.site.tuning.batch);
+            self.apply_runs(links, runs).await?;
+            self.count_backlog(fetched).await;
+        }
+        self.take_turns(links).await?;
+        self.work_in_background(links).await
+    }
+
+    fn follow_group(&mut self, links: &mut Links) -> Attempt<()> {
+        let workers = self.deployment.site.tuning.workers;
+        let share = |partition: Partition| {
+            let stream = *self.streams.get(&partition.topic)?;
+            // The slot counts too, or the first partitions of a union's topics would all fall to one worker.
+            let place = slot_of(partition.number) + number_in_kafka(partition.number);
+            ((stream + place as usize) % workers == self.number).then_some((partition, stream))
+        };
+        let mine: BTreeMap<_, _> = self.group.owned().into_iter().filter_map(share).collect();
+        for (partition, _) in self.slots.extract_if(.., |partition, _| !mine.contains_key(partition)) {
+            links.reader.stop(&partition)?;
+        }
+        for (partition, stream) in mine {
+            let new = Slot { stream, active: None, due: Instant::now(), seen: None, backoff: None, patience: None };
+            self.slots.entry(partition).or_insert(new);
+        }
+        self.stage.retain(
+            &self.slots.values().flat_map(|slot| &slot.active).map(|active| active.checkpoint.id.as_str()).collect(),
+        );
+        Ok(())
+    }
+
+    /// Clears the stored pending keys whose triggers have been sent, once they are `idle` old. A busy partition's next
+    /// batch does so for free.
+    async fn save_cleared(&mut self, links: &mut Links, idle: Duration) -> Attempt<()> {
+        let is_due = |active: &&Active| active.unsaved.is_some_and(|since| since.elapsed() >= idle);
+        let unsaved =
+            self.slots.iter().filter_map(|(partition, slot)| Some((partition, slot.active.as_ref().filter(is_due)?)));
+        let (partitions, mut checkpoints): (Vec<_>, Vec<_>) =
+            unsaved.map(|(partition, active)| (partition.clone(), active.checkpoint.clone())).unzip();
+        if partitions.is_empty() {
+            return Ok(());
+        }
+        match checkpoint::clear_pending(links.session.as_mut(), &mut checkpoints).await {
+            Err(Fault::Conflict | Fault::Stale) => {
+                return partitions.iter().try_for_each(|partition| self.stop(links, partition));
+            }
+            saved => saved?,
+        }
+        for (partition, checkpoint) in partitions.iter().zip(checkpoints) {
+            if let Some(active) = self.active(partition) {
+                (active.checkpoint, active.unsaved) = (checkpoint, None);
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops the partitions that must not be read, and starts those that may be.
+    async fn watch(&mut self, links: &mut Links) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        if Rule::GenerationFences.holds() {
+            deployment.catalog.check_current(links.session.as_mut()).await?;
+        }
+        let names: BTreeSet<_> =
+            self.slots.values().map(|slot| deployment.streams[slot.stream].name.as_str()).collect();
+        let stored = checkpoint::glance(links.session.as_mut(), deployment.name(), &Vec::from_iter(names)).await?;
+        let halted: BTreeSet<_> =
+            stored.iter().filter(|stored| stored.halt.is_some()).map(|stored| &stored.stream).collect();
+        let stored: BTreeMap<_, _> = stored.iter().map(|stored| ((&stored.stream, stored.partition), stored)).collect();
+
+        let mut wanted = BTreeMap::<usize, Vec<Partition>>::new();
+        for (partition, slot) in &mut self.slots {
+            let name = &deployment.streams[slot.stream].name;
+            let (stored, topic_halted) = (stored.get(&(name, partition.number)).copied(), halted.contains(name));
+            if let Some(Active { checkpoint, .. }) = &slot.active {
+                let is_fenced =
+                    stored.is_none_or(|stored| stored.token != checkpoint.token) && Rule::TokenCheckedWhileIdle.holds();
+                if is_fenced || topic_halted && checkpoint.halt.is_none() {
+                    (slot.active, slot.seen) = (None, None);
+                    links.reader.stop(partition)?;
+                }
+            }
+            if slot.active.is_none() && slot.is_wanted(stored, topic_halted) {
+                slot.due = Instant::now() + START_RETRY;
+                slot.seen = None;
+                slot.backoff = slot.backoff.filter(|_| stored.is_some_and(|stored| stored.halt.is_some()));
+                wanted.entry(slot.stream).or_default().push(partition.clone());
+            }
+        }
+        for (stream, partitions) in wanted {
+            match self.start(links, stream, &partitions).await {
+                // Another worker was settling the same topic.
+                Err(Fault::Conflict | Fault::Stale) => {
+                    partitions.iter().try_for_each(|partition| self.stop(links, partition))?
+                }
+                started => started?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets a partition's state. The next watch starts it again, as far as it may be.
+    fn stop(&mut self, links: &mut Links, partition: &Partition) -> Attempt<()> {
+        if let Some(slot) = self.slots.get_mut(partition) {
+            (slot.active, slot.seen, slot.due) = (None, None, Instant::now());
+        }
+        links.reader.stop(partition)
+    }
+
+    /// One of this stage's partitions, as Kafka knows it.
+    fn in_kafka(&self, partition: &Partition) -> Partition {
+        self.deployment.streams[self.streams[&partition.topic]].in_kafka(partition.number)
+    }
+
+    fn active(&mut self, partition: &Partition) -> Option<&mut Active> {
+        self.slots.get_mut(partition)?.active.as_mut()
+    }
+}

@@ -1,0 +1,94 @@
+//! Stores what `reconcile` decided, and whatever a new owner or an operator adds to it, in one transaction.
+
+use super::start_offset::{Observed, Reconciled, reconcile};
+use crate::base::error::Attempt;
+use crate::base::rules::Rule;
+use crate::base::telemetry;
+use crate::kafka::{Partition, read_one};
+use crate::projection::snapshots::save;
+use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::store::formats::audit::{self, Intervention};
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::{Session, finish};
+
+pub struct Settlement {
+    stored: Vec<Checkpoint>,
+    pub observed: Observed,
+    pub wanted: Reconciled,
+    /// Partitions whose token is to change even if nothing else does.
+    pub wake: Vec<i32>,
+}
+
+impl Settlement {
+    /// `None` while the topic does not exist.
+    pub async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<Option<Self>> {
+        let stored = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+        // After the checkpoints: if they are a newer generation's, so is the catalog by now.
+        if Rule::GenerationFences.holds() {
+            deployment.catalog.check_current(session).await?;
+        }
+        if stream.members.is_some() {
+            deployment.refresh_members(session).await?;
+        }
+        let Some(observed) = Observed::read(deployment, stream).await? else { return Ok(None) };
+        let wanted = reconcile(deployment, stream, &stored, &observed);
+        Ok(Some(Self { stored, observed, wanted, wake: Vec::new() }))
+    }
+
+    /// Fails with `Stale` if a checkpoint that it changes has been written since the draft.
+    pub async fn commit(&mut self, deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
+        let (mut entries, mut skipped) = (Vec::new(), Vec::new());
+        for (mut entry, offending) in std::mem::take(&mut self.wanted.audit) {
+            if let Some(offset) = offending {
+                let partition = Partition::new(&stream.topic, entry.number());
+                let record = read_one(deployment.site.log.as_ref(), &partition, offset).await?;
+                entry.record = record.clone().map(Into::into);
+                let is_own = |old: &&Checkpoint| old.partition == entry.number() && entry.action == Intervention::Skip;
+                skipped.extend(self.stored.iter().find(is_own).zip(record));
+            }
+            entries.push(entry);
+        }
+        let is_in = |all: &[Checkpoint], one: &Checkpoint| all.iter().any(|other| other.id == one.id);
+        let removed: Vec<_> = self.stored.iter().filter(|old| !is_in(&self.wanted.checkpoints, old)).cloned().collect();
+        let (known, created): (Vec<_>, Vec<_>) =
+            self.wanted.checkpoints.drain(..).partition(|new| is_in(&self.stored, new));
+        // A new checkpoint copies from its siblings, so they must not have changed either.
+        let is_changed =
+            |new: &Checkpoint| !created.is_empty() || self.wake.contains(&new.partition) || !self.stored.contains(new);
+        let (mut changed, same): (Vec<_>, Vec<_>) = known.into_iter().partition(is_changed);
+
+        let is_reloading = |new: &Checkpoint| self.stored.iter().any(|old| old.id == new.id && old.pass != new.pass);
+        let readers = match stream.feeds {
+            Feeds::Projection(index) if changed.iter().any(is_reloading) => deployment.pipeline.readers(index),
+            _ => Vec::new(),
+        };
+
+        session.begin().await?;
+        let body = async {
+            checkpoint::start_backfills(session, deployment.name(), &readers).await?;
+            checkpoint::save(session, &mut changed).await?;
+            checkpoint::save(session, &mut removed.clone()).await?;
+            checkpoint::remove(session, &removed).await?;
+            if !created.is_empty() && Rule::GenerationFences.holds() {
+                // Otherwise an old replica could add a checkpoint that a new generation has not stamped.
+                deployment.catalog.hold_current(session).await?;
+            }
+            checkpoint::create(session, &created).await?;
+            for (checkpoint, record) in &skipped {
+                if let Feeds::Projection(index) = stream.feeds {
+                    let projection = &deployment.pipeline.projections()[index];
+                    save::save_skipped(deployment, session, projection, (checkpoint, record)).await?;
+                }
+            }
+            audit::record(deployment.site.store.as_ref(), session, &entries).await
+        };
+        let body = body.await;
+        finish(session, body).await?;
+
+        self.wanted.checkpoints = [changed, same, created].concat();
+        for (partition, notice) in self.wanted.notices.drain(..) {
+            telemetry::report(&notice, stream.in_kafka(partition).place(None));
+        }
+        Ok(())
+    }
+}

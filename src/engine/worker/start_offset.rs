@@ -1,0 +1,242 @@
+//! Where reading starts: squares a topic's checkpoints with what Kafka says. Pure.
+//!
+//! Kafka's own reset tool must work, yet no stray offset may cause a skip. The service's commits carry a mark, and a
+//! marked offset is never followed, since the checkpoint is at least as recent. An unmarked one is looked at once:
+//! at or before the checkpoint it is a rewind; after it, it is an operator's reset only if the topic has halted.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bson::DateTime;
+
+use crate::base::error::{
+    Attempt, CHANGES_MISSING, Error, RECORDS_LOST, RECORDS_PASSED, STRAY_OFFSET, TOPIC_RECREATED, TRIGGERS_LOST,
+};
+use crate::base::rules::Rule;
+use crate::kafka::{Commit, Topic, slot_of};
+use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::store::formats::audit::Entry;
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::evidence::After;
+use crate::store::formats::reload::Reload;
+
+/// Stands for the topic's id once its log has been seen shorter than a checkpoint, or with another record before it.
+/// Growing again does not mend that.
+pub const DIVERGED: &str = "cut short";
+
+/// What Kafka says of a topic. It must be read after the checkpoints, or a commit made in between would mislead.
+pub struct Observed {
+    pub topic: Topic,
+    pub bounds: BTreeMap<i32, Range<i64>>,
+    pub commits: BTreeMap<i32, Commit>,
+    /// By the store's clock.
+    pub at: DateTime,
+}
+
+impl Observed {
+    /// `None` while the topic does not exist.
+    pub async fn read(deployment: &Deployment, stream: &Stream) -> Attempt<Option<Self>> {
+        let Some(topic) = deployment.describe(stream).await? else { return Ok(None) };
+        let (log, partitions) = (&deployment.site.log, stream.partitions(&topic));
+        let commits =
+            log.committed(partitions.clone()).await?.into_iter().map(|(partition, commit)| (partition.number, commit));
+        let bounds = log.bounds(partitions).await?.into_iter().map(|(partition, bounds)| (partition.number, bounds));
+        Ok(Some(Self {
+            topic,
+            bounds: bounds.collect(),
+            commits: commits.collect(),
+            at: deployment.site.store.now().await?,
+        }))
+    }
+
+    pub fn unmarked(&self, partition: i32) -> Option<i64> {
+        self.commits.get(&partition).filter(|commit| !commit.ours).map(|commit| commit.offset)
+    }
+
+    pub fn id_of(&self, partition: i32) -> &str {
+        self.topic.id_of(partition).unwrap_or_default()
+    }
+
+    pub fn is_log_of(&self, checkpoint: &Checkpoint) -> bool {
+        self.topic.id_of(checkpoint.partition) == Some(&checkpoint.topic_id)
+    }
+
+    /// A topic that has left its union is not another log: it is none.
+    pub fn is_another_log(&self, checkpoints: &[Checkpoint]) -> bool {
+        checkpoints.iter().any(|at| self.topic.id_of(at.partition).is_some_and(|id| id != at.topic_id))
+    }
+
+    /// Why a source partition cannot be read from its checkpoint, if it cannot.
+    pub fn obstacle(&self, checkpoint: &Checkpoint) -> Option<Error> {
+        let bounds = self.bounds.get(&checkpoint.partition).filter(|_| self.is_log_of(checkpoint));
+        let Some(Range { start, .. }) = bounds else {
+            let what = if checkpoint.topic_id == DIVERGED {
+                "was cut short or restored from a backup"
+            } else {
+                "has another id now"
+            };
+            return Some(
+                TOPIC_RECREATED
+                    .error(format_args!("the topic {what}; the checkpoint is at offset {}", checkpoint.offset)),
+            );
+        };
+        let (first, last) = (checkpoint.offset, start - 1);
+        (first <= last).then(|| {
+            RECORDS_LOST
+                .error(format_args!("offsets {first} to {last} were deleted unread; a new initial load is needed"))
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Reconciled {
+    /// One for every partition, in order.
+    pub checkpoints: Vec<Checkpoint>,
+    /// Each with the offset of the record that had halted its partition, if that is now passed.
+    pub audit: Vec<(Entry, Option<i64>)>,
+    pub notices: Vec<(i32, Error)>,
+}
+
+pub fn reconcile(deployment: &Deployment, stream: &Stream, stored: &[Checkpoint], observed: &Observed) -> Reconciled {
+    let mut result = Reconciled { checkpoints: stored.to_vec(), ..Reconciled::default() };
+    if stream.is_source() && observed.is_another_log(stored) {
+        return result;
+    }
+    let group = &deployment.site.group;
+    let has_halted = stored.iter().flat_map(|checkpoint| &checkpoint.halt).any(|halt| halt.group == *group);
+    for (&partition, bounds) in &observed.bounds {
+        let unmarked = observed.unmarked(partition);
+        let known = stored.iter().find(|checkpoint| checkpoint.partition == partition);
+        let mut checkpoint = known.cloned().unwrap_or_else(|| first(deployment, stream, stored, partition, observed));
+        let mut notices = Vec::new();
+
+        match unmarked.filter(|_| known.is_some() && observed.is_log_of(&checkpoint) && unmarked != checkpoint.stray) {
+            Some(offset)
+                if offset <= checkpoint.offset
+                    || has_halted && offset <= bounds.end
+                    || !Rule::StrayOffsetsIgnored.holds() =>
+            {
+                let target = offset.max(bounds.start.min(checkpoint.offset));
+                if target != checkpoint.position {
+                    let passed = checkpoint.halted_before(target);
+                    result.audit.push((Entry::of_move(&stream.in_kafka(partition).topic, &checkpoint, target), passed));
+                    if target > checkpoint.offset {
+                        notices.push(RECORDS_PASSED.error(format_args!(
+                            "offsets {} to {} were passed",
+                            checkpoint.offset,
+                            target - 1
+                        )));
+                    }
+                    move_to(stream, &mut checkpoint, target, observed);
+                }
+            }
+            _ => {}
+        }
+        checkpoint.stray = unmarked;
+
+        match stream.feeds {
+            Feeds::View { since, .. } => {
+                let in_log =
+                    observed.is_log_of(&checkpoint) && (bounds.start..=bounds.end).contains(&checkpoint.offset);
+                if !in_log {
+                    notices.push(
+                        TRIGGERS_LOST.error(format_args!("the triggers from offset {} on are gone", checkpoint.offset)),
+                    );
+                    checkpoint.begin_epoch(checkpoint.epoch + 1, observed.id_of(partition), bounds.end..bounds.end);
+                }
+                if !in_log || checkpoint.view_since != Some(since) {
+                    checkpoint.view_since = Some(since);
+                    checkpoint.start_backfill();
+                }
+            }
+            Feeds::Projection(_) if checkpoint.offset > bounds.end => checkpoint.topic_id = DIVERGED.to_owned(),
+            Feeds::Projection(_) => {}
+        }
+        // Retention may overtake a replay, which loses nothing unless the rows are being reloaded.
+        let position = checkpoint.position.max(bounds.start.min(checkpoint.offset));
+        if position > std::mem::replace(&mut checkpoint.position, position)
+            && let Some(reload) = checkpoint.reload.as_mut().filter(|reload| reload.request.reads)
+        {
+            reload.is_overtaken = true;
+        }
+        checkpoint.last.take_if(|last| last.offset < bounds.start);
+
+        result.notices.extend(notices.into_iter().map(|notice| (partition, notice)));
+        result.checkpoints.retain(|other| other.partition != partition);
+        result.checkpoints.push(checkpoint);
+    }
+    result.checkpoints.sort_by_key(|checkpoint| checkpoint.partition);
+    notice_holes(stored, &mut result.checkpoints, observed);
+    result
+}
+
+/// If a partition has a new hole, notes in all of them where the log ends now.
+pub fn notice_holes(before: &[Checkpoint], after: &mut [Checkpoint], observed: &Observed) {
+    let is_known = |checkpoint: &Checkpoint| {
+        let earlier = before.iter().filter(|old| old.id == checkpoint.id).flat_map(|old| &old.evidence.doubts);
+        checkpoint.evidence.doubts.iter().all(|doubt| earlier.clone().any(|old| old == doubt))
+    };
+    if !after.iter().all(is_known) {
+        for checkpoint in after {
+            checkpoint.evidence.noticed = observed.bounds.get(&checkpoint.partition).map_or(0, |bounds| bounds.end);
+        }
+    }
+}
+
+/// Moves a checkpoint for an operator. Passing triggers would leave documents stale for good, so they are rebuilt.
+pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observed: &Observed) {
+    let (partition, lost) = (
+        checkpoint.partition,
+        checkpoint.offset..observed.bounds.get(&checkpoint.partition).map_or(0, |bounds| bounds.start),
+    );
+    if target > checkpoint.offset && !stream.is_source() {
+        checkpoint.start_backfill();
+    } else if target > checkpoint.offset && !lost.is_empty() {
+        let message =
+            format!("offsets {} to {} of partition {partition} were deleted unread", lost.start, lost.end - 1);
+        let found = checkpoint.halt.as_ref().map_or(observed.at, |halt| halt.since.min(observed.at));
+        checkpoint.evidence.doubt(CHANGES_MISSING.error(message), After::hole(lost.end, found));
+    }
+    // A reload must go through every record. It leaves out the skipped ones when it gets there.
+    let reloaded = Some(checkpoint.position).filter(|_| checkpoint.reload.is_some() && checkpoint.halt.is_none());
+    checkpoint.reset(target);
+    checkpoint.position = reloaded.map_or(target, |position| position.min(target));
+}
+
+/// The warning for a group offset that reading does not follow.
+pub fn ignored_offset(checkpoint: &Checkpoint, observed: &Observed) -> Option<Error> {
+    let (group, own) = (observed.commits.get(&checkpoint.partition)?.offset, checkpoint.offset);
+    (group > own).then(|| {
+        STRAY_OFFSET.error(format_args!("the group is at offset {group}, but reading starts at the checkpoint, {own}"))
+    })
+}
+
+/// A partition's first checkpoint. `siblings` are those that its stream has already.
+pub fn first(
+    deployment: &Deployment,
+    stream: &Stream,
+    siblings: &[Checkpoint],
+    partition: i32,
+    observed: &Observed,
+) -> Checkpoint {
+    let bounds = observed.bounds.get(&partition).cloned().unwrap_or_default();
+    let sibling = siblings.first();
+    let start = match (stream.feeds, siblings.iter().find(|other| slot_of(other.partition) == slot_of(partition))) {
+        // The backfill covers all earlier triggers.
+        (Feeds::View { .. }, _) => bounds.end,
+        // A partition added under a running pipeline owes us all its records.
+        (Feeds::Projection(_), Some(_)) => 0,
+        (Feeds::Projection(_), None) => bounds.start,
+    };
+    let mut checkpoint = Checkpoint::new(deployment.name(), &stream.name, partition);
+    checkpoint.begin_epoch(sibling.map_or(0, |sibling| sibling.epoch), observed.id_of(partition), start..bounds.end);
+    checkpoint.generation = deployment.catalog.generation;
+    checkpoint.paused = sibling.is_some_and(|sibling| sibling.paused);
+    checkpoint.truncated = sibling.map(|sibling| sibling.truncated.clone()).unwrap_or_default();
+    checkpoint.pass = sibling.map_or(0, |sibling| sibling.pass);
+    checkpoint.reload = sibling.and_then(|sibling| sibling.reload.clone()).map(|reload| Reload { until: 0, ..reload });
+    if stream.is_source() {
+        checkpoint.doubt_start(start, observed.at);
+    }
+    checkpoint
+}

@@ -1,0 +1,108 @@
+//! Takes over partitions: fence the last owner, finish what it left, and read from the checkpoint.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::background::Page;
+use super::build_delay::Duty;
+use super::save_start::Settlement;
+use super::start_offset::ignored_offset;
+use super::{Active, Links, Worker};
+use crate::base::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED};
+use crate::base::telemetry;
+use crate::kafka::Partition;
+use crate::store::formats::audit::Amendments;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+
+impl Worker {
+    /// Starts partitions of one stream. Those that must not be read now stay idle.
+    pub(super) async fn start(&mut self, links: &mut Links, stream: usize, partitions: &[Partition]) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        let (stream, session) = (&deployment.streams[stream], links.session.as_mut());
+        let Some(mut settlement) = Settlement::draft(&deployment, stream, session).await? else { return Ok(()) };
+        // The group may not have heard yet that one of a union's topics is gone.
+        let exists = |partition: &&Partition| settlement.observed.topic.id_of(partition.number).is_some();
+        let partitions: Vec<_> = partitions.iter().filter(exists).cloned().collect();
+        let partition_of =
+            |checkpoint: &Checkpoint| partitions.iter().find(|partition| partition.number == checkpoint.partition);
+
+        let own_id = session.id();
+        let mut evicted = vec![own_id.clone()];
+        for checkpoint in
+            settlement.wanted.checkpoints.iter_mut().filter(|checkpoint| partition_of(checkpoint).is_some())
+        {
+            if let Some(owner) = checkpoint
+                .owner
+                .replace(own_id.clone().into())
+                .map(|owner| owner.to_vec())
+                .filter(|owner| !evicted.contains(owner))
+            {
+                deployment.site.store.evict(&owner).await?;
+                evicted.push(owner);
+            }
+            // These two are about the log, not a record. If they no longer hold, there is nothing to try again.
+            let is_clear = settlement.observed.obstacle(checkpoint).is_none();
+            checkpoint
+                .halt
+                .take_if(|halt| is_clear && [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str()));
+            settlement.wake.push(checkpoint.partition);
+        }
+        settlement.commit(&deployment, stream, session).await?;
+
+        let Settlement { observed, wanted, .. } = settlement;
+        let topic_halted = wanted.checkpoints.iter().any(|checkpoint| checkpoint.halt.is_some());
+        let mut claimed: Vec<_> =
+            wanted.checkpoints.into_iter().filter(|checkpoint| partition_of(checkpoint).is_some()).collect();
+        let Some(any) = claimed.first() else { return Ok(()) };
+        let amendments = Arc::new(Amendments::load(session, any).await?);
+
+        let is_same_log = |checkpoint: &Checkpoint| observed.is_log_of(checkpoint);
+        let mut has_finished_any = false;
+        for checkpoint in &mut claimed {
+            let was_pending = checkpoint.pending.is_some();
+            self.stage.resume(checkpoint).await?;
+            has_finished_any |= was_pending && checkpoint.pending.is_none();
+            if is_same_log(checkpoint) {
+                if let Some(warning) = ignored_offset(checkpoint, &observed) {
+                    telemetry::report(&warning, stream.in_kafka(checkpoint.partition).place(Some(checkpoint.offset)));
+                }
+                self.group.commit(&Partition::new(&stream.topic, checkpoint.partition), checkpoint.position);
+            }
+        }
+        // A stray offset is forgotten only once it is seen to be gone, or it could be taken for a new one.
+        let has_stray = |checkpoint: &Checkpoint| checkpoint.stray.is_some() && is_same_log(checkpoint);
+        if claimed.iter().any(has_stray) {
+            self.group.flush().await;
+            let strays = claimed.iter().filter(|checkpoint| has_stray(checkpoint)).filter_map(partition_of);
+            if deployment.site.log.committed(strays.cloned().collect()).await?.values().any(|commit| !commit.ours) {
+                return Err(Fault::Stale);
+            }
+        }
+        if has_finished_any || claimed.iter().any(has_stray) {
+            for checkpoint in &mut claimed {
+                checkpoint.stray = checkpoint.stray.filter(|_| !is_same_log(checkpoint));
+            }
+            checkpoint::clear_pending(session, &mut claimed).await?;
+        }
+
+        for checkpoint in claimed {
+            let partition = Partition::new(&stream.topic, checkpoint.partition);
+            let Some(slot) = self.slots.get_mut(&partition) else { continue };
+            slot.seen = Some(checkpoint.token);
+            if checkpoint.paused {
+                continue;
+            }
+            if let Some(obstacle) = observed.obstacle(&checkpoint) {
+                self.halt(links, &partition, checkpoint.clone(), Some(checkpoint.offset), obstacle).await?;
+            } else if checkpoint.halt.is_some() || !topic_halted {
+                let (page, amendments) = (Page::first(deployment.site.tuning.batch.records), amendments.clone());
+                let active =
+                    Active { checkpoint, unsaved: None, amendments, page, duty: Duty::first(), unchecked: None };
+                slot.active.insert(active).read(links, &partition)?;
+                slot.due = Instant::now();
+            }
+        }
+        Ok(())
+    }
+}

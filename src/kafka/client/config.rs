@@ -1,0 +1,255 @@
+//! Kafka's variables, and the librdkafka settings of each kind of client.
+
+use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
+
+use super::security::Security;
+use crate::base::error::{Result, VARIABLE_INVALID};
+use crate::base::settings::Env;
+
+/// Settings on which "nothing is skipped" rests. `KAFKA_PROPERTIES` cannot change them.
+const CONSUMER_RULES: [(&str, &str); 9] = [
+    // Offsets are committed only after MongoDB has the records.
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    // An offset that has left the log must stop us, not move us.
+    ("auto.offset.reset", "error"),
+    ("isolation.level", "read_committed"),
+    ("check.crcs", "true"),
+    ("enable.partition.eof", "false"),
+    ("allow.auto.create.topics", "false"),
+    // A rebalance moves only the partitions that change hands.
+    ("group.protocol", "classic"),
+    ("partition.assignment.strategy", "cooperative-sticky"),
+];
+const PRODUCER_DEFAULTS: [(&str, &str); 2] = [("linger.ms", "1"), ("message.timeout.ms", "10000")];
+const PRODUCER_RULES: [(&str, &str); 3] = [
+    // Pending keys are forgotten once their triggers are acknowledged.
+    ("acks", "all"),
+    ("delivery.report.only.error", "false"),
+    // A trigger topic's partition count is fixed, so the broker must not create one with its own default.
+    ("allow.auto.create.topics", "false"),
+];
+/// Other ways around the rules. A name that ends in a dot stands for all that begin with it.
+const ALSO_REFUSED: [&str; 10] = [
+    "transactional.id",
+    "offset.store.method",
+    "group.protocol.type",
+    "group.remote.assignor",
+    // An old protocol version has neither `read_committed` nor topic ids.
+    "api.version.request",
+    "broker.version.fallback",
+    // These hide topics, intercept records, or put a mock in the cluster's place.
+    "topic.blacklist",
+    "plugin.library.paths",
+    "test.mock.",
+    "enable.sasl.oauthbearer.unsecure.jwt",
+];
+const HAVE_VARIABLES: [(&str, &str); 4] = [
+    ("bootstrap.servers", "KAFKA_BROKERS"),
+    ("group.id", "KAFKA_GROUP_ID"),
+    ("security.protocol", "KAFKA_SECURITY_PROTOCOL"),
+    ("sasl.", "the KAFKA_SASL_ variables"),
+];
+/// librdkafka's other names for settings that are used here. Given both names, it would pick one at random.
+const ALIASES: [(&str, &str); 6] = [
+    ("request.required.acks", "acks"),
+    ("auto.commit.enable", "enable.auto.commit"),
+    ("metadata.broker.list", "bootstrap.servers"),
+    ("queue.buffering.max.ms", "linger.ms"),
+    ("delivery.timeout.ms", "message.timeout.ms"),
+    ("compression.codec", "compression.type"),
+];
+
+/// No `Debug`: the properties may hold secrets.
+#[derive(Clone)]
+pub struct KafkaSettings {
+    brokers: String,
+    pub group: String,
+    session_timeout_ms: u32,
+    heartbeat_interval_ms: u32,
+    /// -1 is the broker's default.
+    pub trigger_replicas: i32,
+    properties: Vec<(String, String)>,
+    pub(super) security: Security,
+}
+
+impl KafkaSettings {
+    pub fn from_env(env: &Env, pipeline: &str) -> Result<Self> {
+        let missing = || VARIABLE_INVALID.error("KAFKA_BROKERS is not set; it looks like host:9092,other:9092");
+        let properties = properties(&env.secret("KAFKA_PROPERTIES")?.unwrap_or_default())?;
+        Ok(Self {
+            brokers: env.text("KAFKA_BROKERS").ok_or_else(missing)?.to_owned(),
+            group: env.text("KAFKA_GROUP_ID").unwrap_or(pipeline).to_owned(),
+            session_timeout_ms: env.number("KAFKA_SESSION_TIMEOUT_MS", 10_000, 100..=3_600_000)?,
+            heartbeat_interval_ms: env.number("KAFKA_HEARTBEAT_INTERVAL_MS", 1_000, 10..=3_600_000)?,
+            trigger_replicas: env.number("TRIGGER_TOPIC_REPLICATION_FACTOR", -1, 1..=32)?,
+            security: Security::from_env(env, properties.iter().any(|(name, _)| name.starts_with("ssl.")))?,
+            properties,
+        })
+    }
+
+    pub(super) fn config(&self, defaults: &[(&str, &str)], rules: &[(&str, &str)]) -> ClientConfig {
+        let common = [
+            ("bootstrap.servers", self.brokers.as_str()),
+            ("client.id", "viewkeeper"),
+            // New topics and partitions are noticed in seconds, not in five minutes.
+            ("topic.metadata.refresh.interval.ms", "3000"),
+            ("metadata.max.age.ms", "900000"),
+            ("reconnect.backoff.max.ms", "2000"),
+            ("socket.keepalive.enable", "true"),
+        ];
+        let users = self.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let fixed = self.security.properties.iter().map(|(name, value)| (*name, value.as_str()));
+        let mut config = ClientConfig::new();
+        // Debug lines come only for the contexts that a `debug` property names.
+        config.set_log_level(RDKafkaLogLevel::Debug);
+        for (name, value) in
+            common.iter().chain(defaults).copied().chain(users).chain(fixed).chain(rules.iter().copied())
+        {
+            config.set(name, value);
+        }
+        config
+    }
+
+    pub(super) fn consumer(&self) -> ClientConfig {
+        let (session, heartbeat) = (self.session_timeout_ms.to_string(), self.heartbeat_interval_ms.to_string());
+        let defaults = [
+            ("group.id", self.group.as_str()),
+            ("session.timeout.ms", &session),
+            ("heartbeat.interval.ms", &heartbeat),
+            // These bound each reader's prefetch. A fetch is several times its size once it is decompressed.
+            ("queued.max.messages.kbytes", "4096"),
+            ("queued.min.messages", "8000"),
+            ("fetch.max.bytes", "1048576"),
+            // The default sleeps for a second each time that the prefetch fills.
+            ("fetch.queue.backoff.ms", "10"),
+            // A newly started partition waits for the fetch under way.
+            ("fetch.wait.max.ms", "100"),
+        ];
+        let mut config = self.config(&defaults, &CONSUMER_RULES);
+        // This limit is for producers: a record that is larger than a fetch comes whole all the same. Yet librdkafka
+        // refuses a consumer whose fetches are smaller than it, so it follows the fetch's size.
+        config.set("message.max.bytes", bytes(&config, "fetch.max.bytes").clamp(1000, 1_000_000).to_string());
+        config
+    }
+
+    /// For asking where a log ends, open transactions included. It fetches nothing.
+    pub(super) fn uncommitted(&self) -> ClientConfig {
+        let mut config = self.consumer();
+        config.set("isolation.level", "read_uncommitted");
+        config
+    }
+
+    /// Triggers may repeat and have no order, so the producer need not be idempotent. They are small, and go
+    /// uncompressed because some brokers, such as Event Hubs' standard tier, take no codec.
+    pub(super) fn producer(&self) -> ClientConfig {
+        self.config(&PRODUCER_DEFAULTS, &PRODUCER_RULES)
+    }
+
+    /// For events out.
+    pub(super) fn publisher(&self) -> ClientConfig {
+        // A topic's limit on size applies after compression. Brokers that take only one codec take gzip.
+        let gzip = [("compression.type", "gzip"), ("compression.level", "1")];
+        let has_codec = self.properties.iter().any(|(name, _)| name == "compression.type");
+        let codec: &[_] = if has_codec { &[] } else { &gzip };
+        let mut config = self.config(&[&PRODUCER_DEFAULTS[..], codec].concat(), &PRODUCER_RULES);
+        config.set("transactional.id", format!("viewkeeper.{}", self.group));
+        // Java's choice of partition.
+        config.set("partitioner", "murmur2_random");
+        // The topic's own limit on size is the one that counts.
+        config.set("message.max.bytes", bytes(&config, "message.max.bytes").max(16 << 20).to_string());
+        config
+    }
+}
+
+/// Zero if the setting is not there, or is not a number.
+fn bytes(config: &ClientConfig, name: &str) -> u64 {
+    config.get(name).and_then(|value| value.parse().ok()).unwrap_or_default()
+}
+
+fn properties(text: &str) -> Result<Vec<(String, String)>> {
+    let lines = text.lines().map(str::trim).enumerate().filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+    let property = |(index, line): (usize, &str)| {
+        let refuse = |why: &str| VARIABLE_INVALID.error(format_args!("KAFKA_PROPERTIES, line {}: {why}", index + 1));
+        // What is not shaped like a name may be a piece of a secret, and must not be quoted.
+        let is_name = |name: &str| name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_'));
+        let pair = line.split_once('=').map(|(name, value)| (name.trim(), value.trim()));
+        let (written, value) = pair.filter(|(name, _)| is_name(name)).ok_or_else(|| refuse("expected name=value"))?;
+        let name = canonical(written);
+        let covers = |entry: &str| entry == name || entry.ends_with('.') && name.starts_with(entry);
+        if CONSUMER_RULES.iter().chain(&PRODUCER_RULES).map(|(rule, _)| *rule).chain(ALSO_REFUSED).any(covers) {
+            return Err(refuse(&format!("{written} cannot be set here: the service relies on its own value")));
+        }
+        if let Some((_, variable)) = HAVE_VARIABLES.iter().find(|(entry, _)| covers(entry)) {
+            return Err(refuse(&format!("{written} cannot be set here: use {variable}")));
+        }
+        Ok((name.to_owned(), value.to_owned()))
+    };
+    lines.map(property).collect()
+}
+
+fn canonical(name: &str) -> &str {
+    // librdkafka takes a topic-level setting with this prefix too, and a few of its own begin with it.
+    let bare = name.strip_prefix("topic.").filter(|bare| !bare.starts_with("metadata.") && *bare != "blacklist");
+    let name = bare.unwrap_or(name);
+    ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, known)| known)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settings(properties: &str) -> Result<KafkaSettings> {
+        let env = [("KAFKA_BROKERS", "127.0.0.1:1"), ("KAFKA_PROPERTIES", properties)].into_iter().collect();
+        KafkaSettings::from_env(&env, "shop")
+    }
+
+    #[test]
+    fn no_spelling_gets_around_a_rule() {
+        for line in [
+            "auto.offset.reset=latest",
+            " topic.auto.offset.reset = latest",
+            "topic.auto.commit.enable=true",
+            "request.required.acks=0",
+            "isolation.level=read_uncommitted",
+            "api.version.request=false",
+            "topic.blacklist=shop.*",
+            "test.mock.num.brokers=1",
+            "metadata.broker.list=other",
+            "security.protocol=sasl_plaintext",
+            "sasl.password=hunter2",
+            "hunter2",
+            "MIIhunter2==",
+        ] {
+            let error = settings(&format!("# tuning\n{line}")).err().unwrap_or_else(|| panic!("{line} was accepted"));
+            assert!(error.message.contains("line 2") && !error.message.contains("hunter2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_property_replaces_a_default_under_any_of_its_names() {
+        let lines = "queue.buffering.max.ms=7\ntopic.metadata.refresh.interval.ms=9\nssl.cipher.suites=a=b";
+        let config = settings(lines).unwrap().producer();
+        let names = ["linger.ms", "topic.metadata.refresh.interval.ms", "ssl.cipher.suites", "security.protocol"];
+        assert_eq!(names.map(|name| config.get(name).unwrap()), ["7", "9", "a=b", "SSL"]);
+    }
+
+    #[test]
+    fn no_client_needs_lz4_unless_it_is_asked_for() {
+        let codecs = |lines| {
+            let settings = settings(lines).unwrap();
+            [settings.producer(), settings.publisher()].map(|config| config.get("compression.type").map(str::to_owned))
+        };
+        assert_eq!(codecs(""), [None, Some("gzip".to_owned())]);
+        assert_eq!(codecs("compression.codec=lz4"), [Some("lz4".to_owned()), Some("lz4".to_owned())]);
+    }
+
+    #[test]
+    fn a_large_message_limit_is_for_producers_and_leaves_fetches_small() {
+        let settings = settings("message.max.bytes=50000000").unwrap();
+        assert_eq!(settings.publisher().get("message.max.bytes"), Some("50000000"));
+        let sizes = ["message.max.bytes", "fetch.max.bytes"].map(|name| bytes(&settings.consumer(), name));
+        assert_eq!(sizes, [1_000_000, 1_048_576]);
+    }
+}

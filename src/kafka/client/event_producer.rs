@@ -1,0 +1,70 @@
+//! Publishes events in Kafka transactions, whose id lets the broker fence a former sender.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
+
+use super::shared::{Connection, misconfigured};
+use super::{KafkaSettings, Lingering, TIMEOUT};
+use crate::base::error::{Attempt, EVENTS_UNSENT, Fault, INTERNAL};
+use crate::kafka::{Message, Outlet};
+
+/// Well within the producer's queue.
+const IN_FLIGHT: usize = 10_000;
+
+pub struct KafkaOutlet(Lingering<FutureProducer<Connection>>);
+
+/// A missing right is waited for like an outage, since projections and views can go on.
+fn unsent(what: &str, error: &KafkaError) -> Fault {
+    match error.rdkafka_error_code().unwrap_or(Code::Unknown) {
+        Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => Fault::Stale,
+        code => EVENTS_UNSENT.error(format_args!("{what} failed: {code}")).into(),
+    }
+}
+
+impl KafkaOutlet {
+    pub async fn open(settings: &KafkaSettings, connection: Connection) -> Attempt<Self> {
+        let config = settings.publisher();
+        let outlet = Self(Lingering::new(Arc::new(config.create_with_context(connection).map_err(misconfigured)?)));
+        outlet.blocking("starting Kafka transactions", |producer| producer.init_transactions(TIMEOUT)).await?;
+        Ok(outlet)
+    }
+
+    async fn blocking(&self, what: &str, call: fn(&FutureProducer<Connection>) -> KafkaResult<()>) -> Attempt<()> {
+        let producer = Arc::clone(&self.0);
+        let outcome =
+            tokio::task::spawn_blocking(move || call(&producer)).await.map_err(|error| INTERNAL.error(error))?;
+        outcome.map_err(|error| unsent(what, &error))
+    }
+}
+
+#[async_trait]
+impl Outlet for KafkaOutlet {
+    async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
+        self.blocking("beginning a Kafka transaction", Producer::begin_transaction).await?;
+        for chunk in messages.chunks(IN_FLIGHT) {
+            let mut deliveries = Vec::new();
+            for (topic, message) in chunk {
+                let header = |all: OwnedHeaders, (key, value): &(String, Vec<u8>)| {
+                    all.insert(Header { key, value: Some(value) })
+                };
+                let mut record = FutureRecord::<[u8], [u8]>::to(topic)
+                    .headers(message.headers.iter().fold(OwnedHeaders::new(), header));
+                (record.key, record.payload) = (message.key.as_deref(), message.value.as_deref());
+                let queued =
+                    self.0.send_result(record).map_err(|(error, _)| unsent(&format!("writing to {topic}"), &error));
+                deliveries.push((topic, queued?));
+            }
+            for (topic, delivery) in deliveries {
+                let delivered = delivery.await.map_err(|_| Fault::Stale)?;
+                delivered.map_err(|(error, _)| unsent(&format!("writing to {topic}"), &error))?;
+            }
+        }
+        self.blocking("committing a Kafka transaction", |producer| producer.commit_transaction(Duration::from_secs(10)))
+            .await
+    }
+}

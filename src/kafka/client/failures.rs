@@ -1,0 +1,100 @@
+//! Tells a broker that refuses us from one that is away. Pure.
+//!
+//! librdkafka says why connections fail only through its callback, while the requests merely time out. It repeats an
+//! unchanged failure every 30 seconds, and files a connection lost during the login under "authentication".
+
+use std::time::{Duration, Instant};
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+
+use crate::base::tls::Rejected;
+
+/// For how long a refusal is the reason why a request failed.
+const RECENT: Duration = Duration::from_secs(10);
+/// A failure that has not been repeated for this long is over.
+const OVER: Duration = Duration::from_secs(40);
+/// Refusals that go on for this long count even if every request works, as requests on older connections do.
+const PERSISTENT: Duration = Duration::from_secs(25);
+
+#[derive(Default)]
+pub struct Failures {
+    latest: Option<(Instant, String)>,
+    refusals: Option<Refusals>,
+}
+
+struct Refusals {
+    first: Instant,
+    last: Instant,
+    why: String,
+}
+
+/// Whether the broker itself answered the login with a no. "Not valid in current SASL state" is not one: it is also
+/// the answer to a badly timed re-authentication.
+fn refuses_login(code: Code, reason: &str) -> bool {
+    let is_verdict = reason.contains("SASL authentication error") && !reason.contains("SaslAuthenticateRe");
+    code == Code::Authentication && (is_verdict || reason.contains("Unsupported SASL mechanism"))
+}
+
+impl Failures {
+    /// `login_is_final` is false when the same credentials may be accepted next time.
+    pub fn note(&mut self, now: Instant, code: Code, reason: &str, login_is_final: bool) {
+        let refusal = match Rejected::find(reason) {
+            Some(Rejected::Server) => "Kafka's certificate is not trusted or is for another host (see CA_CERT_PATH)",
+            Some(Rejected::Client) => "Kafka wants a client certificate that it trusts (see KAFKA_CLIENT_CERT_PATH)",
+            None if login_is_final && refuses_login(code, reason) => "Kafka refused the login",
+            None => {
+                if matches!(code, Code::Authentication | Code::SSL | Code::Resolve | Code::BrokerTransportFailure) {
+                    self.latest = Some((now, reason.to_owned()));
+                }
+                return;
+            }
+        };
+        let why = format!("{refusal}: {reason}");
+        let first = self.refusals_within(now, OVER).map_or(now, |refusals| refusals.first);
+        self.latest = Some((now, why.clone()));
+        self.refusals = Some(Refusals { first, last: now, why });
+    }
+
+    fn refusals_within(&self, now: Instant, window: Duration) -> Option<&Refusals> {
+        self.refusals.as_ref().filter(|refusals| now - refusals.last < window)
+    }
+
+    /// The refusal that explains a failed request.
+    pub fn refusal(&self, now: Instant) -> Option<&str> {
+        self.refusals_within(now, RECENT).map(|refusals| refusals.why.as_str())
+    }
+
+    pub fn persistent_refusal(&self, now: Instant) -> Option<&str> {
+        self.refusal(now).filter(|_| self.refusals.as_ref().is_some_and(|all| all.last - all.first >= PERSISTENT))
+    }
+
+    pub fn cause(&self, now: Instant) -> Option<&str> {
+        self.latest.as_ref().filter(|(at, _)| now - *at < OVER).map(|(_, why)| why.as_str())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WRONG: &str = "SASL authentication error: Authentication failed: Invalid username or password";
+
+    #[test]
+    fn a_later_disconnect_does_not_hide_a_refusal() {
+        let (mut failures, now) = (Failures::default(), Instant::now());
+        failures.note(now, Code::Authentication, WRONG, true);
+        failures.note(now, Code::BrokerTransportFailure, "Disconnected", true);
+        assert!(failures.refusal(now).unwrap().contains(WRONG));
+        assert_eq!(failures.refusal(now + RECENT), None);
+    }
+
+    #[test]
+    fn only_repeated_refusals_count_while_requests_work() {
+        let (mut failures, start) = (Failures::default(), Instant::now());
+        for (second, persistent) in [(0, false), (1, false), (100, false), (101, false), (131, true)] {
+            let now = start + Duration::from_secs(second);
+            failures.note(now, Code::Authentication, WRONG, true);
+            assert_eq!(failures.persistent_refusal(now).is_some(), persistent, "at {second}");
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Membership of the consumer group, and its commits. This consumer fetches nothing and is polled by a thread of
+//! its own, so no outage or long write can cost the replica its partitions.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::error::Error as StdError;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use rdkafka::client::OAuthToken;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
+use tokio::sync::oneshot;
+
+use super::MARK;
+use super::shared::{Connection, misconfigured};
+use crate::base::error::{ACCESS_DENIED, Error, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
+use crate::base::sync::lock;
+use crate::base::telemetry;
+use crate::kafka::{Group, Partition};
+
+const POLL: Duration = Duration::from_millis(50);
+const COMMIT_INTERVAL: Duration = Duration::from_millis(250);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct State {
+    /// The topics to share out.
+    topics: Vec<String>,
+    owned: BTreeSet<Partition>,
+    /// The offsets that the broker has not confirmed yet.
+    unconfirmed: BTreeMap<Partition, i64>,
+    /// Somebody waits for the commits, so the interval does not apply.
+    urgent: bool,
+    refused: Option<Error>,
+    polled: Option<Instant>,
+}
+
+struct Member {
+    connection: Connection,
+    state: Arc<Mutex<State>>,
+}
+
+pub struct KafkaGroup {
+    state: Arc<Mutex<State>>,
+    leaving: Arc<AtomicBool>,
+    left: Mutex<Option<oneshot::Receiver<()>>>,
+}
+
+fn send_commit(consumer: &BaseConsumer<Member>, offsets: &BTreeMap<Partition, i64>, mode: CommitMode) -> bool {
+    let mut list = TopicPartitionList::new();
+    for (partition, offset) in offsets {
+        let mut element = list.add_partition(&partition.topic, partition.number);
+        element.set_metadata(MARK);
+        let _ = element.set_offset(Offset::Offset(*offset));
+    }
+    !offsets.is_empty() && consumer.commit(&list, mode).is_ok()
+}
+
+impl ClientContext for Member {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = Connection::ENABLE_REFRESH_OAUTH_TOKEN;
+
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.connection.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.connection.error(error, reason);
+    }
+
+    fn generate_oauth_token(&self, config: Option<&str>) -> Result<OAuthToken, Box<dyn StdError>> {
+        self.connection.generate_oauth_token(config)
+    }
+}
+
+impl ConsumerContext for Member {
+    /// librdkafka tracks the group's assignment apart from what the consumer fetches, which here is nothing.
+    fn rebalance(&self, consumer: &BaseConsumer<Self>, event: RDKafkaRespErr, changed: &mut TopicPartitionList) {
+        let partitions: BTreeSet<_> =
+            changed.elements().iter().map(|e| Partition::new(e.topic(), e.partition())).collect();
+        let assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
+        if !partitions.is_empty() {
+            tracing::info!(
+                partitions = partitions.len(),
+                "partitions {}",
+                if assigned { "assigned" } else { "revoked" }
+            );
+        }
+        let outcome = if assigned {
+            lock(&self.state).owned.extend(partitions);
+            consumer.incremental_assign(&TopicPartitionList::new())
+        } else {
+            let mut state = lock(&self.state);
+            state.owned.retain(|partition| !partitions.contains(partition));
+            let finished = state.unconfirmed.extract_if(.., |partition, _| partitions.contains(partition)).collect();
+            drop(state);
+            if !consumer.assignment_lost() {
+                send_commit(consumer, &finished, CommitMode::Async);
+            }
+            consumer.incremental_unassign(&TopicPartitionList::new())
+        };
+        if let Err(error) = outcome {
+            tracing::debug!("a rebalance step failed: {error}");
+        }
+    }
+}
+
+/// Errors that joining again would not mend.
+fn refusal(error: &KafkaError) -> Option<Error> {
+    match error.rdkafka_error_code()? {
+        code @ (Code::GroupAuthorizationFailed | Code::TopicAuthorizationFailed) => {
+            Some(ACCESS_DENIED.error(format_args!("Kafka's ACLs do not allow joining the consumer group: {code}")))
+        }
+        Code::InvalidSessionTimeout => {
+            Some(VARIABLE_INVALID.error("KAFKA_SESSION_TIMEOUT_MS is outside the broker's limits"))
+        }
+        Code::InconsistentGroupProtocol => {
+            Some(VARIABLE_INVALID.error("KAFKA_GROUP_ID names a group that another application is using"))
+        }
+        _ if matches!(error, KafkaError::MessageConsumptionFatal(_)) => {
+            Some(VARIABLE_INVALID.error(format_args!("Kafka put this replica out of the group: {error}")))
+        }
+        _ => None,
+    }
+}
+
+fn serve(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
+    let mut subscribed = Vec::new();
+    while !leaving.load(Ordering::Relaxed) {
+        let changed = Some(&lock(state).topics).filter(|topics| **topics != subscribed).cloned();
+        if let Some(topics) = changed {
+            // librdkafka refuses an empty list.
+            if topics.is_empty() {
+                consumer.unsubscribe();
+            } else if let Err(error) = consumer.subscribe(&Vec::from_iter(topics.iter().map(String::as_str))) {
+                lock(state).refused.get_or_insert(misconfigured(error));
+            }
+            subscribed = topics;
+        }
+        let error = consumer.poll(POLL).and_then(Result::err);
+        let mut shared = lock(state);
+        shared.polled = Some(Instant::now());
+        shared.refused = shared.refused.take().or(error.as_ref().and_then(refusal));
+    }
+}
+
+/// rdkafka never reports how an asynchronous commit ended, so these block, on a thread of their own. A rejected
+/// commit is routine during a rebalance: the offsets stay unconfirmed and are sent again.
+fn keep_committing(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
+    let mut committed = Instant::now();
+    while !leaving.load(Ordering::Relaxed) {
+        std::thread::sleep(POLL / 2);
+        if std::mem::take(&mut lock(state).urgent) || committed.elapsed() >= COMMIT_INTERVAL {
+            committed = Instant::now();
+            let offsets = lock(state).unconfirmed.clone();
+            if send_commit(consumer, &offsets, CommitMode::Sync) {
+                lock(state).unconfirmed.retain(|partition, offset| offsets.get(partition) != Some(offset));
+            }
+        }
+    }
+}
+
+impl KafkaGroup {
+    pub(super) fn join(config: &ClientConfig, connection: Connection, topics: &[String]) -> Result<Self> {
+        let (state, leaving) = (Arc::<Mutex<State>>::default(), Arc::<AtomicBool>::default());
+        let member = Member { connection, state: state.clone() };
+        let consumer: BaseConsumer<Member> = config.create_with_context(member).map_err(misconfigured)?;
+        lock(&state).topics = topics.to_vec();
+        let (done, left) = oneshot::channel();
+        let group = Self { state: state.clone(), leaving: leaving.clone(), left: Mutex::new(Some(left)) };
+        std::thread::spawn(move || {
+            std::thread::scope(|scope| {
+                scope.spawn(|| keep_committing(&consumer, &state, &leaving));
+                serve(&consumer, &state, &leaving);
+            });
+            // Leaves the group, which takes for ever while Kafka is down: hence the thread.
+            drop(consumer);
+            let _ = done.send(());
+        });
+        Ok(group)
+    }
+
+    /// Changes the topics. The rebalance that follows moves only the partitions that change hands.
+    pub fn subscribe(&self, topics: Vec<String>) {
+        lock(&self.state).topics = topics;
+    }
+
+    /// Fails once the broker has refused this member for good.
+    pub fn check(&self) -> Result<()> {
+        lock(&self.state).refused.clone().map_or(Ok(()), Err)
+    }
+
+    /// For how long the polling thread has not turned.
+    pub fn silence(&self) -> Duration {
+        lock(&self.state).polled.map_or(Duration::ZERO, |polled| polled.elapsed())
+    }
+
+    /// Commits what is finished and leaves, so that the partitions move at once.
+    pub async fn leave(&self) {
+        self.flush().await;
+        self.leaving.store(true, Ordering::Relaxed);
+        let left = lock(&self.left).take();
+        if let Some(left) = left
+            && tokio::time::timeout(FLUSH_TIMEOUT, left).await.is_err()
+        {
+            telemetry::report(
+                &KAFKA_UNREACHABLE.error("could not leave the consumer group; the session will expire"),
+                None,
+            );
+        }
+    }
+}
+
+impl Drop for KafkaGroup {
+    fn drop(&mut self) {
+        self.leaving.store(true, Ordering::Relaxed);
+    }
+}
+
+#[async_trait]
+impl Group for KafkaGroup {
+    fn owned(&self) -> BTreeSet<Partition> {
+        lock(&self.state).owned.clone()
+    }
+
+    fn commit(&self, partition: &Partition, offset: i64) {
+        let mut state = lock(&self.state);
+        if state.owned.contains(partition) {
+            state.unconfirmed.insert(partition.clone(), offset);
+        }
+    }
+
+    async fn flush(&self) {
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
+        let mut awaited = lock(&self.state).unconfirmed.clone();
+        while !awaited.is_empty() && Instant::now() < deadline {
+            lock(&self.state).urgent = true;
+            tokio::time::sleep(POLL / 2).await;
+            let state = lock(&self.state);
+            awaited.retain(|partition, offset| state.unconfirmed.get(partition) == Some(offset));
+        }
+    }
+}

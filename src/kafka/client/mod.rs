@@ -1,0 +1,271 @@
+//! The log on Kafka.
+
+mod admin;
+mod config;
+mod event_producer;
+mod failures;
+mod gateway_producer;
+mod group;
+mod oauth;
+mod offsets;
+mod reader;
+mod security;
+mod shared;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::producer::{FutureProducer, FutureRecord};
+use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+
+use super::{Commit, Compaction, Log, Outlet, Partition, Reader, Topic};
+use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, KAFKA_UNREACHABLE, Result, TRIGGERS_UNSENT};
+use crate::kafka::Message;
+pub use config::KafkaSettings;
+pub use gateway_producer::KafkaSender;
+pub use group::KafkaGroup;
+use reader::KafkaReader;
+use shared::{Connection, misconfigured};
+
+/// The metadata of every offset that the service commits.
+const MARK: &str = "viewkeeper";
+const DATABASE_TAG: &str = ".database-";
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// A trigger is of no use once it is read, and one that is lost unread only causes a rebuild.
+const TRIGGER_TOPIC: [(&str, &str); 3] =
+    [("cleanup.policy", "delete"), ("retention.ms", "86400000"), ("segment.ms", "3600000")];
+/// Well within the producer's queue, even with every worker sending.
+const TRIGGERS_IN_FLIGHT: usize = 2_000;
+
+/// A client that is closed on a thread of its own, since closing blocks, and has no deadline.
+struct Lingering<T: Send + Sync + 'static>(Option<Arc<T>>);
+
+impl<T: Send + Sync + 'static> Lingering<T> {
+    fn new(client: Arc<T>) -> Self {
+        Self(Some(client))
+    }
+}
+
+impl<T: Send + Sync + 'static> Deref for Lingering<T> {
+    type Target = Arc<T>;
+
+    fn deref(&self) -> &Arc<T> {
+        self.0.as_ref().expect("taken only on drop")
+    }
+}
+
+impl<T: Send + Sync + 'static> Drop for Lingering<T> {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        std::thread::spawn(move || drop(client));
+    }
+}
+
+fn list<'a>(partitions: impl IntoIterator<Item = &'a Partition>, offset: Offset) -> TopicPartitionList {
+    let mut list = TopicPartitionList::new();
+    for partition in partitions {
+        list.add_partition(&partition.topic, partition.number);
+    }
+    // Only a negative offset is refused, and the list then holds "no offset", which no request accepts.
+    let _ = list.set_all_offsets(offset);
+    list
+}
+
+/// Asks about topics and offsets. It joins no group.
+struct Client(Lingering<BaseConsumer<Connection>>);
+
+impl Client {
+    fn new(config: &ClientConfig, connection: &Connection) -> Result<Self> {
+        let client: Arc<BaseConsumer<_>> =
+            Arc::new(config.create_with_context(connection.clone()).map_err(misconfigured)?);
+        let (polled, connection) = (Arc::downgrade(&client), connection.clone());
+        // Callbacks run only while a client is polled.
+        std::thread::spawn(move || {
+            while let Some(client) = polled.upgrade() {
+                client.poll(Duration::from_millis(200));
+                connection.freezes();
+            }
+        });
+        Ok(Self(Lingering::new(client)))
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&BaseConsumer<Connection>) -> T + Send + 'static,
+    ) -> Result<T> {
+        let client = Arc::clone(&self.0);
+        tokio::task::spawn_blocking(move || call(&client)).await.map_err(|error| INTERNAL.error(error))
+    }
+}
+
+pub struct KafkaLog {
+    settings: KafkaSettings,
+    connection: Connection,
+    client: Client,
+    /// The same, for which a log's end includes open transactions.
+    uncommitted: Client,
+    producer: Lingering<FutureProducer<Connection>>,
+}
+
+impl KafkaLog {
+    /// Connects in the background, so it does not fail for an outage.
+    pub fn new(settings: KafkaSettings) -> Result<Self> {
+        let connection = Connection::new(&settings);
+        let (client, uncommitted) =
+            (Client::new(&settings.consumer(), &connection)?, Client::new(&settings.uncommitted(), &connection)?);
+        let producer = settings.producer().create_with_context(connection.clone()).map_err(misconfigured)?;
+        Ok(Self { settings, connection, client, uncommitted, producer: Lingering::new(Arc::new(producer)) })
+    }
+
+    /// `database` goes into the member's client id, for `databases_in_group`.
+    pub fn join(&self, topics: &[String], database: &str) -> Result<KafkaGroup> {
+        let mut config = self.settings.consumer();
+        let id = format!("{}{DATABASE_TAG}{database}", config.get("client.id").unwrap_or_default());
+        KafkaGroup::join(config.set("client.id", id), self.connection.clone(), topics)
+    }
+
+    /// The databases that the consumer group's members write to.
+    pub async fn databases_in_group(&self) -> Attempt<BTreeSet<String>> {
+        let group = self.settings.group.clone();
+        let members = self.client.blocking(move |client| admin::members(client.client(), &group, TIMEOUT)).await?;
+        let members = members.map_err(|code| self.connection.fault("describing the consumer group", Some(code)))?;
+        Ok(members.iter().filter_map(|id| Some(id.rsplit_once(DATABASE_TAG)?.1.to_owned())).collect())
+    }
+
+    fn unsent(&self, what: String, code: Option<Code>) -> Fault {
+        match self.connection.fault(&what, code) {
+            Fault::Failed(error) if error.is(ACCESS_DENIED) => error.into(),
+            _ => TRIGGERS_UNSENT.error(format_args!("{what} failed: {}", code.unwrap_or(Code::Unknown))).into(),
+        }
+    }
+}
+
+#[async_trait]
+impl Log for KafkaLog {
+    async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
+        let mut found = BTreeMap::new();
+        if topics.is_empty() {
+            return Ok(found);
+        }
+        let described = self.client.blocking(move |client| admin::describe(client.client(), &topics, TIMEOUT)).await?;
+        for (name, topic) in described.map_err(|code| self.connection.fault("describing topics", Some(code)))? {
+            match topic {
+                Ok(topic) => drop(found.insert(name, topic)),
+                Err(Code::UnknownTopicOrPartition) => {}
+                Err(code) => return Err(self.connection.fault(format_args!("describing {name}"), Some(code))),
+            }
+        }
+        self.connection.answered()?;
+        Ok(found)
+    }
+
+    async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
+        let starts = self.look_up(&self.client, &partitions, Offset::Beginning).await?;
+        let ends = self.look_up(&self.client, &partitions, Offset::End).await?;
+        let both = |partition: Partition| match (starts.get(&partition), ends.get(&partition)) {
+            (Some(&start), Some(&end)) => Ok((partition, start..end)),
+            _ => Err(KAFKA_UNREACHABLE.error(format_args!("no offsets came for {}", partition.topic)).into()),
+        };
+        partitions.into_iter().map(both).collect()
+    }
+
+    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
+        let ends = match self.look_up(&self.uncommitted, &partitions, Offset::End).await {
+            Ok(ends) => ends,
+            // This client may not have heard of a new topic or partition yet.
+            Err(_) => {
+                let topics = Vec::from_iter(BTreeSet::from_iter(partitions.iter().map(|it| it.topic.clone())));
+                let _ =
+                    self.uncommitted.blocking(move |client| admin::describe(client.client(), &topics, TIMEOUT)).await?;
+                self.look_up(&self.uncommitted, &partitions, Offset::End).await?
+            }
+        };
+        if ends.len() == partitions.len() {
+            Ok(ends)
+        } else {
+            Err(KAFKA_UNREACHABLE.error("no end offsets came").into())
+        }
+    }
+
+    async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
+        let name = topic.to_owned();
+        let settings =
+            match self.client.blocking(move |client| admin::settings(client.client(), &name, TIMEOUT)).await? {
+                Err(Code::TopicAuthorizationFailed) => return Ok(Compaction::Hidden),
+                settings => settings.map_err(|code| self.connection.fault("reading a topic's settings", Some(code)))?,
+            };
+        let retention = settings.get("delete.retention.ms").and_then(|millis| millis.parse().ok());
+        Ok(match settings.get("cleanup.policy").map(|policy| policy.contains("compact")) {
+            Some(true) => Compaction::On(retention.unwrap_or(0)),
+            Some(false) => Compaction::Off,
+            None => Compaction::Hidden,
+        })
+    }
+
+    async fn topic_names(&self) -> Attempt<Vec<String>> {
+        let listed = self.client.blocking(|client| {
+            let metadata = client.fetch_metadata(None, TIMEOUT);
+            metadata.map(|metadata| metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
+        });
+        listed.await?.map_err(|error| self.connection.fault("listing topics", error.rdkafka_error_code()))
+    }
+
+    async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
+        self.look_up(&self.client, &partitions, Offset::Offset(time.max(0))).await
+    }
+
+    async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>> {
+        let read = |offset, element: &TopicPartitionListElem<'_>| Commit { offset, ours: element.metadata() == MARK };
+        self.offsets(
+            &self.client,
+            "reading the group's offsets",
+            list(&partitions, Offset::Invalid),
+            BaseConsumer::committed_offsets,
+            read,
+        )
+        .await
+    }
+
+    async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
+        let exists = self.describe(vec![topic.to_owned()]).await?.contains_key(topic);
+        let (name, replicas) = (topic.to_owned(), self.settings.trigger_replicas);
+        let outcome = self.client.blocking(move |client| match exists {
+            true => admin::grow(client.client(), &name, partitions, TIMEOUT),
+            false => admin::create(client.client(), &name, (partitions, replicas), &TRIGGER_TOPIC, TIMEOUT),
+        });
+        match outcome.await? {
+            // Another replica was first.
+            Ok(()) | Err(Code::TopicAlreadyExists | Code::InvalidPartitions) => Ok(()),
+            Err(code) => Err(self.unsent(format!("creating {topic}"), Some(code))),
+        }
+    }
+
+    async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()> {
+        for chunk in messages.chunks(TRIGGERS_IN_FLIGHT) {
+            let sends = chunk.iter().map(|(partition, message)| async {
+                let mut record = FutureRecord::<[u8], [u8]>::to(&partition.topic).partition(partition.number);
+                (record.key, record.payload) = (message.key.as_deref(), message.value.as_deref());
+                let failed = |(error, _): (KafkaError, _)| {
+                    self.unsent(format!("writing to {}", partition.topic), error.rdkafka_error_code())
+                };
+                self.producer.send(record, TIMEOUT).await.map_err(failed)
+            });
+            futures::future::try_join_all(sends).await?;
+        }
+        Ok(())
+    }
+
+    fn reader(&self) -> Attempt<Box<dyn Reader>> {
+        Ok(Box::new(KafkaReader::new(&self.settings, self.connection.clone())?))
+    }
+
+    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
+        Ok(Box::new(event_producer::KafkaOutlet::open(&self.settings, self.connection.clone()).await?))
+    }
+}

@@ -1,0 +1,135 @@
+//! Asks Kafka for offsets, many partitions at a time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::{Offset, TopicPartitionList};
+use tokio::time::Instant;
+
+use super::shared::Connection;
+use super::{Client, KafkaLog, TIMEOUT, list};
+use crate::base::error::Attempt;
+use crate::kafka::Partition;
+
+/// How long a partition may take to reach its new leader. A broker that is opening hundreds of new logs needs seconds.
+const HANDOVER: Duration = Duration::from_secs(30);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
+
+type Request = fn(&BaseConsumer<Connection>, TopicPartitionList, Duration) -> KafkaResult<TopicPartitionList>;
+
+/// Whether a broker has answered that it does not lead a partition yet, or no longer. That is routine after a topic is
+/// created and during a rolling restart. librdkafka then looks up the leader, but leaves it to us to ask again.
+fn is_handover(error: &KafkaError) -> bool {
+    matches!(
+        error.rdkafka_error_code(),
+        Some(
+            Code::NotLeaderForPartition
+                | Code::OffsetNotAvailable
+                | Code::ReplicaNotAvailable
+                | Code::FencedLeaderEpoch
+                | Code::UnknownLeaderEpoch
+        )
+    )
+}
+
+impl KafkaLog {
+    /// An answer in which no partition has an error.
+    async fn ask(
+        &self,
+        client: &Client,
+        what: &str,
+        asked: &TopicPartitionList,
+        request: Request,
+    ) -> Attempt<TopicPartitionList> {
+        let deadline = Instant::now() + HANDOVER;
+        loop {
+            let asked = asked.clone();
+            let answer = client.blocking(move |client| {
+                let answer = request(client, asked, TIMEOUT)?;
+                answer.elements().iter().try_for_each(TopicPartitionListElem::error)?;
+                Ok(answer)
+            });
+            match answer.await? {
+                Ok(answer) => return Ok(answer),
+                Err(error) if is_handover(&error) && Instant::now() < deadline => {
+                    tokio::time::sleep(ASK_AGAIN_AFTER).await
+                }
+                Err(error) => return Err(self.connection.fault(what, error.rdkafka_error_code())),
+            }
+        }
+    }
+
+    /// Makes one request about many partitions, and reads the answer for each that has an offset.
+    pub(super) async fn offsets<T>(
+        &self,
+        client: &Client,
+        what: &str,
+        asked: TopicPartitionList,
+        request: Request,
+        read: impl Fn(i64, &TopicPartitionListElem<'_>) -> T,
+    ) -> Attempt<BTreeMap<Partition, T>> {
+        let mut found = BTreeMap::new();
+        if asked.count() == 0 {
+            return Ok(found);
+        }
+        for element in self.ask(client, what, &asked, request).await?.elements() {
+            if let Offset::Offset(offset) = element.offset() {
+                found.insert(Partition::new(element.topic(), element.partition()), read(offset, &element));
+            }
+        }
+        Ok(found)
+    }
+
+    pub(super) async fn look_up(
+        &self,
+        client: &Client,
+        partitions: &[Partition],
+        at: Offset,
+    ) -> Attempt<BTreeMap<Partition, i64>> {
+        self.offsets(client, "listing offsets", list(partitions, at), BaseConsumer::offsets_for_times, |offset, _| {
+            offset
+        })
+        .await
+    }
+}
+
+/// Whether a request meets a real broker's handover depends on timing, so these use librdkafka's mock cluster.
+#[cfg(test)]
+mod tests {
+    use rdkafka::mocking::MockCluster;
+    use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr, RDKafkaRespErr::*};
+
+    use super::*;
+    use crate::base::error::ACCESS_DENIED;
+    use crate::base::settings::Env;
+    use crate::kafka::Log;
+    use crate::kafka::client::KafkaSettings;
+
+    async fn bounds_after(errors: &[RDKafkaRespErr]) -> Attempt<Vec<std::ops::Range<i64>>> {
+        let cluster = MockCluster::new(1).unwrap();
+        cluster.create_topic("item", 2, 1).unwrap();
+        cluster.request_errors(RDKafkaApiKey::ListOffsets, errors);
+        let env = Env::from_iter([("KAFKA_BROKERS", cluster.bootstrap_servers())]);
+        let log = KafkaLog::new(KafkaSettings::from_env(&env, "shop").unwrap()).unwrap();
+        Ok(log.bounds(Partition::all("item", 2)).await?.into_values().collect())
+    }
+
+    #[tokio::test]
+    async fn a_handover_is_waited_out() {
+        let errors = [
+            RD_KAFKA_RESP_ERR_NOT_LEADER_FOR_PARTITION,
+            RD_KAFKA_RESP_ERR_NOT_LEADER_FOR_PARTITION,
+            RD_KAFKA_RESP_ERR_OFFSET_NOT_AVAILABLE,
+        ];
+        assert_eq!(bounds_after(&errors).await, Ok(vec![0..0, 0..0]));
+    }
+
+    #[tokio::test]
+    async fn a_refusal_is_not_asked_again() {
+        let fault = bounds_after(&[RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED]).await.unwrap_err();
+        assert!(fault.into_error().is(ACCESS_DENIED));
+    }
+}

@@ -1,0 +1,180 @@
+//! Reads chosen partitions from explicit offsets. This consumer never joins the group and never commits.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::ptr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use rdkafka::consumer::{Consumer, StreamConsumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{Message as _, Offset, bindings as c};
+
+use super::shared::{Connection, misconfigured};
+use super::{KafkaSettings, Lingering, list};
+use crate::base::error::{Attempt, Fault};
+use crate::base::settings::Limit;
+use crate::kafka::{Message, Partition, Reader, Record, Run};
+
+/// How often the consumer is asked whether it has passed transaction markers.
+const POSITION_INTERVAL: Duration = Duration::from_millis(200);
+
+pub struct KafkaReader {
+    consumer: Lingering<StreamConsumer<Connection>>,
+    connection: Connection,
+    /// Where each partition's next run begins.
+    cursors: BTreeMap<Partition, i64>,
+    /// Held back until the records before it have been handed over.
+    failure: Option<Fault>,
+    positions_read: Instant,
+    /// The process's count at the last look, and whether a connection has broken since.
+    freezes: u64,
+    is_interrupted: bool,
+}
+
+/// Kafka lets a header's name be any bytes, and the `rdkafka` crate panics on one that is not UTF-8.
+#[allow(unsafe_code)]
+fn headers(message: &BorrowedMessage<'_>) -> Vec<(String, Vec<u8>)> {
+    let (mut list, mut found) = (ptr::null_mut(), Vec::new());
+    let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+    let no_error = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
+    // SAFETY: the list, its names and its values belong to `message`, and are read only after a call has set them.
+    unsafe {
+        if c::rd_kafka_message_headers(message.ptr(), &mut list) == no_error {
+            while c::rd_kafka_header_get_all(list, found.len(), &mut name, &mut value, &mut size) == no_error {
+                let bytes = if value.is_null() { &[] } else { std::slice::from_raw_parts(value.cast::<u8>(), size) };
+                found.push((CStr::from_ptr(name).to_string_lossy().into_owned(), bytes.to_vec()));
+            }
+        }
+    }
+    found
+}
+
+fn record(message: &BorrowedMessage<'_>) -> Record {
+    Record {
+        offset: message.offset(),
+        time: message.timestamp().to_millis().unwrap_or_default(),
+        message: Message {
+            key: message.key().map(<[u8]>::to_vec),
+            value: message.payload().map(<[u8]>::to_vec),
+            headers: headers(message),
+        },
+    }
+}
+
+/// Connection trouble, which librdkafka mends without moving. After any other error, such as a batch that fails its
+/// checksum, it may go on behind the records that it could not read.
+fn is_harmless(error: &KafkaError) -> bool {
+    matches!(
+        error.rdkafka_error_code(),
+        Some(
+            Code::BrokerTransportFailure
+                | Code::AllBrokersDown
+                | Code::Resolve
+                | Code::OperationTimedOut
+                | Code::SSL
+                | Code::Authentication
+        )
+    )
+}
+
+impl KafkaReader {
+    pub fn new(settings: &KafkaSettings, connection: Connection) -> Attempt<Self> {
+        let consumer = settings.consumer().create_with_context(connection.clone()).map_err(misconfigured)?;
+        let consumer = Lingering::new(Arc::new(consumer));
+        let (cursors, now, freezes) = (BTreeMap::new(), Instant::now(), connection.freezes());
+        Ok(Self { consumer, connection, cursors, failure: None, positions_read: now, freezes, is_interrupted: false })
+    }
+
+    fn fault(&self, error: &KafkaError) -> Fault {
+        self.connection.fault("fetching records", error.rdkafka_error_code())
+    }
+
+    /// The consumer's position is never beyond a record that it has not delivered, and starts afresh with each
+    /// assignment, so the offsets up to it hold nothing for us.
+    fn pass_markers(&mut self, runs: &mut BTreeMap<Partition, Run>) {
+        self.positions_read = Instant::now();
+        for element in self.consumer.position().unwrap_or_default().elements() {
+            let partition = Partition::new(element.topic(), element.partition());
+            if let (Offset::Offset(position), Some(cursor)) = (element.offset(), self.cursors.get_mut(&partition))
+                && position > *cursor
+            {
+                *cursor = position;
+                runs.entry(partition.clone()).or_insert(Run { partition, records: Vec::new(), next: position }).next =
+                    position;
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Reader for KafkaReader {
+    fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()> {
+        self.stop(partition)?;
+        self.consumer
+            .incremental_assign(&list([partition], Offset::Offset(offset)))
+            .map_err(|error| self.fault(&error))?;
+        self.cursors.insert(partition.clone(), offset);
+        Ok(())
+    }
+
+    fn stop(&mut self, partition: &Partition) -> Attempt<()> {
+        if self.cursors.remove(partition).is_some() {
+            self.consumer
+                .incremental_unassign(&list([partition], Offset::Invalid))
+                .map_err(|error| self.fault(&error))?;
+        }
+        Ok(())
+    }
+
+    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>> {
+        let mut runs = BTreeMap::<Partition, Run>::new();
+        let (mut count, mut bytes) = (0, 0);
+        while self.failure.is_none() && count < limit.records && bytes < limit.bytes {
+            let received = match count {
+                0 => tokio::time::timeout(wait, self.consumer.recv()).await.ok(),
+                _ => tokio::task::unconstrained(self.consumer.recv()).now_or_never(),
+            };
+            let message = match received {
+                None => break,
+                Some(Ok(message)) => message,
+                Some(Err(error)) if is_harmless(&error) => {
+                    self.is_interrupted = true;
+                    break;
+                }
+                Some(Err(error)) => {
+                    self.failure = Some(self.fault(&error));
+                    break;
+                }
+            };
+            let partition = Partition::new(message.topic(), message.partition());
+            let Some(cursor) = self.cursors.get_mut(&partition).filter(|cursor| **cursor <= message.offset()) else {
+                continue;
+            };
+            let record = record(&message);
+            (count, bytes, *cursor) = (count + 1, bytes + record.bytes(), record.offset + 1);
+            let run = runs.entry(partition).or_insert_with_key(|partition| Run {
+                partition: partition.clone(),
+                records: Vec::new(),
+                next: 0,
+            });
+            run.next = *cursor;
+            run.records.push(record);
+        }
+        match &self.failure {
+            Some(fault) if runs.is_empty() => return Err(fault.clone()),
+            None if self.positions_read.elapsed() >= POSITION_INTERVAL => self.pass_markers(&mut runs),
+            _ => {}
+        }
+        Ok(runs.into_values().collect())
+    }
+
+    fn was_interrupted(&mut self) -> bool {
+        let freezes = self.connection.freezes();
+        std::mem::take(&mut self.is_interrupted) | (std::mem::replace(&mut self.freezes, freezes) != freezes)
+    }
+}

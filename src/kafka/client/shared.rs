@@ -1,0 +1,116 @@
+//! What all of a replica's Kafka clients share: their OAuth token, how their errors are told apart and how their logs
+//! are kept quiet.
+
+use std::error::Error as StdError;
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rdkafka::ClientContext;
+use rdkafka::client::OAuthToken;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerContext;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+use super::KafkaSettings;
+use super::failures::Failures;
+use super::oauth::Tokens;
+use crate::base::error::{ACCESS_DENIED, Error, Fault, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
+use crate::base::sync::lock;
+
+/// A process that stood still for this long may have missed a broker's whole absence.
+const FROZEN: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Default)]
+pub struct Connection {
+    failures: Arc<Mutex<Failures>>,
+    tokens: Option<Arc<Tokens>>,
+    has_worked: Arc<AtomicBool>,
+    /// When `freezes` was last called, and its answer.
+    awake: Arc<Mutex<(Option<Instant>, u64)>>,
+}
+
+impl Connection {
+    pub fn new(settings: &KafkaSettings) -> Self {
+        Self { tokens: settings.security.oauth.clone().map(Tokens::start), ..Self::default() }
+    }
+
+    /// How often the process has stood still. A thread calls this several times a second.
+    pub fn freezes(&self) -> u64 {
+        let (last, count) = &mut *lock(&self.awake);
+        *count += u64::from(last.replace(Instant::now()).is_some_and(|last| last.elapsed() >= FROZEN));
+        *count
+    }
+
+    fn token_failure(&self) -> Option<Error> {
+        self.tokens.as_ref()?.failure()
+    }
+
+    /// Notes that a request worked. It fails all the same if new connections are being refused: an open one outlives
+    /// its credentials, and a reader that cannot connect would wait in silence.
+    pub fn answered(&self) -> Result<()> {
+        self.has_worked.store(true, Ordering::Relaxed);
+        let refusal = lock(&self.failures).persistent_refusal(Instant::now()).map(|why| ACCESS_DENIED.error(why));
+        refusal.or_else(|| self.token_failure().filter(|error| error.is(ACCESS_DENIED))).map_or(Ok(()), Err)
+    }
+
+    /// What it means that a request failed.
+    pub fn fault(&self, request: impl Display, code: Option<Code>) -> Fault {
+        let code = code.unwrap_or(Code::Unknown);
+        match code {
+            Code::TopicAuthorizationFailed | Code::GroupAuthorizationFailed | Code::ClusterAuthorizationFailed => {
+                return ACCESS_DENIED.error(format_args!("Kafka's ACLs do not allow {request}: {code}")).into();
+            }
+            Code::UnknownTopic | Code::UnknownPartition | Code::UnknownTopicOrPartition | Code::AutoOffsetReset => {
+                return Fault::Stale;
+            }
+            _ => {}
+        }
+        if let Some(error) = self.token_failure() {
+            return error.into();
+        }
+        let (failures, now) = (lock(&self.failures), Instant::now());
+        match (failures.refusal(now), failures.cause(now)) {
+            (Some(why), _) => ACCESS_DENIED.error(why).into(),
+            (None, Some(why)) => KAFKA_UNREACHABLE.error(format_args!("{request} failed: {why}")).into(),
+            (None, None) => KAFKA_UNREACHABLE.error(format_args!("{request} failed: {code}")).into(),
+        }
+    }
+}
+
+/// Why a client could not be made. The value of a refused setting is left out, as it may be a secret.
+pub fn misconfigured(error: KafkaError) -> Error {
+    match error {
+        KafkaError::ClientConfig(_, _, name, _) => {
+            VARIABLE_INVALID.error(format_args!("the Kafka setting {name} is unknown or its value is not allowed"))
+        }
+        KafkaError::ClientCreation(why) if why.contains("ssl.key.location") => VARIABLE_INVALID.error(format_args!(
+            "the client key is not usable (see KAFKA_CLIENT_KEY_PATH and KAFKA_CLIENT_KEY_PASSWORD): {why}"
+        )),
+        other => VARIABLE_INVALID.error(format_args!("the Kafka settings are not usable: {other}")),
+    }
+}
+
+impl ClientContext for Connection {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        tracing::debug!(facility, "librdkafka: {message}");
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        tracing::debug!("librdkafka: {error}: {reason}");
+        // Once tokens have worked, a refused one has expired or has a signing key that the broker has yet to fetch.
+        let has_worked = self.has_worked.load(Ordering::Relaxed);
+        let login_is_final = self.tokens.as_ref().is_none_or(|tokens| !has_worked && !tokens.may_be_stale());
+        let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);
+        lock(&self.failures).note(Instant::now(), code, reason, login_is_final);
+    }
+
+    fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn StdError>> {
+        Ok(self.tokens.as_ref().and_then(|tokens| tokens.current()).ok_or("the token endpoint has not given one")?)
+    }
+}
+
+impl ConsumerContext for Connection {}

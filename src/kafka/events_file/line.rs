@@ -1,0 +1,81 @@
+//! One record as JSON, both ways. Bytes that are not text go in base64, under the field's name plus `Base64`.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+use crate::kafka::Message;
+
+pub type Fields<'a> = BTreeMap<String, &'a RawValue>;
+
+/// Avro can be valid UTF-8 by chance, but its NULs would not survive an editor or a shell.
+fn as_text(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
+}
+
+pub fn to_json(topic: &str, message: &Message) -> Value {
+    let mut line = Map::from_iter([("topic".to_owned(), topic.into())]);
+    for (name, bytes) in [("key", &message.key), ("value", &message.value)] {
+        match bytes.as_deref().map(|bytes| as_text(bytes).ok_or(bytes)).transpose() {
+            Ok(text) => line.insert(name.to_owned(), text.into()),
+            Err(bytes) => line.insert(format!("{name}Base64"), BASE64_STANDARD.encode(bytes).into()),
+        };
+    }
+    for (name, bytes) in &message.headers {
+        let (field, text) = match as_text(bytes) {
+            Some(text) => ("headers", text.to_owned()),
+            None => ("headersBase64", BASE64_STANDARD.encode(bytes)),
+        };
+        line.entry(field).or_insert(Value::Null)[name] = text.into();
+    }
+    line.into()
+}
+
+/// The record, if the bytes are one line as `to_json` writes them, whatever its layout, and not a record's own value.
+pub fn recognise(bytes: &[u8]) -> Option<(String, Message)> {
+    const NAMES: [&str; 7] = ["topic", "key", "keyBase64", "value", "valueBase64", "headers", "headersBase64"];
+    let fields: Fields<'_> = serde_json::from_slice(bytes).ok()?;
+    fields.keys().all(|name| NAMES.contains(&name.as_str())).then(|| from_json(&fields).ok()).flatten()
+}
+
+/// Other fields, such as an offset, are passed over.
+pub fn from_json(fields: &Fields<'_>) -> Result<(String, Message), String> {
+    let topic = fields.get("topic").and_then(|topic| serde_json::from_str(topic.get()).ok());
+    let topic = topic.ok_or("the record needs a `topic`, as text")?;
+    let part = |name: &str| match (fields.get(name), fields.get(&format!("{name}Base64"))) {
+        (Some(_), Some(_)) => Err(format!("the record has both `{name}` and `{name}Base64`")),
+        (Some(raw), None) => plain(raw).map_err(|why| format!("`{name}` {why}")),
+        (None, Some(raw)) => encoded(raw).map_err(|why| format!("`{name}Base64` {why}")),
+        // A misspelt name must not turn a row into a tombstone.
+        (None, None) if name == "value" => Err("the record has no `value`; a tombstone has \"value\": null".to_owned()),
+        (None, None) => Ok(None),
+    };
+    let mut message = Message { key: part("key")?, value: part("value")?, headers: Vec::new() };
+    for (field, read) in [("headers", plain as fn(&RawValue) -> _), ("headersBase64", encoded)] {
+        let Some(raw) = fields.get(field).filter(|raw| raw.get() != "[]") else { continue };
+        let headers: Option<Fields> =
+            serde_json::from_str(raw.get()).map_err(|_| format!("`{field}` is not an object"))?;
+        for (name, raw) in headers.unwrap_or_default() {
+            let bytes = read(raw).map_err(|why| format!("the header {name:?} {why}"))?;
+            message.headers.push((name, bytes.unwrap_or_default()));
+        }
+    }
+    Ok((topic, message))
+}
+
+/// Text is the record's bytes. Other JSON stands for its own text, which spares a hand-written file the escapes.
+fn plain(raw: &RawValue) -> Result<Option<Vec<u8>>, &'static str> {
+    match raw.get() {
+        "null" => Ok(None),
+        text if text.starts_with('"') => {
+            serde_json::from_str::<String>(text).map(|text| Some(text.into())).map_err(|_| "is not valid Unicode")
+        }
+        json => Ok(Some(json.into())),
+    }
+}
+
+fn encoded(raw: &RawValue) -> Result<Option<Vec<u8>>, &'static str> {
+    plain(raw)?.map(|text| BASE64_STANDARD.decode(text).map_err(|_| "is not base64")).transpose()
+}

@@ -1,0 +1,240 @@
+//! The log in memory, for `preview` and the simulation.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::{Commit, Compaction, Group, Log, Outlet, Partition, Reader, Record, Run, Topic};
+use crate::base::error::{Attempt, Fault, TRIGGERS_UNSENT};
+use crate::base::settings::Limit;
+use crate::base::sync::lock;
+use crate::kafka::Message;
+
+#[derive(Default)]
+pub struct Segment {
+    pub bounds: Range<i64>,
+    pub records: VecDeque<Record>,
+    pub commit: Option<Commit>,
+    /// Where an open transaction begins.
+    pub open: Option<i64>,
+}
+
+impl Segment {
+    /// As far as it can be read.
+    fn stable(&self) -> Range<i64> {
+        self.bounds.start..self.open.unwrap_or(self.bounds.end)
+    }
+}
+
+#[derive(Default)]
+pub struct Broker {
+    pub topics: BTreeMap<String, Topic>,
+    pub segments: BTreeMap<Partition, Segment>,
+    /// Counts the changes to the set of topics and partitions.
+    pub changes: u64,
+    pub compaction: BTreeMap<String, Compaction>,
+    /// Counts the times that its connections have broken.
+    pub restarts: u64,
+    /// How many outlets have been opened. Only the last can write.
+    outlets: u64,
+}
+
+impl Broker {
+    pub fn create_topic(&mut self, name: &str, partitions: i32) {
+        self.changes += 1;
+        let known = self.topics.get(name);
+        let id = known.and_then(|topic| topic.id_of(0)).map_or(self.changes.to_string(), str::to_owned);
+        let topic = Topic::new(id, known.map_or(partitions, |topic| topic.partitions.max(partitions)));
+        self.topics.insert(name.to_owned(), topic);
+        for partition in Partition::all(name, partitions) {
+            self.segments.entry(partition).or_default();
+        }
+    }
+
+    /// Returns the record's offset, or `None` if there is no such partition.
+    pub fn append(&mut self, partition: &Partition, time: i64, message: Message) -> Option<i64> {
+        let segment = self.segments.get_mut(partition)?;
+        let offset = segment.bounds.end;
+        segment.records.push_back(Record { offset, time, message });
+        segment.bounds.end += 1;
+        Some(offset)
+    }
+}
+
+/// As a `Group`, it is the only member and owns every partition.
+#[derive(Clone, Default)]
+pub struct MemoryLog(pub Arc<Mutex<Broker>>);
+
+impl MemoryLog {
+    fn each<T>(
+        &self,
+        partitions: Vec<Partition>,
+        value: impl Fn(&Segment) -> Option<T>,
+    ) -> Attempt<BTreeMap<Partition, T>> {
+        let broker = lock(&self.0);
+        let mut found = BTreeMap::new();
+        for partition in partitions {
+            found.extend(value(broker.segments.get(&partition).ok_or(Fault::Stale)?).map(|value| (partition, value)));
+        }
+        Ok(found)
+    }
+}
+
+#[async_trait]
+impl Log for MemoryLog {
+    async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
+        let broker = lock(&self.0);
+        Ok(topics.into_iter().filter_map(|name| broker.topics.get(&name).map(|topic| (name, topic.clone()))).collect())
+    }
+
+    async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
+        self.each(partitions, |segment| Some(segment.stable()))
+    }
+
+    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
+        self.each(partitions, |segment| Some(segment.bounds.end))
+    }
+
+    async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
+        Ok(lock(&self.0).compaction.get(topic).copied().unwrap_or_default())
+    }
+
+    async fn topic_names(&self) -> Attempt<Vec<String>> {
+        Ok(lock(&self.0).topics.keys().cloned().collect())
+    }
+
+    async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
+        self.each(partitions, |segment| {
+            segment.records.iter().find(|record| record.time >= time).map(|record| record.offset)
+        })
+    }
+
+    async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>> {
+        self.each(partitions, |segment| segment.commit)
+    }
+
+    async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
+        lock(&self.0).create_topic(topic, partitions);
+        Ok(())
+    }
+
+    async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()> {
+        let mut broker = lock(&self.0);
+        for (partition, message) in messages {
+            let missing = || TRIGGERS_UNSENT.error(format_args!("{} does not exist", partition.topic));
+            broker.append(&partition, 0, message).ok_or_else(missing)?;
+        }
+        Ok(())
+    }
+
+    fn reader(&self) -> Attempt<Box<dyn Reader>> {
+        Ok(Box::new(MemoryReader { log: self.clone(), cursors: VecDeque::new(), restarts: lock(&self.0).restarts }))
+    }
+
+    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
+        let mut broker = lock(&self.0);
+        broker.outlets += 1;
+        Ok(Box::new(MemoryOutlet { log: self.clone(), number: broker.outlets }))
+    }
+}
+
+struct MemoryOutlet {
+    log: MemoryLog,
+    number: u64,
+}
+
+#[async_trait]
+impl Outlet for MemoryOutlet {
+    async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
+        if lock(&self.log.0).outlets != self.number {
+            return Err(Fault::Stale);
+        }
+        self.log
+            .produce(messages.into_iter().map(|(topic, message)| (Partition::new(&topic, 0), message)).collect())
+            .await
+    }
+}
+
+#[async_trait]
+impl Group for MemoryLog {
+    fn owned(&self) -> BTreeSet<Partition> {
+        lock(&self.0).segments.keys().cloned().collect()
+    }
+
+    fn commit(&self, partition: &Partition, offset: i64) {
+        if let Some(segment) = lock(&self.0).segments.get_mut(partition) {
+            segment.commit = Some(Commit { offset, ours: true });
+        }
+    }
+
+    async fn flush(&self) {}
+}
+
+struct MemoryReader {
+    log: MemoryLog,
+    cursors: VecDeque<(Partition, i64)>,
+    /// The broker's count, when this was last asked about interruptions.
+    restarts: u64,
+}
+
+impl MemoryReader {
+    fn take(&mut self, mut room: Limit) -> Attempt<Vec<Run>> {
+        let broker = lock(&self.log.0);
+        let mut runs = Vec::new();
+        if broker.restarts != self.restarts {
+            return Ok(runs);
+        }
+        for (partition, cursor) in &mut self.cursors {
+            let segment = broker.segments.get(partition).ok_or(Fault::Stale)?;
+            if *cursor < segment.bounds.start || *cursor > segment.bounds.end {
+                return Err(Fault::Stale);
+            }
+            let mut run = Run { partition: partition.clone(), records: Vec::new(), next: segment.stable().end };
+            for record in segment.records.range(segment.records.partition_point(|record| record.offset < *cursor)..) {
+                if room.records == 0 || room.bytes == 0 || record.offset >= run.next {
+                    run.next = run.next.min(record.offset);
+                    break;
+                }
+                room = Limit { records: room.records - 1, bytes: room.bytes.saturating_sub(record.bytes()) };
+                run.records.push(record.clone());
+            }
+            if run.next > *cursor {
+                *cursor = run.next;
+                runs.push(run);
+            }
+        }
+        // The next fetch serves another partition first.
+        self.cursors.rotate_left(self.cursors.len().min(1));
+        Ok(runs)
+    }
+}
+
+#[async_trait]
+impl Reader for MemoryReader {
+    fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()> {
+        self.stop(partition)?;
+        self.cursors.push_back((partition.clone(), offset));
+        Ok(())
+    }
+
+    fn stop(&mut self, partition: &Partition) -> Attempt<()> {
+        self.cursors.retain(|(reading, _)| reading != partition);
+        Ok(())
+    }
+
+    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>> {
+        let runs = self.take(limit)?;
+        if runs.is_empty() && !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+        Ok(runs)
+    }
+
+    fn was_interrupted(&mut self) -> bool {
+        let restarts = lock(&self.log.0).restarts;
+        std::mem::replace(&mut self.restarts, restarts) != restarts
+    }
+}

@@ -1,0 +1,259 @@
+//! The message log, as the stages see it: Kafka in production, memory in `preview` and the simulation.
+//!
+//! Sharing out partitions (`Group`) is kept apart from reading them (`Reader`). Membership then never waits on a
+//! write, every read starts at an explicit offset, and to pause a partition is simply not to read it.
+
+pub mod client;
+pub mod events_file;
+pub mod memory;
+pub mod union;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::base::error::Attempt;
+use crate::base::settings::Limit;
+use crate::base::telemetry::Place;
+
+/// In a union of topics, a partition's number is its topic's slot times this, plus its number in Kafka.
+const PARTITIONS_PER_TOPIC: i32 = 1 << 16;
+
+pub fn slot_of(partition: i32) -> i32 {
+    partition / PARTITIONS_PER_TOPIC
+}
+
+pub fn number_in_kafka(partition: i32) -> i32 {
+    partition % PARTITIONS_PER_TOPIC
+}
+
+pub fn number_in_union(slot: i32, number: i32) -> i32 {
+    slot * PARTITIONS_PER_TOPIC + number
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Partition {
+    pub topic: String,
+    pub number: i32,
+}
+
+impl Partition {
+    pub fn new(topic: &str, number: i32) -> Self {
+        Self { topic: topic.to_owned(), number }
+    }
+
+    /// For the log line of an error at this offset.
+    pub fn place(&self, offset: Option<i64>) -> Option<Place<'_>> {
+        Some(Place { topic: &self.topic, partition: Some(self.number), offset })
+    }
+
+    pub fn all(topic: &str, count: i32) -> Vec<Self> {
+        (0..count).map(|number| Self::new(topic, number)).collect()
+    }
+}
+
+/// A topic, or a union of topics.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Topic {
+    /// How many it has in all.
+    pub partitions: i32,
+    /// By slot: each member's id and its number of partitions. A topic of Kafka's own has slot 0.
+    members: BTreeMap<i32, (String, i32)>,
+}
+
+impl Topic {
+    pub fn new(id: String, partitions: i32) -> Self {
+        Self { partitions, members: BTreeMap::from([(0, (id, partitions))]) }
+    }
+
+    /// `None` if there are no members.
+    fn union<'a>(members: impl Iterator<Item = (i32, &'a Self)>) -> Option<Self> {
+        let members: BTreeMap<_, _> =
+            members.filter_map(|(slot, topic)| Some((slot, topic.members.get(&0)?.clone()))).collect();
+        let partitions = members.values().map(|(_, count)| count).sum();
+        (!members.is_empty()).then_some(Self { partitions, members })
+    }
+
+    /// The id of the topic that a partition belongs to. It differs once that has been deleted and created again.
+    pub fn id_of(&self, partition: i32) -> Option<&str> {
+        self.members.get(&slot_of(partition)).map(|(id, _)| id.as_str())
+    }
+
+    pub fn has_slot(&self, slot: i32) -> bool {
+        self.members.contains_key(&slot)
+    }
+
+    /// Whether each member that both have is the same log.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.members.iter().all(|(slot, (id, _))| other.members.get(slot).is_none_or(|(other, _)| other == id))
+    }
+
+    /// In order, for the topic of this name.
+    pub fn partitions(&self, name: &str) -> Vec<Partition> {
+        let numbers =
+            self.members.iter().flat_map(|(slot, (_, count))| (0..*count).map(move |own| number_in_union(*slot, own)));
+        numbers.map(|number| Partition::new(name, number)).collect()
+    }
+}
+
+/// Whether a topic keeps only each key's last record.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Compaction {
+    #[default]
+    Off,
+    /// With its `delete.retention.ms`: for how long a tombstone is sure to stay.
+    On(i64),
+    /// The account may not read the topic's settings.
+    Hidden,
+}
+
+/// The consumer group's committed offset.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Commit {
+    pub offset: i64,
+    /// Whether it carries the service's mark. A commit by any other tool does not.
+    pub ours: bool,
+}
+
+/// Room for the largest row that MongoDB can store, twice over (`before` and `after`) and in base64.
+pub const MAX_MESSAGE_BYTES: usize = 64 * 1024 * 1024;
+
+/// A Kafka record's content.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Message {
+    pub key: Option<Vec<u8>>,
+    /// `None` is a tombstone.
+    pub value: Option<Vec<u8>>,
+    pub headers: Vec<(String, Vec<u8>)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    pub offset: i64,
+    /// Milliseconds since 1970.
+    pub time: i64,
+    pub message: Message,
+}
+
+impl Record {
+    pub fn bytes(&self) -> usize {
+        let Message { key, value, headers } = &self.message;
+        [key, value].into_iter().flatten().chain(headers.iter().map(|(_, value)| value)).map(Vec::len).sum()
+    }
+}
+
+/// Every record of a partition from where the last run ended up to `next`. Offsets may have gaps, as transaction
+/// markers and compaction leave them, so a run can be empty.
+#[derive(Debug, Clone)]
+pub struct Run {
+    pub partition: Partition,
+    pub records: Vec<Record>,
+    pub next: i64,
+}
+
+#[async_trait]
+pub trait Log: Send + Sync {
+    /// Those of the topics that exist.
+    async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>>;
+    /// Each partition's first offset and its end, which excludes open transactions.
+    async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>>;
+    /// Each partition's end, open transactions included.
+    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>>;
+    async fn compaction(&self, topic: &str) -> Attempt<Compaction>;
+    /// The topics that this account may describe.
+    async fn topic_names(&self) -> Attempt<Vec<String>>;
+    /// The first offset at or after a time, for the partitions that have one.
+    async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>>;
+    /// The group's offsets, for the partitions that have one.
+    async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>>;
+    /// Creates the topic, or adds partitions to it until it has this many.
+    async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()>;
+    /// Returns once every message is durable. After a failure any of them may have been written.
+    async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()>;
+    fn reader(&self) -> Attempt<Box<dyn Reader>>;
+    /// From when this returns, none of the group's earlier outlets can write.
+    async fn outlet(&self) -> Attempt<Box<dyn Outlet>>;
+}
+
+/// The way out for published events. After any failure it is dropped.
+#[async_trait]
+pub trait Outlet: Send {
+    /// Writes them by topic and key, in order. Returns once they are durable.
+    async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()>;
+}
+
+/// After any failure a reader is dropped: it might go on beyond what it could not read.
+#[async_trait]
+pub trait Reader: Send {
+    fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()>;
+    fn stop(&mut self, partition: &Partition) -> Attempt<()>;
+    /// Waits up to `wait` for a first record, then takes what has arrived. `Stale` if an offset is not in the log.
+    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>>;
+    /// Whether it has lost sight of a broker since the last call. The last fetch and all later ones may then be
+    /// from a restored log.
+    fn was_interrupted(&mut self) -> bool;
+}
+
+/// This replica's membership of the consumer group. Ownership is advice: checkpoints are what fences a former owner.
+#[async_trait]
+pub trait Group: Send + Sync {
+    fn owned(&self) -> BTreeSet<Partition>;
+    /// Commits an offset soon, with the service's mark, while the partition is owned.
+    fn commit(&self, partition: &Partition, offset: i64);
+    /// Waits for the commits asked for so far. It gives up after a few seconds: they are only ever behind.
+    async fn flush(&self);
+}
+
+/// Every partition of those of the topics that exist.
+pub async fn partitions_of(log: &dyn Log, topics: Vec<String>) -> Attempt<Vec<Partition>> {
+    let topics = log.describe(topics).await?;
+    Ok(topics.iter().flat_map(|(name, topic)| topic.partitions(name)).collect())
+}
+
+/// Visits the records at these offsets, which must be within the log's bounds. Each partition's come in order.
+pub async fn read_ranges(
+    log: &dyn Log,
+    mut unread: BTreeMap<Partition, Range<i64>>,
+    limit: Limit,
+    mut visit: impl FnMut(&Partition, Record) + Send,
+) -> Attempt<()> {
+    unread.retain(|_, offsets| !offsets.is_empty());
+    let mut reader = log.reader()?;
+    unread.iter().try_for_each(|(partition, offsets)| reader.start(partition, offsets.start))?;
+    while !unread.is_empty() {
+        for Run { partition, records, next } in fetch_expected(reader.as_mut(), limit).await? {
+            let Some(end) = unread.get(&partition).map(|offsets| offsets.end) else { continue };
+            records.into_iter().filter(|record| record.offset < end).for_each(|record| visit(&partition, record));
+            if next >= end {
+                unread.remove(&partition);
+                reader.stop(&partition)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The record at an offset, unless the log no longer holds it.
+pub async fn read_one(log: &dyn Log, partition: &Partition, offset: i64) -> Attempt<Option<Record>> {
+    let bounds = log.bounds(vec![partition.clone()]).await?;
+    if !bounds.get(partition).is_some_and(|bounds| bounds.contains(&offset)) {
+        return Ok(None);
+    }
+    let mut reader = log.reader()?;
+    reader.start(partition, offset)?;
+    let runs = fetch_expected(reader.as_mut(), Limit { records: 1, bytes: usize::MAX }).await?;
+    Ok(runs.into_iter().flat_map(|run| run.records).find(|record| record.offset == offset))
+}
+
+/// Fetches from partitions that are known to hold more, so that silence means an outage.
+pub async fn fetch_expected(reader: &mut dyn Reader, limit: Limit) -> Attempt<Vec<Run>> {
+    for _ in 0..150 {
+        let runs = reader.fetch(limit, Duration::from_millis(100)).await?;
+        if !runs.is_empty() {
+            return Ok(runs);
+        }
+    }
+    Err(crate::base::error::KAFKA_UNREACHABLE.error("records that the log holds did not arrive").into())
+}

@@ -1,0 +1,113 @@
+//! What an expression compares, so that it can be checked against the types of the columns.
+
+use cel::IdedExpr;
+use cel::common::ast::{Expr, LiteralValue, operators as op};
+
+use super::rewrite::{descendants, place};
+use super::{Input, functions};
+use crate::base::value::Kind;
+
+/// One side of a comparison.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Operand {
+    Input(Input),
+    /// A field of an input, or of its items: `shop.name`, or `o.total` in `orders.all(o, ...)`.
+    Field(Input, String),
+    /// The text alone tells its kind, as that of `1` or of `timestamp(x)`.
+    Known(Kind),
+}
+
+/// The first two test for equality.
+const COMPARING: [&str; 6] = [op::EQUALS, op::NOT_EQUALS, op::LESS, op::LESS_EQUALS, op::GREATER, op::GREATER_EQUALS];
+
+fn known(tree: &IdedExpr) -> Option<Kind> {
+    match &tree.expr {
+        Expr::Literal(LiteralValue::Boolean(_)) => Some(Kind::Bool),
+        Expr::Literal(LiteralValue::Int(_) | LiteralValue::UInt(_) | LiteralValue::Double(_)) => Some(Kind::Number),
+        Expr::Literal(LiteralValue::String(_)) => Some(Kind::Text),
+        Expr::Literal(LiteralValue::Bytes(_)) => Some(Kind::Binary),
+        Expr::List(_) => Some(Kind::Array),
+        Expr::Map(_) => Some(Kind::Object),
+        Expr::Call(call) if call.func_name == op::NEGATE => known(call.args.first()?),
+        Expr::Call(call) => functions::find(&call.func_name, call.target.is_some())?.gives,
+        _ => None,
+    }
+}
+
+/// The input and the field that a node of `whole` selects, if it does.
+fn field(whole: &IdedExpr, tree: &IdedExpr, inputs: &[Input]) -> Option<(Input, String)> {
+    let Expr::Select(select) = &tree.expr else { return None };
+    let item_of = || {
+        let Expr::Ident(item) = &select.operand.expr else { return None };
+        let binds = descendants(whole).filter_map(|node| match &node.expr {
+            Expr::Comprehension(each) if each.iter_var == *item => Some(each),
+            _ => None,
+        });
+        let innermost = binds.filter(|each| descendants(&each.loop_step).any(|node| std::ptr::eq(node, tree))).last();
+        place(&innermost?.iter_range)
+    };
+    let at = place(&select.operand).or_else(item_of).filter(|_| !select.test)?;
+    Some((inputs[at].clone(), select.field.clone()))
+}
+
+pub fn fields(tree: &IdedExpr, inputs: &[Input]) -> Vec<(Input, String)> {
+    descendants(tree).filter_map(|node| field(tree, node, inputs)).collect()
+}
+
+/// The value and the default in `row.?x.orValue(default)`, as `rewrite` leaves it.
+fn defaulted(tree: &IdedExpr) -> Option<(&IdedExpr, &IdedExpr)> {
+    fn arguments<'a>(tree: &'a IdedExpr, function: &str) -> Option<&'a [IdedExpr]> {
+        if let Expr::Call(call) = &tree.expr { (call.func_name == function).then_some(&call.args[..]) } else { None }
+    }
+    let (default, Expr::Call(call)) = (arguments(tree, "orValue")?.first()?, &tree.expr) else { return None };
+    let present = arguments(call.target.as_deref()?, op::CONDITIONAL)?.get(1)?;
+    Some((arguments(present, "optional.of")?.first()?, default))
+}
+
+fn read(whole: &IdedExpr, tree: &IdedExpr, inputs: &[Input]) -> Option<Operand> {
+    let tree = defaulted(tree).map_or(tree, |(value, _)| value);
+    match place(tree) {
+        Some(at) => Some(Operand::Input(inputs[at].clone())),
+        None => field(whole, tree, inputs).map(|(input, name)| Operand::Field(input, name)),
+    }
+}
+
+/// What it puts in order, or adds to another of its inputs.
+pub fn ordered(tree: &IdedExpr, inputs: &[Input]) -> Vec<Operand> {
+    let mut found = Vec::new();
+    for node in descendants(tree) {
+        let Expr::Call(call) = &node.expr else { continue };
+        let sides = Vec::from_iter(call.args.iter().filter_map(|side| read(tree, side, inputs)));
+        if COMPARING[2..].contains(&call.func_name.as_str()) || call.func_name == op::ADD && sides.len() == 2 {
+            found.extend(sides);
+        }
+    }
+    found
+}
+
+pub fn find(tree: &IdedExpr, inputs: &[Input]) -> Vec<[Operand; 2]> {
+    let calls =
+        || descendants(tree).filter_map(|node| if let Expr::Call(call) = &node.expr { Some(call) } else { None });
+    let read = |node| read(tree, node, inputs);
+    let guarded: Vec<_> =
+        calls().filter(|call| call.func_name == "type").filter_map(|of| read(of.args.first()?)).collect();
+    let input = |node| read(node).filter(|operand| !guarded.contains(operand));
+    let operand = |tree| input(tree).or_else(|| known(tree).map(Operand::Known));
+    let pair = |a, b| Some([operand(a)?, operand(b)?]);
+    let condition = |tree| Some([input(tree)?, Operand::Known(Kind::Bool)]);
+    let mut found = Vec::new();
+    for call in calls() {
+        match (call.func_name.as_str(), &call.args[..]) {
+            (name, [a, b]) if COMPARING.contains(&name) => found.extend(pair(a, b)),
+            (op::IN, [needle, IdedExpr { expr: Expr::List(list), .. }]) => {
+                found.extend(list.elements.iter().filter_map(|item| pair(needle, item)));
+            }
+            (op::LOGICAL_NOT | op::LOGICAL_AND | op::LOGICAL_OR, tests) => {
+                found.extend(tests.iter().filter_map(condition));
+            }
+            (op::CONDITIONAL, [test, ..]) => found.extend(condition(test)),
+            _ => {}
+        }
+    }
+    found
+}

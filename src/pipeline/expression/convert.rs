@@ -1,0 +1,159 @@
+//! BSON values as CEL's, and back.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bigdecimal::BigDecimal;
+use bson::raw::CStr;
+use bson::spec::BinarySubtype;
+use bson::{Binary, RawBson, RawBsonRef, RawDocumentBuf};
+use cel::Value;
+use cel::objects::{Opaque, OptionalValue};
+
+use super::numbers;
+use super::time::Endless;
+use crate::base::value::{Typed, fields};
+
+/// About 250,000 years either way from 1970, in milliseconds: what a timestamp can hold, with room for any time zone.
+const TIMES: std::ops::RangeInclusive<i64> = -7_900_000_000_000_000..=7_900_000_000_000_000;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Decimal(pub BigDecimal);
+
+/// A value that CEL has no type for. It can be compared and passed on. An enum, a time and a long decimal are
+/// such values until `plain` is applied.
+#[derive(Debug, PartialEq)]
+pub struct Stored(pub RawBson);
+
+impl Eq for Stored {}
+
+impl Opaque for Decimal {
+    fn runtime_type_name(&self) -> &str {
+        "decimal"
+    }
+}
+
+impl Opaque for Stored {
+    fn runtime_type_name(&self) -> &str {
+        "bson"
+    }
+}
+
+impl From<Decimal> for Value {
+    fn from(decimal: Decimal) -> Self {
+        Self::Opaque(Arc::new(decimal))
+    }
+}
+
+pub fn opaque<T: Opaque>(value: &Value) -> Option<&T> {
+    if let Value::Opaque(opaque) = value { opaque.downcast_ref() } else { None }
+}
+
+/// The name of a value's type.
+pub fn kind(value: &Value) -> String {
+    match plain(value) {
+        Value::Opaque(opaque) => opaque.runtime_type_name().to_owned(),
+        other => other.type_of().to_string(),
+    }
+}
+
+/// What an optional holds, or null. Any other value is itself.
+pub fn unwrapped(value: &Value) -> &Value {
+    opaque::<OptionalValue>(value).map_or(value, |optional| optional.value().unwrap_or(&Value::Null))
+}
+
+/// With enums and times as text, and long decimals as decimals, at every depth.
+pub fn plain(value: &Value) -> Value {
+    fn is_plain(value: &Value) -> bool {
+        match value {
+            Value::List(items) => items.iter().all(is_plain),
+            Value::Map(map) => map.map.values().all(is_plain),
+            _ => !matches!(value, Value::Opaque(_)),
+        }
+    }
+    let typed = opaque(value).and_then(|Stored(stored)| Typed::of(stored.as_raw_bson_ref()));
+    match (value, typed, opaque(value).and_then(OptionalValue::value)) {
+        _ if is_plain(value) => value.clone(),
+        (Value::List(items), ..) => Value::List(Arc::new(items.iter().map(plain).collect())),
+        (Value::Map(map), ..) => {
+            map.map.iter().map(|(key, value)| (key.clone(), plain(value))).collect::<HashMap<_, _>>().into()
+        }
+        (_, Some(Typed::Time(text) | Typed::Enum { label: text, .. }), _) => text.into(),
+        (_, Some(Typed::Decimal(text)), _) => decimal(text),
+        (.., Some(held)) => Value::Opaque(Arc::new(OptionalValue::of(plain(held)))),
+        _ => value.clone(),
+    }
+}
+
+/// NaN and the infinities become doubles.
+fn decimal(text: &str) -> Value {
+    text.parse().map_or_else(|_| Value::Float(text.parse().unwrap_or(f64::NAN)), |exact| Decimal(exact).into())
+}
+
+fn timestamp(millis: i64, nanos: i32) -> Option<Value> {
+    let time = chrono::DateTime::from_timestamp_millis(millis).filter(|_| TIMES.contains(&millis))?;
+    Some(Value::Timestamp((time + chrono::TimeDelta::nanoseconds(nanos.into())).fixed_offset()))
+}
+
+pub fn to_cel(value: RawBsonRef<'_>) -> Value {
+    let as_it_is = || Value::Opaque(Arc::new(Stored(value.into())));
+    match value {
+        RawBsonRef::Null => Value::Null,
+        RawBsonRef::Boolean(flag) => Value::Bool(flag),
+        RawBsonRef::Int32(number) => Value::Int(number.into()),
+        RawBsonRef::Int64(number) => Value::Int(number),
+        RawBsonRef::Double(number) => Value::Float(number),
+        RawBsonRef::Decimal128(number) => decimal(&number.to_string()),
+        RawBsonRef::String(text) => text.into(),
+        RawBsonRef::Binary(binary) if binary.subtype == BinarySubtype::Generic => {
+            Value::Bytes(Arc::new(binary.bytes.to_vec()))
+        }
+        RawBsonRef::DateTime(time) => timestamp(time.timestamp_millis(), 0).unwrap_or_else(as_it_is),
+        RawBsonRef::Array(items) => Value::List(Arc::new(items.into_iter().flatten().map(to_cel).collect())),
+        RawBsonRef::Document(document) => {
+            fields(document).map(|(name, value)| (name.as_str(), to_cel(value))).collect::<HashMap<_, _>>().into()
+        }
+        _ => match Typed::of(value) {
+            Some(Typed::Instant { millis, nanos }) => timestamp(millis, nanos).unwrap_or_else(as_it_is),
+            _ => as_it_is(),
+        },
+    }
+}
+
+pub fn to_bson(value: &Value) -> Result<RawBson, String> {
+    Ok(match value {
+        Value::Null => RawBson::Null,
+        Value::Bool(flag) => RawBson::Boolean(*flag),
+        Value::Int(number) => RawBson::Int64(*number),
+        Value::UInt(number) => {
+            i64::try_from(*number).map(RawBson::Int64).or_else(|_| numbers::stored((*number).into()))?
+        }
+        Value::Float(number) => RawBson::Double(*number),
+        Value::String(text) => RawBson::String(text.to_string()),
+        Value::Bytes(bytes) => RawBson::Binary(Binary { subtype: BinarySubtype::Generic, bytes: bytes.to_vec() }),
+        Value::Timestamp(time) => {
+            Typed::instant(time.timestamp_millis(), (time.timestamp_subsec_nanos() % 1_000_000) as i32)
+        }
+        Value::Duration(duration) => RawBson::Int64(duration.num_milliseconds()),
+        Value::List(items) => RawBson::Array(items.iter().map(to_bson).collect::<Result<_, _>>()?),
+        Value::Map(map) => {
+            let mut entries: Vec<_> = map.map.iter().collect();
+            entries.sort_by_key(|(key, _)| *key);
+            let mut document = RawDocumentBuf::new();
+            for (key, value) in entries {
+                let key = key.to_string();
+                document.append(<&CStr>::try_from(key.as_str()).map_err(|_| "a map's key holds NUL")?, to_bson(value)?);
+            }
+            RawBson::Document(document)
+        }
+        _ => match (opaque(value), opaque(value), opaque::<OptionalValue>(value)) {
+            (Some(Decimal(number)), ..) => numbers::stored(number.clone())?,
+            (_, Some(Stored(stored)), _) => stored.clone(),
+            (.., Some(optional)) => optional.value().map_or(Ok(RawBson::Null), to_bson)?,
+            _ => {
+                let endless = opaque(value).map(Endless::length);
+                RawBson::Double(endless.ok_or_else(|| format!("a {} cannot be stored", kind(value)))?)
+            }
+        },
+    })
+}

@@ -1,0 +1,70 @@
+//! Decimal arithmetic's way in and out of BSON.
+
+use std::num::NonZeroU64;
+
+use bigdecimal::{BigDecimal, RoundingMode};
+use bson::{RawBson, RawBsonRef};
+
+use crate::base::value::{Kind, Typed};
+
+const DECIMAL_DIGITS: NonZeroU64 = NonZeroU64::new(34).expect("it is not zero");
+
+pub fn rounded(number: BigDecimal) -> BigDecimal {
+    if number.digits() <= DECIMAL_DIGITS.get() {
+        return number;
+    }
+    number.with_precision_round(DECIMAL_DIGITS, RoundingMode::HalfEven)
+}
+
+/// Rounded to 34 digits.
+pub fn stored(number: BigDecimal) -> Result<RawBson, String> {
+    // Rounding 99.9 up gives one digit more, which a second rounding takes off.
+    let (digits, scale) = rounded(rounded(number)).into_bigint_and_scale();
+    let parsed = format!("{digits}E{}", -scale).parse().map(RawBson::Decimal128);
+    parsed.map_err(|_| "the result is too large or too small for a decimal".to_owned())
+}
+
+/// As in SQL, nulls are left out and the sum of nothing is null. Integers and decimals add up exactly, and only the
+/// total is rounded, so their order does not matter. A double among them makes the sum a double.
+pub fn sum<'a>(values: impl Iterator<Item = RawBsonRef<'a>>) -> Result<RawBson, String> {
+    let (mut whole, mut decimal, mut double) = (None::<i128>, None::<BigDecimal>, None::<f64>);
+    for value in values {
+        match value {
+            RawBsonRef::Null => {}
+            RawBsonRef::Int32(number) => *whole.get_or_insert_default() += i128::from(number),
+            RawBsonRef::Int64(number) => *whole.get_or_insert_default() += i128::from(number),
+            RawBsonRef::Double(number) => *double.get_or_insert_default() += number,
+            RawBsonRef::Decimal128(number) => match number.to_string().parse::<BigDecimal>() {
+                Ok(number) => decimal = Some(plus(decimal, number)),
+                // NaN and the infinities.
+                Err(_) => *double.get_or_insert_default() += number.to_string().parse().unwrap_or(f64::NAN),
+            },
+            _ => {
+                let long = if let Some(Typed::Decimal(text)) = Typed::of(value) { text.parse().ok() } else { None };
+                let why = || {
+                    let kind = Kind::of(value).unwrap_or(Kind::Other).plural();
+                    format!("sum() needs numbers, not {kind}; give the column a type under `types`")
+                };
+                decimal = Some(plus(decimal, long.ok_or_else(why)?));
+            }
+        }
+    }
+    if let (Some(Ok(whole)), None, None) = (whole.map(i64::try_from), &decimal, double) {
+        return Ok(RawBson::Int64(whole));
+    }
+    let exact = whole.map(|whole| plus(decimal.clone(), whole.into())).or(decimal);
+    match (exact, double) {
+        (exact, Some(double)) => {
+            Ok(RawBson::Double(double + exact.and_then(|exact| exact.to_string().parse::<f64>().ok()).unwrap_or(0.0)))
+        }
+        (Some(exact), None) => stored(exact),
+        (None, None) => Ok(RawBson::Null),
+    }
+}
+
+/// With the larger of the two scales, whatever the values.
+fn plus(sum: Option<BigDecimal>, number: BigDecimal) -> BigDecimal {
+    let Some(sum) = sum else { return number };
+    let scale = sum.fractional_digit_count().max(number.fractional_digit_count());
+    (sum + number).with_scale(scale)
+}

@@ -1,0 +1,45 @@
+//! Says what tells the two rows of a collision apart.
+
+use super::fold::Collision;
+use crate::base::error::{Attempt, Error, KEY_COLLISION};
+use crate::decode::SHARD_COLUMN;
+use crate::projection::stage::{Deployment, Part};
+use crate::store::Session;
+use crate::store::formats::checkpoint;
+use crate::store::formats::row::Version;
+use crate::store::formats::tables::Tables;
+
+/// All that the projection's partitions know of its tables, added to `tables`.
+pub async fn learn_tables(session: &mut dyn Session, pipeline: &str, stream: &str, tables: &mut Tables) -> Attempt<()> {
+    checkpoint::glance(session, pipeline, &[stream]).await?.iter().for_each(|at| tables.merge(&at.tables));
+    Ok(())
+}
+
+/// `tables` has the names that the part's own reading has found.
+pub fn describe(deployment: &Deployment, part: &Part, collision: &Collision, tables: &Tables) -> Error {
+    let (projection, [a, b]) = (&deployment.pipeline.projections()[part.stream], &collision.rows);
+    let topic = |row: &Version| deployment.streams[part.stream].in_kafka(row.partition).topic;
+    let table = |row: &Version| match tables.name(row.source.table) {
+        Some(name) if a.topic() == b.topic() => name.to_owned(),
+        Some(name) => format!("{name} (topic {})", topic(row)),
+        None if a.topic() != b.topic() => format!("the topic {}", topic(row)),
+        None => format!("the table of offset {} of partition {}", row.offset, row.partition),
+    };
+    let differs = |column: &&String| match column.as_str() {
+        SHARD_COLUMN => a.source.shard != b.source.shard,
+        _ => !a.is_of_key(b),
+    };
+    let columns = Vec::from_iter(collision.extra.iter().filter(differs).map(|column| format!("`{column:.128}`")));
+    let rows = match a.is_of_table(b) {
+        true => "two rows".to_owned(),
+        false => format!("a row of {} and a row of {}", table(a), table(b)),
+    };
+    let cause = match columns.is_empty() {
+        true => String::new(),
+        false if collision.extra.iter().any(|column| projection.key.contains(column)) => {
+            format!("; their records' keys differ in {} until it is cast, so take its cast away", columns.join(", "))
+        }
+        false => format!("; their records' keys also have {}, which tells them apart", columns.join(", ")),
+    };
+    KEY_COLLISION.error(format_args!("{rows} have the same key {:?} in {}{cause}", projection.key, projection.name))
+}

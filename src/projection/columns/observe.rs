@@ -1,0 +1,143 @@
+//! Notes what records show of their columns, for the column catalogue. Pure.
+
+use std::collections::BTreeMap;
+
+use bson::{RawBsonRef, RawDocument};
+
+use crate::base::value::{self, Key, field, fields};
+use crate::decode::{Change, Kind, Shape, Snapshot, Source, Unchanged, has_placeholder};
+use crate::pipeline::Projection;
+use crate::pipeline::spec::Format;
+use crate::projection::fold::Item;
+use crate::projection::order::{by_position, by_source};
+use crate::store::formats::columns::{Catalogue, Mishap};
+use crate::store::formats::evidence::Layout;
+use crate::store::formats::row::Version;
+
+/// What a checkpoint may spend on the layouts of its partition's tables.
+const MOST_LAYOUT_BYTES: usize = 64 * 1024;
+/// PostgreSQL moves values out of a row once the row has about 2 kB.
+const LARGE_VALUE_BYTES: usize = 1024;
+
+/// Notes one record, given as its changes and their shape.
+pub fn note(
+    seen: &mut Catalogue,
+    layouts: &mut Vec<Layout>,
+    projection: &Projection,
+    (changes, shape): (&[Change], &Shape),
+    record: &Version,
+) {
+    use Snapshot::{First, FirstOfTable, Last, LastOfTable};
+    seen.has_rows |= !shape.columns.is_empty();
+    seen.ignores_padding |= shape.ignores_padding;
+    for (name, sighting) in shape.iter() {
+        match seen.columns.get_mut(name) {
+            Some(column) => column.see(sighting, record.time),
+            None => seen.entry(projection, name).into_iter().for_each(|column| column.see(sighting, record.time)),
+        }
+    }
+    // The first record after a key has changed its type may be a delete. A tombstone's bare key has no sure type.
+    for change in changes.iter().filter(|change| change.kind == Kind::Delete && change.source != Source::default()) {
+        for (name, cell) in projection.key.iter().zip(change.key.cells()) {
+            // A number that is too long for a decimal is text in a key.
+            let is_long = |text: &str| text.len() > 34 && text.parse::<f64>().is_ok();
+            let kind = value::Kind::of(cell.as_raw_bson_ref()).filter(|_| !cell.as_str().is_some_and(is_long));
+            seen.entry(projection, name).into_iter().for_each(|column| column.kinds.extend(kind));
+        }
+    }
+    // An envelope that names no source was not written by a connector, and may leave out its nulls.
+    let is_of_table = projection.format != Format::Debezium || record.source.table.or(record.source.position).is_some();
+    if shape.is_whole && is_of_table && !projection.is_schemaless() {
+        compare_layout(seen, layouts, projection, shape, record);
+    }
+    if matches!(record.source.snapshot, Some(First | FirstOfTable | LastOfTable | Last)) {
+        seen.note_snapshot(record.time);
+    }
+}
+
+/// Compares a whole row with its table's row before it in the same partition: another may be behind an `ALTER`.
+fn compare_layout(
+    seen: &mut Catalogue,
+    layouts: &mut Vec<Layout>,
+    projection: &Projection,
+    shape: &Shape,
+    record: &Version,
+) {
+    let Some(place) = layouts.iter().position(|layout| layout.source.table == record.source.table) else {
+        layouts.insert(0, Layout { names: shape.names.clone(), offset: record.offset, source: record.source });
+        let mut bytes = 0;
+        return layouts.retain(|layout| {
+            bytes += layout.names.len() + size_of::<Layout>();
+            bytes <= MOST_LAYOUT_BYTES
+        });
+    };
+    layouts[..=place].rotate_right(1);
+    let layout = &mut layouts[0];
+    // Lower positions with a later time are a failover. Otherwise the record is sent or read again.
+    let is_repeat = by_position(&record.source, &layout.source).is_some_and(|order| order.is_lt())
+        && by_source(&record.source, &layout.source).is_some();
+    if record.offset <= layout.offset || is_repeat {
+        return;
+    }
+    (layout.offset, layout.source) = (record.offset, record.source);
+    if layout.names == shape.names {
+        return;
+    }
+    let names = std::mem::replace(&mut layout.names, shape.names.clone());
+    let before: Vec<_> = names.split_terminator('\0').map(|name| projection.present_name(name)).collect();
+    let now: Vec<_> = shape.names.split_terminator('\0').collect();
+    for (name, sighting) in shape.iter().filter(|(name, _)| !before.contains(name)) {
+        let Some(column) = seen.entry(projection, name) else { continue };
+        column.gone = Some((record.time, false));
+        if sighting.has_default {
+            column.mishaps.insert(Mishap::Added, record.time);
+        }
+    }
+    // Other formats can leave out a column that the table still has. A rename keeps the column's place.
+    let is_renamed = |place: usize| before.len() == now.len() && !before.contains(&now[place]);
+    for (place, name) in before.iter().enumerate().filter(|(_, name)| !now.contains(name)) {
+        let Some(column) = seen.entry(projection, name) else { continue };
+        column.mishaps.insert(Mishap::Stopped, record.time);
+        column.successor = is_renamed(place).then(|| now[place].to_owned());
+        if projection.format == Format::Debezium || column.successor.is_some() {
+            column.gone = Some((record.time, true));
+        }
+    }
+}
+
+/// Whether Debezium has no placeholder for such a value, and PostgreSQL may have moved it out of its row.
+fn is_at_risk(value: RawBsonRef<'_>) -> bool {
+    match value {
+        RawBsonRef::Array(items) => items.as_bytes().len() >= LARGE_VALUE_BYTES && !has_placeholder(items),
+        RawBsonRef::Document(parts) => parts.as_bytes().len() >= LARGE_VALUE_BYTES,
+        _ => false,
+    }
+}
+
+/// The columns in which an update without its old row put null in the place of a large value, each with the record's
+/// time. `stored` gives the rows before the items, and `is_blind` picks such updates.
+pub fn nulled<'a>(
+    items: &'a [Item],
+    stored: impl Fn(&Key) -> Option<(&'a Version, &'a RawDocument)>,
+    is_blind: impl Fn(&Version) -> bool,
+) -> Vec<(String, i64)> {
+    let (mut rows, mut found) = (BTreeMap::new(), Vec::new());
+    for Item { change, version, .. } in items {
+        let Kind::Upsert { columns, unchanged: Unchanged::Named(left_out) } = &change.kind else { continue };
+        // Only a large row has a large value, so a key that has had none need not be kept.
+        let is_large = |row: &RawDocument| row.as_bytes().len() >= LARGE_VALUE_BYTES;
+        let earlier = rows.get(&change.key).copied().or_else(|| stored(&change.key).filter(|(_, row)| is_large(row)));
+        if earlier.is_some() || is_large(columns) {
+            rows.insert(&change.key, (version, &**columns));
+        }
+        let is_earlier = |at: &Version| at.partition != version.partition || at.offset < version.offset;
+        let Some((_, earlier)) = earlier.filter(|(at, _)| is_blind(version) && is_earlier(at)) else { continue };
+        for (name, _) in fields(earlier).filter(|(_, value)| is_at_risk(*value)) {
+            let name = name.as_str();
+            if field(columns, name) == Some(RawBsonRef::Null) && left_out.iter().all(|other| other != name) {
+                found.push((name.to_owned(), version.time));
+            }
+        }
+    }
+    found
+}

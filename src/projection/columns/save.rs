@@ -1,0 +1,83 @@
+//! Stores what a batch has shown of a projection's columns, in the transaction that writes its rows.
+
+use crate::base::error::{Attempt, COLUMN_GONE};
+use crate::decode::Traits;
+use crate::pipeline::Pipeline;
+use crate::projection::columns;
+use crate::store::Session;
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::columns::{Catalogue, Column};
+use crate::store::formats::marker;
+use crate::store::formats::reload::Request;
+
+/// Whether rows that were ordered by `before` may stand otherwise by `after`.
+fn is_reordered(before: &Catalogue, after: &Catalogue) -> bool {
+    after.columns.iter().any(|(name, new)| {
+        let unseen = Column::default();
+        let old = before.columns.get(name).unwrap_or(&unseen);
+        let has_values = before.is_inherited || !old.kinds.is_empty();
+        match (&old.labels, &new.labels) {
+            (Some(old), Some(new)) => !new.extends(old),
+            (None, Some(_)) => has_values,
+            _ => before.is_inherited && (new.traits - old.traits).intersects(Traits::TIME | Traits::WIDE),
+        }
+    })
+}
+
+/// Returns the catalogue as it will be stored, or `None` if `seen` adds nothing to `known`, an earlier state of it.
+/// `nulled` is from `sight::nulled`.
+pub async fn learn(
+    session: &mut dyn Session,
+    pipeline: &Pipeline,
+    (index, checkpoint): (usize, &Checkpoint),
+    known: Option<&Catalogue>,
+    (seen, nulled): (&Catalogue, Vec<(String, i64)>),
+) -> Attempt<Option<Catalogue>> {
+    let projection = &pipeline.projections()[index];
+    let with_seen = |mut catalogue: Catalogue| {
+        catalogue.follow(checkpoint);
+        catalogue.merge(projection, seen);
+        nulled.iter().for_each(|(column, at)| catalogue.note_nulled(column, *at));
+        catalogue
+    };
+    if seen.columns.is_empty() || known.is_some_and(|known| with_seen(known.clone()) == *known) {
+        return Ok(None);
+    }
+    let views = || pipeline.views.iter().filter(|view| view.sources().contains(&index));
+    let chosen = views().flat_map(|view| view.sources()).chain([index]).collect();
+    let mut all = Catalogue::load(session, pipeline.projections(), chosen).await?;
+    let before = all.remove(&index).unwrap_or_default();
+    let mut after = with_seen(before.clone());
+
+    // A column that was lost in the topic's past may come back further on. Until it does, the views halt.
+    let is_live = checkpoint.reload.is_none() && !checkpoint.is_on_first_load();
+    let mut lost = seen.columns.iter().filter(|(_, column)| is_live && column.is_gone());
+    if let Some((name, _)) = lost.find(|(name, _)| columns::is_named(pipeline, index, name)) {
+        return Err(columns::gone("the pipeline", projection, name).into());
+    }
+    let own = columns::of_projection(projection, &after).into_iter();
+    columns::first_error(own.filter(|found| !found.is(COLUMN_GONE)))?;
+
+    let coarse = columns::refine(pipeline, index, &mut after);
+    if after == before {
+        return Ok(Some(after));
+    }
+    if !coarse.is_empty() {
+        for mut basis in Basis::load(session, &[&projection.name]).await? {
+            basis.want(Request::refining(projection, coarse.clone()));
+            basis.save(session).await?;
+        }
+        marker::outdate_for_reload(session, pipeline, index).await?;
+    }
+    after.save(session).await?;
+
+    // A view that can no longer be right halts at its next build, and no change may come to trigger one.
+    let is_reordered = is_reordered(&before, &after);
+    all.insert(index, after);
+    let outdated =
+        views().filter(|view| is_reordered && view.compares || columns::allow(pipeline, view, &all).is_err());
+    let outdated: Vec<_> = outdated.map(|view| view.name.as_str()).collect();
+    checkpoint::start_backfills(session, &pipeline.name, &outdated).await?;
+    Ok(all.remove(&index))
+}

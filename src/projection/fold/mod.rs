@@ -1,0 +1,395 @@
+//! Folds a projection's changes over its stored rows, so that each row is written once. Pure.
+//!
+//! An older change is ignored and an equal one is applied again. No placeholder is ever stored: a value that a
+//! message leaves out comes from the row's earlier state, or the change waits.
+
+mod item;
+mod key_shift;
+mod partial;
+mod reload;
+mod shared_key;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
+
+use bson::RawDocumentBuf;
+
+use super::order::{self, Order};
+use crate::base::error::{Result, VALUE_UNAVAILABLE};
+use crate::base::value::Key;
+use crate::decode::{Kind, Operation, Unchanged};
+use crate::store::formats::handoff::{Handoff, Move};
+use crate::store::formats::pending::Times;
+use crate::store::formats::row::{Birth, Kept, Row, Version};
+use crate::store::formats::tables::{Tables, Truncates};
+pub use item::{Item, Origin, Remark};
+use partial::complete;
+pub use reload::Refold;
+pub use shared_key::Collision;
+
+/// Starts with what is stored, and ends with what should be.
+#[derive(Debug, Default)]
+pub struct Fold {
+    pub rows: BTreeMap<Key, Row>,
+    pub handoffs: BTreeMap<Move, Handoff>,
+    pub order: Order,
+    /// The projection's key columns.
+    pub key: Vec<String>,
+    pub truncated: Truncates,
+    pub tables: Tables,
+    /// Whether the projection may have several topics.
+    pub is_spread: bool,
+    /// Whether a tombstone follows a delete that has named its row.
+    pub has_echoes: bool,
+    /// Whether a deleted row keeps its columns. A truncated one never does.
+    pub is_soft: bool,
+    /// Up to this record time, every change that another partition has for these keys is stored or among the items.
+    pub complete_until: i64,
+    /// The same for a key update's stray delete, which only a look at the other partitions can tell.
+    pub looked_until: Option<i64>,
+    /// Whether the items include all later changes of their keys that can be read.
+    pub has_looked: bool,
+    /// Whether the whole log has been searched for what the items wait for.
+    pub has_seen_all: bool,
+    /// By partition: as in `Evidence`.
+    pub superseded: BTreeMap<i32, i64>,
+    /// By partition: where the last gap in its offsets ended.
+    pub gaps: BTreeMap<i32, i64>,
+    pub refold: Option<Refold>,
+    /// For each row that a change was applied to: that change's part, and the times of the first.
+    pub touched: BTreeMap<Key, (usize, Times)>,
+    /// How many changes were older than their row.
+    pub stale: usize,
+    /// The keys whose earlier changes some change is still waiting for.
+    pub awaited: BTreeSet<Key>,
+    /// Each with its change's part and version.
+    pub remarks: Vec<(usize, Version, Remark)>,
+    /// What the fold has failed for, if that is a collision.
+    pub collision: Option<Collision>,
+    pub scratch: Scratch,
+}
+
+/// What a fold remembers from one change to the next.
+#[derive(Debug, Default)]
+pub struct Scratch {
+    /// For each key with several holders: the last change that may have left the wrong one live.
+    contested: BTreeMap<Key, Item>,
+    /// The keys that had two live rows for certain.
+    overlaps: BTreeMap<Key, Collision>,
+    /// The last changes of the other holders of the key at hand.
+    neighbours: Vec<Version>,
+    /// The values that the key updates among the items carry.
+    arrivals: BTreeMap<Move, RawDocumentBuf>,
+    /// The deletes among the items that were fetched ahead.
+    deletes: Vec<(Key, Version)>,
+    /// The truncates among the items that were fetched ahead.
+    truncates: Vec<Version>,
+}
+
+impl Fold {
+    /// Applies the changes in order. One that must wait holds back the later ones of its row, and is tried again
+    /// after the others. Fails if it still cannot be applied, unless it was fetched ahead.
+    pub fn apply(&mut self, items: &[Item]) -> Result<()> {
+        let arrival = |item: &Item| Some((item.half_of()?, item.change.kind.stated()?));
+        let truncates = items.iter().filter(|item| item.origin == Origin::TruncateAhead).map(|item| item.version);
+        let (arrivals, truncates) = (items.iter().filter_map(arrival).collect(), truncates.collect());
+        self.scratch = Scratch { arrivals, truncates, ..Scratch::default() };
+        let ahead = items.iter().filter(|item| item.change.kind == Kind::Delete && item.origin == Origin::Ahead);
+        self.scratch.deletes = ahead.map(|item| (item.change.key.clone(), item.version)).collect();
+        let mut queue: Vec<&Item> = items.iter().collect();
+        loop {
+            let (mut waiting, mut held, mut failure) = (Vec::new(), BTreeMap::<&Key, Vec<&Item>>::new(), None);
+            self.awaited.clear();
+            for item in &queue {
+                let is_held = held.get(&item.change.key).is_some_and(|by| by.iter().any(|by| by.holds_back(item)));
+                if is_held && item.origin != Origin::TruncateAhead {
+                    waiting.push(*item);
+                    continue;
+                }
+                let is_superseded =
+                    self.superseded.get(&item.version.partition).is_some_and(|until| item.version.offset < *until);
+                match self.refold_one(item) {
+                    Ok(()) => {}
+                    Err(error) if error.is(VALUE_UNAVAILABLE) && is_superseded => self.remark(item, Remark::Superseded),
+                    Err(error) if error.is(VALUE_UNAVAILABLE) && self.is_moot(item, items) => self.stale += 1,
+                    Err(error) => {
+                        held.entry(&item.change.key).or_default().push(item);
+                        waiting.push(*item);
+                        failure = failure.or(Some(error));
+                    }
+                }
+            }
+            if waiting.is_empty() || waiting.len() == queue.len() {
+                return failure
+                    .filter(|_| waiting.iter().any(|item| matches!(item.origin, Origin::Batch | Origin::Truncate)))
+                    .map_or_else(|| self.check_holders(), Err);
+            }
+            queue = waiting;
+        }
+    }
+
+    /// How a change stands to its row, or what it loses to.
+    fn rank(&self, item: &Item) -> Result<Result<Ordering, Version>> {
+        let row = self.rows.get(&item.change.key);
+        // A tombstone has no place in the source's log, so it can tie with a truncate. Two removals need no order.
+        let is_live = row.is_some_and(|row| row.columns.is_some());
+        let tie = if is_live { Ordering::Greater } else { Ordering::Less };
+        let against = |other: Option<Version>, is_removal: bool| {
+            let Some(other) = other else { return Ok(Ok(Ordering::Greater)) };
+            let age = match is_removal && item.change.kind == Kind::Delete {
+                true => self.order.compare(&item.version, &other).unwrap_or(tie),
+                false => self.order.decide(&item.version, &other)?,
+            };
+            Ok(if age.is_lt() { Err(other) } else { Ok(age) })
+        };
+        let mut age = against(row.map(|row| row.version), !is_live)?;
+        // Nor does it name its table.
+        let named = row.filter(|_| item.version.source.table.is_none()).map_or(&item.version, |row| &row.version);
+        for truncate in self.truncated.of(named) {
+            if let Ok(own) = age {
+                age = against(Some(*truncate), true)?.map(|_| own);
+            }
+        }
+        Ok(age)
+    }
+
+    /// Changes nothing but `awaited` when it fails.
+    fn apply_to_row(&mut self, item: &Item) -> Result<()> {
+        let Item { change, version, .. } = item;
+        let age = match self.rank(item)? {
+            Ok(age) => age,
+            Err(winner) => {
+                self.pass_over(item, &winner);
+                return Ok(());
+            }
+        };
+        let row = self.rows.get(&change.key);
+        let live = row.filter(|row| row.columns.is_some());
+        // On a replay the halves have already met.
+        let moved = item.half_of().filter(|_| age.is_gt());
+        let met = moved.as_ref().and_then(|moved| self.handoffs.get(moved));
+        let left = met.and_then(|met| met.columns.as_deref());
+
+        let builds_on_earlier = match &change.kind {
+            Kind::Delete => moved.is_some() && met.is_none(),
+            Kind::Upsert { .. } => item.is_partial() && left.is_none(),
+        };
+        // Adding partitions moves keys, and the partition that this one has left may still hold older changes.
+        // What a truncate leaves does not tell where the key was.
+        let placed = row.filter(|row| self.truncated.of(&row.version).all(|at| self.order.is_before(at, &row.version)));
+        let may_have_moved =
+            placed.is_none_or(|row| row.version.epoch == version.epoch && row.version.partition != version.partition);
+        // Waiting for every new key would make a load crawl. `pass_over` notices if such a row began too early.
+        let starts = row.is_none() && item.may_start();
+        let is_unsure = match item.is_stray {
+            true if age.is_eq() || !may_have_moved && live.is_some() => false,
+            true => self.looked_until.is_none_or(|until| version.time > until),
+            false => {
+                // The row that it displaces may be unread there too.
+                let may_displace = placed.is_some() && moved.is_some() && change.kind != Kind::Delete;
+                (builds_on_earlier && !starts || may_displace) && may_have_moved && version.time > self.complete_until
+            }
+        };
+        if is_unsure {
+            self.awaited.insert(change.key.clone());
+            return Err(VALUE_UNAVAILABLE.error("the row's earlier values may be in a partition that cannot be read"));
+        }
+
+        let half = |columns| Some(Handoff { record: Some(*version), columns });
+        let (mut next, mut base) = (Row { version: *version, ..Row::default() }, None);
+        let handoff = match (&change.kind, live) {
+            // The new row came first, and needed nothing.
+            (Kind::Delete, _) if met.is_some() && left.is_none() => None,
+            // Sent again, by when the old key may be another row's.
+            (Kind::Delete, _) if met.is_some() && change.source.position.is_some() => met.cloned(),
+            (Kind::Delete, Some(live)) if moved.is_some() && !order::shows(&live.version.source, &change.source) => {
+                base = Some(live);
+                next.kept = Some(Kept { columns: Vec::new(), ..partial::kept(live, &Unchanged::Absent, version) });
+                half(live.columns.clone())
+            }
+            (Kind::Delete, _) => met.cloned(),
+            (Kind::Upsert { columns, unchanged }, _) => {
+                // A key update's new key was free. An older row under it only awaits a truncate in another partition.
+                let is_older = |row: &&Row| {
+                    let (own, new) = (&row.version.source, &change.source);
+                    own.snapshot.is_none()
+                        && own.position.and(new.position).is_some()
+                        && order::by_source(own, new).is_none_or(Ordering::is_lt)
+                };
+                let earlier = live.filter(|row| moved.is_none() || !is_older(row));
+                // A snapshot's row is this one if the two have raced, and else one that it displaces.
+                if let Some(moved) = moved.as_ref().filter(|_| builds_on_earlier && !self.has_looked)
+                    && earlier.is_some_and(|row| row.version.source.snapshot.is_some())
+                {
+                    self.awaited.insert(moved.from.clone());
+                    return Err(VALUE_UNAVAILABLE.error("the row's earlier values may be under its old key"));
+                }
+                match complete(columns, unchanged, left.or(earlier.and_then(|row| row.columns.as_deref()))) {
+                    Ok(whole) => next.columns = Some(whole),
+                    Err(error) => return self.give_up(item, moved, error),
+                }
+                base = earlier.filter(|_| builds_on_earlier);
+                next.kept = base.and_then(|base| {
+                    if age.is_eq() { base.kept.clone() } else { Some(partial::kept(base, unchanged, version)) }
+                });
+                if met.is_none() && earlier.is_none() { half(None) } else { None }
+            }
+        };
+
+        if let Some(stored) = row.map(|row| row.version) {
+            // A tombstone has no place of its own. Without times a repeat is applied, but what it takes over from the
+            // row is as new as the row was.
+            let inherits = if next.columns.is_some() { base.is_some() } else { live.is_none() };
+            if inherits && change.source.time.is_none() && stored.source.position > change.source.position {
+                next.version.source = stored.source;
+            }
+            if !next.is_live() {
+                let (own, row) = (&mut next.version.source, stored.source);
+                (own.table, own.rest, own.shard) =
+                    (own.table.or(row.table), own.rest.or(row.rest), own.shard.or(row.shard));
+            }
+            // A delete or a snapshot's row that has no time of its own must still keep older changes out.
+            let is_timeless = next.columns.is_none() || change.source.snapshot.is_some();
+            next.version.event = version.event.or(stored.event.filter(|_| is_timeless));
+        }
+        // A table's records under its former name are in another partition only in these cases, and may come later.
+        let may_be_heir = (self.is_spread || version.source.shard.is_some()) && !item.is_truncate();
+        next.birth = match (row, change.operation) {
+            (None, _) if may_be_heir && !next.is_live() => Birth::Unseen,
+            (None, Some(Operation::Update)) if may_be_heir => Birth::Inherited,
+            (Some(row), _) if row.is_live() || !next.is_live() => row.birth,
+            _ => Birth::Created,
+        };
+        let keeps = self.is_soft && next.columns.is_none() && matches!(item.origin, Origin::Batch | Origin::Ahead);
+        next.remains = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
+
+        if let Some(base) = base.map(|base| base.version).filter(|base| age.is_gt() && base.epoch == version.epoch) {
+            let from = (base.partition == version.partition).then_some(base.offset);
+            self.remark(item, Remark::Inherited { from });
+        }
+        match (moved, handoff) {
+            (Some(moved), Some(handoff)) => drop(self.handoffs.insert(moved, handoff)),
+            (Some(moved), None) => drop(self.handoffs.remove(&moved)),
+            (None, _) => {}
+        }
+        self.rows.insert(change.key.clone(), next);
+        self.touch(item);
+        Ok(())
+    }
+
+    /// For a change that cannot be completed. Without a time it is not known for a repeat, yet it is one if the row's
+    /// removal has a later position: the delete or truncate is then about to come again too.
+    fn give_up(&mut self, item: &Item, moved: Option<Move>, error: crate::base::error::Error) -> Result<()> {
+        let marker = self.rows.get(&item.change.key).filter(|row| row.columns.is_none()).map(|row| row.version);
+        // If the key has gone on to another holder, this one's row is gone, and its values may be too.
+        // Another table's truncate leaves a marker whether or not that table had the key.
+        let is_truncate =
+            |other: &Version| self.scratch.truncates.iter().chain(self.truncated.of(other)).any(|at| at.is_at(other));
+        let successors = self.scratch.neighbours.iter().filter(|other| {
+            self.has_seen_all && other.source.position != item.change.source.position && !is_truncate(other)
+        });
+        let ahead = self.scratch.truncates.iter().filter(|at| at.is_of_table(&item.version));
+        let is_repeat = (marker.iter().chain(self.truncated.of(&item.version)).chain(ahead).chain(successors))
+            .any(|removal| order::shows(&removal.source, &item.change.source));
+        if is_repeat && (moved.is_none() || self.has_seen_all) {
+            // The holder's next changes cannot be completed either, and the truncate has yet to be noted.
+            let is_later = |at: &&Version| at.is_of_table(&item.version) && self.order.is_before(&item.version, at);
+            let is_behind = |at: &&Version| {
+                self.rows
+                    .get(&item.change.key)
+                    .is_none_or(|row| !row.is_live() && self.order.is_before(&row.version, at))
+            };
+            if let Some(mut version) = self.scratch.truncates.iter().filter(is_later).find(is_behind).copied() {
+                (version.source.rest, version.source.shard) = (item.version.source.rest, item.version.source.shard);
+                self.rows.insert(item.change.key.clone(), Row { version, ..Row::default() });
+                self.touch(item);
+            }
+            self.stale += 1;
+            return Ok(());
+        }
+        self.awaited.extend(moved.map(|moved| moved.from));
+        // Its row's delete may be further on. After a delete, its create may be in a partition that the key has visited.
+        self.awaited.extend((item.is_edit() || marker.is_some()).then(|| item.change.key.clone()));
+        Err(error)
+    }
+
+    /// A change that is older than its row, or than a truncate, may still have something to add.
+    fn pass_over(&mut self, item: &Item, winner: &Version) {
+        self.stale += 1;
+        let Item { change, version, .. } = item;
+        let Kind::Upsert { columns, unchanged } = &change.kind else {
+            // Losing to another removal loses nothing.
+            if self.rows.get(&change.key).is_some_and(|row| row.columns.is_some()) {
+                self.remark_on_loss(item, winner);
+            }
+            return;
+        };
+        self.remark_on_loss(item, winner);
+        let (order, is_truncated) = (self.order, self.is_truncated(version));
+        let Some(row) = self.rows.get_mut(&change.key).filter(|_| !is_truncated) else { return };
+        let before = row.clone();
+
+        // It may be the last that a deleted row had.
+        if self.is_soft
+            && row.columns.is_none()
+            && row.remains.as_ref().is_none_or(|(last, _)| order.compare(version, last).is_some_and(Ordering::is_ge))
+            && let Ok(whole) = complete(columns, unchanged, row.remains.as_ref().map(|(_, columns)| &**columns))
+        {
+            row.remains = Some((*version, whole));
+        }
+        // A snapshot has carried the row, even if the stored event time is the later.
+        if change.source.snapshot.is_some()
+            && row.columns.is_some()
+            && order.in_log(version, &row.version) == Some(Ordering::Greater)
+        {
+            row.version = Version { event: row.version.event, ..*version };
+        }
+        // Its key has been in another partition and come back, and what the row kept may be from before this change.
+        let is_elsewhere = version.epoch == row.version.epoch && version.partition != row.version.partition;
+        let mut is_missed = is_elsewhere && item.was_missed_by(row);
+        if let Some(kept) = row.kept.as_mut().filter(|kept| is_elsewhere && is_between(order, &kept.from, version)) {
+            let is_plain = change.moved.is_none() || !item.is_partial();
+            match row
+                .columns
+                .as_deref()
+                .filter(|_| is_plain)
+                .and_then(|own| partial::mend(own, kept, columns, unchanged))
+            {
+                Some(Some(mended)) => (row.columns, kept.from) = (Some(mended), *version),
+                Some(None) => {}
+                None => is_missed = true,
+            }
+        }
+        if *row != before {
+            self.touch(item);
+        }
+        if is_missed {
+            self.remark(item, Remark::Missed);
+        }
+    }
+
+    fn remark_on_loss(&mut self, item: &Item, winner: &Version) {
+        if !self.order.is_explained(&item.version, winner) {
+            self.remark(item, Remark::Dropped { winner: winner.time });
+        }
+    }
+
+    fn remark(&mut self, item: &Item, remark: Remark) {
+        self.remarks.push((item.part, item.version, remark));
+    }
+
+    pub fn is_truncated(&self, version: &Version) -> bool {
+        self.truncated.of(version).any(|truncate| self.order.is_before(version, truncate))
+    }
+
+    fn touch(&mut self, item: &Item) {
+        self.touched.entry(item.change.key.clone()).or_insert((item.part, Times::of(&item.version))).0 = item.part;
+    }
+}
+
+/// Whether `change` is later than `from`, and not the same change sent again.
+fn is_between(order: Order, from: &Version, change: &Version) -> bool {
+    order.is_before(from, change) && order::by_source(&from.source, &change.source) != Some(Ordering::Equal)
+}

@@ -1,0 +1,133 @@
+//! Records that leave out unchanged values: completing them, and mending a row that was completed too early. Pure.
+
+use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+
+use super::{Fold, Item};
+use crate::base::error::{Error, Result, VALUE_UNAVAILABLE};
+use crate::base::value::{field, fields};
+use crate::decode::edit::{self, MEND_CAPTURE};
+use crate::decode::{Kind, Unchanged};
+use crate::store::formats::row::{Kept, Row, Version};
+
+/// The whole row: the message's columns, with those that it left out taken from the earlier state.
+pub fn complete(
+    columns: &RawDocumentBuf,
+    unchanged: &Unchanged,
+    earlier: Option<&RawDocument>,
+) -> Result<RawDocumentBuf, Error> {
+    let not_stored = |mend: &str| {
+        VALUE_UNAVAILABLE
+            .error(format_args!("the update may carry only some columns, but the row is not stored; {mend}"))
+    };
+    match (unchanged, earlier) {
+        (Unchanged::Named(names), _) if names.is_empty() => Ok(columns.clone()),
+        (Unchanged::Named(names), _) => {
+            let mut whole = RawDocumentBuf::new();
+            for (name, value) in fields(columns) {
+                let unknown = || unknown_value(name.as_str(), columns, earlier);
+                let kept = || earlier.and_then(|earlier| field(earlier, name.as_str())).ok_or_else(unknown);
+                whole
+                    .append(name, if names.iter().any(|left_out| left_out == name.as_str()) { kept()? } else { value });
+            }
+            Ok(whole)
+        }
+        (Unchanged::AbsentIfAny, None) => Ok(columns.clone()),
+        (Unchanged::Absent, None) => Err(not_stored("it counts as whole if it has all of the projection's `columns`")),
+        (Unchanged::Edited(_), None) => Err(not_stored(MEND_CAPTURE)),
+        (Unchanged::Absent | Unchanged::AbsentIfAny, Some(earlier)) => Ok(overlay(earlier, columns)),
+        (Unchanged::Edited(edits), Some(earlier)) => {
+            let edited = edit::apply(earlier, edits).ok_or_else(|| {
+                VALUE_UNAVAILABLE.error(format_args!(
+                    "the update has no `after`, and changes a path that the stored row lacks or has twice; {MEND_CAPTURE}"
+                ))
+            })?;
+            Ok(overlay(&edited, columns))
+        }
+    }
+}
+
+fn overlay(earlier: &RawDocument, columns: &RawDocument) -> RawDocumentBuf {
+    let kept = fields(earlier).map(|(name, old)| (name, field(columns, name.as_str()).unwrap_or(old)));
+    kept.chain(fields(columns).filter(|(name, _)| field(earlier, name.as_str()).is_none())).collect()
+}
+
+/// The halt for an unchanged value that is not stored.
+fn unknown_value(column: &str, columns: &RawDocument, earlier: Option<&RawDocument>) -> Error {
+    let stored = earlier.into_iter().flat_map(fields).map(|(name, _)| name.as_str());
+    let gone: Vec<_> = stored.filter(|name| field(columns, name).is_none()).take(8).collect();
+    let mend = match (earlier, &gone[..]) {
+        (None, _) => "on PostgreSQL, REPLICA IDENTITY FULL prevents this".to_owned(),
+        (_, []) => "the column is newer than the row, so take a snapshot or use `resume --replace-value`".to_owned(),
+        (_, [former]) => format!("if {former:?} was renamed to it, set `aliases: {{{column}: [{former}]}}`"),
+        _ => format!("if one of {gone:?} was renamed to it, say so under the projection's `aliases`"),
+    };
+    VALUE_UNAVAILABLE
+        .error(format_args!("the column {column:?} is sent as unchanged, but no earlier value is stored; {mend}"))
+}
+
+impl Item {
+    /// Whether it is its row's insert if the key has no row.
+    pub(super) fn may_start(&self) -> bool {
+        matches!(self.change.kind, Kind::Upsert { unchanged: Unchanged::AbsentIfAny, .. })
+    }
+
+    /// Whether it is a MongoDB update without its document.
+    pub(super) fn is_edit(&self) -> bool {
+        matches!(self.change.kind, Kind::Upsert { unchanged: Unchanged::Edited(_), .. })
+    }
+
+    /// For a change from another partition that is older than the row: whether the row began without its columns.
+    pub(super) fn was_missed_by(&self, row: &Row) -> bool {
+        let (Kind::Upsert { columns, .. }, Some(own)) = (&self.change.kind, &row.columns) else { return false };
+        self.may_start() && fields(columns).any(|(name, _)| field(own, name.as_str()).is_none())
+    }
+}
+
+impl Fold {
+    /// Whether a MongoDB update that cannot be completed no longer matters. The connector sends one without its document
+    /// when that is deleted before the lookup, and the delete then follows.
+    pub(super) fn is_moot(&self, item: &Item, items: &[Item]) -> bool {
+        let ends_it = |later: &Item| {
+            later.change.key == item.change.key
+                && later.change.moved.is_none()
+                && if later.change.kind == Kind::Delete { !self.is_soft } else { !later.is_partial() }
+                && self.order.is_before(&item.version, &later.version)
+        };
+        item.is_edit() && items.iter().any(ends_it)
+    }
+}
+
+/// Where the values come from that a record takes over from `earlier`.
+pub fn kept(earlier: &Row, unchanged: &Unchanged, record: &Version) -> Kept {
+    let names = if let Unchanged::Named(names) = unchanged { &names[..] } else { &[] };
+    // A key that has just come from another partition has been looked for in all of them.
+    match earlier.kept.as_ref().filter(|_| earlier.version.partition == record.partition) {
+        Some(kept) if names.iter().all(|name| kept.columns.contains(name)) => {
+            Kept { from: kept.from, columns: names.to_vec() }
+        }
+        Some(kept) if kept.columns.is_empty() || names.iter().any(|name| kept.columns.contains(name)) => {
+            Kept { from: kept.from, columns: Vec::new() }
+        }
+        _ => Kept { from: earlier.version, columns: names.to_vec() },
+    }
+}
+
+/// A row's columns with the kept ones taken from a change that came in between. `Some(None)` if that change left them
+/// alone too, and `None` if there is no telling.
+pub fn mend(
+    row: &RawDocument,
+    kept: &Kept,
+    between: &RawDocument,
+    unchanged: &Unchanged,
+) -> Option<Option<RawDocumentBuf>> {
+    let Unchanged::Named(left_out) = unchanged else { return None };
+    let given = |name: &str| field(between, name).filter(|_| !left_out.iter().any(|other| other == name));
+    let newer = |name: &str| given(name).filter(|_| kept.columns.iter().any(|kept| kept == name));
+    let pick = |name: &str, old: RawBsonRef<'_>| bson::RawBson::from(newer(name).unwrap_or(old));
+    match kept.columns.iter().filter(|name| given(name).is_some()).count() {
+        _ if kept.columns.is_empty() => None,
+        0 => Some(None),
+        count if count < kept.columns.len() => None,
+        _ => Some(Some(fields(row).map(|(name, old)| (name, pick(name.as_str(), old))).collect())),
+    }
+}

@@ -1,0 +1,100 @@
+//! Folding during a reload. Pure.
+//!
+//! Each key is folded from nothing, as a draft. The stored row stays on show until the draft has caught up with the
+//! record that last changed it, so no row goes back. Where the log has lost records, the stored values stand in.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+
+use super::{Fold, Item, Remark};
+use crate::base::error::{Result, VALUE_UNAVAILABLE};
+use crate::base::value::{Key, field};
+use crate::decode::{Kind, Unchanged};
+use crate::store::formats::reload::Reload;
+use crate::store::formats::row::Row;
+
+#[derive(Debug)]
+pub struct Refold {
+    pub reload: Reload,
+    /// The stored rows that the reload has not reached. What `Fold::rows` has under their keys are drafts.
+    pub shown: BTreeMap<Key, Row>,
+}
+
+impl Fold {
+    /// Applies a change, to the row's draft if it has one.
+    pub(super) fn refold_one(&mut self, item: &Item) -> Result<()> {
+        let key = &item.change.key;
+        let Some((Refold { reload, .. }, shown)) =
+            self.refold.as_ref().and_then(|refold| Some((refold, refold.shown.get(key)?)))
+        else {
+            return self.apply_one(item);
+        };
+        let (age, gaps) = (self.age(item, shown), &self.gaps);
+        let is_compacted = reload.compacted && !gaps.is_empty();
+        let is_lossy = reload.trimmed || reload.request.new_log || is_compacted;
+        // Compaction may have taken a change between the draft's record and this one.
+        if is_compacted
+            && self
+                .rows
+                .get(key)
+                .is_some_and(|draft| gaps.get(&draft.version.partition).is_some_and(|end| draft.version.offset < *end))
+        {
+            self.rows.remove(key);
+        }
+
+        // Nor can a record that may be an update begin a draft there.
+        let needs_stored = (age.is_ge() || item.may_start()) && is_lossy && !self.rows.contains_key(key);
+        match (!needs_stored).then(|| self.apply_one(item)) {
+            Some(Ok(())) => {}
+            Some(Err(error)) if !is_lossy || !error.is(VALUE_UNAVAILABLE) => return Err(error),
+            _ if age.is_lt() => drop(self.rows.remove(key)),
+            _ => self.apply_to_stored(item, age)?,
+        }
+        if age.is_ge() && self.rows.contains_key(key) {
+            self.refold.as_mut().map(|refold| refold.shown.remove(key));
+            self.touch(item);
+        }
+        Ok(())
+    }
+
+    /// How a change stands to the stored row. Another holder's change catches up with it only by replacing it.
+    fn age(&self, item: &Item, shown: &Row) -> Ordering {
+        let against = |row: &Row| self.order.in_log(&item.version, &row.version).unwrap_or(Ordering::Greater);
+        match shown.holder(&item.version) {
+            _ if shown.version.is_of_row(&item.version) => against(shown),
+            _ if item.change.kind == Kind::Delete && !self.tables.is_renamed(&shown.version, &item.version) => {
+                Ordering::Less
+            }
+            own => own.map_or(Ordering::Greater, against).min(against(shown)),
+        }
+    }
+
+    /// `age` is how the change stands to the stored row.
+    fn apply_to_stored(&mut self, item: &Item, age: Ordering) -> Result<()> {
+        let key = &item.change.key;
+        let Some(refold) = &self.refold else { return Ok(()) };
+        let outdated = &refold.reload.request.outdated;
+        let mut is_outdated = match &item.change.kind {
+            Kind::Upsert { unchanged: Unchanged::Named(names), .. } => {
+                !names.is_empty() && outdated.any(|column| names.iter().any(|name| name == column))
+            }
+            Kind::Upsert { columns, .. } => outdated.any(|column| field(columns, column).is_none()),
+            Kind::Delete => !outdated.is_empty() && (self.is_soft || item.change.moved.is_some()),
+        };
+        let draft = refold.shown.get(key).cloned().and_then(|shown| self.rows.insert(key.clone(), shown));
+        match self.apply_one(item) {
+            Ok(()) => {}
+            // It was applied before, when the column that it leaves out was not stored.
+            Err(_) if age.is_eq() => is_outdated = true,
+            Err(error) => {
+                self.rows.remove(key);
+                self.rows.extend(draft.map(|draft| (key.clone(), draft)));
+                return Err(error);
+            }
+        }
+        if is_outdated {
+            self.remark(item, Remark::Outdated);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,328 @@
+//! Keeps apart the source's rows that share a projection key: those of several tables, or with different record keys.
+//! Pure.
+//!
+//! Each such *holder* of the key is folded on its own, so the order between them does not matter. Several may be live
+//! in the middle of a fold, as when a moved row's create is read before its delete. At its end only one may be.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Ordering::{Greater, Less};
+
+use super::{Fold, Item, Remark};
+use crate::base::error::{Error, KEY_COLLISION, Result};
+use crate::base::rules::Rule;
+use crate::base::value::{Key, field, fields};
+use crate::decode::{Kind, Operation, Source};
+use crate::projection::order::{by_position, by_source, in_one_transaction};
+use crate::store::formats::row::{Birth, Row, Version};
+
+/// How many former holders a row remembers.
+const MOST_OTHERS: usize = 16;
+
+/// Two rows under one key.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Collision {
+    pub rows: [Version; 2],
+    /// As in `Change`.
+    pub extra: Vec<String>,
+}
+
+/// The row on show comes last.
+fn split(mut row: Row) -> Vec<Row> {
+    let mut holders = std::mem::take(&mut row.others);
+    holders.push(row);
+    holders
+}
+
+/// Whether they agree in the columns that both have.
+fn is_alike(a: &Row, b: &Row) -> bool {
+    let both = a.columns.as_ref().zip(b.columns.as_ref());
+    both.is_some_and(|(a, b)| fields(a).all(|(name, own)| field(b, name.as_str()).is_none_or(|other| other == own)))
+}
+
+/// A hash of the connector's name, and one of the table's own.
+fn names(version: &Version) -> Option<(i64, i64)> {
+    version.source.table.map(Source::split)
+}
+
+impl Fold {
+    /// Changes nothing but `awaited` and `collision` when it fails.
+    pub(super) fn apply_one(&mut self, item: &Item) -> Result<()> {
+        let key = &item.change.key;
+        let is_shared = |row: &Row| !row.others.is_empty() || !row.version.is_of_row(&item.version);
+        if !self.rows.get(key).is_some_and(is_shared) || !Rule::HoldersAreApart.holds() {
+            return self.apply_to_holder(item);
+        }
+        let Some(stored) = self.rows.remove(key) else { return Ok(()) };
+        let mut holders = split(stored.clone());
+        // A new log replaces all that the old one left.
+        holders.retain(|holder| holder.version.epoch >= item.version.epoch || holder.version == stored.version);
+        let outcome = self.apply_among(&mut holders, item);
+        let row = outcome.as_ref().ok().and_then(|had_values| self.join(holders, &stored.version, *had_values));
+        self.rows.insert(key.clone(), row.unwrap_or(stored));
+        outcome.map(drop)
+    }
+
+    /// Returns whether the change met or left any values.
+    fn apply_among(&mut self, holders: &mut Vec<Row>, item: &Item) -> Result<bool> {
+        let version = &item.version;
+        if item.is_truncate() {
+            let is_emptied =
+                |row: &Row| row.version.is_of_row(version) || self.tables.is_renamed(&row.version, version);
+            let places = Vec::from_iter((0..holders.len()).filter(|place| is_emptied(&holders[*place])));
+            if places.is_empty() {
+                return self.apply_at(holders, holders.len(), item);
+            }
+            return places.into_iter().try_fold(false, |any, place| Ok(self.apply_at(holders, place, item)? || any));
+        }
+        let own = self.own_place(holders, item);
+        let is_passed = |row: &Row| {
+            (row.version.epoch, row.version.partition) == (version.epoch, version.partition)
+                && row.version.offset > version.offset
+        };
+        let is_forgotten = own.is_none() && holders.len() > MOST_OTHERS && holders.iter().any(is_passed);
+        if is_forgotten || holders.iter().any(|marker| self.is_echo(item, marker)) {
+            self.stale += 1;
+            return Ok(false);
+        }
+        if let Some(place) = holders.iter().position(|heir| self.is_bequeathed(item, heir)) {
+            self.note_rename(item, version, &holders[place].version);
+            self.stale += 1;
+            return Ok(false);
+        }
+        if let Some(place) = holders.iter().position(|old| self.inherits(item, old)).filter(|_| own.is_none()) {
+            let former = Row { version: holders[place].version, ..Row::default() };
+            self.apply_at(holders, place, item)?;
+            if holders[place].version.is_at(version) {
+                self.note_rename(item, &former.version, version);
+                holders[place].birth = Birth::Inherited;
+                holders.insert(0, former);
+            }
+            return Ok(true);
+        }
+
+        let (place, was_live) = (own.unwrap_or(holders.len()), own.is_some_and(|own| holders[own].is_live()));
+        let had_values = self.apply_at(holders, place, item)?;
+        match holders.get(place).map(Row::is_live) {
+            Some(true) => {
+                self.succeed(holders, place);
+                self.scratch.contested.insert(item.change.key.clone(), item.clone());
+                if !was_live {
+                    self.note_overlap(holders, item);
+                }
+            }
+            Some(false) if was_live && holders.iter().any(Row::is_live) => self.end_overlap(item)?,
+            Some(false) if own.is_none() => {
+                holders[place].birth = Birth::Unseen;
+                self.scratch.contested.insert(item.change.key.clone(), item.clone());
+            }
+            _ => {}
+        }
+        Ok(had_values)
+    }
+
+    /// A tombstone names no table, so several may fit. It is then about a live row, of its own partition if it can be.
+    fn own_place(&self, holders: &[Row], item: &Item) -> Option<usize> {
+        let (version, is_delete) = (&item.version, item.change.kind == Kind::Delete);
+        let fit = |row: &Row| {
+            let is_exact =
+                (row.version.source.table, row.version.source.rest) == (version.source.table, version.source.rest);
+            let is_near = row.version.partition == version.partition;
+            (is_exact && version.source.table.is_some(), is_near, row.is_live() && is_delete, -row.version.offset)
+        };
+        let own = holders.iter().enumerate().filter(|(_, row)| row.version.is_of_row(version));
+        own.max_by_key(|(_, row)| fit(row)).map(|(place, _)| place)
+    }
+
+    /// Applies the change to one holder, or to a new one if `place` is beyond them.
+    fn apply_at(&mut self, holders: &mut Vec<Row>, place: usize, item: &Item) -> Result<bool> {
+        let has_values = |row: &Row| row.is_live() || row.remains.is_some();
+        let (key, before) = (&item.change.key, (place < holders.len()).then(|| holders.remove(place)));
+        let had_values = before.as_ref().is_some_and(has_values);
+        self.rows.extend(before.map(|row| (key.clone(), row)));
+        self.scratch.neighbours = holders.iter().map(|row| row.version).collect();
+        let outcome = self.apply_to_holder(item);
+        self.scratch.neighbours.clear();
+        let after = self.rows.remove(key);
+        let had_values = had_values || after.as_ref().is_some_and(has_values);
+        holders.splice(place..place, after);
+        outcome.map(|()| had_values)
+    }
+
+    /// Shows the live holder, or else the one that went last. `shown` was on show before.
+    fn join(&self, mut holders: Vec<Row>, shown: &Version, has_changed: bool) -> Option<Row> {
+        let places = || (0..holders.len()).rev();
+        let later =
+            |a: usize, b: usize| if self.order.is_before(&holders[a].version, &holders[b].version) { b } else { a };
+        let place = (places().filter(|place| holders[*place].is_live()).reduce(later))
+            .or_else(|| places().find(|place| !has_changed && holders[*place].version.is_of_row(shown)))
+            .or_else(|| places().filter(|place| holders[*place].birth != Birth::Unseen).reduce(later));
+        let mut row = holders.remove(place.or(holders.len().checked_sub(1))?);
+        let mut surplus = holders.len().saturating_sub(MOST_OTHERS);
+        holders.retain(|holder| holder.is_live() || surplus.checked_sub(1).map(|left| surplus = left).is_none());
+        row.others = holders;
+        Some(row)
+    }
+
+    /// Whether this is the tombstone that Debezium sends after the delete which left this marker. Only where offsets
+    /// are missing can it stand for another delete, which compaction has taken.
+    pub(super) fn is_echo(&self, item: &Item, marker: &Row) -> bool {
+        let (own, delete) = (&item.version, &marker.version);
+        self.has_echoes
+            && item.is_tombstone()
+            && !marker.is_live()
+            && delete.is_of_row(own)
+            && (delete.epoch, delete.partition) == (own.epoch, own.partition)
+            && delete.offset < own.offset
+            && (delete.offset + 1 == own.offset
+                || self.gaps.get(&own.partition).is_none_or(|end| *end <= delete.offset))
+    }
+
+    /// Whether the change is to this live row, under its table's new name. A second table would have created its own.
+    fn inherits(&self, item: &Item, old: &Row) -> bool {
+        let (own, former) = (&item.version, &old.version);
+        let is_continued = || match item.change.kind {
+            Kind::Delete if item.change.moved.as_ref().is_some_and(|new| *new != item.change.key) => {
+                !self.tables.overlap(former.source.table, own.source.table)
+                    && !in_one_transaction(&own.source, &former.source)
+            }
+            Kind::Delete => self.tables.is_renamed(former, own),
+            Kind::Upsert { .. } => {
+                item.change.operation == Some(Operation::Update)
+                    && !self.tables.overlap(former.source.table, own.source.table)
+            }
+        };
+        // Another shard's row, whose create was never captured, had other values.
+        let was_alike = || {
+            let before = item.change.before.clone().filter(|_| item.change.kind != Kind::Delete);
+            let before = Row { columns: before.map(|it| it.whole(&item.change.kind).columns), ..Row::default() };
+            own.topic() == former.topic() || before.columns.is_none() || is_alike(&before, old)
+        };
+        old.is_live()
+            && former.is_of_key(own)
+            && !former.is_of_row(own)
+            && self.order.compare(own, former).is_none_or(|age| age == Greater)
+            && is_continued()
+            && was_alike()
+    }
+
+    /// The same, read in the other order: the change is from before the table had this holder's name.
+    fn is_bequeathed(&self, item: &Item, heir: &Row) -> bool {
+        let (own, new) = (&item.version, &heir.version);
+        let is_continued = || match heir.birth {
+            Birth::Created => false,
+            Birth::Inherited => !self.tables.overlap(own.source.table, new.source.table),
+            Birth::Unseen => self.tables.is_renamed(own, new),
+        };
+        item.change.kind != Kind::Delete
+            && new.is_of_key(own)
+            && !new.is_of_row(own)
+            && self.order.is_before(own, new)
+            && is_continued()
+    }
+
+    fn note_rename(&mut self, item: &Item, old: &Version, new: &Version) {
+        // After partitions have been added, the new table's create may just be unread.
+        let is_sure =
+            old.partition == new.partition || old.topic() != new.topic() || old.source.shard != new.source.shard;
+        if let Some((old, new)) = old.source.table.zip(new.source.table).filter(|(old, new)| is_sure && old != new) {
+            self.tables.note_rename(old, new);
+            self.remark(item, Remark::Renamed { old, new });
+        }
+    }
+
+    /// Lets a snapshot's row replace the live row that an earlier name of its table has left. One of the two is at
+    /// `place`.
+    fn succeed(&self, holders: &mut [Row], place: usize) {
+        let succeeds = |new: &Row, old: &Row| {
+            let (own, former) = (&new.version, &old.version);
+            let (connector, table) =
+                names(own).zip(names(former)).map_or((true, false), |(a, b)| (a.0 == b.0, a.1 == b.1));
+            let is_one_snapshot =
+                connector && former.source.snapshot.is_some() && own.source.position == former.source.position;
+            let may_be_one_table = own.topic() == former.topic()
+                && own.source.shard == former.source.shard
+                && (connector || table)
+                && !self.tables.overlap(former.source.table, own.source.table);
+            own.source.snapshot.is_some()
+                && own.is_of_key(former)
+                && !self.order.is_before(own, former)
+                && !is_one_snapshot
+                && (may_be_one_table || is_alike(new, old))
+        };
+        let Some(other) = (0..holders.len()).find(|other| *other != place && holders[*other].is_live()) else { return };
+        let orders = [(place, other), (other, place)];
+        if let Some((new, old)) = orders.into_iter().find(|(new, old)| succeeds(&holders[*new], &holders[*old])) {
+            holders[old] = Row { version: holders[old].version, ..Row::default() };
+            holders[new].birth = Birth::Inherited;
+        }
+    }
+
+    /// Within a partition, one connector's records show for certain that two rows were live at once.
+    fn note_overlap(&mut self, holders: &[Row], item: &Item) {
+        let new = &item.version;
+        self.scratch.overlaps.remove(&item.change.key);
+        let is_certain = |old: &Version| {
+            old.partition == new.partition
+                && old.offset < new.offset
+                && names(old).zip(names(new)).is_some_and(|(old, new)| old.0 == new.0)
+                && by_position(&new.source, &old.source) != Some(Less)
+        };
+        if let Some(old) = holders.iter().filter(|row| row.is_live()).map(|row| row.version).find(is_certain) {
+            let collision = Collision { rows: [old, *new], extra: item.change.extra.clone() };
+            self.scratch.overlaps.insert(item.change.key.clone(), collision);
+        }
+    }
+
+    /// That was a move if the first row is the one to go. With another record key, it must go in the same transaction.
+    fn end_overlap(&mut self, item: &Item) -> Result<()> {
+        let Some(collision) = self.scratch.overlaps.get(&item.change.key) else { return Ok(()) };
+        let ([old, new], own) = (&collision.rows, &item.version);
+        let is_one_key = old.is_of_key(new) && old.source.shard == new.source.shard;
+        let is_move = old.is_of_row(own) && (is_one_key || in_one_transaction(&own.source, &new.source));
+        // A connector's crash may have lost the first row's delete, which then comes after later changes.
+        let is_late = |(key, delete): &(Key, Version)| {
+            *key == item.change.key
+                && delete.is_of_row(old)
+                && by_source(&delete.source, &old.source) == Some(Greater)
+                && by_source(&delete.source, &own.source) == Some(Less)
+        };
+        let is_move = is_move || self.scratch.deletes.iter().any(is_late);
+        if !is_move && own.partition == new.partition && by_source(&own.source, &new.source) != Some(Less) {
+            return Err(self.collide(collision.clone()));
+        }
+        self.scratch.overlaps.remove(&item.change.key);
+        Ok(())
+    }
+
+    fn collide(&mut self, collision: Collision) -> Error {
+        self.collision = Some(collision);
+        KEY_COLLISION.error("two rows have the same key")
+    }
+
+    /// Fails if the fold has left two live rows under a key, or one that unread records are likely to delete.
+    pub(super) fn check_holders(&mut self) -> Result<()> {
+        for (key, item) in std::mem::take(&mut self.scratch.contested) {
+            let Some(row) = self.rows.get(&key).filter(|row| row.is_live()) else { continue };
+            let own = row.version;
+            let is_later = |other: &&Row| {
+                self.order.is_before(&own, &other.version) && !in_one_transaction(&own.source, &other.version.source)
+            };
+            let is_unclaimed = |other: &Row| other.birth == Birth::Unseen && other.version.is_of_key(&own);
+            let is_unread = |other: &&Row| {
+                let is_passed = self.looked_until.is_some_and(|until| until > other.version.time);
+                !self.has_looked && (is_unclaimed(other) || other.version.partition != own.partition && !is_passed)
+            };
+            let later = row.others.iter().filter(is_later).find(is_unread);
+            if let Some(other) = row.others.iter().find(|other| other.is_live()).or(later) {
+                let rows = [other.version, own];
+                return Err(self.collide(Collision { rows, extra: item.change.extra }));
+            }
+            if row.others.iter().filter(is_later).any(is_unclaimed) {
+                self.remark(&item, Remark::Unclaimed);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+use bson::{RawBsonRef, rawdoc};
+
+use crate::base::error::KEY_COLLISION;
+use crate::decode::{Change, Snapshot, Source};
+use crate::projection::fold::*;
+use crate::store::formats::tables::Truncate;
+
+fn key() -> Key {
+    Key::new([RawBsonRef::Int32(1)]).unwrap()
+}
+
+/// A change that names no table, in a topic's first partition. Its offset is its position, and so is its time.
+fn item(topic: i32, at: i64, operation: Option<Operation>, text: Option<&str>) -> Item {
+    let source = Source { position: Some(at), time: Some(at), ..Source::default() };
+    let upsert = |text| Kind::Upsert { columns: rawdoc! {"text": text}, unchanged: Unchanged::Named(Vec::new()) };
+    let change = Change { operation, ..Change::new(key(), source, text.map_or(Kind::Delete, upsert)) };
+    let version = Version { partition: topic * 65_536, offset: at, time: at, source, ..Version::default() };
+    Item::new(change, version, Origin::Batch)
+}
+
+fn create(topic: i32, at: i64, text: &str) -> Item {
+    item(topic, at, Some(Operation::Create), Some(text))
+}
+
+fn delete(topic: i32, at: i64) -> Item {
+    item(topic, at, None, None)
+}
+
+fn with(mut item: Item, change: impl Fn(&mut Source)) -> Item {
+    change(&mut item.change.source);
+    change(&mut item.version.source);
+    item
+}
+
+fn fold() -> Fold {
+    Fold { is_spread: true, has_looked: true, ..Fold::default() }
+}
+
+fn text(fold: &Fold) -> Option<&str> {
+    fold.rows[&key()].columns.as_ref().map(|columns| columns.get_str("text").unwrap())
+}
+
+#[test]
+fn a_row_that_moves_between_topics_ends_right_in_every_interleaving() {
+    let first = [create(0, 1, "a"), delete(0, 2), create(0, 5, "c"), delete(0, 7)];
+    let second = [create(1, 3, "b"), delete(1, 4), create(1, 6, "d")];
+    for choices in (0..128u32).filter(|choices| choices.count_ones() == 3) {
+        let (mut topics, mut fold) = ([first.iter(), second.iter()], fold());
+        let items = Vec::from_iter((0..7).map(|step| topics[(choices >> step & 1) as usize].next().unwrap().clone()));
+        for _replay in 0..2 {
+            fold.apply(&items).unwrap();
+            assert_eq!(text(&fold), Some("d"), "{choices:b}");
+        }
+    }
+}
+
+#[test]
+fn two_topics_live_rows_collide() {
+    let read = |topic, at, text| with(item(topic, at, None, Some(text)), |it| it.snapshot = Some(Snapshot::Row));
+    for items in [[create(0, 1, "a"), create(1, 2, "a")], [read(0, 1, "a"), read(1, 2, "b")]] {
+        assert!(fold().apply(&items).unwrap_err().is(KEY_COLLISION));
+    }
+}
+
+#[test]
+fn a_table_that_changes_its_topic_keeps_its_rows_in_either_order() {
+    let mut items = [create(0, 1, "old"), item(1, 2, Some(Operation::Update), Some("new"))];
+    for _ in 0..2 {
+        let mut fold = fold();
+        fold.apply(&items).unwrap();
+        assert_eq!(text(&fold), Some("new"));
+        items.reverse();
+    }
+}
+
+#[test]
+fn a_truncate_keeps_out_only_its_own_topics_records() {
+    let mut fold = fold();
+    fold.truncated.note(Truncate { at: delete(1, 9).version, formerly: Vec::new() }, |_| false);
+    fold.apply(&[create(0, 1, "kept"), create(1, 2, "truncated")]).unwrap();
+    assert_eq!((text(&fold), fold.stale), (Some("kept"), 1));
+}
+
+#[test]
+fn a_row_of_format_1_is_any_tables_and_any_record_keys() {
+    let named = |item, rest| with(item, |source| (source.table, source.rest) = (Some(7), Some(rest)));
+    let mut fold = fold();
+    fold.apply(&[create(0, 1, "a"), named(create(0, 2, "b"), 2), named(delete(0, 3), 1)]).unwrap();
+    assert_eq!(text(&fold), Some("b"));
+}
+
+#[test]
+fn a_row_remembers_few_holders_and_a_replay_revives_none() {
+    let life = |rest| [create(0, rest * 2, "x"), delete(0, rest * 2 + 1)].map(|it| with(it, |it| it.rest = Some(rest)));
+    let mut fold = fold();
+    fold.apply(&Vec::from_iter((0..100).flat_map(life))).unwrap();
+    fold.apply(&life(0)[..1]).unwrap();
+    assert_eq!((text(&fold), fold.rows[&key()].others.len()), (None, super::MOST_OTHERS));
+}

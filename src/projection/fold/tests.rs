@@ -1,0 +1,135 @@
+use bson::{RawBsonRef, rawdoc};
+
+use super::*;
+use crate::decode::{Change, Source};
+use crate::store::formats::tables::Truncate;
+
+fn key(id: i32) -> Key {
+    Key::new([RawBsonRef::Int32(id)]).unwrap()
+}
+
+/// A row's partition is its id, so the halves of a key update are never in the same one.
+fn item(id: i32, offset: i64, source: i64, moved: Option<i32>, kind: Kind) -> Item {
+    let source = Source { position: Some(source), ..Source::default() };
+    let change = Change { moved: moved.map(key), ..Change::new(key(id), source, kind) };
+    Item::new(change, Version { epoch: 0, partition: id, offset, time: 0, source, event: None }, Origin::Batch)
+}
+
+fn with(text: &str) -> Kind {
+    Kind::Upsert { columns: rawdoc! {"text": text}, unchanged: Unchanged::Named(vec![]) }
+}
+
+fn toasted() -> Kind {
+    Kind::Upsert { columns: rawdoc! {"text": null}, unchanged: Unchanged::Named(vec!["text".into()]) }
+}
+
+fn text(fold: &Fold, id: i32) -> Option<&str> {
+    fold.rows[&key(id)].columns.as_ref().map(|columns| columns.get_str("text").unwrap())
+}
+
+#[test]
+fn older_is_ignored_and_equal_is_applied_again() {
+    let mut fold = Fold::default();
+    fold.apply(&[item(1, 5, 5, None, with("new")), item(1, 4, 4, None, Kind::Delete)]).unwrap();
+    assert_eq!((text(&fold, 1), fold.stale), (Some("new"), 1));
+    fold.apply(&[item(1, 5, 5, None, with("cast anew"))]).unwrap();
+    assert_eq!(text(&fold, 1), Some("cast anew"));
+    fold.apply(&[item(1, 6, 6, None, Kind::Delete), item(1, 5, 5, None, with("new"))]).unwrap();
+    assert_eq!(text(&fold, 1), None);
+}
+
+#[test]
+fn an_unchanged_value_follows_a_chain_of_key_updates_in_any_order() {
+    let mut fold = Fold::default();
+    fold.apply(&[
+        item(3, 0, 3, Some(2), toasted()),
+        item(2, 0, 2, Some(1), toasted()),
+        item(2, 1, 3, Some(3), Kind::Delete),
+        item(1, 0, 1, None, with("big")),
+        item(1, 1, 2, Some(2), Kind::Delete),
+    ])
+    .unwrap();
+    assert_eq!([1, 2, 3].map(|id| text(&fold, id)), [None, None, Some("big")]);
+}
+
+#[test]
+fn a_redelivered_key_update_does_not_take_the_value_of_a_later_row() {
+    let mut fold = Fold::default();
+    let changes = |offset| {
+        [
+            item(1, offset, 2, Some(2), Kind::Delete),
+            item(2, offset, 2, Some(1), toasted()),
+            item(1, offset + 1, 3, None, with("other")),
+        ]
+    };
+    fold.apply(&[item(1, 0, 1, None, with("big"))]).unwrap();
+    fold.apply(&changes(1)).unwrap();
+    fold.apply(&changes(3)).unwrap();
+    assert_eq!([1, 2].map(|id| text(&fold, id)), [Some("other"), Some("big")]);
+}
+
+#[test]
+fn a_key_update_that_needs_nothing_leaves_nothing() {
+    let mut fold = Fold::default();
+    fold.apply(&[
+        item(1, 0, 1, None, with("a")),
+        item(2, 0, 2, Some(1), with("a")),
+        item(1, 1, 2, Some(2), Kind::Delete),
+    ])
+    .unwrap();
+    assert!(fold.handoffs.is_empty());
+}
+
+#[test]
+fn a_value_never_seen_is_an_error_that_names_the_awaited_key() {
+    let mut fold = Fold::default();
+    assert!(fold.apply(&[item(2, 0, 2, Some(1), toasted())]).unwrap_err().is(VALUE_UNAVAILABLE));
+    assert_eq!(fold.awaited, [key(1)].into());
+    assert!(fold.rows.is_empty());
+}
+
+#[test]
+fn a_later_truncate_frees_a_change_that_can_never_be_completed() {
+    let mut fold = Fold::default();
+    let truncate = Item { origin: Origin::TruncateAhead, ..item(2, 1, 3, None, Kind::Delete) };
+    fold.apply(&[item(2, 0, 2, Some(1), toasted()), truncate]).unwrap();
+    assert_eq!(text(&fold, 2), None);
+}
+
+#[test]
+fn a_redelivered_update_of_a_deleted_row_is_stale_but_a_new_one_is_not() {
+    let mut tombstone = item(1, 2, 0, None, Kind::Delete);
+    (tombstone.version.source, tombstone.change.source) = Default::default();
+
+    let mut fold = Fold::default();
+    fold.apply(&[
+        item(1, 0, 1, None, with("a")),
+        item(1, 1, 3, None, Kind::Delete),
+        tombstone,
+        item(1, 3, 2, None, toasted()),
+    ])
+    .unwrap();
+    assert_eq!((text(&fold, 1), fold.stale), (None, 1));
+    assert!(fold.apply(&[item(1, 4, 4, None, toasted())]).is_err());
+}
+
+#[test]
+fn a_key_that_moves_to_the_partition_of_a_truncate_is_looked_for_in_the_one_it_left() {
+    let in_the_truncates = |mut item: Item| {
+        item.version.partition = 0;
+        item
+    };
+    let truncate = in_the_truncates(item(1, 3, 3, None, Kind::Delete));
+    let update = in_the_truncates(item(1, 4, 5, None, toasted()));
+    let mut fold = Fold { complete_until: i64::MIN, ..Fold::default() };
+    fold.truncated.note(Truncate { at: truncate.version, formerly: Vec::new() }, |_| false);
+    fold.rows.insert(key(1), Row { version: truncate.version, ..Row::default() });
+    assert!(fold.apply(std::slice::from_ref(&update)).is_err());
+    assert_eq!(fold.awaited, BTreeSet::from([key(1)]));
+
+    fold.complete_until = i64::MAX;
+    fold.apply(&[item(1, 0, 4, None, with("big")), update]).unwrap();
+    assert_eq!(text(&fold, 1), Some("big"));
+    // Compaction may have taken a change in between.
+    assert!(fold.remarks.iter().any(|(.., remark)| *remark == Remark::Inherited { from: None }));
+}

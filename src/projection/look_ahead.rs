@@ -1,0 +1,260 @@
+//! Gets one record past an obstacle that a later record removes: a unique value that another row has yet to give up,
+//! a key that a row of another table has yet to leave, or an unchanged value that is still under the row's old key, or
+//! in the partition that its key has left.
+//!
+//! Partitions advance on their own, so valid data meets such obstacles, and two partitions can be each other's. Waiting
+//! could deadlock. Instead the later changes of the few rows involved are fetched and applied along with the record.
+//! Row versions make that safe: when their own partition gets there, those changes are no longer news.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use super::connector_crash::{self, Seen};
+use super::fold::{Item, Origin};
+use super::order::across;
+use super::records::{Read, Reading};
+use super::rows::{Changes, Findings};
+use super::{Ingest, collision};
+use crate::base::error::{
+    Action, Attempt, Duplicate, Fault, KEY_COLLISION, KEY_SHIFT_UNCLEAR, ROW_NOT_UNIQUE, VALUE_UNAVAILABLE,
+};
+use crate::base::value::Key;
+use crate::decode::{Change, Kind};
+use crate::kafka::{Partition, fetch_expected};
+use crate::pipeline::spec::OnTruncate;
+use crate::projection::stage::{Part, Patience};
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::row::{self, Row, Version};
+use crate::store::{self, Query, Session};
+
+/// How many offsets of each partition the first look covers. It grows fourfold until it finds help or the log ends.
+const FIRST_WINDOW: i64 = 4_096;
+/// The most changes, and bytes of them, that are held for one record. The search gives up there.
+const MOST_FOUND: (usize, usize) = (50_000, 64 << 20);
+
+/// What a look has found.
+struct Sighting {
+    items: Vec<Item>,
+    /// The record time up to which it saw every partition.
+    complete_until: i64,
+    /// Whether a longer look could find no more.
+    is_last: bool,
+    /// For each partition: the last streamed change that it saw there.
+    streamed: Vec<Option<Version>>,
+}
+
+impl Ingest {
+    /// Applies a part's only record, which has failed alone with `fault`.
+    pub(super) async fn look_ahead(
+        &mut self,
+        session: &mut dyn Session,
+        part: &mut Part,
+        (mut own, mut readings): (Changes, Vec<Reading>),
+        (mut fault, mut findings): (Fault, Findings),
+    ) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        let projection = &deployment.pipeline.projections()[part.stream];
+        // Such a reload may never reach the row that holds a value: the row has another key now, or is gone.
+        let may_evict = own.reload.as_ref().is_some_and(|reload| reload.request.rekeyed || reload.request.new_log);
+        let (mut involved, mut seen) = (BTreeSet::new(), Seen::default());
+        let (mut window, mut saw_the_end, mut saw_all) = (FIRST_WINDOW, false, false);
+        loop {
+            let known = involved.len() + own.evicted.len();
+            let error = match fault {
+                Fault::Duplicate(Duplicate { paths, values }) => {
+                    let query = Query::by_keys(&projection.name, &paths, values.into_iter().collect());
+                    for holder in session.find(query.fields(row::bookkeeping()), usize::MAX).await? {
+                        let is_unreached =
+                            may_evict && Row::unless_foreign(&holder)?.is_some_and(|row| row.pass != own.pass);
+                        let key = Key::from_id(store::id(&holder), projection.key.len());
+                        if is_unreached { &mut own.evicted } else { &mut involved }.extend(key);
+                    }
+                    ROW_NOT_UNIQUE.error(format_args!(
+                        "another row of {} has the same {}",
+                        projection.name,
+                        paths.join(", ")
+                    ))
+                }
+                Fault::Failed(error) if error.is(KEY_COLLISION) => (findings.collision.take())
+                    .map_or(error, |(rows, tables)| collision::describe(&deployment, part, &rows, &tables)),
+                Fault::Failed(error) if error.is(VALUE_UNAVAILABLE) || error.is(KEY_SHIFT_UNCLEAR) => error,
+                other => return Err(other),
+            };
+            let is_hopeless = error.is(VALUE_UNAVAILABLE) && findings.awaited.is_empty();
+            involved.append(&mut findings.awaited);
+            involved.extend(own.items.iter().map(|item| item.change.key.clone()));
+            let is_stuck = involved.len() + own.evicted.len() == known;
+            if is_hopeless || is_stuck && saw_the_end {
+                // What lies behind a halt in another partition is not lost.
+                let is_lost = error.is(VALUE_UNAVAILABLE) && (is_hopeless || saw_all);
+                if self.is_rehearsal && !is_hopeless && !saw_all {
+                    return Ok(());
+                }
+                let snapshot = if is_lost { self.next_snapshot(part).await? } else { None };
+                let Some((offset, reading)) = snapshot
+                    .zip(readings.first_mut())
+                    .filter(|(offset, reading)| *offset > reading.evidence.superseded)
+                else {
+                    if is_hopeless {
+                        return Err(error.into());
+                    }
+                    let is_cut =
+                        saw_all && connector_crash::may_be_cut(&deployment, session, part, &error, &seen).await?;
+                    return Err(Patience::verdict(&deployment, part, error, is_cut));
+                };
+                reading.evidence.superseded = offset;
+                own.take_in(reading);
+            } else if is_stuck {
+                window = window.saturating_mul(4);
+            }
+
+            let mut changes = Changes { careful: true, ..own.clone() };
+            let Sighting { items, complete_until, is_last, streamed } =
+                self.later_changes(session, part, &readings, &involved, window, &mut changes).await?;
+            (saw_the_end, saw_all) = (is_last, complete_until == i64::MAX);
+            changes.items = in_log_order(own.items.iter().cloned().chain(items));
+            (changes.complete_until, changes.has_looked) = (Some(complete_until), is_last);
+            findings = Findings::default();
+            let changes = BTreeMap::from([(part.stream, changes)]);
+            match self.commit(session, std::slice::from_mut(part), (&changes, &readings), &mut findings).await {
+                Err(again) => fault = again,
+                done => return done,
+            }
+            seen = Seen { items: changes.into_values().flat_map(|changes| changes.items).collect(), lasts: streamed };
+        }
+    }
+
+    /// The offset of the next row of a marked snapshot in the part's partition. Such a snapshot brings every row whole.
+    async fn next_snapshot(&mut self, part: &Part) -> Attempt<Option<i64>> {
+        let deployment = self.deployment.clone();
+        let (projection, partition) = (&deployment.pipeline.projections()[part.stream], part.partition(&deployment));
+        let end = deployment.site.log.bounds(vec![partition.clone()]).await?.get(&partition).ok_or(Fault::Stale)?.end;
+        let searched = self.searched.entry(part.checkpoint.id.clone()).or_default();
+        if searched.start != part.next {
+            *searched = part.next..part.next;
+        }
+        if searched.end >= end {
+            return Ok(None);
+        }
+        let (mut reader, mut reading) = (deployment.site.log.reader()?, Reading::new(&part.checkpoint));
+        reader.start(&partition, searched.end)?;
+        while searched.end < end {
+            for run in fetch_expected(reader.as_mut(), deployment.site.tuning.batch).await? {
+                for record in &run.records {
+                    match reading.read(&mut self.decoder, projection, &part.amendments, record).await {
+                        Err(error) if error.code.action != Action::Halt => return Err(error.into()),
+                        _ if reading.snapshot_rows.is_empty() => {}
+                        _ => return Ok(Some(record.offset)),
+                    }
+                }
+                searched.end = run.next;
+            }
+        }
+        Ok(None)
+    }
+
+    /// The changes to these rows that no partition has applied yet. `changes` learns of the gaps on the way.
+    async fn later_changes(
+        &mut self,
+        session: &mut dyn Session,
+        part: &Part,
+        own: &[Reading],
+        keys: &BTreeSet<Key>,
+        window: i64,
+        changes: &mut Changes,
+    ) -> Attempt<Sighting> {
+        let deployment = self.deployment.clone();
+        let (stream, projection) = (&deployment.streams[part.stream], &deployment.pipeline.projections()[part.stream]);
+        let checkpoints = checkpoint::glance(session, deployment.name(), &[&stream.name]).await?;
+        let topic = deployment.describe_as_read(stream, checkpoints.iter().chain([&part.checkpoint])).await?;
+
+        let (mut reader, mut stops, mut ended) =
+            (deployment.site.log.reader()?, BTreeMap::<Partition, i64>::new(), true);
+        // Of each partition not yet read to its end: that end, and the latest record time seen.
+        let (mut unfinished, mut readings) = (BTreeMap::new(), BTreeMap::new());
+        for (partition, bounds) in deployment.site.log.bounds(stream.partitions(&topic)).await? {
+            let stored = checkpoints.iter().find(|checkpoint| checkpoint.partition == partition.number);
+            let position = stored.map_or(0, |c| c.position.max(bounds.start.min(c.offset)));
+            let is_own = partition.number == part.checkpoint.partition;
+            let from = if is_own { part.next } else { position };
+            let start = || Checkpoint {
+                epoch: part.checkpoint.epoch,
+                partition: partition.number,
+                position,
+                ..stored.cloned().unwrap_or_default()
+            };
+            readings.insert(
+                partition.number,
+                own.first().filter(|_| is_own).cloned().unwrap_or_else(|| Reading::new(&start())),
+            );
+            // Beyond records that retention has taken, nothing may be applied.
+            if bounds.contains(&from) {
+                reader.start(&partition, from)?;
+                ended &= from.saturating_add(window) >= bounds.end;
+                let own = part.records.first().filter(|_| is_own);
+                unfinished.insert(partition.number, (bounds.end, own.map_or(i64::MIN, |record| record.time)));
+                stops.insert(partition, bounds.end.min(from.saturating_add(window)));
+            }
+        }
+
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        while !stops.is_empty() {
+            for run in fetch_expected(reader.as_mut(), deployment.site.tuning.batch).await? {
+                let Some((&stop, reading)) = stops.get(&run.partition).zip(readings.get_mut(&run.partition.number))
+                else {
+                    continue;
+                };
+                let mut blocked = false;
+                for record in &run.records {
+                    unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
+                    let items = match reading.read(&mut self.decoder, projection, &part.amendments, record).await {
+                        Ok(Read::Changes(items)) => {
+                            items.into_iter().map(|item| Item { origin: Origin::Ahead, ..item }).collect()
+                        }
+                        Ok(Read::Ignored(_)) => continue,
+                        Ok(Read::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
+                            let delete = |key: &Key| Change::new(key.clone(), version.source, Kind::Delete);
+                            Vec::from_iter(
+                                keys.iter().map(|key| Item::new(delete(key), version, Origin::TruncateAhead)),
+                            )
+                        }
+                        Err(error) if error.code.action != Action::Halt => return Err(error.into()),
+                        // That partition will halt here, so nothing after it may be applied.
+                        _ => {
+                            blocked = true;
+                            break;
+                        }
+                    };
+                    for item in items.into_iter().filter(|item| keys.contains(&item.change.key)) {
+                        bytes += record.bytes();
+                        found.push(item);
+                    }
+                }
+                reading.snapshot_rows.clear();
+                changes.take_in(reading);
+                unfinished.retain(|number, (end, _)| *number != run.partition.number || blocked || run.next < *end);
+                if blocked || run.next >= stop {
+                    stops.remove(&run.partition);
+                    reader.stop(&run.partition)?;
+                }
+            }
+            if found.len() > MOST_FOUND.0 || bytes > MOST_FOUND.1 {
+                ended = true;
+                break;
+            }
+        }
+        let complete_until = unfinished.into_values().map(|(_, time)| time).min().unwrap_or(i64::MAX);
+        let streamed = readings.into_values().map(|reading| reading.evidence.streamed).collect();
+        Ok(Sighting { items: found, complete_until, is_last: ended, streamed })
+    }
+}
+
+/// Interleaves partitions by the order of their records, and keeps each one's own order.
+fn in_log_order(items: impl Iterator<Item = Item>) -> Vec<Item> {
+    let mut partitions = BTreeMap::<i32, VecDeque<Item>>::new();
+    items.for_each(|item| partitions.entry(item.version.partition).or_default().push_back(item));
+    let next = || {
+        let heads = partitions.values_mut().filter(|items| !items.is_empty());
+        heads.min_by(|a, b| across(&a[0].version, &b[0].version))?.pop_front()
+    };
+    std::iter::from_fn(next).collect()
+}

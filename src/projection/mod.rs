@@ -1,0 +1,265 @@
+//! The ingest stage: source records become projection rows, and triggers for the views that show them.
+//!
+//! Rows, checkpoints and the pending join keys are written in one transaction. The triggers follow, and until they are
+//! acknowledged the keys stay in the checkpoint, for the next owner to finish.
+
+mod collision;
+pub mod columns;
+mod connector_crash;
+mod evidence;
+mod fold;
+mod look_ahead;
+pub mod order;
+pub mod publish;
+mod records;
+mod repartition;
+pub mod rows;
+pub mod snapshots;
+pub mod stage;
+mod sweep;
+mod truncate;
+pub mod walk;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::base::error::{Attempt, Fault, ROW_TOO_LARGE, TRUNCATE};
+use crate::base::rules::Rule;
+use crate::base::telemetry::metrics;
+use crate::decode::Decoder;
+use crate::pipeline::spec::OnTruncate;
+use crate::pipeline::{Projection, View};
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::pending::Pending;
+use crate::store::formats::row::Version;
+use crate::store::{Session, finish};
+use columns::Catalogues;
+use evidence::Absences;
+use fold::{Item, Remark};
+use records::{Read, Reading};
+use repartition::Backlog;
+use rows::{Changes, Findings};
+use stage::{Deployment, Part, Stage};
+
+pub struct Ingest {
+    deployment: Arc<Deployment>,
+    decoder: Decoder,
+    /// By stream.
+    backlogs: BTreeMap<usize, Backlog>,
+    absences: Absences,
+    /// By checkpoint id: offsets that are known to hold no snapshot's row.
+    searched: BTreeMap<String, Range<i64>>,
+    /// By stream: a state that its column catalogue has had.
+    catalogues: Catalogues,
+    /// Every transaction is rolled back.
+    is_rehearsal: bool,
+}
+
+/// A batch, decoded. A source stream has the same index as its projection.
+#[derive(Default)]
+struct Decoded {
+    changes: BTreeMap<usize, Changes>,
+    /// By part.
+    readings: Vec<Reading>,
+    ignored: BTreeMap<(usize, &'static str), usize>,
+    truncate: Option<Version>,
+}
+
+async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part]) -> Attempt<Decoded> {
+    let mut decoded = Decoded::default();
+    for (place, part) in parts.iter().enumerate() {
+        let (projection, mut reading) = (&projections[part.stream], Reading::new(&part.checkpoint));
+        let changes = decoded.changes.entry(part.stream).or_insert_with(|| Changes::under(&part.checkpoint));
+        for record in &part.records {
+            match reading.read(decoder, projection, &part.amendments, record).await? {
+                Read::Changes(items) => {
+                    changes.items.extend(items.into_iter().map(|item| Item { part: place, ..item }))
+                }
+                Read::Ignored(reason) => *decoded.ignored.entry((part.stream, reason)).or_default() += 1,
+                Read::Truncate(at) if projection.on_truncate == OnTruncate::Apply => decoded.truncate = Some(at),
+                Read::Truncate(_) => {
+                    return Err(TRUNCATE
+                        .error(format_args!("the table behind {} was truncated", projection.name))
+                        .into());
+                }
+            }
+        }
+        reading.reach(part.next);
+        changes.take_in(&reading);
+        changes.seen.merge(projection, &reading.seen);
+        changes.blind.extend(reading.blind.iter().map(|offset| (part.checkpoint.partition, *offset)));
+        decoded.readings.push(reading);
+    }
+    Ok(decoded)
+}
+
+/// Fails as applying a part's only record would, and writes nothing.
+pub async fn rehearse(deployment: Arc<Deployment>, session: &mut dyn Session, part: Part) -> Attempt<()> {
+    Ingest { is_rehearsal: true, ..Ingest::new(deployment) }.apply(session, &mut [part]).await
+}
+
+impl Ingest {
+    pub fn new(deployment: Arc<Deployment>) -> Self {
+        let (backlogs, absences, searched, catalogues) = Default::default();
+        Self {
+            decoder: deployment.site.decoder.clone(),
+            deployment,
+            backlogs,
+            absences,
+            searched,
+            catalogues,
+            is_rehearsal: false,
+        }
+    }
+
+    /// Writes the changes and moves the parts' checkpoints in one transaction, then sends the triggers. A part without
+    /// a reading keeps its evidence.
+    async fn commit(
+        &mut self,
+        session: &mut dyn Session,
+        parts: &mut [Part],
+        (changes, readings): (&BTreeMap<usize, Changes>, &[Reading]),
+        findings: &mut Findings,
+    ) -> Attempt<()> {
+        let pipeline = &self.deployment.pipeline;
+        // While any of these parts is silent for a view, its backfill cannot begin before this transaction commits.
+        let is_silenced = |view: &View| {
+            parts.iter().any(|part| part.checkpoint.holds_back(&view.name) && view.sources().contains(&part.stream))
+        };
+        let listening: Vec<_> = (0..pipeline.views.len()).filter(|&view| !is_silenced(&pipeline.views[view])).collect();
+        let mut learnt = Catalogues::new();
+        session.begin().await?;
+        let body = async {
+            for (&projection, changes) in changes {
+                let nulled = rows::apply(session, pipeline, projection, changes, &listening, findings).await?;
+                // If any partition is on its first load, the record may be of the past.
+                let own = parts.iter().filter(|part| part.stream == projection).map(|part| &part.checkpoint);
+                if let Some(checkpoint) = own.max_by_key(|checkpoint| checkpoint.is_on_first_load()) {
+                    let known = self.catalogues.get(&projection);
+                    let new = columns::save::learn(
+                        session,
+                        pipeline,
+                        (projection, checkpoint),
+                        known,
+                        (&changes.seen, nulled),
+                    )
+                    .await?;
+                    learnt.extend(new.map(|catalogue| (projection, catalogue)));
+                }
+            }
+            if self.is_rehearsal {
+                return Ok(Vec::new());
+            }
+            snapshots::save::save(&self.deployment, session, parts.iter().map(|part| &part.checkpoint).zip(readings))
+                .await?;
+            let mut checkpoints = Vec::new();
+            for (place, part) in parts.iter().enumerate() {
+                let (mut checkpoint, pending) = (part.advanced(), findings.pending.entry(place).or_default());
+                if !Rule::WalkAfterCommit.holds() {
+                    walk::too_early(&self.deployment, session, pending).await?;
+                }
+                checkpoint.pending = pending.to_bytes(pipeline)?.filter(|_| Rule::PendingIsStored.holds());
+                checkpoint.pending_from = checkpoint.pending.as_ref().map(|_| part.checkpoint.position);
+                if let Some(reading) = readings.get(place) {
+                    (checkpoint.evidence, checkpoint.tables) = (reading.evidence.clone(), reading.tables.clone());
+                }
+                for (.., remark) in findings.remarks.iter().filter(|(of, ..)| *of == place) {
+                    if let Remark::Renamed { old, new } = *remark {
+                        checkpoint.tables.note_rename(old, new);
+                    }
+                }
+                let remarks = findings
+                    .remarks
+                    .iter()
+                    .filter(|(of, ..)| *of == place)
+                    .map(|(_, record, remark)| (*record, *remark));
+                evidence::weigh_remarks(&self.deployment, part, remarks.collect(), &mut checkpoint.evidence).await?;
+                checkpoints.push(checkpoint);
+            }
+            // Last, so that an operator's write to a checkpoint seldom has to wait for ours.
+            checkpoint::save(session, &mut checkpoints).await?;
+            Ok(checkpoints)
+        };
+        let body = body.await;
+        if self.is_rehearsal {
+            session.abort().await;
+            return body.map(drop);
+        }
+        let checkpoints = finish(session, body).await?;
+
+        self.catalogues.append(&mut learnt);
+        checkpoints.iter().zip(readings).for_each(|(checkpoint, reading)| self.absences.committed(checkpoint, reading));
+        let mut pending = Pending::default();
+        std::mem::take(&mut findings.pending).into_values().for_each(|each| pending.merge(each));
+        // The batch is in, so it must not be tried again or halved: only a fresh start can finish it.
+        walk::send_triggers(&self.deployment, &pending).await.map_err(|fault| match fault {
+            Fault::Failed(error) if error.code.action != crate::base::error::Action::Halt => Fault::Failed(error),
+            _ => Fault::Stale,
+        })?;
+        for (part, checkpoint) in parts.iter_mut().zip(checkpoints) {
+            part.unsaved = checkpoint.pending.is_some();
+            part.checkpoint = Checkpoint { pending: None, pending_from: None, ..checkpoint };
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Stage for Ingest {
+    fn name(&self) -> &'static str {
+        "ingest"
+    }
+
+    async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
+        self.absences.take_up(checkpoint);
+        self.catalogues.retain(|_, catalogue| catalogue.projection != checkpoint.stream);
+        let Some(bytes) = &checkpoint.pending else { return Ok(()) };
+        walk::send_triggers(&self.deployment, &Pending::from_bytes(bytes, &self.deployment.pipeline)?).await?;
+        (checkpoint.pending, checkpoint.pending_from) = (None, None);
+        Ok(())
+    }
+
+    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [Part]) -> Attempt<()> {
+        if let [part @ Part { background: 1.., .. }] = parts {
+            return self.sweep(session, part).await;
+        }
+        let Decoded { mut changes, mut readings, ignored, truncate } =
+            decode(&mut self.decoder, self.deployment.pipeline.projections(), parts).await?;
+        for (part, reading) in parts.iter().zip(&mut readings) {
+            self.absences.weigh(session, &self.deployment, part, reading).await?;
+        }
+        let mut findings = Findings::default();
+        match (Part::only(parts), truncate) {
+            (Some(_), Some(_)) if self.is_rehearsal => return Ok(()),
+            (Some(part), Some(at)) => return self.truncate(session, part, at, &readings).await,
+            // A truncate goes alone.
+            (None, Some(_)) => return Err(Fault::TooLarge),
+            (_, None) => {}
+        }
+        for (&stream, changes) in &mut changes {
+            changes.complete_until = self.is_past_backlog(session, stream).await?.then_some(i64::MAX);
+        }
+        match (self.commit(session, parts, (&changes, &readings), &mut findings).await, Part::only(parts)) {
+            (Ok(()), _) => {}
+            (Err(fault), None) => return Err(fault),
+            (Err(Fault::TooLarge), Some(_)) => {
+                return Err(ROW_TOO_LARGE.error("the row does not fit in a transaction").into());
+            }
+            (Err(fault), Some(part)) => {
+                let own = changes.remove(&part.stream).unwrap_or_default();
+                if own.items.iter().any(|item| findings.awaited.contains(&item.change.key)) {
+                    self.note_backlog(part.stream).await?;
+                }
+                return self.look_ahead(session, part, (own, readings), (fault, findings)).await;
+            }
+        }
+        let stale = findings.stale.into_iter().map(|(stream, count)| ((stream, "stale"), count));
+        for ((stream, reason), count) in ignored.into_iter().chain(stale) {
+            metrics::ignored(&self.deployment.streams[stream].topic, reason, count);
+        }
+        Ok(())
+    }
+}

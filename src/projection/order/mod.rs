@@ -1,0 +1,148 @@
+//! Which of two records of a topic is the later. Pure, and the only place that decides it.
+//!
+//! 1. An event time, where both have one.
+//! 2. The later log, if the topic has been recreated.
+//! 3. Within a partition the offset, unless the later record is a change that the connector sent again.
+//! 4. Across partitions the source's commit order. Kafka's time decides only where the source does not.
+
+use std::cmp::Ordering::{self, Equal, Greater, Less};
+
+use crate::base::error::{ORDER_UNKNOWN, Result};
+use crate::base::rules::Rule;
+use crate::decode::Source;
+use crate::pipeline::Projection;
+use crate::pipeline::spec::SourceOrder;
+use crate::store::formats::row::Version;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Order {
+    /// Under `eventTime: {source: position}` a lower position loses even where no time confirms it.
+    pub by_position: bool,
+    /// The new log may be a copy of the old one, so that its records can be the older.
+    pub may_be_copy: bool,
+}
+
+/// How two positions stand in commit order. `None` if one is missing, or they are of different servers' logs.
+pub fn by_position(a: &Source, b: &Source) -> Option<Ordering> {
+    let (at, other) = a.position.zip(b.position).filter(|_| a.server.zip(b.server).is_none_or(|(a, b)| a == b))?;
+    Some(match a.commit.zip(b.commit) {
+        // A snapshot has one position for everything. A change was committed after both of its own.
+        _ if a.snapshot.is_some() || b.snapshot.is_some() => a.commit.max(Some(at)).cmp(&b.commit.max(Some(other))),
+        // A restarted connector may give the rest of a transaction a lower `commit` than its start.
+        Some(_) if a.transaction.is_some() && a.transaction == b.transaction => at.cmp(&other),
+        Some((commit, others)) => commit.cmp(&others).then(at.cmp(&other)),
+        None => at.cmp(&other),
+    })
+}
+
+fn by_time(a: &Source, b: &Source) -> Option<Ordering> {
+    a.time.zip(b.time).map(|(a, b)| a.cmp(&b))
+}
+
+/// What the source says. `None` without positions, or if they and the times disagree, as they do across a failover.
+pub fn by_source(a: &Source, b: &Source) -> Option<Ordering> {
+    let (position, time) = (by_position(a, b)?, by_time(a, b).unwrap_or(Equal));
+    (position == Equal || position != time.reverse()).then_some(position.then(time))
+}
+
+/// Whether two changes are of one transaction; `None` if they do not say.
+pub fn same_transaction(a: &Source, b: &Source) -> Option<bool> {
+    a.transaction.zip(b.transaction).or(a.commit.zip(b.commit)).map(|(a, b)| a == b)
+}
+
+/// The same, going by their times where they do not say. GoldenGate gives a transaction's changes one time.
+pub fn in_one_transaction(a: &Source, b: &Source) -> bool {
+    same_transaction(a, b).unwrap_or(by_time(a, b) == Some(Equal))
+}
+
+/// The order of two records that may be in different topics. `Equal` if nothing tells.
+pub fn across(a: &Version, b: &Version) -> Ordering {
+    // The first change after a snapshot may have the snapshot's own position.
+    let streamed = || a.source.snapshot.is_none().cmp(&b.source.snapshot.is_none());
+    by_source(&a.source, &b.source).map_or(Equal, |order| order.then_with(streamed)).then(a.time.cmp(&b.time))
+}
+
+/// Whether a row that `row` last changed already shows what `change` did, or something later. For a change that
+/// races a snapshot, it says no unless the change was certainly committed before.
+pub fn shows(row: &Source, change: &Source) -> bool {
+    match (row.snapshot, by_source(change, row)) {
+        (None, Some(order)) => order.is_le(),
+        (Some(_), Some(Less)) => change.commit.is_some() && by_time(change, row) == Some(Less),
+        _ => false,
+    }
+}
+
+impl Order {
+    pub fn of(projection: &Projection) -> Self {
+        let source = projection.event_time.as_ref().and_then(|stated| stated.source);
+        Self { by_position: source == Some(SourceOrder::Position), may_be_copy: false }
+    }
+
+    /// Whether `second`, which has the higher offset, is an earlier change that was sent again. After a failover to
+    /// lower positions its time is later, and it is not.
+    fn is_sent_again(self, second: &Version, first: &Version) -> bool {
+        let is_lower = by_position(&second.source, &first.source) == Some(Less);
+        if !is_lower || second.source.snapshot.is_some() || first.source.snapshot.is_some() {
+            return false;
+        }
+        match (second.source.time, first.source.time) {
+            (Some(time), Some(other)) => time <= other && Rule::RepeatsAreKnown.holds(),
+            // A change is made before it reaches Kafka.
+            (time, _) => self.by_position && time.is_none_or(|time| time / 1000 <= first.time),
+        }
+    }
+
+    /// The order in which they were made, leaving event times aside. `None` if nothing tells.
+    pub fn in_log(self, a: &Version, b: &Version) -> Option<Ordering> {
+        if a.epoch != b.epoch {
+            let (new, old) = if a.epoch > b.epoch { (a, b) } else { (b, a) };
+            let is_copy =
+                self.may_be_copy && new.time < old.time && by_source(&new.source, &old.source) != Some(Greater);
+            return Some(if is_copy { b.epoch.cmp(&a.epoch) } else { a.epoch.cmp(&b.epoch) });
+        }
+        if a.partition != b.partition {
+            return Some(across(a, b)).filter(|order| order.is_ne());
+        }
+        Some(match a.offset.cmp(&b.offset) {
+            Greater if self.is_sent_again(a, b) => Less,
+            Less if self.is_sent_again(b, a) => Greater,
+            order => order,
+        })
+    }
+
+    /// Which of the two wins; `None` if nothing tells.
+    pub fn compare(self, a: &Version, b: &Version) -> Option<Ordering> {
+        self.by_event(a, b).or_else(|| self.in_log(a, b))
+    }
+
+    pub fn by_event(self, a: &Version, b: &Version) -> Option<Ordering> {
+        a.event.zip(b.event).map(|(a, b)| a.cmp(&b)).filter(|order| order.is_ne())
+    }
+
+    pub fn is_before(self, a: &Version, b: &Version) -> bool {
+        self.compare(a, b) == Some(Less)
+    }
+
+    /// Like `compare`, with the error for when nothing tells.
+    pub fn decide(self, version: &Version, other: &Version) -> Result<Ordering> {
+        self.compare(version, other).or((!Rule::TieHalts.holds()).then_some(Less)).ok_or_else(|| {
+            let (partition, offset) = (other.partition, other.offset);
+            ORDER_UNKNOWN.error(format_args!(
+                "it has the same time as offset {offset} of partition {partition}, which affects the same row"
+            ))
+        })
+    }
+
+    /// Whether `loser` is known to be replayed, sent again or late. If not, it lost by one clock or one counter alone,
+    /// which may be wrong.
+    pub fn is_explained(self, loser: &Version, winner: &Version) -> bool {
+        let is_confirmed = self.by_position || by_time(&loser.source, &winner.source).is_some();
+        self.by_event(loser, winner).is_some()
+            || loser.epoch != winner.epoch
+            || loser.partition == winner.partition && loser.offset < winner.offset
+            || is_confirmed && by_source(&loser.source, &winner.source) == Some(Less)
+    }
+}
+
+#[cfg(test)]
+mod tests;

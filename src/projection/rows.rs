@@ -1,0 +1,352 @@
+//! The body of an ingest transaction for one projection: read the stored rows, fold, write what differs, and note
+//! the join keys that the views must hear of.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bson::{RawBson, RawDocument, RawDocumentBuf};
+
+use super::collision::learn_tables;
+use super::columns::observe;
+use super::fold::{Collision, Fold, Item, Refold, Remark};
+use super::order::Order;
+use super::records::Reading;
+use crate::base::error::{Attempt, ROW_TOO_LARGE, Result};
+use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, fields, put};
+use crate::decode::Kind;
+use crate::pipeline::spec::{Deletes, Format};
+use crate::pipeline::{Node, Pipeline, Projection};
+use crate::projection::publish::Events;
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::columns::Catalogue;
+use crate::store::formats::handoff::{self, Handoff};
+use crate::store::formats::pending::Pending;
+use crate::store::formats::reload::{self, Reload};
+use crate::store::formats::row::{self, Row, Version};
+use crate::store::formats::tables::{Tables, Truncates};
+use crate::store::{self, MOST_READ_BYTES, Query, Session, Writes};
+
+/// One projection's share of a batch.
+#[derive(Debug, Clone, Default)]
+pub struct Changes {
+    pub items: Vec<Item>,
+    /// These three are the same in all of the topic's checkpoints.
+    pub truncated: Truncates,
+    pub pass: i32,
+    pub reload: Option<Reload>,
+    /// What these changes' partitions know.
+    pub tables: Tables,
+    /// By partition: as in `Fold`.
+    pub gaps: BTreeMap<i32, i64>,
+    pub superseded: BTreeMap<i32, i64>,
+    /// As in `Fold`. `None` if nothing is known of the other partitions.
+    pub complete_until: Option<i64>,
+    pub has_looked: bool,
+    /// The batch's only record has failed once, and is tried in the way that offends no unique index needlessly.
+    pub careful: bool,
+    /// Rows that a reload has not reached, and that must give up a unique value.
+    pub evicted: BTreeSet<Key>,
+    /// These two are as in `Reading`, the second with partitions.
+    pub seen: Catalogue,
+    pub blind: BTreeSet<(i32, i64)>,
+}
+
+/// What the transaction has found so far, across projections.
+#[derive(Default)]
+pub struct Findings {
+    /// By part.
+    pub pending: BTreeMap<usize, Pending>,
+    /// By projection: changes older than their rows.
+    pub stale: BTreeMap<usize, usize>,
+    /// These three are as in `Fold`.
+    pub awaited: BTreeSet<Key>,
+    pub collision: Option<(Collision, Tables)>,
+    pub remarks: Vec<(usize, Version, Remark)>,
+}
+
+impl Changes {
+    pub fn under(checkpoint: &Checkpoint) -> Self {
+        Self {
+            truncated: checkpoint.truncated.clone(),
+            pass: checkpoint.pass,
+            reload: checkpoint.reload.clone(),
+            ..Self::default()
+        }
+    }
+
+    pub fn take_in(&mut self, reading: &Reading) {
+        let (partition, evidence) = (reading.partition, &reading.evidence);
+        self.tables.merge(&reading.tables);
+        self.gaps.extend(evidence.gaps.as_ref().map(|gaps| (partition, gaps.end)));
+        self.superseded.insert(partition, evidence.superseded);
+    }
+
+    pub fn order(&self, projection: &Projection) -> Order {
+        let may_be_copy = self.reload.as_ref().is_some_and(|reload| reload.request.new_log && !reload.request.renamed);
+        Order { may_be_copy, ..Order::of(projection) }
+    }
+}
+
+/// Some documents as they are stored, each under what it is about.
+struct Stored<T>(BTreeMap<T, (RawBson, Option<RawDocumentBuf>)>);
+
+impl<T: Ord> Stored<T> {
+    async fn read(session: &mut dyn Session, collection: &str, ids: BTreeMap<T, RawBson>) -> Attempt<Self> {
+        let found = session.find(Query::by_id(collection, ids.values().cloned().collect()), MOST_READ_BYTES).await?;
+        let mut found: BTreeMap<_, _> =
+            found.into_iter().map(|document| (Key::new([store::id(&document)]), document)).collect();
+        let with_document = |(about, id): (T, RawBson)| {
+            let document = found.remove(&Key::new([id.as_raw_bson_ref()]));
+            (about, (id, document))
+        };
+        Ok(Self(ids.into_iter().map(with_document).collect()))
+    }
+
+    fn documents(&self) -> impl Iterator<Item = (&T, &RawDocument)> {
+        self.0.iter().filter_map(|(about, (_, document))| Some((about, document.as_deref()?)))
+    }
+
+    /// The writes that leave each as `wanted` gives it.
+    fn writes(self, wanted: impl Fn(&T, RawBson) -> Option<RawDocumentBuf>) -> Result<Writes> {
+        let mut writes = Writes::default();
+        for (about, (id, before)) in self.0 {
+            writes.change(before.as_deref(), wanted(&about, id).map(sized).transpose()?);
+        }
+        Ok(writes)
+    }
+}
+
+/// The stored documents of some rows.
+async fn read(
+    session: &mut dyn Session,
+    projection: &Projection,
+    keys: Vec<Key>,
+) -> Attempt<BTreeMap<Key, RawDocumentBuf>> {
+    let found = session.find(row::query(projection, &projection.key, keys, None), MOST_READ_BYTES).await?;
+    Ok(found
+        .into_iter()
+        .filter_map(|document| Some((Key::from_id(store::id(&document), projection.key.len())?, document)))
+        .collect())
+}
+
+/// Some rows, without their columns.
+pub async fn versions(
+    session: &mut dyn Session,
+    projection: &Projection,
+    keys: impl Iterator<Item = Key>,
+) -> Attempt<BTreeMap<Key, Row>> {
+    let query = Query::by_id(&projection.name, keys.map(|key| key.to_id(&projection.key)).collect());
+    let mut rows = BTreeMap::new();
+    for document in session.find(query.fields(row::bookkeeping()), usize::MAX).await? {
+        rows.extend(Key::from_id(store::id(&document), projection.key.len()).zip(Row::unless_foreign(&document)?));
+    }
+    Ok(rows)
+}
+
+/// `views` are those that want triggers. Returns what `observe::nulled` has found.
+pub async fn apply(
+    session: &mut dyn Session,
+    pipeline: &Pipeline,
+    index: usize,
+    changes: &Changes,
+    views: &[usize],
+    findings: &mut Findings,
+) -> Attempt<Vec<(String, i64)>> {
+    let (projection, pass) = (&pipeline.projections()[index], changes.pass);
+    let reread = changes.reload.clone().filter(|reload| reload.request.reads);
+    let mut fold = Fold {
+        order: changes.order(projection),
+        key: projection.key.clone(),
+        truncated: changes.truncated.clone(),
+        tables: changes.tables.clone(),
+        is_spread: !projection.topics.is_empty() || projection.topic_pattern.is_some(),
+        has_echoes: projection.format == Format::Debezium,
+        looked_until: changes.complete_until.filter(|_| changes.careful),
+        has_looked: changes.has_looked,
+        gaps: changes.gaps.clone(),
+        is_soft: projection.deletes == Deletes::Soft,
+        complete_until: changes.complete_until.unwrap_or(i64::MIN),
+        has_seen_all: changes.careful && changes.complete_until == Some(i64::MAX),
+        superseded: changes.superseded.clone(),
+        refold: reread.map(|reload| Refold { reload, shown: BTreeMap::new() }),
+        ..Fold::default()
+    };
+    // In a key shift, the row under a key update's new key tells which one has left the old.
+    let deletes = changes.items.iter().filter(|item| item.change.kind == Kind::Delete);
+    let new_keys = deletes.filter_map(|item| item.change.moved.as_ref());
+    let keys: BTreeSet<_> =
+        changes.items.iter().map(|item| &item.change.key).chain(&changes.evicted).chain(new_keys).collect();
+    let stored = read(session, projection, keys.into_iter().cloned().collect()).await?;
+    for (key, document) in &stored {
+        match &mut fold.refold {
+            None => drop(fold.rows.insert(key.clone(), Row::from_document(document, projection)?)),
+            // It writes over a document that is not ours.
+            Some(refold) => match Row::unless_foreign(document)? {
+                Some(row) if row.pass == pass => drop(fold.rows.insert(key.clone(), row)),
+                row => refold.shown.extend(row.map(|row| (key.clone(), row))),
+            },
+        }
+    }
+    let unreached = fold.refold.iter().flat_map(|refold| refold.shown.keys());
+    let drafts = unreached.map(|key| (key.clone(), reload::draft_id(&projection.name, key))).collect();
+    let drafts = Stored::read(session, reload::DRAFTS, drafts).await?;
+    for (key, document) in drafts.documents() {
+        let draft = Row::from_document(document, projection)?;
+        if draft.pass == pass && !fold.is_truncated(&draft.version) {
+            fold.rows.insert(key.clone(), draft);
+        }
+    }
+    let moves =
+        changes.items.iter().filter_map(Item::half_of).map(|moved| (moved.clone(), moved.id(&projection.name, pass)));
+    let handoffs = Stored::read(session, handoff::COLLECTION, moves.collect()).await?;
+    for (moved, document) in handoffs.documents() {
+        fold.handoffs.insert(moved.clone(), Handoff::from_document(document)?);
+    }
+
+    // A change may build on a row that a new alias has not reached yet.
+    fold.rows.values_mut().for_each(|row| rename(row, projection));
+    let before = |key: &Key| fold.rows.get(key).and_then(|row| Some((&row.version, row.columns.as_deref()?)));
+    let items = if changes.blind.is_empty() { &[][..] } else { &changes.items };
+    let nulled = observe::nulled(items, before, |record| changes.blind.contains(&(record.partition, record.offset)));
+    let rows = fold.rows.values().chain(fold.refold.iter().flat_map(|refold| refold.shown.values()));
+    let mut versions = rows.map(|row| &row.version).chain(changes.items.iter().map(|item| &item.version));
+    let first = versions.find_map(|version| version.source.table);
+    if versions.any(|version| version.source.table.is_some_and(|table| Some(table) != first)) {
+        learn_tables(session, &pipeline.name, &projection.name, &mut fold.tables).await?;
+    }
+
+    let folded = fold.apply(&changes.items);
+    findings.awaited.append(&mut fold.awaited);
+    findings.remarks.append(&mut fold.remarks);
+    findings.collision = fold.collision.take().map(|collision| (collision, fold.tables.clone()));
+    findings.stale.insert(index, fold.stale);
+    folded?;
+
+    let shown = fold.refold.map(|refold| refold.shown).unwrap_or_default();
+    fold.rows.values_mut().for_each(|row| row.pass = pass);
+    let mut readers = readers(pipeline, index);
+    readers.retain(|(view, ..)| views.contains(view));
+    let mut writer = Writer::new(pipeline, index);
+    for (key, (part, time)) in fold.touched.iter().filter(|(key, _)| !shown.contains_key(key)) {
+        let (before, Some(row)) = (stored.get(key).map(|document| &**document), fold.rows.get_mut(key)) else {
+            continue;
+        };
+        if changes.reload.is_some() {
+            conform(row, projection);
+        }
+        let after = sized(row.to_document(key.to_id(&projection.key)))?;
+        for &(view, place, node) in &readers {
+            let [before, after] = [before, Some(&*after)].map(|document| row::seen_by(node, document?));
+            for key in affected(node, before.as_deref(), after.as_deref()) {
+                findings.pending.entry(*part).or_default().add(view, place, key, *time);
+            }
+        }
+        writer.put(before, after, &row.version)?;
+    }
+    for (key, row) in shown.iter().filter(|(key, _)| changes.evicted.contains(key)) {
+        let marker = Row { version: row.version, pass: row.pass, ..Row::default() };
+        writer.put(Some(&stored[key]), marker.to_document(key.to_id(&projection.key)), &row.version)?;
+    }
+    writer.store(session, changes.careful).await?;
+
+    let draft = |key: &Key, id| Some(fold.rows.get(key).filter(|_| shown.contains_key(key))?.to_document(id));
+    session.write(reload::DRAFTS, drafts.writes(draft)?).await?;
+    let handoffs = handoffs.writes(|moved, id| Some(fold.handoffs.get(moved)?.to_document(id)))?;
+    session.write(handoff::COLLECTION, handoffs).await.map(|()| nulled)
+}
+
+/// A transaction's writes to one projection, with their events.
+pub struct Writer<'a> {
+    projection: &'a Projection,
+    pub writes: Writes,
+    events: Events<'a>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(pipeline: &'a Pipeline, index: usize) -> Self {
+        let (projection, events) = (&pipeline.projections()[index], Events::of_projection(pipeline, index));
+        Self { projection, writes: Writes::default(), events }
+    }
+
+    /// `record` is what the event names as its cause.
+    pub fn put(&mut self, before: Option<&RawDocument>, after: RawDocumentBuf, record: &Version) -> Result<()> {
+        self.events.row(before, &after, record)?;
+        self.writes.change(before, Some(after));
+        Ok(())
+    }
+
+    /// Leaves a marker in the row's place, at `version`.
+    pub fn remove(&mut self, document: &RawDocument, row: &Row, version: Version) -> Result<()> {
+        let remains = row.last().filter(|_| self.projection.deletes == Deletes::Soft);
+        let marker = Row { version, remains, pass: row.pass, others: row.others.clone(), ..Row::default() };
+        self.put(Some(document), marker.to_document(store::id(document).into()), &row.version)
+    }
+
+    pub async fn store(mut self, session: &mut dyn Session, careful: bool) -> Attempt<()> {
+        self.events.store(session).await?;
+        if careful || self.projection.indexes.iter().any(|index| index.unique) {
+            self.writes.reinsert(|_| true);
+        }
+        session.write(&self.projection.name, self.writes).await
+    }
+}
+
+fn values(row: &mut Row) -> impl Iterator<Item = &mut RawDocumentBuf> {
+    let displaced = row.displaced.iter_mut().flat_map(|displaced| &mut displaced.columns);
+    row.columns.iter_mut().chain(row.remains.iter_mut().map(|(_, columns)| columns)).chain(displaced)
+}
+
+/// Gives a row's columns their present names. Beside its present name, a former one is another column.
+fn rename(row: &mut Row, projection: &Projection) {
+    for columns in values(row).filter(|_| !projection.aliases.is_empty()) {
+        let mut renamed = RawDocumentBuf::new();
+        for (name, value) in fields(columns) {
+            let present = projection.present_name(name.as_str());
+            let is_free = field(columns, present).is_none() && field(&renamed, present).is_none();
+            put(&mut renamed, if is_free { present } else { name.as_str() }, value);
+        }
+        *columns = renamed;
+    }
+}
+
+/// Gives a row the names of the present settings, and takes from it what they do not keep.
+pub fn conform(row: &mut Row, projection: &Projection) {
+    rename(row, projection);
+    row.remains.take_if(|_| projection.deletes == Deletes::Hard);
+    let Some(wanted) = &projection.columns else { return };
+    for columns in values(row) {
+        *columns = fields(columns).filter(|(name, _)| wanted.iter().any(|column| column == name.as_str())).collect();
+    }
+}
+
+fn sized(document: RawDocumentBuf) -> Result<RawDocumentBuf> {
+    match document.as_bytes().len() {
+        bytes if bytes > MAX_DOCUMENT_BYTES => Err(ROW_TOO_LARGE.error(format_args!("the row takes {bytes} bytes"))),
+        _ => Ok(document),
+    }
+}
+
+/// The nodes that read a projection, each with its view's index and its own.
+fn readers(pipeline: &Pipeline, projection: usize) -> Vec<(usize, usize, &Node)> {
+    let nodes = pipeline
+        .views
+        .iter()
+        .enumerate()
+        .flat_map(|(index, view)| view.nodes.iter().enumerate().map(move |(place, node)| (index, place, node)));
+    nodes.filter(|(_, _, node)| node.projection == projection).collect()
+}
+
+/// The node's old and new join keys, unless nothing that it uses has changed. The old one comes from the stored row,
+/// since a message's `before` is often null or made up.
+fn affected<'a>(
+    node: &'a Node,
+    before: Option<&'a RawDocument>,
+    after: Option<&'a RawDocument>,
+) -> impl Iterator<Item = Key> + 'a {
+    let same = match (before, after, &node.used) {
+        (Some(before), Some(after), Some(used)) => {
+            used.iter().all(|column| field(before, column) == field(after, column))
+        }
+        _ => before == after,
+    };
+    [before, after].into_iter().flatten().filter(move |_| !same).filter_map(|row| Key::of(row, &node.columns))
+}

@@ -1,0 +1,294 @@
+//! Follows a connector's snapshots by Debezium's markers. Pure.
+//!
+//! The markers land in different partitions, so each partition notes what it has seen, and `span` puts a table's
+//! latest snapshot together from those notes. A table of one row has one marker, and an empty table has none.
+
+use std::cmp::Ordering::{self, Equal, Greater, Less};
+use std::collections::BTreeMap;
+
+use bson::DateTime;
+
+use super::order::{self, by_position, by_source};
+use crate::base::clock::millis_between;
+use crate::decode::Snapshot;
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::evidence::{After, Doubt};
+use crate::store::formats::row::Version;
+use crate::store::formats::snapshot::{Marks, Span, State, Sweep, table_of};
+
+/// Rows without a start marker count as an open snapshot while they keep coming, this many milliseconds apart.
+const STILL_COMING: i64 = 10_000;
+/// Kafka may stamp a row later than the end marker that was sent after it, though not by this many milliseconds.
+const OVERTAKEN_BY: i64 = 1_000;
+/// Retention has not reached a snapshot that began this many milliseconds ago.
+const TOO_YOUNG_TO_EXPIRE: i64 = 3_600_000;
+
+fn is_start(row: &Version) -> bool {
+    matches!(row.source.snapshot, Some(Snapshot::First | Snapshot::FirstOfTable))
+}
+
+fn is_end(row: &Version) -> bool {
+    matches!(row.source.snapshot, Some(Snapshot::Last | Snapshot::LastOfTable))
+}
+
+/// Adds a row to its partition's notes. `streamed` is the offset of the last streamed change before it.
+pub fn note(marks: Option<Marks>, of: &Checkpoint, row: Version, streamed: Option<i64>, now: DateTime) -> Marks {
+    let mut marks = match marks.filter(|marks| marks.pass == of.pass) {
+        // A replay.
+        Some(marks) if row.offset <= marks.last.offset => return marks,
+        Some(marks) if is_start(&row) || is_end(&marks.last) || streamed > Some(marks.last.offset) => {
+            Marks { first: row, ..marks }
+        }
+        Some(marks) => marks,
+        None => Marks {
+            id: Marks::id(&of.stream, &row),
+            pipeline: of.pipeline.clone(),
+            stream: of.stream.clone(),
+            pass: of.pass,
+            first: row,
+            last: row,
+            begun: None,
+            ended: Vec::new(),
+            seen_at: now,
+        },
+    };
+    (marks.last, marks.seen_at) = (row, now);
+    if is_start(&row) {
+        marks.begun = Some(row);
+    } else if is_end(&row) {
+        marks.ended = marks.ended.pop().into_iter().chain([row]).collect();
+    }
+    marks
+}
+
+/// The order of two of a table's snapshot rows. Across partitions, rows of one snapshot are `Equal`.
+fn sent(a: &Version, b: &Version) -> Ordering {
+    match a.partition == b.partition {
+        true => a.offset.cmp(&b.offset),
+        false => by_source(&a.source, &b.source).unwrap_or(a.time.cmp(&b.time)),
+    }
+}
+
+/// What else is known of the connector, from the pipeline's other tables too.
+pub struct Connector<'a> {
+    /// Each partition's markers, its last snapshot row and its last streamed change.
+    pub records: &'a [Version],
+    /// A time after which it has sent a heartbeat.
+    pub heard: Option<DateTime>,
+    /// For each of this topic's partitions in which compaction or a transaction has left gaps: where the last ended.
+    pub gaps: &'a [(i32, i64)],
+    pub now: DateTime,
+}
+
+impl Connector<'_> {
+    /// Whether it has sent such a record no earlier than `row`.
+    fn has_sent(&self, row: &Version, wanted: impl Fn(&Version) -> bool) -> bool {
+        let is_later = |other: &Version| match by_source(&other.source, &row.source) {
+            Some(Equal) => true,
+            _ => order::across(other, row).is_ge(),
+        };
+        self.records
+            .iter()
+            .any(|other| other.source.connector == row.source.connector && wanted(other) && is_later(other))
+    }
+
+    fn snapshot_rows(&self, like: &Version) -> impl Iterator<Item = &Version> + Clone {
+        let connector = like.source.connector;
+        self.records.iter().filter(move |row| row.source.connector == connector && row.source.snapshot.is_some())
+    }
+
+    /// Whether it is seen to give a snapshot's rows one position, which then tells its snapshots apart.
+    fn shares_positions(&self, like: &Version) -> bool {
+        let mut seen = BTreeMap::new();
+        let mut rows = self.snapshot_rows(like).filter(|row| row.source.position.is_some());
+        rows.any(|row| seen.insert(row.source.position, row).is_some_and(|other| other != row))
+    }
+
+    /// The end of its last snapshot of any table before the one that `last` is in.
+    fn end_before(&self, last: &Version) -> Option<Version> {
+        let is_earlier = |end: &&Version| match (end.source.table, end.partition) == (last.source.table, last.partition)
+        {
+            true => end.offset < last.offset,
+            false => end.time + OVERTAKEN_BY < last.time,
+        };
+        let ends = self.snapshot_rows(last).filter(|row| row.source.snapshot == Some(Snapshot::Last));
+        ends.filter(is_earlier).max_by_key(|end| end.time).copied()
+    }
+}
+
+/// The latest snapshot of one table, given all its partitions' notes. `None` if they make no claim.
+pub fn span(marks: &[&Marks], connector: &Connector<'_>) -> Option<Span> {
+    let extent = Extent::of(marks, connector)?;
+    let state = extent.state(marks, connector)?;
+    let Extent { begun, start, last, rows, former_end, has_own_position, .. } = extent;
+    let after = connector.end_before(&last).into_iter().chain(former_end).max_by_key(|end| end.time);
+    let after = after.filter(|_| begun.is_none() && state != State::Open);
+    let is_placed = begun.is_none()
+        && has_own_position
+        && after.is_none_or(|end| by_position(&end.source, &start.source) != Some(Equal));
+    Some(Span { state, start, rows, after, is_placed })
+}
+
+/// Which of the noted rows belong to a table's latest snapshot.
+struct Extent {
+    /// Its start marker.
+    begun: Option<Version>,
+    /// As in `Span`.
+    start: Version,
+    rows: Vec<Version>,
+    /// The row that was sent last.
+    last: Version,
+    /// Whether its end marker has been read.
+    is_ended: bool,
+    /// The end marker of the table's snapshot before it.
+    former_end: Option<Version>,
+    /// Whether its end marker's position tells its rows from earlier ones.
+    has_own_position: bool,
+}
+
+impl Extent {
+    fn of(marks: &[&Marks], connector: &Connector<'_>) -> Option<Self> {
+        let ends = || marks.iter().flat_map(|marks| &marks.ended).copied();
+        let begun = marks.iter().filter_map(|marks| marks.begun).max_by(sent);
+        let last = marks.iter().map(|marks| marks.last).max_by(sent)?;
+
+        // Rows that were read in parallel differ in their times, so only a position tells that they follow an end marker.
+        let follows = |row: &Version, end: &Version| match by_position(&row.source, &end.source) {
+            Some(Equal) if row.partition != end.partition => false,
+            _ => sent(row, end) == Greater,
+        };
+        let is_own = |end: &Version| begun.is_none_or(|start| sent(&start, end) != Greater) && !follows(&last, end);
+        let (ended, former_end) = match ends().max_by(sent) {
+            Some(end) if is_own(&end) => (Some(end), ends().filter(|other| sent(other, &end) == Less).max_by(sent)),
+            former_end => (None, former_end),
+        };
+        // An earlier snapshot may have no end marker, but it has another position.
+        let telling_end = ended.filter(|end| connector.shares_positions(end));
+        let is_current = |row: &Version| {
+            former_end.is_none_or(|end| sent(row, &end) == Greater)
+                && telling_end.is_none_or(|end| by_position(&row.source, &end.source).is_none_or(Ordering::is_eq))
+        };
+        let begun = begun.filter(is_current);
+        // A partition's run of rows may reach back into an earlier snapshot, which ended in another partition.
+        let earliest = |marks: &&Marks| [marks.first, marks.last].into_iter().find(is_current);
+        let start = begun.or_else(|| marks.iter().filter_map(earliest).min_by(sent))?;
+        let rows = marks.iter().map(|marks| marks.last).filter(|row| is_current(row) && sent(row, &start) != Less);
+        let (is_ended, has_own_position) = (ended.is_some(), telling_end.is_some());
+        Some(Self { begun, start, rows: rows.collect(), last, is_ended, former_end, has_own_position })
+    }
+
+    /// How far the snapshot has got. `None` if its rows make no claim.
+    fn state(&self, marks: &[&Marks], connector: &Connector<'_>) -> Option<State> {
+        let Self { begun, start, ref rows, last, is_ended, .. } = *self;
+        let seen_at = marks.iter().map(|marks| marks.seen_at).max()?;
+        let is_one_row = *rows == [start] && (begun.is_some() || marks.iter().any(|marks| marks.first == start));
+        let may_hide_end = |&(partition, end): &(i32, i64)| {
+            rows.iter().find(|row| row.partition == partition).is_none_or(|row| row.offset < end)
+        };
+        let is_streaming = connector.has_sent(&last, |other| other.source.snapshot.is_none());
+        let has_gone_on = is_streaming || connector.heard.is_some_and(|heard| heard > seen_at);
+        let is_of_documents = marks.iter().any(|marks| marks.first.source.snapshot == Some(Snapshot::Document))
+            || start.source.snapshot == Some(Snapshot::Document);
+        let is_last_of_all = |other: &Version| other.source.snapshot == Some(Snapshot::Last);
+        match begun {
+            _ if is_ended && (begun.is_some() || is_one_row || is_of_documents) => Some(State::Whole),
+            // Without a start, only the position tells its rows from older ones.
+            _ if is_ended => start.source.position.map(|_| State::Over),
+            Some(first) if is_one_row && first.source.snapshot == Some(Snapshot::First) => {
+                let is_of_later_table =
+                    |other: &Version| other.source.snapshot.is_some() && other.source.table != first.source.table;
+                Some(match connector.has_sent(&first, is_of_later_table) {
+                    true => State::Whole,
+                    false if has_gone_on => State::Over,
+                    false => State::Open,
+                })
+            }
+            Some(_) if is_streaming && connector.gaps.iter().any(may_hide_end) => Some(State::Over),
+            Some(_) => Some(State::Open),
+            None if is_of_documents && connector.has_sent(&last, is_last_of_all) => Some(State::Whole),
+            None if has_gone_on => is_of_documents.then_some(State::Over),
+            None => (millis_between(seen_at, connector.now) < STILL_COMING).then_some(State::Open),
+        }
+    }
+}
+
+impl Span {
+    /// Whether a record was sent before the snapshot began.
+    pub fn follows(&self, record: &Version) -> bool {
+        let start = &self.start;
+        let by_source = by_source(&record.source, &start.source);
+        let is_own_row = record.source.snapshot.is_some() && by_source == Some(Equal);
+        let is_same_position = by_position(&record.source, &start.source) == Some(Equal);
+        let last_there = self.rows.iter().find(|row| row.partition == record.partition);
+        match last_there {
+            _ if record.epoch != start.epoch => {
+                record.epoch < start.epoch && (record.time < start.time || by_source == Some(Less))
+            }
+            // Without a start marker, its own rows may stand before `start`. Some from format 1 do not say what they are.
+            _ if !is_start(start) && (record.source.snapshot.is_some() || is_same_position) => self.is_after(record),
+            _ if record.partition == start.partition => record.offset < start.offset,
+            // Nothing is streamed during a snapshot, but changes from before it may be sent again afterwards.
+            Some(last) if record.source.snapshot.is_none() => record.offset < last.offset,
+            _ => {
+                let is_earlier_snapshot = record.source.snapshot.is_some()
+                    && by_source == Some(Less)
+                    && by_position(&record.source, &start.source) == Some(Less);
+                let is_earlier = is_earlier_snapshot || order::shows(&start.source, &record.source);
+                !is_own_row && by_source != Some(Greater) && (is_earlier || record.time < start.time)
+            }
+        }
+    }
+
+    /// Whether a row is of an earlier snapshot, where no start marker tells.
+    fn is_after(&self, row: &Version) -> bool {
+        if let Some(position) = by_position(&row.source, &self.start.source).filter(|_| self.is_placed) {
+            return position.is_ne() && sent(row, &self.start) == Less;
+        }
+        self.after.is_some_and(|end| match (end.source.table, end.partition) == (row.source.table, row.partition) {
+            true => row.offset <= end.offset,
+            false => row.time <= end.time,
+        })
+    }
+
+    /// Whether it is whole, and began after what a doubt is about. `checkpoints` are all of the topic's.
+    pub fn answers(&self, doubt: &Doubt, checkpoints: &[Checkpoint]) -> bool {
+        let start = &self.start;
+        let own = checkpoints.iter().find(|checkpoint| checkpoint.partition == start.partition);
+        let is_since_notice = own.is_some_and(|own| start.offset >= own.evidence.noticed);
+        let is_at_hole = |doubt: &Doubt| matches!(doubt.after, After::Hole { offset, .. } if offset == start.offset);
+        let is_before_hole = |row: &Version, offset: i64| {
+            let is_holed = |at: &Checkpoint| at.partition == row.partition && at.evidence.doubts.contains(doubt);
+            row.offset < offset && checkpoints.iter().any(is_holed)
+        };
+        self.state == State::Whole
+            && match &doubt.after {
+                After::Notice | After::Restore => is_since_notice,
+                After::Record(record) => self.follows(record),
+                After::Hole { offset, next, found } => {
+                    // Retention trims each partition on its own, so a start marker does not vouch for the others.
+                    // It does if trimming stopped just short of it, and it is too young to have expired anywhere.
+                    let age = found.timestamp_millis() - start.time;
+                    let is_spared = own.is_some_and(|own| own.evidence.doubts.iter().any(is_at_hole))
+                        && !self.rows.iter().any(|row| is_before_hole(row, *offset));
+                    *offset == 0
+                        || is_since_notice
+                        || age < 0
+                        || next.is_some_and(|next| self.follows(&next) || is_start(start) && next == *start)
+                        || is_start(start) && is_spared && age < TOO_YOUNG_TO_EXPIRE
+                }
+            }
+    }
+}
+
+impl Sweep {
+    /// The place among the spans of the snapshot that should have carried a row.
+    pub fn span_of(&self, row: &Version) -> Option<usize> {
+        let is_of_table =
+            |span: &Span| table_of(&span.start) == table_of(row) || row.source.table.is_none() && self.one_table;
+        self.spans.iter().position(is_of_table)
+    }
+}
+
+pub mod save;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,50 @@
+//! Stores the snapshot markers that a transaction has met. It must also write those partitions' checkpoints.
+
+use std::collections::BTreeMap;
+
+use crate::base::error::Attempt;
+use crate::kafka::Record;
+use crate::pipeline::Projection;
+use crate::projection::records::Reading;
+use crate::projection::snapshots;
+use crate::projection::stage::Deployment;
+use crate::store::Session;
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::snapshot::Marks;
+
+pub async fn save(
+    deployment: &Deployment,
+    session: &mut dyn Session,
+    readings: impl Iterator<Item = (&Checkpoint, &Reading)> + Send,
+) -> Attempt<()> {
+    let mut runs = Vec::new();
+    for (checkpoint, reading) in readings {
+        let tables = reading.snapshot_rows.chunk_by(|(a, _), (b, _)| a.source.table == b.source.table);
+        runs.extend(tables.map(|rows| (Marks::id(&checkpoint.stream, &rows[0].0), checkpoint, rows)));
+    }
+    if runs.is_empty() {
+        return Ok(());
+    }
+    let stored = Marks::load(session, &Vec::from_iter(runs.iter().map(|(id, ..)| id.as_str()))).await?;
+    let now = deployment.site.store.now().await?;
+    let mut all: BTreeMap<_, _> = stored.iter().map(|marks| (marks.id.as_str(), marks.clone())).collect();
+    for (id, checkpoint, rows) in &runs {
+        for (row, streamed) in *rows {
+            let marks = snapshots::note(all.remove(id.as_str()), checkpoint, *row, *streamed, now);
+            all.insert(id, marks);
+        }
+    }
+    Marks::save(session, &stored, all.into_values().collect()).await
+}
+
+/// For the record that had halted a partition, which is skipped without being read again.
+pub async fn save_skipped(
+    deployment: &Deployment,
+    session: &mut dyn Session,
+    projection: &Projection,
+    (checkpoint, record): (&Checkpoint, &Record),
+) -> Attempt<()> {
+    let mut reading = Reading::new(checkpoint);
+    reading.pass(&mut deployment.site.decoder.clone(), projection, record).await?;
+    save(deployment, session, [(checkpoint, &reading)].into_iter()).await
+}

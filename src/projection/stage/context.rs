@@ -1,0 +1,133 @@
+//! One generation of a pipeline, bound to a store and a log: what workers, the monitor and commands all work from.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use super::{Feeds, Listing, Members, Stream, stream};
+use crate::base::error::{Attempt, BAD_REQUEST, Fault, Result};
+use crate::base::rules::Rule;
+use crate::base::settings::Tuning;
+use crate::decode::Decoder;
+use crate::kafka::union::{Slots, Unions};
+use crate::kafka::{Log, Topic};
+use crate::pipeline::Pipeline;
+use crate::store::Store;
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::registration::{Catalog, PIPELINES, Roster};
+
+/// All that does not depend on the pipeline.
+#[derive(Clone)]
+pub struct Site {
+    pub store: Arc<dyn Store>,
+    pub log: Arc<dyn Log>,
+    pub group: String,
+    pub decoder: Decoder,
+    pub tuning: Tuning,
+    /// How a suggested command names the pipeline, such as `--pipeline shop`.
+    pub arguments: String,
+}
+
+#[derive(Clone)]
+pub struct Deployment {
+    pub site: Site,
+    pub pipeline: Arc<Pipeline>,
+    pub catalog: Catalog,
+    /// Tells this database from any other, and from a copy of itself.
+    pub database: String,
+    /// The projections' in their order, then the views'.
+    pub streams: Vec<Stream>,
+    /// The site's log knows them already.
+    pub unions: Unions,
+    pub(super) listing: Arc<Mutex<Option<Listing>>>,
+}
+
+impl Deployment {
+    pub fn new(
+        mut site: Site,
+        pipeline: Arc<Pipeline>,
+        catalog: Catalog,
+        identities: &BTreeMap<String, String>,
+    ) -> Result<Self> {
+        let sources = pipeline.projections().iter().enumerate().map(|(index, projection)| {
+            let unregistered = Roster::default();
+            let roster = catalog.rosters.iter().find(|roster| roster.projection == projection.name);
+            let roster = roster.or(projection.topic.is_empty().then_some(&unregistered));
+            Ok(Stream {
+                name: projection.name.clone(),
+                topic: if roster.is_some() { stream::union_name(projection) } else { projection.topic.clone() },
+                feeds: Feeds::Projection(index),
+                members: roster.map(|roster| Arc::new(Members::new(&pipeline, index, &catalog, roster))),
+                named: None,
+            })
+        });
+        let triggers = pipeline.views.iter().enumerate().map(|(index, view)| {
+            let unknown =
+                || BAD_REQUEST.error(format_args!("the view {} has not run against this database yet", view.name));
+            let entry = catalog.view(&view.name).ok_or_else(unknown)?;
+            let feeds = Feeds::View { index, partitions: entry.partitions, since: entry.since };
+            Ok(Stream { name: view.name.clone(), topic: entry.topic.clone(), feeds, members: None, named: None })
+        });
+        let streams: Vec<_> = sources.chain(triggers).collect::<Result<_>>()?;
+        let union = |stream: &Stream| Some((stream.topic.clone(), stream.members.clone()? as Arc<dyn Slots>));
+        let unions = Unions::new(streams.iter().filter_map(union));
+        site.log = unions.log(site.log);
+        let database = identities.get(PIPELINES).cloned().unwrap_or_default();
+        Ok(Self { site, pipeline, catalog, database, streams, unions, listing: Arc::default() })
+    }
+
+    /// Joins the stored generation as it is, for a command that looks on or steps in.
+    pub async fn attach(site: Site, pipeline: Arc<Pipeline>) -> Attempt<Self> {
+        let catalog = Catalog::load(site.store.session().await?.as_mut(), &pipeline.name).await?;
+        let unknown = || {
+            BAD_REQUEST.error(format_args!(
+                "the pipeline {} has not run against this database yet; check MONGODB_URL, or start `viewkeeper run`",
+                pipeline.name
+            ))
+        };
+        let catalog = catalog.ok_or_else(unknown)?;
+        let identities = site.store.identities().await?;
+        Ok(Self::new(site, pipeline, catalog, &identities)?)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.pipeline.name
+    }
+
+    pub fn stream_names(&self) -> Vec<&str> {
+        self.streams.iter().map(|stream| stream.name.as_str()).collect()
+    }
+
+    /// The topics in Kafka that are read.
+    pub fn topics(&self) -> Vec<String> {
+        self.streams.iter().flat_map(Stream::topics).collect()
+    }
+
+    /// The index of a view's trigger stream.
+    pub fn triggers_of(&self, view: usize) -> usize {
+        self.pipeline.projections().len() + view
+    }
+
+    /// Over how many partitions a view's roots are spread.
+    pub async fn trigger_partitions(&self, view: usize) -> Attempt<i32> {
+        let stream = &self.streams[self.triggers_of(view)];
+        match stream.feeds {
+            Feeds::View { partitions, .. } if Rule::TriggerPartitionsFixed.holds() => Ok(partitions),
+            _ => Ok(self.describe(stream).await?.ok_or(Fault::Stale)?.partitions),
+        }
+    }
+
+    pub async fn describe(&self, stream: &Stream) -> Attempt<Option<Topic>> {
+        Ok(self.site.log.describe(vec![stream.topic.clone()]).await?.remove(&stream.topic))
+    }
+
+    /// Fails with `Stale` unless it exists, and is still the log that these checkpoints are about.
+    pub async fn describe_as_read<'a>(
+        &self,
+        stream: &Stream,
+        mut checkpoints: impl Iterator<Item = &'a Checkpoint> + Send,
+    ) -> Attempt<Topic> {
+        let is_as_read =
+            |topic: &Topic| checkpoints.all(|at| topic.id_of(at.partition).is_none_or(|id| id == at.topic_id));
+        self.describe(stream).await?.filter(is_as_read).ok_or(Fault::Stale)
+    }
+}

@@ -1,0 +1,217 @@
+//! Which topics feed a projection that has `topics` or `topicPattern`.
+//!
+//! Its roster, in the catalog, gives each topic a slot once the topic exists. Any replica's monitor enrols new ones, and
+//! every replica works from a copy. That copy is refreshed after checkpoints are read, so it knows all their slots.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use bson::DateTime;
+
+use super::{Deployment, Stream};
+use crate::base::clock::millis_between;
+use crate::base::error::{Attempt, SUPERSEDED};
+use crate::base::sync::lock;
+use crate::kafka::union::Slots;
+use crate::pipeline::Pipeline;
+use crate::store::formats::registration::{Catalog, Roster, Standing};
+use crate::store::{Session, finish};
+
+/// In milliseconds: how often the cluster's topics are listed for a pattern. The list can be long.
+const LIST_AFTER: i64 = 2_000;
+
+#[derive(Debug)]
+pub struct Members {
+    pipeline: Arc<Pipeline>,
+    projection: usize,
+    /// The pipeline's trigger topics, which no pattern matches.
+    triggers: Vec<String>,
+    known: Mutex<Known>,
+}
+
+#[derive(Debug, Default)]
+struct Known {
+    roster: Arc<Roster>,
+    /// By slot.
+    read: BTreeMap<i32, String>,
+}
+
+/// The topics that some projection's pattern matches.
+#[derive(Debug, Clone)]
+pub struct Listing {
+    /// By MongoDB's clock: none that existed then is missing.
+    pub at: DateTime,
+    /// Each with the projections that would read it.
+    pub topics: Arc<BTreeMap<String, Vec<usize>>>,
+}
+
+impl Slots for Members {
+    fn read(&self) -> BTreeMap<i32, String> {
+        lock(&self.known).read.clone()
+    }
+
+    fn topic(&self, slot: i32) -> Option<String> {
+        Some(self.roster().members.get(usize::try_from(slot).ok()?)?.topic.clone())
+    }
+}
+
+impl Members {
+    pub fn new(pipeline: &Arc<Pipeline>, projection: usize, catalog: &Catalog, roster: &Roster) -> Self {
+        let triggers = catalog.views.iter().map(|view| view.topic.clone()).collect();
+        let members = Self { pipeline: pipeline.clone(), projection, triggers, known: Mutex::default() };
+        *lock(&members.known) = members.know(roster);
+        members
+    }
+
+    fn know(&self, roster: &Roster) -> Known {
+        let is_read = |topic: &str| self.claimants(topic) == [self.projection];
+        let read = roster.open().filter(|(_, topic)| is_read(topic)).map(|(slot, topic)| (slot, topic.to_owned()));
+        Known { read: read.collect(), roster: Arc::new(roster.clone()) }
+    }
+
+    fn claimants(&self, topic: &str) -> Vec<usize> {
+        if self.triggers.iter().any(|own| own == topic) { Vec::new() } else { self.pipeline.claimants(topic) }
+    }
+
+    pub fn roster(&self) -> Arc<Roster> {
+        lock(&self.known).roster.clone()
+    }
+
+    /// Whether the projection's settings name or match a topic.
+    pub fn wants(&self, topic: &str) -> bool {
+        self.claimants(topic).contains(&self.projection)
+    }
+
+    /// The standing of a topic that the settings no longer take in.
+    pub fn dropped(&self, topic: &str) -> Option<Standing> {
+        let last = self.roster().members.iter().rfind(|member| member.topic == topic)?.standing.clone();
+        (!self.wants(topic)).then_some(last)
+    }
+
+    /// The topics that the settings name, whether or not they exist.
+    pub fn listed(&self) -> &[String] {
+        self.pipeline.projections()[self.projection].listed_topics()
+    }
+
+    /// The topics to read that have no slot. Listed ones among them may not exist.
+    pub fn newcomers(&self, listing: Option<&Listing>) -> Vec<String> {
+        let matched = listing.iter().flat_map(|listing| listing.topics.iter());
+        let matched = matched.filter(|(_, claimants)| **claimants == [self.projection]).map(|(topic, _)| topic);
+        let read = BTreeSet::from_iter(self.read().into_values());
+        self.listed().iter().chain(matched).filter(|topic| !read.contains(*topic)).cloned().collect()
+    }
+}
+
+impl Deployment {
+    fn with_members(&self) -> impl Iterator<Item = (&Stream, &Members)> {
+        self.streams.iter().filter_map(|stream| Some((stream, stream.members.as_deref()?)))
+    }
+
+    /// Brings this replica's copies of the rosters up to date.
+    pub async fn refresh_members(&self, session: &mut dyn Session) -> Attempt<()> {
+        let before: Vec<_> = self.with_members().map(|(_, members)| members.roster()).collect();
+        if before.is_empty() {
+            return Ok(());
+        }
+        let stored = Roster::load(session, self.name()).await?;
+        for ((stream, members), before) in self.with_members().zip(before) {
+            let restored = || SUPERSEDED.error("the database has been restored, so this replica starts afresh");
+            let roster = stored.iter().find(|roster| roster.projection == stream.name);
+            let roster = roster.filter(|roster| roster.continues(&before)).ok_or_else(restored)?;
+            let mut known = lock(&members.known);
+            if roster.revision > known.roster.revision {
+                *known = members.know(roster);
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if no projection has a pattern. `now` is a time that has passed, by MongoDB's clock.
+    pub async fn list_topics(&self, now: DateTime) -> Attempt<Option<Listing>> {
+        let has_pattern = self.pipeline.projections().iter().any(|projection| projection.topic_pattern.is_some());
+        let Some((_, any)) = self.with_members().next().filter(|_| has_pattern) else { return Ok(None) };
+        let last = lock(&self.listing).clone();
+        if let Some(recent) = last.filter(|last| (0..LIST_AFTER).contains(&millis_between(last.at, now))) {
+            return Ok(Some(recent));
+        }
+        let is_by_pattern = |index: &usize| self.pipeline.projections()[*index].topic_pattern.is_some();
+        let claimed = self.site.log.topic_names().await?.into_iter().map(|topic| (any.claimants(&topic), topic));
+        let matched = claimed.filter(|(claimants, _)| claimants.iter().any(is_by_pattern));
+        let listing =
+            Listing { at: now, topics: Arc::new(matched.map(|(claimants, topic)| (topic, claimants)).collect()) };
+        *lock(&self.listing) = Some(listing.clone());
+        Ok(Some(listing))
+    }
+
+    /// Gives a slot to each of these topics that exists. Fails with `Conflict` or `Stale` if it loses a race.
+    pub async fn enrol(&self, stream: &Stream, topics: Vec<String>) -> Attempt<()> {
+        let topics = self.site.log.describe(topics).await?;
+        let mut session = self.site.store.session().await?;
+        let mut enrolled = Vec::new();
+        session.begin().await?;
+        let body = self.catalog.change_roster(session.as_mut(), &stream.name, |roster| {
+            enrolled.extend(topics.iter().filter(|(name, topic)| roster.enrol(name, topic.id_of(0))));
+        });
+        let body = body.await;
+        finish(session.as_mut(), body).await?;
+        for (topic, _) in enrolled {
+            tracing::info!(topic, projection = stream.name, "the topic now feeds the projection");
+        }
+        self.refresh_members(session.as_mut()).await
+    }
+}
+
+impl Roster {
+    /// Whether it is `earlier`, or has come from it.
+    fn continues(&self, earlier: &Self) -> bool {
+        let is_same_slots = self.members.iter().zip(&earlier.members).all(|(now, then)| now.topic == then.topic);
+        self == earlier
+            || self.revision > earlier.revision && self.members.len() >= earlier.members.len() && is_same_slots
+    }
+
+    /// Returns whether the topic has been added. One whose rows were kept gets its slot back if it is the same log, so
+    /// that its records are known for those that the rows came from.
+    fn enrol(&mut self, topic: &str, id: Option<&str>) -> bool {
+        // Its records could lose to rows that are about to go.
+        if self.members.iter().any(|member| member.standing == Standing::Pruning) {
+            return false;
+        }
+        let last = self.members.iter_mut().rfind(|member| member.topic == topic).map(|member| &mut member.standing);
+        match last {
+            Some(Standing::Open) => return false,
+            Some(standing) if id.is_some_and(|id| *standing == Standing::Kept(id.to_owned())) => {
+                *standing = Standing::Open
+            }
+            _ => return self.add(topic),
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn roster(topics: &[&str]) -> Roster {
+        let mut roster = Roster { revision: topics.len() as i64, ..Roster::default() };
+        topics.iter().for_each(|topic| assert!(roster.enrol(topic, Some("first"))));
+        roster
+    }
+
+    #[test]
+    fn only_the_same_log_gets_its_slot_back() {
+        let mut roster = roster(&["a", "b", "c", "d"]);
+        roster.members[0].standing = Standing::Kept("first".into());
+        roster.members[1].standing = Standing::Kept("another".into());
+        roster.members[2].standing = Standing::Pruned;
+        assert_eq!(["a", "b", "c", "d"].map(|topic| roster.enrol(topic, Some("first"))), [true, true, true, false]);
+        assert_eq!(Vec::from_iter(roster.open()), [(0, "a"), (3, "d"), (4, "b"), (5, "c")]);
+    }
+
+    #[test]
+    fn a_restored_roster_does_not_continue_a_later_one() {
+        let known = roster(&["a", "b"]);
+        let stored = [&["a", "b"][..], &["a", "b", "c"], &["a"], &["a", "c"], &["a", "c", "b"]];
+        assert_eq!(stored.map(|topics| roster(topics).continues(&known)), [true, true, false, false, false]);
+    }
+}

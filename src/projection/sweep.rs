@@ -1,0 +1,219 @@
+//! Goes through all of a projection's rows, a page between live batches.
+//!
+//! At the end of a reload it deals with the rows that the reload did not reach. After a snapshot it takes a census of
+//! the rows that are older.
+
+use std::collections::BTreeMap;
+
+use bson::{RawBson, RawBsonRef, RawDocument};
+
+use super::Ingest;
+use super::rows::{Writer, conform};
+use crate::base::error::{Attempt, Fault, ROW_NOT_UNIQUE};
+use crate::base::value::{Key, field};
+use crate::projection::stage::Part;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::reload::{self, Reload};
+use crate::store::formats::row::{self, Row};
+use crate::store::formats::skipped;
+use crate::store::formats::snapshot::{State, Sweep};
+use crate::store::{self, MOST_READ_BYTES, Query, Session, finish};
+
+/// What becomes of a row that a reload did not reach.
+#[derive(Debug, PartialEq)]
+enum Fate {
+    Stays,
+    /// It stays, and the projection is incomplete.
+    Unconfirmed,
+    /// Its draft takes its place.
+    Replaced,
+    /// It was pruned and stays so, with its draft's values.
+    Refilled,
+    Removed,
+}
+
+/// Pure. A draft means that the log has the row's key, but only in records older than the row.
+fn fate(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, epoch: i32) -> Fate {
+    let (request, version) = (&reload.request, &row.version);
+    let is_in_range = version.epoch == epoch && sweep.is_in_range(version);
+    // The draft is then what retention has spared in a partition that the key had left.
+    let is_trimmed = reload.trimmed && version.epoch == epoch && !is_in_range;
+    let values = row.columns.as_ref().or(row.remains.as_ref().map(|(_, columns)| columns));
+    let has_value =
+        |column: &String| values.and_then(|own| field(own, column)).is_some_and(|value| value != RawBsonRef::Null);
+    let is_outdated =
+        request.outdated.all || !request.outdated.added.is_empty() || request.outdated.recast.iter().any(has_value);
+    match (&row.columns, draft) {
+        _ if !request.reads => return Fate::Stays,
+        (_, Some(_)) if request.exact && !is_trimmed => return Fate::Replaced,
+        (None, Some(draft)) if draft.columns.is_none() => return Fate::Replaced,
+        // What is left are markers, of which only a soft delete's has values.
+        (None, _) if values.is_none() => return Fate::Stays,
+        (None, Some(draft)) if row.remains.as_ref().is_some_and(|(last, _)| last.is_at(&draft.version)) => {
+            return Fate::Refilled;
+        }
+        (None, None) if request.rekeyed && is_in_range => return Fate::Removed,
+        (None, _) => return if is_outdated { Fate::Unconfirmed } else { Fate::Stays },
+        _ if request.exact => return Fate::Removed,
+        _ => {}
+    }
+    let whole = |place: &usize| sweep.spans[*place].state == State::Whole;
+    let is_left_out = sweep.span_of(version).filter(whole).is_some_and(|place| sweep.spans[place].follows(version));
+    match draft {
+        None if request.new_log
+            && (is_left_out || request.renamed && (0..sweep.spans.len()).any(|place| whole(&place))) =>
+        {
+            Fate::Removed
+        }
+        // Its record is gone, and so is any later one: a tombstone took them. Or it now has another key.
+        None if is_in_range && (reload.compacted || request.rekeyed) => Fate::Removed,
+        // The census counts it, for `prune`.
+        _ if is_left_out => Fate::Stays,
+        _ if request.new_log && version.epoch < epoch || is_in_range || is_outdated => Fate::Unconfirmed,
+        _ => Fate::Stays,
+    }
+}
+
+/// Counts a live row, and returns the place of the snapshot that it is older than. Pure.
+fn count(sweep: &mut Sweep, row: &Row) -> Option<usize> {
+    row.columns.as_ref()?;
+    let place = sweep.span_of(&row.version);
+    sweep.unconfirmed += i64::from(place.is_none_or(|place| sweep.spans[place].state != State::Whole));
+    place.filter(|place| sweep.spans[*place].follows(&row.version))
+}
+
+/// Counts a row that a reload has written, if `prune` had removed it. Pure.
+fn count_revived(sweep: &mut Sweep, row: &Row) {
+    let is_pruned = sweep.pruned_before.is_some_and(|before| row.version.time < before.timestamp_millis());
+    sweep.revived += i64::from(row.columns.is_some() && is_pruned);
+}
+
+impl Ingest {
+    pub(super) async fn sweep(&self, session: &mut dyn Session, part: &mut Part) -> Attempt<()> {
+        let mut checkpoint = [part.checkpoint.clone()];
+        session.begin().await?;
+        let body = async {
+            let rows = self.next_page(session, part, &mut checkpoint[0]).await?;
+            checkpoint[0].halt.take_if(|halt| halt.offset.is_none());
+            checkpoint::save(session, &mut checkpoint).await?;
+            Ok(rows)
+        };
+        let body = body.await.map_err(|fault| match fault {
+            Fault::Duplicate(duplicate) => {
+                ROW_NOT_UNIQUE.error(format_args!("two rows have the same {}", duplicate.paths.join(", "))).into()
+            }
+            fault => fault,
+        });
+        part.built = Some(finish(session, body).await?);
+        [part.checkpoint] = checkpoint;
+        Ok(())
+    }
+
+    /// Returns how many rows it went through.
+    async fn next_page(&self, session: &mut dyn Session, part: &Part, checkpoint: &mut Checkpoint) -> Attempt<usize> {
+        let Checkpoint { sweep: Some(sweep), reload, pass, epoch, .. } = checkpoint else { return Ok(0) };
+        let (pipeline, limit) = (&self.deployment.pipeline, part.background);
+        let projection = &pipeline.projections()[part.stream];
+        let after =
+            sweep.after.as_deref().and_then(Key::from_bytes).and_then(|key| key.values().next().map(Into::into));
+        let page = session.page(&projection.name, after, limit, row::bookkeeping()).await?;
+        sweep.after =
+            page.last().and_then(|last| Key::new([store::id(last)])).map(|key| key.as_bytes().to_vec().into());
+        sweep.is_done = page.len() < limit;
+
+        let (mut unreached, mut older) = (Vec::<RawBson>::new(), BTreeMap::new());
+        for document in &page {
+            match (Row::unless_foreign(document)?, &reload) {
+                (Some(row), None) => {
+                    let key = |place| Some((Key::from_id(store::id(document), projection.key.len())?, place));
+                    older.extend(count(sweep, &row).and_then(key));
+                }
+                (Some(row), Some(reload)) if reload.request.reads && row.pass == *pass => count_revived(sweep, &row),
+                _ => unreached.push(store::id(document).into()),
+            }
+        }
+        // The snapshot did carry a row whose record an operator skipped.
+        let skipped = skipped::records(session, &projection.name, older.keys()).await?;
+        for (key, place) in older {
+            sweep.left_out[place] +=
+                i64::from(skipped.get(&key).is_none_or(|record| sweep.spans[place].follows(record)));
+        }
+        let Some(reload) = reload else { return Ok(page.len()) };
+
+        let key = |id: RawBsonRef<'_>| {
+            Key::from_id(id, projection.key.len()).map(|key| reload::draft_id(&projection.name, &key))
+        };
+        let ids =
+            unreached.iter().filter_map(|id| key(id.as_raw_bson_ref())).filter(|_| reload.request.reads).collect();
+        let drafts = session.find(Query::by_id(reload::DRAFTS, ids), MOST_READ_BYTES).await?;
+        let drafts: BTreeMap<_, _> = drafts.iter().map(|draft| (Key::new([store::id(draft)]), &**draft)).collect();
+        let documents = session.find(Query::by_id(&projection.name, unreached), MOST_READ_BYTES).await?;
+        let mut writer = Writer::new(pipeline, part.stream);
+        for document in &documents {
+            let id = store::id(document);
+            let Some(mut row) = Row::unless_foreign(document)? else {
+                if reload.request.exact {
+                    writer.writes.delete.push(id.into())
+                } else {
+                    sweep.unconfirmed += 1
+                }
+                continue;
+            };
+            let draft: Option<&&RawDocument> = key(id).and_then(|id| drafts.get(&Key::new([id.as_raw_bson_ref()])));
+            let draft = draft
+                .map(|draft| Row::from_document(draft, projection))
+                .transpose()?
+                .filter(|draft| draft.pass == *pass);
+            let (stored, fate) = (row.clone(), fate(&row, draft.as_ref(), reload, sweep, *epoch));
+            sweep.unconfirmed += i64::from(fate == Fate::Unconfirmed);
+            match (&fate, draft) {
+                (Fate::Replaced, Some(draft)) => {
+                    count_revived(sweep, &draft);
+                    row = draft;
+                }
+                (Fate::Refilled, Some(draft)) => row.remains = draft.last(),
+                _ => {}
+            }
+            conform(&mut row, projection);
+            if fate == Fate::Removed {
+                // Under another key it was never deleted, so nothing of it is kept.
+                if reload.request.rekeyed {
+                    (row.columns, row.remains) = (None, None);
+                }
+                // At the record of its values, which brings it back if later settings give that record this key again.
+                let version = stored.remains.map_or(stored.version, |(last, _)| last);
+                writer.remove(document, &row, version)?;
+            } else if row != stored {
+                writer.put(Some(document), row.to_document(id.into()), &row.version)?;
+            }
+        }
+        writer.store(session, false).await?;
+        Ok(page.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{DateTime, rawdoc};
+
+    use super::*;
+    use crate::store::formats::reload::Request;
+    use crate::store::formats::row::Version;
+
+    #[test]
+    fn an_exact_reload_takes_no_row_back_to_before_a_record_that_retention_has_taken() {
+        let request = Request { exact: true, ..Request::reading("an operator asked") };
+        let reload =
+            Reload { request, since: DateTime::MIN, until: 0, trimmed: true, compacted: false, is_overtaken: false };
+        let sweep = Sweep { starts: vec![(0, 0), (1, 4)], ..Sweep::default() };
+        let draft = Row { columns: Some(rawdoc! {"id": 1}), ..Row::default() };
+        let at = |offset, columns| {
+            let row =
+                Row { version: Version { partition: 1, offset, ..Version::default() }, columns, ..Row::default() };
+            fate(&row, Some(&draft), &reload, &sweep, 0)
+        };
+        assert_eq!(at(4, draft.columns.clone()), Fate::Replaced);
+        assert_eq!(at(3, draft.columns.clone()), Fate::Removed);
+        assert_eq!(at(3, None), Fate::Stays);
+    }
+}

@@ -1,0 +1,112 @@
+//! Applies a truncate, which stands in one partition and concerns its table's rows in all of them.
+//!
+//! First it is noted in every checkpoint of the topic, so that older records still to come are ignored. Then the
+//! older rows are deleted, a page in each transaction. Only then is the record passed, so a crash starts it again.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+
+use super::Ingest;
+use super::collision::learn_tables;
+use super::fold::{Item, Origin};
+use super::order::{Order, by_source};
+use super::records::Reading;
+use super::rows::{Changes, Findings};
+use crate::base::error::{Attempt, Fault, TRUNCATE_UNCLEAR};
+use crate::base::value::Key;
+use crate::decode::{Change, Kind};
+use crate::projection::stage::Part;
+use crate::store::contention::contend;
+use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::row::{self, Row, Version};
+use crate::store::formats::tables::{Tables, Truncate, Truncates};
+use crate::store::{self, Session, finish};
+
+impl Ingest {
+    pub(super) async fn truncate(
+        &mut self,
+        session: &mut dyn Session,
+        part: &mut Part,
+        at: Version,
+        readings: &[Reading],
+    ) -> Attempt<()> {
+        let deployment = self.deployment.clone();
+        let projection = &deployment.pipeline.projections()[part.stream];
+        let order = Changes::under(&part.checkpoint).order(projection);
+        // One that is sent again removes no more than it did the first time.
+        let is_same = |known: &&Version| {
+            known.epoch == at.epoch
+                && by_source(&known.source, &at.source) == Some(Ordering::Equal)
+                && known.source.table == at.source.table
+        };
+        let at = *part.checkpoint.truncated.of(&at).find(is_same).unwrap_or(&at);
+        let mut tables = Tables::default();
+        readings.iter().for_each(|reading| tables.merge(&reading.tables));
+        learn_tables(session, deployment.name(), &projection.name, &mut tables).await?;
+        let truncate = Truncate { at, formerly: tables.formerly(at.source.table) };
+        // A reload of the whole log brings back a row that was another table's.
+        let is_mended = part.checkpoint.reload.as_ref().is_some_and(|reload| reload.request.reads && !reload.trimmed);
+        let other_table = tables.other_than(at.source.table).filter(|_| at.source.table.is_some() && !is_mended);
+        part.checkpoint = contend!(note(session, &part.checkpoint, &truncate, order))?.ok_or(Fault::Stale)?;
+
+        let (mut after, mut limit) = (None, deployment.site.tuning.batch.records);
+        loop {
+            let page = session.page(&projection.name, after.clone(), limit, row::bookkeeping()).await?;
+            let mut items = Vec::new();
+            for document in &page {
+                let Some(row) = Row::unless_foreign(document)? else { continue };
+                let Some(key) = Key::from_id(store::id(document), projection.key.len()) else { continue };
+                let delete = |version| Item::new(Change::new(key, at.source, Kind::Delete), version, Origin::Truncate);
+                let Some((last, _)) = row.last().filter(|(last, _)| truncate.concerns(last)) else { continue };
+                if order.decide(&last, &at)?.is_lt() {
+                    if let Some(other) = other_table.filter(|_| last.source.table.is_none() && row.is_live()) {
+                        let own = tables.name(at.source.table).unwrap_or("a table");
+                        let rows = format!("some rows of {} may be of {other}", projection.name);
+                        return Err(TRUNCATE_UNCLEAR.error(format_args!("{own} was truncated, but {rows}")).into());
+                    }
+                    // A soft delete that has overtaken the truncate stays, without its columns.
+                    items.push(delete(if order.is_before(&at, &row.version) { row.version } else { at }));
+                } else if row.displaced.is_some_and(|old| old.is_live() && order.is_before(&old.version, &at)) {
+                    items.push(delete(at));
+                }
+            }
+            let (mut step, readings) = match page.is_empty() {
+                true => ([part.clone()], readings),
+                false => ([Part { next: part.checkpoint.position, records: Vec::new(), ..part.clone() }], &[][..]),
+            };
+            let (truncated, tables) = (Truncates::default(), tables.clone());
+            let changes = Changes { items, truncated, tables, ..Changes::under(&part.checkpoint) };
+            let changes = BTreeMap::from([(part.stream, changes)]);
+            let outcome = self.commit(session, &mut step, (&changes, readings), &mut Findings::default()).await;
+            [Part { checkpoint: part.checkpoint, .. }] = step;
+            match (outcome, page.last()) {
+                (Err(Fault::TooLarge), _) if limit > 1 => limit /= 2,
+                (Ok(()), Some(last)) => after = Some(store::id(last).into()),
+                (outcome, _) => return outcome,
+            }
+        }
+    }
+}
+
+/// Returns the truncating partition's checkpoint as written, or `None` if the partition is no longer ours.
+async fn note(
+    session: &mut dyn Session,
+    own: &Checkpoint,
+    truncate: &Truncate,
+    order: Order,
+) -> Attempt<Option<Checkpoint>> {
+    session.begin().await?;
+    let body = async {
+        let mut all = checkpoint::load(session, &own.pipeline, &[&own.stream]).await?;
+        let Some(place) = all.iter().position(|stored| stored.token == own.token) else { return Ok(None) };
+        all[place] = own.clone();
+        for checkpoint in &mut all {
+            // Of two truncates with no order between them, either will do.
+            checkpoint.truncated.note(truncate.clone(), |known| order.is_before(&truncate.at, known));
+        }
+        checkpoint::save(session, &mut all).await?;
+        Ok(Some(all.swap_remove(place)))
+    };
+    let body = body.await;
+    finish(session, body).await
+}

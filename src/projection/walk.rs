@@ -1,0 +1,133 @@
+//! Walks from changed join keys up to the roots that contain them, and sends one trigger for each root.
+//!
+//! This comes after the commit. Inside it, a line and its invoice inserted at once by two replicas would each miss the
+//! other; after it, at least one of the two walks sees both. A step that fans out widely is not taken here: its keys
+//! go to every partition of the view, whose owners walk on from them behind their live work.
+
+use std::collections::BTreeSet;
+
+use bson::RawDocumentBuf;
+
+use crate::base::error::Attempt;
+use crate::base::value::Key;
+use crate::decode::MAX_KEY_BYTES;
+use crate::kafka::Partition;
+use crate::pipeline::{Pipeline, View};
+use crate::projection::stage::Deployment;
+use crate::store::formats::pending::{Pending, Times};
+use crate::store::formats::row;
+use crate::store::formats::trigger::{self, Trigger};
+use crate::store::{Query, Session};
+
+/// The keys of one fan-out trigger, well within Kafka's default limit on a record.
+const MOST_TRIGGER_BYTES: usize = 256 * 1024;
+
+/// One step of a walk: from a node's keys to its parent's.
+pub struct Step<'a> {
+    pipeline: &'a Pipeline,
+    view: &'a View,
+    node: usize,
+    pub parent: usize,
+}
+
+impl<'a> Step<'a> {
+    /// `None` for the root.
+    pub fn from(pipeline: &'a Pipeline, view: usize, node: usize) -> Option<Self> {
+        let view = &pipeline.views[view];
+        Some(Self { pipeline, view, node, parent: view.nodes[node].parent? })
+    }
+
+    /// The query for the parent rows. `None` when the keys are already the parent's own.
+    pub fn query(&self, keys: &BTreeSet<Key>) -> Option<Query> {
+        let (joined, parent) = (&self.view.nodes[self.node].parent_columns, &self.view.nodes[self.parent]);
+        let query =
+            || row::query(self.pipeline.source(parent), joined, keys.iter().cloned().collect(), Some(&parent.columns));
+        (*joined != parent.columns).then(query)
+    }
+
+    /// The parent's keys among that query's results.
+    pub fn keys(&self, page: &[RawDocumentBuf]) -> impl Iterator<Item = Key> {
+        let parent = &self.view.nodes[self.parent];
+        page.iter().filter_map(|document| Key::of(&row::seen_by(parent, document)?, &parent.columns))
+    }
+}
+
+pub async fn send_triggers(deployment: &Deployment, pending: &Pending) -> Attempt<()> {
+    let views: BTreeSet<_> = pending.keys.keys().map(|(view, _)| *view).collect();
+    let walks: Vec<_> = views.into_iter().map(|view| walk(deployment, view, pending)).collect();
+    futures::future::join_all(walks).await.into_iter().collect()
+}
+
+async fn walk(deployment: &Deployment, view: usize, pending: &Pending) -> Attempt<()> {
+    let pipeline = &deployment.pipeline;
+    let (mut frontier, mut fan_outs) = (pending.by_node(pipeline, view), Vec::new());
+    // Children stand after their parents, so each node has all its keys by the time that it is reached.
+    for node in (0..frontier.len()).rev() {
+        let Some(step) = Step::from(pipeline, view, node).filter(|_| !frontier[node].is_empty()) else { continue };
+        let keys = std::mem::take(&mut frontier[node]);
+        match reach(deployment, &step, &keys).await? {
+            Some(reached) => frontier[step.parent].extend(reached),
+            None => fan_outs.extend(in_pieces(view, node, keys, pending.time)),
+        }
+    }
+
+    let (topic, partitions) =
+        (&deployment.streams[deployment.triggers_of(view)].topic, deployment.trigger_partitions(view).await?);
+    let mut messages = Vec::new();
+    // A join column can hold more than a key can. No row has such a key, and Kafka might refuse its trigger.
+    for root in std::mem::take(&mut frontier[0]).into_iter().filter(|root| root.as_bytes().len() <= MAX_KEY_BYTES) {
+        let partition = Partition::new(topic, trigger::partition(&root, partitions));
+        messages.push((partition, Trigger::Root(root, pending.time).to_message()));
+    }
+    for keys in fan_outs {
+        let message = keys.to_bytes(pipeline)?.map(|bytes| Trigger::FanOut(bytes).to_message());
+        messages.extend(
+            Partition::all(topic, partitions).into_iter().filter_map(|partition| Some((partition, message.clone()?))),
+        );
+    }
+    deployment.site.log.produce(messages).await
+}
+
+/// The parent's keys, or `None` once the step has found too many more rows than it had keys.
+async fn reach(deployment: &Deployment, step: &Step<'_>, keys: &BTreeSet<Key>) -> Attempt<Option<BTreeSet<Key>>> {
+    let Some(query) = step.query(keys) else { return Ok(Some(keys.clone())) };
+    // Keys too large for a trigger are walked here, however far.
+    let can_be_sent = keys.iter().all(|key| key.as_bytes().len() <= MAX_KEY_BYTES);
+    let (mut pages, mut reached, mut rows) = (deployment.site.store.scan(query).await?, BTreeSet::new(), 0);
+    while let Some(page) = pages.next().await? {
+        rows += page.len();
+        if can_be_sent && rows > keys.len() + deployment.site.tuning.wide_fan_out {
+            return Ok(None);
+        }
+        reached.extend(step.keys(&page));
+    }
+    Ok(Some(reached))
+}
+
+fn in_pieces(view: usize, node: usize, keys: BTreeSet<Key>, time: Times) -> Vec<Pending> {
+    let (mut pieces, mut bytes) = (Vec::<Pending>::new(), 0);
+    for key in keys {
+        if pieces.is_empty() || bytes > MOST_TRIGGER_BYTES {
+            pieces.push(Pending { time, ..Pending::default() });
+            bytes = 0;
+        }
+        bytes += key.as_bytes().len();
+        pieces.last_mut().map(|piece| piece.keys.entry((view, node)).or_default().insert(key));
+    }
+    pieces
+}
+
+/// The walk as it must not be done: inside the transaction. It runs only when a test has taken that rule out.
+pub async fn too_early(deployment: &Deployment, session: &mut dyn Session, pending: &mut Pending) -> Attempt<()> {
+    while let Some((view, step)) =
+        pending.keys.keys().rev().find_map(|&(view, node)| Some((view, Step::from(&deployment.pipeline, view, node)?)))
+    {
+        let keys = pending.keys.remove(&(view, step.node)).unwrap_or_default();
+        let reached = match step.query(&keys) {
+            Some(query) => step.keys(&session.find(query, usize::MAX).await?).collect(),
+            None => keys,
+        };
+        pending.keys.entry((view, step.parent)).or_default().extend(reached);
+    }
+    Ok(())
+}

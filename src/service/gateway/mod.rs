@@ -1,0 +1,125 @@
+//! The HTTP gateway: records that it has accepted reach Kafka, in order, whatever happens to Kafka or to this process.
+//!
+//! ```text
+//! connections --> http --> body --> records --> spool --> forward --> Kafka
+//! ```
+//!
+//! Every record goes through the spool, even while Kafka is up. With one path, none can overtake another.
+
+mod body;
+mod connections;
+mod forward;
+mod http;
+mod key;
+mod metrics;
+mod records;
+mod rejection;
+mod spool;
+mod tokens;
+mod topics;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::base::error::{INTERNAL, Result, VARIABLE_INVALID};
+use crate::base::settings::Env;
+use crate::kafka::client::{KafkaSender, KafkaSettings};
+use crate::pipeline::Pipeline;
+use crate::service;
+use spool::Spool;
+
+struct Gateway {
+    pipeline: Arc<Pipeline>,
+    tokens: tokens::Tokens,
+    bodies: body::Budget,
+    arrivals: records::Arrivals,
+    spool: Spool,
+    kafka: KafkaSender,
+    topics: topics::Topics,
+    counters: metrics::Counters,
+}
+
+impl Gateway {
+    /// The projection that reads a topic. Of a pattern's topics, it knows those that a token had at its start.
+    fn projection(&self, topic: &str) -> Option<usize> {
+        let [index] = self.pipeline.claimants(topic)[..] else { return None };
+        let is_listed = self.pipeline.projections()[index].topic_pattern.is_none();
+        (is_listed || self.topics.names().iter().any(|name| name == topic)).then_some(index)
+    }
+
+    /// Those that a token may post to, or that have records waiting. The gateway needs no right on any other.
+    fn topics_in_use(&self) -> Vec<String> {
+        let (waiting, mut names) = (self.spool.state().backlogs, self.topics.names());
+        names.retain(|name| waiting.contains_key(name) || self.tokens.grant(name));
+        names
+    }
+}
+
+/// Returns after SIGTERM or SIGINT, or with the error that calls for an exit.
+pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
+    let required = |name| env.text(name).ok_or_else(|| VARIABLE_INVALID.error(format_args!("{name} is not set")));
+    let tokens = tokens::Tokens::load(Path::new(required("GATEWAY_TOKENS_FILE")?))?;
+    let directory = Path::new(required("GATEWAY_SPOOL_DIR")?);
+    let max_bytes = env.number("GATEWAY_SPOOL_MAX_BYTES", 1 << 30, 1 << 16..=1 << 40)?;
+    let patience = Duration::from_millis(env.number("SHUTDOWN_TIMEOUT_MS", 20_000, 100..=86_400_000)?);
+    let kafka = KafkaSender::new(&KafkaSettings::from_env(env, &pipeline.name)?)?;
+    let spool = tokio::task::block_in_place(|| Spool::open(directory, max_bytes))?;
+
+    // What was accepted for a topic that has since left the pipeline is still owed to Kafka.
+    let listed = pipeline.projections().iter().flat_map(|projection| projection.listed_topics()).cloned();
+    let is_posted_to = |topic: &String| {
+        pipeline.claimants(topic).into_iter().any(|index| records::is_json(&pipeline.projections()[index]))
+    };
+    let names = listed.chain(tokens.topics()).filter(is_posted_to).chain(spool.state().backlogs.into_keys());
+    let topics = topics::Topics::new(names);
+    let counters = metrics::Counters::new(&topics.names());
+    let (bodies, arrivals) = Default::default();
+    let gateway = Arc::new(Gateway { pipeline, tokens, bodies, arrivals, spool, kafka, topics, counters });
+
+    let listen = |kind| signal(kind).map_err(|error| INTERNAL.error(format_args!("cannot handle signals: {error}")));
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut signalled = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    let stop = CancellationToken::new();
+    let server = tokio::spawn(http::serve(service::listen(env).await?, gateway.clone(), stop.clone()));
+    let mut tasks = JoinSet::new();
+    tasks.spawn(tokens::follow(gateway.clone()));
+    tasks.spawn(topics::follow(gateway.clone()));
+    for topic in gateway.topics.names() {
+        tasks.spawn(forward::run(gateway.clone(), topic));
+    }
+    tokio::select! {
+        () = signalled() => {}
+        _ = tasks.join_next() => return Err(INTERNAL.error("one of the gateway's tasks ended")),
+        () = gateway.spool.ended() => return Err(INTERNAL.error("the spool's thread ended")),
+    }
+
+    tracing::info!("stopping");
+    stop.cancel();
+    let drain = async {
+        let _ = server.await;
+        while gateway.spool.state().backlogs.keys().any(|topic| gateway.topics.is_flowing(topic)) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::select! {
+        _ = tokio::time::timeout(patience, drain) => {}
+        () = signalled() => return Ok(()),
+    }
+    tasks.shutdown().await;
+    gateway.spool.close().await;
+    match gateway.spool.state().records() {
+        0 => tracing::info!("stopped with an empty spool"),
+        records => tracing::warn!(records, "stopped with records in the spool, which the next start forwards"),
+    }
+    Ok(())
+}

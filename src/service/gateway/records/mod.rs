@@ -1,0 +1,173 @@
+//! Turns a request's body into the messages for Kafka, having checked each as the updater will read it. Pure.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::key;
+use super::rejection::Refusal;
+use super::spool::Entry;
+use crate::base::error::{Error, POST_MALFORMED, POST_RECORD_TOO_LARGE, POST_RECORD_UNUSABLE, POST_TOO_LARGE, Result};
+use crate::base::value::{Key, field};
+use crate::decode::{Change, Decoder, Event, Kind, Unchanged};
+use crate::pipeline::Projection;
+use crate::pipeline::spec::{Encoding, Format, OrderBy, direction};
+
+const MAX_RECORDS: usize = 10_000;
+
+/// The time of day, held still while the system's clock is set back, so that a later request is never older.
+#[derive(Default)]
+pub struct Arrivals(AtomicI64);
+
+impl Arrivals {
+    /// In microseconds since 1970.
+    pub fn now(&self) -> i64 {
+        let now = Timestamp::now().as_microsecond();
+        self.0.fetch_max(now, Ordering::Relaxed).max(now)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Posted<'a> {
+    #[serde(borrow)]
+    key: &'a RawValue,
+    /// Not optional: a value that was forgotten must not delete a row.
+    #[serde(borrow)]
+    value: &'a RawValue,
+    event_time: Option<Value>,
+}
+
+pub fn is_json(projection: &Projection) -> bool {
+    projection.encoding == Encoding::Json && projection.key_encoding != Some(Encoding::Avro)
+}
+
+/// `size_limit` is the topic's `max.message.bytes`.
+pub async fn read(
+    projection: &Projection,
+    body: &[u8],
+    arrival: i64,
+    size_limit: usize,
+) -> Result<Vec<Entry>, Refusal> {
+    if body.starts_with(b"\x1f\x8b") {
+        return Err(POST_MALFORMED.error("the body is gzipped; send it uncompressed").into());
+    }
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let mut texts = serde_json::Deserializer::from_slice(body).into_iter::<&RawValue>();
+    let (mut entries, mut decoder, mut deleted) = (Vec::new(), Decoder::default(), BTreeSet::new());
+    loop {
+        let after_last = texts.byte_offset();
+        let Some(text) = texts.next() else { break };
+        // The line on which the record begins. A parser notices a missing brace only on the next.
+        let refuse = |error| {
+            let start = body.len() - body[after_last..].trim_ascii_start().len();
+            Refusal { error, line: Some(body[..start].split(|&byte| byte == b'\n').count()) }
+        };
+        if entries.len() == MAX_RECORDS {
+            return Err(refuse(POST_TOO_LARGE.error(format_args!("the body has over {MAX_RECORDS} records"))));
+        }
+        let text = text.map_err(|error| refuse(POST_MALFORMED.error(format_args!("not valid JSON: {error}"))))?;
+        let entry = unpack(text.get(), arrival).map_err(refuse)?;
+        let change = change_of(&mut decoder, projection, &entry).await.map_err(refuse)?;
+        foresee(projection, &change, &mut deleted).map_err(|why| refuse(POST_RECORD_UNUSABLE.error(why)))?;
+        let entry = respell(&mut decoder, projection, entry, &change.key).await.map_err(refuse)?;
+        if entry.size() > size_limit {
+            let why = format!("the record takes {} bytes, and its topic's limit is {size_limit}", entry.size());
+            return Err(refuse(POST_RECORD_TOO_LARGE.error(why)));
+        }
+        entries.push(entry);
+    }
+    if entries.is_empty() { Err(POST_MALFORMED.error("the body has no records").into()) } else { Ok(entries) }
+}
+
+fn unpack(text: &str, arrival: i64) -> Result<Entry> {
+    if !text.starts_with('{') {
+        return Err(POST_MALFORMED.error("a record is a JSON object; send several as one a line, not in an array"));
+    }
+    let posted: Posted<'_> = serde_json::from_str(text).map_err(|error| {
+        // The parser's place counts from the record's start, not from the body's.
+        let why = error.to_string();
+        POST_MALFORMED.error(format_args!("{:.200}", why.rsplit_once(" at line ").map_or(&*why, |(why, _)| why)))
+    })?;
+    let (key, value) = (posted.key.get(), Some(posted.value.get()).filter(|value| *value != "null"));
+    if !key.starts_with('{') {
+        return Err(POST_MALFORMED.error("`key` is not an object"));
+    }
+    if value.is_some_and(|value| !value.starts_with('{')) {
+        return Err(POST_MALFORMED.error("`value` is neither an object nor null"));
+    }
+    let given =
+        |text: Value| chrono::DateTime::parse_from_rfc3339(text.as_str()?).ok().map(|time| time.timestamp_micros());
+    let time = posted.event_time.map_or(Some(arrival), given).and_then(|time| Timestamp::from_microsecond(time).ok());
+    // RFC 3339 has no year before 0, where an offset can move a time.
+    let event_time = time.map(|time| time.to_string()).filter(|text| !text.starts_with('-'));
+    let bad_time = || POST_MALFORMED.error("`eventTime` is not RFC 3339 text, such as 2026-01-31T12:00:00.5+01:00");
+    Ok(Entry { arrival, event_time: event_time.ok_or_else(bad_time)?, key: key.into(), value: value.map(Into::into) })
+}
+
+/// Finds the halts that come after decoding and need no stored row. `deleted` has the keys that the request has left
+/// without a row so far.
+fn foresee(projection: &Projection, change: &Change, deleted: &mut BTreeSet<Key>) -> Result<(), String> {
+    let Kind::Upsert { columns, unchanged } = &change.kind else {
+        deleted.insert(change.key.clone());
+        return Ok(());
+    };
+    // By event time, the delete may be the later of the two, or lose to the stored row.
+    if deleted.remove(&change.key) && unchanged.needs_row() && projection.order_by != OrderBy::EventTime {
+        return Err(
+            "the record leaves out values of a row that this request has deleted; send the whole row".to_owned()
+        );
+    }
+    let is_plain = matches!(projection.format, Format::Basic | Format::Db2);
+    if is_plain && unchanged.needs_row() && projection.unavailable_value_placeholder.is_none() {
+        let place = match unchanged {
+            Unchanged::Named(names) => format!("the column {:?}", names[0]),
+            _ => "a column".to_owned(),
+        };
+        return Err(format!(
+            "{place} holds Debezium's placeholder for an unchanged value; to store that text, give the projection \
+             another `unavailableValuePlaceholder`"
+        ));
+    }
+    for index in &projection.indexes {
+        let names = index.columns.iter().map(|column| direction(column).0);
+        let arrays: Vec<_> =
+            names.filter(|name| field(columns, name).is_some_and(|it| it.as_array().is_some())).collect();
+        if arrays.len() > 1 {
+            return Err(format!("the columns {arrays:?} hold arrays, and MongoDB allows only one in an index"));
+        }
+    }
+    Ok(())
+}
+
+/// Gives the entry its key's one spelling. The very bytes that go to Kafka have then been through the decoder.
+async fn respell(decoder: &mut Decoder, projection: &Projection, mut entry: Entry, row: &Key) -> Result<Entry> {
+    let posted = std::mem::take(&mut entry.key);
+    let spellings = key::canonical(&projection.key, row).into_iter();
+    for spelling in spellings.chain(std::iter::once_with(|| key::tidied(&posted)).flatten()) {
+        entry.key = spelling;
+        if entry.key == posted || change_of(decoder, projection, &entry).await.is_ok_and(|same| same.key == *row) {
+            return Ok(entry);
+        }
+    }
+    Err(POST_RECORD_UNUSABLE.error(format_args!("`key` must hold the columns {:?} as plain values", projection.key)))
+}
+
+async fn change_of(decoder: &mut Decoder, projection: &Projection, entry: &Entry) -> Result<Change> {
+    let event = decoder.decode(projection, &entry.clone().into_message()).await;
+    let why = match event.map_err(|error: Error| POST_RECORD_UNUSABLE.error(error))? {
+        Event::Changes(mut changes) if changes.len() == 1 => return Ok(changes.remove(0)),
+        // It could be in order with the records of only one of its two keys.
+        Event::Changes(_) => "the record changes its row's key; send a delete and then the new row".to_owned(),
+        Event::Truncate { .. } => "the record is a truncate; send a delete for each row".to_owned(),
+        Event::NotARow(kind) => format!("the record changes no row: it would be passed over as a {kind}"),
+    };
+    Err(POST_RECORD_UNUSABLE.error(why))
+}
+
+#[cfg(test)]
+mod tests;

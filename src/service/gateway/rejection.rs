@@ -1,0 +1,62 @@
+//! A request that was not accepted, and the answer that says why.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use crate::base::error::{self, Code, Error};
+
+const RETRY_AFTER_SECONDS: &str = "2";
+
+/// Every code that a post can be answered with.
+pub const STATUSES: [(&Code, StatusCode); 14] = [
+    (error::POST_UNAUTHENTICATED, StatusCode::UNAUTHORIZED),
+    (error::POST_FORBIDDEN, StatusCode::FORBIDDEN),
+    (error::POST_TOPIC_UNKNOWN, StatusCode::NOT_FOUND),
+    (error::POST_TOO_LARGE, StatusCode::PAYLOAD_TOO_LARGE),
+    (error::POST_RECORD_TOO_LARGE, StatusCode::PAYLOAD_TOO_LARGE),
+    (error::POST_MALFORMED, StatusCode::BAD_REQUEST),
+    (error::POST_RECORD_UNUSABLE, StatusCode::BAD_REQUEST),
+    (error::POST_TO_AVRO, StatusCode::UNSUPPORTED_MEDIA_TYPE),
+    (error::POST_TOO_SLOW, StatusCode::REQUEST_TIMEOUT),
+    (error::GATEWAY_BUSY, StatusCode::SERVICE_UNAVAILABLE),
+    (error::SPOOL_FULL, StatusCode::SERVICE_UNAVAILABLE),
+    (error::SPOOL_UNWRITABLE, StatusCode::SERVICE_UNAVAILABLE),
+    (error::FORWARDING_BLOCKED, StatusCode::SERVICE_UNAVAILABLE),
+    (error::INTERNAL, StatusCode::INTERNAL_SERVER_ERROR),
+];
+
+/// The message may quote the sender's own body, so it is for the sender alone and is never logged.
+#[derive(Debug)]
+pub struct Refusal {
+    pub error: Error,
+    /// Where in the body, counted from 1.
+    pub line: Option<usize>,
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self { error, line: None }
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let Self { error, line } = self;
+        let status = STATUSES.iter().find(|(code, _)| error.is(code));
+        let status = status.map_or(StatusCode::INTERNAL_SERVER_ERROR, |(_, status)| *status);
+        let mut body = json!({"code": error.code.id, "message": error.message, "hint": error.code.hint});
+        if let Some(line) = line {
+            body["line"] = line.into();
+        }
+        let mut response = (status, Json(body)).into_response();
+        let extra = match status {
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, RETRY_AFTER_SECONDS)),
+            _ => None,
+        };
+        response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}

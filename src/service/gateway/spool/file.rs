@@ -1,0 +1,151 @@
+//! The stored form: a redb database with a table for each topic, named after it. After any error it must be reopened.
+
+use std::collections::{BTreeMap, HashSet};
+
+use redb::{
+    CompactionMode, Database, Error, ReadableDatabase, ReadableTable, TableDefinition, TableError, TableHandle,
+};
+
+use super::directory::Directory;
+use super::{Backlog, Entry, Round, size_of};
+use crate::base::settings::Limit;
+
+const CACHE_BYTES: usize = 16 << 20;
+/// A file that holds less can double within the directory's reserve.
+const LONG_BACKLOG_BYTES: u64 = 1 << 20;
+/// What a removal may have to copy, besides the records next to the last one removed.
+const BRANCH_BYTES: usize = 128 << 10;
+/// It never outlives a transaction, and no topic can have its name.
+const SCRATCH: TableDefinition<'_, (), &[u8]> = TableDefinition::new("(scratch)");
+
+/// Arrival, event time, key and value.
+type Stored = (i64, &'static str, &'static str, Option<&'static str>);
+
+fn queue(topic: &str) -> TableDefinition<'_, u64, Stored> {
+    TableDefinition::new(topic)
+}
+
+pub enum Change {
+    Append(String, Vec<Entry>),
+    RemoveThrough(String, u64),
+}
+
+pub struct Records {
+    database: Database,
+    pub backlogs: BTreeMap<String, Backlog>,
+    /// The next record's number.
+    pub next: u64,
+    /// The size of the largest record since the spool was last empty.
+    largest: usize,
+}
+
+impl Records {
+    /// Numbers start no lower than `next`, so that a removal which is repeated cannot hit later records.
+    pub fn open(directory: &Directory, mut next: u64) -> Result<Self, Error> {
+        let path = directory.records();
+        if !path.try_exists()? {
+            // A file that a crash left half made could not be told from a damaged one.
+            let draft = path.with_extension("new");
+            std::fs::File::create(&draft)?;
+            Database::create(&draft)?.close()?;
+            std::fs::rename(&draft, &path)?;
+        }
+        directory.sync()?;
+        let database = Database::builder().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(path)?;
+        let (reading, mut backlogs) = (database.begin_read()?, BTreeMap::new());
+        let mut largest = 0;
+        for table in reading.list_tables()? {
+            for record in reading.open_table(queue(table.name()))?.iter()? {
+                let (number, stored) = record?;
+                let (arrival, _, key, value) = stored.value();
+                count(&mut backlogs, table.name(), arrival, size_of(key, value));
+                next = next.max(number.value() + 1);
+                largest = largest.max(size_of(key, value));
+            }
+        }
+        drop(reading);
+        Ok(Self { database, backlogs, next, largest })
+    }
+
+    /// Makes all the changes in one transaction, and returns once that is on disk.
+    pub fn commit<'a>(&mut self, changes: impl Iterator<Item = &'a Change>) -> Result<(), Error> {
+        let (writing, mut backlogs) = (self.database.begin_write()?, self.backlogs.clone());
+        let first = self.next;
+        for change in changes {
+            match change {
+                Change::Append(topic, entries) => {
+                    let mut table = writing.open_table(queue(topic))?;
+                    for entry in entries {
+                        let (key, value) = (entry.key.as_str(), entry.value.as_deref());
+                        table.insert(self.next, (entry.arrival, entry.event_time.as_str(), key, value))?;
+                        self.next += 1;
+                        self.largest = self.largest.max(entry.size());
+                        count(&mut backlogs, topic, entry.arrival, entry.size());
+                    }
+                }
+                Change::RemoveThrough(topic, last) => {
+                    let Some(mut backlog) = backlogs.remove(topic) else { continue };
+                    let mut table = writing.open_table(queue(topic))?;
+                    table.retain_in(..=*last, |_, (_, _, key, value)| {
+                        backlog.records -= 1;
+                        backlog.bytes -= size_of(key, value) as u64;
+                        false
+                    })?;
+                    if let Some((_, first)) = table.first()? {
+                        backlogs.insert(topic.clone(), Backlog { oldest: first.value().0, ..backlog });
+                    }
+                }
+            }
+        }
+        // A removal needs free pages, and the file grows only by doubling, which the disk may refuse. So records are
+        // not let into the last of them.
+        if self.next > first && backlogs.values().map(|backlog| backlog.bytes).sum::<u64>() > LONG_BACKLOG_BYTES {
+            let mut scratch = writing.open_table(SCRATCH)?;
+            drop(scratch.insert_reserve((), BRANCH_BYTES + 2 * self.largest)?);
+            scratch.remove(())?;
+            writing.delete_table(scratch)?;
+        }
+        writing.commit()?;
+        if backlogs.is_empty() {
+            self.largest = 0;
+        }
+        self.backlogs = backlogs;
+        Ok(())
+    }
+
+    pub fn next_round(&self, topic: &str, limit: Limit) -> Result<Option<Round>, Error> {
+        let table = match self.database.begin_read()?.open_table(queue(topic)) {
+            Err(TableError::TableDoesNotExist(_)) => return Ok(None),
+            table => table?,
+        };
+        let (mut last, mut entries, mut keys, mut bytes) = (None, Vec::new(), HashSet::new(), 0);
+        for record in table.iter()?.take(limit.records) {
+            let (number, stored) = record?;
+            let (arrival, event_time, key, value) = stored.value();
+            bytes += size_of(key, value);
+            if !keys.insert(key.to_owned()) || bytes > limit.bytes && last.is_some() {
+                break;
+            }
+            entries.push(Entry {
+                arrival,
+                event_time: event_time.into(),
+                key: key.into(),
+                value: value.map(Into::into),
+            });
+            last = Some(number.value());
+        }
+        Ok(last.map(|last| (last, entries)))
+    }
+
+    /// Gives the free pages back to the file system.
+    pub fn shrink(&mut self) -> Result<(), Error> {
+        self.database.compact(CompactionMode::Balanced)?;
+        Ok(())
+    }
+}
+
+fn count(backlogs: &mut BTreeMap<String, Backlog>, topic: &str, arrival: i64, size: usize) {
+    let backlog = backlogs.entry(topic.to_owned()).or_insert(Backlog { oldest: arrival, ..Backlog::default() });
+    backlog.records += 1;
+    backlog.bytes += size as u64;
+}

@@ -1,0 +1,173 @@
+//! The thread that owns the spool's file. All the changes that are waiting share one transaction, and so one fsync.
+
+use std::path::Path;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{oneshot, watch};
+
+use super::directory::{Directory, unusable};
+use super::file::{Change, Records};
+use super::{Entry, Round, State, full};
+use crate::base::error::{Error, POST_TOO_LARGE, Result, SPOOL_UNWRITABLE};
+use crate::base::settings::Limit;
+use crate::base::telemetry;
+
+/// How often a failed disk is tried again, and the file is looked at for space to give back.
+const UPKEEP_EVERY: Duration = Duration::from_secs(2);
+/// A file that is at most this much longer than its records need is left alone.
+const SLACK_BYTES: u64 = 1 << 20;
+/// Shrinking moves the records that are left, and no request is answered meanwhile.
+const MAX_BYTES_TO_MOVE: u64 = 16 << 20;
+
+type Reply<T> = oneshot::Sender<Result<T>>;
+
+pub enum Command {
+    Append(String, Vec<Entry>, Reply<()>),
+    Remove(String, u64, Reply<()>),
+    Read(String, Limit, Reply<Option<Round>>),
+    Close,
+}
+
+pub struct Writer {
+    /// `None` from a failure until the file has been reopened.
+    records: Option<Records>,
+    next: u64,
+    /// Set from a failure until the reserve has been made again. Removals go on meanwhile.
+    failure: Option<Error>,
+    directory: Directory,
+    max_bytes: u64,
+    // Dropped last, which tells the handle that the file is closed and the lock is free.
+    state: watch::Sender<State>,
+}
+
+impl Writer {
+    pub fn open(path: &Path, max_bytes: u64) -> Result<(Self, watch::Receiver<State>)> {
+        let directory = Directory::claim(path)?;
+        // The disk may have filled up, and recovering from a crash takes a write.
+        directory.release_reserve();
+        let records = Records::open(&directory, 0).map_err(|error| unusable(&directory.records(), error))?;
+        let (state, published) =
+            watch::channel(State { backlogs: [].into(), file_bytes: 0, failure: None, turned: Instant::now() });
+        let mut writer = Self { records: Some(records), next: 0, failure: None, directory, max_bytes, state };
+        writer.make_reserve();
+        writer.publish();
+        tracing::info!(records = published.borrow().records(), "opened the spool");
+        Ok((writer, published))
+    }
+
+    pub fn run(mut self, inbox: &Receiver<Command>) {
+        let (mut upkept, mut closing) = (Instant::now(), false);
+        while !closing {
+            let first = match inbox.recv_timeout(UPKEEP_EVERY.saturating_sub(upkept.elapsed())) {
+                Err(RecvTimeoutError::Disconnected) => return,
+                first => first.ok(),
+            };
+            let (mut changes, mut reads, mut bytes) = (Vec::new(), Vec::new(), self.state.borrow().bytes());
+            for command in first.into_iter().chain(inbox.try_iter()).collect::<Vec<_>>() {
+                match command {
+                    // Its sender has given up, and may by now have sent these records again, and later ones.
+                    Command::Append(_, _, reply) if reply.is_closed() => {}
+                    Command::Append(topic, entries, reply) => match self.admit(&entries, &mut bytes) {
+                        Ok(()) => changes.push((Change::Append(topic, entries), reply)),
+                        Err(error) => drop(reply.send(Err(error))),
+                    },
+                    Command::Remove(topic, last, reply) => changes.push((Change::RemoveThrough(topic, last), reply)),
+                    Command::Read(topic, limit, reply) => reads.push((topic, limit, reply)),
+                    Command::Close => closing = true,
+                }
+            }
+            // Reads go first, so that Kafka has work while the disk has.
+            for (topic, limit, reply) in reads {
+                let _ = reply.send(self.attempt(|records| records.next_round(&topic, limit)));
+            }
+            if !changes.is_empty() {
+                let outcome = self.attempt(|records| records.commit(changes.iter().map(|(change, _)| change)));
+                self.publish();
+                changes.into_iter().for_each(|(_, reply)| drop(reply.send(outcome.clone())));
+            }
+            if closing || upkept.elapsed() >= UPKEEP_EVERY {
+                self.upkeep();
+                self.publish();
+                upkept = Instant::now();
+            }
+        }
+    }
+
+    /// Adds the entries to `bytes` if there is room for them.
+    fn admit(&self, entries: &[Entry], bytes: &mut u64) -> Result<()> {
+        let size: u64 = entries.iter().map(|entry| entry.size() as u64).sum();
+        if size > self.max_bytes {
+            let why = format!("the records take {size} bytes, and the whole spool holds {}", self.max_bytes);
+            return Err(POST_TOO_LARGE.error(why));
+        }
+        self.failure.clone().map_or(Ok(()), Err)?;
+        if *bytes + size > self.max_bytes {
+            let error = full(*bytes, self.max_bytes).within(format_args!("no room for {size} bytes"));
+            telemetry::report(&error, None);
+            return Err(error);
+        }
+        *bytes += size;
+        Ok(())
+    }
+
+    fn attempt<T>(&mut self, work: impl FnOnce(&mut Records) -> Result<T, redb::Error>) -> Result<T> {
+        let Some(records) = &mut self.records else {
+            return Err(SPOOL_UNWRITABLE.error("the spool has yet to be reopened"));
+        };
+        let outcome = work(records);
+        self.next = records.next;
+        outcome.map_err(|error| {
+            self.records = None;
+            self.directory.release_reserve();
+            self.fail(error)
+        })
+    }
+
+    fn fail(&mut self, why: impl std::fmt::Display) -> Error {
+        let error = SPOOL_UNWRITABLE.error(format_args!("the spool's disk is full or failing: {why}"));
+        telemetry::report(&error, None);
+        self.failure.insert(error).clone()
+    }
+
+    fn make_reserve(&mut self) {
+        match self.directory.make_reserve() {
+            Ok(()) if self.failure.take().is_some() => tracing::info!("the spool takes records again"),
+            Ok(()) => {}
+            Err(error) => drop(self.fail(error)),
+        }
+    }
+
+    fn upkeep(&mut self) {
+        if self.records.is_none() {
+            match Records::open(&self.directory, self.next) {
+                Ok(records) => self.records = Some(records),
+                Err(error) => return drop(self.fail(error)),
+            }
+            self.publish();
+        }
+        let bytes = self.state.borrow().bytes();
+        // On a disk that is short of space, moving records could keep failing, and keep them from being forwarded.
+        let movable = if self.failure.is_some() { 0 } else { MAX_BYTES_TO_MOVE };
+        if bytes <= movable && self.file_bytes() > 4 * bytes + SLACK_BYTES {
+            let _ = self.attempt(Records::shrink);
+        }
+        if self.failure.is_some() && self.records.is_some() {
+            self.make_reserve();
+        }
+    }
+
+    fn file_bytes(&self) -> u64 {
+        self.directory.records().metadata().map_or(0, |file| file.len())
+    }
+
+    fn publish(&self) {
+        let file_bytes = self.file_bytes();
+        self.state.send_modify(|state| {
+            if let Some(records) = &self.records {
+                state.backlogs.clone_from(&records.backlogs);
+            }
+            (state.file_bytes, state.failure, state.turned) = (file_bytes, self.failure.clone(), Instant::now());
+        });
+    }
+}

@@ -1,0 +1,102 @@
+//! The Events that lie between two statuses.
+//!
+//! They follow from the stored status, not from what a replica remembers, so a change of leader neither loses nor
+//! repeats one.
+
+use super::resource::{Report, SPEC_APPLIED, TopicReport};
+
+#[derive(Debug, PartialEq)]
+pub struct Notice {
+    pub warning: bool,
+    pub reason: &'static str,
+    pub note: String,
+}
+
+pub fn between(before: &Report, after: &Report) -> Vec<Notice> {
+    let mut notices = Vec::from_iter(verdict(before, after));
+    for topic in &after.topics {
+        let before = before.topic(&topic.topic);
+        notices.extend(before.and_then(|before| reset(before, topic)));
+        notices.extend(state(before, topic));
+    }
+    notices
+}
+
+fn verdict(before: &Report, after: &Report) -> Option<Notice> {
+    let now = after.condition(SPEC_APPLIED)?;
+    let then = before.condition(SPEC_APPLIED);
+    if then.is_some_and(|then| then.status == now.status && then.observed_generation == now.observed_generation) {
+        return None;
+    }
+    let generation = now.observed_generation?;
+    match now.status.as_str() {
+        "True" => Some(Notice { warning: false, reason: "SpecApplied", note: format!("Generation {generation} runs") }),
+        "False" => {
+            let note = format!("{}: generation {generation}: {}", now.reason, now.message);
+            Some(Notice { warning: true, reason: "SpecRefused", note })
+        }
+        _ => None,
+    }
+}
+
+fn reset(before: &TopicReport, after: &TopicReport) -> Option<Notice> {
+    let reset = after.last_reset.as_ref().filter(|&reset| before.last_reset.as_ref() != Some(reset))?;
+    let place = format!("{} partition {}", after.topic, reset.partition);
+    let note = format!("{place}: {} from offset {} to {}", reset.action, reset.from, reset.to);
+    Some(Notice { warning: false, reason: "OffsetReset", note })
+}
+
+fn state(before: Option<&TopicReport>, after: &TopicReport) -> Option<Notice> {
+    let topic = &after.topic;
+    let was = before.map_or("running", |before| before.state.as_str());
+    if after.halt.is_some() {
+        let changed = before.is_none_or(|before| before.halt_place() != after.halt_place());
+        return after.describe_halt().filter(|_| changed).map(|note| Notice { warning: true, reason: "Halted", note });
+    }
+    match (was, after.state.as_str()) {
+        ("paused", "paused") => None,
+        (_, "paused") => Some(Notice { warning: false, reason: "Paused", note: format!("An operator paused {topic}") }),
+        ("halted" | "paused", "running") => {
+            Some(Notice { warning: false, reason: "Resumed", note: format!("{topic} runs again") })
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::service::kubernetes::resource::{HaltReport, ResetReport};
+
+    fn report(state: &str, offset: Option<i64>, reset: Option<&str>) -> Report {
+        let halt = offset.map(|offset| HaltReport {
+            code: "E".into(),
+            message: "m".into(),
+            partition: 0,
+            offset: Some(offset),
+        });
+        let last_reset =
+            reset.map(|id| ResetReport { id: id.into(), action: "skip".into(), partition: 0, from: 4, to: 5 });
+        let topic = TopicReport { topic: "t".into(), state: state.into(), lag: None, halt, last_reset };
+        Report { topics: vec![topic], ..Report::default() }
+    }
+
+    fn reasons(before: &Report, after: &Report) -> Vec<&'static str> {
+        between(before, after).iter().map(|notice| notice.reason).collect()
+    }
+
+    #[test]
+    fn each_change_is_told_once() {
+        let halted = report("halted", Some(4), None);
+        assert_eq!(reasons(&Report::default(), &halted), ["Halted"]);
+        assert_eq!(reasons(&halted, &halted), [""; 0]);
+        assert_eq!(reasons(&halted, &report("running", None, Some("a"))), ["OffsetReset", "Resumed"]);
+        assert_eq!(reasons(&halted, &report("halted", Some(5), Some("a"))), ["OffsetReset", "Halted"]);
+        assert_eq!(reasons(&report("running", None, Some("a")), &report("paused", None, Some("a"))), ["Paused"]);
+    }
+
+    #[test]
+    fn a_reset_from_before_the_resource_existed_is_not_news() {
+        assert_eq!(reasons(&Report::default(), &report("running", None, Some("a"))), [""; 0]);
+    }
+}

@@ -1,0 +1,211 @@
+//! The resource's status, from the service's health and the status before. Pure.
+//!
+//! What a replica does not know yet, such as the halts while it starts, stays as it was: a restart is not a resume.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+use super::resource::{Applied, HALTED, READY, Report, SPEC_APPLIED, VIEWS_UP_TO_DATE};
+use super::select::Seen;
+use super::summary;
+use crate::base::error::{COLLECTION_TAKEN, Code, Error, INDEX_FAILED, KEY_CHANGED};
+use crate::service::Health;
+
+/// The most that an Event's note may hold.
+const MAX_MESSAGE_BYTES: usize = 1024;
+/// The errors at a start that are the spec's fault.
+const REFUSALS: [&Code; 3] = [KEY_CHANGED, COLLECTION_TAKEN, INDEX_FAILED];
+
+#[derive(Clone, Copy)]
+pub enum Phase<'a> {
+    Running,
+    Stopped,
+    Failed(&'a Error),
+}
+
+/// A condition's status (`None` is Unknown), reason and message.
+#[derive(Clone)]
+struct Verdict(Option<bool>, String, String);
+
+fn verdict(status: impl Into<Option<bool>>, reason: &str, message: impl Into<String>) -> Verdict {
+    Verdict(status.into(), reason.to_owned(), message.into())
+}
+
+pub fn shorten(mut text: String) -> String {
+    if text.len() > MAX_MESSAGE_BYTES {
+        text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES - 3));
+        text.push_str("...");
+    }
+    text
+}
+
+/// `updated_at` is left as it was, so that the result equals the stored status when nothing has changed.
+pub fn compose(seen: &Seen, health: &Health, phase: Phase, now: Timestamp) -> Report {
+    let mut report = Report { observed_generation: Some(seen.generation), ..seen.report.clone() };
+    if let Some(status) = &health.status {
+        summary::copy(status, &mut report);
+    }
+    let runs = health.running.as_ref().is_some_and(|running| seen.wants(running));
+    if runs {
+        report.applied = Some(Applied { generation: seen.generation, spec: seen.resource.spec.0.to_string() });
+    }
+
+    let spec = spec_applied(seen, health, phase, runs);
+    let halted = halted(&report);
+    let conditions = [
+        (READY, ready(&report, health, phase, &spec, &halted)),
+        (VIEWS_UP_TO_DATE, views_up_to_date(&report, health, phase, &spec)),
+        (SPEC_APPLIED, spec),
+        (HALTED, halted),
+    ];
+    let condition = |(name, Verdict(status, reason, message)): (&str, Verdict)| {
+        let status = status.map_or("Unknown", |holds| if holds { "True" } else { "False" });
+        let unchanged = seen.report.condition(name).filter(|before| before.status == status);
+        Condition {
+            type_: name.to_owned(),
+            status: status.to_owned(),
+            reason,
+            message: shorten(message),
+            observed_generation: Some(seen.generation),
+            last_transition_time: unchanged.map_or(Time(now), |before| before.last_transition_time.clone()),
+        }
+    };
+    report.conditions = conditions.map(condition).into();
+    report
+}
+
+fn spec_applied(seen: &Seen, health: &Health, phase: Phase, runs: bool) -> Verdict {
+    let refused = match phase {
+        // A replica with nothing to keep running exits on a refusal. Saying so lets its next start take the last spec.
+        Phase::Failed(error) if health.running.is_none() => Some(error).filter(|error| REFUSALS.contains(&error.code)),
+        _ => health.refused.as_ref().filter(|(pipeline, _)| seen.wants(pipeline)).map(|(_, error)| error),
+    };
+    if runs {
+        return verdict(true, "Applied", "The spec runs");
+    }
+    if let Some(error) = seen.wanted.as_ref().err().or(refused) {
+        return verdict(false, error.code.id, &error.message);
+    }
+    match seen.report.condition(SPEC_APPLIED).filter(|before| before.observed_generation == Some(seen.generation)) {
+        Some(before) if before.status != "Unknown" => verdict(before.status == "True", &before.reason, &before.message),
+        _ => verdict(None, "Applying", "The spec is valid, and does not run yet"),
+    }
+}
+
+fn halted(report: &Report) -> Verdict {
+    let Some(first) = report.topics.iter().find_map(|topic| topic.halt.as_ref()) else {
+        return verdict(false, "NoHalt", "No topic is halted");
+    };
+    let halts: Vec<_> = report.topics.iter().filter_map(|topic| topic.describe_halt()).collect();
+    verdict(true, &first.code, halts.join("; "))
+}
+
+fn ready(report: &Report, health: &Health, phase: Phase, spec: &Verdict, halted: &Verdict) -> Verdict {
+    let topics = |state: &str| {
+        let names = report.topics.iter().filter(|topic| topic.state == state).map(|topic| topic.topic.as_str());
+        names.collect::<Vec<_>>().join(", ")
+    };
+    let (paused, waiting) = (topics("paused"), topics("waiting"));
+    match phase {
+        _ if halted.0 == Some(true) => verdict(false, &halted.1, &halted.2),
+        Phase::Failed(error) => verdict(false, error.code.id, &error.message),
+        _ if spec.0 == Some(false) => spec.clone(),
+        Phase::Stopped => not_reporting(),
+        _ if !health.ready || health.status.is_none() => verdict(false, "Unavailable", health.problems.join("; ")),
+        _ if spec.0.is_none() => verdict(false, &spec.1, &spec.2),
+        _ if !paused.is_empty() => verdict(false, "Paused", format!("An operator paused {paused}")),
+        // The replicas do all that they can. Whether the views are right without them is the other condition's to say.
+        _ if !waiting.is_empty() => verdict(true, "Running", format!("These topics do not exist yet: {waiting}")),
+        _ => verdict(true, "Running", "Every topic is being read"),
+    }
+}
+
+fn views_up_to_date(report: &Report, health: &Health, phase: Phase, spec: &Verdict) -> Verdict {
+    let behind = report.views.iter().filter(|view| !view.up_to_date);
+    let mut reasons: Vec<_> =
+        behind.map(|view| format!("{}: {}", view.view, view.reason.as_deref().unwrap_or("behind"))).collect();
+    let declared = health.running.iter().flat_map(|running| &running.views);
+    let unreported = declared.filter(|view| !report.views.iter().any(|reported| reported.view == view.name));
+    reasons.extend(unreported.map(|view| format!("{}: not built yet", view.name)));
+    match phase {
+        _ if !reasons.is_empty() => verdict(false, "Behind", reasons.join("; ")),
+        Phase::Stopped | Phase::Failed(_) => not_reporting(),
+        _ if !health.ready || health.status.is_none() => verdict(None, "Unavailable", health.problems.join("; ")),
+        _ if spec.0.is_none() => spec.clone(),
+        _ => verdict(true, "UpToDate", "Every view is up to date"),
+    }
+}
+
+fn not_reporting() -> Verdict {
+    verdict(None, "NotReporting", "The replica that wrote this status has ended, and no other has taken over")
+}
+
+/// Whether more than figures and messages differ.
+pub fn is_news(before: &Report, after: &Report) -> bool {
+    fn gist(report: &Report) -> impl PartialEq {
+        let conditions: Vec<_> = report.conditions.iter().map(|it| (&it.status, &it.reason)).collect();
+        let topics: Vec<_> =
+            report.topics.iter().map(|it| (&it.topic, &it.state, it.halt_place(), &it.last_reset)).collect();
+        let views: Vec<_> = report.views.iter().map(|it| &it.view).collect();
+        (report.observed_generation, conditions, topics, views, report.lag.is_some())
+    }
+    gist(before) != gist(after)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::base::error::ACCESS_DENIED;
+    use crate::service::kubernetes::events;
+    use crate::service::kubernetes::select::tests::{seen, spec};
+
+    fn composed(seen: &Seen, health: &Health, phase: Phase) -> Report {
+        compose(seen, health, phase, Timestamp::UNIX_EPOCH)
+    }
+
+    fn shown(report: &Report, name: &str) -> String {
+        report.condition(name).map(|it| format!("{} {}", it.status, it.reason)).unwrap()
+    }
+
+    #[test]
+    fn a_replica_that_starts_keeps_the_halt_and_says_nothing_new() {
+        let halt = json!({"code": "FD_RTVU_E5002", "message": "m", "partition": 0, "offset": 4});
+        let stored = json!({"topics": [{"topic": "t", "state": "halted", "lag": 1, "halt": halt}]});
+        let seen = seen(1, spec("a"), stored);
+        let report = composed(&seen, &Health::default(), Phase::Running);
+        assert_eq!(shown(&report, HALTED), "True FD_RTVU_E5002");
+        assert_eq!(shown(&report, READY), "False FD_RTVU_E5002");
+        assert_eq!(events::between(&seen.report, &report), []);
+    }
+
+    #[test]
+    fn only_a_spec_that_runs_is_kept_as_applied() {
+        let (old, new) = (seen(1, spec("old"), Value::Null), seen(2, spec("new"), Value::Null));
+        let mut health = Health { running: old.wanted.clone().ok(), ..Health::default() };
+        assert_eq!(composed(&old, &health, Phase::Running).applied.unwrap().spec, spec("old").to_string());
+        assert_eq!(shown(&composed(&new, &health, Phase::Running), SPEC_APPLIED), "Unknown Applying");
+
+        health.refused = Some((new.wanted.clone().unwrap(), KEY_CHANGED.error("no")));
+        let report = composed(&new, &health, Phase::Running);
+        assert_eq!(shown(&report, SPEC_APPLIED), "False FD_RTVU_E0004");
+        assert_eq!(report.applied, None);
+    }
+
+    #[test]
+    fn a_fatal_error_is_the_reason() {
+        let error = ACCESS_DENIED.error("é".repeat(2000));
+        let report = composed(&seen(1, spec("a"), Value::Null), &Health::default(), Phase::Failed(&error));
+        assert_eq!(shown(&report, READY), "False FD_RTVU_E0007");
+        assert_eq!(shown(&report, SPEC_APPLIED), "Unknown Applying");
+        assert!(report.condition(READY).unwrap().message.len() <= MAX_MESSAGE_BYTES);
+    }
+
+    #[test]
+    fn figures_alone_are_not_news() {
+        let before = Report { lag: Some(1), ..Report::default() };
+        assert!(!is_news(&before, &Report { lag: Some(2), ..before.clone() }));
+        assert!(is_news(&before, &Report { observed_generation: Some(2), ..before.clone() }));
+    }
+}

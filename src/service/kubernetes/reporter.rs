@@ -1,0 +1,130 @@
+//! Writes the status and the Events, while this replica holds the Lease. A failure here never reaches the data.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use k8s_openapi::api::events::v1::Event;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, Time};
+use kube::api::PostParams;
+use kube::{Api, Client, Resource as _};
+use tokio::sync::watch;
+
+use super::api::request;
+use super::events::{self, Notice};
+use super::lease::Election;
+use super::report::{self, Phase, shorten};
+use super::resource::Resource;
+use super::select::Seen;
+use crate::base::error::{API_UNREACHABLE, Result};
+use crate::base::telemetry;
+use crate::service::Health;
+
+const TICK: Duration = Duration::from_secs(1);
+/// How often a status is written in which only figures and messages differ.
+const FIGURES_EVERY: Duration = Duration::from_secs(15);
+/// Fits in the ten seconds that the chart's grace period adds to the drain.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Reporter {
+    name: String,
+    identity: String,
+    pipelines: Api<Resource>,
+    events: Api<Event>,
+    election: Election,
+    written: Option<Instant>,
+}
+
+impl Reporter {
+    pub fn new(client: &Client, name: &str, identity: String) -> Self {
+        Self {
+            name: name.to_owned(),
+            pipelines: Api::default_namespaced(client.clone()),
+            events: Api::default_namespaced(client.clone()),
+            election: Election::new(client.clone(), name, identity.clone()),
+            identity,
+            written: None,
+        }
+    }
+
+    pub async fn run(&mut self, latest: watch::Receiver<Option<Arc<Seen>>>, health: watch::Receiver<Health>) {
+        loop {
+            tokio::time::sleep(TICK).await;
+            let Some(seen) = latest.borrow().clone() else { continue };
+            let outcome = match self.election.leads(&seen.resource).await {
+                Ok(true) => {
+                    let health = health.borrow().clone();
+                    self.publish(&seen, &health, Phase::Running).await
+                }
+                other => other.map(drop),
+            };
+            if let Err(error) = outcome {
+                telemetry::report(&error, None);
+            }
+        }
+    }
+
+    /// Says why this replica ends, so that the last one to go does not leave `Ready` standing.
+    pub async fn farewell(mut self, health: &Health, phase: Phase<'_>) {
+        let last_word = async {
+            let resource = request("reading the Pipeline", self.pipelines.get_opt(&self.name)).await?.flatten();
+            if let Some(seen) = resource.map(Seen::new)
+                && self.election.contend(&seen.resource).await?
+            {
+                self.publish(&seen, health, phase).await?;
+            }
+            self.election.resign().await
+        };
+        let late = |_| Err(API_UNREACHABLE.error("writing the last status: no answer in time"));
+        if let Err(error) = tokio::time::timeout(FAREWELL_TIMEOUT, last_word).await.unwrap_or_else(late) {
+            telemetry::report(&error, None);
+        }
+    }
+
+    async fn publish(&mut self, seen: &Seen, health: &Health, phase: Phase<'_>) -> Result<()> {
+        let now = Timestamp::now();
+        let mut report = report::compose(seen, health, phase, now);
+        let rested = self.written.is_none_or(|at| at.elapsed() >= FIGURES_EVERY);
+        if report == seen.report || !(rested || report::is_news(&seen.report, &report)) {
+            return Ok(());
+        }
+        // Events first: once the status is stored, the difference that they come from is gone.
+        for notice in events::between(&seen.report, &report) {
+            match request("creating an Event", self.events.create(&PostParams::default(), &self.event(seen, notice)))
+                .await
+            {
+                Err(error) if error.is(API_UNREACHABLE) => return Err(error),
+                // A quota on Events, say, must not hold back the status.
+                Err(error) => telemetry::report(&error, None),
+                Ok(_) => {}
+            }
+        }
+        report.updated_at = Some(Time(now));
+        let resource = Resource { status: Some(report), ..seen.resource.clone() };
+        let params = PostParams::default();
+        if request("writing the status", self.pipelines.replace_status(&self.name, &params, &resource)).await?.is_some()
+        {
+            self.written = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    fn event(&self, seen: &Seen, Notice { warning, reason, note }: Notice) -> Event {
+        // The same change from the same status gets the same name, so a second try creates nothing.
+        let since = seen.report.updated_at.as_ref().map_or(0, |time| time.0.as_second());
+        let change = crc32fast::hash(format!("{:?}{reason}{note}", seen.resource.metadata.uid).as_bytes());
+        let name = Some(format!("{}.{since:x}{change:08x}", self.name));
+        Event {
+            metadata: ObjectMeta { name, ..ObjectMeta::default() },
+            regarding: Some(seen.resource.object_ref(&())),
+            type_: Some(if warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(reason.into()),
+            action: Some("Report".into()),
+            note: Some(shorten(note)),
+            event_time: Some(MicroTime(Timestamp::now())),
+            reporting_controller: Some("viewkeeper".into()),
+            reporting_instance: Some(self.identity.clone()),
+            ..Event::default()
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The `Pipeline` resource and its definition. Doc comments here become the text of `kubectl explain`.
+//!
+//! A status field added later must be optional: the status that an earlier release wrote has to be readable.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::{CustomResource, CustomResourceExt, ResourceExt};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::base::error::{INTERNAL, Result};
+use crate::pipeline::spec::Spec;
+
+pub const READY: &str = "Ready";
+pub const SPEC_APPLIED: &str = "SpecApplied";
+pub const HALTED: &str = "Halted";
+pub const VIEWS_UP_TO_DATE: &str = "ViewsUpToDate";
+
+// The spec is kept as JSON, so that one that this release cannot read is reported and does not break the watch.
+#[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "viewkeeper.dev", version = "v1alpha1", kind = "Pipeline", root = "Resource", namespaced)]
+#[kube(status = "Report", doc = "Kafka topics kept as MongoDB collections, and the nested views joined from them.")]
+#[kube(
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Halted","type":"string","jsonPath":".status.conditions[?(@.type==\"Halted\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Up-to-date","type":"string","jsonPath":".status.conditions[?(@.type==\"ViewsUpToDate\")].status"}"#,
+    printcolumn = r#"{"name":"Lag","type":"integer","jsonPath":".status.lag"}"#,
+    printcolumn = r#"{"name":"Stale-seconds","type":"integer","jsonPath":".status.stalenessSeconds"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[serde(transparent)]
+pub struct RawSpec(#[schemars(with = "Spec")] pub serde_json::Value);
+
+/// What the pipeline is doing, as one of its replicas last reported it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    /// The generation of the resource that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// When this status was written. It is not written while nothing changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub updated_at: Option<Time>,
+    /// Ready, SpecApplied, Halted and ViewsUpToDate. Where an error is the cause, the reason is its code.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// Records not yet applied, in all topics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lag: Option<i64>,
+    /// The staleness of the stalest view.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub staleness_seconds: Option<i64>,
+    /// The source topics, and each view's trigger topic.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub topics: Vec<TopicReport>,
+    /// The views.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub views: Vec<ViewReport>,
+    /// The first 50 warnings about data that is probably wrong.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<WarningReport>,
+    /// The last spec that ran. A pod that starts while the resource's spec is refused runs this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub applied: Option<Applied>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TopicReport {
+    /// The topic's name.
+    pub topic: String,
+    /// One of running, waiting (the topic does not exist yet), paused (by an operator) and halted.
+    pub state: String,
+    /// Records not yet applied. Absent until Kafka has answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lag: Option<i64>,
+    /// Why the topic is halted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub halt: Option<HaltReport>,
+    /// The topic's latest entry in the collection _viewkeeper_audit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_reset: Option<ResetReport>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HaltReport {
+    /// The error's code, for `viewkeeper explain`.
+    pub code: String,
+    /// What went wrong.
+    pub message: String,
+    /// The partition that cannot go on.
+    pub partition: i32,
+    /// The first offset that is not applied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<i64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ResetReport {
+    /// The entry's _id.
+    pub id: String,
+    /// One of skip, replace, rewind, new-epoch, prune, reload and accept.
+    pub action: String,
+    /// The partition whose offset moved.
+    pub partition: i32,
+    /// The offset before.
+    pub from: i64,
+    /// The offset after.
+    pub to: i64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ViewReport {
+    /// The view's name.
+    pub view: String,
+    /// Whether the view is keeping up with its topics.
+    pub up_to_date: bool,
+    /// How far behind the view is; 0 while it is up to date.
+    pub staleness_seconds: i64,
+    /// Why it is not up to date.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct WarningReport {
+    /// Such as FD_RTVU_W5001. "viewkeeper explain" knows it.
+    pub code: String,
+    /// It names the projection and the column.
+    pub message: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Applied {
+    /// The generation of the resource that had this spec.
+    pub generation: i64,
+    /// The spec, as JSON.
+    pub spec: String,
+}
+
+impl Report {
+    pub fn condition(&self, name: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == name)
+    }
+
+    pub fn topic(&self, name: &str) -> Option<&TopicReport> {
+        self.topics.iter().find(|topic| topic.topic == name)
+    }
+}
+
+impl TopicReport {
+    /// What tells one halt from another. The message may differ between tries.
+    pub fn halt_place(&self) -> Option<(&str, i32, Option<i64>)> {
+        self.halt.as_ref().map(|halt| (halt.code.as_str(), halt.partition, halt.offset))
+    }
+
+    pub fn describe_halt(&self) -> Option<String> {
+        let HaltReport { code, message, partition, offset } = self.halt.as_ref()?;
+        let offset = offset.map(|offset| format!(" offset {offset}")).unwrap_or_default();
+        Some(format!("{code}: {} partition {partition}{offset}: {message}", self.topic))
+    }
+}
+
+/// The CustomResourceDefinition, as YAML.
+pub fn definition() -> Result<String> {
+    let mut crd = Resource::crd();
+    crd.annotations_mut().extend([
+        // Deleting the CRD would delete every Pipeline in the cluster.
+        ("helm.sh/resource-policy".into(), "keep".into()),
+        // The chart reads this, so as never to replace a later release's CRD.
+        ("viewkeeper.dev/version".into(), env!("CARGO_PKG_VERSION").into()),
+    ]);
+    serde_saphyr::to_string(&crd).map_err(|error| INTERNAL.error(error))
+}

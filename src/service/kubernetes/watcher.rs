@@ -1,0 +1,81 @@
+//! Watches the resource and hands its pipeline to the service. Whatever goes wrong, the service keeps what it has.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::Api;
+use kube::runtime::watcher::{self, watch_object};
+use tokio::sync::watch;
+
+use super::api::classify;
+use super::resource::Resource;
+use super::select::{Candidate, Seen};
+use crate::base::error::{API_UNREACHABLE, RESOURCE_MISSING};
+use crate::base::telemetry;
+use crate::pipeline::Pipeline;
+use crate::service::Health;
+
+/// Keeps `latest` equal to the resource, as far as the API server tells.
+pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Option<Arc<Seen>>>) {
+    let mut changes = pin!(watch_object(api, name));
+    while let Some(change) = changes.next().await {
+        let error = match change {
+            Ok(Some(resource)) => {
+                let seen = Arc::new(Seen::new(resource));
+                let before = latest.send_replace(Some(seen.clone()));
+                if let Err(error) = &seen.wanted
+                    && before.is_none_or(|before| before.generation != seen.generation)
+                {
+                    telemetry::report(error, None);
+                }
+                continue;
+            }
+            Ok(None) => {
+                latest.send_replace(None);
+                telemetry::report(&RESOURCE_MISSING.error(format_args!("there is no Pipeline named {name}")), None);
+                continue;
+            }
+            // The watch has fallen behind the server's history, and starts afresh.
+            Err(watcher::Error::WatchError(status)) if status.code == 410 => None,
+            Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
+                Some(classify(&error))
+            }
+            Err(error) => Some(API_UNREACHABLE.error(error)),
+        };
+        if let Some(error) = error {
+            telemetry::report(&error.within("watching the Pipeline"), None);
+        }
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(1000..3000))).await;
+    }
+}
+
+/// Keeps in `pipelines` the one that the service should run.
+pub async fn spec(
+    mut latest: watch::Receiver<Option<Arc<Seen>>>,
+    mut health: watch::Receiver<Health>,
+    pipelines: &watch::Sender<Option<Arc<Pipeline>>>,
+) {
+    let mut current: Option<Candidate> = None;
+    loop {
+        let seen = latest.borrow_and_update().clone();
+        let started = health.borrow_and_update().running.is_some();
+        let chosen = seen.and_then(|seen| match &current {
+            Some(current) if started => seen.next(current),
+            _ => seen.first().ok(),
+        });
+        if let Some(chosen) = chosen {
+            if current.is_none_or(|current| current.pipeline.spec != chosen.pipeline.spec) {
+                tracing::info!(generation = chosen.generation, "taking the pipeline from the Pipeline resource");
+                pipelines.send_replace(Some(chosen.pipeline.clone()));
+            }
+            current = Some(chosen);
+        }
+        tokio::select! {
+            Ok(()) = latest.changed() => {}
+            Ok(()) = health.changed(), if !started => {}
+            else => return,
+        }
+    }
+}

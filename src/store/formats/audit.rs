@@ -1,0 +1,270 @@
+//! The record of every time that an operator moved a partition or replaced a message.
+//!
+//! Replacements and skips are also applied from here, each time that their offsets are read, so a replay gives the
+//! same rows.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bson::DateTime;
+use bson::oid::ObjectId;
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::Checkpoint;
+use super::{Bytes, FORMAT, about, is_default};
+use crate::base::error::Attempt;
+use crate::kafka::{Message, Record, number_in_kafka, number_in_union, slot_of};
+use crate::store::{Fields, Query, Session, Store};
+
+pub const COLLECTION: &str = "_viewkeeper_audit";
+/// Of a record's value. With its replacement the entry must fit in a document.
+pub const MOST_BYTES: usize = 7 * 1024 * 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Intervention {
+    Skip,
+    Replace,
+    Rewind,
+    NewEpoch,
+    Prune,
+    Reload,
+    Accept,
+}
+
+impl Intervention {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Skip => "skip",
+            Self::Replace => "replace",
+            Self::Rewind => "rewind",
+            Self::NewEpoch => "new-epoch",
+            Self::Prune => "prune",
+            Self::Reload => "reload",
+            Self::Accept => "accept",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(rename = "_id")]
+    pub id: ObjectId,
+    pub pipeline: String,
+    pub stream: String,
+    pub action: Intervention,
+    /// These two are as Kafka knows them.
+    pub topic: String,
+    pub partition: i32,
+    /// The topic's, among those of its projection.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub slot: i32,
+    pub epoch: i32,
+    pub from: i64,
+    pub to: i64,
+    /// Set when it is recorded.
+    pub at: DateTime,
+    /// The code of the halt that this answered.
+    pub code: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub record: Option<Original>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replacement: Option<Bytes>,
+    /// Of a prune without markers: the time before which rows were removed. Of an accept: that time, if it took those
+    /// rows back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before: Option<DateTime>,
+    /// Of a skip: the first of its offsets that had not been applied. A skip during a replay passes others too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unapplied: Option<i64>,
+    /// Of a reload: whether it took back the earlier skips.
+    #[serde(default, rename = "withSkipped", skip_serializing_if = "is_default")]
+    pub with_skipped: bool,
+    #[serde(skip_serializing)]
+    pub format: i32,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Original {
+    pub offset: i64,
+    pub key: Option<Bytes>,
+    pub value: Option<Bytes>,
+    pub headers: Vec<(String, Bytes)>,
+    /// Whether only the first bytes of the key or value are kept.
+    pub cut: bool,
+}
+
+impl From<Record> for Original {
+    fn from(record: Record) -> Self {
+        let mut cut = false;
+        let mut keep = |mut bytes: Vec<u8>, most: usize| {
+            cut |= bytes.len() > most;
+            bytes.truncate(most);
+            Bytes::from(bytes)
+        };
+        let message = record.message;
+        let (key, value) =
+            (message.key.map(|key| keep(key, MOST_BYTES / 8)), message.value.map(|value| keep(value, MOST_BYTES)));
+        let headers = message.headers.into_iter().take(64).map(|(name, value)| (name, keep(value, 4096))).collect();
+        Self { offset: record.offset, key, value, headers, cut }
+    }
+}
+
+impl Entry {
+    /// `checkpoint` is as it was before the move.
+    pub fn new(action: Intervention, topic: &str, checkpoint: &Checkpoint, moved: Range<i64>) -> Self {
+        Self {
+            id: ObjectId::new(),
+            pipeline: checkpoint.pipeline.clone(),
+            stream: checkpoint.stream.clone(),
+            action,
+            topic: topic.to_owned(),
+            partition: number_in_kafka(checkpoint.partition),
+            slot: slot_of(checkpoint.partition),
+            epoch: checkpoint.epoch,
+            from: moved.start,
+            to: moved.end,
+            at: DateTime::MIN,
+            code: checkpoint.halt.as_ref().map(|halt| halt.code.clone()),
+            record: None,
+            replacement: None,
+            before: None,
+            unapplied: None,
+            with_skipped: false,
+            format: FORMAT,
+        }
+    }
+
+    /// The partition's number in checkpoints and rows.
+    pub fn number(&self) -> i32 {
+        number_in_union(self.slot, self.partition)
+    }
+
+    /// A move to `target` within the epoch.
+    pub fn of_move(topic: &str, checkpoint: &Checkpoint, target: i64) -> Self {
+        let moved = checkpoint.position..target;
+        if moved.is_empty() {
+            return Self::new(Intervention::Rewind, topic, checkpoint, moved);
+        }
+        let unapplied = Some(if checkpoint.halt.is_none() { checkpoint.offset.min(target) } else { moved.start });
+        Self { unapplied, ..Self::new(Intervention::Skip, topic, checkpoint, moved) }
+    }
+}
+
+/// Records that an operator has passed for good.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Skip {
+    pub entry: ObjectId,
+    pub at: DateTime,
+    pub partition: i32,
+    pub offsets: Range<i64>,
+}
+
+/// The skips that hold in an epoch, given one topic's entries, oldest first.
+pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
+    let mut skips = Vec::<Skip>::new();
+    let mut replayed = BTreeMap::new();
+    for entry in history.iter().filter(|entry| entry.epoch == epoch) {
+        let replayed = replayed.entry(entry.number()).or_insert(0);
+        match entry.action {
+            Intervention::Skip => {
+                // Format 1 does not say what had been applied, but its rewinds do.
+                let start = entry.unapplied.unwrap_or(if entry.code.is_some() {
+                    entry.from
+                } else {
+                    entry.from.max(*replayed)
+                });
+                skips.push(Skip { entry: entry.id, at: entry.at, partition: entry.number(), offsets: start..entry.to });
+            }
+            Intervention::Rewind => {
+                *replayed = entry.from.max(*replayed);
+                // In format 1 a rewind applied what had been skipped, unless it halted again.
+                for skip in skips.iter_mut().filter(|skip| entry.format == 1 && skip.partition == entry.number()) {
+                    skip.offsets.end = skip.offsets.end.min(entry.to);
+                }
+            }
+            Intervention::Reload if entry.with_skipped => skips.clear(),
+            _ => {}
+        }
+    }
+    skips.retain(|skip| !skip.offsets.is_empty());
+    skips
+}
+
+/// The time before which, by an operator's word, no row's last record is, given one topic's entries, oldest first.
+pub fn pruned_before(history: &[Entry]) -> Option<DateTime> {
+    let timed = history.iter().rev().filter(|entry| entry.before.is_some());
+    timed.take_while(|entry| entry.action == Intervention::Prune).filter_map(|entry| entry.before).max()
+}
+
+/// The entries' order decides which skips hold, so they get the store's time and not that of an operator's machine.
+pub async fn record(store: &dyn Store, session: &mut dyn Session, entries: &[Entry]) -> Attempt<()> {
+    if entries.is_empty() {
+        return Ok(());
+    }
+    let at = store.now().await?;
+    super::insert(session, COLLECTION, &Vec::from_iter(entries.iter().map(|entry| Entry { at, ..entry.clone() }))).await
+}
+
+async fn oldest_first(session: &mut dyn Session, query: Query) -> Attempt<Vec<Entry>> {
+    let mut entries: Vec<Entry> = super::find(session, query).await?;
+    entries.sort_by_key(|entry| (entry.at, entry.id));
+    Ok(entries)
+}
+
+/// The streams' entries without their bytes, oldest first.
+pub async fn history(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Entry>> {
+    let fields = [
+        "format",
+        "pipeline",
+        "stream",
+        "action",
+        "topic",
+        "partition",
+        "slot",
+        "epoch",
+        "from",
+        "to",
+        "at",
+        "code",
+        "before",
+        "unapplied",
+        "withSkipped",
+    ];
+    oldest_first(session, about(COLLECTION, pipeline, streams).fields(Fields::Only(fields.map(str::to_owned).into())))
+        .await
+}
+
+/// What operators have decided about one topic's records.
+#[derive(Debug, Default)]
+pub struct Amendments {
+    /// By partition and offset.
+    values: BTreeMap<(i32, i64), Bytes>,
+    skips: Vec<Skip>,
+}
+
+impl Amendments {
+    pub async fn load(session: &mut dyn Session, of: &Checkpoint) -> Attempt<Self> {
+        let entries =
+            oldest_first(session, about(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without("record")))
+                .await?;
+        let skips = skips(&entries, of.epoch);
+        let current = entries.into_iter().filter(|entry| entry.epoch == of.epoch);
+        Ok(Self {
+            values: current.filter_map(|entry| Some(((entry.number(), entry.from), entry.replacement?))).collect(),
+            skips,
+        })
+    }
+
+    /// What is applied for a record: nothing if it was skipped.
+    pub fn message<'a>(&self, partition: i32, record: &'a Record) -> Option<Cow<'a, Message>> {
+        if self.skips.iter().any(|skip| skip.partition == partition && skip.offsets.contains(&record.offset)) {
+            return None;
+        }
+        Some(match self.values.get(&(partition, record.offset)) {
+            Some(value) => Cow::Owned(Message { value: Some(value.to_vec()), ..record.message.clone() }),
+            None => Cow::Borrowed(&record.message),
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! What the content of each projection's and view's collection rests on.
+
+use serde::{Deserialize, Serialize};
+
+use super::reload::Request;
+use super::snapshot::{Census, Span};
+use super::{find_named, insert, new_token, put};
+use crate::base::error::Attempt;
+use crate::store::Session;
+
+pub const COLLECTION: &str = "_viewkeeper_bases";
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Basis {
+    #[serde(rename = "_id")]
+    pub collection: String,
+    pub pipeline: String,
+    /// `None` until it is stored.
+    pub token: Option<i64>,
+    /// The collection's UUID.
+    pub identity: String,
+    /// The UUID of `_viewkeeper_pipelines`. It changes too when the whole database is restored from a dump.
+    pub database: String,
+    /// Of a projection: its part of the spec, as JSON. It stays when the projection leaves the pipeline.
+    pub settings: Option<String>,
+    /// The topic that its rows came from.
+    pub topic: String,
+    /// A reload that has yet to begin.
+    pub wanted: Option<Request>,
+    pub census: Option<Census>,
+    /// The snapshots, open or ended, in spite of which an operator has accepted the rows.
+    pub accepted: Vec<Span>,
+}
+
+impl Basis {
+    pub fn new(pipeline: &str, collection: &str) -> Self {
+        Self { collection: collection.to_owned(), pipeline: pipeline.to_owned(), ..Self::default() }
+    }
+
+    pub async fn load(session: &mut dyn Session, collections: &[&str]) -> Attempt<Vec<Self>> {
+        find_named(session, COLLECTION, collections).await
+    }
+
+    /// On condition that it has not been written since it was read.
+    pub async fn save(self, session: &mut dyn Session) -> Attempt<()> {
+        put(session, COLLECTION, self.token, &Self { token: Some(new_token()), ..self }).await
+    }
+
+    pub async fn save_all(session: &mut dyn Session, bases: Vec<Self>) -> Attempt<()> {
+        let (new, known): (Vec<_>, Vec<_>) = bases.into_iter().partition(|basis| basis.token.is_none());
+        for basis in known {
+            basis.save(session).await?;
+        }
+        insert(
+            session,
+            COLLECTION,
+            &Vec::from_iter(new.into_iter().map(|basis| Self { token: Some(new_token()), ..basis })),
+        )
+        .await
+    }
+
+    pub fn outdate_census(&mut self) {
+        self.census.iter_mut().for_each(|census| census.is_outdated = true);
+    }
+
+    pub fn want(&mut self, request: Request) {
+        self.wanted = Some(request.and(self.wanted.take()));
+    }
+}

@@ -1,0 +1,328 @@
+//! One document for each partition: how far it is applied, and all that its next owner must know.
+//!
+//! Every write replaces the random token, on condition of the token last seen. Whoever writes a checkpoint thereby
+//! stops everybody who read it earlier: a former owner, or the present one when an operator steps in.
+
+use std::ops::Range;
+
+use bson::DateTime;
+use serde::{Deserialize, Serialize};
+
+use super::evidence::{After, Evidence, Fingerprint};
+use super::reload::Reload;
+use super::snapshot::Sweep;
+use super::tables::{Tables, Truncates};
+use super::{Bytes, about, is_default, new_token};
+use crate::base::clock;
+use crate::base::error::{
+    Attempt, DELETE_UNCLAIMED, DOCUMENT_NOT_UNIQUE, DOCUMENT_TOO_LARGE, EVENT_TOO_LARGE, EXPRESSION_FAILED, Error,
+    INTERNAL, LOG_TRIMMED, Result,
+};
+use crate::base::rules::Rule;
+use crate::base::value::Key;
+use crate::store::{Fields, Query, Session, Writes, finish};
+
+pub const COLLECTION: &str = "_viewkeeper_checkpoints";
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Checkpoint {
+    #[serde(rename = "_id")]
+    pub id: String,
+    pub token: i64,
+    pub pipeline: String,
+    /// The projection or view whose topic this is.
+    pub stream: String,
+    pub partition: i32,
+    pub generation: i64,
+    pub topic_id: String,
+    /// Goes up when the topic has been recreated.
+    pub epoch: i32,
+    /// Every record before this one is applied, or was passed by an operator. It never decreases within an epoch.
+    pub offset: i64,
+    /// The next record to read. Below `offset` during a replay.
+    pub position: i64,
+    /// The store session of the last owner.
+    pub owner: Option<Bytes>,
+    /// A group offset without our mark that has been dealt with. Forgotten once our own commit has replaced it.
+    pub stray: Option<i64>,
+    /// By an operator.
+    pub paused: bool,
+    pub halt: Option<Halt>,
+    /// The log's bounds when this epoch's reading began.
+    pub first_seen: Range<i64>,
+    /// Of a source partition: the views that get no triggers for now, as a backfill will follow.
+    pub silences: Vec<Silence>,
+    /// Where the records begin whose pending keys have not been followed to the end.
+    pub pending_from: Option<i64>,
+    /// Those keys. Of a source partition: the last batch's, until its triggers are sent. Of a trigger partition: those
+    /// of wide fan-outs, until their roots are built.
+    pub pending: Option<Bytes>,
+    /// No record that is older than its table's truncate is applied.
+    pub truncated: Truncates,
+    /// Those that this partition's records came from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tables: Tables,
+    /// Of a trigger partition: the generation whose definition of the view it builds.
+    pub view_since: Option<i64>,
+    pub backfill: Option<Backfill>,
+    /// The furthest record that was applied.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last: Option<Fingerprint>,
+    /// Names this reading of the topic: 0 for the first, and a random number for each reload.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pass: i32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reload: Option<Reload>,
+    /// Only in a projection's first partition.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sweep: Option<Sweep>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub evidence: Evidence,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Halt {
+    pub code: String,
+    pub message: String,
+    /// The message with the row's key. Format 1 has that in `message`.
+    #[serde(default)]
+    pub detail: Option<String>,
+    /// The record that cannot be applied or read. `None` when a backfill halted.
+    pub offset: Option<i64>,
+    pub since: DateTime,
+    /// Only this group's offsets can be an operator's answer to the halt.
+    pub group: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Silence {
+    pub view: String,
+    /// It ends with the batch that reaches this offset.
+    pub until: i64,
+}
+
+/// A trigger partition's task of building all its documents again.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Backfill {
+    /// When it was asked for, or once there is a cursor, when it began.
+    pub since: DateTime,
+    /// How many source records had been applied when it was asked for, to tell a load's progress by.
+    pub baseline: i64,
+    /// `None` until it begins.
+    pub cursor: Option<Cursor>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// Whether every root is built, and the view's own ids are being gone through for those that have none.
+    pub sweeping: bool,
+    /// A one-value key holding the last `_id` done.
+    pub after: Option<Bytes>,
+    /// How many ids are done, and about how many roots there are.
+    pub done: i64,
+    pub total: i64,
+}
+
+impl Halt {
+    pub fn error(&self) -> Error {
+        let code = crate::base::error::find(&self.code).unwrap_or(INTERNAL);
+        let names_a_row = [DOCUMENT_TOO_LARGE, DOCUMENT_NOT_UNIQUE, EXPRESSION_FAILED, EVENT_TOO_LARGE].contains(&code);
+        let message = if names_a_row && self.detail.is_none() { code.title } else { &self.message };
+        Error { detail: self.detail.clone().or_else(|| Some(self.message.clone())), ..code.error(message) }
+    }
+}
+
+impl Checkpoint {
+    pub fn new(pipeline: &str, stream: &str, partition: i32) -> Self {
+        let id = format!("{pipeline}/{stream}/{partition}");
+        Self {
+            id,
+            token: new_token(),
+            pipeline: pipeline.to_owned(),
+            stream: stream.to_owned(),
+            partition,
+            ..Self::default()
+        }
+    }
+
+    /// The position up to which records are applied and their triggers sent.
+    pub fn settled(&self) -> i64 {
+        self.pending_from.map_or(self.position, |from| from.min(self.position))
+    }
+
+    /// The offset up to which the rows show the records. A reload starts over, and a replay does not.
+    pub fn applied(&self) -> i64 {
+        if self.reload.is_some() { self.position } else { self.offset }
+    }
+
+    /// Moves past applied records, which ends a halt at one of them.
+    pub fn advance(&mut self, next: i64) {
+        self.halt.take_if(|halt| halt.offset.is_some_and(|offset| offset < next));
+        self.silences.retain(|silence| silence.until > next);
+        self.position = next;
+        self.offset = self.offset.max(next);
+    }
+
+    /// Moves as an operator asked, in either direction.
+    pub fn reset(&mut self, position: i64) {
+        self.halt = None;
+        self.silences.clear();
+        self.position = position;
+        self.offset = if Rule::OffsetNeverDecreases.holds() { self.offset.max(position) } else { position };
+    }
+
+    /// Starts on a log to which the old offsets do not apply.
+    pub fn begin_epoch(&mut self, epoch: i32, topic_id: &str, unread: Range<i64>) {
+        let start = unread.start;
+        (self.first_seen, self.silences) = (unread, Vec::new());
+        (self.epoch, self.offset, self.position, self.halt) = (epoch, start, start, None);
+        self.pending_from = self.pending_from.map(|_| start - 1);
+        self.tables = Tables::default();
+        (self.topic_id, self.last, self.evidence) = (topic_id.to_owned(), None, Evidence::default());
+    }
+
+    /// Begins this partition's share of a reload. `bounds` are those of its log.
+    pub fn begin_reload(&mut self, pass: i32, mut reload: Reload, bounds: &Range<i64>) {
+        self.sweep = None;
+        reload.until = 0;
+        if reload.request.reads {
+            self.reset(bounds.start);
+            (self.pass, reload.until) = (pass, bounds.end);
+            self.evidence.layouts.clear();
+            (self.evidence.gaps, self.evidence.superseded, self.evidence.noticed) = (None, 0, bounds.end);
+            if !reload.trimmed {
+                // It is found again if it still holds.
+                self.evidence.settle(DELETE_UNCLAIMED);
+            }
+            if reload.request.lost {
+                // What an operator accepted were the rows that are now lost.
+                self.evidence.doubts.iter_mut().for_each(|doubt| doubt.accepted = false);
+                self.doubt_start(bounds.start, reload.since);
+            }
+        }
+        self.reload = Some(reload);
+    }
+
+    /// For a reading that had to begin at `start`, with no rows from before.
+    pub fn doubt_start(&mut self, start: i64, now: DateTime) {
+        if start > 0 {
+            let message =
+                format!("partition {} starts at offset {start}, and no whole snapshot follows", self.partition);
+            self.evidence.doubt(LOG_TRIMMED.error(message), After::hole(start, now));
+        }
+    }
+
+    /// Where its reader begins: at the last record applied, to see that the log still has it.
+    pub fn reads_from(&self) -> i64 {
+        self.last.map_or(self.position, |last| last.offset.min(self.position))
+    }
+
+    /// Whether its owner has pages of work to do between batches.
+    pub fn has_background(&self) -> bool {
+        self.backfill.is_some() || self.pending.is_some() || self.sweep.as_ref().is_some_and(|sweep| !sweep.is_done)
+    }
+
+    /// The offset at which the partition has halted, if a move to `target` passes it.
+    pub fn halted_before(&self, target: i64) -> Option<i64> {
+        self.halt.as_ref()?.offset.filter(|offset| *offset < target)
+    }
+
+    pub fn start_backfill(&mut self) {
+        self.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: None });
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.paused || self.halt.is_some()
+    }
+
+    /// Whether it has yet to read what was in its log when it first saw it.
+    pub fn is_on_first_load(&self) -> bool {
+        self.offset < self.first_seen.end
+    }
+
+    pub fn is_silent_for(&self, view: &str) -> bool {
+        self.silences.iter().any(|silence| silence.view == view)
+    }
+
+    /// Whether a view that reads this projection gets no triggers, and must not be built yet.
+    pub fn holds_back(&self, view: &str) -> bool {
+        self.reload.is_some() || self.is_silent_for(view)
+    }
+}
+
+async fn load_with(
+    session: &mut dyn Session,
+    pipeline: &str,
+    streams: &[&str],
+    fields: Fields,
+) -> Attempt<Vec<Checkpoint>> {
+    let mut found: Vec<Checkpoint> = super::find(session, about(COLLECTION, pipeline, streams).fields(fields)).await?;
+    found.sort_by(|a, b| (&a.stream, a.partition).cmp(&(&b.stream, b.partition)));
+    Ok(found)
+}
+
+/// The streams' checkpoints, in order.
+pub async fn load(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Checkpoint>> {
+    load_with(session, pipeline, streams, Fields::All).await
+}
+
+/// Those of removed projections and views too.
+pub async fn load_all(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<Checkpoint>> {
+    let key = Key::new([bson::RawBsonRef::String(pipeline)]);
+    super::find(session, Query::by_keys(COLLECTION, &["pipeline"], key.into_iter().collect())).await
+}
+
+/// Like `load`, without their pending keys: to look at, not to write back.
+pub async fn glance(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Checkpoint>> {
+    load_with(session, pipeline, streams, Fields::Without("pending")).await
+}
+
+/// Has these views built again.
+pub async fn start_backfills(session: &mut dyn Session, pipeline: &str, views: &[&str]) -> Attempt<()> {
+    let mut triggers = load(session, pipeline, views).await?;
+    triggers.iter_mut().for_each(Checkpoint::start_backfill);
+    save(session, &mut triggers).await
+}
+
+pub fn new_pass() -> i32 {
+    fastrand::i32(1..)
+}
+
+pub async fn create(session: &mut dyn Session, checkpoints: &[Checkpoint]) -> Attempt<()> {
+    super::insert(session, COLLECTION, checkpoints).await
+}
+
+pub async fn remove(session: &mut dyn Session, checkpoints: &[Checkpoint]) -> Attempt<()> {
+    let delete = checkpoints.iter().map(|checkpoint| checkpoint.id.as_str().into()).collect();
+    session.write(COLLECTION, Writes { delete, ..Writes::default() }).await
+}
+
+/// Writes the checkpoints with new tokens, which they keep. After a failure they must not be used again.
+pub async fn save(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
+    save_under(Rule::TokenGuardsBatch, session, checkpoints).await
+}
+
+async fn save_under(guard: Rule, session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
+    let renew = |checkpoint: &mut Checkpoint| {
+        if checkpoint.pending_from.is_some() != checkpoint.pending.is_some() {
+            return Err(INTERNAL.error("a checkpoint was about to lose its pending keys"));
+        }
+        let seen = std::mem::replace(&mut checkpoint.token, new_token());
+        Ok((seen, super::write(checkpoint)?))
+    };
+    let documents: Vec<_> = checkpoints.iter_mut().map(renew).collect::<Result<_>>()?;
+    if guard.holds() {
+        return session.swap(COLLECTION, documents).await;
+    }
+    let replace = documents.into_iter().map(|(_, document)| document).collect();
+    session.write(COLLECTION, Writes { replace, ..Writes::default() }).await
+}
+
+/// Writes checkpoints whose pending keys were dropped once their triggers had been sent.
+pub async fn clear_pending(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
+    session.begin().await?;
+    let saved = save_under(Rule::TokenGuardsClearing, session, checkpoints).await;
+    finish(session, saved).await
+}

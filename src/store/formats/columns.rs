@@ -1,0 +1,302 @@
+//! The column catalogue: for each projection, what its records have shown of their columns.
+//!
+//! It is written with the rows that taught it something new, so a build's snapshot holds the types of all its rows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::Checkpoint;
+use super::{find_named, is_default, new_token, put};
+use crate::base::error::Attempt;
+use crate::base::value::Kind;
+use crate::decode::{Sighting, Traits};
+use crate::pipeline::Projection;
+use crate::pipeline::spec::Cast;
+use crate::store::Session;
+
+pub const COLLECTION: &str = "_viewkeeper_columns";
+
+/// MySQL's limit. Only a schemaless source has more names than this, or longer ones.
+const MOST_COLUMNS: usize = 4096;
+const MOST_NAME_BYTES: usize = 512;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Catalogue {
+    #[serde(rename = "_id")]
+    pub projection: String,
+    /// `None` until it is stored.
+    pub token: Option<i64>,
+    /// The reading of the topic that it describes. See `Checkpoint::pass`.
+    pub pass: i32,
+    pub columns: BTreeMap<String, Column>,
+    /// Whether a row has been seen, and not only the keys of deletes.
+    pub has_rows: bool,
+    /// Some names found no room.
+    pub is_full: bool,
+    /// The projection has rows from format 1, which kept no catalogue and no digits below the millisecond.
+    pub is_inherited: bool,
+    /// As in `Shape`.
+    pub ignores_padding: bool,
+    /// The former names that have been merged into their columns.
+    pub aliases: BTreeSet<String>,
+    /// The Kafka time of the latest record that began or ended a snapshot. A snapshot mends what was warned of before.
+    pub snapshot_at: Option<i64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Column {
+    pub kinds: BTreeSet<Kind>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub traits: Traits,
+    /// The cast under which its values were seen.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cast: Option<Cast>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub width: Option<Width>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: Option<Labels>,
+    /// Whether the table has lost it, and the Kafka time of the record that last said so or otherwise.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gone: Option<(i64, bool)>,
+    /// The column that took its place in the record with which it went.
+    #[serde(skip_serializing_if = "is_default")]
+    pub successor: Option<String>,
+    /// Each with the Kafka time at which it last happened.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mishaps: BTreeMap<Mishap, i64>,
+    /// Of an inherited projection: a reload has been asked for, to get this column's finer digits.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_refined: bool,
+}
+
+/// What may have left a column wrong in some rows, until a snapshot brings them again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Mishap {
+    /// It stopped arriving.
+    Stopped,
+    /// A large value became null in an update that had no old row.
+    Nulled,
+    /// It began to arrive, and has a default.
+    Added,
+}
+
+/// How many characters a column's texts have.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Width {
+    Fixed(u32),
+    Varying,
+}
+
+/// An enum's labels.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Labels {
+    /// In their order, with a NUL between them. One that a later schema lacks stays, as rows may still hold it.
+    declared: String,
+    /// The Kafka time of the record that last changed them.
+    at: i64,
+    /// Values that no schema has listed.
+    pub unlisted: BTreeSet<String>,
+}
+
+impl Labels {
+    /// Unlisted values come last, where `ALTER TYPE ... ADD VALUE` puts them unless it is told otherwise.
+    pub fn in_order(&self) -> impl Iterator<Item = &str> {
+        self.declared.split('\0').chain(self.unlisted.iter().map(String::as_str))
+    }
+
+    /// Whether the labels of `earlier` stand here in the same order.
+    pub fn extends(&self, earlier: &Self) -> bool {
+        let mut own = self.in_order();
+        earlier.in_order().all(|label| own.any(|known| known == label))
+    }
+
+    fn declare(&mut self, declared: &str, at: i64) {
+        if self.declared == declared {
+            return;
+        }
+        // A partition may be behind an `ALTER`, so the later record decides.
+        let (later, earlier) = if at >= self.at { (declared, &*self.declared) } else { (&*self.declared, declared) };
+        let (mut merged, mut place) = (Vec::from_iter(later.split('\0')), 0);
+        for label in earlier.split('\0') {
+            place = 1 + merged.iter().position(|known| *known == label).unwrap_or_else(|| {
+                merged.insert(place, label);
+                place
+            });
+        }
+        self.unlisted.retain(|label| !merged.contains(&label.as_str()));
+        let merged = merged.join("\0");
+        if merged != self.declared {
+            (self.declared, self.at) = (merged, at.max(self.at));
+        }
+    }
+}
+
+impl Column {
+    pub fn is_gone(&self) -> bool {
+        self.gone.is_some_and(|(_, is_gone)| is_gone)
+    }
+
+    fn add_width(&mut self, width: Option<Width>) {
+        self.width = match (self.width, width) {
+            (Some(own), Some(other)) if own != other => Some(Width::Varying),
+            (own, other) => own.or(other),
+        };
+    }
+
+    fn add_labels<'a>(&mut self, declared: &str, at: i64, unlisted: impl Iterator<Item = &'a String>) {
+        let labels =
+            self.labels.get_or_insert_with(|| Labels { declared: declared.to_owned(), at, ..Labels::default() });
+        labels.declare(declared, at);
+        for label in unlisted {
+            if labels.unlisted.len() < MOST_COLUMNS && labels.in_order().all(|known| known != label) {
+                labels.unlisted.insert(label.clone());
+            }
+        }
+    }
+
+    /// `at` is the record's Kafka time.
+    pub fn see(&mut self, sighting: &Sighting, at: i64) {
+        self.kinds.extend(sighting.kind);
+        self.traits |= sighting.traits;
+        self.add_width(sighting.width.map(Width::Fixed));
+        if let Some(declared) = &sighting.labels {
+            self.add_labels(declared, at, sighting.unlisted.iter());
+        }
+    }
+
+    fn merge(&mut self, later: &Self) {
+        self.kinds.extend(&later.kinds);
+        self.traits |= later.traits;
+        self.add_width(later.width);
+        if let Some(labels) = &later.labels {
+            self.add_labels(&labels.declared, labels.at, labels.unlisted.iter());
+        }
+        self.gone = later.gone.filter(|(at, _)| self.gone.is_none_or(|(own, _)| *at >= own)).or(self.gone);
+        self.successor = later.successor.clone().or(self.successor.take());
+        later.mishaps.iter().for_each(|(mishap, at)| self.suffer(*mishap, *at));
+    }
+
+    fn suffer(&mut self, mishap: Mishap, at: i64) {
+        self.mishaps.entry(mishap).and_modify(|last| *last = at.max(*last)).or_insert(at);
+    }
+}
+
+impl Catalogue {
+    /// `None` if there is no room for another name.
+    pub fn entry(&mut self, projection: &Projection, name: &str) -> Option<&mut Column> {
+        if !self.columns.contains_key(name) {
+            if self.columns.len() >= MOST_COLUMNS || name.len() > MOST_NAME_BYTES {
+                self.is_full = true;
+                return None;
+            }
+            self.columns.insert(name.into(), Column { cast: projection.types.get(name).copied(), ..Column::default() });
+        }
+        self.columns.get_mut(name)
+    }
+
+    /// Drops the warnings about records from before `end`.
+    fn mend_before(&mut self, end: i64) {
+        self.columns.values_mut().for_each(|column| column.mishaps.retain(|_, at| *at >= end));
+    }
+
+    pub fn note_snapshot(&mut self, at: i64) {
+        self.snapshot_at = self.snapshot_at.max(Some(at));
+        self.mend_before(at.saturating_add(1));
+    }
+
+    pub fn note_nulled(&mut self, column: &str, at: i64) {
+        // JSON has a placeholder.
+        let column = self.columns.get_mut(column).filter(|column| !column.traits.contains(Traits::JSON));
+        if let Some(column) = column.filter(|_| self.snapshot_at <= Some(at)) {
+            column.suffer(Mishap::Nulled, at);
+        }
+    }
+
+    /// Takes in what later records have shown.
+    pub fn merge(&mut self, projection: &Projection, later: &Self) {
+        later.snapshot_at.into_iter().for_each(|at| self.note_snapshot(at));
+        for (name, column) in &later.columns {
+            self.entry(projection, name).into_iter().for_each(|own| own.merge(column));
+        }
+        self.mend_before(self.snapshot_at.unwrap_or(i64::MIN));
+        self.has_rows |= later.has_rows;
+        self.is_full |= later.is_full;
+        self.ignores_padding |= later.ignores_padding;
+    }
+
+    /// For a reload, which shows the columns anew. What orders the rows that it may not reach is kept, and so is the
+    /// loss of a column, if retention may have taken the record that showed it.
+    pub fn follow(&mut self, checkpoint: &Checkpoint) {
+        if std::mem::replace(&mut self.pass, checkpoint.pass) == checkpoint.pass {
+            return;
+        }
+        let reload = checkpoint.reload.as_ref();
+        let keeps_losses = reload.is_some_and(|it| it.trimmed && !it.request.new_log && !it.request.outdated.all);
+        // Such a reload leaves no row that it has not written.
+        self.is_inherited &= !reload.is_some_and(|reload| reload.request.exact);
+        self.snapshot_at = None;
+        for column in self.columns.values_mut() {
+            let Column { traits, cast, labels, is_refined, gone, .. } = std::mem::take(column);
+            let traits = traits - Traits::NUMERIC_TEXT - Traits::PADDED;
+            *column =
+                Column { traits, cast, labels, is_refined, gone: gone.filter(|_| keeps_losses), ..Column::default() };
+        }
+    }
+
+    /// As the projection's present settings leave it: under the columns' present names, and without what was seen
+    /// under another cast.
+    pub fn under(mut self, projection: &Projection) -> Self {
+        let target = |cast: Option<&Cast>| cast.map(|cast| cast.target);
+        let is_current =
+            |name: &str, column: &Column| target(column.cast.as_ref()) == target(projection.types.get(name));
+        let merged = std::mem::take(&mut self.aliases);
+        let mut renamed = Vec::new();
+        for (name, former) in projection.former_names() {
+            self.aliases.insert(former.clone());
+            renamed.extend((!merged.contains(former)).then(|| (name, self.columns.remove(former))));
+        }
+        for (name, column) in self.columns.iter_mut().filter(|(name, column)| !is_current(name, column)) {
+            *column = Column { cast: projection.types.get(name).copied(), gone: column.gone, ..Column::default() };
+        }
+        for (name, former) in renamed {
+            if let Some((former, column)) = former.and_then(|former| Some((former, self.entry(projection, name)?))) {
+                if is_current(name, &former) {
+                    column.merge(&former);
+                }
+                (column.gone, column.successor) = (None, None);
+                column.mishaps.retain(|mishap, _| *mishap == Mishap::Nulled);
+            }
+        }
+        self
+    }
+
+    /// One for each projection, as it is stored.
+    pub async fn stored(session: &mut dyn Session, projections: &[&Projection]) -> Attempt<Vec<Self>> {
+        let names: Vec<_> = projections.iter().map(|projection| projection.name.as_str()).collect();
+        let found: Vec<Self> = find_named(session, COLLECTION, &names).await?;
+        let mut found: BTreeMap<_, _> = found.into_iter().map(|it| (it.projection.clone(), it)).collect();
+        let new = |name: &str| Self { projection: name.to_owned(), ..Self::default() };
+        Ok(names.into_iter().map(|name| found.remove(name).unwrap_or_else(|| new(name))).collect())
+    }
+
+    /// Those of some of a pipeline's projections, by index.
+    pub async fn load(
+        session: &mut dyn Session,
+        all: &[Projection],
+        chosen: BTreeSet<usize>,
+    ) -> Attempt<BTreeMap<usize, Self>> {
+        let stored = Self::stored(session, &Vec::from_iter(chosen.iter().map(|&index| &all[index]))).await?;
+        Ok(chosen.into_iter().zip(stored).map(|(index, stored)| (index, stored.under(&all[index]))).collect())
+    }
+
+    /// On condition that it has not been written since it was read.
+    pub async fn save(&mut self, session: &mut dyn Session) -> Attempt<()> {
+        let read_with = self.token.replace(new_token());
+        put(session, COLLECTION, read_with, self).await
+    }
+}

@@ -1,0 +1,41 @@
+//! Every collection that a pipeline uses, with its indexes.
+
+use std::collections::BTreeMap;
+
+use super::{
+    BY_STREAM, audit, basis, checkpoint, columns, handoff, marker, outbox, registration, reload, skipped, snapshot,
+};
+use crate::pipeline::Pipeline;
+use crate::pipeline::indexes::{self, Index, ascending};
+
+/// The pipeline's projections and views, and the service's own collections.
+pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
+    let mut all = indexes::wanted(pipeline);
+    for collection in [
+        registration::PIPELINES,
+        registration::CLAIMS,
+        basis::COLLECTION,
+        columns::COLLECTION,
+        marker::HEARTBEATS,
+        handoff::COLLECTION,
+        reload::DRAFTS,
+        skipped::COLLECTION,
+    ] {
+        all.entry(collection.to_owned()).or_default();
+    }
+    // Nobody is left to clear a marker when every replica has been killed.
+    let expiry = Some(("upToDate", marker::EXPIRES_AFTER_SECONDS));
+    all.entry(marker::VIEWS.to_owned())
+        .or_default()
+        .push(Index { expiry, ..ascending(["checkedAt".to_owned()].into_iter()) });
+    for collection in [checkpoint::COLLECTION, audit::COLLECTION, snapshot::COLLECTION] {
+        all.entry(collection.to_owned()).or_default().push(ascending(BY_STREAM.into_iter().map(str::to_owned)));
+    }
+    if pipeline.publishes() {
+        all.entry(outbox::PUBLISHERS.to_owned()).or_default();
+        all.entry(outbox::COLLECTION.to_owned())
+            .or_default()
+            .push(ascending(outbox::IN_ORDER.into_iter().map(str::to_owned)));
+    }
+    all
+}

@@ -1,0 +1,138 @@
+//! What tells readers and operators that work goes on: each view's freshness marker, and the pipeline's heartbeat.
+
+use bson::DateTime;
+use serde::{Deserialize, Serialize};
+
+use super::{find_named, new_token, put};
+use crate::base::error::{Attempt, Error, RELOADING};
+use crate::pipeline::Pipeline;
+use crate::store::Session;
+
+pub const VIEWS: &str = "_viewkeeper_views";
+pub const HEARTBEATS: &str = "_viewkeeper_heartbeats";
+/// MongoDB removes a marker that says `upToDate` this long after it was last written, at its next look. It looks once
+/// a minute.
+pub const EXPIRES_AFTER_SECONDS: u32 = 30;
+pub const REBUILDING: &str = "the view is being built from the projections";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Marker {
+    #[serde(rename = "_id")]
+    pub view: String,
+    pub up_to_date: bool,
+    pub reason: Option<String>,
+    /// The reason's code, if it has one.
+    #[serde(default)]
+    pub code: Option<String>,
+    /// How many of its projections' rows had their last change skipped by an operator.
+    #[serde(default)]
+    pub skipped_rows: i64,
+    /// The view holds every change that was in Kafka at this time. `None` until it first catches up.
+    pub fresh_as_of: Option<DateTime>,
+    pub checked_at: DateTime,
+    pub token: i64,
+}
+
+/// Why a view is not up to date.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Reason {
+    pub text: String,
+    pub code: Option<String>,
+}
+
+impl From<&str> for Reason {
+    fn from(text: &str) -> Self {
+        Self { text: text.to_owned(), code: None }
+    }
+}
+
+impl From<&Error> for Reason {
+    fn from(error: &Error) -> Self {
+        Self { text: format!("{}: {}", error.code.id, error.message), code: Some(error.code.id.to_owned()) }
+    }
+}
+
+impl Marker {
+    pub fn new(
+        view: &str,
+        reason: Option<Reason>,
+        fresh_as_of: Option<DateTime>,
+        skipped_rows: i64,
+        checked_at: DateTime,
+    ) -> Self {
+        let view = view.to_owned();
+        Self { view, up_to_date: false, reason: None, code: None, skipped_rows, fresh_as_of, checked_at, token: 0 }
+            .with(reason)
+    }
+
+    pub fn why(&self) -> Option<Reason> {
+        Some(Reason { text: self.reason.clone()?, code: self.code.clone() })
+    }
+
+    /// The same marker with another verdict, and a new token.
+    pub fn with(self, reason: Option<Reason>) -> Self {
+        let (reason, code) = reason.map_or((None, None), |reason| (Some(reason.text), reason.code));
+        Self { up_to_date: reason.is_none(), reason, code, token: new_token(), ..self }
+    }
+}
+
+/// Makes views not up to date in the transaction that gives the reason. A monitor that has not seen it yet then fails
+/// to write its verdict.
+pub async fn outdate(session: &mut dyn Session, views: &[&str], reason: Reason) -> Attempt<()> {
+    for stored in load(session, views).await? {
+        save(session, Some(&stored), &stored.clone().with(Some(reason.clone()))).await?;
+    }
+    Ok(())
+}
+
+/// The same for the views that read a projection whose reload has been asked for.
+pub async fn outdate_for_reload(session: &mut dyn Session, pipeline: &Pipeline, projection: usize) -> Attempt<()> {
+    let name = &pipeline.projections()[projection].name;
+    let reason = RELOADING.error(format_args!("the projection {name} is to be reloaded"));
+    outdate(session, &pipeline.readers(projection), (&reason).into()).await
+}
+
+pub async fn load(session: &mut dyn Session, views: &[&str]) -> Attempt<Vec<Marker>> {
+    find_named(session, VIEWS, views).await
+}
+
+/// `stored` is the marker that the new one was worked out from.
+pub async fn save(session: &mut dyn Session, stored: Option<&Marker>, marker: &Marker) -> Attempt<()> {
+    put(session, VIEWS, stored.map(|stored| stored.token), marker).await
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    #[serde(rename = "_id")]
+    pipeline: String,
+    pub at: DateTime,
+    token: i64,
+    /// For each projection, when its topic was last read to its end. For each view, its `freshAsOf`, which its marker
+    /// takes with it when it expires.
+    #[serde(default)]
+    pub reached: Vec<(String, DateTime)>,
+}
+
+impl Heartbeat {
+    pub fn reached(&self, stream: &str) -> Option<DateTime> {
+        self.reached.iter().find(|(name, _)| name == stream).map(|(_, time)| *time)
+    }
+}
+
+/// When a replica of the current generation was last seen.
+pub async fn heartbeat(session: &mut dyn Session, pipeline: &str) -> Attempt<Option<Heartbeat>> {
+    Ok(find_named(session, HEARTBEATS, &[pipeline]).await?.pop())
+}
+
+/// `stored` is the heartbeat that `reached` was worked out from.
+pub async fn beat(
+    session: &mut dyn Session,
+    pipeline: &str,
+    stored: Option<&Heartbeat>,
+    at: DateTime,
+    reached: Vec<(String, DateTime)>,
+) -> Attempt<()> {
+    let beat = Heartbeat { pipeline: pipeline.to_owned(), at, token: new_token(), reached };
+    put(session, HEARTBEATS, stored.map(|stored| stored.token), &beat).await
+}

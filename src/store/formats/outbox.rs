@@ -1,0 +1,128 @@
+//! Events that are committed with their writes and not yet in Kafka, and the lease of the one replica that sends them.
+
+use bson::{DateTime, RawBson, RawBsonRef};
+use serde::{Deserialize, Serialize};
+
+use super::{Bytes, find, find_named, insert, new_token, put};
+use crate::base::clock;
+use crate::base::error::Attempt;
+use crate::base::value::{Key, field};
+use crate::kafka::Message;
+use crate::store::{Fields, Query, Session, Writes};
+
+pub const COLLECTION: &str = "_viewkeeper_outbox";
+pub const PUBLISHERS: &str = "_viewkeeper_publishers";
+pub const IN_ORDER: [&str; 2] = ["pipeline", "sequence"];
+/// Events are packed into documents of about this size. A larger one goes alone.
+const PARCEL_BYTES: usize = 256 * 1024;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Event {
+    pub key: Bytes,
+    pub value: Bytes,
+    pub headers: Vec<(String, String)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Parcel {
+    #[serde(rename = "_id")]
+    id: i64,
+    pipeline: String,
+    /// Above that of every parcel that its transaction could see. Two writes of one document cannot be concurrent, so
+    /// their events are in order.
+    sequence: i64,
+    pub at: DateTime,
+    pub topic: String,
+    pub events: Vec<Event>,
+}
+
+impl Event {
+    pub fn into_message(self) -> Message {
+        let headers = self.headers.into_iter().map(|(name, value)| (name, value.into_bytes())).collect();
+        Message { key: Some(self.key.0.bytes), value: Some(self.value.0.bytes), headers }
+    }
+}
+
+fn first(pipeline: &str, limit: usize, descends: bool) -> Query {
+    let [owner, sequence] = IN_ORDER;
+    let keys = Key::new([RawBsonRef::String(pipeline)]).into_iter().collect();
+    Query::by_keys(COLLECTION, &[owner], keys).first(limit, vec![(sequence.to_owned(), descends)])
+}
+
+/// To be called in the transaction of the writes that the events tell of.
+pub async fn add(session: &mut dyn Session, pipeline: &str, topic: &str, events: Vec<Event>) -> Attempt<()> {
+    let last =
+        session.find(first(pipeline, 1, true).fields(Fields::Only(vec![IN_ORDER[1].to_owned()])), usize::MAX).await?;
+    let sequence = last.first().and_then(|last| field(last, IN_ORDER[1])?.as_i64()).map_or(0, |last| last + 1);
+    let (mut parcels, mut bytes) = (Vec::<Parcel>::new(), 0);
+    for event in events {
+        bytes += event.key.len() + event.value.len();
+        match parcels.last_mut() {
+            Some(parcel) if bytes <= PARCEL_BYTES => parcel.events.push(event),
+            _ => {
+                bytes = event.key.len() + event.value.len();
+                let (pipeline, topic) = (pipeline.to_owned(), topic.to_owned());
+                parcels.push(Parcel {
+                    id: new_token(),
+                    pipeline,
+                    sequence,
+                    at: clock::now(),
+                    topic,
+                    events: vec![event],
+                });
+            }
+        }
+    }
+    insert(session, COLLECTION, &parcels).await
+}
+
+/// Fails with `TooLarge` if they have over `most_bytes`.
+pub async fn oldest(
+    session: &mut dyn Session,
+    pipeline: &str,
+    limit: usize,
+    most_bytes: usize,
+) -> Attempt<Vec<Parcel>> {
+    let documents = session.find(first(pipeline, limit, false), most_bytes).await?;
+    Ok(documents.iter().map(|document| super::read(document, "an outbox entry")).collect::<Result<_, _>>()?)
+}
+
+/// When the oldest event that waits was written.
+pub async fn waiting_since(session: &mut dyn Session, pipeline: &str) -> Attempt<Option<DateTime>> {
+    #[derive(Deserialize)]
+    struct Written {
+        at: DateTime,
+    }
+    let found: Vec<Written> = find(session, first(pipeline, 1, false).fields(Fields::Without("events"))).await?;
+    Ok(found.first().map(|oldest| oldest.at))
+}
+
+pub fn ids(parcels: &[Parcel]) -> Vec<RawBson> {
+    parcels.iter().map(|parcel| parcel.id.into()).collect()
+}
+
+pub async fn remove(session: &mut dyn Session, ids: Vec<RawBson>) -> Attempt<()> {
+    session.write(COLLECTION, Writes { delete: ids, ..Writes::default() }).await
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Lease {
+    #[serde(rename = "_id")]
+    pipeline: String,
+    token: i64,
+    /// Given up by a replica that has stopped.
+    pub free: bool,
+}
+
+impl Lease {
+    pub async fn load(session: &mut dyn Session, pipeline: &str) -> Attempt<Option<Self>> {
+        Ok(find_named(session, PUBLISHERS, &[pipeline]).await?.pop())
+    }
+
+    /// Takes, renews or frees it, on condition that it is still as `seen`.
+    pub async fn write(session: &mut dyn Session, pipeline: &str, seen: Option<&Self>, free: bool) -> Attempt<Self> {
+        let lease = Self { pipeline: pipeline.to_owned(), token: new_token(), free };
+        put(session, PUBLISHERS, seen.map(|seen| seen.token), &lease).await?;
+        Ok(lease)
+    }
+}

@@ -1,0 +1,108 @@
+//! The join keys of changed rows, from the commit of the rows until their triggers are sent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Bytes;
+use super::row::Version;
+use crate::base::error::{INTERNAL, Result};
+use crate::base::value::Key;
+use crate::pipeline::Pipeline;
+
+/// How old the oldest change behind some keys is, in milliseconds since 1970. Only metrics use it.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Times {
+    /// By its record's timestamp.
+    pub record: Option<i64>,
+    /// By the source's own.
+    pub commit: Option<i64>,
+}
+
+impl Times {
+    pub fn of(version: &Version) -> Self {
+        let commit = version.source.time.filter(|_| version.source.snapshot.is_none());
+        Self { record: Some(version.time), commit: commit.map(|micros| micros / 1000) }
+    }
+
+    fn earliest(self, other: Self) -> Self {
+        let earliest = |a: Option<i64>, b| a.into_iter().chain(b).min();
+        Self { record: earliest(self.record, other.record), commit: earliest(self.commit, other.commit) }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Pending {
+    /// By view and node: values of the node's `columns`, old and new.
+    pub keys: BTreeMap<(usize, usize), BTreeSet<Key>>,
+    pub time: Times,
+}
+
+/// Views and embeds go by name, which outlasts a change of the pipeline.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    time: Option<i64>,
+    #[serde(default)]
+    commit: Option<i64>,
+    nodes: Vec<StoredNode>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredNode {
+    view: String,
+    path: String,
+    keys: Vec<Bytes>,
+}
+
+impl Pending {
+    pub fn add(&mut self, view: usize, node: usize, key: Key, time: Times) {
+        self.keys.entry((view, node)).or_default().insert(key);
+        self.time = self.time.earliest(time);
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        for (node, keys) in other.keys {
+            self.keys.entry(node).or_default().extend(keys);
+        }
+        self.time = self.time.earliest(other.time);
+    }
+
+    /// One view's keys, with a set for each of its nodes.
+    pub fn by_node(&self, pipeline: &Pipeline, view: usize) -> Vec<BTreeSet<Key>> {
+        (0..pipeline.views[view].nodes.len())
+            .map(|node| self.keys.get(&(view, node)).cloned().unwrap_or_default())
+            .collect()
+    }
+
+    /// `None` when there are no keys.
+    pub fn to_bytes(&self, pipeline: &Pipeline) -> Result<Option<Bytes>> {
+        let node = |(&(view, node), keys): (&(usize, usize), &BTreeSet<Key>)| StoredNode {
+            view: pipeline.views[view].name.clone(),
+            path: pipeline.views[view].nodes[node].path.clone(),
+            keys: keys.iter().map(|key| key.as_bytes().to_vec().into()).collect(),
+        };
+        let stored =
+            Stored { time: self.time.record, commit: self.time.commit, nodes: self.keys.iter().map(node).collect() };
+        Ok(if stored.nodes.is_empty() { None } else { Some(super::write(&stored)?.into_bytes().into()) })
+    }
+
+    /// Leaves out what no longer fits the pipeline: such a view has changed, and is built again in full.
+    pub fn from_bytes(bytes: &[u8], pipeline: &Pipeline) -> Result<Self> {
+        let damaged = || INTERNAL.error("a checkpoint's pending keys are damaged");
+        let stored: Stored =
+            super::read(bson::RawDocument::from_bytes(bytes).map_err(|_| damaged())?, "a pending list")?;
+        let mut pending = Self { time: Times { record: stored.time, commit: stored.commit }, ..Self::default() };
+        for entry in stored.nodes {
+            let Some(view) = pipeline.views.iter().position(|view| view.name == entry.view) else { continue };
+            let nodes = &pipeline.views[view].nodes;
+            let Some(node) = nodes.iter().position(|node| node.path == entry.path) else { continue };
+            for bytes in &entry.keys {
+                let key = Key::from_bytes(bytes).ok_or_else(damaged)?;
+                if key.values().count() == nodes[node].columns.len() {
+                    pending.keys.entry((view, node)).or_default().insert(key);
+                }
+            }
+        }
+        Ok(pending)
+    }
+}

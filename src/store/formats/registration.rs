@@ -1,0 +1,189 @@
+//! Which version of a pipeline is the current one, and which collections are whose.
+
+use bson::DateTime;
+use serde::{Deserialize, Serialize};
+
+use super::{find_named, insert, new_token, put};
+use crate::base::error::{Attempt, Fault, SUPERSEDED};
+use crate::kafka::slot_of;
+use crate::store::{Fields, Query, Session};
+
+pub const PIPELINES: &str = "_viewkeeper_pipelines";
+pub const CLAIMS: &str = "_viewkeeper_collections";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Catalog {
+    #[serde(rename = "_id")]
+    pub pipeline: String,
+    pub token: i64,
+    /// Goes up with every change of the spec.
+    pub generation: i64,
+    /// Random for each generation, since a restore can make a number come round again.
+    pub stamp: i64,
+    /// As JSON.
+    pub spec: String,
+    /// Removed views stay, so that one that comes back finds its trigger topic.
+    pub views: Vec<ViewEntry>,
+    /// Of each projection that has, or once had, `topics` or `topicPattern`. They change within a generation too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rosters: Vec<Roster>,
+    /// That of the release that stored it.
+    #[serde(skip_serializing)]
+    pub format: i32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ViewEntry {
+    pub name: String,
+    pub topic: String,
+    /// Fixed for good: it decides which partition's owner writes each document.
+    pub partitions: i32,
+    /// `None` once the view has left the pipeline.
+    pub definition: Option<String>,
+    /// The generation that brought this definition.
+    pub since: i64,
+    pub created_at: DateTime,
+}
+
+/// Every topic that has fed a projection. A member's place in the list is its slot, which rows and checkpoints refer to.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Roster {
+    pub projection: String,
+    /// Goes up with every change.
+    pub revision: i64,
+    pub members: Vec<Member>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub topic: String,
+    pub standing: Standing,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Standing {
+    /// It is read, for as long as it exists and the projection's settings take it in.
+    Open,
+    /// It has left, and an operator has kept its rows. With the topic's id.
+    Kept(String),
+    /// It has left, and its rows are being removed, or have been.
+    Pruning,
+    Pruned,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    #[serde(rename = "_id")]
+    pub collection: String,
+    pub pipeline: String,
+    /// A projection's key; `None` for a view.
+    pub key: Option<Vec<String>>,
+}
+
+impl Roster {
+    pub async fn load(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<Self>> {
+        #[derive(Deserialize)]
+        struct Part {
+            #[serde(default)]
+            rosters: Vec<Roster>,
+        }
+        let query = Query::by_id(PIPELINES, vec![pipeline.into()]).fields(Fields::Only(vec!["rosters".into()]));
+        Ok(super::find::<Part>(session, query).await?.pop().map(|part| part.rosters).unwrap_or_default())
+    }
+
+    /// The open members, each with its slot.
+    pub fn open(&self) -> impl Iterator<Item = (i32, &str)> {
+        let open = (0..).zip(&self.members).filter(|(_, member)| member.standing == Standing::Open);
+        open.map(|(slot, member)| (slot, member.topic.as_str()))
+    }
+
+    /// Returns false if there is no slot left.
+    pub fn add(&mut self, topic: &str) -> bool {
+        let has_room = self.members.len() <= slot_of(i32::MAX) as usize;
+        self.members.extend(has_room.then(|| Member { topic: topic.to_owned(), standing: Standing::Open }));
+        has_room
+    }
+
+    /// The member that a partition belongs to.
+    pub fn member(&self, partition: i32) -> Option<&Member> {
+        self.members.get(usize::try_from(slot_of(partition)).ok()?)
+    }
+
+    pub fn set(&mut self, slot: i32, standing: Standing) {
+        if let Some(member) = self.members.get_mut(slot as usize) {
+            member.standing = standing;
+        }
+    }
+}
+
+impl Catalog {
+    pub async fn load(session: &mut dyn Session, pipeline: &str) -> Attempt<Option<Self>> {
+        Ok(find_named(session, PIPELINES, &[pipeline]).await?.pop())
+    }
+
+    /// `stored` is what this one replaces.
+    pub async fn save(&self, session: &mut dyn Session, stored: Option<&Self>) -> Attempt<()> {
+        put(session, PIPELINES, stored.map(|stored| stored.token), self).await
+    }
+
+    fn superseded(&self) -> Fault {
+        SUPERSEDED.error(format_args!("generation {} is no longer the pipeline's current one", self.generation)).into()
+    }
+
+    /// Fails with `SUPERSEDED` unless this is still the stored generation.
+    pub async fn check_current(&self, session: &mut dyn Session) -> Attempt<()> {
+        let query =
+            Query::by_id(PIPELINES, vec![self.pipeline.as_str().into()]).fields(Fields::Only(vec!["stamp".into()]));
+        let stored = session.find(query, usize::MAX).await?.pop();
+        if stored.is_some_and(|stored| stored.get_i64("stamp").is_ok_and(|stamp| stamp == self.stamp)) {
+            Ok(())
+        } else {
+            Err(self.superseded())
+        }
+    }
+
+    /// The same, as a write: the transaction then cannot commit alongside one that starts a new generation.
+    pub async fn hold_current(&self, session: &mut dyn Session) -> Attempt<()> {
+        self.rewrite(session, |_| {}).await
+    }
+
+    /// Changes the stored roster, in a transaction and while this is the stored generation.
+    pub async fn change_roster(
+        &self,
+        session: &mut dyn Session,
+        projection: &str,
+        change: impl FnOnce(&mut Roster) + Send,
+    ) -> Attempt<()> {
+        let change = |stored: &mut Self| {
+            if let Some(roster) = stored.rosters.iter_mut().find(|roster| roster.projection == projection) {
+                let before = roster.members.clone();
+                change(roster);
+                roster.revision += i64::from(roster.members != before);
+            }
+        };
+        self.rewrite(session, change).await
+    }
+
+    async fn rewrite(&self, session: &mut dyn Session, change: impl FnOnce(&mut Self) + Send) -> Attempt<()> {
+        let stored = Self::load(session, &self.pipeline).await?.filter(|stored| stored.stamp == self.stamp);
+        let stored = stored.ok_or_else(|| self.superseded())?;
+        let mut changed = Self { token: new_token(), ..stored.clone() };
+        change(&mut changed);
+        changed.save(session, Some(&stored)).await
+    }
+
+    pub fn view(&self, name: &str) -> Option<&ViewEntry> {
+        self.views.iter().find(|view| view.name == name)
+    }
+}
+
+pub async fn claims(session: &mut dyn Session, collections: &[&str]) -> Attempt<Vec<Claim>> {
+    find_named(session, CLAIMS, collections).await
+}
+
+pub async fn claim(session: &mut dyn Session, claims: &[Claim]) -> Attempt<()> {
+    insert(session, CLAIMS, claims).await
+}

@@ -1,0 +1,366 @@
+//! A projection's document: a row or its delete marker, with the position of the record that last changed it.
+
+use bson::raw::cstr;
+use bson::{DateTime, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT, check_format};
+use crate::base::error::{INTERNAL, Result};
+use crate::base::value::{Key, Typed, field, fields, put, replaced, shown, shown_document};
+use crate::decode::{Snapshot, Source};
+use crate::pipeline::paths::{META, STATE, escape, is_awkward, is_reserved, path};
+use crate::pipeline::{Node, Projection};
+use crate::store::{Fields, Query};
+
+pub const LIVE: &str = "PUBLIC";
+/// By column: a timestamp's digits below the millisecond.
+const NANOS: &str = "_meta.nanos";
+const DELETED: &str = "DELETED";
+
+/// Where a record stands, in Kafka and at the source. `ingest::order` compares two of them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version {
+    pub epoch: i32,
+    pub partition: i32,
+    pub offset: i64,
+    /// The record's time, in milliseconds since 1970.
+    pub time: i64,
+    #[serde(flatten)]
+    pub source: Source,
+    /// Under `orderBy: eventTime`: microseconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub event: Option<i64>,
+}
+
+impl Version {
+    /// Whether both are of the same record.
+    pub fn is_at(&self, other: &Self) -> bool {
+        (self.epoch, self.partition, self.offset) == (other.epoch, other.partition, other.offset)
+    }
+
+    pub(super) fn read(meta: &RawDocument) -> Option<Self> {
+        let (mut version, mut required) = (Self::default(), 0);
+        for (name, value) in fields(meta) {
+            required += usize::from(matches!(name.as_str(), "epoch" | "partition" | "offset" | "time"));
+            match name.as_str() {
+                "epoch" => version.epoch = value.as_i32()?,
+                "partition" => version.partition = value.as_i32()?,
+                "offset" => version.offset = value.as_i64()?,
+                "time" => version.time = value.as_datetime()?.timestamp_millis(),
+                "event" => version.event = value.as_i64(),
+                "source" => version.source.position = value.as_i64(),
+                "commit" => version.source.commit = value.as_i64(),
+                "transaction" => version.source.transaction = value.as_i64(),
+                "sourceTime" => version.source.time = value.as_i64(),
+                "server" => version.source.server = value.as_i64(),
+                "table" => version.source.table = value.as_i64(),
+                "recordKey" => version.source.rest = value.as_i64(),
+                "shard" => version.source.shard = value.as_i64(),
+                "snapshot" => version.source.snapshot = Some(Snapshot::Unmarked),
+                _ => {}
+            }
+        }
+        (required == 4).then_some(version)
+    }
+
+    pub(super) fn write(&self, mut meta: RawDocumentBuf) -> RawDocumentBuf {
+        meta.append(cstr!("epoch"), self.epoch);
+        meta.append(cstr!("partition"), self.partition);
+        meta.append(cstr!("offset"), self.offset);
+        meta.append(cstr!("time"), DateTime::from_millis(self.time));
+        let numbers = [
+            (cstr!("source"), self.source.position),
+            (cstr!("commit"), self.source.commit),
+            (cstr!("transaction"), self.source.transaction),
+            (cstr!("sourceTime"), self.source.time),
+            (cstr!("server"), self.source.server),
+            (cstr!("table"), self.source.table),
+            (cstr!("recordKey"), self.source.rest),
+            (cstr!("shard"), self.source.shard),
+            (cstr!("event"), self.event),
+        ];
+        for (name, number) in numbers {
+            number.into_iter().for_each(|number| meta.append(name, number));
+        }
+        if self.source.snapshot.is_some() {
+            meta.append(cstr!("snapshot"), true);
+        }
+        meta
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Row {
+    pub version: Version,
+    /// `None` is a delete marker.
+    pub columns: Option<RawDocumentBuf>,
+    /// Of a marker under `deletes: soft`: the row's last columns, and the record that gave them.
+    pub remains: Option<(Version, RawDocumentBuf)>,
+    pub kept: Option<Kept>,
+    /// The reading of the topic that wrote it. See `Checkpoint::pass`.
+    pub pass: i32,
+    pub birth: Birth,
+    /// The source's other rows that have had this key: in other tables, or with other record keys. Stored as markers.
+    pub others: Vec<Row>,
+    /// The row that had the key when this one arrived in a key shift, or its marker.
+    pub displaced: Option<Box<Row>>,
+}
+
+/// How a table came by a row. It is stored only where another table may have had the row first.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Birth {
+    #[default]
+    Created,
+    /// The table updated it without having created it, as a renamed table does.
+    Inherited,
+    /// The table deleted it without having been seen to have it.
+    Unseen,
+}
+
+/// Where the values came from that the row's last record left out. After partitions have been added, a change in
+/// between may still be unread in another partition.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Kept {
+    /// No value is older than this record.
+    pub from: Version,
+    /// Those values' columns, if all are as that record left them. Otherwise empty.
+    pub columns: Vec<String>,
+}
+
+impl Birth {
+    fn read(meta: &RawDocument) -> Self {
+        match field(meta, "birth").and_then(RawBsonRef::as_str) {
+            Some("inherited") => Self::Inherited,
+            Some("unseen") => Self::Unseen,
+            _ => Self::Created,
+        }
+    }
+
+    fn write(self, meta: &mut RawDocumentBuf) {
+        match self {
+            Self::Created => {}
+            Self::Inherited => meta.append(cstr!("birth"), "inherited"),
+            Self::Unseen => meta.append(cstr!("birth"), "unseen"),
+        }
+    }
+}
+
+impl Kept {
+    fn read(kept: &RawDocument) -> Option<Self> {
+        let names = field(kept, "columns")?.as_array()?.into_iter();
+        let columns = names.map(|name| Some(name.ok()?.as_str()?.to_owned())).collect::<Option<_>>()?;
+        Some(Self { from: Version::read(kept)?, columns })
+    }
+
+    fn write(&self) -> RawDocumentBuf {
+        let columns: RawArrayBuf = self.columns.iter().map(String::as_str).collect();
+        self.from.write(rawdoc! {"columns": columns})
+    }
+}
+
+/// The query for the rows whose `columns` form one of the keys. It may return others too. `wanted` names the columns
+/// to read, or is `None` for all.
+pub fn query(projection: &Projection, columns: &[String], keys: Vec<Key>, wanted: Option<&[String]>) -> Query {
+    let query = if columns == projection.key {
+        Query::by_id(&projection.name, keys.iter().map(|key| key.to_id(columns)).collect())
+    } else {
+        let mut keys: Vec<_> = keys.into_iter().map(Key::indexed).collect();
+        keys.sort_unstable();
+        keys.dedup();
+        Query::by_keys(&projection.name, &columns.iter().map(|column| path(column)).collect::<Vec<_>>(), keys)
+    };
+    match wanted.filter(|wanted| !wanted.iter().any(|column| is_awkward(column))) {
+        Some(wanted) => {
+            query.fields(Fields::Only(wanted.iter().cloned().chain([STATE, NANOS].map(str::to_owned)).collect()))
+        }
+        None => query,
+    }
+}
+
+/// The columns of a stored document or a delete marker, with their whole values.
+pub fn cells(document: &RawDocument) -> RawDocumentBuf {
+    split(document).0
+}
+
+/// The columns of a stored document as readers get them, or of the part of it that was read; `None` for a delete marker.
+pub fn columns(document: &RawDocument) -> Option<RawDocumentBuf> {
+    let (columns, live) = split(document);
+    live.then(|| shown_document(columns))
+}
+
+/// The same as a node sees it. One that includes deleted rows also gets their state, as a column.
+pub fn seen_by(node: &Node, document: &RawDocument) -> Option<RawDocumentBuf> {
+    let (mut columns, live) = split(document);
+    if !live && (!node.include_deleted || columns.is_empty()) {
+        return None;
+    }
+    if node.include_deleted && field(&columns, STATE).is_none() {
+        put(&mut columns, STATE, RawBsonRef::String(if live { LIVE } else { DELETED }));
+    }
+    Some(columns)
+}
+
+/// The columns, and whether the row is live.
+fn split(document: &RawDocument) -> (RawDocumentBuf, bool) {
+    let (mut columns, mut live, mut aside, mut nanos) = (RawDocumentBuf::new(), false, None, None);
+    for (name, value) in fields(document) {
+        match name.as_str() {
+            "_id" => {}
+            STATE => live = value.as_str() == Some(LIVE),
+            META => {
+                for (name, part) in value.as_document().into_iter().flat_map(fields) {
+                    match name.as_str() {
+                        "columns" => aside = part.as_document(),
+                        "nanos" => nanos = part.as_document(),
+                        _ => {}
+                    }
+                }
+            }
+            _ => columns.append(name, value),
+        }
+    }
+    for (name, value) in aside.into_iter().flat_map(fields).filter(|(name, _)| is_reserved(name.as_str())) {
+        columns.append(name, value);
+    }
+    if let Some(nanos) = nanos {
+        columns = replaced(&columns, |name, value| {
+            let millis = value.as_datetime()?.timestamp_millis();
+            Some(Typed::instant(millis, field(nanos, &escape(name))?.as_i32()?))
+        });
+    }
+    (columns, live)
+}
+
+/// The fields of a stored document that say all but its columns.
+pub fn bookkeeping() -> Fields {
+    Fields::Only(vec![META.to_owned(), STATE.to_owned()])
+}
+
+impl Row {
+    pub fn from_document(document: &RawDocument, projection: &Projection) -> Result<Self> {
+        let foreign =
+            || INTERNAL.error(format_args!("{} holds a document that viewkeeper did not write", projection.name));
+        Self::unless_foreign(document)?.ok_or_else(foreign)
+    }
+
+    /// `None` for a document that viewkeeper did not write.
+    pub fn unless_foreign(document: &RawDocument) -> Result<Option<Self>> {
+        let Some(meta) = field(document, META).and_then(RawBsonRef::as_document) else { return Ok(None) };
+        check_format(meta, "a row")?;
+        let Some(version) = Version::read(meta) else { return Ok(None) };
+        let part = |name| field(meta, name).and_then(RawBsonRef::as_document);
+        let (columns, remains) = match split(document) {
+            (columns, true) => (Some(columns), None),
+            (columns, false) => (None, part("last").and_then(Version::read).map(|last| (last, columns))),
+        };
+        let pass = field(meta, "pass").and_then(RawBsonRef::as_i32).unwrap_or_default();
+        let others = field(meta, "others").and_then(RawBsonRef::as_array).into_iter().flatten();
+        let others = others.filter_map(|other| Self::read_aside(other.ok()?.as_document()?)).collect();
+        let (kept, displaced) = (part("kept").and_then(Kept::read), part("displaced").and_then(Self::read_aside));
+        let (birth, displaced) = (Birth::read(meta), displaced.map(Box::new));
+        Ok(Some(Self { version, columns, remains, kept, pass, birth, others, displaced }))
+    }
+
+    /// A row that is kept in another's `_meta`.
+    fn read_aside(aside: &RawDocument) -> Option<Self> {
+        let columns = field(aside, "columns").and_then(RawBsonRef::as_document).map(RawDocument::to_owned);
+        Some(Self { version: Version::read(aside)?, columns, birth: Birth::read(aside), ..Self::default() })
+    }
+
+    fn write_aside(&self) -> RawDocumentBuf {
+        let mut aside = self.version.write(RawDocumentBuf::new());
+        self.birth.write(&mut aside);
+        self.columns.iter().for_each(|columns| aside.append(cstr!("columns"), RawBsonRef::Document(columns)));
+        aside
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.columns.is_some()
+    }
+
+    /// What it has of the source's row that a record is about.
+    pub fn holder(&self, record: &Version) -> Option<&Self> {
+        [self].into_iter().chain(&self.others).find(|holder| holder.version.is_of_row(record))
+    }
+
+    /// What a soft delete would keep of it.
+    pub fn last(&self) -> Option<(Version, RawDocumentBuf)> {
+        self.columns.clone().map(|columns| (self.version, columns)).or_else(|| self.remains.clone())
+    }
+
+    pub fn to_document(&self, id: RawBson) -> RawDocumentBuf {
+        let mut document = rawdoc! {"_id": id};
+        let (mut aside, mut nanos) = (RawDocumentBuf::new(), RawDocumentBuf::new());
+        for (name, value) in self
+            .columns
+            .iter()
+            .chain(self.remains.iter().map(|(_, columns)| columns))
+            .flat_map(|columns| fields(columns))
+        {
+            if let Some(Typed::Instant { nanos: rest, .. }) = Typed::of(value) {
+                put(&mut nanos, &escape(name.as_str()), RawBsonRef::Int32(rest));
+            }
+            let value = shown(value);
+            if is_awkward(name.as_str()) {
+                put(&mut aside, &escape(name.as_str()), value);
+            }
+            if !is_reserved(name.as_str()) {
+                document.append(name, value);
+            }
+        }
+        let mut meta = self.version.write(rawdoc! {"format": FORMAT});
+        if let Some((last, _)) = &self.remains {
+            meta.append(cstr!("last"), last.write(RawDocumentBuf::new()));
+        }
+        if let Some(kept) = &self.kept {
+            meta.append(cstr!("kept"), kept.write());
+        }
+        if self.pass != 0 {
+            meta.append(cstr!("pass"), self.pass);
+        }
+        self.birth.write(&mut meta);
+        if !self.others.is_empty() {
+            meta.append(cstr!("others"), self.others.iter().map(Self::write_aside).collect::<RawArrayBuf>());
+        }
+        if let Some(displaced) = &self.displaced {
+            meta.append(cstr!("displaced"), displaced.write_aside());
+        }
+        if !aside.is_empty() {
+            meta.append(cstr!("columns"), aside);
+        }
+        if !nanos.is_empty() {
+            meta.append(cstr!("nanos"), nanos);
+        }
+        put(&mut document, STATE, RawBsonRef::String(if self.columns.is_some() { LIVE } else { DELETED }));
+        put(&mut document, META, RawBsonRef::Document(&meta));
+        document
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn awkward_columns_are_kept_and_can_be_reached() {
+        let projection = Projection { name: "p".into(), key: vec!["id".into()], ..Projection::default() };
+        let columns = rawdoc! {"id": 1, "a.b": 2, "$c": 3, "_id": 4, "__STATE__": "DRAFT", "_meta": 5};
+        let key = Key::of(&columns, &projection.key).unwrap();
+        let source = Source { position: Some(4), commit: Some(5), time: Some(6), table: Some(7), ..Source::default() };
+        let version = Version { partition: 1, offset: 2, time: 3, source, ..Version::default() };
+        let kept = Some(Kept { from: Version::default(), columns: vec!["a.b".into()] });
+        let source = Source { rest: Some(9), shard: Some(10), ..source };
+        let others = vec![Row { version: Version { source, ..version }, birth: Birth::Unseen, ..Row::default() }];
+        let displaced = Some(Box::new(Row { columns: Some(columns.clone()), ..Row::default() }));
+        let (columns, birth) = (Some(columns), Birth::Inherited);
+        let row = Row { version, columns, remains: None, kept, pass: 8, birth, others, displaced };
+        let document = row.to_document(key.to_id(&projection.key));
+        assert_eq!(Row::from_document(&document, &projection).unwrap(), row);
+        assert_eq!(document.get_i32("_id").unwrap(), 1);
+        assert_eq!(path("a.b"), "_meta.columns.a%2Eb");
+        assert_eq!(
+            document.get_document("_meta").unwrap().get_document("columns").unwrap().get_i32("a%2Eb").unwrap(),
+            2
+        );
+    }
+}

@@ -1,0 +1,110 @@
+//! Builds all of a trigger partition's documents again, a page at a time between live batches: for a new or changed
+//! view, after a load, and when triggers were lost. The partition's owner does it, so each document keeps its one writer.
+//!
+//! Documents are replaced in place, and those with no root are removed last, so the collection is never emptier than
+//! it will end up.
+
+use std::collections::BTreeSet;
+
+use bson::RawDocument;
+
+use super::documents::{self, Roots};
+use crate::base::clock;
+use crate::base::error::Attempt;
+use crate::base::value::Key;
+use crate::projection::stage::Deployment;
+use crate::store::formats::basis::Basis;
+use crate::store::formats::checkpoint::{self, Backfill, Checkpoint, Cursor};
+use crate::store::formats::pending::Times;
+use crate::store::formats::{marker, row, trigger};
+use crate::store::{self, Fields, Session};
+
+/// The root that a projection's or view's document stands for. `None` for an `_id` of another shape, which is left
+/// from an earlier definition of the view.
+pub fn root_of(document: &RawDocument, key: &[String]) -> Option<Key> {
+    let id = store::id(document);
+    Key::from_id(id, key.len()).filter(|root| Key::new([root.to_id(key).as_raw_bson_ref()]) == Key::new([id]))
+}
+
+/// Whether a view's backfill must not begin yet, because its projections are being loaded or reloaded.
+///
+/// While a source sends no triggers for the view, beginning would miss changes. While a new projection has yet to read
+/// what was in its topic, it would replace whole documents with half ones. A view that nobody has had yet does not
+/// wait for a topic that has stopped.
+pub async fn is_held(session: &mut dyn Session, deployment: &Deployment, index: usize) -> Attempt<bool> {
+    let view = &deployment.pipeline.views[index];
+    let streams: Vec<_> = view.sources().into_iter().map(|source| &deployment.streams[source]).collect();
+    let names: Vec<_> = streams.iter().map(|stream| stream.name.as_str()).collect();
+    let is_reload_due = Basis::load(session, &names).await?.iter().any(|basis| basis.wanted.is_some());
+    let stored = checkpoint::glance(session, deployment.name(), &names).await?;
+    if stored.iter().any(|checkpoint| checkpoint.holds_back(&view.name)) || is_reload_due {
+        return Ok(true);
+    }
+    let is_in_use = marker::load(session, &[&view.name]).await?.iter().any(|marker| marker.fresh_as_of.is_some());
+    let loading = streams.into_iter().filter(|stream| {
+        let own = || stored.iter().filter(|checkpoint| checkpoint.stream == stream.name);
+        (own().next().is_none() || own().any(Checkpoint::is_on_first_load))
+            && (is_in_use || !own().any(Checkpoint::is_stopped))
+    });
+    Ok(!deployment.site.log.describe(loading.map(|stream| stream.topic.clone()).collect()).await?.is_empty())
+}
+
+/// About how many roots a backfill of the view goes through.
+pub async fn size(deployment: &Deployment, index: usize) -> Attempt<i64> {
+    let source = deployment.pipeline.source(deployment.pipeline.views[index].root());
+    deployment.site.store.count(&source.name).await
+}
+
+/// Sets the cursor at the start. From here on the backfill answers for every earlier trigger.
+pub async fn begin(deployment: &Deployment, index: usize, checkpoint: &mut Checkpoint) -> Attempt<()> {
+    let cursor = Cursor { total: size(deployment, index).await?, ..Cursor::default() };
+    checkpoint.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: Some(cursor) });
+    (checkpoint.pending, checkpoint.pending_from) = (None, None);
+    Ok(())
+}
+
+/// Does the next page's reading and removing, moves the checkpoint's cursor, and returns the roots to build.
+pub async fn next_page(
+    session: &mut dyn Session,
+    deployment: &Deployment,
+    index: usize,
+    checkpoint: &mut Checkpoint,
+    limit: usize,
+) -> Attempt<Roots> {
+    let Some(cursor) = checkpoint.backfill.as_mut().and_then(|backfill| backfill.cursor.as_mut()) else {
+        return Ok(Roots::new());
+    };
+    let view = &deployment.pipeline.views[index];
+    let (source, sweeping) = (deployment.pipeline.source(view.root()), cursor.sweeping);
+    let after = cursor.after.as_deref().and_then(Key::from_bytes).and_then(|key| key.values().next().map(Into::into));
+    let page =
+        session.page(if sweeping { &view.name } else { &source.name }, after, limit, Fields::Only(Vec::new())).await?;
+
+    let last = page.last().filter(|_| page.len() == limit);
+    cursor.after = last.and_then(|last| Key::new([store::id(last)])).map(|key| key.as_bytes().to_vec().into());
+    cursor.sweeping |= last.is_none();
+    cursor.done += page.len() as i64;
+    checkpoint.backfill.take_if(|_| sweeping && last.is_none());
+    checkpoint.halt.take_if(|halt| halt.offset.is_none());
+
+    // The first partition removes the documents that stand for no root.
+    let partitions = deployment.trigger_partitions(index).await?;
+    let is_mine = |root: &Option<Key>| {
+        root.as_ref().map_or(0, |root| trigger::partition(root, partitions)) == checkpoint.partition
+    };
+    let mine: Vec<_> = page
+        .iter()
+        .map(|document| (root_of(document, &source.key), store::id(document)))
+        .filter(|(root, _)| is_mine(root))
+        .collect();
+    let roots = mine.iter().filter_map(|(root, _)| root.clone());
+    if !sweeping {
+        return Ok(roots.map(|root| (root, Times::default())).collect());
+    }
+    let rows = session.find(row::query(source, &source.key, roots.collect(), Some(&[])), usize::MAX).await?;
+    let live: BTreeSet<_> =
+        rows.iter().filter(|row| row::columns(row).is_some()).filter_map(|row| root_of(row, &source.key)).collect();
+    let rootless = mine.iter().filter(|(root, _)| !root.as_ref().is_some_and(|root| live.contains(root)));
+    documents::remove(session, &deployment.pipeline, index, rootless.map(|(_, id)| (*id).into()).collect()).await?;
+    Ok(Roots::new())
+}

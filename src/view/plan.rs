@@ -1,0 +1,136 @@
+//! Decides what a part asks to have built, before the transaction: from its triggers, or from its background work.
+
+use std::collections::HashMap;
+
+use super::documents::Roots;
+use super::fan_out::FanOut;
+use super::{backfill, view_of};
+use crate::base::error::{Attempt, Fault};
+use crate::base::rules::Rule;
+use crate::base::value::Key;
+use crate::projection::stage::{Deployment, Part};
+use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::pending::Pending;
+use crate::store::formats::trigger::{self, Trigger};
+
+/// How many builds a partition remembers.
+const MOST_REMEMBERED: usize = 50_000;
+
+/// What is kept about a partition between batches. It is of no use after a new start.
+#[derive(Default)]
+pub struct Memory {
+    fan_out: Option<FanOut>,
+    /// Under a backlog: for the roots built, the trigger topic's end before that build's snapshot was taken. The
+    /// triggers up to there are answered.
+    answered: HashMap<Key, i64>,
+    /// The largest of those offsets.
+    horizon: i64,
+}
+
+pub struct Plan {
+    pub view: usize,
+    pub roots: Roots,
+    /// As it will be saved, but for a backfill's cursor.
+    pub checkpoint: Checkpoint,
+    /// How many of the fan-out's roots this takes, and whether that ends it.
+    fanned: Option<(usize, bool)>,
+}
+
+impl Memory {
+    fn is_answered(&self, root: &Key, offset: i64) -> bool {
+        self.answered.get(root).is_some_and(|end| offset < *end)
+    }
+
+    /// With `held`, the view's backfill has yet to begin, and will answer the triggers.
+    pub async fn plan(&mut self, deployment: &Deployment, part: &Part, held: bool) -> Attempt<Plan> {
+        let mut plan =
+            Plan { view: view_of(deployment, part), roots: Roots::new(), checkpoint: part.advanced(), fanned: None };
+        match &part.checkpoint.backfill {
+            _ if held => {}
+            _ if part.background == 0 => self.read_triggers(deployment, part, &mut plan).await?,
+            Some(backfill) if backfill.cursor.is_none() => {
+                backfill::begin(deployment, plan.view, &mut plan.checkpoint).await?;
+                self.fan_out = None;
+            }
+            Some(_) => {}
+            None => self.walk_on(deployment, part.background, &mut plan).await?,
+        }
+        Ok(plan)
+    }
+
+    async fn read_triggers(&mut self, deployment: &Deployment, part: &Part, plan: &mut Plan) -> Attempt<()> {
+        let pipeline = &deployment.pipeline;
+        let (columns, partitions) =
+            (pipeline.views[plan.view].root().columns.len(), deployment.trigger_partitions(plan.view).await?);
+        let mut fan_outs = None::<(i64, Pending)>;
+        for record in &part.records {
+            match Trigger::from_message(&record.message)? {
+                Trigger::Root(root, time) => {
+                    let is_mine = trigger::partition(&root, partitions) == part.checkpoint.partition
+                        || !Rule::TriggerPartitionsFixed.holds();
+                    // One that does not fit was sent for an earlier definition, which the backfill has replaced.
+                    if is_mine && root.values().count() == columns && !self.is_answered(&root, record.offset) {
+                        plan.roots.entry(root).or_insert(time);
+                    }
+                }
+                Trigger::FanOut(bytes) => fan_outs
+                    .get_or_insert((record.offset, Pending::default()))
+                    .1
+                    .merge(Pending::from_bytes(&bytes, pipeline)?),
+            }
+        }
+        let Some((offset, mut keys)) = fan_outs else { return Ok(()) };
+        // If this batch fails, the next walk merely has keys that it does not need.
+        if let Some(fan_out) = &mut self.fan_out {
+            fan_out.defer(offset, keys.clone());
+        }
+        let checkpoint = &mut plan.checkpoint;
+        if let Some(earlier) = &checkpoint.pending {
+            keys.merge(Pending::from_bytes(earlier, pipeline)?);
+        }
+        checkpoint.pending = keys.to_bytes(pipeline)?;
+        checkpoint.pending_from = checkpoint.pending.as_ref().map(|_| checkpoint.pending_from.unwrap_or(offset));
+        Ok(())
+    }
+
+    async fn walk_on(&mut self, deployment: &Deployment, limit: usize, plan: &mut Plan) -> Attempt<()> {
+        let Some(bytes) = &plan.checkpoint.pending else { return Ok(()) };
+        let mut fan_out = match self.fan_out.take() {
+            Some(fan_out) => fan_out,
+            None => {
+                FanOut::new(deployment, plan.view, &plan.checkpoint, &Pending::from_bytes(bytes, &deployment.pipeline)?)
+            }
+        };
+        // The walk is dropped, and no smaller page would help: the next turn starts it over.
+        plan.roots = fan_out
+            .next_roots(deployment, limit)
+            .await
+            .map_err(|fault| if fault == Fault::TooLarge { Fault::Conflict } else { fault })?;
+        if fan_out.is_worth_a_backfill(deployment).await? {
+            let (view, partition) = (&plan.checkpoint.stream, plan.checkpoint.partition);
+            tracing::info!(view, partition, "a change reaches much of the view, so all its documents are built");
+            plan.roots.clear();
+            return backfill::begin(deployment, plan.view, &mut plan.checkpoint).await;
+        }
+        plan.fanned = Some((plan.roots.len(), fan_out.conclude(deployment, plan.roots.len(), &mut plan.checkpoint)?));
+        plan.roots.retain(|root, _| !self.is_answered(root, fan_out.before - 1));
+        self.fan_out = Some(fan_out);
+        Ok(())
+    }
+
+    /// `end` is the partition's end from before the transaction, if it was asked for.
+    pub fn committed(&mut self, plan: &Plan, end: Option<i64>) {
+        match (plan.fanned, &mut self.fan_out) {
+            (Some((_, true)), fan_out) => *fan_out = None,
+            (Some((roots, false)), Some(fan_out)) => fan_out.built(roots),
+            _ => {}
+        }
+        if plan.checkpoint.settled() >= self.horizon || self.answered.len() > MOST_REMEMBERED {
+            self.answered = HashMap::new();
+        }
+        if let Some(end) = end {
+            self.horizon = end;
+            self.answered.extend(plan.roots.keys().map(|root| (root.clone(), end)));
+        }
+    }
+}

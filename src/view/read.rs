@@ -1,0 +1,132 @@
+//! Reads the rows of one level of a view.
+
+use std::collections::{BTreeSet, HashMap};
+
+use bson::{RawBsonRef, RawDocumentBuf};
+
+use super::select::Scope;
+use crate::base::error::Attempt;
+use crate::base::value::{Key, field};
+use crate::pipeline::{Node, paths};
+use crate::store::formats::row;
+use crate::store::{Query, Session};
+
+/// A query costs about as much as reading this many rows.
+const ROWS_PER_QUERY: usize = 32;
+
+/// The rows of one node, arranged, by the value of its `columns`.
+pub type Rows = HashMap<Key, Vec<RawDocumentBuf>>;
+
+fn grouped(scope: Scope<'_>, node: &Node, documents: &[RawDocumentBuf]) -> Attempt<Rows> {
+    let mut rows = Rows::new();
+    for columns in documents.iter().filter_map(|document| row::seen_by(node, document)) {
+        if let Some(key) = Key::of(&columns, &node.columns) {
+            rows.entry(key).or_default().push(scope.order(node).typed(columns));
+        }
+    }
+    // In the documents' order of keys, so that the same failure is met first each time.
+    let mut groups: Vec<_> = rows.iter_mut().collect();
+    if node.filter.is_some() {
+        groups.sort_by_key(|(key, _)| *key);
+    }
+    for (_, group) in groups {
+        *group = scope.arrange(node, std::mem::take(group))?;
+    }
+    Ok(rows)
+}
+
+pub fn bytes(documents: &[RawDocumentBuf]) -> usize {
+    documents.iter().map(|document| document.as_bytes().len()).sum()
+}
+
+/// Takes what it keeps off `room`, and fails with `TooLarge` when that is not enough.
+pub async fn level(
+    session: &mut dyn Session,
+    scope: Scope<'_>,
+    node: &Node,
+    keys: BTreeSet<Key>,
+    room: &mut usize,
+) -> Attempt<Rows> {
+    let (source, order) = (scope.pipeline.source(node), scope.order(node));
+    let limit = node.limit.filter(|_| node.reads_first);
+    // Most groups are small, and then one query for all of them is cheapest.
+    if limit.is_none() || keys.len() > 1 || !order.is_exact() {
+        let mut all = row::query(source, &node.columns, keys.iter().cloned().collect(), node.used.as_deref());
+        all.limit = limit.map(|limit| keys.len().saturating_mul(ROWS_PER_QUERY.max(limit.saturating_mul(2))));
+        let (most, documents) = (all.limit, session.find(all, *room).await?);
+        if most.is_none_or(|most| documents.len() < most) {
+            *room -= bytes(&documents);
+            return grouped(scope, node, &documents);
+        }
+    }
+    let mut rows = Rows::new();
+    for key in keys {
+        let group = Group { scope, node, key: &key, room: *room }.first(session, limit.unwrap_or_default()).await?;
+        *room = room.saturating_sub(bytes(&group));
+        rows.insert(key, group);
+    }
+    Ok(rows)
+}
+
+/// The rows of one key, which may be many.
+#[derive(Clone, Copy)]
+struct Group<'a> {
+    scope: Scope<'a>,
+    node: &'a Node,
+    key: &'a Key,
+    room: usize,
+}
+
+impl Group<'_> {
+    /// Of the whole group, or of its rows that have this value in the first sort column.
+    fn query(self, label: Option<&str>) -> Query {
+        let first = self.node.order().map(|(column, _)| column).take(usize::from(label.is_some()));
+        let columns: Vec<_> = self.node.columns.iter().chain(first).cloned().collect();
+        let key = Key::new(self.key.values().chain(label.map(RawBsonRef::String)));
+        row::query(self.scope.pipeline.source(self.node), &columns, Vec::from_iter(key), self.node.used.as_deref())
+    }
+
+    fn chosen(self, documents: &[RawDocumentBuf]) -> Attempt<Vec<RawDocumentBuf>> {
+        Ok(grouped(self.scope, self.node, documents)?.remove(self.key).unwrap_or_default())
+    }
+
+    /// An index has an enum's labels as text, so its rows are read a label at a time.
+    async fn first(self, session: &mut dyn Session, limit: usize) -> Attempt<Vec<RawDocumentBuf>> {
+        let labels = &self.scope.order(self.node).labels;
+        let Some((column, descends)) = self.node.order().next().filter(|_| !labels.is_empty()) else {
+            return self.front(session, None, limit).await;
+        };
+        let least = session.find(self.query(None).first(1, vec![(paths::path(column), false)]), self.room).await?;
+        let has_nulls = least.iter().any(|row| field(row, column).is_none_or(|value| value == RawBsonRef::Null));
+        let (mut rows, nulls_lead) = (Vec::new(), descends == self.node.nulls_high.contains(column));
+        for label in labels.iter().filter(|_| !(has_nulls && nulls_lead)) {
+            rows.extend(self.front(session, Some(label), limit).await?);
+            if rows.len() >= limit {
+                rows.truncate(limit);
+                return Ok(rows);
+            }
+        }
+        if has_nulls { self.front(session, None, limit).await } else { Ok(rows) }
+    }
+
+    async fn front(self, session: &mut dyn Session, label: Option<&str>, limit: usize) -> Attempt<Vec<RawDocumentBuf>> {
+        let (node, order, fixed) = (self.node, self.scope.order(self.node), usize::from(label.is_some()));
+        if !order.has_front(fixed) {
+            return self.chosen(&session.find(self.query(label), self.room).await?);
+        }
+        // Rows that are deleted, filtered out or tied in the index make it look further.
+        let mut reach = limit + usize::from(!order.is_exact());
+        loop {
+            let query = self.query(label).first(reach, paths::order(node).split_off(fixed));
+            let documents = session.find(query, self.room).await?;
+            let (group, read) = (self.chosen(&documents)?, documents.last().map(|last| row::cells(last)));
+            let is_settled = |(chosen, read): (&RawDocumentBuf, _)| order.is_settled(node, chosen, read, fixed);
+            if documents.len() < reach
+                || group.len() == limit && group.last().zip(read.as_deref()).is_some_and(is_settled)
+            {
+                return Ok(group);
+            }
+            reach = reach.saturating_mul(4);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Which of a node's matching rows a parent gets: sorted, filtered and limited. Pure.
+
+use std::collections::BTreeMap;
+
+use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+
+use super::order::{self, Order};
+use crate::base::error::{EXPRESSION_FAILED, Error, Result};
+use crate::base::value::{Key, field};
+use crate::pipeline::expression::Input;
+use crate::pipeline::{Node, Pipeline, View};
+
+/// A view, with what is needed to name its rows in an error.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    pub pipeline: &'a Pipeline,
+    pub view: &'a View,
+    /// By the nodes' paths.
+    pub orders: &'a BTreeMap<String, Order>,
+}
+
+pub fn column<'a>(input: &Input, row: &'a RawDocument, parent: Option<&'a RawDocument>) -> Option<RawBsonRef<'a>> {
+    match input {
+        Input::Name(name) | Input::Column(name) => field(row, name),
+        Input::Parent(name) => field(parent?, name),
+    }
+}
+
+impl<'a> Scope<'a> {
+    pub fn order(self, node: &Node) -> &'a Order {
+        &self.orders[&node.path]
+    }
+
+    pub fn failure(self, node: &Node, row: &RawDocument, what: &str, why: &str) -> Error {
+        let source = self.pipeline.source(node);
+        let key = Key::of(row, &source.key).map_or(String::new(), |key| key.to_string());
+        let level = if node.path.is_empty() { String::new() } else { format!(" of the embed {}", node.path) };
+        let (view, source) = (&self.view.name, &source.name);
+        EXPRESSION_FAILED
+            .about(key, |key| format!("in the view {view}, {what}{level} fails on the row{key} of {source}: {why}"))
+    }
+
+    /// Goes no further than the limit needs, so the outcome does not depend on how many rows were read beyond it.
+    pub fn choose<Row: AsRef<RawDocument>>(
+        self,
+        node: &Node,
+        sorted: impl IntoIterator<Item = Row>,
+        parent: Option<&RawDocument>,
+    ) -> Result<Vec<Row>> {
+        let passes = |row: &RawDocument| {
+            let holds =
+                node.filter.as_ref().map_or(Ok(true), |filter| filter.holds(|input| column(input, row, parent)));
+            holds.map_err(|why| self.failure(node, row, "`where`", &why))
+        };
+        let chosen =
+            sorted.into_iter().filter_map(|row| passes(row.as_ref()).map(|passes| passes.then_some(row)).transpose());
+        chosen.take(node.limit.unwrap_or(usize::MAX)).collect()
+    }
+
+    /// Sorts a group, and chooses from it unless that takes a parent.
+    pub fn arrange(self, node: &Node, mut group: Vec<RawDocumentBuf>) -> Result<Vec<RawDocumentBuf>> {
+        group.sort_by(|a, b| order::compare(node, a, b));
+        let is_whole = node.filter.is_none() && node.limit.is_none_or(|limit| group.len() <= limit);
+        if is_whole || node.is_filtered_by_parent() { Ok(group) } else { self.choose(node, group, None) }
+    }
+}
