@@ -2,7 +2,6 @@
 
 pub mod clock;
 pub mod error;
-pub mod rules;
 pub mod settings;
 pub mod sync;
 pub mod telemetry;

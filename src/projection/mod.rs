@@ -27,7 +27,6 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::base::error::{Attempt, Fault, ROW_TOO_LARGE, TRUNCATE};
-use crate::base::rules::Rule;
 use crate::base::telemetry::metrics;
 use crate::decode::Decoder;
 use crate::pipeline::spec::OnTruncate;
@@ -158,10 +157,7 @@ impl Ingest {
             let mut checkpoints = Vec::new();
             for (place, part) in parts.iter().enumerate() {
                 let (mut checkpoint, pending) = (part.advanced(), findings.pending.entry(place).or_default());
-                if !Rule::WalkAfterCommit.holds() {
-                    walk::too_early(&self.deployment, session, pending).await?;
-                }
-                checkpoint.pending = pending.to_bytes(pipeline)?.filter(|_| Rule::PendingIsStored.holds());
+                checkpoint.pending = pending.to_bytes(pipeline)?;
                 checkpoint.pending_from = checkpoint.pending.as_ref().map(|_| part.checkpoint.position);
                 if let Some(reading) = readings.get(place) {
                     (checkpoint.evidence, checkpoint.tables) = (reading.evidence.clone(), reading.tables.clone());

@@ -14,10 +14,10 @@ use crate::decode::MAX_KEY_BYTES;
 use crate::kafka::Partition;
 use crate::pipeline::{Pipeline, View};
 use crate::projection::stage::Deployment;
+use crate::store::Query;
 use crate::store::formats::pending::{Pending, Times};
 use crate::store::formats::row;
 use crate::store::formats::trigger::{self, Trigger};
-use crate::store::{Query, Session};
 
 /// The keys of one fan-out trigger, well within Kafka's default limit on a record.
 const MOST_TRIGGER_BYTES: usize = 256 * 1024;
@@ -72,7 +72,7 @@ async fn walk(deployment: &Deployment, view: usize, pending: &Pending) -> Attemp
     }
 
     let (topic, partitions) =
-        (&deployment.streams[deployment.triggers_of(view)].topic, deployment.trigger_partitions(view).await?);
+        (&deployment.streams[deployment.triggers_of(view)].topic, deployment.trigger_partitions(view));
     let mut messages = Vec::new();
     // A join column can hold more than a key can. No row has such a key, and Kafka might refuse its trigger.
     for root in std::mem::take(&mut frontier[0]).into_iter().filter(|root| root.as_bytes().len() <= MAX_KEY_BYTES) {
@@ -115,19 +115,4 @@ fn in_pieces(view: usize, node: usize, keys: BTreeSet<Key>, time: Times) -> Vec<
         pieces.last_mut().map(|piece| piece.keys.entry((view, node)).or_default().insert(key));
     }
     pieces
-}
-
-/// The walk as it must not be done: inside the transaction. It runs only when a test has taken that rule out.
-pub async fn too_early(deployment: &Deployment, session: &mut dyn Session, pending: &mut Pending) -> Attempt<()> {
-    while let Some((view, step)) =
-        pending.keys.keys().rev().find_map(|&(view, node)| Some((view, Step::from(&deployment.pipeline, view, node)?)))
-    {
-        let keys = pending.keys.remove(&(view, step.node)).unwrap_or_default();
-        let reached = match step.query(&keys) {
-            Some(query) => step.keys(&session.find(query, usize::MAX).await?).collect(),
-            None => keys,
-        };
-        pending.keys.entry((view, step.parent)).or_default().extend(reached);
-    }
-    Ok(())
 }

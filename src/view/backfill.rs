@@ -88,7 +88,7 @@ pub async fn next_page(
     checkpoint.halt.take_if(|halt| halt.offset.is_none());
 
     // The first partition removes the documents that stand for no root.
-    let partitions = deployment.trigger_partitions(index).await?;
+    let partitions = deployment.trigger_partitions(index);
     let is_mine = |root: &Option<Key>| {
         root.as_ref().map_or(0, |root| trigger::partition(root, partitions)) == checkpoint.partition
     };

@@ -84,7 +84,7 @@ impl FanOut {
 
     /// Whether building all of the partition's documents is the cheaper way on.
     pub async fn is_worth_a_backfill(&mut self, deployment: &Deployment) -> Attempt<bool> {
-        let reached = self.found as i64 * i64::from(deployment.trigger_partitions(self.view).await?);
+        let reached = self.found as i64 * i64::from(deployment.trigger_partitions(self.view));
         if reached < deployment.site.tuning.far_behind || self.next_node().is_none() {
             return Ok(false);
         }
@@ -97,7 +97,7 @@ impl FanOut {
 
     /// Up to `limit` roots to build. They come again until `built` is called. After a failure the walk is of no use.
     pub async fn next_roots(&mut self, deployment: &Deployment, limit: usize) -> Attempt<Roots> {
-        let partitions = deployment.trigger_partitions(self.view).await?;
+        let partitions = deployment.trigger_partitions(self.view);
         for _ in 0..MOST_PAGES {
             let Some(node) = self.next_node().filter(|_| self.is_gathering() || self.ready.len() < limit) else {
                 break;

@@ -9,7 +9,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::read::{self, Rows};
 use super::select::Scope;
 use crate::base::error::{Attempt, Fault};
-use crate::base::rules::Rule;
 use crate::base::value::Key;
 use crate::pipeline::Node;
 use crate::store::Session;
@@ -71,8 +70,7 @@ impl Lookups {
             checkpoint::glance(session, &scope.pipeline.name, &[&scope.pipeline.source(node).name]).await?;
         let tokens: Vec<_> = checkpoints.iter().map(|checkpoint| checkpoint.token).collect();
         let name = (scope.view.name.clone(), node.path.clone());
-        let kept =
-            self.tables.remove(&name).filter(|table| table.tokens == tokens || !Rule::KeptRowsAreChecked.holds());
+        let kept = self.tables.remove(&name).filter(|table| table.tokens == tokens);
         let free = MOST_BYTES.saturating_sub(self.tables.values().map(|table| table.bytes).sum());
         let table = self.tables.entry(name).or_insert(kept.unwrap_or(Table { tokens, ..Table::default() }));
 

@@ -22,7 +22,6 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
-use crate::base::rules::Rule;
 use crate::base::telemetry::metrics;
 use crate::base::value::Key;
 use crate::projection::stage::{Deployment, Part, Stage};
@@ -111,11 +110,9 @@ async fn write(
     unique::fence_owners(session, deployment, &parts[0], holders).await?;
 
     let mut checkpoints: Vec<_> = plans.iter().map(|plan| plan.checkpoint.clone()).collect();
-    // Also when no document differs: a former owner may be about to write one from an older snapshot.
-    let has_written = parts[0].background > 0 || built.iter().any(|(_, built)| !built.written.is_empty());
-    if has_written || Rule::BuildAlwaysFences.holds() {
-        checkpoint::save(session, &mut checkpoints).await?;
-    }
+    // Also when no document differs. Another replica may be about to write one from an older snapshot, and the position
+    // must not pass the trigger that would correct that document.
+    checkpoint::save(session, &mut checkpoints).await?;
     Ok((checkpoints, built))
 }
 

@@ -6,7 +6,6 @@ use super::documents::Roots;
 use super::fan_out::FanOut;
 use super::{backfill, view_of};
 use crate::base::error::{Attempt, Fault};
-use crate::base::rules::Rule;
 use crate::base::value::Key;
 use crate::projection::stage::{Deployment, Part};
 use crate::store::formats::checkpoint::Checkpoint;
@@ -61,13 +60,12 @@ impl Memory {
     async fn read_triggers(&mut self, deployment: &Deployment, part: &Part, plan: &mut Plan) -> Attempt<()> {
         let pipeline = &deployment.pipeline;
         let (columns, partitions) =
-            (pipeline.views[plan.view].root().columns.len(), deployment.trigger_partitions(plan.view).await?);
+            (pipeline.views[plan.view].root().columns.len(), deployment.trigger_partitions(plan.view));
         let mut fan_outs = None::<(i64, Pending)>;
         for record in &part.records {
             match Trigger::from_message(&record.message)? {
                 Trigger::Root(root, time) => {
-                    let is_mine = trigger::partition(&root, partitions) == part.checkpoint.partition
-                        || !Rule::TriggerPartitionsFixed.holds();
+                    let is_mine = trigger::partition(&root, partitions) == part.checkpoint.partition;
                     // One that does not fit was sent for an earlier definition, which the backfill has replaced.
                     if is_mine && root.values().count() == columns && !self.is_answered(&root, record.offset) {
                         plan.roots.entry(root).or_insert(time);

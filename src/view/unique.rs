@@ -91,7 +91,7 @@ pub async fn fence_owners(
     if holders.is_empty() {
         return Ok(());
     }
-    let partitions = deployment.trigger_partitions(view_of(deployment, part)).await?;
+    let partitions = deployment.trigger_partitions(view_of(deployment, part));
     let owners: BTreeSet<_> = holders.iter().map(|root| trigger::partition(root, partitions)).collect();
     let own = &part.checkpoint;
     let mut others = checkpoint::load(session, &own.pipeline, &[&own.stream]).await?;

@@ -12,7 +12,6 @@ use bson::{RawBson, RawDocumentBuf};
 use tokio_util::sync::CancellationToken;
 
 use crate::base::error::{Action, Attempt, Fault, INDEX_FAILED, INDEX_MISSING, Result, SUPERSEDED};
-use crate::base::rules::Rule;
 use crate::base::telemetry;
 use crate::pipeline::indexes::Index;
 use crate::projection::stage::Deployment;
@@ -71,9 +70,7 @@ impl Upkeep {
     async fn restore_indexes(&self, session: &mut dyn Session) -> Attempt<()> {
         for (collection, wanted) in self.indexes.iter().skip(self.round % INDEX_ROUNDS).step_by(INDEX_ROUNDS) {
             // A later generation may have dropped the index on purpose.
-            if Rule::GenerationFences.holds() {
-                self.deployment.catalog.check_current(session).await?;
-            }
+            self.deployment.catalog.check_current(session).await?;
             match self.deployment.site.store.create_indexes(collection, wanted).await {
                 Ok(0) => {}
                 Ok(_) => telemetry::report(

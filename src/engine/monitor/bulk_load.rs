@@ -100,7 +100,7 @@ pub async fn take_step(deployment: &Deployment, view: usize, step: Step) -> Atte
         }
         // A trigger partition that has no checkpoint yet must not get one, and begin, unseen by this transaction.
         let partitions = after.iter().filter(|checkpoint| checkpoint.stream == *name).count() as i32;
-        if step != Step::Abandon && partitions < deployment.trigger_partitions(view).await? {
+        if step != Step::Abandon && partitions < deployment.trigger_partitions(view) {
             return Ok(false);
         }
         after.retain(|checkpoint| !before.contains(checkpoint));

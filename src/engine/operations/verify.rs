@@ -176,7 +176,7 @@ impl Verification<'_> {
             let deployment = self.deployment;
             let (topic, partitions) = (
                 &deployment.streams[deployment.triggers_of(self.view)].topic,
-                deployment.trigger_partitions(self.view).await?,
+                deployment.trigger_partitions(self.view),
             );
             let trigger = |root: &Key| {
                 (

@@ -13,7 +13,6 @@ use futures::{StreamExt, TryStreamExt};
 
 use crate::base::clock;
 use crate::base::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
-use crate::base::rules::Rule;
 use crate::pipeline::Pipeline;
 use crate::projection::stage::{Deployment, Site};
 use crate::store::contention::contend;
@@ -43,9 +42,7 @@ impl Deployment {
         let inherited = contend!(upgrade::inheritance(&site, session, &pipeline))?;
 
         let catalog = contend!(publish(session, &site, &pipeline, &identities, &inherited))?;
-        if Rule::GenerationFences.holds() {
-            contend!(stamp(session, &catalog))?;
-        }
+        contend!(stamp(session, &catalog))?;
         // If another version has started meanwhile, the indexes that this one does not want may be its own.
         if Catalog::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == catalog.stamp) {
             let drops: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.retain_indexes(name, indexes)).collect();

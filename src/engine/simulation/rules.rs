@@ -1,123 +1,144 @@
-//! Each safety rule is taken out in turn, to show that it is needed and that the simulation would notice its loss.
-//! Only what a user would suffer counts here, not a check that restates the rule.
+//! One test for each safety rule of the protocol: a story in which the rule matters, and what a user would suffer
+//! without it.
+//!
+//! In an ordinary run each story must end well. `make mutations` shows that the stories can fail: it removes one rule
+//! at a time from a copy of the source, with the patch in `tests/mutations` that is named after the test.
 
 use super::hazard::Hazard;
-use super::run::{Conditions, Outcome, play, random};
+use super::run::{Conditions, Outcome, random};
 use super::scripts;
-use super::seeds::search;
+use super::seeds::{search, variable};
 use super::world::{Symptom, World};
 use crate::base::error::ORDER_UNKNOWN;
-use crate::base::rules::Rule;
 
-/// The search ends at its first find, which as a rule comes within a tenth of this.
-const MOST_SEEDS: u64 = 500;
+const SEEDS: u64 = 20;
+/// The search in a mutated copy ends at its first find, which usually comes within a tenth of this.
+const MAX_SEEDS: u64 = 500;
 
-/// Finds a seed that shows the symptom without the rule, and returns how the same seed ends with it.
-fn take_out(
-    rule: Rule,
+/// Returns how the story ends for each seed. In a mutated copy it instead prints a seed that shows the symptom, and
+/// fails if there is none.
+fn play(
     symptom: Symptom,
     hazards: &[Hazard],
     story: impl AsyncFn(Conditions<'_>) -> World + Sync,
-) -> Outcome {
+) -> Vec<(u64, Outcome)> {
     let conditions = Conditions { hazards: Some(hazards), ..Conditions::default() };
+    if variable("VIEWKEEPER_SIMULATION_MUTATED").is_none() {
+        let seeds = variable("VIEWKEEPER_SIMULATION_SEED").map_or(0..SEEDS, |seed| seed..seed + 1);
+        return search(seeds, conditions, story, |_, _| false);
+    }
     let shows = |outcome: &Outcome| outcome.failure.as_ref().is_some_and(|failure| failure.symptom == symptom);
-    let outcomes =
-        search(0..MOST_SEEDS, Conditions { without: Some(rule), ..conditions }, &story, |_, outcome| shows(outcome));
+    let outcomes = search(0..MAX_SEEDS, Conditions { lenient: true, ..conditions }, story, |_, outcome| shows(outcome));
     let found = outcomes.iter().find(|(_, outcome)| shows(outcome));
-    let (seed, outcome) = found.unwrap_or_else(|| panic!("without {rule:?}, no seed showed {symptom:?}"));
-    println!("without {rule:?}, seed {seed}: {:?}", outcome.failure);
-    play(*seed, conditions, &story)
+    let (seed, _) = found.unwrap_or_else(|| panic!("no seed showed {symptom:?}"));
+    println!("{symptom:?} at seed {seed}");
+    Vec::new()
 }
 
-fn is_needed(rule: Rule, symptom: Symptom, hazards: &[Hazard], story: impl AsyncFn(Conditions<'_>) -> World + Sync) {
-    let failure = take_out(rule, symptom, hazards, story).failure;
-    assert!(failure.is_none(), "that seed fails with {rule:?} too: {failure:?}");
+fn prevents(symptom: Symptom, hazards: &[Hazard], story: impl AsyncFn(Conditions<'_>) -> World + Sync) {
+    for (seed, Outcome { failure, .. }) in play(symptom, hazards, story) {
+        assert!(failure.is_none(), "seed {seed}: {failure:?}");
+    }
 }
 
+/// A batch writes its checkpoint only if the token is the one last seen. Otherwise a former owner overwrites the pending
+/// keys of the next owner, whose triggers are lost.
 #[test]
-fn without_the_token_a_former_owner_loses_the_next_owners_triggers() {
-    is_needed(Rule::TokenGuardsBatch, Symptom::WrongData, &[], scripts::a_former_owner_writes_its_batch);
+fn a_batch_is_fenced() {
+    prevents(Symptom::WrongData, &[], scripts::a_former_owner_writes_its_batch);
 }
 
+/// The same goes for the write that clears pending keys.
 #[test]
-fn without_looking_while_idle_a_restore_goes_unnoticed() {
-    is_needed(Rule::TokenCheckedWhileIdle, Symptom::Stuck, &[Hazard::Restore], random);
+fn clearing_pending_keys_is_fenced() {
+    prevents(Symptom::WrongData, &[], scripts::a_former_owner_clears_its_pending_keys);
 }
 
+/// A build saves its position under the token even if no document differs. Otherwise a former owner passes the trigger
+/// that would correct what the present owner is about to write.
 #[test]
-fn if_a_rewind_lowers_the_offset_retention_halts_over_applied_records() {
-    is_needed(Rule::OffsetNeverDecreases, Symptom::Halted, &[Hazard::Rewind, Hazard::Retention], random);
+fn a_build_that_changes_nothing_is_fenced() {
+    prevents(Symptom::WrongData, &[], scripts::a_former_owner_finds_nothing_to_build);
 }
 
+/// Otherwise a restored database goes unnoticed while no records arrive.
 #[test]
-fn without_generations_an_old_replica_sends_a_new_view_no_triggers() {
-    is_needed(Rule::GenerationFences, Symptom::WrongData, &[], scripts::a_root_is_inserted_during_a_rollout);
+fn idle_workers_check_their_tokens() {
+    prevents(Symptom::Stuck, &[Hazard::Restore], random);
 }
 
+/// Otherwise, after a rewind, retention halts the topic over records that are applied already.
 #[test]
-fn without_pending_keys_a_crash_loses_triggers() {
-    is_needed(Rule::PendingIsStored, Symptom::WrongData, &[Hazard::Crash], random);
+fn a_checkpoints_offset_never_decreases() {
+    prevents(Symptom::Halted, &[Hazard::Rewind, Hazard::Retention], random);
 }
 
+/// Otherwise an old replica goes on ingesting, and sends no triggers for a view that it does not know.
 #[test]
-fn clearing_without_the_token_loses_the_next_owners_triggers() {
-    is_needed(Rule::TokenGuardsClearing, Symptom::WrongData, &[], scripts::a_former_owner_clears_its_pending_keys);
+fn a_new_generation_stops_older_replicas() {
+    prevents(Symptom::WrongData, &[], scripts::a_root_is_inserted_during_a_rollout);
 }
 
+/// Otherwise a crash after the commit loses the triggers.
 #[test]
-fn walking_inside_the_transaction_loses_a_line() {
-    is_needed(Rule::WalkAfterCommit, Symptom::WrongData, &[], scripts::a_line_and_its_invoice_at_once);
+fn pending_keys_are_stored_with_the_rows() {
+    prevents(Symptom::WrongData, &[Hazard::Crash], random);
 }
 
+/// Inside their transactions, a line and its invoice that are inserted at once would not see each other.
 #[test]
-fn following_the_brokers_partition_count_gives_a_document_two_writers() {
-    is_needed(
-        Rule::TriggerPartitionsFixed,
-        Symptom::WrongData,
-        &[],
-        scripts::a_root_is_deleted_as_the_trigger_topic_grows,
-    );
+fn the_walk_follows_the_commit() {
+    prevents(Symptom::WrongData, &[], scripts::a_line_and_its_invoice_at_once);
 }
 
-/// No wrong document comes of it here: a new owner changes the token as it starts, which already stops the last. But
-/// the position is written with the token, so the lag never ends and the view is never marked fresh.
+/// If it followed the broker's count, a document would have two writers while the topic grows.
 #[test]
-fn a_build_that_saves_nothing_when_nothing_differs_never_catches_up() {
-    is_needed(Rule::BuildAlwaysFences, Symptom::Stuck, &[Hazard::Crash], random);
+fn the_trigger_partition_count_is_fixed() {
+    prevents(Symptom::WrongData, &[], scripts::a_root_is_deleted_as_the_trigger_topic_grows);
 }
 
+/// Rows from an earlier build are used only while their projection's tokens are unchanged.
 #[test]
-fn lookup_rows_that_are_kept_unchecked_go_stale() {
-    is_needed(Rule::KeptRowsAreChecked, Symptom::WrongData, &[], random);
+fn cached_lookup_rows_are_checked() {
+    prevents(Symptom::WrongData, &[], random);
 }
 
+/// A guess would keep the older row half of the time.
 #[test]
-fn a_tie_that_does_not_halt_keeps_the_older_row() {
-    let halt = take_out(Rule::TieHalts, Symptom::WrongData, &[], scripts::two_changes_with_no_order).failure;
-    assert!(halt.as_ref().is_some_and(|halt| halt.what.contains(ORDER_UNKNOWN.id)), "{halt:?}");
+fn two_changes_with_no_order_halt() {
+    let outcomes = play(Symptom::WrongData, &[], scripts::two_changes_with_no_order);
+    // With some seeds the key stays in its partition, where the offsets decide.
+    let halts: Vec<_> = outcomes.iter().flat_map(|(_, outcome)| &outcome.failure).collect();
+    assert!(halts.iter().all(|halt| halt.what.contains(ORDER_UNKNOWN.id)), "{halts:?}");
+    assert_eq!(halts.is_empty(), outcomes.is_empty());
 }
 
+/// A group offset beyond the checkpoint counts only as an operator's reset after a halt. Otherwise records are skipped.
 #[test]
-fn following_a_stray_offset_skips_records() {
-    is_needed(Rule::StrayOffsetsIgnored, Symptom::WrongData, &[Hazard::StrayOffset], random);
+fn a_stray_group_offset_is_ignored() {
+    prevents(Symptom::WrongData, &[Hazard::StrayOffset], random);
 }
 
+/// Otherwise a change that the connector sends again moves its row back.
 #[test]
-fn taking_a_repeat_for_a_new_change_moves_a_row_back() {
-    is_needed(Rule::RepeatsAreKnown, Symptom::WrongData, &[], scripts::a_connector_stops_while_it_repeats_itself);
+fn a_resent_change_is_recognised() {
+    prevents(Symptom::WrongData, &[], scripts::a_connector_stops_while_it_repeats_itself);
 }
 
+/// Otherwise a topic that was restored from a backup goes unnoticed, and its new records at old offsets are lost.
 #[test]
-fn without_checking_the_last_record_a_restored_log_loses_changes() {
-    is_needed(Rule::LastRecordIsChecked, Symptom::WrongData, &[Hazard::RestoredLog], random);
+fn the_last_applied_record_is_checked() {
+    prevents(Symptom::WrongData, &[Hazard::RestoredLog], random);
 }
 
+/// Otherwise a row that moves to another table is lost when its delete is read after its insert.
 #[test]
-fn folding_two_tables_rows_as_one_loses_a_row_that_moves() {
-    is_needed(Rule::HoldersAreApart, Symptom::WrongData, &[Hazard::Move], random);
+fn rows_that_share_a_key_are_folded_apart() {
+    prevents(Symptom::WrongData, &[Hazard::Move], random);
 }
 
+/// Under `UPDATE t SET id = id + 1`, the delete of the old row would otherwise remove the row that took its key.
 #[test]
-fn forgetting_a_displaced_row_loses_the_one_that_took_its_key() {
-    is_needed(Rule::DisplacedRowsAreKept, Symptom::WrongData, &[Hazard::KeyShift], random);
+fn a_displaced_row_is_kept() {
+    prevents(Symptom::WrongData, &[Hazard::KeyShift], random);
 }

@@ -14,7 +14,6 @@ use super::keys::Layout;
 use super::pipelines;
 use super::world::{Failure, World};
 use crate::base::clock;
-use crate::base::rules::{Rule, TAKEN_OUT};
 use crate::base::settings::{Env, Limit, Tuning};
 use crate::base::sync::lock;
 use crate::kafka::Compaction;
@@ -28,7 +27,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Conditions<'a> {
     /// `None` leaves them to the seed.
     pub hazards: Option<&'a [Hazard]>,
-    pub without: Option<Rule>,
+    /// Only what a user would suffer ends the run, and not a check that restates a rule of the protocol.
+    pub lenient: bool,
     pub traced: bool,
 }
 
@@ -42,7 +42,6 @@ pub struct Outcome {
 pub fn play(seed: u64, conditions: Conditions<'_>, story: impl AsyncFnOnce(Conditions<'_>) -> World) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     fastrand::seed(seed);
-    TAKEN_OUT.set(conditions.without);
     let world = runtime.block_on(async {
         clock::EPOCH.set(Some(Instant::now()));
         story(conditions).await
@@ -50,7 +49,6 @@ pub fn play(seed: u64, conditions: Conditions<'_>, story: impl AsyncFnOnce(Condi
     drop(runtime);
     clock::EPOCH.set(None);
     clock::SKEW.set(0);
-    TAKEN_OUT.set(None);
     let mut state = world.state();
     Outcome {
         failure: state.failure.take(),
@@ -77,7 +75,7 @@ impl World {
     pub fn create(conditions: Conditions<'_>, spec: Spec, tuning: Tuning, partitions: fn() -> i32) -> Self {
         let world = Self::new(spec.clone(), tuning.clone());
         let mut state = world.state();
-        (state.strict, state.trace) = (conditions.without.is_none(), conditions.traced.then(Vec::new));
+        (state.strict, state.trace) = (!conditions.lenient, conditions.traced.then(Vec::new));
         state.note(format_args!("{tuning:?}\n{}", serde_json::to_string(&spec).unwrap()));
         spec.projections.iter().for_each(|source| lock(&state.log.0).create_topic(&source.topic, partitions()));
         lock(&state.log.0).create_topic(pipelines::EVENTS, 1);

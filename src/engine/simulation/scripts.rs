@@ -8,10 +8,11 @@ use tokio::time::Instant;
 use super::faults::Trap;
 use super::pipelines::table;
 use super::run::{Conditions, tuning};
-use super::source::with;
+use super::source::{Row, with};
 use super::world::{State, World};
 use crate::base::settings::Tuning;
 use crate::base::sync::lock;
+use crate::base::value::field;
 use crate::pipeline::spec::{Embed, Spec, View};
 
 /// One replica at rest, with a view of `t0` that holds `t1`, which holds `t2`, and one row in `t0`.
@@ -38,6 +39,11 @@ async fn setting(conditions: Conditions<'_>) -> World {
 impl State {
     fn insert(&mut self, table: usize, columns: Value) {
         self.source.insert(table, with(&self.source.row(table), columns));
+        self.send(false);
+    }
+
+    fn update(&mut self, table: usize, row: Row) {
+        self.source.update(table, row, false);
         self.send(false);
     }
 
@@ -93,6 +99,27 @@ async fn a_former_owner_carries_on(conditions: Conditions<'_>, call: &'static st
     world.state().insert(0, json!({"id": 3}));
     world.until_trapped(next).await;
     world.state().processes[next].alive = false;
+    world.come_to_rest(1).await;
+    world
+}
+
+/// An owner stalls before a fetch. A row changes, and the next owner is about to commit its document when the row
+/// changes back. The first owner then reads both triggers, and finds that the stored document is right.
+pub async fn a_former_owner_finds_nothing_to_build(conditions: Conditions<'_>) -> World {
+    let world = setting(conditions).await;
+    world.state().set_trap(0, "fetch", false);
+    world.until_trapped(0).await;
+
+    let pipeline = world.state().pipeline();
+    let next = world.start_replica(pipeline);
+    let original = world.state().source.tables[0].rows[0].clone();
+    let changed = with(&original, json!({"note": "changed"}));
+    let is_changed = |state: &State| field(&state.store.documents("t0")[0], "note") == Some("changed".into());
+    world.state().update(0, changed);
+    world.until(is_changed).await;
+    world.state().set_trap(next, "commit", true);
+    world.until_trapped(next).await;
+    world.state().update(0, original);
     world.come_to_rest(1).await;
     world
 }

@@ -14,7 +14,7 @@ use crate::base::sync::lock;
 const SEEDS: u64 = 2_000;
 const MOST_FAILURES: usize = 10;
 
-fn variable(name: &str) -> Option<u64> {
+pub fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 

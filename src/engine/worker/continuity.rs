@@ -9,7 +9,6 @@ use std::collections::BTreeSet;
 use super::start_offset::DIVERGED;
 use super::{Links, Worker};
 use crate::base::error::{Attempt, Fault};
-use crate::base::rules::Rule;
 use crate::kafka::{Compaction, Partition, Run};
 use crate::store::finish;
 use crate::store::formats::checkpoint;
@@ -49,7 +48,7 @@ impl Worker {
             }
             let position = active.checkpoint.position;
             let is_same = match active.unchecked.take_if(|last| last.offset < run.next) {
-                Some(last) if Rule::LastRecordIsChecked.holds() => {
+                Some(last) => {
                     match run.records.iter().find(|record| record.offset == last.offset) {
                         Some(record) => Fingerprint::of(record) == last,
                         None if log.compaction(&name).await? == Compaction::Off => false,

@@ -20,7 +20,6 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::base::error::{Action, Attempt, Fault, Result, SUPERSEDED};
-use crate::base::rules::Rule;
 use crate::base::telemetry;
 use crate::kafka::{Group, Partition, Reader, number_in_kafka, slot_of};
 use crate::projection::Ingest;
@@ -263,9 +262,7 @@ impl Worker {
     /// Stops the partitions that must not be read, and starts those that may be.
     async fn watch(&mut self, links: &mut Links) -> Attempt<()> {
         let deployment = self.deployment.clone();
-        if Rule::GenerationFences.holds() {
-            deployment.catalog.check_current(links.session.as_mut()).await?;
-        }
+        deployment.catalog.check_current(links.session.as_mut()).await?;
         let names: BTreeSet<_> =
             self.slots.values().map(|slot| deployment.streams[slot.stream].name.as_str()).collect();
         let stored = checkpoint::glance(links.session.as_mut(), deployment.name(), &Vec::from_iter(names)).await?;
@@ -278,8 +275,7 @@ impl Worker {
             let name = &deployment.streams[slot.stream].name;
             let (stored, topic_halted) = (stored.get(&(name, partition.number)).copied(), halted.contains(name));
             if let Some(Active { checkpoint, .. }) = &slot.active {
-                let is_fenced =
-                    stored.is_none_or(|stored| stored.token != checkpoint.token) && Rule::TokenCheckedWhileIdle.holds();
+                let is_fenced = stored.is_none_or(|stored| stored.token != checkpoint.token);
                 if is_fenced || topic_halted && checkpoint.halt.is_none() {
                     (slot.active, slot.seen) = (None, None);
                     links.reader.stop(partition)?;

@@ -2,7 +2,6 @@
 
 use super::start_offset::{Observed, Reconciled, reconcile};
 use crate::base::error::Attempt;
-use crate::base::rules::Rule;
 use crate::base::telemetry;
 use crate::kafka::{Partition, read_one};
 use crate::projection::snapshots::save;
@@ -24,9 +23,7 @@ impl Settlement {
     pub async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<Option<Self>> {
         let stored = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
         // After the checkpoints: if they are a newer generation's, so is the catalog by now.
-        if Rule::GenerationFences.holds() {
-            deployment.catalog.check_current(session).await?;
-        }
+        deployment.catalog.check_current(session).await?;
         if stream.members.is_some() {
             deployment.refresh_members(session).await?;
         }
@@ -69,7 +66,7 @@ impl Settlement {
             checkpoint::save(session, &mut changed).await?;
             checkpoint::save(session, &mut removed.clone()).await?;
             checkpoint::remove(session, &removed).await?;
-            if !created.is_empty() && Rule::GenerationFences.holds() {
+            if !created.is_empty() {
                 // Otherwise an old replica could add a checkpoint that a new generation has not stamped.
                 deployment.catalog.hold_current(session).await?;
             }

@@ -12,7 +12,6 @@ use bson::DateTime;
 use crate::base::error::{
     Attempt, CHANGES_MISSING, Error, RECORDS_LOST, RECORDS_PASSED, STRAY_OFFSET, TOPIC_RECREATED, TRIGGERS_LOST,
 };
-use crate::base::rules::Rule;
 use crate::kafka::{Commit, Topic, slot_of};
 use crate::projection::stage::{Deployment, Feeds, Stream};
 use crate::store::formats::audit::Entry;
@@ -111,11 +110,7 @@ pub fn reconcile(deployment: &Deployment, stream: &Stream, stored: &[Checkpoint]
         let mut notices = Vec::new();
 
         match unmarked.filter(|_| known.is_some() && observed.is_log_of(&checkpoint) && unmarked != checkpoint.stray) {
-            Some(offset)
-                if offset <= checkpoint.offset
-                    || has_halted && offset <= bounds.end
-                    || !Rule::StrayOffsetsIgnored.holds() =>
-            {
+            Some(offset) if offset <= checkpoint.offset || has_halted && offset <= bounds.end => {
                 let target = offset.max(bounds.start.min(checkpoint.offset));
                 if target != checkpoint.position {
                     let passed = checkpoint.halted_before(target);

@@ -10,7 +10,6 @@ use bson::{RawDocument, RawDocumentBuf};
 
 use super::{Fold, Item, is_between};
 use crate::base::error::{KEY_SHIFT_UNCLEAR, Result};
-use crate::base::rules::Rule;
 use crate::base::value::{field, fields};
 use crate::decode::{Kind, Operation};
 use crate::projection::order::{in_one_transaction, same_transaction, shows};
@@ -57,8 +56,7 @@ impl Fold {
             row.displaced.is_some()
                 || row.is_live() && (item.arrives() || item.is_stray || self.is_of_another(item, row))
         };
-        let Some(stored) = self.rows.get(key).filter(may_shift).filter(|_| Rule::DisplacedRowsAreKept.holds()).cloned()
-        else {
+        let Some(stored) = self.rows.get(key).filter(may_shift).cloned() else {
             return self.apply_to_row(item);
         };
         let mut row = stored.clone();

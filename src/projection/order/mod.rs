@@ -8,7 +8,6 @@
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 
 use crate::base::error::{ORDER_UNKNOWN, Result};
-use crate::base::rules::Rule;
 use crate::decode::Source;
 use crate::pipeline::Projection;
 use crate::pipeline::spec::SourceOrder;
@@ -86,7 +85,7 @@ impl Order {
             return false;
         }
         match (second.source.time, first.source.time) {
-            (Some(time), Some(other)) => time <= other && Rule::RepeatsAreKnown.holds(),
+            (Some(time), Some(other)) => time <= other,
             // A change is made before it reaches Kafka.
             (time, _) => self.by_position && time.is_none_or(|time| time / 1000 <= first.time),
         }
@@ -125,7 +124,7 @@ impl Order {
 
     /// Like `compare`, with the error for when nothing tells.
     pub fn decide(self, version: &Version, other: &Version) -> Result<Ordering> {
-        self.compare(version, other).or((!Rule::TieHalts.holds()).then_some(Less)).ok_or_else(|| {
+        self.compare(version, other).ok_or_else(|| {
             let (partition, offset) = (other.partition, other.offset);
             ORDER_UNKNOWN.error(format_args!(
                 "it has the same time as offset {offset} of partition {partition}, which affects the same row"

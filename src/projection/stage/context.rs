@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 
 use super::{Feeds, Listing, Members, Stream, stream};
 use crate::base::error::{Attempt, BAD_REQUEST, Fault, Result};
-use crate::base::rules::Rule;
 use crate::base::settings::Tuning;
 use crate::decode::Decoder;
 use crate::kafka::union::{Slots, Unions};
@@ -107,12 +106,12 @@ impl Deployment {
         self.pipeline.projections().len() + view
     }
 
-    /// Over how many partitions a view's roots are spread.
-    pub async fn trigger_partitions(&self, view: usize) -> Attempt<i32> {
-        let stream = &self.streams[self.triggers_of(view)];
-        match stream.feeds {
-            Feeds::View { partitions, .. } if Rule::TriggerPartitionsFixed.holds() => Ok(partitions),
-            _ => Ok(self.describe(stream).await?.ok_or(Fault::Stale)?.partitions),
+    /// Over how many partitions a view's roots are spread. The count is the one in MongoDB: if it followed the broker's,
+    /// a document would have two writers while the topic grows.
+    pub fn trigger_partitions(&self, view: usize) -> i32 {
+        match self.streams[self.triggers_of(view)].feeds {
+            Feeds::View { partitions, .. } => partitions,
+            Feeds::Projection(_) => unreachable!("the views' streams follow the projections'"),
         }
     }
 

@@ -6,7 +6,6 @@ use regex::{Captures, Regex};
 
 use super::Members;
 use crate::base::error::Error;
-use crate::base::rules::Rule;
 use crate::kafka::union::Slots;
 use crate::kafka::{Partition, Topic, number_in_kafka, slot_of};
 use crate::pipeline::Projection;
@@ -48,9 +47,7 @@ impl Stream {
     /// The partitions in use. A trigger topic may have more, which stay empty.
     pub fn partitions(&self, topic: &Topic) -> Vec<Partition> {
         let mut all = topic.partitions(&self.topic);
-        if let Feeds::View { partitions, .. } = self.feeds
-            && Rule::TriggerPartitionsFixed.holds()
-        {
+        if let Feeds::View { partitions, .. } = self.feeds {
             all.truncate(partitions as usize);
         }
         all

@@ -18,7 +18,6 @@ use crate::base::error::{
     Attempt, DELETE_UNCLAIMED, DOCUMENT_NOT_UNIQUE, DOCUMENT_TOO_LARGE, EVENT_TOO_LARGE, EXPRESSION_FAILED, Error,
     INTERNAL, LOG_TRIMMED, Result,
 };
-use crate::base::rules::Rule;
 use crate::base::value::Key;
 use crate::store::{Fields, Query, Session, Writes, finish};
 
@@ -170,7 +169,7 @@ impl Checkpoint {
         self.halt = None;
         self.silences.clear();
         self.position = position;
-        self.offset = if Rule::OffsetNeverDecreases.holds() { self.offset.max(position) } else { position };
+        self.offset = self.offset.max(position);
     }
 
     /// Starts on a log to which the old offsets do not apply.
@@ -301,10 +300,6 @@ pub async fn remove(session: &mut dyn Session, checkpoints: &[Checkpoint]) -> At
 
 /// Writes the checkpoints with new tokens, which they keep. After a failure they must not be used again.
 pub async fn save(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
-    save_under(Rule::TokenGuardsBatch, session, checkpoints).await
-}
-
-async fn save_under(guard: Rule, session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
     let renew = |checkpoint: &mut Checkpoint| {
         if checkpoint.pending_from.is_some() != checkpoint.pending.is_some() {
             return Err(INTERNAL.error("a checkpoint was about to lose its pending keys"));
@@ -313,16 +308,12 @@ async fn save_under(guard: Rule, session: &mut dyn Session, checkpoints: &mut [C
         Ok((seen, super::write(checkpoint)?))
     };
     let documents: Vec<_> = checkpoints.iter_mut().map(renew).collect::<Result<_>>()?;
-    if guard.holds() {
-        return session.swap(COLLECTION, documents).await;
-    }
-    let replace = documents.into_iter().map(|(_, document)| document).collect();
-    session.write(COLLECTION, Writes { replace, ..Writes::default() }).await
+    session.swap(COLLECTION, documents).await
 }
 
 /// Writes checkpoints whose pending keys were dropped once their triggers had been sent.
 pub async fn clear_pending(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
     session.begin().await?;
-    let saved = save_under(Rule::TokenGuardsClearing, session, checkpoints).await;
+    let saved = save(session, checkpoints).await;
     finish(session, saved).await
 }

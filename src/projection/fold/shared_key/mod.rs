@@ -11,7 +11,6 @@ use std::cmp::Ordering::{Greater, Less};
 
 use super::{Fold, Item, Remark};
 use crate::base::error::{Error, KEY_COLLISION, Result};
-use crate::base::rules::Rule;
 use crate::base::value::{Key, field, fields};
 use crate::decode::{Kind, Operation, Source};
 use crate::projection::order::{by_position, by_source, in_one_transaction};
@@ -51,7 +50,7 @@ impl Fold {
     pub(super) fn apply_one(&mut self, item: &Item) -> Result<()> {
         let key = &item.change.key;
         let is_shared = |row: &Row| !row.others.is_empty() || !row.version.is_of_row(&item.version);
-        if !self.rows.get(key).is_some_and(is_shared) || !Rule::HoldersAreApart.holds() {
+        if !self.rows.get(key).is_some_and(is_shared) {
             return self.apply_to_holder(item);
         }
         let Some(stored) = self.rows.remove(key) else { return Ok(()) };
