@@ -3,7 +3,6 @@
 pub mod clock;
 pub mod error;
 pub mod settings;
-pub mod sync;
 pub mod telemetry;
 pub mod text;
 pub mod tls;

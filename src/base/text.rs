@@ -1,7 +1,12 @@
-//! Text files: `-` for standard input, and the encodings that editors and shells save them in. Those are UTF-8, and
-//! UTF-16 as Windows PowerShell writes it.
+//! Text input: `-` for standard input, and the encodings that editors and shells save files in.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+pub const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 pub fn is_standard_input(path: &Path) -> bool {
     path == Path::new("-")
@@ -12,22 +17,29 @@ pub fn name(path: &Path) -> String {
     if is_standard_input(path) { "standard input".to_owned() } else { path.display().to_string() }
 }
 
-pub fn is_utf16(bytes: &[u8]) -> bool {
-    matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..])
+pub fn open(path: &Path) -> io::Result<Box<dyn Read + Send>> {
+    Ok(if is_standard_input(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
 }
 
-/// The text without its byte-order mark.
-pub fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    let text = if is_utf16(&bytes) {
-        let unit = if bytes[0] == 0xff { u16::from_le_bytes } else { u16::from_be_bytes };
-        let (pairs, rest) = bytes.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or("it is not valid UTF-16; save it as UTF-8")?
-    } else {
-        String::from_utf8(bytes).map_err(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            format!("line {} is not UTF-8; save the file as UTF-8", valid.split(|&byte| byte == b'\n').count())
-        })?
-    };
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+/// Drops a byte-order mark, and converts UTF-16 that has one, as Windows PowerShell writes it. Other bytes pass as
+/// they are, so that a file in another encoding fails instead of losing characters.
+pub fn as_utf8(input: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)
+}
+
+/// Reads a whole text. A longer one than `max_bytes` fails with `ErrorKind::FileTooLarge`.
+pub fn read(input: io::Result<impl Read>, max_bytes: usize) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if as_utf8(input?).take(max_bytes as u64 + 1).read_to_end(&mut bytes)? > max_bytes {
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it has over {max_bytes} bytes")));
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
+        io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
+    })
+}
+
+/// Reads a file of settings or secrets.
+pub fn read_file(path: impl AsRef<Path>) -> io::Result<String> {
+    read(File::open(path), 16 << 20)
 }

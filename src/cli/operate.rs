@@ -20,9 +20,9 @@ use crate::kafka::events_file;
 use crate::pipeline;
 use crate::projection::stage::{Deployment, Stream};
 use crate::service::{Servers, kubernetes};
-use crate::store::contention::contend;
 use crate::store::formats::outbox;
 use crate::store::formats::registration::Standing;
+use crate::store::retry::retry_on_conflict;
 
 const UNSENT_AFTER_SECONDS: i64 = 5;
 
@@ -141,7 +141,7 @@ async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
     let mut survey = Survey { stored: Stored::read(deployment).await?, ..Survey::default() };
     // Halts and staleness are in MongoDB, and are worth seeing even while Kafka is away.
     let logs = async {
-        survey.logs = Some(contend!(Logs::read(deployment, survey.stored.now))?);
+        survey.logs = Some(retry_on_conflict!(Logs::read(deployment, survey.stored.now))?);
         survey.inquiry = Inquiry::default().ask(deployment, &survey).await?;
         Attempt::Ok(())
     };
@@ -176,16 +176,13 @@ pub async fn pause(env: &Env, args: args::Pause) -> Attempt<()> {
 
 fn read_value(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = match text::is_standard_input(path) {
-        true => std::io::stdin().read_to_end(&mut bytes),
-        false => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
-    };
+    let read = text::open(path).and_then(|input| text::as_utf8(input).read_to_end(&mut bytes));
     read.map_err(|error| FILE_UNREADABLE.error(error).within(path.display()))?;
     // Applied, it would be a tombstone, which a redirection gone wrong must not turn into.
     if bytes.trim_ascii().is_empty() {
         return Err(BAD_REQUEST.error("the replacement is empty; to delete the row, give the format's delete message"));
     }
-    Ok(bytes.strip_prefix(b"\xEF\xBB\xBF").map(<[u8]>::to_vec).unwrap_or(bytes))
+    Ok(bytes)
 }
 
 pub async fn resume(env: &Env, args: args::Resume) -> Attempt<()> {

@@ -144,7 +144,7 @@ impl Sender {
         let events = parcels.into_iter().flat_map(|parcel| {
             parcel.events.into_iter().map(move |event| (parcel.topic.clone(), event.into_message()))
         });
-        self.outlet.as_mut().ok_or(Fault::Stale)?.send(events.collect()).await?;
+        self.outlet.as_mut().ok_or(Fault::Fenced)?.send(events.collect()).await?;
 
         session.begin().await?;
         let body = async {

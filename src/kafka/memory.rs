@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 
 use super::{Commit, Compaction, Group, Log, Outlet, Partition, Reader, Record, Run, Topic};
 use crate::base::error::{Attempt, Fault, TRIGGERS_UNSENT};
 use crate::base::settings::Limit;
-use crate::base::sync::lock;
 use crate::kafka::Message;
 
 #[derive(Default)]
@@ -74,10 +74,12 @@ impl MemoryLog {
         partitions: Vec<Partition>,
         value: impl Fn(&Segment) -> Option<T>,
     ) -> Attempt<BTreeMap<Partition, T>> {
-        let broker = lock(&self.0);
+        let broker = self.0.lock();
         let mut found = BTreeMap::new();
         for partition in partitions {
-            found.extend(value(broker.segments.get(&partition).ok_or(Fault::Stale)?).map(|value| (partition, value)));
+            found.extend(
+                value(broker.segments.get(&partition).ok_or(Fault::TopicChanged)?).map(|value| (partition, value)),
+            );
         }
         Ok(found)
     }
@@ -86,7 +88,7 @@ impl MemoryLog {
 #[async_trait]
 impl Log for MemoryLog {
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
-        let broker = lock(&self.0);
+        let broker = self.0.lock();
         Ok(topics.into_iter().filter_map(|name| broker.topics.get(&name).map(|topic| (name, topic.clone()))).collect())
     }
 
@@ -99,11 +101,11 @@ impl Log for MemoryLog {
     }
 
     async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
-        Ok(lock(&self.0).compaction.get(topic).copied().unwrap_or_default())
+        Ok(self.0.lock().compaction.get(topic).copied().unwrap_or_default())
     }
 
     async fn topic_names(&self) -> Attempt<Vec<String>> {
-        Ok(lock(&self.0).topics.keys().cloned().collect())
+        Ok(self.0.lock().topics.keys().cloned().collect())
     }
 
     async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
@@ -117,12 +119,12 @@ impl Log for MemoryLog {
     }
 
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
-        lock(&self.0).create_topic(topic, partitions);
+        self.0.lock().create_topic(topic, partitions);
         Ok(())
     }
 
     async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()> {
-        let mut broker = lock(&self.0);
+        let mut broker = self.0.lock();
         for (partition, message) in messages {
             let missing = || TRIGGERS_UNSENT.error(format_args!("{} does not exist", partition.topic));
             broker.append(&partition, 0, message).ok_or_else(missing)?;
@@ -131,11 +133,11 @@ impl Log for MemoryLog {
     }
 
     fn reader(&self) -> Attempt<Box<dyn Reader>> {
-        Ok(Box::new(MemoryReader { log: self.clone(), cursors: VecDeque::new(), restarts: lock(&self.0).restarts }))
+        Ok(Box::new(MemoryReader { log: self.clone(), cursors: VecDeque::new(), restarts: self.0.lock().restarts }))
     }
 
     async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
-        let mut broker = lock(&self.0);
+        let mut broker = self.0.lock();
         broker.outlets += 1;
         Ok(Box::new(MemoryOutlet { log: self.clone(), number: broker.outlets }))
     }
@@ -149,8 +151,8 @@ struct MemoryOutlet {
 #[async_trait]
 impl Outlet for MemoryOutlet {
     async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
-        if lock(&self.log.0).outlets != self.number {
-            return Err(Fault::Stale);
+        if self.log.0.lock().outlets != self.number {
+            return Err(Fault::Fenced);
         }
         self.log
             .produce(messages.into_iter().map(|(topic, message)| (Partition::new(&topic, 0), message)).collect())
@@ -161,11 +163,11 @@ impl Outlet for MemoryOutlet {
 #[async_trait]
 impl Group for MemoryLog {
     fn owned(&self) -> BTreeSet<Partition> {
-        lock(&self.0).segments.keys().cloned().collect()
+        self.0.lock().segments.keys().cloned().collect()
     }
 
     fn commit(&self, partition: &Partition, offset: i64) {
-        if let Some(segment) = lock(&self.0).segments.get_mut(partition) {
+        if let Some(segment) = self.0.lock().segments.get_mut(partition) {
             segment.commit = Some(Commit { offset, ours: true });
         }
     }
@@ -182,15 +184,15 @@ struct MemoryReader {
 
 impl MemoryReader {
     fn take(&mut self, mut room: Limit) -> Attempt<Vec<Run>> {
-        let broker = lock(&self.log.0);
+        let broker = self.log.0.lock();
         let mut runs = Vec::new();
         if broker.restarts != self.restarts {
             return Ok(runs);
         }
         for (partition, cursor) in &mut self.cursors {
-            let segment = broker.segments.get(partition).ok_or(Fault::Stale)?;
+            let segment = broker.segments.get(partition).ok_or(Fault::TopicChanged)?;
             if *cursor < segment.bounds.start || *cursor > segment.bounds.end {
-                return Err(Fault::Stale);
+                return Err(Fault::TopicChanged);
             }
             let mut run = Run { partition: partition.clone(), records: Vec::new(), next: segment.stable().end };
             for record in segment.records.range(segment.records.partition_point(|record| record.offset < *cursor)..) {
@@ -234,7 +236,7 @@ impl Reader for MemoryReader {
     }
 
     fn was_interrupted(&mut self) -> bool {
-        let restarts = lock(&self.log.0).restarts;
+        let restarts = self.log.0.lock().restarts;
         std::mem::replace(&mut self.restarts, restarts) != restarts
     }
 }

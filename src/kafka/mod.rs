@@ -189,7 +189,7 @@ pub trait Outlet: Send {
 pub trait Reader: Send {
     fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()>;
     fn stop(&mut self, partition: &Partition) -> Attempt<()>;
-    /// Waits up to `wait` for a first record, then takes what has arrived. `Stale` if an offset is not in the log.
+    /// Waits up to `wait` for a first record, then takes what has arrived. `TopicChanged` if an offset is not in the log.
     async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>>;
     /// Whether it has lost sight of a broker since the last call. The last fetch and all later ones may then be
     /// from a restored log.

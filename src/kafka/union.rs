@@ -49,7 +49,7 @@ impl Unions {
 
     fn in_kafka(&self, partition: &Partition) -> Attempt<Partition> {
         let Some(slots) = self.0.get(&partition.topic) else { return Ok(partition.clone()) };
-        let topic = slots.topic(slot_of(partition.number)).ok_or(Fault::Stale)?;
+        let topic = slots.topic(slot_of(partition.number)).ok_or(Fault::TopicChanged)?;
         Ok(Partition { topic, number: number_in_kafka(partition.number) })
     }
 

@@ -10,7 +10,7 @@ use serde_saphyr::Spanned;
 use super::problem::{Place, Problems};
 use super::spec::Spec;
 use super::{Pipeline, indexes, shape, validate, yaml};
-use crate::base::error::{FILE_UNREADABLE, PIPELINE_INVALID, Result};
+use crate::base::error::{Error, FILE_UNREADABLE, PIPELINE_INVALID, Result};
 use crate::base::text;
 
 /// Kubernetes stores no resource much larger.
@@ -39,25 +39,20 @@ pub fn parse(text: &str) -> Result<Pipeline> {
 impl Pipeline {
     /// For the commands that try a pipeline out. It is as strict as [`parse`], and `-` is standard input.
     pub fn examine(path: &Path) -> Result<Self> {
-        let text = if text::is_standard_input(path) { read(Ok(io::stdin())) } else { read(File::open(path)) };
+        let text = read(text::open(path));
         text.and_then(|text| parse(&text)).map_err(|error| error.within(text::name(path)))
     }
 }
 
 fn read(input: io::Result<impl Read>) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = input.and_then(|input| input.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
-    within_limit(read.map_err(|error| FILE_UNREADABLE.error(error))?)?;
-    text::decode(bytes).map_err(|why| FILE_UNREADABLE.error(why))
+    text::read(input, MAX_FILE_BYTES).map_err(|error| match error.kind() {
+        io::ErrorKind::FileTooLarge => too_large(),
+        _ => FILE_UNREADABLE.error(error),
+    })
 }
 
-fn within_limit(bytes: usize) -> Result<()> {
-    if bytes > MAX_FILE_BYTES {
-        return Err(
-            PIPELINE_INVALID.error(format_args!("it has over {MAX_FILE_BYTES} bytes; split it into several pipelines"))
-        );
-    }
-    Ok(())
+fn too_large() -> Error {
+    PIPELINE_INVALID.error(format_args!("it has over {MAX_FILE_BYTES} bytes; split it into several pipelines"))
 }
 
 /// The one pipeline among a file's documents and the items of its lists.
@@ -82,8 +77,9 @@ fn only_pipeline(documents: &[Spanned<yaml::Node>]) -> Result<(&Spanned<yaml::No
 }
 
 fn parse_for(readers: Readers, text: &str) -> Result<Pipeline> {
-    within_limit(text.len())?;
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    if text.len() > MAX_FILE_BYTES {
+        return Err(too_large());
+    }
     let documents = yaml::documents(text)?;
     yaml::refuse_tags(text)?;
     let (document, mut resource) = only_pipeline(&documents)?;

@@ -168,6 +168,7 @@ fn files_as_people_save_them_read_like_clean_ones() {
         serde_json::to_string_pretty(&resource).unwrap().replace("  ", "\t"),
     ];
     for text in variants {
+        let text = crate::base::text::read(Ok(text.as_bytes()), text.len()).unwrap();
         assert_eq!(parse(&text).map(|pipeline| pipeline.spec), Ok(clean.clone()), "{text}");
     }
 }

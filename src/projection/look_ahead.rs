@@ -127,7 +127,8 @@ impl Ingest {
     async fn next_snapshot(&mut self, part: &Part) -> Attempt<Option<i64>> {
         let deployment = self.deployment.clone();
         let (projection, partition) = (&deployment.pipeline.projections()[part.stream], part.partition(&deployment));
-        let end = deployment.site.log.bounds(vec![partition.clone()]).await?.get(&partition).ok_or(Fault::Stale)?.end;
+        let end =
+            deployment.site.log.bounds(vec![partition.clone()]).await?.get(&partition).ok_or(Fault::TopicChanged)?.end;
         let searched = self.searched.entry(part.checkpoint.id.clone()).or_default();
         if searched.start != part.next {
             *searched = part.next..part.next;

@@ -193,7 +193,7 @@ impl Ingest {
         // The batch is in, so it must not be tried again or halved: only a fresh start can finish it.
         walk::send_triggers(&self.deployment, &pending).await.map_err(|fault| match fault {
             Fault::Failed(error) if error.code.action != crate::base::error::Action::Halt => Fault::Failed(error),
-            _ => Fault::Stale,
+            _ => Fault::Unfinished,
         })?;
         for (part, checkpoint) in parts.iter_mut().zip(checkpoints) {
             part.unsaved = checkpoint.pending.is_some();
@@ -231,8 +231,7 @@ impl Stage for Ingest {
         match (Part::only(parts), truncate) {
             (Some(_), Some(_)) if self.is_rehearsal => return Ok(()),
             (Some(part), Some(at)) => return self.truncate(session, part, at, &readings).await,
-            // A truncate goes alone.
-            (None, Some(_)) => return Err(Fault::TooLarge),
+            (None, Some(_)) => return Err(Fault::MustGoAlone),
             (_, None) => {}
         }
         for (&stream, changes) in &mut changes {

@@ -23,7 +23,7 @@ impl Ingest {
     pub(super) async fn note_backlog(&mut self, index: usize) -> Attempt<()> {
         if !self.backlogs.contains_key(&index) {
             let stream = &self.deployment.streams[index];
-            let topic = self.deployment.describe(stream).await?.ok_or(Fault::Stale)?;
+            let topic = self.deployment.describe(stream).await?.ok_or(Fault::TopicChanged)?;
             let bounds = self.deployment.site.log.bounds(stream.partitions(&topic)).await?;
             let ends = bounds.into_iter().map(|(partition, bounds)| (partition.number, bounds.end)).collect();
             self.backlogs.insert(index, Backlog { topic, ends });

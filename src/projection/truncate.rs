@@ -16,10 +16,10 @@ use crate::base::error::{Attempt, Fault, TRUNCATE_UNCLEAR};
 use crate::base::value::Key;
 use crate::decode::{Change, Kind};
 use crate::projection::stage::Part;
-use crate::store::contention::contend;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::tables::{Tables, Truncate, Truncates};
+use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Session, finish};
 
 impl Ingest {
@@ -47,7 +47,8 @@ impl Ingest {
         // A reload of the whole log brings back a row that was another table's.
         let is_mended = part.checkpoint.reload.as_ref().is_some_and(|reload| reload.request.reads && !reload.trimmed);
         let other_table = tables.other_than(at.source.table).filter(|_| at.source.table.is_some() && !is_mended);
-        part.checkpoint = contend!(note(session, &part.checkpoint, &truncate, order))?.ok_or(Fault::Stale)?;
+        part.checkpoint =
+            retry_on_conflict!(note(session, &part.checkpoint, &truncate, order))?.ok_or(Fault::Fenced)?;
 
         let (mut after, mut limit) = (None, deployment.site.tuning.batch.records);
         loop {

@@ -1,10 +1,10 @@
 //! The document store, as the stages see it: MongoDB in production, memory in `preview` and the simulation.
 
-pub mod contention;
 mod entries;
 pub mod formats;
 pub mod memory;
 pub mod mongo;
+pub mod retry;
 
 use std::collections::BTreeMap;
 
@@ -168,7 +168,7 @@ pub trait Session: Send {
 
     async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()>;
 
-    /// Replaces each document on condition that its stored `token` is the one given; else fails with `Stale`. Only
+    /// Replaces each document on condition that its stored `token` is the one given; else fails with `Fenced`. Only
     /// a transaction makes several of them atomic.
     async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()>;
 }

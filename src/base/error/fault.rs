@@ -9,8 +9,15 @@ pub type Attempt<T> = Result<T, Fault>;
 pub enum Fault {
     /// Another transaction was in the way. Nothing was written, and the same attempt may work next time.
     Conflict,
-    /// What the attempt relied on has changed: a token, a topic, an offset. Start again from the checkpoint.
-    Stale,
+    /// Somebody else has written since the attempt read: a checkpoint's token has changed, a document has appeared or
+    /// gone, or another producer has taken over the transactional id.
+    Fenced,
+    /// A topic, a partition or an offset that the attempt relied on is gone, has been replaced or has just been created.
+    TopicChanged,
+    /// The write was or may have been made, and something failed afterwards. To repeat it blindly could apply it twice.
+    Unfinished,
+    /// The batch holds a truncate, which must be applied on its own.
+    MustGoAlone,
     /// Too large or too slow for one transaction. Half of it may work.
     TooLarge,
     /// A unique index refused a write.
@@ -35,6 +42,11 @@ impl From<Error> for Fault {
 }
 
 impl Fault {
+    /// Whether nothing is wrong but the attempt's picture of the stored state, so that one that reads again may work.
+    pub fn is_retryable(&self) -> bool {
+        matches!(self, Self::Conflict | Self::Fenced | Self::TopicChanged | Self::Unfinished)
+    }
+
     /// For callers that have dealt with every routine fault that their operation can meet.
     pub fn into_error(self) -> Error {
         match self {

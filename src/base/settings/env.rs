@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use crate::base::error::{Result, VARIABLE_INVALID};
+use crate::base::text;
 
 /// No `Debug`: it holds secrets.
 #[derive(Clone, Default)]
@@ -33,7 +34,7 @@ impl Env {
         match (self.0.get(name).filter(|value| !value.is_empty()), self.text(&by_file)) {
             (Some(_), Some(_)) => Err(VARIABLE_INVALID.error(format_args!("set {name} or {by_file}, not both"))),
             (value, None) => Ok(value.cloned()),
-            (None, Some(path)) => match std::fs::read_to_string(path) {
+            (None, Some(path)) => match text::read_file(path) {
                 Ok(text) => Ok(Some(text.trim_end_matches(['\r', '\n']).to_owned())),
                 Err(error) => Err(VARIABLE_INVALID.error(format_args!("{by_file}: cannot read {path}: {error}"))),
             },

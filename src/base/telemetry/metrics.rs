@@ -1,14 +1,14 @@
 //! Every Prometheus series. Names and labels are a released surface: `docs/monitoring.md` lists them.
 
 use std::collections::BTreeMap;
-use std::sync::{LazyLock, Mutex};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use crate::base::error::{self, Code};
-use crate::base::sync::lock;
 
 /// A view's largest document is remembered for one to two of these.
 const SIZE_WINDOW: Duration = Duration::from_secs(3600);
@@ -144,7 +144,7 @@ pub fn built(view: &str, written: &[(Option<i64>, Option<i64>)], largest_bytes: 
 
 /// Takes a size into account, and returns the largest that is still remembered.
 pub fn largest(view: &str, bytes: usize) -> usize {
-    let mut sizes = lock(&WORK.sizes);
+    let mut sizes = WORK.sizes.lock();
     let (began, [before, current]) = sizes.entry(view.to_owned()).or_insert((Instant::now(), [0, 0]));
     if began.elapsed() >= SIZE_WINDOW {
         (*began, *before, *current) = (Instant::now(), *current, 0);

@@ -4,16 +4,15 @@ pub mod metrics;
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::base::error::{Action, Error, Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
-use crate::base::sync::lock;
 
 /// An outage is logged when it begins and then this often. The counter counts every attempt.
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
@@ -55,7 +54,7 @@ pub fn start_logging(env: &Env) -> Result<()> {
 
 fn is_due(error: &Error, topic: Option<&str>) -> bool {
     static LOGGED: Mutex<BTreeMap<(&str, Option<String>), Instant>> = Mutex::new(BTreeMap::new());
-    let mut logged = lock(&LOGGED);
+    let mut logged = LOGGED.lock();
     let key = (error.code.id, topic.map(str::to_owned));
     let due = logged.get(&key).is_none_or(|at| at.elapsed() >= REPEAT_AFTER);
     if due {

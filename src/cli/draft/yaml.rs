@@ -1,9 +1,9 @@
 //! Writes YAML that means the same in versions 1.1, which kubectl reads, and 1.2. No library writes comments.
 
 use serde_json::Value;
+use serde_saphyr::FlowSeq;
 
 const WIDTH: usize = 116;
-const NOT_TEXT: [&str; 12] = ["true", "false", "null", "yes", "no", "on", "off", "y", "n", "nan", "inf", "infinity"];
 
 #[derive(Default)]
 pub struct Writer(String);
@@ -42,7 +42,7 @@ impl Writer {
 
     /// An entry of a mapping, on one line if it fits.
     pub fn entry(&mut self, indent: usize, key: &str, value: &Value) {
-        let (key, inline) = (scalar(key), flow(value));
+        let (key, inline) = (flow(&key.into()), flow(value));
         let fits = indent + key.len() + inline.len() + 2 <= WIDTH;
         match value {
             Value::Object(entries) if !fits && !entries.is_empty() => {
@@ -58,37 +58,13 @@ impl Writer {
     }
 }
 
+/// The value on one line. The library quotes whatever some version of YAML would not read as text.
 fn flow(value: &Value) -> String {
-    match value {
-        Value::String(text) => scalar(text),
-        Value::Array(items) => format!("[{}]", items.iter().map(flow).collect::<Vec<_>>().join(", ")),
-        Value::Object(entries) => {
-            let entries: Vec<_> =
-                entries.iter().map(|(key, value)| format!("{}: {}", scalar(key), flow(value))).collect();
-            format!("{{{}}}", entries.join(", "))
-        }
-        other => other.to_string(),
-    }
+    let list = serde_saphyr::to_string(&FlowSeq([value])).unwrap_or_default();
+    list.trim_end().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or_default().to_owned()
 }
 
 /// Whether YAML refuses the character, or some version of it takes it for a line break.
 fn is_unprintable(letter: char) -> bool {
     letter.is_control() || matches!(letter, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
-}
-
-fn scalar(text: &str) -> String {
-    // YAML 1.1 allows underscores in numbers, and some readers allow them in front.
-    let is_plain = text.trim_start_matches('_').starts_with(|letter: char| letter.is_ascii_alphabetic())
-        && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-.() ".contains(letter))
-        && !text.ends_with(' ')
-        && !NOT_TEXT.iter().any(|word| word.eq_ignore_ascii_case(text));
-    if is_plain {
-        return text.to_owned();
-    }
-    let escaped = text.chars().map(|letter| match letter {
-        '"' | '\\' => format!("\\{letter}"),
-        _ if is_unprintable(letter) => format!("\\u{:04x}", u32::from(letter)),
-        _ => letter.to_string(),
-    });
-    format!("\"{}\"", escaped.collect::<String>())
 }

@@ -1,7 +1,6 @@
 //! Finds and parses a configuration's files, in a folder and below it.
 
 use std::cell::Cell;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -158,12 +157,7 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn parse(path: &Path, is_json: bool) -> Result<(Value, YamlNode), String> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| error.to_string())? > MAX_FILE_BYTES {
-        return Err(format!("it has over {MAX_FILE_BYTES} bytes"));
-    }
-    let text = text::decode(bytes)?;
+    let text = text::read(std::fs::File::open(path), MAX_FILE_BYTES).map_err(|error| error.to_string())?;
     if text.trim().is_empty() {
         return Ok((Value::Null, YamlNode::Scalar(Value::Null)));
     }

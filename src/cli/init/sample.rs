@@ -94,8 +94,8 @@ pub async fn of_kafka(log: &KafkaLog, wanted: impl Fn(&str) -> bool) -> Attempt<
         for attempt in 1.. {
             match of_topic(log, reader.as_mut(), &name, topic.partitions).await {
                 // Retention took the first records meanwhile.
-                Err(Fault::Stale) if attempt < ATTEMPTS => reader = log.reader()?,
-                Err(Fault::Stale) => {
+                Err(Fault::TopicChanged) if attempt < ATTEMPTS => reader = log.reader()?,
+                Err(Fault::TopicChanged) => {
                     return Err(KAFKA_UNREACHABLE.error(format_args!("{name} keeps changing while it is read")).into());
                 }
                 sample => {

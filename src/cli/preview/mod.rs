@@ -11,7 +11,6 @@ use bson::{RawBsonRef, RawDocumentBuf};
 
 use crate::base::error::{Action, Attempt, BAD_REQUEST, Error, Fault, Result};
 use crate::base::settings::{Env, Tuning};
-use crate::base::sync::lock;
 use crate::base::value::{field, index_order};
 use crate::decode::Decoder;
 use crate::engine::completeness::members;
@@ -71,18 +70,18 @@ pub async fn preview(
     let listed = deployment.pipeline.projections().iter().flat_map(|projection| projection.listed_topics());
     let listed: BTreeSet<_> = listed.collect();
     let triggers = deployment.streams.iter().filter(|stream| !stream.is_source()).map(|stream| &stream.topic);
-    listed.iter().copied().chain(triggers).for_each(|topic| lock(&log.0).create_topic(topic, 1));
+    listed.iter().copied().chain(triggers).for_each(|topic| log.0.lock().create_topic(topic, 1));
     let mut streams = BTreeMap::new();
     for entry in events {
         let Entry { line, topic, message } = entry?;
         let fed = streams.entry(topic.clone()).or_insert_with(|| {
             let fed = deployment.streams.iter().find(|stream| stream.is_source() && stream.wants(&topic));
-            fed.inspect(|_| lock(&log.0).create_topic(&topic, 1))
+            fed.inspect(|_| log.0.lock().create_topic(&topic, 1))
         });
         if let Some(stream) = fed {
             // Where the source gives no order between two topics' records, the file does.
             let time = if stream.members.is_some() { line as i64 } else { 0 };
-            lock(&log.0).append(&Partition::new(&topic, 0), time, message);
+            log.0.lock().append(&Partition::new(&topic, 0), time, message);
             lines.entry(topic).or_default().push(line);
         }
     }

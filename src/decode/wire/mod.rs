@@ -10,6 +10,7 @@ pub mod registered;
 mod types;
 
 use crate::base::error::{BAD_KEY, BAD_VALUE, Error, Result, WRONG_ENCODING};
+use crate::base::text::BYTE_ORDER_MARK;
 use crate::pipeline::spec::Encoding;
 pub use json::{Json, Object};
 pub use types::Type;
@@ -103,7 +104,7 @@ pub fn unpack_json<'a>(
 
 fn read_json<'a>(part: Part, bytes: &'a [u8], schemas: &mut connect::Cache) -> Result<Payload<'a>> {
     let text = str::from_utf8(bytes).map_err(|error| part.malformed(format_args!("is not UTF-8: {error}")))?;
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
     if let Some((of, payload)) = schemas.known(text)
         && let Ok(payload) = Payload::parse(payload, of)
     {

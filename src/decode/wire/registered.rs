@@ -1,11 +1,12 @@
 //! The schemas that a registry has given.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::{Type, avro, json_schema};
 use crate::base::error::{Result, SCHEMA_UNUSABLE};
-use crate::base::sync::lock;
 use crate::decode::registry::{Found, SchemaId};
 
 const CACHE_ENTRIES: usize = 4096;
@@ -37,11 +38,11 @@ pub struct Cache(Arc<Mutex<HashMap<SchemaId, Arc<Schema>>>>);
 
 impl Cache {
     pub fn get(&self, id: SchemaId) -> Option<Arc<Schema>> {
-        lock(&self.0).get(&id).cloned()
+        self.0.lock().get(&id).cloned()
     }
 
     pub fn insert(&self, id: SchemaId, schema: Schema) -> Arc<Schema> {
-        let mut schemas = lock(&self.0);
+        let mut schemas = self.0.lock();
         if schemas.len() >= CACHE_ENTRIES {
             schemas.clear();
         }

@@ -81,13 +81,13 @@ impl Upkeep {
         let (projection, partition) =
             (&self.deployment.pipeline.projections()[index], Partition::new(&stream.topic, skip.partition));
         let topic =
-            checkpoint::glance(session, self.deployment.name(), &[&stream.name]).await?.pop().ok_or(Fault::Stale)?;
+            checkpoint::glance(session, self.deployment.name(), &[&stream.name]).await?.pop().ok_or(Fault::Fenced)?;
         let has_left = stream.members.is_some()
             && self.deployment.describe(stream).await?.is_none_or(|union| union.id_of(skip.partition).is_none());
         let bounds = match has_left {
             true if stream.standing(skip.partition) == Some(Standing::Open) => return Ok(()),
             true => 0..0,
-            false => site.log.bounds(vec![partition.clone()]).await?.remove(&partition).ok_or(Fault::Stale)?,
+            false => site.log.bounds(vec![partition.clone()]).await?.remove(&partition).ok_or(Fault::TopicChanged)?,
         };
         let (start, end) = (from.max(bounds.start), skip.offsets.end.min(bounds.end));
         if start >= end {
@@ -138,7 +138,7 @@ impl Upkeep {
             let mut tally =
                 Tally::load(session, &[&projection.name]).await?.pop().unwrap_or_else(|| Tally::new(&projection.name));
             if tally.uncounted(skip) != offsets.start {
-                return Err(Fault::Stale);
+                return Err(Fault::Fenced);
             }
             let rows = versions(session, projection, entries.iter().filter_map(Skipped::key)).await?;
             let stored = session
@@ -215,7 +215,7 @@ async fn forget(session: &mut dyn Session, projection: &str, over: &[Skipped]) -
         let stored = Skipped::from_document(&document)?;
         delete.extend(over.contains(&stored).then(|| stored.id()));
     }
-    let mut tally = Tally::load(session, &[projection]).await?.pop().ok_or(Fault::Stale)?;
+    let mut tally = Tally::load(session, &[projection]).await?.pop().ok_or(Fault::Fenced)?;
     tally.rows -= delete.len() as i64;
     session.write(skipped::COLLECTION, Writes { delete, ..Writes::default() }).await?;
     tally.save(session).await

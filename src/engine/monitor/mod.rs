@@ -13,6 +13,7 @@ pub mod status;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use tokio::time::Instant;
 
 use crate::base::clock::millis_between;
@@ -33,7 +34,7 @@ use status::Status;
 /// A server that takes longer than this to answer counts as away.
 const PATIENCE: Duration = Duration::from_secs(12);
 /// A step races with busy workers. If it loses every time, the next tick tries again.
-const STEP_ATTEMPTS: usize = 10;
+const STEP_RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(10)).with_max_times(9);
 /// A tick begins no more steps after this long, so that the markers are kept current.
 const STEPS_FOR: Duration = Duration::from_secs(4);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
@@ -304,28 +305,22 @@ async fn write_store(deployment: Arc<Deployment>, survey: Survey, writes: Writes
     }
     let deadline = Instant::now() + STEPS_FOR;
     for (stream, step) in writes.steps.iter().take_while(|_| Instant::now() < deadline) {
-        insist(|| steps::take(&deployment, &survey, &deployment.streams[*stream], step)).await?;
+        with_retries(|| steps::take(&deployment, &survey, &deployment.streams[*stream], step)).await?;
     }
     for (stream, topics) in &writes.newcomers {
-        insist(|| deployment.enrol(&deployment.streams[*stream], topics.clone())).await?;
+        with_retries(|| deployment.enrol(&deployment.streams[*stream], topics.clone())).await?;
     }
     for (view, step) in &writes.loads {
-        insist(|| bulk_load::take_step(&deployment, *view, step.clone())).await?;
+        with_retries(|| bulk_load::take_step(&deployment, *view, step.clone())).await?;
     }
     Ok(())
 }
 
-async fn insist<F: Future<Output = Attempt<()>>>(attempt: impl Fn() -> F) -> Attempt<()> {
-    for _ in 0..STEP_ATTEMPTS {
-        match attempt().await {
-            Err(Fault::Stale | Fault::Conflict) => tokio::time::sleep(Duration::from_millis(10)).await,
-            taken => return taken,
-        }
-    }
-    Ok(())
+async fn with_retries<F: Future<Output = Attempt<()>>>(attempt: impl Fn() -> F) -> Attempt<()> {
+    unless_beaten(attempt.retry(STEP_RETRIES).when(Fault::is_retryable).await)
 }
 
 /// Losing to another replica's write is as good as winning.
 fn unless_beaten(outcome: Attempt<()>) -> Attempt<()> {
-    if matches!(outcome, Err(Fault::Stale | Fault::Conflict)) { Ok(()) } else { outcome }
+    if outcome.as_ref().is_err_and(Fault::is_retryable) { Ok(()) } else { outcome }
 }

@@ -241,7 +241,7 @@ impl Logs {
                 mended = true;
             }
         }
-        if mended { Err(Fault::Stale) } else { Ok(logs) }
+        if mended { Err(Fault::TopicChanged) } else { Ok(logs) }
     }
 
     /// Each partition with the offset that a reader must pass to have all that was written.

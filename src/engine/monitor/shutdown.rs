@@ -32,7 +32,7 @@ impl Monitor {
             }
         }
         for _ in 0..ATTEMPTS {
-            if !self.look_at_store().await? || self.clear().await != Err(Fault::Stale) {
+            if !self.look_at_store().await? || !self.clear().await.is_err_and(|fault| fault.is_retryable()) {
                 break;
             }
         }
@@ -48,9 +48,7 @@ impl Monitor {
             let cleared = stored
                 .clone()
                 .with(Some(freshness::stoppage(&self.deployment, index, &self.survey).unwrap_or_else(stopped)));
-            marker::save(session.as_mut(), Some(stored), &cleared)
-                .await
-                .map_err(|fault| if fault == Fault::Conflict { Fault::Stale } else { fault })?;
+            marker::save(session.as_mut(), Some(stored), &cleared).await?;
             self.survey.stored.markers.insert(view.name.clone(), cleared);
         }
         Ok(())

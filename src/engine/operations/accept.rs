@@ -5,21 +5,21 @@ use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, ROWS_LEFT_OUT, SNAP
 use crate::engine::completeness;
 use crate::engine::monitor::sample::Survey;
 use crate::projection::stage::{Deployment, Stream};
-use crate::store::contention::contend;
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::checkpoint;
 use crate::store::formats::snapshot::{Span, State};
+use crate::store::retry::retry_on_conflict;
 use crate::store::{Session, finish};
 
 /// Returns the doubts that it ends. Without `execute` it only names them.
 pub async fn accept(deployment: &Deployment, stream: &Stream, execute: bool) -> Attempt<Vec<Error>> {
-    let survey = contend!(Survey::read(deployment))?;
+    let survey = retry_on_conflict!(Survey::read(deployment))?;
     if let Some(departure) = removed_topic::named(&survey, stream) {
         return Ok(vec![removed_topic::keep(deployment, stream, &departure, execute).await?]);
     }
     let spans = completeness::spans(deployment, &survey, super::projection_of(stream)?);
     let mut session = deployment.site.store.session().await?;
-    contend!(attempt(deployment, stream, session.as_mut(), &spans, execute))
+    retry_on_conflict!(attempt(deployment, stream, session.as_mut(), &spans, execute))
 }
 
 async fn attempt(

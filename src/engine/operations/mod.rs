@@ -15,10 +15,10 @@ use crate::engine::worker::save_start::Settlement;
 use crate::kafka::{Message, Partition, Record, read_one};
 use crate::projection;
 use crate::projection::stage::{Deployment, Feeds, Part, Stream};
-use crate::store::contention::contend;
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::retry::retry_on_conflict;
 use crate::store::{Session, finish};
 
 async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<Settlement> {
@@ -68,7 +68,7 @@ async fn stored(
 /// The audit entry for a request about a whole projection, under the topic that the command names.
 fn entry(action: Intervention, stream: &Stream, checkpoints: &[Checkpoint]) -> Attempt<Entry> {
     let own = checkpoints.iter().find(|checkpoint| stream.is_chosen(checkpoint.partition, None));
-    let own = own.or(checkpoints.first()).ok_or(Fault::Stale)?;
+    let own = own.or(checkpoints.first()).ok_or(Fault::Fenced)?;
     Ok(Entry::new(action, &stream.in_kafka(own.partition).topic, own, 0..0))
 }
 
@@ -76,13 +76,13 @@ fn entry(action: Intervention, stream: &Stream, checkpoints: &[Checkpoint]) -> A
 /// were. Once they exist this needs only MongoDB.
 pub async fn set_paused(deployment: &Deployment, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
     let mut session = deployment.site.store.session().await?;
-    contend!(edit(deployment, stream, session.as_mut(), &|checkpoint| checkpoint.paused = paused))
+    retry_on_conflict!(edit(deployment, stream, session.as_mut(), &|checkpoint| checkpoint.paused = paused))
 }
 
 /// Has a view's owners build all its documents again, in place and behind live changes.
 pub async fn rebuild(deployment: &Deployment, stream: &Stream) -> Attempt<()> {
     let mut session = deployment.site.store.session().await?;
-    contend!(edit(deployment, stream, session.as_mut(), &Checkpoint::start_backfill)).map(drop)
+    retry_on_conflict!(edit(deployment, stream, session.as_mut(), &Checkpoint::start_backfill)).map(drop)
 }
 
 /// Makes one change to all of a topic's checkpoints, and returns them as they were.
@@ -162,7 +162,7 @@ pub async fn replace_value(
             .into());
     }
     let mut session = deployment.site.store.session().await?;
-    contend!(write_replacement(deployment, stream, session.as_mut(), partition, value))
+    retry_on_conflict!(write_replacement(deployment, stream, session.as_mut(), partition, value))
 }
 
 /// An operator may give the value alone, or the line of `status --record` with the value mended. Taken for a value,

@@ -19,12 +19,12 @@ use crate::pipeline::Projection;
 use crate::pipeline::spec::Deletes;
 use crate::projection::rows::Writer;
 use crate::projection::stage::{Deployment, Stream};
-use crate::store::contention::contend;
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::snapshot::{State, Sweep};
 use crate::store::formats::{checkpoint, skipped};
+use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Fields, Session, finish};
 
 const PAGE: usize = 2_000;
@@ -67,7 +67,7 @@ impl Cut {
 pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> Attempt<Pruned> {
     let index = super::projection_of(stream)?;
     if stream.members.is_some() {
-        let survey = contend!(Survey::read(deployment))?;
+        let survey = retry_on_conflict!(Survey::read(deployment))?;
         if let Some(slot) = removed_topic::prunable(&survey, stream) {
             return removed_topic::prune(deployment, stream, slot, request.execute).await;
         }
@@ -79,7 +79,7 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> 
     let cut = cut(deployment, index, &survey, request).await?;
     let mut session = deployment.site.store.session().await?;
     let (session, projection) = (session.as_mut(), &deployment.pipeline.projections()[index]);
-    let first = survey.stored.of(stream).first().ok_or(Fault::Stale)?;
+    let first = survey.stored.of(stream).first().ok_or(Fault::Fenced)?;
     let before = if let Cut::Time(time) = cut { Some(DateTime::from_millis(time)) } else { None };
     let entry = Entry { before, ..super::entry(Intervention::Prune, stream, survey.stored.of(stream))? };
     let mut removal = Removal { deployment, projection, index, cut, pass: first.pass, entry: Some(entry) };
@@ -97,15 +97,18 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> 
         // The snapshot did carry a row whose record an operator skipped.
         let skipped = skipped::records(session, &projection.name, old.iter()).await?;
         old.retain(|key| skipped.get(key).is_none_or(|record| removal.cut.follows(record)));
-        let removed =
-            if request.execute && !old.is_empty() { contend!(removal.remove(session, &old))? } else { old.len() };
+        let removed = if request.execute && !old.is_empty() {
+            retry_on_conflict!(removal.remove(session, &old))?
+        } else {
+            old.len()
+        };
         (pruned.removed, pruned.kept) = (pruned.removed + removed, pruned.kept + live - removed);
         let Some(last) = page.last() else { break };
         after = Some(store::id(last).into());
     }
     if request.execute {
         let is_repeated = before.is_some() && before >= survey.stored.pruned_before(stream);
-        contend!(count_again(deployment, stream, session, is_repeated.then_some(first.pass)))?;
+        retry_on_conflict!(count_again(deployment, stream, session, is_repeated.then_some(first.pass)))?;
     }
     Ok(pruned)
 }
@@ -138,11 +141,11 @@ fn refuse(stream: &Stream, why: &str) -> Fault {
 /// A survey from after the topic was read to its present end, with no snapshot's row beyond that.
 async fn caught_up(deployment: &Deployment, index: usize) -> Attempt<Survey> {
     let stream = &deployment.streams[index];
-    let mut earlier = contend!(Survey::read(deployment))?;
+    let mut earlier = retry_on_conflict!(Survey::read(deployment))?;
     for _ in 0..CATCH_UP_ROUNDS {
         let missing = || refuse(stream, "does not exist");
         let ends = earlier.logs.as_ref().and_then(|logs| ends(deployment, logs, index)).ok_or_else(missing)?;
-        let survey = contend!(Survey::read(deployment))?;
+        let survey = retry_on_conflict!(Survey::read(deployment))?;
         let is_wanted = survey.stored.bases.get(&stream.name).is_some_and(|basis| basis.wanted.is_some());
         if is_wanted || survey.stored.of(stream).iter().any(|checkpoint| checkpoint.reload.is_some()) {
             return Err(refuse(stream, "is being reloaded; wait until that has ended"));

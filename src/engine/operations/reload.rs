@@ -6,11 +6,11 @@ use crate::base::error::{Attempt, BAD_REQUEST};
 use crate::engine::worker::save_start::Settlement;
 use crate::kafka::{Compaction, Partition, read_ranges};
 use crate::projection::stage::{Deployment, Stream};
-use crate::store::contention::contend;
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::marker;
 use crate::store::formats::reload::Request;
 use crate::store::formats::row::{self, Row};
+use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Session, finish};
 
 const PAGE: usize = 2_000;
@@ -31,7 +31,7 @@ pub async fn reload(deployment: &Deployment, stream: &Stream, with_skipped: bool
     let index = super::projection_of(stream)?;
     let mut session = deployment.site.store.session().await?;
     let session = session.as_mut();
-    let settlement = contend!(super::draft(deployment, stream, session))?;
+    let settlement = retry_on_conflict!(super::draft(deployment, stream, session))?;
     super::refuse_departed(stream, &settlement)?;
     let mut checkpoints = settlement.wanted.checkpoints.iter();
     if let Some((at, obstacle)) = checkpoints.find_map(|at| Some((at, settlement.observed.obstacle(at)?))) {
@@ -41,7 +41,7 @@ pub async fn reload(deployment: &Deployment, stream: &Stream, with_skipped: bool
     }
     let forecast = forecast(deployment, stream, session, &settlement).await?;
     if execute {
-        contend!(request(deployment, stream, index, session, with_skipped))?;
+        retry_on_conflict!(request(deployment, stream, index, session, with_skipped))?;
     }
     Ok(forecast)
 }

@@ -11,12 +11,12 @@ use crate::engine::monitor::sample::Survey;
 use crate::kafka::{number_in_union, slot_of};
 use crate::projection::rows::Writer;
 use crate::projection::stage::{Deployment, Stream};
-use crate::store::contention::contend;
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::{After, Doubt};
 use crate::store::formats::registration::{Roster, Standing};
 use crate::store::formats::row::{self, Row};
+use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Query, Session, Writes, finish};
 
 /// Rows are read whole, for their events.
@@ -33,7 +33,7 @@ pub async fn keep(deployment: &Deployment, stream: &Stream, departure: &Departur
         return Err(BAD_REQUEST.error(message).into());
     }
     let mut session = deployment.site.store.session().await?;
-    contend!(retire(deployment, stream, session.as_mut(), (departure.slot, Intervention::Accept), execute))?;
+    retry_on_conflict!(retire(deployment, stream, session.as_mut(), (departure.slot, Intervention::Accept), execute))?;
     Ok(departure.error(stream))
 }
 
@@ -51,8 +51,10 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, slot: i32, execute:
     let mut session = deployment.site.store.session().await?;
     let session = session.as_mut();
     match stream.standing(number_in_union(slot, 0)) {
-        Some(Standing::Open) => contend!(retire(deployment, stream, session, (slot, Intervention::Prune), execute))?,
-        Some(Standing::Kept(_)) if execute => contend!(give_up(deployment, stream, session, slot))?,
+        Some(Standing::Open) => {
+            retry_on_conflict!(retire(deployment, stream, session, (slot, Intervention::Prune), execute))?
+        }
+        Some(Standing::Kept(_)) if execute => retry_on_conflict!(give_up(deployment, stream, session, slot))?,
         _ => {}
     }
     let (mut pruned, mut after) = (Pruned { has_left: true, ..Pruned::default() }, None::<RawBson>);
@@ -67,7 +69,7 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, slot: i32, execute:
         }
         let mut batches = Vec::from_iter((execute && !ids.is_empty()).then_some(&ids[..]));
         while let Some(ids) = batches.pop() {
-            match contend!(remove(deployment, index, session, slot, ids)) {
+            match retry_on_conflict!(remove(deployment, index, session, slot, ids)) {
                 Err(Fault::TooLarge) if ids.len() > 1 => batches.extend(ids.chunks(ids.len().div_ceil(2))),
                 removed => removed?,
             }
@@ -76,7 +78,7 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, slot: i32, execute:
         after = Some(store::id(last).into());
     }
     if execute {
-        contend!(conclude(deployment, stream, session, slot))?;
+        retry_on_conflict!(conclude(deployment, stream, session, slot))?;
     }
     Ok(pruned)
 }

@@ -8,13 +8,13 @@ use crate::engine::worker::start_offset::{DIVERGED, first, move_to, notice_holes
 use crate::kafka::{Partition, slot_of};
 use crate::projection::stage::{Deployment, Stream};
 use crate::store::Session;
-use crate::store::contention::contend;
 use crate::store::formats::audit::{Entry, Intervention};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::After;
 use crate::store::formats::pending::Pending;
 use crate::store::formats::reload::{Reload, Request};
+use crate::store::retry::retry_on_conflict;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Target {
@@ -47,7 +47,7 @@ pub struct Move {
 
 pub async fn reset(deployment: &Deployment, stream: &Stream, request: Reset) -> Attempt<Vec<Move>> {
     let mut session = deployment.site.store.session().await?;
-    contend!(attempt(deployment, stream, session.as_mut(), request))
+    retry_on_conflict!(attempt(deployment, stream, session.as_mut(), request))
 }
 
 async fn attempt(
@@ -90,7 +90,7 @@ async fn attempt(
         if !is_chosen && !is_new_log {
             continue;
         }
-        let bounds = settlement.observed.bounds.get(&partition).ok_or(Fault::Stale)?;
+        let bounds = settlement.observed.bounds.get(&partition).ok_or(Fault::TopicChanged)?;
         let to = match request.target {
             Target::Offset(offset) if is_chosen => offset,
             Target::Latest if is_chosen => bounds.end,

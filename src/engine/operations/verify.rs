@@ -16,9 +16,9 @@ use crate::engine::monitor::freshness::{Probes, stoppage};
 use crate::engine::monitor::sample::Survey;
 use crate::kafka::Partition;
 use crate::projection::stage::Deployment;
-use crate::store::contention::contend;
 use crate::store::formats::pending::Times;
 use crate::store::formats::trigger::{self, Trigger};
+use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Fields, Query, Session};
 use crate::view::backfill::root_of;
 use crate::view::documents::{Comparison, Roots, compare};
@@ -120,14 +120,14 @@ impl Verification<'_> {
     async fn examine(&mut self, roots: Roots) -> Attempt<(Suspects, usize)> {
         let (mut batches, mut suspects, mut expected) = (vec![roots], Suspects::new(), 0);
         while let Some(mut roots) = batches.pop() {
-            let comparisons = match (contend!(self.in_one_snapshot(&roots)), roots.keys().nth(roots.len() / 2).cloned())
-            {
-                (Err(Fault::TooLarge), Some(middle)) if roots.len() > 1 => {
-                    batches.extend([roots.split_off(&middle), roots]);
-                    continue;
-                }
-                (compared, _) => compared?,
-            };
+            let comparisons =
+                match (retry_on_conflict!(self.in_one_snapshot(&roots)), roots.keys().nth(roots.len() / 2).cloned()) {
+                    (Err(Fault::TooLarge), Some(middle)) if roots.len() > 1 => {
+                        batches.extend([roots.split_off(&middle), roots]);
+                        continue;
+                    }
+                    (compared, _) => compared?,
+                };
             for (root, Comparison { stored, wanted }) in roots.into_keys().zip(comparisons) {
                 expected += usize::from(wanted.is_some());
                 let flaw = match (&stored, &wanted) {
@@ -195,7 +195,7 @@ impl Verification<'_> {
         let (mut probes, now, deadline) =
             (Probes::default(), self.deployment.site.store.now().await?, Instant::now() + CATCH_UP);
         loop {
-            let survey = contend!(Survey::read(self.deployment))?;
+            let survey = retry_on_conflict!(Survey::read(self.deployment))?;
             if probes.advance(self.deployment, self.view, &survey).is_some_and(|fresh| fresh >= now) {
                 return Ok(());
             }

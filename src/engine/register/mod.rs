@@ -15,9 +15,9 @@ use crate::base::clock;
 use crate::base::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
 use crate::pipeline::Pipeline;
 use crate::projection::stage::{Deployment, Site};
-use crate::store::contention::contend;
 use crate::store::formats::registration::{self, Catalog, Claim, ViewEntry};
 use crate::store::formats::{FORMAT, checkpoint, indexes, marker, new_token};
+use crate::store::retry::retry_on_conflict;
 use crate::store::{Fields, Session, finish};
 
 const COLLECTIONS_AT_ONCE: usize = 8;
@@ -39,10 +39,10 @@ impl Deployment {
         let creations: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.create_indexes(name, indexes)).collect();
         futures::stream::iter(creations).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<Vec<_>>().await?;
         let identities = site.store.identities().await?;
-        let inherited = contend!(upgrade::inheritance(&site, session, &pipeline))?;
+        let inherited = retry_on_conflict!(upgrade::inheritance(&site, session, &pipeline))?;
 
-        let catalog = contend!(publish(session, &site, &pipeline, &identities, &inherited))?;
-        contend!(stamp(session, &catalog))?;
+        let catalog = retry_on_conflict!(publish(session, &site, &pipeline, &identities, &inherited))?;
+        retry_on_conflict!(stamp(session, &catalog))?;
         // If another version has started meanwhile, the indexes that this one does not want may be its own.
         if Catalog::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == catalog.stamp) {
             let drops: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.retain_indexes(name, indexes)).collect();

@@ -6,7 +6,6 @@ use super::chaos::trim;
 use super::hazard::Hazard;
 use super::world::State;
 use crate::base::clock;
-use crate::base::sync::lock;
 use crate::engine::worker::start_offset::DIVERGED;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::memory::inspect::Backup;
@@ -30,7 +29,7 @@ impl State {
 
     fn damage_log(&mut self, hazard: Hazard, table: usize, at: &Checkpoint) -> Option<()> {
         let (partition, log) = (self.partition_of(at), self.log.clone());
-        let mut broker = lock(&log.0);
+        let mut broker = log.0.lock();
         let segment = broker.segments.get_mut(&partition).filter(|segment| segment.open.is_none())?;
         let sent = |offset| &self.connector.sent[&(table, at.partition, offset)];
         match hazard {

@@ -7,7 +7,6 @@ use serde_json::Value;
 use super::pipelines::EVENTS;
 use super::promises::json;
 use super::world::State;
-use crate::base::sync::lock;
 use crate::kafka::Partition;
 use crate::store::formats::outbox;
 
@@ -29,7 +28,7 @@ impl State {
     /// is what is stored.
     pub fn flaw_in_events(&self) -> Option<String> {
         let (mut seen, mut chain, mut last) = (BTreeSet::new(), BTreeMap::new(), BTreeMap::new());
-        for record in &lock(&self.log.0).segments[&Partition::new(EVENTS, 0)].records {
+        for record in &self.log.0.lock().segments[&Partition::new(EVENTS, 0)].records {
             let event: Value = serde_json::from_slice(record.message.value.as_ref().unwrap()).unwrap();
             let (before, after) = (&event["before"], &event["after"]);
             let id = (

@@ -10,7 +10,6 @@ use tokio::time::Instant;
 use super::dice::{one_in, pick};
 use super::process::Handle;
 use super::world::{Server, State};
-use crate::base::sync::lock;
 use crate::kafka::{Group, Partition};
 
 const SESSION_TIMEOUT: Duration = Duration::from_millis(150);
@@ -65,7 +64,7 @@ impl State {
                 members.push(id);
             }
         }
-        let metadata = lock(&self.log.0).changes;
+        let metadata = self.log.0.lock().changes;
         if (&members, metadata) != (&self.coordinator.members, self.coordinator.metadata) {
             (self.coordinator.members, self.coordinator.metadata) = (members, metadata);
             self.rebalance();

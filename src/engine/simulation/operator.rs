@@ -8,7 +8,6 @@ use super::connector::Poison;
 use super::dice::one_in;
 use super::world::{State, World, parse};
 use crate::base::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED, VALUE_UNAVAILABLE};
-use crate::base::sync::lock;
 use crate::engine::operations::prune::{Prune, prune};
 use crate::engine::operations::reload::reload;
 use crate::engine::operations::reset::{Reset, Target, reset};
@@ -45,7 +44,7 @@ impl State {
             (process.alive, process.member) = (false, None);
         }
         self.store.step_down();
-        if let Some(segment) = lock(&self.log.0).segments.get_mut(partition) {
+        if let Some(segment) = self.log.0.lock().segments.get_mut(partition) {
             segment.commit = Some(Commit { offset, ours: false });
         }
     }
@@ -201,7 +200,7 @@ impl World {
 
 impl State {
     pub fn has_unmarked_offset(&self) -> bool {
-        let broker = lock(&self.log.0);
+        let broker = self.log.0.lock();
         let mut sources = broker.segments.iter().filter(|(partition, _)| partition.topic.starts_with("source."));
         sources.any(|(_, segment)| segment.commit.is_some_and(|commit| !commit.ours))
     }

@@ -3,7 +3,6 @@
 use super::oracle::{self, Documents};
 use super::promises::json;
 use super::world::{Failure, NAME, State, Symptom, parse};
-use crate::base::sync::lock;
 use crate::pipeline::spec::{Spec, View};
 use crate::store::formats::marker::{self, Marker};
 use crate::store::formats::registration::{self, Catalog};
@@ -30,7 +29,7 @@ impl State {
         else {
             return Some("the pipeline is not registered".to_owned());
         };
-        let broker = lock(&self.log.0);
+        let broker = self.log.0.lock();
         let sources =
             pipeline.projections().iter().map(|source| (&source.name, broker.topics[&source.topic].partitions, None));
         let entries = pipeline.views.iter().filter_map(|view| catalog.view(&view.name));

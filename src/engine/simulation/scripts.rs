@@ -11,7 +11,6 @@ use super::run::{Conditions, tuning};
 use super::source::{Row, with};
 use super::world::{State, World};
 use crate::base::settings::Tuning;
-use crate::base::sync::lock;
 use crate::base::value::field;
 use crate::pipeline::spec::{Embed, Spec, View};
 
@@ -135,7 +134,7 @@ pub async fn a_root_is_deleted_as_the_trigger_topic_grows(conditions: Conditions
     }
     {
         let mut state = world.state();
-        lock(&state.log.0).create_topic(&state.topic_of("v0"), 3);
+        state.log.0.lock().create_topic(&state.topic_of("v0"), 3);
         let root = state.source.tables[0].rows[1].clone();
         state.source.delete(0, &root, None);
     }
@@ -174,7 +173,7 @@ pub async fn two_changes_with_no_order(conditions: Conditions<'_>) -> World {
         state.source.update(0, row.clone(), false);
         state.source.events.last_mut().unwrap().message.value =
             Some(json!({"op": "u", "after": row}).to_string().into());
-        lock(&state.log.0).create_topic(&state.topic_of("t0"), partitions);
+        state.log.0.lock().create_topic(&state.topic_of("t0"), partitions);
         state.send(false);
     }
     world.come_to_rest(1).await;

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
 
 use super::hazard::Hazard;
 use super::run::{Conditions, Outcome, play, random};
 use super::world::{Symptom, World};
-use crate::base::sync::lock;
 
 const SEEDS: u64 = 2_000;
 const MOST_FAILURES: usize = 10;
@@ -33,12 +33,12 @@ pub fn search(
             if decisive(seed, &outcome) {
                 next.store(seeds.end, Ordering::Relaxed);
             }
-            lock(&outcomes).push((seed, outcome));
+            outcomes.lock().push((seed, outcome));
         }
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
-    let mut outcomes = outcomes.into_inner().unwrap();
+    let mut outcomes = outcomes.into_inner();
     outcomes.sort_by_key(|(seed, _)| *seed);
     outcomes
 }
@@ -53,14 +53,14 @@ fn every_seed_keeps_the_promises() {
     let count = variable("VIEWKEEPER_SIMULATION_SEEDS").unwrap_or(SEEDS);
     let failed = Mutex::new(BTreeSet::new());
     let outcomes = search(0..count, Conditions::default(), random, |seed, outcome| {
-        let mut failed = lock(&failed);
+        let mut failed = failed.lock();
         if let Some(failure) = outcome.failure.as_ref().filter(|failure| failure.symptom != Symptom::KnownLimit) {
             println!("seed {seed}, after {:?}:\n{:?}: {}", outcome.happened, failure.symptom, failure.what);
             failed.insert(seed);
         }
         failed.len() >= MOST_FAILURES
     });
-    let failed = lock(&failed);
+    let failed = failed.lock();
     assert!(failed.is_empty(), "the seeds {failed:?} failed; VIEWKEEPER_SIMULATION_SEED replays one");
 
     let cut_short = outcomes.iter().filter(|(_, outcome)| outcome.failure.is_some()).count();

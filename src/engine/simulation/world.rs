@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::connector::Connector;
@@ -13,7 +14,6 @@ use super::process::Process;
 use super::source::{Source, Table};
 use crate::base::clock;
 use crate::base::settings::Tuning;
-use crate::base::sync::lock;
 use crate::kafka::Partition;
 use crate::kafka::memory::MemoryLog;
 use crate::pipeline::spec::Spec;
@@ -124,7 +124,7 @@ impl World {
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.0)
+        self.0.lock()
     }
 }
 
@@ -204,14 +204,14 @@ impl State {
 
     /// Sends the next event to the log.
     pub fn send(&mut self, poisoned: bool) {
-        let places = self.connector.send(&self.source, &mut lock(&self.log.0), poisoned);
+        let places = self.connector.send(&self.source, &mut self.log.0.lock(), poisoned);
         self.note_sent(places);
     }
 
     pub fn note_sent(&mut self, places: Vec<(usize, i32, i64)>) {
         for (table, number, offset) in places.into_iter().filter(|_| self.trace.is_some()).collect::<Vec<_>>() {
             let partition = Partition::new(&self.source.tables[table].projection.topic, number);
-            let message = lock(&self.log.0).segments[&partition]
+            let message = self.log.0.lock().segments[&partition]
                 .records
                 .iter()
                 .rfind(|record| record.offset == offset)

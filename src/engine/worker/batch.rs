@@ -80,7 +80,7 @@ impl Worker {
                     tokio::time::sleep(Duration::from_millis(fastrand::u64(1..=conflicts * 10))).await;
                     batches.push(batch);
                 }
-                Err(Fault::Conflict | Fault::Stale) => {
+                Err(fault) if fault.is_retryable() => {
                     batch.iter().try_for_each(|(run, _)| self.stop(links, &run.partition))?
                 }
                 Err(Fault::Failed(error)) if error.code.action != Action::Halt => return Err(error.into()),
@@ -184,7 +184,7 @@ impl Worker {
         let saved = checkpoint::save(session, &mut halted).await;
         match finish(session, saved).await {
             // The partition is somebody else's by now, and the error may be that alone.
-            Err(Fault::Conflict | Fault::Stale) => return self.stop(links, partition),
+            Err(fault) if fault.is_retryable() => return self.stop(links, partition),
             saved => saved?,
         }
         telemetry::report(&error, self.in_kafka(partition).place(offset));

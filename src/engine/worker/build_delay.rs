@@ -4,15 +4,15 @@
 //! This decides only when triggers are read, never which, so nothing is stored and a wrong guess costs time alone.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Links, Worker};
 use crate::base::error::Attempt;
 use crate::base::settings::Tuning;
-use crate::base::sync::lock;
 use crate::projection::stage::Feeds;
 
 /// An older count is ignored: the worker that made it is stuck.
@@ -29,7 +29,7 @@ struct Count {
 
 impl Backlog {
     fn waiting(&self, streams: &[usize]) -> i64 {
-        let counts = lock(&self.0);
+        let counts = self.0.lock();
         let recent = counts.values().filter(|count| count.taken.elapsed() < COUNT_HOLDS_FOR);
         recent.flat_map(|count| streams.iter().filter_map(|stream| count.by_stream.get(stream))).sum()
     }
@@ -71,7 +71,7 @@ impl Worker {
         let site = &self.deployment.site;
         let is_ingest = self.streams.values().any(|&stream| self.deployment.streams[stream].is_source());
         let is_of_use = is_ingest && !site.tuning.build_delay.is_zero() && !self.deployment.pipeline.views.is_empty();
-        let is_behind = fetched * 2 >= site.tuning.batch.records || lock(&self.backlog.0).contains_key(&self.number);
+        let is_behind = fetched * 2 >= site.tuning.batch.records || self.backlog.0.lock().contains_key(&self.number);
         if !is_of_use || !is_behind {
             return;
         }
@@ -84,7 +84,7 @@ impl Worker {
         for (partition, stream, position) in read {
             *by_stream.entry(stream).or_default() += bounds.get(partition).map_or(0, |all| (all.end - position).max(0));
         }
-        let mut counts = lock(&self.backlog.0);
+        let mut counts = self.backlog.0.lock();
         if by_stream.values().sum::<i64>() * 2 < site.tuning.batch.records as i64 {
             counts.remove(&self.number);
         } else {

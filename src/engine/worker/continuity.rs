@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use super::start_offset::DIVERGED;
 use super::{Links, Worker};
-use crate::base::error::{Attempt, Fault};
+use crate::base::error::Attempt;
 use crate::kafka::{Compaction, Partition, Run};
 use crate::store::finish;
 use crate::store::formats::checkpoint;
@@ -80,8 +80,8 @@ impl Worker {
         links.session.begin().await?;
         let saved = checkpoint::save(links.session.as_mut(), &mut diverged).await;
         match finish(links.session.as_mut(), saved).await {
-            Ok(()) | Err(Fault::Conflict | Fault::Stale) => self.stop(links, partition),
-            failed => failed,
+            Err(fault) if !fault.is_retryable() => Err(fault),
+            _ => self.stop(links, partition),
         }
     }
 }

@@ -16,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -40,8 +41,11 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const FETCH_WAIT: Duration = Duration::from_millis(100);
 /// How soon a partition that could not be started is tried again.
 const START_RETRY: Duration = Duration::from_millis(500);
-/// The first and the longest wait after an outage.
-const OUTAGE_RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
+/// The waits between attempts during an outage.
+const OUTAGE_RETRY: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(Duration::from_secs(2))
+    .without_max_times();
 
 pub struct Worker {
     deployment: Arc<Deployment>,
@@ -145,11 +149,11 @@ impl Worker {
     /// Works until told to stop, waiting out outages. Fails on a processing error in crash mode, which it has logged,
     /// on an error that calls for an exit, and with `SUPERSEDED` once its generation is not the current one.
     pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
-        let mut wait = OUTAGE_RETRY.0;
+        let mut delays = OUTAGE_RETRY.build();
         while !stop.is_cancelled() {
             match self.turn().await {
                 Ok(()) => {
-                    wait = OUTAGE_RETRY.0;
+                    delays = OUTAGE_RETRY.build();
                     continue;
                 }
                 Err(Fault::Failed(error)) if error.code.action != Action::Wait || error.is(SUPERSEDED) => {
@@ -160,8 +164,7 @@ impl Worker {
                     tracing::debug!(stage = self.stage.name(), "starting again: {}", routine.into_error().message)
                 }
             }
-            stop.run_until_cancelled(tokio::time::sleep(wait)).await;
-            wait = (wait * 2).min(OUTAGE_RETRY.1);
+            stop.run_until_cancelled(tokio::time::sleep(delays.next().unwrap_or_default())).await;
         }
         if let Some(mut links) = self.links.take() {
             // If this fails, the next owner sends a few triggers again.
@@ -246,7 +249,7 @@ impl Worker {
             return Ok(());
         }
         match checkpoint::clear_pending(links.session.as_mut(), &mut checkpoints).await {
-            Err(Fault::Conflict | Fault::Stale) => {
+            Err(fault) if fault.is_retryable() => {
                 return partitions.iter().try_for_each(|partition| self.stop(links, partition));
             }
             saved => saved?,
@@ -291,7 +294,7 @@ impl Worker {
         for (stream, partitions) in wanted {
             match self.start(links, stream, &partitions).await {
                 // Another worker was settling the same topic.
-                Err(Fault::Conflict | Fault::Stale) => {
+                Err(fault) if fault.is_retryable() => {
                     partitions.iter().try_for_each(|partition| self.stop(links, partition))?
                 }
                 started => started?,

@@ -32,7 +32,7 @@ impl Settlement {
         Ok(Some(Self { stored, observed, wanted, wake: Vec::new() }))
     }
 
-    /// Fails with `Stale` if a checkpoint that it changes has been written since the draft.
+    /// Fails with `Fenced` if a checkpoint that it changes has been written since the draft.
     pub async fn commit(&mut self, deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
         let (mut entries, mut skipped) = (Vec::new(), Vec::new());
         for (mut entry, offending) in std::mem::take(&mut self.wanted.audit) {

@@ -76,7 +76,7 @@ impl Worker {
             self.group.flush().await;
             let strays = claimed.iter().filter(|checkpoint| has_stray(checkpoint)).filter_map(partition_of);
             if deployment.site.log.committed(strays.cloned().collect()).await?.values().any(|commit| !commit.ours) {
-                return Err(Fault::Stale);
+                return Err(Fault::Fenced);
             }
         }
         if has_finished_any || claimed.iter().any(has_stray) {

@@ -21,7 +21,7 @@ pub struct KafkaOutlet(Lingering<FutureProducer<Connection>>);
 /// A missing right is waited for like an outage, since projections and views can go on.
 fn unsent(what: &str, error: &KafkaError) -> Fault {
     match error.rdkafka_error_code().unwrap_or(Code::Unknown) {
-        Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => Fault::Stale,
+        Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => Fault::Fenced,
         code => EVENTS_UNSENT.error(format_args!("{what} failed: {code}")).into(),
     }
 }
@@ -60,7 +60,7 @@ impl Outlet for KafkaOutlet {
                 deliveries.push((topic, queued?));
             }
             for (topic, delivery) in deliveries {
-                let delivered = delivery.await.map_err(|_| Fault::Stale)?;
+                let delivered = delivery.await.map_err(|_| Fault::Unfinished)?;
                 delivered.map_err(|(error, _)| unsent(&format!("writing to {topic}"), &error))?;
             }
         }

@@ -3,11 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error as StdError;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
@@ -19,7 +20,6 @@ use tokio::sync::oneshot;
 use super::MARK;
 use super::shared::{Connection, misconfigured};
 use crate::base::error::{ACCESS_DENIED, Error, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
-use crate::base::sync::lock;
 use crate::base::telemetry;
 use crate::kafka::{Group, Partition};
 
@@ -91,10 +91,10 @@ impl ConsumerContext for Member {
             );
         }
         let outcome = if assigned {
-            lock(&self.state).owned.extend(partitions);
+            self.state.lock().owned.extend(partitions);
             consumer.incremental_assign(&TopicPartitionList::new())
         } else {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             state.owned.retain(|partition| !partitions.contains(partition));
             let finished = state.unconfirmed.extract_if(.., |partition, _| partitions.contains(partition)).collect();
             drop(state);
@@ -131,18 +131,18 @@ fn refusal(error: &KafkaError) -> Option<Error> {
 fn serve(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
     let mut subscribed = Vec::new();
     while !leaving.load(Ordering::Relaxed) {
-        let changed = Some(&lock(state).topics).filter(|topics| **topics != subscribed).cloned();
+        let changed = Some(&state.lock().topics).filter(|topics| **topics != subscribed).cloned();
         if let Some(topics) = changed {
             // librdkafka refuses an empty list.
             if topics.is_empty() {
                 consumer.unsubscribe();
             } else if let Err(error) = consumer.subscribe(&Vec::from_iter(topics.iter().map(String::as_str))) {
-                lock(state).refused.get_or_insert(misconfigured(error));
+                state.lock().refused.get_or_insert(misconfigured(error));
             }
             subscribed = topics;
         }
         let error = consumer.poll(POLL).and_then(Result::err);
-        let mut shared = lock(state);
+        let mut shared = state.lock();
         shared.polled = Some(Instant::now());
         shared.refused = shared.refused.take().or(error.as_ref().and_then(refusal));
     }
@@ -154,11 +154,11 @@ fn keep_committing(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leavin
     let mut committed = Instant::now();
     while !leaving.load(Ordering::Relaxed) {
         std::thread::sleep(POLL / 2);
-        if std::mem::take(&mut lock(state).urgent) || committed.elapsed() >= COMMIT_INTERVAL {
+        if std::mem::take(&mut state.lock().urgent) || committed.elapsed() >= COMMIT_INTERVAL {
             committed = Instant::now();
-            let offsets = lock(state).unconfirmed.clone();
+            let offsets = state.lock().unconfirmed.clone();
             if send_commit(consumer, &offsets, CommitMode::Sync) {
-                lock(state).unconfirmed.retain(|partition, offset| offsets.get(partition) != Some(offset));
+                state.lock().unconfirmed.retain(|partition, offset| offsets.get(partition) != Some(offset));
             }
         }
     }
@@ -169,7 +169,7 @@ impl KafkaGroup {
         let (state, leaving) = (Arc::<Mutex<State>>::default(), Arc::<AtomicBool>::default());
         let member = Member { connection, state: state.clone() };
         let consumer: BaseConsumer<Member> = config.create_with_context(member).map_err(misconfigured)?;
-        lock(&state).topics = topics.to_vec();
+        state.lock().topics = topics.to_vec();
         let (done, left) = oneshot::channel();
         let group = Self { state: state.clone(), leaving: leaving.clone(), left: Mutex::new(Some(left)) };
         std::thread::spawn(move || {
@@ -186,24 +186,24 @@ impl KafkaGroup {
 
     /// Changes the topics. The rebalance that follows moves only the partitions that change hands.
     pub fn subscribe(&self, topics: Vec<String>) {
-        lock(&self.state).topics = topics;
+        self.state.lock().topics = topics;
     }
 
     /// Fails once the broker has refused this member for good.
     pub fn check(&self) -> Result<()> {
-        lock(&self.state).refused.clone().map_or(Ok(()), Err)
+        self.state.lock().refused.clone().map_or(Ok(()), Err)
     }
 
     /// For how long the polling thread has not turned.
     pub fn silence(&self) -> Duration {
-        lock(&self.state).polled.map_or(Duration::ZERO, |polled| polled.elapsed())
+        self.state.lock().polled.map_or(Duration::ZERO, |polled| polled.elapsed())
     }
 
     /// Commits what is finished and leaves, so that the partitions move at once.
     pub async fn leave(&self) {
         self.flush().await;
         self.leaving.store(true, Ordering::Relaxed);
-        let left = lock(&self.left).take();
+        let left = self.left.lock().take();
         if let Some(left) = left
             && tokio::time::timeout(FLUSH_TIMEOUT, left).await.is_err()
         {
@@ -224,11 +224,11 @@ impl Drop for KafkaGroup {
 #[async_trait]
 impl Group for KafkaGroup {
     fn owned(&self) -> BTreeSet<Partition> {
-        lock(&self.state).owned.clone()
+        self.state.lock().owned.clone()
     }
 
     fn commit(&self, partition: &Partition, offset: i64) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.owned.contains(partition) {
             state.unconfirmed.insert(partition.clone(), offset);
         }
@@ -236,11 +236,11 @@ impl Group for KafkaGroup {
 
     async fn flush(&self) {
         let deadline = Instant::now() + FLUSH_TIMEOUT;
-        let mut awaited = lock(&self.state).unconfirmed.clone();
+        let mut awaited = self.state.lock().unconfirmed.clone();
         while !awaited.is_empty() && Instant::now() < deadline {
-            lock(&self.state).urgent = true;
+            self.state.lock().urgent = true;
             tokio::time::sleep(POLL / 2).await;
-            let state = lock(&self.state);
+            let state = self.state.lock();
             awaited.retain(|partition, offset| state.unconfirmed.get(partition) == Some(offset));
         }
     }

@@ -2,13 +2,18 @@
 //! their polls and must not wait there for a slow endpoint.
 //!
 //! An endpoint's answer may echo the request, so none of its text is passed on.
+//!
+//! The `oauth2` crate is not used: it rejects answers that real endpoints give, such as an `expires_in` in quotes, and
+//! it would replace only the request.
 
 use std::io::Read;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use parking_lot::{Condvar, Mutex};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rdkafka::client::OAuthToken;
 use reqwest::blocking::Client;
 use reqwest::redirect::Policy;
@@ -18,7 +23,6 @@ use serde_json::Value;
 use super::security::choice;
 use crate::base::error::{ACCESS_DENIED, Error, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
-use crate::base::sync::lock;
 use crate::base::telemetry;
 use crate::base::tls::{PemFile, Rejected};
 
@@ -61,11 +65,8 @@ struct Token {
 
 /// RFC 6749 wants the client's id and secret encoded before they go into the Basic header.
 fn percent_encoded(text: &str) -> String {
-    let encoded = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-        true => char::from(byte).to_string(),
-        false => format!("%{byte:02X}"),
-    };
-    text.bytes().map(encoded).collect()
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    utf8_percent_encode(text, RESERVED).to_string()
 }
 
 impl Endpoint {
@@ -199,7 +200,7 @@ impl Tokens {
     /// Returns the time until the next attempt.
     fn renew(&self, endpoint: &Endpoint) -> Duration {
         let fetched = endpoint.fetch();
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.token.is_some() && state.valid().is_none() {
             state.lapsed = Some(Instant::now());
         }
@@ -225,8 +226,8 @@ impl Tokens {
     /// Waits only for the very first attempt.
     pub fn current(&self) -> Option<OAuthToken> {
         let untried = |state: &mut State| state.token.is_none() && state.failure.is_none();
-        let waited = self.attempted.wait_timeout_while(lock(&self.state), TIMEOUT, untried);
-        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock();
+        self.attempted.wait_while_for(&mut state, untried, TIMEOUT);
         let token = state.valid()?;
         Some(OAuthToken {
             token: token.value.clone(),
@@ -238,13 +239,13 @@ impl Tokens {
 
     /// Why there is no valid token.
     pub fn failure(&self) -> Option<Error> {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         state.failure.clone().filter(|_| state.valid().is_none())
     }
 
     /// Whether a client may be showing the broker an expired token.
     pub fn may_be_stale(&self) -> bool {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         state.valid().is_none() || state.lapsed.is_some_and(|at| at.elapsed() < CLIENTS_CATCH_UP)
     }
 }

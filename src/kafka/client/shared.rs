@@ -3,10 +3,11 @@
 
 use std::error::Error as StdError;
 use std::fmt::Display;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rdkafka::ClientContext;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
@@ -17,7 +18,6 @@ use super::KafkaSettings;
 use super::failures::Failures;
 use super::oauth::Tokens;
 use crate::base::error::{ACCESS_DENIED, Error, Fault, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
-use crate::base::sync::lock;
 
 /// A process that stood still for this long may have missed a broker's whole absence.
 const FROZEN: Duration = Duration::from_secs(3);
@@ -38,7 +38,7 @@ impl Connection {
 
     /// How often the process has stood still. A thread calls this several times a second.
     pub fn freezes(&self) -> u64 {
-        let (last, count) = &mut *lock(&self.awake);
+        let (last, count) = &mut *self.awake.lock();
         *count += u64::from(last.replace(Instant::now()).is_some_and(|last| last.elapsed() >= FROZEN));
         *count
     }
@@ -51,7 +51,7 @@ impl Connection {
     /// its credentials, and a reader that cannot connect would wait in silence.
     pub fn answered(&self) -> Result<()> {
         self.has_worked.store(true, Ordering::Relaxed);
-        let refusal = lock(&self.failures).persistent_refusal(Instant::now()).map(|why| ACCESS_DENIED.error(why));
+        let refusal = self.failures.lock().persistent_refusal(Instant::now()).map(|why| ACCESS_DENIED.error(why));
         refusal.or_else(|| self.token_failure().filter(|error| error.is(ACCESS_DENIED))).map_or(Ok(()), Err)
     }
 
@@ -63,14 +63,14 @@ impl Connection {
                 return ACCESS_DENIED.error(format_args!("Kafka's ACLs do not allow {request}: {code}")).into();
             }
             Code::UnknownTopic | Code::UnknownPartition | Code::UnknownTopicOrPartition | Code::AutoOffsetReset => {
-                return Fault::Stale;
+                return Fault::TopicChanged;
             }
             _ => {}
         }
         if let Some(error) = self.token_failure() {
             return error.into();
         }
-        let (failures, now) = (lock(&self.failures), Instant::now());
+        let (failures, now) = (self.failures.lock(), Instant::now());
         match (failures.refusal(now), failures.cause(now)) {
             (Some(why), _) => ACCESS_DENIED.error(why).into(),
             (None, Some(why)) => KAFKA_UNREACHABLE.error(format_args!("{request} failed: {why}")).into(),
@@ -105,7 +105,7 @@ impl ClientContext for Connection {
         let has_worked = self.has_worked.load(Ordering::Relaxed);
         let login_is_final = self.tokens.as_ref().is_none_or(|tokens| !has_worked && !tokens.may_be_stale());
         let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);
-        lock(&self.failures).note(Instant::now(), code, reason, login_is_final);
+        self.failures.lock().note(Instant::now(), code, reason, login_is_final);
     }
 
     fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn StdError>> {

@@ -1,11 +1,10 @@
 //! Reads an events file as a stream, however it was saved: gzipped, with a byte-order mark, CRLF, blank lines or
 //! comments, indented over many lines, or as one JSON array.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use flate2::read::MultiGzDecoder;
+use deko::read::AnyDecoder;
 
 use super::{Entry, line};
 use crate::base::error::{FILE_UNREADABLE, Result};
@@ -15,13 +14,11 @@ use crate::kafka::MAX_MESSAGE_BYTES;
 /// Escapes make a record's text longer than the record.
 const MAX_RECORD_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
 
-type Input = Box<dyn BufRead + Send>;
-
 /// `-` is standard input. The entries end after the first error.
 pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Entry>> + use<>> {
     let name = text::name(path);
-    let input = if text::is_standard_input(path) { open(io::stdin()) } else { File::open(path).and_then(open) };
-    let input = input.map_err(|error| FILE_UNREADABLE.error(error).within(&name))?;
+    let input = text::open(path).map_err(|error| FILE_UNREADABLE.error(error).within(&name))?;
+    let input = Box::new(BufReader::with_capacity(64 * 1024, text::as_utf8(AnyDecoder::new(input))));
     let mut reader = Some(Reader { input, text: Vec::new(), at: 0, line: 1, in_array: false });
     Ok(std::iter::from_fn(move || {
         let next = reader.as_mut()?.next().transpose()?;
@@ -32,30 +29,8 @@ pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Entry>> + use<>> 
     }))
 }
 
-fn open(mut input: impl Read + Send + 'static) -> io::Result<Input> {
-    let start = first_bytes(&mut input)?;
-    let gzipped = start == [0x1f, 0x8b];
-    let input = Cursor::new(start).chain(input);
-    if gzipped { as_utf8(MultiGzDecoder::new(input)) } else { as_utf8(input) }
-}
-
-fn as_utf8(mut input: impl Read + Send + 'static) -> io::Result<Input> {
-    let mut bytes = first_bytes(&mut input)?;
-    if !text::is_utf16(&bytes) {
-        return Ok(Box::new(BufReader::with_capacity(64 * 1024, Cursor::new(bytes).chain(input))));
-    }
-    input.read_to_end(&mut bytes)?;
-    Ok(Box::new(Cursor::new(text::decode(bytes).map_err(io::Error::other)?)))
-}
-
-fn first_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    input.take(2).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
 struct Reader {
-    input: Input,
+    input: Box<dyn BufRead + Send>,
     /// Whole lines, of which those from `at` on are unread.
     text: Vec<u8>,
     at: usize,

@@ -1,7 +1,9 @@
 //! One generation of a pipeline, bound to a store and a log: what workers, the monitor and commands all work from.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::{Feeds, Listing, Members, Stream, stream};
 use crate::base::error::{Attempt, BAD_REQUEST, Fault, Result};
@@ -119,7 +121,7 @@ impl Deployment {
         Ok(self.site.log.describe(vec![stream.topic.clone()]).await?.remove(&stream.topic))
     }
 
-    /// Fails with `Stale` unless it exists, and is still the log that these checkpoints are about.
+    /// Fails with `TopicChanged` unless it exists, and is still the log that these checkpoints are about.
     pub async fn describe_as_read<'a>(
         &self,
         stream: &Stream,
@@ -127,6 +129,6 @@ impl Deployment {
     ) -> Attempt<Topic> {
         let is_as_read =
             |topic: &Topic| checkpoints.all(|at| topic.id_of(at.partition).is_none_or(|id| id == at.topic_id));
-        self.describe(stream).await?.filter(is_as_read).ok_or(Fault::Stale)
+        self.describe(stream).await?.filter(is_as_read).ok_or(Fault::TopicChanged)
     }
 }

@@ -4,14 +4,14 @@
 //! every replica works from a copy. That copy is refreshed after checkpoints are read, so it knows all their slots.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bson::DateTime;
+use parking_lot::Mutex;
 
 use super::{Deployment, Stream};
 use crate::base::clock::millis_between;
 use crate::base::error::{Attempt, SUPERSEDED};
-use crate::base::sync::lock;
 use crate::kafka::union::Slots;
 use crate::pipeline::Pipeline;
 use crate::store::formats::registration::{Catalog, Roster, Standing};
@@ -47,7 +47,7 @@ pub struct Listing {
 
 impl Slots for Members {
     fn read(&self) -> BTreeMap<i32, String> {
-        lock(&self.known).read.clone()
+        self.known.lock().read.clone()
     }
 
     fn topic(&self, slot: i32) -> Option<String> {
@@ -59,7 +59,7 @@ impl Members {
     pub fn new(pipeline: &Arc<Pipeline>, projection: usize, catalog: &Catalog, roster: &Roster) -> Self {
         let triggers = catalog.views.iter().map(|view| view.topic.clone()).collect();
         let members = Self { pipeline: pipeline.clone(), projection, triggers, known: Mutex::default() };
-        *lock(&members.known) = members.know(roster);
+        *members.known.lock() = members.know(roster);
         members
     }
 
@@ -74,7 +74,7 @@ impl Members {
     }
 
     pub fn roster(&self) -> Arc<Roster> {
-        lock(&self.known).roster.clone()
+        self.known.lock().roster.clone()
     }
 
     /// Whether the projection's settings name or match a topic.
@@ -118,7 +118,7 @@ impl Deployment {
             let restored = || SUPERSEDED.error("the database has been restored, so this replica starts afresh");
             let roster = stored.iter().find(|roster| roster.projection == stream.name);
             let roster = roster.filter(|roster| roster.continues(&before)).ok_or_else(restored)?;
-            let mut known = lock(&members.known);
+            let mut known = members.known.lock();
             if roster.revision > known.roster.revision {
                 *known = members.know(roster);
             }
@@ -130,7 +130,7 @@ impl Deployment {
     pub async fn list_topics(&self, now: DateTime) -> Attempt<Option<Listing>> {
         let has_pattern = self.pipeline.projections().iter().any(|projection| projection.topic_pattern.is_some());
         let Some((_, any)) = self.with_members().next().filter(|_| has_pattern) else { return Ok(None) };
-        let last = lock(&self.listing).clone();
+        let last = self.listing.lock().clone();
         if let Some(recent) = last.filter(|last| (0..LIST_AFTER).contains(&millis_between(last.at, now))) {
             return Ok(Some(recent));
         }
@@ -139,11 +139,11 @@ impl Deployment {
         let matched = claimed.filter(|(claimants, _)| claimants.iter().any(is_by_pattern));
         let listing =
             Listing { at: now, topics: Arc::new(matched.map(|(claimants, topic)| (topic, claimants)).collect()) };
-        *lock(&self.listing) = Some(listing.clone());
+        *self.listing.lock() = Some(listing.clone());
         Ok(Some(listing))
     }
 
-    /// Gives a slot to each of these topics that exists. Fails with `Conflict` or `Stale` if it loses a race.
+    /// Gives a slot to each of these topics that exists. Fails with `Conflict` or `Fenced` if it loses a race.
     pub async fn enrol(&self, stream: &Stream, topics: Vec<String>) -> Attempt<()> {
         let topics = self.site.log.describe(topics).await?;
         let mut session = self.site.store.session().await?;

@@ -1,14 +1,14 @@
 //! Who may post to what. Only the tokens' digests are kept, and no message quotes the file.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::Gateway;
 use crate::base::error::{Error, FILE_UNREADABLE, Result, TOKENS_NOT_RELOADED};
-use crate::base::sync::lock;
 use crate::base::{telemetry, text};
 
 const MIN_TOKEN_CHARACTERS: usize = 16;
@@ -36,34 +36,34 @@ impl Tokens {
     /// Compares with every token, in a time that does not depend on how much of one is right.
     pub fn find(&self, token: &str) -> Option<Sender> {
         let digest = openssl::sha::sha256(token.as_bytes());
-        let senders = lock(&self.senders);
+        let senders = self.senders.lock();
         let matches: Vec<_> = senders.iter().filter(|sender| openssl::memcmp::eq(&sender.digest, &digest)).collect();
         matches.first().copied().cloned()
     }
 
     /// Whether any token may post to the topic.
     pub fn grant(&self, topic: &str) -> bool {
-        lock(&self.senders).iter().any(|sender| sender.topics.iter().any(|granted| granted == topic))
+        self.senders.lock().iter().any(|sender| sender.topics.iter().any(|granted| granted == topic))
     }
 
     /// All that some token may post to.
     pub fn topics(&self) -> Vec<String> {
-        lock(&self.senders).iter().flat_map(|sender| sender.topics.clone()).collect()
+        self.senders.lock().iter().flat_map(|sender| sender.topics.clone()).collect()
     }
 
     /// Why the file as it is now is not in force.
     pub fn problem(&self) -> Option<Error> {
-        lock(&self.problem).clone()
+        self.problem.lock().clone()
     }
 
     fn reload(&self) {
         let problem = read(&self.path).map(|senders| {
-            if std::mem::replace(&mut *lock(&self.senders), senders.clone()) != senders {
+            if std::mem::replace(&mut *self.senders.lock(), senders.clone()) != senders {
                 tracing::info!(tokens = senders.len(), "reloaded the tokens");
             }
         });
         let problem = problem.err().map(|error| TOKENS_NOT_RELOADED.error(error.message));
-        let before = std::mem::replace(&mut *lock(&self.problem), problem.clone());
+        let before = std::mem::replace(&mut *self.problem.lock(), problem.clone());
         if let Some(error) = problem.filter(|error| Some(error) != before.as_ref()) {
             telemetry::report(&error, None);
         }
@@ -78,8 +78,7 @@ pub async fn follow(gateway: Arc<Gateway>) {
 }
 
 fn read(path: &Path) -> Result<Vec<Sender>> {
-    let text = std::fs::read(path).map_err(|error| error.to_string()).and_then(text::decode);
-    let senders = text.and_then(|text| parse(&text));
+    let senders = text::read_file(path).map_err(|error| error.to_string()).and_then(|text| parse(&text));
     senders.map_err(|why| FILE_UNREADABLE.error(format_args!("GATEWAY_TOKENS_FILE: {}: {why}", path.display())))
 }
 

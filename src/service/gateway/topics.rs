@@ -1,12 +1,13 @@
 //! What is known of Kafka and of each topic, so that a request which Kafka would refuse is refused at once.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::Gateway;
 use crate::base::error::{Action, Error, FORWARDING_BLOCKED, KAFKA_UNREACHABLE, Result};
-use crate::base::sync::lock;
 use crate::base::telemetry::{self, Place};
 
 /// Kafka's default `max.message.bytes`, assumed until it tells a topic's own.
@@ -35,34 +36,34 @@ impl Topics {
     }
 
     pub fn names(&self) -> Vec<String> {
-        lock(&self.topics).keys().cloned().collect()
+        self.topics.lock().keys().cloned().collect()
     }
 
     pub fn size_limit(&self, topic: &str) -> usize {
-        lock(&self.topics).get(topic).and_then(|topic| topic.size_limit).unwrap_or(DEFAULT_SIZE_LIMIT)
+        self.topics.lock().get(topic).and_then(|topic| topic.size_limit).unwrap_or(DEFAULT_SIZE_LIMIT)
     }
 
     /// Why Kafka will not take this topic's records until somebody acts. An outage is no such reason.
     pub fn blockage(&self, topic: &str) -> Option<Error> {
-        lock(&self.topics).get(topic).and_then(|topic| topic.absent.clone().or_else(|| topic.refused.clone()))
+        self.topics.lock().get(topic).and_then(|topic| topic.absent.clone().or_else(|| topic.refused.clone()))
     }
 
     pub fn is_absent(&self, topic: &str) -> bool {
-        lock(&self.topics).get(topic).is_some_and(|topic| topic.absent.is_some())
+        self.topics.lock().get(topic).is_some_and(|topic| topic.absent.is_some())
     }
 
     pub fn kafka_is_up(&self) -> bool {
-        matches!(*lock(&self.kafka), Some(Ok(())))
+        matches!(*self.kafka.lock(), Some(Ok(())))
     }
 
     /// Whether it is worth waiting for this topic's records to leave the spool.
     pub fn is_flowing(&self, topic: &str) -> bool {
-        let is_away = matches!(*lock(&self.kafka), Some(Err(_)));
+        let is_away = matches!(*self.kafka.lock(), Some(Err(_)));
         !is_away && self.blockage(topic).is_none()
     }
 
     pub fn problems(&self, in_use: &[String]) -> Vec<Error> {
-        let kafka = lock(&self.kafka).clone();
+        let kafka = self.kafka.lock().clone();
         let kafka = kafka.unwrap_or_else(|| Err(KAFKA_UNREACHABLE.error("Kafka has not answered yet")));
         kafka.err().into_iter().chain(in_use.iter().filter_map(|topic| self.blockage(topic))).collect()
     }
@@ -72,7 +73,7 @@ impl Topics {
     }
 
     fn change(&self, topic: &str, change: impl FnOnce(&mut Topic)) {
-        lock(&self.topics).get_mut(topic).map(change);
+        self.topics.lock().get_mut(topic).map(change);
     }
 }
 
@@ -108,7 +109,7 @@ pub async fn follow(gateway: Arc<Gateway>) {
             }
             Err(error) => telemetry::report(error, None),
         }
-        *lock(&topics.kafka) = Some(found.map(drop));
+        *topics.kafka.lock() = Some(found.map(drop));
         tokio::time::sleep(LOOK_EVERY).await;
     }
 }

@@ -3,6 +3,9 @@
 //! The Lease only keeps replicas from overwriting each other's figures. No data depends on it, and each status write
 //! is conditional on the version last seen, so two holders for a moment do no harm. After its first look, a
 //! replica judges expiry by its own clock, from when it last saw the Lease change.
+//!
+//! `kube-lease-manager` is not used: it compares the clocks of different nodes, notices a released Lease only when that
+//! would have expired, and cannot create one under a Role that names it.
 
 use std::time::{Duration, Instant};
 

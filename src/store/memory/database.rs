@@ -154,7 +154,7 @@ impl Database {
         for document in writes.insert {
             let id = identity(id(&document))?;
             if self.get(self.transaction(session)?, collection, &id).is_some() {
-                return Err(Fault::Stale);
+                return Err(Fault::Fenced);
             }
             self.put(session, collection, id, Some(document))?;
         }
@@ -166,7 +166,7 @@ impl Database {
             let id = identity(id(&document))?;
             let stored = self.get(self.transaction(session)?, collection, &id);
             if stored.and_then(|stored| field(stored, "token")) != Some(RawBsonRef::Int64(token)) {
-                return Err(Fault::Stale);
+                return Err(Fault::Fenced);
             }
             self.put(session, collection, id, Some(document))?;
         }

@@ -5,7 +5,6 @@ use bson::{RawBsonRef, RawDocumentBuf};
 use super::MemoryStore;
 use super::database::Database;
 use super::table::Moment;
-use crate::base::sync::lock;
 use crate::base::value::Key;
 
 /// One committed write.
@@ -20,34 +19,34 @@ pub struct Backup(Database);
 
 impl MemoryStore {
     pub fn documents(&self, collection: &str) -> Vec<RawDocumentBuf> {
-        let database = lock(&self.database);
+        let database = self.database.lock();
         let Some(table) = database.tables.get(collection) else { return Vec::new() };
         table.versions.keys().filter_map(|id| table.at(id, Moment::MAX).cloned()).collect()
     }
 
     pub fn document(&self, collection: &str, id: RawBsonRef<'_>) -> Option<RawDocumentBuf> {
-        lock(&self.database).tables.get(collection)?.at(&Key::new([id])?, Moment::MAX).cloned()
+        self.database.lock().tables.get(collection)?.at(&Key::new([id])?, Moment::MAX).cloned()
     }
 
     /// The writes committed since the last call.
     pub fn take_journal(&self) -> Vec<Written> {
-        std::mem::take(&mut lock(&self.database).journal)
+        std::mem::take(&mut self.database.lock().journal)
     }
 
     /// Aborts every open transaction, as an election does.
     pub fn step_down(&self) {
-        lock(&self.database).abort_all();
+        self.database.lock().abort_all();
     }
 
     pub fn back_up(&self) -> Backup {
-        let mut copy = lock(&self.database).clone();
+        let mut copy = self.database.lock().clone();
         copy.abort_all();
         Backup(copy)
     }
 
     /// Drops a collection, and puts the backup's copy in its place if there is one.
     pub fn replace(&self, collection: &str, backup: Option<&Backup>) {
-        let mut database = lock(&self.database);
+        let mut database = self.database.lock();
         database.abort_all();
         database.tables.remove(collection);
         if let Some(mut table) = backup.and_then(|backup| backup.0.tables.get(collection)).cloned() {
@@ -58,6 +57,6 @@ impl MemoryStore {
     }
 
     pub fn restore(&self, backup: &Backup) {
-        *lock(&self.database) = backup.0.clone();
+        *self.database.lock() = backup.0.clone();
     }
 }

@@ -6,15 +6,15 @@ pub mod inspect;
 mod table;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use bson::{DateTime, RawBson, RawDocumentBuf};
+use parking_lot::Mutex;
 
 use super::{Fields, Pages, Query, Session, Store, Writes};
 use crate::base::error::{Attempt, Fault};
-use crate::base::sync::lock;
 use crate::pipeline::indexes::Index;
 use database::{Database, SessionId};
 
@@ -52,7 +52,9 @@ impl Store for MemoryStore {
     }
 
     async fn identities(&self) -> Attempt<BTreeMap<String, String>> {
-        Ok(lock(&self.database)
+        Ok(self
+            .database
+            .lock()
             .tables
             .iter()
             .map(|(name, table)| (name.clone(), table.identity.0.to_string()))
@@ -60,24 +62,24 @@ impl Store for MemoryStore {
     }
 
     async fn count(&self, collection: &str) -> Attempt<i64> {
-        Ok(lock(&self.database).tables.get(collection).map_or(0, |table| table.versions.len() as i64))
+        Ok(self.database.lock().tables.get(collection).map_or(0, |table| table.versions.len() as i64))
     }
 
     async fn evict(&self, session: &[u8]) -> Attempt<()> {
         if let Ok(bytes) = session.try_into() {
-            lock(&self.database).abort(SessionId::from_be_bytes(bytes));
+            self.database.lock().abort(SessionId::from_be_bytes(bytes));
         }
         Ok(())
     }
 
     async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize> {
-        let mut database = lock(&self.database);
+        let mut database = self.database.lock();
         let unique = &mut database.tables.entry(collection.to_owned()).or_default().unique;
         Ok(unique_paths(indexes).filter(|paths| unique.insert(paths.clone())).count())
     }
 
     async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {
-        if let Some(table) = lock(&self.database).tables.get_mut(collection) {
+        if let Some(table) = self.database.lock().tables.get_mut(collection) {
             table.unique.retain(|paths| unique_paths(indexes).any(|kept| kept == *paths));
         }
         Ok(())
@@ -94,7 +96,7 @@ impl Pages for MemoryPages {
 impl MemorySession {
     /// Runs one operation, in a transaction of its own unless one is open. A failure aborts either.
     fn run<T>(&mut self, operation: impl FnOnce(&mut Database, SessionId) -> Attempt<T>) -> Attempt<T> {
-        let mut database = lock(&self.database);
+        let mut database = self.database.lock();
         if !self.in_transaction {
             database.begin(self.id);
         }
@@ -114,18 +116,18 @@ impl Session for MemorySession {
 
     async fn begin(&mut self) -> Attempt<()> {
         self.in_transaction = true;
-        lock(&self.database).begin(self.id);
+        self.database.lock().begin(self.id);
         Ok(())
     }
 
     async fn commit(&mut self) -> Attempt<()> {
         self.in_transaction = false;
-        lock(&self.database).commit(self.id)
+        self.database.lock().commit(self.id)
     }
 
     async fn abort(&mut self) {
         self.in_transaction = false;
-        lock(&self.database).abort(self.id);
+        self.database.lock().abort(self.id);
     }
 
     async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
@@ -156,6 +158,6 @@ impl Session for MemorySession {
 
 impl Drop for MemorySession {
     fn drop(&mut self) {
-        lock(&self.database).abort(self.id);
+        self.database.lock().abort(self.id);
     }
 }

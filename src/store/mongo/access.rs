@@ -1,11 +1,11 @@
 //! Tells a MongoDB that refuses us from one that is away. The driver reports any trouble during a login, a lost
 //! connection too, as an authentication error, and keeps only its text.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use crate::base::error::{ACCESS_DENIED, Error, Fault, MONGODB_UNREACHABLE};
-use crate::base::sync::lock;
 use crate::base::tls::Rejected;
 
 /// A server gives one answer for a wrong password and for a user that it cannot look up just now, as while it stops.
@@ -25,7 +25,7 @@ pub fn failed_login(message: &str) -> Error {
     if !VERDICTS.iter().any(|verdict| lower.contains(verdict)) {
         return MONGODB_UNREACHABLE.error(format_args!("a login to MongoDB was cut short: {message}"));
     }
-    let (mut refusals, now) = (lock(&REFUSALS), Instant::now());
+    let (mut refusals, now) = (REFUSALS.lock(), Instant::now());
     let first = refusals.filter(|(_, last)| now - *last < UNRELATED).map_or(now, |(first, _)| first);
     *refusals = Some((first, now));
     match now - first < DOUBT {

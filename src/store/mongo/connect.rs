@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use bson::{Document, doc};
 use mongodb::error::ErrorKind;
 use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, Tls, TlsOptions};
@@ -95,11 +96,8 @@ impl MongoSettings {
             VARIABLE_INVALID.error(format_args!("the MongoDB settings are not usable: {}", error.kind))
         })?;
         let database = client.database(&name);
-        let mut checked = check(&database).await;
-        while checked.as_ref().is_err_and(access::is_in_doubt) {
-            tokio::time::sleep(access::DOUBT / 2).await;
-            checked = check(&database).await;
-        }
+        let delays = ConstantBuilder::new().with_delay(access::DOUBT / 2).without_max_times();
+        let checked = (|| check(&database)).retry(delays).when(access::is_in_doubt).await;
         match checked {
             // With `replicaSet` in the URL the driver drops a standalone server, which then looks like an outage.
             Err(crate::base::error::Fault::Failed(outage))

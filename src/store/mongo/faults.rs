@@ -81,7 +81,7 @@ fn duplicate(error: &RawDocument) -> Fault {
     let paths: Vec<String> = contested().map(|(path, _)| path.as_str().to_owned()).collect();
     if paths == ["_id"] {
         // Somebody else inserted what we had read as absent.
-        return Fault::Stale;
+        return Fault::Fenced;
     }
     let values = Key::new(contested().map(|(_, value)| value)).filter(|_| !paths.is_empty());
     Fault::Duplicate(Duplicate { paths, values })
@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn a_duplicate_id_is_a_race_and_not_a_data_error() {
         let reply = |contested| rawdoc! {"ok": 1.0, "writeErrors": [{"code": 11000, "keyValue": contested}]};
-        assert_eq!(in_reply(&reply(rawdoc! {"_id": 1})), Some(Fault::Stale));
+        assert_eq!(in_reply(&reply(rawdoc! {"_id": 1})), Some(Fault::Fenced));
         let expected = Duplicate { paths: vec!["email".into()], values: Key::new([RawBsonRef::String("a")]) };
         assert_eq!(in_reply(&reply(rawdoc! {"email": "a"})), Some(Fault::Duplicate(expected)));
     }

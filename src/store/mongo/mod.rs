@@ -20,7 +20,6 @@ use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
 
 use super::{Pages, Query, Session, Store};
 use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL};
-use crate::base::sync::lock;
 use crate::pipeline::indexes::Index;
 pub use connect::MongoSettings;
 use faults::classify;
@@ -100,13 +99,13 @@ impl Store for MongoStore {
     async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize> {
         let created = indexes::create(self, collection, indexes).await?;
         let unique = indexes.iter().filter(|index| index.unique).cloned();
-        lock(&self.unique).entry(collection.to_owned()).or_default().extend(unique);
+        self.unique.lock().entry(collection.to_owned()).or_default().extend(unique);
         Ok(created)
     }
 
     async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {
         indexes::retain(&self.database, collection, indexes).await?;
-        lock(&self.unique).entry(collection.to_owned()).or_default().retain(|index| indexes.contains(index));
+        self.unique.lock().entry(collection.to_owned()).or_default().retain(|index| indexes.contains(index));
         Ok(())
     }
 }

@@ -14,7 +14,6 @@ use super::faults::{classify, in_reply};
 use super::unique::{self, Claims};
 use super::{causality, commands, documents};
 use crate::base::error::{Attempt, Fault};
-use crate::base::sync::lock;
 use crate::base::value::{Key, field};
 use crate::store::{Fields, Query, Session, Writes, id};
 
@@ -116,7 +115,9 @@ impl Session for MongoSession {
         self.watch = Stopwatch { began: None, was_slow: self.watch.was_slow && outcome.is_err() };
         outcome?;
         // The commit stands, so a failure here must not pass for a conflict, after which it would be made again.
-        self.synchronise().await.map_err(|fault| if matches!(fault, Fault::Failed(_)) { fault } else { Fault::Stale })
+        self.synchronise()
+            .await
+            .map_err(|fault| if matches!(fault, Fault::Failed(_)) { fault } else { Fault::Unfinished })
     }
 
     async fn abort(&mut self) {
@@ -148,7 +149,7 @@ impl Session for MongoSession {
     }
 
     async fn write(&mut self, collection: &str, mut writes: Writes) -> Attempt<()> {
-        let unique = lock(&self.unique).get(collection).cloned().unwrap_or_default();
+        let unique = self.unique.lock().get(collection).cloned().unwrap_or_default();
         let mut claims: Vec<_> = unique.iter().map(Claims::new).collect();
         for document in writes.replace.iter_mut().chain(&mut writes.insert) {
             claims.iter_mut().for_each(|claims| claims.prepare(document));
@@ -162,6 +163,6 @@ impl Session for MongoSession {
 
     async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()> {
         let expected = documents.len();
-        if self.send(commands::swaps(collection, documents)).await? == expected { Ok(()) } else { Err(Fault::Stale) }
+        if self.send(commands::swaps(collection, documents)).await? == expected { Ok(()) } else { Err(Fault::Fenced) }
     }
 }

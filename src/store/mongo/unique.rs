@@ -6,9 +6,10 @@
 //! look for other holders of their values. That look cannot see a transaction that is open at the same moment.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+use parking_lot::Mutex;
 
 use crate::base::error::{Attempt, Duplicate, Fault};
 use crate::base::value::{Key, field, fields, put, replaced};

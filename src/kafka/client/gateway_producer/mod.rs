@@ -3,8 +3,9 @@
 mod limits;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -13,7 +14,6 @@ use rdkafka::producer::{FutureProducer, FutureRecord, Producer, PurgeConfig};
 use super::shared::{Connection, misconfigured};
 use super::{KafkaSettings, Lingering, TIMEOUT, admin};
 use crate::base::error::{FORWARDING_BLOCKED, INTERNAL, KAFKA_UNREACHABLE, Result};
-use crate::base::sync::lock;
 use crate::kafka::Message;
 
 /// The gateway gathers its own batches.
@@ -54,7 +54,7 @@ impl KafkaSender {
 
     /// An idempotent producer that has lost track of its sequence numbers stops for good, and is replaced.
     fn producer(&self) -> Result<Arc<FutureProducer<Connection>>> {
-        let mut producer = lock(&self.producer);
+        let mut producer = self.producer.lock();
         if producer.client().fatal_error().is_some() {
             let fresh: FutureProducer<_> =
                 self.config.create_with_context(self.connection.clone()).map_err(misconfigured)?;

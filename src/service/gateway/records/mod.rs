@@ -12,6 +12,7 @@ use super::key;
 use super::rejection::Refusal;
 use super::spool::Entry;
 use crate::base::error::{Error, POST_MALFORMED, POST_RECORD_TOO_LARGE, POST_RECORD_UNUSABLE, POST_TOO_LARGE, Result};
+use crate::base::text::BYTE_ORDER_MARK;
 use crate::base::value::{Key, field};
 use crate::decode::{Change, Decoder, Event, Kind, Unchanged};
 use crate::pipeline::Projection;
@@ -56,7 +57,7 @@ pub async fn read(
     if body.starts_with(b"\x1f\x8b") {
         return Err(POST_MALFORMED.error("the body is gzipped; send it uncompressed").into());
     }
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let body = body.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(body);
     let mut texts = serde_json::Deserializer::from_slice(body).into_iter::<&RawValue>();
     let (mut entries, mut decoder, mut deleted) = (Vec::new(), Decoder::default(), BTreeSet::new());
     loop {
