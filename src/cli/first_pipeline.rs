@@ -11,7 +11,7 @@ use crate::base::settings::Env;
 use crate::cli::import;
 use crate::cli::init::{self, sample};
 use crate::decode::Decoder;
-use crate::kafka::client::{KafkaLog, KafkaSettings};
+use crate::kafka::client::{KafkaBroker, KafkaSettings};
 use crate::kafka::events_file;
 
 #[derive(Args)]
@@ -50,7 +50,7 @@ pub async fn init(env: &Env, args: Init) -> Attempt<()> {
     let samples = match &args.events {
         Some(file) => sample::of_events(events_file::read(file)?, wanted)?,
         // The client must name a group, though it never joins it.
-        None => sample::of_kafka(&KafkaLog::new(KafkaSettings::from_env(env, "viewkeeper-init")?)?, wanted).await?,
+        None => sample::of_kafka(&KafkaBroker::new(KafkaSettings::from_env(env, "viewkeeper-init")?)?, wanted).await?,
     };
     let drafted = init::draft(samples, decoder).await?;
     print(drafted.yaml)?;

@@ -10,9 +10,8 @@ use crate::engine::operations::reload::Forecast;
 use crate::engine::operations::verify::Flaw;
 
 pub async fn rebuild(env: &Env, args: args::Rebuild) -> Attempt<()> {
-    let deployment = args.source.attach(env).await?;
-    operations::rebuild(&deployment, &deployment.streams[deployment.triggers_of(view(&deployment, &args.view)?)])
-        .await?;
+    let context = args.source.attach(env).await?;
+    operations::rebuild(&context, &context.streams[context.triggers_of(view(&context, &args.view)?)]).await?;
     Ok(print(format_args!(
         "The service will rebuild {} in place. `viewkeeper status --watch {}` shows how far it is.\n",
         args.view,
@@ -29,13 +28,13 @@ fn word(flaw: Flaw) -> &'static str {
 }
 
 pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
-    let deployment = args.source.attach(env).await?;
-    let chosen = args.view.as_deref().map(|name| view(&deployment, name)).transpose()?;
+    let context = args.source.attach(env).await?;
+    let chosen = args.view.as_deref().map(|name| view(&context, name)).transpose()?;
     let mut total = 0;
     for (index, view) in
-        deployment.pipeline.views.iter().enumerate().filter(|(index, _)| chosen.is_none_or(|chosen| chosen == *index))
+        context.pipeline.views.iter().enumerate().filter(|(index, _)| chosen.is_none_or(|chosen| chosen == *index))
     {
-        let report = operations::verify::verify(&deployment, index, args.repair).await?;
+        let report = operations::verify::verify(&context, index, args.repair).await?;
         let counts = [Flaw::Missing, Flaw::Extra, Flaw::Different]
             .map(|flaw| format!("{} {}", report.flaws.get(&flaw).unwrap_or(&0), word(flaw)));
         print(format_args!("{}: {} expected, {}\n", view.name, report.expected, counts.join(", ")))?;
@@ -47,10 +46,10 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
 }
 
 pub async fn prune(env: &Env, args: args::Prune) -> Attempt<()> {
-    let deployment = args.source.attach(env).await?;
+    let context = args.source.attach(env).await?;
     let request = Prune { before: args.before, assume_whole: args.assume_whole, execute: args.execute };
-    let stream = &topic_to_settle(&deployment, &args.topic)?;
-    let Pruned { removed, kept, has_left } = operations::prune::prune(&deployment, stream, request).await?;
+    let stream = &topic_to_settle(&context, &args.topic)?;
+    let Pruned { removed, kept, has_left } = operations::prune::prune(&context, stream, request).await?;
     let closing = match args.execute {
         _ if removed == 0 && !has_left => "There is nothing to remove.",
         true => "Done, and kept in _viewkeeper_audit. The views are being rebuilt.",
@@ -61,10 +60,10 @@ pub async fn prune(env: &Env, args: args::Prune) -> Attempt<()> {
 }
 
 pub async fn reload(env: &Env, args: args::Reload) -> Attempt<()> {
-    let deployment = args.source.attach(env).await?;
-    let stream = &topic(&deployment, &args.topic)?;
+    let context = args.source.attach(env).await?;
+    let stream = &topic(&context, &args.topic)?;
     let Forecast { held, lost, is_trimmed, is_pruned } =
-        operations::reload::reload(&deployment, stream, args.with_skipped, args.execute).await?;
+        operations::reload::reload(&context, stream, args.with_skipped, args.execute).await?;
     print(format_args!("Rows that the topic holds: {held}. Rows that it does not hold, and that are lost: {lost}.\n"))?;
     if is_trimmed {
         print(
@@ -85,9 +84,9 @@ pub async fn reload(env: &Env, args: args::Reload) -> Attempt<()> {
 }
 
 pub async fn accept(env: &Env, args: args::Accept) -> Attempt<()> {
-    let deployment = args.source.attach(env).await?;
-    let stream = &topic_to_settle(&deployment, &args.topic)?;
-    let doubts = operations::accept::accept(&deployment, stream, args.execute).await?;
+    let context = args.source.attach(env).await?;
+    let stream = &topic_to_settle(&context, &args.topic)?;
+    let doubts = operations::accept::accept(&context, stream, args.execute).await?;
     doubts.iter().try_for_each(|doubt| print(format_args!("{doubt}\n")))?;
     let closing = match args.execute {
         _ if doubts.is_empty() => "The projection is not incomplete for any reason that can be accepted.",

@@ -10,7 +10,7 @@ use super::{print, tables};
 use crate::base::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
 use crate::base::settings::Env;
 use crate::base::text;
-use crate::engine::monitor::sample::{Logs, Stored, Survey};
+use crate::engine::monitor::sample::{BrokerState, Sample, StoreState};
 use crate::engine::monitor::sources::Inquiry;
 use crate::engine::monitor::status::{Status, seconds_between};
 use crate::engine::operations;
@@ -18,7 +18,7 @@ use crate::engine::operations::reset::{Reset, Target};
 use crate::engine::register::spec_text;
 use crate::kafka::events_file;
 use crate::pipeline;
-use crate::projection::stage::{Deployment, Stream};
+use crate::projection::stage::{Context, Stream};
 use crate::service::{Servers, kubernetes};
 use crate::store::formats::outbox;
 use crate::store::formats::registration::Standing;
@@ -36,20 +36,19 @@ impl Source {
         }
     }
 
-    pub async fn attach(&self, env: &Env) -> Attempt<Deployment> {
+    pub async fn attach(&self, env: &Env) -> Attempt<Context> {
         let pipeline = self.load().await?;
-        let deployment =
-            Deployment::attach(Servers::from_env(env, &pipeline.name, self.arguments())?.site().await?, pipeline)
-                .await?;
-        if spec_text(&deployment.pipeline)? != deployment.catalog.spec {
-            let generation = deployment.catalog.generation;
+        let context =
+            Context::attach(Servers::from_env(env, &pipeline.name, self.arguments())?.deps().await?, pipeline).await?;
+        if spec_text(&context.pipeline)? != context.registration.spec {
+            let generation = context.registration.generation;
             return Err(BAD_REQUEST
                 .error(format_args!(
                     "this pipeline differs from the one last run (generation {generation}); use that one"
                 ))
                 .into());
         }
-        Ok(deployment)
+        Ok(context)
     }
 
     /// The arguments that name this source, for the commands that are suggested. They work from any folder.
@@ -65,42 +64,42 @@ impl Source {
 }
 
 /// The stream that a topic feeds, or has fed.
-pub fn topic(deployment: &Deployment, name: &str) -> Result<Stream> {
-    find(deployment, name, |stream| stream.wants(name))
-        .or_else(|_| find(deployment, name, |stream| dropped(stream, name).is_some_and(|it| it != Standing::Pruned)))
+pub fn topic(context: &Context, name: &str) -> Result<Stream> {
+    find(context, name, |stream| stream.wants(name))
+        .or_else(|_| find(context, name, |stream| dropped(stream, name).is_some_and(|it| it != Standing::Pruned)))
 }
 
 /// For `prune` and `accept`. A topic that has moved to another projection has first to be settled in its former one.
-pub fn topic_to_settle(deployment: &Deployment, name: &str) -> Result<Stream> {
-    find(deployment, name, |stream| matches!(dropped(stream, name), Some(Standing::Open | Standing::Pruning)))
-        .or_else(|_| topic(deployment, name))
+pub fn topic_to_settle(context: &Context, name: &str) -> Result<Stream> {
+    find(context, name, |stream| matches!(dropped(stream, name), Some(Standing::Open | Standing::Pruning)))
+        .or_else(|_| topic(context, name))
 }
 
 fn dropped(stream: &Stream, topic: &str) -> Option<Standing> {
     stream.members.as_ref()?.dropped(topic)
 }
 
-fn find(deployment: &Deployment, name: &str, is_its: impl Fn(&&Stream) -> bool) -> Result<Stream> {
-    let stream = deployment.streams.iter().find(is_its).ok_or_else(|| {
-        let all: Vec<_> = deployment.streams.iter().map(|stream| stream.topic.as_str()).collect();
+fn find(context: &Context, name: &str, is_its: impl Fn(&&Stream) -> bool) -> Result<Stream> {
+    let stream = context.streams.iter().find(is_its).ok_or_else(|| {
+        let all: Vec<_> = context.streams.iter().map(|stream| stream.topic.as_str()).collect();
         BAD_REQUEST.error(format_args!("the pipeline has no topic {name:?}; it reads {}", all.join(", ")))
     })?;
     Ok(Stream { named: Some(name.to_owned()), ..stream.clone() })
 }
 
 /// The view's index.
-pub fn view(deployment: &Deployment, name: &str) -> Result<usize> {
-    let names: Vec<_> = deployment.pipeline.views.iter().map(|view| view.name.as_str()).collect();
+pub fn view(context: &Context, name: &str) -> Result<usize> {
+    let names: Vec<_> = context.pipeline.views.iter().map(|view| view.name.as_str()).collect();
     let unknown =
         || BAD_REQUEST.error(format_args!("the pipeline has no view {name:?}; its views are: {}", names.join(", ")));
     names.iter().position(|known| *known == name).ok_or_else(unknown)
 }
 
 impl Subject {
-    fn stream(&self, deployment: &Deployment) -> Result<Stream> {
+    fn stream(&self, context: &Context) -> Result<Stream> {
         match &self.view {
-            Some(name) => Ok(deployment.streams[deployment.triggers_of(view(deployment, name)?)].clone()),
-            None => topic(deployment, self.topic.as_deref().unwrap_or_default()),
+            Some(name) => Ok(context.streams[context.triggers_of(view(context, name)?)].clone()),
+            None => topic(context, self.topic.as_deref().unwrap_or_default()),
         }
     }
 }
@@ -114,22 +113,22 @@ fn label(stream: &Stream) -> String {
 }
 
 pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
-    let deployment = args.source.attach(env).await?;
+    let context = args.source.attach(env).await?;
     if let Some(name) = &args.topic {
         let (partition, record) =
-            operations::offending_record(&deployment, &topic(&deployment, name)?, args.partition).await?;
+            operations::offending_record(&context, &topic(&context, name)?, args.partition).await?;
         eprintln!("partition {partition}, offset {}", record.offset);
         return Ok(print(format_args!("{}\n", events_file::to_json(name, &record.message)))?);
     }
 
     if !args.watch {
-        return report(&deployment, &args).await;
+        return report(&context, &args).await;
     }
     loop {
         if std::io::stdout().is_terminal() {
             print(CLEAR_SCREEN)?;
         }
-        match report(&deployment, &args).await {
+        match report(&context, &args).await {
             Err(Fault::Failed(outage)) if outage.code.action == Action::Wait => eprintln!("{outage}"),
             reported => reported?,
         }
@@ -137,30 +136,30 @@ pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
     }
 }
 
-async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
-    let mut survey = Survey { stored: Stored::read(deployment).await?, ..Survey::default() };
+async fn report(context: &Context, args: &args::Status) -> Attempt<()> {
+    let mut sample = Sample { stored: StoreState::read(context).await?, ..Sample::default() };
     // Halts and staleness are in MongoDB, and are worth seeing even while Kafka is away.
     let logs = async {
-        survey.logs = Some(retry_on_conflict!(Logs::read(deployment, survey.stored.now))?);
-        survey.inquiry = Inquiry::default().ask(deployment, &survey).await?;
+        sample.logs = Some(retry_on_conflict!(BrokerState::read(context, sample.stored.now))?);
+        sample.inquiry = Inquiry::default().ask(context, &sample).await?;
         Attempt::Ok(())
     };
     let logs = logs.await;
-    survey.judge(deployment);
-    let status = Status::new(deployment, &survey).with_keys();
+    sample.judge(context);
+    let status = Status::new(context, &sample).with_keys();
     if args.json {
         print(format_args!("{:#}\n", serde_json::json!(status)))?;
     } else {
-        print(tables::status(&status, &deployment.site.arguments))?;
-        let mut session = deployment.site.store.session().await?;
-        let unsent = outbox::waiting_since(session.as_mut(), deployment.name()).await?;
-        let age = |since| seconds_between(since, survey.stored.time()) as i64;
+        print(tables::status(&status, &context.deps.arguments))?;
+        let mut session = context.deps.store.session().await?;
+        let unsent = outbox::waiting_since(session.as_mut(), context.name()).await?;
+        let age = |since| seconds_between(since, sample.stored.time()) as i64;
         if let Some(seconds) = unsent.map(age).filter(|seconds| *seconds >= UNSENT_AFTER_SECONDS) {
             print(format_args!(
                 "\nEvents have waited {seconds} seconds to be published; look for FD_RTVU_E3003 in the log.\n"
             ))?;
         }
-        if let Some(seconds) = survey.stored.unseen_for() {
+        if let Some(seconds) = sample.stored.unseen_for() {
             print(format_args!("\nNo replica has been seen for {seconds} seconds.\n"))?;
         }
     }
@@ -168,9 +167,9 @@ async fn report(deployment: &Deployment, args: &args::Status) -> Attempt<()> {
 }
 
 pub async fn pause(env: &Env, args: args::Pause) -> Attempt<()> {
-    let deployment = args.source.attach(env).await?;
-    let stream = &args.subject.stream(&deployment)?;
-    operations::set_paused(&deployment, stream, true).await?;
+    let context = args.source.attach(env).await?;
+    let stream = &args.subject.stream(&context)?;
+    operations::set_paused(&context, stream, true).await?;
     Ok(print(format_args!("{} is paused until you resume it.\n", label(stream)))?)
 }
 
@@ -187,15 +186,15 @@ fn read_value(path: &Path) -> Result<Vec<u8>> {
 
 pub async fn resume(env: &Env, args: args::Resume) -> Attempt<()> {
     let value = args.replace_value.as_deref().map(read_value).transpose()?;
-    let deployment = args.source.attach(env).await?;
-    let stream = &args.subject.stream(&deployment)?;
+    let context = args.source.attach(env).await?;
+    let stream = &args.subject.stream(&context)?;
     let outcome = if let Some(value) = value {
-        let (partition, offset) = operations::replace_value(&deployment, stream, args.partition, &value).await?;
+        let (partition, offset) = operations::replace_value(&context, stream, args.partition, &value).await?;
         format!(
             "resumes with the corrected value at partition {partition}, offset {offset}. The original is kept in _viewkeeper_audit"
         )
     } else {
-        let before = operations::set_paused(&deployment, stream, false).await?;
+        let before = operations::set_paused(&context, stream, false).await?;
         match (
             before.iter().find_map(|checkpoint| checkpoint.halt.as_ref()),
             before.iter().any(|checkpoint| checkpoint.paused),
@@ -211,13 +210,13 @@ pub async fn resume(env: &Env, args: args::Resume) -> Attempt<()> {
 }
 
 pub async fn reset(env: &Env, args: args::Reset) -> Attempt<()> {
-    let deployment = args.source.attach(env).await?;
+    let context = args.source.attach(env).await?;
     let to = &args.to;
     let named =
         to.to_offset.map(Target::Offset).or(to.to_datetime.map(Target::Time)).or(to.shift_by.map(Target::Shift));
     let target = named.unwrap_or(if to.to_latest { Target::Latest } else { Target::Earliest });
     let request = Reset { partition: args.partition, target, execute: args.execute };
-    let moves = operations::reset::reset(&deployment, &topic(&deployment, &args.topic)?, request).await?;
+    let moves = operations::reset::reset(&context, &topic(&context, &args.topic)?, request).await?;
     let closing = match args.execute {
         _ if moves.iter().all(|each| each.action.is_none()) => "There is nothing to change.",
         true => "Done, and kept in _viewkeeper_audit.",

@@ -11,7 +11,7 @@ use crate::base::value::Typed;
 use crate::pipeline::spec::{EventTime, OrderBy, SourceOrder};
 
 /// Clocks differ a little. Anything later would freeze its row until that time.
-const MOST_AHEAD_MICROSECONDS: i64 = 3_600_000_000;
+const MAX_AHEAD_MICROSECONDS: i64 = 3_600_000_000;
 
 /// Text without a zone is UTC.
 pub fn parse(text: &str) -> Option<i64> {
@@ -82,7 +82,7 @@ impl Record<'_> {
         };
         match time {
             None if !is_delete => Err(EVENT_TIME_MISSING.error(format_args!("{place} is missing"))),
-            Some(time) if time > clock::now().timestamp_millis() * 1000 + MOST_AHEAD_MICROSECONDS => {
+            Some(time) if time > clock::now().timestamp_millis() * 1000 + MAX_AHEAD_MICROSECONDS => {
                 Err(EVENT_TIME_AHEAD.error(format_args!("{place} is over an hour in the future")))
             }
             time => Ok(time),

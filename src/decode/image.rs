@@ -2,11 +2,11 @@
 
 use bson::{RawBson, RawBsonRef, RawDocumentBuf};
 
-use super::column::{self, MAX_DEPTH, Misfit};
+use super::column::{self, MAX_DEPTH, Mismatch};
 use super::edit::column_of;
 use super::row::Record;
 use super::wire::{Image, Json, Payload, Type};
-use super::{Kind, Sighting, Unchanged};
+use super::{Kind, SeenColumn, Unchanged};
 use crate::base::error::{BAD_VALUE, CAST_FAILED, Error, OVER_LIMIT, ROW_TOO_LARGE, Result};
 use crate::base::value::{Key, field, put};
 use crate::pipeline::Projection;
@@ -41,11 +41,11 @@ impl Record<'_> {
         shape.is_whole = matches!(extent, Extent::Inserted | Extent::Whole);
         for (place, (column, raw)) in image.members.iter().enumerate() {
             if !self.projection.stores(column) {
-                shape.push(column.split('\0').next().unwrap_or_default(), Sighting::default());
+                shape.push(column.split('\0').next().unwrap_or_default(), SeenColumn::default());
                 continue;
             }
             let name = column::field_name(column).map_err(|misfit| refusal(column, misfit))?;
-            let json = Json::of(raw).map_err(|_| refusal(column, Misfit::Not("valid Unicode")))?;
+            let json = Json::of(raw).map_err(|_| refusal(column, Mismatch::Not("valid Unicode")))?;
             let in_key = key_columns.iter().any(|name| name == column);
             if self.placeholder.is(&json) && (in_key || !self.is_data(image, column, &json, extent)) {
                 match extent {
@@ -57,7 +57,7 @@ impl Record<'_> {
                     // Only an update has placeholders.
                     Extent::Changed | Extent::ChangedOrInserted => extent = Extent::Changed,
                 }
-                shape.push(column, Sighting::default());
+                shape.push(column, SeenColumn::default());
                 continue;
             }
             keys_found += usize::from(in_key);
@@ -72,7 +72,7 @@ impl Record<'_> {
             };
             row.append(name, value);
             let has_default = image.of.has_default(column, place);
-            shape.push(column, Sighting { has_default, ..Sighting::of(value, &json, of, cast) });
+            shape.push(column, SeenColumn { has_default, ..SeenColumn::of(value, &json, of, cast) });
             column::fits(row.as_bytes()).map_err(|misfit| refusal(column, misfit))?;
         }
         if keys_found < key_columns.len() {
@@ -114,7 +114,7 @@ impl Record<'_> {
             }
             Ok(value) => Ok(value),
             Err(_) if cast.or_null => Ok(RawBson::Null),
-            Err(Misfit::Not(what)) => Err(CAST_FAILED.error(format_args!(
+            Err(Mismatch::Not(what)) => Err(CAST_FAILED.error(format_args!(
                 "column {column:?} cannot be cast to {cast}: it holds {} that is not {what}",
                 json.kind()
             ))),
@@ -123,12 +123,12 @@ impl Record<'_> {
     }
 }
 
-fn refusal(column: &str, misfit: Misfit) -> Error {
+fn refusal(column: &str, misfit: Mismatch) -> Error {
     let column: String = column.chars().take(128).collect();
     match misfit {
-        Misfit::Not(what) => BAD_VALUE.error(format_args!("column {column:?} is not {what}, as its type requires")),
-        Misfit::TooDeep => OVER_LIMIT.error(format_args!("column {column:?} is nested over {MAX_DEPTH} levels deep")),
-        Misfit::TooLarge => ROW_TOO_LARGE.error(format_args!("column {column:?} takes the row over 16 MiB")),
-        Misfit::NulInName => OVER_LIMIT.error(format_args!("column {column:?} has a NUL in a field's name")),
+        Mismatch::Not(what) => BAD_VALUE.error(format_args!("column {column:?} is not {what}, as its type requires")),
+        Mismatch::TooDeep => OVER_LIMIT.error(format_args!("column {column:?} is nested over {MAX_DEPTH} levels deep")),
+        Mismatch::TooLarge => ROW_TOO_LARGE.error(format_args!("column {column:?} takes the row over 16 MiB")),
+        Mismatch::NulInName => OVER_LIMIT.error(format_args!("column {column:?} has a NUL in a field's name")),
     }
 }

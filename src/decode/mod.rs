@@ -39,7 +39,7 @@ pub use kind::{Edit, Kind, Unchanged};
 use placeholder::Placeholder;
 pub use placeholder::has_placeholder;
 use row::Record;
-pub use shape::{Shape, Sighting, Traits};
+pub use shape::{SeenColumn, Shape, Traits};
 pub use source::{Operation, Snapshot, Source};
 use unpack::Unpacker;
 use wire::{Object, Part, Payload};

@@ -37,7 +37,7 @@ bitflags! {
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Sighting {
+pub struct SeenColumn {
     /// `None` for null, and for a value that was not sent or is not stored.
     pub kind: Option<Kind>,
     pub traits: Traits,
@@ -55,7 +55,7 @@ pub struct Sighting {
 pub struct Shape {
     /// Each followed by a NUL.
     pub names: String,
-    pub columns: Vec<Sighting>,
+    pub columns: Vec<SeenColumn>,
     /// Whether the record has every column of its row.
     pub is_whole: bool,
     /// Whether the source compares text as if it had no trailing spaces, as SQL Server does.
@@ -77,12 +77,12 @@ impl Shape {
         Self { is_whole: false, ..self }
     }
 
-    pub fn push(&mut self, name: &str, sighting: Sighting) {
+    pub fn push(&mut self, name: &str, sighting: SeenColumn) {
         self.names.extend([name, "\0"]);
         self.columns.push(sighting);
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &Sighting)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &SeenColumn)> {
         self.names.split('\0').zip(&self.columns)
     }
 }
@@ -94,7 +94,7 @@ fn is_decimal_text(text: &str) -> bool {
         && unsigned.split_once('.').is_some_and(|(whole, fraction)| is_digits(whole) && is_digits(fraction))
 }
 
-impl Sighting {
+impl SeenColumn {
     /// `value` is what `json` has become under its type and its cast.
     pub(super) fn of(value: RawBsonRef<'_>, json: &Json<'_>, of: &Type, cast: Option<&Cast>) -> Self {
         let mut traits = match (cast.map(|cast| cast.target), of) {

@@ -12,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 use crate::base::clock;
 use crate::base::error::{ACCESS_DENIED, Action, Attempt, EVENTS_UNSENT, Fault, Result};
 use crate::base::telemetry::{self, metrics};
-use crate::kafka::Outlet;
-use crate::projection::stage::Deployment;
+use crate::kafka::EventProducer;
+use crate::projection::stage::Context;
 use crate::store::formats::outbox::{self, Lease};
 use crate::store::{Session, finish};
 
@@ -21,21 +21,21 @@ const POLL: Duration = Duration::from_millis(50);
 const WATCH: Duration = Duration::from_millis(500);
 /// How often an idle holder renews its lease within the time that it lasts.
 const RENEWALS: u32 = 4;
-const MOST_PARCELS: usize = 32;
-const MOST_BYTES: usize = 16 * 1024 * 1024;
+const MAX_EVENT_BATCHES: usize = 32;
+const MAX_BYTES: usize = 16 * 1024 * 1024;
 
 pub struct Sender {
-    deployment: Arc<Deployment>,
+    context: Arc<Context>,
     /// The lease as last read or written, and since when it has been so.
     seen: Option<(Lease, Instant)>,
     /// Whether this replica wrote that lease.
     is_holder: bool,
-    outlet: Option<Box<dyn Outlet>>,
+    event_producer: Option<Box<dyn EventProducer>>,
 }
 
 impl Sender {
-    pub fn new(deployment: Arc<Deployment>) -> Self {
-        Self { deployment, seen: None, is_holder: false, outlet: None }
+    pub fn new(context: Arc<Context>) -> Self {
+        Self { context, seen: None, is_holder: false, event_producer: None }
     }
 
     /// Works until told to stop or, if the pipeline publishes nothing, until an earlier one's events are out.
@@ -47,7 +47,7 @@ impl Sender {
                 Ok(None) => break,
                 Err(Fault::Failed(error)) if error.code.action == Action::Exit => return Err(error),
                 Err(fault) => {
-                    self.outlet = None;
+                    self.event_producer = None;
                     if let Fault::Failed(error) = fault {
                         telemetry::report(&error, None);
                     }
@@ -56,36 +56,32 @@ impl Sender {
             };
         }
         if let Some((lease, _)) = self.seen.as_ref().filter(|_| self.is_holder)
-            && let Ok(mut session) = self.deployment.site.store.session().await
+            && let Ok(mut session) = self.context.deps.store.session().await
         {
             // If this fails, the lease expires.
-            let _ = Lease::write(session.as_mut(), self.deployment.name(), Some(lease), true).await;
+            let _ = Lease::write(session.as_mut(), self.context.name(), Some(lease), true).await;
         }
         Ok(())
     }
 
     /// Returns how long to wait before the next turn, unless there will never be work again.
     async fn turn(&mut self) -> Attempt<Option<Duration>> {
-        let deployment = self.deployment.clone();
-        let mut session = deployment.site.store.session().await?;
-        let (session, name) = (session.as_mut(), deployment.name());
+        let context = self.context.clone();
+        let mut session = context.deps.store.session().await?;
+        let (session, name) = (session.as_mut(), context.name());
         let since = outbox::waiting_since(session, name).await?;
         metrics::events_waiting(since.map_or(0, |since| clock::now().timestamp_millis() - since.timestamp_millis()));
-        if since.is_none() && !deployment.pipeline.publishes() {
+        if since.is_none() && !context.pipeline.publishes() {
             return Ok(None);
         }
-        if self.outlet.is_none() && !self.take_over(session).await? {
+        if self.event_producer.is_none() && !self.take_over(session).await? {
             return Ok(Some(WATCH));
         }
         if since.is_some() {
             self.send(session).await?;
             return Ok(Some(Duration::ZERO));
         }
-        if self
-            .seen
-            .as_ref()
-            .is_some_and(|(_, since)| since.elapsed() >= deployment.site.tuning.sender_lease / RENEWALS)
-        {
+        if self.seen.as_ref().is_some_and(|(_, since)| since.elapsed() >= context.deps.tuning.sender_lease / RENEWALS) {
             self.renew(session).await?;
         }
         Ok(Some(POLL))
@@ -93,7 +89,7 @@ impl Sender {
 
     async fn take_over(&mut self, session: &mut dyn Session) -> Attempt<bool> {
         let (stored, expiry) =
-            (Lease::load(session, self.deployment.name()).await?, self.deployment.site.tuning.sender_lease);
+            (Lease::load(session, self.context.name()).await?, self.context.deps.tuning.sender_lease);
         if stored.as_ref() != self.seen.as_ref().map(|(lease, _)| lease) {
             (self.seen, self.is_holder) = (stored.map(|lease| (lease, Instant::now())), false);
         }
@@ -102,36 +98,38 @@ impl Sender {
         }
         // Once to settle who goes on, and once more after the outlet is open.
         self.renew(session).await?;
-        let outlet = self.deployment.site.log.outlet().await?;
+        let event_producer = self.context.deps.broker.event_producer().await?;
         self.renew(session).await?;
-        self.outlet = Some(outlet);
+        self.event_producer = Some(event_producer);
         Ok(true)
     }
 
     async fn renew(&mut self, session: &mut dyn Session) -> Attempt<()> {
         let seen = self.seen.as_ref().map(|(lease, _)| lease);
-        let lease = Lease::write(session, self.deployment.name(), seen, false).await?;
+        let lease = Lease::write(session, self.context.name(), seen, false).await?;
         (self.seen, self.is_holder) = (Some((lease, Instant::now())), true);
         Ok(())
     }
 
     async fn send(&mut self, session: &mut dyn Session) -> Attempt<()> {
-        let deployment = self.deployment.clone();
+        let context = self.context.clone();
         // In one snapshot: a scan outside one could miss an earlier event and find a later one.
-        let mut limit = MOST_PARCELS;
-        let parcels = loop {
+        let mut limit = MAX_EVENT_BATCHES;
+        let event_batches = loop {
             session.begin().await?;
-            let found = outbox::oldest(session, deployment.name(), limit, MOST_BYTES).await;
+            let found = outbox::oldest(session, context.name(), limit, MAX_BYTES).await;
             match finish(session, found).await {
                 Err(Fault::TooLarge) if limit > 1 => limit = 1,
                 found => break found?,
             }
         };
-        let (ids, mut topics) =
-            (outbox::ids(&parcels), Vec::from_iter(parcels.iter().map(|parcel| parcel.topic.clone())));
+        let (ids, mut topics) = (
+            outbox::ids(&event_batches),
+            Vec::from_iter(event_batches.iter().map(|event_batch| event_batch.topic.clone())),
+        );
         topics.sort();
         topics.dedup();
-        let existing = deployment.site.log.describe(topics.clone()).await.map_err(|fault| match fault {
+        let existing = context.deps.broker.describe(topics.clone()).await.map_err(|fault| match fault {
             // Projections and views need no right on these topics, and go on.
             Fault::Failed(error) if error.is(ACCESS_DENIED) => EVENTS_UNSENT.error(error.message).into(),
             other => other,
@@ -141,10 +139,10 @@ impl Sender {
             sleep(WATCH).await;
             return self.renew(session).await;
         }
-        let events = parcels.into_iter().flat_map(|parcel| {
-            parcel.events.into_iter().map(move |event| (parcel.topic.clone(), event.into_message()))
+        let events = event_batches.into_iter().flat_map(|event_batch| {
+            event_batch.events.into_iter().map(move |event| (event_batch.topic.clone(), event.into_message()))
         });
-        self.outlet.as_mut().ok_or(Fault::Fenced)?.send(events.collect()).await?;
+        self.event_producer.as_mut().ok_or(Fault::Fenced)?.send(events.collect()).await?;
 
         session.begin().await?;
         let body = async {

@@ -8,9 +8,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::{Commit, Compaction, Group, Log, Outlet, Partition, Reader, Record, Run, Topic};
+use super::{Broker, Commit, Compaction, EventProducer, Fetched, Group, Partition, Reader, Record, Topic};
 use crate::base::error::{Attempt, Fault, TRIGGERS_UNSENT};
-use crate::base::settings::Limit;
+use crate::base::settings::BatchLimit;
 use crate::kafka::Message;
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Segment {
 }
 
 #[derive(Default)]
-pub struct Broker {
+pub struct State {
     pub topics: BTreeMap<String, Topic>,
     pub segments: BTreeMap<Partition, Segment>,
     /// Counts the changes to the set of topics and partitions.
@@ -39,10 +39,10 @@ pub struct Broker {
     /// Counts the times that its connections have broken.
     pub restarts: u64,
     /// How many outlets have been opened. Only the last can write.
-    outlets: u64,
+    event_producers: u64,
 }
 
-impl Broker {
+impl State {
     pub fn create_topic(&mut self, name: &str, partitions: i32) {
         self.changes += 1;
         let known = self.topics.get(name);
@@ -66,19 +66,19 @@ impl Broker {
 
 /// As a `Group`, it is the only member and owns every partition.
 #[derive(Clone, Default)]
-pub struct MemoryLog(pub Arc<Mutex<Broker>>);
+pub struct MemoryBroker(pub Arc<Mutex<State>>);
 
-impl MemoryLog {
+impl MemoryBroker {
     fn each<T>(
         &self,
         partitions: Vec<Partition>,
         value: impl Fn(&Segment) -> Option<T>,
     ) -> Attempt<BTreeMap<Partition, T>> {
-        let broker = self.0.lock();
+        let state = self.0.lock();
         let mut found = BTreeMap::new();
         for partition in partitions {
             found.extend(
-                value(broker.segments.get(&partition).ok_or(Fault::TopicChanged)?).map(|value| (partition, value)),
+                value(state.segments.get(&partition).ok_or(Fault::TopicChanged)?).map(|value| (partition, value)),
             );
         }
         Ok(found)
@@ -86,10 +86,10 @@ impl MemoryLog {
 }
 
 #[async_trait]
-impl Log for MemoryLog {
+impl Broker for MemoryBroker {
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
-        let broker = self.0.lock();
-        Ok(topics.into_iter().filter_map(|name| broker.topics.get(&name).map(|topic| (name, topic.clone()))).collect())
+        let state = self.0.lock();
+        Ok(topics.into_iter().filter_map(|name| state.topics.get(&name).map(|topic| (name, topic.clone()))).collect())
     }
 
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
@@ -124,44 +124,44 @@ impl Log for MemoryLog {
     }
 
     async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()> {
-        let mut broker = self.0.lock();
+        let mut state = self.0.lock();
         for (partition, message) in messages {
             let missing = || TRIGGERS_UNSENT.error(format_args!("{} does not exist", partition.topic));
-            broker.append(&partition, 0, message).ok_or_else(missing)?;
+            state.append(&partition, 0, message).ok_or_else(missing)?;
         }
         Ok(())
     }
 
     fn reader(&self) -> Attempt<Box<dyn Reader>> {
-        Ok(Box::new(MemoryReader { log: self.clone(), cursors: VecDeque::new(), restarts: self.0.lock().restarts }))
+        Ok(Box::new(MemoryReader { broker: self.clone(), cursors: VecDeque::new(), restarts: self.0.lock().restarts }))
     }
 
-    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
-        let mut broker = self.0.lock();
-        broker.outlets += 1;
-        Ok(Box::new(MemoryOutlet { log: self.clone(), number: broker.outlets }))
+    async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>> {
+        let mut state = self.0.lock();
+        state.event_producers += 1;
+        Ok(Box::new(MemoryEventProducer { broker: self.clone(), number: state.event_producers }))
     }
 }
 
-struct MemoryOutlet {
-    log: MemoryLog,
+struct MemoryEventProducer {
+    broker: MemoryBroker,
     number: u64,
 }
 
 #[async_trait]
-impl Outlet for MemoryOutlet {
+impl EventProducer for MemoryEventProducer {
     async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
-        if self.log.0.lock().outlets != self.number {
+        if self.broker.0.lock().event_producers != self.number {
             return Err(Fault::Fenced);
         }
-        self.log
+        self.broker
             .produce(messages.into_iter().map(|(topic, message)| (Partition::new(&topic, 0), message)).collect())
             .await
     }
 }
 
 #[async_trait]
-impl Group for MemoryLog {
+impl Group for MemoryBroker {
     fn owned(&self) -> BTreeSet<Partition> {
         self.0.lock().segments.keys().cloned().collect()
     }
@@ -176,31 +176,31 @@ impl Group for MemoryLog {
 }
 
 struct MemoryReader {
-    log: MemoryLog,
+    broker: MemoryBroker,
     cursors: VecDeque<(Partition, i64)>,
     /// The broker's count, when this was last asked about interruptions.
     restarts: u64,
 }
 
 impl MemoryReader {
-    fn take(&mut self, mut room: Limit) -> Attempt<Vec<Run>> {
-        let broker = self.log.0.lock();
+    fn take(&mut self, mut room: BatchLimit) -> Attempt<Vec<Fetched>> {
+        let state = self.broker.0.lock();
         let mut runs = Vec::new();
-        if broker.restarts != self.restarts {
+        if state.restarts != self.restarts {
             return Ok(runs);
         }
         for (partition, cursor) in &mut self.cursors {
-            let segment = broker.segments.get(partition).ok_or(Fault::TopicChanged)?;
+            let segment = state.segments.get(partition).ok_or(Fault::TopicChanged)?;
             if *cursor < segment.bounds.start || *cursor > segment.bounds.end {
                 return Err(Fault::TopicChanged);
             }
-            let mut run = Run { partition: partition.clone(), records: Vec::new(), next: segment.stable().end };
+            let mut run = Fetched { partition: partition.clone(), records: Vec::new(), next: segment.stable().end };
             for record in segment.records.range(segment.records.partition_point(|record| record.offset < *cursor)..) {
                 if room.records == 0 || room.bytes == 0 || record.offset >= run.next {
                     run.next = run.next.min(record.offset);
                     break;
                 }
-                room = Limit { records: room.records - 1, bytes: room.bytes.saturating_sub(record.bytes()) };
+                room = BatchLimit { records: room.records - 1, bytes: room.bytes.saturating_sub(record.bytes()) };
                 run.records.push(record.clone());
             }
             if run.next > *cursor {
@@ -227,7 +227,7 @@ impl Reader for MemoryReader {
         Ok(())
     }
 
-    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>> {
+    async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>> {
         let runs = self.take(limit)?;
         if runs.is_empty() && !wait.is_zero() {
             tokio::time::sleep(wait).await;
@@ -236,7 +236,7 @@ impl Reader for MemoryReader {
     }
 
     fn was_interrupted(&mut self) -> bool {
-        let restarts = self.log.0.lock().restarts;
+        let restarts = self.broker.0.lock().restarts;
         std::mem::replace(&mut self.restarts, restarts) != restarts
     }
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::base::error::Attempt;
-use crate::base::settings::Limit;
+use crate::base::settings::BatchLimit;
 use crate::base::telemetry::Place;
 
 /// In a union of topics, a partition's number is its topic's slot times this, plus its number in Kafka.
@@ -147,14 +147,14 @@ impl Record {
 /// Every record of a partition from where the last run ended up to `next`. Offsets may have gaps, as transaction
 /// markers and compaction leave them, so a run can be empty.
 #[derive(Debug, Clone)]
-pub struct Run {
+pub struct Fetched {
     pub partition: Partition,
     pub records: Vec<Record>,
     pub next: i64,
 }
 
 #[async_trait]
-pub trait Log: Send + Sync {
+pub trait Broker: Send + Sync {
     /// Those of the topics that exist.
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>>;
     /// Each partition's first offset and its end, which excludes open transactions.
@@ -174,12 +174,12 @@ pub trait Log: Send + Sync {
     async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()>;
     fn reader(&self) -> Attempt<Box<dyn Reader>>;
     /// From when this returns, none of the group's earlier outlets can write.
-    async fn outlet(&self) -> Attempt<Box<dyn Outlet>>;
+    async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>>;
 }
 
 /// The way out for published events. After any failure it is dropped.
 #[async_trait]
-pub trait Outlet: Send {
+pub trait EventProducer: Send {
     /// Writes them by topic and key, in order. Returns once they are durable.
     async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()>;
 }
@@ -190,7 +190,7 @@ pub trait Reader: Send {
     fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()>;
     fn stop(&mut self, partition: &Partition) -> Attempt<()>;
     /// Waits up to `wait` for a first record, then takes what has arrived. `TopicChanged` if an offset is not in the log.
-    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>>;
+    async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>>;
     /// Whether it has lost sight of a broker since the last call. The last fetch and all later ones may then be
     /// from a restored log.
     fn was_interrupted(&mut self) -> bool;
@@ -207,23 +207,23 @@ pub trait Group: Send + Sync {
 }
 
 /// Every partition of those of the topics that exist.
-pub async fn partitions_of(log: &dyn Log, topics: Vec<String>) -> Attempt<Vec<Partition>> {
-    let topics = log.describe(topics).await?;
+pub async fn partitions_of(broker: &dyn Broker, topics: Vec<String>) -> Attempt<Vec<Partition>> {
+    let topics = broker.describe(topics).await?;
     Ok(topics.iter().flat_map(|(name, topic)| topic.partitions(name)).collect())
 }
 
 /// Visits the records at these offsets, which must be within the log's bounds. Each partition's come in order.
 pub async fn read_ranges(
-    log: &dyn Log,
+    broker: &dyn Broker,
     mut unread: BTreeMap<Partition, Range<i64>>,
-    limit: Limit,
+    limit: BatchLimit,
     mut visit: impl FnMut(&Partition, Record) + Send,
 ) -> Attempt<()> {
     unread.retain(|_, offsets| !offsets.is_empty());
-    let mut reader = log.reader()?;
+    let mut reader = broker.reader()?;
     unread.iter().try_for_each(|(partition, offsets)| reader.start(partition, offsets.start))?;
     while !unread.is_empty() {
-        for Run { partition, records, next } in fetch_expected(reader.as_mut(), limit).await? {
+        for Fetched { partition, records, next } in fetch_expected(reader.as_mut(), limit).await? {
             let Some(end) = unread.get(&partition).map(|offsets| offsets.end) else { continue };
             records.into_iter().filter(|record| record.offset < end).for_each(|record| visit(&partition, record));
             if next >= end {
@@ -236,19 +236,19 @@ pub async fn read_ranges(
 }
 
 /// The record at an offset, unless the log no longer holds it.
-pub async fn read_one(log: &dyn Log, partition: &Partition, offset: i64) -> Attempt<Option<Record>> {
-    let bounds = log.bounds(vec![partition.clone()]).await?;
+pub async fn read_one(broker: &dyn Broker, partition: &Partition, offset: i64) -> Attempt<Option<Record>> {
+    let bounds = broker.bounds(vec![partition.clone()]).await?;
     if !bounds.get(partition).is_some_and(|bounds| bounds.contains(&offset)) {
         return Ok(None);
     }
-    let mut reader = log.reader()?;
+    let mut reader = broker.reader()?;
     reader.start(partition, offset)?;
-    let runs = fetch_expected(reader.as_mut(), Limit { records: 1, bytes: usize::MAX }).await?;
+    let runs = fetch_expected(reader.as_mut(), BatchLimit { records: 1, bytes: usize::MAX }).await?;
     Ok(runs.into_iter().flat_map(|run| run.records).find(|record| record.offset == offset))
 }
 
 /// Fetches from partitions that are known to hold more, so that silence means an outage.
-pub async fn fetch_expected(reader: &mut dyn Reader, limit: Limit) -> Attempt<Vec<Run>> {
+pub async fn fetch_expected(reader: &mut dyn Reader, limit: BatchLimit) -> Attempt<Vec<Fetched>> {
     for _ in 0..150 {
         let runs = reader.fetch(limit, Duration::from_millis(100)).await?;
         if !runs.is_empty() {

@@ -11,10 +11,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{
-    Commit, Compaction, Group, Log, Outlet, Partition, Reader, Run, Topic, number_in_kafka, number_in_union, slot_of,
+    Broker, Commit, Compaction, EventProducer, Fetched, Group, Partition, Reader, Topic, number_in_kafka,
+    number_in_union, slot_of,
 };
 use crate::base::error::{Attempt, Fault};
-use crate::base::settings::Limit;
+use crate::base::settings::BatchLimit;
 use crate::kafka::Message;
 
 /// A union's members, which may change from one call to the next.
@@ -39,7 +40,7 @@ impl Unions {
         Self(Arc::new(unions.collect()))
     }
 
-    pub fn log(&self, inner: Arc<dyn Log>) -> Arc<dyn Log> {
+    pub fn broker(&self, inner: Arc<dyn Broker>) -> Arc<dyn Broker> {
         if self.0.is_empty() { inner } else { Arc::new(United { inner, unions: self.clone() }) }
     }
 
@@ -66,7 +67,7 @@ impl Unions {
 }
 
 #[async_trait]
-impl Log for United<Arc<dyn Log>> {
+impl Broker for United<Arc<dyn Broker>> {
     /// A union exists if any of its members does.
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
         let asked: Vec<_> = topics.iter().map(|name| self.unions.0.get(name).map(|slots| slots.read())).collect();
@@ -134,8 +135,8 @@ impl Log for United<Arc<dyn Log>> {
         Ok(Box::new(United { inner, unions: self.unions.clone() }))
     }
 
-    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
-        self.inner.outlet().await
+    async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>> {
+        self.inner.event_producer().await
     }
 }
 
@@ -164,9 +165,9 @@ impl Reader for United<Reading> {
         self.inner.reader.stop(&real)
     }
 
-    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>> {
+    async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>> {
         let runs = self.inner.reader.fetch(limit, wait).await?;
-        let named = |run: Run| Some(Run { partition: self.inner.started.get(&run.partition)?.clone(), ..run });
+        let named = |run: Fetched| Some(Fetched { partition: self.inner.started.get(&run.partition)?.clone(), ..run });
         Ok(runs.into_iter().filter_map(named).collect())
     }
 

@@ -3,7 +3,7 @@
 use super::fold::Collision;
 use crate::base::error::{Attempt, Error, KEY_COLLISION};
 use crate::decode::SHARD_COLUMN;
-use crate::projection::stage::{Deployment, Part};
+use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::Session;
 use crate::store::formats::checkpoint;
 use crate::store::formats::row::Version;
@@ -11,14 +11,17 @@ use crate::store::formats::tables::Tables;
 
 /// All that the projection's partitions know of its tables, added to `tables`.
 pub async fn learn_tables(session: &mut dyn Session, pipeline: &str, stream: &str, tables: &mut Tables) -> Attempt<()> {
-    checkpoint::glance(session, pipeline, &[stream]).await?.iter().for_each(|at| tables.merge(&at.tables));
+    checkpoint::load_without_pending(session, pipeline, &[stream])
+        .await?
+        .iter()
+        .for_each(|at| tables.merge(&at.tables));
     Ok(())
 }
 
 /// `tables` has the names that the part's own reading has found.
-pub fn describe(deployment: &Deployment, part: &Part, collision: &Collision, tables: &Tables) -> Error {
-    let (projection, [a, b]) = (&deployment.pipeline.projections()[part.stream], &collision.rows);
-    let topic = |row: &Version| deployment.streams[part.stream].in_kafka(row.partition).topic;
+pub fn describe(context: &Context, part: &PartitionBatch, collision: &Collision, tables: &Tables) -> Error {
+    let (projection, [a, b]) = (&context.pipeline.projections()[part.stream], &collision.rows);
+    let topic = |row: &Version| context.streams[part.stream].in_kafka(row.partition).topic;
     let table = |row: &Version| match tables.name(row.source.table) {
         Some(name) if a.topic() == b.topic() => name.to_owned(),
         Some(name) => format!("{name} (topic {})", topic(row)),

@@ -8,7 +8,7 @@ use super::rows::versions;
 use crate::base::error::{Attempt, Error, VALUE_UNAVAILABLE};
 use crate::decode::Kind;
 use crate::pipeline::Projection;
-use crate::projection::stage::{Deployment, Part, Patience};
+use crate::projection::stage::{Context, GracePeriod, PartitionBatch};
 use crate::store::Session;
 use crate::store::formats::row::Version;
 
@@ -23,27 +23,27 @@ pub struct Seen {
 
 /// For a part's only record, which fails with `error` for want of that change.
 pub async fn may_be_cut(
-    deployment: &Deployment,
+    context: &Context,
     session: &mut dyn Session,
-    part: &mut Part,
+    part: &mut PartitionBatch,
     error: &Error,
     seen: &Seen,
 ) -> Attempt<bool> {
     let Some(record) = seen.items.iter().find(|item| item.origin == Origin::Batch) else { return Ok(false) };
     let is_of_values = error.is(VALUE_UNAVAILABLE);
-    if is_of_values && !lacks_a_delete(session, &deployment.pipeline.projections()[part.stream], seen).await? {
+    if is_of_values && !lacks_a_delete(session, &context.pipeline.projections()[part.stream], seen).await? {
         return Ok(false);
     }
-    let landed = Patience::landed(deployment, part);
+    let landed = GracePeriod::landed(context, part);
     let later: Vec<_> = seen.lasts.iter().flatten().filter(|last| last.time >= landed).collect();
     // It is back, and has yet to get as far again.
     if !later.is_empty() && later.iter().all(|last| by_source(&last.source, &record.version.source) == Some(Less)) {
         return Ok(true);
     }
     // Without heartbeats, a real duplicate in a quiet table would never halt.
-    let heartbeats = deployment.pipeline.heartbeat_topic(part.stream);
-    let topics = heartbeats.into_iter().chain([&deployment.streams[part.stream].topic]).cloned().collect();
-    Ok((is_of_values || heartbeats.is_some()) && Patience::is_silent(deployment, part, topics).await?)
+    let heartbeats = context.pipeline.heartbeat_topic(part.stream);
+    let topics = heartbeats.into_iter().chain([&context.streams[part.stream].topic]).cloned().collect();
+    Ok((is_of_values || heartbeats.is_some()) && GracePeriod::is_silent(context, part, topics).await?)
 }
 
 /// Whether some key update's new row is in the log, and its delete may not be. The delete is sent first, so it has

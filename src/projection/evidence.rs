@@ -11,7 +11,7 @@ use super::records::Reading;
 use crate::base::clock::millis_between;
 use crate::base::error::{Attempt, DELETE_UNCLAIMED, ORDER_DOUBTFUL, ROWS_UNCONFIRMED};
 use crate::kafka::{Compaction, Partition, read_one};
-use crate::projection::stage::{Deployment, Part};
+use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::Session;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::{After, Drops, Evidence, Gaps};
@@ -48,8 +48,8 @@ impl Absences {
     pub async fn weigh(
         &mut self,
         session: &mut dyn Session,
-        deployment: &Deployment,
-        part: &Part,
+        context: &Context,
+        part: &PartitionBatch,
         reading: &mut Reading,
     ) -> Attempt<()> {
         let checkpoint = &part.checkpoint;
@@ -57,17 +57,17 @@ impl Absences {
         let Some(tenure) = self.0.get_mut(&checkpoint.id).filter(|_| reading.has_gap && is_new) else { return Ok(()) };
         let Some(gaps) = &mut reading.evidence.gaps else { return Ok(()) };
         if tenure.weighed.is_none_or(|at| at.elapsed() >= ASK_AGAIN_AFTER) {
-            let heartbeat = marker::heartbeat(session, deployment.name()).await?;
+            let heartbeat = marker::heartbeat(session, context.name()).await?;
             let reached = heartbeat.and_then(|beat| beat.reached(&checkpoint.stream));
             let reload = checkpoint.reload.as_ref().filter(|reload| reload.request.reads);
-            let now = deployment.site.store.now().await?;
+            let now = context.deps.store.now().await?;
             let last_read = reached.max(reload.map(|reload| reload.since));
             let absence = last_read.map_or(Gaps::UNKNOWN_ABSENCE, |at| millis_between(at, now));
             let is_loading = reload.is_some() || checkpoint.is_on_first_load();
             if absence > AWAY_AFTER || !is_loading && absence > tenure.taken_up.elapsed().as_millis() as i64 {
                 gaps.absence = gaps.absence.max(absence);
             }
-            (tenure.end, reading.is_weighed) = (end_of(deployment, part).await?, true);
+            (tenure.end, reading.is_weighed) = (end_of(context, part).await?, true);
         }
         gaps.suspect = tenure.end;
         Ok(())
@@ -81,15 +81,15 @@ impl Absences {
     }
 }
 
-async fn end_of(deployment: &Deployment, part: &Part) -> Attempt<i64> {
-    let bounds = deployment.site.log.bounds(vec![part.partition(deployment)]).await?;
+async fn end_of(context: &Context, part: &PartitionBatch) -> Attempt<i64> {
+    let bounds = context.deps.broker.bounds(vec![part.partition(context)]).await?;
     Ok(bounds.into_values().next().map_or(0, |bounds| bounds.end))
 }
 
 /// `evidence` is that of the part's next checkpoint.
 pub async fn weigh_remarks(
-    deployment: &Deployment,
-    part: &Part,
+    context: &Context,
+    part: &PartitionBatch,
     remarks: Vec<(Version, Remark)>,
     evidence: &mut Evidence,
 ) -> Attempt<()> {
@@ -110,7 +110,7 @@ pub async fn weigh_remarks(
                 let Some(gaps) = evidence.gaps.as_mut().filter(is_suspect) else { continue };
                 let was_away = gaps.absence > 0 || part.checkpoint.reload.is_some();
                 if !is_compacted {
-                    match has_been_compacted(deployment, &part.partition(deployment), from).await? {
+                    match has_been_compacted(context, &part.partition(context), from).await? {
                         Some(false) => gaps.suspect = 0,
                         answer => is_compacted = answer.unwrap_or(was_away),
                     }
@@ -142,11 +142,11 @@ pub async fn weigh_remarks(
     }
 
     let Some((record, winner)) = dropped else { return Ok(()) };
-    let now = deployment.site.store.now().await?;
+    let now = context.deps.store.now().await?;
     let is_lasting = match evidence.drops.as_ref().filter(|drops| winner <= drops.winner) {
         Some(drops) => record.offset >= drops.until && millis_between(drops.since, now) >= LOSING_FOR,
         None => {
-            evidence.drops = Some(Drops { since: now, until: end_of(deployment, part).await?, winner });
+            evidence.drops = Some(Drops { since: now, until: end_of(context, part).await?, winner });
             false
         }
     };
@@ -163,18 +163,14 @@ pub async fn weigh_remarks(
 /// Whether compaction has taken the record at this offset. If it has not, it has not reached the later record of the
 /// same key either, nor any after that. `None` if retention has taken it, so that there is no telling. Without a
 /// record to go by, any gap in a compacted topic counts.
-async fn has_been_compacted(
-    deployment: &Deployment,
-    partition: &Partition,
-    offset: Option<i64>,
-) -> Attempt<Option<bool>> {
-    let log = deployment.site.log.as_ref();
-    if log.compaction(&partition.topic).await? == Compaction::Off {
+async fn has_been_compacted(context: &Context, partition: &Partition, offset: Option<i64>) -> Attempt<Option<bool>> {
+    let broker = context.deps.broker.as_ref();
+    if broker.compaction(&partition.topic).await? == Compaction::Off {
         return Ok(Some(false));
     }
     let Some(offset) = offset else { return Ok(Some(true)) };
-    if log.bounds(vec![partition.clone()]).await?.values().any(|bounds| offset < bounds.start) {
+    if broker.bounds(vec![partition.clone()]).await?.values().any(|bounds| offset < bounds.start) {
         return Ok(None);
     }
-    Ok(Some(read_one(log, partition, offset).await?.is_none()))
+    Ok(Some(read_one(broker, partition, offset).await?.is_none()))
 }

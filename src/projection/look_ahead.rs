@@ -21,7 +21,7 @@ use crate::base::value::Key;
 use crate::decode::{Change, Kind};
 use crate::kafka::{Partition, fetch_expected};
 use crate::pipeline::spec::OnTruncate;
-use crate::projection::stage::{Part, Patience};
+use crate::projection::stage::{GracePeriod, PartitionBatch};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::{self, Query, Session};
@@ -29,10 +29,10 @@ use crate::store::{self, Query, Session};
 /// How many offsets of each partition the first look covers. It grows fourfold until it finds help or the log ends.
 const FIRST_WINDOW: i64 = 4_096;
 /// The most changes, and bytes of them, that are held for one record. The search gives up there.
-const MOST_FOUND: (usize, usize) = (50_000, 64 << 20);
+const MAX_FOUND: (usize, usize) = (50_000, 64 << 20);
 
 /// What a look has found.
-struct Sighting {
+struct Found {
     items: Vec<Item>,
     /// The record time up to which it saw every partition.
     complete_until: i64,
@@ -47,12 +47,12 @@ impl Ingest {
     pub(super) async fn look_ahead(
         &mut self,
         session: &mut dyn Session,
-        part: &mut Part,
+        part: &mut PartitionBatch,
         (mut own, mut readings): (Changes, Vec<Reading>),
         (mut fault, mut findings): (Fault, Findings),
     ) -> Attempt<()> {
-        let deployment = self.deployment.clone();
-        let projection = &deployment.pipeline.projections()[part.stream];
+        let context = self.context.clone();
+        let projection = &context.pipeline.projections()[part.stream];
         // Such a reload may never reach the row that holds a value: the row has another key now, or is gone.
         let may_evict = own.reload.as_ref().is_some_and(|reload| reload.request.rekeyed || reload.request.new_log);
         let (mut involved, mut seen) = (BTreeSet::new(), Seen::default());
@@ -75,7 +75,7 @@ impl Ingest {
                     ))
                 }
                 Fault::Failed(error) if error.is(KEY_COLLISION) => (findings.collision.take())
-                    .map_or(error, |(rows, tables)| collision::describe(&deployment, part, &rows, &tables)),
+                    .map_or(error, |(rows, tables)| collision::describe(&context, part, &rows, &tables)),
                 Fault::Failed(error) if error.is(VALUE_UNAVAILABLE) || error.is(KEY_SHIFT_UNCLEAR) => error,
                 other => return Err(other),
             };
@@ -86,7 +86,7 @@ impl Ingest {
             if is_hopeless || is_stuck && saw_the_end {
                 // What lies behind a halt in another partition is not lost.
                 let is_lost = error.is(VALUE_UNAVAILABLE) && (is_hopeless || saw_all);
-                if self.is_rehearsal && !is_hopeless && !saw_all {
+                if self.is_dry_run && !is_hopeless && !saw_all {
                     return Ok(());
                 }
                 let snapshot = if is_lost { self.next_snapshot(part).await? } else { None };
@@ -97,9 +97,8 @@ impl Ingest {
                     if is_hopeless {
                         return Err(error.into());
                     }
-                    let is_cut =
-                        saw_all && connector_crash::may_be_cut(&deployment, session, part, &error, &seen).await?;
-                    return Err(Patience::verdict(&deployment, part, error, is_cut));
+                    let is_cut = saw_all && connector_crash::may_be_cut(&context, session, part, &error, &seen).await?;
+                    return Err(GracePeriod::verdict(&context, part, error, is_cut));
                 };
                 reading.evidence.superseded = offset;
                 own.take_in(reading);
@@ -108,7 +107,7 @@ impl Ingest {
             }
 
             let mut changes = Changes { careful: true, ..own.clone() };
-            let Sighting { items, complete_until, is_last, streamed } =
+            let Found { items, complete_until, is_last, streamed } =
                 self.later_changes(session, part, &readings, &involved, window, &mut changes).await?;
             (saw_the_end, saw_all) = (is_last, complete_until == i64::MAX);
             changes.items = in_log_order(own.items.iter().cloned().chain(items));
@@ -124,11 +123,11 @@ impl Ingest {
     }
 
     /// The offset of the next row of a marked snapshot in the part's partition. Such a snapshot brings every row whole.
-    async fn next_snapshot(&mut self, part: &Part) -> Attempt<Option<i64>> {
-        let deployment = self.deployment.clone();
-        let (projection, partition) = (&deployment.pipeline.projections()[part.stream], part.partition(&deployment));
+    async fn next_snapshot(&mut self, part: &PartitionBatch) -> Attempt<Option<i64>> {
+        let context = self.context.clone();
+        let (projection, partition) = (&context.pipeline.projections()[part.stream], part.partition(&context));
         let end =
-            deployment.site.log.bounds(vec![partition.clone()]).await?.get(&partition).ok_or(Fault::TopicChanged)?.end;
+            context.deps.broker.bounds(vec![partition.clone()]).await?.get(&partition).ok_or(Fault::TopicChanged)?.end;
         let searched = self.searched.entry(part.checkpoint.id.clone()).or_default();
         if searched.start != part.next {
             *searched = part.next..part.next;
@@ -136,10 +135,10 @@ impl Ingest {
         if searched.end >= end {
             return Ok(None);
         }
-        let (mut reader, mut reading) = (deployment.site.log.reader()?, Reading::new(&part.checkpoint));
+        let (mut reader, mut reading) = (context.deps.broker.reader()?, Reading::new(&part.checkpoint));
         reader.start(&partition, searched.end)?;
         while searched.end < end {
-            for run in fetch_expected(reader.as_mut(), deployment.site.tuning.batch).await? {
+            for run in fetch_expected(reader.as_mut(), context.deps.tuning.batch).await? {
                 for record in &run.records {
                     match reading.read(&mut self.decoder, projection, &part.amendments, record).await {
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
@@ -157,22 +156,22 @@ impl Ingest {
     async fn later_changes(
         &mut self,
         session: &mut dyn Session,
-        part: &Part,
+        part: &PartitionBatch,
         own: &[Reading],
         keys: &BTreeSet<Key>,
         window: i64,
         changes: &mut Changes,
-    ) -> Attempt<Sighting> {
-        let deployment = self.deployment.clone();
-        let (stream, projection) = (&deployment.streams[part.stream], &deployment.pipeline.projections()[part.stream]);
-        let checkpoints = checkpoint::glance(session, deployment.name(), &[&stream.name]).await?;
-        let topic = deployment.describe_as_read(stream, checkpoints.iter().chain([&part.checkpoint])).await?;
+    ) -> Attempt<Found> {
+        let context = self.context.clone();
+        let (stream, projection) = (&context.streams[part.stream], &context.pipeline.projections()[part.stream]);
+        let checkpoints = checkpoint::load_without_pending(session, context.name(), &[&stream.name]).await?;
+        let topic = context.describe_as_read(stream, checkpoints.iter().chain([&part.checkpoint])).await?;
 
         let (mut reader, mut stops, mut ended) =
-            (deployment.site.log.reader()?, BTreeMap::<Partition, i64>::new(), true);
+            (context.deps.broker.reader()?, BTreeMap::<Partition, i64>::new(), true);
         // Of each partition not yet read to its end: that end, and the latest record time seen.
         let (mut unfinished, mut readings) = (BTreeMap::new(), BTreeMap::new());
-        for (partition, bounds) in deployment.site.log.bounds(stream.partitions(&topic)).await? {
+        for (partition, bounds) in context.deps.broker.bounds(stream.partitions(&topic)).await? {
             let stored = checkpoints.iter().find(|checkpoint| checkpoint.partition == partition.number);
             let position = stored.map_or(0, |c| c.position.max(bounds.start.min(c.offset)));
             let is_own = partition.number == part.checkpoint.partition;
@@ -199,7 +198,7 @@ impl Ingest {
 
         let (mut found, mut bytes) = (Vec::new(), 0);
         while !stops.is_empty() {
-            for run in fetch_expected(reader.as_mut(), deployment.site.tuning.batch).await? {
+            for run in fetch_expected(reader.as_mut(), context.deps.tuning.batch).await? {
                 let Some((&stop, reading)) = stops.get(&run.partition).zip(readings.get_mut(&run.partition.number))
                 else {
                     continue;
@@ -238,14 +237,14 @@ impl Ingest {
                     reader.stop(&run.partition)?;
                 }
             }
-            if found.len() > MOST_FOUND.0 || bytes > MOST_FOUND.1 {
+            if found.len() > MAX_FOUND.0 || bytes > MAX_FOUND.1 {
                 ended = true;
                 break;
             }
         }
         let complete_until = unfinished.into_values().map(|(_, time)| time).min().unwrap_or(i64::MAX);
         let streamed = readings.into_values().map(|reading| reading.evidence.streamed).collect();
-        Ok(Sighting { items: found, complete_until, is_last: ended, streamed })
+        Ok(Found { items: found, complete_until, is_last: ended, streamed })
     }
 }
 

@@ -39,22 +39,22 @@ use columns::Catalogues;
 use evidence::Absences;
 use fold::{Item, Remark};
 use records::{Read, Reading};
-use repartition::Backlog;
+use repartition::OldPartitionEnds;
 use rows::{Changes, Findings};
-use stage::{Deployment, Part, Stage};
+use stage::{Context, PartitionBatch, Stage};
 
 pub struct Ingest {
-    deployment: Arc<Deployment>,
+    context: Arc<Context>,
     decoder: Decoder,
     /// By stream.
-    backlogs: BTreeMap<usize, Backlog>,
+    old_partition_ends: BTreeMap<usize, OldPartitionEnds>,
     absences: Absences,
     /// By checkpoint id: offsets that are known to hold no snapshot's row.
     searched: BTreeMap<String, Range<i64>>,
     /// By stream: a state that its column catalogue has had.
     catalogues: Catalogues,
     /// Every transaction is rolled back.
-    is_rehearsal: bool,
+    is_dry_run: bool,
 }
 
 /// A batch, decoded. A source stream has the same index as its projection.
@@ -67,7 +67,7 @@ struct Decoded {
     truncate: Option<Version>,
 }
 
-async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part]) -> Attempt<Decoded> {
+async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[PartitionBatch]) -> Attempt<Decoded> {
     let mut decoded = Decoded::default();
     for (place, part) in parts.iter().enumerate() {
         let (projection, mut reading) = (&projections[part.stream], Reading::new(&part.checkpoint));
@@ -96,21 +96,21 @@ async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part
 }
 
 /// Fails as applying a part's only record would, and writes nothing.
-pub async fn rehearse(deployment: Arc<Deployment>, session: &mut dyn Session, part: Part) -> Attempt<()> {
-    Ingest { is_rehearsal: true, ..Ingest::new(deployment) }.apply(session, &mut [part]).await
+pub async fn dry_run(context: Arc<Context>, session: &mut dyn Session, part: PartitionBatch) -> Attempt<()> {
+    Ingest { is_dry_run: true, ..Ingest::new(context) }.apply(session, &mut [part]).await
 }
 
 impl Ingest {
-    pub fn new(deployment: Arc<Deployment>) -> Self {
-        let (backlogs, absences, searched, catalogues) = Default::default();
+    pub fn new(context: Arc<Context>) -> Self {
+        let (old_partition_ends, absences, searched, catalogues) = Default::default();
         Self {
-            decoder: deployment.site.decoder.clone(),
-            deployment,
-            backlogs,
+            decoder: context.deps.decoder.clone(),
+            context,
+            old_partition_ends,
             absences,
             searched,
             catalogues,
-            is_rehearsal: false,
+            is_dry_run: false,
         }
     }
 
@@ -119,11 +119,11 @@ impl Ingest {
     async fn commit(
         &mut self,
         session: &mut dyn Session,
-        parts: &mut [Part],
+        parts: &mut [PartitionBatch],
         (changes, readings): (&BTreeMap<usize, Changes>, &[Reading]),
         findings: &mut Findings,
     ) -> Attempt<()> {
-        let pipeline = &self.deployment.pipeline;
+        let pipeline = &self.context.pipeline;
         // While any of these parts is silent for a view, its backfill cannot begin before this transaction commits.
         let is_silenced = |view: &View| {
             parts.iter().any(|part| part.checkpoint.holds_back(&view.name) && view.sources().contains(&part.stream))
@@ -149,10 +149,10 @@ impl Ingest {
                     learnt.extend(new.map(|catalogue| (projection, catalogue)));
                 }
             }
-            if self.is_rehearsal {
+            if self.is_dry_run {
                 return Ok(Vec::new());
             }
-            snapshots::save::save(&self.deployment, session, parts.iter().map(|part| &part.checkpoint).zip(readings))
+            snapshots::save::save(&self.context, session, parts.iter().map(|part| &part.checkpoint).zip(readings))
                 .await?;
             let mut checkpoints = Vec::new();
             for (place, part) in parts.iter().enumerate() {
@@ -172,7 +172,7 @@ impl Ingest {
                     .iter()
                     .filter(|(of, ..)| *of == place)
                     .map(|(_, record, remark)| (*record, *remark));
-                evidence::weigh_remarks(&self.deployment, part, remarks.collect(), &mut checkpoint.evidence).await?;
+                evidence::weigh_remarks(&self.context, part, remarks.collect(), &mut checkpoint.evidence).await?;
                 checkpoints.push(checkpoint);
             }
             // Last, so that an operator's write to a checkpoint seldom has to wait for ours.
@@ -180,7 +180,7 @@ impl Ingest {
             Ok(checkpoints)
         };
         let body = body.await;
-        if self.is_rehearsal {
+        if self.is_dry_run {
             session.abort().await;
             return body.map(drop);
         }
@@ -191,7 +191,7 @@ impl Ingest {
         let mut pending = Pending::default();
         std::mem::take(&mut findings.pending).into_values().for_each(|each| pending.merge(each));
         // The batch is in, so it must not be tried again or halved: only a fresh start can finish it.
-        walk::send_triggers(&self.deployment, &pending).await.map_err(|fault| match fault {
+        walk::send_triggers(&self.context, &pending).await.map_err(|fault| match fault {
             Fault::Failed(error) if error.code.action != crate::base::error::Action::Halt => Fault::Failed(error),
             _ => Fault::Unfinished,
         })?;
@@ -213,31 +213,31 @@ impl Stage for Ingest {
         self.absences.take_up(checkpoint);
         self.catalogues.retain(|_, catalogue| catalogue.projection != checkpoint.stream);
         let Some(bytes) = &checkpoint.pending else { return Ok(()) };
-        walk::send_triggers(&self.deployment, &Pending::from_bytes(bytes, &self.deployment.pipeline)?).await?;
+        walk::send_triggers(&self.context, &Pending::from_bytes(bytes, &self.context.pipeline)?).await?;
         (checkpoint.pending, checkpoint.pending_from) = (None, None);
         Ok(())
     }
 
-    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [Part]) -> Attempt<()> {
-        if let [part @ Part { background: 1.., .. }] = parts {
+    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()> {
+        if let [part @ PartitionBatch { background: 1.., .. }] = parts {
             return self.sweep(session, part).await;
         }
         let Decoded { mut changes, mut readings, ignored, truncate } =
-            decode(&mut self.decoder, self.deployment.pipeline.projections(), parts).await?;
+            decode(&mut self.decoder, self.context.pipeline.projections(), parts).await?;
         for (part, reading) in parts.iter().zip(&mut readings) {
-            self.absences.weigh(session, &self.deployment, part, reading).await?;
+            self.absences.weigh(session, &self.context, part, reading).await?;
         }
         let mut findings = Findings::default();
-        match (Part::only(parts), truncate) {
-            (Some(_), Some(_)) if self.is_rehearsal => return Ok(()),
+        match (PartitionBatch::only(parts), truncate) {
+            (Some(_), Some(_)) if self.is_dry_run => return Ok(()),
             (Some(part), Some(at)) => return self.truncate(session, part, at, &readings).await,
             (None, Some(_)) => return Err(Fault::MustGoAlone),
             (_, None) => {}
         }
         for (&stream, changes) in &mut changes {
-            changes.complete_until = self.is_past_backlog(session, stream).await?.then_some(i64::MAX);
+            changes.complete_until = self.is_past_repartition(session, stream).await?.then_some(i64::MAX);
         }
-        match (self.commit(session, parts, (&changes, &readings), &mut findings).await, Part::only(parts)) {
+        match (self.commit(session, parts, (&changes, &readings), &mut findings).await, PartitionBatch::only(parts)) {
             (Ok(()), _) => {}
             (Err(fault), None) => return Err(fault),
             (Err(Fault::TooLarge), Some(_)) => {
@@ -246,14 +246,14 @@ impl Stage for Ingest {
             (Err(fault), Some(part)) => {
                 let own = changes.remove(&part.stream).unwrap_or_default();
                 if own.items.iter().any(|item| findings.awaited.contains(&item.change.key)) {
-                    self.note_backlog(part.stream).await?;
+                    self.note_repartition(part.stream).await?;
                 }
                 return self.look_ahead(session, part, (own, readings), (fault, findings)).await;
             }
         }
         let stale = findings.stale.into_iter().map(|(stream, count)| ((stream, "stale"), count));
         for ((stream, reason), count) in ignored.into_iter().chain(stale) {
-            metrics::ignored(&self.deployment.streams[stream].topic, reason, count);
+            metrics::ignored(&self.context.streams[stream].topic, reason, count);
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::kafka::Topic;
 use crate::store::Session;
 use crate::store::formats::checkpoint;
 
-pub struct Backlog {
+pub struct OldPartitionEnds {
     topic: Topic,
     /// By partition.
     ends: BTreeMap<i32, i64>,
@@ -20,26 +20,26 @@ pub struct Backlog {
 
 impl Ingest {
     /// Takes note of what the log holds now, unless that has been done under this partition count.
-    pub(super) async fn note_backlog(&mut self, index: usize) -> Attempt<()> {
-        if !self.backlogs.contains_key(&index) {
-            let stream = &self.deployment.streams[index];
-            let topic = self.deployment.describe(stream).await?.ok_or(Fault::TopicChanged)?;
-            let bounds = self.deployment.site.log.bounds(stream.partitions(&topic)).await?;
+    pub(super) async fn note_repartition(&mut self, index: usize) -> Attempt<()> {
+        if !self.old_partition_ends.contains_key(&index) {
+            let stream = &self.context.streams[index];
+            let topic = self.context.describe(stream).await?.ok_or(Fault::TopicChanged)?;
+            let bounds = self.context.deps.broker.bounds(stream.partitions(&topic)).await?;
             let ends = bounds.into_iter().map(|(partition, bounds)| (partition.number, bounds.end)).collect();
-            self.backlogs.insert(index, Backlog { topic, ends });
+            self.old_partition_ends.insert(index, OldPartitionEnds { topic, ends });
         }
         Ok(())
     }
 
     /// Asked anew for each batch, since a restore takes checkpoints back. It costs nothing until a key has moved.
-    pub(super) async fn is_past_backlog(&mut self, session: &mut dyn Session, index: usize) -> Attempt<bool> {
-        let Some(Backlog { topic, ends }) = self.backlogs.get(&index) else { return Ok(false) };
-        let stream = &self.deployment.streams[index];
-        if self.deployment.describe(stream).await?.as_ref() != Some(topic) {
-            self.backlogs.remove(&index);
+    pub(super) async fn is_past_repartition(&mut self, session: &mut dyn Session, index: usize) -> Attempt<bool> {
+        let Some(OldPartitionEnds { topic, ends }) = self.old_partition_ends.get(&index) else { return Ok(false) };
+        let stream = &self.context.streams[index];
+        if self.context.describe(stream).await?.as_ref() != Some(topic) {
+            self.old_partition_ends.remove(&index);
             return Ok(false);
         }
-        let checkpoints = checkpoint::glance(session, self.deployment.name(), &[&stream.name]).await?;
+        let checkpoints = checkpoint::load_without_pending(session, self.context.name(), &[&stream.name]).await?;
         let is_passed =
             |(&partition, &end)| checkpoints.iter().any(|at| at.partition == partition && at.applied() >= end);
         Ok(ends.iter().all(is_passed))

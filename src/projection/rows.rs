@@ -23,7 +23,7 @@ use crate::store::formats::pending::Pending;
 use crate::store::formats::reload::{self, Reload};
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::tables::{Tables, Truncates};
-use crate::store::{self, MOST_READ_BYTES, Query, Session, Writes};
+use crate::store::{self, MAX_READ_BYTES, Query, Session, Writes};
 
 /// One projection's share of a batch.
 #[derive(Debug, Clone, Default)]
@@ -91,7 +91,7 @@ struct Stored<T>(BTreeMap<T, (RawBson, Option<RawDocumentBuf>)>);
 
 impl<T: Ord> Stored<T> {
     async fn read(session: &mut dyn Session, collection: &str, ids: BTreeMap<T, RawBson>) -> Attempt<Self> {
-        let found = session.find(Query::by_id(collection, ids.values().cloned().collect()), MOST_READ_BYTES).await?;
+        let found = session.find(Query::by_id(collection, ids.values().cloned().collect()), MAX_READ_BYTES).await?;
         let mut found: BTreeMap<_, _> =
             found.into_iter().map(|document| (Key::new([store::id(&document)]), document)).collect();
         let with_document = |(about, id): (T, RawBson)| {
@@ -121,7 +121,7 @@ async fn read(
     projection: &Projection,
     keys: Vec<Key>,
 ) -> Attempt<BTreeMap<Key, RawDocumentBuf>> {
-    let found = session.find(row::query(projection, &projection.key, keys, None), MOST_READ_BYTES).await?;
+    let found = session.find(row::query(projection, &projection.key, keys, None), MAX_READ_BYTES).await?;
     Ok(found
         .into_iter()
         .filter_map(|document| Some((Key::from_id(store::id(&document), projection.key.len())?, document)))

@@ -11,13 +11,13 @@ use super::Ingest;
 use super::rows::{Writer, conform};
 use crate::base::error::{Attempt, Fault, ROW_NOT_UNIQUE};
 use crate::base::value::{Key, field};
-use crate::projection::stage::Part;
+use crate::projection::stage::PartitionBatch;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::reload::{self, Reload};
 use crate::store::formats::row::{self, Row};
 use crate::store::formats::skipped;
 use crate::store::formats::snapshot::{State, Sweep};
-use crate::store::{self, MOST_READ_BYTES, Query, Session, finish};
+use crate::store::{self, MAX_READ_BYTES, Query, Session, finish};
 
 /// What becomes of a row that a reload did not reach.
 #[derive(Debug, PartialEq)]
@@ -89,7 +89,7 @@ fn count_revived(sweep: &mut Sweep, row: &Row) {
 }
 
 impl Ingest {
-    pub(super) async fn sweep(&self, session: &mut dyn Session, part: &mut Part) -> Attempt<()> {
+    pub(super) async fn sweep(&self, session: &mut dyn Session, part: &mut PartitionBatch) -> Attempt<()> {
         let mut checkpoint = [part.checkpoint.clone()];
         session.begin().await?;
         let body = async {
@@ -110,9 +110,14 @@ impl Ingest {
     }
 
     /// Returns how many rows it went through.
-    async fn next_page(&self, session: &mut dyn Session, part: &Part, checkpoint: &mut Checkpoint) -> Attempt<usize> {
+    async fn next_page(
+        &self,
+        session: &mut dyn Session,
+        part: &PartitionBatch,
+        checkpoint: &mut Checkpoint,
+    ) -> Attempt<usize> {
         let Checkpoint { sweep: Some(sweep), reload, pass, epoch, .. } = checkpoint else { return Ok(0) };
-        let (pipeline, limit) = (&self.deployment.pipeline, part.background);
+        let (pipeline, limit) = (&self.context.pipeline, part.background);
         let projection = &pipeline.projections()[part.stream];
         let after =
             sweep.after.as_deref().and_then(Key::from_bytes).and_then(|key| key.values().next().map(Into::into));
@@ -145,9 +150,9 @@ impl Ingest {
         };
         let ids =
             unreached.iter().filter_map(|id| key(id.as_raw_bson_ref())).filter(|_| reload.request.reads).collect();
-        let drafts = session.find(Query::by_id(reload::DRAFTS, ids), MOST_READ_BYTES).await?;
+        let drafts = session.find(Query::by_id(reload::DRAFTS, ids), MAX_READ_BYTES).await?;
         let drafts: BTreeMap<_, _> = drafts.iter().map(|draft| (Key::new([store::id(draft)]), &**draft)).collect();
-        let documents = session.find(Query::by_id(&projection.name, unreached), MOST_READ_BYTES).await?;
+        let documents = session.find(Query::by_id(&projection.name, unreached), MAX_READ_BYTES).await?;
         let mut writer = Writer::new(pipeline, part.stream);
         for document in &documents {
             let id = store::id(document);

@@ -15,7 +15,7 @@ use super::rows::{Changes, Findings};
 use crate::base::error::{Attempt, Fault, TRUNCATE_UNCLEAR};
 use crate::base::value::Key;
 use crate::decode::{Change, Kind};
-use crate::projection::stage::Part;
+use crate::projection::stage::PartitionBatch;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::tables::{Tables, Truncate, Truncates};
@@ -26,12 +26,12 @@ impl Ingest {
     pub(super) async fn truncate(
         &mut self,
         session: &mut dyn Session,
-        part: &mut Part,
+        part: &mut PartitionBatch,
         at: Version,
         readings: &[Reading],
     ) -> Attempt<()> {
-        let deployment = self.deployment.clone();
-        let projection = &deployment.pipeline.projections()[part.stream];
+        let context = self.context.clone();
+        let projection = &context.pipeline.projections()[part.stream];
         let order = Changes::under(&part.checkpoint).order(projection);
         // One that is sent again removes no more than it did the first time.
         let is_same = |known: &&Version| {
@@ -42,7 +42,7 @@ impl Ingest {
         let at = *part.checkpoint.truncated.of(&at).find(is_same).unwrap_or(&at);
         let mut tables = Tables::default();
         readings.iter().for_each(|reading| tables.merge(&reading.tables));
-        learn_tables(session, deployment.name(), &projection.name, &mut tables).await?;
+        learn_tables(session, context.name(), &projection.name, &mut tables).await?;
         let truncate = Truncate { at, formerly: tables.formerly(at.source.table) };
         // A reload of the whole log brings back a row that was another table's.
         let is_mended = part.checkpoint.reload.as_ref().is_some_and(|reload| reload.request.reads && !reload.trimmed);
@@ -50,7 +50,7 @@ impl Ingest {
         part.checkpoint =
             retry_on_conflict!(note(session, &part.checkpoint, &truncate, order))?.ok_or(Fault::Fenced)?;
 
-        let (mut after, mut limit) = (None, deployment.site.tuning.batch.records);
+        let (mut after, mut limit) = (None, context.deps.tuning.batch.records);
         loop {
             let page = session.page(&projection.name, after.clone(), limit, row::bookkeeping()).await?;
             let mut items = Vec::new();
@@ -73,13 +73,15 @@ impl Ingest {
             }
             let (mut step, readings) = match page.is_empty() {
                 true => ([part.clone()], readings),
-                false => ([Part { next: part.checkpoint.position, records: Vec::new(), ..part.clone() }], &[][..]),
+                false => {
+                    ([PartitionBatch { next: part.checkpoint.position, records: Vec::new(), ..part.clone() }], &[][..])
+                }
             };
             let (truncated, tables) = (Truncates::default(), tables.clone());
             let changes = Changes { items, truncated, tables, ..Changes::under(&part.checkpoint) };
             let changes = BTreeMap::from([(part.stream, changes)]);
             let outcome = self.commit(session, &mut step, (&changes, readings), &mut Findings::default()).await;
-            [Part { checkpoint: part.checkpoint, .. }] = step;
+            [PartitionBatch { checkpoint: part.checkpoint, .. }] = step;
             match (outcome, page.last()) {
                 (Err(Fault::TooLarge), _) if limit > 1 => limit /= 2,
                 (Ok(()), Some(last)) => after = Some(store::id(last).into()),

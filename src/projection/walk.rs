@@ -13,14 +13,14 @@ use crate::base::value::Key;
 use crate::decode::MAX_KEY_BYTES;
 use crate::kafka::Partition;
 use crate::pipeline::{Pipeline, View};
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::store::Query;
 use crate::store::formats::pending::{Pending, Times};
 use crate::store::formats::row;
 use crate::store::formats::trigger::{self, Trigger};
 
 /// The keys of one fan-out trigger, well within Kafka's default limit on a record.
-const MOST_TRIGGER_BYTES: usize = 256 * 1024;
+const MAX_TRIGGER_BYTES: usize = 256 * 1024;
 
 /// One step of a walk: from a node's keys to its parent's.
 pub struct Step<'a> {
@@ -52,27 +52,26 @@ impl<'a> Step<'a> {
     }
 }
 
-pub async fn send_triggers(deployment: &Deployment, pending: &Pending) -> Attempt<()> {
+pub async fn send_triggers(context: &Context, pending: &Pending) -> Attempt<()> {
     let views: BTreeSet<_> = pending.keys.keys().map(|(view, _)| *view).collect();
-    let walks: Vec<_> = views.into_iter().map(|view| walk(deployment, view, pending)).collect();
+    let walks: Vec<_> = views.into_iter().map(|view| walk(context, view, pending)).collect();
     futures::future::join_all(walks).await.into_iter().collect()
 }
 
-async fn walk(deployment: &Deployment, view: usize, pending: &Pending) -> Attempt<()> {
-    let pipeline = &deployment.pipeline;
+async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> {
+    let pipeline = &context.pipeline;
     let (mut frontier, mut fan_outs) = (pending.by_node(pipeline, view), Vec::new());
     // Children stand after their parents, so each node has all its keys by the time that it is reached.
     for node in (0..frontier.len()).rev() {
         let Some(step) = Step::from(pipeline, view, node).filter(|_| !frontier[node].is_empty()) else { continue };
         let keys = std::mem::take(&mut frontier[node]);
-        match reach(deployment, &step, &keys).await? {
+        match reach(context, &step, &keys).await? {
             Some(reached) => frontier[step.parent].extend(reached),
             None => fan_outs.extend(in_pieces(view, node, keys, pending.time)),
         }
     }
 
-    let (topic, partitions) =
-        (&deployment.streams[deployment.triggers_of(view)].topic, deployment.trigger_partitions(view));
+    let (topic, partitions) = (&context.streams[context.triggers_of(view)].topic, context.trigger_partitions(view));
     let mut messages = Vec::new();
     // A join column can hold more than a key can. No row has such a key, and Kafka might refuse its trigger.
     for root in std::mem::take(&mut frontier[0]).into_iter().filter(|root| root.as_bytes().len() <= MAX_KEY_BYTES) {
@@ -85,18 +84,18 @@ async fn walk(deployment: &Deployment, view: usize, pending: &Pending) -> Attemp
             Partition::all(topic, partitions).into_iter().filter_map(|partition| Some((partition, message.clone()?))),
         );
     }
-    deployment.site.log.produce(messages).await
+    context.deps.broker.produce(messages).await
 }
 
 /// The parent's keys, or `None` once the step has found too many more rows than it had keys.
-async fn reach(deployment: &Deployment, step: &Step<'_>, keys: &BTreeSet<Key>) -> Attempt<Option<BTreeSet<Key>>> {
+async fn reach(context: &Context, step: &Step<'_>, keys: &BTreeSet<Key>) -> Attempt<Option<BTreeSet<Key>>> {
     let Some(query) = step.query(keys) else { return Ok(Some(keys.clone())) };
     // Keys too large for a trigger are walked here, however far.
     let can_be_sent = keys.iter().all(|key| key.as_bytes().len() <= MAX_KEY_BYTES);
-    let (mut pages, mut reached, mut rows) = (deployment.site.store.scan(query).await?, BTreeSet::new(), 0);
+    let (mut pages, mut reached, mut rows) = (context.deps.store.scan(query).await?, BTreeSet::new(), 0);
     while let Some(page) = pages.next().await? {
         rows += page.len();
-        if can_be_sent && rows > keys.len() + deployment.site.tuning.wide_fan_out {
+        if can_be_sent && rows > keys.len() + context.deps.tuning.wide_fan_out {
             return Ok(None);
         }
         reached.extend(step.keys(&page));
@@ -107,7 +106,7 @@ async fn reach(deployment: &Deployment, step: &Step<'_>, keys: &BTreeSet<Key>) -
 fn in_pieces(view: usize, node: usize, keys: BTreeSet<Key>, time: Times) -> Vec<Pending> {
     let (mut pieces, mut bytes) = (Vec::<Pending>::new(), 0);
     for key in keys {
-        if pieces.is_empty() || bytes > MOST_TRIGGER_BYTES {
+        if pieces.is_empty() || bytes > MAX_TRIGGER_BYTES {
             pieces.push(Pending { time, ..Pending::default() });
             bytes = 0;
         }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use crate::base::error::{Attempt, Result};
 use crate::base::settings::{Env, Tuning};
 use crate::decode::Decoder;
-use crate::kafka::client::{KafkaLog, KafkaSettings};
-use crate::projection::stage::Site;
+use crate::kafka::client::{KafkaBroker, KafkaSettings};
+use crate::projection::stage::Dependencies;
 use crate::store::mongo::{MongoSettings, MongoStore};
 
 pub struct Servers {
-    pub kafka: Arc<KafkaLog>,
+    pub kafka: Arc<KafkaBroker>,
     pub tuning: Tuning,
     group: String,
     arguments: String,
@@ -19,24 +19,24 @@ pub struct Servers {
 }
 
 impl Servers {
-    /// Refuses bad variables without waiting for any server. `arguments` are as in `Site`.
+    /// Refuses bad variables without waiting for any server. `arguments` are as in `Dependencies`.
     pub fn from_env(env: &Env, pipeline: &str, arguments: String) -> Result<Self> {
         let (kafka, mongo) = (KafkaSettings::from_env(env, pipeline)?, MongoSettings::from_env(env)?);
         let (tuning, decoder) = (Tuning::from_env(env)?, Decoder::from_env(env)?);
         Ok(Self {
             group: kafka.group.clone(),
             arguments,
-            kafka: Arc::new(KafkaLog::new(kafka)?),
+            kafka: Arc::new(KafkaBroker::new(kafka)?),
             tuning,
             mongo,
             decoder,
         })
     }
 
-    pub async fn site(&self) -> Attempt<Site> {
-        Ok(Site {
+    pub async fn deps(&self) -> Attempt<Dependencies> {
+        Ok(Dependencies {
             store: Arc::new(MongoStore::connect(&self.mongo).await?),
-            log: self.kafka.clone(),
+            broker: self.kafka.clone(),
             group: self.group.clone(),
             decoder: self.decoder.clone(),
             tuning: self.tuning.clone(),

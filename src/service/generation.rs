@@ -10,13 +10,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::Health;
 use crate::base::error::{Error, INTERNAL, Result};
-use crate::engine::housekeeping::Upkeep;
+use crate::engine::housekeeping::Housekeeping;
 use crate::engine::monitor::Monitor;
 use crate::engine::publisher::Sender;
 use crate::engine::worker::Worker;
 use crate::kafka::Group;
-use crate::kafka::client::{KafkaGroup, KafkaLog};
-use crate::projection::stage::Deployment;
+use crate::kafka::client::{KafkaBroker, KafkaGroup};
+use crate::projection::stage::Context;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
 const PULSE: Duration = Duration::from_secs(1);
@@ -69,33 +69,33 @@ async fn watch_over(
 /// Returns once `stop` is cancelled or a task has failed, after draining: no more fetching, batches finished, offsets
 /// committed and the group left, or else the shutdown timeout over.
 pub async fn run(
-    deployment: Arc<Deployment>,
-    kafka: Arc<KafkaLog>,
+    context: Arc<Context>,
+    kafka: Arc<KafkaBroker>,
     health: watch::Sender<Health>,
     stop: CancellationToken,
 ) -> Result<()> {
     let (mut tasks, prepared, mut group) = (JoinSet::new(), CancellationToken::new(), None::<Arc<KafkaGroup>>);
     let (admitted, (obstruct, obstacle)) = (CancellationToken::new(), watch::channel(None));
-    tasks.spawn(watch_over(Monitor::new(deployment.clone()), health.clone(), obstacle, prepared.clone(), stop.clone()));
-    let guard = super::group::guard(deployment.clone(), kafka.clone(), (prepared, admitted.clone()), obstruct);
+    tasks.spawn(watch_over(Monitor::new(context.clone()), health.clone(), obstacle, prepared.clone(), stop.clone()));
+    let guard = super::group::guard(context.clone(), kafka.clone(), (prepared, admitted.clone()), obstruct);
     tasks.spawn(stop.clone().run_until_cancelled_owned(guard).map(|ended| ended.unwrap_or(Ok(()))));
     let mut outcome = Ok(());
     while outcome.is_ok() && !stop.is_cancelled() {
         outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),
             Some(ended) = tasks.join_next() => joined(ended),
-            () = admitted.cancelled(), if group.is_none() => kafka.join(&deployment.topics(), &deployment.database).map(|member| {
+            () = admitted.cancelled(), if group.is_none() => kafka.join(&context.topics(), &context.database).map(|member| {
                 let member: Arc<dyn Group> = group.insert(Arc::new(member)).clone();
-                for worker in Worker::all(&deployment, &member) {
+                for worker in Worker::all(&context, &member) {
                     tasks.spawn(worker.run(stop.clone()));
                 }
-                tasks.spawn(Sender::new(deployment.clone()).run(stop.clone()));
-                tasks.spawn(Upkeep::new(deployment.clone()).run(stop.clone()));
+                tasks.spawn(Sender::new(context.clone()).run(stop.clone()));
+                tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
             }),
             () = tokio::time::sleep(PULSE) => {
                 let silence = group.as_ref().map_or(Duration::ZERO, |group| group.silence());
                 health.send_modify(|health| health.turned = Instant::now().checked_sub(silence));
-                group.iter().for_each(|group| group.subscribe(deployment.topics()));
+                group.iter().for_each(|group| group.subscribe(context.topics()));
                 group.as_ref().map_or(Ok(()), |group| group.check())
             }
         };
@@ -103,7 +103,7 @@ pub async fn run(
 
     stop.cancel();
     health.send_modify(|health| health.unready("stopping"));
-    let timeout = deployment.site.tuning.shutdown_timeout;
+    let timeout = context.deps.tuning.shutdown_timeout;
     let deadline = tokio::time::Instant::now() + timeout;
     // A batch that is cut short is rolled back, so part of the time is kept for the commit and for leaving.
     let _ = tokio::time::timeout(timeout / 2, async { while tasks.join_next().await.is_some() {} }).await;

@@ -9,16 +9,16 @@ use tokio_util::sync::CancellationToken;
 
 use crate::base::error::{Error, GROUP_SHARED, Result};
 use crate::base::telemetry;
-use crate::kafka::client::KafkaLog;
-use crate::projection::stage::Deployment;
+use crate::kafka::client::KafkaBroker;
+use crate::projection::stage::Context;
 
 /// While it waits, and once it has joined. Each look has the brokers list their groups.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(15)];
 
 /// Cancels `admitted` once the replica may join. If two deployments have joined at once, fails in one of them.
 pub async fn guard(
-    deployment: Arc<Deployment>,
-    kafka: Arc<KafkaLog>,
+    context: Arc<Context>,
+    kafka: Arc<KafkaBroker>,
     (prepared, admitted): (CancellationToken, CancellationToken),
     obstacle: watch::Sender<Option<Error>>,
 ) -> Result<()> {
@@ -26,12 +26,12 @@ pub async fn guard(
     loop {
         // A group that cannot be described cannot be joined either, and joining says why.
         let mut others = kafka.databases_in_group().await.unwrap_or_default();
-        others.remove(&deployment.database);
-        let group = &deployment.site.group;
+        others.remove(&context.database);
+        let group = &context.deps.group;
         let shared =
             GROUP_SHARED.error(format_args!("the consumer group {group} has members that write to another database"));
         match others.first() {
-            Some(other) if admitted.is_cancelled() && *other < deployment.database => return Err(shared),
+            Some(other) if admitted.is_cancelled() && *other < context.database => return Err(shared),
             Some(_) if obstacle.borrow().is_none() => telemetry::report(&shared, None),
             Some(_) => {}
             None => admitted.cancel(),

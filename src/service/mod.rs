@@ -24,34 +24,33 @@ use crate::base::error::{GROUP_SHARED, INTERNAL, Result, SUPERSEDED};
 use crate::base::settings::Env;
 use crate::base::telemetry::{self, metrics};
 use crate::pipeline::Pipeline;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 pub use connect::Servers;
 pub use health::Health;
 pub use http::{listen, verdict};
 use prepare::Preparer;
 
 struct Running {
-    deployment: Arc<Deployment>,
+    context: Arc<Context>,
     stop: CancellationToken,
     task: JoinHandle<Result<()>>,
 }
 
 impl Running {
-    fn start(deployment: Deployment, servers: &Servers, health: &watch::Sender<Health>) -> Self {
-        let (deployment, stop) = (Arc::new(deployment), CancellationToken::new());
-        tracing::info!(pipeline = deployment.name(), generation = deployment.catalog.generation, "running");
+    fn start(context: Context, servers: &Servers, health: &watch::Sender<Health>) -> Self {
+        let (context, stop) = (Arc::new(context), CancellationToken::new());
+        tracing::info!(pipeline = context.name(), generation = context.registration.generation, "running");
         health.send_modify(|health| {
-            (health.running, health.refused, health.status) = (Some(deployment.pipeline.clone()), None, None)
+            (health.running, health.refused, health.status) = (Some(context.pipeline.clone()), None, None)
         });
-        let task =
-            tokio::spawn(generation::run(deployment.clone(), servers.kafka.clone(), health.clone(), stop.clone()));
-        Self { deployment, stop, task }
+        let task = tokio::spawn(generation::run(context.clone(), servers.kafka.clone(), health.clone(), stop.clone()));
+        Self { context, stop, task }
     }
 
     /// Waits for the generation to end, and takes it out. Never returns if there is none.
-    async fn end(running: &mut Option<Self>) -> (Arc<Deployment>, Result<()>) {
-        let Some(Self { deployment, task, .. }) = running else { return std::future::pending().await };
-        let ended = (deployment.clone(), task.await.unwrap_or_else(|error| Err(INTERNAL.error(error))));
+    async fn end(running: &mut Option<Self>) -> (Arc<Context>, Result<()>) {
+        let Some(Self { context, task, .. }) = running else { return std::future::pending().await };
+        let ended = (context.clone(), task.await.unwrap_or_else(|error| Err(INTERNAL.error(error))));
         *running = None;
         ended
     }
@@ -97,9 +96,9 @@ pub async fn run(
             _ = interrupt.recv() => break,
             Ok(()) = pipelines.changed() => wanted = pipelines.borrow_and_update().clone(),
             (pipeline, outcome) = &mut preparing => match outcome {
-                Ok(deployment) => {
+                Ok(context) => {
                     Running::drain(&mut running).await?;
-                    running = Some(Running::start(deployment, &preparer.servers, &health));
+                    running = Some(Running::start(context, &preparer.servers, &health));
                 }
                 Err(error) if running.is_none() => return Err(error),
                 Err(error) => {
@@ -107,18 +106,18 @@ pub async fn run(
                     health.send_modify(|health| health.refused = Some((pipeline, error)));
                 }
             },
-            (deployment, outcome) = Running::end(&mut running) => match outcome {
+            (context, outcome) = Running::end(&mut running) => match outcome {
                 // It was this replica's own next pipeline that took over.
                 Err(error) if (error.is(SUPERSEDED) || error.is(GROUP_SHARED)) && !preparing.is_terminated() => {}
                 // It has left the group, and now waits outside.
-                Err(error) if error.is(GROUP_SHARED) => preparing = prepare(deployment.pipeline.clone(), Some(deployment.catalog.clone())),
+                Err(error) if error.is(GROUP_SHARED) => preparing = prepare(context.pipeline.clone(), Some(context.registration.clone())),
                 Err(error) if error.is(SUPERSEDED) => {
                     telemetry::report(&error, None);
                     health.send_modify(|health| {
                         health.unready(error);
                         health.status = None;
                     });
-                    preparing = prepare(deployment.pipeline.clone(), Some(deployment.catalog.clone()));
+                    preparing = prepare(context.pipeline.clone(), Some(context.registration.clone()));
                 }
                 outcome => return outcome,
             },

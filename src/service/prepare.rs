@@ -9,9 +9,9 @@ use super::{Health, Servers};
 use crate::base::error::{Action, Attempt, Fault, Result};
 use crate::base::telemetry::{self, metrics};
 use crate::pipeline::Pipeline;
-use crate::projection::stage::{Deployment, Site};
+use crate::projection::stage::{Context, Dependencies};
 use crate::store::formats::marker;
-use crate::store::formats::registration::Catalog;
+use crate::store::formats::registration::Registration;
 
 const RETRY: Duration = Duration::from_secs(1);
 /// A superseded replica takes over again when no replica of the newer version has been seen for this long. That
@@ -20,27 +20,27 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(120);
 
 pub struct Preparer {
     pub servers: Servers,
-    site: OnceCell<Site>,
+    deps: OnceCell<Dependencies>,
     health: watch::Sender<Health>,
 }
 
 impl Preparer {
     pub fn new(servers: Servers, health: watch::Sender<Health>) -> Self {
-        Self { servers, site: OnceCell::new(), health }
+        Self { servers, deps: OnceCell::new(), health }
     }
 
     /// `superseded` is the generation that this replica ran until another took over.
-    pub async fn prepare(&self, pipeline: Arc<Pipeline>, superseded: Option<Catalog>) -> Result<Deployment> {
+    pub async fn prepare(&self, pipeline: Arc<Pipeline>, superseded: Option<Registration>) -> Result<Context> {
         loop {
             let attempt = async {
-                let site = self.site.get_or_try_init(|| self.servers.site()).await?;
+                let deps = self.deps.get_or_try_init(|| self.servers.deps()).await?;
                 if let Some(own) = &superseded {
-                    stand_by(site, own).await?;
+                    stand_by(deps, own).await?;
                 }
-                Deployment::register(site.clone(), pipeline.clone()).await
+                Context::register(deps.clone(), pipeline.clone()).await
             };
             match attempt.await {
-                Ok(deployment) => return Ok(deployment),
+                Ok(context) => return Ok(context),
                 Err(Fault::Failed(outage)) if outage.code.action == Action::Wait => {
                     telemetry::report(&outage, None);
                     metrics::dependency("mongodb", false);
@@ -56,11 +56,11 @@ impl Preparer {
 
 /// Returns when running again would not undo a rollout: the pipeline is back to this version, MongoDB has been
 /// restored to before it, or the newer version has no replica left.
-async fn stand_by(site: &Site, own: &Catalog) -> Attempt<()> {
-    let mut session = site.store.session().await?;
+async fn stand_by(deps: &Dependencies, own: &Registration) -> Attempt<()> {
+    let mut session = deps.store.session().await?;
     let (mut last_beat, mut since) = (None, Instant::now());
     loop {
-        let stored = Catalog::load(session.as_mut(), &own.pipeline).await?;
+        let stored = Registration::load(session.as_mut(), &own.pipeline).await?;
         let beat = marker::heartbeat(session.as_mut(), &own.pipeline).await?;
         if beat != last_beat {
             (last_beat, since) = (beat, Instant::now());

@@ -99,7 +99,7 @@ impl Writes {
 }
 
 /// A limit for reads that are halved when they exceed it.
-pub const MOST_READ_BYTES: usize = 4 * MAX_DOCUMENT_BYTES;
+pub const MAX_READ_BYTES: usize = 4 * MAX_DOCUMENT_BYTES;
 
 pub fn id(document: &RawDocument) -> RawBsonRef<'_> {
     field(document, "_id").unwrap_or(RawBsonRef::Null)
@@ -154,8 +154,8 @@ pub trait Session: Send {
     /// Does nothing outside a transaction.
     async fn abort(&mut self);
 
-    /// Fails with `TooLarge` once the documents exceed `most_bytes`.
-    async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>>;
+    /// Fails with `TooLarge` once the documents exceed `max_bytes`.
+    async fn find(&mut self, query: Query, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>>;
 
     /// Up to `limit` documents that follow `after` in `_id` order.
     async fn page(

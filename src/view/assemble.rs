@@ -22,14 +22,14 @@ pub enum Unbuildable {
 type Result<T> = std::result::Result<T, Unbuildable>;
 
 /// What a document may take while it is put together. Hidden embeds and enums' labels count, and are not stored.
-const MOST_HIDDEN_BYTES: usize = 16 * MAX_DOCUMENT_BYTES;
+const MAX_HIDDEN_BYTES: usize = 16 * MAX_DOCUMENT_BYTES;
 
 /// The document of one root. `rows` is by node.
 pub fn document(scope: Scope<'_>, rows: &[Rows], id: RawBson, root: &RawDocument) -> Result<RawDocumentBuf> {
     let nodes = &scope.view.nodes;
     let hides = nodes[1..].iter().any(|node| node.placement == Placement::Hidden || node.value.is_some());
     let is_typed = scope.orders.values().any(|order| !order.is_plain());
-    let room = if hides || is_typed { MOST_HIDDEN_BYTES } else { MAX_DOCUMENT_BYTES };
+    let room = if hides || is_typed { MAX_HIDDEN_BYTES } else { MAX_DOCUMENT_BYTES };
     let (mut assembly, mut object) = (Assembly { scope, rows, bytes: vec![0; nodes.len()], room }, Object::root(id));
     assembly.fill(0, 0, Some(root), None, &mut object)?;
     let ((mut document, aside), mut meta) = (object.finish(), rawdoc! {"format": VIEW_FORMAT});

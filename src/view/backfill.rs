@@ -12,7 +12,7 @@ use super::documents::{self, Roots};
 use crate::base::clock;
 use crate::base::error::Attempt;
 use crate::base::value::Key;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Backfill, Checkpoint, Cursor};
 use crate::store::formats::pending::Times;
@@ -31,12 +31,12 @@ pub fn root_of(document: &RawDocument, key: &[String]) -> Option<Key> {
 /// While a source sends no triggers for the view, beginning would miss changes. While a new projection has yet to read
 /// what was in its topic, it would replace whole documents with half ones. A view that nobody has had yet does not
 /// wait for a topic that has stopped.
-pub async fn is_held(session: &mut dyn Session, deployment: &Deployment, index: usize) -> Attempt<bool> {
-    let view = &deployment.pipeline.views[index];
-    let streams: Vec<_> = view.sources().into_iter().map(|source| &deployment.streams[source]).collect();
+pub async fn is_held(session: &mut dyn Session, context: &Context, index: usize) -> Attempt<bool> {
+    let view = &context.pipeline.views[index];
+    let streams: Vec<_> = view.sources().into_iter().map(|source| &context.streams[source]).collect();
     let names: Vec<_> = streams.iter().map(|stream| stream.name.as_str()).collect();
     let is_reload_due = Basis::load(session, &names).await?.iter().any(|basis| basis.wanted.is_some());
-    let stored = checkpoint::glance(session, deployment.name(), &names).await?;
+    let stored = checkpoint::load_without_pending(session, context.name(), &names).await?;
     if stored.iter().any(|checkpoint| checkpoint.holds_back(&view.name)) || is_reload_due {
         return Ok(true);
     }
@@ -46,18 +46,18 @@ pub async fn is_held(session: &mut dyn Session, deployment: &Deployment, index: 
         (own().next().is_none() || own().any(Checkpoint::is_on_first_load))
             && (is_in_use || !own().any(Checkpoint::is_stopped))
     });
-    Ok(!deployment.site.log.describe(loading.map(|stream| stream.topic.clone()).collect()).await?.is_empty())
+    Ok(!context.deps.broker.describe(loading.map(|stream| stream.topic.clone()).collect()).await?.is_empty())
 }
 
 /// About how many roots a backfill of the view goes through.
-pub async fn size(deployment: &Deployment, index: usize) -> Attempt<i64> {
-    let source = deployment.pipeline.source(deployment.pipeline.views[index].root());
-    deployment.site.store.count(&source.name).await
+pub async fn size(context: &Context, index: usize) -> Attempt<i64> {
+    let source = context.pipeline.source(context.pipeline.views[index].root());
+    context.deps.store.count(&source.name).await
 }
 
 /// Sets the cursor at the start. From here on the backfill answers for every earlier trigger.
-pub async fn begin(deployment: &Deployment, index: usize, checkpoint: &mut Checkpoint) -> Attempt<()> {
-    let cursor = Cursor { total: size(deployment, index).await?, ..Cursor::default() };
+pub async fn begin(context: &Context, index: usize, checkpoint: &mut Checkpoint) -> Attempt<()> {
+    let cursor = Cursor { total: size(context, index).await?, ..Cursor::default() };
     checkpoint.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: Some(cursor) });
     (checkpoint.pending, checkpoint.pending_from) = (None, None);
     Ok(())
@@ -66,7 +66,7 @@ pub async fn begin(deployment: &Deployment, index: usize, checkpoint: &mut Check
 /// Does the next page's reading and removing, moves the checkpoint's cursor, and returns the roots to build.
 pub async fn next_page(
     session: &mut dyn Session,
-    deployment: &Deployment,
+    context: &Context,
     index: usize,
     checkpoint: &mut Checkpoint,
     limit: usize,
@@ -74,8 +74,8 @@ pub async fn next_page(
     let Some(cursor) = checkpoint.backfill.as_mut().and_then(|backfill| backfill.cursor.as_mut()) else {
         return Ok(Roots::new());
     };
-    let view = &deployment.pipeline.views[index];
-    let (source, sweeping) = (deployment.pipeline.source(view.root()), cursor.sweeping);
+    let view = &context.pipeline.views[index];
+    let (source, sweeping) = (context.pipeline.source(view.root()), cursor.sweeping);
     let after = cursor.after.as_deref().and_then(Key::from_bytes).and_then(|key| key.values().next().map(Into::into));
     let page =
         session.page(if sweeping { &view.name } else { &source.name }, after, limit, Fields::Only(Vec::new())).await?;
@@ -88,7 +88,7 @@ pub async fn next_page(
     checkpoint.halt.take_if(|halt| halt.offset.is_none());
 
     // The first partition removes the documents that stand for no root.
-    let partitions = deployment.trigger_partitions(index);
+    let partitions = context.trigger_partitions(index);
     let is_mine = |root: &Option<Key>| {
         root.as_ref().map_or(0, |root| trigger::partition(root, partitions)) == checkpoint.partition
     };
@@ -105,6 +105,6 @@ pub async fn next_page(
     let live: BTreeSet<_> =
         rows.iter().filter(|row| row::columns(row).is_some()).filter_map(|row| root_of(row, &source.key)).collect();
     let rootless = mine.iter().filter(|(root, _)| !root.as_ref().is_some_and(|root| live.contains(root)));
-    documents::remove(session, &deployment.pipeline, index, rootless.map(|(_, id)| (*id).into()).collect()).await?;
+    documents::remove(session, &context.pipeline, index, rootless.map(|(_, id)| (*id).into()).collect()).await?;
     Ok(Roots::new())
 }

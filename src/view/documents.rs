@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::{RawBson, RawDocumentBuf};
 
 use super::assemble::{self, Unbuildable};
-use super::lookups::Lookups;
+use super::lookups::LookupCache;
 use super::order::Order;
 use super::read::Rows;
 use super::select::Scope;
@@ -22,9 +22,9 @@ use crate::store::formats::pending::Times;
 use crate::store::{self, Query, Session, Writes};
 
 /// The most that one view's rows, its stored documents or its new ones may take before the batch is halved.
-const MOST_BYTES: usize = 2 * MAX_DOCUMENT_BYTES;
+const MAX_BYTES: usize = 2 * MAX_DOCUMENT_BYTES;
 /// The same for a batch that cannot be halved. Rows carry columns that the document does not show.
-const MOST_BYTES_ALONE: usize = 16 * MAX_DOCUMENT_BYTES;
+const MAX_BYTES_ALONE: usize = 16 * MAX_DOCUMENT_BYTES;
 
 /// The roots to build, each with the time of the oldest record that asked for it.
 pub type Roots = BTreeMap<Key, Times>;
@@ -48,7 +48,7 @@ pub async fn build(
     pipeline: &Pipeline,
     index: usize,
     roots: &Roots,
-    lookups: &mut Lookups,
+    lookups: &mut LookupCache,
     alone: bool,
 ) -> Attempt<Built> {
     let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
@@ -77,7 +77,7 @@ pub async fn build(
 pub async fn remove(session: &mut dyn Session, pipeline: &Pipeline, index: usize, ids: Vec<RawBson>) -> Attempt<()> {
     let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
     if view.publish.is_some() {
-        for stored in session.find(Query::by_id(&view.name, ids.clone()), MOST_BYTES).await? {
+        for stored in session.find(Query::by_id(&view.name, ids.clone()), MAX_BYTES).await? {
             events.document(Some(&stored), None)?;
         }
     }
@@ -91,7 +91,7 @@ pub async fn compare(
     pipeline: &Pipeline,
     index: usize,
     roots: &Roots,
-    lookups: &mut Lookups,
+    lookups: &mut LookupCache,
     alone: bool,
 ) -> Attempt<Vec<Comparison>> {
     let view = &pipeline.views[index];
@@ -103,7 +103,7 @@ pub async fn compare(
     let order = |node: &Node| (node.path.clone(), Order::of(view, node, &catalogues[&node.projection]));
     let orders = &view.nodes.iter().map(order).collect();
     let (scope, key_columns) = (Scope { pipeline, view, orders }, &view.root().columns);
-    let most_bytes = if alone { MOST_BYTES_ALONE } else { MOST_BYTES };
+    let max_bytes = if alone { MAX_BYTES_ALONE } else { MAX_BYTES };
     let oversize = |root: &Key, place: usize| -> Fault {
         let culprit = match view.nodes[place].path.as_str() {
             "" => "its own columns take the most room".to_owned(),
@@ -116,7 +116,7 @@ pub async fn compare(
             .into()
     };
 
-    let (mut rows, mut room) = (Vec::<Rows>::new(), most_bytes);
+    let (mut rows, mut room) = (Vec::<Rows>::new(), max_bytes);
     for (place, node) in view.nodes.iter().enumerate() {
         let keys: BTreeSet<Key> = match node.parent {
             None => roots.keys().cloned().collect(),
@@ -133,7 +133,7 @@ pub async fn compare(
 
     let ids = roots.keys().map(|root| root.to_id(key_columns)).collect();
     let mut stored = BTreeMap::new();
-    for document in session.find(Query::by_id(&view.name, ids), most_bytes).await? {
+    for document in session.find(Query::by_id(&view.name, ids), max_bytes).await? {
         field(&document, paths::META)
             .and_then(|meta| meta.as_document())
             .map_or(Ok(()), |meta| check_format(meta, "a view document"))?;
@@ -153,7 +153,7 @@ pub async fn compare(
             timestamps::carry_over(stored.as_deref(), wanted);
         }
         total += wanted.as_ref().map_or(0, |document| document.as_bytes().len());
-        if total > most_bytes {
+        if total > max_bytes {
             return Err(Fault::TooLarge);
         }
         comparisons.push(Comparison { stored, wanted });

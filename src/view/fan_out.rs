@@ -9,7 +9,7 @@ use super::backfill;
 use super::documents::Roots;
 use crate::base::error::Attempt;
 use crate::base::value::Key;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::projection::walk::Step;
 use crate::store::Pages;
 use crate::store::formats::checkpoint::Checkpoint;
@@ -17,13 +17,13 @@ use crate::store::formats::pending::{Pending, Times};
 use crate::store::formats::trigger;
 
 /// A node that has gathered this many keys is walked on before more are read.
-const MOST_KEYS: usize = 1_000;
+const MAX_KEYS: usize = 1_000;
 /// How many pages one turn reads at most, so that live work does not wait on the walk.
-const MOST_PAGES: usize = 4;
+const MAX_PAGES: usize = 4;
 /// How many roots are remembered, to build each only once. Beyond that some are built again, which is harmless.
-const MOST_REMEMBERED: usize = 100_000;
+const MAX_REMEMBERED: usize = 100_000;
 /// Nothing is built until the walk has ended or found this many roots, as a backfill may yet take over.
-const MOST_GATHERED: usize = 25_000;
+const MAX_GATHERED: usize = 25_000;
 /// A backfill costs less than a fan-out that reaches one in this many of a view's roots.
 const BACKFILL_AT_ONE_IN: i64 = 5;
 
@@ -48,8 +48,8 @@ pub struct FanOut {
 }
 
 impl FanOut {
-    pub fn new(deployment: &Deployment, view: usize, checkpoint: &Checkpoint, keys: &Pending) -> Self {
-        let frontier = keys.by_node(&deployment.pipeline, view);
+    pub fn new(context: &Context, view: usize, checkpoint: &Checkpoint, keys: &Pending) -> Self {
+        let frontier = keys.by_node(&context.pipeline, view);
         Self {
             view,
             partition: checkpoint.partition,
@@ -74,39 +74,39 @@ impl FanOut {
     /// deepest that has keys.
     fn next_node(&self) -> Option<usize> {
         let nodes = || 1..self.frontier.len();
-        let urgent = nodes().find(|&node| self.scans[node].is_some() || self.frontier[node].len() >= MOST_KEYS);
+        let urgent = nodes().find(|&node| self.scans[node].is_some() || self.frontier[node].len() >= MAX_KEYS);
         urgent.or_else(|| nodes().rfind(|&node| !self.frontier[node].is_empty()))
     }
 
     fn is_gathering(&self) -> bool {
-        self.found < MOST_GATHERED && self.next_node().is_some()
+        self.found < MAX_GATHERED && self.next_node().is_some()
     }
 
     /// Whether building all of the partition's documents is the cheaper way on.
-    pub async fn is_worth_a_backfill(&mut self, deployment: &Deployment) -> Attempt<bool> {
-        let reached = self.found as i64 * i64::from(deployment.trigger_partitions(self.view));
-        if reached < deployment.site.tuning.far_behind || self.next_node().is_none() {
+    pub async fn is_worth_a_backfill(&mut self, context: &Context) -> Attempt<bool> {
+        let reached = self.found as i64 * i64::from(context.trigger_partitions(self.view));
+        if reached < context.deps.tuning.far_behind || self.next_node().is_none() {
             return Ok(false);
         }
         let size = match self.size {
             Some(size) => size,
-            None => *self.size.insert(backfill::size(deployment, self.view).await?),
+            None => *self.size.insert(backfill::size(context, self.view).await?),
         };
         Ok(reached * BACKFILL_AT_ONE_IN >= size)
     }
 
     /// Up to `limit` roots to build. They come again until `built` is called. After a failure the walk is of no use.
-    pub async fn next_roots(&mut self, deployment: &Deployment, limit: usize) -> Attempt<Roots> {
-        let partitions = deployment.trigger_partitions(self.view);
-        for _ in 0..MOST_PAGES {
+    pub async fn next_roots(&mut self, context: &Context, limit: usize) -> Attempt<Roots> {
+        let partitions = context.trigger_partitions(self.view);
+        for _ in 0..MAX_PAGES {
             let Some(node) = self.next_node().filter(|_| self.is_gathering() || self.ready.len() < limit) else {
                 break;
             };
-            let Some(step) = Step::from(&deployment.pipeline, self.view, node) else { break };
+            let Some(step) = Step::from(&context.pipeline, self.view, node) else { break };
             if self.scans[node].is_none() {
                 let keys = std::mem::take(&mut self.frontier[node]);
                 match step.query(&keys) {
-                    Some(query) => self.scans[node] = Some(deployment.site.store.scan(query).await?),
+                    Some(query) => self.scans[node] = Some(context.deps.store.scan(query).await?),
                     None => self.frontier[step.parent].extend(keys),
                 }
             }
@@ -116,7 +116,7 @@ impl FanOut {
                     None => self.scans[node] = None,
                 }
             }
-            if self.seen.len() >= MOST_REMEMBERED {
+            if self.seen.len() >= MAX_REMEMBERED {
                 self.seen.clear();
             }
             let mine = std::mem::take(&mut self.frontier[0])
@@ -132,11 +132,11 @@ impl FanOut {
     }
 
     /// If building this many roots ends the walk, puts what has come since in the checkpoint and says so.
-    pub fn conclude(&self, deployment: &Deployment, roots: usize, checkpoint: &mut Checkpoint) -> Attempt<bool> {
+    pub fn conclude(&self, context: &Context, roots: usize, checkpoint: &mut Checkpoint) -> Attempt<bool> {
         let is_over = roots == self.ready.len() && self.next_node().is_none();
         if is_over {
             let later = self.later.as_ref();
-            checkpoint.pending = later.map(|(_, keys)| keys.to_bytes(&deployment.pipeline)).transpose()?.flatten();
+            checkpoint.pending = later.map(|(_, keys)| keys.to_bytes(&context.pipeline)).transpose()?.flatten();
             checkpoint.pending_from = later.map(|(offset, _)| *offset).filter(|_| checkpoint.pending.is_some());
             // Not sooner: a new owner starts the walk over, and its first pages prove nothing.
             checkpoint.halt.take_if(|halt| halt.offset.is_none());

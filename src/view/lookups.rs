@@ -15,13 +15,13 @@ use crate::store::Session;
 use crate::store::formats::checkpoint;
 
 /// For one worker, over all its views.
-const MOST_BYTES: usize = 8 << 20;
+const MAX_BYTES: usize = 8 << 20;
 /// About what a kept key takes besides its own bytes and its rows'.
 const BYTES_PER_KEY: usize = 160;
 
-pub struct Lookups {
+pub struct LookupCache {
     /// Fewer keys than this cost less to read than the tokens do.
-    least_keys: usize,
+    min_keys: usize,
     /// By view and embed.
     tables: BTreeMap<(String, String), Table>,
 }
@@ -40,9 +40,9 @@ fn is_lookup(scope: Scope<'_>, node: &Node) -> bool {
     !node.many && parent.is_some_and(|parent| !parent.key.iter().all(|column| node.parent_columns.contains(column)))
 }
 
-impl Lookups {
+impl LookupCache {
     pub fn new(batch_records: usize) -> Self {
-        Self { least_keys: (batch_records / 16).max(1), tables: BTreeMap::new() }
+        Self { min_keys: (batch_records / 16).max(1), tables: BTreeMap::new() }
     }
 
     /// Keeps nothing, so every row is read.
@@ -63,15 +63,16 @@ impl Lookups {
         mut keys: BTreeSet<Key>,
         room: &mut usize,
     ) -> Attempt<Rows> {
-        if keys.len() < self.least_keys || !is_lookup(scope, node) {
+        if keys.len() < self.min_keys || !is_lookup(scope, node) {
             return read::level(session, scope, node, keys, room).await;
         }
         let checkpoints =
-            checkpoint::glance(session, &scope.pipeline.name, &[&scope.pipeline.source(node).name]).await?;
+            checkpoint::load_without_pending(session, &scope.pipeline.name, &[&scope.pipeline.source(node).name])
+                .await?;
         let tokens: Vec<_> = checkpoints.iter().map(|checkpoint| checkpoint.token).collect();
         let name = (scope.view.name.clone(), node.path.clone());
         let kept = self.tables.remove(&name).filter(|table| table.tokens == tokens);
-        let free = MOST_BYTES.saturating_sub(self.tables.values().map(|table| table.bytes).sum());
+        let free = MAX_BYTES.saturating_sub(self.tables.values().map(|table| table.bytes).sum());
         let table = self.tables.entry(name).or_insert(kept.unwrap_or(Table { tokens, ..Table::default() }));
 
         let mut rows = Rows::with_capacity(keys.len());

@@ -24,60 +24,70 @@ use async_trait::async_trait;
 use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
 use crate::base::telemetry::metrics;
 use crate::base::value::Key;
-use crate::projection::stage::{Deployment, Part, Stage};
+use crate::projection::stage::{Context, PartitionBatch, Stage};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::pending::Times;
 use crate::store::{Session, finish};
 use documents::{Built, Roots};
-use lookups::Lookups;
-use plan::{Memory, Plan};
+use lookups::LookupCache;
+use plan::{PartitionState, Plan};
 
 pub struct Build {
-    deployment: Arc<Deployment>,
+    context: Arc<Context>,
     /// By checkpoint id.
-    memories: BTreeMap<String, Memory>,
-    lookups: Lookups,
+    partitions_state: BTreeMap<String, PartitionState>,
+    lookups: LookupCache,
 }
 
-fn view_of(deployment: &Deployment, part: &Part) -> usize {
-    part.stream - deployment.triggers_of(0)
+fn view_of(context: &Context, part: &PartitionBatch) -> usize {
+    part.stream - context.triggers_of(0)
 }
 
 impl Build {
-    pub fn new(deployment: Arc<Deployment>) -> Self {
-        Self { lookups: Lookups::new(deployment.site.tuning.batch.records), deployment, memories: BTreeMap::new() }
+    pub fn new(context: Arc<Context>) -> Self {
+        Self {
+            lookups: LookupCache::new(context.deps.tuning.batch.records),
+            context,
+            partitions_state: BTreeMap::new(),
+        }
     }
 
     /// One transaction. `holders` are further roots of the first part's view, from any of its partitions.
-    async fn commit(&mut self, session: &mut dyn Session, parts: &mut [Part], holders: &BTreeSet<Key>) -> Attempt<()> {
-        let (deployment, alone) = (&*self.deployment, Part::only(parts).is_some());
+    async fn commit(
+        &mut self,
+        session: &mut dyn Session,
+        parts: &mut [PartitionBatch],
+        holders: &BTreeSet<Key>,
+    ) -> Attempt<()> {
+        let (context, alone) = (&*self.context, PartitionBatch::only(parts).is_some());
         let mut plans = Vec::new();
         for part in &*parts {
             let is_waiting = part.checkpoint.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_none());
-            let held = is_waiting && backfill::is_held(session, deployment, view_of(deployment, part)).await?;
+            let held = is_waiting && backfill::is_held(session, context, view_of(context, part)).await?;
             if held && part.background > 0 {
                 return Ok(());
             }
-            plans
-                .push(self.memories.entry(part.checkpoint.id.clone()).or_default().plan(deployment, part, held).await?);
+            plans.push(
+                self.partitions_state.entry(part.checkpoint.id.clone()).or_default().plan(context, part, held).await?,
+            );
         }
         let is_backlog =
-            2 * parts.iter().map(|part| part.records.len()).sum::<usize>() >= deployment.site.tuning.batch.records;
-        let partitions = parts.iter().filter(|_| is_backlog).map(|part| part.partition(deployment));
-        let bounds = deployment.site.log.bounds(partitions.collect()).await?;
+            2 * parts.iter().map(|part| part.records.len()).sum::<usize>() >= context.deps.tuning.batch.records;
+        let partitions = parts.iter().filter(|_| is_backlog).map(|part| part.partition(context));
+        let bounds = context.deps.broker.bounds(partitions.collect()).await?;
 
         session.begin().await?;
-        let body = write(session, deployment, parts, &mut plans, holders, &mut self.lookups, alone).await;
+        let body = write(session, context, parts, &mut plans, holders, &mut self.lookups, alone).await;
         let (checkpoints, built) = finish(session, body).await?;
 
         for ((part, plan), checkpoint) in parts.iter_mut().zip(&plans).zip(checkpoints) {
-            let end = bounds.get(&part.partition(deployment)).map(|bounds| bounds.end);
-            self.memories.entry(checkpoint.id.clone()).or_default().committed(plan, end);
+            let end = bounds.get(&part.partition(context)).map(|bounds| bounds.end);
+            self.partitions_state.entry(checkpoint.id.clone()).or_default().committed(plan, end);
             (part.checkpoint, part.built) = (checkpoint, Some(plan.roots.len()));
         }
         for (view, built) in built {
             let times: Vec<_> = built.written.iter().map(|times| (times.record, times.commit)).collect();
-            metrics::built(&deployment.pipeline.views[view].name, &times, built.largest_bytes);
+            metrics::built(&context.pipeline.views[view].name, &times, built.largest_bytes);
         }
         Ok(())
     }
@@ -86,28 +96,27 @@ impl Build {
 /// The transaction's body. Returns the checkpoints as saved, and what was built of each view.
 async fn write(
     session: &mut dyn Session,
-    deployment: &Deployment,
-    parts: &[Part],
+    context: &Context,
+    parts: &[PartitionBatch],
     plans: &mut [Plan],
     holders: &BTreeSet<Key>,
-    lookups: &mut Lookups,
+    lookups: &mut LookupCache,
     alone: bool,
 ) -> Attempt<(Vec<Checkpoint>, Vec<(usize, Built)>)> {
     let mut views = BTreeMap::<usize, Roots>::new();
     for (part, plan) in parts.iter().zip(&mut *plans) {
         if part.background > 0 {
-            plan.roots.extend(
-                backfill::next_page(session, deployment, plan.view, &mut plan.checkpoint, part.background).await?,
-            );
+            plan.roots
+                .extend(backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.background).await?);
         }
         let holders = holders.iter().map(|holder| (holder.clone(), Times::default()));
         views.entry(plan.view).or_default().extend(holders.chain(plan.roots.clone()));
     }
     let mut built = Vec::new();
     for (&view, roots) in &views {
-        built.push((view, documents::build(session, &deployment.pipeline, view, roots, lookups, alone).await?));
+        built.push((view, documents::build(session, &context.pipeline, view, roots, lookups, alone).await?));
     }
-    unique::fence_owners(session, deployment, &parts[0], holders).await?;
+    unique::fence_owners(session, context, &parts[0], holders).await?;
 
     let mut checkpoints: Vec<_> = plans.iter().map(|plan| plan.checkpoint.clone()).collect();
     // Also when no document differs. Another replica may be about to write one from an older snapshot, and the position
@@ -124,21 +133,21 @@ impl Stage for Build {
 
     /// Its pending keys are a fan-out, which becomes background work.
     async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
-        self.memories.remove(&checkpoint.id);
+        self.partitions_state.remove(&checkpoint.id);
         self.lookups.forget();
         Ok(())
     }
 
     fn retain(&mut self, checkpoints: &BTreeSet<&str>) {
-        self.memories.retain(|id, _| checkpoints.contains(id.as_str()));
+        self.partitions_state.retain(|id, _| checkpoints.contains(id.as_str()));
     }
 
-    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [Part]) -> Attempt<()> {
+    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()> {
         let mut holders = BTreeSet::new();
         loop {
-            match (self.commit(session, parts, &holders).await, Part::only(parts)) {
+            match (self.commit(session, parts, &holders).await, PartitionBatch::only(parts)) {
                 (Err(Fault::Duplicate(duplicate)), Some(part)) => {
-                    unique::involve_holder(session, &self.deployment, part, duplicate, &mut holders).await?
+                    unique::involve_holder(session, &self.context, part, duplicate, &mut holders).await?
                 }
                 (Err(Fault::TooLarge), Some(part)) => {
                     let view = &part.checkpoint.stream;

@@ -7,17 +7,17 @@ use super::fan_out::FanOut;
 use super::{backfill, view_of};
 use crate::base::error::{Attempt, Fault};
 use crate::base::value::Key;
-use crate::projection::stage::{Deployment, Part};
+use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::pending::Pending;
 use crate::store::formats::trigger::{self, Trigger};
 
 /// How many builds a partition remembers.
-const MOST_REMEMBERED: usize = 50_000;
+const MAX_REMEMBERED: usize = 50_000;
 
 /// What is kept about a partition between batches. It is of no use after a new start.
 #[derive(Default)]
-pub struct Memory {
+pub struct PartitionState {
     fan_out: Option<FanOut>,
     /// Under a backlog: for the roots built, the trigger topic's end before that build's snapshot was taken. The
     /// triggers up to there are answered.
@@ -35,32 +35,32 @@ pub struct Plan {
     fanned: Option<(usize, bool)>,
 }
 
-impl Memory {
+impl PartitionState {
     fn is_answered(&self, root: &Key, offset: i64) -> bool {
         self.answered.get(root).is_some_and(|end| offset < *end)
     }
 
     /// With `held`, the view's backfill has yet to begin, and will answer the triggers.
-    pub async fn plan(&mut self, deployment: &Deployment, part: &Part, held: bool) -> Attempt<Plan> {
+    pub async fn plan(&mut self, context: &Context, part: &PartitionBatch, held: bool) -> Attempt<Plan> {
         let mut plan =
-            Plan { view: view_of(deployment, part), roots: Roots::new(), checkpoint: part.advanced(), fanned: None };
+            Plan { view: view_of(context, part), roots: Roots::new(), checkpoint: part.advanced(), fanned: None };
         match &part.checkpoint.backfill {
             _ if held => {}
-            _ if part.background == 0 => self.read_triggers(deployment, part, &mut plan).await?,
+            _ if part.background == 0 => self.read_triggers(context, part, &mut plan).await?,
             Some(backfill) if backfill.cursor.is_none() => {
-                backfill::begin(deployment, plan.view, &mut plan.checkpoint).await?;
+                backfill::begin(context, plan.view, &mut plan.checkpoint).await?;
                 self.fan_out = None;
             }
             Some(_) => {}
-            None => self.walk_on(deployment, part.background, &mut plan).await?,
+            None => self.walk_on(context, part.background, &mut plan).await?,
         }
         Ok(plan)
     }
 
-    async fn read_triggers(&mut self, deployment: &Deployment, part: &Part, plan: &mut Plan) -> Attempt<()> {
-        let pipeline = &deployment.pipeline;
+    async fn read_triggers(&mut self, context: &Context, part: &PartitionBatch, plan: &mut Plan) -> Attempt<()> {
+        let pipeline = &context.pipeline;
         let (columns, partitions) =
-            (pipeline.views[plan.view].root().columns.len(), deployment.trigger_partitions(plan.view));
+            (pipeline.views[plan.view].root().columns.len(), context.trigger_partitions(plan.view));
         let mut fan_outs = None::<(i64, Pending)>;
         for record in &part.records {
             match Trigger::from_message(&record.message)? {
@@ -91,26 +91,24 @@ impl Memory {
         Ok(())
     }
 
-    async fn walk_on(&mut self, deployment: &Deployment, limit: usize, plan: &mut Plan) -> Attempt<()> {
+    async fn walk_on(&mut self, context: &Context, limit: usize, plan: &mut Plan) -> Attempt<()> {
         let Some(bytes) = &plan.checkpoint.pending else { return Ok(()) };
         let mut fan_out = match self.fan_out.take() {
             Some(fan_out) => fan_out,
-            None => {
-                FanOut::new(deployment, plan.view, &plan.checkpoint, &Pending::from_bytes(bytes, &deployment.pipeline)?)
-            }
+            None => FanOut::new(context, plan.view, &plan.checkpoint, &Pending::from_bytes(bytes, &context.pipeline)?),
         };
         // The walk is dropped, and no smaller page would help: the next turn starts it over.
         plan.roots = fan_out
-            .next_roots(deployment, limit)
+            .next_roots(context, limit)
             .await
             .map_err(|fault| if fault == Fault::TooLarge { Fault::Conflict } else { fault })?;
-        if fan_out.is_worth_a_backfill(deployment).await? {
+        if fan_out.is_worth_a_backfill(context).await? {
             let (view, partition) = (&plan.checkpoint.stream, plan.checkpoint.partition);
             tracing::info!(view, partition, "a change reaches much of the view, so all its documents are built");
             plan.roots.clear();
-            return backfill::begin(deployment, plan.view, &mut plan.checkpoint).await;
+            return backfill::begin(context, plan.view, &mut plan.checkpoint).await;
         }
-        plan.fanned = Some((plan.roots.len(), fan_out.conclude(deployment, plan.roots.len(), &mut plan.checkpoint)?));
+        plan.fanned = Some((plan.roots.len(), fan_out.conclude(context, plan.roots.len(), &mut plan.checkpoint)?));
         plan.roots.retain(|root, _| !self.is_answered(root, fan_out.before - 1));
         self.fan_out = Some(fan_out);
         Ok(())
@@ -123,7 +121,7 @@ impl Memory {
             (Some((roots, false)), Some(fan_out)) => fan_out.built(roots),
             _ => {}
         }
-        if plan.checkpoint.settled() >= self.horizon || self.answered.len() > MOST_REMEMBERED {
+        if plan.checkpoint.settled() >= self.horizon || self.answered.len() > MAX_REMEMBERED {
             self.answered = HashMap::new();
         }
         if let Some(end) = end {

@@ -10,19 +10,19 @@ use super::{documents, view_of};
 use crate::base::error::{Attempt, DOCUMENT_NOT_UNIQUE, Duplicate, Fault};
 use crate::base::value::Key;
 use crate::kafka::{Partition, partitions_of};
-use crate::projection::stage::{Deployment, Part, Patience};
+use crate::projection::stage::{Context, GracePeriod, PartitionBatch};
 use crate::store::formats::{checkpoint, trigger};
 use crate::store::{self, Fields, Query, Session};
 
 /// Adds the document that holds the contested value to `holders`. Fails when it is among them already.
 pub async fn involve_holder(
     session: &mut dyn Session,
-    deployment: &Deployment,
-    part: &mut Part,
+    context: &Context,
+    part: &mut PartitionBatch,
     duplicate: Duplicate,
     holders: &mut BTreeSet<Key>,
 ) -> Attempt<()> {
-    let view = &deployment.pipeline.views[view_of(deployment, part)];
+    let view = &context.pipeline.views[view_of(context, part)];
     let query = Query::by_keys(&view.name, &duplicate.paths, duplicate.values.into_iter().collect());
     let found = session.find(query.fields(Fields::Only(Vec::new())), usize::MAX).await?;
     let known = holders.len();
@@ -34,7 +34,7 @@ pub async fn involve_holder(
         }
     }
     // Left from an earlier definition of the view, and nobody's to write.
-    documents::remove(session, &deployment.pipeline, view_of(deployment, part), strays.clone()).await?;
+    documents::remove(session, &context.pipeline, view_of(context, part), strays.clone()).await?;
     if holders.len() > known || !strays.is_empty() {
         return Ok(());
     }
@@ -43,34 +43,34 @@ pub async fn involve_holder(
         let held = if roots.trim().is_empty() { String::new() } else { format!(" (the value is held by root{roots})") };
         format!("two documents of {} have the same {}{held}", view.name, duplicate.paths.join(", "))
     });
-    if !sources_caught_up(session, deployment, part).await? {
+    if !sources_caught_up(session, context, part).await? {
         return Err(Fault::NotYet);
     }
-    let heartbeats = view.sources().into_iter().filter_map(|source| deployment.pipeline.heartbeat_topic(source));
+    let heartbeats = view.sources().into_iter().filter_map(|source| context.pipeline.heartbeat_topic(source));
     let mut awaits_connector = false;
     for topic in BTreeSet::from_iter(heartbeats) {
-        awaits_connector |= Patience::is_silent(deployment, part, vec![topic.clone()]).await?;
+        awaits_connector |= GracePeriod::is_silent(context, part, vec![topic.clone()]).await?;
     }
-    Err(Patience::verdict(deployment, part, error, awaits_connector))
+    Err(GracePeriod::verdict(context, part, error, awaits_connector))
 }
 
 /// Whether an earlier attempt already saw every source record applied that was in the log when the wait began.
-async fn sources_caught_up(session: &mut dyn Session, deployment: &Deployment, part: &mut Part) -> Attempt<bool> {
-    let sources = deployment.pipeline.views[view_of(deployment, part)].sources();
-    let streams: Vec<_> = sources.into_iter().map(|source| &deployment.streams[source]).collect();
-    let patience = Patience::of(part);
-    let awaited = match &mut patience.awaited {
+async fn sources_caught_up(session: &mut dyn Session, context: &Context, part: &mut PartitionBatch) -> Attempt<bool> {
+    let sources = context.pipeline.views[view_of(context, part)].sources();
+    let streams: Vec<_> = sources.into_iter().map(|source| &context.streams[source]).collect();
+    let grace_period = GracePeriod::of(part);
+    let awaited = match &mut grace_period.awaited {
         Some(awaited) if awaited.is_empty() => return Ok(true),
         Some(awaited) => awaited,
         None => {
-            let log = deployment.site.log.as_ref();
-            let partitions = partitions_of(log, streams.iter().map(|stream| stream.topic.clone()).collect()).await?;
-            let bounds = log.bounds(partitions).await?;
-            patience.awaited.insert(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)).collect())
+            let broker = context.deps.broker.as_ref();
+            let partitions = partitions_of(broker, streams.iter().map(|stream| stream.topic.clone()).collect()).await?;
+            let bounds = broker.bounds(partitions).await?;
+            grace_period.awaited.insert(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)).collect())
         }
     };
     for stream in streams {
-        for checkpoint in checkpoint::glance(session, deployment.name(), &[&stream.name]).await? {
+        for checkpoint in checkpoint::load_without_pending(session, context.name(), &[&stream.name]).await? {
             let partition = Partition::new(&stream.topic, checkpoint.partition);
             if awaited.get(&partition).is_some_and(|end| checkpoint.position >= *end) {
                 awaited.remove(&partition);
@@ -84,14 +84,14 @@ async fn sources_caught_up(session: &mut dyn Session, deployment: &Deployment, p
 /// building the same documents from another snapshot, and only one of the two may commit.
 pub async fn fence_owners(
     session: &mut dyn Session,
-    deployment: &Deployment,
-    part: &Part,
+    context: &Context,
+    part: &PartitionBatch,
     holders: &BTreeSet<Key>,
 ) -> Attempt<()> {
     if holders.is_empty() {
         return Ok(());
     }
-    let partitions = deployment.trigger_partitions(view_of(deployment, part));
+    let partitions = context.trigger_partitions(view_of(context, part));
     let owners: BTreeSet<_> = holders.iter().map(|root| trigger::partition(root, partitions)).collect();
     let own = &part.checkpoint;
     let mut others = checkpoint::load(session, &own.pipeline, &[&own.stream]).await?;

@@ -4,6 +4,7 @@
 mod commands;
 mod deployment;
 mod gateway;
+mod imports;
 mod recovery;
 mod sources;
 mod support;

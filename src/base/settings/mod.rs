@@ -9,7 +9,7 @@ pub use env::Env;
 
 /// A fetch ends when it reaches either.
 #[derive(Debug, Clone, Copy)]
-pub struct Limit {
+pub struct BatchLimit {
     pub records: usize,
     pub bytes: usize,
 }
@@ -21,7 +21,7 @@ pub struct Tuning {
     pub pause_on_error: bool,
     /// For each stage.
     pub workers: usize,
-    pub batch: Limit,
+    pub batch: BatchLimit,
     /// The first and the longest wait before a halted partition is tried again.
     pub retry: (Duration, Duration),
     /// How long a record that may be mended by a later one waits for it to reach Kafka, before it halts.
@@ -44,15 +44,15 @@ pub struct Tuning {
 impl Tuning {
     pub fn from_env(env: &Env) -> Result<Self> {
         let millis = |name, default, least| env.number(name, default, least..=86_400_000).map(Duration::from_millis);
-        let least_retry = millis("RETRY_BACKOFF_MIN_MS", 1_000, 10)?;
+        let min_retry = millis("RETRY_BACKOFF_MIN_MS", 1_000, 10)?;
         Ok(Self {
             pause_on_error: env.flag("PAUSE_TOPIC_CONSUMPTION_ON_ERROR", false)?,
             workers: env.number("WORKERS", 2, 1..=32)?,
-            batch: Limit {
+            batch: BatchLimit {
                 records: env.number("BATCH_MAX_RECORDS", 2_000, 1..=100_000)?,
                 bytes: env.number("BATCH_MAX_BYTES", 8 << 20, 1024..=1 << 30)?,
             },
-            retry: (least_retry, millis("RETRY_BACKOFF_MAX_MS", 60_000, 10)?.max(least_retry)),
+            retry: (min_retry, millis("RETRY_BACKOFF_MAX_MS", 60_000, 10)?.max(min_retry)),
             grace: Duration::from_secs(5),
             background_rate: Some(env.number("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", 0, 0..=u32::MAX)?)
                 .filter(|rate| *rate > 0),

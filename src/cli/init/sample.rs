@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::base::error::{Attempt, Fault, KAFKA_UNREACHABLE, NOTHING_TO_DRAFT, Result};
-use crate::base::settings::Limit;
-use crate::kafka::client::KafkaLog;
+use crate::base::settings::BatchLimit;
+use crate::kafka::client::KafkaBroker;
 use crate::kafka::events_file::Entry;
-use crate::kafka::{Log, Message, Partition, Reader, fetch_expected};
+use crate::kafka::{Broker, Message, Partition, Reader, fetch_expected};
 
-const MOST: Limit = Limit { records: 1000, bytes: 4 << 20 };
+const SAMPLE_LIMIT: BatchLimit = BatchLimit { records: 1000, bytes: 4 << 20 };
 /// All samples are in memory at once, and a pipeline's file has a limit.
 const MAX_TOPICS: usize = 500;
 const ATTEMPTS: usize = 3;
@@ -40,7 +40,7 @@ impl Sample {
     }
 
     fn offer(&mut self, message: Message) {
-        self.is_partial = self.messages.len() >= MOST.records || self.bytes >= MOST.bytes;
+        self.is_partial = self.messages.len() >= SAMPLE_LIMIT.records || self.bytes >= SAMPLE_LIMIT.bytes;
         if !self.is_partial {
             self.bytes += [&message.key, &message.value].into_iter().flatten().map(Vec::len).sum::<usize>();
             self.messages.push(message);
@@ -86,15 +86,15 @@ pub fn of_events(events: impl Iterator<Item = Result<Entry>>, wanted: impl Fn(&s
     Ok(choose(all.clone(), wanted)?.iter().filter_map(|topic| Some(samples.remove(topic)?.among(&all))).collect())
 }
 
-pub async fn of_kafka(log: &KafkaLog, wanted: impl Fn(&str) -> bool) -> Attempt<Vec<Sample>> {
-    let all = log.topic_names().await?;
-    let topics = log.describe(choose(all.clone(), wanted)?).await?;
-    let (mut samples, mut reader) = (Vec::new(), log.reader()?);
+pub async fn of_kafka(broker: &KafkaBroker, wanted: impl Fn(&str) -> bool) -> Attempt<Vec<Sample>> {
+    let all = broker.topic_names().await?;
+    let topics = broker.describe(choose(all.clone(), wanted)?).await?;
+    let (mut samples, mut reader) = (Vec::new(), broker.reader()?);
     for (name, topic) in topics {
         for attempt in 1.. {
-            match of_topic(log, reader.as_mut(), &name, topic.partitions).await {
+            match of_topic(broker, reader.as_mut(), &name, topic.partitions).await {
                 // Retention took the first records meanwhile.
-                Err(Fault::TopicChanged) if attempt < ATTEMPTS => reader = log.reader()?,
+                Err(Fault::TopicChanged) if attempt < ATTEMPTS => reader = broker.reader()?,
                 Err(Fault::TopicChanged) => {
                     return Err(KAFKA_UNREACHABLE.error(format_args!("{name} keeps changing while it is read")).into());
                 }
@@ -108,13 +108,13 @@ pub async fn of_kafka(log: &KafkaLog, wanted: impl Fn(&str) -> bool) -> Attempt<
     Ok(samples)
 }
 
-async fn of_topic(log: &dyn Log, reader: &mut dyn Reader, topic: &str, partitions: i32) -> Attempt<Sample> {
-    let mut unread = log.bounds(Partition::all(topic, partitions)).await?;
+async fn of_topic(broker: &dyn Broker, reader: &mut dyn Reader, topic: &str, partitions: i32) -> Attempt<Sample> {
+    let mut unread = broker.bounds(Partition::all(topic, partitions)).await?;
     unread.retain(|_, offsets| !offsets.is_empty());
     unread.iter().try_for_each(|(partition, offsets)| reader.start(partition, offsets.start))?;
     let mut sample = Sample::of(topic);
     while !unread.is_empty() && !sample.is_partial {
-        for run in fetch_expected(reader, MOST).await? {
+        for run in fetch_expected(reader, SAMPLE_LIMIT).await? {
             run.records.into_iter().for_each(|record| sample.offer(record.message));
             if unread.get(&run.partition).is_some_and(|offsets| run.next >= offsets.end) {
                 reader.stop(&run.partition)?;

@@ -14,15 +14,15 @@ use crate::base::settings::{Env, Tuning};
 use crate::base::value::{field, index_order};
 use crate::decode::Decoder;
 use crate::engine::completeness::members;
-use crate::engine::monitor::sample::Survey;
+use crate::engine::monitor::sample::Sample;
 use crate::engine::monitor::status::Status;
 use crate::engine::worker::Worker;
 use crate::kafka::events_file::Entry;
-use crate::kafka::memory::MemoryLog;
+use crate::kafka::memory::MemoryBroker;
 use crate::kafka::{Group, Partition};
 use crate::pipeline::{Pipeline, paths};
 use crate::projection::columns;
-use crate::projection::stage::{Deployment, Site};
+use crate::projection::stage::{Context, Dependencies};
 use crate::store::memory::MemoryStore;
 use crate::store::{self, Fields};
 
@@ -41,7 +41,7 @@ pub async fn preview(
     events: impl Iterator<Item = Result<Entry>>,
     collection: &str,
 ) -> Attempt<Preview> {
-    let log = MemoryLog::default();
+    let broker = MemoryBroker::default();
     let tuning = Tuning {
         workers: 1,
         trigger_partitions: 1,
@@ -49,17 +49,17 @@ pub async fn preview(
         build_delay: Duration::ZERO,
         ..Tuning::from_env(&Env::default())?
     };
-    let site = Site {
+    let deps = Dependencies {
         store: Arc::new(MemoryStore::default()),
-        log: Arc::new(log.clone()),
+        broker: Arc::new(broker.clone()),
         group: pipeline.name.clone(),
         decoder,
         tuning,
         arguments: String::new(),
     };
-    let deployment = Arc::new(Deployment::register(site, Arc::new(pipeline)).await?);
-    let Some(stream) = deployment.streams.iter().find(|stream| stream.name == collection) else {
-        let names = deployment.stream_names().join(", ");
+    let context = Arc::new(Context::register(deps, Arc::new(pipeline)).await?);
+    let Some(stream) = context.streams.iter().find(|stream| stream.name == collection) else {
+        let names = context.stream_names().join(", ");
         return Err(BAD_REQUEST
             .error(format_args!("the pipeline has no view or projection named {collection:?}; it has {names}"))
             .into());
@@ -67,41 +67,41 @@ pub async fn preview(
 
     // By topic: the line of each offset.
     let mut lines = BTreeMap::<String, Vec<usize>>::new();
-    let listed = deployment.pipeline.projections().iter().flat_map(|projection| projection.listed_topics());
+    let listed = context.pipeline.projections().iter().flat_map(|projection| projection.listed_topics());
     let listed: BTreeSet<_> = listed.collect();
-    let triggers = deployment.streams.iter().filter(|stream| !stream.is_source()).map(|stream| &stream.topic);
-    listed.iter().copied().chain(triggers).for_each(|topic| log.0.lock().create_topic(topic, 1));
+    let triggers = context.streams.iter().filter(|stream| !stream.is_source()).map(|stream| &stream.topic);
+    listed.iter().copied().chain(triggers).for_each(|topic| broker.0.lock().create_topic(topic, 1));
     let mut streams = BTreeMap::new();
     for entry in events {
         let Entry { line, topic, message } = entry?;
         let fed = streams.entry(topic.clone()).or_insert_with(|| {
-            let fed = deployment.streams.iter().find(|stream| stream.is_source() && stream.wants(&topic));
-            fed.inspect(|_| log.0.lock().create_topic(&topic, 1))
+            let fed = context.streams.iter().find(|stream| stream.is_source() && stream.wants(&topic));
+            fed.inspect(|_| broker.0.lock().create_topic(&topic, 1))
         });
         if let Some(stream) = fed {
             // Where the source gives no order between two topics' records, the file does.
             let time = if stream.members.is_some() { line as i64 } else { 0 };
-            log.0.lock().append(&Partition::new(&topic, 0), time, message);
+            broker.0.lock().append(&Partition::new(&topic, 0), time, message);
             lines.entry(topic).or_default().push(line);
         }
     }
     let mut silent_topics: Vec<_> = listed.into_iter().filter(|topic| !lines.contains_key(*topic)).cloned().collect();
-    let survey = Survey::read(&deployment).await?;
-    for (stream, projection) in deployment.streams.iter().zip(deployment.pipeline.projections()) {
-        members::contest(&deployment, &survey, stream).map_or(Ok(()), Err)?;
+    let survey = Sample::read(&context).await?;
+    for (stream, projection) in context.streams.iter().zip(context.pipeline.projections()) {
+        members::contest(&context, &survey, stream).map_or(Ok(()), Err)?;
         match survey.logs.as_ref().map_or(&[][..], |logs| logs.newcomers_of(stream)) {
             [] => silent_topics.extend(projection.topic_pattern.clone()),
-            topics => deployment.enrol(stream, topics.to_vec()).await?,
+            topics => context.enrol(stream, topics.to_vec()).await?,
         }
     }
 
-    let mut workers = Worker::all(&deployment, &(Arc::new(log) as Arc<dyn Group>));
+    let mut workers = Worker::all(&context, &(Arc::new(broker) as Arc<dyn Group>));
     // Ingest goes to the end first, so that each document is built once.
     for (worker, is_ingest) in workers.iter_mut().zip([true, false]) {
-        while !has_finished(&deployment, is_ingest).await? {
+        while !has_finished(&context, is_ingest).await? {
             match worker.turn().await {
                 Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
-                    let status = Status::new(&deployment, &Survey::read(&deployment).await?);
+                    let status = Status::new(&context, &Sample::read(&context).await?);
                     let place = status.topics.iter().find_map(|topic| {
                         let line = lines.get(&topic.topic)?.get(topic.halt.as_ref()?.offset? as usize)?;
                         Some(format!("line {line}, topic {}", topic.topic))
@@ -113,11 +113,11 @@ pub async fn preview(
         }
     }
 
-    let mut documents = deployment.site.store.session().await?.page(collection, None, usize::MAX, Fields::All).await?;
+    let mut documents = context.deps.store.session().await?.page(collection, None, usize::MAX, Fields::All).await?;
     documents
         .retain(|document| !stream.is_source() || field(document, paths::STATE) == Some(RawBsonRef::String("PUBLIC")));
     documents.sort_by(|a, b| index_order(store::id(a), store::id(b)));
-    let (pipeline, catalogues) = (&deployment.pipeline, Survey::read(&deployment).await?.stored.catalogues);
+    let (pipeline, catalogues) = (&context.pipeline, Sample::read(&context).await?.stored.catalogues);
     // A view with no documents has not been built, nor does one read every projection.
     for (index, projection) in pipeline.projections().iter().enumerate() {
         columns::first_error(columns::of_projection(projection, &catalogues[&index]))?;
@@ -126,9 +126,9 @@ pub async fn preview(
     Ok(Preview { documents, warnings: columns::warnings(pipeline, &catalogues), silent_topics })
 }
 
-async fn has_finished(deployment: &Deployment, is_ingest: bool) -> Attempt<bool> {
-    let survey = Survey::read(deployment).await?;
-    Ok(deployment.streams.iter().filter(|stream| stream.is_source() == is_ingest).all(|stream| {
+async fn has_finished(context: &Context, is_ingest: bool) -> Attempt<bool> {
+    let survey = Sample::read(context).await?;
+    Ok(context.streams.iter().filter(|stream| stream.is_source() == is_ingest).all(|stream| {
         let mut ends = survey.logs.iter().flat_map(|logs| logs.bounds_of(stream));
         let is_read = ends.all(|(partition, bounds)| {
             survey.checkpoint(stream, partition).is_some_and(|at| at.position >= bounds.end)

@@ -3,7 +3,7 @@
 
 use bson::RawBson;
 
-use super::{Misfit, Result, array, binary, branch, convert, number, structured, temporal};
+use super::{Mismatch, Result, array, binary, branch, convert, number, structured, temporal};
 use crate::base::value::{Typed, shown};
 use crate::decode::wire::{Json, Type};
 use crate::pipeline::spec::Target;
@@ -57,7 +57,7 @@ fn recast(value: RawBson, json: &Json<'_>, target: Target, depth: usize) -> Resu
         (_, Target::Json) | (RawBson::Binary(_), Target::Binary) => Ok(value),
         (RawBson::DateTime(_), Target::Date | Target::Timestamp(_)) => Ok(value),
         (RawBson::DateTime(date), Target::String) => {
-            date.try_to_rfc3339_string().map(RawBson::String).map_err(|_| Misfit::Not("within the years 0 to 9999"))
+            date.try_to_rfc3339_string().map(RawBson::String).map_err(|_| Mismatch::Not("within the years 0 to 9999"))
         }
         (RawBson::DateTime(date), _) => number(date.timestamp_millis().to_string()),
         (RawBson::ObjectId(id), Target::String) => Ok(RawBson::String(id.to_hex())),
@@ -70,29 +70,29 @@ fn recast(value: RawBson, json: &Json<'_>, target: Target, depth: usize) -> Resu
 }
 
 fn plain(json: &Json<'_>, target: Target, depth: usize) -> Result {
-    let whole = |what| number::whole(json).ok_or(Misfit::Not(what));
+    let whole = |what| number::whole(json).ok_or(Mismatch::Not(what));
     match (target, json) {
         (Target::String, Json::Text(text)) => Ok(RawBson::String(text.to_string())),
         (Target::String, Json::Number(raw) | Json::Array(raw) | Json::Object(raw)) => Ok(RawBson::from(*raw)),
         (Target::String, Json::Bool(flag)) => Ok(RawBson::String(flag.to_string())),
         (Target::String, Json::Null) => Ok(RawBson::Null),
         (Target::Char, Json::Text(text)) => Ok(text.trim_end_matches(' ').into()),
-        (Target::Char, _) => Err(Misfit::Not("text")),
+        (Target::Char, _) => Err(Mismatch::Not("text")),
         (Target::Int, _) => {
             let what = "a whole number of 32 bits";
-            whole(what)?.try_into().map(RawBson::Int32).map_err(|_| Misfit::Not(what))
+            whole(what)?.try_into().map(RawBson::Int32).map_err(|_| Mismatch::Not(what))
         }
         (Target::Long, _) => whole("a whole number of 64 bits").map(RawBson::Int64),
         (Target::Double, _) => number::double(json),
         (Target::Decimal(scale), _) => number::decimal(json, scale.map(i32::from)),
-        (Target::Bool, _) => boolean(json).map(RawBson::Boolean).ok_or(Misfit::Not("true, false, 1 or 0")),
+        (Target::Bool, _) => boolean(json).map(RawBson::Boolean).ok_or(Mismatch::Not("true, false, 1 or 0")),
         (Target::Date, Json::Text(text)) => temporal::iso(text),
         (Target::Date, _) => temporal::date(whole("a date")?),
         (Target::Timestamp(unit), Json::Text(text)) if unit.is_none() || json.integer().is_none() => {
             temporal::iso(text)
         }
         (Target::Timestamp(Some(unit)), _) => temporal::timestamp(whole("a whole number")?, unit),
-        (Target::Timestamp(None), _) => Err(Misfit::Not("text; a number needs timestamp(UNIT)")),
+        (Target::Timestamp(None), _) => Err(Mismatch::Not("text; a number needs timestamp(UNIT)")),
         (Target::Time(unit), _) => Ok(temporal::time(whole("a whole number")?, unit)),
         (Target::Json, Json::Text(text)) => convert(&Json::parse(text)?, &Type::Any, depth),
         (Target::Json, _) => convert(json, &Type::Any, depth),

@@ -3,7 +3,7 @@
 use bson::{Bson, RawBson};
 use serde_json::{Value, json};
 
-use super::{Misfit, Result, document};
+use super::{Mismatch, Result, document};
 use crate::decode::wire::{Object, Type};
 
 const WRAPPERS: [&str; 17] = [
@@ -44,6 +44,6 @@ pub fn convert(raw: &str, depth: usize) -> Result {
     match Bson::try_from(modern).ok() {
         // An ordinary field that happens to have such a name.
         Some(Bson::Document(_)) => document(&members, &Type::Extended, depth),
-        value => value.and_then(|value| RawBson::try_from(value).ok()).ok_or(Misfit::Not("valid Extended JSON")),
+        value => value.and_then(|value| RawBson::try_from(value).ok()).ok_or(Mismatch::Not("valid Extended JSON")),
     }
 }

@@ -19,7 +19,7 @@ pub use cast::{cast, whole_instant};
 pub const MAX_DEPTH: usize = 64;
 
 #[derive(Debug, PartialEq)]
-pub enum Misfit {
+pub enum Mismatch {
     /// The value is not this, which its type asks for.
     Not(&'static str),
     TooDeep,
@@ -27,18 +27,18 @@ pub enum Misfit {
     NulInName,
 }
 
-impl From<serde_json::Error> for Misfit {
+impl From<serde_json::Error> for Mismatch {
     fn from(error: serde_json::Error) -> Self {
         // Any well-formed JSON is welcome but for its number of entries.
         if error.is_data() { Self::TooLarge } else { Self::Not("valid JSON") }
     }
 }
 
-type Result<T = RawBson> = std::result::Result<T, Misfit>;
+type Result<T = RawBson> = std::result::Result<T, Mismatch>;
 
 /// `depth` is the number of levels left.
 pub fn convert(json: &Json<'_>, of: &Type, depth: usize) -> Result {
-    let whole = |what| if let Json::Number(_) = json { json.integer() } else { None }.ok_or(Misfit::Not(what));
+    let whole = |what| if let Json::Number(_) = json { json.integer() } else { None }.ok_or(Mismatch::Not(what));
     Ok(match (of, json) {
         (_, Json::Null) => RawBson::Null,
         (Type::Any | Type::Extended | Type::Bool, Json::Bool(flag)) => RawBson::Boolean(*flag),
@@ -70,26 +70,26 @@ pub fn convert(json: &Json<'_>, of: &Type, depth: usize) -> Result {
             let (value, of) = branch(json, branches)?;
             convert(&value, of, depth)?
         }
-        (Type::Bool, _) => return Err(Misfit::Not("a boolean")),
+        (Type::Bool, _) => return Err(Mismatch::Not("a boolean")),
         (Type::Text | Type::Enum(_) | Type::NumericText | Type::IsoTimestamp | Type::Json, _) => {
-            return Err(Misfit::Not("text"));
+            return Err(Mismatch::Not("text"));
         }
-        (Type::Array(_), _) => return Err(Misfit::Not("an array")),
-        (Type::Struct(_) | Type::Map(_), _) => return Err(Misfit::Not("an object")),
+        (Type::Array(_), _) => return Err(Mismatch::Not("an array")),
+        (Type::Struct(_) | Type::Map(_), _) => return Err(Mismatch::Not("an object")),
     })
 }
 
 pub fn field_name(name: &str) -> Result<&CStr> {
-    name.try_into().map_err(|_| Misfit::NulInName)
+    name.try_into().map_err(|_| Mismatch::NulInName)
 }
 
 /// BSON can be many times the size of its JSON, so this is checked as a value grows.
 pub fn fits(bson: &[u8]) -> Result<()> {
-    if bson.len() > MAX_DOCUMENT_BYTES { Err(Misfit::TooLarge) } else { Ok(()) }
+    if bson.len() > MAX_DOCUMENT_BYTES { Err(Mismatch::TooLarge) } else { Ok(()) }
 }
 
 fn document(members: &Object<'_>, of: &Type, depth: usize) -> Result {
-    let depth = depth.checked_sub(1).ok_or(Misfit::TooDeep)?;
+    let depth = depth.checked_sub(1).ok_or(Mismatch::TooDeep)?;
     let mut out = RawDocumentBuf::new();
     for (place, (name, raw)) in members.iter().enumerate() {
         let value = convert(&Json::of(raw)?, of.member(name, place), depth)?;
@@ -100,7 +100,7 @@ fn document(members: &Object<'_>, of: &Type, depth: usize) -> Result {
 }
 
 fn array(raw: &str, depth: usize, mut each: impl FnMut(&Json<'_>, usize) -> Result) -> Result {
-    let depth = depth.checked_sub(1).ok_or(Misfit::TooDeep)?;
+    let depth = depth.checked_sub(1).ok_or(Mismatch::TooDeep)?;
     let mut out = RawArrayBuf::new();
     for item in Json::items(raw)? {
         out.push(shown(each(&item, depth)?.as_raw_bson_ref()));
@@ -111,9 +111,9 @@ fn array(raw: &str, depth: usize, mut each: impl FnMut(&Json<'_>, usize) -> Resu
 
 /// Kafka Connect writes a map whose keys are not text as a list of `[key, value]`.
 fn pair(json: &Json<'_>, (keys, values): &(Type, Type), depth: usize) -> Result {
-    let Json::Array(raw) = json else { return Err(Misfit::Not("a map")) };
+    let Json::Array(raw) = json else { return Err(Mismatch::Not("a map")) };
     let mut types = [keys, values].into_iter();
-    array(raw, depth, |item, depth| convert(item, types.next().ok_or(Misfit::Not("a map"))?, depth))
+    array(raw, depth, |item, depth| convert(item, types.next().ok_or(Mismatch::Not("a map"))?, depth))
 }
 
 fn branch<'a, 't>(json: &Json<'a>, branches: &'t [Type]) -> Result<(Json<'a>, &'t Type)> {
@@ -123,7 +123,7 @@ fn branch<'a, 't>(json: &Json<'a>, branches: &'t [Type]) -> Result<(Json<'a>, &'
     {
         return Ok((value.clone(), of));
     }
-    Err(Misfit::Not("a branch of its union"))
+    Err(Mismatch::Not("a branch of its union"))
 }
 
 fn bytes(json: &Json<'_>) -> Result<Vec<u8>> {
@@ -131,7 +131,7 @@ fn bytes(json: &Json<'_>) -> Result<Vec<u8>> {
         Json::Text(text) => BASE64_STANDARD.decode(text.as_bytes()).ok(),
         _ => None,
     }
-    .ok_or(Misfit::Not("base64"))
+    .ok_or(Mismatch::Not("base64"))
 }
 
 fn binary(json: &Json<'_>) -> Result {

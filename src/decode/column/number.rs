@@ -3,7 +3,7 @@
 use bson::{Decimal128, RawBson};
 use num_bigint::BigInt;
 
-use super::{Misfit, Result, bytes};
+use super::{Mismatch, Result, bytes};
 use crate::decode::wire::{Json, Object};
 
 const DECIMAL_DIGITS: usize = 34;
@@ -37,7 +37,7 @@ impl Exact {
     /// From big-endian two's complement, as Java's BigInteger writes it.
     fn unscaled(bytes: &[u8], scale: i32) -> Result<Self> {
         if bytes.is_empty() || bytes.len() > MAX_UNSCALED_BYTES {
-            return Err(Misfit::Not("a decimal of 1 to 65,536 bytes"));
+            return Err(Mismatch::Not("a decimal of 1 to 65,536 bytes"));
         }
         let negative = bytes[0] >= 0x80;
         let digits = if bytes.len() <= size_of::<i128>() {
@@ -110,7 +110,7 @@ pub fn untyped(text: &str) -> Result {
     if let Ok(whole) = text.parse() {
         return Ok(narrowest(whole));
     }
-    let exact = Exact::parse(text).ok_or(Misfit::Not("a number"))?;
+    let exact = Exact::parse(text).ok_or(Mismatch::Not("a number"))?;
     let double = text.parse().ok().filter(|&double| text.contains(['.', 'e', 'E']) && exact.spells(double));
     Ok(double.map_or_else(|| exact.to_bson(), RawBson::Double))
 }
@@ -135,7 +135,7 @@ fn special(text: &str) -> Option<f64> {
 
 pub fn double(json: &Json<'_>) -> Result {
     let read = |text: &str| text.parse().ok().filter(|number: &f64| number.is_finite()).or_else(|| special(text));
-    digits(json).and_then(read).map(RawBson::Double).ok_or(Misfit::Not("a number that fits a double"))
+    digits(json).and_then(read).map(RawBson::Double).ok_or(Mismatch::Not("a number that fits a double"))
 }
 
 /// A number whose fraction is zero, bare or in quotes.
@@ -154,10 +154,10 @@ fn exact(json: &Json<'_>, scale: Option<i32>) -> Result<Exact> {
         (Json::Object(raw), _) => {
             let members = Object::parse(raw)?;
             let scale = members.get("scale").and_then(|scale| scale.integer()?.try_into().ok());
-            let (scale, value) = scale.zip(members.get("value")).ok_or(Misfit::Not("a scale and a value"))?;
+            let (scale, value) = scale.zip(members.get("value")).ok_or(Mismatch::Not("a scale and a value"))?;
             Exact::unscaled(&bytes(&value)?, scale)
         }
-        _ => digits(json).and_then(Exact::parse).ok_or(Misfit::Not("a number; base64 needs decimal(SCALE)")),
+        _ => digits(json).and_then(Exact::parse).ok_or(Mismatch::Not("a number; base64 needs decimal(SCALE)")),
     }
 }
 
@@ -176,7 +176,7 @@ pub fn decimal_text(json: &Json<'_>, scale: Option<i32>) -> Result<String> {
 
 /// Debezium sends a bit string's least significant byte first.
 pub fn bits(json: &Json<'_>) -> Result {
-    let bytes = Some(bytes(json)?).filter(|bytes| bytes.len() <= 8).ok_or(Misfit::Not("at most 64 bits"))?;
+    let bytes = Some(bytes(json)?).filter(|bytes| bytes.len() <= 8).ok_or(Mismatch::Not("at most 64 bits"))?;
     let number = bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
     let large = |_| Exact { negative: false, digits: number.to_string(), exponent: 0 }.to_bson();
     Ok(i64::try_from(number).map_or_else(large, RawBson::Int64))

@@ -1,12 +1,12 @@
 //! Debezium's `time.precision.mode=structured`, in which a date or a time is a struct of its parts.
 
-use super::{Misfit, Result};
+use super::{Mismatch, Result};
 use crate::decode::wire::{Json, Object, Type};
 use crate::pipeline::spec::Unit;
 
 /// Hands `then` the value as another mode would have sent it, so that every rule about that mode holds.
 pub fn read(json: &Json<'_>, then: impl FnOnce(&Json<'_>, &Type) -> Result) -> Result {
-    let misfit = || Misfit::Not("the parts of a date or a time");
+    let misfit = || Mismatch::Not("the parts of a date or a time");
     let Json::Object(raw) = json else { return Err(misfit()) };
     let parts = Object::parse(raw)?;
     match parts.text("specialValue").as_deref() {

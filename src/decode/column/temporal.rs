@@ -2,7 +2,7 @@
 
 use bson::{DateTime, RawBson};
 
-use super::{Misfit, Result};
+use super::{Mismatch, Result};
 use crate::base::value::Typed;
 use crate::pipeline::spec::Unit;
 
@@ -38,7 +38,7 @@ pub fn date(days: i64) -> Result {
         Ok(_) if INFINITE_DAYS.contains(&days) => Ok(at(i64::MAX)),
         Ok(_) if MINUS_INFINITE_DAYS.contains(&days) => Ok(at(i64::MIN)),
         Ok(_) => Ok(at(days * DAY_MILLIS)),
-        Err(_) => Err(Misfit::Not("a number of days; an instant needs timestamp(UNIT)")),
+        Err(_) => Err(Mismatch::Not("a number of days; an instant needs timestamp(UNIT)")),
     }
 }
 
@@ -51,7 +51,7 @@ pub fn timestamp(count: i64, unit: Unit) -> Result {
 }
 
 fn from_nanos(nanos: i128) -> Result {
-    let millis = nanos.div_euclid(1_000_000).try_into().map_err(|_| Misfit::Not("within the range of dates"))?;
+    let millis = nanos.div_euclid(1_000_000).try_into().map_err(|_| Mismatch::Not("within the range of dates"))?;
     Ok(Typed::instant(millis, nanos.rem_euclid(1_000_000) as i32))
 }
 
@@ -74,7 +74,7 @@ pub fn iso(text: &str) -> Result {
         "-infinity" => Ok(at(i64::MIN)),
         text if INFINITE_TEXTS.iter().any(|start| text.starts_with(start)) => Ok(at(i64::MAX)),
         text if MINUS_INFINITE_TEXTS.iter().any(|start| text.starts_with(start)) => Ok(at(i64::MIN)),
-        text => from_nanos(Cursor(text).instant().ok_or(Misfit::Not("an ISO 8601 date or timestamp"))?),
+        text => from_nanos(Cursor(text).instant().ok_or(Mismatch::Not("an ISO 8601 date or timestamp"))?),
     }
 }
 

@@ -25,10 +25,10 @@ struct Shape {
     name: &'static str,
     /// All must be there, under one of their names. The rarest is first: an ordinary row is asked only for that one.
     members: &'static [(&'static [&'static str], Holds)],
-    mend: Mend,
+    mend: Fix,
 }
 
-enum Mend {
+enum Fix {
     /// It is read under another `format`.
     Format(Format, &'static str),
     Source(&'static str),
@@ -37,13 +37,13 @@ enum Mend {
 const IMAGES: &[&str] = &["before", "after"];
 const ORACLE_OPERATIONS: Holds = Holds::OneOf(&["I", "U", "D", "T", "R"]);
 const DEBEZIUM_OPERATIONS: Holds = Holds::OneOf(&["c", "r", "u", "d", "t"]);
-const DEBEZIUM: Mend = Mend::Format(Format::Debezium, "debezium");
-const GOLDEN_GATE: Mend = Mend::Format(Format::GoldenGate, "golden-gate");
-const CLOUD_EVENTS: Mend = Mend::Source(
+const DEBEZIUM: Fix = Fix::Format(Format::Debezium, "debezium");
+const GOLDEN_GATE: Fix = Fix::Format(Format::GoldenGate, "golden-gate");
+const CLOUD_EVENTS: Fix = Fix::Source(
     "set the connector's value.converter to JsonConverter or AvroConverter in place of CloudEventsConverter, and \
      `format: debezium`",
 );
-const USE_DEBEZIUM: Mend = Mend::Source("capture the table with Debezium, and set `format: debezium`");
+const USE_DEBEZIUM: Fix = Fix::Source("capture the table with Debezium, and set `format: debezium`");
 
 const SHAPES: [Shape; 11] = [
     Shape {
@@ -69,7 +69,7 @@ const SHAPES: [Shape; 11] = [
             (&["table"], Holds::Text),
             (&["op_ts"], Holds::Text),
         ],
-        mend: Mend::Source(
+        mend: Fix::Source(
             "set the handler's format=json or avro_op (messageFormatting=op in the Kafka Connect handler), and \
              `format: golden-gate`",
         ),
@@ -77,7 +77,7 @@ const SHAPES: [Shape; 11] = [
     Shape {
         name: "a change event of Confluent's Oracle CDC connector",
         members: &[(&["op_type"], ORACLE_OPERATIONS), (&["scn"], Holds::Anything), (&["table"], Holds::Text)],
-        mend: Mend::Source(
+        mend: Fix::Source(
             "set its output.op.type.field=__op, output.op.type.delete.value=d and output.op.type.truncate.value=t, \
              and `format: debezium-flat`",
         ),
@@ -91,7 +91,7 @@ const SHAPES: [Shape; 11] = [
             (&["database"], Holds::Anything),
             (&["table"], Holds::Anything),
         ],
-        mend: Mend::Source("capture the table with Debezium (in TiCDC, protocol=debezium), and set `format: debezium`"),
+        mend: Fix::Source("capture the table with Debezium (in TiCDC, protocol=debezium), and set `format: debezium`"),
     },
     Shape {
         name: "a change event of Maxwell",
@@ -112,7 +112,7 @@ const SHAPES: [Shape; 11] = [
             (&["ts"], Holds::Number),
             (&["data"], Holds::Object),
         ],
-        mend: Mend::Source("capture the table with Debezium's MySQL connector, and set `format: debezium`"),
+        mend: Fix::Source("capture the table with Debezium's MySQL connector, and set `format: debezium`"),
     },
     Shape {
         name: "a CloudEvents envelope",
@@ -138,7 +138,7 @@ const SHAPES: [Shape; 11] = [
             (&["documentKey"], Holds::Anything),
             (&["ns"], Holds::Object),
         ],
-        mend: Mend::Source("capture the collection with Debezium's MongoDB connector, and set `format: debezium`"),
+        mend: Fix::Source("capture the collection with Debezium's MongoDB connector, and set `format: debezium`"),
     },
     Shape {
         name: "a change event of AWS DMS",
@@ -160,7 +160,7 @@ const SHAPES: [Shape; 11] = [
 const APICURIO: Shape = Shape {
     name: "in the wrapper of Apicurio's ExtJsonConverter",
     members: &[(&["schemaId"], Holds::Number), (&["payload"], Holds::Object)],
-    mend: Mend::Source("set the connector's key.converter and value.converter to JsonConverter"),
+    mend: Fix::Source("set the connector's key.converter and value.converter to JsonConverter"),
 };
 
 impl Holds {
@@ -197,16 +197,16 @@ pub fn foreign(record: &Record<'_>, value: &Object<'_>) -> Option<Error> {
         None => ("an envelope", around_a_row(record, value)?),
     };
     Some(match mend {
-        Mend::Format(format, _) if *format == record.projection.format => return None,
-        Mend::Format(_, format) => {
+        Fix::Format(format, _) if *format == record.projection.format => return None,
+        Fix::Format(_, format) => {
             UNKNOWN_SHAPE.error(format_args!("the value is {name}, not a row; it looks like `format: {format}`"))
         }
-        Mend::Source(mend) => FOREIGN_ENVELOPE.error(format_args!("the value is {name}, not a row; {mend}")),
+        Fix::Source(mend) => FOREIGN_ENVELOPE.error(format_args!("the value is {name}, not a row; {mend}")),
     })
 }
 
 /// An envelope with no metadata still has the key's columns inside an image, where a row has them at its top.
-fn around_a_row(record: &Record<'_>, value: &Object<'_>) -> Option<&'static Mend> {
+fn around_a_row(record: &Record<'_>, value: &Object<'_>) -> Option<&'static Fix> {
     let is_keyed = |row: &Object<'_>| record.projection.key.iter().all(|column| row.has(column));
     if is_keyed(value) || !IMAGES.iter().any(|name| value.object(name).is_some_and(|image| is_keyed(&image))) {
         return None;
@@ -215,7 +215,7 @@ fn around_a_row(record: &Record<'_>, value: &Object<'_>) -> Option<&'static Mend
     Some(match (has("op", DEBEZIUM_OPERATIONS), has("op_type", ORACLE_OPERATIONS)) {
         (true, _) => &DEBEZIUM,
         (_, true) => &GOLDEN_GATE,
-        _ => &Mend::Source("have the source send Debezium's envelope, or bare rows and tombstones"),
+        _ => &Fix::Source("have the source send Debezium's envelope, or bare rows and tombstones"),
     })
 }
 

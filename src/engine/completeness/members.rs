@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use super::missing;
 use crate::base::error::{Error, TOPIC_CONTESTED, TOPIC_LEFT};
-use crate::engine::monitor::sample::Survey;
+use crate::engine::monitor::sample::Sample;
 use crate::kafka::slot_of;
-use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::registration::Standing;
 
 /// A topic that has fed the projection and no longer does, and whose rows an operator has yet to remove or keep.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Departure {
+pub struct RemovedTopic {
     pub slot: i32,
     pub topic: String,
     pub cause: Cause,
@@ -26,7 +26,7 @@ pub enum Cause {
     HalfPruned,
 }
 
-impl Departure {
+impl RemovedTopic {
     pub fn error(&self, stream: &Stream) -> Error {
         let (topic, name) = (&self.topic, &stream.name);
         TOPIC_LEFT.error(match self.cause {
@@ -37,55 +37,55 @@ impl Departure {
     }
 }
 
-pub fn departures(survey: &Survey, stream: &Stream) -> Vec<Departure> {
+pub fn removed_topics(sample: &Sample, stream: &Stream) -> Vec<RemovedTopic> {
     let Some(members) = &stream.members else { return Vec::new() };
-    let started = BTreeSet::from_iter(survey.stored.of(stream).iter().map(|checkpoint| slot_of(checkpoint.partition)));
-    let exists = |slot| survey.logs.is_none() || survey.topic(stream).is_some_and(|topic| topic.has_slot(slot));
-    let mut departures = Vec::new();
+    let started = BTreeSet::from_iter(sample.stored.of(stream).iter().map(|checkpoint| slot_of(checkpoint.partition)));
+    let exists = |slot| sample.logs.is_none() || sample.topic(stream).is_some_and(|topic| topic.has_slot(slot));
+    let mut removed_topics = Vec::new();
     for (slot, member) in (0..).zip(&members.roster().members) {
         let cause = match member.standing {
             Standing::Pruning => Cause::HalfPruned,
             Standing::Open if started.contains(&slot) && !members.wants(&member.topic) => Cause::Dropped,
-            Standing::Open if started.contains(&slot) && !exists(slot) && survey.rivals(&member.topic).len() < 2 => {
+            Standing::Open if started.contains(&slot) && !exists(slot) && sample.rivals(&member.topic).len() < 2 => {
                 Cause::Deleted
             }
             _ => continue,
         };
-        departures.push(Departure { slot, topic: member.topic.clone(), cause });
+        removed_topics.push(RemovedTopic { slot, topic: member.topic.clone(), cause });
     }
-    departures
+    removed_topics
 }
 
 /// What an operator must settle before the projection can be reloaded or compared with a snapshot.
-pub fn obstacle(deployment: &Deployment, survey: &Survey, stream: &Stream) -> Option<Error> {
-    let departure = || Some(departures(survey, stream).first()?.error(stream));
-    contest(deployment, survey, stream).or_else(departure)
+pub fn obstacle(context: &Context, sample: &Sample, stream: &Stream) -> Option<Error> {
+    let removed = || Some(removed_topics(sample, stream).first()?.error(stream));
+    contest(context, sample, stream).or_else(removed)
 }
 
 /// The error for a topic that the patterns of this projection and of another both match.
-pub fn contest(deployment: &Deployment, survey: &Survey, stream: &Stream) -> Option<Error> {
+pub fn contest(context: &Context, sample: &Sample, stream: &Stream) -> Option<Error> {
     let Feeds::Projection(index) = stream.feeds else { return None };
-    let mut topics = survey.logs.as_ref()?.listing.as_ref()?.topics.iter();
+    let mut topics = sample.logs.as_ref()?.listing.as_ref()?.topics.iter();
     let (topic, claimants) = topics.find(|(_, claimants)| claimants.len() > 1 && claimants.contains(&index))?;
-    let names: Vec<_> = claimants.iter().map(|&index| deployment.streams[index].name.as_str()).collect();
+    let names: Vec<_> = claimants.iter().map(|&index| context.streams[index].name.as_str()).collect();
     Some(TOPIC_CONTESTED.error(format_args!("the topic {topic} matches the patterns of {}", names.join(" and "))))
 }
 
 /// The listed topics that do not exist.
-pub fn absent<'a>(survey: &'a Survey, stream: &'a Stream) -> impl Iterator<Item = &'a String> {
+pub fn absent<'a>(sample: &'a Sample, stream: &'a Stream) -> impl Iterator<Item = &'a String> {
     let listed = stream.members.iter().flat_map(|members| members.listed());
-    listed.filter(|topic| survey.logs.as_ref().is_some_and(|logs| !logs.topics.contains_key(*topic)))
+    listed.filter(|topic| sample.logs.as_ref().is_some_and(|logs| !logs.topics.contains_key(*topic)))
 }
 
 /// The error for a listed topic that does not exist. The others are read and reloaded meanwhile.
-pub fn absence(survey: &Survey, stream: &Stream) -> Option<Error> {
-    absent(survey, stream).next().map(|topic| missing(survey, topic))
+pub fn absence(sample: &Sample, stream: &Stream) -> Option<Error> {
+    absent(sample, stream).next().map(|topic| missing(sample, topic))
 }
 
 /// A member that has yet to be read up to where it ended when it was found.
-pub fn unread(survey: &Survey, stream: &Stream) -> Option<String> {
-    let logs = survey.logs.as_ref().filter(|_| stream.members.is_some())?;
-    let is_unread = |partition: &i32| match survey.checkpoint(stream, *partition) {
+pub fn unread(sample: &Sample, stream: &Stream) -> Option<String> {
+    let logs = sample.logs.as_ref().filter(|_| stream.members.is_some())?;
+    let is_unread = |partition: &i32| match sample.checkpoint(stream, *partition) {
         Some(checkpoint) => checkpoint.is_on_first_load(),
         None => true,
     };

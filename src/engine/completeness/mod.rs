@@ -12,11 +12,11 @@ use crate::base::error::{
     COLLECTION_REPLACED, Error, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED, SNAPSHOT_OPEN, TOPIC_MISSING,
     TOPIC_RECREATED, TOPIC_SETTINGS_HIDDEN, TRIGGERS_LOST,
 };
-use crate::engine::monitor::sample::Survey;
+use crate::engine::monitor::sample::Sample;
 use crate::kafka::Compaction;
 use crate::pipeline::Projection;
 use crate::projection::snapshots::{self, Connector};
-use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::FORMAT;
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::Checkpoint;
@@ -26,7 +26,7 @@ use crate::store::formats::row::Version;
 use crate::store::formats::snapshot::{Span, State, Sweep, table_of};
 use steps::Step;
 
-const MOST_SIMILAR: usize = 3;
+const MAX_SIMILAR: usize = 3;
 
 /// About one stream's collection.
 #[derive(Debug, Clone, Default)]
@@ -41,84 +41,84 @@ fn finding(problem: Error, step: impl Into<Option<Step>>) -> Finding {
 }
 
 /// By stream.
-pub fn judge(deployment: &Deployment, survey: &Survey) -> Vec<Finding> {
-    let records = latest_records(deployment, survey);
-    let judge = |stream: &Stream| match (survey.stored.bases.get(&stream.name), stream.feeds) {
+pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
+    let records = latest_records(context, sample);
+    let judge = |stream: &Stream| match (sample.stored.bases.get(&stream.name), stream.feeds) {
         // No replica of this release has run yet.
-        (None, _) if deployment.catalog.format < FORMAT => Finding::default(),
+        (None, _) if context.registration.format < FORMAT => Finding::default(),
         (basis, Feeds::Projection(index)) => {
-            let (projection, checkpoints) = (&deployment.pipeline.projections()[index], survey.stored.of(stream));
-            let found = Case { deployment, survey, stream, projection, checkpoints, basis, records: &records }.judge();
-            let absence = || members::absence(survey, stream).filter(|_| !projection.allow_missing_topic);
+            let (projection, checkpoints) = (&context.pipeline.projections()[index], sample.stored.of(stream));
+            let found = Case { context, sample, stream, projection, checkpoints, basis, records: &records }.judge();
+            let absence = || members::absence(sample, stream).filter(|_| !projection.allow_missing_topic);
             Finding { problem: found.problem.or_else(absence), ..found }
         }
-        (basis, Feeds::View { .. }) if is_replaced(survey, stream, basis) => finding(
+        (basis, Feeds::View { .. }) if is_replaced(sample, stream, basis) => finding(
             COLLECTION_REPLACED.error(format_args!("the collection {} was dropped or replaced", stream.name)),
             Step::Rebuild,
         ),
-        _ if survey.is_cut_short(stream) => {
+        _ if sample.is_cut_short(stream) => {
             finding(TRIGGERS_LOST.error(format_args!("{} was cut short", stream.topic)), None)
         }
         _ => {
             let is_behind =
-                |at: &Checkpoint| at.backfill.is_none() && survey.checkpoint(stream, at.partition).is_none();
-            let is_recreated = survey.topic(stream).is_some() && survey.stored.of(stream).iter().any(is_behind);
+                |at: &Checkpoint| at.backfill.is_none() && sample.checkpoint(stream, at.partition).is_none();
+            let is_recreated = sample.topic(stream).is_some() && sample.stored.of(stream).iter().any(is_behind);
             Finding { problem: None, step: is_recreated.then_some(Step::Restart) }
         }
     };
-    deployment.streams.iter().map(judge).collect()
+    context.streams.iter().map(judge).collect()
 }
 
 /// Each table's latest snapshot, as far as a projection's markers tell.
-pub fn spans(deployment: &Deployment, survey: &Survey, index: usize) -> Vec<Span> {
-    let (stream, projection) = (&deployment.streams[index], &deployment.pipeline.projections()[index]);
-    let (checkpoints, records) = (survey.stored.of(stream), &latest_records(deployment, survey));
-    Case { deployment, survey, stream, projection, checkpoints, basis: None, records }.spans()
+pub fn spans(context: &Context, sample: &Sample, index: usize) -> Vec<Span> {
+    let (stream, projection) = (&context.streams[index], &context.pipeline.projections()[index]);
+    let (checkpoints, records) = (sample.stored.of(stream), &latest_records(context, sample));
+    Case { context, sample, stream, projection, checkpoints, basis: None, records }.spans()
 }
 
 /// A sweep that compares the rows with these snapshots.
-pub fn sweep(survey: &Survey, stream: &Stream, spans: Vec<Span>) -> Sweep {
-    let mut tables = survey.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.tables);
+pub fn sweep(sample: &Sample, stream: &Stream, spans: Vec<Span>) -> Sweep {
+    let mut tables = sample.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.tables);
     let first = tables.next();
     let is_one_topic = stream.members.as_ref().is_none_or(|members| members.roster().members.len() <= 1);
     Sweep {
         left_out: vec![0; spans.len()],
         spans,
         one_table: is_one_topic && tables.all(|table| Some(table) == first),
-        starts: survey
+        starts: sample
             .logs
             .iter()
             .flat_map(|logs| logs.bounds_of(stream))
             .map(|(partition, bounds)| (partition, bounds.start))
             .collect(),
-        pruned_before: survey.stored.pruned_before(stream),
+        pruned_before: sample.stored.pruned_before(stream),
         ..Sweep::default()
     }
 }
 
 /// Whether `judge` must know if the topic is compacted.
-pub fn needs_compaction(survey: &Survey, stream: &Stream) -> bool {
-    let (basis, checkpoints) = (survey.stored.bases.get(&stream.name), survey.stored.of(stream));
-    let is_wanted = is_replaced(survey, stream, basis) || basis.is_some_and(|basis| basis.wanted.is_some());
+pub fn needs_compaction(sample: &Sample, stream: &Stream) -> bool {
+    let (basis, checkpoints) = (sample.stored.bases.get(&stream.name), sample.stored.of(stream));
+    let is_wanted = is_replaced(sample, stream, basis) || basis.is_some_and(|basis| basis.wanted.is_some());
     let is_overtaken = checkpoints.iter().flat_map(|checkpoint| &checkpoint.reload).any(|reload| reload.is_overtaken);
     stream.is_source() && !checkpoints.is_empty() && (is_wanted || is_overtaken || absence(checkpoints) > 0)
 }
 
-fn latest_records(deployment: &Deployment, survey: &Survey) -> Vec<Version> {
+fn latest_records(context: &Context, sample: &Sample) -> Vec<Version> {
     let of = |stream| {
-        let streamed = survey.stored.of(stream).iter().filter_map(|checkpoint| checkpoint.evidence.streamed);
+        let streamed = sample.stored.of(stream).iter().filter_map(|checkpoint| checkpoint.evidence.streamed);
         streamed.chain(
-            survey
+            sample
                 .stored
                 .marks(stream)
                 .flat_map(|marks| marks.ended.iter().chain(&marks.begun).copied().chain([marks.first, marks.last])),
         )
     };
-    deployment.streams.iter().flat_map(of).collect()
+    context.streams.iter().flat_map(of).collect()
 }
 
-fn is_replaced(survey: &Survey, stream: &Stream, basis: Option<&Basis>) -> bool {
-    basis.is_none_or(|basis| survey.stored.identities.get(&stream.name) != Some(&basis.identity))
+fn is_replaced(sample: &Sample, stream: &Stream, basis: Option<&Basis>) -> bool {
+    basis.is_none_or(|basis| sample.stored.identities.get(&stream.name) != Some(&basis.identity))
 }
 
 fn absence(checkpoints: &[Checkpoint]) -> i64 {
@@ -131,19 +131,19 @@ fn similar(missing: &str, names: &[String]) -> Vec<String> {
     let distance = |name: &str| strsim::osa_distance(&missing.to_lowercase(), &name.to_lowercase());
     let mut near: Vec<_> = names.iter().filter(|name| distance(name) <= 3 || table(name) == table(missing)).collect();
     near.sort_by_cached_key(|name| distance(name));
-    near.into_iter().take(MOST_SIMILAR).cloned().collect()
+    near.into_iter().take(MAX_SIMILAR).cloned().collect()
 }
 
-fn missing(survey: &Survey, topic: &str) -> Error {
-    TOPIC_MISSING.error(match similar(topic, &survey.inquiry.topic_names).join(", ") {
+fn missing(sample: &Sample, topic: &str) -> Error {
+    TOPIC_MISSING.error(match similar(topic, &sample.inquiry.topic_names).join(", ") {
         similar if similar.is_empty() => format!("the topic {topic} does not exist"),
         similar => format!("the topic {topic} does not exist; similar topics are {similar}"),
     })
 }
 
 struct Case<'a> {
-    deployment: &'a Deployment,
-    survey: &'a Survey,
+    context: &'a Context,
+    sample: &'a Sample,
     stream: &'a Stream,
     projection: &'a Projection,
     checkpoints: &'a [Checkpoint],
@@ -155,12 +155,12 @@ struct Case<'a> {
 impl Case<'_> {
     fn judge(&self) -> Finding {
         let (name, topic) = (&self.stream.name, &self.stream.topic);
-        if let Some(obstacle) = members::obstacle(self.deployment, self.survey, self.stream) {
+        if let Some(obstacle) = members::obstacle(self.context, self.sample, self.stream) {
             return finding(obstacle, None);
         }
         let is_new = self.checkpoints.is_empty();
         if is_new
-            && (is_replaced(self.survey, self.stream, self.basis)
+            && (is_replaced(self.sample, self.stream, self.basis)
                 || self.basis.is_some_and(|basis| basis.wanted.is_some()))
         {
             return finding(
@@ -168,24 +168,24 @@ impl Case<'_> {
                 Step::Adopt,
             );
         }
-        if let Some(logs) = self.survey.logs.as_ref().filter(|_| self.survey.topic(self.stream).is_none()) {
+        if let Some(logs) = self.sample.logs.as_ref().filter(|_| self.sample.topic(self.stream).is_none()) {
             let is_awaited =
                 is_new && self.projection.allow_missing_topic || !logs.newcomers_of(self.stream).is_empty();
             let problem = match (&self.projection.topic_pattern, self.projection.listed_topics()) {
                 _ if is_awaited => return Finding::default(),
                 (Some(pattern), _) => TOPIC_MISSING.error(format_args!("no topic matches the pattern {pattern}")),
                 (None, [first, ..]) if is_new || self.basis.is_some_and(|basis| basis.topic != *topic) => {
-                    missing(self.survey, first)
+                    missing(self.sample, first)
                 }
                 (None, _) => TOPIC_MISSING.error(format_args!("the topic {topic} has been deleted")),
             };
             return finding(problem, None);
         }
         let is_another_log = |checkpoint: &&Checkpoint| {
-            self.survey.logs.is_some() && self.survey.checkpoint(self.stream, checkpoint.partition).is_none()
+            self.sample.logs.is_some() && self.sample.checkpoint(self.stream, checkpoint.partition).is_none()
         };
         let other = self.checkpoints.iter().find(is_another_log).map(|at| self.stream.in_kafka(at.partition).topic);
-        if let Some(topic) = other.or_else(|| self.survey.is_cut_short(self.stream).then(|| topic.clone())) {
+        if let Some(topic) = other.or_else(|| self.sample.is_cut_short(self.stream).then(|| topic.clone())) {
             return finding(
                 TOPIC_RECREATED.error(format_args!("the topic {topic} is not the log that was read")),
                 None,
@@ -195,13 +195,13 @@ impl Case<'_> {
     }
 
     fn spans(&self) -> Vec<Span> {
-        let source = self.deployment.pipeline.spec.source_of(self.projection);
+        let source = self.context.pipeline.spec.source_of(self.projection);
         let gap = |checkpoint: &Checkpoint| Some((checkpoint.partition, checkpoint.evidence.gaps.as_ref()?.end));
         let connector = Connector {
             records: self.records,
-            heard: source.and_then(|source| self.survey.inquiry.pulses.get(&source.name)?.heard_after),
+            heard: source.and_then(|source| self.sample.inquiry.pulses.get(&source.name)?.heard_after),
             gaps: &Vec::from_iter(self.checkpoints.iter().filter_map(gap)),
-            now: self.survey.stored.now,
+            now: self.sample.stored.now,
         };
         // A snapshot that may have had rows among records that were lost says nothing of any row.
         let is_clear = |span: &Span| {
@@ -210,7 +210,7 @@ impl Case<'_> {
                 own.flat_map(|checkpoint| &checkpoint.evidence.doubts).filter(|doubt| doubt.after.is_loss());
             losses.all(|doubt| span.answers(doubt, self.checkpoints))
         };
-        let mut marks: Vec<_> = self.survey.stored.marks(self.stream).collect();
+        let mut marks: Vec<_> = self.sample.stored.marks(self.stream).collect();
         marks.sort_by_key(|marks| table_of(&marks.last));
         marks
             .chunk_by(|a, b| table_of(&a.last) == table_of(&b.last))
@@ -244,10 +244,10 @@ impl Case<'_> {
     fn request(&self, compaction: Option<Compaction>) -> Option<Request> {
         let under_way = self.checkpoints.iter().find_map(|checkpoint| checkpoint.reload.as_ref());
         let mut request = self.basis.and_then(|basis| basis.wanted.clone());
-        if is_replaced(self.survey, self.stream, self.basis) {
+        if is_replaced(self.sample, self.stream, self.basis) {
             // A dump of the whole database brings rows and checkpoints back together, under new UUIDs.
-            let is_restored = self.basis.is_some_and(|basis| basis.database != self.deployment.database)
-                && self.survey.inquiry.filled.contains(&self.stream.name);
+            let is_restored = self.basis.is_some_and(|basis| basis.database != self.context.database)
+                && self.sample.inquiry.filled.contains(&self.stream.name);
             let lost = Request {
                 lost: true,
                 outdated: Outdated::everything(),
@@ -276,11 +276,11 @@ impl Case<'_> {
         let reloading = |request: &Request| {
             RELOADING.error(format_args!("the projection {name} is being reloaded, because {}", request.cause))
         };
-        let compaction = self.survey.inquiry.compaction(topic);
+        let compaction = self.sample.inquiry.compaction(topic);
         let request = self.request(compaction);
         let needs_it = request.as_ref().is_some_and(|request| request.reads) || absence(self.checkpoints) > 0;
         if needs_it
-            && self.survey.logs.is_some()
+            && self.sample.logs.is_some()
             && compaction.is_none_or(|compaction| compaction == Compaction::Hidden)
         {
             return Some(finding(
@@ -305,7 +305,7 @@ impl Case<'_> {
                 finding(problem, Step::Finish { is_too_slow })
             }
             None if self.checkpoints.iter().all(is_read) => match self.ended() {
-                Ok(spans) => finding(problem, Step::Sweep(sweep(self.survey, self.stream, spans))),
+                Ok(spans) => finding(problem, Step::Sweep(sweep(self.sample, self.stream, spans))),
                 Err(open) => finding(open, None),
             },
             _ => finding(problem, None),
@@ -325,21 +325,21 @@ impl Case<'_> {
         // A delete that the connector sends after the snapshot may account for such a row.
         let offsets: i64 = self.checkpoints.iter().map(|checkpoint| checkpoint.offset).sum();
         let is_worth_repeating = left_out.is_some_and(|census| {
-            census.offsets != offsets && millis_between(census.again_at, self.survey.stored.now) >= 0
+            census.offsets != offsets && millis_between(census.again_at, self.sample.stored.now) >= 0
         });
 
         // One about the whole projection says less than one about a partition.
         let doubt = self.doubts().filter(|doubt| !doubt.accepted).min_by_key(|doubt| doubt.after == After::Notice);
-        let doubt = doubt.map(|doubt| self.stream.spelled_out(doubt.error()));
+        let doubt = doubt.map(|doubt| self.stream.in_kafka_terms(doubt.error()));
         let doubt = doubt.map(|doubt| doubt.within(format_args!("the projection {name} is incomplete")));
         let step = match self.checkpoints.first().and_then(|first| first.sweep.as_ref()) {
             Some(sweep) => sweep.is_done.then(|| Step::Conclude(sweep.clone())),
             // A row whose record in the snapshot was skipped is not left out, so the skips are counted first.
-            None if self.survey.stored.has_uncounted_skips(self.stream) => None,
+            None if self.sample.stored.has_uncounted_skips(self.stream) => None,
             None if is_due && self.doubts().next().is_none() && self.is_first(&spans) => {
-                Some(Step::Conclude(sweep(self.survey, self.stream, spans)))
+                Some(Step::Conclude(sweep(self.sample, self.stream, spans)))
             }
-            None => (is_due || is_worth_repeating).then(|| Step::Sweep(sweep(self.survey, self.stream, spans))),
+            None => (is_due || is_worth_repeating).then(|| Step::Sweep(sweep(self.sample, self.stream, spans))),
         };
         let problem = match (is_due, left_out) {
             (true, _) => Some(

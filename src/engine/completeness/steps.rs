@@ -5,8 +5,8 @@ use bson::DateTime;
 
 use crate::base::error::{Attempt, COLLECTION_REPLACED, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED};
 use crate::base::telemetry::{self, Place};
-use crate::engine::monitor::sample::Survey;
-use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::engine::monitor::sample::Sample;
+use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::After;
@@ -47,8 +47,8 @@ impl Step {
     }
 
     /// Changes what is stored. Returns false, having changed nothing, if the step is not possible now. Pure.
-    fn apply(&self, stream: &Stream, survey: &Survey, basis: &mut Basis, checkpoints: &mut [Checkpoint]) -> bool {
-        let now = survey.stored.now;
+    fn apply(&self, stream: &Stream, sample: &Sample, basis: &mut Basis, checkpoints: &mut [Checkpoint]) -> bool {
+        let now = sample.stored.now;
         let offsets = checkpoints.iter().map(|checkpoint| checkpoint.offset).sum();
         match (self, &mut *checkpoints) {
             (Self::Adopt, []) => basis.wanted = None,
@@ -56,7 +56,7 @@ impl Step {
             (Self::Adopt, _) | (_, []) => return false,
             (Self::Reload { request, compacted }, all) => {
                 let bounds: Vec<_> =
-                    survey.logs.iter().flat_map(|logs| logs.bounds_of(stream)).map(|(_, bounds)| bounds).collect();
+                    sample.logs.iter().flat_map(|logs| logs.bounds_of(stream)).map(|(_, bounds)| bounds).collect();
                 // Records that retention has taken unread must be dealt with first.
                 if bounds.len() != all.len()
                     || all.iter().zip(&bounds).any(|(checkpoint, bounds)| checkpoint.offset < bounds.start)
@@ -149,16 +149,16 @@ fn conclude(sweep: &Sweep, now: DateTime, basis: &mut Basis, checkpoints: &mut [
 }
 
 /// Does nothing if what called for the step has changed since the survey. Fails with `Conflict` if it loses a race.
-pub async fn take(deployment: &Deployment, survey: &Survey, stream: &Stream, step: &Step) -> Attempt<()> {
-    let store = &deployment.site.store;
-    let Some(identity) = survey.stored.identities.get(&stream.name) else {
+pub async fn take(context: &Context, sample: &Sample, stream: &Stream, step: &Step) -> Attempt<()> {
+    let store = &context.deps.store;
+    let Some(identity) = sample.stored.identities.get(&stream.name) else {
         // The next survey finds the new collection.
-        let wanted = indexes::wanted(&deployment.pipeline).remove(&stream.name).unwrap_or_default();
+        let wanted = indexes::wanted(&context.pipeline).remove(&stream.name).unwrap_or_default();
         return store.create_indexes(&stream.name, &wanted).await.map(drop);
     };
     let mut session = store.session().await?;
     session.begin().await?;
-    let body = write(session.as_mut(), deployment, survey, stream, step, identity).await;
+    let body = write(session.as_mut(), context, sample, stream, step, identity).await;
     if !finish(session.as_mut(), body).await? {
         return Ok(());
     }
@@ -176,32 +176,32 @@ pub async fn take(deployment: &Deployment, survey: &Survey, stream: &Stream, ste
 
 async fn write(
     session: &mut dyn Session,
-    deployment: &Deployment,
-    survey: &Survey,
+    context: &Context,
+    sample: &Sample,
     stream: &Stream,
     step: &Step,
     identity: &str,
 ) -> Attempt<bool> {
-    let before = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+    let before = checkpoint::load(session, context.name(), &[&stream.name]).await?;
     let stored = Basis::load(session, &[&stream.name]).await?.pop();
     let reading = |checkpoint: &Checkpoint| (checkpoint.pass, checkpoint.topic_id.clone());
-    if stored.as_ref() != survey.stored.bases.get(&stream.name)
-        || !before.iter().map(reading).eq(survey.stored.of(stream).iter().map(reading))
+    if stored.as_ref() != sample.stored.bases.get(&stream.name)
+        || !before.iter().map(reading).eq(sample.stored.of(stream).iter().map(reading))
     {
         return Ok(false);
     }
-    let mut basis = stored.unwrap_or_else(|| Basis::new(deployment.name(), &stream.name));
+    let mut basis = stored.unwrap_or_else(|| Basis::new(context.name(), &stream.name));
     let mut after = before.clone();
-    if !step.apply(stream, survey, &mut basis, &mut after) {
+    if !step.apply(stream, sample, &mut basis, &mut after) {
         return Ok(false);
     }
     after.retain(|checkpoint| !before.contains(checkpoint));
     checkpoint::save(session, &mut after).await?;
     // Again at the end, for a view that has been added meanwhile.
     if let (Step::Reload { .. } | Step::Finish { .. }, Feeds::Projection(index)) = (step, stream.feeds) {
-        checkpoint::start_backfills(session, deployment.name(), &deployment.pipeline.readers(index)).await?;
+        checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(index)).await?;
     }
-    deployment.catalog.hold_current(session).await?;
-    Basis { identity: identity.to_owned(), database: deployment.database.clone(), ..basis }.save(session).await?;
+    context.registration.hold_current(session).await?;
+    Basis { identity: identity.to_owned(), database: context.database.clone(), ..basis }.save(session).await?;
     Ok(true)
 }

@@ -2,7 +2,7 @@
 
 use bson::RawDocument;
 
-use super::Upkeep;
+use super::Housekeeping;
 use crate::base::error::Attempt;
 use crate::decode::Source;
 use crate::projection::order::{by_position, by_source, shows};
@@ -44,11 +44,11 @@ fn is_over(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &C
         || topic.truncated.of(&record).any(|truncate| is_this_log(truncate) && is_past(truncate, false))
 }
 
-impl Upkeep {
+impl Housekeeping {
     /// The checkpoints are read after the page, so that a reload which made one of its documents is seen.
     async fn checkpoint(&self, session: &mut dyn Session, projection: usize) -> Attempt<Option<Checkpoint>> {
-        let name = &self.deployment.streams[projection].name;
-        Ok(checkpoint::glance(session, self.deployment.name(), &[name]).await?.pop())
+        let name = &self.context.streams[projection].name;
+        Ok(checkpoint::load_without_pending(session, self.context.name(), &[name]).await?.pop())
     }
 
     pub(super) async fn remove_handoffs(&mut self, session: &mut dyn Session) -> Attempt<()> {
@@ -58,7 +58,7 @@ impl Upkeep {
                 continue;
             };
             let keys = page.iter().filter_map(|document| Some(move_of(document)?.0.to));
-            let rows = versions(session, &self.deployment.pipeline.projections()[index], keys).await?;
+            let rows = versions(session, &self.context.pipeline.projections()[index], keys).await?;
             let mut writes = Writes::default();
             for document in &page {
                 let (Some((moved, pass)), half) = (move_of(document), Handoff::from_document(document)?.record) else {
@@ -97,7 +97,7 @@ impl Upkeep {
         }
         session.begin().await?;
         let body = async {
-            let now = checkpoint::glance(session, &seen.pipeline, &[&seen.stream]).await?.pop();
+            let now = checkpoint::load_without_pending(session, &seen.pipeline, &[&seen.stream]).await?.pop();
             let is_same = now.is_some_and(|now| now.pass == seen.pass && now.offset >= seen.offset);
             session.write(collection, if is_same { writes } else { Writes::default() }).await
         };

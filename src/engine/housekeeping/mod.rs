@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::base::error::{Action, Attempt, Fault, INDEX_FAILED, INDEX_MISSING, Result, SUPERSEDED};
 use crate::base::telemetry;
 use crate::pipeline::indexes::Index;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::store::formats::indexes;
 use crate::store::{self, Fields, Session};
 
@@ -23,19 +23,18 @@ const PAGE: usize = 1_000;
 /// Each round looks at the indexes of one collection in this many.
 const INDEX_ROUNDS: usize = 10;
 
-pub struct Upkeep {
-    deployment: Arc<Deployment>,
+pub struct Housekeeping {
+    context: Arc<Context>,
     indexes: Vec<(String, Vec<Index>)>,
     round: usize,
     /// By collection: the last `_id` that was looked at.
     cursors: BTreeMap<&'static str, RawBson>,
 }
 
-impl Upkeep {
-    pub fn new(deployment: Arc<Deployment>) -> Self {
-        let indexes =
-            indexes::wanted(&deployment.pipeline).into_iter().filter(|(_, wanted)| !wanted.is_empty()).collect();
-        Self { deployment, indexes, round: 0, cursors: BTreeMap::new() }
+impl Housekeeping {
+    pub fn new(context: Arc<Context>) -> Self {
+        let indexes = indexes::wanted(&context.pipeline).into_iter().filter(|(_, wanted)| !wanted.is_empty()).collect();
+        Self { context, indexes, round: 0, cursors: BTreeMap::new() }
     }
 
     /// Works until told to stop. Outages are the monitor's to report.
@@ -53,7 +52,7 @@ impl Upkeep {
     }
 
     async fn round(&mut self) -> Attempt<()> {
-        let mut session = self.deployment.site.store.session().await?;
+        let mut session = self.context.deps.store.session().await?;
         let session = session.as_mut();
         self.round += 1;
         // One that fails does not hold up the others.
@@ -70,8 +69,8 @@ impl Upkeep {
     async fn restore_indexes(&self, session: &mut dyn Session) -> Attempt<()> {
         for (collection, wanted) in self.indexes.iter().skip(self.round % INDEX_ROUNDS).step_by(INDEX_ROUNDS) {
             // A later generation may have dropped the index on purpose.
-            self.deployment.catalog.check_current(session).await?;
-            match self.deployment.site.store.create_indexes(collection, wanted).await {
+            self.context.registration.check_current(session).await?;
+            match self.context.deps.store.create_indexes(collection, wanted).await {
                 Ok(0) => {}
                 Ok(_) => telemetry::report(
                     &INDEX_MISSING.error(format_args!("an index on {collection} was missing, and is back")),
@@ -100,12 +99,8 @@ impl Upkeep {
         let mut own = BTreeMap::<usize, Vec<RawDocumentBuf>>::new();
         for document in page {
             let name = crate::store::formats::scope_of(store::id(&document)).map(|(name, _)| name);
-            if let Some(index) = self
-                .deployment
-                .pipeline
-                .projections()
-                .iter()
-                .position(|projection| Some(projection.name.as_str()) == name)
+            if let Some(index) =
+                self.context.pipeline.projections().iter().position(|projection| Some(projection.name.as_str()) == name)
             {
                 own.entry(index).or_default().push(document);
             }

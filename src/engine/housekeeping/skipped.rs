@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::Upkeep;
+use super::Housekeeping;
 use crate::base::error::{Action, Attempt, Fault, Result};
 use crate::base::value::Key;
 use crate::decode::{Decoder, Event, Source};
@@ -22,7 +22,7 @@ use crate::store::formats::snapshot::State;
 use crate::store::{Fields, Query, Session, Writes, finish};
 
 /// Of one skip, in one round.
-const MOST_BATCHES: usize = 20;
+const MAX_BATCHES: usize = 20;
 
 /// The rows that a skipped record is about: `None` for one that is not known. `place` is the record's own.
 async fn rows_of(
@@ -59,10 +59,10 @@ fn has_changed(entry: &Skipped, rows: &BTreeMap<Key, Row>, topic: &Checkpoint, o
         .any(|later| order.compare(later, &entry.record).is_some_and(|age| age.is_ge()))
 }
 
-impl Upkeep {
+impl Housekeeping {
     pub(super) async fn count_skipped(&self, session: &mut dyn Session) -> Attempt<()> {
-        let (deployment, names) = (&self.deployment, self.deployment.stream_names());
-        let history = audit::history(session, deployment.name(), &names[..deployment.triggers_of(0)]).await?;
+        let (context, names) = (&self.context, self.context.stream_names());
+        let history = audit::history(session, context.name(), &names[..context.triggers_of(0)]).await?;
         for (index, name) in names.iter().enumerate() {
             let own: Vec<_> = history.iter().filter(|entry| entry.stream == *name).cloned().collect();
             let Some(epoch) = own.iter().map(|entry| entry.epoch).max() else { continue };
@@ -77,26 +77,30 @@ impl Upkeep {
 
     /// Notes a skip's records from an offset on. Those that have left the log cannot be counted.
     async fn count(&self, session: &mut dyn Session, index: usize, skip: &Skip, mut from: i64) -> Attempt<()> {
-        let (site, stream) = (&self.deployment.site, &self.deployment.streams[index]);
+        let (deps, stream) = (&self.context.deps, &self.context.streams[index]);
         let (projection, partition) =
-            (&self.deployment.pipeline.projections()[index], Partition::new(&stream.topic, skip.partition));
-        let topic =
-            checkpoint::glance(session, self.deployment.name(), &[&stream.name]).await?.pop().ok_or(Fault::Fenced)?;
+            (&self.context.pipeline.projections()[index], Partition::new(&stream.topic, skip.partition));
+        let topic = checkpoint::load_without_pending(session, self.context.name(), &[&stream.name])
+            .await?
+            .pop()
+            .ok_or(Fault::Fenced)?;
         let has_left = stream.members.is_some()
-            && self.deployment.describe(stream).await?.is_none_or(|union| union.id_of(skip.partition).is_none());
+            && self.context.describe(stream).await?.is_none_or(|union| union.id_of(skip.partition).is_none());
         let bounds = match has_left {
             true if stream.standing(skip.partition) == Some(Standing::Open) => return Ok(()),
             true => 0..0,
-            false => site.log.bounds(vec![partition.clone()]).await?.remove(&partition).ok_or(Fault::TopicChanged)?,
+            false => {
+                deps.broker.bounds(vec![partition.clone()]).await?.remove(&partition).ok_or(Fault::TopicChanged)?
+            }
         };
         let (start, end) = (from.max(bounds.start), skip.offsets.end.min(bounds.end));
         if start >= end {
             return self.store(session, projection, &topic, Vec::new(), (skip, from..skip.offsets.end)).await;
         }
-        let (mut reader, mut decoder) = (site.log.reader()?, site.decoder.clone());
+        let (mut reader, mut decoder) = (deps.broker.reader()?, deps.decoder.clone());
         reader.start(&partition, start)?;
-        for _ in 0..MOST_BATCHES {
-            for run in fetch_expected(reader.as_mut(), site.tuning.batch).await? {
+        for _ in 0..MAX_BATCHES {
+            for run in fetch_expected(reader.as_mut(), deps.tuning.batch).await? {
                 let mut entries = Vec::new();
                 for record in run.records.iter().filter(|record| record.offset < end) {
                     let place = Version {
@@ -170,9 +174,12 @@ impl Upkeep {
 
     pub(super) async fn forget_skipped(&mut self, session: &mut dyn Session) -> Attempt<()> {
         for (index, page) in self.next_page(session, skipped::COLLECTION, Fields::All).await? {
-            let (pipeline, projection) = (self.deployment.name(), &self.deployment.pipeline.projections()[index]);
+            let (pipeline, projection) = (self.context.name(), &self.context.pipeline.projections()[index]);
             let entries = page.iter().map(|document| Skipped::from_document(document)).collect::<Result<Vec<_>>>()?;
-            let Some(topic) = checkpoint::glance(session, pipeline, &[&projection.name]).await?.pop() else { continue };
+            let Some(topic) = checkpoint::load_without_pending(session, pipeline, &[&projection.name]).await?.pop()
+            else {
+                continue;
+            };
             let rows = versions(session, projection, entries.iter().filter_map(Skipped::key)).await?;
             let history = audit::history(session, pipeline, &[&projection.name]).await?;
             let accepted =
@@ -190,7 +197,7 @@ impl Upkeep {
             let is_over = |entry: &Skipped| {
                 has_changed(entry, &rows, &topic, Order::of(projection))
                     || is_taken_back(entry.record)
-                    || self.deployment.streams[index].standing(entry.record.partition) == Some(Standing::Pruned)
+                    || self.context.streams[index].standing(entry.record.partition) == Some(Standing::Pruned)
                     || entry.key().is_none() && accepted >= Some(entry.at)
                     || !spans.is_empty()
                         && spans.iter().all(|span| span.state == State::Whole && span.follows(&entry.record))

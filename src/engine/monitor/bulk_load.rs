@@ -6,10 +6,10 @@
 use bson::DateTime;
 use serde::Serialize;
 
-use super::sample::Survey;
+use super::sample::Sample;
 use crate::base::clock;
 use crate::base::error::Attempt;
-use crate::projection::stage::{Deployment, Stream};
+use crate::projection::stage::{Context, Stream};
 use crate::store::finish;
 use crate::store::formats::checkpoint::{self, Backfill, Checkpoint, Silence};
 
@@ -33,16 +33,16 @@ pub enum Step {
     Abandon,
 }
 
-fn sources(deployment: &Deployment, view: usize) -> Vec<&Stream> {
-    deployment.pipeline.views[view].sources().into_iter().map(|source| &deployment.streams[source]).collect()
+fn sources(context: &Context, view: usize) -> Vec<&Stream> {
+    context.pipeline.views[view].sources().into_iter().map(|source| &context.streams[source]).collect()
 }
 
 /// Each source partition's checkpoint and end offset.
-fn standings<'a>(sources: &[&'a Stream], survey: &'a Survey) -> Vec<(&'a Checkpoint, i64)> {
+fn standings<'a>(sources: &[&'a Stream], sample: &'a Sample) -> Vec<(&'a Checkpoint, i64)> {
     let of = |stream: &&'a Stream| {
         let stream = *stream;
-        let bounds = survey.logs.iter().flat_map(move |logs| logs.bounds_of(stream));
-        bounds.filter_map(move |(partition, bounds)| Some((survey.checkpoint(stream, partition)?, bounds.end)))
+        let bounds = sample.logs.iter().flat_map(move |logs| logs.bounds_of(stream));
+        bounds.filter_map(move |(partition, bounds)| Some((sample.checkpoint(stream, partition)?, bounds.end)))
     };
     sources.iter().flat_map(of).collect()
 }
@@ -54,34 +54,34 @@ fn totals(standings: &[(&Checkpoint, i64)]) -> (i64, i64) {
 }
 
 /// What to do about a view, given a survey of which both sides are new. Pure.
-pub fn next_step(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Step> {
-    let (name, sources) = (&deployment.pipeline.views[view].name, sources(deployment, view));
+pub fn next_step(context: &Context, view: usize, sample: &Sample) -> Option<Step> {
+    let (name, sources) = (&context.pipeline.views[view].name, sources(context, view));
     let stored = || {
-        sources.iter().flat_map(|stream| survey.stored.of(stream).iter().map(move |checkpoint| (stream, checkpoint)))
+        sources.iter().flat_map(|stream| sample.stored.of(stream).iter().map(move |checkpoint| (stream, checkpoint)))
     };
     let is_stopped = stored().any(|(stream, checkpoint)| {
-        checkpoint.is_stopped() || survey.checkpoint(stream, checkpoint.partition).is_none()
+        checkpoint.is_stopped() || sample.checkpoint(stream, checkpoint.partition).is_none()
     });
     if stored().any(|(_, checkpoint)| checkpoint.is_silent_for(name)) {
         return is_stopped.then_some(Step::Abandon);
     }
-    let standings = standings(&sources, survey);
+    let standings = standings(&sources, sample);
     let (applied, waiting) = totals(&standings);
     let ends = standings.into_iter().map(|(checkpoint, end)| (checkpoint.id.clone(), end)).collect();
     let is_reloading = stored().any(|(_, checkpoint)| checkpoint.reload.is_some());
-    (!is_stopped && !is_reloading && waiting >= applied.max(deployment.site.tuning.far_behind))
+    (!is_stopped && !is_reloading && waiting >= applied.max(context.deps.tuning.far_behind))
         .then_some(Step::Begin { ends, applied })
 }
 
 /// Silence and the backfill that makes up for it are stored in one transaction.
-pub async fn take_step(deployment: &Deployment, view: usize, step: Step) -> Attempt<()> {
-    let name = &deployment.pipeline.views[view].name;
+pub async fn take_step(context: &Context, view: usize, step: Step) -> Attempt<()> {
+    let name = &context.pipeline.views[view].name;
     let streams: Vec<_> =
-        sources(deployment, view).into_iter().map(|stream| stream.name.as_str()).chain([name.as_str()]).collect();
-    let mut session = deployment.site.store.session().await?;
+        sources(context, view).into_iter().map(|stream| stream.name.as_str()).chain([name.as_str()]).collect();
+    let mut session = context.deps.store.session().await?;
     session.begin().await?;
     let body = async {
-        let before = checkpoint::load(session.as_mut(), deployment.name(), &streams).await?;
+        let before = checkpoint::load(session.as_mut(), context.name(), &streams).await?;
         let is_under_way = before.iter().any(|checkpoint| checkpoint.is_silent_for(name));
         let mut after = before.clone();
         for checkpoint in &mut after {
@@ -100,7 +100,7 @@ pub async fn take_step(deployment: &Deployment, view: usize, step: Step) -> Atte
         }
         // A trigger partition that has no checkpoint yet must not get one, and begin, unseen by this transaction.
         let partitions = after.iter().filter(|checkpoint| checkpoint.stream == *name).count() as i32;
-        if step != Step::Abandon && partitions < deployment.trigger_partitions(view) {
+        if step != Step::Abandon && partitions < context.trigger_partitions(view) {
             return Ok(false);
         }
         after.retain(|checkpoint| !before.contains(checkpoint));
@@ -115,11 +115,11 @@ pub async fn take_step(deployment: &Deployment, view: usize, step: Step) -> Atte
 }
 
 /// `None` unless the view is being loaded or backfilled. Pure.
-pub fn progress(deployment: &Deployment, view: usize, survey: &Survey, now: DateTime) -> Option<Progress> {
-    let checkpoints = survey.stored.of(&deployment.streams[deployment.triggers_of(view)]);
+pub fn progress(context: &Context, view: usize, sample: &Sample, now: DateTime) -> Option<Progress> {
+    let checkpoints = sample.stored.of(&context.streams[context.triggers_of(view)]);
     let backfills = || checkpoints.iter().flat_map(|checkpoint| &checkpoint.backfill);
     let earliest = backfills().min_by_key(|backfill| (backfill.cursor.is_none(), backfill.since))?;
-    let (applied, waiting) = totals(&standings(&sources(deployment, view), survey));
+    let (applied, waiting) = totals(&standings(&sources(context, view), sample));
     let (phase, ratio) = if earliest.cursor.is_none() && backfills().count() == checkpoints.len() && waiting > 0 {
         let done = (applied - earliest.baseline).max(0);
         ("loading", done as f64 / (done + waiting).max(1) as f64)

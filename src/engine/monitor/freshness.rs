@@ -8,17 +8,17 @@ use std::ops::Range;
 
 use bson::DateTime;
 
-use super::sample::{Logs, Survey};
+use super::sample::{BrokerState, Sample};
 use crate::base::clock::millis_between;
 use crate::base::error::{Error, TRANSACTION_OPEN};
 use crate::engine::completeness::members;
 use crate::kafka::{Partition, Topic};
-use crate::projection::stage::{Deployment, Stream};
+use crate::projection::stage::{Context, Stream};
 use crate::store::formats::marker::{REBUILDING, Reason};
 
 /// A view counts as up to date while it is at most this far behind, in milliseconds.
 const UP_TO_DATE_WITHIN: i64 = 10_000;
-const MOST_PROBES: usize = 32;
+const MAX_PROBES: usize = 32;
 
 /// The end offsets of one topic.
 pub struct Ends {
@@ -46,15 +46,15 @@ struct Probe {
 #[derive(Default)]
 pub struct Probes(VecDeque<Probe>);
 
-pub fn ends(deployment: &Deployment, logs: &Logs, stream: usize) -> Option<Ends> {
-    let of = &deployment.streams[stream];
+pub fn ends(context: &Context, logs: &BrokerState, stream: usize) -> Option<Ends> {
+    let of = &context.streams[stream];
     let offsets = logs.ends_of(of).collect();
     Some(Ends { stream, topic: logs.topics.get(&of.topic)?.clone(), offsets })
 }
 
-pub fn is_passed(deployment: &Deployment, survey: &Survey, ends: &Ends) -> bool {
+pub fn is_passed(context: &Context, sample: &Sample, ends: &Ends) -> bool {
     let passed = |(&partition, &end): (&i32, &i64)| {
-        let checkpoint = survey.checkpoint(&deployment.streams[ends.stream], partition);
+        let checkpoint = sample.checkpoint(&context.streams[ends.stream], partition);
         checkpoint.is_some_and(|checkpoint| {
             Some(&*checkpoint.topic_id) == ends.topic.id_of(partition) && checkpoint.settled() >= end
         })
@@ -63,38 +63,38 @@ pub fn is_passed(deployment: &Deployment, survey: &Survey, ends: &Ends) -> bool 
 }
 
 /// A topic that has never existed holds no changes, if that is allowed. One that has gone may have held any.
-fn is_deleted(survey: &Survey, stream: &Stream) -> bool {
-    survey.logs.is_some() && survey.topic(stream).is_none() && !survey.stored.of(stream).is_empty()
+fn is_deleted(sample: &Sample, stream: &Stream) -> bool {
+    sample.logs.is_some() && sample.topic(stream).is_none() && !sample.stored.of(stream).is_empty()
 }
 
 impl Probes {
     /// Takes a survey of which both sides are new, and returns the latest time that it proves.
-    pub fn advance(&mut self, deployment: &Deployment, view: usize, survey: &Survey) -> Option<DateTime> {
-        let (logs, triggers) = (survey.logs.as_ref()?, deployment.triggers_of(view));
-        let sources = deployment.pipeline.views[view].sources();
+    pub fn advance(&mut self, context: &Context, view: usize, sample: &Sample) -> Option<DateTime> {
+        let (logs, triggers) = (sample.logs.as_ref()?, context.triggers_of(view));
+        let sources = context.pipeline.views[view].sources();
         // MongoDB's clock has been set back, or is another server's.
         self.0.retain(|probe| probe.at <= logs.at);
-        let has_unknown_ends = |stream: &Stream| is_deleted(survey, stream) || !logs.newcomers_of(stream).is_empty();
-        if !sources.iter().any(|&source| has_unknown_ends(&deployment.streams[source])) {
+        let has_unknown_ends = |stream: &Stream| is_deleted(sample, stream) || !logs.newcomers_of(stream).is_empty();
+        if !sources.iter().any(|&source| has_unknown_ends(&context.streams[source])) {
             // A topic that has come since the last listing is not among a pattern's ends.
-            let has_pattern = |source: &usize| deployment.pipeline.projections()[*source].topic_pattern.is_some();
+            let has_pattern = |source: &usize| context.pipeline.projections()[*source].topic_pattern.is_some();
             let listing = logs.listing.as_ref().filter(|_| sources.iter().any(has_pattern));
             let at = listing.map_or(logs.at, |listing| listing.at.min(logs.at));
-            let sources = sources.into_iter().filter_map(|source| ends(deployment, logs, source)).collect();
-            self.0.push_back(Probe { at: at.min(survey.stored.began()), sources, triggers: None });
+            let sources = sources.into_iter().filter_map(|source| ends(context, logs, source)).collect();
+            self.0.push_back(Probe { at: at.min(sample.stored.began()), sources, triggers: None });
         }
-        if self.0.len() > MOST_PROBES {
+        if self.0.len() > MAX_PROBES {
             // Thinning keeps the oldest, which is the next to succeed under a backlog.
             self.0 = std::mem::take(&mut self.0).into_iter().step_by(2).collect();
         }
 
-        let passed = |ends: &Ends| is_passed(deployment, survey, ends);
+        let passed = |ends: &Ends| is_passed(context, sample, ends);
         for probe in &mut self.0 {
             // Looked at anew each time, since a restore or a rewind takes ingest back.
             let is_ingested = probe.sources.iter().all(passed);
-            probe.triggers = probe.triggers.take().or_else(|| ends(deployment, logs, triggers)).filter(|_| is_ingested);
+            probe.triggers = probe.triggers.take().or_else(|| ends(context, logs, triggers)).filter(|_| is_ingested);
         }
-        if survey.is_backfilling(&deployment.streams[triggers]) {
+        if sample.is_backfilling(&context.streams[triggers]) {
             return None;
         }
         let proven = self.0.iter().rposition(|probe| probe.triggers.as_ref().is_some_and(passed))?;
@@ -103,15 +103,15 @@ impl Probes {
 }
 
 /// A view's projections, and then its triggers.
-fn inputs(deployment: &Deployment, view: usize) -> impl Iterator<Item = usize> + use<> {
-    deployment.pipeline.views[view].sources().into_iter().chain([deployment.triggers_of(view)])
+fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + use<> {
+    context.pipeline.views[view].sources().into_iter().chain([context.triggers_of(view)])
 }
 
 /// Why a view cannot catch up by itself, if it cannot.
-pub fn stoppage(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Reason> {
-    inputs(deployment, view).map(|index| &deployment.streams[index]).find_map(|stream| {
+pub fn stoppage(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
+    inputs(context, view).map(|index| &context.streams[index]).find_map(|stream| {
         let name = |topic: &str| if stream.is_source() { format!("the topic {topic}") } else { "the view".to_owned() };
-        let checkpoints = survey.stored.of(stream);
+        let checkpoints = sample.stored.of(stream);
         if let Some((partition, halt)) = checkpoints.iter().find_map(|at| Some((at.partition, at.halt.as_ref()?))) {
             let what = name(&stream.in_kafka(partition).topic);
             let text = format!("{what} is halted: {}, {}", halt.code, halt.error().code.title.to_lowercase());
@@ -123,21 +123,21 @@ pub fn stoppage(deployment: &Deployment, view: usize, survey: &Survey) -> Option
 }
 
 /// Why passing every offset would not make a view right, if it would not. `freshAsOf` stands still meanwhile.
-pub fn doubt<'a>(deployment: &Deployment, view: usize, survey: &'a Survey) -> Option<&'a Error> {
+pub fn doubt<'a>(context: &Context, view: usize, sample: &'a Sample) -> Option<&'a Error> {
     let silence = |index: usize| {
-        let source = deployment.pipeline.spec.source_of(deployment.pipeline.projections().get(index)?)?;
-        survey.inquiry.pulses.get(&source.name)?.silence.as_ref()
+        let source = context.pipeline.spec.source_of(context.pipeline.projections().get(index)?)?;
+        sample.inquiry.pulses.get(&source.name)?.silence.as_ref()
     };
-    let problem = || inputs(deployment, view).find_map(|index| survey.problem(index));
-    survey.obstacle.as_ref().or_else(problem).or_else(|| inputs(deployment, view).find_map(silence))
+    let problem = || inputs(context, view).find_map(|index| sample.problem(index));
+    sample.obstacle.as_ref().or_else(problem).or_else(|| inputs(context, view).find_map(silence))
 }
 
 /// The error for a partition that has been read as far as it can be, with records behind an open transaction.
-pub fn open_transaction(stream: &Stream, survey: &Survey) -> Option<Error> {
-    let logs = survey.logs.as_ref()?;
+pub fn open_transaction(stream: &Stream, sample: &Sample) -> Option<Error> {
+    let logs = sample.logs.as_ref()?;
     let is_blocked = |&((partition, bounds), (_, end)): &((i32, &Range<i64>), (i32, i64))| {
         bounds.end < end
-            && survey.checkpoint(stream, partition).is_some_and(|checkpoint| checkpoint.position >= bounds.end)
+            && sample.checkpoint(stream, partition).is_some_and(|checkpoint| checkpoint.position >= bounds.end)
     };
     let ((partition, bounds), _) = logs.bounds_of(stream).zip(logs.ends_of(stream)).find(is_blocked)?;
     let (Partition { topic, number }, offset) = (stream.in_kafka(partition), bounds.end);
@@ -148,26 +148,22 @@ pub fn open_transaction(stream: &Stream, survey: &Survey) -> Option<Error> {
 }
 
 /// Why a view is not up to date however recent its `freshAsOf` is.
-pub fn hindrance(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Reason> {
-    let is_backfilling =
-        survey.logs.is_some() && survey.is_backfilling(&deployment.streams[deployment.triggers_of(view)]);
-    let doubt = || doubt(deployment, view, survey).map(Reason::from);
+pub fn hindrance(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
+    let is_backfilling = sample.logs.is_some() && sample.is_backfilling(&context.streams[context.triggers_of(view)]);
+    let doubt = || doubt(context, view, sample).map(Reason::from);
     let unread = || {
-        let topic = inputs(deployment, view).find_map(|index| members::unread(survey, &deployment.streams[index]))?;
+        let topic = inputs(context, view).find_map(|index| members::unread(sample, &context.streams[index]))?;
         Some(format!("the topic {topic} is new, and has yet to be read").as_str().into())
     };
-    stoppage(deployment, view, survey)
-        .or_else(doubt)
-        .or_else(|| is_backfilling.then(|| REBUILDING.into()))
-        .or_else(unread)
+    stoppage(context, view, sample).or_else(doubt).or_else(|| is_backfilling.then(|| REBUILDING.into())).or_else(unread)
 }
 
 /// Why a `freshAsOf` is not recent enough, if it is not.
-pub fn delay(deployment: &Deployment, view: usize, survey: &Survey, fresh_as_of: Option<DateTime>) -> Option<Reason> {
-    if fresh_as_of.is_some_and(|fresh| millis_between(fresh, survey.stored.time()) <= UP_TO_DATE_WITHIN) {
+pub fn delay(context: &Context, view: usize, sample: &Sample, fresh_as_of: Option<DateTime>) -> Option<Reason> {
+    if fresh_as_of.is_some_and(|fresh| millis_between(fresh, sample.stored.time()) <= UP_TO_DATE_WITHIN) {
         return None;
     }
-    let blocked = inputs(deployment, view).find_map(|index| open_transaction(&deployment.streams[index], survey));
+    let blocked = inputs(context, view).find_map(|index| open_transaction(&context.streams[index], sample));
     let behind = if fresh_as_of.is_some() {
         "the view is behind its sources"
     } else {

@@ -23,12 +23,12 @@ use crate::base::error::{
 use crate::base::telemetry::{self, Place, metrics};
 use crate::engine::completeness::steps::{self, Step};
 use crate::projection::columns;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::store::formats::marker::{self, Marker, Reason};
 use crate::store::formats::registration::PIPELINES;
 use freshness::Probes;
 use read_progress::Readings;
-use sample::{Logs, Stored, Survey};
+use sample::{BrokerState, Sample, StoreState};
 use status::Status;
 
 /// A server that takes longer than this to answer counts as away.
@@ -42,9 +42,9 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 const RECHECK_AFTER: i64 = 5_000;
 
 pub struct Monitor {
-    deployment: Arc<Deployment>,
+    context: Arc<Context>,
     /// The latest of each side.
-    survey: Survey,
+    sample: Sample,
     probes: Vec<Probes>,
     readings: Readings,
     /// By view: whether it was being built at the last look.
@@ -81,12 +81,12 @@ async fn within_patience<T: Send + 'static>(
 }
 
 impl Monitor {
-    pub fn new(deployment: Arc<Deployment>) -> Self {
-        let probes = deployment.pipeline.views.iter().map(|_| Probes::default()).collect();
-        let building = vec![false; deployment.pipeline.views.len()];
+    pub fn new(context: Arc<Context>) -> Self {
+        let probes = context.pipeline.views.iter().map(|_| Probes::default()).collect();
+        let building = vec![false; context.pipeline.views.len()];
         Self {
-            deployment,
-            survey: Survey::default(),
+            context,
+            sample: Sample::default(),
             probes,
             readings: Readings::default(),
             building,
@@ -99,14 +99,14 @@ impl Monitor {
     }
 
     pub fn status(&self) -> Status {
-        let mut status = Status::new(&self.deployment, &self.survey);
-        status.troubles.extend(self.readings.stuck(&self.deployment, &self.survey));
+        let mut status = Status::new(&self.context, &self.sample);
+        status.troubles.extend(self.readings.stuck(&self.context, &self.sample));
         status
     }
 
     /// Says what keeps this replica from all its work, if anything does.
     pub fn set_obstacle(&mut self, obstacle: Option<Error>) {
-        self.survey.obstacle = obstacle;
+        self.sample.obstacle = obstacle;
     }
 
     pub fn outages(&self) -> impl Iterator<Item = &Error> {
@@ -115,52 +115,52 @@ impl Monitor {
 
     /// Whether Kafka has been seen with every trigger topic in place.
     pub fn has_seen_kafka(&self) -> bool {
-        self.survey.logs.is_some()
+        self.sample.logs.is_some()
     }
 
     /// Looks once, and updates the markers. It fails for nothing that can be waited out.
     pub async fn tick(&mut self) -> Result<()> {
         let has_store = self.look_at_store().await?;
-        let (deployment, mut survey) = (self.deployment.clone(), self.survey.clone());
+        let (context, mut sample) = (self.context.clone(), self.sample.clone());
         let look = async move {
-            let at = if has_store { survey.stored.now } else { survey.stored.time() };
-            let logs = Logs::read_and_mend(&deployment, at).await?;
-            let inquiry = std::mem::take(&mut survey.inquiry).listen(&deployment, &logs).await?;
-            survey.logs = Some(logs);
-            let inquiry = if has_store { inquiry.ask(&deployment, &survey).await? } else { inquiry };
-            Ok((survey.logs, inquiry))
+            let at = if has_store { sample.stored.now } else { sample.stored.time() };
+            let logs = BrokerState::read_and_mend(&context, at).await?;
+            let inquiry = std::mem::take(&mut sample.inquiry).listen(&context, &logs).await?;
+            sample.logs = Some(logs);
+            let inquiry = if has_store { inquiry.ask(&context, &sample).await? } else { inquiry };
+            Ok((sample.logs, inquiry))
         };
         let seen = within_patience(look, KAFKA_UNREACHABLE.error("Kafka does not answer")).await;
         let seen = self.note(1, "kafka", seen)?;
         let has_logs = seen.is_some();
         if let Some((logs, inquiry)) = seen {
-            (self.survey.logs, self.survey.inquiry) = (logs, inquiry);
+            (self.sample.logs, self.sample.inquiry) = (logs, inquiry);
         }
         if !has_store {
             return Ok(());
         }
-        self.survey.judge(&self.deployment);
+        self.sample.judge(&self.context);
         self.report_warnings();
 
         let mut writes = Writes::default();
         if has_logs {
             self.report_builds();
             self.report_doubts();
-            writes.steps = self.readings.advance(&self.deployment, &self.survey);
-            if let Some(logs) = &self.survey.logs {
-                let all = self.deployment.streams.iter().map(|stream| logs.newcomers_of(stream).to_vec());
+            writes.steps = self.readings.advance(&self.context, &self.sample);
+            if let Some(logs) = &self.sample.logs {
+                let all = self.context.streams.iter().map(|stream| logs.newcomers_of(stream).to_vec());
                 writes.newcomers = all.enumerate().filter(|(_, topics)| !topics.is_empty()).collect();
             }
-            let load = |view| Some((view, bulk_load::next_step(&self.deployment, view, &self.survey)?));
+            let load = |view| Some((view, bulk_load::next_step(&self.context, view, &self.sample)?));
             writes.loads = (0..self.probes.len()).filter_map(load).collect();
         }
         if Instant::now() >= self.beat_due {
             // The first one that has seen Kafka comes before any worker starts.
             self.beat_due = Instant::now() + HEARTBEAT_INTERVAL * u32::from(self.has_seen_kafka());
-            writes.reached = Some(self.readings.reached(&self.deployment, &self.survey));
+            writes.reached = Some(self.readings.reached(&self.context, &self.sample));
         }
         writes.markers = self.mark(has_logs);
-        let write = write_store(self.deployment.clone(), self.survey.clone(), writes);
+        let write = write_store(self.context.clone(), self.sample.clone(), writes);
         let written = within_patience(write, MONGODB_UNREACHABLE.error("MongoDB does not confirm writes")).await;
         self.note(0, "mongodb", written).map(drop)
     }
@@ -168,34 +168,34 @@ impl Monitor {
     /// Returns whether MongoDB answered.
     async fn look_at_store(&mut self) -> Result<bool> {
         let silence = MONGODB_UNREACHABLE.error("MongoDB does not answer");
-        let stored = within_patience(read_store(self.deployment.clone()), silence).await;
+        let stored = within_patience(read_store(self.context.clone()), silence).await;
         let Some(stored) = self.note(0, "mongodb", stored)? else { return Ok(false) };
-        let known = &self.survey.stored.markers;
+        let known = &self.sample.stored.markers;
         if stored.markers.iter().any(|(view, marker)| known.get(view).is_some_and(|known| known.token != marker.token))
         {
             self.company = Some(Instant::now());
         }
-        self.survey.stored = stored;
+        self.sample.stored = stored;
         Ok(true)
     }
 
     /// Logs each warning when it begins.
     fn report_warnings(&mut self) {
-        let warnings = columns::warnings(&self.deployment.pipeline, &self.survey.stored.catalogues);
+        let warnings = columns::warnings(&self.context.pipeline, &self.sample.stored.catalogues);
         warnings.iter().filter(|warning| !self.warned.contains(warning)).for_each(|new| telemetry::report(new, None));
         self.warned = warnings;
     }
 
     /// Logs each doubt when it begins. A reload is logged by the replica that begins it.
     fn report_doubts(&mut self) {
-        let (deployment, survey) = (&self.deployment, &self.survey);
-        let problems = deployment
+        let (context, sample) = (&self.context, &self.sample);
+        let problems = context
             .streams
             .iter()
             .enumerate()
-            .filter_map(|(index, stream)| Some((survey.problem(index)?, &stream.topic)));
-        let silences = deployment.pipeline.spec.sources.iter().filter_map(|source| {
-            survey.inquiry.pulses.get(&source.name)?.silence.as_ref().zip(source.heartbeat_topic.as_ref())
+            .filter_map(|(index, stream)| Some((sample.problem(index)?, &stream.topic)));
+        let silences = context.pipeline.spec.sources.iter().filter_map(|source| {
+            sample.inquiry.pulses.get(&source.name)?.silence.as_ref().zip(source.heartbeat_topic.as_ref())
         });
         let told = std::mem::take(&mut self.told);
         for (error, topic) in
@@ -212,8 +212,8 @@ impl Monitor {
     /// Logs the end of each load, rebuild or other backfill that lasted long enough to be seen.
     fn report_builds(&mut self) {
         for (index, building) in self.building.iter_mut().enumerate() {
-            let stream = &self.deployment.streams[self.deployment.triggers_of(index)];
-            if std::mem::replace(building, self.survey.is_backfilling(stream)) && !*building {
+            let stream = &self.context.streams[self.context.triggers_of(index)];
+            if std::mem::replace(building, self.sample.is_backfilling(stream)) && !*building {
                 tracing::info!(view = stream.name, "every document of the view is built");
             }
         }
@@ -242,18 +242,18 @@ impl Monitor {
 
     /// Works out each view's marker, and returns those to write, each with the one that it replaces.
     fn mark(&mut self, has_logs: bool) -> Vec<(Option<Marker>, Marker)> {
-        let (deployment, now, mut changed) = (&self.deployment, self.survey.stored.now, Vec::new());
-        for (index, view) in deployment.pipeline.views.iter().enumerate() {
-            let (survey, probes) = (&self.survey, &mut self.probes[index]);
-            let proven = match freshness::doubt(deployment, index, survey) {
+        let (context, now, mut changed) = (&self.context, self.sample.stored.now, Vec::new());
+        for (index, view) in context.pipeline.views.iter().enumerate() {
+            let (sample, probes) = (&self.sample, &mut self.probes[index]);
+            let proven = match freshness::doubt(context, index, sample) {
                 Some(_) => {
                     *probes = Probes::default();
                     None
                 }
-                None => has_logs.then(|| probes.advance(deployment, index, survey)).flatten(),
+                None => has_logs.then(|| probes.advance(context, index, sample)).flatten(),
             };
-            let stored = survey.stored.markers.get(&view.name).cloned();
-            let fresh_as_of = proven.max(survey.stored.fresh_as_of(&view.name));
+            let stored = sample.stored.markers.get(&view.name).cloned();
+            let fresh_as_of = proven.max(sample.stored.fresh_as_of(&view.name));
             // Whatever made it not up to date may have come after `freshAsOf`, so only a new proof ends that.
             let unproven = || match &stored {
                 _ if proven.is_some() => None,
@@ -263,18 +263,18 @@ impl Monitor {
             let reason = (self.outages[1]
                 .as_ref()
                 .map(|_| Reason { code: Some(KAFKA_UNREACHABLE.id.to_owned()), .."Kafka is unreachable".into() }))
-            .or_else(|| freshness::hindrance(deployment, index, survey))
-            .or_else(|| freshness::delay(deployment, index, survey, fresh_as_of))
+            .or_else(|| freshness::hindrance(context, index, sample))
+            .or_else(|| freshness::delay(context, index, sample, fresh_as_of))
             .or_else(unproven);
             let skipped_rows =
-                view.sources().into_iter().map(|source| survey.stored.skipped_rows(&deployment.streams[source])).sum();
+                view.sources().into_iter().map(|source| sample.stored.skipped_rows(&context.streams[source])).sum();
             let is_known = |stored: &Marker| {
                 (stored.why(), stored.fresh_as_of, stored.skipped_rows) == (reason.clone(), fresh_as_of, skipped_rows)
                     && (0..RECHECK_AFTER).contains(&millis_between(stored.checked_at, now))
             };
             if !stored.as_ref().is_some_and(is_known) {
                 let marker = Marker::new(&view.name, reason, fresh_as_of, skipped_rows, now);
-                self.survey.stored.markers.insert(view.name.clone(), marker.clone());
+                self.sample.stored.markers.insert(view.name.clone(), marker.clone());
                 changed.push((stored, marker));
             }
         }
@@ -282,45 +282,45 @@ impl Monitor {
     }
 }
 
-async fn read_store(deployment: Arc<Deployment>) -> Attempt<Stored> {
-    let stored = Stored::read(&deployment).await?;
+async fn read_store(context: Arc<Context>) -> Attempt<StoreState> {
+    let stored = StoreState::read(&context).await?;
     // After the markers: a newer generation changes their tokens in the commit that makes it current.
-    deployment.catalog.check_current(deployment.site.store.session().await?.as_mut()).await?;
-    if stored.identities.get(PIPELINES) != Some(&deployment.database) {
+    context.registration.check_current(context.deps.store.session().await?.as_mut()).await?;
+    if stored.identities.get(PIPELINES) != Some(&context.database) {
         return Err(SUPERSEDED.error("the database has been restored, so this replica starts afresh").into());
     }
     Ok(stored)
 }
 
-async fn write_store(deployment: Arc<Deployment>, survey: Survey, writes: Writes) -> Attempt<()> {
-    let mut session = deployment.site.store.session().await?;
+async fn write_store(context: Arc<Context>, sample: Sample, writes: Writes) -> Attempt<()> {
+    let mut session = context.deps.store.session().await?;
     for (stored, marker) in writes.markers {
-        unless_beaten(marker::save(session.as_mut(), stored.as_ref(), &marker).await)?;
+        ignore_lost_race(marker::save(session.as_mut(), stored.as_ref(), &marker).await)?;
     }
     if let Some(reached) = writes.reached {
-        let stored = &survey.stored;
-        unless_beaten(
-            marker::beat(session.as_mut(), deployment.name(), stored.heartbeat.as_ref(), stored.now, reached).await,
+        let stored = &sample.stored;
+        ignore_lost_race(
+            marker::beat(session.as_mut(), context.name(), stored.heartbeat.as_ref(), stored.now, reached).await,
         )?;
     }
     let deadline = Instant::now() + STEPS_FOR;
     for (stream, step) in writes.steps.iter().take_while(|_| Instant::now() < deadline) {
-        with_retries(|| steps::take(&deployment, &survey, &deployment.streams[*stream], step)).await?;
+        with_retries(|| steps::take(&context, &sample, &context.streams[*stream], step)).await?;
     }
     for (stream, topics) in &writes.newcomers {
-        with_retries(|| deployment.enrol(&deployment.streams[*stream], topics.clone())).await?;
+        with_retries(|| context.enrol(&context.streams[*stream], topics.clone())).await?;
     }
     for (view, step) in &writes.loads {
-        with_retries(|| bulk_load::take_step(&deployment, *view, step.clone())).await?;
+        with_retries(|| bulk_load::take_step(&context, *view, step.clone())).await?;
     }
     Ok(())
 }
 
 async fn with_retries<F: Future<Output = Attempt<()>>>(attempt: impl Fn() -> F) -> Attempt<()> {
-    unless_beaten(attempt.retry(STEP_RETRIES).when(Fault::is_retryable).await)
+    ignore_lost_race(attempt.retry(STEP_RETRIES).when(Fault::is_retryable).await)
 }
 
 /// Losing to another replica's write is as good as winning.
-fn unless_beaten(outcome: Attempt<()>) -> Attempt<()> {
+fn ignore_lost_race(outcome: Attempt<()>) -> Attempt<()> {
     if outcome.as_ref().is_err_and(Fault::is_retryable) { Ok(()) } else { outcome }
 }

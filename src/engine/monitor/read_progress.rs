@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use bson::DateTime;
 
 use super::freshness::{Ends, ends, is_passed, open_transaction};
-use super::sample::Survey;
+use super::sample::Sample;
 use crate::base::clock::millis_between;
 use crate::base::error::{Error, NOT_ADVANCING};
 use crate::engine::completeness::steps::Step;
 use crate::kafka::Partition;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 
 /// In milliseconds: how long a partition may have records waiting and not move.
 const STUCK_AFTER: i64 = 60_000;
@@ -37,16 +37,16 @@ pub struct Readings {
 
 impl Readings {
     /// Takes a survey of which both sides are new, and returns the steps that are due, by stream.
-    pub fn advance(&mut self, deployment: &Deployment, survey: &Survey) -> Vec<(usize, Step)> {
-        let (Some(logs), mut steps) = (&survey.logs, Vec::new()) else { return Vec::new() };
+    pub fn advance(&mut self, context: &Context, sample: &Sample) -> Vec<(usize, Step)> {
+        let (Some(logs), mut steps) = (&sample.logs, Vec::new()) else { return Vec::new() };
         let mut waiting = BTreeMap::new();
-        for (index, (stream, finding)) in deployment.streams.iter().zip(&survey.findings).enumerate() {
+        for (index, (stream, finding)) in context.streams.iter().zip(&sample.findings).enumerate() {
             let probe = self
                 .probes
                 .remove(&index)
-                .filter(|probe| ends(deployment, logs, index).is_some_and(|now| probe.ends.are_in(&now)));
+                .filter(|probe| ends(context, logs, index).is_some_and(|now| probe.ends.are_in(&now)));
             let (passed, probe) = match probe {
-                Some(probe) if is_passed(deployment, survey, &probe.ends) => (Some(probe), None),
+                Some(probe) if is_passed(context, sample, &probe.ends) => (Some(probe), None),
                 probe => (None, probe),
             };
             let is_due = |step: &&Step| {
@@ -56,10 +56,10 @@ impl Readings {
             if !stream.is_source() {
                 continue;
             }
-            let new = || Some(Probe { at: logs.at, ends: ends(deployment, logs, index)?, step: finding.step.clone() });
+            let new = || Some(Probe { at: logs.at, ends: ends(context, logs, index)?, step: finding.step.clone() });
             self.probes.extend(probe.or_else(new).map(|probe| (index, probe)));
 
-            let checkpoints = survey.stored.of(stream);
+            let checkpoints = sample.stored.of(stream);
             // Before anything is applied, nothing can be missed.
             let is_unread = checkpoints.iter().all(|checkpoint| checkpoint.offset == checkpoint.first_seen.start);
             self.reached.extend(passed.map(|probe| probe.at).or(is_unread.then_some(logs.at)).map(|at| (index, at)));
@@ -67,9 +67,9 @@ impl Readings {
             for (partition, end) in
                 logs.ends_of(stream).filter(|_| !checkpoints.iter().any(|checkpoint| checkpoint.is_stopped()))
             {
-                let offset = survey.checkpoint(stream, partition).map_or(-1, |checkpoint| checkpoint.position);
+                let offset = sample.checkpoint(stream, partition).map_or(-1, |checkpoint| checkpoint.position);
                 let before = self.waiting.get(&(index, partition)).filter(|(before, _)| *before == offset);
-                if before.is_none() && offset >= 0 && end - offset >= deployment.site.tuning.batch.records as i64 {
+                if before.is_none() && offset >= 0 && end - offset >= context.deps.tuning.batch.records as i64 {
                     self.busy = Some(logs.at);
                 }
                 waiting.extend(
@@ -82,14 +82,14 @@ impl Readings {
     }
 
     /// For the heartbeat: see `Heartbeat::reached`.
-    pub fn reached(&self, deployment: &Deployment, survey: &Survey) -> Vec<(String, DateTime)> {
-        let (stored, beat) = (&survey.stored, survey.stored.heartbeat.as_ref());
+    pub fn reached(&self, context: &Context, sample: &Sample) -> Vec<(String, DateTime)> {
+        let (stored, beat) = (&sample.stored, sample.stored.heartbeat.as_ref());
         // Those of projections that have left the pipeline stay, for when they come back.
         let mut all: BTreeMap<_, _> = beat.iter().flat_map(|beat| beat.reached.iter().cloned()).collect();
-        for (index, stream) in deployment.streams.iter().enumerate() {
+        for (index, stream) in context.streams.iter().enumerate() {
             // Format 1 has no such time, but a view was no fresher than its topics.
             let inherited = || {
-                deployment
+                context
                     .pipeline
                     .readers(index)
                     .into_iter()
@@ -108,11 +108,11 @@ impl Readings {
     }
 
     /// An error for each topic that has a partition which should move and does not.
-    pub fn stuck(&self, deployment: &Deployment, survey: &Survey) -> Vec<Error> {
+    pub fn stuck(&self, context: &Context, sample: &Sample) -> Vec<Error> {
         let (mut errors, lasts) =
-            (BTreeMap::new(), |since: DateTime, millis| millis_between(since, survey.stored.now) >= millis);
+            (BTreeMap::new(), |since: DateTime, millis| millis_between(since, sample.stored.now) >= millis);
         for (&(index, partition), &(_, since)) in &self.waiting {
-            let stream = &deployment.streams[index];
+            let stream = &context.streams[index];
             let is_stuck = lasts(since, STUCK_AFTER) && self.busy.is_none_or(|busy| lasts(busy, STUCK_AFTER));
             let stuck = || {
                 is_stuck.then(|| {
@@ -121,7 +121,7 @@ impl Readings {
                 })
             };
             if lasts(since, BLOCKED_AFTER) && !errors.contains_key(&index) {
-                errors.extend(open_transaction(stream, survey).or_else(stuck).map(|error| (index, error)));
+                errors.extend(open_transaction(stream, sample).or_else(stuck).map(|error| (index, error)));
             }
         }
         errors.into_values().collect()

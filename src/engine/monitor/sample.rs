@@ -13,7 +13,7 @@ use crate::base::error::{Attempt, Error, Fault};
 use crate::engine::completeness::{self, Finding};
 use crate::kafka::{Partition, Topic};
 use crate::projection::columns::{self, Catalogues};
-use crate::projection::stage::{Deployment, Feeds, Listing, Stream};
+use crate::projection::stage::{Context, Feeds, Listing, Stream};
 use crate::store::formats::audit::{self, Entry, Skip};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
@@ -29,7 +29,7 @@ const DESERTED_AFTER_SECONDS: i64 = 20;
 
 /// MongoDB's side. Each map is by stream.
 #[derive(Debug, Clone)]
-pub struct Stored {
+pub struct StoreState {
     checkpoints: BTreeMap<String, Vec<Checkpoint>>,
     pub markers: BTreeMap<String, Marker>,
     pub bases: BTreeMap<String, Basis>,
@@ -48,7 +48,7 @@ pub struct Stored {
 
 /// Kafka's side.
 #[derive(Debug, Clone)]
-pub struct Logs {
+pub struct BrokerState {
     /// A time from before the end offsets were asked for.
     pub at: DateTime,
     /// Heartbeat topics too, and those that a union lists or is about to take in.
@@ -64,10 +64,10 @@ pub struct Logs {
 
 /// The logs are read after the checkpoints: triggers sent before a checkpoint settled are then within the bounds.
 #[derive(Debug, Clone, Default)]
-pub struct Survey {
-    pub stored: Stored,
+pub struct Sample {
+    pub stored: StoreState,
     /// `None` until Kafka has answered once.
-    pub logs: Option<Logs>,
+    pub logs: Option<BrokerState>,
     pub inquiry: Inquiry,
     /// By stream. Empty until it is judged.
     pub findings: Vec<Finding>,
@@ -75,7 +75,7 @@ pub struct Survey {
     pub obstacle: Option<Error>,
 }
 
-impl Default for Stored {
+impl Default for StoreState {
     fn default() -> Self {
         let (checkpoints, markers, bases, marks, audit, tallies, identities, heartbeat) = Default::default();
         Self {
@@ -105,20 +105,21 @@ fn named<T>(all: Vec<T>, name: impl Fn(&T) -> &String) -> BTreeMap<String, T> {
     all.into_iter().map(|one| (name(&one).clone(), one)).collect()
 }
 
-impl Stored {
+impl StoreState {
     /// The order matters, as this is no snapshot. A step writes a basis and checkpoints together, so with the basis
     /// from before it or the checkpoints from after it, it is not missed. And what the checkpoints have passed is in
     /// the marks, and was written to the collections that are then identified.
-    pub async fn read(deployment: &Deployment) -> Attempt<Self> {
-        let (store, pipeline, streams) = (&deployment.site.store, deployment.name(), deployment.stream_names());
-        let (projections, views) = streams.split_at(deployment.triggers_of(0));
+    pub async fn read(context: &Context) -> Attempt<Self> {
+        let (store, pipeline, streams) = (&context.deps.store, context.name(), context.stream_names());
+        let (projections, views) = streams.split_at(context.triggers_of(0));
         let (began, mut session) = (Instant::now(), store.session().await?);
         let session = session.as_mut();
         let markers = named(marker::load(session, views).await?, |marker| &marker.view);
         let bases = named(Basis::load(session, &streams).await?, |basis| &basis.collection);
-        let checkpoints =
-            grouped(checkpoint::glance(session, pipeline, &streams).await?, |checkpoint| &checkpoint.stream);
-        deployment.refresh_members(session).await?;
+        let checkpoints = grouped(checkpoint::load_without_pending(session, pipeline, &streams).await?, |checkpoint| {
+            &checkpoint.stream
+        });
+        context.refresh_members(session).await?;
         let marks = grouped(Marks::of_streams(session, pipeline, projections).await?, |marks| &marks.stream);
         let history = audit::history(session, pipeline, &streams).await?;
         let tallies = if history.is_empty() { Vec::new() } else { Tally::load(session, projections).await? };
@@ -129,7 +130,7 @@ impl Stored {
             marks,
             audit: grouped(history, |entry| &entry.stream),
             tallies: named(tallies, |tally| &tally.projection),
-            catalogues: Catalogue::load(session, deployment.pipeline.projections(), (0..projections.len()).collect())
+            catalogues: Catalogue::load(session, context.pipeline.projections(), (0..projections.len()).collect())
                 .await?,
             heartbeat: marker::heartbeat(session, pipeline).await?,
             identities: store.identities().await?,
@@ -197,15 +198,14 @@ impl Stored {
     }
 }
 
-impl Logs {
+impl BrokerState {
     /// `at` is a time that has passed, by MongoDB's clock.
-    pub async fn read(deployment: &Deployment, at: DateTime) -> Attempt<Self> {
-        let log = &deployment.site.log;
-        let heartbeats =
-            || deployment.pipeline.spec.sources.iter().filter_map(|source| source.heartbeat_topic.as_ref());
-        let listing = deployment.list_topics(at).await?;
+    pub async fn read(context: &Context, at: DateTime) -> Attempt<Self> {
+        let broker = &context.deps.broker;
+        let heartbeats = || context.pipeline.spec.sources.iter().filter_map(|source| source.heartbeat_topic.as_ref());
+        let listing = context.list_topics(at).await?;
         let (mut names, mut newcomers) = (BTreeSet::from_iter(heartbeats().cloned()), BTreeMap::new());
-        for stream in &deployment.streams {
+        for stream in &context.streams {
             names.insert(stream.topic.clone());
             if let Some(members) = &stream.members {
                 let new = members.newcomers(listing.as_ref());
@@ -213,15 +213,15 @@ impl Logs {
                 newcomers.insert(stream.name.clone(), new);
             }
         }
-        let topics = log.describe(names.into_iter().collect()).await?;
+        let topics = broker.describe(names.into_iter().collect()).await?;
         newcomers.values_mut().for_each(|new| new.retain(|name| topics.contains_key(name)));
         let partitions =
-            deployment.streams.iter().filter_map(|stream| Some(stream.partitions(topics.get(&stream.topic)?)));
-        let bounds = log.bounds(partitions.flatten().collect()).await?;
-        let sources = deployment.streams.iter().filter(|stream| stream.is_source());
+            context.streams.iter().filter_map(|stream| Some(stream.partitions(topics.get(&stream.topic)?)));
+        let bounds = broker.bounds(partitions.flatten().collect()).await?;
+        let sources = context.streams.iter().filter(|stream| stream.is_source());
         let foreign: BTreeSet<_> = sources.map(|stream| &stream.topic).chain(heartbeats()).collect();
         let foreign = foreign.into_iter().filter_map(|name| Some(topics.get(name)?.partitions(name)));
-        let written = log.written(foreign.flatten().collect()).await?;
+        let written = broker.written(foreign.flatten().collect()).await?;
         Ok(Self { at, topics, listing, newcomers, bounds, written })
     }
 
@@ -230,13 +230,13 @@ impl Logs {
     }
 
     /// The same, after creating the trigger topics that are missing or short of partitions.
-    pub async fn read_and_mend(deployment: &Deployment, at: DateTime) -> Attempt<Self> {
-        let (logs, mut mended) = (Self::read(deployment, at).await?, false);
-        for stream in &deployment.streams {
+    pub async fn read_and_mend(context: &Context, at: DateTime) -> Attempt<Self> {
+        let (logs, mut mended) = (Self::read(context, at).await?, false);
+        for stream in &context.streams {
             if let Feeds::View { partitions, .. } = stream.feeds
                 && logs.topics.get(&stream.topic).is_none_or(|topic| topic.partitions < partitions)
             {
-                deployment.site.log.create_topic(&stream.topic, partitions).await?;
+                context.deps.broker.create_topic(&stream.topic, partitions).await?;
                 tracing::info!(topic = stream.topic, partitions, "created the trigger topic of {}", stream.name);
                 mended = true;
             }
@@ -258,18 +258,18 @@ impl Logs {
     }
 }
 
-impl Survey {
-    pub async fn read(deployment: &Deployment) -> Attempt<Self> {
-        let stored = Stored::read(deployment).await?;
-        Ok(Self { logs: Some(Logs::read(deployment, stored.now).await?), stored, ..Self::default() })
+impl Sample {
+    pub async fn read(context: &Context) -> Attempt<Self> {
+        let stored = StoreState::read(context).await?;
+        Ok(Self { logs: Some(BrokerState::read(context, stored.now).await?), stored, ..Self::default() })
     }
 
-    pub fn judge(&mut self, deployment: &Deployment) {
-        self.findings = completeness::judge(deployment, self);
+    pub fn judge(&mut self, context: &Context) {
+        self.findings = completeness::judge(context, self);
         // A view halts for these when it is next built. Until then it must not pass for up to date.
-        let (pipeline, catalogues) = (&deployment.pipeline, &self.stored.catalogues);
+        let (pipeline, catalogues) = (&context.pipeline, &self.stored.catalogues);
         for (index, view) in pipeline.views.iter().enumerate() {
-            let problem = &mut self.findings[deployment.triggers_of(index)].problem;
+            let problem = &mut self.findings[context.triggers_of(index)].problem;
             *problem = problem.take().or_else(|| columns::allow(pipeline, view, catalogues).err());
         }
     }

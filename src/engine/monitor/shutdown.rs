@@ -41,15 +41,15 @@ impl Monitor {
 
     /// A halt stays the reason, since nobody may be left to tell readers of it.
     async fn clear(&mut self) -> Result<(), Fault> {
-        let mut session = self.deployment.site.store.session().await?;
-        for (index, view) in self.deployment.pipeline.views.iter().enumerate() {
-            let Some(stored) = self.survey.stored.markers.get(&view.name) else { continue };
+        let mut session = self.context.deps.store.session().await?;
+        for (index, view) in self.context.pipeline.views.iter().enumerate() {
+            let Some(stored) = self.sample.stored.markers.get(&view.name) else { continue };
             let stopped = || Reason::from(&SERVICE_STOPPED.error("the service has stopped"));
             let cleared = stored
                 .clone()
-                .with(Some(freshness::stoppage(&self.deployment, index, &self.survey).unwrap_or_else(stopped)));
+                .with(Some(freshness::stoppage(&self.context, index, &self.sample).unwrap_or_else(stopped)));
             marker::save(session.as_mut(), Some(stored), &cleared).await?;
-            self.survey.stored.markers.insert(view.name.clone(), cleared);
+            self.sample.stored.markers.insert(view.name.clone(), cleared);
         }
         Ok(())
     }

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::DateTime;
 use futures::{StreamExt, TryStreamExt};
 
-use super::sample::{Logs, Survey};
+use super::sample::{BrokerState, Sample};
 use crate::base::clock::millis_between;
 use crate::base::error::{Attempt, Error, SOURCE_SILENT};
 use crate::engine::completeness::{members, needs_compaction};
 use crate::kafka::{Compaction, Partition};
 use crate::pipeline::spec::Source;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::store::Fields;
 
 /// In milliseconds: how long an answer is kept.
@@ -54,48 +54,43 @@ impl Inquiry {
     }
 
     /// Asks what the survey calls for.
-    pub async fn ask(mut self, deployment: &Deployment, survey: &Survey) -> Attempt<Self> {
-        let (log, now) = (&deployment.site.log, survey.stored.now);
+    pub async fn ask(mut self, context: &Context, sample: &Sample) -> Attempt<Self> {
+        let (broker, now) = (&context.deps.broker, sample.stored.now);
         let is_recent = |at: DateTime| (0..KEPT_FOR).contains(&millis_between(at, now));
         self.compaction.retain(|_, (_, at)| is_recent(*at));
-        let sources = || deployment.streams.iter().filter(|stream| stream.is_source());
+        let sources = || context.streams.iter().filter(|stream| stream.is_source());
         let unknown = sources().filter(|stream| {
-            survey.topic(stream).is_some()
-                && needs_compaction(survey, stream)
+            sample.topic(stream).is_some()
+                && needs_compaction(sample, stream)
                 && self.compaction(&stream.topic).is_none()
         });
         let asks: Vec<_> = unknown
-            .map(|stream| async { Attempt::Ok((stream.topic.clone(), (log.compaction(&stream.topic).await?, now))) })
+            .map(|stream| async { Attempt::Ok((stream.topic.clone(), (broker.compaction(&stream.topic).await?, now))) })
             .collect();
         self.compaction.extend(futures::stream::iter(asks).buffered(AT_ONCE).try_collect::<Vec<_>>().await?);
 
-        let is_missed = sources().zip(deployment.pipeline.projections()).any(|(stream, projection)| {
-            (survey.topic(stream).is_none() || members::absent(survey, stream).next().is_some())
+        let is_missed = sources().zip(context.pipeline.projections()).any(|(stream, projection)| {
+            (sample.topic(stream).is_none() || members::absent(sample, stream).next().is_some())
                 && !projection.allow_missing_topic
         });
         if is_missed && !self.listed.is_some_and(is_recent) {
-            (self.topic_names, self.listed) = (log.topic_names().await?, Some(now));
+            (self.topic_names, self.listed) = (broker.topic_names().await?, Some(now));
         }
 
         self.filled.clear();
-        for basis in survey.stored.bases.values().filter(|basis| basis.database != deployment.database) {
-            let first = deployment
-                .site
-                .store
-                .session()
-                .await?
-                .page(&basis.collection, None, 1, Fields::Only(Vec::new()))
-                .await?;
+        for basis in sample.stored.bases.values().filter(|basis| basis.database != context.database) {
+            let first =
+                context.deps.store.session().await?.page(&basis.collection, None, 1, Fields::Only(Vec::new())).await?;
             self.filled.extend(first.first().map(|_| basis.collection.clone()));
         }
         Ok(self)
     }
 
     /// Takes the pulse of every source that has heartbeats.
-    pub async fn listen(mut self, deployment: &Deployment, logs: &Logs) -> Attempt<Self> {
-        for source in &deployment.pipeline.spec.sources {
+    pub async fn listen(mut self, context: &Context, logs: &BrokerState) -> Attempt<Self> {
+        for source in &context.pipeline.spec.sources {
             let Some(topic) = &source.heartbeat_topic else { continue };
-            let pulse = Pulse::next(self.pulses.get(&source.name), deployment, source, topic, logs).await?;
+            let pulse = Pulse::next(self.pulses.get(&source.name), context, source, topic, logs).await?;
             self.pulses.insert(source.name.clone(), pulse);
         }
         Ok(self)
@@ -105,10 +100,10 @@ impl Inquiry {
 impl Pulse {
     async fn next(
         last: Option<&Self>,
-        deployment: &Deployment,
+        context: &Context,
         source: &Source,
         topic: &str,
-        logs: &Logs,
+        logs: &BrokerState,
     ) -> Attempt<Self> {
         let (now, most) = (logs.at, i64::from(source.max_silence()) * 1000);
         let partitions = logs.topics.get(topic).map(|found| Partition::all(topic, found.partitions));
@@ -127,7 +122,7 @@ impl Pulse {
         let mut is_alive = pulse.heard_by.is_some_and(|at| (0..=most).contains(&millis_between(at, now)));
         // Until it has watched for long enough, it goes by the records' own times, unless they are in the future.
         if let Some(partitions) = partitions.filter(|_| !is_alive && millis_between(pulse.watched, now) < most) {
-            let since = |time| deployment.site.log.offsets_at(partitions.clone(), now.timestamp_millis() + time);
+            let since = |time| context.deps.broker.offsets_at(partitions.clone(), now.timestamp_millis() + time);
             is_alive = !since(-most).await?.is_empty() && since(WATCHING_WITHIN).await?.is_empty();
         }
         let (name, seconds) = (&source.name, source.max_silence());

@@ -7,12 +7,12 @@ use serde::Serialize;
 
 use super::bulk_load::{self, Progress};
 use super::freshness;
-use super::sample::Survey;
+use super::sample::Sample;
 use crate::base::error::{self, Action, Error};
 use crate::engine::completeness::members;
 use crate::kafka::{Partition, slot_of};
 use crate::projection::columns;
-use crate::projection::stage::{Deployment, Stream};
+use crate::projection::stage::{Context, Stream};
 use crate::store::formats::checkpoint::Halt;
 use crate::store::formats::marker::Reason;
 
@@ -167,19 +167,19 @@ pub fn seconds_between(from: DateTime, to: DateTime) -> f64 {
 }
 
 impl Status {
-    pub fn new(deployment: &Deployment, survey: &Survey) -> Self {
-        let now = survey.stored.time();
-        let topics: Vec<_> = (0..deployment.streams.len()).map(|index| topics(deployment, index, survey)).collect();
-        let views = deployment.pipeline.views.iter().enumerate().map(|(index, view)| {
+    pub fn new(context: &Context, sample: &Sample) -> Self {
+        let now = sample.stored.time();
+        let topics: Vec<_> = (0..context.streams.len()).map(|index| topics(context, index, sample)).collect();
+        let views = context.pipeline.views.iter().enumerate().map(|(index, view)| {
             let (triggers, fresh_as_of) =
-                (&topics[deployment.triggers_of(index)][0], survey.stored.fresh_as_of(&view.name));
-            let created_at = deployment.catalog.view(&view.name).map_or(now, |entry| entry.created_at);
+                (&topics[context.triggers_of(index)][0], sample.stored.fresh_as_of(&view.name));
+            let created_at = context.registration.view(&view.name).map_or(now, |entry| entry.created_at);
             let (reason, code) =
-                reason(deployment, index, survey).map_or((None, None), |reason| (Some(reason.text), reason.code));
+                reason(context, index, sample).map_or((None, None), |reason| (Some(reason.text), reason.code));
             ViewStatus {
                 view: view.name.clone(),
                 topic: triggers.topic.clone(),
-                projections: view.sources().into_iter().map(|source| deployment.streams[source].name.clone()).collect(),
+                projections: view.sources().into_iter().map(|source| context.streams[source].name.clone()).collect(),
                 up_to_date: reason.is_none(),
                 fresh_as_of: fresh_as_of.map(text),
                 staleness_seconds: seconds_between(fresh_as_of.unwrap_or(created_at), now),
@@ -187,11 +187,11 @@ impl Status {
                 code,
                 skipped_rows: view.sources().into_iter().map(|source| topics[source][0].skipped_rows).sum(),
                 lag: triggers.lag,
-                progress: bulk_load::progress(deployment, index, survey, now),
+                progress: bulk_load::progress(context, index, sample, now),
             }
         });
-        let pulses = &survey.inquiry.pulses;
-        let problems = survey
+        let pulses = &sample.inquiry.pulses;
+        let problems = sample
             .findings
             .iter()
             .flat_map(|finding| &finding.problem)
@@ -202,16 +202,16 @@ impl Status {
                 .iter()
                 .map(|(name, pulse)| SourceStatus { name: name.clone(), silent: pulse.silence.is_some() })
                 .collect(),
-            warnings: columns::warnings(&deployment.pipeline, &survey.stored.catalogues)
+            warnings: columns::warnings(&context.pipeline, &sample.stored.catalogues)
                 .into_iter()
                 .map(|Error { code, message, .. }| Warning { code: code.id, message, hint: code.hint })
                 .collect(),
-            troubles: survey.obstacle.iter().chain(problems).chain(silences).cloned().collect(),
-            pipeline: deployment.name().to_owned(),
-            generation: deployment.catalog.generation,
+            troubles: sample.obstacle.iter().chain(problems).chain(silences).cloned().collect(),
+            pipeline: context.name().to_owned(),
+            generation: context.registration.generation,
             views: views.collect(),
             topics: topics.concat(),
-            sample_age_seconds: survey.logs.as_ref().map_or(0.0, |logs| seconds_between(logs.at, now)),
+            sample_age_seconds: sample.logs.as_ref().map_or(0.0, |logs| seconds_between(logs.at, now)),
         }
     }
 
@@ -242,20 +242,20 @@ impl Status {
 
 /// A view is up to date only if both its marker and this survey say so. A running replica knows more than a survey
 /// does, such as that Kafka is away or a connector silent.
-fn reason(deployment: &Deployment, view: usize, survey: &Survey) -> Option<Reason> {
-    let name = &deployment.pipeline.views[view].name;
-    let fresh_as_of = survey.stored.fresh_as_of(name);
-    let is_deserted = survey.stored.unseen_for().is_some();
-    let told = match survey.stored.markers.get(name) {
+fn reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
+    let name = &context.pipeline.views[view].name;
+    let fresh_as_of = sample.stored.fresh_as_of(name);
+    let is_deserted = sample.stored.unseen_for().is_some();
+    let told = match sample.stored.markers.get(name) {
         Some(marker) if !is_deserted || !marker.up_to_date => marker.why(),
         _ => fresh_as_of.map(|_| (&error::SERVICE_STOPPED.error("no replica is running")).into()),
     };
     let is_about_replica = |code: &str| [error::KAFKA_UNREACHABLE.id, error::GROUP_SHARED.id].contains(&code);
     match told {
         Some(told) if told.code.as_deref().is_some_and(is_about_replica) => Some(told),
-        told => freshness::hindrance(deployment, view, survey)
+        told => freshness::hindrance(context, view, sample)
             .or(told)
-            .or_else(|| freshness::delay(deployment, view, survey, fresh_as_of)),
+            .or_else(|| freshness::delay(context, view, sample, fresh_as_of)),
     }
 }
 
@@ -270,27 +270,27 @@ impl HaltStatus {
 }
 
 /// The topics to show for a stream, at least one, each with its slot if it has one.
-fn shown(stream: &Stream, survey: &Survey) -> Vec<(String, Option<i32>)> {
+fn shown(stream: &Stream, sample: &Sample) -> Vec<(String, Option<i32>)> {
     let Some(members) = &stream.members else { return vec![(stream.topic.clone(), Some(0))] };
-    let started = BTreeSet::from_iter(survey.stored.of(stream).iter().map(|checkpoint| slot_of(checkpoint.partition)));
+    let started = BTreeSet::from_iter(sample.stored.of(stream).iter().map(|checkpoint| slot_of(checkpoint.partition)));
     let (roster, mut shown) = (members.roster(), BTreeMap::new());
-    let newcomers = survey.logs.iter().flat_map(|logs| logs.newcomers_of(stream));
+    let newcomers = sample.logs.iter().flat_map(|logs| logs.newcomers_of(stream));
     shown.extend(members.listed().iter().chain(newcomers).map(|topic| (topic.clone(), None)));
     let is_there =
-        |slot: i32| started.contains(&slot) || survey.topic(stream).is_some_and(|topic| topic.has_slot(slot));
+        |slot: i32| started.contains(&slot) || sample.topic(stream).is_some_and(|topic| topic.has_slot(slot));
     shown.extend(roster.open().filter(|(slot, _)| is_there(*slot)).map(|(slot, topic)| (topic.to_owned(), Some(slot))));
     if shown.is_empty() { vec![(stream.topic.clone(), None)] } else { shown.into_iter().collect() }
 }
 
 /// A halt or a pause stops all of a projection's topics, so each has that state.
-fn topics(deployment: &Deployment, index: usize, survey: &Survey) -> Vec<TopicStatus> {
-    let (stream, arguments) = (&deployment.streams[index], &deployment.site.arguments);
-    let checkpoints = survey.stored.of(stream);
+fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> {
+    let (stream, arguments) = (&context.streams[index], &context.deps.arguments);
+    let checkpoints = sample.stored.of(stream);
     let (mut partitions, mut halts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for ((number, bounds), (_, end)) in
-        survey.logs.iter().flat_map(|logs| logs.bounds_of(stream).zip(logs.ends_of(stream)))
+        sample.logs.iter().flat_map(|logs| logs.bounds_of(stream).zip(logs.ends_of(stream)))
     {
-        let offset = survey.checkpoint(stream, number).map_or(bounds.start, |checkpoint| checkpoint.settled());
+        let offset = sample.checkpoint(stream, number).map_or(bounds.start, |checkpoint| checkpoint.settled());
         let partition = stream.in_kafka(number).number;
         let status = PartitionStatus { partition, offset, start: bounds.start, end, lag: (end - offset).max(0) };
         partitions.entry(Some(slot_of(number))).or_default().push(status);
@@ -299,20 +299,20 @@ fn topics(deployment: &Deployment, index: usize, survey: &Survey) -> Vec<TopicSt
         halts.entry(Some(slot_of(number))).or_default().push(halt(stream, number, found, arguments));
     }
     let (is_paused, is_halted) = (checkpoints.iter().any(|checkpoint| checkpoint.paused), !halts.is_empty());
-    let problem = survey.problem(index).filter(|error| stream.is_source() && error.code.action == Action::Doubt);
-    let incomplete = problem.map(|error| incomplete(stream, error, survey, arguments));
-    let mut skipped_rows = survey.stored.skipped_rows(stream);
+    let problem = sample.problem(index).filter(|error| stream.is_source() && error.code.action == Action::Doubt);
+    let incomplete = problem.map(|error| incomplete(stream, error, sample, arguments));
+    let mut skipped_rows = sample.stored.skipped_rows(stream);
     let status = |(topic, slot): (String, Option<i32>)| {
         let (partitions, halts) =
             (partitions.remove(&slot).unwrap_or_default(), halts.remove(&slot).unwrap_or_default());
-        let is_new = survey.logs.iter().any(|logs| logs.newcomers_of(stream).contains(&topic));
+        let is_new = sample.logs.iter().any(|logs| logs.newcomers_of(stream).contains(&topic));
         let state = match () {
             () if is_paused => TopicState::Paused,
             () if is_halted => TopicState::Halted,
-            () if survey.logs.is_some() && partitions.is_empty() && !is_new => TopicState::Waiting,
+            () if sample.logs.is_some() && partitions.is_empty() && !is_new => TopicState::Waiting,
             () => TopicState::Running,
         };
-        let last = survey.stored.audit.get(&stream.name).into_iter().flatten().rfind(|entry| Some(entry.slot) == slot);
+        let last = sample.stored.audit.get(&stream.name).into_iter().flatten().rfind(|entry| Some(entry.slot) == slot);
         TopicStatus {
             topic,
             projection: stream.is_source().then(|| stream.name.clone()),
@@ -333,10 +333,10 @@ fn topics(deployment: &Deployment, index: usize, survey: &Survey) -> Vec<TopicSt
             }),
         }
     };
-    shown(stream, survey).into_iter().map(status).collect()
+    shown(stream, sample).into_iter().map(status).collect()
 }
 
-fn incomplete(stream: &Stream, error: &Error, survey: &Survey, arguments: &str) -> Incomplete {
+fn incomplete(stream: &Stream, error: &Error, sample: &Sample, arguments: &str) -> Incomplete {
     let acceptable = [
         error::LOG_TRIMMED,
         error::CHANGES_MISSING,
@@ -344,16 +344,16 @@ fn incomplete(stream: &Stream, error: &Error, survey: &Survey, arguments: &str) 
         error::ORDER_DOUBTFUL,
         error::DELETE_UNCLAIMED,
     ];
-    let mut doubts = survey.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.doubts);
+    let mut doubts = sample.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.doubts);
     let is_revived = doubts.any(|doubt| doubt.code == error::ROWS_LEFT_OUT.id);
-    let departure = members::departures(survey, stream).into_iter().next().filter(|_| error.is(error::TOPIC_LEFT));
-    let command = match survey.stored.pruned_before(stream).filter(|_| is_revived) {
-        _ if departure.is_some() => Some("prune".to_owned()),
+    let removed = members::removed_topics(sample, stream).into_iter().next().filter(|_| error.is(error::TOPIC_LEFT));
+    let command = match sample.stored.pruned_before(stream).filter(|_| is_revived) {
+        _ if removed.is_some() => Some("prune".to_owned()),
         _ if !error.is(error::ROWS_LEFT_OUT) => acceptable.contains(&error.code).then(|| "accept".to_owned()),
         Some(before) => Some(format!("prune --before {} --assume-whole", text(before))),
         None => Some("prune".to_owned()),
     };
-    let topic = departure.map(|departure| departure.topic).or_else(|| stream.topics().into_iter().next());
+    let topic = removed.map(|removed| removed.topic).or_else(|| stream.topics().into_iter().next());
     Incomplete {
         code: error.code.id.to_owned(),
         message: error.message.clone(),

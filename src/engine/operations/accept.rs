@@ -3,8 +3,8 @@
 use super::removed_topic;
 use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, ROWS_LEFT_OUT, SNAPSHOT_OPEN};
 use crate::engine::completeness;
-use crate::engine::monitor::sample::Survey;
-use crate::projection::stage::{Deployment, Stream};
+use crate::engine::monitor::sample::Sample;
+use crate::projection::stage::{Context, Stream};
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::checkpoint;
 use crate::store::formats::snapshot::{Span, State};
@@ -12,18 +12,18 @@ use crate::store::retry::retry_on_conflict;
 use crate::store::{Session, finish};
 
 /// Returns the doubts that it ends. Without `execute` it only names them.
-pub async fn accept(deployment: &Deployment, stream: &Stream, execute: bool) -> Attempt<Vec<Error>> {
-    let survey = retry_on_conflict!(Survey::read(deployment))?;
-    if let Some(departure) = removed_topic::named(&survey, stream) {
-        return Ok(vec![removed_topic::keep(deployment, stream, &departure, execute).await?]);
+pub async fn accept(context: &Context, stream: &Stream, execute: bool) -> Attempt<Vec<Error>> {
+    let sample = retry_on_conflict!(Sample::read(context))?;
+    if let Some(removed) = removed_topic::named(&sample, stream) {
+        return Ok(vec![removed_topic::keep(context, stream, &removed, execute).await?]);
     }
-    let spans = completeness::spans(deployment, &survey, super::projection_of(stream)?);
-    let mut session = deployment.site.store.session().await?;
-    retry_on_conflict!(attempt(deployment, stream, session.as_mut(), &spans, execute))
+    let spans = completeness::spans(context, &sample, super::projection_of(stream)?);
+    let mut session = context.deps.store.session().await?;
+    retry_on_conflict!(attempt(context, stream, session.as_mut(), &spans, execute))
 }
 
 async fn attempt(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
     spans: &[Span],
@@ -31,7 +31,7 @@ async fn attempt(
 ) -> Attempt<Vec<Error>> {
     session.begin().await?;
     let body = async {
-        let (mut basis, mut checkpoints) = super::stored(deployment, stream, session).await?;
+        let (mut basis, mut checkpoints) = super::stored(context, stream, session).await?;
         let open: Vec<_> =
             spans.iter().filter(|span| span.state == State::Open && !basis.accepted.contains(span)).cloned().collect();
         let is_reloading = basis.wanted.is_some() || checkpoints[0].reload.is_some();
@@ -50,11 +50,12 @@ async fn attempt(
         let mut before = None;
         if !is_reloading {
             for doubt in checkpoints.iter_mut().flat_map(|checkpoint| &mut checkpoint.evidence.doubts) {
-                doubts
-                    .extend((!std::mem::replace(&mut doubt.accepted, true)).then(|| stream.spelled_out(doubt.error())));
+                doubts.extend(
+                    (!std::mem::replace(&mut doubt.accepted, true)).then(|| stream.in_kafka_terms(doubt.error())),
+                );
             }
             if checkpoints[0].evidence.settle(ROWS_LEFT_OUT) {
-                before = audit::pruned_before(&audit::history(session, deployment.name(), &[&stream.name]).await?);
+                before = audit::pruned_before(&audit::history(session, context.name(), &[&stream.name]).await?);
             }
             if let Some(census) = basis.census.as_mut().filter(|census| census.left_out > 0) {
                 doubts.push(ROWS_LEFT_OUT.error(format_args!(
@@ -70,7 +71,7 @@ async fn attempt(
             checkpoint::save(session, &mut checkpoints).await?;
             let code = doubts.first().map(|doubt| doubt.code.id.to_owned());
             audit::record(
-                deployment.site.store.as_ref(),
+                context.deps.store.as_ref(),
                 session,
                 &[Entry { code, before, ..super::entry(Intervention::Accept, stream, &checkpoints)? }],
             )

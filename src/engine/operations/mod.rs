@@ -11,32 +11,32 @@ pub mod verify;
 use std::sync::Arc;
 
 use crate::base::error::{Action, Attempt, BAD_REQUEST, Fault, RECORDS_LOST, Result, TOPIC_RECREATED};
-use crate::engine::worker::save_start::Settlement;
+use crate::engine::worker::save_start::StartPlan;
 use crate::kafka::{Message, Partition, Record, read_one};
 use crate::projection;
-use crate::projection::stage::{Deployment, Feeds, Part, Stream};
+use crate::projection::stage::{Context, Feeds, PartitionBatch, Stream};
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{Session, finish};
 
-async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<Settlement> {
+async fn draft(context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<StartPlan> {
     let missing = || BAD_REQUEST.error(format_args!("the topic {} does not exist", stream.subject()));
     // No replica may have seen the topic yet.
     if let (Some(members), Some(named)) = (&stream.members, &stream.named)
         && members.wants(named)
         && !stream.topics().contains(named)
     {
-        deployment.enrol(stream, vec![named.clone()]).await?;
+        context.enrol(stream, vec![named.clone()]).await?;
     }
-    Ok(Settlement::draft(deployment, stream, session).await?.ok_or_else(missing)?)
+    Ok(StartPlan::draft(context, stream, session).await?.ok_or_else(missing)?)
 }
 
 /// Refuses while a topic that has left the projection still has checkpoints, as there is no reading it again.
-fn refuse_departed(stream: &Stream, settlement: &Settlement) -> Result<()> {
-    let mut partitions = settlement.wanted.checkpoints.iter().map(|checkpoint| checkpoint.partition);
-    let Some(gone) = partitions.find(|number| settlement.observed.topic.id_of(*number).is_none()) else {
+fn refuse_departed(stream: &Stream, start_plan: &StartPlan) -> Result<()> {
+    let mut partitions = start_plan.wanted.checkpoints.iter().map(|checkpoint| checkpoint.partition);
+    let Some(gone) = partitions.find(|number| start_plan.observed.topic.id_of(*number).is_none()) else {
         return Ok(());
     };
     let (topic, name) = (stream.in_kafka(gone).topic, &stream.name);
@@ -54,12 +54,8 @@ fn projection_of(stream: &Stream) -> Result<usize> {
 }
 
 /// A projection's basis and checkpoints, for a transaction that changes them.
-async fn stored(
-    deployment: &Deployment,
-    stream: &Stream,
-    session: &mut dyn Session,
-) -> Attempt<(Basis, Vec<Checkpoint>)> {
-    let checkpoints = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+async fn stored(context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<(Basis, Vec<Checkpoint>)> {
+    let checkpoints = checkpoint::load(session, context.name(), &[&stream.name]).await?;
     let basis = Basis::load(session, &[&stream.name]).await?.pop().filter(|_| !checkpoints.is_empty());
     let unread = || BAD_REQUEST.error(format_args!("the service has not read {} yet", stream.subject()));
     Ok((basis.ok_or_else(unread)?, checkpoints))
@@ -74,30 +70,30 @@ fn entry(action: Intervention, stream: &Stream, checkpoints: &[Checkpoint]) -> A
 
 /// Pauses a topic, or ends its pause and has a halted record tried again at once. Returns its checkpoints as they
 /// were. Once they exist this needs only MongoDB.
-pub async fn set_paused(deployment: &Deployment, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
-    let mut session = deployment.site.store.session().await?;
-    retry_on_conflict!(edit(deployment, stream, session.as_mut(), &|checkpoint| checkpoint.paused = paused))
+pub async fn set_paused(context: &Context, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
+    let mut session = context.deps.store.session().await?;
+    retry_on_conflict!(edit(context, stream, session.as_mut(), &|checkpoint| checkpoint.paused = paused))
 }
 
 /// Has a view's owners build all its documents again, in place and behind live changes.
-pub async fn rebuild(deployment: &Deployment, stream: &Stream) -> Attempt<()> {
-    let mut session = deployment.site.store.session().await?;
-    retry_on_conflict!(edit(deployment, stream, session.as_mut(), &Checkpoint::start_backfill)).map(drop)
+pub async fn rebuild(context: &Context, stream: &Stream) -> Attempt<()> {
+    let mut session = context.deps.store.session().await?;
+    retry_on_conflict!(edit(context, stream, session.as_mut(), &Checkpoint::start_backfill)).map(drop)
 }
 
 /// Makes one change to all of a topic's checkpoints, and returns them as they were.
 async fn edit(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
     change: &(dyn Fn(&mut Checkpoint) + Sync),
 ) -> Attempt<Vec<Checkpoint>> {
-    if checkpoint::glance(session, deployment.name(), &[&stream.name]).await?.is_empty() {
-        draft(deployment, stream, session).await?.commit(deployment, stream, session).await?;
+    if checkpoint::load_without_pending(session, context.name(), &[&stream.name]).await?.is_empty() {
+        draft(context, stream, session).await?.commit(context, stream, session).await?;
     }
     session.begin().await?;
     let body = async {
-        let before = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+        let before = checkpoint::load(session, context.name(), &[&stream.name]).await?;
         let mut after = before.clone();
         after.iter_mut().for_each(change);
         checkpoint::save(session, &mut after).await?;
@@ -130,39 +126,36 @@ fn halted<'a>(
     }
 }
 
-async fn fetch(deployment: &Deployment, partition: &Partition, offset: i64) -> Attempt<Record> {
+async fn fetch(context: &Context, partition: &Partition, offset: i64) -> Attempt<Record> {
     let gone =
         || BAD_REQUEST.error(format_args!("offset {offset} of partition {} is no longer in the log", partition.number));
-    Ok(read_one(deployment.site.log.as_ref(), partition, offset).await?.ok_or_else(gone)?)
+    Ok(read_one(context.deps.broker.as_ref(), partition, offset).await?.ok_or_else(gone)?)
 }
 
 /// The record that has halted a topic, and its partition.
-pub async fn offending_record(
-    deployment: &Deployment,
-    stream: &Stream,
-    partition: Option<i32>,
-) -> Attempt<(i32, Record)> {
+pub async fn offending_record(context: &Context, stream: &Stream, partition: Option<i32>) -> Attempt<(i32, Record)> {
     let checkpoints =
-        checkpoint::glance(deployment.site.store.session().await?.as_mut(), deployment.name(), &[&stream.name]).await?;
+        checkpoint::load_without_pending(context.deps.store.session().await?.as_mut(), context.name(), &[&stream.name])
+            .await?;
     let (checkpoint, offset) = halted(stream, &checkpoints, partition, true)?;
     let partition = stream.in_kafka(checkpoint.partition);
-    Ok((partition.number, fetch(deployment, &partition, offset).await?))
+    Ok((partition.number, fetch(context, &partition, offset).await?))
 }
 
 /// Has `value` applied in the offending record's place, and resumes the topic. Returns the partition and offset.
 pub async fn replace_value(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     partition: Option<i32>,
     value: &[u8],
 ) -> Attempt<(i32, i64)> {
-    if value.len() > audit::MOST_BYTES {
+    if value.len() > audit::MAX_BYTES {
         return Err(BAD_REQUEST
-            .error(format_args!("a replacement may have at most {} bytes", audit::MOST_BYTES))
+            .error(format_args!("a replacement may have at most {} bytes", audit::MAX_BYTES))
             .into());
     }
-    let mut session = deployment.site.store.session().await?;
-    retry_on_conflict!(write_replacement(deployment, stream, session.as_mut(), partition, value))
+    let mut session = context.deps.store.session().await?;
+    retry_on_conflict!(write_replacement(context, stream, session.as_mut(), partition, value))
 }
 
 /// An operator may give the value alone, or the line of `status --record` with the value mended. Taken for a value,
@@ -182,7 +175,7 @@ fn unwrapped(given: &[u8], stream: &Stream, original: &Message) -> Result<Vec<u8
 }
 
 async fn write_replacement(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
     partition: Option<i32>,
@@ -191,25 +184,25 @@ async fn write_replacement(
     let Feeds::Projection(index) = stream.feeds else {
         return Err(BAD_REQUEST.error("a view's triggers cannot be replaced; mend the rows at the source").into());
     };
-    let mut settlement = draft(deployment, stream, session).await?;
-    let (checkpoint, offset) = halted(stream, &settlement.wanted.checkpoints, partition, false)?;
+    let mut start_plan = draft(context, stream, session).await?;
+    let (checkpoint, offset) = halted(stream, &start_plan.wanted.checkpoints, partition, false)?;
     let (number, partition) = (checkpoint.partition, stream.in_kafka(checkpoint.partition));
-    let original = fetch(deployment, &partition, offset).await?;
+    let original = fetch(context, &partition, offset).await?;
 
     let value = &unwrapped(value, stream, &original.message)?;
     let corrected =
         Record { message: Message { value: Some(value.to_vec()), ..original.message.clone() }, ..original.clone() };
-    let part = Part {
+    let part = PartitionBatch {
         stream: index,
         checkpoint: checkpoint.clone(),
         records: vec![corrected],
         next: offset + 1,
-        ..Part::default()
+        ..PartitionBatch::default()
     };
-    match projection::rehearse(Arc::new(deployment.clone()), session, part).await {
+    match projection::dry_run(Arc::new(context.clone()), session, part).await {
         Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
             return Err(stream
-                .spelled_out(error)
+                .in_kafka_terms(error)
                 .within("nothing was changed, because the replacement would halt too")
                 .into());
         }
@@ -217,12 +210,12 @@ async fn write_replacement(
     }
 
     let entry = Entry::new(Intervention::Replace, &partition.topic, checkpoint, offset..offset + 1);
-    settlement
+    start_plan
         .wanted
         .audit
         .push((Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry }, None));
-    settlement.wanted.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.paused = false);
-    settlement.wake.push(number);
-    settlement.commit(deployment, stream, session).await?;
+    start_plan.wanted.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.paused = false);
+    start_plan.wake.push(number);
+    start_plan.commit(context, stream, session).await?;
     Ok((partition.number, offset))
 }

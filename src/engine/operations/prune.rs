@@ -14,11 +14,11 @@ use crate::base::error::{Attempt, BAD_REQUEST, Fault, ROWS_LEFT_OUT};
 use crate::base::value::Key;
 use crate::engine::completeness;
 use crate::engine::monitor::freshness::{ends, is_passed};
-use crate::engine::monitor::sample::Survey;
+use crate::engine::monitor::sample::Sample;
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Deletes;
 use crate::projection::rows::Writer;
-use crate::projection::stage::{Deployment, Stream};
+use crate::projection::stage::{Context, Stream};
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::row::{self, Row, Version};
@@ -64,25 +64,25 @@ impl Cut {
     }
 }
 
-pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> Attempt<Pruned> {
+pub async fn prune(context: &Context, stream: &Stream, request: Prune) -> Attempt<Pruned> {
     let index = super::projection_of(stream)?;
     if stream.members.is_some() {
-        let survey = retry_on_conflict!(Survey::read(deployment))?;
-        if let Some(slot) = removed_topic::prunable(&survey, stream) {
-            return removed_topic::prune(deployment, stream, slot, request.execute).await;
+        let sample = retry_on_conflict!(Sample::read(context))?;
+        if let Some(slot) = removed_topic::prunable(&sample, stream) {
+            return removed_topic::prune(context, stream, slot, request.execute).await;
         }
     }
-    let survey = caught_up(deployment, index).await?;
+    let sample = caught_up(context, index).await?;
     if request.assume_whole && stream.members.is_some() {
-        vouched_for_all(deployment, stream, &survey, request).await?;
+        vouched_for_all(context, stream, &sample, request).await?;
     }
-    let cut = cut(deployment, index, &survey, request).await?;
-    let mut session = deployment.site.store.session().await?;
-    let (session, projection) = (session.as_mut(), &deployment.pipeline.projections()[index]);
-    let first = survey.stored.of(stream).first().ok_or(Fault::Fenced)?;
+    let cut = cut(context, index, &sample, request).await?;
+    let mut session = context.deps.store.session().await?;
+    let (session, projection) = (session.as_mut(), &context.pipeline.projections()[index]);
+    let first = sample.stored.of(stream).first().ok_or(Fault::Fenced)?;
     let before = if let Cut::Time(time) = cut { Some(DateTime::from_millis(time)) } else { None };
-    let entry = Entry { before, ..super::entry(Intervention::Prune, stream, survey.stored.of(stream))? };
-    let mut removal = Removal { deployment, projection, index, cut, pass: first.pass, entry: Some(entry) };
+    let entry = Entry { before, ..super::entry(Intervention::Prune, stream, sample.stored.of(stream))? };
+    let mut removal = Removal { context, projection, index, cut, pass: first.pass, entry: Some(entry) };
 
     let limit = if needs_columns(projection) { PAGE / 20 } else { PAGE };
     let (mut pruned, mut after) = (Pruned::default(), None::<RawBson>);
@@ -107,18 +107,18 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, request: Prune) -> 
         after = Some(store::id(last).into());
     }
     if request.execute {
-        let is_repeated = before.is_some() && before >= survey.stored.pruned_before(stream);
-        retry_on_conflict!(count_again(deployment, stream, session, is_repeated.then_some(first.pass)))?;
+        let is_repeated = before.is_some() && before >= sample.stored.pruned_before(stream);
+        retry_on_conflict!(count_again(context, stream, session, is_repeated.then_some(first.pass)))?;
     }
     Ok(pruned)
 }
 
 /// Refuses if one of a union's topics has been sent nothing since `--before`, as all its rows would go.
-async fn vouched_for_all(deployment: &Deployment, stream: &Stream, survey: &Survey, request: Prune) -> Attempt<()> {
-    let (Some(logs), Some(before)) = (&survey.logs, request.before) else { return Ok(()) };
+async fn vouched_for_all(context: &Context, stream: &Stream, sample: &Sample, request: Prune) -> Attempt<()> {
+    let (Some(logs), Some(before)) = (&sample.logs, request.before) else { return Ok(()) };
     let used = logs.bounds_of(stream).filter(|(_, bounds)| bounds.end > 0).map(|(number, _)| stream.in_kafka(number));
     let used: Vec<_> = used.collect();
-    let sent = deployment.site.log.offsets_at(used.clone(), before).await?;
+    let sent = context.deps.broker.offsets_at(used.clone(), before).await?;
     match used.iter().find(|partition| sent.keys().all(|other| other.topic != partition.topic)) {
         Some(quiet) => Err(BAD_REQUEST
             .error(format_args!(
@@ -139,38 +139,38 @@ fn refuse(stream: &Stream, why: &str) -> Fault {
 }
 
 /// A survey from after the topic was read to its present end, with no snapshot's row beyond that.
-async fn caught_up(deployment: &Deployment, index: usize) -> Attempt<Survey> {
-    let stream = &deployment.streams[index];
-    let mut earlier = retry_on_conflict!(Survey::read(deployment))?;
+async fn caught_up(context: &Context, index: usize) -> Attempt<Sample> {
+    let stream = &context.streams[index];
+    let mut earlier = retry_on_conflict!(Sample::read(context))?;
     for _ in 0..CATCH_UP_ROUNDS {
         let missing = || refuse(stream, "does not exist");
-        let ends = earlier.logs.as_ref().and_then(|logs| ends(deployment, logs, index)).ok_or_else(missing)?;
-        let survey = retry_on_conflict!(Survey::read(deployment))?;
-        let is_wanted = survey.stored.bases.get(&stream.name).is_some_and(|basis| basis.wanted.is_some());
-        if is_wanted || survey.stored.of(stream).iter().any(|checkpoint| checkpoint.reload.is_some()) {
+        let ends = earlier.logs.as_ref().and_then(|logs| ends(context, logs, index)).ok_or_else(missing)?;
+        let sample = retry_on_conflict!(Sample::read(context))?;
+        let is_wanted = sample.stored.bases.get(&stream.name).is_some_and(|basis| basis.wanted.is_some());
+        if is_wanted || sample.stored.of(stream).iter().any(|checkpoint| checkpoint.reload.is_some()) {
             return Err(refuse(stream, "is being reloaded; wait until that has ended"));
         }
-        if !is_passed(deployment, &survey, &ends) || survey.stored.has_uncounted_skips(stream) {
+        if !is_passed(context, &sample, &ends) || sample.stored.has_uncounted_skips(stream) {
             tokio::time::sleep(Duration::from_millis(200)).await;
-        } else if survey.stored.marks(stream).eq(earlier.stored.marks(stream)) {
-            return Ok(survey);
+        } else if sample.stored.marks(stream).eq(earlier.stored.marks(stream)) {
+            return Ok(sample);
         } else {
-            earlier = survey;
+            earlier = sample;
         }
     }
     Err(refuse(stream, "has not been read to its end; wait until the service runs and its lag is 0"))
 }
 
 /// Refuses unless a whole snapshot is in: anything less would remove rows that the table does have.
-async fn cut(deployment: &Deployment, index: usize, survey: &Survey, request: Prune) -> Attempt<Cut> {
-    let stream = &deployment.streams[index];
-    let mut spans = completeness::spans(deployment, survey, index);
+async fn cut(context: &Context, index: usize, sample: &Sample, request: Prune) -> Attempt<Cut> {
+    let stream = &context.streams[index];
+    let mut spans = completeness::spans(context, sample, index);
     if spans.iter().any(|span| span.state == State::Open) {
         return Err(refuse(stream, "holds a snapshot that has not ended; wait for its end, or take another"));
     }
     if let Some(before) = request.before.filter(|_| request.assume_whole) {
-        let partitions = survey.topic(stream).map(|topic| stream.partitions(topic)).unwrap_or_default();
-        let is_empty = deployment.site.log.offsets_at(partitions, before).await?.is_empty();
+        let partitions = sample.topic(stream).map(|topic| stream.partitions(topic)).unwrap_or_default();
+        let is_empty = context.deps.broker.offsets_at(partitions, before).await?.is_empty();
         return if is_empty {
             Err(refuse(stream, "has no record at or after that time, so no snapshot"))
         } else {
@@ -186,13 +186,13 @@ async fn cut(deployment: &Deployment, index: usize, survey: &Survey, request: Pr
             "take a blocking snapshot; or, if you know that every row was sent, give --before and --assume-whole";
         return Err(refuse(stream, &format!("has had no snapshot{since} that its markers show to be whole; {advice}")));
     }
-    Ok(Cut::Snapshots(completeness::sweep(survey, stream, spans)))
+    Ok(Cut::Snapshots(completeness::sweep(sample, stream, spans)))
 }
 
 /// Has the service take a new census, in place of one that may be under way. `mended` is the reading of the topic
 /// from which every row that an earlier prune had removed is gone again.
 async fn count_again(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
     mended: Option<i32>,
@@ -200,7 +200,7 @@ async fn count_again(
     session.begin().await?;
     let body = async {
         let Some(mut basis) = Basis::load(session, &[&stream.name]).await?.pop() else { return Ok(()) };
-        let mut counting = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+        let mut counting = checkpoint::load(session, context.name(), &[&stream.name]).await?;
         counting.retain_mut(|checkpoint| {
             let is_mended = mended == Some(checkpoint.pass) && checkpoint.evidence.settle(ROWS_LEFT_OUT);
             checkpoint.reload.is_none() && checkpoint.sweep.take().is_some() || is_mended
@@ -214,7 +214,7 @@ async fn count_again(
 }
 
 struct Removal<'a> {
-    deployment: &'a Deployment,
+    context: &'a Context,
     projection: &'a Projection,
     index: usize,
     cut: Cut,
@@ -231,21 +231,21 @@ impl Removal<'_> {
 
     /// Returns how many of the rows were still old.
     async fn remove(&mut self, session: &mut dyn Session, keys: &BTreeSet<Key>) -> Attempt<usize> {
-        let (deployment, projection) = (self.deployment, self.projection);
+        let (context, projection) = (self.context, self.projection);
         session.begin().await?;
         let body = async {
-            deployment.catalog.hold_current(session).await?;
+            context.registration.hold_current(session).await?;
             // First, or busy owners would always have written these by the time that the rows are.
-            checkpoint::start_backfills(session, deployment.name(), &deployment.pipeline.readers(self.index)).await?;
-            if checkpoint::glance(session, deployment.name(), &[&projection.name])
+            checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(self.index)).await?;
+            if checkpoint::load_without_pending(session, context.name(), &[&projection.name])
                 .await?
                 .iter()
                 .any(|now| now.pass != self.pass)
             {
-                return Err(refuse(&deployment.streams[self.index], "is being reloaded; run this again afterwards"));
+                return Err(refuse(&context.streams[self.index], "is being reloaded; run this again afterwards"));
             }
 
-            let mut writer = Writer::new(&deployment.pipeline, self.index);
+            let mut writer = Writer::new(&context.pipeline, self.index);
             let query = row::query(projection, &projection.key, keys.iter().cloned().collect(), None);
             let fields = if needs_columns(projection) { Fields::All } else { row::bookkeeping() };
             for document in session.find(query.fields(fields), usize::MAX).await? {
@@ -257,7 +257,7 @@ impl Removal<'_> {
             }
             let removed = writer.writes.replace.len();
             writer.store(session, false).await?;
-            audit::record(self.deployment.site.store.as_ref(), session, self.entry.as_slice()).await?;
+            audit::record(self.context.deps.store.as_ref(), session, self.entry.as_slice()).await?;
             Ok(removed)
         };
         let body = body.await;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::base::error::{Attempt, BAD_REQUEST};
-use crate::engine::worker::save_start::Settlement;
+use crate::engine::worker::save_start::StartPlan;
 use crate::kafka::{Compaction, Partition, read_ranges};
-use crate::projection::stage::{Deployment, Stream};
+use crate::projection::stage::{Context, Stream};
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::marker;
 use crate::store::formats::reload::Request;
@@ -27,43 +27,43 @@ pub struct Forecast {
 }
 
 /// With `with_skipped`, the records that operators have skipped are applied after all.
-pub async fn reload(deployment: &Deployment, stream: &Stream, with_skipped: bool, execute: bool) -> Attempt<Forecast> {
+pub async fn reload(context: &Context, stream: &Stream, with_skipped: bool, execute: bool) -> Attempt<Forecast> {
     let index = super::projection_of(stream)?;
-    let mut session = deployment.site.store.session().await?;
+    let mut session = context.deps.store.session().await?;
     let session = session.as_mut();
-    let settlement = retry_on_conflict!(super::draft(deployment, stream, session))?;
-    super::refuse_departed(stream, &settlement)?;
-    let mut checkpoints = settlement.wanted.checkpoints.iter();
-    if let Some((at, obstacle)) = checkpoints.find_map(|at| Some((at, settlement.observed.obstacle(at)?))) {
+    let start_plan = retry_on_conflict!(super::draft(context, stream, session))?;
+    super::refuse_departed(stream, &start_plan)?;
+    let mut checkpoints = start_plan.wanted.checkpoints.iter();
+    if let Some((at, obstacle)) = checkpoints.find_map(|at| Some((at, start_plan.observed.obstacle(at)?))) {
         let topic = stream.in_kafka(at.partition).topic;
         let message = format!("{topic} needs `offsets reset --to-earliest` first: {obstacle}");
         return Err(BAD_REQUEST.error(message).into());
     }
-    let forecast = forecast(deployment, stream, session, &settlement).await?;
+    let forecast = forecast(context, stream, session, &start_plan).await?;
     if execute {
-        retry_on_conflict!(request(deployment, stream, index, session, with_skipped))?;
+        retry_on_conflict!(request(context, stream, index, session, with_skipped))?;
     }
     Ok(forecast)
 }
 
 async fn forecast(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
-    settlement: &Settlement,
+    start_plan: &StartPlan,
 ) -> Attempt<Forecast> {
-    let (bounds, log) = (&settlement.observed.bounds, &deployment.site.log);
+    let (bounds, broker) = (&start_plan.observed.bounds, &context.deps.broker);
     // Of a compacted topic: the offsets that still hold a record.
     let mut offsets = BTreeMap::<i32, Vec<i64>>::new();
-    if log.compaction(&stream.topic).await? != Compaction::Off {
+    if broker.compaction(&stream.topic).await? != Compaction::Off {
         offsets.extend(bounds.keys().map(|&partition| (partition, Vec::new())));
         let ranges = bounds.iter().map(|(&number, bounds)| (Partition::new(&stream.topic, number), bounds.clone()));
-        read_ranges(log.as_ref(), ranges.collect(), deployment.site.tuning.batch, |partition, record| {
+        read_ranges(broker.as_ref(), ranges.collect(), context.deps.tuning.batch, |partition, record| {
             offsets.entry(partition.number).or_default().push(record.offset)
         })
         .await?;
     }
-    let epoch = settlement.wanted.checkpoints.first().map(|checkpoint| checkpoint.epoch);
+    let epoch = start_plan.wanted.checkpoints.first().map(|checkpoint| checkpoint.epoch);
     let is_held = |Row { version, .. }: &Row| {
         let Some(bounds) = bounds.get(&version.partition).filter(|_| Some(version.epoch) == epoch) else {
             return false;
@@ -72,7 +72,7 @@ async fn forecast(
         version.offset >= bounds.end || version.offset >= bounds.start && is_there
     };
 
-    let history = audit::history(session, deployment.name(), &[&stream.name]).await?;
+    let history = audit::history(session, context.name(), &[&stream.name]).await?;
     let mut forecast = Forecast {
         is_trimmed: bounds.values().any(|bounds| bounds.start > 0),
         is_pruned: history.iter().any(|entry| entry.action == Intervention::Prune),
@@ -94,7 +94,7 @@ async fn forecast(
 }
 
 async fn request(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     index: usize,
     session: &mut dyn Session,
@@ -102,12 +102,12 @@ async fn request(
 ) -> Attempt<()> {
     session.begin().await?;
     let body = async {
-        let (mut basis, checkpoints) = super::stored(deployment, stream, session).await?;
+        let (mut basis, checkpoints) = super::stored(context, stream, session).await?;
         basis.want(Request { exact: true, lost: true, ..Request::reading("an operator asked") });
         basis.save(session).await?;
-        marker::outdate_for_reload(session, &deployment.pipeline, index).await?;
+        marker::outdate_for_reload(session, &context.pipeline, index).await?;
         audit::record(
-            deployment.site.store.as_ref(),
+            context.deps.store.as_ref(),
             session,
             &[Entry { with_skipped, ..super::entry(Intervention::Reload, stream, &checkpoints)? }],
         )

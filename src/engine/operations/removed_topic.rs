@@ -6,11 +6,11 @@ use bson::RawBson;
 
 use super::prune::Pruned;
 use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, TOPIC_LEFT};
-use crate::engine::completeness::members::{self, Cause, Departure};
-use crate::engine::monitor::sample::Survey;
+use crate::engine::completeness::members::{self, Cause, RemovedTopic};
+use crate::engine::monitor::sample::Sample;
 use crate::kafka::{number_in_union, slot_of};
 use crate::projection::rows::Writer;
-use crate::projection::stage::{Deployment, Stream};
+use crate::projection::stage::{Context, Stream};
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::{After, Doubt};
@@ -23,38 +23,38 @@ use crate::store::{self, Query, Session, Writes, finish};
 const PAGE: usize = 500;
 
 /// The departure of the topic that the command names, if it has left.
-pub fn named(survey: &Survey, stream: &Stream) -> Option<Departure> {
-    members::departures(survey, stream).into_iter().find(|departure| departure.topic == stream.subject())
+pub fn named(sample: &Sample, stream: &Stream) -> Option<RemovedTopic> {
+    members::removed_topics(sample, stream).into_iter().find(|removed| removed.topic == stream.subject())
 }
 
-pub async fn keep(deployment: &Deployment, stream: &Stream, departure: &Departure, execute: bool) -> Attempt<Error> {
-    if departure.cause == Cause::HalfPruned {
-        let message = format!("{} has been partly pruned; run `prune` again", departure.topic);
+pub async fn keep(context: &Context, stream: &Stream, removed: &RemovedTopic, execute: bool) -> Attempt<Error> {
+    if removed.cause == Cause::HalfPruned {
+        let message = format!("{} has been partly pruned; run `prune` again", removed.topic);
         return Err(BAD_REQUEST.error(message).into());
     }
-    let mut session = deployment.site.store.session().await?;
-    retry_on_conflict!(retire(deployment, stream, session.as_mut(), (departure.slot, Intervention::Accept), execute))?;
-    Ok(departure.error(stream))
+    let mut session = context.deps.store.session().await?;
+    retry_on_conflict!(retire(context, stream, session.as_mut(), (removed.slot, Intervention::Accept), execute))?;
+    Ok(removed.error(stream))
 }
 
 /// The slot of the topic that the command names, if it has left and may still have rows.
-pub fn prunable(survey: &Survey, stream: &Stream) -> Option<i32> {
+pub fn prunable(sample: &Sample, stream: &Stream) -> Option<i32> {
     let roster = stream.members.as_ref()?.roster();
     let last = roster.members.iter().rposition(|member| member.topic == stream.subject());
     let kept = last.filter(|slot| matches!(roster.members[*slot].standing, Standing::Kept(_)));
-    named(survey, stream).map(|departure| departure.slot).or(kept.map(|slot| slot as i32))
+    named(sample, stream).map(|removed| removed.slot).or(kept.map(|slot| slot as i32))
 }
 
 /// Rows go without a trace, as if the topic had never been read: a marker would stand in the way of its return.
-pub async fn prune(deployment: &Deployment, stream: &Stream, slot: i32, execute: bool) -> Attempt<Pruned> {
+pub async fn prune(context: &Context, stream: &Stream, slot: i32, execute: bool) -> Attempt<Pruned> {
     let index = super::projection_of(stream)?;
-    let mut session = deployment.site.store.session().await?;
+    let mut session = context.deps.store.session().await?;
     let session = session.as_mut();
     match stream.standing(number_in_union(slot, 0)) {
         Some(Standing::Open) => {
-            retry_on_conflict!(retire(deployment, stream, session, (slot, Intervention::Prune), execute))?
+            retry_on_conflict!(retire(context, stream, session, (slot, Intervention::Prune), execute))?
         }
-        Some(Standing::Kept(_)) if execute => retry_on_conflict!(give_up(deployment, stream, session, slot))?,
+        Some(Standing::Kept(_)) if execute => retry_on_conflict!(give_up(context, stream, session, slot))?,
         _ => {}
     }
     let (mut pruned, mut after) = (Pruned { has_left: true, ..Pruned::default() }, None::<RawBson>);
@@ -69,7 +69,7 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, slot: i32, execute:
         }
         let mut batches = Vec::from_iter((execute && !ids.is_empty()).then_some(&ids[..]));
         while let Some(ids) = batches.pop() {
-            match retry_on_conflict!(remove(deployment, index, session, slot, ids)) {
+            match retry_on_conflict!(remove(context, index, session, slot, ids)) {
                 Err(Fault::TooLarge) if ids.len() > 1 => batches.extend(ids.chunks(ids.len().div_ceil(2))),
                 removed => removed?,
             }
@@ -78,23 +78,23 @@ pub async fn prune(deployment: &Deployment, stream: &Stream, slot: i32, execute:
         after = Some(store::id(last).into());
     }
     if execute {
-        retry_on_conflict!(conclude(deployment, stream, session, slot))?;
+        retry_on_conflict!(conclude(context, stream, session, slot))?;
     }
     Ok(pruned)
 }
 
 /// Takes a member out of the roster, and removes its checkpoints. Without `execute` it only sees that it could.
 async fn retire(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
     (slot, action): (i32, Intervention),
     execute: bool,
 ) -> Attempt<()> {
-    let readers = deployment.pipeline.readers(super::projection_of(stream)?);
+    let readers = context.pipeline.readers(super::projection_of(stream)?);
     session.begin().await?;
     let body = async {
-        let (mut basis, all) = super::stored(deployment, stream, session).await?;
+        let (mut basis, all) = super::stored(context, stream, session).await?;
         let (mut own, mut others): (Vec<_>, Vec<_>) = all.into_iter().partition(|at| slot_of(at.partition) == slot);
         let Some(first) = own.first().cloned() else { return Ok(()) };
         let topic = stream.in_kafka(first.partition).topic;
@@ -128,50 +128,44 @@ async fn retire(
         checkpoint::save(session, &mut others).await?;
         checkpoint::save(session, &mut own).await?;
         checkpoint::remove(session, &own).await?;
-        checkpoint::start_backfills(session, deployment.name(), &readers).await?;
+        checkpoint::start_backfills(session, context.name(), &readers).await?;
         let standing =
             if action == Intervention::Prune { Standing::Pruning } else { Standing::Kept(first.topic_id.clone()) };
-        deployment.catalog.change_roster(session, &stream.name, |roster| roster.set(slot, standing)).await?;
+        context.registration.change_roster(session, &stream.name, |roster| roster.set(slot, standing)).await?;
         let entry = Entry { code: Some(TOPIC_LEFT.id.to_owned()), ..Entry::new(action, &topic, &first, 0..0) };
-        audit::record(deployment.site.store.as_ref(), session, &[entry]).await
+        audit::record(context.deps.store.as_ref(), session, &[entry]).await
     };
     let body = body.await;
     finish(session, body).await
 }
 
 /// Takes back the keeping of a topic's rows.
-async fn give_up(deployment: &Deployment, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
+async fn give_up(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
     session.begin().await?;
     let body = async {
-        let (mut basis, checkpoints) = super::stored(deployment, stream, session).await?;
+        let (mut basis, checkpoints) = super::stored(context, stream, session).await?;
         basis.outdate_census();
         basis.save(session).await?;
-        deployment.catalog.change_roster(session, &stream.name, |roster| roster.set(slot, Standing::Pruning)).await?;
+        context.registration.change_roster(session, &stream.name, |roster| roster.set(slot, Standing::Pruning)).await?;
         let own = Checkpoint { partition: number_in_union(slot, 0), ..checkpoints[0].clone() };
         let entry = Entry::new(Intervention::Prune, stream.subject(), &own, 0..0);
-        audit::record(deployment.site.store.as_ref(), session, &[entry]).await
+        audit::record(context.deps.store.as_ref(), session, &[entry]).await
     };
     let body = body.await;
     finish(session, body).await
 }
 
 /// Removes those of the rows that another topic has not changed meanwhile.
-async fn remove(
-    deployment: &Deployment,
-    index: usize,
-    session: &mut dyn Session,
-    slot: i32,
-    ids: &[RawBson],
-) -> Attempt<()> {
-    let pipeline = &deployment.pipeline;
+async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot: i32, ids: &[RawBson]) -> Attempt<()> {
+    let pipeline = &context.pipeline;
     session.begin().await?;
     let body = async {
-        deployment.catalog.hold_current(session).await?;
-        checkpoint::start_backfills(session, deployment.name(), &pipeline.readers(index)).await?;
+        context.registration.hold_current(session).await?;
+        checkpoint::start_backfills(session, context.name(), &pipeline.readers(index)).await?;
         let mut writer = Writer::new(pipeline, index);
         let query = Query::by_id(&pipeline.projections()[index].name, ids.to_vec());
         let mut delete = Vec::new();
-        for document in session.find(query, store::MOST_READ_BYTES).await? {
+        for document in session.find(query, store::MAX_READ_BYTES).await? {
             if let Some(row) = Row::unless_foreign(&document)?.filter(|row| slot_of(row.version.partition) == slot) {
                 writer.remove(&document, &row, row.version)?;
                 delete.push(store::id(&document).into());
@@ -184,9 +178,9 @@ async fn remove(
     finish(session, body).await
 }
 
-async fn conclude(deployment: &Deployment, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
+async fn conclude(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
     session.begin().await?;
     let body =
-        deployment.catalog.change_roster(session, &stream.name, |roster| roster.set(slot, Standing::Pruned)).await;
+        context.registration.change_roster(session, &stream.name, |roster| roster.set(slot, Standing::Pruned)).await;
     finish(session, body).await
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use crate::base::error::{Attempt, BAD_REQUEST, CHANGES_MISSING, Fault};
-use crate::engine::worker::save_start::Settlement;
+use crate::engine::worker::save_start::StartPlan;
 use crate::engine::worker::start_offset::{DIVERGED, first, move_to, notice_holes};
 use crate::kafka::{Partition, slot_of};
-use crate::projection::stage::{Deployment, Stream};
+use crate::projection::stage::{Context, Stream};
 use crate::store::Session;
 use crate::store::formats::audit::{Entry, Intervention};
 use crate::store::formats::basis::Basis;
@@ -45,19 +45,14 @@ pub struct Move {
     pub action: Option<Intervention>,
 }
 
-pub async fn reset(deployment: &Deployment, stream: &Stream, request: Reset) -> Attempt<Vec<Move>> {
-    let mut session = deployment.site.store.session().await?;
-    retry_on_conflict!(attempt(deployment, stream, session.as_mut(), request))
+pub async fn reset(context: &Context, stream: &Stream, request: Reset) -> Attempt<Vec<Move>> {
+    let mut session = context.deps.store.session().await?;
+    retry_on_conflict!(attempt(context, stream, session.as_mut(), request))
 }
 
-async fn attempt(
-    deployment: &Deployment,
-    stream: &Stream,
-    session: &mut dyn Session,
-    request: Reset,
-) -> Attempt<Vec<Move>> {
-    let mut settlement = super::draft(deployment, stream, session).await?;
-    let mut own = stream.partitions(&settlement.observed.topic);
+async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, request: Reset) -> Attempt<Vec<Move>> {
+    let mut start_plan = super::draft(context, stream, session).await?;
+    let mut own = stream.partitions(&start_plan.observed.topic);
     own.retain(|partition| stream.is_chosen(partition.number, None));
     let (topic, count) = (stream.subject(), own.len());
     if count == 0 {
@@ -67,30 +62,30 @@ async fn attempt(
         return Err(BAD_REQUEST.error(format_args!("{topic} has no partition {partition}: it has {count}")).into());
     }
     let at_time = match request.target {
-        Target::Time(time) => deployment.site.log.offsets_at(own, time).await?,
+        Target::Time(time) => context.deps.broker.offsets_at(own, time).await?,
         _ => BTreeMap::new(),
     };
-    let before = settlement.wanted.checkpoints.clone();
-    let is_new_log = stream.is_source() && settlement.observed.is_another_log(&before);
+    let before = start_plan.wanted.checkpoints.clone();
+    let is_new_log = stream.is_source() && start_plan.observed.is_another_log(&before);
     if is_new_log {
         if let Target::Shift(_) = request.target {
             return Err(BAD_REQUEST
                 .error("the topic is another log, so there is no offset to shift from; use --to-earliest")
                 .into());
         }
-        super::refuse_departed(stream, &settlement)?;
+        super::refuse_departed(stream, &start_plan)?;
         let basis = Basis::load(session, &[&stream.name]).await?.pop().filter(|_| stream.members.is_none());
-        begin_epoch(deployment, stream, &mut settlement, basis.is_some_and(|basis| basis.topic != stream.topic))?;
+        begin_epoch(context, stream, &mut start_plan, basis.is_some_and(|basis| basis.topic != stream.topic))?;
     }
 
     let mut moves = Vec::new();
-    for checkpoint in &mut settlement.wanted.checkpoints {
+    for checkpoint in &mut start_plan.wanted.checkpoints {
         let (partition, from) = (checkpoint.partition, checkpoint.position);
         let (is_chosen, real) = (stream.is_chosen(partition, request.partition), stream.in_kafka(partition));
         if !is_chosen && !is_new_log {
             continue;
         }
-        let bounds = settlement.observed.bounds.get(&partition).ok_or(Fault::TopicChanged)?;
+        let bounds = start_plan.observed.bounds.get(&partition).ok_or(Fault::TopicChanged)?;
         let to = match request.target {
             Target::Offset(offset) if is_chosen => offset,
             Target::Latest if is_chosen => bounds.end,
@@ -119,27 +114,27 @@ async fn attempt(
             action: entry.as_ref().map(|entry| entry.action),
         });
         if let Some(entry) = entry {
-            settlement.wanted.audit.push((entry, checkpoint.halted_before(to)));
-            move_to(stream, checkpoint, to, &settlement.observed);
+            start_plan.wanted.audit.push((entry, checkpoint.halted_before(to)));
+            move_to(stream, checkpoint, to, &start_plan.observed);
         }
     }
-    notice_holes(&before, &mut settlement.wanted.checkpoints, &settlement.observed);
+    notice_holes(&before, &mut start_plan.wanted.checkpoints, &start_plan.observed);
     if request.execute {
-        settlement.commit(deployment, stream, session).await?;
+        start_plan.commit(context, stream, session).await?;
     }
     Ok(moves)
 }
 
 /// Puts every partition at the start of the new log, in a new epoch, and reloads the projection from it.
-fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settlement, renamed: bool) -> Attempt<()> {
-    let (old, observed) = (std::mem::take(&mut settlement.wanted.checkpoints), &settlement.observed);
+fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, renamed: bool) -> Attempt<()> {
+    let (old, observed) = (std::mem::take(&mut start_plan.wanted.checkpoints), &start_plan.observed);
     let epoch = old.iter().map(|checkpoint| checkpoint.epoch + 1).max().unwrap_or_default();
     // The new topic may have fewer partitions, so the first takes over all that is pending.
     let mut pending = Pending::default();
     for bytes in old.iter().flat_map(|checkpoint| &checkpoint.pending) {
-        pending.merge(Pending::from_bytes(bytes, &deployment.pipeline)?);
+        pending.merge(Pending::from_bytes(bytes, &context.pipeline)?);
     }
-    let mut pending = pending.to_bytes(&deployment.pipeline)?;
+    let mut pending = pending.to_bytes(&context.pipeline)?;
     let request = Request { new_log: true, renamed, ..Request::reading("its topic is another log now") };
     let reload = Reload {
         request: request.and(old.iter().find_map(|checkpoint| Some(checkpoint.reload.as_ref()?.request.clone()))),
@@ -154,7 +149,7 @@ fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settle
     let pass = checkpoint::new_pass();
     for (&partition, bounds) in &observed.bounds {
         let known = old.iter().find(|checkpoint| checkpoint.partition == partition).cloned();
-        let base = known.unwrap_or_else(|| first(deployment, stream, &old, partition, observed));
+        let base = known.unwrap_or_else(|| first(context, stream, &old, partition, observed));
         let pending = pending.take();
         let mut checkpoint = Checkpoint {
             pending_from: pending.as_ref().map(|_| 0),
@@ -176,7 +171,7 @@ fn begin_epoch(deployment: &Deployment, stream: &Stream, settlement: &mut Settle
             // Another of the union's topics, which is the log that it was, and is read again from its start.
             checkpoint.doubt_start(bounds.start, observed.at);
         }
-        settlement.wanted.checkpoints.push(checkpoint);
+        start_plan.wanted.checkpoints.push(checkpoint);
     }
     Ok(())
 }

@@ -13,21 +13,21 @@ use tokio::time::Instant;
 use crate::base::error::{Attempt, Fault, VIEW_DIFFERS};
 use crate::base::value::Key;
 use crate::engine::monitor::freshness::{Probes, stoppage};
-use crate::engine::monitor::sample::Survey;
+use crate::engine::monitor::sample::Sample;
 use crate::kafka::Partition;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::store::formats::pending::Times;
 use crate::store::formats::trigger::{self, Trigger};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Fields, Query, Session};
 use crate::view::backfill::root_of;
 use crate::view::documents::{Comparison, Roots, compare};
-use crate::view::lookups::Lookups;
+use crate::view::lookups::LookupCache;
 
 const PAGE: usize = 500;
 /// So many suspects are looked at again before more are sought.
-const MOST_SUSPECTS: usize = 20_000;
-const MOST_EXAMPLES: usize = 20;
+const MAX_SUSPECTS: usize = 20_000;
+const MAX_EXAMPLES: usize = 20;
 /// How long the view may take to catch up.
 const CATCH_UP: Duration = Duration::from_secs(60);
 
@@ -51,7 +51,7 @@ pub struct Report {
 type Suspects = BTreeMap<Key, (Flaw, u64)>;
 
 struct Verification<'a> {
-    deployment: &'a Deployment,
+    context: &'a Context,
     view: usize,
     repair: bool,
     session: Box<dyn Session>,
@@ -59,11 +59,11 @@ struct Verification<'a> {
 }
 
 /// With `repair`, the flawed documents' owners are asked to build them.
-pub async fn verify(deployment: &Deployment, view: usize, repair: bool) -> Attempt<Report> {
-    let session = deployment.site.store.session().await?;
-    let mut verification = Verification { deployment, view, repair, session, report: Report::default() };
-    let planned = &deployment.pipeline.views[view];
-    let source = deployment.pipeline.source(planned.root());
+pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Report> {
+    let session = context.deps.store.session().await?;
+    let mut verification = Verification { context, view, repair, session, report: Report::default() };
+    let planned = &context.pipeline.views[view];
+    let source = context.pipeline.source(planned.root());
     let (mut suspects, mut has_strays) = (Suspects::new(), false);
 
     for collection in [&source.name, &planned.name] {
@@ -93,7 +93,7 @@ pub async fn verify(deployment: &Deployment, view: usize, repair: bool) -> Attem
             let (found, expected) = verification.examine(roots).await?;
             verification.report.expected += expected;
             suspects.extend(found);
-            if suspects.len() >= MOST_SUSPECTS {
+            if suspects.len() >= MAX_SUSPECTS {
                 verification.confirm(std::mem::take(&mut suspects)).await?;
             }
             let Some(last) = page.last() else { break };
@@ -103,7 +103,7 @@ pub async fn verify(deployment: &Deployment, view: usize, repair: bool) -> Attem
     verification.confirm(suspects).await?;
     if repair && has_strays {
         // No trigger can name these, but a backfill removes them.
-        super::rebuild(deployment, &deployment.streams[deployment.triggers_of(view)]).await?;
+        super::rebuild(context, &context.streams[context.triggers_of(view)]).await?;
     }
     Ok(verification.report)
 }
@@ -111,7 +111,7 @@ pub async fn verify(deployment: &Deployment, view: usize, repair: bool) -> Attem
 impl Verification<'_> {
     fn note(&mut self, flaw: Flaw, root: Key) {
         *self.report.flaws.entry(flaw).or_default() += 1;
-        if self.report.examples.len() < MOST_EXAMPLES {
+        if self.report.examples.len() < MAX_EXAMPLES {
             self.report.examples.push((flaw, root));
         }
     }
@@ -148,10 +148,10 @@ impl Verification<'_> {
         self.session.begin().await?;
         let compared = compare(
             self.session.as_mut(),
-            &self.deployment.pipeline,
+            &self.context.pipeline,
             self.view,
             roots,
-            &mut Lookups::none(),
+            &mut LookupCache::none(),
             roots.len() == 1,
         )
         .await;
@@ -173,18 +173,16 @@ impl Verification<'_> {
             suspects.retain(|root, found| again.get(root) == Some(found));
         }
         if self.repair {
-            let deployment = self.deployment;
-            let (topic, partitions) = (
-                &deployment.streams[deployment.triggers_of(self.view)].topic,
-                deployment.trigger_partitions(self.view),
-            );
+            let context = self.context;
+            let (topic, partitions) =
+                (&context.streams[context.triggers_of(self.view)].topic, context.trigger_partitions(self.view));
             let trigger = |root: &Key| {
                 (
                     Partition::new(topic, trigger::partition(root, partitions)),
                     Trigger::Root(root.clone(), Times::default()).to_message(),
                 )
             };
-            deployment.site.log.produce(suspects.keys().map(trigger).collect()).await?;
+            context.deps.broker.produce(suspects.keys().map(trigger).collect()).await?;
         }
         suspects.into_iter().for_each(|(root, (flaw, _))| self.note(flaw, root));
         Ok(())
@@ -193,16 +191,16 @@ impl Verification<'_> {
     /// Waits until the view holds every change that is in Kafka now.
     async fn catch_up(&mut self, suspects: usize) -> Attempt<()> {
         let (mut probes, now, deadline) =
-            (Probes::default(), self.deployment.site.store.now().await?, Instant::now() + CATCH_UP);
+            (Probes::default(), self.context.deps.store.now().await?, Instant::now() + CATCH_UP);
         loop {
-            let survey = retry_on_conflict!(Survey::read(self.deployment))?;
-            if probes.advance(self.deployment, self.view, &survey).is_some_and(|fresh| fresh >= now) {
+            let sample = retry_on_conflict!(Sample::read(self.context))?;
+            if probes.advance(self.context, self.view, &sample).is_some_and(|fresh| fresh >= now) {
                 return Ok(());
             }
             let late = || (Instant::now() >= deadline).then(|| "the view has not caught up in a minute".to_owned());
             // A view that is stopped with nothing waiting is proven by the first look.
-            if let Some(why) = stoppage(self.deployment, self.view, &survey).map(|reason| reason.text).or_else(late) {
-                let view = &self.deployment.pipeline.views[self.view].name;
+            if let Some(why) = stoppage(self.context, self.view, &sample).map(|reason| reason.text).or_else(late) {
+                let view = &self.context.pipeline.views[self.view].name;
                 let message =
                     format!("cannot tell whether the differences in {view} ({suspects}) are only waiting: {why}");
                 return Err(VIEW_DIFFERS.error(message).into());

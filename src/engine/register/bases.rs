@@ -11,7 +11,7 @@ use crate::store::Session;
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::marker;
-use crate::store::formats::registration::{Catalog, PIPELINES, Roster};
+use crate::store::formats::registration::{PIPELINES, Registration, Roster};
 use crate::store::formats::reload::{Outdated, Request};
 
 fn collections(pipeline: &Pipeline) -> Vec<&str> {
@@ -71,15 +71,15 @@ fn revise(
 pub async fn update(
     session: &mut dyn Session,
     pipeline: &Pipeline,
-    (former, rosters): (Option<&Catalog>, &mut Vec<Roster>),
+    (former, rosters): (Option<&Registration>, &mut Vec<Roster>),
     identities: &BTreeMap<String, String>,
     inherited: &Inheritance,
 ) -> Attempt<()> {
-    let former: Option<Spec> = former.and_then(|catalog| serde_json::from_str(&catalog.spec).ok());
+    let former: Option<Spec> = former.and_then(|registration| serde_json::from_str(&registration.spec).ok());
     let names = collections(pipeline);
     let stored: BTreeMap<_, _> =
         Basis::load(session, &names).await?.into_iter().map(|basis| (basis.collection.clone(), basis)).collect();
-    let checkpoints = checkpoint::glance(session, &pipeline.name, &names).await?;
+    let checkpoints = checkpoint::load_without_pending(session, &pipeline.name, &names).await?;
     let identity = |name: &str| identities.get(name).cloned().unwrap_or_default();
     let mut bases = Vec::new();
     for (index, name) in names.into_iter().enumerate() {

@@ -13,7 +13,7 @@ use crate::decode::{Event, Kind};
 use crate::kafka::Record;
 use crate::pipeline::{Pipeline, Projection};
 use crate::projection::columns::observe;
-use crate::projection::stage::Site;
+use crate::projection::stage::Dependencies;
 use crate::store::formats::basis::Basis;
 use crate::store::formats::columns::Catalogue;
 use crate::store::formats::reload::{Outdated, Request};
@@ -26,12 +26,12 @@ pub const SAMPLE: i64 = 200;
 /// What the records show of their columns, and a reload for the columns that this release reads otherwise than they
 /// are stored.
 pub async fn sample(
-    site: &Site,
+    deps: &Dependencies,
     session: &mut dyn Session,
     projection: &Projection,
     records: &[Record],
 ) -> Attempt<(Catalogue, Option<Request>)> {
-    let (mut decoder, mut seen, mut rows) = (site.decoder.clone(), Catalogue::default(), BTreeMap::new());
+    let (mut decoder, mut seen, mut rows) = (deps.decoder.clone(), Catalogue::default(), BTreeMap::new());
     for record in records {
         match decoder.decode(projection, &record.message).await {
             Ok(Event::Changes(changes)) => {

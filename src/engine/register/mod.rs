@@ -14,8 +14,8 @@ use futures::{StreamExt, TryStreamExt};
 use crate::base::clock;
 use crate::base::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
 use crate::pipeline::Pipeline;
-use crate::projection::stage::{Deployment, Site};
-use crate::store::formats::registration::{self, Catalog, Claim, ViewEntry};
+use crate::projection::stage::{Context, Dependencies};
+use crate::store::formats::registration::{self, Claim, Registration, ViewEntry};
 use crate::store::formats::{FORMAT, checkpoint, indexes, marker, new_token};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{Fields, Session, finish};
@@ -27,28 +27,28 @@ pub fn spec_text(pipeline: &Pipeline) -> Result<String> {
     serde_json::to_string(&pipeline.spec).map_err(|error| INTERNAL.error(error))
 }
 
-impl Deployment {
-    pub async fn register(site: Site, pipeline: Arc<Pipeline>) -> Attempt<Self> {
-        let mut session = site.store.session().await?;
+impl Context {
+    pub async fn register(deps: Dependencies, pipeline: Arc<Pipeline>) -> Attempt<Self> {
+        let mut session = deps.store.session().await?;
         let session = session.as_mut();
         // Refuses a newer format before anything is touched.
-        Catalog::load(session, &pipeline.name).await?;
+        Registration::load(session, &pipeline.name).await?;
         unclaimed(session, &pipeline).await?;
 
         let wanted = indexes::wanted(&pipeline);
-        let creations: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.create_indexes(name, indexes)).collect();
+        let creations: Vec<_> = wanted.iter().map(|(name, indexes)| deps.store.create_indexes(name, indexes)).collect();
         futures::stream::iter(creations).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<Vec<_>>().await?;
-        let identities = site.store.identities().await?;
-        let inherited = retry_on_conflict!(upgrade::inheritance(&site, session, &pipeline))?;
+        let identities = deps.store.identities().await?;
+        let inherited = retry_on_conflict!(upgrade::inheritance(&deps, session, &pipeline))?;
 
-        let catalog = retry_on_conflict!(publish(session, &site, &pipeline, &identities, &inherited))?;
-        retry_on_conflict!(stamp(session, &catalog))?;
+        let registration = retry_on_conflict!(publish(session, &deps, &pipeline, &identities, &inherited))?;
+        retry_on_conflict!(stamp(session, &registration))?;
         // If another version has started meanwhile, the indexes that this one does not want may be its own.
-        if Catalog::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == catalog.stamp) {
-            let drops: Vec<_> = wanted.iter().map(|(name, indexes)| site.store.retain_indexes(name, indexes)).collect();
+        if Registration::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == registration.stamp) {
+            let drops: Vec<_> = wanted.iter().map(|(name, indexes)| deps.store.retain_indexes(name, indexes)).collect();
             futures::stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
         }
-        Ok(Self::new(site, pipeline, catalog, &identities)?)
+        Ok(Self::new(deps, pipeline, registration, &identities)?)
     }
 }
 
@@ -98,14 +98,14 @@ async fn unclaimed(session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Ve
 /// Stores the pipeline as a new generation, unless it is the current one.
 async fn publish(
     session: &mut dyn Session,
-    site: &Site,
+    deps: &Dependencies,
     pipeline: &Pipeline,
     identities: &BTreeMap<String, String>,
     inherited: &upgrade::Inheritance,
-) -> Attempt<Catalog> {
+) -> Attempt<Registration> {
     session.begin().await?;
     let body = async {
-        let stored = Catalog::load(session, &pipeline.name).await?;
+        let stored = Registration::load(session, &pipeline.name).await?;
         let spec = spec_text(pipeline)?;
         if let Some(current) = stored.as_ref().filter(|stored| stored.spec == spec)
             && bases::exist(session, pipeline).await?
@@ -114,25 +114,30 @@ async fn publish(
         }
         let claims = unclaimed(session, pipeline).await?;
         registration::claim(session, &claims).await?;
-        let mut catalog = next_generation(stored.as_ref(), spec, site, pipeline);
-        mark_outdated(session, &catalog).await?;
-        bases::update(session, pipeline, (stored.as_ref(), &mut catalog.rosters), identities, inherited).await?;
-        catalog.save(session, stored.as_ref()).await?;
-        Ok(catalog)
+        let mut registration = next_generation(stored.as_ref(), spec, deps, pipeline);
+        mark_outdated(session, &registration).await?;
+        bases::update(session, pipeline, (stored.as_ref(), &mut registration.rosters), identities, inherited).await?;
+        registration.save(session, stored.as_ref()).await?;
+        Ok(registration)
     };
     let body = body.await;
     finish(session, body).await
 }
 
-fn next_generation(stored: Option<&Catalog>, spec: String, site: &Site, pipeline: &Pipeline) -> Catalog {
+fn next_generation(
+    stored: Option<&Registration>,
+    spec: String,
+    deps: &Dependencies,
+    pipeline: &Pipeline,
+) -> Registration {
     let generation = stored.map_or(1, |stored| stored.generation + 1);
     let mut views = stored.map(|stored| stored.views.clone()).unwrap_or_default();
     for view in &pipeline.views {
         if views.iter().all(|entry| entry.name != view.name) {
             views.push(ViewEntry {
                 name: view.name.clone(),
-                topic: trigger_topic(&site.group, &view.name),
-                partitions: site.tuning.trigger_partitions,
+                topic: trigger_topic(&deps.group, &view.name),
+                partitions: deps.tuning.trigger_partitions,
                 definition: None,
                 since: generation,
                 created_at: clock::now(),
@@ -145,7 +150,7 @@ fn next_generation(stored: Option<&Catalog>, spec: String, site: &Site, pipeline
             (entry.definition, entry.since) = (definition, generation);
         }
     }
-    Catalog {
+    Registration {
         pipeline: pipeline.name.clone(),
         token: new_token(),
         generation,
@@ -165,8 +170,8 @@ fn trigger_topic(group: &str, view: &str) -> String {
 }
 
 /// A view that has changed or gone stops being up to date with the commit that changes it.
-async fn mark_outdated(session: &mut dyn Session, catalog: &Catalog) -> Attempt<()> {
-    for entry in catalog.views.iter().filter(|entry| entry.since == catalog.generation) {
+async fn mark_outdated(session: &mut dyn Session, registration: &Registration) -> Attempt<()> {
+    for entry in registration.views.iter().filter(|entry| entry.since == registration.generation) {
         let reason =
             if entry.definition.is_some() { marker::REBUILDING } else { "the view has been removed from the pipeline" };
         marker::outdate(session, &[&entry.name], reason.into()).await?;
@@ -176,12 +181,12 @@ async fn mark_outdated(session: &mut dyn Session, catalog: &Catalog) -> Attempt<
 
 /// Stamps every checkpoint with the generation. From then on no older replica can write, so a backfill that starts
 /// afterwards misses nothing.
-async fn stamp(session: &mut dyn Session, catalog: &Catalog) -> Attempt<()> {
+async fn stamp(session: &mut dyn Session, registration: &Registration) -> Attempt<()> {
     session.begin().await?;
     let body = async {
-        let mut older = checkpoint::load_all(session, &catalog.pipeline).await?;
-        older.retain(|checkpoint| checkpoint.generation < catalog.generation);
-        older.iter_mut().for_each(|checkpoint| checkpoint.generation = catalog.generation);
+        let mut older = checkpoint::load_all(session, &registration.pipeline).await?;
+        older.retain(|checkpoint| checkpoint.generation < registration.generation);
+        older.iter_mut().for_each(|checkpoint| checkpoint.generation = registration.generation);
         checkpoint::save(session, &mut older).await
     };
     let body = body.await;

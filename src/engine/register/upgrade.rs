@@ -9,7 +9,7 @@ use crate::decode::Snapshot::{First, FirstOfTable, Row};
 use crate::kafka::{Record, read_ranges};
 use crate::pipeline::{Pipeline, Projection};
 use crate::projection::order::across;
-use crate::projection::stage::Site;
+use crate::projection::stage::Dependencies;
 use crate::store::Session;
 use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::basis::Basis;
@@ -25,11 +25,11 @@ pub struct Inheritance {
     pub samples: BTreeMap<String, Catalogue>,
 }
 
-pub async fn inheritance(site: &Site, session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Inheritance> {
+pub async fn inheritance(deps: &Dependencies, session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Inheritance> {
     let mut names: Vec<_> = pipeline.projections().iter().map(|projection| projection.name.as_str()).collect();
     let bases = Basis::load(session, &names).await?;
     names.retain(|name| bases.iter().all(|basis| basis.collection != *name));
-    let checkpoints = checkpoint::glance(session, &pipeline.name, &names).await?;
+    let checkpoints = checkpoint::load_without_pending(session, &pipeline.name, &names).await?;
     let history = audit::history(session, &pipeline.name, &names).await?;
     let mut found = Inheritance::default();
     for own in checkpoints.chunk_by(|a, b| a.stream == b.stream) {
@@ -37,11 +37,11 @@ pub async fn inheritance(site: &Site, session: &mut dyn Session, pipeline: &Pipe
         let mut request = after_loss(own, &Vec::from_iter(history.iter().filter(|entry| entry.stream == *name)));
         if let Some(projection) = pipeline.projections().iter().find(|projection| projection.name == *name) {
             // The last offset may be a transaction's marker.
-            if is_within_snapshot(site, projection, tails(site, projection, own, 2).await?).await? {
+            if is_within_snapshot(deps, projection, tails(deps, projection, own, 2).await?).await? {
                 request = Some(Request::reading("the earlier release stopped within a snapshot").and(request));
             }
-            let records = tails(site, projection, own, columns::SAMPLE).await?;
-            let (sample, reload) = columns::sample(site, session, projection, &records).await?;
+            let records = tails(deps, projection, own, columns::SAMPLE).await?;
+            let (sample, reload) = columns::sample(deps, session, projection, &records).await?;
             found.samples.insert(name.clone(), sample);
             request = reload.map(|reload| reload.and(request.clone())).or(request);
         }
@@ -61,30 +61,35 @@ fn after_loss(checkpoints: &[Checkpoint], history: &[&Entry]) -> Option<Request>
 }
 
 /// The records at the last so many offsets that each partition has applied.
-async fn tails(site: &Site, projection: &Projection, checkpoints: &[Checkpoint], offsets: i64) -> Attempt<Vec<Record>> {
+async fn tails(
+    deps: &Dependencies,
+    projection: &Projection,
+    checkpoints: &[Checkpoint],
+    offsets: i64,
+) -> Attempt<Vec<Record>> {
     let names = match projection.topic_pattern {
-        Some(_) => site.log.topic_names().await?,
+        Some(_) => deps.broker.topic_names().await?,
         None => projection.listed_topics().to_vec(),
     };
-    let mut topics = site.log.describe(names).await?.into_iter();
+    let mut topics = deps.broker.describe(names).await?.into_iter();
     let Some((name, topic)) = topics.find(|(_, topic)| topic.id_of(0) == Some(&checkpoints[0].topic_id)) else {
         return Ok(Vec::new());
     };
     let mut tails = BTreeMap::new();
-    for (partition, bounds) in site.log.bounds(topic.partitions(&name)).await? {
+    for (partition, bounds) in deps.broker.bounds(topic.partitions(&name)).await? {
         let own = checkpoints.iter().find(|at| at.partition == partition.number);
         if let Some(end) = own.map(|at| at.offset).filter(|end| bounds.contains(&(end - 1))) {
             tails.insert(partition, bounds.start.max(end - offsets)..end);
         }
     }
     let mut last = Vec::new();
-    read_ranges(site.log.as_ref(), tails, site.tuning.batch, |_, record| last.push(record)).await?;
+    read_ranges(deps.broker.as_ref(), tails, deps.tuning.batch, |_, record| last.push(record)).await?;
     Ok(last)
 }
 
 /// Whether the latest of these records is a snapshot's row, and not its last.
-async fn is_within_snapshot(site: &Site, projection: &Projection, last: Vec<Record>) -> Attempt<bool> {
-    let (mut decoder, mut records) = (site.decoder.clone(), Vec::new());
+async fn is_within_snapshot(deps: &Dependencies, projection: &Projection, last: Vec<Record>) -> Attempt<bool> {
+    let (mut decoder, mut records) = (deps.decoder.clone(), Vec::new());
     for record in last {
         let source = decoder.source(projection, &record.message).await?;
         records.push(Version { time: record.time, source, ..Version::default() });

@@ -71,7 +71,7 @@ impl Chaos {
                 let until = Instant::now() + if is_long { millis(7_000, 9_000) } else { millis(50, 500) };
                 let hazards = state.hazards.clone();
                 (0..fastrand::usize(..12)).for_each(|_| state.happened.extend(state.source.change(&hazards)));
-                let places = state.connector.crash(&state.source, &mut state.log.0.lock(), until)?;
+                let places = state.connector.crash(&state.source, &mut state.broker.0.lock(), until)?;
                 state.note_sent(places);
                 state.unsettle(until);
             }
@@ -93,7 +93,7 @@ impl Chaos {
             Hazard::Poison if state.connector.can_send(&state.source) => state.send(true),
             Hazard::Outage => {
                 let until = Instant::now() + millis(50, 1_000);
-                state.down_until.insert(pick(&[Server::Store, Server::Log]), until);
+                state.down_until.insert(pick(&[Server::Store, Server::Broker]), until);
                 state.unsettle(until);
             }
             Hazard::Scaling => self.replicas = fastrand::usize(1..=3),
@@ -102,7 +102,7 @@ impl Chaos {
             Hazard::Rollout => state.deploy(pipelines::revise(&state.pipeline().spec, state.may(Hazard::Unique))),
             Hazard::Restore => self.restore(state)?,
             Hazard::ExpiredOffsets => {
-                state.log.0.lock().segments.values_mut().for_each(|segment| segment.commit = None)
+                state.broker.0.lock().segments.values_mut().for_each(|segment| segment.commit = None)
             }
             Hazard::OffsetGap | Hazard::AddedPartition | Hazard::Retention | Hazard::OpenTransaction => {
                 self.alter_source(state, hazard)?
@@ -136,7 +136,7 @@ impl Chaos {
         let checkpoints = state.checkpoints();
         let at =
             fastrand::choice(checkpoints.iter().filter(|at| state.table_of(&at.stream).is_some()).collect::<Vec<_>>())?;
-        let (partition, mut broker) = (state.partition_of(at), state.log.0.lock());
+        let (partition, mut broker) = (state.partition_of(at), state.broker.0.lock());
         match hazard {
             Hazard::OffsetGap => broker.segments.get_mut(&partition)?.bounds.end += fastrand::i64(1..=3),
             Hazard::OpenTransaction => {
@@ -163,7 +163,7 @@ impl Chaos {
 
 fn alter_triggers(state: &mut State, hazard: Hazard) -> Option<()> {
     let topic = state.topic_of(&fastrand::choice(&state.pipeline().views)?.name);
-    let mut broker = state.log.0.lock();
+    let mut broker = state.broker.0.lock();
     let partitions = broker.topics.get(&topic)?.partitions;
     match hazard {
         Hazard::TriggersGrown => broker.create_topic(&topic, (partitions + 1).min(5)),
@@ -186,7 +186,7 @@ fn step_in(state: &mut State, hazard: Hazard) -> Option<Sequel> {
     let checkpoints = state.checkpoints();
     let at = fastrand::choice(&checkpoints).filter(|_| !state.is_operating())?;
     let partition = state.partition_of(at);
-    let bounds = state.log.0.lock().segments.get(&partition)?.bounds.clone();
+    let bounds = state.broker.0.lock().segments.get(&partition)?.bounds.clone();
     let earlier = fastrand::i64(0..=at.offset);
     let command = match hazard {
         Hazard::Pause => Command::Pause(true),

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::source::Source;
 use crate::base::clock;
-use crate::kafka::memory::Broker;
+use crate::kafka::memory::State;
 use crate::kafka::{Message, Partition};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -59,7 +59,7 @@ impl Connector {
 
     /// Dies with all its unsent changes in flight, which reach only some partitions. It sends them again at `until`.
     /// `None` if it is down already, or in a snapshot.
-    pub fn crash(&mut self, source: &Source, broker: &mut Broker, until: Instant) -> Option<Vec<(usize, i32, i64)>> {
+    pub fn crash(&mut self, source: &Source, broker: &mut State, until: Instant) -> Option<Vec<(usize, i32, i64)>> {
         let from = Some(self.next).filter(|next| *next >= source.floor && self.can_send(source))?;
         self.cut_off = broker.segments.keys().filter(|_| fastrand::bool()).cloned().collect();
         let mut places = Vec::new();
@@ -87,7 +87,7 @@ impl Connector {
 
     /// Sends the next event, if there is one, and its tombstone. With `poisoned` it is garbled, or junk goes before it.
     /// Returns the table, partition and offset of each record.
-    pub fn send(&mut self, source: &Source, broker: &mut Broker, poisoned: bool) -> Vec<(usize, i32, i64)> {
+    pub fn send(&mut self, source: &Source, broker: &mut State, poisoned: bool) -> Vec<(usize, i32, i64)> {
         let Some(event) = source.events.get(self.next).filter(|_| self.can_send(source)) else { return Vec::new() };
         let topic = &source.tables[event.table].projection.topic;
         let hash = event.message.key.as_deref().map_or_else(|| fastrand::u32(..), crc32fast::hash);

@@ -28,8 +28,8 @@ impl State {
     }
 
     fn damage_log(&mut self, hazard: Hazard, table: usize, at: &Checkpoint) -> Option<()> {
-        let (partition, log) = (self.partition_of(at), self.log.clone());
-        let mut broker = log.0.lock();
+        let (partition, broker) = (self.partition_of(at), self.broker.clone());
+        let mut broker = broker.0.lock();
         let segment = broker.segments.get_mut(&partition).filter(|segment| segment.open.is_none())?;
         let sent = |offset| &self.connector.sent[&(table, at.partition, offset)];
         match hazard {

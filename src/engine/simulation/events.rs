@@ -28,7 +28,7 @@ impl State {
     /// is what is stored.
     pub fn flaw_in_events(&self) -> Option<String> {
         let (mut seen, mut chain, mut last) = (BTreeSet::new(), BTreeMap::new(), BTreeMap::new());
-        for record in &self.log.0.lock().segments[&Partition::new(EVENTS, 0)].records {
+        for record in &self.broker.0.lock().segments[&Partition::new(EVENTS, 0)].records {
             let event: Value = serde_json::from_slice(record.message.value.as_ref().unwrap()).unwrap();
             let (before, after) = (&event["before"], &event["after"]);
             let id = (

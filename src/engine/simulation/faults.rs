@@ -32,7 +32,7 @@ pub struct Trap {
 pub fn outage(server: Server) -> Fault {
     match server {
         Server::Store => MONGODB_UNREACHABLE.error("simulated").into(),
-        Server::Log => KAFKA_UNREACHABLE.error("simulated").into(),
+        Server::Broker => KAFKA_UNREACHABLE.error("simulated").into(),
     }
 }
 

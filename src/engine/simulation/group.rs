@@ -41,7 +41,7 @@ impl Member {
 impl State {
     /// One round of heartbeats.
     pub fn coordinate(&mut self) {
-        if self.is_down(Server::Log) {
+        if self.is_down(Server::Broker) {
             return;
         }
         let (now, mut members) = (Instant::now(), Vec::new());
@@ -52,7 +52,7 @@ impl State {
                 member.heard_at = now;
                 if member.generation == self.coordinator.generation {
                     let unconfirmed = std::mem::take(&mut member.unconfirmed);
-                    unconfirmed.iter().for_each(|(partition, offset)| self.log.commit(partition, *offset));
+                    unconfirmed.iter().for_each(|(partition, offset)| self.broker.commit(partition, *offset));
                 } else {
                     let owners = self.coordinator.owners.iter();
                     member.owned = owners.filter(|(_, owner)| **owner == id).map(|(own, _)| own.clone()).collect();
@@ -64,7 +64,7 @@ impl State {
                 members.push(id);
             }
         }
-        let metadata = self.log.0.lock().changes;
+        let metadata = self.broker.0.lock().changes;
         if (&members, metadata) != (&self.coordinator.members, self.coordinator.metadata) {
             (self.coordinator.members, self.coordinator.metadata) = (members, metadata);
             self.rebalance();
@@ -73,7 +73,7 @@ impl State {
 
     fn rebalance(&mut self) {
         let before = std::mem::take(&mut self.coordinator.owners);
-        for partition in self.log.owned() {
+        for partition in self.broker.owned() {
             let reads = |id: &usize| self.processes[*id].member.as_ref().unwrap().topics.contains(&partition.topic);
             let readers: Vec<_> = self.coordinator.members.iter().copied().filter(reads).collect();
             if !readers.is_empty() {

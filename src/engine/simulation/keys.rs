@@ -56,10 +56,10 @@ impl Source {
         let is_created_first = one_in(3);
         for creates in [is_created_first, !is_created_first] {
             if creates {
-                self.log(table, Some(&new), Some(("c", Value::Null, image(old, &new, false))), None);
+                self.broker(table, Some(&new), Some(("c", Value::Null, image(old, &new, false))), None);
             } else {
-                self.log(table, Some(old), Some(("d", self.tables[table].key(old), Value::Null)), None);
-                self.log(table, Some(old), None, None);
+                self.broker(table, Some(old), Some(("d", self.tables[table].key(old), Value::Null)), None);
+                self.broker(table, Some(old), None, None);
             }
             self.step();
         }
@@ -87,14 +87,14 @@ impl Source {
             let mut new = with(&old, json!({"id": shifted(old["id"].as_i64().unwrap())}));
             let [from, to] = [&old, &new].map(|row| self.tables[table].primary_key(row));
             if is_one_record {
-                self.log(table, Some(&new), Some(("u", old.clone().into(), new.clone().into())), None);
+                self.broker(table, Some(&new), Some(("u", old.clone().into(), new.clone().into())), None);
                 let left = self.tables[table].id(&old);
                 self.events.last_mut().unwrap().left = left;
             } else {
                 let header = Some(("__debezium.newkey", to));
-                self.log(table, Some(&old), Some(("d", old.clone().into(), Value::Null)), header.clone());
-                self.log(table, Some(&old), None, header);
-                self.log(
+                self.broker(table, Some(&old), Some(("d", old.clone().into(), Value::Null)), header.clone());
+                self.broker(table, Some(&old), None, header);
+                self.broker(
                     table,
                     Some(&new),
                     Some(("c", Value::Null, new.clone().into())),
@@ -106,7 +106,7 @@ impl Source {
             if one_in(4) {
                 let before = new.clone();
                 new = with(&new, json!({"note": fastrand::i64(0..1_000)}));
-                self.log(table, Some(&new), Some(("u", before.into(), new.clone().into())), None);
+                self.broker(table, Some(&new), Some(("u", before.into(), new.clone().into())), None);
                 self.step();
             }
             self.tables[table].add(new);

@@ -8,9 +8,9 @@ mod pipelines;
 mod source;
 
 // The service's surroundings.
+mod broker;
 mod group;
 mod keys;
-mod log;
 mod operator;
 mod process;
 mod store;

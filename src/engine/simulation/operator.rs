@@ -13,7 +13,7 @@ use crate::engine::operations::reload::reload;
 use crate::engine::operations::reset::{Reset, Target, reset};
 use crate::engine::operations::{rebuild, replace_value, set_paused};
 use crate::kafka::{Commit, Partition};
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::store::formats::audit::Intervention;
 use crate::store::formats::basis::{self, Basis};
 use crate::store::formats::checkpoint::{Checkpoint, Halt};
@@ -44,7 +44,7 @@ impl State {
             (process.alive, process.member) = (false, None);
         }
         self.store.step_down();
-        if let Some(segment) = self.log.0.lock().segments.get_mut(partition) {
+        if let Some(segment) = self.broker.0.lock().segments.get_mut(partition) {
             segment.commit = Some(Commit { offset, ours: false });
         }
     }
@@ -144,20 +144,20 @@ impl World {
         self.state().note(format_args!("p{} runs {command:?} on {stream}", handle.id));
         tokio::spawn(async move {
             let outcome: Attempt<()> = async {
-                let deployment = Deployment::attach(handle.site(), pipeline).await?;
-                let Some(stream) = deployment.streams.iter().find(|known| known.name == stream) else { return Ok(()) };
+                let context = Context::attach(handle.deps(), pipeline).await?;
+                let Some(stream) = context.streams.iter().find(|known| known.name == stream) else { return Ok(()) };
                 match command {
-                    Command::Pause(paused) => set_paused(&deployment, stream, paused).await.map(drop),
-                    Command::Reload => reload(&deployment, stream, false, true).await.map(drop),
+                    Command::Pause(paused) => set_paused(&context, stream, paused).await.map(drop),
+                    Command::Reload => reload(&context, stream, false, true).await.map(drop),
                     Command::Prune => {
-                        prune(&deployment, stream, Prune { execute: true, ..Prune::default() }).await.map(drop)
+                        prune(&context, stream, Prune { execute: true, ..Prune::default() }).await.map(drop)
                     }
-                    Command::Rebuild => rebuild(&deployment, stream).await,
+                    Command::Rebuild => rebuild(&context, stream).await,
                     Command::Reset(partition, target) => {
-                        reset(&deployment, stream, Reset { partition, target, execute: true }).await.map(drop)
+                        reset(&context, stream, Reset { partition, target, execute: true }).await.map(drop)
                     }
                     Command::Replace(partition, value) => {
-                        let replaced = replace_value(&deployment, stream, Some(partition), &value).await.map(drop);
+                        let replaced = replace_value(&context, stream, Some(partition), &value).await.map(drop);
                         let is_lossy = handle.world.state().is_lossy;
                         match replaced {
                             // The values that the record leaves out are lost, so only a snapshot can mend the row.
@@ -165,7 +165,7 @@ impl World {
                                 handle.world.state().skipped.insert(stream.name.clone());
                                 let skip =
                                     Reset { partition: Some(partition), target: Target::Shift(1), execute: true };
-                                reset(&deployment, stream, skip).await.map(drop)
+                                reset(&context, stream, skip).await.map(drop)
                             }
                             replaced => replaced,
                         }
@@ -200,7 +200,7 @@ impl World {
 
 impl State {
     pub fn has_unmarked_offset(&self) -> bool {
-        let broker = self.log.0.lock();
+        let broker = self.broker.0.lock();
         let mut sources = broker.segments.iter().filter(|(partition, _)| partition.topic.starts_with("source."));
         sources.any(|(_, segment)| segment.commit.is_some_and(|commit| !commit.ours))
     }

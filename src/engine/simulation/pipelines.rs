@@ -12,7 +12,7 @@ use crate::pipeline::spec::{
 /// large, and nothing joins on `note`.
 const COLUMNS: [&str; 7] = ["id", "part", "a", "b", "code", "text", "note"];
 const JOINED: [&str; 4] = ["id", "part", "a", "b"];
-const MOST_VIEWS: usize = 3;
+const MAX_VIEWS: usize = 3;
 
 pub fn table(number: usize, key: &[&str]) -> Projection {
     Projection {
@@ -57,7 +57,7 @@ pub fn draw(hazards: &[Hazard]) -> Spec {
 
 /// The next version: a view added, changed or removed.
 pub fn revise(spec: &Spec, unique: bool) -> Spec {
-    let (mut next, number) = (spec.clone(), fastrand::usize(..MOST_VIEWS));
+    let (mut next, number) = (spec.clone(), fastrand::usize(..MAX_VIEWS));
     let revised = view(number, &spec.projections, unique);
     next.views.retain(|view| view.name != revised.name);
     if next.views.is_empty() || next.views.len() == spec.views.len() || !one_in(4) {

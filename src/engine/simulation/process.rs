@@ -12,13 +12,13 @@ use super::group::Member;
 use super::world::{NAME, State, Symptom, World};
 use crate::base::error::{Action, Fault, Result, SUPERSEDED};
 use crate::decode::Decoder;
-use crate::engine::housekeeping::Upkeep;
+use crate::engine::housekeeping::Housekeeping;
 use crate::engine::monitor::Monitor;
 use crate::engine::publisher::Sender;
 use crate::engine::worker::Worker;
 use crate::kafka::Group;
 use crate::pipeline::Pipeline;
-use crate::projection::stage::{Deployment, Site};
+use crate::projection::stage::{Context, Dependencies};
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
 /// Shorter than the service's own, so that a run is not spent starting.
@@ -83,34 +83,42 @@ impl World {
 }
 
 impl Handle {
-    pub fn site(&self) -> Site {
-        let (store, log, tuning) = (Arc::new(self.clone()), Arc::new(self.clone()), self.world.state().tuning.clone());
-        Site { store, log, group: NAME.to_owned(), decoder: Decoder::default(), tuning, arguments: String::new() }
+    pub fn deps(&self) -> Dependencies {
+        let (store, broker, tuning) =
+            (Arc::new(self.clone()), Arc::new(self.clone()), self.world.state().tuning.clone());
+        Dependencies {
+            store,
+            broker,
+            group: NAME.to_owned(),
+            decoder: Decoder::default(),
+            tuning,
+            arguments: String::new(),
+        }
     }
 
     async fn serve(&self, pipeline: Arc<Pipeline>) -> Result<()> {
         let stop = self.world.state().processes[self.id].stop.clone();
-        let deployment = loop {
-            match Deployment::register(self.site(), pipeline.clone()).await {
-                Ok(deployment) => break Arc::new(deployment),
+        let context = loop {
+            match Context::register(self.deps(), pipeline.clone()).await {
+                Ok(context) => break Arc::new(context),
                 Err(Fault::Failed(error)) if error.code.action != Action::Wait => return Err(error),
                 Err(_) if stop.is_cancelled() => return Ok(()),
                 Err(_) => sleep(START_RETRY).await,
             }
         };
-        let mut monitor = Monitor::new(deployment.clone());
+        let mut monitor = Monitor::new(context.clone());
         while !monitor.has_seen_kafka() {
             monitor.tick().await?;
             sleep(START_RETRY).await;
         }
 
-        self.world.state().processes[self.id].member = Some(Member::new(deployment.topics()));
+        self.world.state().processes[self.id].member = Some(Member::new(context.topics()));
         let mut tasks = JoinSet::new();
-        for worker in Worker::all(&deployment, &(Arc::new(self.clone()) as Arc<dyn Group>)) {
+        for worker in Worker::all(&context, &(Arc::new(self.clone()) as Arc<dyn Group>)) {
             tasks.spawn(worker.run(stop.clone()));
         }
-        tasks.spawn(Upkeep::new(deployment.clone()).run(stop.clone()));
-        let (sender, stopped) = (Sender::new(deployment.clone()), stop.clone());
+        tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
+        let (sender, stopped) = (Sender::new(context.clone()), stop.clone());
         // It ends early where there is nothing to publish, which must not end the process.
         tasks.spawn(async move {
             sender.run(stopped.clone()).await?;

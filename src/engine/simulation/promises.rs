@@ -22,7 +22,7 @@ use crate::store::formats::audit::{self, Entry, Intervention};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::Doubt;
 use crate::store::formats::marker::{self, Marker};
-use crate::store::formats::registration::{self, Catalog};
+use crate::store::formats::registration::{self, Registration};
 use crate::store::formats::reload;
 use crate::store::formats::row::Version;
 use crate::store::memory::inspect::Written;
@@ -251,8 +251,8 @@ impl State {
     fn check_marker(&mut self, before: Option<Marker>, after: &Marker) {
         let moved = after.fresh_as_of.filter(|_| before.is_none_or(|before| before.fresh_as_of != after.fresh_as_of));
         let Some(fresh) = moved.map(|fresh| fresh.timestamp_millis()) else { return };
-        let Some(catalog) = self.store.document(registration::PIPELINES, NAME.into()) else { return };
-        let spec: Spec = serde_json::from_str(&parse::<Catalog>(&catalog).spec).unwrap();
+        let Some(registration) = self.store.document(registration::PIPELINES, NAME.into()) else { return };
+        let spec: Spec = serde_json::from_str(&parse::<Registration>(&registration).spec).unwrap();
         let Some(view) = spec.views.iter().find(|view| view.name == after.view) else { return };
 
         let embedded = view.embed.iter().flat_map(|embed| embed.one.iter().chain(&embed.many));

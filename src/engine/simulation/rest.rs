@@ -5,7 +5,7 @@ use super::promises::json;
 use super::world::{Failure, NAME, State, Symptom, parse};
 use crate::pipeline::spec::{Spec, View};
 use crate::store::formats::marker::{self, Marker};
-use crate::store::formats::registration::{self, Catalog};
+use crate::store::formats::registration::{self, Registration};
 use crate::store::formats::{handoff, reload};
 
 impl State {
@@ -23,16 +23,19 @@ impl State {
 
     fn backlog(&self) -> Option<String> {
         let (pipeline, checkpoints) = (self.pipeline(), self.checkpoints());
-        let catalog =
-            self.store.document(registration::PIPELINES, NAME.into()).map(|catalog| parse::<Catalog>(&catalog));
-        let Some(catalog) = catalog.filter(|catalog| catalog.spec == serde_json::to_string(&pipeline.spec).unwrap())
+        let registration = self
+            .store
+            .document(registration::PIPELINES, NAME.into())
+            .map(|registration| parse::<Registration>(&registration));
+        let Some(registration) =
+            registration.filter(|registration| registration.spec == serde_json::to_string(&pipeline.spec).unwrap())
         else {
             return Some("the pipeline is not registered".to_owned());
         };
-        let broker = self.log.0.lock();
+        let broker = self.broker.0.lock();
         let sources =
             pipeline.projections().iter().map(|source| (&source.name, broker.topics[&source.topic].partitions, None));
-        let entries = pipeline.views.iter().filter_map(|view| catalog.view(&view.name));
+        let entries = pipeline.views.iter().filter_map(|view| registration.view(&view.name));
         for (stream, partitions, since) in
             sources.chain(entries.map(|view| (&view.name, view.partitions, Some(view.since))))
         {

@@ -14,7 +14,7 @@ use super::keys::Layout;
 use super::pipelines;
 use super::world::{Failure, World};
 use crate::base::clock;
-use crate::base::settings::{Env, Limit, Tuning};
+use crate::base::settings::{BatchLimit, Env, Tuning};
 use crate::kafka::Compaction;
 use crate::pipeline::spec::Spec;
 
@@ -76,8 +76,8 @@ impl World {
         let mut state = world.state();
         (state.strict, state.trace) = (!conditions.lenient, conditions.traced.then(Vec::new));
         state.note(format_args!("{tuning:?}\n{}", serde_json::to_string(&spec).unwrap()));
-        spec.projections.iter().for_each(|source| state.log.0.lock().create_topic(&source.topic, partitions()));
-        state.log.0.lock().create_topic(pipelines::EVENTS, 1);
+        spec.projections.iter().for_each(|source| state.broker.0.lock().create_topic(&source.topic, partitions()));
+        state.broker.0.lock().create_topic(pipelines::EVENTS, 1);
         drop(state);
         world
     }
@@ -108,7 +108,7 @@ impl World {
     /// Ends all hazards, and waits until everything is as it should be.
     pub async fn come_to_rest(&self, replicas: usize) {
         self.state().hazards.clear();
-        self.state().log.0.lock().segments.values_mut().for_each(|segment| segment.open = None);
+        self.state().broker.0.lock().segments.values_mut().for_each(|segment| segment.open = None);
         let deadline = Instant::now().max(self.state().unsettled_until) + PATIENCE;
         while self.state().failure.is_none() {
             self.supervise(replicas);
@@ -140,7 +140,7 @@ pub async fn random(conditions: Conditions<'_>) -> World {
     let tuning = Tuning {
         workers: pick(&[1, 1, 1, 2]),
         trigger_partitions: pick(&[1, 2, 2, 3]),
-        batch: Limit { records: pick(&[1, 2, 3, 8, 100, 100]), bytes: usize::MAX },
+        batch: BatchLimit { records: pick(&[1, 2, 3, 8, 100, 100]), bytes: usize::MAX },
         pause_on_error: !one_in(3),
         // Small enough for these few rows to make fan-outs and loads.
         wide_fan_out: pick(&[0, 0, 1, 500]),
@@ -161,7 +161,7 @@ pub async fn random(conditions: Conditions<'_>) -> World {
                 .tables
                 .iter()
                 .map(|table| (table.projection.topic.clone(), Compaction::On(TOMBSTONES_STAY)));
-            state.log.0.lock().compaction.extend(topics);
+            state.broker.0.lock().compaction.extend(topics);
         }
         for table in state.source.tables.iter_mut().filter(|_| hazards.contains(&Hazard::Move)) {
             table.layout = pick(&[Layout::Tables, Layout::Routed, Layout::Routed, Layout::WideKey]);

@@ -134,7 +134,7 @@ pub async fn a_root_is_deleted_as_the_trigger_topic_grows(conditions: Conditions
     }
     {
         let mut state = world.state();
-        state.log.0.lock().create_topic(&state.topic_of("v0"), 3);
+        state.broker.0.lock().create_topic(&state.topic_of("v0"), 3);
         let root = state.source.tables[0].rows[1].clone();
         state.source.delete(0, &root, None);
     }
@@ -173,7 +173,7 @@ pub async fn two_changes_with_no_order(conditions: Conditions<'_>) -> World {
         state.source.update(0, row.clone(), false);
         state.source.events.last_mut().unwrap().message.value =
             Some(json!({"op": "u", "after": row}).to_string().into());
-        state.log.0.lock().create_topic(&state.topic_of("t0"), partitions);
+        state.broker.0.lock().create_topic(&state.topic_of("t0"), partitions);
         state.send(false);
     }
     world.come_to_rest(1).await;

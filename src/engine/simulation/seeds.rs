@@ -12,7 +12,7 @@ use super::run::{Conditions, Outcome, play, random};
 use super::world::{Symptom, World};
 
 const SEEDS: u64 = 2_000;
-const MOST_FAILURES: usize = 10;
+const MAX_FAILURES: usize = 10;
 
 pub fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
@@ -58,7 +58,7 @@ fn every_seed_keeps_the_promises() {
             println!("seed {seed}, after {:?}:\n{:?}: {}", outcome.happened, failure.symptom, failure.what);
             failed.insert(seed);
         }
-        failed.len() >= MOST_FAILURES
+        failed.len() >= MAX_FAILURES
     });
     let failed = failed.lock();
     assert!(failed.is_empty(), "the seeds {failed:?} failed; VIEWKEEPER_SIMULATION_SEED replays one");

@@ -165,7 +165,7 @@ impl Source {
                 () => "true",
             };
             self.origin["snapshot"] = marker.into();
-            self.log(*table, Some(row), Some(("r", Value::Null, row.clone().into())), None);
+            self.broker(*table, Some(row), Some(("r", Value::Null, row.clone().into())), None);
             self.events.last_mut().unwrap().snapshot = Some(marker);
         }
         self.floor = self.events.len();
@@ -221,7 +221,7 @@ impl Source {
                 self.tables[table].rows.retain(|row| of.home(row) != of.home(&old));
                 self.tables[table].deleted.retain(|row| of.home(row) != of.home(&old));
                 self.begin();
-                self.log(table, Some(&old), Some(("t", Value::Null, Value::Null)), None);
+                self.broker(table, Some(&old), Some(("t", Value::Null, Value::Null)), None);
                 return Some(Hazard::Truncate);
             }
             5 | 6 => {
@@ -257,7 +257,7 @@ impl Source {
 
     pub fn insert(&mut self, table: usize, row: Row) {
         self.begin();
-        self.log(table, Some(&row), Some(("c", Value::Null, row.clone().into())), None);
+        self.broker(table, Some(&row), Some(("c", Value::Null, row.clone().into())), None);
         self.tables[table].add(row);
     }
 
@@ -265,7 +265,7 @@ impl Source {
         let place = self.tables[table].place(&row).unwrap();
         let old = std::mem::replace(&mut self.tables[table].rows[place], row.clone());
         self.begin();
-        self.log(table, Some(&row), Some(("u", Value::Null, image(&old, &row, toast))), None);
+        self.broker(table, Some(&row), Some(("u", Value::Null, image(&old, &row, toast))), None);
     }
 
     /// A delete and a tombstone. `before` has the key and made-up values, as under the default replica identity.
@@ -276,18 +276,18 @@ impl Source {
         self.begin();
         let before = with(&with(&Row::new(), json!({"a": 0, "b": 0, "text": ""})), self.tables[table].key(row));
         let header = new_key.map(|key| ("__debezium.newkey", key));
-        self.log(table, Some(row), Some(("d", before.into(), Value::Null)), header.clone());
-        self.log(table, Some(row), None, header);
+        self.broker(table, Some(row), Some(("d", before.into(), Value::Null)), header.clone());
+        self.broker(table, Some(row), None, header);
     }
 
     pub fn update_key(&mut self, table: usize, old: &Row, new: Row, toast: bool) {
         self.delete(table, old, Some(self.tables[table].primary_key(&new)));
         let header = ("__debezium.oldkey", self.tables[table].primary_key(old));
-        self.log(table, Some(&new), Some(("c", Value::Null, image(old, &new, toast))), Some(header));
+        self.broker(table, Some(&new), Some(("c", Value::Null, image(old, &new, toast))), Some(header));
         self.tables[table].add(new);
     }
 
-    pub fn log(
+    pub fn broker(
         &mut self,
         table: usize,
         row: Option<&Row>,

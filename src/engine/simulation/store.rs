@@ -153,8 +153,8 @@ impl Session for Remote {
         self.session.abort().await;
     }
 
-    async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
-        self.handle.call(call("find", self.in_transaction), self.session.find(query, most_bytes)).await
+    async fn find(&mut self, query: Query, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
+        self.handle.call(call("find", self.in_transaction), self.session.find(query, max_bytes)).await
     }
 
     async fn page(

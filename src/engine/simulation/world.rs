@@ -15,7 +15,7 @@ use super::source::{Source, Table};
 use crate::base::clock;
 use crate::base::settings::Tuning;
 use crate::kafka::Partition;
-use crate::kafka::memory::MemoryLog;
+use crate::kafka::memory::MemoryBroker;
 use crate::pipeline::spec::Spec;
 use crate::pipeline::{self, Pipeline};
 use crate::store::formats::checkpoint::{self, Checkpoint};
@@ -46,12 +46,12 @@ pub struct Failure {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Server {
     Store,
-    Log,
+    Broker,
 }
 
 pub struct State {
     pub store: MemoryStore,
-    pub log: MemoryLog,
+    pub broker: MemoryBroker,
     pub source: Source,
     pub connector: Connector,
     pub coordinator: Coordinator,
@@ -96,7 +96,7 @@ impl World {
     pub fn new(spec: Spec, tuning: Tuning) -> Self {
         let mut state = State {
             store: MemoryStore::default(),
-            log: MemoryLog::default(),
+            broker: MemoryBroker::default(),
             source: Source::new(&spec.projections),
             connector: Connector::default(),
             coordinator: Coordinator::default(),
@@ -204,14 +204,14 @@ impl State {
 
     /// Sends the next event to the log.
     pub fn send(&mut self, poisoned: bool) {
-        let places = self.connector.send(&self.source, &mut self.log.0.lock(), poisoned);
+        let places = self.connector.send(&self.source, &mut self.broker.0.lock(), poisoned);
         self.note_sent(places);
     }
 
     pub fn note_sent(&mut self, places: Vec<(usize, i32, i64)>) {
         for (table, number, offset) in places.into_iter().filter(|_| self.trace.is_some()).collect::<Vec<_>>() {
             let partition = Partition::new(&self.source.tables[table].projection.topic, number);
-            let message = self.log.0.lock().segments[&partition]
+            let message = self.broker.0.lock().segments[&partition]
                 .records
                 .iter()
                 .rfind(|record| record.offset == offset)

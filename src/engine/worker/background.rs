@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Active, FETCH_WAIT, Links, Worker};
+use super::{Active, Connections, FETCH_WAIT, Worker};
 use crate::base::error::Attempt;
-use crate::kafka::{Partition, Run};
+use crate::kafka::{Fetched, Partition};
 
 /// How long a page should take: this time, or so many times a transaction's overhead where MongoDB is slow to answer.
 /// Longer pages are more efficient.
@@ -17,11 +17,11 @@ const PAGE_OTHERWISE: (Duration, u32) = (Duration::from_millis(250), 6);
 const LIVE_BATCHES_PER_PAGE: u32 = 3;
 const LIVE_FOR: Duration = Duration::from_secs(2);
 /// Small pages cost more in commits than they save in waiting.
-const LEAST_PAGE: usize = 32;
+const MIN_PAGE: usize = 32;
 /// How soon a backfill that is held back asks again.
 const HELD_RETRY: Duration = Duration::from_millis(200);
 /// A checkpoint with more pending keys than this works them off before it takes more triggers.
-const MOST_PENDING_BYTES: usize = 512 * 1024;
+const MAX_PENDING_BYTES: usize = 512 * 1024;
 
 /// A worker's pace.
 pub struct Pace {
@@ -59,13 +59,16 @@ impl Pace {
 
 impl Page {
     pub fn first(most: usize) -> Self {
-        Self { size: LEAST_PAGE.min(most), due: Instant::now() }
+        Self { size: MIN_PAGE.min(most), due: Instant::now() }
     }
 }
 
 impl Worker {
     fn with_background(&self) -> impl Iterator<Item = (&Partition, &Active)> {
-        let active = self.slots.iter().filter_map(|(partition, slot)| Some((partition, slot.active.as_ref()?)));
+        let active = self
+            .assignments
+            .iter()
+            .filter_map(|(partition, assignment)| Some((partition, assignment.active.as_ref()?)));
         active.filter(|(_, Active { checkpoint, .. })| {
             // While a trigger is being tried again, the view is paused.
             let is_paused = checkpoint.halt.as_ref().is_some_and(|halt| halt.offset.is_some());
@@ -81,25 +84,25 @@ impl Worker {
 
     pub(super) fn is_swamped(&self) -> bool {
         self.with_background()
-            .any(|(_, active)| active.checkpoint.pending.as_ref().is_some_and(|keys| keys.len() > MOST_PENDING_BYTES))
+            .any(|(_, active)| active.checkpoint.pending.as_ref().is_some_and(|keys| keys.len() > MAX_PENDING_BYTES))
     }
 
     /// Documents a second, for this worker.
     fn rate(&self) -> Option<f64> {
-        let tuning = &self.deployment.site.tuning;
+        let tuning = &self.context.deps.tuning;
         tuning.background_rate.map(|rate| f64::from(rate) / tuning.workers as f64)
     }
 
     /// Does one page, taking the partitions in turn.
-    pub(super) async fn work_in_background(&mut self, links: &mut Links) -> Attempt<()> {
+    pub(super) async fn work_in_background(&mut self, connections: &mut Connections) -> Attempt<()> {
         self.pace.turn += 1;
         let now = Instant::now();
         let due: Vec<_> =
             self.with_background().filter(|(_, active)| active.page.due.max(self.pace.due) <= now).collect();
         let Some((partition, active)) = due.get(self.pace.turn % due.len().max(1)) else { return Ok(()) };
         let size = self.rate().map_or(active.page.size, |rate| active.page.size.min(rate.ceil() as usize));
-        let run = Run { partition: (*partition).clone(), records: Vec::new(), next: active.checkpoint.position };
-        self.apply(links, vec![(run, size)]).await
+        let run = Fetched { partition: (*partition).clone(), records: Vec::new(), next: active.checkpoint.position };
+        self.apply(connections, vec![(run, size)]).await
     }
 
     /// Takes note of a page that has built this many documents, or was held back.
@@ -107,11 +110,11 @@ impl Worker {
         if let Some((built, rate)) = built.zip(self.rate()) {
             self.pace.due = began + Duration::from_secs_f64(built as f64 / rate);
         }
-        if size <= LEAST_PAGE && built.is_some() {
+        if size <= MIN_PAGE && built.is_some() {
             self.pace.overhead = began.elapsed();
         }
         let aim = self.pace.page_time();
-        let most = self.deployment.site.tuning.batch.records;
+        let most = self.context.deps.tuning.batch.records;
         let Some(Active { page, checkpoint, .. }) = self.active(partition) else { return };
         match built {
             None => page.due = Instant::now() + HELD_RETRY,
@@ -120,7 +123,7 @@ impl Worker {
             Some(_) => {
                 let fitting =
                     (size as f64 * aim.div_duration_f64(began.elapsed().max(Duration::from_micros(1)))) as usize;
-                page.size = fitting.max(LEAST_PAGE).min(size * 2).min(most);
+                page.size = fitting.max(MIN_PAGE).min(size * 2).min(most);
             }
         }
     }

@@ -5,28 +5,28 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Links, Worker};
+use super::{Connections, Worker};
 use crate::base::clock;
 use crate::base::error::{Action, Attempt, Error, Fault};
 use crate::base::telemetry::{self, metrics};
-use crate::kafka::{Partition, Run};
-use crate::projection::stage::Part;
+use crate::kafka::{Fetched, Partition};
+use crate::projection::stage::PartitionBatch;
 use crate::store::finish;
 use crate::store::formats::checkpoint::{self, Checkpoint, Halt};
 
 /// After this many write conflicts in a row the partitions start afresh, which evicts a transaction left open.
-const MOST_CONFLICTS: u64 = 8;
+const MAX_CONFLICTS: u64 = 8;
 /// How soon a record that waits for others is tried again.
 const NOT_YET_RETRY: Duration = Duration::from_millis(500);
 
 /// A run of records, or a number of ids of background work.
-type Share = (Run, usize);
+type Work = (Fetched, usize);
 
-fn halve(mut batch: Vec<Share>) -> [Vec<Share>; 2] {
+fn halve(mut batch: Vec<Work>) -> [Vec<Work>; 2] {
     let second = match &mut batch[..] {
         [(run, _)] => {
             let records = run.records.split_off(run.records.len() / 2);
-            let second = Run { partition: run.partition.clone(), next: run.next, records };
+            let second = Fetched { partition: run.partition.clone(), next: run.next, records };
             run.next = second.records.first().map_or(run.next, |record| record.offset);
             vec![(second, 0)]
         }
@@ -36,17 +36,17 @@ fn halve(mut batch: Vec<Share>) -> [Vec<Share>; 2] {
 }
 
 impl Worker {
-    pub(super) async fn apply_runs(&mut self, links: &mut Links, runs: Vec<Run>) -> Attempt<()> {
+    pub(super) async fn apply_runs(&mut self, connections: &mut Connections, runs: Vec<Fetched>) -> Attempt<()> {
         if runs.is_empty() {
             return Ok(());
         }
         let began = Instant::now();
-        self.apply(links, runs.into_iter().map(|run| (run, 0)).collect()).await?;
+        self.apply(connections, runs.into_iter().map(|run| (run, 0)).collect()).await?;
         self.pace.last_live = Some((Instant::now(), began.elapsed()));
         Ok(())
     }
 
-    pub(super) async fn apply(&mut self, links: &mut Links, batch: Vec<Share>) -> Attempt<()> {
+    pub(super) async fn apply(&mut self, connections: &mut Connections, batch: Vec<Work>) -> Attempt<()> {
         let (mut batches, mut conflicts) = (vec![batch], 0);
         while let Some(batch) = batches.pop() {
             let (partitions, mut parts): (Vec<_>, Vec<_>) =
@@ -55,8 +55,8 @@ impl Worker {
                 continue;
             }
             let began = Instant::now();
-            let outcome = self.stage.apply(links.session.as_mut(), &mut parts).await;
-            let (is_alone, built) = (Part::only(&mut parts).is_some(), parts[0].built);
+            let outcome = self.stage.apply(connections.session.as_mut(), &mut parts).await;
+            let (is_alone, built) = (PartitionBatch::only(&mut parts).is_some(), parts[0].built);
             let batch: Vec<_> = partitions
                 .into_iter()
                 .zip(parts)
@@ -75,13 +75,13 @@ impl Worker {
                     metrics::batch(self.stage.name(), began.elapsed());
                     batch.iter().for_each(|share| self.applied(share));
                 }
-                Err(Fault::Conflict) if conflicts < MOST_CONFLICTS => {
+                Err(Fault::Conflict) if conflicts < MAX_CONFLICTS => {
                     conflicts += 1;
                     tokio::time::sleep(Duration::from_millis(fastrand::u64(1..=conflicts * 10))).await;
                     batches.push(batch);
                 }
                 Err(fault) if fault.is_retryable() => {
-                    batch.iter().try_for_each(|(run, _)| self.stop(links, &run.partition))?
+                    batch.iter().try_for_each(|(run, _)| self.stop(connections, &run.partition))?
                 }
                 Err(Fault::Failed(error)) if error.code.action != Action::Halt => return Err(error.into()),
                 Err(_) if !is_alone => match &batch[..] {
@@ -91,10 +91,10 @@ impl Worker {
                     _ => batches.extend(halve(batch).into_iter().rev()),
                 },
                 Err(Fault::NotYet) => {
-                    self.stop(links, &batch[0].0.partition)?;
-                    self.slots
+                    self.stop(connections, &batch[0].0.partition)?;
+                    self.assignments
                         .entry(batch[0].0.partition.clone())
-                        .and_modify(|slot| slot.due = Instant::now() + NOT_YET_RETRY);
+                        .and_modify(|assignment| assignment.due = Instant::now() + NOT_YET_RETRY);
                 }
                 Err(fault) => {
                     let run = &batch[0].0;
@@ -102,7 +102,7 @@ impl Worker {
                         continue;
                     };
                     self.halt(
-                        links,
+                        connections,
                         &run.partition,
                         checkpoint,
                         run.records.first().map(|record| record.offset),
@@ -116,10 +116,10 @@ impl Worker {
     }
 
     /// `None` if the partition has been stopped since the fetch.
-    fn part(&mut self, (run, background): Share) -> Option<(Partition, Part)> {
-        let slot = self.slots.get_mut(&run.partition)?;
-        let (active, stream) = (slot.active.as_ref()?, slot.stream);
-        let part = Part {
+    fn part(&mut self, (run, background): Work) -> Option<(Partition, PartitionBatch)> {
+        let assignment = self.assignments.get_mut(&run.partition)?;
+        let (active, stream) = (assignment.active.as_ref()?, assignment.stream);
+        let part = PartitionBatch {
             stream,
             checkpoint: active.checkpoint.clone(),
             amendments: active.amendments.clone(),
@@ -128,33 +128,37 @@ impl Worker {
             next: run.next,
             background,
             built: None,
-            patience: slot.patience.take(),
+            grace_period: assignment.grace_period.take(),
         };
         Some((run.partition, part))
     }
 
-    fn take_back(&mut self, partition: Partition, part: Part, began: Instant) -> Share {
-        if let Some(slot) = self.slots.get_mut(&partition) {
-            slot.patience = part.patience;
-            if let Some(active) = slot.active.as_mut().filter(|active| active.checkpoint != part.checkpoint) {
+    fn take_back(&mut self, partition: Partition, part: PartitionBatch, began: Instant) -> Work {
+        if let Some(assignment) = self.assignments.get_mut(&partition) {
+            assignment.grace_period = part.grace_period;
+            if let Some(active) = assignment.active.as_mut().filter(|active| active.checkpoint != part.checkpoint) {
                 (active.checkpoint, active.unsaved) = (part.checkpoint, part.unsaved.then_some(began));
             }
         }
-        (Run { partition, records: part.records, next: part.next }, part.background)
+        (Fetched { partition, records: part.records, next: part.next }, part.background)
     }
 
-    fn applied(&mut self, (run, ids): &Share) {
+    fn applied(&mut self, (run, ids): &Work) {
         let Partition { topic, number } = self.in_kafka(&run.partition);
         metrics::applied(&topic, run.records.len());
         self.group.commit(&run.partition, run.next);
-        let Some(slot) = self.slots.get_mut(&run.partition) else { return };
-        let Some(active) = &mut slot.active else { return };
+        let Some(assignment) = self.assignments.get_mut(&run.partition) else { return };
+        let Some(active) = &mut assignment.active else { return };
         // A fan-out starts over with each attempt, so its early pages say nothing about a root that is waiting.
         let is_in_fan_out = active.checkpoint.backfill.is_none() && active.checkpoint.pending.is_some();
-        slot.patience.take_if(|patience| {
-            if *ids > 0 { patience.is_about_background() && !is_in_fan_out } else { !patience.is_about_background() }
+        assignment.grace_period.take_if(|grace_period| {
+            if *ids > 0 {
+                grace_period.is_about_background() && !is_in_fan_out
+            } else {
+                !grace_period.is_about_background()
+            }
         });
-        if active.checkpoint.halt.is_none() && slot.backoff.take().is_some() {
+        if active.checkpoint.halt.is_none() && assignment.backoff.take().is_some() {
             tracing::info!(topic, partition = number, "the halt is over");
         }
     }
@@ -162,29 +166,29 @@ impl Worker {
     /// Records a processing error, and stops the topic or the process.
     pub(super) async fn halt(
         &mut self,
-        links: &mut Links,
+        connections: &mut Connections,
         partition: &Partition,
         checkpoint: Checkpoint,
         offset: Option<i64>,
         error: Error,
     ) -> Attempt<()> {
-        let deployment = self.deployment.clone();
-        let error = deployment.streams[self.streams[&partition.topic]].spelled_out(error);
+        let context = self.context.clone();
+        let error = context.streams[self.streams[&partition.topic]].in_kafka_terms(error);
         let mut halted = [checkpoint];
         let [checkpoint] = &mut halted;
         let since =
             checkpoint.halt.as_ref().filter(|halt| halt.offset == offset).map_or_else(clock::now, |halt| halt.since);
         // The offsets before the record may be gaps. They are passed, so that the committed offset is its own.
         checkpoint.advance(offset.unwrap_or(checkpoint.position).max(checkpoint.position));
-        let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), deployment.site.group.clone());
+        let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), context.deps.group.clone());
         checkpoint.halt = Some(Halt { code, message, detail: Some(error.in_full().to_owned()), offset, since, group });
 
-        let session = links.session.as_mut();
+        let session = connections.session.as_mut();
         session.begin().await?;
         let saved = checkpoint::save(session, &mut halted).await;
         match finish(session, saved).await {
             // The partition is somebody else's by now, and the error may be that alone.
-            Err(fault) if fault.is_retryable() => return self.stop(links, partition),
+            Err(fault) if fault.is_retryable() => return self.stop(connections, partition),
             saved => saved?,
         }
         telemetry::report(&error, self.in_kafka(partition).place(offset));
@@ -192,19 +196,19 @@ impl Worker {
             self.group.commit(partition, halted[0].position);
         }
 
-        let topic: Vec<_> = self.slots.keys().filter(|other| other.topic == partition.topic).cloned().collect();
+        let topic: Vec<_> = self.assignments.keys().filter(|other| other.topic == partition.topic).cloned().collect();
         for other in topic {
             // One that is itself being tried again goes on, or the first halt would keep the second from healing.
             if other == *partition || self.active(&other).is_some_and(|active| active.checkpoint.halt.is_none()) {
-                self.stop(links, &other)?;
+                self.stop(connections, &other)?;
             }
         }
-        let (least, most) = deployment.site.tuning.retry;
-        if let Some(slot) = self.slots.get_mut(partition) {
-            let backoff = slot.backoff.map_or(least, |last| (last * 2).min(most));
-            (slot.backoff, slot.due, slot.seen, slot.patience) =
+        let (least, most) = context.deps.tuning.retry;
+        if let Some(assignment) = self.assignments.get_mut(partition) {
+            let backoff = assignment.backoff.map_or(least, |last| (last * 2).min(most));
+            (assignment.backoff, assignment.due, assignment.seen, assignment.grace_period) =
                 (Some(backoff), Instant::now() + backoff, Some(halted[0].token), None);
         }
-        if deployment.site.tuning.pause_on_error { Ok(()) } else { Err(error.into()) }
+        if context.deps.tuning.pause_on_error { Ok(()) } else { Err(error.into()) }
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Links, Worker};
+use super::{Connections, Worker};
 use crate::base::error::Attempt;
 use crate::base::settings::Tuning;
 use crate::projection::stage::Feeds;
@@ -20,14 +20,14 @@ const COUNT_HOLDS_FOR: Duration = Duration::from_secs(5);
 
 /// What a replica's ingest workers have yet to read, by worker.
 #[derive(Clone, Default)]
-pub struct Backlog(Arc<Mutex<BTreeMap<usize, Count>>>);
+pub struct IngestLag(Arc<Mutex<BTreeMap<usize, Count>>>);
 
 struct Count {
     taken: Instant,
     by_stream: BTreeMap<usize, i64>,
 }
 
-impl Backlog {
+impl IngestLag {
     fn waiting(&self, streams: &[usize]) -> i64 {
         let counts = self.0.lock();
         let recent = counts.values().filter(|count| count.taken.elapsed() < COUNT_HOLDS_FOR);
@@ -37,28 +37,28 @@ impl Backlog {
 
 /// Whether a trigger partition is being read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Duty {
+pub enum ReadState {
     /// It is read at least until then.
-    Working {
+    Reading {
         until: Instant,
     },
-    Resting {
+    Delayed {
         since: Instant,
     },
 }
 
-impl Duty {
+impl ReadState {
     pub fn first() -> Self {
-        Self::Working { until: Instant::now() }
+        Self::Reading { until: Instant::now() }
     }
 
     /// Work follows a rest for at least as long, so a backlog that never ends cannot starve the view.
     fn next(self, waiting: i64, now: Instant, tuning: &Tuning) -> Self {
         let is_nearly_done = waiting < tuning.far_behind.min(tuning.batch.records as i64);
         match self {
-            Self::Working { until } if now >= until && waiting >= tuning.far_behind => Self::Resting { since: now },
-            Self::Resting { since } if is_nearly_done || now - since >= tuning.build_delay => {
-                Self::Working { until: now + (now - since) }
+            Self::Reading { until } if now >= until && waiting >= tuning.far_behind => Self::Delayed { since: now },
+            Self::Delayed { since } if is_nearly_done || now - since >= tuning.build_delay => {
+                Self::Reading { until: now + (now - since) }
             }
             _ => self,
         }
@@ -67,25 +67,27 @@ impl Duty {
 
 impl Worker {
     /// After an ingest batch of so many records. Only a large one shows a backlog, so live traffic costs no request.
-    pub(super) async fn count_backlog(&mut self, fetched: usize) {
-        let site = &self.deployment.site;
-        let is_ingest = self.streams.values().any(|&stream| self.deployment.streams[stream].is_source());
-        let is_of_use = is_ingest && !site.tuning.build_delay.is_zero() && !self.deployment.pipeline.views.is_empty();
-        let is_behind = fetched * 2 >= site.tuning.batch.records || self.backlog.0.lock().contains_key(&self.number);
+    pub(super) async fn count_ingest_lag(&mut self, fetched: usize) {
+        let deps = &self.context.deps;
+        let is_ingest = self.streams.values().any(|&stream| self.context.streams[stream].is_source());
+        let is_of_use = is_ingest && !deps.tuning.build_delay.is_zero() && !self.context.pipeline.views.is_empty();
+        let is_behind = fetched * 2 >= deps.tuning.batch.records || self.ingest_lag.0.lock().contains_key(&self.number);
         if !is_of_use || !is_behind {
             return;
         }
-        let read: Vec<_> = (self.slots.iter())
-            .filter_map(|(partition, slot)| Some((partition, slot.stream, slot.active.as_ref()?.checkpoint.position)))
+        let read: Vec<_> = (self.assignments.iter())
+            .filter_map(|(partition, assignment)| {
+                Some((partition, assignment.stream, assignment.active.as_ref()?.checkpoint.position))
+            })
             .collect();
         // An outage is the next batch's to report.
-        let bounds = site.log.bounds(read.iter().map(|(partition, ..)| (*partition).clone()).collect()).await;
+        let bounds = deps.broker.bounds(read.iter().map(|(partition, ..)| (*partition).clone()).collect()).await;
         let (bounds, mut by_stream) = (bounds.unwrap_or_default(), BTreeMap::new());
         for (partition, stream, position) in read {
             *by_stream.entry(stream).or_default() += bounds.get(partition).map_or(0, |all| (all.end - position).max(0));
         }
-        let mut counts = self.backlog.0.lock();
-        if by_stream.values().sum::<i64>() * 2 < site.tuning.batch.records as i64 {
+        let mut counts = self.ingest_lag.0.lock();
+        if by_stream.values().sum::<i64>() * 2 < deps.tuning.batch.records as i64 {
             counts.remove(&self.number);
         } else {
             counts.insert(self.number, Count { taken: Instant::now(), by_stream });
@@ -93,17 +95,19 @@ impl Worker {
     }
 
     /// Stops and starts reading trigger partitions as their views' sources fall behind and catch up.
-    pub(super) fn follow_backlog(&mut self, links: &mut Links) -> Attempt<()> {
-        let (deployment, now) = (&self.deployment, Instant::now());
-        for (partition, slot) in &mut self.slots {
-            let Feeds::View { index, .. } = deployment.streams[slot.stream].feeds else { continue };
+    pub(super) fn delay_builds(&mut self, connections: &mut Connections) -> Attempt<()> {
+        let (context, now) = (&self.context, Instant::now());
+        for (partition, assignment) in &mut self.assignments {
+            let Feeds::View { index, .. } = context.streams[assignment.stream].feeds else { continue };
             // A halted trigger is tried again without delay.
-            let Some(active) = slot.active.as_mut().filter(|active| active.checkpoint.halt.is_none()) else { continue };
-            let sources = Vec::from_iter(deployment.pipeline.views[index].sources());
-            let duty = active.duty.next(self.backlog.waiting(&sources), now, &deployment.site.tuning);
-            match (std::mem::replace(&mut active.duty, duty), duty) {
-                (Duty::Working { .. }, Duty::Resting { .. }) => links.reader.stop(partition)?,
-                (Duty::Resting { .. }, Duty::Working { .. }) => active.read(links, partition)?,
+            let Some(active) = assignment.active.as_mut().filter(|active| active.checkpoint.halt.is_none()) else {
+                continue;
+            };
+            let sources = Vec::from_iter(context.pipeline.views[index].sources());
+            let read_state = active.read_state.next(self.ingest_lag.waiting(&sources), now, &context.deps.tuning);
+            match (std::mem::replace(&mut active.read_state, read_state), read_state) {
+                (ReadState::Reading { .. }, ReadState::Delayed { .. }) => connections.reader.stop(partition)?,
+                (ReadState::Delayed { .. }, ReadState::Reading { .. }) => active.read(connections, partition)?,
                 _ => {}
             }
         }
@@ -119,10 +123,10 @@ mod tests {
     /// Whether the partition is read after each step, given as seconds from the start and records waiting.
     fn course(steps: &[(u64, i64)]) -> Vec<bool> {
         let (tuning, start) = (Tuning::from_env(&Env::default()).unwrap(), Instant::now());
-        let mut duty = Duty::Working { until: start };
+        let mut read_state = ReadState::Reading { until: start };
         let step = |&(seconds, waiting)| {
-            duty = duty.next(waiting, start + Duration::from_secs(seconds), &tuning);
-            matches!(duty, Duty::Working { .. })
+            read_state = read_state.next(waiting, start + Duration::from_secs(seconds), &tuning);
+            matches!(read_state, ReadState::Reading { .. })
         };
         steps.iter().map(step).collect()
     }

@@ -7,26 +7,30 @@
 use std::collections::BTreeSet;
 
 use super::start_offset::DIVERGED;
-use super::{Links, Worker};
+use super::{Connections, Worker};
 use crate::base::error::Attempt;
-use crate::kafka::{Compaction, Partition, Run};
+use crate::kafka::{Compaction, Fetched, Partition};
 use crate::store::finish;
 use crate::store::formats::checkpoint;
 use crate::store::formats::evidence::{Fingerprint, Gaps};
 
 impl Worker {
     /// Returns what is new in the runs, of the partitions that may go on.
-    pub(super) async fn check_continuity(&mut self, links: &mut Links, runs: Vec<Run>) -> Attempt<Vec<Run>> {
-        if links.reader.was_interrupted() {
+    pub(super) async fn check_continuity(
+        &mut self,
+        connections: &mut Connections,
+        runs: Vec<Fetched>,
+    ) -> Attempt<Vec<Fetched>> {
+        if connections.reader.was_interrupted() {
             let read = self
-                .slots
+                .assignments
                 .keys()
-                .filter(|partition| self.position(partition).is_some() && !self.turns.is_aside(partition));
-            for (partition, bounds) in self.deployment.site.log.bounds(read.cloned().collect()).await? {
+                .filter(|partition| self.position(partition).is_some() && !self.fairness.is_aside(partition));
+            for (partition, bounds) in self.context.deps.broker.bounds(read.cloned().collect()).await? {
                 match self.active(&partition) {
                     // The next start says what that means.
-                    Some(active) if active.checkpoint.offset > bounds.end => self.stop(links, &partition)?,
-                    Some(active) => active.read(links, &partition)?,
+                    Some(active) if active.checkpoint.offset > bounds.end => self.stop(connections, &partition)?,
+                    Some(active) => active.read(connections, &partition)?,
                     None => {}
                 }
             }
@@ -34,16 +38,16 @@ impl Worker {
         }
         // A reader goes on at its offset in a recreated topic, so the id is checked between fetching and applying.
         let names: BTreeSet<_> = runs.iter().map(|run| self.in_kafka(&run.partition).topic).collect();
-        let log = self.deployment.site.log.clone();
+        let broker = self.context.deps.broker.clone();
         let topics =
-            if names.is_empty() { Default::default() } else { log.describe(names.into_iter().collect()).await? };
+            if names.is_empty() { Default::default() } else { broker.describe(names.into_iter().collect()).await? };
 
         let mut news = Vec::new();
         for mut run in runs {
             let name = self.in_kafka(&run.partition).topic;
             let Some(active) = self.active(&run.partition) else { continue };
             if topics.get(&name).and_then(|topic| topic.id_of(0)) != Some(&active.checkpoint.topic_id) {
-                self.stop(links, &run.partition)?;
+                self.stop(connections, &run.partition)?;
                 continue;
             }
             let position = active.checkpoint.position;
@@ -51,7 +55,7 @@ impl Worker {
                 Some(last) => {
                     match run.records.iter().find(|record| record.offset == last.offset) {
                         Some(record) => Fingerprint::of(record) == last,
-                        None if log.compaction(&name).await? == Compaction::Off => false,
+                        None if broker.compaction(&name).await? == Compaction::Off => false,
                         // Compaction may have taken it, and then only a reload can tell whether the log is the same.
                         None => {
                             if active.checkpoint.reload.is_none() && position > last.offset {
@@ -64,7 +68,7 @@ impl Worker {
                 _ => true,
             };
             if !is_same {
-                self.diverge(links, &run.partition).await?;
+                self.diverge(connections, &run.partition).await?;
             } else if run.next > position {
                 run.records.retain(|record| record.offset >= position);
                 news.push(run);
@@ -74,14 +78,14 @@ impl Worker {
     }
 
     /// Notes that the log is another one. The next start halts a source, and has a view built again.
-    async fn diverge(&mut self, links: &mut Links, partition: &Partition) -> Attempt<()> {
+    async fn diverge(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
         let mut diverged = Vec::from_iter(self.active(partition).map(|active| active.checkpoint.clone()));
         diverged.iter_mut().for_each(|checkpoint| checkpoint.topic_id = DIVERGED.to_owned());
-        links.session.begin().await?;
-        let saved = checkpoint::save(links.session.as_mut(), &mut diverged).await;
-        match finish(links.session.as_mut(), saved).await {
+        connections.session.begin().await?;
+        let saved = checkpoint::save(connections.session.as_mut(), &mut diverged).await;
+        match finish(connections.session.as_mut(), saved).await {
             Err(fault) if !fault.is_retryable() => Err(fault),
-            _ => self.stop(links, partition),
+            _ => self.stop(connections, partition),
         }
     }
 }

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::build_delay::Duty;
-use super::{Links, Worker};
+use super::build_delay::ReadState;
+use super::{Connections, Worker};
 use crate::base::error::Attempt;
-use crate::base::settings::Limit;
-use crate::kafka::{Partition, Run};
+use crate::base::settings::BatchLimit;
+use crate::kafka::{Fetched, Partition};
 
 /// Standing aside drops what was prefetched, so a shorter turn would fetch much twice.
 const TURN: Duration = Duration::from_secs(3);
@@ -22,7 +22,7 @@ const LARGE_BYTES: usize = 256 << 10;
 
 type Offsets = BTreeMap<Partition, i64>;
 
-pub struct Turns {
+pub struct Fairness {
     ends: Instant,
     /// Whether this turn has had a large batch. Without one nobody is starved, and Kafka is asked nothing.
     is_busy: bool,
@@ -34,7 +34,7 @@ pub struct Turns {
     owed: Offsets,
 }
 
-impl Turns {
+impl Fairness {
     pub fn new() -> Self {
         let (heard, waited, aside, owed) = Default::default();
         Self { ends: Instant::now() + TURN, is_busy: false, heard, waited, aside, owed }
@@ -44,7 +44,7 @@ impl Turns {
         self.aside.contains(partition)
     }
 
-    pub fn hear(&mut self, runs: &[Run], limit: Limit) {
+    pub fn hear(&mut self, runs: &[Fetched], limit: BatchLimit) {
         let records = || runs.iter().flat_map(|run| &run.records);
         let bytes: usize = records().map(|record| record.bytes()).sum();
         self.is_busy |= records().count() >= limit.records || bytes >= limit.bytes.min(LARGE_BYTES);
@@ -79,29 +79,29 @@ impl Turns {
 impl Worker {
     /// The next offset of a partition that is to be read.
     pub(super) fn position(&self, partition: &Partition) -> Option<i64> {
-        let active = self.slots.get(partition)?.active.as_ref()?;
-        matches!(active.duty, Duty::Working { .. }).then_some(active.checkpoint.position)
+        let active = self.assignments.get(partition)?.active.as_ref()?;
+        matches!(active.read_state, ReadState::Reading { .. }).then_some(active.checkpoint.position)
     }
 
     /// After each batch.
-    pub(super) async fn take_turns(&mut self, links: &mut Links) -> Attempt<()> {
-        if Instant::now() >= self.turns.ends {
-            let read = self.slots.keys().filter(|partition| self.position(partition).is_some());
+    pub(super) async fn take_turns(&mut self, connections: &mut Connections) -> Attempt<()> {
+        if Instant::now() >= self.fairness.ends {
+            let read = self.assignments.keys().filter(|partition| self.position(partition).is_some());
             let (read, mut waiting) = (Vec::from_iter(read.cloned()), Offsets::new());
-            if self.turns.is_busy && read.iter().any(|partition| !self.turns.heard.contains(partition)) {
+            if self.fairness.is_busy && read.iter().any(|partition| !self.fairness.heard.contains(partition)) {
                 // An outage is the next batch's to report.
-                let bounds = self.deployment.site.log.bounds(read).await.unwrap_or_default();
+                let bounds = self.context.deps.broker.bounds(read).await.unwrap_or_default();
                 waiting.extend(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)));
                 waiting.retain(|partition, end| self.position(partition).is_some_and(|position| position < *end));
             }
-            (self.turns.ends, self.turns.is_busy) = (Instant::now() + TURN, false);
-            self.turns.pass(waiting).iter().try_for_each(|partition| links.reader.stop(partition))?;
+            (self.fairness.ends, self.fairness.is_busy) = (Instant::now() + TURN, false);
+            self.fairness.pass(waiting).iter().try_for_each(|partition| connections.reader.stop(partition))?;
         }
         let positions: Offsets =
-            self.turns.owed.keys().filter_map(|owed| Some((owed.clone(), self.position(owed)?))).collect();
-        for partition in self.turns.recall(|partition| positions.get(partition).copied()) {
+            self.fairness.owed.keys().filter_map(|owed| Some((owed.clone(), self.position(owed)?))).collect();
+        for partition in self.fairness.recall(|partition| positions.get(partition).copied()) {
             if self.position(&partition).is_some() {
-                self.active(&partition).map(|active| active.read(links, &partition)).transpose()?;
+                self.active(&partition).map(|active| active.read(connections, &partition)).transpose()?;
             }
         }
         Ok(())
@@ -114,26 +114,26 @@ mod tests {
 
     /// Which partition is read in each turn, if all have a backlog and the first that may be read takes every fetch.
     fn course(partitions: i32, length: usize) -> Vec<i32> {
-        let (all, mut turns) = (Partition::all("item", partitions), Turns::new());
+        let (all, mut fairness) = (Partition::all("item", partitions), Fairness::new());
         let turn = |_| {
-            let first = all.iter().find(|partition| !turns.aside.contains(partition)).unwrap();
-            turns.heard.insert(first.clone());
-            turns.pass(all.iter().map(|partition| (partition.clone(), 100)).collect());
-            turns.recall(|_| Some(0));
+            let first = all.iter().find(|partition| !fairness.aside.contains(partition)).unwrap();
+            fairness.heard.insert(first.clone());
+            fairness.pass(all.iter().map(|partition| (partition.clone(), 100)).collect());
+            fairness.recall(|_| Some(0));
             first.number
         };
         (0..length).map(turn).collect()
     }
 
     /// The first partition stands aside for the second, which has ten records to read.
-    fn with_one_aside() -> (Turns, Vec<Partition>, Offsets) {
-        let (all, mut turns) = (Partition::all("item", 2), Turns::new());
+    fn with_one_aside() -> (Fairness, Vec<Partition>, Offsets) {
+        let (all, mut fairness) = (Partition::all("item", 2), Fairness::new());
         let waiting: Offsets = all.iter().cloned().zip([1_000, 10]).collect();
         for expected in [&[], &all[..1]] {
-            turns.heard.insert(all[0].clone());
-            assert_eq!(turns.pass(waiting.clone()), expected);
+            fairness.heard.insert(all[0].clone());
+            assert_eq!(fairness.pass(waiting.clone()), expected);
         }
-        (turns, all, waiting)
+        (fairness, all, waiting)
     }
 
     #[test]
@@ -143,15 +143,15 @@ mod tests {
 
     #[test]
     fn a_busy_partition_returns_as_soon_as_the_starved_one_has_caught_up() {
-        let (mut turns, all, _) = with_one_aside();
-        assert!(turns.recall(|_| Some(9)).is_empty());
-        assert_eq!(turns.recall(|_| Some(10)), BTreeSet::from([all[0].clone()]));
+        let (mut fairness, all, _) = with_one_aside();
+        assert!(fairness.recall(|_| Some(9)).is_empty());
+        assert_eq!(fairness.recall(|_| Some(10)), BTreeSet::from([all[0].clone()]));
     }
 
     #[test]
     fn a_partition_that_cannot_be_read_holds_up_another_for_one_turn_only() {
-        let (mut turns, all, waiting) = with_one_aside();
-        turns.pass(waiting);
-        assert_eq!(turns.recall(|_| Some(0)), BTreeSet::from([all[0].clone()]));
+        let (mut fairness, all, waiting) = with_one_aside();
+        fairness.pass(waiting);
+        assert_eq!(fairness.recall(|_| Some(0)), BTreeSet::from([all[0].clone()]));
     }
 }

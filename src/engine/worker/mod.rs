@@ -24,16 +24,16 @@ use crate::base::error::{Action, Attempt, Fault, Result, SUPERSEDED};
 use crate::base::telemetry;
 use crate::kafka::{Group, Partition, Reader, number_in_kafka, slot_of};
 use crate::projection::Ingest;
-use crate::projection::stage::Deployment;
-use crate::projection::stage::{Patience, Stage};
+use crate::projection::stage::Context;
+use crate::projection::stage::{GracePeriod, Stage};
 use crate::store::Session;
 use crate::store::formats::audit::Amendments;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::Fingerprint;
 use crate::view::Build;
 use background::{Pace, Page};
-use build_delay::{Backlog, Duty};
-use fairness::Turns;
+use build_delay::{IngestLag, ReadState};
+use fairness::Fairness;
 
 /// How often the checkpoints are looked at, for a pause, a halt elsewhere, an operator's request or a restore.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
@@ -48,30 +48,30 @@ const OUTAGE_RETRY: ExponentialBuilder = ExponentialBuilder::new()
     .without_max_times();
 
 pub struct Worker {
-    deployment: Arc<Deployment>,
+    context: Arc<Context>,
     group: Arc<dyn Group>,
     stage: Box<dyn Stage>,
     /// This stage's topics, each with its stream.
     streams: BTreeMap<String, usize>,
     /// Which of the stage's workers this is.
     number: usize,
-    slots: BTreeMap<Partition, Slot>,
-    links: Option<Links>,
+    assignments: BTreeMap<Partition, Assignment>,
+    connections: Option<Connections>,
     watch_due: Instant,
     pace: Pace,
-    turns: Turns,
+    fairness: Fairness,
     /// Shared by the replica's workers.
-    backlog: Backlog,
+    ingest_lag: IngestLag,
 }
 
 /// Dropped after any failure that is not routine.
-struct Links {
+struct Connections {
     session: Box<dyn Session>,
     reader: Box<dyn Reader>,
 }
 
 /// A partition that this worker has been given.
-struct Slot {
+struct Assignment {
     stream: usize,
     /// Present while the partition is being read.
     active: Option<Active>,
@@ -81,7 +81,7 @@ struct Slot {
     seen: Option<i64>,
     /// The last wait after a halt.
     backoff: Option<Duration>,
-    patience: Option<Patience>,
+    grace_period: Option<GracePeriod>,
 }
 
 struct Active {
@@ -90,19 +90,19 @@ struct Active {
     unsaved: Option<Instant>,
     amendments: Arc<Amendments>,
     page: Page,
-    duty: Duty,
+    read_state: ReadState,
     /// The last record applied, until the reader has met it again.
     unchecked: Option<Fingerprint>,
 }
 
 impl Active {
-    fn read(&mut self, links: &mut Links, partition: &Partition) -> Attempt<()> {
+    fn read(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
         self.unchecked = self.checkpoint.last;
-        links.reader.start(partition, self.checkpoint.reads_from())
+        connections.reader.start(partition, self.checkpoint.reads_from())
     }
 }
 
-impl Slot {
+impl Assignment {
     /// Whether an idle partition should be started, given its topic's stored checkpoints.
     fn is_wanted(&self, stored: Option<&Checkpoint>, topic_halted: bool) -> bool {
         let is_due = Instant::now() >= self.due;
@@ -119,30 +119,29 @@ impl Slot {
 
 impl Worker {
     /// A replica's workers: `tuning.workers` for each stage that has work.
-    pub fn all(deployment: &Arc<Deployment>, group: &Arc<dyn Group>) -> Vec<Self> {
-        let (backlog, group) = (Backlog::default(), deployment.unions.group(group.clone()));
+    pub fn all(context: &Arc<Context>, group: &Arc<dyn Group>) -> Vec<Self> {
+        let (ingest_lag, group) = (IngestLag::default(), context.unions.group(group.clone()));
         let worker = |number, is_ingest| {
-            let streams = deployment.streams.iter().enumerate().filter(|(_, stream)| stream.is_source() == is_ingest);
+            let streams = context.streams.iter().enumerate().filter(|(_, stream)| stream.is_source() == is_ingest);
             Self {
-                deployment: deployment.clone(),
+                context: context.clone(),
                 group: group.clone(),
                 stage: if is_ingest {
-                    Box::new(Ingest::new(deployment.clone()))
+                    Box::new(Ingest::new(context.clone()))
                 } else {
-                    Box::new(Build::new(deployment.clone()))
+                    Box::new(Build::new(context.clone()))
                 },
                 streams: streams.map(|(index, stream)| (stream.topic.clone(), index)).collect(),
                 number,
-                slots: BTreeMap::new(),
-                links: None,
+                assignments: BTreeMap::new(),
+                connections: None,
                 watch_due: Instant::now(),
                 pace: Pace::new(),
-                turns: Turns::new(),
-                backlog: backlog.clone(),
+                fairness: Fairness::new(),
+                ingest_lag: ingest_lag.clone(),
             }
         };
-        let workers =
-            (0..deployment.site.tuning.workers).flat_map(|number| [worker(number, true), worker(number, false)]);
+        let workers = (0..context.deps.tuning.workers).flat_map(|number| [worker(number, true), worker(number, false)]);
         workers.filter(|worker| !worker.streams.is_empty()).collect()
     }
 
@@ -166,25 +165,25 @@ impl Worker {
             }
             stop.run_until_cancelled(tokio::time::sleep(delays.next().unwrap_or_default())).await;
         }
-        if let Some(mut links) = self.links.take() {
+        if let Some(mut connections) = self.connections.take() {
             // If this fails, the next owner sends a few triggers again.
-            let _ = self.save_cleared(&mut links, Duration::ZERO).await;
+            let _ = self.save_cleared(&mut connections, Duration::ZERO).await;
         }
         Ok(())
     }
 
     /// One round of the loop.
     pub async fn turn(&mut self) -> Attempt<()> {
-        let site = &self.deployment.site;
-        let mut links = match self.links.take() {
-            Some(links) => links,
-            None => Links { session: site.store.session().await?, reader: site.log.reader()? },
+        let deps = &self.context.deps;
+        let mut connections = match self.connections.take() {
+            Some(connections) => connections,
+            None => Connections { session: deps.store.session().await?, reader: deps.broker.reader()? },
         };
-        match self.work(&mut links).await {
-            Ok(()) => self.links = Some(links),
+        match self.work(&mut connections).await {
+            Ok(()) => self.connections = Some(connections),
             Err(fault) => {
-                for slot in self.slots.values_mut().filter(|slot| slot.active.is_some()) {
-                    (slot.active, slot.seen) = (None, None);
+                for assignment in self.assignments.values_mut().filter(|assignment| assignment.active.is_some()) {
+                    (assignment.active, assignment.seen) = (None, None);
                 }
                 self.watch_due = Instant::now();
                 return Err(fault);
@@ -193,30 +192,30 @@ impl Worker {
         Ok(())
     }
 
-    async fn work(&mut self, links: &mut Links) -> Attempt<()> {
+    async fn work(&mut self, connections: &mut Connections) -> Attempt<()> {
         if Instant::now() >= self.watch_due {
-            self.follow_group(links)?;
-            self.save_cleared(links, WATCH_INTERVAL).await?;
-            self.watch(links).await?;
+            self.follow_group(connections)?;
+            self.save_cleared(connections, WATCH_INTERVAL).await?;
+            self.watch(connections).await?;
             self.watch_due = Instant::now() + WATCH_INTERVAL;
         }
-        self.follow_backlog(links)?;
+        self.delay_builds(connections)?;
         if self.is_swamped() {
             tokio::time::sleep(self.idle_time()).await;
         } else {
-            let runs = links.reader.fetch(self.deployment.site.tuning.batch, self.idle_time()).await?;
-            let runs = self.check_continuity(links, runs).await?;
+            let runs = connections.reader.fetch(self.context.deps.tuning.batch, self.idle_time()).await?;
+            let runs = self.check_continuity(connections, runs).await?;
             let fetched = runs.iter().map(|run| run.records.len()).sum();
-            self.turns.hear(&runs, self.deployment.site.tuning.batch);
-            self.apply_runs(links, runs).await?;
-            self.count_backlog(fetched).await;
+            self.fairness.hear(&runs, self.context.deps.tuning.batch);
+            self.apply_runs(connections, runs).await?;
+            self.count_ingest_lag(fetched).await;
         }
-        self.take_turns(links).await?;
-        self.work_in_background(links).await
+        self.take_turns(connections).await?;
+        self.work_in_background(connections).await
     }
 
-    fn follow_group(&mut self, links: &mut Links) -> Attempt<()> {
-        let workers = self.deployment.site.tuning.workers;
+    fn follow_group(&mut self, connections: &mut Connections) -> Attempt<()> {
+        let workers = self.context.deps.tuning.workers;
         let share = |partition: Partition| {
             let stream = *self.streams.get(&partition.topic)?;
             // The slot counts too, or the first partitions of a union's topics would all fall to one worker.
@@ -224,33 +223,41 @@ impl Worker {
             ((stream + place as usize) % workers == self.number).then_some((partition, stream))
         };
         let mine: BTreeMap<_, _> = self.group.owned().into_iter().filter_map(share).collect();
-        for (partition, _) in self.slots.extract_if(.., |partition, _| !mine.contains_key(partition)) {
-            links.reader.stop(&partition)?;
+        for (partition, _) in self.assignments.extract_if(.., |partition, _| !mine.contains_key(partition)) {
+            connections.reader.stop(&partition)?;
         }
         for (partition, stream) in mine {
-            let new = Slot { stream, active: None, due: Instant::now(), seen: None, backoff: None, patience: None };
-            self.slots.entry(partition).or_insert(new);
+            let new =
+                Assignment { stream, active: None, due: Instant::now(), seen: None, backoff: None, grace_period: None };
+            self.assignments.entry(partition).or_insert(new);
         }
         self.stage.retain(
-            &self.slots.values().flat_map(|slot| &slot.active).map(|active| active.checkpoint.id.as_str()).collect(),
+            &self
+                .assignments
+                .values()
+                .flat_map(|assignment| &assignment.active)
+                .map(|active| active.checkpoint.id.as_str())
+                .collect(),
         );
         Ok(())
     }
 
     /// Clears the stored pending keys whose triggers have been sent, once they are `idle` old. A busy partition's next
     /// batch does so for free.
-    async fn save_cleared(&mut self, links: &mut Links, idle: Duration) -> Attempt<()> {
+    async fn save_cleared(&mut self, connections: &mut Connections, idle: Duration) -> Attempt<()> {
         let is_due = |active: &&Active| active.unsaved.is_some_and(|since| since.elapsed() >= idle);
-        let unsaved =
-            self.slots.iter().filter_map(|(partition, slot)| Some((partition, slot.active.as_ref().filter(is_due)?)));
+        let unsaved = self
+            .assignments
+            .iter()
+            .filter_map(|(partition, assignment)| Some((partition, assignment.active.as_ref().filter(is_due)?)));
         let (partitions, mut checkpoints): (Vec<_>, Vec<_>) =
             unsaved.map(|(partition, active)| (partition.clone(), active.checkpoint.clone())).unzip();
         if partitions.is_empty() {
             return Ok(());
         }
-        match checkpoint::clear_pending(links.session.as_mut(), &mut checkpoints).await {
+        match checkpoint::clear_pending(connections.session.as_mut(), &mut checkpoints).await {
             Err(fault) if fault.is_retryable() => {
-                return partitions.iter().try_for_each(|partition| self.stop(links, partition));
+                return partitions.iter().try_for_each(|partition| self.stop(connections, partition));
             }
             saved => saved?,
         }
@@ -263,39 +270,41 @@ impl Worker {
     }
 
     /// Stops the partitions that must not be read, and starts those that may be.
-    async fn watch(&mut self, links: &mut Links) -> Attempt<()> {
-        let deployment = self.deployment.clone();
-        deployment.catalog.check_current(links.session.as_mut()).await?;
+    async fn watch(&mut self, connections: &mut Connections) -> Attempt<()> {
+        let context = self.context.clone();
+        context.registration.check_current(connections.session.as_mut()).await?;
         let names: BTreeSet<_> =
-            self.slots.values().map(|slot| deployment.streams[slot.stream].name.as_str()).collect();
-        let stored = checkpoint::glance(links.session.as_mut(), deployment.name(), &Vec::from_iter(names)).await?;
+            self.assignments.values().map(|assignment| context.streams[assignment.stream].name.as_str()).collect();
+        let stored =
+            checkpoint::load_without_pending(connections.session.as_mut(), context.name(), &Vec::from_iter(names))
+                .await?;
         let halted: BTreeSet<_> =
             stored.iter().filter(|stored| stored.halt.is_some()).map(|stored| &stored.stream).collect();
         let stored: BTreeMap<_, _> = stored.iter().map(|stored| ((&stored.stream, stored.partition), stored)).collect();
 
         let mut wanted = BTreeMap::<usize, Vec<Partition>>::new();
-        for (partition, slot) in &mut self.slots {
-            let name = &deployment.streams[slot.stream].name;
+        for (partition, assignment) in &mut self.assignments {
+            let name = &context.streams[assignment.stream].name;
             let (stored, topic_halted) = (stored.get(&(name, partition.number)).copied(), halted.contains(name));
-            if let Some(Active { checkpoint, .. }) = &slot.active {
+            if let Some(Active { checkpoint, .. }) = &assignment.active {
                 let is_fenced = stored.is_none_or(|stored| stored.token != checkpoint.token);
                 if is_fenced || topic_halted && checkpoint.halt.is_none() {
-                    (slot.active, slot.seen) = (None, None);
-                    links.reader.stop(partition)?;
+                    (assignment.active, assignment.seen) = (None, None);
+                    connections.reader.stop(partition)?;
                 }
             }
-            if slot.active.is_none() && slot.is_wanted(stored, topic_halted) {
-                slot.due = Instant::now() + START_RETRY;
-                slot.seen = None;
-                slot.backoff = slot.backoff.filter(|_| stored.is_some_and(|stored| stored.halt.is_some()));
-                wanted.entry(slot.stream).or_default().push(partition.clone());
+            if assignment.active.is_none() && assignment.is_wanted(stored, topic_halted) {
+                assignment.due = Instant::now() + START_RETRY;
+                assignment.seen = None;
+                assignment.backoff = assignment.backoff.filter(|_| stored.is_some_and(|stored| stored.halt.is_some()));
+                wanted.entry(assignment.stream).or_default().push(partition.clone());
             }
         }
         for (stream, partitions) in wanted {
-            match self.start(links, stream, &partitions).await {
+            match self.start(connections, stream, &partitions).await {
                 // Another worker was settling the same topic.
                 Err(fault) if fault.is_retryable() => {
-                    partitions.iter().try_for_each(|partition| self.stop(links, partition))?
+                    partitions.iter().try_for_each(|partition| self.stop(connections, partition))?
                 }
                 started => started?,
             }
@@ -304,19 +313,19 @@ impl Worker {
     }
 
     /// Forgets a partition's state. The next watch starts it again, as far as it may be.
-    fn stop(&mut self, links: &mut Links, partition: &Partition) -> Attempt<()> {
-        if let Some(slot) = self.slots.get_mut(partition) {
-            (slot.active, slot.seen, slot.due) = (None, None, Instant::now());
+    fn stop(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
+        if let Some(assignment) = self.assignments.get_mut(partition) {
+            (assignment.active, assignment.seen, assignment.due) = (None, None, Instant::now());
         }
-        links.reader.stop(partition)
+        connections.reader.stop(partition)
     }
 
     /// One of this stage's partitions, as Kafka knows it.
     fn in_kafka(&self, partition: &Partition) -> Partition {
-        self.deployment.streams[self.streams[&partition.topic]].in_kafka(partition.number)
+        self.context.streams[self.streams[&partition.topic]].in_kafka(partition.number)
     }
 
     fn active(&mut self, partition: &Partition) -> Option<&mut Active> {
-        self.slots.get_mut(partition)?.active.as_mut()
+        self.assignments.get_mut(partition)?.active.as_mut()
     }
 }

@@ -5,12 +5,12 @@ use crate::base::error::Attempt;
 use crate::base::telemetry;
 use crate::kafka::{Partition, read_one};
 use crate::projection::snapshots::save;
-use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::audit::{self, Intervention};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::{Session, finish};
 
-pub struct Settlement {
+pub struct StartPlan {
     stored: Vec<Checkpoint>,
     pub observed: Observed,
     pub wanted: Reconciled,
@@ -18,27 +18,27 @@ pub struct Settlement {
     pub wake: Vec<i32>,
 }
 
-impl Settlement {
+impl StartPlan {
     /// `None` while the topic does not exist.
-    pub async fn draft(deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<Option<Self>> {
-        let stored = checkpoint::load(session, deployment.name(), &[&stream.name]).await?;
+    pub async fn draft(context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<Option<Self>> {
+        let stored = checkpoint::load(session, context.name(), &[&stream.name]).await?;
         // After the checkpoints: if they are a newer generation's, so is the catalog by now.
-        deployment.catalog.check_current(session).await?;
+        context.registration.check_current(session).await?;
         if stream.members.is_some() {
-            deployment.refresh_members(session).await?;
+            context.refresh_members(session).await?;
         }
-        let Some(observed) = Observed::read(deployment, stream).await? else { return Ok(None) };
-        let wanted = reconcile(deployment, stream, &stored, &observed);
+        let Some(observed) = Observed::read(context, stream).await? else { return Ok(None) };
+        let wanted = reconcile(context, stream, &stored, &observed);
         Ok(Some(Self { stored, observed, wanted, wake: Vec::new() }))
     }
 
     /// Fails with `Fenced` if a checkpoint that it changes has been written since the draft.
-    pub async fn commit(&mut self, deployment: &Deployment, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
+    pub async fn commit(&mut self, context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
         let (mut entries, mut skipped) = (Vec::new(), Vec::new());
         for (mut entry, offending) in std::mem::take(&mut self.wanted.audit) {
             if let Some(offset) = offending {
                 let partition = Partition::new(&stream.topic, entry.number());
-                let record = read_one(deployment.site.log.as_ref(), &partition, offset).await?;
+                let record = read_one(context.deps.broker.as_ref(), &partition, offset).await?;
                 entry.record = record.clone().map(Into::into);
                 let is_own = |old: &&Checkpoint| old.partition == entry.number() && entry.action == Intervention::Skip;
                 skipped.extend(self.stored.iter().find(is_own).zip(record));
@@ -56,28 +56,28 @@ impl Settlement {
 
         let is_reloading = |new: &Checkpoint| self.stored.iter().any(|old| old.id == new.id && old.pass != new.pass);
         let readers = match stream.feeds {
-            Feeds::Projection(index) if changed.iter().any(is_reloading) => deployment.pipeline.readers(index),
+            Feeds::Projection(index) if changed.iter().any(is_reloading) => context.pipeline.readers(index),
             _ => Vec::new(),
         };
 
         session.begin().await?;
         let body = async {
-            checkpoint::start_backfills(session, deployment.name(), &readers).await?;
+            checkpoint::start_backfills(session, context.name(), &readers).await?;
             checkpoint::save(session, &mut changed).await?;
             checkpoint::save(session, &mut removed.clone()).await?;
             checkpoint::remove(session, &removed).await?;
             if !created.is_empty() {
                 // Otherwise an old replica could add a checkpoint that a new generation has not stamped.
-                deployment.catalog.hold_current(session).await?;
+                context.registration.hold_current(session).await?;
             }
             checkpoint::create(session, &created).await?;
             for (checkpoint, record) in &skipped {
                 if let Feeds::Projection(index) = stream.feeds {
-                    let projection = &deployment.pipeline.projections()[index];
-                    save::save_skipped(deployment, session, projection, (checkpoint, record)).await?;
+                    let projection = &context.pipeline.projections()[index];
+                    save::save_skipped(context, session, projection, (checkpoint, record)).await?;
                 }
             }
-            audit::record(deployment.site.store.as_ref(), session, &entries).await
+            audit::record(context.deps.store.as_ref(), session, &entries).await
         };
         let body = body.await;
         finish(session, body).await?;

@@ -13,7 +13,7 @@ use crate::base::error::{
     Attempt, CHANGES_MISSING, Error, RECORDS_LOST, RECORDS_PASSED, STRAY_OFFSET, TOPIC_RECREATED, TRIGGERS_LOST,
 };
 use crate::kafka::{Commit, Topic, slot_of};
-use crate::projection::stage::{Deployment, Feeds, Stream};
+use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::audit::Entry;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::After;
@@ -34,17 +34,20 @@ pub struct Observed {
 
 impl Observed {
     /// `None` while the topic does not exist.
-    pub async fn read(deployment: &Deployment, stream: &Stream) -> Attempt<Option<Self>> {
-        let Some(topic) = deployment.describe(stream).await? else { return Ok(None) };
-        let (log, partitions) = (&deployment.site.log, stream.partitions(&topic));
-        let commits =
-            log.committed(partitions.clone()).await?.into_iter().map(|(partition, commit)| (partition.number, commit));
-        let bounds = log.bounds(partitions).await?.into_iter().map(|(partition, bounds)| (partition.number, bounds));
+    pub async fn read(context: &Context, stream: &Stream) -> Attempt<Option<Self>> {
+        let Some(topic) = context.describe(stream).await? else { return Ok(None) };
+        let (broker, partitions) = (&context.deps.broker, stream.partitions(&topic));
+        let commits = broker
+            .committed(partitions.clone())
+            .await?
+            .into_iter()
+            .map(|(partition, commit)| (partition.number, commit));
+        let bounds = broker.bounds(partitions).await?.into_iter().map(|(partition, bounds)| (partition.number, bounds));
         Ok(Some(Self {
             topic,
             bounds: bounds.collect(),
             commits: commits.collect(),
-            at: deployment.site.store.now().await?,
+            at: context.deps.store.now().await?,
         }))
     }
 
@@ -96,17 +99,17 @@ pub struct Reconciled {
     pub notices: Vec<(i32, Error)>,
 }
 
-pub fn reconcile(deployment: &Deployment, stream: &Stream, stored: &[Checkpoint], observed: &Observed) -> Reconciled {
+pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], observed: &Observed) -> Reconciled {
     let mut result = Reconciled { checkpoints: stored.to_vec(), ..Reconciled::default() };
     if stream.is_source() && observed.is_another_log(stored) {
         return result;
     }
-    let group = &deployment.site.group;
+    let group = &context.deps.group;
     let has_halted = stored.iter().flat_map(|checkpoint| &checkpoint.halt).any(|halt| halt.group == *group);
     for (&partition, bounds) in &observed.bounds {
         let unmarked = observed.unmarked(partition);
         let known = stored.iter().find(|checkpoint| checkpoint.partition == partition);
-        let mut checkpoint = known.cloned().unwrap_or_else(|| first(deployment, stream, stored, partition, observed));
+        let mut checkpoint = known.cloned().unwrap_or_else(|| first(context, stream, stored, partition, observed));
         let mut notices = Vec::new();
 
         match unmarked.filter(|_| known.is_some() && observed.is_log_of(&checkpoint) && unmarked != checkpoint.stray) {
@@ -208,7 +211,7 @@ pub fn ignored_offset(checkpoint: &Checkpoint, observed: &Observed) -> Option<Er
 
 /// A partition's first checkpoint. `siblings` are those that its stream has already.
 pub fn first(
-    deployment: &Deployment,
+    context: &Context,
     stream: &Stream,
     siblings: &[Checkpoint],
     partition: i32,
@@ -223,9 +226,9 @@ pub fn first(
         (Feeds::Projection(_), Some(_)) => 0,
         (Feeds::Projection(_), None) => bounds.start,
     };
-    let mut checkpoint = Checkpoint::new(deployment.name(), &stream.name, partition);
+    let mut checkpoint = Checkpoint::new(context.name(), &stream.name, partition);
     checkpoint.begin_epoch(sibling.map_or(0, |sibling| sibling.epoch), observed.id_of(partition), start..bounds.end);
-    checkpoint.generation = deployment.catalog.generation;
+    checkpoint.generation = context.registration.generation;
     checkpoint.paused = sibling.is_some_and(|sibling| sibling.paused);
     checkpoint.truncated = sibling.map(|sibling| sibling.truncated.clone()).unwrap_or_default();
     checkpoint.pass = sibling.map_or(0, |sibling| sibling.pass);

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::background::Page;
-use super::build_delay::Duty;
-use super::save_start::Settlement;
+use super::build_delay::ReadState;
+use super::save_start::StartPlan;
 use super::start_offset::ignored_offset;
-use super::{Active, Links, Worker};
+use super::{Active, Connections, Worker};
 use crate::base::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED};
 use crate::base::telemetry;
 use crate::kafka::Partition;
@@ -17,12 +17,17 @@ use crate::store::formats::checkpoint::{self, Checkpoint};
 
 impl Worker {
     /// Starts partitions of one stream. Those that must not be read now stay idle.
-    pub(super) async fn start(&mut self, links: &mut Links, stream: usize, partitions: &[Partition]) -> Attempt<()> {
-        let deployment = self.deployment.clone();
-        let (stream, session) = (&deployment.streams[stream], links.session.as_mut());
-        let Some(mut settlement) = Settlement::draft(&deployment, stream, session).await? else { return Ok(()) };
+    pub(super) async fn start(
+        &mut self,
+        connections: &mut Connections,
+        stream: usize,
+        partitions: &[Partition],
+    ) -> Attempt<()> {
+        let context = self.context.clone();
+        let (stream, session) = (&context.streams[stream], connections.session.as_mut());
+        let Some(mut start_plan) = StartPlan::draft(&context, stream, session).await? else { return Ok(()) };
         // The group may not have heard yet that one of a union's topics is gone.
-        let exists = |partition: &&Partition| settlement.observed.topic.id_of(partition.number).is_some();
+        let exists = |partition: &&Partition| start_plan.observed.topic.id_of(partition.number).is_some();
         let partitions: Vec<_> = partitions.iter().filter(exists).cloned().collect();
         let partition_of =
             |checkpoint: &Checkpoint| partitions.iter().find(|partition| partition.number == checkpoint.partition);
@@ -30,7 +35,7 @@ impl Worker {
         let own_id = session.id();
         let mut evicted = vec![own_id.clone()];
         for checkpoint in
-            settlement.wanted.checkpoints.iter_mut().filter(|checkpoint| partition_of(checkpoint).is_some())
+            start_plan.wanted.checkpoints.iter_mut().filter(|checkpoint| partition_of(checkpoint).is_some())
         {
             if let Some(owner) = checkpoint
                 .owner
@@ -38,19 +43,19 @@ impl Worker {
                 .map(|owner| owner.to_vec())
                 .filter(|owner| !evicted.contains(owner))
             {
-                deployment.site.store.evict(&owner).await?;
+                context.deps.store.evict(&owner).await?;
                 evicted.push(owner);
             }
             // These two are about the log, not a record. If they no longer hold, there is nothing to try again.
-            let is_clear = settlement.observed.obstacle(checkpoint).is_none();
+            let is_clear = start_plan.observed.obstacle(checkpoint).is_none();
             checkpoint
                 .halt
                 .take_if(|halt| is_clear && [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str()));
-            settlement.wake.push(checkpoint.partition);
+            start_plan.wake.push(checkpoint.partition);
         }
-        settlement.commit(&deployment, stream, session).await?;
+        start_plan.commit(&context, stream, session).await?;
 
-        let Settlement { observed, wanted, .. } = settlement;
+        let StartPlan { observed, wanted, .. } = start_plan;
         let topic_halted = wanted.checkpoints.iter().any(|checkpoint| checkpoint.halt.is_some());
         let mut claimed: Vec<_> =
             wanted.checkpoints.into_iter().filter(|checkpoint| partition_of(checkpoint).is_some()).collect();
@@ -75,7 +80,7 @@ impl Worker {
         if claimed.iter().any(has_stray) {
             self.group.flush().await;
             let strays = claimed.iter().filter(|checkpoint| has_stray(checkpoint)).filter_map(partition_of);
-            if deployment.site.log.committed(strays.cloned().collect()).await?.values().any(|commit| !commit.ours) {
+            if context.deps.broker.committed(strays.cloned().collect()).await?.values().any(|commit| !commit.ours) {
                 return Err(Fault::Fenced);
             }
         }
@@ -88,19 +93,25 @@ impl Worker {
 
         for checkpoint in claimed {
             let partition = Partition::new(&stream.topic, checkpoint.partition);
-            let Some(slot) = self.slots.get_mut(&partition) else { continue };
-            slot.seen = Some(checkpoint.token);
+            let Some(assignment) = self.assignments.get_mut(&partition) else { continue };
+            assignment.seen = Some(checkpoint.token);
             if checkpoint.paused {
                 continue;
             }
             if let Some(obstacle) = observed.obstacle(&checkpoint) {
-                self.halt(links, &partition, checkpoint.clone(), Some(checkpoint.offset), obstacle).await?;
+                self.halt(connections, &partition, checkpoint.clone(), Some(checkpoint.offset), obstacle).await?;
             } else if checkpoint.halt.is_some() || !topic_halted {
-                let (page, amendments) = (Page::first(deployment.site.tuning.batch.records), amendments.clone());
-                let active =
-                    Active { checkpoint, unsaved: None, amendments, page, duty: Duty::first(), unchecked: None };
-                slot.active.insert(active).read(links, &partition)?;
-                slot.due = Instant::now();
+                let (page, amendments) = (Page::first(context.deps.tuning.batch.records), amendments.clone());
+                let active = Active {
+                    checkpoint,
+                    unsaved: None,
+                    amendments,
+                    page,
+                    read_state: ReadState::first(),
+                    unchecked: None,
+                };
+                assignment.active.insert(active).read(connections, &partition)?;
+                assignment.due = Instant::now();
             }
         }
         Ok(())

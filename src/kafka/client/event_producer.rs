@@ -11,12 +11,12 @@ use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use super::shared::{Connection, misconfigured};
 use super::{KafkaSettings, Lingering, TIMEOUT};
 use crate::base::error::{Attempt, EVENTS_UNSENT, Fault, INTERNAL};
-use crate::kafka::{Message, Outlet};
+use crate::kafka::{EventProducer, Message};
 
 /// Well within the producer's queue.
 const IN_FLIGHT: usize = 10_000;
 
-pub struct KafkaOutlet(Lingering<FutureProducer<Connection>>);
+pub struct KafkaEventProducer(Lingering<FutureProducer<Connection>>);
 
 /// A missing right is waited for like an outage, since projections and views can go on.
 fn unsent(what: &str, error: &KafkaError) -> Fault {
@@ -26,12 +26,13 @@ fn unsent(what: &str, error: &KafkaError) -> Fault {
     }
 }
 
-impl KafkaOutlet {
+impl KafkaEventProducer {
     pub async fn open(settings: &KafkaSettings, connection: Connection) -> Attempt<Self> {
         let config = settings.publisher();
-        let outlet = Self(Lingering::new(Arc::new(config.create_with_context(connection).map_err(misconfigured)?)));
-        outlet.blocking("starting Kafka transactions", |producer| producer.init_transactions(TIMEOUT)).await?;
-        Ok(outlet)
+        let event_producer =
+            Self(Lingering::new(Arc::new(config.create_with_context(connection).map_err(misconfigured)?)));
+        event_producer.blocking("starting Kafka transactions", |producer| producer.init_transactions(TIMEOUT)).await?;
+        Ok(event_producer)
     }
 
     async fn blocking(&self, what: &str, call: fn(&FutureProducer<Connection>) -> KafkaResult<()>) -> Attempt<()> {
@@ -43,7 +44,7 @@ impl KafkaOutlet {
 }
 
 #[async_trait]
-impl Outlet for KafkaOutlet {
+impl EventProducer for KafkaEventProducer {
     async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
         self.blocking("beginning a Kafka transaction", Producer::begin_transaction).await?;
         for chunk in messages.chunks(IN_FLIGHT) {

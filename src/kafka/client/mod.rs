@@ -24,7 +24,7 @@ use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
-use super::{Commit, Compaction, Log, Outlet, Partition, Reader, Topic};
+use super::{Broker, Commit, Compaction, EventProducer, Partition, Reader, Topic};
 use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, KAFKA_UNREACHABLE, Result, TRIGGERS_UNSENT};
 use crate::kafka::Message;
 pub use config::KafkaSettings;
@@ -104,7 +104,7 @@ impl Client {
     }
 }
 
-pub struct KafkaLog {
+pub struct KafkaBroker {
     settings: KafkaSettings,
     connection: Connection,
     client: Client,
@@ -113,7 +113,7 @@ pub struct KafkaLog {
     producer: Lingering<FutureProducer<Connection>>,
 }
 
-impl KafkaLog {
+impl KafkaBroker {
     /// Connects in the background, so it does not fail for an outage.
     pub fn new(settings: KafkaSettings) -> Result<Self> {
         let connection = Connection::new(&settings);
@@ -147,7 +147,7 @@ impl KafkaLog {
 }
 
 #[async_trait]
-impl Log for KafkaLog {
+impl Broker for KafkaBroker {
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
         let mut found = BTreeMap::new();
         if topics.is_empty() {
@@ -265,7 +265,7 @@ impl Log for KafkaLog {
         Ok(Box::new(KafkaReader::new(&self.settings, self.connection.clone())?))
     }
 
-    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
-        Ok(Box::new(event_producer::KafkaOutlet::open(&self.settings, self.connection.clone()).await?))
+    async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>> {
+        Ok(Box::new(event_producer::KafkaEventProducer::open(&self.settings, self.connection.clone()).await?))
     }
 }

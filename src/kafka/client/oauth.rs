@@ -33,7 +33,7 @@ const MAX_ANSWER_BYTES: u64 = 1024 * 1024;
 const ASSUMED_LIFETIME: Duration = Duration::from_secs(300);
 const MAX_LIFETIME: Duration = Duration::from_secs(86_400);
 /// Each client needs a few seconds to come for the new token.
-const LEAST_MARGIN: Duration = Duration::from_secs(10);
+const MIN_MARGIN: Duration = Duration::from_secs(10);
 /// A client that was given no token asks again after ten seconds, and shows the broker its old one until then.
 const CLIENTS_CATCH_UP: Duration = Duration::from_secs(30);
 /// The errors of RFC 6749, section 5.2.
@@ -100,7 +100,7 @@ impl Endpoint {
         let authorities =
             authorities.map_err(|_| VARIABLE_INVALID.error("CA_CERT_PATH holds a damaged certificate"))?;
         let margin = env.number("KAFKA_SASL_OAUTH_TOKEN_EXPIRATION_MARGIN_MS", 60_000, 0..=86_400_000)?;
-        let margin = Duration::from_millis(margin).max(LEAST_MARGIN);
+        let margin = Duration::from_millis(margin).max(MIN_MARGIN);
         Ok(Self { url, client_id, client_secret, form, authorities: authorities.unwrap_or_default(), margin })
     }
 

@@ -10,7 +10,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use tokio::time::Instant;
 
 use super::shared::Connection;
-use super::{Client, KafkaLog, TIMEOUT, list};
+use super::{Client, KafkaBroker, TIMEOUT, list};
 use crate::base::error::Attempt;
 use crate::kafka::Partition;
 
@@ -35,7 +35,7 @@ fn is_handover(error: &KafkaError) -> bool {
     )
 }
 
-impl KafkaLog {
+impl KafkaBroker {
     /// An answer in which no partition has an error.
     async fn ask(
         &self,
@@ -105,7 +105,7 @@ mod tests {
     use super::*;
     use crate::base::error::ACCESS_DENIED;
     use crate::base::settings::Env;
-    use crate::kafka::Log;
+    use crate::kafka::Broker;
     use crate::kafka::client::KafkaSettings;
 
     async fn bounds_after(errors: &[RDKafkaRespErr]) -> Attempt<Vec<std::ops::Range<i64>>> {
@@ -113,8 +113,8 @@ mod tests {
         cluster.create_topic("item", 2, 1).unwrap();
         cluster.request_errors(RDKafkaApiKey::ListOffsets, errors);
         let env = Env::from_iter([("KAFKA_BROKERS", cluster.bootstrap_servers())]);
-        let log = KafkaLog::new(KafkaSettings::from_env(&env, "shop").unwrap()).unwrap();
-        Ok(log.bounds(Partition::all("item", 2)).await?.into_values().collect())
+        let broker = KafkaBroker::new(KafkaSettings::from_env(&env, "shop").unwrap()).unwrap();
+        Ok(broker.bounds(Partition::all("item", 2)).await?.into_values().collect())
     }
 
     #[tokio::test]

@@ -17,8 +17,8 @@ use rdkafka::{Message as _, Offset, bindings as c};
 use super::shared::{Connection, misconfigured};
 use super::{KafkaSettings, Lingering, list};
 use crate::base::error::{Attempt, Fault};
-use crate::base::settings::Limit;
-use crate::kafka::{Message, Partition, Reader, Record, Run};
+use crate::base::settings::BatchLimit;
+use crate::kafka::{Fetched, Message, Partition, Reader, Record};
 
 /// How often the consumer is asked whether it has passed transaction markers.
 const POSITION_INTERVAL: Duration = Duration::from_millis(200);
@@ -96,7 +96,7 @@ impl KafkaReader {
 
     /// The consumer's position is never beyond a record that it has not delivered, and starts afresh with each
     /// assignment, so the offsets up to it hold nothing for us.
-    fn pass_markers(&mut self, runs: &mut BTreeMap<Partition, Run>) {
+    fn pass_markers(&mut self, runs: &mut BTreeMap<Partition, Fetched>) {
         self.positions_read = Instant::now();
         for element in self.consumer.position().unwrap_or_default().elements() {
             let partition = Partition::new(element.topic(), element.partition());
@@ -104,8 +104,9 @@ impl KafkaReader {
                 && position > *cursor
             {
                 *cursor = position;
-                runs.entry(partition.clone()).or_insert(Run { partition, records: Vec::new(), next: position }).next =
-                    position;
+                runs.entry(partition.clone())
+                    .or_insert(Fetched { partition, records: Vec::new(), next: position })
+                    .next = position;
             }
         }
     }
@@ -131,8 +132,8 @@ impl Reader for KafkaReader {
         Ok(())
     }
 
-    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>> {
-        let mut runs = BTreeMap::<Partition, Run>::new();
+    async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>> {
+        let mut runs = BTreeMap::<Partition, Fetched>::new();
         let (mut count, mut bytes) = (0, 0);
         while self.failure.is_none() && count < limit.records && bytes < limit.bytes {
             let received = match count {
@@ -157,7 +158,7 @@ impl Reader for KafkaReader {
             };
             let record = record(&message);
             (count, bytes, *cursor) = (count + 1, bytes + record.bytes(), record.offset + 1);
-            let run = runs.entry(partition).or_insert_with_key(|partition| Run {
+            let run = runs.entry(partition).or_insert_with_key(|partition| Fetched {
                 partition: partition.clone(),
                 records: Vec::new(),
                 next: 0,

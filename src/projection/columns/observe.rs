@@ -15,7 +15,7 @@ use crate::store::formats::evidence::Layout;
 use crate::store::formats::row::Version;
 
 /// What a checkpoint may spend on the layouts of its partition's tables.
-const MOST_LAYOUT_BYTES: usize = 64 * 1024;
+const MAX_LAYOUT_BYTES: usize = 64 * 1024;
 /// PostgreSQL moves values out of a row once the row has about 2 kB.
 const LARGE_VALUE_BYTES: usize = 1024;
 
@@ -68,7 +68,7 @@ fn compare_layout(
         let mut bytes = 0;
         return layouts.retain(|layout| {
             bytes += layout.names.len() + size_of::<Layout>();
-            bytes <= MOST_LAYOUT_BYTES
+            bytes <= MAX_LAYOUT_BYTES
         });
     };
     layouts[..=place].rotate_right(1);

@@ -61,10 +61,10 @@ fn commit_order_decides_whatever_the_partitions_clocks_and_repeats() {
         let changes = history(random);
         let crash = random.usize(..changes.len());
         let sends = (0..=crash).chain(random.usize(..=crash)..changes.len());
-        let log: Vec<_> =
+        let broker: Vec<_> =
             sends.enumerate().map(|(offset, index)| (index, sent(random, offset, changes[index]))).collect();
-        for (index, a) in &log {
-            for (other, b) in log.iter().filter(|(other, _)| other != index) {
+        for (index, a) in &broker {
+            for (other, b) in broker.iter().filter(|(other, _)| other != index) {
                 assert_eq!(order.compare(a, b), Some(index.cmp(other)), "{a:?} {b:?}");
                 assert!(index > other || order.is_explained(a, b));
             }

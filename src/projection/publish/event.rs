@@ -18,7 +18,7 @@ use crate::store::formats::row::{self, Version};
 use crate::store::{self, Session};
 
 /// It must fit in a MongoDB document.
-const MOST_BYTES: usize = 12 * 1024 * 1024;
+const MAX_BYTES: usize = 12 * 1024 * 1024;
 const KAFKA_INFO: &str = "__internal__kafkaInfo";
 
 /// Does nothing for a projection or view that has no `publish`.
@@ -135,7 +135,7 @@ impl<'a> Events<'a> {
 
     fn push(&mut self, Draft { key, value, headers }: Draft) -> Result<()> {
         let (key, value) = (key.to_string(), value.to_string());
-        if value.len() > MOST_BYTES {
+        if value.len() > MAX_BYTES {
             let (collection, bytes) = (self.collection, value.len());
             return Err(EVENT_TOO_LARGE
                 .about(key, |key| format!("the event for the key{key} of {collection} has {bytes} bytes")));

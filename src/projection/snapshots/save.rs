@@ -7,13 +7,13 @@ use crate::kafka::Record;
 use crate::pipeline::Projection;
 use crate::projection::records::Reading;
 use crate::projection::snapshots;
-use crate::projection::stage::Deployment;
+use crate::projection::stage::Context;
 use crate::store::Session;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::snapshot::Marks;
 
 pub async fn save(
-    deployment: &Deployment,
+    context: &Context,
     session: &mut dyn Session,
     readings: impl Iterator<Item = (&Checkpoint, &Reading)> + Send,
 ) -> Attempt<()> {
@@ -26,7 +26,7 @@ pub async fn save(
         return Ok(());
     }
     let stored = Marks::load(session, &Vec::from_iter(runs.iter().map(|(id, ..)| id.as_str()))).await?;
-    let now = deployment.site.store.now().await?;
+    let now = context.deps.store.now().await?;
     let mut all: BTreeMap<_, _> = stored.iter().map(|marks| (marks.id.as_str(), marks.clone())).collect();
     for (id, checkpoint, rows) in &runs {
         for (row, streamed) in *rows {
@@ -39,12 +39,12 @@ pub async fn save(
 
 /// For the record that had halted a partition, which is skipped without being read again.
 pub async fn save_skipped(
-    deployment: &Deployment,
+    context: &Context,
     session: &mut dyn Session,
     projection: &Projection,
     (checkpoint, record): (&Checkpoint, &Record),
 ) -> Attempt<()> {
     let mut reading = Reading::new(checkpoint);
-    reading.pass(&mut deployment.site.decoder.clone(), projection, record).await?;
-    save(deployment, session, [(checkpoint, &reading)].into_iter()).await
+    reading.pass(&mut context.deps.decoder.clone(), projection, record).await?;
+    save(context, session, [(checkpoint, &reading)].into_iter()).await
 }

@@ -10,17 +10,17 @@ use crate::base::error::{Attempt, BAD_REQUEST, Fault, Result};
 use crate::base::settings::Tuning;
 use crate::decode::Decoder;
 use crate::kafka::union::{Slots, Unions};
-use crate::kafka::{Log, Topic};
+use crate::kafka::{Broker, Topic};
 use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::store::formats::checkpoint::Checkpoint;
-use crate::store::formats::registration::{Catalog, PIPELINES, Roster};
+use crate::store::formats::registration::{PIPELINES, Registration, Roster};
 
 /// All that does not depend on the pipeline.
 #[derive(Clone)]
-pub struct Site {
+pub struct Dependencies {
     pub store: Arc<dyn Store>,
-    pub log: Arc<dyn Log>,
+    pub broker: Arc<dyn Broker>,
     pub group: String,
     pub decoder: Decoder,
     pub tuning: Tuning,
@@ -29,10 +29,10 @@ pub struct Site {
 }
 
 #[derive(Clone)]
-pub struct Deployment {
-    pub site: Site,
+pub struct Context {
+    pub deps: Dependencies,
     pub pipeline: Arc<Pipeline>,
-    pub catalog: Catalog,
+    pub registration: Registration,
     /// Tells this database from any other, and from a copy of itself.
     pub database: String,
     /// The projections' in their order, then the views'.
@@ -42,52 +42,52 @@ pub struct Deployment {
     pub(super) listing: Arc<Mutex<Option<Listing>>>,
 }
 
-impl Deployment {
+impl Context {
     pub fn new(
-        mut site: Site,
+        mut deps: Dependencies,
         pipeline: Arc<Pipeline>,
-        catalog: Catalog,
+        registration: Registration,
         identities: &BTreeMap<String, String>,
     ) -> Result<Self> {
         let sources = pipeline.projections().iter().enumerate().map(|(index, projection)| {
             let unregistered = Roster::default();
-            let roster = catalog.rosters.iter().find(|roster| roster.projection == projection.name);
+            let roster = registration.rosters.iter().find(|roster| roster.projection == projection.name);
             let roster = roster.or(projection.topic.is_empty().then_some(&unregistered));
             Ok(Stream {
                 name: projection.name.clone(),
                 topic: if roster.is_some() { stream::union_name(projection) } else { projection.topic.clone() },
                 feeds: Feeds::Projection(index),
-                members: roster.map(|roster| Arc::new(Members::new(&pipeline, index, &catalog, roster))),
+                members: roster.map(|roster| Arc::new(Members::new(&pipeline, index, &registration, roster))),
                 named: None,
             })
         });
         let triggers = pipeline.views.iter().enumerate().map(|(index, view)| {
             let unknown =
                 || BAD_REQUEST.error(format_args!("the view {} has not run against this database yet", view.name));
-            let entry = catalog.view(&view.name).ok_or_else(unknown)?;
+            let entry = registration.view(&view.name).ok_or_else(unknown)?;
             let feeds = Feeds::View { index, partitions: entry.partitions, since: entry.since };
             Ok(Stream { name: view.name.clone(), topic: entry.topic.clone(), feeds, members: None, named: None })
         });
         let streams: Vec<_> = sources.chain(triggers).collect::<Result<_>>()?;
         let union = |stream: &Stream| Some((stream.topic.clone(), stream.members.clone()? as Arc<dyn Slots>));
         let unions = Unions::new(streams.iter().filter_map(union));
-        site.log = unions.log(site.log);
+        deps.broker = unions.broker(deps.broker);
         let database = identities.get(PIPELINES).cloned().unwrap_or_default();
-        Ok(Self { site, pipeline, catalog, database, streams, unions, listing: Arc::default() })
+        Ok(Self { deps, pipeline, registration, database, streams, unions, listing: Arc::default() })
     }
 
     /// Joins the stored generation as it is, for a command that looks on or steps in.
-    pub async fn attach(site: Site, pipeline: Arc<Pipeline>) -> Attempt<Self> {
-        let catalog = Catalog::load(site.store.session().await?.as_mut(), &pipeline.name).await?;
+    pub async fn attach(deps: Dependencies, pipeline: Arc<Pipeline>) -> Attempt<Self> {
+        let registration = Registration::load(deps.store.session().await?.as_mut(), &pipeline.name).await?;
         let unknown = || {
             BAD_REQUEST.error(format_args!(
                 "the pipeline {} has not run against this database yet; check MONGODB_URL, or start `viewkeeper run`",
                 pipeline.name
             ))
         };
-        let catalog = catalog.ok_or_else(unknown)?;
-        let identities = site.store.identities().await?;
-        Ok(Self::new(site, pipeline, catalog, &identities)?)
+        let registration = registration.ok_or_else(unknown)?;
+        let identities = deps.store.identities().await?;
+        Ok(Self::new(deps, pipeline, registration, &identities)?)
     }
 
     pub fn name(&self) -> &str {
@@ -118,7 +118,7 @@ impl Deployment {
     }
 
     pub async fn describe(&self, stream: &Stream) -> Attempt<Option<Topic>> {
-        Ok(self.site.log.describe(vec![stream.topic.clone()]).await?.remove(&stream.topic))
+        Ok(self.deps.broker.describe(vec![stream.topic.clone()]).await?.remove(&stream.topic))
     }
 
     /// Fails with `TopicChanged` unless it exists, and is still the log that these checkpoints are about.

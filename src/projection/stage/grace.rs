@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
-use super::{Deployment, Part};
+use super::{Context, PartitionBatch};
 use crate::base::error::{Attempt, CONNECTOR_AWAITED, Error, Fault};
 use crate::base::{clock, telemetry};
 use crate::kafka::{Partition, partitions_of};
 
 #[derive(Debug, Clone)]
-pub struct Patience {
+pub struct GracePeriod {
     offset: Option<i64>,
     /// The record's time in Kafka; for background work, when the wait began.
     written: i64,
@@ -24,12 +24,12 @@ pub struct Patience {
     pub awaited: Option<BTreeMap<Partition, i64>>,
 }
 
-impl Patience {
-    pub fn of(part: &mut Part) -> &mut Self {
+impl GracePeriod {
+    pub fn of(part: &mut PartitionBatch) -> &mut Self {
         let (offset, now) = (part.offset(), Instant::now());
         let written = part.records.first().map_or_else(|| clock::now().timestamp_millis(), |record| record.time);
-        part.patience.take_if(|patience| patience.offset != offset);
-        part.patience.get_or_insert(Self { offset, written, began: now, since: now, awaited: None })
+        part.grace_period.take_if(|grace_period| grace_period.offset != offset);
+        part.grace_period.get_or_insert(Self { offset, written, began: now, since: now, awaited: None })
     }
 
     pub fn is_about_background(&self) -> bool {
@@ -37,32 +37,32 @@ impl Patience {
     }
 
     /// From this time in Kafka on, a record was not in flight along with the part's.
-    pub fn landed(deployment: &Deployment, part: &mut Part) -> i64 {
-        Self::of(part).written.saturating_add(deployment.site.tuning.grace.as_millis() as i64)
+    pub fn landed(context: &Context, part: &mut PartitionBatch) -> i64 {
+        Self::of(part).written.saturating_add(context.deps.tuning.grace.as_millis() as i64)
     }
 
     /// Whether these topics of one connector show no sign that it has outlived the part's record.
-    pub async fn is_silent(deployment: &Deployment, part: &mut Part, topics: Vec<String>) -> Attempt<bool> {
-        let log = deployment.site.log.as_ref();
-        let partitions = partitions_of(log, topics).await?;
-        Ok(log.offsets_at(partitions, Self::landed(deployment, part)).await?.is_empty())
+    pub async fn is_silent(context: &Context, part: &mut PartitionBatch, topics: Vec<String>) -> Attempt<bool> {
+        let broker = context.deps.broker.as_ref();
+        let partitions = partitions_of(broker, topics).await?;
+        Ok(broker.offsets_at(partitions, Self::landed(context, part)).await?.is_empty())
     }
 
     /// The error, once the record has halted before, or has been failing for `grace` with no connector awaited.
-    pub fn verdict(deployment: &Deployment, part: &mut Part, error: Error, awaits_connector: bool) -> Fault {
-        let (grace, stream) = (deployment.site.tuning.grace, &deployment.streams[part.stream]);
-        let partition = part.partition(deployment);
+    pub fn verdict(context: &Context, part: &mut PartitionBatch, error: Error, awaits_connector: bool) -> Fault {
+        let (grace, stream) = (context.deps.tuning.grace, &context.streams[part.stream]);
+        let partition = part.partition(context);
         let has_halted = part.checkpoint.halt.as_ref().is_some_and(|halt| halt.offset == part.offset());
-        let patience = Self::of(part);
+        let grace_period = Self::of(part);
         if awaits_connector {
-            (patience.since, patience.awaited) = (Instant::now(), None);
+            (grace_period.since, grace_period.awaited) = (Instant::now(), None);
         }
-        if has_halted || patience.since.elapsed() >= grace {
+        if has_halted || grace_period.since.elapsed() >= grace {
             return error.into();
         }
-        if awaits_connector && patience.began.elapsed() >= grace {
+        if awaits_connector && grace_period.began.elapsed() >= grace {
             let notice = CONNECTOR_AWAITED.error(format_args!("waiting for the connector, as {}", error.message));
-            telemetry::report(&stream.spelled_out(notice), partition.place(patience.offset));
+            telemetry::report(&stream.in_kafka_terms(notice), partition.place(grace_period.offset));
         }
         Fault::NotYet
     }

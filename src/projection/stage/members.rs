@@ -9,12 +9,12 @@ use std::sync::Arc;
 use bson::DateTime;
 use parking_lot::Mutex;
 
-use super::{Deployment, Stream};
+use super::{Context, Stream};
 use crate::base::clock::millis_between;
 use crate::base::error::{Attempt, SUPERSEDED};
 use crate::kafka::union::Slots;
 use crate::pipeline::Pipeline;
-use crate::store::formats::registration::{Catalog, Roster, Standing};
+use crate::store::formats::registration::{Registration, Roster, Standing};
 use crate::store::{Session, finish};
 
 /// In milliseconds: how often the cluster's topics are listed for a pattern. The list can be long.
@@ -56,8 +56,8 @@ impl Slots for Members {
 }
 
 impl Members {
-    pub fn new(pipeline: &Arc<Pipeline>, projection: usize, catalog: &Catalog, roster: &Roster) -> Self {
-        let triggers = catalog.views.iter().map(|view| view.topic.clone()).collect();
+    pub fn new(pipeline: &Arc<Pipeline>, projection: usize, registration: &Registration, roster: &Roster) -> Self {
+        let triggers = registration.views.iter().map(|view| view.topic.clone()).collect();
         let members = Self { pipeline: pipeline.clone(), projection, triggers, known: Mutex::default() };
         *members.known.lock() = members.know(roster);
         members
@@ -102,7 +102,7 @@ impl Members {
     }
 }
 
-impl Deployment {
+impl Context {
     fn with_members(&self) -> impl Iterator<Item = (&Stream, &Members)> {
         self.streams.iter().filter_map(|stream| Some((stream, stream.members.as_deref()?)))
     }
@@ -135,7 +135,7 @@ impl Deployment {
             return Ok(Some(recent));
         }
         let is_by_pattern = |index: &usize| self.pipeline.projections()[*index].topic_pattern.is_some();
-        let claimed = self.site.log.topic_names().await?.into_iter().map(|topic| (any.claimants(&topic), topic));
+        let claimed = self.deps.broker.topic_names().await?.into_iter().map(|topic| (any.claimants(&topic), topic));
         let matched = claimed.filter(|(claimants, _)| claimants.iter().any(is_by_pattern));
         let listing =
             Listing { at: now, topics: Arc::new(matched.map(|(claimants, topic)| (topic, claimants)).collect()) };
@@ -145,11 +145,11 @@ impl Deployment {
 
     /// Gives a slot to each of these topics that exists. Fails with `Conflict` or `Fenced` if it loses a race.
     pub async fn enrol(&self, stream: &Stream, topics: Vec<String>) -> Attempt<()> {
-        let topics = self.site.log.describe(topics).await?;
-        let mut session = self.site.store.session().await?;
+        let topics = self.deps.broker.describe(topics).await?;
+        let mut session = self.deps.store.session().await?;
         let mut enrolled = Vec::new();
         session.begin().await?;
-        let body = self.catalog.change_roster(session.as_mut(), &stream.name, |roster| {
+        let body = self.registration.change_roster(session.as_mut(), &stream.name, |roster| {
             enrolled.extend(topics.iter().filter(|(name, topic)| roster.enrol(name, topic.id_of(0))));
         });
         let body = body.await;

@@ -16,8 +16,8 @@ use crate::store::Session;
 use crate::store::formats::audit::Amendments;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::Fingerprint;
-pub use context::{Deployment, Site};
-pub use grace::Patience;
+pub use context::{Context, Dependencies};
+pub use grace::GracePeriod;
 pub use members::{Listing, Members};
 pub use stream::{Feeds, Stream};
 
@@ -34,11 +34,11 @@ pub trait Stage: Send {
     /// Applies the parts and moves their checkpoints, all or nothing. After a fault that calls for the batch to be
     /// tried again or halved, the parts' checkpoints are still good. A processing error is precise only for a batch of
     /// one record; the worker halves others until it is.
-    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [Part]) -> Attempt<()>;
+    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()>;
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Part {
+pub struct PartitionBatch {
     /// An index into the deployment's streams.
     pub stream: usize,
     pub checkpoint: Checkpoint,
@@ -52,10 +52,10 @@ pub struct Part {
     pub background: usize,
     /// Set by the stage: how many roots it built or rows it swept. `None` if the background work was held back.
     pub built: Option<usize>,
-    pub patience: Option<Patience>,
+    pub grace_period: Option<GracePeriod>,
 }
 
-impl Part {
+impl PartitionBatch {
     /// The batch's only part, if the batch cannot be split.
     pub fn only(parts: &mut [Self]) -> Option<&mut Self> {
         match parts {
@@ -65,8 +65,8 @@ impl Part {
     }
 
     /// As Kafka knows it.
-    pub fn partition(&self, deployment: &Deployment) -> Partition {
-        deployment.streams[self.stream].in_kafka(self.checkpoint.partition)
+    pub fn partition(&self, context: &Context) -> Partition {
+        context.streams[self.stream].in_kafka(self.checkpoint.partition)
     }
 
     /// Its checkpoint once it is applied.

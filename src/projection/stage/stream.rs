@@ -88,7 +88,7 @@ impl Stream {
     }
 
     /// The stages know partitions by number alone. This rewrites each "partition N" of theirs in Kafka's terms.
-    pub fn spelled_out(&self, error: Error) -> Error {
+    pub fn in_kafka_terms(&self, error: Error) -> Error {
         static NUMBERED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\bpartition (\d{1,10})\b").expect("valid"));
         if self.members.is_none() {
             return error;

@@ -12,11 +12,11 @@ use tokio::time::{sleep, timeout};
 use super::Gateway;
 use super::spool::Entry;
 use crate::base::error::{KAFKA_UNREACHABLE, Result};
-use crate::base::settings::Limit;
+use crate::base::settings::BatchLimit;
 use crate::base::telemetry::{self, Place};
 use crate::kafka::Message;
 
-const ROUND: Limit = Limit { records: 5_000, bytes: 1 << 20 };
+const ROUND: BatchLimit = BatchLimit { records: 5_000, bytes: 1 << 20 };
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const SLOW: Duration = Duration::from_secs(30);
 
@@ -30,7 +30,7 @@ pub async fn run(gateway: Arc<Gateway>, topic: String) {
             continue;
         }
         // The topic's limit applies to a batch as a whole.
-        let limit = Limit { records, bytes: ROUND.bytes.min(topics.size_limit(&topic)) };
+        let limit = BatchLimit { records, bytes: ROUND.bytes.min(topics.size_limit(&topic)) };
         // The spool reports its own failures.
         let Ok(Some((last, entries))) = spool.next_round(&topic, limit).await else {
             sleep(RETRY_AFTER).await;

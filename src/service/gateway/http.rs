@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::connections::Connections;
-use super::rejection::Refusal;
+use super::rejection::Rejection;
 use super::{Gateway, body, metrics, records};
 use crate::base::error::{
     INTERNAL, POST_FORBIDDEN, POST_TO_AVRO, POST_TOO_SLOW, POST_TOPIC_UNKNOWN, POST_UNAUTHENTICATED, ROUTE_UNKNOWN,
@@ -46,7 +46,7 @@ pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>, stop: Cancellat
 }
 
 async fn no_route(status: StatusCode, why: &'static str) -> Response {
-    (status, Refusal::from(ROUTE_UNKNOWN.error(why))).into_response()
+    (status, Rejection::from(ROUTE_UNKNOWN.error(why))).into_response()
 }
 
 async fn receive(
@@ -80,7 +80,7 @@ async fn accept(
     topic: String,
     headers: &HeaderMap,
     body: &mut BodyDataStream,
-) -> Result<usize, Refusal> {
+) -> Result<usize, Rejection> {
     let arrival = gateway.arrivals.now();
     let token = bearer(headers).ok_or_else(|| POST_UNAUTHENTICATED.error("the request has no bearer token"))?;
     let sender = gateway.tokens.find(token).ok_or_else(|| POST_UNAUTHENTICATED.error("the token is not known"))?;

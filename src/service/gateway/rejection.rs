@@ -29,19 +29,19 @@ pub const STATUSES: [(&Code, StatusCode); 14] = [
 
 /// The message may quote the sender's own body, so it is for the sender alone and is never logged.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct Rejection {
     pub error: Error,
     /// Where in the body, counted from 1.
     pub line: Option<usize>,
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for Rejection {
     fn from(error: Error) -> Self {
         Self { error, line: None }
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
         let Self { error, line } = self;
         let status = STATUSES.iter().find(|(code, _)| error.is(code));

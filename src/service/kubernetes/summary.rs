@@ -4,13 +4,13 @@
 use super::resource::{HaltReport, Report, ResetReport, TopicReport, ViewReport, WarningReport};
 use crate::engine::monitor::status::{Status, TopicState, TopicStatus, ViewStatus, Warning};
 
-const MOST_WARNINGS: usize = 50;
+const MAX_WARNINGS: usize = 50;
 
 pub fn copy(status: &Status, report: &mut Report) {
     report.topics = status.topics.iter().map(topic).collect();
     report.views = status.views.iter().map(view).collect();
     let warning = |it: &Warning| WarningReport { code: it.code.to_owned(), message: it.message.clone() };
-    report.warnings = status.warnings.iter().take(MOST_WARNINGS).map(warning).collect();
+    report.warnings = status.warnings.iter().take(MAX_WARNINGS).map(warning).collect();
     report.lag = report.topics.iter().map(|topic| topic.lag).sum();
     report.staleness_seconds = report.views.iter().map(|view| view.staleness_seconds).max();
 }

@@ -19,7 +19,7 @@ use crate::store::{Fields, Query, Session, Store};
 
 pub const COLLECTION: &str = "_viewkeeper_audit";
 /// Of a record's value. With its replacement the entry must fit in a document.
-pub const MOST_BYTES: usize = 7 * 1024 * 1024;
+pub const MAX_BYTES: usize = 7 * 1024 * 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -105,7 +105,7 @@ impl From<Record> for Original {
         };
         let message = record.message;
         let (key, value) =
-            (message.key.map(|key| keep(key, MOST_BYTES / 8)), message.value.map(|value| keep(value, MOST_BYTES)));
+            (message.key.map(|key| keep(key, MAX_BYTES / 8)), message.value.map(|value| keep(value, MAX_BYTES)));
         let headers = message.headers.into_iter().take(64).map(|(name, value)| (name, keep(value, 4096))).collect();
         Self { offset: record.offset, key, value, headers, cut }
     }

@@ -274,7 +274,11 @@ pub async fn load_all(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<
 }
 
 /// Like `load`, without their pending keys: to look at, not to write back.
-pub async fn glance(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Checkpoint>> {
+pub async fn load_without_pending(
+    session: &mut dyn Session,
+    pipeline: &str,
+    streams: &[&str],
+) -> Attempt<Vec<Checkpoint>> {
     load_with(session, pipeline, streams, Fields::Without("pending")).await
 }
 

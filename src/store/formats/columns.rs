@@ -10,7 +10,7 @@ use super::checkpoint::Checkpoint;
 use super::{find_named, is_default, new_token, put};
 use crate::base::error::Attempt;
 use crate::base::value::Kind;
-use crate::decode::{Sighting, Traits};
+use crate::decode::{SeenColumn, Traits};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Cast;
 use crate::store::Session;
@@ -18,8 +18,8 @@ use crate::store::Session;
 pub const COLLECTION: &str = "_viewkeeper_columns";
 
 /// MySQL's limit. Only a schemaless source has more names than this, or longer ones.
-const MOST_COLUMNS: usize = 4096;
-const MOST_NAME_BYTES: usize = 512;
+const MAX_COLUMNS: usize = 4096;
+const MAX_NAME_BYTES: usize = 512;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -153,14 +153,14 @@ impl Column {
             self.labels.get_or_insert_with(|| Labels { declared: declared.to_owned(), at, ..Labels::default() });
         labels.declare(declared, at);
         for label in unlisted {
-            if labels.unlisted.len() < MOST_COLUMNS && labels.in_order().all(|known| known != label) {
+            if labels.unlisted.len() < MAX_COLUMNS && labels.in_order().all(|known| known != label) {
                 labels.unlisted.insert(label.clone());
             }
         }
     }
 
     /// `at` is the record's Kafka time.
-    pub fn see(&mut self, sighting: &Sighting, at: i64) {
+    pub fn see(&mut self, sighting: &SeenColumn, at: i64) {
         self.kinds.extend(sighting.kind);
         self.traits |= sighting.traits;
         self.add_width(sighting.width.map(Width::Fixed));
@@ -190,7 +190,7 @@ impl Catalogue {
     /// `None` if there is no room for another name.
     pub fn entry(&mut self, projection: &Projection, name: &str) -> Option<&mut Column> {
         if !self.columns.contains_key(name) {
-            if self.columns.len() >= MOST_COLUMNS || name.len() > MOST_NAME_BYTES {
+            if self.columns.len() >= MAX_COLUMNS || name.len() > MAX_NAME_BYTES {
                 self.is_full = true;
                 return None;
             }

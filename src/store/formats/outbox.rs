@@ -24,7 +24,7 @@ pub struct Event {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct EventBatch {
     #[serde(rename = "_id")]
     id: i64,
     pipeline: String,
@@ -54,15 +54,15 @@ pub async fn add(session: &mut dyn Session, pipeline: &str, topic: &str, events:
     let last =
         session.find(first(pipeline, 1, true).fields(Fields::Only(vec![IN_ORDER[1].to_owned()])), usize::MAX).await?;
     let sequence = last.first().and_then(|last| field(last, IN_ORDER[1])?.as_i64()).map_or(0, |last| last + 1);
-    let (mut parcels, mut bytes) = (Vec::<Parcel>::new(), 0);
+    let (mut event_batches, mut bytes) = (Vec::<EventBatch>::new(), 0);
     for event in events {
         bytes += event.key.len() + event.value.len();
-        match parcels.last_mut() {
-            Some(parcel) if bytes <= PARCEL_BYTES => parcel.events.push(event),
+        match event_batches.last_mut() {
+            Some(event_batch) if bytes <= PARCEL_BYTES => event_batch.events.push(event),
             _ => {
                 bytes = event.key.len() + event.value.len();
                 let (pipeline, topic) = (pipeline.to_owned(), topic.to_owned());
-                parcels.push(Parcel {
+                event_batches.push(EventBatch {
                     id: new_token(),
                     pipeline,
                     sequence,
@@ -73,17 +73,17 @@ pub async fn add(session: &mut dyn Session, pipeline: &str, topic: &str, events:
             }
         }
     }
-    insert(session, COLLECTION, &parcels).await
+    insert(session, COLLECTION, &event_batches).await
 }
 
-/// Fails with `TooLarge` if they have over `most_bytes`.
+/// Fails with `TooLarge` if they have over `max_bytes`.
 pub async fn oldest(
     session: &mut dyn Session,
     pipeline: &str,
     limit: usize,
-    most_bytes: usize,
-) -> Attempt<Vec<Parcel>> {
-    let documents = session.find(first(pipeline, limit, false), most_bytes).await?;
+    max_bytes: usize,
+) -> Attempt<Vec<EventBatch>> {
+    let documents = session.find(first(pipeline, limit, false), max_bytes).await?;
     Ok(documents.iter().map(|document| super::read(document, "an outbox entry")).collect::<Result<_, _>>()?)
 }
 
@@ -97,8 +97,8 @@ pub async fn waiting_since(session: &mut dyn Session, pipeline: &str) -> Attempt
     Ok(found.first().map(|oldest| oldest.at))
 }
 
-pub fn ids(parcels: &[Parcel]) -> Vec<RawBson> {
-    parcels.iter().map(|parcel| parcel.id.into()).collect()
+pub fn ids(event_batches: &[EventBatch]) -> Vec<RawBson> {
+    event_batches.iter().map(|event_batch| event_batch.id.into()).collect()
 }
 
 pub async fn remove(session: &mut dyn Session, ids: Vec<RawBson>) -> Attempt<()> {

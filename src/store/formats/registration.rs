@@ -13,7 +13,7 @@ pub const CLAIMS: &str = "_viewkeeper_collections";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Catalog {
+pub struct Registration {
     #[serde(rename = "_id")]
     pub pipeline: String,
     pub token: i64,
@@ -119,7 +119,7 @@ impl Roster {
     }
 }
 
-impl Catalog {
+impl Registration {
     pub async fn load(session: &mut dyn Session, pipeline: &str) -> Attempt<Option<Self>> {
         Ok(find_named(session, PIPELINES, &[pipeline]).await?.pop())
     }

@@ -9,7 +9,7 @@ use crate::decode::Source;
 use crate::kafka::slot_of;
 
 /// A checkpoint forgets the tables and the truncates that are oldest beyond this many.
-const MOST_TABLES: usize = 128;
+const MAX_TABLES: usize = 128;
 
 /// What one of the two does not say is no difference: format 1 stored neither table nor record key, and a tombstone
 /// names no table.
@@ -74,7 +74,7 @@ impl Tables {
     }
 
     pub fn add(&mut self, record: &Version, name: String) {
-        if self.0.len() >= MOST_TABLES {
+        if self.0.len() >= MAX_TABLES {
             self.0.sort_by_key(|table| table.last);
             self.0.remove(0);
         }
@@ -176,7 +176,7 @@ impl Truncates {
         if self.0.iter().all(|known| table(&known.at) != table(&truncate.at)) {
             self.0.push(truncate);
         }
-        self.0.drain(..self.0.len().saturating_sub(MOST_TABLES));
+        self.0.drain(..self.0.len().saturating_sub(MAX_TABLES));
     }
 }
 

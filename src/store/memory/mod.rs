@@ -130,10 +130,10 @@ impl Session for MemorySession {
         self.database.lock().abort(self.id);
     }
 
-    async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
+    async fn find(&mut self, query: Query, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
         let found = self.run(|database, session| database.find(session, &query))?;
         let bytes: usize = found.iter().map(|document| document.as_bytes().len()).sum();
-        if bytes > most_bytes { Err(Fault::TooLarge) } else { Ok(found) }
+        if bytes > max_bytes { Err(Fault::TooLarge) } else { Ok(found) }
     }
 
     async fn page(

@@ -8,10 +8,10 @@ use crate::base::value::{Key, fields, index_order, put};
 use crate::store::{Fields, Filter, Query, Writes, id};
 
 /// A command is one BSON document. An item larger than this goes alone.
-const MOST_BYTES: usize = 4 * 1024 * 1024;
-const MOST_ITEMS: usize = 10_000;
+const MAX_BYTES: usize = 4 * 1024 * 1024;
+const MAX_ITEMS: usize = 10_000;
 /// The planner's time for `$or` grows faster than the number of clauses.
-const MOST_CLAUSES: usize = 250;
+const MAX_CLAUSES: usize = 250;
 /// Without it a cursor's first batch holds 101 documents.
 pub const CURSOR_BATCH: i32 = 10_000;
 /// A scan's pages are small, so that its reader can turn to other work between them.
@@ -26,7 +26,7 @@ fn chunks(items: impl Iterator<Item = impl Into<RawBson>>, most: usize) -> Vec<R
             _ => 0,
         };
         match chunks.last_mut() {
-            Some(chunk) if count < most && chunk.as_bytes().len() + bytes <= MOST_BYTES => chunk.push(item),
+            Some(chunk) if count < most && chunk.as_bytes().len() + bytes <= MAX_BYTES => chunk.push(item),
             _ => {
                 count = 0;
                 chunks.push([item].into_iter().collect());
@@ -46,7 +46,7 @@ fn one_of(path: &str, values: impl Iterator<Item = RawBson>) -> Vec<RawDocumentB
     // The server sorts a list that is not in order, at greater cost.
     let mut values: Vec<_> = values.collect();
     values.sort_unstable_by(|a, b| index_order(a.as_raw_bson_ref(), b.as_raw_bson_ref()));
-    chunks(values.into_iter(), MOST_ITEMS).into_iter().map(filter).collect()
+    chunks(values.into_iter(), MAX_ITEMS).into_iter().map(filter).collect()
 }
 
 fn filters(filter: Filter) -> Vec<RawDocumentBuf> {
@@ -68,7 +68,7 @@ fn filters(filter: Filter) -> Vec<RawDocumentBuf> {
             if leading.is_empty() {
                 return clauses.collect();
             }
-            chunks(clauses, MOST_CLAUSES).into_iter().map(|clauses| rawdoc! {"$or": clauses}).collect()
+            chunks(clauses, MAX_CLAUSES).into_iter().map(|clauses| rawdoc! {"$or": clauses}).collect()
         }
     }
 }
@@ -127,7 +127,7 @@ fn has_dollar_name(value: RawBsonRef<'_>) -> bool {
 
 fn updates(collection: &str, pairs: impl Iterator<Item = (RawDocumentBuf, RawDocumentBuf)>) -> Vec<RawDocumentBuf> {
     let statements = pairs.map(|(filter, document)| rawdoc! {"q": filter, "u": document});
-    chunks(statements, MOST_ITEMS).into_iter().map(|chunk| rawdoc! {"update": collection, "updates": chunk}).collect()
+    chunks(statements, MAX_ITEMS).into_iter().map(|chunk| rawdoc! {"update": collection, "updates": chunk}).collect()
 }
 
 pub fn writes(collection: &str, mut writes: Writes) -> Vec<RawDocumentBuf> {
@@ -142,7 +142,7 @@ pub fn writes(collection: &str, mut writes: Writes) -> Vec<RawDocumentBuf> {
     let insert = |chunk: RawArrayBuf| rawdoc! {"insert": collection, "documents": chunk};
     let deletes = one_of("_id", writes.delete.into_iter()).into_iter().map(delete);
     let replaces = updates(collection, writes.replace.into_iter().map(|document| (by_id(&document), document)));
-    deletes.chain(replaces).chain(chunks(writes.insert.into_iter(), MOST_ITEMS).into_iter().map(insert)).collect()
+    deletes.chain(replaces).chain(chunks(writes.insert.into_iter(), MAX_ITEMS).into_iter().map(insert)).collect()
 }
 
 pub fn swaps(collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Vec<RawDocumentBuf> {

@@ -16,7 +16,7 @@ use crate::base::settings::Env;
 use crate::base::tls::{CERTIFICATE, PRIVATE_KEY, PemFile};
 
 /// MongoDB 6.0.
-const LEAST_WIRE_VERSION: i32 = 17;
+const MIN_WIRE_VERSION: i32 = 17;
 
 /// No `Debug`: the URL may hold a password.
 #[derive(Clone)]
@@ -127,7 +127,7 @@ async fn check(database: &Database) -> Attempt<()> {
     if !hello.contains_key("setName") && !hello.contains_key("isreplicaset") && !is_router(&hello) {
         return Err(standalone().into());
     }
-    if hello.get_i32("maxWireVersion").is_ok_and(|version| version < LEAST_WIRE_VERSION) {
+    if hello.get_i32("maxWireVersion").is_ok_and(|version| version < MIN_WIRE_VERSION) {
         return Err(NOT_REPLICA_SET.error("MongoDB is older than 6.0").into());
     }
     Ok(())

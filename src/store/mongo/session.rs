@@ -55,7 +55,7 @@ impl MongoSession {
         if self.is_sharded { causality::synchronise(&self.database, &mut self.session).await } else { Ok(()) }
     }
 
-    async fn read(&mut self, commands: Vec<RawDocumentBuf>, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
+    async fn read(&mut self, commands: Vec<RawDocumentBuf>, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
         let (mut found, mut bytes) = (Vec::new(), 0);
         for mut command in commands {
             if self.watch.began.is_none() {
@@ -68,7 +68,7 @@ impl MongoSession {
             while let Some(batch) = batches.next().await {
                 let batch = documents(&batch.map_err(|error| self.watch.judge(error))?)?;
                 bytes += batch.iter().map(|document| document.as_bytes().len()).sum::<usize>();
-                if bytes > most_bytes {
+                if bytes > max_bytes {
                     return Err(Fault::TooLarge);
                 }
                 found.extend(batch);
@@ -127,8 +127,8 @@ impl Session for MongoSession {
         }
     }
 
-    async fn find(&mut self, query: Query, most_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
-        self.read(commands::finds(query, commands::CURSOR_BATCH), most_bytes).await
+    async fn find(&mut self, query: Query, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
+        self.read(commands::finds(query, commands::CURSOR_BATCH), max_bytes).await
     }
 
     async fn page(

@@ -2,22 +2,16 @@
 
 use std::path::Path;
 
-use crate::support::repository;
+use crate::support::{files_below, repository};
 
 fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap()
 }
 
-fn tests_in(path: &Path) -> String {
-    match std::fs::read_dir(path) {
-        Ok(entries) => entries.map(|entry| tests_in(&entry.unwrap().path())).collect(),
-        Err(_) => Some(read(path)).filter(|text| text.contains(".runbook(")).unwrap_or_default(),
-    }
-}
-
 #[test]
 fn each_command_is_run_by_a_test() {
-    let tests = tests_in(&repository("tests/it"));
+    let tests = files_below(&repository("tests/it"), "rs").into_iter().map(read);
+    let tests: String = tests.filter(|text| text.contains(".runbook(")).collect();
     let page = read(repository("docs/runbook.md"));
     let blocks = page.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0);
     let commands: Vec<_> = blocks.flat_map(str::lines).filter(|line| !line.starts_with('#')).collect();

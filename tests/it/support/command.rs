@@ -208,3 +208,10 @@ pub fn example(page: &str, language: &str) -> String {
     let (_, block) = text.split_once(&format!("```{language}\n")).unwrap();
     block.split_once("```").unwrap().0.to_owned()
 }
+
+/// The files with this extension in a folder, at any depth.
+pub fn files_below(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let files = paths.flat_map(|path| if path.is_dir() { files_below(&path, extension) } else { vec![path] });
+    files.filter(|file| file.extension().is_some_and(|own| own == extension)).collect()
+}

@@ -17,7 +17,7 @@ use crate::projection::order::{by_position, by_source, in_one_transaction};
 use crate::store::formats::row::{Birth, Row, Version};
 
 /// How many former holders a row remembers.
-const MOST_OTHERS: usize = 16;
+const MAX_OTHERS: usize = 16;
 
 /// Two rows under one key.
 #[derive(Debug, Clone, PartialEq)]
@@ -80,7 +80,7 @@ impl Fold {
             (row.version.epoch, row.version.partition) == (version.epoch, version.partition)
                 && row.version.offset > version.offset
         };
-        let is_forgotten = own.is_none() && holders.len() > MOST_OTHERS && holders.iter().any(is_passed);
+        let is_forgotten = own.is_none() && holders.len() > MAX_OTHERS && holders.iter().any(is_passed);
         if is_forgotten || holders.iter().any(|marker| self.is_echo(item, marker)) {
             self.stale += 1;
             return Ok(false);
@@ -158,7 +158,7 @@ impl Fold {
             .or_else(|| places().find(|place| !has_changed && holders[*place].version.is_of_row(shown)))
             .or_else(|| places().filter(|place| holders[*place].birth != Birth::Unseen).reduce(later));
         let mut row = holders.remove(place.or(holders.len().checked_sub(1))?);
-        let mut surplus = holders.len().saturating_sub(MOST_OTHERS);
+        let mut surplus = holders.len().saturating_sub(MAX_OTHERS);
         holders.retain(|holder| holder.is_live() || surplus.checked_sub(1).map(|left| surplus = left).is_none());
         row.others = holders;
         Some(row)

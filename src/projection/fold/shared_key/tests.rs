@@ -95,5 +95,5 @@ fn a_row_remembers_few_holders_and_a_replay_revives_none() {
     let mut fold = fold();
     fold.apply(&Vec::from_iter((0..100).flat_map(life))).unwrap();
     fold.apply(&life(0)[..1]).unwrap();
-    assert_eq!((text(&fold), fold.rows[&key()].others.len()), (None, super::MOST_OTHERS));
+    assert_eq!((text(&fold), fold.rows[&key()].others.len()), (None, super::MAX_OTHERS));
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::key;
-use super::rejection::Refusal;
+use super::rejection::Rejection;
 use super::spool::Entry;
 use crate::base::error::{Error, POST_MALFORMED, POST_RECORD_TOO_LARGE, POST_RECORD_UNUSABLE, POST_TOO_LARGE, Result};
 use crate::base::text::BYTE_ORDER_MARK;
@@ -53,7 +53,7 @@ pub async fn read(
     body: &[u8],
     arrival: i64,
     size_limit: usize,
-) -> Result<Vec<Entry>, Refusal> {
+) -> Result<Vec<Entry>, Rejection> {
     if body.starts_with(b"\x1f\x8b") {
         return Err(POST_MALFORMED.error("the body is gzipped; send it uncompressed").into());
     }
@@ -66,7 +66,7 @@ pub async fn read(
         // The line on which the record begins. A parser notices a missing brace only on the next.
         let refuse = |error| {
             let start = body.len() - body[after_last..].trim_ascii_start().len();
-            Refusal { error, line: Some(body[..start].split(|&byte| byte == b'\n').count()) }
+            Rejection { error, line: Some(body[..start].split(|&byte| byte == b'\n').count()) }
         };
         if entries.len() == MAX_RECORDS {
             return Err(refuse(POST_TOO_LARGE.error(format_args!("the body has over {MAX_RECORDS} records"))));

@@ -7,8 +7,8 @@ use redb::{
 };
 
 use super::directory::Directory;
-use super::{Backlog, Entry, Round, size_of};
-use crate::base::settings::Limit;
+use super::{Entry, Round, Unsent, size_of};
+use crate::base::settings::BatchLimit;
 
 const CACHE_BYTES: usize = 16 << 20;
 /// A file that holds less can double within the directory's reserve.
@@ -32,7 +32,7 @@ pub enum Change {
 
 pub struct Records {
     database: Database,
-    pub backlogs: BTreeMap<String, Backlog>,
+    pub backlogs: BTreeMap<String, Unsent>,
     /// The next record's number.
     pub next: u64,
     /// The size of the largest record since the spool was last empty.
@@ -92,7 +92,7 @@ impl Records {
                         false
                     })?;
                     if let Some((_, first)) = table.first()? {
-                        backlogs.insert(topic.clone(), Backlog { oldest: first.value().0, ..backlog });
+                        backlogs.insert(topic.clone(), Unsent { oldest: first.value().0, ..backlog });
                     }
                 }
             }
@@ -113,7 +113,7 @@ impl Records {
         Ok(())
     }
 
-    pub fn next_round(&self, topic: &str, limit: Limit) -> Result<Option<Round>, Error> {
+    pub fn next_round(&self, topic: &str, limit: BatchLimit) -> Result<Option<Round>, Error> {
         let table = match self.database.begin_read()?.open_table(queue(topic)) {
             Err(TableError::TableDoesNotExist(_)) => return Ok(None),
             table => table?,
@@ -144,8 +144,8 @@ impl Records {
     }
 }
 
-fn count(backlogs: &mut BTreeMap<String, Backlog>, topic: &str, arrival: i64, size: usize) {
-    let backlog = backlogs.entry(topic.to_owned()).or_insert(Backlog { oldest: arrival, ..Backlog::default() });
+fn count(backlogs: &mut BTreeMap<String, Unsent>, topic: &str, arrival: i64, size: usize) {
+    let backlog = backlogs.entry(topic.to_owned()).or_insert(Unsent { oldest: arrival, ..Unsent::default() });
     backlog.records += 1;
     backlog.bytes += size as u64;
 }

@@ -14,7 +14,7 @@ use std::time::Instant;
 use tokio::sync::{oneshot, watch};
 
 use crate::base::error::{Error, INTERNAL, Result, SPOOL_FULL, SPOOL_UNWRITABLE};
-use crate::base::settings::Limit;
+use crate::base::settings::BatchLimit;
 use crate::decode::EVENT_TIME_HEADER;
 use crate::kafka::Message;
 use writer::{Command, Writer};
@@ -52,7 +52,7 @@ impl Entry {
 pub type Round = (u64, Vec<Entry>);
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Backlog {
+pub struct Unsent {
     pub records: u64,
     pub bytes: u64,
     /// The first record's arrival.
@@ -62,7 +62,7 @@ pub struct Backlog {
 #[derive(Debug, Clone)]
 pub struct State {
     /// Of the topics that have records waiting.
-    pub backlogs: BTreeMap<String, Backlog>,
+    pub backlogs: BTreeMap<String, Unsent>,
     pub file_bytes: u64,
     /// Why the disk takes no more records.
     pub failure: Option<Error>,
@@ -109,7 +109,7 @@ impl Spool {
     }
 
     /// The topic's first records, up to the limit or to one whose key is among them. At least one, if there are any.
-    pub async fn next_round(&self, topic: &str, limit: Limit) -> Result<Option<Round>> {
+    pub async fn next_round(&self, topic: &str, limit: BatchLimit) -> Result<Option<Round>> {
         self.ask(|reply| Command::Read(topic.to_owned(), limit, reply)).await
     }
 

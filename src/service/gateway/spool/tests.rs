@@ -3,7 +3,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::base::error::{FORMAT_NEWER, POST_TOO_LARGE, SPOOL_IN_USE, SPOOL_UNUSABLE};
 
-const ALL: Limit = Limit { records: 100, bytes: 1 << 20 };
+const ALL: BatchLimit = BatchLimit { records: 100, bytes: 1 << 20 };
 
 fn entries(keys: &str) -> Vec<Entry> {
     let entry = |(arrival, key): (i64, char)| {
@@ -13,7 +13,7 @@ fn entries(keys: &str) -> Vec<Entry> {
     (0..).zip(keys.chars()).map(entry).collect()
 }
 
-async fn take(spool: &Spool, topic: &str, limit: Limit) -> String {
+async fn take(spool: &Spool, topic: &str, limit: BatchLimit) -> String {
     let Some((last, entries)) = spool.next_round(topic, limit).await.unwrap() else { return String::new() };
     spool.remove_through(topic, last).await.unwrap();
     entries.into_iter().map(|entry| entry.key).collect()
@@ -33,7 +33,7 @@ async fn rounds_keep_the_order_across_a_restart_and_hold_each_key_once() {
     let spool = Spool::open(folder.path(), 1 << 20).unwrap();
     assert_eq!(spool.state().backlogs, before);
     spool.append("t", entries("fg")).await.unwrap();
-    let (two, tiny) = (Limit { records: 2, ..ALL }, Limit { bytes: 1, ..ALL });
+    let (two, tiny) = (BatchLimit { records: 2, ..ALL }, BatchLimit { bytes: 1, ..ALL });
     for (limit, keys) in [(ALL, "ad"), (two, "de"), (tiny, "f"), (ALL, "g"), (ALL, "")] {
         assert_eq!(take(&spool, "t", limit).await, keys);
     }

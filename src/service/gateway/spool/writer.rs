@@ -10,7 +10,7 @@ use super::directory::{Directory, unusable};
 use super::file::{Change, Records};
 use super::{Entry, Round, State, full};
 use crate::base::error::{Error, POST_TOO_LARGE, Result, SPOOL_UNWRITABLE};
-use crate::base::settings::Limit;
+use crate::base::settings::BatchLimit;
 use crate::base::telemetry;
 
 /// How often a failed disk is tried again, and the file is looked at for space to give back.
@@ -25,7 +25,7 @@ type Reply<T> = oneshot::Sender<Result<T>>;
 pub enum Command {
     Append(String, Vec<Entry>, Reply<()>),
     Remove(String, u64, Reply<()>),
-    Read(String, Limit, Reply<Option<Round>>),
+    Read(String, BatchLimit, Reply<Option<Round>>),
     Close,
 }
 

@@ -11,100 +11,100 @@ use super::faults::{Call, outage};
 use super::process::Handle;
 use super::world::Server;
 use crate::base::error::Attempt;
-use crate::base::settings::Limit;
-use crate::kafka::memory::MemoryLog;
-use crate::kafka::{Commit, Compaction, Log, Message, Outlet, Partition, Reader, Run, Topic};
+use crate::base::settings::BatchLimit;
+use crate::kafka::memory::MemoryBroker;
+use crate::kafka::{Broker, Commit, Compaction, EventProducer, Fetched, Message, Partition, Reader, Topic};
 
 fn call(name: &'static str) -> Call {
-    Call { server: Server::Log, name, is_work: name == "produce" }
+    Call { server: Server::Broker, name, is_work: name == "produce" }
 }
 
 impl Handle {
-    fn log(&self) -> MemoryLog {
-        self.world.state().log.clone()
+    fn broker(&self) -> MemoryBroker {
+        self.world.state().broker.clone()
     }
 }
 
 #[async_trait]
-impl Log for Handle {
+impl Broker for Handle {
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
-        self.call(call("describe"), self.log().describe(topics)).await
+        self.call(call("describe"), self.broker().describe(topics)).await
     }
 
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
-        self.call(call("bounds"), self.log().bounds(partitions)).await
+        self.call(call("bounds"), self.broker().bounds(partitions)).await
     }
 
     async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
-        self.call(call("written"), self.log().written(partitions)).await
+        self.call(call("written"), self.broker().written(partitions)).await
     }
 
     async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
-        self.call(call("compaction"), self.log().compaction(topic)).await
+        self.call(call("compaction"), self.broker().compaction(topic)).await
     }
 
     async fn topic_names(&self) -> Attempt<Vec<String>> {
-        self.call(call("topic_names"), self.log().topic_names()).await
+        self.call(call("topic_names"), self.broker().topic_names()).await
     }
 
     async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
-        self.call(call("offsets_at"), self.log().offsets_at(partitions, time)).await
+        self.call(call("offsets_at"), self.broker().offsets_at(partitions, time)).await
     }
 
     async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>> {
-        self.call(call("committed"), self.log().committed(partitions)).await
+        self.call(call("committed"), self.broker().committed(partitions)).await
     }
 
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
-        self.call(call("create_topic"), self.log().create_topic(topic, partitions)).await
+        self.call(call("create_topic"), self.broker().create_topic(topic, partitions)).await
     }
 
     /// In two requests, so that a fault can come between them.
     async fn produce(&self, mut messages: Vec<(Partition, Message)>) -> Attempt<()> {
-        let (call, log) = (call("produce"), self.log());
+        let (call, broker) = (call("produce"), self.broker());
         let rest = messages.split_off(fastrand::usize(..=messages.len()));
         for messages in [messages, rest].into_iter().filter(|messages| !messages.is_empty()) {
             self.before(call).await?;
             if let Some(until) = self.lateness(call) {
                 tokio::spawn(async move {
                     sleep_until(until).await;
-                    log.produce(messages).await
+                    broker.produce(messages).await
                 });
-                return Err(outage(Server::Log));
+                return Err(outage(Server::Broker));
             }
-            self.after(call, log.produce(messages).await).await?;
+            self.after(call, broker.produce(messages).await).await?;
         }
         Ok(())
     }
 
     fn reader(&self) -> Attempt<Box<dyn Reader>> {
-        Ok(Box::new(Remote { handle: self.clone(), reader: self.log().reader()? }))
+        Ok(Box::new(Remote { handle: self.clone(), reader: self.broker().reader()? }))
     }
 
-    async fn outlet(&self) -> Attempt<Box<dyn Outlet>> {
-        let outlet = self.call(call("outlet"), self.log().outlet()).await?;
-        Ok(Box::new(RemoteOutlet { handle: self.clone(), outlet: Some(outlet) }))
+    async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>> {
+        let event_producer = self.call(call("outlet"), self.broker().event_producer()).await?;
+        Ok(Box::new(RemoteOutlet { handle: self.clone(), event_producer: Some(event_producer) }))
     }
 }
 
 struct RemoteOutlet {
     handle: Handle,
-    outlet: Option<Box<dyn Outlet>>,
+    event_producer: Option<Box<dyn EventProducer>>,
 }
 
 #[async_trait]
-impl Outlet for RemoteOutlet {
+impl EventProducer for RemoteOutlet {
     async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
-        let (call, mut outlet) = (call("produce"), self.outlet.take().unwrap());
+        let (call, mut event_producer) = (call("produce"), self.event_producer.take().unwrap());
         self.handle.before(call).await?;
         if let Some(until) = self.handle.lateness(call) {
             tokio::spawn(async move {
                 sleep_until(until).await;
-                outlet.send(messages).await
+                event_producer.send(messages).await
             });
-            return Err(outage(Server::Log));
+            return Err(outage(Server::Broker));
         }
-        self.handle.after(call, self.outlet.insert(outlet).send(messages).await).await
+        self.handle.after(call, self.event_producer.insert(event_producer).send(messages).await).await
     }
 }
 
@@ -123,7 +123,7 @@ impl Reader for Remote {
         self.reader.stop(partition)
     }
 
-    async fn fetch(&mut self, limit: Limit, wait: Duration) -> Attempt<Vec<Run>> {
+    async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>> {
         let runs = self.handle.call(call("fetch"), self.reader.fetch(limit, Duration::ZERO)).await?;
         // Time must pass even in a loop that waits for nothing, or nobody else would run.
         sleep(Duration::from_millis(1).max(if runs.is_empty() { wait } else { Duration::ZERO })).await;
