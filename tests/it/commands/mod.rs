@@ -5,4 +5,5 @@ mod init;
 mod offline;
 mod operations;
 mod runbook;
+mod tutorial;
 mod verify;
