@@ -1,4 +1,4 @@
-//! The log in memory, for `preview` and the simulation.
+//! An in-memory Kafka, for `preview` and the simulation.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -18,12 +18,12 @@ pub struct Segment {
     pub bounds: Range<i64>,
     pub records: VecDeque<Record>,
     pub commit: Option<Commit>,
-    /// Where an open transaction begins.
+    /// The first offset of an open transaction, if there is one.
     pub open: Option<i64>,
 }
 
 impl Segment {
-    /// As far as it can be read.
+    /// The offsets that a `read_committed` consumer can read.
     fn stable(&self) -> Range<i64> {
         self.bounds.start..self.open.unwrap_or(self.bounds.end)
     }
@@ -36,9 +36,9 @@ pub struct State {
     /// Counts the changes to the set of topics and partitions.
     pub changes: u64,
     pub compaction: BTreeMap<String, Compaction>,
-    /// Counts the times that its connections have broken.
+    /// Counts simulated broker restarts, each of which interrupts every reader.
     pub restarts: u64,
-    /// How many outlets have been opened. Only the last can write.
+    /// How many event producers have been opened. Only the latest can write.
     event_producers: u64,
 }
 
@@ -64,7 +64,7 @@ impl State {
     }
 }
 
-/// As a `Group`, it is the only member and owns every partition.
+/// Also implements `Group`, as the only member, which owns every partition.
 #[derive(Clone, Default)]
 pub struct MemoryBroker(pub Arc<Mutex<State>>);
 
@@ -178,7 +178,7 @@ impl Group for MemoryBroker {
 struct MemoryReader {
     broker: MemoryBroker,
     cursors: VecDeque<(Partition, i64)>,
-    /// The broker's count, when this was last asked about interruptions.
+    /// The value of `State::restarts` at the last call of `was_interrupted`.
     restarts: u64,
 }
 

@@ -1,7 +1,9 @@
-//! The message log, as the stages see it: Kafka in production, memory in `preview` and the simulation.
+//! Kafka behind a few traits. Read this file first. `client` implements the traits with librdkafka, and `memory`
+//! implements them for `preview` and the simulation. `union` presents several topics as one, and `events_file` reads
+//! and writes records as JSON.
 //!
-//! Sharing out partitions (`Group`) is kept apart from reading them (`Reader`). Membership then never waits on a
-//! write, every read starts at an explicit offset, and to pause a partition is simply not to read it.
+//! Owning partitions (`Group`) is separate from reading them (`Reader`). So group membership never waits for a write,
+//! every read starts at an explicit offset, and a partition is paused simply by not reading it.
 
 pub mod client;
 pub mod events_file;
@@ -18,7 +20,7 @@ use crate::base::error::Attempt;
 use crate::base::settings::BatchLimit;
 use crate::base::telemetry::Place;
 
-/// In a union of topics, a partition's number is its topic's slot times this, plus its number in Kafka.
+/// A partition's number in a union is its topic's slot times this constant, plus its number in Kafka.
 const PARTITIONS_PER_TOPIC: i32 = 1 << 16;
 
 pub fn slot_of(partition: i32) -> i32 {
@@ -44,7 +46,7 @@ impl Partition {
         Self { topic: topic.to_owned(), number }
     }
 
-    /// For the log line of an error at this offset.
+    /// The topic, partition and offset to log with an error.
     pub fn place(&self, offset: Option<i64>) -> Option<Place<'_>> {
         Some(Place { topic: &self.topic, partition: Some(self.number), offset })
     }
@@ -57,9 +59,9 @@ impl Partition {
 /// A topic, or a union of topics.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Topic {
-    /// How many it has in all.
+    /// The number of partitions, summed over all members.
     pub partitions: i32,
-    /// By slot: each member's id and its number of partitions. A topic of Kafka's own has slot 0.
+    /// Each member topic's id and partition count, by slot. An ordinary topic is a single member in slot 0.
     members: BTreeMap<i32, (String, i32)>,
 }
 
@@ -76,7 +78,7 @@ impl Topic {
         (!members.is_empty()).then_some(Self { partitions, members })
     }
 
-    /// The id of the topic that a partition belongs to. It differs once that has been deleted and created again.
+    /// The id of the topic that a partition belongs to. The id changes when the topic is deleted and created again.
     pub fn id_of(&self, partition: i32) -> Option<&str> {
         self.members.get(&slot_of(partition)).map(|(id, _)| id.as_str())
     }
@@ -85,12 +87,12 @@ impl Topic {
         self.members.contains_key(&slot)
     }
 
-    /// Whether each member that both have is the same log.
+    /// Whether each slot that both descriptions have holds the same topic id, so that no topic was recreated.
     pub fn agrees_with(&self, other: &Self) -> bool {
         self.members.iter().all(|(slot, (id, _))| other.members.get(slot).is_none_or(|(other, _)| other == id))
     }
 
-    /// In order, for the topic of this name.
+    /// All partitions in order, with `name` as their topic.
     pub fn partitions(&self, name: &str) -> Vec<Partition> {
         let numbers =
             self.members.iter().flat_map(|(slot, (_, count))| (0..*count).map(move |own| number_in_union(*slot, own)));
@@ -103,7 +105,7 @@ impl Topic {
 pub enum Compaction {
     #[default]
     Off,
-    /// With its `delete.retention.ms`: for how long a tombstone is sure to stay.
+    /// Holds the topic's `delete.retention.ms`: the minimum time for which a tombstone is kept.
     On(i64),
     /// The account may not read the topic's settings.
     Hidden,
@@ -113,7 +115,7 @@ pub enum Compaction {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Commit {
     pub offset: i64,
-    /// Whether it carries the service's mark. A commit by any other tool does not.
+    /// Whether viewkeeper made the commit, as shown by a mark in its metadata. Other tools' commits have no mark.
     pub ours: bool,
 }
 
@@ -144,8 +146,8 @@ impl Record {
     }
 }
 
-/// Every record of a partition from where the last run ended up to `next`. Offsets may have gaps, as transaction
-/// markers and compaction leave them, so a run can be empty.
+/// One partition's records, from where the previous fetch ended up to the offset `next`. Transaction markers and
+/// compaction leave gaps in the offsets, so `records` can be empty.
 #[derive(Debug, Clone)]
 pub struct Fetched {
     pub partition: Partition,
@@ -155,11 +157,11 @@ pub struct Fetched {
 
 #[async_trait]
 pub trait Broker: Send + Sync {
-    /// Those of the topics that exist.
+    /// Topics that do not exist are left out of the result.
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>>;
-    /// Each partition's first offset and its end, which excludes open transactions.
+    /// Each partition's log start offset and last stable offset, so the range excludes open transactions.
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>>;
-    /// Each partition's end, open transactions included.
+    /// Each partition's high watermark, which includes open transactions.
     async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>>;
     async fn compaction(&self, topic: &str) -> Attempt<Compaction>;
     /// The topics that this account may describe.
@@ -168,51 +170,52 @@ pub trait Broker: Send + Sync {
     async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>>;
     /// The group's offsets, for the partitions that have one.
     async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>>;
-    /// Creates the topic, or adds partitions to it until it has this many.
+    /// Creates a trigger topic, or adds partitions to an existing topic until it has this many.
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()>;
     /// Returns once every message is durable. After a failure any of them may have been written.
     async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()>;
     fn reader(&self) -> Attempt<Box<dyn Reader>>;
-    /// From when this returns, none of the group's earlier outlets can write.
+    /// Once this returns, every earlier event producer of the consumer group is fenced and cannot write.
     async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>>;
 }
 
-/// The way out for published events. After any failure it is dropped.
+/// Sends published events to their topics. The caller must drop the producer after any failure.
 #[async_trait]
 pub trait EventProducer: Send {
-    /// Writes them by topic and key, in order. Returns once they are durable.
+    /// Writes each message to its topic, in order and partitioned by key. Returns once all are durable.
     async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()>;
 }
 
-/// After any failure a reader is dropped: it might go on beyond what it could not read.
+/// The caller must drop a reader after any failure, because it might skip the records that it could not read.
 #[async_trait]
 pub trait Reader: Send {
     fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()>;
     fn stop(&mut self, partition: &Partition) -> Attempt<()>;
-    /// Waits up to `wait` for a first record, then takes what has arrived. `TopicChanged` if an offset is not in the log.
+    /// Waits up to `wait` for a first record, then takes what has arrived. Fails with `TopicChanged` if an offset is
+    /// out of range.
     async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>>;
-    /// Whether it has lost sight of a broker since the last call. The last fetch and all later ones may then be
-    /// from a restored log.
+    /// Whether the reader may have lost a broker's connection since the last call. If so, the last fetch and all later
+    /// fetches may come from a topic that was restored from a backup.
     fn was_interrupted(&mut self) -> bool;
 }
 
-/// This replica's membership of the consumer group. Ownership is advice: checkpoints are what fences a former owner.
+/// This replica's membership of the consumer group. Ownership is only advisory: checkpoints fence a former owner.
 #[async_trait]
 pub trait Group: Send + Sync {
     fn owned(&self) -> BTreeSet<Partition>;
-    /// Commits an offset soon, with the service's mark, while the partition is owned.
+    /// Queues a commit that carries viewkeeper's mark. Does nothing unless this replica owns the partition.
     fn commit(&self, partition: &Partition, offset: i64);
-    /// Waits for the commits asked for so far. It gives up after a few seconds: they are only ever behind.
+    /// Waits for the commits queued so far. Gives up after a few seconds, since a committed offset that lags is safe.
     async fn flush(&self);
 }
 
-/// Every partition of those of the topics that exist.
+/// Every partition of the topics. A topic that does not exist is left out.
 pub async fn partitions_of(broker: &dyn Broker, topics: Vec<String>) -> Attempt<Vec<Partition>> {
     let topics = broker.describe(topics).await?;
     Ok(topics.iter().flat_map(|(name, topic)| topic.partitions(name)).collect())
 }
 
-/// Visits the records at these offsets, which must be within the log's bounds. Each partition's come in order.
+/// Calls `visit` for each record in the ranges, in order within a partition. The ranges must be within `bounds`.
 pub async fn read_ranges(
     broker: &dyn Broker,
     mut unread: BTreeMap<Partition, Range<i64>>,
@@ -235,7 +238,7 @@ pub async fn read_ranges(
     Ok(())
 }
 
-/// The record at an offset, unless the log no longer holds it.
+/// The record at an offset, or `None` if the partition has no record there.
 pub async fn read_one(broker: &dyn Broker, partition: &Partition, offset: i64) -> Attempt<Option<Record>> {
     let bounds = broker.bounds(vec![partition.clone()]).await?;
     if !bounds.get(partition).is_some_and(|bounds| bounds.contains(&offset)) {
@@ -247,7 +250,7 @@ pub async fn read_one(broker: &dyn Broker, partition: &Partition, offset: i64) -
     Ok(runs.into_iter().flat_map(|run| run.records).find(|record| record.offset == offset))
 }
 
-/// Fetches from partitions that are known to hold more, so that silence means an outage.
+/// Fetches from partitions that are known to have more records, so 15 seconds without a result is an outage.
 pub async fn fetch_expected(reader: &mut dyn Reader, limit: BatchLimit) -> Attempt<Vec<Fetched>> {
     for _ in 0..150 {
         let runs = reader.fetch(limit, Duration::from_millis(100)).await?;

@@ -1,7 +1,8 @@
-//! Shows several topics as one, so that a projection is always one set of numbered partitions.
+//! Presents several topics as one, a union, so that a projection always reads one set of numbered partitions.
 //!
-//! Each member topic has a slot for good. Partition 2 of the topic in slot 3 is partition `3 * 65536 + 2` of the union.
-//! A union's name has characters that Kafka does not allow, so every other name passes through as it is.
+//! Each member topic has a permanent slot. Partition 2 of the topic in slot 3 is partition `3 * 65536 + 2` of the
+//! union. A union's name has characters that Kafka does not allow, so it never matches a real topic's name. All other
+//! names pass through unchanged.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -18,15 +19,15 @@ use crate::base::error::{Attempt, Fault};
 use crate::base::settings::BatchLimit;
 use crate::kafka::Message;
 
-/// A union's members, which may change from one call to the next.
+/// A union's member topics, which may change from one call to the next.
 pub trait Slots: Send + Sync {
-    /// Those that are read, by slot.
+    /// The topics that are currently read, by slot.
     fn read(&self) -> BTreeMap<i32, String>;
     /// The topic in a slot, whether or not it is still read.
     fn topic(&self, slot: i32) -> Option<String>;
 }
 
-/// A log, a group or a reader that knows these unions by their names.
+/// Wraps a broker, group or reader, and translates between the partitions of unions and Kafka's partitions.
 pub struct United<T> {
     inner: T,
     unions: Unions,
@@ -54,7 +55,7 @@ impl Unions {
         Ok(Partition { topic, number: number_in_kafka(partition.number) })
     }
 
-    /// Asks about the partitions as Kafka knows them, and answers under the caller's names.
+    /// Makes the request with Kafka's names for the partitions, and returns the answers under the caller's names.
     async fn ask<T: Clone, F: Future<Output = Attempt<BTreeMap<Partition, T>>>>(
         &self,
         asked: Vec<Partition>,
@@ -96,7 +97,7 @@ impl Broker for United<Arc<dyn Broker>> {
         self.unions.ask(partitions, |real| self.inner.written(real)).await
     }
 
-    /// Of a union: that of the member whose records are least sure to stay.
+    /// For a union, the worst case among its members: unknown settings, or else the shortest tombstone retention.
     async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
         let Some(slots) = self.unions.0.get(topic) else { return self.inner.compaction(topic).await };
         let mut least = Compaction::Off;
@@ -142,7 +143,7 @@ impl Broker for United<Arc<dyn Broker>> {
 
 struct Reading {
     reader: Box<dyn Reader>,
-    /// By Kafka's name for it: each partition as the caller named it.
+    /// Maps each Kafka partition that is being read to the caller's name for it.
     started: BTreeMap<Partition, Partition>,
 }
 
@@ -157,7 +158,7 @@ impl Reader for United<Reading> {
 
     fn stop(&mut self, partition: &Partition) -> Attempt<()> {
         let real = self.unions.in_kafka(partition)?;
-        // A topic that has left and come back is read under another slot by now.
+        // A topic that left the union and rejoined may now be read under another slot. Do not stop that read.
         if self.inner.started.get(&real) != Some(partition) {
             return Ok(());
         }

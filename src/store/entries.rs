@@ -1,4 +1,5 @@
-//! The entries that a document has in an index, by MongoDB's rules.
+//! Computes a document's entries in an index by MongoDB's multikey rules, for the checks of unique indexes. For
+//! example, `{k: 9, a: [1, 2]}` has the entries `(9, 1)` and `(9, 2)` in an index on `k` and `a`.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +7,11 @@ use bson::{RawBsonRef, RawDocument};
 
 use crate::base::value::{Key, field};
 
-/// The values of one entry, each with the number of its path.
+/// The values of one index entry, each with the position of its path in the index.
 type Entry<'a> = Vec<(usize, RawBsonRef<'a>)>;
 
 pub struct Entries {
-    /// Those without a null. An empty array and a missing field count as null.
+    /// The entries that contain no null. An empty array and a missing field count as null.
     pub keys: Vec<Key>,
     /// Whether a path leads to an array, or through one.
     pub spans_array: bool,
@@ -35,7 +36,7 @@ impl Entries {
     }
 }
 
-/// `paths` has what is left of each path. Paths through the same array take their values from the same element.
+/// `paths` holds the remainder of each path. Paths through the same array take their values from the same element.
 fn expand<'a>(value: RawBsonRef<'a>, paths: &[(usize, Option<&str>)], spans_array: &mut bool) -> Vec<Entry<'a>> {
     let RawBsonRef::Array(items) = value else { return descend(value, paths, spans_array) };
     *spans_array = true;
@@ -55,7 +56,7 @@ fn descend<'a>(value: RawBsonRef<'a>, paths: &[(usize, Option<&str>)], spans_arr
     for (name, paths) in below {
         let inner = value.as_document().and_then(|document| field(document, name)).unwrap_or(RawBsonRef::Null);
         let parts = expand(inner, &paths, spans_array);
-        // MongoDB refuses a document with two arrays side by side in one index.
+        // MongoDB cannot index parallel arrays, and rejects such a document.
         if entries.len() > 1 && parts.len() > 1 {
             return Vec::new();
         }

@@ -1,4 +1,6 @@
-//! The document store, as the stages see it: MongoDB in production, memory in `preview` and the simulation.
+//! MongoDB behind the traits `Store` and `Session`. Read this file first. `mongo` implements the traits with the
+//! driver, and `memory` implements them for `preview` and the simulation. `formats` defines what is stored, `retry`
+//! retries after a conflict, and `entries` computes a document's index entries for both implementations.
 
 mod entries;
 pub mod formats;
@@ -30,7 +32,7 @@ pub enum Filter {
 #[derive(Debug, Clone)]
 pub enum Fields {
     All,
-    /// These fields, or at least the parts of them that a dotted path names, and `_id`.
+    /// `_id` and these fields. For a dotted path such as `a.b`, the result may include the rest of `a` too.
     Only(Vec<String>),
     Without(&'static str),
 }
@@ -40,9 +42,9 @@ pub struct Query {
     pub collection: String,
     pub filter: Filter,
     pub fields: Fields,
-    /// Dotted paths, and whether each descends. Only for a query of one key.
+    /// Dotted paths, each with `true` for descending order. Only for a query with a single key.
     pub sort: Vec<(String, bool)>,
-    /// Fewer documents than this mean that there are no more. A query of many keys may return more.
+    /// A result with fewer documents than the limit is complete. A query with many keys may exceed the limit.
     pub limit: Option<usize>,
 }
 
@@ -69,7 +71,7 @@ impl Query {
     }
 }
 
-/// Writes to one collection, made in the order of these fields.
+/// Writes to one collection. The deletes are applied first, then the replaces, then the inserts.
 #[derive(Debug, Clone, Default)]
 pub struct Writes {
     pub delete: Vec<RawBson>,
@@ -78,7 +80,7 @@ pub struct Writes {
 }
 
 impl Writes {
-    /// Queues the write that turns `stored` into `wanted`, if they differ, and says whether they do.
+    /// Queues the write that turns `stored` into `wanted`. Returns false, and queues nothing, if they are equal.
     pub fn change(&mut self, stored: Option<&RawDocument>, wanted: Option<RawDocumentBuf>) -> bool {
         match (stored, wanted) {
             (None, Some(wanted)) => self.insert.push(wanted),
@@ -98,14 +100,14 @@ impl Writes {
     }
 }
 
-/// A limit for reads that are halved when they exceed it.
+/// A byte limit for `Session::find`. A read that exceeds it fails with `TooLarge`, so that the batch can be halved.
 pub const MAX_READ_BYTES: usize = 4 * MAX_DOCUMENT_BYTES;
 
 pub fn id(document: &RawDocument) -> RawBsonRef<'_> {
     field(document, "_id").unwrap_or(RawBsonRef::Null)
 }
 
-/// Whether a unique index applies to the document.
+/// Whether a unique index applies to the document. A `live_only` index ignores deleted rows.
 fn counts(document: &RawDocument, live_only: bool) -> bool {
     !live_only || field(document, STATE) == Some(RawBsonRef::String(LIVE))
 }
@@ -114,27 +116,27 @@ fn counts(document: &RawDocument, live_only: bool) -> bool {
 pub trait Store: Send + Sync {
     async fn session(&self) -> Attempt<Box<dyn Session>>;
 
-    /// Reads outside any transaction, in pages. It sees at least every write confirmed before the call, and every
-    /// document that matches from then until the last page.
+    /// Reads in pages, outside any transaction. The scan sees at least every write confirmed before the call, and every
+    /// document that matches from the call until the last page.
     async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>>;
 
-    /// The server's time. All that freshness rests on goes by this one clock, never by a replica's.
+    /// MongoDB's current time. Freshness is always measured by this clock, never by a replica's.
     async fn now(&self) -> Attempt<DateTime>;
 
-    /// By name, what tells each collection from any other that has had its name.
+    /// Each collection's UUID, by name. The UUID changes when a collection is dropped and created again.
     async fn identities(&self) -> Attempt<BTreeMap<String, String>>;
 
-    /// About how many documents a collection has.
+    /// The estimated number of documents in a collection.
     async fn count(&self, collection: &str) -> Attempt<i64>;
 
-    /// Aborts the open transaction, if any, of the session with this id. A killed process leaves its transaction
-    /// open, and that would keep the next owner from writing until it expires.
+    /// Aborts the open transaction, if any, of the session with this id. A killed process leaves its transaction open,
+    /// which would block the next owner's writes until the transaction expires.
     async fn evict(&self, session: &[u8]) -> Attempt<()>;
 
-    /// Creates the collection and those of the indexes that it lacks. Returns how many indexes it created.
+    /// Creates the collection and the indexes, where they are missing. Returns how many indexes were created.
     async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize>;
 
-    /// Drops the indexes that `create_indexes` once made and that are not among these.
+    /// Drops the indexes that `create_indexes` created earlier and that are not in `indexes`.
     async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()>;
 }
 
@@ -143,9 +145,9 @@ pub trait Pages: Send {
     async fn next(&mut self) -> Attempt<Option<Vec<RawDocumentBuf>>>;
 }
 
-/// Between `begin` and `commit`, reads see one snapshot, which holds every commit that any process had seen confirmed,
-/// and the first of two writers to a document wins. Outside, reads see only what a majority holds. A commit that fails
-/// with an outage may still take effect, even later.
+/// Between `begin` and `commit`, reads see one snapshot, which includes every commit already confirmed to any process.
+/// If two transactions write the same document, the first writer wins. Outside a transaction, reads see only
+/// majority-committed data. A commit that fails with an outage may still take effect, even later.
 #[async_trait]
 pub trait Session: Send {
     fn id(&self) -> Vec<u8>;
@@ -168,12 +170,12 @@ pub trait Session: Send {
 
     async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()>;
 
-    /// Replaces each document on condition that its stored `token` is the one given; else fails with `Fenced`. Only
-    /// a transaction makes several of them atomic.
+    /// Replaces each document if its stored `token` is the given token, and otherwise fails with `Fenced`. Replacing
+    /// several documents is atomic only inside a transaction.
     async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()>;
 }
 
-/// Ends a transaction according to how its body went.
+/// Commits the transaction if `body` is `Ok`, and aborts it otherwise.
 pub async fn finish<T>(session: &mut dyn Session, body: Attempt<T>) -> Attempt<T> {
     match body {
         Ok(value) => session.commit().await.map(|()| value),

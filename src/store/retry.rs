@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
-/// About two minutes in all: long enough for the transaction of a killed process to expire.
+/// The delays between attempts. They total about two minutes, enough for a killed process's transaction to expire.
 pub fn delays() -> impl Iterator<Item = Duration> {
     let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(2));
     delays.with_max_delay(Duration::from_millis(50)).with_jitter().with_max_times(1_500).build()
 }
 
-/// Evaluates and awaits the expression until it ends with anything but a retryable fault. It is a macro because each
-/// attempt borrows the session mutably, which the closure of `backon`'s own `retry` cannot do.
+/// Awaits the expression again after each retryable fault, and reports an outage if the delays run out. This is a macro
+/// because each attempt borrows the session mutably, which the closure of `backon`'s `retry` cannot do.
 macro_rules! retry_on_conflict {
     ($attempt:expr) => {{
         let mut delays = $crate::store::retry::delays();

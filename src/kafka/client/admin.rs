@@ -1,5 +1,5 @@
-//! Describes topics and groups, and creates topics, through librdkafka's C interface. The `rdkafka` crate does not
-//! expose topic ids, without which a recreated topic cannot be told from the old one. Every function blocks.
+//! Admin requests for topics and groups, through librdkafka's C interface. The `rdkafka` crate does not expose topic
+//! ids, which are needed to tell a recreated topic from the old one. Every function blocks.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -21,7 +21,7 @@ struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
 
 impl<T> Owned<T> {
     /// # Safety
-    /// `pointer` is null, or the caller's to free with `destroy`.
+    /// `pointer` is null, or the caller owns it and `destroy` is its destructor.
     unsafe fn new(pointer: *mut T, destroy: unsafe extern "C" fn(*mut T), if_null: Code) -> Result<Self, Code> {
         if pointer.is_null() { Err(if_null) } else { Ok(Self(pointer, destroy)) }
     }
@@ -138,15 +138,15 @@ pub fn settings<C: ClientContext>(
     Ok(settings)
 }
 
-/// The client ids of a consumer group's members. A group that cannot be described has none.
+/// The client ids of a consumer group's members. A group that cannot be described gives an empty list.
 ///
-/// Not through `rd_kafka_DescribeConsumerGroups`, which can abort the process when the coordinator's connection breaks.
+/// Avoids `rd_kafka_DescribeConsumerGroups`, which can abort the process when the coordinator's connection breaks.
 pub fn members<C: ClientContext>(client: &Client<C>, group: &str, timeout: Duration) -> Result<Vec<String>, Code> {
     let (name, mut list, mut ids) = (text(group)?, ptr::null(), Vec::new());
     // SAFETY: the list is ours to destroy, its arrays have the lengths that it states, and the ids are copied first.
     unsafe {
         let code = c::rd_kafka_list_groups(client.native_ptr(), name.as_ptr(), &mut list, timeout.as_millis() as c_int);
-        // It is there after an error too, with what the brokers that did answer know.
+        // The list can be set even after an error, with the groups of the brokers that did answer.
         let Some(groups) = list.as_ref() else { return checked(code).map(|()| ids) };
         for group in (0..groups.group_cnt).map(|index| &*groups.groups.offset(index as isize)) {
             let members = (0..group.member_cnt).map(|index| (*group.members.offset(index as isize)).client_id);

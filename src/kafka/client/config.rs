@@ -1,4 +1,5 @@
-//! Kafka's variables, and the librdkafka settings of each kind of client.
+//! Reads the Kafka variables and builds the librdkafka settings of each kind of client. `KAFKA_PROPERTIES` overrides
+//! the defaults but not the rules: a user can change `linger.ms`, but not `acks`.
 
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
@@ -7,30 +8,30 @@ use super::security::Security;
 use crate::base::error::{Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
 
-/// Settings on which "nothing is skipped" rests. `KAFKA_PROPERTIES` cannot change them.
+/// Settings that ensure that no record is skipped. `KAFKA_PROPERTIES` cannot change them.
 const CONSUMER_RULES: [(&str, &str); 9] = [
     // Offsets are committed only after MongoDB has the records.
     ("enable.auto.commit", "false"),
     ("enable.auto.offset.store", "false"),
-    // An offset that has left the log must stop us, not move us.
+    // An offset that is out of range must be an error, not a silent jump to another offset.
     ("auto.offset.reset", "error"),
     ("isolation.level", "read_committed"),
     ("check.crcs", "true"),
     ("enable.partition.eof", "false"),
     ("allow.auto.create.topics", "false"),
-    // A rebalance moves only the partitions that change hands.
+    // A rebalance revokes only the partitions that change owner.
     ("group.protocol", "classic"),
     ("partition.assignment.strategy", "cooperative-sticky"),
 ];
 const PRODUCER_DEFAULTS: [(&str, &str); 2] = [("linger.ms", "1"), ("message.timeout.ms", "10000")];
 const PRODUCER_RULES: [(&str, &str); 3] = [
-    // Pending keys are forgotten once their triggers are acknowledged.
+    // Pending keys are cleared once their triggers are acknowledged, so the triggers must be durable by then.
     ("acks", "all"),
     ("delivery.report.only.error", "false"),
     // A trigger topic's partition count is fixed, so the broker must not create one with its own default.
     ("allow.auto.create.topics", "false"),
 ];
-/// Other ways around the rules. A name that ends in a dot stands for all that begin with it.
+/// Other settings that would get around the rules. A name that ends in a dot is a prefix.
 const ALSO_REFUSED: [&str; 10] = [
     "transactional.id",
     "offset.store.method",
@@ -39,7 +40,7 @@ const ALSO_REFUSED: [&str; 10] = [
     // An old protocol version has neither `read_committed` nor topic ids.
     "api.version.request",
     "broker.version.fallback",
-    // These hide topics, intercept records, or put a mock in the cluster's place.
+    // These hide topics, intercept records, replace the cluster with a mock, or log in with an unsigned token.
     "topic.blacklist",
     "plugin.library.paths",
     "test.mock.",
@@ -51,7 +52,7 @@ const HAVE_VARIABLES: [(&str, &str); 4] = [
     ("security.protocol", "KAFKA_SECURITY_PROTOCOL"),
     ("sasl.", "the KAFKA_SASL_ variables"),
 ];
-/// librdkafka's other names for settings that are used here. Given both names, it would pick one at random.
+/// librdkafka's aliases for settings that are used here. Given both names, librdkafka would pick one at random.
 const ALIASES: [(&str, &str); 6] = [
     ("request.required.acks", "acks"),
     ("auto.commit.enable", "enable.auto.commit"),
@@ -68,7 +69,7 @@ pub struct KafkaSettings {
     pub group: String,
     session_timeout_ms: u32,
     heartbeat_interval_ms: u32,
-    /// -1 is the broker's default.
+    /// The replication factor of trigger topics. -1 is the broker's default.
     pub trigger_replicas: i32,
     properties: Vec<(String, String)>,
     pub(super) security: Security,
@@ -102,7 +103,7 @@ impl KafkaSettings {
         let users = self.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let fixed = self.security.properties.iter().map(|(name, value)| (*name, value.as_str()));
         let mut config = ClientConfig::new();
-        // Debug lines come only for the contexts that a `debug` property names.
+        // librdkafka still logs debug lines only for the contexts that the `debug` property names.
         config.set_log_level(RDKafkaLogLevel::Debug);
         for (name, value) in
             common.iter().chain(defaults).copied().chain(users).chain(fixed).chain(rules.iter().copied())
@@ -124,40 +125,40 @@ impl KafkaSettings {
             ("fetch.max.bytes", "1048576"),
             // The default sleeps for a second each time that the prefetch fills.
             ("fetch.queue.backoff.ms", "10"),
-            // A newly started partition waits for the fetch under way.
+            // A newly started partition has to wait for the fetch in progress, so keep fetches short.
             ("fetch.wait.max.ms", "100"),
         ];
         let mut config = self.config(&defaults, &CONSUMER_RULES);
-        // This limit is for producers: a record that is larger than a fetch comes whole all the same. Yet librdkafka
-        // refuses a consumer whose fetches are smaller than it, so it follows the fetch's size.
+        // `message.max.bytes` matters only to producers: a record larger than a fetch still arrives whole. But
+        // librdkafka rejects a consumer whose `fetch.max.bytes` is below that limit, so the limit is lowered to fit.
         config.set("message.max.bytes", bytes(&config, "fetch.max.bytes").clamp(1000, 1_000_000).to_string());
         config
     }
 
-    /// For asking where a log ends, open transactions included. It fetches nothing.
+    /// For a consumer that looks up end offsets, open transactions included. It fetches nothing.
     pub(super) fn uncommitted(&self) -> ClientConfig {
         let mut config = self.consumer();
         config.set("isolation.level", "read_uncommitted");
         config
     }
 
-    /// Triggers may repeat and have no order, so the producer need not be idempotent. They are small, and go
-    /// uncompressed because some brokers, such as Event Hubs' standard tier, take no codec.
+    /// For the trigger producer. Duplicate or reordered triggers are harmless, so it need not be idempotent. Triggers
+    /// are small, and are not compressed because some brokers, such as Event Hubs' standard tier, accept no codec.
     pub(super) fn producer(&self) -> ClientConfig {
         self.config(&PRODUCER_DEFAULTS, &PRODUCER_RULES)
     }
 
-    /// For events out.
+    /// For the producer of published events.
     pub(super) fn publisher(&self) -> ClientConfig {
-        // A topic's limit on size applies after compression. Brokers that take only one codec take gzip.
+        // A topic's size limit applies after compression. Brokers that accept only one codec accept gzip.
         let gzip = [("compression.type", "gzip"), ("compression.level", "1")];
         let has_codec = self.properties.iter().any(|(name, _)| name == "compression.type");
         let codec: &[_] = if has_codec { &[] } else { &gzip };
         let mut config = self.config(&[&PRODUCER_DEFAULTS[..], codec].concat(), &PRODUCER_RULES);
         config.set("transactional.id", format!("viewkeeper.{}", self.group));
-        // Java's choice of partition.
+        // Partition by key as the Java producer does.
         config.set("partitioner", "murmur2_random");
-        // The topic's own limit on size is the one that counts.
+        // Raise the client's size limit, so that the topic's own limit decides.
         config.set("message.max.bytes", bytes(&config, "message.max.bytes").max(16 << 20).to_string());
         config
     }
@@ -172,7 +173,7 @@ fn properties(text: &str) -> Result<Vec<(String, String)>> {
     let lines = text.lines().map(str::trim).enumerate().filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
     let property = |(index, line): (usize, &str)| {
         let refuse = |why: &str| VARIABLE_INVALID.error(format_args!("KAFKA_PROPERTIES, line {}: {why}", index + 1));
-        // What is not shaped like a name may be a piece of a secret, and must not be quoted.
+        // Text that does not look like a setting's name may be part of a secret, so the error must not quote it.
         let is_name = |name: &str| name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_'));
         let pair = line.split_once('=').map(|(name, value)| (name.trim(), value.trim()));
         let (written, value) = pair.filter(|(name, _)| is_name(name)).ok_or_else(|| refuse("expected name=value"))?;
@@ -190,7 +191,7 @@ fn properties(text: &str) -> Result<Vec<(String, String)>> {
 }
 
 fn canonical(name: &str) -> &str {
-    // librdkafka takes a topic-level setting with this prefix too, and a few of its own begin with it.
+    // librdkafka also accepts a topic-level setting with the prefix `topic.`, but a few real names begin with it.
     let bare = name.strip_prefix("topic.").filter(|bare| !bare.starts_with("metadata.") && *bare != "blacklist");
     let name = bare.unwrap_or(name);
     ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, known)| known)

@@ -1,4 +1,5 @@
-//! Publishes events in Kafka transactions, whose id lets the broker fence a former sender.
+//! Sends the outbox's events in Kafka transactions. All replicas use the same transactional id, so opening a producer
+//! makes the broker fence the previous sender.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,12 +14,12 @@ use super::{KafkaSettings, Lingering, TIMEOUT};
 use crate::base::error::{Attempt, EVENTS_UNSENT, Fault, INTERNAL};
 use crate::kafka::{EventProducer, Message};
 
-/// Well within the producer's queue.
+/// Small enough to fit the producer's queue.
 const IN_FLIGHT: usize = 10_000;
 
 pub struct KafkaEventProducer(Lingering<FutureProducer<Connection>>);
 
-/// A missing right is waited for like an outage, since projections and views can go on.
+/// A missing ACL is retried like an outage, since projections and views can still be updated.
 fn unsent(what: &str, error: &KafkaError) -> Fault {
     match error.rdkafka_error_code().unwrap_or(Code::Unknown) {
         Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => Fault::Fenced,

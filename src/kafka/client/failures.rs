@@ -1,7 +1,7 @@
-//! Tells a broker that refuses us from one that is away. Pure.
+//! Tells a refusal (rejected credentials or certificates) from an unreachable broker. Does no I/O.
 //!
-//! librdkafka says why connections fail only through its callback, while the requests merely time out. It repeats an
-//! unchanged failure every 30 seconds, and files a connection lost during the login under "authentication".
+//! librdkafka gives the reason for a failed connection only to its error callback, while requests just time out. It
+//! reports an unchanged failure again every 30 seconds, and labels a connection lost during login "authentication".
 
 use std::time::{Duration, Instant};
 
@@ -9,11 +9,11 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use crate::base::tls::Rejected;
 
-/// For how long a refusal is the reason why a request failed.
+/// A request that fails within this time after a refusal is blamed on the refusal.
 const RECENT: Duration = Duration::from_secs(10);
-/// A failure that has not been repeated for this long is over.
+/// A failure that has not been reported again for this long has ended.
 const OVER: Duration = Duration::from_secs(40);
-/// Refusals that go on for this long count even if every request works, as requests on older connections do.
+/// Refusals that continue for this long are an error even if all requests succeed, as they do on older connections.
 const PERSISTENT: Duration = Duration::from_secs(25);
 
 #[derive(Default)]
@@ -28,15 +28,15 @@ struct Refusals {
     why: String,
 }
 
-/// Whether the broker itself answered the login with a no. "Not valid in current SASL state" is not one: it is also
-/// the answer to a badly timed re-authentication.
+/// Whether the broker itself rejected the login. "Not valid in current SASL state" does not count, because the broker
+/// also gives that answer to a badly timed re-authentication.
 fn refuses_login(code: Code, reason: &str) -> bool {
     let is_verdict = reason.contains("SASL authentication error") && !reason.contains("SaslAuthenticateRe");
     code == Code::Authentication && (is_verdict || reason.contains("Unsupported SASL mechanism"))
 }
 
 impl Failures {
-    /// `login_is_final` is false when the same credentials may be accepted next time.
+    /// Records an error from the callback. `login_is_final` is false if the same credentials may be accepted next time.
     pub fn note(&mut self, now: Instant, code: Code, reason: &str, login_is_final: bool) {
         let refusal = match Rejected::find(reason) {
             Some(Rejected::Server) => "Kafka's certificate is not trusted or is for another host (see CA_CERT_PATH)",

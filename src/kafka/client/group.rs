@@ -1,5 +1,5 @@
-//! Membership of the consumer group, and its commits. This consumer fetches nothing and is polled by a thread of
-//! its own, so no outage or long write can cost the replica its partitions.
+//! Membership of the consumer group, and offset commits. This consumer fetches nothing and has its own polling thread,
+//! so a MongoDB outage or a long write cannot make the replica lose its partitions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error as StdError;
@@ -29,12 +29,12 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct State {
-    /// The topics to share out.
+    /// The topics to subscribe to.
     topics: Vec<String>,
     owned: BTreeSet<Partition>,
     /// The offsets that the broker has not confirmed yet.
     unconfirmed: BTreeMap<Partition, i64>,
-    /// Somebody waits for the commits, so the interval does not apply.
+    /// Set by `flush`: commit now, without waiting for `COMMIT_INTERVAL`.
     urgent: bool,
     refused: Option<Error>,
     polled: Option<Instant>,
@@ -78,7 +78,8 @@ impl ClientContext for Member {
 }
 
 impl ConsumerContext for Member {
-    /// librdkafka tracks the group's assignment apart from what the consumer fetches, which here is nothing.
+    /// Records the change in `owned`, but assigns an empty list so that the consumer fetches nothing. This works
+    /// because librdkafka tracks the group's assignment separately from the partitions that it fetches.
     fn rebalance(&self, consumer: &BaseConsumer<Self>, event: RDKafkaRespErr, changed: &mut TopicPartitionList) {
         let partitions: BTreeSet<_> =
             changed.elements().iter().map(|e| Partition::new(e.topic(), e.partition())).collect();
@@ -109,7 +110,7 @@ impl ConsumerContext for Member {
     }
 }
 
-/// Errors that joining again would not mend.
+/// Picks out the errors that rejoining the group would not fix.
 fn refusal(error: &KafkaError) -> Option<Error> {
     match error.rdkafka_error_code()? {
         code @ (Code::GroupAuthorizationFailed | Code::TopicAuthorizationFailed) => {
@@ -148,8 +149,8 @@ fn serve(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &Atomic
     }
 }
 
-/// rdkafka never reports how an asynchronous commit ended, so these block, on a thread of their own. A rejected
-/// commit is routine during a rebalance: the offsets stay unconfirmed and are sent again.
+/// Commits synchronously, on its own thread, because rdkafka never reports the result of an asynchronous commit. A
+/// rejected commit is routine during a rebalance: the offsets stay unconfirmed and are sent again.
 fn keep_committing(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
     let mut committed = Instant::now();
     while !leaving.load(Ordering::Relaxed) {
@@ -177,29 +178,29 @@ impl KafkaGroup {
                 scope.spawn(|| keep_committing(&consumer, &state, &leaving));
                 serve(&consumer, &state, &leaving);
             });
-            // Leaves the group, which takes for ever while Kafka is down: hence the thread.
+            // Dropping the consumer leaves the group. That blocks while Kafka is down, so it is done on this thread.
             drop(consumer);
             let _ = done.send(());
         });
         Ok(group)
     }
 
-    /// Changes the topics. The rebalance that follows moves only the partitions that change hands.
+    /// Changes the subscribed topics. The rebalance that follows revokes only the partitions that change owner.
     pub fn subscribe(&self, topics: Vec<String>) {
         self.state.lock().topics = topics;
     }
 
-    /// Fails once the broker has refused this member for good.
+    /// Fails once the broker has permanently rejected this member.
     pub fn check(&self) -> Result<()> {
         self.state.lock().refused.clone().map_or(Ok(()), Err)
     }
 
-    /// For how long the polling thread has not turned.
+    /// The time since the polling thread last finished a poll.
     pub fn silence(&self) -> Duration {
         self.state.lock().polled.map_or(Duration::ZERO, |polled| polled.elapsed())
     }
 
-    /// Commits what is finished and leaves, so that the partitions move at once.
+    /// Flushes the queued commits and leaves the group, so that the partitions are reassigned at once.
     pub async fn leave(&self) {
         self.flush().await;
         self.leaving.store(true, Ordering::Relaxed);

@@ -1,4 +1,6 @@
-//! The log on Kafka.
+//! Implements the Kafka traits with librdkafka. `KafkaBroker`, in this file, makes its requests through `admin` and
+//! `offsets`. `reader`, `group`, `event_producer` and `gateway_producer` each wrap one more client. `config`,
+//! `security` and `oauth` configure all the clients, and `shared` and `failures` classify their errors.
 
 mod admin;
 mod config;
@@ -33,17 +35,17 @@ pub use group::KafkaGroup;
 use reader::KafkaReader;
 use shared::{Connection, misconfigured};
 
-/// The metadata of every offset that the service commits.
+/// The metadata of every offset that viewkeeper commits. It tells these commits from an operator's reset.
 const MARK: &str = "viewkeeper";
 const DATABASE_TAG: &str = ".database-";
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// A trigger is of no use once it is read, and one that is lost unread only causes a rebuild.
+/// Retention is one day: a trigger is useless once read, and a trigger that expires unread only causes a backfill.
 const TRIGGER_TOPIC: [(&str, &str); 3] =
     [("cleanup.policy", "delete"), ("retention.ms", "86400000"), ("segment.ms", "3600000")];
-/// Well within the producer's queue, even with every worker sending.
+/// Small enough to fit the producer's queue even when every worker is sending.
 const TRIGGERS_IN_FLIGHT: usize = 2_000;
 
-/// A client that is closed on a thread of its own, since closing blocks, and has no deadline.
+/// A client that is dropped on a separate thread, because closing a librdkafka client blocks with no timeout.
 struct Lingering<T: Send + Sync + 'static>(Option<Arc<T>>);
 
 impl<T: Send + Sync + 'static> Lingering<T> {
@@ -72,12 +74,12 @@ fn list<'a>(partitions: impl IntoIterator<Item = &'a Partition>, offset: Offset)
     for partition in partitions {
         list.add_partition(&partition.topic, partition.number);
     }
-    // Only a negative offset is refused, and the list then holds "no offset", which no request accepts.
+    // This fails only for a negative offset. The list then holds "no offset", which no request accepts.
     let _ = list.set_all_offsets(offset);
     list
 }
 
-/// Asks about topics and offsets. It joins no group.
+/// A consumer that is used only to query topics and offsets. It does not join the group.
 struct Client(Lingering<BaseConsumer<Connection>>);
 
 impl Client {
@@ -85,7 +87,7 @@ impl Client {
         let client: Arc<BaseConsumer<_>> =
             Arc::new(config.create_with_context(connection.clone()).map_err(misconfigured)?);
         let (polled, connection) = (Arc::downgrade(&client), connection.clone());
-        // Callbacks run only while a client is polled.
+        // librdkafka runs a client's callbacks only while the client is polled.
         std::thread::spawn(move || {
             while let Some(client) = polled.upgrade() {
                 client.poll(Duration::from_millis(200));
@@ -108,13 +110,13 @@ pub struct KafkaBroker {
     settings: KafkaSettings,
     connection: Connection,
     client: Client,
-    /// The same, for which a log's end includes open transactions.
+    /// Like `client`, but with `read_uncommitted`, so its end offsets include open transactions.
     uncommitted: Client,
     producer: Lingering<FutureProducer<Connection>>,
 }
 
 impl KafkaBroker {
-    /// Connects in the background, so it does not fail for an outage.
+    /// Connects in the background, so an outage does not make this call fail.
     pub fn new(settings: KafkaSettings) -> Result<Self> {
         let connection = Connection::new(&settings);
         let (client, uncommitted) =
@@ -123,7 +125,7 @@ impl KafkaBroker {
         Ok(Self { settings, connection, client, uncommitted, producer: Lingering::new(Arc::new(producer)) })
     }
 
-    /// `database` goes into the member's client id, for `databases_in_group`.
+    /// Joins the consumer group. `database` goes into the member's client id, where `databases_in_group` reads it.
     pub fn join(&self, topics: &[String], database: &str) -> Result<KafkaGroup> {
         let mut config = self.settings.consumer();
         let id = format!("{}{DATABASE_TAG}{database}", config.get("client.id").unwrap_or_default());
@@ -240,7 +242,7 @@ impl Broker for KafkaBroker {
             false => admin::create(client.client(), &name, (partitions, replicas), &TRIGGER_TOPIC, TIMEOUT),
         });
         match outcome.await? {
-            // Another replica was first.
+            // The two errors mean that another replica did it first.
             Ok(()) | Err(Code::TopicAlreadyExists | Code::InvalidPartitions) => Ok(()),
             Err(code) => Err(self.unsent(format!("creating {topic}"), Some(code))),
         }

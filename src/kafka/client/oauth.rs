@@ -1,10 +1,10 @@
-//! OAUTHBEARER tokens. One thread keeps a token fresh for all of a replica's clients, which ask for it from inside
-//! their polls and must not wait there for a slow endpoint.
+//! Fetches OAUTHBEARER tokens. One thread renews the token for all of a replica's clients, because the clients ask for
+//! it while they are polled and must not wait there for a slow endpoint.
 //!
-//! An endpoint's answer may echo the request, so none of its text is passed on.
+//! The endpoint's response may echo the credentials, so its text never goes into an error.
 //!
-//! The `oauth2` crate is not used: it rejects answers that real endpoints give, such as an `expires_in` in quotes, and
-//! it would replace only the request.
+//! The `oauth2` crate is not used: it rejects responses that real endpoints give, such as an `expires_in` in quotes,
+//! and it would replace only the code that makes the request.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -32,9 +32,9 @@ const MAX_ANSWER_BYTES: u64 = 1024 * 1024;
 /// For a token that does not say when it expires.
 const ASSUMED_LIFETIME: Duration = Duration::from_secs(300);
 const MAX_LIFETIME: Duration = Duration::from_secs(86_400);
-/// Each client needs a few seconds to come for the new token.
+/// Each client needs a few seconds to pick up the new token.
 const MIN_MARGIN: Duration = Duration::from_secs(10);
-/// A client that was given no token asks again after ten seconds, and shows the broker its old one until then.
+/// A client that got no token asks again after ten seconds, and sends the broker its old token until then.
 const CLIENTS_CATCH_UP: Duration = Duration::from_secs(30);
 /// The errors of RFC 6749, section 5.2.
 const REFUSALS: [&str; 6] = [
@@ -54,7 +54,7 @@ pub struct Endpoint {
     client_secret: Option<String>,
     form: Vec<(&'static str, String)>,
     authorities: Vec<Certificate>,
-    /// How long before its end a token is replaced.
+    /// How long before it expires a token is renewed.
     margin: Duration,
 }
 
@@ -105,7 +105,7 @@ impl Endpoint {
     }
 
     fn fetch(&self) -> Result<Token> {
-        // A redirect would take the credentials to a host that nobody named.
+        // A redirect would send the credentials to a host that the user did not configure.
         let client = Client::builder().timeout(TIMEOUT).redirect(Policy::none());
         let client = client.tls_certs_merge(self.authorities.clone()).build().map_err(unanswered)?;
         let mut request = client.post(self.url.clone()).header("Accept", "application/json").form(&self.form);
@@ -116,7 +116,7 @@ impl Endpoint {
         let response = request.send().map_err(unanswered)?;
         let status = response.status().as_u16();
         let mut body = Vec::new();
-        // A body that breaks off is not JSON.
+        // A read error can be ignored: the truncated body then fails to parse as JSON.
         let _ = response.take(MAX_ANSWER_BYTES).read_to_end(&mut body);
         read_answer(status, &serde_json::from_slice(&body).unwrap_or_default(), asked)
     }
@@ -168,7 +168,7 @@ struct State {
     token: Option<Token>,
     /// Why the latest attempt failed.
     failure: Option<Error>,
-    /// When there was last no valid token.
+    /// When a renewal attempt last found that the token had expired.
     lapsed: Option<Instant>,
 }
 
@@ -185,7 +185,7 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    /// The thread ends at its first turn after the last client has gone.
+    /// Starts the renewal thread. The thread ends when it wakes and finds that every client has been dropped.
     pub fn start(endpoint: Endpoint) -> Arc<Self> {
         let tokens = Arc::<Self>::default();
         let wanted = Arc::downgrade(&tokens);
@@ -213,7 +213,7 @@ impl Tokens {
                 left.saturating_sub(endpoint.margin).max(left / 2).max(RETRY / 2)
             }
             Err(error) => {
-                // Open connections may outlive their token, so no request need fail to show this.
+                // Open connections may outlive their token, so perhaps no request will fail. Report the error here.
                 if state.token.is_some() {
                     telemetry::report(&KAFKA_UNREACHABLE.error(&error.message).within("renewing the token"), None);
                 }
@@ -223,7 +223,7 @@ impl Tokens {
         }
     }
 
-    /// Waits only for the very first attempt.
+    /// The token, if it is still valid. Blocks only until the first attempt to fetch a token has ended.
     pub fn current(&self) -> Option<OAuthToken> {
         let untried = |state: &mut State| state.token.is_none() && state.failure.is_none();
         let mut state = self.state.lock();
@@ -237,13 +237,13 @@ impl Tokens {
         })
     }
 
-    /// Why there is no valid token.
+    /// The error of the latest attempt, if there is no valid token.
     pub fn failure(&self) -> Option<Error> {
         let state = self.state.lock();
         state.failure.clone().filter(|_| state.valid().is_none())
     }
 
-    /// Whether a client may be showing the broker an expired token.
+    /// Whether a client may still be sending the broker an expired token.
     pub fn may_be_stale(&self) -> bool {
         let state = self.state.lock();
         state.valid().is_none() || state.lapsed.is_some_and(|at| at.elapsed() < CLIENTS_CATCH_UP)
@@ -270,7 +270,7 @@ mod tests {
             (400, json!({"error": "invalid_client", "error_description": "hunter2"}), Err(ACCESS_DENIED.id)),
             (401, json!({"error": "hunter2"}), Err(ACCESS_DENIED.id)),
             (400, json!({"error": "temporarily_unavailable"}), Err(KAFKA_UNREACHABLE.id)),
-            // What a proxy says while the endpoint behind it is away.
+            // What a proxy answers while the endpoint behind it is unreachable.
             (404, Value::Null, Err(KAFKA_UNREACHABLE.id)),
             (503, json!({"error": "invalid_request"}), Err(KAFKA_UNREACHABLE.id)),
         ] {

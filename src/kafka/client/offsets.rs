@@ -1,4 +1,4 @@
-//! Asks Kafka for offsets, many partitions at a time.
+//! Requests offsets from Kafka for many partitions at once, and retries while a partition's leader is changing.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,14 +14,14 @@ use super::{Client, KafkaBroker, TIMEOUT, list};
 use crate::base::error::Attempt;
 use crate::kafka::Partition;
 
-/// How long a partition may take to reach its new leader. A broker that is opening hundreds of new logs needs seconds.
+/// How long to wait for a partition's new leader. A broker that is opening hundreds of new partitions needs seconds.
 const HANDOVER: Duration = Duration::from_secs(30);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 type Request = fn(&BaseConsumer<Connection>, TopicPartitionList, Duration) -> KafkaResult<TopicPartitionList>;
 
-/// Whether a broker has answered that it does not lead a partition yet, or no longer. That is routine after a topic is
-/// created and during a rolling restart. librdkafka then looks up the leader, but leaves it to us to ask again.
+/// Whether a broker answered that it is not yet, or no longer, a partition's leader. That is routine after a topic is
+/// created and during a rolling restart. librdkafka then looks up the leader, but does not retry the request.
 fn is_handover(error: &KafkaError) -> bool {
     matches!(
         error.rdkafka_error_code(),
@@ -36,7 +36,7 @@ fn is_handover(error: &KafkaError) -> bool {
 }
 
 impl KafkaBroker {
-    /// An answer in which no partition has an error.
+    /// Sends the request, with retries during a change of leader. An error for any partition fails the whole call.
     async fn ask(
         &self,
         client: &Client,
@@ -62,7 +62,7 @@ impl KafkaBroker {
         }
     }
 
-    /// Makes one request about many partitions, and reads the answer for each that has an offset.
+    /// Makes one request for many partitions, and applies `read` to each partition for which an offset came back.
     pub(super) async fn offsets<T>(
         &self,
         client: &Client,
@@ -96,7 +96,7 @@ impl KafkaBroker {
     }
 }
 
-/// Whether a request meets a real broker's handover depends on timing, so these use librdkafka's mock cluster.
+/// A real broker cannot be made to change leader at the right moment, so these tests use librdkafka's mock cluster.
 #[cfg(test)]
 mod tests {
     use rdkafka::mocking::MockCluster;

@@ -1,4 +1,5 @@
-//! Reads chosen partitions from explicit offsets. This consumer never joins the group and never commits.
+//! Reads chosen partitions from explicit offsets, for the workers and for one-off reads. This consumer never joins the
+//! group and never commits.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -20,19 +21,20 @@ use crate::base::error::{Attempt, Fault};
 use crate::base::settings::BatchLimit;
 use crate::kafka::{Fetched, Message, Partition, Reader, Record};
 
-/// How often the consumer is asked whether it has passed transaction markers.
+/// How often to check whether the consumer's position has moved past transaction markers.
 const POSITION_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct KafkaReader {
     consumer: Lingering<StreamConsumer<Connection>>,
     connection: Connection,
-    /// Where each partition's next run begins.
+    /// The next offset to return from each partition.
     cursors: BTreeMap<Partition, i64>,
-    /// Held back until the records before it have been handed over.
+    /// An error that is held back until the records before it have been returned.
     failure: Option<Fault>,
     positions_read: Instant,
-    /// The process's count at the last look, and whether a connection has broken since.
+    /// The value of `Connection::freezes` at the last call of `was_interrupted`.
     freezes: u64,
+    /// Whether a connection has broken since that call.
     is_interrupted: bool,
 }
 
@@ -66,8 +68,8 @@ fn record(message: &BorrowedMessage<'_>) -> Record {
     }
 }
 
-/// Connection trouble, which librdkafka mends without moving. After any other error, such as a batch that fails its
-/// checksum, it may go on behind the records that it could not read.
+/// Whether this is a connection error, from which librdkafka recovers at the same offset. After any other error, such
+/// as a batch that fails its checksum, librdkafka may skip the records that it could not read.
 fn is_harmless(error: &KafkaError) -> bool {
     matches!(
         error.rdkafka_error_code(),
@@ -94,8 +96,8 @@ impl KafkaReader {
         self.connection.fault("fetching records", error.rdkafka_error_code())
     }
 
-    /// The consumer's position is never beyond a record that it has not delivered, and starts afresh with each
-    /// assignment, so the offsets up to it hold nothing for us.
+    /// Advances each cursor to the consumer's position, past transaction markers. This skips no record: the position
+    /// never moves past an undelivered record, and it is reset by each assignment.
     fn pass_markers(&mut self, runs: &mut BTreeMap<Partition, Fetched>) {
         self.positions_read = Instant::now();
         for element in self.consumer.position().unwrap_or_default().elements() {

@@ -1,5 +1,6 @@
-//! How Kafka's clients encrypt and log in. Credentials travel in clear only if `KAFKA_SECURITY_PROTOCOL` says so, and
-//! a protocol that would ignore some of the other variables is refused.
+//! Turns the TLS and SASL variables into librdkafka settings. Credentials are sent unencrypted only if
+//! `KAFKA_SECURITY_PROTOCOL` says so. A protocol that would ignore other variables, such as `SSL` with a SASL password,
+//! is rejected.
 
 use super::oauth::Endpoint;
 use crate::base::error::{Error, Result, VARIABLE_INVALID};
@@ -15,7 +16,7 @@ type Properties = Vec<(&'static str, String)>;
 /// No `Debug`: it holds secrets.
 #[derive(Clone)]
 pub struct Security {
-    /// For librdkafka.
+    /// Settings for librdkafka.
     pub properties: Properties,
     pub oauth: Option<Endpoint>,
 }
@@ -60,7 +61,7 @@ fn login(env: &Env, authority: Option<&PemFile>) -> Result<(Properties, Option<E
     Ok(match user {
         user if mechanism == OAUTHBEARER => (vec![named], Some(Endpoint::from_env(env, user, authority)?)),
         Some((name, password)) => (vec![named, ("sasl.username", name), ("sasl.password", password)], None),
-        // A Secret that failed to arrive must not end in a connection with neither a login nor TLS.
+        // A missing Kubernetes Secret must not result in a connection with neither a login nor TLS.
         None if chosen.is_some() => {
             return Err(invalid(format!(
                 "KAFKA_SASL_MECHANISM is {mechanism}, which needs KAFKA_SASL_USERNAME and KAFKA_SASL_PASSWORD; \
@@ -72,11 +73,11 @@ fn login(env: &Env, authority: Option<&PemFile>) -> Result<(Properties, Option<E
 }
 
 impl Security {
-    /// `tuned_tls` says that `KAFKA_PROPERTIES` has TLS settings of its own.
+    /// `tuned_tls` is true if `KAFKA_PROPERTIES` has any `ssl.` setting.
     pub fn from_env(env: &Env, tuned_tls: bool) -> Result<Self> {
         let authority = PemFile::from_env(env, "CA_CERT_PATH", &[CERTIFICATE])?;
         let (certificate, (login, oauth)) = (client_certificate(env)?, login(env, authority.as_ref())?);
-        // With OAUTHBEARER the authority may be there for the token endpoint alone.
+        // With OAUTHBEARER, the CA certificate may be meant only for the token endpoint.
         let wants_tls = tuned_tls || !certificate.is_empty() || authority.is_some() && oauth.is_none();
         let implied = match (login.is_empty(), wants_tls) {
             (false, _) => "SASL_SSL",
@@ -105,7 +106,7 @@ mod tests {
     const OAUTH: &str = "KAFKA_SASL_OAUTH_BASE_URL=https://127.0.0.1 KAFKA_SASL_OAUTH_CLIENT_ID=c \
                          KAFKA_SASL_OAUTH_CLIENT_SECRET=hunter2";
 
-    /// The protocol and mechanism, or the refusal. `PEM` stands for a file with a certificate and an encrypted key.
+    /// The protocol and mechanism, or the error. `PEM` stands for a file with a certificate and an encrypted key.
     fn chosen(variables: &str) -> String {
         let pem = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&pem, "-----BEGIN CERTIFICATE-----\n-----BEGIN ENCRYPTED PRIVATE KEY-----\n").unwrap();

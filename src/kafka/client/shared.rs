@@ -1,5 +1,5 @@
-//! What all of a replica's Kafka clients share: their OAuth token, how their errors are told apart and how their logs
-//! are kept quiet.
+//! The librdkafka context that all of a replica's Kafka clients share. It supplies the OAuth token, turns error codes
+//! into faults, and logs librdkafka's messages at debug level.
 
 use std::error::Error as StdError;
 use std::fmt::Display;
@@ -19,7 +19,7 @@ use super::failures::Failures;
 use super::oauth::Tokens;
 use crate::base::error::{ACCESS_DENIED, Error, Fault, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
 
-/// A process that stood still for this long may have missed a broker's whole absence.
+/// A process that was frozen for this long may have missed an entire broker outage.
 const FROZEN: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Default)]
@@ -27,7 +27,7 @@ pub struct Connection {
     failures: Arc<Mutex<Failures>>,
     tokens: Option<Arc<Tokens>>,
     has_worked: Arc<AtomicBool>,
-    /// When `freezes` was last called, and its answer.
+    /// When `freezes` was last called, and the count that it returned.
     awake: Arc<Mutex<(Option<Instant>, u64)>>,
 }
 
@@ -36,7 +36,7 @@ impl Connection {
         Self { tokens: settings.security.oauth.clone().map(Tokens::start), ..Self::default() }
     }
 
-    /// How often the process has stood still. A thread calls this several times a second.
+    /// How often the process has been frozen. A thread calls this several times a second, so a long gap is a freeze.
     pub fn freezes(&self) -> u64 {
         let (last, count) = &mut *self.awake.lock();
         *count += u64::from(last.replace(Instant::now()).is_some_and(|last| last.elapsed() >= FROZEN));
@@ -47,15 +47,15 @@ impl Connection {
         self.tokens.as_ref()?.failure()
     }
 
-    /// Notes that a request worked. It fails all the same if new connections are being refused: an open one outlives
-    /// its credentials, and a reader that cannot connect would wait in silence.
+    /// Records that a request succeeded, but fails if new connections are being refused. An open connection still works
+    /// after its credentials are revoked, and a reader that cannot connect would wait without an error.
     pub fn answered(&self) -> Result<()> {
         self.has_worked.store(true, Ordering::Relaxed);
         let refusal = self.failures.lock().persistent_refusal(Instant::now()).map(|why| ACCESS_DENIED.error(why));
         refusal.or_else(|| self.token_failure().filter(|error| error.is(ACCESS_DENIED))).map_or(Ok(()), Err)
     }
 
-    /// What it means that a request failed.
+    /// Classifies a failed request as a refusal, a changed topic or an outage.
     pub fn fault(&self, request: impl Display, code: Option<Code>) -> Fault {
         let code = code.unwrap_or(Code::Unknown);
         match code {
@@ -79,7 +79,7 @@ impl Connection {
     }
 }
 
-/// Why a client could not be made. The value of a refused setting is left out, as it may be a secret.
+/// Explains why a client could not be created. A rejected setting's value is left out, as it may be a secret.
 pub fn misconfigured(error: KafkaError) -> Error {
     match error {
         KafkaError::ClientConfig(_, _, name, _) => {
@@ -101,7 +101,8 @@ impl ClientContext for Connection {
 
     fn error(&self, error: KafkaError, reason: &str) {
         tracing::debug!("librdkafka: {error}: {reason}");
-        // Once tokens have worked, a refused one has expired or has a signing key that the broker has yet to fetch.
+        // Once a token has worked, a rejection is temporary: the token has expired, or the broker has not yet fetched
+        // its signing key.
         let has_worked = self.has_worked.load(Ordering::Relaxed);
         let login_is_final = self.tokens.as_ref().is_none_or(|tokens| !has_worked && !tokens.may_be_stale());
         let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);

@@ -1,4 +1,4 @@
-//! One record as JSON, both ways. Bytes that are not text go in base64, under the field's name plus `Base64`.
+//! Converts one record to and from JSON. Bytes that are not text go in base64, as in `valueBase64` for `value`.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::kafka::Message;
 
 pub type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
-/// Avro can be valid UTF-8 by chance, but its NULs would not survive an editor or a shell.
+/// Bytes with a NUL are not text: Avro can be valid UTF-8 by chance, but NULs would not survive an editor or a shell.
 fn as_text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
 }
@@ -33,14 +33,15 @@ pub fn to_json(topic: &str, message: &Message) -> Value {
     line.into()
 }
 
-/// The record, if the bytes are one line as `to_json` writes them, whatever its layout, and not a record's own value.
+/// Parses the bytes only if they are an object with no fields but those that `to_json` writes. This tells a line of an
+/// events file from a bare record value.
 pub fn recognise(bytes: &[u8]) -> Option<(String, Message)> {
     const NAMES: [&str; 7] = ["topic", "key", "keyBase64", "value", "valueBase64", "headers", "headersBase64"];
     let fields: Fields<'_> = serde_json::from_slice(bytes).ok()?;
     fields.keys().all(|name| NAMES.contains(&name.as_str())).then(|| from_json(&fields).ok()).flatten()
 }
 
-/// Other fields, such as an offset, are passed over.
+/// Returns the topic and the message. Other fields, such as an offset, are ignored.
 pub fn from_json(fields: &Fields<'_>) -> Result<(String, Message), String> {
     let topic = fields.get("topic").and_then(|topic| serde_json::from_str(topic.get()).ok());
     let topic = topic.ok_or("the record needs a `topic`, as text")?;
@@ -65,7 +66,7 @@ pub fn from_json(fields: &Fields<'_>) -> Result<(String, Message), String> {
     Ok((topic, message))
 }
 
-/// Text is the record's bytes. Other JSON stands for its own text, which spares a hand-written file the escapes.
+/// A JSON string gives its content. An object or other value gives its own JSON text, so authors need not escape it.
 fn plain(raw: &RawValue) -> Result<Option<Vec<u8>>, &'static str> {
     match raw.get() {
         "null" => Ok(None),

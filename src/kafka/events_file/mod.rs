@@ -1,4 +1,5 @@
-//! Events files: recorded Kafka records, one JSON object a line. docs/pipeline.md describes the fields.
+//! Events files: recorded Kafka records, one JSON object per line. `line` converts one record and `reader` reads a
+//! whole file. docs/pipeline.md describes the fields.
 
 mod line;
 mod reader;
@@ -9,7 +10,7 @@ pub use reader::read;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Entry {
-    /// Where the record starts in the file, from 1.
+    /// The line on which the record starts, counted from 1.
     pub line: usize,
     pub topic: String,
     pub message: Message,

@@ -11,10 +11,10 @@ use crate::base::error::{FILE_UNREADABLE, Result};
 use crate::base::text;
 use crate::kafka::MAX_MESSAGE_BYTES;
 
-/// Escapes make a record's text longer than the record.
+/// JSON escapes can make a record's text longer than the record.
 const MAX_RECORD_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
 
-/// `-` is standard input. The entries end after the first error.
+/// The path `-` is standard input. The iterator ends after the first error.
 pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Entry>> + use<>> {
     let name = text::name(path);
     let input = text::open(path).map_err(|error| FILE_UNREADABLE.error(error).within(&name))?;
@@ -31,7 +31,7 @@ pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Entry>> + use<>> 
 
 struct Reader {
     input: Box<dyn BufRead + Send>,
-    /// Whole lines, of which those from `at` on are unread.
+    /// A buffer of whole lines. The bytes from `at` on are not yet parsed.
     text: Vec<u8>,
     at: usize,
     /// The line that `at` is on.
@@ -51,7 +51,7 @@ impl Reader {
                 [] => return Ok(None),
                 [b' ' | b'\t' | b'\r' | b'\n' | b',', ..] => 1,
                 [b'#', ..] | [b'/', b'/', ..] => rest.iter().take_while(|&&byte| byte != b'\n').count(),
-                // Files that were joined have a byte-order mark each.
+                // Concatenated files can each have a byte-order mark.
                 [0xef, 0xbb, 0xbf, ..] => 3,
                 [b'[', ..] | [b']', ..] if self.in_array == (rest[0] == b']') => {
                     self.in_array = !self.in_array;
@@ -71,7 +71,7 @@ impl Reader {
         }
     }
 
-    /// `None` if more of the record had to be fetched first.
+    /// Returns `None` if the record was incomplete and more input has been read. The caller then tries again.
     fn record(&mut self) -> Result<Option<Entry>, String> {
         let mut stream = serde_json::Deserializer::from_slice(&self.text[self.at..]).into_iter::<line::Fields>();
         let error = match stream.next().transpose() {

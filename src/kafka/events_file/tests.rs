@@ -1,3 +1,5 @@
+//! Tests of reading and writing events files.
+
 use std::io::Write;
 
 use super::{Entry, read, to_json};

@@ -1,4 +1,4 @@
-//! Snapshot transactions over tables, with MongoDB's rules for write conflicts and unique indexes.
+//! The in-memory database: snapshot transactions, with MongoDB's rules for write conflicts and unique indexes.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -82,7 +82,7 @@ impl Database {
         Ok(())
     }
 
-    /// Fails as MongoDB does when the transaction has been aborted from outside.
+    /// Fails with `Conflict`, as MongoDB does, if the transaction has been aborted from outside.
     fn transaction(&self, session: SessionId) -> Attempt<&Transaction> {
         self.open.get(&session).ok_or(Fault::Conflict)
     }
@@ -173,7 +173,7 @@ impl Database {
         Ok(())
     }
 
-    /// Whether somebody else has written this document since the session's snapshot, committed or not.
+    /// Whether another session has written this document since this session's snapshot, committed or not.
     fn contested(&self, session: SessionId, collection: &str, id: &Key) -> Attempt<bool> {
         let snapshot = self.transaction(session)?.snapshot;
         let mut others = self.open.iter().filter(|(other, _)| **other != session);

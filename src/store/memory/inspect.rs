@@ -1,4 +1,4 @@
-//! What the simulation does behind the service's back: look at what is committed, back it up and restore it.
+//! Direct access to the in-memory database for the simulation: read committed documents, back up and restore.
 
 use bson::{RawBsonRef, RawDocumentBuf};
 

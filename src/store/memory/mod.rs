@@ -1,4 +1,5 @@
-//! The store in memory, for `preview` and the simulation.
+//! An in-memory MongoDB, for `preview` and the simulation. This file implements `Store` and `Session`, `database` has
+//! the transactions, `table` has one collection, and `inspect` gives tests direct access.
 
 mod database;
 #[cfg(test)]
@@ -94,7 +95,7 @@ impl Pages for MemoryPages {
 }
 
 impl MemorySession {
-    /// Runs one operation, in a transaction of its own unless one is open. A failure aborts either.
+    /// Runs one operation in the open transaction, or else in a new transaction. A failure aborts the transaction.
     fn run<T>(&mut self, operation: impl FnOnce(&mut Database, SessionId) -> Attempt<T>) -> Attempt<T> {
         let mut database = self.database.lock();
         if !self.in_transaction {

@@ -9,7 +9,7 @@ use crate::base::value::{Key, field};
 /// The number of the commit that wrote a version.
 pub type Moment = u64;
 
-/// Random for each new table.
+/// Stands in for a collection's UUID: random for each new table.
 #[derive(Clone)]
 pub struct Identity(pub u64);
 
@@ -22,11 +22,11 @@ impl Default for Identity {
 #[derive(Clone, Default)]
 pub struct Table {
     pub identity: Identity,
-    /// Oldest first; `None` is a deletion.
+    /// Each document's versions by `_id`, oldest first. `None` is a deletion.
     pub versions: BTreeMap<Key, Vec<(Moment, Option<RawDocumentBuf>)>>,
     /// The paths of each unique index, and whether deleted rows are exempt.
     pub unique: BTreeSet<(Vec<String>, bool)>,
-    /// For each list of paths asked about, the documents that have ever held each key.
+    /// Indexes built on demand: for each list of paths queried, the ids of the documents that have ever had each key.
     holders: BTreeMap<Vec<String>, BTreeMap<Key, BTreeSet<Key>>>,
 }
 
@@ -39,7 +39,7 @@ impl Table {
         self.versions.get(id).and_then(|versions| versions.last()).is_some_and(|(written, _)| *written > moment)
     }
 
-    /// Adds a version. With `alone`, no open snapshot needs the earlier ones.
+    /// Adds a version. `alone` means that no transaction is open, so the earlier versions can be discarded.
     pub fn commit(&mut self, id: Key, moment: Moment, document: Option<RawDocumentBuf>, alone: bool) {
         let versions = self.versions.entry(id).or_default();
         if alone {
@@ -48,7 +48,7 @@ impl Table {
         versions.push((moment, document));
     }
 
-    /// Makes a document findable, from the moment that a transaction writes it.
+    /// Adds a document to the indexes. This happens when a transaction writes the document, before the commit.
     pub fn index(&mut self, id: &Key, document: &RawDocument) {
         for (paths, holders) in &mut self.holders {
             for key in keys(document, paths) {
@@ -57,8 +57,8 @@ impl Table {
         }
     }
 
-    /// The ids of documents that hold one of the keys, and of some that no longer do. `uncommitted` is what open
-    /// transactions have written here.
+    /// The ids of documents that have one of the keys, and of some that no longer do. `uncommitted` holds the documents
+    /// that open transactions have written to this table.
     pub fn candidates<'a>(
         &mut self,
         paths: &[String],

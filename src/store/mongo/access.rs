@@ -1,5 +1,5 @@
-//! Tells a MongoDB that refuses us from one that is away. The driver reports any trouble during a login, a lost
-//! connection too, as an authentication error, and keeps only its text.
+//! Tells a refusal (rejected credentials or certificates) from an unreachable MongoDB. The driver reports any failure
+//! during a login, even a lost connection, as an authentication error, so only the error's text tells them apart.
 
 use std::time::{Duration, Instant};
 
@@ -8,16 +8,17 @@ use parking_lot::Mutex;
 use crate::base::error::{ACCESS_DENIED, Error, Fault, MONGODB_UNREACHABLE};
 use crate::base::tls::Rejected;
 
-/// A server gives one answer for a wrong password and for a user that it cannot look up just now, as while it stops.
-/// So a refusal counts once it has been repeated this much later.
+/// A rejected login counts as a refusal only if it happens again at least this much later. MongoDB gives the same
+/// answer for a wrong password as for a user that it temporarily cannot look up, as during a shutdown.
 pub const DOUBT: Duration = Duration::from_secs(3);
 /// Refusals further apart than this have nothing to do with each other.
 const UNRELATED: Duration = Duration::from_secs(30);
 const IN_DOUBT: &str = "MongoDB refused a login; trying again";
-/// In lower case: the server's verdict, Atlas's, an unknown mechanism, and what the driver finds wrong with the URL.
+/// Lower-case fragments of the messages that mean a rejected login: MongoDB's, Atlas's, an unknown mechanism, and the
+/// driver's complaints about the URL's credentials.
 const VERDICTS: [&str; 5] = ["authentication failed", "bad auth", "mechanism", "supplied", "saslprep"];
 
-/// The first and the last of a run of refusals. A process has one MongoDB account.
+/// The times of the first and last refusal in the current series. Global, because a process has one MongoDB account.
 static REFUSALS: Mutex<Option<(Instant, Instant)>> = Mutex::new(None);
 
 pub fn failed_login(message: &str) -> Error {

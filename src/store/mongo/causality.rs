@@ -1,10 +1,10 @@
-//! Makes a sharded cluster read what has been committed, as a replica set does.
+//! Makes a read on a sharded cluster see every confirmed commit, as a read on a replica set does.
 //!
-//! A router takes a transaction's snapshot at the latest cluster time that it has heard of, which may be from before a
-//! commit through another router. And a shard may not have finished a commit that the router has confirmed.
+//! A router (mongos) takes a transaction's snapshot at the latest cluster time that it knows, which may be before a
+//! commit through another router. Also, a shard may not have finished a commit that the router has confirmed.
 //!
-//! So every replica goes through one agreed shard, by looking for a document that lives there. After a commit, that
-//! read takes the shard's clock past the commit. Before a transaction or a scan, it brings that time back.
+//! So every replica queries the shard that holds the checkpoints. After a commit, that query advances the shard's clock
+//! past the commit. Before a transaction or a scan, the same query fetches that time.
 
 use bson::{RawDocumentBuf, doc, rawdoc};
 use mongodb::{ClientSession, Database};
@@ -21,7 +21,7 @@ pub async fn synchronise(database: &Database, session: &mut ClientSession) -> At
     database.run_command(find).session(session).await.map(drop).map_err(classify)
 }
 
-/// With a session, the read waits for all that the session has seen.
+/// Given a session, the read waits until the server has caught up with the session's last operation.
 pub fn read_concern(level: &str, after: Option<&ClientSession>) -> RawDocumentBuf {
     match after.and_then(ClientSession::operation_time) {
         Some(time) => rawdoc! {"level": level, "afterClusterTime": time},

@@ -1,5 +1,5 @@
-//! Queries and writes as raw server commands, each small enough to send. The driver's bulk API would parse every
-//! document into a tree, and needs MongoDB 8.
+//! Turns queries and writes into raw MongoDB commands, split so that each is small enough to send. The driver's bulk
+//! API is not used because it would parse every document into a tree, and needs MongoDB 8.
 
 use bson::raw::cstr;
 use bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
@@ -7,14 +7,14 @@ use bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc
 use crate::base::value::{Key, fields, index_order, put};
 use crate::store::{Fields, Filter, Query, Writes, id};
 
-/// A command is one BSON document. An item larger than this goes alone.
+/// The size at which a command is split, since it must fit in one BSON document. A larger item gets its own command.
 const MAX_BYTES: usize = 4 * 1024 * 1024;
 const MAX_ITEMS: usize = 10_000;
 /// The planner's time for `$or` grows faster than the number of clauses.
 const MAX_CLAUSES: usize = 250;
-/// Without it a cursor's first batch holds 101 documents.
+/// Without an explicit batch size, a cursor's first batch holds only 101 documents.
 pub const CURSOR_BATCH: i32 = 10_000;
-/// A scan's pages are small, so that its reader can turn to other work between them.
+/// A scan's pages are small, so that the caller can do other work between pages.
 pub const SCAN_PAGE: i32 = 1_000;
 
 fn chunks(items: impl Iterator<Item = impl Into<RawBson>>, most: usize) -> Vec<RawArrayBuf> {
@@ -43,7 +43,7 @@ fn one_of(path: &str, values: impl Iterator<Item = RawBson>) -> Vec<RawDocumentB
         put(&mut filter, path, RawBsonRef::Document(&rawdoc! {"$in": values}));
         filter
     };
-    // The server sorts a list that is not in order, at greater cost.
+    // MongoDB would sort an unsorted `$in` list itself, at greater cost.
     let mut values: Vec<_> = values.collect();
     values.sort_unstable_by(|a, b| index_order(a.as_raw_bson_ref(), b.as_raw_bson_ref()));
     chunks(values.into_iter(), MAX_ITEMS).into_iter().map(filter).collect()
@@ -60,7 +60,7 @@ fn filters(filter: Filter) -> Vec<RawDocumentBuf> {
             let clauses = keys.chunk_by(|a, b| leading.is_empty() || prefix(a) == prefix(b)).flat_map(|group| {
                 let mut clauses = one_of(last, group.iter().filter_map(|key| key.values().last()).map(RawBson::from));
                 for clause in &mut clauses {
-                    // A key holds no `$` name, so its values cannot read as operators.
+                    // No field name in a key starts with `$`, so MongoDB cannot mistake a value for an operator.
                     leading.iter().zip(group[0].values()).for_each(|(path, value)| put(clause, path, value));
                 }
                 clauses
@@ -103,7 +103,7 @@ pub fn finds(query: Query, batch: i32) -> Vec<RawDocumentBuf> {
     filters(query.filter).into_iter().map(command).collect()
 }
 
-/// Starts at `from` itself. `$gt` would not do: it stays within one BSON type, and keys may have several.
+/// The page includes `from`, as it uses `min`. `$gt` matches only one BSON type, and `_id`s may have several types.
 pub fn page(collection: &str, from: Option<RawBson>, limit: usize, wanted: &Fields) -> RawDocumentBuf {
     let mut command = find(collection, rawdoc! {}, wanted, CURSOR_BATCH);
     command.append(cstr!("hint"), rawdoc! {"_id": 1});
@@ -131,9 +131,9 @@ fn updates(collection: &str, pairs: impl Iterator<Item = (RawDocumentBuf, RawDoc
 }
 
 pub fn writes(collection: &str, mut writes: Writes) -> Vec<RawDocumentBuf> {
-    // An insert takes a name with a leading `$` as data; a replace does not.
+    // An insert accepts a field name that starts with `$`, but a replace does not.
     writes.reinsert(|document| document.as_bytes().contains(&b'$') && has_dollar_name(RawBsonRef::Document(document)));
-    // In the index's order, neighbours are written together, and new documents are stored as they will be read.
+    // Sorted by `_id`, neighbours in the index are written together, and new documents are stored in reading order.
     for documents in [&mut writes.replace, &mut writes.insert] {
         documents.sort_by(|a, b| index_order(id(a), id(b)));
     }

@@ -1,4 +1,4 @@
-//! Opens the MongoDB client, and checks that the server can run transactions.
+//! Reads the MongoDB variables, opens the client, and checks that the server can run transactions.
 
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ impl MongoSettings {
         })
     }
 
-    /// A certificate in a variable turns TLS on, and replaces the one that the URL names.
+    /// A certificate path in a variable turns TLS on, and overrides the path in the URL.
     fn tls(&self, of_url: Option<Tls>) -> Result<Option<Tls>> {
         let mut tls = match of_url {
             _ if self.authority.is_none() && self.identity.is_none() => return Ok(of_url),

@@ -1,6 +1,6 @@
-//! Sorts MongoDB's errors into outages, routine faults, refusals and processing errors.
+//! Turns MongoDB's errors into faults: outages, conflicts and other routine faults, refusals and processing errors.
 //!
-//! A server's message about a write may quote the document, so only its code is passed on.
+//! MongoDB's message about a failed write may quote the document, so only the error code is passed on.
 
 use bson::{RawBsonRef, RawDocument};
 use mongodb::error::{Error as DriverError, ErrorKind, WriteFailure};
@@ -14,8 +14,8 @@ pub const DUPLICATE_KEY: i32 = 11000;
 /// What a server code means, for the codes that do not depend on the data being written.
 fn by_code(code: i32, name: &str) -> Option<Fault> {
     Some(match code {
-        // LockTimeout, CursorNotFound, WriteConflict, QueryPlanKilled, TransactionTooOld, CursorKilled,
-        // SnapshotTooOld, SnapshotUnavailable, NoSuchTransaction, Interrupted (an eviction).
+        // LockTimeout, CursorNotFound, WriteConflict, QueryPlanKilled, TransactionTooOld, CursorKilled, SnapshotTooOld,
+        // SnapshotUnavailable, NoSuchTransaction, Interrupted (the session was killed).
         24 | 43 | 112 | 175 | 225 | 237 | 239 | 246 | 251 | 11601 => Fault::Conflict,
         // On a sharded cluster, while data moves: StaleDbVersion, StaleChunkHistory, MigrationConflict, StaleConfig.
         249 | 250 | 272 | 13388 => Fault::Conflict,
@@ -45,7 +45,7 @@ fn refused(code: i32) -> Fault {
     WRITE_REFUSED.error(format_args!("MongoDB refused a document with error {code}: {why}")).into()
 }
 
-/// A code that is not known to be about the data is waited out: waiting loses nothing, and shows as an outage.
+/// An unknown code is treated as an outage, because waiting and retrying loses no data.
 fn from_code(code: i32, name: &str) -> Fault {
     by_code(code, name).unwrap_or_else(|| match is_about_the_data(code) {
         true => refused(code),
@@ -66,7 +66,7 @@ fn unconfirmed(code: i32) -> Fault {
     MONGODB_UNREACHABLE.error(format_args!("a majority did not confirm a write (error {code})")).into()
 }
 
-/// A write command answers `ok: 1` even when a write in it failed or was not confirmed.
+/// Finds a failure in a write command's reply, which says `ok: 1` even if a write failed or was not confirmed.
 pub fn in_reply(reply: &RawDocument) -> Option<Fault> {
     let code = |error: &RawDocument| field(error, "code").and_then(RawBsonRef::as_i32).unwrap_or_default();
     let errors = field(reply, "writeErrors").and_then(RawBsonRef::as_array);
@@ -80,7 +80,7 @@ fn duplicate(error: &RawDocument) -> Fault {
     let contested = || field(error, "keyValue").and_then(RawBsonRef::as_document).into_iter().flat_map(fields);
     let paths: Vec<String> = contested().map(|(path, _)| path.as_str().to_owned()).collect();
     if paths == ["_id"] {
-        // Somebody else inserted what we had read as absent.
+        // Another writer inserted this `_id` after this attempt found no such document.
         return Fault::Fenced;
     }
     let values = Key::new(contested().map(|(_, value)| value)).filter(|_| !paths.is_empty());

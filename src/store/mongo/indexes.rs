@@ -1,4 +1,4 @@
-//! Creates and drops the service's own indexes, which it knows by their names. All others are left alone.
+//! Creates and drops viewkeeper's own indexes, whose names start with `viewkeeper_`. Other indexes are left alone.
 
 use bson::{Bson, Document, RawArrayBuf, RawDocumentBuf, doc, rawdoc};
 use mongodb::Database;
@@ -18,10 +18,10 @@ const PREFIX: &str = "viewkeeper_";
 const NAMESPACE_NOT_FOUND: i32 = 26;
 const INDEX_NOT_FOUND: i32 = 27;
 const NAMESPACE_EXISTS: i32 = 48;
-/// The same index is there under another name.
+/// The same index already exists under another name.
 const INDEX_OPTIONS_CONFLICT: i32 = 85;
 const PAGE: usize = 100;
-/// Every type that a column can have, but null. An array matches by its elements, so an empty one does not.
+/// Every type that a column can have, except null. An array matches by its elements, so an empty array never matches.
 const NOT_NULL: [&str; 8] = ["number", "string", "object", "binData", "objectId", "bool", "date", "timestamp"];
 
 fn server_code(error: &DriverError) -> Option<i32> {
@@ -34,7 +34,8 @@ fn server_code(error: &DriverError) -> Option<i32> {
 fn name(index: &Index) -> String {
     let terms = index.paths.iter().map(|(path, descends)| format!("{}{path}", if *descends { "-" } else { "" }));
     let kind = match (index.unique, index.live_only) {
-        // Those called "unique", from format 1, took an empty array for a value. They are dropped as unwanted.
+        // Stored format 1 named these "unique", and counted an empty array as a value. The different name makes
+        // `retain` drop the old indexes.
         (true, true) => "distinct-live",
         (true, false) => "distinct",
         (false, _) if index.expiry.is_some() => "expiry",
@@ -62,7 +63,7 @@ fn definition(index: &Index) -> Document {
     definition
 }
 
-/// `None` when the collection does not exist.
+/// The names of a collection's indexes, or `None` if the collection does not exist.
 async fn existing(database: &Database, collection: &str) -> Attempt<Option<Vec<String>>> {
     match database.collection::<Document>(collection).list_index_names().await {
         Ok(names) => Ok(Some(names)),
@@ -71,7 +72,7 @@ async fn existing(database: &Database, collection: &str) -> Attempt<Option<Vec<S
     }
 }
 
-/// Returns whether the command did anything.
+/// Runs the command. Returns `false`, instead of an error, if it fails with the code `harmless`.
 async fn run_allowing(database: &Database, command: Document, harmless: i32) -> Result<bool, DriverError> {
     match database.run_command(command).await {
         Err(error) if server_code(&error) != Some(harmless) => Err(error),
@@ -112,8 +113,8 @@ pub async fn create(store: &MongoStore, collection: &str, indexes: &[Index]) -> 
     Ok(created)
 }
 
-/// Flags the documents that were written before the index was wanted, and fails if their values clash. The check comes
-/// first, so that a second attempt meets the same clash.
+/// Sets the flag that `unique` describes on documents written before the index was declared, and fails if their values
+/// conflict. Each page is checked before it is flagged, so that a retry finds the same conflict.
 async fn flag_stored(store: &MongoStore, collection: &str, index: &Index) -> Attempt<()> {
     let (mut session, mut after) = (store.session().await?, None);
     loop {

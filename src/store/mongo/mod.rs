@@ -1,4 +1,6 @@
-//! The store on MongoDB.
+//! Implements `Store` with the MongoDB driver. Read `session` (transactions) next, then `commands` (the raw commands).
+//! `connect` and `url` open the client, `faults` and `access` classify errors, `indexes` and `unique` manage indexes,
+//! and `causality` prevents stale reads on a sharded cluster.
 
 mod access;
 mod causality;
@@ -90,7 +92,7 @@ impl Store for MongoStore {
 
     async fn evict(&self, session: &[u8]) -> Attempt<()> {
         if let Ok(id) = Document::from_reader(session) {
-            // An account may end its own sessions. Where a host forbids it, the transaction expires instead.
+            // An account may kill its own sessions. If a hosted MongoDB forbids that, the transaction expires instead.
             let _ = self.database.client().database("admin").run_command(doc! {"killSessions": [id]}).await;
         }
         Ok(())
@@ -110,7 +112,7 @@ impl Store for MongoStore {
     }
 }
 
-/// Reads the primary's latest state: just after an election, a majority read could miss a confirmed write.
+/// Uses read concern `local` on the primary: just after an election, a majority read could miss a confirmed write.
 struct Scan {
     database: Database,
     concern: RawDocumentBuf,

@@ -1,4 +1,4 @@
-//! A MongoDB session: snapshot transactions, and majority reads and writes outside them.
+//! Implements `Session` on MongoDB: snapshot transactions, and majority reads and writes outside a transaction.
 
 use std::time::{Duration, Instant};
 
@@ -17,8 +17,8 @@ use crate::base::error::{Attempt, Fault};
 use crate::base::value::{Key, field};
 use crate::store::{Fields, Query, Session, Writes, id};
 
-/// The server aborts a transaction after a minute and then only says that it is gone, as it does after a conflict.
-/// A batch that fails this late twice running is halved.
+/// MongoDB aborts a transaction after a minute, and then gives the same error as after a conflict. So two conflicts in
+/// a row, each in a transaction older than this, are reported as `TooLarge`, and the batch is halved.
 const SLOW: Duration = Duration::from_secs(30);
 
 pub struct MongoSession {
@@ -34,7 +34,7 @@ pub struct MongoSession {
 struct Stopwatch {
     /// Set while a transaction is open.
     began: Option<Instant>,
-    /// Whether the last one failed late.
+    /// Whether the previous transaction failed with a conflict after more than `SLOW`.
     was_slow: bool,
 }
 
@@ -114,7 +114,7 @@ impl Session for MongoSession {
         let outcome = self.session.commit_transaction().await.map_err(|error| self.watch.judge(error));
         self.watch = Stopwatch { began: None, was_slow: self.watch.was_slow && outcome.is_err() };
         outcome?;
-        // The commit stands, so a failure here must not pass for a conflict, after which it would be made again.
+        // The commit succeeded. A failure here must not look like a conflict, or the caller would apply it again.
         self.synchronise()
             .await
             .map_err(|fault| if matches!(fault, Fault::Failed(_)) { fault } else { Fault::Unfinished })
@@ -122,7 +122,7 @@ impl Session for MongoSession {
 
     async fn abort(&mut self) {
         if self.watch.began.take().is_some() {
-            // If this fails, the transaction is evicted or expires.
+            // If the abort fails, the next owner kills the session or the transaction expires.
             let _ = self.session.abort_transaction().await;
         }
     }

@@ -1,9 +1,9 @@
 //! Exempts the nulls in an array from a unique index.
 //!
-//! MongoDB's partial filter takes or leaves a whole document, so `["a", null]` and `["b", null]` would clash on null.
-//! A document that mixes values and nulls is therefore stored with a flag in `_meta`, which keeps it out of that index.
-//! The flag is taken off again when the document is read. In the index's place, each write of arrays is followed by a
-//! look for other holders of their values. That look cannot see a transaction that is open at the same moment.
+//! MongoDB's partial filter includes or excludes a whole document, so `["a", null]` and `["b", null]` would conflict on
+//! null. A document that mixes values and nulls is therefore stored with a flag in `_meta`, which keeps it out of that
+//! index. Reads remove the flag. To make up for the index, each write of arrays is followed by a query for other
+//! documents with the same values. That query cannot see a concurrent transaction's writes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::store::{Fields, Query, Session, counts, id};
 
 const FLAG_PREFIX: &str = "nullsIn";
 
-/// By collection, the unique indexes that this process has made sure of.
+/// The unique indexes that this process has created or found, by collection.
 pub type Known = Arc<Mutex<BTreeMap<String, BTreeSet<Index>>>>;
 
 /// The name of an index's flag in `_meta`.
@@ -32,16 +32,16 @@ fn with_meta(document: &RawDocument, meta: &RawDocument) -> RawDocumentBuf {
     replaced(document, |name, _| (name == META).then(|| meta.to_owned().into()))
 }
 
-/// A stored document as it was given to the store.
+/// A stored document with its flags removed, as the caller originally wrote it.
 pub fn without_flags(document: &RawDocument) -> RawDocumentBuf {
-    // `_meta` is the last field, and a flag is its last: true, and the ends of two documents.
+    // `_meta` is the last field and flags come last in it, so a flagged document ends with `true` and two terminators.
     let meta = document.as_bytes().ends_with(&[1, 0, 0]).then(|| field(document, META)?.as_document()).flatten();
     let Some(meta) = meta else { return document.to_owned() };
     let meta: RawDocumentBuf = fields(meta).filter(|(name, _)| !name.as_str().starts_with(FLAG_PREFIX)).collect();
     with_meta(document, &meta)
 }
 
-/// The values that some documents hold in arrays, in one index.
+/// Collects the keys that documents have through arrays in one unique index, to check them for duplicates.
 pub struct Claims<'a> {
     index: &'a Index,
     paths: Vec<String>,
@@ -59,7 +59,7 @@ impl<'a> Claims<'a> {
         Fields::Only(BTreeSet::from_iter(tops).into_iter().map(str::to_owned).collect())
     }
 
-    /// Returns whether the document needs the flag.
+    /// Collects the document's keys. Returns whether the document needs the flag.
     pub fn add(&mut self, document: &RawDocument) -> bool {
         let entries = Entries::of(document, &self.paths);
         let is_claim = entries.spans_array && counts(document, self.index.live_only);
@@ -78,7 +78,7 @@ impl<'a> Claims<'a> {
         }
     }
 
-    /// Fails as the index would, if two stored documents hold one of the values.
+    /// Fails with `Duplicate`, as the index would, if two stored documents have one of the collected keys.
     pub async fn check(self, session: &mut dyn Session, collection: &str) -> Attempt<()> {
         if self.keys.is_empty() {
             return Ok(());

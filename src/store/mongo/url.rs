@@ -1,15 +1,15 @@
-//! Takes a connection string as Atlas, Compass or another language's driver would.
+//! Adapts a connection string written for Atlas, Compass or another language's driver to the Rust driver.
 //!
-//! The Rust driver refuses every option that it does not implement. Those that cannot matter here are dropped first.
-//! Any other unknown option is still refused, since it may be a misspelt `tls`.
+//! The Rust driver rejects every option that it does not implement, so options that cannot matter here, such as
+//! `socketTimeoutMS`, are dropped first. Other unknown options are still rejected, since one may be a misspelt `tls`.
 
 use mongodb::options::ConnectionString;
 
 use crate::base::error::{Result, VARIABLE_INVALID};
 
-/// In lower case. A name that ends in a dot stands for all that begin with it.
+/// The options to drop, in lower case. A name that ends in a dot is a prefix.
 const WITHOUT_EFFECT: [&str; 30] = [
-    // An index takes as long as it takes to build, and the server ends a transaction that is too slow.
+    // An index build must not time out, and the server itself ends a transaction that is too slow.
     "sockettimeoutms",
     "timeoutms",
     "wtimeout",
@@ -53,9 +53,9 @@ const COMPRESSORS: [&str; 3] = ["snappy", "zlib", "zstd"];
 /// No `Debug`: it may hold a password.
 #[derive(Clone)]
 pub struct Url {
-    /// What the driver accepts.
+    /// The connection string in a form that the driver accepts.
     pub text: String,
-    /// The driver has this setting, but does not read it from a URL.
+    /// `tlsAllowInvalidHostnames`. The driver has this setting, but does not read it from a URL.
     pub allows_any_host_name: bool,
 }
 
@@ -78,7 +78,8 @@ impl Url {
         if ConnectionString::parse(&text).is_ok() {
             return Ok(Self { text, allows_any_host_name: options.len() < count });
         }
-        // The driver's message may quote the password. So may an option's name, if the password has a bare "?".
+        // The driver's error may quote the password, so find the bad option here. Do not name it if the query has an
+        // "@": the password may then have an unescaped "?", and the name would be part of the password.
         let accepted = (0..options.len()).rfind(|count| ConnectionString::parse(with_first(*count)).is_ok());
         let culprit = accepted.and_then(|count| options[count].0.split_once('=')).filter(|_| !query.contains('@'));
         Err(match culprit {
@@ -94,7 +95,7 @@ impl Url {
     }
 }
 
-/// One `name=value` as the driver spells it. None if it has no effect.
+/// Rewrites one `name=value` in the driver's spelling. Returns `None` if the option has no effect.
 fn translate(option: &str) -> Option<String> {
     let Some((name, value)) = option.split_once('=') else { return Some(option.to_owned()) };
     let (name, lower) = (name.to_ascii_lowercase(), value.to_ascii_lowercase());
@@ -103,7 +104,7 @@ fn translate(option: &str) -> Option<String> {
     match (name, lower.as_str()) {
         _ if WITHOUT_EFFECT.iter().any(is_listed) => None,
         ("authmechanism", "default") | ("tlsallowinvalidhostnames", "false") => None,
-        // Drivers pass over a compressor that they lack, such as the old shell's "disabled".
+        // Other drivers ignore a compressor that they do not know, such as the old shell's "disabled".
         ("compressors", list) => {
             let list = list.replace("%2c", ",");
             let known: Vec<_> = list.split(',').filter(|compressor| COMPRESSORS.contains(compressor)).collect();

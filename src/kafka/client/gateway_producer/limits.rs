@@ -1,5 +1,5 @@
-//! Reads topics' size limits through librdkafka's C interface. The `rdkafka` crate asks only through an admin client of
-//! its own, which it never gives an OAuth token.
+//! Reads topics' `max.message.bytes` for the gateway, through librdkafka's C interface. The `rdkafka` crate can ask
+//! only through its own admin client, to which it never gives an OAuth token.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_int};
@@ -11,7 +11,7 @@ use rdkafka::types::{RDKafkaAdminOp, RDKafkaResourceType};
 use rdkafka::util::cstr_to_owned;
 use rdkafka::{ClientContext, bindings as c};
 
-/// Blocks. A topic is left out if Kafka does not answer for it, as it will not without the right DescribeConfigs.
+/// Blocks. A topic is left out if Kafka gives no limit for it, as when the account lacks the DescribeConfigs ACL.
 pub fn ask<C: ClientContext>(client: &Client<C>, topics: &[String], timeout: Duration) -> Vec<(String, usize)> {
     let names: Vec<_> = topics.iter().filter_map(|topic| CString::new(topic.as_str()).ok()).collect();
     let (handle, timeout) = (client.native_ptr(), timeout.as_millis() as c_int);

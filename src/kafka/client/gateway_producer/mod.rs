@@ -1,4 +1,5 @@
-//! The gateway's producer. It never gives up on a record by itself, so none that it has reported on is still on its way.
+//! The gateway's Kafka producer. It never times out a record, so once it has reported a record's result, that record
+//! cannot still be on its way to the topic.
 
 mod limits;
 
@@ -16,25 +17,25 @@ use super::{KafkaSettings, Lingering, TIMEOUT, admin};
 use crate::base::error::{FORWARDING_BLOCKED, INTERNAL, KAFKA_UNREACHABLE, Result};
 use crate::kafka::Message;
 
-/// The gateway gathers its own batches.
+/// `linger.ms` is short because the gateway builds its own batches.
 const DEFAULTS: [(&str, &str); 2] = [("client.id", "viewkeeper-gateway"), ("linger.ms", "1")];
-/// These win over `KAFKA_PROPERTIES`.
+/// These settings override `KAFKA_PROPERTIES`.
 const RULES: [(&str, &str); 10] = [
     ("acks", "all"),
     ("delivery.report.only.error", "false"),
-    // A request that timed out may yet land after its retry and later records. The broker then drops it.
+    // A request that timed out may still arrive after its retry and later records. The broker then drops it.
     ("enable.idempotence", "true"),
-    // That holds only while the producer itself does the retrying.
+    // Idempotence covers only the producer's own retries, so the producer must never give up.
     ("message.timeout.ms", "0"),
     ("retries", "2147483647"),
     ("message.send.max.retries", "2147483647"),
-    // The Java producer's choice for a key.
+    // Partition by key as the Java producer does.
     ("partitioner", "murmur2_random"),
-    // The topic's own limit decides.
+    // High, so that the topic's own size limit decides.
     ("message.max.bytes", "33554432"),
-    // The caller bounds what is in flight.
+    // No limit here: the caller limits the records in flight.
     ("queue.buffering.max.messages", "0"),
-    // The broker's defaults for partitions and retention are nobody's choice.
+    // An auto-created topic would get the broker's default partitions and retention, which nobody chose.
     ("allow.auto.create.topics", "false"),
 ];
 
@@ -45,14 +46,14 @@ pub struct KafkaSender {
 }
 
 impl KafkaSender {
-    /// Connects in the background, so it does not fail for an outage.
+    /// Connects in the background, so an outage does not make this call fail.
     pub fn new(settings: &KafkaSettings) -> Result<Self> {
         let (config, connection) = (settings.config(&DEFAULTS, &RULES), Connection::new(settings));
         let producer: FutureProducer<_> = config.create_with_context(connection.clone()).map_err(misconfigured)?;
         Ok(Self { config, connection, producer: Lingering::new(Arc::new(producer)).into() })
     }
 
-    /// An idempotent producer that has lost track of its sequence numbers stops for good, and is replaced.
+    /// Replaces the producer after a fatal error, as when an idempotent producer loses track of its sequence numbers.
     fn producer(&self) -> Result<Arc<FutureProducer<Connection>>> {
         let mut producer = self.producer.lock();
         if producer.client().fatal_error().is_some() {
@@ -81,7 +82,7 @@ impl KafkaSender {
             let delivered = loop {
                 match tokio::time::timeout(TIMEOUT, &mut delivery).await {
                     Ok(delivered) => break delivered.map_err(|_| KafkaError::Canceled),
-                    // What was in flight when the producer stopped for good may be back in its queue, for ever.
+                    // After a fatal error, messages that were in flight may be back in the queue and never leave it.
                     Err(_) if producer.client().fatal_error().is_some() => {
                         producer.purge(PurgeConfig::default().queue().non_blocking());
                     }
@@ -96,7 +97,7 @@ impl KafkaSender {
         })
     }
 
-    /// Whether each topic is there to be written to. It fails if Kafka is away or refuses the login.
+    /// For each topic, `Ok` or why it cannot be written to. Fails if Kafka is unreachable or rejects the login.
     pub async fn look_up(&self, topics: Vec<String>) -> Result<BTreeMap<String, Result<()>>> {
         let producer = self.producer()?;
         let described = tokio::task::spawn_blocking(move || admin::describe(producer.client(), &topics, TIMEOUT));
@@ -120,7 +121,7 @@ impl KafkaSender {
         described.into_iter().map(judge).collect()
     }
 
-    /// The `max.message.bytes` of those topics for which Kafka tells it.
+    /// Each topic's `max.message.bytes`. A topic is left out if Kafka does not give its limit.
     pub async fn size_limits(&self, topics: Vec<String>) -> Vec<(String, usize)> {
         let Ok(producer) = self.producer() else { return Vec::new() };
         tokio::task::spawn_blocking(move || limits::ask(producer.client(), &topics, TIMEOUT)).await.unwrap_or_default()
