@@ -1,4 +1,4 @@
-//! The log in memory, reached over a network that has faults.
+//! Wraps the in-memory Kafka so that every call goes through `faults`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -59,7 +59,7 @@ impl Broker for Handle {
         self.call(call("create_topic"), self.broker().create_topic(topic, partitions)).await
     }
 
-    /// In two requests, so that a fault can come between them.
+    /// Splits the messages into two requests, so that a fault can leave only some of them written.
     async fn produce(&self, mut messages: Vec<(Partition, Message)>) -> Attempt<()> {
         let (call, broker) = (call("produce"), self.broker());
         let rest = messages.split_off(fastrand::usize(..=messages.len()));
@@ -125,7 +125,7 @@ impl Reader for Remote {
 
     async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>> {
         let runs = self.handle.call(call("fetch"), self.reader.fetch(limit, Duration::ZERO)).await?;
-        // Time must pass even in a loop that waits for nothing, or nobody else would run.
+        // Always sleep, or a busy loop would stop the virtual clock and no other task would run.
         sleep(Duration::from_millis(1).max(if runs.is_empty() { wait } else { Duration::ZERO })).await;
         Ok(runs)
     }

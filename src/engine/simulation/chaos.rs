@@ -1,5 +1,5 @@
-//! The hazards that come from outside the service's own calls. None of them makes a change invalid, and what one loses
-//! the service or its operator must get back, so the oracle holds at the end.
+//! Injects the hazards that are not tied to a call, such as outages, rollouts and restores. None makes a change
+//! invalid, and the service or the operator must recover whatever is lost, so the final data must still match `oracle`.
 
 use tokio::time::Instant;
 
@@ -17,9 +17,9 @@ use crate::store::memory::inspect::Backup;
 pub struct Chaos {
     /// How many replicas should run.
     pub replicas: usize,
-    /// With the checkpoints that it holds.
+    /// The latest backup of MongoDB, and the checkpoints in it.
     backup: Option<(Backup, Vec<Checkpoint>)>,
-    /// From which single collections are restored.
+    /// The backup that `Hazard::ReplacedCollection` restores single collections from.
     copy: Option<Backup>,
 }
 
@@ -44,7 +44,7 @@ impl Chaos {
         Self { replicas, backup: None, copy: None }
     }
 
-    /// Brings about a hazard, if the moment allows it.
+    /// Injects a hazard, unless the current state rules it out.
     pub fn strike(&mut self, world: &World, hazard: Hazard) {
         let sequel = {
             let mut state = world.state();
@@ -66,7 +66,8 @@ impl Chaos {
         match hazard {
             Hazard::Redelivery => state.connector.restart(&state.source),
             Hazard::ConnectorCrash => {
-                // Only heartbeats tell a duplicate from a value or a key that a lost change would have freed.
+                // A long outage would halt on a unique value or a key that a lost change frees. Only heartbeats, which
+                // are not simulated, let the service distinguish that from a real duplicate.
                 let is_long = !state.may(Hazard::Unique) && !state.may(Hazard::Move) && one_in(3);
                 let until = Instant::now() + if is_long { millis(7_000, 9_000) } else { millis(50, 500) };
                 let hazards = state.hazards.clone();
@@ -116,14 +117,14 @@ impl Chaos {
         Some(Sequel::Nothing)
     }
 
-    /// Takes a backup, or goes back to the last.
+    /// Takes a backup of MongoDB, or restores the latest.
     fn restore(&mut self, state: &mut State) -> Option<()> {
         let Some((backup, checkpoints)) = self.backup.as_ref().filter(|_| !one_in(4)) else {
             state.note("backed up");
             self.backup = Some((state.store.back_up(), state.checkpoints()));
             return None;
         };
-        // An offset that an operator chose for the present would pass valid records of the past.
+        // The service would apply the operator's offset to an older halt in the backup, and skip valid records.
         if state.is_operating() || has_halt(checkpoints) && state.has_unmarked_offset() {
             return None;
         }
@@ -152,7 +153,7 @@ impl Chaos {
                     Some((_, saved)) => saved.iter().find(|saved| saved.id == at.id)?.offset,
                     None => state.reached[&(at.stream.clone(), at.partition)],
                 };
-                // After a restore the checkpoint has yet to get back there.
+                // A restore moves the checkpoint back, so it may be behind `applied`.
                 let applied = if state.may(Hazard::Restore) { applied.min(at.offset) } else { applied };
                 trim(broker.segments.get_mut(&partition)?, applied);
             }
@@ -181,7 +182,7 @@ fn alter_triggers(state: &mut State, hazard: Hazard) -> Option<()> {
     Some(())
 }
 
-/// An operator moves or pauses a topic that has not asked for it.
+/// An operator pauses, reloads, rebuilds or resets a stream unprompted, rather than to fix a halt.
 fn step_in(state: &mut State, hazard: Hazard) -> Option<Sequel> {
     let checkpoints = state.checkpoints();
     let at = fastrand::choice(&checkpoints).filter(|_| !state.is_operating())?;
@@ -193,14 +194,14 @@ fn step_in(state: &mut State, hazard: Hazard) -> Option<Sequel> {
         Hazard::Reload => Command::Reload,
         Hazard::Rewind if one_in(3) => Command::Reset(None, Target::Earliest),
         Hazard::Rewind if state.table_of(&at.stream).is_none() && one_in(3) => Command::Rebuild,
-        // Passing triggers loses nothing either: the view is built again.
+        // Skipping triggers loses nothing, because the view is then rebuilt.
         Hazard::Rewind if state.table_of(&at.stream).is_none() && one_in(2) => Command::Reset(None, Target::Latest),
         Hazard::Rewind => Command::Reset(Some(at.partition), Target::Offset(earlier)),
         Hazard::GroupRewind => {
             state.set_group_offset(&partition, earlier);
             return Some(Sequel::Nothing);
         }
-        // After a halt it would be an operator's answer.
+        // During a halt, the service would take a stray offset for the operator's decision to skip.
         _ if has_halt(&checkpoints) => return None,
         _ => {
             state.set_group_offset(&partition, bounds.end + pick(&[0, 0, 0, 2]));

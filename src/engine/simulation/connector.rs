@@ -1,4 +1,5 @@
-//! Sends the source's events to the log, and remembers what it put at each offset.
+//! The simulated Debezium connector. It sends the source's events to Kafka and remembers what it wrote at each offset,
+//! which is what `promises` checks the service against.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,17 +13,17 @@ use crate::kafka::{Message, Partition};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Poison {
-    /// It stands for no change, and is to be skipped.
+    /// An extra unreadable record that carries no change. The operator should skip it.
     Junk,
-    /// It should have had this value.
+    /// A real change that was made unreadable. The operator should replace it with this original value.
     Garbled(Vec<u8>),
 }
 
 #[derive(Debug, Clone)]
 pub struct Sent {
-    /// As in `Event`: a change that is sent again keeps its own.
+    /// As in `Event`. A re-sent change keeps its original serial.
     pub serial: usize,
-    /// In milliseconds.
+    /// When the record was really sent, in milliseconds, regardless of `Connector::skew`.
     pub at: i64,
     /// These five are as in `Event`.
     pub id: Value,
@@ -38,12 +39,12 @@ pub struct Sent {
 pub struct Connector {
     /// The index of the source's next event.
     next: usize,
-    /// By how many milliseconds the records' times are off.
+    /// Added to the records' Kafka timestamps, in milliseconds.
     pub skew: i64,
     /// By table, partition and offset.
     pub sent: BTreeMap<(usize, i32, i64), Sent>,
     pub last_sent_at: i64,
-    /// The partitions that its records no longer reach.
+    /// During a crash, the partitions whose records are lost.
     cut_off: BTreeSet<Partition>,
     down_until: Option<Instant>,
 }
@@ -57,8 +58,8 @@ impl Connector {
         !self.is_done(source) && self.down_until.is_none_or(|until| Instant::now() >= until)
     }
 
-    /// Dies with all its unsent changes in flight, which reach only some partitions. It sends them again at `until`.
-    /// `None` if it is down already, or in a snapshot.
+    /// Crashes with all unsent changes in flight, so that they reach only some partitions, and re-sends them from
+    /// `until`. Returns what `send` does, or `None` if the connector is down, has nothing to send or is in a snapshot.
     pub fn crash(&mut self, source: &Source, broker: &mut State, until: Instant) -> Option<Vec<(usize, i32, i64)>> {
         let from = Some(self.next).filter(|next| *next >= source.floor && self.can_send(source))?;
         self.cut_off = broker.segments.keys().filter(|_| fastrand::bool()).cloned().collect();
@@ -72,7 +73,7 @@ impl Connector {
         Some(places)
     }
 
-    /// Goes back over the last few changes.
+    /// Rewinds, so that the last few changes are re-sent.
     pub fn restart(&mut self, source: &Source) {
         let from = self.next.saturating_sub(fastrand::usize(1..=12)).max(source.floor);
         if from < self.next {
@@ -80,13 +81,13 @@ impl Connector {
         }
     }
 
-    /// To the start of the change that the event at `from` is part of.
+    /// Rewinds to the start of the transaction that contains the event at index `from`.
     fn go_back(&mut self, source: &Source, from: usize) {
         self.next = source.events.partition_point(|event| event.serial < source.events[from].serial);
     }
 
-    /// Sends the next event, if there is one, and its tombstone. With `poisoned` it is garbled, or junk goes before it.
-    /// Returns the table, partition and offset of each record.
+    /// Sends the next event, if any, and its tombstone. With `poisoned`, sends an unreadable record instead: see
+    /// `Poison`. Returns the table, partition and offset of each record.
     pub fn send(&mut self, source: &Source, broker: &mut State, poisoned: bool) -> Vec<(usize, i32, i64)> {
         let Some(event) = source.events.get(self.next).filter(|_| self.can_send(source)) else { return Vec::new() };
         let topic = &source.tables[event.table].projection.topic;

@@ -1,4 +1,4 @@
-//! The hazards that take something from a collection or a source topic. The service must notice each of them.
+//! Injects the hazards that remove data from a collection or a source topic. The service must detect each of them.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::store::memory::inspect::Backup;
 pub const TOMBSTONES_STAY: i64 = 150;
 
 impl State {
-    /// Brings about a hazard on the stream of `at`, if the moment allows it.
+    /// Injects a hazard into the stream of the checkpoint `at`, unless the current state rules it out.
     pub fn damage(&mut self, hazard: Hazard, at: &Checkpoint, backup: Option<&Backup>) -> Option<()> {
         let table = self.table_of(&at.stream);
         match hazard {
@@ -35,7 +35,8 @@ impl State {
         match hazard {
             Hazard::LostRecords => trim(segment, segment.bounds.end - fastrand::i64(0..=2)),
             Hazard::Compaction => {
-                // A reader that keeps going is allowed a minute, so tombstones go only while none is.
+                // The service assumes that a running consumer misses no tombstone for a minute, far longer than their
+                // retention here. So tombstones expire only while no replica is reading.
                 let is_unread = self.processes.iter().all(|process| !process.alive || process.member.is_none())
                     && !at.is_on_first_load()
                     && at.reload.is_none();
@@ -50,7 +51,8 @@ impl State {
                 segment.records = latest_first.collect::<Vec<_>>().into_iter().rev().collect();
             }
             _ => {
-                // Records that were never read leave no trace when they are lost, and on a compacted topic nor does a gap.
+                // The restore must remove an applied record, because losing only unread records cannot be detected. Nor
+                // can a gap on a compacted topic.
                 let last = at.last.filter(|last| segment.bounds.contains(&last.offset) && at.topic_id != DIVERGED)?;
                 let end = fastrand::i64(segment.bounds.start..=last.offset);
                 if self
@@ -66,7 +68,7 @@ impl State {
                     .sent
                     .retain(|&(of, number, offset), _| (of, number) != (table, at.partition) || offset < end);
                 broker.restarts += 1;
-                // The connector's later records take the same offsets.
+                // Later records reuse the removed offsets.
                 drop(broker);
                 for _ in 0..fastrand::usize(..8) {
                     self.source.change(&[]);

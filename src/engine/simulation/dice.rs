@@ -1,5 +1,5 @@
-//! Random choices. All come from the thread's generator, which the service's tokens and back-offs use too, so one seed
-//! decides everything.
+//! Random choices. They all use `fastrand`'s thread-local generator, as the service's tokens and back-offs do, so one
+//! seed decides the whole run.
 
 use std::time::Duration;
 

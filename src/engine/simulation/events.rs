@@ -1,4 +1,4 @@
-//! What must hold of the published events, once the service is at rest.
+//! The final checks of the events that `publish` sends: none is unsent, lost or out of order.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use super::world::State;
 use crate::kafka::Partition;
 use crate::store::formats::outbox;
 
-/// Dates are text in an event.
+/// Removes the timestamps and `_meta` before a comparison, because an event has dates as text.
 fn without_times(mut document: Value) -> Value {
     document
         .as_object_mut()
@@ -24,8 +24,8 @@ impl State {
         (!self.store.documents(outbox::COLLECTION).is_empty()).then(|| "events are unsent".to_owned())
     }
 
-    /// Repeats aside, each event of a document starts where the one before ended. The last, be it a repeat or not,
-    /// is what is stored.
+    /// Ignoring re-sent events, each event's `before` must equal the `after` of its document's previous event. The last
+    /// event, re-sent or not, must match the stored document.
     pub fn flaw_in_events(&self) -> Option<String> {
         let (mut seen, mut chain, mut last) = (BTreeSet::new(), BTreeMap::new(), BTreeMap::new());
         for record in &self.broker.0.lock().segments[&Partition::new(EVENTS, 0)].records {

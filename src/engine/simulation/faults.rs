@@ -1,4 +1,5 @@
-//! What can befall a process just before and just after each of its calls to a server.
+//! Faults injected just before and just after each call to Kafka or MongoDB: delays, errors, stalls, crashes and
+//! elections. A call that fails afterwards has still taken effect, like a commit whose reply is lost.
 
 use std::time::Duration;
 
@@ -10,22 +11,22 @@ use super::process::Handle;
 use super::world::{Server, State};
 use crate::base::error::{Attempt, Fault, KAFKA_UNREACHABLE, MONGODB_UNREACHABLE};
 
-/// Most calls are an idle worker's polls, at which a fault shows little.
+/// Faults are this many times rarer on polls. Most calls are idle workers' polls, where a fault reveals little.
 const POLLS_ARE_SPARED: u32 = 12;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Call {
     pub server: Server,
     pub name: &'static str,
-    /// Whether it is part of applying something.
+    /// True for the calls that apply records, such as a produce or a call in a transaction. False for polls.
     pub is_work: bool,
 }
 
-/// For scripts: holds up a process just before its next call of this name.
+/// For `scripts`: delays a process just before its next call with this name.
 pub struct Trap {
     pub call: &'static str,
     pub wait: Duration,
-    /// Whether the process's other tasks go on meanwhile.
+    /// If true, only this call waits. Otherwise the whole process stalls.
     pub alone: bool,
 }
 
@@ -43,7 +44,7 @@ impl State {
         self.unsettle(until);
     }
 
-    /// Returns until when the call is held up.
+    /// If the process has a trap for this call, fires it and returns when the call may continue.
     fn spring(&mut self, id: usize, call: Call) -> Option<Instant> {
         let trap = self.processes[id].trap.take_if(|trap| trap.call == call.name)?;
         self.note(format_args!("p{id} is held up before {}", call.name));
@@ -54,7 +55,7 @@ impl State {
         Some(Instant::now() + trap.wait)
     }
 
-    /// Returns whether the call is to fail.
+    /// May inject a random fault. Returns whether the call should fail.
     fn befall(&mut self, id: usize, call: Call, side: &str) -> bool {
         if !one_in(self.fault_rarity.saturating_mul(if call.is_work { 1 } else { POLLS_ARE_SPARED })) {
             return false;
@@ -75,7 +76,7 @@ impl State {
 }
 
 impl Handle {
-    /// One way of a call's round trip. It never ends for a dead process.
+    /// Simulates the network for a request or for its reply. Never returns if the process has crashed.
     async fn travel(&self, call: Call, side: &str) -> Attempt<()> {
         let fails = self.world.state().befall(self.id, call, side);
         let delay = match fastrand::u8(..if call.is_work { 100 } else { 250 }) {
@@ -107,7 +108,7 @@ impl Handle {
         self.travel(call, "before").await
     }
 
-    /// The call has had its effect, and `outcome` is on its way back.
+    /// Runs once the call has taken effect: checks what it committed, then simulates the reply that carries `outcome`.
     pub async fn after<T>(&self, call: Call, outcome: Attempt<T>) -> Attempt<T> {
         self.world.state().check_writes(self.id);
         self.travel(call, "after").await.and(outcome)
@@ -118,7 +119,7 @@ impl Handle {
         self.after(call, effect.await).await
     }
 
-    /// Sometimes, the time until which a write is held up on its way, long after its sender has given up.
+    /// Decides whether this write fails now and still arrives later. If so, returns when it arrives.
     pub fn lateness(&self, call: Call) -> Option<Instant> {
         let mut state = self.world.state();
         if !state.may(Hazard::LateWrite) || !one_in(state.fault_rarity / 2) {

@@ -1,5 +1,5 @@
-//! The consumer group. Members learn of a new assignment each in its own time, so two may think that they own one
-//! partition; the coordinator takes commits only from those that are up to date.
+//! The simulated consumer group. Each member learns of a rebalance at its own next heartbeat, so two members may both
+//! think that they own a partition. The coordinator accepts commits only from members of the current generation.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct Coordinator {
     metadata: u64,
 }
 
-/// A process's side.
+/// One process's own view of the group, which may be outdated.
 pub struct Member {
     topics: Vec<String>,
     heard_at: Instant,

@@ -1,4 +1,5 @@
-//! What may happen in a run. Each seed draws a few hazards: with all at once, one would mend what another broke.
+//! Hazards: the faults and awkward events that a run may contain. Each seed enables only some of them, because one can
+//! hide the damage of another: a snapshot, for example, repairs a row that was wrongly skipped.
 
 use super::dice::one_in;
 
@@ -17,69 +18,70 @@ macro_rules! hazards {
 
 hazards! {
     // At the source.
-    /// Updates leave out a large column that they do not change.
+    /// Updates have Debezium's placeholder in place of an unchanged large column.
     Toast,
     KeyUpdate,
-    /// A projection has several tables, or a key that leaves out a column, and rows move between them.
+    /// Rows move between the tables of one projection, or change a primary key column that the projection's key omits.
     Move,
-    /// One transaction moves rows onto keys that others have yet to leave.
+    /// One transaction moves rows onto keys that other rows still have, as `UPDATE t SET id = id + 1` does.
     KeyShift,
-    /// The connector restarts, and sends its last changes again.
+    /// The connector restarts and re-sends its last changes.
     Redelivery,
-    /// The connector dies when its last changes have reached only some partitions, and stays away for a while.
+    /// The connector dies after its last changes have reached only some partitions, and stays down for a while.
     ConnectorCrash,
     Truncate,
-    /// A transaction has lower positions than one that committed before it.
+    /// A transaction has lower LSNs than one that committed before it.
     Overlap,
-    /// Another server takes over, with lower positions.
+    /// Another database server takes over, with lower LSNs.
     Failover,
     /// The connector sends a blocking snapshot.
     Snapshot,
     /// The connector misses some changes, and then sends a snapshot.
     Blackout,
-    /// The records' times in Kafka jump back and forth.
+    /// The records' Kafka timestamps jump back and forth.
     ProducerClock,
-    /// Projections and views have unique indexes, which the source never breaks.
+    /// Projections and views have unique indexes, and rows swap unique values, which is valid at the source.
     Unique,
     /// A record that cannot be read, which an operator replaces or skips.
     Poison,
 
-    // In the log.
+    // In Kafka.
     OffsetGap,
     AddedPartition,
-    /// Retention takes source records that have been applied.
+    /// Retention deletes source records that have been applied.
     Retention,
-    /// Retention takes source records that have not.
+    /// Retention deletes source records whether or not they have been applied.
     LostRecords,
-    /// Each key keeps only its last record, and old tombstones go.
+    /// Compaction keeps only each key's last record, and deletes old tombstones.
     Compaction,
-    /// A partition goes back to a backup from before its checkpoint, under the same topic id.
+    /// A partition is restored from a backup older than its checkpoint. The topic id stays the same.
     RestoredLog,
-    /// For a while, records are written that cannot be read yet.
+    /// A Kafka transaction stays open for a while, so new records cannot be read yet.
     OpenTransaction,
     TriggersDeleted,
     TriggersTrimmed,
     TriggersGrown,
-    /// Kafka's own tool moves the group back.
+    /// Kafka's own tool moves the group's offset back.
     GroupRewind,
-    /// The group has an offset beyond the checkpoint that no halt explains.
+    /// Kafka's own tool sets the group's offset to the partition's end or beyond, although nothing is halted.
     StrayOffset,
     ExpiredOffsets,
 
-    // At any call to the store or the log.
+    // At any call to MongoDB or Kafka.
     /// The process dies, leaving its transaction open.
     Crash,
-    /// The process stands still, loses its partitions, and carries on.
+    /// The process freezes, possibly long enough to lose its partitions, and then continues.
     Stall,
-    /// The call fails, having taken effect or not.
+    /// The call fails, before or after it has taken effect.
     FailedCall,
     /// A write reports failure and takes effect later.
     LateWrite,
-    /// Open transactions are aborted.
+    /// A MongoDB election aborts the open transactions.
     Election,
 
     // Around the service.
     Outage,
+    /// All of MongoDB is restored from a backup.
     Restore,
     Scaling,
     Rollout,
@@ -94,7 +96,7 @@ hazards! {
     ReplicaClock,
 }
 
-/// Whether changes can be lost, so that a projection may be incomplete until an operator has mended it.
+/// Whether these hazards can lose changes, so that a projection may be incomplete until the operator repairs it.
 pub fn is_lossy(hazards: &[Hazard]) -> bool {
     let any = |some: &[Hazard]| some.iter().any(|hazard| hazards.contains(hazard));
     any(&[Hazard::Blackout, Hazard::LostRecords, Hazard::Compaction, Hazard::RestoredLog])
@@ -104,15 +106,17 @@ pub fn is_lossy(hazards: &[Hazard]) -> bool {
 pub fn draw() -> Vec<Hazard> {
     let rarity = fastrand::u32(2..=5);
     let mut hazards: Vec<_> = Hazard::ALL.iter().copied().filter(|_| one_in(rarity)).collect();
-    // Half of all runs lose nothing, so that any doubt in them is a failure.
+    // At least half of all runs lose nothing, so that an incomplete projection in them counts as a failure.
     if one_in(2) {
         hazards.retain(|hazard| !is_lossy(&[*hazard]));
         let reloads = is_lossy(&hazards);
         hazards.retain(|hazard| !reloads || *hazard != Hazard::Retention);
     }
-    // A row that a snapshot leaves out keeps its unique values until it is pruned, and its key. A compacted topic takes
-    // no record without a key, and keeps only the last of a shift's two rows. A restore of MongoDB takes back the only evidence of a restored log. Across a failover
-    // the source's positions and times disagree, and Kafka's time has the casting vote.
+    // Combinations that cannot be checked:
+    // - After lost changes, a row that a snapshot omits keeps its key and its unique values until it is pruned.
+    // - A compacted topic rejects a truncate, which has no key, and keeps only the last of a key shift's two rows.
+    // - Restoring MongoDB erases the only evidence that a partition was restored.
+    // - Across a failover, the source's LSNs and times disagree, so Kafka's timestamp decides the order.
     let excluded = |hazard: &Hazard| match hazard {
         Hazard::Unique | Hazard::Move | Hazard::KeyShift => is_lossy(&hazards),
         Hazard::Truncate => hazards.contains(&Hazard::Compaction),

@@ -1,4 +1,5 @@
-//! Source changes that put two rows under one key for a while: moves between tables, and keys that shift.
+//! Source changes that briefly put two rows under one projection key: moves between tables, and key shifts such as
+//! `UPDATE t SET id = id + 1`. docs/keys.md describes both.
 
 use serde_json::{Value, json};
 
@@ -7,16 +8,16 @@ use super::source::{IDS, Row, Source, Table, image, with};
 
 pub const HOMES: i64 = 3;
 
-/// What a row's `home` column stands for.
+/// Every row has a `home` column, which a move changes. The layout says what that column means.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Layout {
-    /// Nothing.
+    /// The column is unused.
     Plain,
-    /// Its table, of several that share a topic.
+    /// The column identifies the row's table, among several that share a topic.
     Tables,
-    /// The same, and a router has added the table to the record's key.
+    /// As `Tables`, and Debezium's topic router has added the table to the record key.
     Routed,
-    /// A column of the primary key that the projection's key leaves out.
+    /// The column is part of the primary key, but not of the projection's key.
     WideKey,
 }
 
@@ -26,7 +27,7 @@ impl Table {
         row["home"].as_i64().filter(|_| matches!(self.layout, Layout::Tables | Layout::Routed))
     }
 
-    /// As a key update's headers have it.
+    /// The source's primary key, as it appears in a key update's headers.
     pub fn primary_key(&self, row: &Row) -> Value {
         let mut key = self.key(row);
         if self.layout == Layout::WideKey {
@@ -45,7 +46,7 @@ impl Table {
 }
 
 impl Source {
-    /// Gives a row another home, in one transaction.
+    /// Changes a row's `home` in one transaction: a key update under `WideKey`, otherwise a move to another table.
     pub fn move_home(&mut self, table: usize, old: &Row, toast: bool) {
         let home = (old["home"].as_i64().unwrap() + fastrand::i64(1..HOMES)) % HOMES;
         let new = with(old, json!({"home": home}));
@@ -102,7 +103,7 @@ impl Source {
                 );
             }
             self.step();
-            // Its key may still be another row's too.
+            // Sometimes updates the shifted row, while another row may still have the same key.
             if one_in(4) {
                 let before = new.clone();
                 new = with(&new, json!({"note": fastrand::i64(0..1_000)}));

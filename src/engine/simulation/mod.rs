@@ -1,13 +1,16 @@
-//! The service's own workers, monitor and commands, run against a store and a log in memory under every fault that we
-//! can think of. Time is virtual and every choice comes from a seed, so a failure replays exactly.
+//! A deterministic simulation: the real workers, monitor and commands run against an in-memory Kafka and MongoDB while
+//! faults (hazards) are injected. Time is virtual and every choice comes from a seed, so a failure replays exactly.
+//!
+//! Read `run` first: it plays one seed. `hazard` lists what can go wrong, `promises` checks each commit, and `rest`
+//! checks the final state. The tests are in `seeds` and `rules`.
 
-// The data, and what should become of it.
+// The source data, random pipelines, and the documents that they should produce.
 mod connector;
 mod oracle;
 mod pipelines;
 mod source;
 
-// The service's surroundings.
+// The service's processes, and the simulated servers and operator around them.
 mod broker;
 mod group;
 mod keys;
@@ -16,14 +19,14 @@ mod process;
 mod store;
 mod world;
 
-// What goes wrong.
+// Fault injection.
 mod chaos;
 mod damage;
 mod dice;
 mod faults;
 mod hazard;
 
-// What is checked, and the tests.
+// The checks and the tests.
 mod events;
 mod promises;
 mod rest;

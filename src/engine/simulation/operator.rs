@@ -1,4 +1,5 @@
-//! An operator, who runs the real commands one at a time, each as a process that can meet faults like any other.
+//! A simulated operator, who follows the runbook to fix halts, pauses and incomplete projections. It runs the real
+//! commands one at a time, each in a process that gets faults like any other.
 
 use std::time::Duration;
 
@@ -37,7 +38,7 @@ impl State {
         self.processes.iter().any(|process| process.alive && process.pipeline.is_none())
     }
 
-    /// Kafka's own tool, which works only on an empty group: every replica is stopped first.
+    /// Sets an offset as `kafka-consumer-groups` does. That needs an empty group, so every process is killed first.
     pub fn set_group_offset(&mut self, partition: &Partition, offset: i64) {
         self.note(format_args!("the group is set to {offset} in {partition:?}"));
         for process in &mut self.processes {
@@ -49,7 +50,7 @@ impl State {
         }
     }
 
-    /// The stream and command that answer a halt or end a pause, if there is one.
+    /// Picks a halt, pause or incomplete projection. Returns the stream and the command for it, if a command is needed.
     fn remedy(&mut self) -> Option<(String, Command)> {
         let pipeline = self.pipeline();
         let mut stopped = self.checkpoints();
@@ -66,7 +67,7 @@ impl State {
                 return Some((at.stream, Command::Reset(Some(at.partition), Target::Earliest)));
             }
             Some(halt) if halt.is(TOPIC_RECREATED) => return Some((at.stream, Command::Reset(None, Target::Earliest))),
-            // The snapshot must have a row in that partition.
+            // A snapshot ends this halt only if it has a row in the halted partition. If the halt persists, skip.
             Some(halt)
                 if halt.is(VALUE_UNAVAILABLE)
                     && self.signalled.is_some_and(|at| at.elapsed() > SIGNAL_INTERVAL)
@@ -84,7 +85,7 @@ impl State {
         let place = (self.table_of(&at.stream)?, at.partition, offset);
         let is_replaced = self.audited(place.0, (at.partition, offset), Intervention::Replace).contains(&at.epoch);
         let command = match self.connector.sent.get(&place)?.poison.clone()? {
-            // A second try could meet the next bad record instead.
+            // Replacing again could hit the next bad record instead.
             Poison::Garbled(_) if is_replaced => return None,
             Poison::Garbled(value) => Command::Replace(at.partition, value),
             Poison::Junk if one_in(3) => {
@@ -96,7 +97,7 @@ impl State {
         Some((at.stream, command))
     }
 
-    /// Does what the runbook says about a projection that is incomplete.
+    /// Repairs an incomplete projection as the runbook says: with `prune`, or with a snapshot.
     fn mend(&mut self, checkpoints: &[Checkpoint]) -> Option<(String, Command)> {
         let bases: Vec<Basis> =
             self.store.documents(basis::COLLECTION).iter().map(|document| parse(document)).collect();
@@ -105,7 +106,8 @@ impl State {
         if let Some(basis) = bases.iter().find(is_left_out).filter(|_| !one_in(8)) {
             return Some((basis.collection.clone(), Command::Prune));
         }
-        // A snapshot also stays open, or proves too little, if its end is lost or is in a table that nobody reads.
+        // Another snapshot is also needed if the last one's final record was lost or is in a table that is not read:
+        // that snapshot then never ends, or does not prove the projection complete.
         let markers: Vec<Marker> = self.store.documents(marker::VIEWS).iter().map(|document| parse(document)).collect();
         let is_named = |at: &&Checkpoint| {
             let is_open = |marker: &Marker| {
@@ -124,7 +126,7 @@ impl State {
         self.signal(&at.stream)
     }
 
-    /// Has the connector take a blocking snapshot of one table, unless it has just been asked for one.
+    /// Requests a blocking snapshot of one table, unless a snapshot was requested recently. Always returns `None`.
     fn signal(&mut self, stream: &str) -> Option<(String, Command)> {
         if self.signalled.is_none_or(|at| at.elapsed() > SIGNAL_INTERVAL + Duration::from_secs(2)) {
             let table = self.table_of(stream)?;
@@ -160,7 +162,7 @@ impl World {
                         let replaced = replace_value(&context, stream, Some(partition), &value).await.map(drop);
                         let is_lossy = handle.world.state().is_lossy;
                         match replaced {
-                            // The values that the record leaves out are lost, so only a snapshot can mend the row.
+                            // The record's unchanged values are lost, so skip it. Only a snapshot can repair the row.
                             Err(Fault::Failed(error)) if error.is(VALUE_UNAVAILABLE) && is_lossy => {
                                 handle.world.state().skipped.insert(stream.name.clone());
                                 let skip =
@@ -179,14 +181,15 @@ impl World {
         });
     }
 
-    /// Looks at the status, and deals with one halt or pause.
+    /// Deals with one halt, pause or incomplete projection, if the operator is free.
     pub fn attend(&self) {
         let remedy = {
             let mut state = self.state();
-            // An offset that Kafka's tool has set needs time to be seen, and while a log cannot be read it may never be.
+            // The operator waits until the service has seen an offset set by Kafka's tool, with two exceptions. The
+            // service may never see the offset while a topic has lost records or was recreated.
             let is_unreadable = |halt: &Halt| [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str());
             let is_lost = state.checkpoints().iter().flat_map(|at| &at.halt).any(is_unreadable);
-            // Nor is it while the topic is paused.
+            // Nor does the service see the offset while the topic is paused.
             let checkpoints = state.checkpoints();
             let is_paused = checkpoints.iter().any(|at| at.paused) && checkpoints.iter().all(|at| at.halt.is_none());
             let is_ready = !state.is_operating() && (is_lost || is_paused || !state.has_unmarked_offset());
@@ -199,6 +202,7 @@ impl World {
 }
 
 impl State {
+    /// Whether a source partition's group offset was last committed by Kafka's tool, not by the service.
     pub fn has_unmarked_offset(&self) -> bool {
         let broker = self.broker.0.lock();
         let mut sources = broker.segments.iter().filter(|(partition, _)| partition.topic.starts_with("source."));

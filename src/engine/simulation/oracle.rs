@@ -1,5 +1,5 @@
-//! What projections and views should hold: nested loops over the source's tables, from the pipeline as its user wrote
-//! it. It shares no code with the service.
+//! The expected contents of projections and views, computed with naive nested loops over the source's tables. It works
+//! from the pipeline as the user wrote it, and shares no logic with the service, so a bug cannot hide in both.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -10,7 +10,7 @@ use super::pipelines::FILTERS;
 use super::source::{Row, Table, with};
 use crate::pipeline::spec::{Deletes, Embed, View};
 
-/// By the text of their `_id`, which they do not hold.
+/// Documents by their `_id` as JSON text. The documents themselves have no `_id` field.
 pub type Documents = BTreeMap<String, Row>;
 
 pub fn projection(table: &Table) -> Documents {

@@ -1,4 +1,4 @@
-//! Random pipelines. Every table has the same columns, with so few values that most joins match something.
+//! Generates random pipelines. All tables have the same columns, with so few values that most joins find a match.
 
 use std::collections::BTreeMap;
 
@@ -26,7 +26,7 @@ pub fn table(number: usize, key: &[&str]) -> Projection {
 
 /// The topic of every `publish`.
 pub const EVENTS: &str = "events";
-/// The oracle has the same, by their text, in Rust. The last is for embeds only.
+/// `oracle` reimplements each of these in Rust, by index. The last is for embeds only.
 pub const FILTERS: [&str; 4] = ["a != 1", "b != null && b > 1", "note % 2 == 0 || code == null", "a != parent.b"];
 pub const FORMULA: &str = "a == null ? id : a * 10 + id";
 
@@ -36,15 +36,15 @@ fn publish() -> Publish {
 
 pub fn draw(hazards: &[Hazard]) -> Spec {
     let unique = hazards.contains(&Hazard::Unique);
-    // A restore takes back writes whose events are out.
+    // No events with restores, which undo writes whose events are already published.
     let publishes = !hazards.contains(&Hazard::Restore) && !hazards.contains(&Hazard::ReplacedCollection) && one_in(3);
     let projection = |number| {
         let mut projection = table(number, if one_in(4) { &["part", "id"] } else { &["id"] });
         if unique && !one_in(3) {
             projection.indexes.push(ProjectionIndex { columns: vec!["code".into()], unique: true });
         }
-        // No snapshot brings back a deleted row's columns.
-        // And a row that has moved into a table which is then truncated may or may not leave them behind.
+        // Soft deletes cannot be checked after lost changes, because no snapshot restores a deleted row's columns. Nor
+        // if a row can move into a table that is then truncated: the row may or may not keep its columns.
         let is_moot = hazards.contains(&Hazard::Move) && hazards.contains(&Hazard::Truncate);
         projection.deletes = if one_in(3) && !is_lossy(hazards) && !is_moot { Deletes::Soft } else { Deletes::Hard };
         projection.publish = publishes.then(publish);
@@ -55,7 +55,7 @@ pub fn draw(hazards: &[Hazard]) -> Spec {
     Spec { projections, views, ..Spec::default() }
 }
 
-/// The next version: a view added, changed or removed.
+/// The pipeline's next version, with a view added, changed or removed.
 pub fn revise(spec: &Spec, unique: bool) -> Spec {
     let (mut next, number) = (spec.clone(), fastrand::usize(..MAX_VIEWS));
     let revised = view(number, &spec.projections, unique);
@@ -66,7 +66,7 @@ pub fn revise(spec: &Spec, unique: bool) -> Spec {
     next
 }
 
-/// The next version: a projection stores the column `extra`, which no view names, or no longer does.
+/// The pipeline's next version, in which one projection starts or stops storing `extra`, a column that no view names.
 pub fn change_settings(spec: &Spec) -> Spec {
     let mut next = spec.clone();
     let columns = &mut next.projections[fastrand::usize(..spec.projections.len())].columns;
@@ -74,7 +74,7 @@ pub fn change_settings(spec: &Spec) -> Spec {
     next
 }
 
-/// `fields` and `rename`.
+/// Random values for the `fields` and `rename` of a view or an embed.
 fn output() -> (Option<Vec<String>>, BTreeMap<String, String>) {
     let fields = one_in(2).then(|| some_of(&COLUMNS, 1, 4));
     let shown = fields.clone().unwrap_or_else(|| some_of(&COLUMNS, 3, 3));
@@ -134,7 +134,7 @@ fn view(number: usize, projections: &[Projection], unique: bool) -> View {
     if unique && one_in(2) && view.fields.as_ref().is_none_or(|fields| fields.iter().any(|column| column == "code")) {
         view.indexes.push(index("code"));
     }
-    // No row has two roots if it is joined on the root's whole key, so its `code` is unique in the view too.
+    // A row joined on the root's whole key appears in one document at most, so its `code` is unique in the view too.
     if unique && one_in(3) {
         let matches = root.key.iter().map(|column| (column.clone(), column.clone())).collect();
         view.embed.push(Embed { path: "twin".into(), one: Some(pick(projections).name), matches, ..Embed::default() });

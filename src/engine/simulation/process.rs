@@ -1,4 +1,4 @@
-//! A process of the service, put together as `service` does it: register, monitor, join the group, run the workers.
+//! A simulated process. A replica starts as in `service`: register, monitor, join the group, run the workers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,13 +21,13 @@ use crate::pipeline::Pipeline;
 use crate::projection::stage::{Context, Dependencies};
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
-/// Shorter than the service's own, so that a run is not spent starting.
+/// Shorter than the service's retry delay, so that start-up does not use up the run.
 const START_RETRY: Duration = Duration::from_millis(50);
 
 pub struct Process {
     /// The pipeline of a replica; `None` for an operator's command.
     pub pipeline: Option<Arc<Pipeline>>,
-    /// A dead process's tasks stay where they are, holding their sessions.
+    /// A crashed process's tasks are not dropped: they hang at their next call, and keep their MongoDB sessions open.
     pub alive: bool,
     pub stalled_until: Instant,
     pub stop: CancellationToken,
@@ -41,7 +41,7 @@ impl Process {
     }
 }
 
-/// A process's way to the store, the log and the group.
+/// A process's connection to the servers. It implements `Store`, `Broker` and `Group`, and injects faults.
 #[derive(Clone)]
 pub struct Handle {
     pub world: World,
@@ -49,7 +49,7 @@ pub struct Handle {
 }
 
 impl State {
-    /// Those that have not been told to stop.
+    /// The ids of the live replicas that have not been told to stop.
     pub fn replicas(&self) -> Vec<usize> {
         let runs = |process: &Process| process.alive && process.pipeline.is_some() && !process.stop.is_cancelled();
         (0..self.processes.len()).filter(|id| runs(&self.processes[*id])).collect()
@@ -73,7 +73,7 @@ impl World {
             let mut state = handle.world.state();
             state.note(format_args!("p{id} exits with {outcome:?}"));
             (state.processes[id].alive, state.processes[id].member) = (false, None);
-            // Halts are judged when they are stored.
+            // `check_checkpoint` checks halts, when they are stored.
             if let Some(error) = outcome.err().filter(|e| e.code.action != Action::Halt && !e.is(SUPERSEDED)) {
                 state.fail(Symptom::Halted, format_args!("p{id} exited with {error}"));
             }
@@ -119,7 +119,7 @@ impl Handle {
         }
         tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
         let (sender, stopped) = (Sender::new(context.clone()), stop.clone());
-        // It ends early where there is nothing to publish, which must not end the process.
+        // The sender returns at once if nothing is published, and that must not stop the process.
         tasks.spawn(async move {
             sender.run(stopped.clone()).await?;
             stopped.cancelled().await;

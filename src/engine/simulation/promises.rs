@@ -1,4 +1,9 @@
-//! The promises that must hold at every moment, checked after each commit against what the connector really sent.
+//! The invariants that must hold throughout a run, checked after each commit against what the connector really sent.
+//! Failure messages name them:
+//! - P1: a checkpoint passes only applied or audited records, and a group offset never passes its checkpoint.
+//! - P3: a row never goes back to an older change, nor a checkpoint's offset within an epoch.
+//! - P5: a bad record halts its partition at its own offset, and nothing after it is applied.
+//! - P6: a freshness marker never claims more than its view contains.
 
 use std::collections::BTreeSet;
 
@@ -37,7 +42,7 @@ fn is_live(row: &RawDocument) -> bool {
 }
 
 impl State {
-    /// Goes through what has been committed since the last call, which is at most one transaction.
+    /// Checks the writes committed since the last call, which are at most one transaction.
     pub fn check_writes(&mut self, process: usize) {
         for written in self.store.take_journal() {
             if self.trace.is_some() {
@@ -60,7 +65,7 @@ impl State {
         &self.connector.sent[&(table, partition, offset)]
     }
 
-    /// The partition and offset of the record that last changed a row. What `prune` leaves stands just after it.
+    /// The partition and offset of the record that last changed a row. `prune` stores that offset plus one.
     fn position(&self, table: usize, row: &RawDocument) -> (i32, i64) {
         self.position_in(table, row, row.get_document("_meta").unwrap())
     }
@@ -75,7 +80,7 @@ impl State {
         (partition, offset - i64::from(!is_own))
     }
 
-    /// The epochs in which an operator has done this to the record at an offset.
+    /// The epochs in which the audit trail records `action` for the record at this offset.
     pub fn audited(&self, table: usize, (partition, offset): (i32, i64), action: Intervention) -> Vec<i32> {
         let entries = self.store.documents(audit::COLLECTION);
         let own = entries.iter().map(|document| parse::<Entry>(document)).filter(|entry| {
@@ -89,7 +94,7 @@ impl State {
         !self.audited(table, place, action).is_empty()
     }
 
-    /// Whether the record is poison that no operator has dealt with.
+    /// Whether the record is unreadable, and the operator has not yet skipped or replaced it.
     fn is_in_the_way(&self, table: usize, place: (i32, i64)) -> bool {
         match self.sent(table, place).poison {
             None => false,
@@ -104,8 +109,8 @@ impl State {
             return;
         }
         let (partition, offset) = self.position(table, after);
-        // A truncate says nothing of another table's rows. And where a row has moved, the delete that ended its stay in
-        // one table cannot be looked for beyond an unreadable record.
+        // Two cases are exempt from P3. A truncate does not order another table's rows. And after a move, the service
+        // cannot read ahead past an unreadable record to find the old table's delete.
         let is_of_another_table = |before: &Sent| {
             let after = self.sent(table, (partition, offset));
             if before.id.is_null() {
@@ -114,17 +119,17 @@ impl State {
                 before.holder != after.holder && self.is_blocked(table)
             }
         };
-        // The delete of a row that was never shown gives way to the marker of one that was.
+        // The delete marker of a row that was never seen live may be replaced by an older marker of a row that was.
         let is_unseen =
             |row: &RawDocument| row.get_document("_meta").unwrap().get_str("birth").is_ok_and(|it| it == "unseen");
         let before = before.filter(|before| is_live(after) || !is_unseen(before));
-        // An operator's reload brings back what was pruned.
+        // In a lossy run delete markers are exempt, because a reload brings back pruned rows.
         if let Some(before) =
             before.filter(|before| is_live(before) || !self.is_lossy).map(|before| self.position(table, before))
             && !is_of_another_table(self.sent(table, before))
             && self.sent(table, before).serial > self.sent(table, (partition, offset)).serial
         {
-            // The delete that ended the row's stay in its table may have been lost in a crash, until it is sent again.
+            // A connector crash can lose a move's delete, so the old table's row reappears until the delete is re-sent.
             let (old, new) = (self.sent(table, before), self.sent(table, (partition, offset)));
             let is_cut = old.holder != new.holder && self.happened.contains(&Hazard::ConnectorCrash);
             let symptom = if is_cut { Symptom::KnownLimit } else { Symptom::BrokenPromise };
@@ -151,12 +156,12 @@ impl State {
             let record =
                 table.zip(halt.offset).and_then(|(table, at)| self.connector.sent.get(&(table, after.partition, at)));
             let is_loss = [RECORDS_LOST.id, TOPIC_RECREATED.id, VALUE_UNAVAILABLE.id].contains(&halt.code.as_str());
-            // Until a dropped collection is noticed, its rows seem never to have had their values.
+            // Until the service notices a dropped collection, unchanged values seem never to have been stored.
             let is_damaged = table.is_some_and(|table| self.damaged.contains(&table));
             let is_known = table.is_some_and(|table| self.is_known_limit(table, &halt.code));
             if is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id)
                 || is_damaged && halt.code == ROW_NOT_UNIQUE.id && !is_known
-                // A restore of the log has taken the record since.
+                // A restore of the partition has since removed the bad record.
                 || is_damaged && halt.code == BAD_VALUE.id && record.is_none()
             {
                 return;
@@ -167,7 +172,7 @@ impl State {
                 self.broken(format_args!("P5: {} halted at {:?} but is at {}", after.id, halt.offset, after.position));
             }
         }
-        // A key that returns to a partition may have built on a value that had changed elsewhere.
+        // After partitions are added, a key can return to an earlier partition and keep an outdated TOAST value.
         let is_excused = |doubt: &&Doubt| {
             doubt.code == ORDER_DOUBTFUL.id && self.happened.contains(&Hazard::AddedPartition)
                 || doubt.code == ROWS_UNCONFIRMED.id && table.is_some_and(|table| self.damaged.contains(&table))
@@ -191,17 +196,18 @@ impl State {
         records.any(|&(_, partition, offset)| self.is_in_the_way(table, (partition, offset)))
     }
 
-    /// The two ways in which a valid record is known to halt.
+    /// Whether a halt with this code is one of the two known halts on valid data.
     fn is_known_limit(&self, table: usize, code: &str) -> bool {
-        // The change that frees a unique value or a key, or hands on a large one, cannot be looked for beyond an unreadable record.
+        // Reading ahead stops at an unreadable record, so it misses the change that frees a unique value or a key, or
+        // that supplies a TOAST value.
         let is_blocked = self.is_blocked(table);
-        // A key that has moved to a new partition is used again before the old one has handed on its large values.
+        // A key is reused in its new partition before a key update in the old one has passed on its TOAST values.
         let is_overtaken = [Hazard::Toast, Hazard::KeyUpdate, Hazard::AddedPartition];
         [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code) && is_blocked
             || code == VALUE_UNAVAILABLE.id && is_overtaken.iter().all(|hazard| self.happened.contains(hazard))
     }
 
-    /// Whether the row shows this record or a later one.
+    /// Whether the projection reflects this record, or a later one for the same row.
     fn is_applied(&self, table: usize, checkpoint: &Checkpoint, offset: i64) -> bool {
         let Some(sent) = self.connector.sent.get(&(table, checkpoint.partition, offset)) else { return true };
         if self.is_in_the_way(table, (checkpoint.partition, offset)) {
@@ -223,7 +229,7 @@ impl State {
         let Some(row) = self.store.document(&checkpoint.stream, id.as_raw_bson_ref()) else {
             return is_truncated || sent.is_tombstone;
         };
-        // The rows that have had the key before have their markers in it, or in its draft during a reload.
+        // Earlier rows with this key have their versions in `_meta`: the stored row's, or its draft's during a reload.
         let key = Key::from_id(id.as_raw_bson_ref(), self.source.tables[table].projection.key.len()).unwrap();
         let draft = self.store.document(reload::DRAFTS, reload::draft_id(&checkpoint.stream, &key).as_raw_bson_ref());
         let is_covered = |document: &RawDocument| {
@@ -247,7 +253,7 @@ impl State {
         }
     }
 
-    /// A marker that moves on claims that the view holds all that had been sent by then.
+    /// Checks P6: when `fresh_as_of` changes, the view must contain every change that was sent before that time.
     fn check_marker(&mut self, before: Option<Marker>, after: &Marker) {
         let moved = after.fresh_as_of.filter(|_| before.is_none_or(|before| before.fresh_as_of != after.fresh_as_of));
         let Some(fresh) = moved.map(|fresh| fresh.timestamp_millis()) else { return };
@@ -295,7 +301,7 @@ impl State {
             .map(|(place, _)| format!("the record {place:?} is unread"))
             .or(half)
             .or(early);
-        // Only with no later change is there one right content.
+        // The view can be compared with the oracle only if nothing has changed since `fresh`.
         if let Some(fault) = fault.or_else(|| is_quiet.then(|| self.view_difference(&spec, view))?) {
             self.broken(format_args!("P6: {} is marked fresh as of {fresh}, but {fault}", view.name));
         }
@@ -307,7 +313,7 @@ fn describe(written: &Written) -> String {
         return format!("removed {}", json(written.before.as_ref().unwrap())["_id"]);
     };
     let mut document = json(after);
-    // An audit entry's id comes from the system, not from the seed.
+    // An audit entry's id does not come from the seed, so it would make a replay's trace differ.
     document.retain(|name, value| match name.as_str() {
         "_id" => written.collection != audit::COLLECTION,
         "counted" | "pending" | "owner" | "format" | "pipeline" | "stream" | "spec" | "token" => false,

@@ -1,4 +1,5 @@
-//! What must hold once faults and changes have ended: no lag, the oracle's documents, and markers that say so.
+//! The final checks, once faults and changes have ended: there is no lag, the documents equal those of `oracle`, and
+//! the freshness markers say that the views are up to date.
 
 use super::oracle::{self, Documents};
 use super::promises::json;
@@ -9,7 +10,7 @@ use crate::store::formats::registration::{self, Registration};
 use crate::store::formats::{handoff, reload};
 
 impl State {
-    /// What keeps this from being the end of a good run.
+    /// The first final check that fails, if any.
     pub fn unrest(&self) -> Option<Failure> {
         let failure = |symptom| move |what| Failure { symptom, what };
         (self.backlog().map(failure(Symptom::Stuck)))
@@ -61,7 +62,7 @@ impl State {
         Some(format!("{} has the doubts {:?}", doubtful.id, doubtful.evidence.doubts))
     }
 
-    /// No copy of a row's values is kept once nothing waits for it.
+    /// A handoff or a reload's draft that remains. Both hold copies of a row's values, and must be deleted after use.
     fn leftover(&self) -> Option<String> {
         let mut documents =
             [handoff::COLLECTION, reload::DRAFTS].into_iter().flat_map(|collection| self.store.documents(collection));
@@ -97,7 +98,7 @@ impl State {
             let [id, _, state] = ["_id", "_meta", "__STATE__"].map(|name| document.shift_remove(name));
             document.retain(|name, _| !["createdAt", "updatedAt"].contains(&name.as_str()));
             let is_deleted = state.as_ref().is_some_and(|state| state == "DELETED");
-            // A delete marker holds nothing else, unless it is soft.
+            // A hard delete's marker has no other fields, and counts as no row.
             if !is_deleted || !document.is_empty() {
                 document.extend(state.filter(|_| is_deleted).map(|state| ("__STATE__".to_owned(), state)));
                 found.insert(id.unwrap().to_string(), document);

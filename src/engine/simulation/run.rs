@@ -1,4 +1,5 @@
-//! One run: a few seconds of changes and hazards on a clock that jumps, then calm until the service comes to rest.
+//! One run: a few virtual seconds of source changes and hazards, then no more of either until the service has caught up
+//! and passes the final checks.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,14 +20,14 @@ use crate::kafka::Compaction;
 use crate::pipeline::spec::Spec;
 
 const TICK: Duration = Duration::from_millis(25);
-/// How long the service may take to come to rest.
+/// How long the service may take to catch up once the hazards have ended.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Conditions<'a> {
-    /// `None` leaves them to the seed.
+    /// With `None`, the seed chooses the hazards.
     pub hazards: Option<&'a [Hazard]>,
-    /// Only what a user would suffer ends the run, and not a check that restates a rule of the protocol.
+    /// Ignores `Symptom::BrokenPromise`, so that a run fails only on what a user would see, such as wrong data.
     pub lenient: bool,
     pub traced: bool,
 }
@@ -37,7 +38,7 @@ pub struct Outcome {
     pub trace: Vec<String>,
 }
 
-/// Plays a story in a runtime of its own.
+/// Runs one scenario with one seed, on a new single-threaded runtime with a virtual clock.
 pub fn play(seed: u64, conditions: Conditions<'_>, story: impl AsyncFnOnce(Conditions<'_>) -> World) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     fastrand::seed(seed);
@@ -70,7 +71,7 @@ pub fn tuning() -> Tuning {
 }
 
 impl World {
-    /// `partitions` is asked for each source topic.
+    /// `partitions` is called once per source topic, and returns its partition count.
     pub fn create(conditions: Conditions<'_>, spec: Spec, tuning: Tuning, partitions: fn() -> i32) -> Self {
         let world = Self::new(spec.clone(), tuning.clone());
         let mut state = world.state();
@@ -82,7 +83,7 @@ impl World {
         world
     }
 
-    /// Lets a moment pass for the servers.
+    /// Waits one tick, then expires old transactions and runs a round of consumer group heartbeats.
     pub async fn tick(&self) {
         sleep(TICK).await;
         let mut state = self.state();
@@ -90,7 +91,7 @@ impl World {
         state.coordinate();
     }
 
-    /// Does what Kubernetes would: starts replicas of the wanted pipeline, and then stops the others.
+    /// One step of a Kubernetes rollout: starts a missing replica of the current pipeline, or may stop a surplus one.
     fn supervise(&self, wanted: usize) {
         let state = self.state();
         let pipeline = state.pipeline();
@@ -105,7 +106,7 @@ impl World {
         }
     }
 
-    /// Ends all hazards, and waits until everything is as it should be.
+    /// Ends all hazards, and waits until the final checks pass. Fails the run if they still do not at the deadline.
     pub async fn come_to_rest(&self, replicas: usize) {
         self.state().hazards.clear();
         self.state().broker.0.lock().segments.values_mut().for_each(|segment| segment.open = None);
@@ -121,7 +122,7 @@ impl World {
                 state.send(false);
             }
             let is_overdue = Instant::now() > deadline;
-            // Whatever was held up must have had time to do its harm.
+            // Stalled processes and late writes must have had time to take effect before the checks run.
             let is_calm = Instant::now() > state.unsettled_until + 8 * TICK
                 && !state.is_operating()
                 && state.processes.iter().filter(|process| process.alive).count() == replicas;
@@ -134,7 +135,7 @@ impl World {
     }
 }
 
-/// The story that the seed alone decides.
+/// The random scenario: the seed chooses the pipeline, the settings, the changes and the hazards.
 pub async fn random(conditions: Conditions<'_>) -> World {
     let hazards = conditions.hazards.map_or_else(hazard::draw, <[Hazard]>::to_vec);
     let tuning = Tuning {
@@ -142,7 +143,7 @@ pub async fn random(conditions: Conditions<'_>) -> World {
         trigger_partitions: pick(&[1, 2, 2, 3]),
         batch: BatchLimit { records: pick(&[1, 2, 3, 8, 100, 100]), bytes: usize::MAX },
         pause_on_error: !one_in(3),
-        // Small enough for these few rows to make fan-outs and loads.
+        // Low thresholds, so that even these few rows cause background fan-outs and bulk loads.
         wide_fan_out: pick(&[0, 0, 1, 500]),
         far_behind: pick(&[1, 4, 10_000]),
         background_rate: pick(&[None, None, Some(20)]),
@@ -169,7 +170,7 @@ pub async fn random(conditions: Conditions<'_>) -> World {
         (0..fastrand::usize(..8)).for_each(|_| _ = state.source.change(&[]));
     }
 
-    // Hazards outlast the changes, since a later change would mend much of what they break.
+    // Hazards continue after the last change, because a later change to a row would hide the damage to it.
     let changes_end = Instant::now() + millis(800, 2_500);
     let hazards_end = changes_end + millis(0, 800);
     let (change_rarity, strike_rarity) = (pick(&[2, 4, 8]), pick(&[25, 50]));

@@ -1,4 +1,4 @@
-//! The search: many seeds, spread over the machine's cores.
+//! The random tests: each runs many seeds of `run::random`, in parallel on all cores.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -18,7 +18,7 @@ pub fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
-/// Returns the outcomes by seed. It stops early at the first one that is `decisive`.
+/// Runs the seeds, and returns the outcomes in seed order. Starts no more seeds once `decisive` returns true.
 pub fn search(
     seeds: Range<u64>,
     conditions: Conditions<'_>,
@@ -82,7 +82,7 @@ fn a_seed_gives_the_same_trace_twice() {
     }
 }
 
-/// Too few of the other seeds draw these hazards together.
+/// Too few random seeds enable these hazards together.
 #[test]
 fn a_key_update_that_a_connector_crash_cuts_in_half_halts_nothing() {
     let hazards = Some(&[Hazard::Toast, Hazard::KeyUpdate, Hazard::ConnectorCrash][..]);
@@ -91,7 +91,7 @@ fn a_key_update_that_a_connector_crash_cuts_in_half_halts_nothing() {
     }
 }
 
-/// Too few of the other seeds have many rows meet under one key.
+/// Too few random seeds put many rows under one key.
 #[test]
 fn rows_that_move_or_shift_end_right() {
     use Hazard::*;

@@ -1,4 +1,5 @@
-//! The source database: tables that change at random, and the Debezium messages that PostgreSQL's changes become.
+//! The simulated PostgreSQL: tables that change at random, and the Debezium messages for those changes. The messages
+//! queue in `Source::events` until `connector` sends them. `oracle` computes the expected result from the tables.
 
 use serde_json::{Map, Value, json};
 
@@ -30,33 +31,33 @@ pub struct Event {
     pub table: usize,
     /// The `_id` of the row's document; null for a truncate.
     pub id: Value,
-    /// The `_id` that the row has left, if this one message is a whole key update.
+    /// The row's old `_id`, if this message is a key update in a single record. Otherwise null.
     pub left: Value,
-    /// As in `Table::home`.
+    /// The row's physical table, if the projection has several. See `Table::home`.
     pub home: Option<i64>,
-    /// The row's `home` column, whatever it stands for.
+    /// The raw value of the row's `home` column, under any `Layout`. It distinguishes rows that share an `_id`.
     pub holder: Option<i64>,
-    /// Counts the source's changes and snapshots, whatever their positions are.
+    /// The number of its transaction or snapshot. Unlike the LSN, it always gives the true order.
     pub serial: usize,
-    /// Debezium's marker, if it is a snapshot's row.
+    /// Debezium's `source.snapshot`, if this is a snapshot's row.
     pub snapshot: Option<&'static str>,
     pub message: Message,
 }
 
 pub struct Source {
     pub tables: Vec<Table>,
-    /// The write-ahead log.
+    /// Every event so far, in order, like a write-ahead log.
     pub events: Vec<Event>,
     serial: usize,
-    /// The present change's `source`, less its table.
+    /// Debezium's `source` block for the current change, without the table name.
     origin: Value,
-    /// What a failover has taken off the positions, and added to the times.
+    /// The amounts subtracted from LSNs after failovers, and added to times after failovers and snapshots.
     lowered: i64,
     delayed: i64,
     overlaps: bool,
-    /// Changes leave no events.
+    /// While set, changes produce no events, as if the connector had missed them.
     is_dark: bool,
-    /// A restarted connector goes back no further than this event.
+    /// A restarted connector re-sends no event before this index. Snapshots and failovers advance it.
     pub floor: usize,
 }
 
@@ -81,7 +82,7 @@ impl Table {
         self.rows.push(row);
     }
 
-    /// Null, which any number of rows may have, if the code drawn is taken.
+    /// A random value for the unique column `code`. If a row has it already, null, which any number of rows may have.
     fn free_code(&self) -> Value {
         let code = json!(fastrand::i64(1..=CODES));
         if self.rows.iter().any(|row| row["code"] == code) { Value::Null } else { code }
@@ -121,7 +122,7 @@ impl Source {
         }
     }
 
-    /// Begins a transaction of one change. `sequence` has the commit before it, as PostgreSQL's connector gives it.
+    /// Begins a transaction. As in Debezium's PostgreSQL connector, `sequence` starts with the previous commit's LSN.
     pub fn begin(&mut self) {
         self.serial += 1;
         let (serial, time) = (self.serial as i64, 1_000_000 + clock::exact().timestamp_millis() + self.delayed);
@@ -131,7 +132,7 @@ impl Source {
         self.origin = json!({"name": "source", "lsn": lsn, "sequence": sequence, "txId": serial, "ts_ms": time, "snapshot": "false"});
     }
 
-    /// Goes on to the transaction's next change.
+    /// Advances the LSN for the transaction's next change.
     pub fn step(&mut self) {
         let lsn = self.origin["lsn"].as_i64().unwrap() + 1;
         let (commit, _) = self.origin["sequence"].as_str().unwrap().split_once(',').unwrap();
@@ -142,7 +143,7 @@ impl Source {
         (self.lowered, self.delayed, self.floor) = (self.lowered + 500_000, self.delayed + 1_000, self.events.len());
     }
 
-    /// Sends every row of these tables, marked as Debezium does. Returns false if they have none.
+    /// Emits every row of these tables, with Debezium's snapshot markers. Returns false if the tables are empty.
     pub fn snapshot(&mut self, tables: &[usize]) -> bool {
         let overlaps = std::mem::take(&mut self.overlaps);
         self.delayed += 1;
@@ -172,7 +173,8 @@ impl Source {
         !rows.is_empty()
     }
 
-    /// Makes a few changes that the connector never hears of, and then a snapshot. An empty table would send none.
+    /// Makes a few changes that the connector misses, then takes a snapshot. An empty table first gets a row, because
+    /// its snapshot would have no record.
     pub fn black_out(&mut self) {
         self.is_dark = true;
         (0..fastrand::usize(1..=4)).for_each(|_| _ = self.change(&[]));
@@ -189,7 +191,7 @@ impl Source {
         }
     }
 
-    /// Makes one random change, and returns the hazard that it was, if any.
+    /// Makes one random change, and returns the hazard that it exercised, if any.
     pub fn change(&mut self, hazards: &[Hazard]) -> Option<Hazard> {
         let (table, toast) = (fastrand::usize(..self.tables.len()), hazards.contains(&Hazard::Toast));
         self.overlaps |= hazards.contains(&Hazard::Overlap);
@@ -205,7 +207,8 @@ impl Source {
             return Some(Hazard::Move);
         }
         if hazards.contains(&Hazard::KeyShift) && one_in(5) {
-            // Such a record is in the wrong partition for its old key, which only a whole log makes up for.
+            // A single-record key update goes to the new key's partition. The service can order it against the old
+            // key's records only if no partition lacks records, so it is not combined with a connector crash.
             let is_one_record =
                 self.tables[table].layout == Layout::Plain && !hazards.contains(&Hazard::ConnectorCrash);
             self.shift(table, is_one_record && table % 2 == 0);
@@ -247,7 +250,7 @@ impl Source {
         fastrand::choice([Hazard::Toast, Hazard::Overlap]).filter(|hazard| hazards.contains(hazard))
     }
 
-    /// A row that no other has been like.
+    /// A new random row with the key 1. Its `text` and `note` come from the serial, so that a stale value shows.
     pub fn row(&self, table: usize) -> Row {
         let (code, text) = (self.tables[table].free_code(), format!("text {}", self.serial));
         let row = json!({"id": 1, "part": 1, "a": reference(), "b": reference(), "code": code, "text": text, "extra": text, "note": self.serial});
@@ -287,6 +290,7 @@ impl Source {
         self.tables[table].add(new);
     }
 
+    /// Appends an event. `body` is Debezium's `op`, `before` and `after`, or `None` for a tombstone.
     pub fn broker(
         &mut self,
         table: usize,
@@ -300,7 +304,7 @@ impl Source {
         let (of, mut source) = (&self.tables[table], self.origin.clone());
         let home = row.and_then(|row| of.home(row));
         source["table"] = format!("{}_{}", of.projection.name, home.unwrap_or(0)).into();
-        // A truncate's row only tells its table.
+        // For a truncate, `row` only identifies the table. The record has no key.
         let row = row.filter(|_| !matches!(body, Some(("t", ..))));
         let envelope = |(op, before, after)| json!({"before": before, "after": after, "source": source, "op": op});
         let message = Message {

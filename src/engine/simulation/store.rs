@@ -1,4 +1,4 @@
-//! The store in memory, reached over a network that has faults.
+//! Wraps the in-memory MongoDB so that every call goes through `faults`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::pipeline::indexes::Index;
 use crate::store::memory::MemoryStore;
 use crate::store::{Fields, Pages, Query, Session, Store, Writes};
 
-/// MongoDB's is a minute. This one need only outlast a stall.
+/// MongoDB aborts a transaction after a minute. Here the limit only needs to be longer than a stall.
 const TRANSACTION_LIFETIME: Duration = Duration::from_secs(2);
 
 fn call(name: &'static str, is_work: bool) -> Call {
@@ -97,7 +97,7 @@ struct Remote {
 }
 
 impl Remote {
-    /// Leaves the server's session as it is, with its transaction open, and goes on with another.
+    /// Switches to a new session, and returns the old one with its transaction still open.
     async fn abandon(&mut self) -> Box<dyn Session> {
         std::mem::replace(&mut self.session, self.handle.store().session().await.unwrap())
     }
@@ -168,7 +168,7 @@ impl Session for Remote {
     }
 
     async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()> {
-        // With nothing to write, nothing is sent.
+        // An empty write makes no call to MongoDB, so it cannot fail.
         if writes.delete.is_empty() && writes.replace.is_empty() && writes.insert.is_empty() {
             return Ok(());
         }

@@ -1,4 +1,5 @@
-//! Everything outside the service's processes, in one place behind one lock: only one task runs at a time.
+//! The simulation's shared state: the source, Kafka, MongoDB, the processes, and a record of what has happened so far.
+//! One lock is enough, because only one task runs at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -25,15 +26,15 @@ pub const NAME: &str = "sim";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Symptom {
-    /// At rest, a projection or a view is not what the source says.
+    /// At the end of the run, a projection, a view or the published events are wrong.
     WrongData,
-    /// With no more faults, the service does not come to rest, or does not say so.
+    /// After the faults have ended, the service does not catch up, or does not report that it has.
     Stuck,
-    /// It halted or exited over valid data.
+    /// The service halted, exited or marked a projection incomplete, although the data was valid.
     Halted,
-    /// It halted over valid data in a way that the manual admits to. The run ends there.
+    /// The service hit a limit that docs/testing.md lists. The run ends there, and `seeds` does not count it as failed.
     KnownLimit,
-    /// A promise was broken on the way, whatever came of it.
+    /// A check in `promises` failed during the run, even if the final data would have been right.
     BrokenPromise,
 }
 
@@ -56,16 +57,16 @@ pub struct State {
     pub connector: Connector,
     pub coordinator: Coordinator,
     pub processes: Vec<Process>,
-    /// Every version so far. The last is the wanted one.
+    /// Every version of the pipeline so far. The last is the one that replicas should run.
     pub pipelines: Vec<Arc<Pipeline>>,
     pub tuning: Tuning,
 
-    /// Emptied when it is time to come to rest.
+    /// The hazards that may happen. Emptied for the last phase of the run.
     pub hazards: Vec<Hazard>,
-    /// One in this many calls that have an effect meets a fault.
+    /// One in this many calls may get a fault. Calls that are not `Call::is_work` get fewer.
     pub fault_rarity: u32,
     pub down_until: BTreeMap<Server, Instant>,
-    /// When the last stall, outage or late write so far is over.
+    /// When every stall, outage and late write injected so far will be over.
     pub unsettled_until: Instant,
     /// By session: when each open transaction began.
     pub transactions: BTreeMap<Vec<u8>, Instant>,
@@ -73,16 +74,16 @@ pub struct State {
     pub reached: BTreeMap<(String, i32), i64>,
     /// Whether this run can lose changes.
     pub is_lossy: bool,
-    /// The tables whose rows or log have been tampered with, so that what was applied can no longer be told.
+    /// The tables whose collection or topic was damaged, so that the checks cannot tell which records were applied.
     pub damaged: BTreeSet<usize>,
-    /// When a collection or a log was last tampered with, in milliseconds.
+    /// When a collection or a topic was last damaged, or MongoDB restored, in milliseconds.
     pub damaged_at: i64,
     /// When the operator last asked for a snapshot.
     pub signalled: Option<Instant>,
-    /// The projections in which the operator has skipped a change, and owes a snapshot.
+    /// The projections in which the operator has skipped a change and has yet to request a snapshot.
     pub skipped: BTreeSet<String>,
 
-    /// Whether a broken promise ends the run. If not, only what a user would suffer does.
+    /// Whether `Symptom::BrokenPromise` fails the run.
     pub strict: bool,
     pub failure: Option<Failure>,
     pub happened: BTreeSet<Hazard>,
@@ -152,6 +153,7 @@ impl State {
         self.hazards.contains(&hazard)
     }
 
+    /// Only records that a hazard happened. The caller injects it.
     pub fn strike(&mut self, hazard: Hazard, detail: impl fmt::Display) {
         self.note(format_args!("!! {hazard:?} {detail}"));
         self.happened.insert(hazard);
@@ -176,7 +178,7 @@ impl State {
         self.store.documents(checkpoint::COLLECTION).iter().map(|document| parse(document)).collect()
     }
 
-    /// The source's tables, less the columns that a pipeline leaves out.
+    /// The source's tables, without the columns that the projections of `spec` omit.
     pub fn tables(&self, spec: &Spec) -> Vec<Table> {
         let mut tables = self.source.tables.clone();
         for (table, projection) in tables.iter_mut().zip(&spec.projections) {
@@ -186,7 +188,7 @@ impl State {
         tables
     }
 
-    /// The table behind a stream, unless the stream is a view's.
+    /// The index of the source table that feeds a stream. `None` for a view's stream.
     pub fn table_of(&self, stream: &str) -> Option<usize> {
         self.source.tables.iter().position(|table| table.projection.name == stream)
     }
@@ -202,7 +204,7 @@ impl State {
         Partition::new(&self.topic_of(&checkpoint.stream), checkpoint.partition)
     }
 
-    /// Sends the next event to the log.
+    /// Has the connector send its next event to Kafka.
     pub fn send(&mut self, poisoned: bool) {
         let places = self.connector.send(&self.source, &mut self.broker.0.lock(), poisoned);
         self.note_sent(places);
