@@ -1,4 +1,4 @@
-//! The runbook stays true: the other tests run its commands through `Fixture::runbook`, and these see that none is left out.
+//! Checks that a test runs every runbook command, through `Fixture::runbook`, and that the runbook covers every halt.
 
 use std::path::Path;
 

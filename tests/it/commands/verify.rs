@@ -1,4 +1,4 @@
-//! `verify`.
+//! `verify` finds and repairs wrong documents, and reports none while valid changes are flowing.
 
 use bson::doc;
 

@@ -1,4 +1,4 @@
-//! The five routes and the metrics of a healthy service. The tests of each failure look at them again.
+//! The HTTP routes and metrics of a healthy service. The test of each failure checks what they show for that failure.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! Settings that are valid elsewhere work here, and the others are refused before any server is asked.
+//! Settings that other clients accept work here too, and invalid ones are rejected before any server is contacted.
 
 use bson::doc;
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! Two replicas, each behind a router of its own, on two shards.
+//! A MongoDB cluster of two shards, with two viewkeeper replicas that each use their own `mongos`.
 
 use bson::doc;
 

@@ -1,4 +1,4 @@
-//! What `run` refuses to start with. Each refusal is one message that names the cause.
+//! The cases in which `run` refuses to start. Each gives one message that names the cause.
 
 use std::net::TcpListener;
 

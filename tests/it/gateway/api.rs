@@ -1,4 +1,4 @@
-//! Tokens, each refusal, and the OpenAPI description of them.
+//! The gateway's tokens, each error response, and their OpenAPI description.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};

@@ -1,4 +1,4 @@
-//! Accepted means never lost: clients post throughout, while Kafka comes and goes and the gateway is killed.
+//! An accepted record is never lost: clients keep posting while Kafka stops and starts and the gateway is killed.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};

@@ -1,4 +1,4 @@
-//! A running gateway, seen as a sender sees it.
+//! Starts a gateway and talks to it as an HTTP client does.
 
 use std::path::PathBuf;
 use std::process::Command;

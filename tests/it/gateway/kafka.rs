@@ -1,4 +1,4 @@
-//! What reaches Kafka, and what happens when Kafka will not take it.
+//! What the gateway writes to Kafka, and what happens when Kafka does not accept it.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! Records that come out of order, or after their parent has gone.
+//! Records that reach the gateway out of order, or after their parent row was deleted.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! A spool with no room refuses requests, keeps what it has, and recovers by itself.
+//! With a full spool, the gateway rejects requests, keeps the records that it has, and recovers automatically.
 
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;

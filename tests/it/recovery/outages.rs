@@ -1,4 +1,4 @@
-//! An outage is not an error: the service waits, alive and quiet, and then goes on. And it stops when told to.
+//! During an outage the service stays alive, logs little and still stops on request. Afterwards it continues.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! What becomes of an operator's skips and replacements.
+//! An operator's skips and replacements of bad records, and what happens to them on a replay.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! Where reading starts, when the checkpoint, the group's offset and the log disagree. No case may skip a record.
+//! Where reading starts when the checkpoint, the group's offset and the partition disagree. No case may skip a record.
 
 use bson::doc;
 use serde_json::json;

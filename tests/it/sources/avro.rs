@@ -1,4 +1,4 @@
-//! Avro that the Java library wrote, under schemas shaped as Confluent's converter shapes Debezium's.
+//! Avro records written by the Java library, with schemas like those that Confluent's converter makes for Debezium.
 
 use std::collections::HashMap;
 use std::process::Command;

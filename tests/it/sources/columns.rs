@@ -1,4 +1,4 @@
-//! Column types, their order, and warnings.
+//! Column types and their sort order, renamed and added columns, and data warnings.
 
 use fastrand::Rng;
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! `orderBy: eventTime`: the latest change of a key wins, in whatever order its records come.
+//! `orderBy: eventTime`: a key's latest change wins, regardless of the order in which its records arrive.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Rows that share a key, and keys that move.
+//! Source rows that share a projection key, and rows whose key changes.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! The change streams that people have: recorded, in Avro, live from PostgreSQL, and with awkward rows.
+//! Realistic change streams: recorded, in Avro, live from PostgreSQL, and with unusual rows.
 
 mod alter;
 mod avro;

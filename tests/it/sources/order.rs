@@ -1,4 +1,4 @@
-//! Which of two records is the later, where Kafka's offsets and times mislead.
+//! Deciding which of two records is newer, when Kafka's offsets and timestamps are misleading.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Updates that carry only what changed: under `updates: partial`, and from MongoDB without a document.
+//! Updates that carry only the changed columns: `updates: partial`, and MongoDB updates without the full document.
 
 use serde_json::{Value, json};
 

@@ -1,5 +1,5 @@
-//! Recordings of every PostgreSQL and MySQL type give the databases' own final tables, but for the cells and rows that
-//! each recording lists as lost on the wire.
+//! Recorded streams with every PostgreSQL and MySQL type reproduce the source's final tables, except for the cells and
+//! rows that each recording lists as lost before they reached Kafka.
 
 use std::collections::BTreeMap;
 

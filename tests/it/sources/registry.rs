@@ -1,5 +1,5 @@
-//! A stand-in for Confluent's schema registry, which neither Maven Central nor conda-forge carries. It follows the
-//! documented API for the two routes that the service uses, over TLS and behind basic authentication.
+//! A mock of Confluent's schema registry, because neither Maven Central nor conda-forge has the real one. It follows
+//! the documented API for the two routes that the service uses, over TLS and with basic authentication.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};

@@ -1,4 +1,4 @@
-//! Each feature of a view against the same query in PostgreSQL, after a random workload that Debezium streams.
+//! Compares each view feature with the same query in PostgreSQL, after a random workload that Debezium streams.
 
 use fastrand::Rng;
 use serde_json::Value;

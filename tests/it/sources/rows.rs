@@ -1,4 +1,4 @@
-//! Records that need more than their own bytes: stored values, other partitions, and MongoDB's rules about names.
+//! Records whose effect depends on stored values, on other partitions, or on MongoDB's rules for field names.
 
 use serde_json::{Value, json};
 

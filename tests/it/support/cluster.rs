@@ -1,4 +1,4 @@
-//! A real kube-apiserver and etcd, with RBAC. There is no kubelet, so `Cluster::pod` does its part.
+//! A real kube-apiserver and etcd, with RBAC. There is no kubelet, so `Cluster::pod` starts a pod's process instead.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

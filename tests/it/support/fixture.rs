@@ -1,7 +1,7 @@
-//! One test's pipeline, under a name of its own: its file, topics, consumer group and database.
+//! One test's pipeline, with a unique name: its file, topics, consumer group and database.
 //!
-//! Tests write topics by their short names, in pipeline files and records alike, and the fixture puts its own
-//! name in front. All that carries the name is deleted afterwards.
+//! Tests use short topic names, in both pipeline files and records, and the fixture prefixes them with its name.
+//! Everything with that name is deleted afterwards.
 
 use std::path::PathBuf;
 use std::process::Command;

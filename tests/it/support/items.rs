@@ -1,4 +1,4 @@
-//! The smallest pipeline that shows one topic stopping while another goes on.
+//! The smallest pipeline in which one topic can halt while another keeps flowing.
 
 use serde_json::json;
 

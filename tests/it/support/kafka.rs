@@ -1,4 +1,4 @@
-//! A test's own view of a Kafka cluster: topics, producing, offsets and Kafka's tools. Names here are the real ones.
+//! A test's client for a Kafka cluster: topics, producing, offsets and Kafka's tools. It takes full topic names.
 
 use std::sync::Mutex;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! What the tests stand on. Start with [`Fixture`].
+//! Shared helpers for the integration tests. Start with [`Fixture`].
 //!
 //! Everything here blocks, so that a test reads top to bottom and cleans up in `Drop`: write plain `#[test]`
 //! functions and wrap any future in [`block_on`]. A missing server is a failure, never a skip.

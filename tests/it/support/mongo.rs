@@ -1,4 +1,4 @@
-//! A test's own view of one MongoDB database. Documents come back as relaxed Extended JSON.
+//! A test's client for one MongoDB database. It returns documents as relaxed Extended JSON.
 
 use bson::{Bson, Document, doc};
 use futures::TryStreamExt;

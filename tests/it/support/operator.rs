@@ -1,4 +1,4 @@
-//! What an operator does to a pipeline and sees of it: `status`, the audit trail, and the runbook's commands.
+//! Helpers that act as an operator: they read `status` and the audit trail, and run the runbook's commands.
 
 use std::path::Path;
 use std::process::Command;

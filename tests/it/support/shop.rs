@@ -1,4 +1,4 @@
-//! A seeded shop: a source database that emits Debezium changes, and the views that a naive join of its tables gives.
+//! A seeded shop: a simulated database that emits Debezium changes, and the expected views, computed by a naive join.
 //!
 //! The join shares no code with the service. Foreign keys are not enforced, so orphans and late parents are common.
 

@@ -1,4 +1,4 @@
-//! The main job on the project's own data: topics become projections, and projections become views.
+//! The main path, on the project's own data: topics become projections, and projections become views.
 
 use bson::doc;
 use serde_json::{Value, json};

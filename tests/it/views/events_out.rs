@@ -1,4 +1,4 @@
-//! `publish`: the shapes of `pr-update` and `sv-update`, and their guarantees.
+//! `publish`: the formats of `pr-update` and `sv-update` events, and their delivery guarantees.
 
 use std::collections::{BTreeMap, BTreeSet};
 

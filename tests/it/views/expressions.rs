@@ -1,4 +1,4 @@
-//! Expressions on ordinary data.
+//! Expressions in a running view, on everyday cases such as nulls, missing keys and division.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! A row's key and values reach no place that has no login, and do not outlive the row.
+//! A row's key and values never appear where no login is needed, and are deleted with the row.
 
 use bson::doc;
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! Each form of condition, dependency and mapping, judged by the documents that it gives.
+//! Imports each form of Fast Data condition, dependency and mapping, and checks the resulting documents.
 
 use serde_json::{Map, Value, json};
 

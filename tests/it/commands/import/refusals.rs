@@ -1,4 +1,4 @@
-//! What cannot be carried over is listed by file and place, and a broken configuration gets a code.
+//! What cannot be imported is listed by file and location, and a broken configuration gets an error code.
 
 use serde_json::{Value, json};
 

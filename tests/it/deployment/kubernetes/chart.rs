@@ -1,4 +1,4 @@
-//! What the chart renders and refuses, without a cluster.
+//! What the Helm chart renders and which values it rejects, without a cluster.
 
 use std::collections::BTreeMap;
 use std::path::Path;

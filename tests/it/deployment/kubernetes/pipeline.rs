@@ -1,4 +1,4 @@
-//! A pipeline's life as its user sees it through helm and kubectl.
+//! A Pipeline resource's lifecycle, as a user sees it through helm and kubectl.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! One broker with a listener for each way in, and a relay that drops connections to it.
+//! A Kafka broker with several listeners for TLS and SASL, and a relay that can drop connections to the broker.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};

@@ -1,4 +1,4 @@
-//! A certificate authority made for one test, with what it has signed.
+//! A certificate authority for one test, and the certificates that it signs.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! Kafka over TLS, with each kind of login. A broker is dear to start, so one test takes it through all the steps.
+//! Kafka over TLS, with each kind of login. A broker is slow to start, so one test runs all the steps.
 
 use super::broker::{Broker, Relay};
 use super::certificates::Certificates;

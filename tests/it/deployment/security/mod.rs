@@ -1,4 +1,4 @@
-//! TLS, logins and rights against real servers, with exactly the rights that docs/security.md lists.
+//! TLS, logins and permissions against real servers, with exactly the permissions that docs/security.md lists.
 
 mod broker;
 mod certificates;

@@ -1,4 +1,4 @@
-//! The status page, in a real browser, over the real service.
+//! The status page of a running service, in a real browser.
 
 mod browser;
 

@@ -1,4 +1,4 @@
-//! Collections and indexes that are dropped or replaced behind the service's back.
+//! Collections and indexes that someone other than the service drops or replaces.
 
 use bson::doc;
 

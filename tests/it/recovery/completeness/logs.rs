@@ -1,4 +1,4 @@
-//! Logs that have lost records: trimmed, compacted, recreated or restored.
+//! Topics that have lost records, because they were trimmed, compacted, recreated or restored.
 
 use serde_json::json;
 

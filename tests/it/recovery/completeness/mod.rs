@@ -1,4 +1,4 @@
-//! A projection equals its topic, or its views are not up to date and say why.
+//! If a projection may not match its topic, its views are marked as not up to date, with the reason.
 
 mod collections;
 mod logs;

@@ -1,4 +1,4 @@
-//! Snapshots that have not ended, and the rows that a later one leaves out.
+//! Unfinished snapshots, and stored rows that a later snapshot omits.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! A shop that keeps changing while a test breaks things, and the checks that every fault test ends with.
+//! A shop workload that keeps running while a test injects faults, and the final checks of every fault test.
 
 use std::collections::HashMap;
 use std::sync::Mutex;

@@ -1,4 +1,4 @@
-//! Faults under load, on real servers. Each test ends with every projection and view equal to the oracle.
+//! Faults under load, on real servers. Each test ends by comparing every projection and view with the source's data.
 
 mod load;
 

@@ -1,4 +1,4 @@
-//! Topics that join a projection, leave it, or become another log.
+//! Topics that are added to a projection, removed from it, deleted or recreated.
 
 use bson::doc;
 

@@ -1,4 +1,4 @@
-//! Projections with `topics` or `topicPattern`. Each test's table `sale` has its parts in the topics `p1`, `p2` and so on.
+//! Projections with `topics` or `topicPattern`. Each test splits the table `sale` over the topics `p1`, `p2` and so on.
 
 mod changes;
 mod offline;

@@ -1,4 +1,4 @@
-//! `check` and `preview`.
+//! `check` and `preview` on projections with several topics.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! Reading several topics, and the commands that step in.
+//! A running service that reads several topics into one projection, and the operator's commands on those topics.
 
 use serde_json::{Value, json};
 
