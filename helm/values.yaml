@@ -1,16 +1,16 @@
 # One release runs one pipeline. docs/kubernetes.md has examples.
 #
-# A value that reads `{name: "", key: ...}` refers to a key of an existing Secret in the release's namespace.
-# It is unused while its name is empty.
+# A value of the form `{name: "", key: ...}` refers to a key of an existing Secret in the release's namespace. It is
+# ignored while `name` is empty.
 
 pipeline:
   # The name of the Pipeline resource. Empty: the release's name.
   name: ""
-  # The resource's spec, with `projections` and `views`. Empty: you apply the resource yourself, and the pods wait for it.
+  # The Pipeline's spec, with `projections` and `views`. Empty: the pods wait for you to apply the resource yourself.
   spec: {}
 
-# What a record that cannot be applied does. It is never skipped.
-#   crash: the process exits, and tries the record again when Kubernetes restarts it.
+# What happens when a record cannot be applied. The record is never skipped automatically.
+#   crash: the process exits, and retries the record when Kubernetes restarts it.
 #   pause: only that topic stops, on every replica.
 onError: crash
 
@@ -20,7 +20,7 @@ logLevel: info
 kafka:
   # host:port, separated by commas. Required.
   brokers: ""
-  # Empty: the pipeline's name. Set it when pipelines of the same name share a Kafka cluster.
+  # The consumer group. Empty: the pipeline's name. Set it if pipelines with the same name share a Kafka cluster.
   groupId: ""
   # PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL. Empty: the service's default.
   securityProtocol: ""
@@ -36,19 +36,19 @@ kafka:
       scope: ""
       clientId: {name: "", key: client-id}
       clientSecret: {name: "", key: client-secret}
-  # PEM files. The CA replaces the system's; the other three are for mutual TLS.
+  # `ca`, `cert` and `key` are PEM files. `ca` replaces the system's CAs. The other three values are for mutual TLS.
   tls:
     ca: {name: "", key: ca.crt}
     cert: {name: "", key: tls.crt}
     key: {name: "", key: tls.key}
     keyPassword: {name: "", key: password}
-  # Other librdkafka settings, as name: value. They are rendered in clear, into the pods' spec and Helm's release.
-  # If one is secret, leave this empty, put all of them in a Secret as name=value lines, and add to `env`:
+  # Other librdkafka settings, as name: value. They appear in plain text in the pod spec and in the Helm release.
+  # If any is secret, leave this empty, put all the settings in a Secret as name=value lines, and add this to `env`:
   #   {name: KAFKA_PROPERTIES, valueFrom: {secretKeyRef: {name: kafka-properties, key: properties}}}
   properties: {}
 
 mongodb:
-  # The connection string, whose path is the database. Give one of the two: `url` only if it holds no password.
+  # The connection string, with the database as its path. Set `urlSecret`, or `url` if the string has no password.
   url: ""
   urlSecret: {name: "", key: url}
   # PEM files. `certAndKey` holds the client's certificate and its key.
@@ -63,7 +63,7 @@ schemaRegistry:
   password: {name: "", key: password}
   ca: {name: "", key: ca.crt}
 
-# Any other variable of docs/configuration.md, in the form of a container's `env` and `envFrom`.
+# Any other variable from docs/configuration.md, written like a container's `env` and `envFrom`.
 env: []
 envFrom: []
 
@@ -77,20 +77,20 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Replicas share the partitions, so more replicas than partitions only stand by. Unused with keda.enabled.
+# Replicas divide the partitions between them. A replica with no partition is a standby. Ignored with keda.enabled.
 replicas: 1
 
 resources:
   requests: {cpu: 250m, memory: 256Mi}
   limits: {memory: 1Gi}
 
-# How long a pod may take to finish its batches after SIGTERM. Its grace period is 10 seconds longer.
+# How long a pod may take to finish its batches after SIGTERM. The termination grace period is 10 seconds longer.
 shutdownTimeoutSeconds: 20
 
-# The port of the probes, the metrics and the status, on the pods and on the Service.
+# The port for probes, metrics and status, on both the pods and the Service.
 port: 3000
 
-# The name of every resource but the Pipeline. Empty: the release's name.
+# The name of every resource except the Pipeline. Empty: the release's name.
 fullnameOverride: ""
 
 podAnnotations: {}
@@ -103,7 +103,8 @@ priorityClassName: ""
 volumes: []
 volumeMounts: []
 
-# These two meet the `restricted` Pod Security level. Where the platform assigns ids, set the three ids to null.
+# Both security contexts meet the `restricted` Pod Security level. If your platform assigns user and group ids, set
+# runAsUser, runAsGroup and fsGroup to null.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532
@@ -116,12 +117,12 @@ securityContext:
   capabilities: {drop: [ALL]}
 
 serviceAccount:
-  # An existing ServiceAccount to bind the Role to. Empty: the chart makes one.
+  # An existing ServiceAccount to bind the Role to. Empty: the chart creates one.
   existing: ""
   annotations: {}
 
 crd:
-  # Bring the cluster's Pipeline CRD up to this chart's. Set it to false if you may not read CRDs.
+  # Upgrade the cluster's Pipeline CRD to this chart's version. Set it to false if you have no permission to read CRDs.
   upgrade: true
 
 podDisruptionBudget:
@@ -130,26 +131,26 @@ podDisruptionBudget:
 
 networkPolicy:
   enabled: false
-  # Who may reach the port, as NetworkPolicy peers. Add Prometheus if it runs in another namespace.
+  # The NetworkPolicy peers that may connect to `port`. Add Prometheus if it runs in another namespace.
   from:
     - podSelector: {}
-  # NetworkPolicy egress rules, which must cover Kafka, MongoDB and the API server; DNS is added. Empty: no limit.
+  # NetworkPolicy egress rules. They must allow Kafka, MongoDB and the API server. The chart adds DNS. Empty: no limit.
   egress: []
 
-# Needs the Prometheus Operator. It gives every series the labels `namespace` and `pipeline`, which the alerts,
-# the dashboard and the KEDA query select by.
+# A PodMonitor, for the Prometheus Operator. It adds the labels `namespace` and `pipeline` to every series. The alerts,
+# the dashboard and the KEDA query depend on those labels.
 podMonitor:
   enabled: false
   interval: 30s
-  # What your Prometheus selects PodMonitors by.
+  # The labels that your Prometheus uses to select PodMonitors.
   labels: {}
 
 # A PrometheusRule, for the Prometheus Operator. docs/monitoring.md explains each alert.
 alerts:
   enabled: false
-  # What your Prometheus selects rules by.
+  # The labels that your Prometheus uses to select rules.
   labels: {}
-  # Where your team reads docs/runbook.md. Each alert links to its section there.
+  # The URL of your copy of docs/runbook.md. Each alert links to its section there.
   runbookUrl: docs/runbook.md
   rules:
     lagHigh: {enabled: true, severity: warning, for: 10m, records: 100000}
@@ -164,42 +165,43 @@ alerts:
     retentionRisk: {enabled: true, severity: critical, for: 15m, unreadPercent: 80}
     documentLarge: {enabled: true, severity: warning, for: 0s, mebibytes: 12}
     eventsUnsent: {enabled: true, severity: warning, for: 1m, seconds: 300}
-    # These apply with gateway.enabled, and link to gateway.runbookUrl.
+    # The gateway's alerts. They apply only with gateway.enabled, and link to gateway.runbookUrl.
     gatewaySpoolOld: {enabled: true, severity: warning, for: 1m, seconds: 300}
     gatewaySpoolFull: {enabled: true, severity: critical, for: 1m, percent: 80}
     gatewayTopicBlocked: {enabled: true, severity: critical, for: 2m}
     gatewayAbsent: {enabled: true, severity: critical, for: 5m}
 
-# A ConfigMap for Grafana's dashboard sidecar. One serves every pipeline, so enable it in one release.
+# A ConfigMap for Grafana's dashboard sidecar. The dashboard covers every pipeline, so enable it in only one release.
 dashboard:
   enabled: false
   labels: {grafana_dashboard: "1"}
   annotations: {}
 
-# A KEDA ScaledObject that adds replicas as lag grows. Paused topics do not count: more replicas would not help.
+# A KEDA ScaledObject that adds replicas as lag grows. It ignores paused topics, where more replicas would not help.
 keda:
   enabled: false
   # The Prometheus that scrapes the pods.
   prometheusUrl: ""
-  # The name of a TriggerAuthentication, and its authModes, if that Prometheus needs one.
+  # The name of a TriggerAuthentication, and its authModes, if that Prometheus requires authentication.
   authenticationRef: ""
   authModes: ""
   minReplicas: 1
   maxReplicas: 4
   lagPerReplica: 50000
 
-# The HTTP gateway of docs/gateway.md, as a StatefulSet. From above it takes the image, kafka, logLevel, port,
-# shutdownTimeoutSeconds, env, envFrom, the volumes, the ServiceAccount and the pod settings that it does not have here.
+# The HTTP gateway (docs/gateway.md), as a StatefulSet. It shares these values from above: image, kafka, logLevel, port,
+# shutdownTimeoutSeconds, env, envFrom, the volumes, the ServiceAccount, and any pod setting not listed below.
 gateway:
   enabled: false
-  # The tokens file. Required. A change takes effect without a restart.
+  # The Secret that holds the tokens file. Required. A change takes effect without a restart.
   tokens: {name: "", key: tokens.yaml}
-  # Each replica has a spool of its own, and order holds only within one. Use more only with `orderBy: eventTime`.
+  # Each replica has its own spool, and order is kept only within a spool. Use several only with `orderBy: eventTime`.
   replicas: 1
   spool:
-    # At this size of waiting records the gateway answers 503.
+    # The gateway answers 503 once the records waiting for Kafka reach this size.
     maxMebibytes: 1024
-    # Each replica's volume: four times that is safe. Kubernetes lets neither of these two change in a StatefulSet.
+    # The size of each replica's volume: at least twice maxMebibytes, and four times is safe.
+    # Kubernetes does not let you change volumeSize or storageClassName in an existing StatefulSet.
     volumeSize: 5Gi
     # Empty: the cluster's default.
     storageClassName: ""
@@ -208,7 +210,7 @@ gateway:
     limits: {memory: 1Gi}
   affinity: {}
   topologySpreadConstraints: []
-  # With networkPolicy.enabled, who may reach the gateway besides networkPolicy.from: the senders, or your ingress.
+  # With networkPolicy.enabled, the peers allowed in addition to networkPolicy.from: your senders, or your ingress.
   from: []
-  # Where your team reads docs/gateway.md. The gateway's alerts link to their sections there.
+  # The URL of your copy of docs/gateway.md. The gateway's alerts link to their sections there.
   runbookUrl: docs/gateway.md
