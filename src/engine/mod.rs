@@ -1,5 +1,10 @@
-//! Drives the two stages. `register` makes a pipeline the current one, `worker` applies batches, and `monitor` decides
-//! whether each view is up to date. Every replica runs all three, and they coordinate only through MongoDB.
+//! Runs the ingest and build stages. Every replica runs the same tasks, which coordinate through MongoDB.
+//!
+//! - `worker` fetches records and has a stage apply them. Read it first.
+//! - `register` makes the pipeline the current generation, before any worker starts.
+//! - `monitor` decides whether each view is up to date, and asks `completeness` whether each projection is complete.
+//! - `publisher` sends the outbox's events to Kafka, and `housekeeping` cleans up in the background.
+//! - `operations` carries out an operator's commands, and `simulation` tests the whole engine in memory.
 
 pub mod completeness;
 pub mod housekeeping;

@@ -1,7 +1,8 @@
-//! Sends the outbox to Kafka. Every replica runs one, and the holder of a lease does the work.
+//! Sends the events in the outbox to Kafka. Every replica runs a `Sender`, but only the holder of a lease sends.
 //!
-//! The lease's timing only keeps them from getting in each other's way. Order rests on two fences: opening the outlet
-//! stops every earlier holder from sending, and taking the lease after that stops them from removing what they sent.
+//! The lease's expiry only keeps replicas from competing. The order of events rests on two fences. Opening the
+//! `EventProducer` stops every earlier holder from sending, and writing the lease after that stops them from removing
+//! events from the outbox.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,14 +20,14 @@ use crate::store::{Session, finish};
 
 const POLL: Duration = Duration::from_millis(50);
 const WATCH: Duration = Duration::from_millis(500);
-/// How often an idle holder renews its lease within the time that it lasts.
+/// How many times per lease duration an idle holder renews its lease.
 const RENEWALS: u32 = 4;
 const MAX_EVENT_BATCHES: usize = 32;
 const MAX_BYTES: usize = 16 * 1024 * 1024;
 
 pub struct Sender {
     context: Arc<Context>,
-    /// The lease as last read or written, and since when it has been so.
+    /// The lease as last read or written, and when this replica first saw it in that state.
     seen: Option<(Lease, Instant)>,
     /// Whether this replica wrote that lease.
     is_holder: bool,
@@ -38,7 +39,7 @@ impl Sender {
         Self { context, seen: None, is_holder: false, event_producer: None }
     }
 
-    /// Works until told to stop or, if the pipeline publishes nothing, until an earlier one's events are out.
+    /// Runs until `stop`. If the pipeline publishes nothing, runs only until earlier generations' events are sent.
     pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
         let mut wait = Duration::ZERO;
         while stop.run_until_cancelled(sleep(wait)).await.is_some() {
@@ -64,7 +65,7 @@ impl Sender {
         Ok(())
     }
 
-    /// Returns how long to wait before the next turn, unless there will never be work again.
+    /// Returns how long to wait before the next turn, or `None` if there will never be work again.
     async fn turn(&mut self) -> Attempt<Option<Duration>> {
         let context = self.context.clone();
         let mut session = context.deps.store.session().await?;
@@ -96,7 +97,7 @@ impl Sender {
         if !self.is_holder && self.seen.as_ref().is_some_and(|(lease, since)| !lease.free && since.elapsed() < expiry) {
             return Ok(false);
         }
-        // Once to settle who goes on, and once more after the outlet is open.
+        // Write the lease twice: first to decide which replica continues, and again once the producer is open.
         self.renew(session).await?;
         let event_producer = self.context.deps.broker.event_producer().await?;
         self.renew(session).await?;
@@ -113,7 +114,7 @@ impl Sender {
 
     async fn send(&mut self, session: &mut dyn Session) -> Attempt<()> {
         let context = self.context.clone();
-        // In one snapshot: a scan outside one could miss an earlier event and find a later one.
+        // Read in a transaction: a scan without a snapshot could miss an earlier event and find a later one.
         let mut limit = MAX_EVENT_BATCHES;
         let event_batches = loop {
             session.begin().await?;
@@ -130,7 +131,7 @@ impl Sender {
         topics.sort();
         topics.dedup();
         let existing = context.deps.broker.describe(topics.clone()).await.map_err(|fault| match fault {
-            // Projections and views need no right on these topics, and go on.
+            // Not fatal: projections and views need no access to the event topics, and keep running.
             Fault::Failed(error) if error.is(ACCESS_DENIED) => EVENTS_UNSENT.error(error.message).into(),
             other => other,
         })?;

@@ -1,4 +1,5 @@
-//! What can be amiss with the topics of a projection that has several. Pure.
+//! Finds problems with the topics of a projection that has several: a topic that is removed, missing or not yet read,
+//! or that two projections' patterns match.
 
 use std::collections::BTreeSet;
 
@@ -19,10 +20,10 @@ pub struct RemovedTopic {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cause {
-    /// The settings no longer name or match it.
+    /// The projection's settings no longer list or match the topic.
     Dropped,
     Deleted,
-    /// A `prune` of its rows was interrupted.
+    /// A `prune` of the topic's rows was interrupted.
     HalfPruned,
 }
 
@@ -56,7 +57,7 @@ pub fn removed_topics(sample: &Sample, stream: &Stream) -> Vec<RemovedTopic> {
     removed_topics
 }
 
-/// What an operator must settle before the projection can be reloaded or compared with a snapshot.
+/// The problem that an operator must fix before the projection can be reloaded or compared with a snapshot.
 pub fn obstacle(context: &Context, sample: &Sample, stream: &Stream) -> Option<Error> {
     let removed = || Some(removed_topics(sample, stream).first()?.error(stream));
     contest(context, sample, stream).or_else(removed)
@@ -77,12 +78,12 @@ pub fn absent<'a>(sample: &'a Sample, stream: &'a Stream) -> impl Iterator<Item 
     listed.filter(|topic| sample.logs.as_ref().is_some_and(|logs| !logs.topics.contains_key(*topic)))
 }
 
-/// The error for a listed topic that does not exist. The others are read and reloaded meanwhile.
+/// The error for a listed topic that does not exist. The other topics are still read and reloaded.
 pub fn absence(sample: &Sample, stream: &Stream) -> Option<Error> {
     absent(sample, stream).next().map(|topic| missing(sample, topic))
 }
 
-/// A member that has yet to be read up to where it ended when it was found.
+/// A topic of the union that has not yet been read up to the end offsets that it had when it was found.
 pub fn unread(sample: &Sample, stream: &Stream) -> Option<String> {
     let logs = sample.logs.as_ref().filter(|_| stream.members.is_some())?;
     let is_unread = |partition: &i32| match sample.checkpoint(stream, *partition) {

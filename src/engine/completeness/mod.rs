@@ -1,8 +1,9 @@
-//! Whether each projection equals its topic, and what to do about it if not. `judge` is pure; `steps` stores.
+//! Decides whether each projection is complete: whether its rows are what `preview` would make of the whole topic with
+//! the current settings. If not, the projection is reloaded, or is incomplete where the topic cannot repair it.
 //!
-//! A projection's rows are what `preview` would make of its whole topic under its present settings. That rests on its
-//! basis (the settings and the collection's UUID), on its checkpoints' evidence, and on its snapshots' markers. Where
-//! one of them no longer holds, the projection is reloaded; and where the topic cannot mend it, it is incomplete.
+//! Start at `judge`, which does no I/O. It uses the projection's basis (its settings and its collection's UUID), what
+//! ingest noted in the checkpoints, and the snapshot markers. `steps` stores the step that `judge` chooses, and
+//! `members` has the checks for a projection with several topics.
 
 pub mod members;
 pub mod steps;
@@ -28,10 +29,10 @@ use steps::Step;
 
 const MAX_SIMILAR: usize = 3;
 
-/// About one stream's collection.
+/// The result for one stream's collection: what is wrong, and the step to take next.
 #[derive(Debug, Clone, Default)]
 pub struct Finding {
-    /// Why it cannot be trusted now.
+    /// Why the collection cannot be trusted now.
     pub problem: Option<Error>,
     pub step: Option<Step>,
 }
@@ -40,7 +41,7 @@ fn finding(problem: Error, step: impl Into<Option<Step>>) -> Finding {
     Finding { problem: Some(problem), step: step.into() }
 }
 
-/// By stream.
+/// Returns a finding for each stream, in order.
 pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
     let records = latest_records(context, sample);
     let judge = |stream: &Stream| match (sample.stored.bases.get(&stream.name), stream.feeds) {
@@ -76,7 +77,7 @@ pub fn spans(context: &Context, sample: &Sample, index: usize) -> Vec<Span> {
     Case { context, sample, stream, projection, checkpoints, basis: None, records }.spans()
 }
 
-/// A sweep that compares the rows with these snapshots.
+/// Plans a sweep: a scan that compares the projection's rows with these snapshots.
 pub fn sweep(sample: &Sample, stream: &Stream, spans: Vec<Span>) -> Sweep {
     let mut tables = sample.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.tables);
     let first = tables.next();
@@ -141,6 +142,7 @@ fn missing(sample: &Sample, topic: &str) -> Error {
     })
 }
 
+/// The inputs for judging one projection.
 struct Case<'a> {
     context: &'a Context,
     sample: &'a Sample,
@@ -148,7 +150,7 @@ struct Case<'a> {
     projection: &'a Projection,
     checkpoints: &'a [Checkpoint],
     basis: Option<&'a Basis>,
-    /// As in `Connector`.
+    /// See `Connector::records`.
     records: &'a [Version],
 }
 
@@ -203,7 +205,7 @@ impl Case<'_> {
             gaps: &Vec::from_iter(self.checkpoints.iter().filter_map(gap)),
             now: self.sample.stored.now,
         };
-        // A snapshot that may have had rows among records that were lost says nothing of any row.
+        // Disregard a snapshot if some of its rows may have been among lost records.
         let is_clear = |span: &Span| {
             let own = self.checkpoints.iter().filter(|checkpoint| span.is_in_topic_of(checkpoint.partition));
             let mut losses =
@@ -230,7 +232,7 @@ impl Case<'_> {
             let topic = self.stream.in_kafka(span.start.partition).topic;
             return Err(SNAPSHOT_OPEN.error(format_args!("a snapshot in {topic} has begun and not ended")));
         }
-        // Their markers may have been trimmed since, but the rows that they left out are still there.
+        // Add the snapshots of the last census. Their markers may be gone, but the rows that they left out remain.
         let epoch = self.checkpoints.first().map(|checkpoint| checkpoint.epoch);
         for span in self.basis.iter().flat_map(|basis| &basis.census).flat_map(|census| &census.spans) {
             let is_replaced = ended.iter().any(|later| table_of(&later.start) == table_of(&span.start));
@@ -240,12 +242,12 @@ impl Case<'_> {
         Ok(ended)
     }
 
-    /// What calls for a reload to begin, or to begin again.
+    /// The request for a reload, if one must begin or begin again.
     fn request(&self, compaction: Option<Compaction>) -> Option<Request> {
         let under_way = self.checkpoints.iter().find_map(|checkpoint| checkpoint.reload.as_ref());
         let mut request = self.basis.and_then(|basis| basis.wanted.clone());
         if is_replaced(self.sample, self.stream, self.basis) {
-            // A dump of the whole database brings rows and checkpoints back together, under new UUIDs.
+            // Restoring a dump of the whole database brings back matching rows and checkpoints, under new UUIDs.
             let is_restored = self.basis.is_some_and(|basis| basis.database != self.context.database)
                 && self.sample.inquiry.filled.contains(&self.stream.name);
             let lost = Request {
@@ -322,19 +324,19 @@ impl Case<'_> {
         let census = self.basis.and_then(|basis| basis.census.as_ref());
         let is_due = census.map_or(!spans.is_empty(), |census| census.is_outdated || census.spans != spans);
         let left_out = census.filter(|census| census.left_out > 0);
-        // A delete that the connector sends after the snapshot may account for such a row.
+        // Count again after new records: a delete sent after the snapshot may remove a row that was left out.
         let offsets: i64 = self.checkpoints.iter().map(|checkpoint| checkpoint.offset).sum();
         let is_worth_repeating = left_out.is_some_and(|census| {
             census.offsets != offsets && millis_between(census.again_at, self.sample.stored.now) >= 0
         });
 
-        // One about the whole projection says less than one about a partition.
+        // Prefer a doubt about one partition, which says more than a doubt about the whole projection.
         let doubt = self.doubts().filter(|doubt| !doubt.accepted).min_by_key(|doubt| doubt.after == After::Notice);
         let doubt = doubt.map(|doubt| self.stream.in_kafka_terms(doubt.error()));
         let doubt = doubt.map(|doubt| doubt.within(format_args!("the projection {name} is incomplete")));
         let step = match self.checkpoints.first().and_then(|first| first.sweep.as_ref()) {
             Some(sweep) => sweep.is_done.then(|| Step::Conclude(sweep.clone())),
-            // A row whose record in the snapshot was skipped is not left out, so the skips are counted first.
+            // A row whose snapshot record was skipped does not count as left out, so wait until the skips are counted.
             None if self.sample.stored.has_uncounted_skips(self.stream) => None,
             None if is_due && self.doubts().next().is_none() && self.is_first(&spans) => {
                 Some(Step::Conclude(sweep(self.sample, self.stream, spans)))

@@ -1,5 +1,6 @@
-//! The steps of a reload and of a census. Any replica's monitor may take one, in a transaction over a collection's
-//! basis and its checkpoints. The reading and sweeping in between are the workers'.
+//! The steps of a reload, and of a census: the count of rows that a snapshot left out. Any replica's monitor may take a
+//! step, in one transaction over a collection's basis and checkpoints. Between steps, the workers read the topic and
+//! sweep (scan) the rows.
 
 use bson::DateTime;
 
@@ -15,16 +16,16 @@ use crate::store::formats::reload::{Reload, Request};
 use crate::store::formats::snapshot::{Census, State, Sweep};
 use crate::store::{Session, finish};
 
-/// A census that has found rows is repeated no sooner than this many milliseconds, or so many times its own duration.
+/// A census that found rows is repeated after this many milliseconds, or this multiple of its duration if longer.
 const CENSUS_REST: (i64, i64) = (5_000, 10);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Step {
-    /// A projection that has read nothing yet has nothing to reload.
+    /// Updates the basis of a projection that has read nothing yet, and so has nothing to reload.
     Adopt,
-    /// A view's collection is another one now.
+    /// Backfills a view whose collection was dropped or replaced.
     Rebuild,
-    /// A view's trigger topic is another one now. With no trigger to read, its owners would not notice.
+    /// Backfills a view whose trigger topic was recreated. With no trigger to read, its workers would not notice.
     Restart,
     Reload {
         request: Request,
@@ -35,18 +36,18 @@ pub enum Step {
     Finish {
         is_too_slow: bool,
     },
-    /// Takes in the outcome of a census.
+    /// Stores the result of a census.
     Conclude(Sweep),
 }
 
 impl Step {
-    /// Whether it must wait until every partition has been read past the moment that called for it. An end marker may
-    /// be read before rows in other partitions.
+    /// Whether the step must wait until every partition has been read past the moment when the step became due. A
+    /// snapshot's end marker may be read before its rows in other partitions.
     pub fn needs_all_read(&self) -> bool {
         matches!(self, Self::Sweep(_) | Self::Conclude(Sweep { is_done: false, .. }))
     }
 
-    /// Changes what is stored. Returns false, having changed nothing, if the step is not possible now. Pure.
+    /// Applies the step in memory. Returns false, having changed nothing, if the step is not possible now.
     fn apply(&self, stream: &Stream, sample: &Sample, basis: &mut Basis, checkpoints: &mut [Checkpoint]) -> bool {
         let now = sample.stored.now;
         let offsets = checkpoints.iter().map(|checkpoint| checkpoint.offset).sum();
@@ -57,7 +58,7 @@ impl Step {
             (Self::Reload { request, compacted }, all) => {
                 let bounds: Vec<_> =
                     sample.logs.iter().flat_map(|logs| logs.bounds_of(stream)).map(|(_, bounds)| bounds).collect();
-                // Records that retention has taken unread must be dealt with first.
+                // If retention has deleted unread records, an operator must deal with that first.
                 if bounds.len() != all.len()
                     || all.iter().zip(&bounds).any(|(checkpoint, bounds)| checkpoint.offset < bounds.start)
                 {
@@ -130,7 +131,7 @@ fn conclude(sweep: &Sweep, now: DateTime, basis: &mut Basis, checkpoints: &mut [
         for checkpoint in checkpoints {
             let partition = checkpoint.partition;
             checkpoint.evidence.doubts.retain(|doubt| {
-                // One topic's snapshot does not bring what another has lost.
+                // One topic's snapshot does not make up for records that another topic has lost.
                 let is_of_topic = matches!(doubt.after, After::Hole { .. } | After::Restore);
                 let mut spans = whole.iter().filter(|span| !is_of_topic || span.is_in_topic_of(partition)).peekable();
                 spans.peek().is_none() || !spans.all(|span| span.answers(doubt, &before))
@@ -148,11 +149,11 @@ fn conclude(sweep: &Sweep, now: DateTime, basis: &mut Basis, checkpoints: &mut [
     });
 }
 
-/// Does nothing if what called for the step has changed since the survey. Fails with `Conflict` if it loses a race.
+/// Does nothing if the basis or the topic's reading has changed since the sample. Fails with `Conflict` on a lost race.
 pub async fn take(context: &Context, sample: &Sample, stream: &Stream, step: &Step) -> Attempt<()> {
     let store = &context.deps.store;
     let Some(identity) = sample.stored.identities.get(&stream.name) else {
-        // The next survey finds the new collection.
+        // The collection does not exist, so create it. The next sample finds it.
         let wanted = indexes::wanted(&context.pipeline).remove(&stream.name).unwrap_or_default();
         return store.create_indexes(&stream.name, &wanted).await.map(drop);
     };
@@ -197,7 +198,7 @@ async fn write(
     }
     after.retain(|checkpoint| !before.contains(checkpoint));
     checkpoint::save(session, &mut after).await?;
-    // Again at the end, for a view that has been added meanwhile.
+    // Backfill again when the reload ends, for any view that was added meanwhile.
     if let (Step::Reload { .. } | Step::Finish { .. }, Feeds::Projection(index)) = (step, stream.feeds) {
         checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(index)).await?;
     }

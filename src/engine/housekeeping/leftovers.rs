@@ -1,4 +1,5 @@
-//! Removes the handoffs and drafts that no record will come for. They hold a row's values, which must not outlive it.
+//! Removes the handoffs (the first half of a key update) and drafts (a row that a reload was recomputing) that no
+//! record will complete. Both hold a row's values, which must not outlive the row.
 
 use bson::RawDocument;
 
@@ -18,13 +19,13 @@ fn move_of(document: &RawDocument) -> Option<(Move, i32)> {
     Move::from_id(scope_of(store::id(document))?.1)
 }
 
-/// Whether a key update's new row has come, or would lose if it did. Pure.
+/// Whether a handoff can go: the key update's new row has arrived, or would be ignored as outdated if it did.
 fn is_over(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &Checkpoint) -> bool {
     let source = half.map_or(Source { position: moved.position, ..Source::default() }, |half| half.source);
     let is_past =
         |version: &Version, is_live: bool| match half.filter(|_| by_source(&version.source, &source).is_none()) {
             Some(half) => version.time > half.time || is_live && version.time == half.time && moved.position.is_none(),
-            // What `prune` leaves of a snapshot's row is no snapshot's row.
+            // A delete marker that `prune` left keeps its row's snapshot flag, but is not a snapshot row.
             None if !is_live && version.source.snapshot.is_some() => {
                 by_position(&version.source, &source).is_some_and(|order| order.is_gt())
             }
@@ -45,7 +46,7 @@ fn is_over(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &C
 }
 
 impl Housekeeping {
-    /// The checkpoints are read after the page, so that a reload which made one of its documents is seen.
+    /// Call this after reading the page, so that a reload that wrote one of the page's documents is seen.
     async fn checkpoint(&self, session: &mut dyn Session, projection: usize) -> Attempt<Option<Checkpoint>> {
         let name = &self.context.streams[projection].name;
         Ok(checkpoint::load_without_pending(session, self.context.name(), &[name]).await?.pop())
@@ -53,7 +54,7 @@ impl Housekeeping {
 
     pub(super) async fn remove_handoffs(&mut self, session: &mut dyn Session) -> Attempt<()> {
         for (index, page) in self.next_page(session, handoff::COLLECTION, Fields::Without("columns")).await? {
-            // The stored rows are ahead of a reload.
+            // During a reload the stored rows are ahead of the reading, so they do not show which handoffs can go.
             let Some(topic) = self.checkpoint(session, index).await?.filter(|topic| topic.reload.is_none()) else {
                 continue;
             };
@@ -84,7 +85,7 @@ impl Housekeeping {
         Ok(())
     }
 
-    /// In a transaction, so that a delete which is held up cannot hit what has been written since.
+    /// Deletes in a transaction, so that a delayed delete cannot remove a document that has been written since.
     async fn remove_unless_reloading(
         &self,
         session: &mut dyn Session,

@@ -1,5 +1,5 @@
-//! Housekeeping that no record waits for. Every replica does it, a bounded share each round, and any of it may be
-//! done twice.
+//! Background cleanup that no record waits for: restores dropped indexes, removes `leftovers` and counts `skipped`
+//! rows. Every replica does a bounded amount each round, so every task must be safe to do twice.
 
 mod leftovers;
 mod skipped;
@@ -20,7 +20,7 @@ use crate::store::{self, Fields, Session};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const PAGE: usize = 1_000;
-/// Each round looks at the indexes of one collection in this many.
+/// Each collection's indexes are checked once in this many rounds.
 const INDEX_ROUNDS: usize = 10;
 
 pub struct Housekeeping {
@@ -37,10 +37,10 @@ impl Housekeeping {
         Self { context, indexes, round: 0, cursors: BTreeMap::new() }
     }
 
-    /// Works until told to stop. Outages are the monitor's to report.
+    /// Runs until `stop`. Outages are ignored here, because the monitor reports them.
     pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
         while stop.run_until_cancelled(tokio::time::sleep(INTERVAL)).await.is_some() {
-            // An index can take long to build, and the next start builds it too.
+            // Building an index can take long, so `stop` cancels the round. The next start builds the index too.
             match stop.run_until_cancelled(self.round()).await {
                 Some(Err(Fault::Failed(error))) if error.code.action == Action::Exit || error.is(SUPERSEDED) => {
                     return Err(error);
@@ -55,7 +55,7 @@ impl Housekeeping {
         let mut session = self.context.deps.store.session().await?;
         let session = session.as_mut();
         self.round += 1;
-        // One that fails does not hold up the others.
+        // A task that fails does not keep the others from running.
         let outcomes = [
             self.remove_handoffs(session).await,
             self.remove_drafts(session).await,
@@ -76,7 +76,7 @@ impl Housekeeping {
                     &INDEX_MISSING.error(format_args!("an index on {collection} was missing, and is back")),
                     None,
                 ),
-                // A reload may be passing through values that were never unique together.
+                // During a reload, rows from different moments may hold the same value of a unique index.
                 Err(Fault::Failed(error)) if error.is(INDEX_FAILED) => telemetry::report(
                     &INDEX_MISSING.error(format_args!("it cannot be created yet: {}", error.message)),
                     None,
@@ -87,7 +87,7 @@ impl Housekeeping {
         Ok(())
     }
 
-    /// The next page of a shared collection, by projection, less what belongs to other pipelines.
+    /// The next page of a collection that all projections share, grouped by projection, without other pipelines' data.
     async fn next_page(
         &mut self,
         session: &mut dyn Session,

@@ -1,5 +1,5 @@
-//! Keeps count of the rows whose last change an operator skipped: notes the skipped records' keys, and forgets each
-//! when its row changes again.
+//! Maintains `skippedRows`, the number of rows whose last change an operator skipped. Stores an entry for each skipped
+//! record's key, and removes the entry when the row changes again.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,10 +21,10 @@ use crate::store::formats::skipped::{self, Skipped, Tally};
 use crate::store::formats::snapshot::State;
 use crate::store::{Fields, Query, Session, Writes, finish};
 
-/// Of one skip, in one round.
+/// The most fetches for one skipped range in one round.
 const MAX_BATCHES: usize = 20;
 
-/// The rows that a skipped record is about: `None` for one that is not known. `place` is the record's own.
+/// The keys of the rows that a skipped record changes, with `None` for an unknown key. `place` is where the record is.
 async fn rows_of(
     decoder: &mut Decoder,
     projection: &Projection,
@@ -33,7 +33,7 @@ async fn rows_of(
 ) -> Result<Vec<(Option<Key>, Version)>> {
     let mut event = decoder.decode(projection, &record.message).await;
     if event.as_ref().is_err_and(|error| error.code.action == Action::Halt) {
-        // Its key alone, read as a tombstone's is.
+        // The record cannot be decoded, so try its key alone, as for a tombstone.
         let untimed = Projection { event_time: None, order_by: Default::default(), ..projection.clone() };
         let keyed = decoder.decode(&untimed, &Message { value: None, ..record.message.clone() }).await;
         event = keyed.map(|event| {
@@ -75,7 +75,7 @@ impl Housekeeping {
         Ok(())
     }
 
-    /// Notes a skip's records from an offset on. Those that have left the log cannot be counted.
+    /// Stores entries for the skipped records from offset `from` on. Records that Kafka has deleted cannot be counted.
     async fn count(&self, session: &mut dyn Session, index: usize, skip: &Skip, mut from: i64) -> Attempt<()> {
         let (deps, stream) = (&self.context.deps, &self.context.streams[index]);
         let (projection, partition) =
@@ -127,7 +127,7 @@ impl Housekeeping {
         Ok(())
     }
 
-    /// Stores the entries for some of a skip's offsets, unless another replica has.
+    /// Stores the entries for a range of the skipped offsets, unless another replica has done so.
     async fn store(
         &self,
         session: &mut dyn Session,
@@ -193,7 +193,7 @@ impl Housekeeping {
                 let covers = |skip: &Skip| skip.partition == partition && skip.offsets.contains(&offset);
                 !audit::skips(&history, epoch).iter().any(covers)
             };
-            // No change of a row can answer a record that names none. A whole snapshot answers them all.
+            // No later change can clear an entry that has no key, but `accept` can. A whole snapshot clears them all.
             let is_over = |entry: &Skipped| {
                 has_changed(entry, &rows, &topic, Order::of(projection))
                     || is_taken_back(entry.record)

@@ -1,7 +1,7 @@
-//! Notices that a view is far behind, and makes a load of it: ingest stops sending the view's triggers up to the
-//! present ends of its topics, and the view is then built once, by a backfill.
+//! Starts a bulk load when a view is far behind: ingest sends no triggers for the view up to its topics' current end
+//! offsets, and a backfill then builds the view once.
 //!
-//! "Far" means that more records wait than have ever been applied, so the backfill costs less than the triggers would.
+//! "Far" means that more records are waiting than have ever been applied, so the backfill costs less than the triggers.
 
 use bson::DateTime;
 use serde::Serialize;
@@ -21,15 +21,15 @@ pub struct Progress {
     pub phase: &'static str,
     /// From 0 to 1, within the phase.
     pub ratio: f64,
-    /// An estimate for the phase, once it has made some way.
+    /// An estimate for the phase, once the phase has made some progress.
     pub remaining_seconds: Option<f64>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Step {
-    /// Silence each source partition, by checkpoint id, up to an offset. So many records were applied before.
+    /// Suppresses triggers up to `ends`, given by checkpoint id. `applied` counts the records applied before the load.
     Begin { ends: Vec<(String, i64)>, applied: i64 },
-    /// A source has stopped, and the view must not wait for it.
+    /// Ends the bulk load, because a source topic has stopped and the view must not wait for it.
     Abandon,
 }
 
@@ -53,7 +53,7 @@ fn totals(standings: &[(&Checkpoint, i64)]) -> (i64, i64) {
     (applied, standings.iter().map(|(checkpoint, end)| (end - checkpoint.applied()).max(0)).sum())
 }
 
-/// What to do about a view, given a survey of which both sides are new. Pure.
+/// Whether to begin or abandon a view's bulk load. Both the MongoDB and the Kafka part of the sample must be new.
 pub fn next_step(context: &Context, view: usize, sample: &Sample) -> Option<Step> {
     let (name, sources) = (&context.pipeline.views[view].name, sources(context, view));
     let stored = || {
@@ -73,7 +73,7 @@ pub fn next_step(context: &Context, view: usize, sample: &Sample) -> Option<Step
         .then_some(Step::Begin { ends, applied })
 }
 
-/// Silence and the backfill that makes up for it are stored in one transaction.
+/// Stores the suppression of triggers in the same transaction as the backfill that makes up for it.
 pub async fn take_step(context: &Context, view: usize, step: Step) -> Attempt<()> {
     let name = &context.pipeline.views[view].name;
     let streams: Vec<_> =
@@ -98,7 +98,7 @@ pub async fn take_step(context: &Context, view: usize, step: Step) -> Attempt<()
                 }
             }
         }
-        // A trigger partition that has no checkpoint yet must not get one, and begin, unseen by this transaction.
+        // Wait until every trigger partition has a checkpoint. One created later could begin its backfill too early.
         let partitions = after.iter().filter(|checkpoint| checkpoint.stream == *name).count() as i32;
         if step != Step::Abandon && partitions < context.trigger_partitions(view) {
             return Ok(false);

@@ -1,7 +1,8 @@
-//! Works out up to when a view is complete. Pure.
+//! Computes a view's `freshAsOf`, and the reasons why a view is not up to date. Does no I/O.
 //!
-//! Take a time and the source topics' end offsets. Once ingest has passed those with nothing pending, take the trigger
-//! topic's end offsets. Once build has passed those too, the view holds every change that was in Kafka at that time.
+//! A probe notes a time and the source topics' end offsets. Once ingest has passed those offsets with no pending keys,
+//! the probe notes the trigger topic's end offsets. Once build has passed those too, the view holds every change that
+//! was in Kafka at the probe's time.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -28,7 +29,7 @@ pub struct Ends {
 }
 
 impl Ends {
-    /// Whether they are still to be reached. A log that was recreated or restored may never get there.
+    /// Whether the topic still contains these offsets. A recreated or restored topic may never reach them.
     pub fn are_in(&self, now: &Self) -> bool {
         let is_in = |(partition, then): (&i32, &i64)| now.offsets.get(partition).is_some_and(|now| then <= now);
         self.topic.agrees_with(&now.topic) && self.offsets.iter().all(is_in)
@@ -38,7 +39,7 @@ impl Ends {
 struct Probe {
     at: DateTime,
     sources: Vec<Ends>,
-    /// Taken once the sources have been passed.
+    /// Noted once ingest has passed `sources`.
     triggers: Option<Ends>,
 }
 
@@ -62,21 +63,21 @@ pub fn is_passed(context: &Context, sample: &Sample, ends: &Ends) -> bool {
     ends.offsets.iter().all(passed)
 }
 
-/// A topic that has never existed holds no changes, if that is allowed. One that has gone may have held any.
+/// Whether the topic was read and is now gone. Unlike a topic that never existed, it may have held unread changes.
 fn is_deleted(sample: &Sample, stream: &Stream) -> bool {
     sample.logs.is_some() && sample.topic(stream).is_none() && !sample.stored.of(stream).is_empty()
 }
 
 impl Probes {
-    /// Takes a survey of which both sides are new, and returns the latest time that it proves.
+    /// Starts a probe and returns the time of the latest one that has succeeded. Both parts of the sample must be new.
     pub fn advance(&mut self, context: &Context, view: usize, sample: &Sample) -> Option<DateTime> {
         let (logs, triggers) = (sample.logs.as_ref()?, context.triggers_of(view));
         let sources = context.pipeline.views[view].sources();
-        // MongoDB's clock has been set back, or is another server's.
+        // Drop probes from the future: MongoDB's clock was set back, or another server answered.
         self.0.retain(|probe| probe.at <= logs.at);
         let has_unknown_ends = |stream: &Stream| is_deleted(sample, stream) || !logs.newcomers_of(stream).is_empty();
         if !sources.iter().any(|&source| has_unknown_ends(&context.streams[source])) {
-            // A topic that has come since the last listing is not among a pattern's ends.
+            // A pattern misses topics created since the last listing, so the probe can be no newer than the listing.
             let has_pattern = |source: &usize| context.pipeline.projections()[*source].topic_pattern.is_some();
             let listing = logs.listing.as_ref().filter(|_| sources.iter().any(has_pattern));
             let at = listing.map_or(logs.at, |listing| listing.at.min(logs.at));
@@ -84,13 +85,13 @@ impl Probes {
             self.0.push_back(Probe { at: at.min(sample.stored.began()), sources, triggers: None });
         }
         if self.0.len() > MAX_PROBES {
-            // Thinning keeps the oldest, which is the next to succeed under a backlog.
+            // Drop every second probe but keep the oldest, which is the next to succeed under a backlog.
             self.0 = std::mem::take(&mut self.0).into_iter().step_by(2).collect();
         }
 
         let passed = |ends: &Ends| is_passed(context, sample, ends);
         for probe in &mut self.0 {
-            // Looked at anew each time, since a restore or a rewind takes ingest back.
+            // Check again each time, since a restore or a rewind moves ingest back.
             let is_ingested = probe.sources.iter().all(passed);
             probe.triggers = probe.triggers.take().or_else(|| ends(context, logs, triggers)).filter(|_| is_ingested);
         }
@@ -102,12 +103,12 @@ impl Probes {
     }
 }
 
-/// A view's projections, and then its triggers.
+/// The streams that a view depends on: its projections, then its trigger topic.
 fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + use<> {
     context.pipeline.views[view].sources().into_iter().chain([context.triggers_of(view)])
 }
 
-/// Why a view cannot catch up by itself, if it cannot.
+/// The halt or pause that keeps a view from catching up, if any.
 pub fn stoppage(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
     inputs(context, view).map(|index| &context.streams[index]).find_map(|stream| {
         let name = |topic: &str| if stream.is_source() { format!("the topic {topic}") } else { "the view".to_owned() };
@@ -122,7 +123,7 @@ pub fn stoppage(context: &Context, view: usize, sample: &Sample) -> Option<Reaso
     })
 }
 
-/// Why passing every offset would not make a view right, if it would not. `freshAsOf` stands still meanwhile.
+/// Why a view could be wrong even with a lag of 0, such as an incomplete projection. `freshAsOf` then stands still.
 pub fn doubt<'a>(context: &Context, view: usize, sample: &'a Sample) -> Option<&'a Error> {
     let silence = |index: usize| {
         let source = context.pipeline.spec.source_of(context.pipeline.projections().get(index)?)?;
@@ -132,7 +133,7 @@ pub fn doubt<'a>(context: &Context, view: usize, sample: &'a Sample) -> Option<&
     sample.obstacle.as_ref().or_else(problem).or_else(|| inputs(context, view).find_map(silence))
 }
 
-/// The error for a partition that has been read as far as it can be, with records behind an open transaction.
+/// The error for a partition that has been read up to an open transaction, with records waiting behind it.
 pub fn open_transaction(stream: &Stream, sample: &Sample) -> Option<Error> {
     let logs = sample.logs.as_ref()?;
     let is_blocked = |&((partition, bounds), (_, end)): &((i32, &Range<i64>), (i32, i64))| {

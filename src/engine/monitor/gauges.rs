@@ -4,7 +4,7 @@ use super::status::{Status, TopicState};
 use crate::base::error;
 use crate::base::telemetry::metrics::{Family, applied, built, largest};
 
-/// Made anew for each scrape, so that a removed topic or view leaves no series.
+/// Creates the series again for each scrape, so that a removed topic or view leaves none behind.
 pub fn render(status: &Status) -> String {
     let family = Family::default();
     let partition = ["topic", "partition"];

@@ -1,5 +1,8 @@
-//! Watches the whole pipeline from every replica, apart from the workers: lag, halts and freshness stay current while
-//! a topic is paused or a server is away.
+//! Watches the whole pipeline and writes the freshness markers. Every replica runs a monitor, separately from its
+//! workers, so lag, halts and freshness stay current while a topic is paused or a server is unreachable.
+//!
+//! Start at `Monitor::tick`. It reads a `sample` and checks the `sources`, from which `freshness` computes the markers.
+//! `read_progress` and `bulk_load` choose steps to take, and `status` and `gauges` report the state.
 
 pub mod bulk_load;
 pub mod freshness;
@@ -31,9 +34,9 @@ use read_progress::Readings;
 use sample::{BrokerState, Sample, StoreState};
 use status::Status;
 
-/// A server that takes longer than this to answer counts as away.
+/// A server that takes longer than this to answer counts as unreachable.
 const PATIENCE: Duration = Duration::from_secs(12);
-/// A step races with busy workers. If it loses every time, the next tick tries again.
+/// A step's transaction races with busy workers. If it loses every time, the next tick retries it.
 const STEP_RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(10)).with_max_times(9);
 /// A tick begins no more steps after this long, so that the markers are kept current.
 const STEPS_FOR: Duration = Duration::from_secs(4);
@@ -43,17 +46,17 @@ const RECHECK_AFTER: i64 = 5_000;
 
 pub struct Monitor {
     context: Arc<Context>,
-    /// The latest of each side.
+    /// The latest state of MongoDB and of Kafka. The two differ in age while one server is unreachable.
     sample: Sample,
     probes: Vec<Probes>,
     readings: Readings,
-    /// By view: whether it was being built at the last look.
+    /// By view: whether it was being backfilled at the last tick.
     building: Vec<bool>,
-    /// The doubts that have been logged, each with its topic.
+    /// The problems that have been logged and still hold, as error code and topic.
     told: Vec<(&'static str, String)>,
-    /// The warnings that stood at the last look.
+    /// The warnings that applied at the last tick.
     warned: Vec<Error>,
-    /// Why each server did not answer last time: MongoDB, Kafka.
+    /// The error from each server that did not answer last time: MongoDB, then Kafka.
     outages: [Option<Error>; 2],
     beat_due: Instant,
     /// When another replica was last seen to have written a marker.
@@ -63,16 +66,16 @@ pub struct Monitor {
 /// What a tick writes.
 #[derive(Default)]
 struct Writes {
-    /// Each with the one that it replaces.
+    /// Each new marker comes after the stored marker that it replaces.
     markers: Vec<(Option<Marker>, Marker)>,
     reached: Option<Vec<(String, bson::DateTime)>>,
-    /// By view, and by stream.
+    /// `loads` is by view. The two fields after it are by stream.
     loads: Vec<(usize, bulk_load::Step)>,
     steps: Vec<(usize, Step)>,
     newcomers: Vec<(usize, Vec<String>)>,
 }
 
-/// Gives up waiting without dropping the future, which the MongoDB driver does not allow.
+/// Stops waiting after `PATIENCE` but lets the future run on, because the MongoDB driver's futures must not be dropped.
 async fn within_patience<T: Send + 'static>(
     work: impl Future<Output = Attempt<T>> + Send + 'static,
     silence: Error,
@@ -104,7 +107,7 @@ impl Monitor {
         status
     }
 
-    /// Says what keeps this replica from all its work, if anything does.
+    /// Sets or clears the error that keeps this replica from doing any work.
     pub fn set_obstacle(&mut self, obstacle: Option<Error>) {
         self.sample.obstacle = obstacle;
     }
@@ -118,7 +121,7 @@ impl Monitor {
         self.sample.logs.is_some()
     }
 
-    /// Looks once, and updates the markers. It fails for nothing that can be waited out.
+    /// Samples MongoDB and Kafka, updates the markers, and takes any steps that are due. An outage is no error.
     pub async fn tick(&mut self) -> Result<()> {
         let has_store = self.look_at_store().await?;
         let (context, mut sample) = (self.context.clone(), self.sample.clone());
@@ -155,7 +158,7 @@ impl Monitor {
             writes.loads = (0..self.probes.len()).filter_map(load).collect();
         }
         if Instant::now() >= self.beat_due {
-            // The first one that has seen Kafka comes before any worker starts.
+            // Due on every tick until Kafka has been seen, so that such a heartbeat is stored before any worker starts.
             self.beat_due = Instant::now() + HEARTBEAT_INTERVAL * u32::from(self.has_seen_kafka());
             writes.reached = Some(self.readings.reached(&self.context, &self.sample));
         }
@@ -165,7 +168,7 @@ impl Monitor {
         self.note(0, "mongodb", written).map(drop)
     }
 
-    /// Returns whether MongoDB answered.
+    /// Reads MongoDB's part of the sample. Returns whether MongoDB answered.
     async fn look_at_store(&mut self) -> Result<bool> {
         let silence = MONGODB_UNREACHABLE.error("MongoDB does not answer");
         let stored = within_patience(read_store(self.context.clone()), silence).await;
@@ -186,7 +189,7 @@ impl Monitor {
         self.warned = warnings;
     }
 
-    /// Logs each doubt when it begins. A reload is logged by the replica that begins it.
+    /// Logs an incomplete projection or a silent source once. A reload is logged by the replica that begins it.
     fn report_doubts(&mut self) {
         let (context, sample) = (&self.context, &self.sample);
         let problems = context
@@ -227,7 +230,7 @@ impl Monitor {
                 return Err(error);
             }
             Err(Fault::Failed(outage)) => (None, Some(outage)),
-            // A topic came or went while we looked.
+            // A topic was created or deleted during the read.
             Err(_) => (None, None),
         };
         match (&outage, &self.outages[index]) {
@@ -240,7 +243,7 @@ impl Monitor {
         Ok(value)
     }
 
-    /// Works out each view's marker, and returns those to write, each with the one that it replaces.
+    /// Computes each view's marker. Returns the markers to write, each after the stored marker that it replaces.
     fn mark(&mut self, has_logs: bool) -> Vec<(Option<Marker>, Marker)> {
         let (context, now, mut changed) = (&self.context, self.sample.stored.now, Vec::new());
         for (index, view) in context.pipeline.views.iter().enumerate() {
@@ -254,7 +257,7 @@ impl Monitor {
             };
             let stored = sample.stored.markers.get(&view.name).cloned();
             let fresh_as_of = proven.max(sample.stored.fresh_as_of(&view.name));
-            // Whatever made it not up to date may have come after `freshAsOf`, so only a new proof ends that.
+            // The stored reason may have arisen after `freshAsOf`, so it stays until a probe succeeds again.
             let unproven = || match &stored {
                 _ if proven.is_some() => None,
                 Some(stored) => stored.why(),
@@ -284,7 +287,7 @@ impl Monitor {
 
 async fn read_store(context: Arc<Context>) -> Attempt<StoreState> {
     let stored = StoreState::read(&context).await?;
-    // After the markers: a newer generation changes their tokens in the commit that makes it current.
+    // Check after reading the markers: a newer generation changes their tokens in the commit that makes it current.
     context.registration.check_current(context.deps.store.session().await?.as_mut()).await?;
     if stored.identities.get(PIPELINES) != Some(&context.database) {
         return Err(SUPERSEDED.error("the database has been restored, so this replica starts afresh").into());
@@ -320,7 +323,7 @@ async fn with_retries<F: Future<Output = Attempt<()>>>(attempt: impl Fn() -> F) 
     ignore_lost_race(attempt.retry(STEP_RETRIES).when(Fault::is_retryable).await)
 }
 
-/// Losing to another replica's write is as good as winning.
+/// Losing a race to another replica's write counts as success.
 fn ignore_lost_race(outcome: Attempt<()>) -> Attempt<()> {
     if outcome.as_ref().is_err_and(Fault::is_retryable) { Ok(()) } else { outcome }
 }

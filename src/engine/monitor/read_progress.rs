@@ -1,4 +1,5 @@
-//! Follows how far each source topic has been read: when it was last read to its end, and whether it moves at all.
+//! Tracks when each source topic was last read to its end, and whether its partitions advance. Also holds back the
+//! completeness steps that must wait until the whole topic has been read.
 
 use std::collections::BTreeMap;
 
@@ -14,10 +15,10 @@ use crate::projection::stage::Context;
 
 /// In milliseconds: how long a partition may have records waiting and not move.
 const STUCK_AFTER: i64 = 60_000;
-/// The same behind an open transaction, which is as long as its views stay up to date.
+/// The same limit behind an open Kafka transaction. It equals the time for which a view stays up to date.
 const BLOCKED_AFTER: i64 = 10_000;
 
-/// A topic's ends at some time, and the step that its projection called for then.
+/// A topic's end offsets at one time, and the step that its projection needed at that time.
 struct Probe {
     at: DateTime,
     ends: Ends,
@@ -26,17 +27,17 @@ struct Probe {
 
 #[derive(Default)]
 pub struct Readings {
-    /// These two are by projection.
+    /// `probes` and `reached` are by projection. `reached` is the last time up to which the topic has been read.
     probes: BTreeMap<usize, Probe>,
     reached: BTreeMap<usize, DateTime>,
-    /// By projection and partition, of those with records waiting: the offset, and since when it has been there.
+    /// For each projection and partition with records waiting: the position, and since when it has not moved.
     waiting: BTreeMap<(usize, i32), (i64, DateTime)>,
-    /// When a partition with a backlog last moved. The others may be waiting for their turn.
+    /// When a partition with a backlog last moved. Other partitions may just be waiting for their turn.
     busy: Option<DateTime>,
 }
 
 impl Readings {
-    /// Takes a survey of which both sides are new, and returns the steps that are due, by stream.
+    /// Returns the steps that are due, by stream. Both the MongoDB and the Kafka part of the sample must be new.
     pub fn advance(&mut self, context: &Context, sample: &Sample) -> Vec<(usize, Step)> {
         let (Some(logs), mut steps) = (&sample.logs, Vec::new()) else { return Vec::new() };
         let mut waiting = BTreeMap::new();
@@ -60,7 +61,7 @@ impl Readings {
             self.probes.extend(probe.or_else(new).map(|probe| (index, probe)));
 
             let checkpoints = sample.stored.of(stream);
-            // Before anything is applied, nothing can be missed.
+            // A topic from which nothing has been applied counts as read up to now, since nothing can have been missed.
             let is_unread = checkpoints.iter().all(|checkpoint| checkpoint.offset == checkpoint.first_seen.start);
             self.reached.extend(passed.map(|probe| probe.at).or(is_unread.then_some(logs.at)).map(|at| (index, at)));
 
@@ -81,13 +82,13 @@ impl Readings {
         steps
     }
 
-    /// For the heartbeat: see `Heartbeat::reached`.
+    /// The times to store in `Heartbeat::reached`.
     pub fn reached(&self, context: &Context, sample: &Sample) -> Vec<(String, DateTime)> {
         let (stored, beat) = (&sample.stored, sample.stored.heartbeat.as_ref());
-        // Those of projections that have left the pipeline stay, for when they come back.
+        // Keep the times of projections that were removed from the pipeline, in case they are added again.
         let mut all: BTreeMap<_, _> = beat.iter().flat_map(|beat| beat.reached.iter().cloned()).collect();
         for (index, stream) in context.streams.iter().enumerate() {
-            // Format 1 has no such time, but a view was no fresher than its topics.
+            // Format 1 did not store this time. Use a view's `freshAsOf`, since a view is no fresher than its topics.
             let inherited = || {
                 context
                     .pipeline
@@ -107,7 +108,7 @@ impl Readings {
         all.into_iter().collect()
     }
 
-    /// An error for each topic that has a partition which should move and does not.
+    /// An error for each topic with a partition that has records waiting but does not advance.
     pub fn stuck(&self, context: &Context, sample: &Sample) -> Vec<Error> {
         let (mut errors, lasts) =
             (BTreeMap::new(), |since: DateTime, millis| millis_between(since, sample.stored.now) >= millis);

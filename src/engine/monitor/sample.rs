@@ -1,4 +1,5 @@
-//! One look at where every partition stands, in MongoDB and in Kafka.
+//! A `Sample` is one reading of the pipeline's state in MongoDB and in Kafka. Freshness, completeness and status are
+//! all computed from it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -27,7 +28,7 @@ const ROUTERS_DIFFER: i64 = 2_000;
 /// Replicas write a heartbeat every five seconds.
 const DESERTED_AFTER_SECONDS: i64 = 20;
 
-/// MongoDB's side. Each map is by stream.
+/// MongoDB's part of a sample. Each map is by stream.
 #[derive(Debug, Clone)]
 pub struct StoreState {
     checkpoints: BTreeMap<String, Vec<Checkpoint>>,
@@ -40,38 +41,38 @@ pub struct StoreState {
     pub catalogues: Catalogues,
     pub identities: BTreeMap<String, String>,
     pub heartbeat: Option<Heartbeat>,
-    /// By MongoDB's clock, after all the rest was read; and when that was here.
+    /// MongoDB's time after the other fields were read. `read` is the same moment on this replica's clock.
     pub now: DateTime,
     read: Instant,
     took: Duration,
 }
 
-/// Kafka's side.
+/// Kafka's part of a sample.
 #[derive(Debug, Clone)]
 pub struct BrokerState {
     /// A time from before the end offsets were asked for.
     pub at: DateTime,
-    /// Heartbeat topics too, and those that a union lists or is about to take in.
+    /// Includes the heartbeat topics, and the topics that a union lists or is about to add.
     pub topics: BTreeMap<String, Topic>,
     pub listing: Option<Listing>,
-    /// By stream: the topics that exist and that it is to read, but that have no slot yet.
+    /// By stream: the existing topics that the stream should read, but that have no slot yet.
     newcomers: BTreeMap<String, Vec<String>>,
-    /// As far as each partition can be read.
+    /// The readable offsets of each partition. An open transaction holds back the end.
     pub bounds: BTreeMap<Partition, Range<i64>>,
     /// The ends of source and heartbeat partitions, open transactions included.
     pub written: BTreeMap<Partition, i64>,
 }
 
-/// The logs are read after the checkpoints: triggers sent before a checkpoint settled are then within the bounds.
+/// Kafka is read after the checkpoints, so the end offsets include every trigger that a checkpoint shows as sent.
 #[derive(Debug, Clone, Default)]
 pub struct Sample {
     pub stored: StoreState,
     /// `None` until Kafka has answered once.
     pub logs: Option<BrokerState>,
     pub inquiry: Inquiry,
-    /// By stream. Empty until it is judged.
+    /// By stream. Empty until `judge` has run.
     pub findings: Vec<Finding>,
-    /// What keeps this replica from all its work.
+    /// The error that keeps this replica from doing any work, if any.
     pub obstacle: Option<Error>,
 }
 
@@ -106,9 +107,9 @@ fn named<T>(all: Vec<T>, name: impl Fn(&T) -> &String) -> BTreeMap<String, T> {
 }
 
 impl StoreState {
-    /// The order matters, as this is no snapshot. A step writes a basis and checkpoints together, so with the basis
-    /// from before it or the checkpoints from after it, it is not missed. And what the checkpoints have passed is in
-    /// the marks, and was written to the collections that are then identified.
+    /// The reads share no snapshot, so their order matters. A step writes a basis and checkpoints together, so reading
+    /// the basis first shows either that the step is due or that it was taken. The snapshot markers and the
+    /// collections' UUIDs are read after the checkpoints, so they cover every record that the checkpoints have passed.
     pub async fn read(context: &Context) -> Attempt<Self> {
         let (store, pipeline, streams) = (&context.deps.store, context.name(), context.stream_names());
         let (projections, views) = streams.split_at(context.triggers_of(0));
@@ -140,12 +141,12 @@ impl StoreState {
         })
     }
 
-    /// MongoDB's time before any of this was read. What befell the store before then shows here.
+    /// MongoDB's time before the first read. Whatever happened in MongoDB before then shows in this state.
     pub fn began(&self) -> DateTime {
         DateTime::from_millis(self.now.timestamp_millis() - self.took.as_millis() as i64)
     }
 
-    /// MongoDB's time at this moment, even while it is away.
+    /// An estimate of MongoDB's current time, which works even while MongoDB is unreachable.
     pub fn time(&self) -> DateTime {
         DateTime::from_millis(self.now.timestamp_millis() + self.read.elapsed().as_millis() as i64)
     }
@@ -154,7 +155,7 @@ impl StoreState {
         self.checkpoints.get(&stream.name).map_or(&[], Vec::as_slice)
     }
 
-    /// Those of the present reading of its topic.
+    /// The snapshot markers from the current reading of the stream's topic, not from before a reload.
     pub fn marks(&self, stream: &Stream) -> impl Iterator<Item = &Marks> + use<'_> {
         let checkpoints = self.of(stream);
         let is_current = |marks: &&Marks| {
@@ -169,7 +170,7 @@ impl StoreState {
         history.map(|(history, checkpoint)| audit::skips(history, checkpoint.epoch)).unwrap_or_default()
     }
 
-    /// For how many seconds no replica has been seen, if that is too long for one to be running.
+    /// The seconds since any replica's last heartbeat, if that is so long that no replica can be running.
     pub fn unseen_for(&self) -> Option<i64> {
         let seconds = millis_between(self.heartbeat.as_ref()?.at, self.now) / 1000;
         (seconds > DESERTED_AFTER_SECONDS).then_some(seconds)
@@ -188,7 +189,7 @@ impl StoreState {
         self.skipped_rows(stream) != self.tallies.get(&stream.name).map_or(0, |tally| tally.rows)
     }
 
-    /// A view's `freshAsOf`. One in the future is from a clock that was wrong, and proves nothing.
+    /// A view's `freshAsOf`. A time in the future came from a wrong clock, and is ignored.
     pub fn fresh_as_of(&self, view: &str) -> Option<DateTime> {
         let stated = match self.markers.get(view) {
             Some(marker) => marker.fresh_as_of,
@@ -199,7 +200,7 @@ impl StoreState {
 }
 
 impl BrokerState {
-    /// `at` is a time that has passed, by MongoDB's clock.
+    /// `at` must be a time in the past, by MongoDB's clock.
     pub async fn read(context: &Context, at: DateTime) -> Attempt<Self> {
         let broker = &context.deps.broker;
         let heartbeats = || context.pipeline.spec.sources.iter().filter_map(|source| source.heartbeat_topic.as_ref());
@@ -229,7 +230,7 @@ impl BrokerState {
         self.newcomers.get(&stream.name).map_or(&[], Vec::as_slice)
     }
 
-    /// The same, after creating the trigger topics that are missing or short of partitions.
+    /// Like `read`, but creates missing trigger topics or partitions, and then fails with `TopicChanged`.
     pub async fn read_and_mend(context: &Context, at: DateTime) -> Attempt<Self> {
         let (logs, mut mended) = (Self::read(context, at).await?, false);
         for stream in &context.streams {
@@ -244,7 +245,7 @@ impl BrokerState {
         if mended { Err(Fault::TopicChanged) } else { Ok(logs) }
     }
 
-    /// Each partition with the offset that a reader must pass to have all that was written.
+    /// Each partition's end offset, open transactions included.
     pub fn ends_of<'a>(&'a self, stream: &'a Stream) -> impl Iterator<Item = (i32, i64)> {
         let end = |(number, bounds): (i32, &Range<i64>)| {
             (number, self.written.get(&Partition::new(&stream.topic, number)).copied().unwrap_or(bounds.end))
@@ -266,7 +267,7 @@ impl Sample {
 
     pub fn judge(&mut self, context: &Context) {
         self.findings = completeness::judge(context, self);
-        // A view halts for these when it is next built. Until then it must not pass for up to date.
+        // A column conflict halts a view at its next build. Until then the view must not count as up to date.
         let (pipeline, catalogues) = (&context.pipeline, &self.stored.catalogues);
         for (index, view) in pipeline.views.iter().enumerate() {
             let problem = &mut self.findings[context.triggers_of(index)].problem;
@@ -279,7 +280,7 @@ impl Sample {
         self.findings.get(stream)?.problem.as_ref()
     }
 
-    /// Whether a partition's log ends before its checkpoint. Logs that are older than the checkpoints do not tell.
+    /// Whether a partition ends before its checkpoint. End offsets that are older than the checkpoints are ignored.
     pub fn is_cut_short(&self, stream: &Stream) -> bool {
         let mut ends = self.logs.iter().filter(|logs| logs.at >= self.stored.now).flat_map(|logs| logs.ends_of(stream));
         ends.any(|(partition, end)| {
@@ -291,13 +292,13 @@ impl Sample {
         self.logs.as_ref()?.topics.get(&stream.topic)
     }
 
-    /// The projections that would read a topic which a pattern matches.
+    /// The projections that would read a topic that a `topicPattern` matches.
     pub fn rivals(&self, topic: &str) -> &[usize] {
         let listing = self.logs.as_ref().and_then(|logs| logs.listing.as_ref());
         listing.and_then(|listing| listing.topics.get(topic)).map_or(&[], Vec::as_slice)
     }
 
-    /// A partition's checkpoint, unless it is about an earlier log of the same name.
+    /// A partition's checkpoint, unless it belongs to an earlier topic of the same name.
     pub fn checkpoint(&self, stream: &Stream, partition: i32) -> Option<&Checkpoint> {
         let (all, id) = (self.stored.of(stream), self.topic(stream)?.id_of(partition)?);
         let place = all.binary_search_by_key(&partition, |checkpoint| checkpoint.partition).ok()?;

@@ -1,4 +1,4 @@
-//! The last replica to stop must not leave its views marked as up to date.
+//! Marks the views as not up to date when the last replica stops.
 
 use std::time::Duration;
 
@@ -6,18 +6,18 @@ use super::{Monitor, freshness};
 use crate::base::error::{Fault, Result, SERVICE_STOPPED};
 use crate::store::formats::marker::{self, Reason};
 
-/// A replica that has not seen another write a marker for this long takes itself to be the last.
+/// A replica that has not seen another replica write a marker for this long assumes that it is the last.
 const ALONE_AFTER: Duration = Duration::from_secs(5);
-/// How often it looks for the others' writes before it gives up on them. A replica writes twice a second.
+/// How many times a stopping replica checks for other replicas' writes. A replica writes twice a second.
 const LOOKS: usize = 20;
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 const ATTEMPTS: usize = 5;
 
 impl Monitor {
-    /// Clears the markers, unless another replica goes on writing them.
+    /// Marks the views as not up to date, unless another replica keeps writing their markers.
     pub async fn farewell(&mut self) -> Result<()> {
         if self.company.is_some_and(|seen| seen.elapsed() < ALONE_AFTER) {
-            // One write may be the last of a replica that is stopping too, and one this replica's own.
+            // Wait for three writes: one may be this replica's own, and one the last of a replica that is stopping too.
             let mut writes = 0;
             for _ in 0..LOOKS {
                 self.company = None;
@@ -39,7 +39,7 @@ impl Monitor {
         Ok(())
     }
 
-    /// A halt stays the reason, since nobody may be left to tell readers of it.
+    /// A halt or a pause stays the marker's reason, since no replica may be left to report it.
     async fn clear(&mut self) -> Result<(), Fault> {
         let mut session = self.context.deps.store.session().await?;
         for (index, view) in self.context.pipeline.views.iter().enumerate() {

@@ -1,5 +1,5 @@
-//! What the monitor finds out beyond offsets: whether connectors are alive, and a few things that only some findings
-//! need.
+//! What the monitor needs besides offsets: whether connectors send heartbeats, and facts that it fetches only on
+//! demand, such as whether a topic is compacted.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,9 +15,9 @@ use crate::pipeline::spec::Source;
 use crate::projection::stage::Context;
 use crate::store::Fields;
 
-/// In milliseconds: how long an answer is kept.
+/// How long an answer from Kafka is cached, in milliseconds.
 const KEPT_FOR: i64 = 10_000;
-/// Looks that are further apart than this do not tell when a heartbeat came.
+/// Checks that are more than this many milliseconds apart do not show when a heartbeat arrived.
 const WATCHING_WITHIN: i64 = 5_000;
 const AT_ONCE: usize = 8;
 
@@ -25,7 +25,7 @@ const AT_ONCE: usize = 8;
 pub struct Inquiry {
     /// By topic, each with the time of the answer.
     compaction: BTreeMap<String, (Compaction, DateTime)>,
-    /// All of the cluster's, while one of the pipeline's is missing.
+    /// All topics in the cluster, fetched while one of the pipeline's is missing, to suggest similar names.
     pub topic_names: Vec<String>,
     listed: Option<DateTime>,
     /// After a restore of the whole database: the collections that hold documents.
@@ -34,15 +34,15 @@ pub struct Inquiry {
     pub pulses: BTreeMap<String, Pulse>,
 }
 
-/// A heartbeat topic, as one replica has seen it. A record's arrival counts, so the connector's clock does not.
+/// A heartbeat topic as this replica has seen it. A record's arrival counts, so the connector's clock does not matter.
 #[derive(Debug, Clone)]
 pub struct Pulse {
-    /// The sum of its end offsets at the last look; `None` if it did not exist.
+    /// The sum of the topic's end offsets at the last check. `None` if the topic did not exist.
     ends: Option<i64>,
     looked: DateTime,
-    /// Since when it has been looked at without a break.
+    /// Since when the topic has been checked without a break.
     watched: DateTime,
-    /// The looks just before and just after its last record.
+    /// The last heartbeat arrived between the checks at `heard_after` and `heard_by`.
     pub heard_after: Option<DateTime>,
     heard_by: Option<DateTime>,
     pub silence: Option<Error>,
@@ -53,7 +53,7 @@ impl Inquiry {
         self.compaction.get(topic).map(|(compaction, _)| *compaction)
     }
 
-    /// Asks what the survey calls for.
+    /// Fetches the facts that are needed to judge this sample.
     pub async fn ask(mut self, context: &Context, sample: &Sample) -> Attempt<Self> {
         let (broker, now) = (&context.deps.broker, sample.stored.now);
         let is_recent = |at: DateTime| (0..KEPT_FOR).contains(&millis_between(at, now));
@@ -86,7 +86,7 @@ impl Inquiry {
         Ok(self)
     }
 
-    /// Takes the pulse of every source that has heartbeats.
+    /// Checks the heartbeat topic of every source that has one.
     pub async fn listen(mut self, context: &Context, logs: &BrokerState) -> Attempt<Self> {
         for source in &context.pipeline.spec.sources {
             let Some(topic) = &source.heartbeat_topic else { continue };
@@ -120,7 +120,7 @@ impl Pulse {
         }
 
         let mut is_alive = pulse.heard_by.is_some_and(|at| (0..=most).contains(&millis_between(at, now)));
-        // Until it has watched for long enough, it goes by the records' own times, unless they are in the future.
+        // Until the topic has been watched for long enough, use the records' timestamps, unless they are in the future.
         if let Some(partitions) = partitions.filter(|_| !is_alive && millis_between(pulse.watched, now) < most) {
             let since = |time| context.deps.broker.offsets_at(partitions.clone(), now.timestamp_millis() + time);
             is_alive = !since(-most).await?.is_empty() && since(WATCHING_WITHIN).await?.is_empty();

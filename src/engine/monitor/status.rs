@@ -1,4 +1,4 @@
-//! The pipeline's state as `/-/status`, `status`, the metrics and the Kubernetes resource all report it. Pure.
+//! Turns a sample into the status that `/-/status`, `status`, the metrics and the Kubernetes resource all report.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,17 +21,17 @@ use crate::store::formats::marker::Reason;
 pub struct Status {
     pub pipeline: String,
     pub generation: i64,
-    /// Sources first, then each view's trigger topic. A projection's topics stand together.
+    /// Source topics first, grouped by projection, then each view's trigger topic.
     pub topics: Vec<TopicStatus>,
     pub views: Vec<ViewStatus>,
-    /// Those whose heartbeats this replica watches.
+    /// The sources whose heartbeats this replica watches.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<SourceStatus>,
     pub warnings: Vec<Warning>,
     /// What is wrong besides halts and pauses.
     #[serde(skip)]
     pub troubles: Vec<Error>,
-    /// The age of the end offsets behind the lags.
+    /// The age of the end offsets from which the lags were computed.
     #[serde(skip)]
     pub sample_age_seconds: f64,
 }
@@ -42,7 +42,7 @@ pub enum TopicState {
     Running,
     /// The topic does not exist.
     Waiting,
-    /// By an operator.
+    /// Paused by an operator.
     Paused,
     Halted,
 }
@@ -58,13 +58,13 @@ pub struct TopicStatus {
     pub state: TopicState,
     pub lag: i64,
     pub partitions: Vec<PartitionStatus>,
-    /// That of the lowest halted partition.
+    /// The halt of the lowest halted partition.
     pub halt: Option<HaltStatus>,
-    /// Those of all its partitions.
+    /// The halts of all the topic's partitions.
     pub halts: Vec<HaltStatus>,
-    /// Why its projection is not known to equal it.
+    /// Why the topic's projection is incomplete, if it is.
     pub incomplete: Option<Incomplete>,
-    /// The rows whose last change an operator skipped. Those of a projection count under the first of its topics.
+    /// The rows whose last change an operator skipped. A projection with several topics reports them under the first.
     pub skipped_rows: i64,
     #[serde(skip)]
     pub last_audit: Option<AuditSummary>,
@@ -231,7 +231,7 @@ impl Status {
         lines
     }
 
-    /// Lets the halts name their rows, for someone who has access to the data anyway.
+    /// Adds the rows' keys to the halts' messages, for someone who has access to the data anyway.
     pub fn with_keys(mut self) -> Self {
         for halt in self.topics.iter_mut().flat_map(|topic| topic.halt.iter_mut().chain(&mut topic.halts)) {
             halt.message = halt.detail.clone();
@@ -240,8 +240,8 @@ impl Status {
     }
 }
 
-/// A view is up to date only if both its marker and this survey say so. A running replica knows more than a survey
-/// does, such as that Kafka is away or a connector silent.
+/// A view is up to date only if both its marker and this sample say so. The marker can hold what only a running replica
+/// knows, for example that Kafka is unreachable or a connector is silent.
 fn reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
     let name = &context.pipeline.views[view].name;
     let fresh_as_of = sample.stored.fresh_as_of(name);

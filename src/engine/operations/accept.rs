@@ -1,4 +1,4 @@
-//! `accept`: the operator takes an incomplete projection's rows as they are.
+//! `accept`: keeps an incomplete projection's rows as they are, so that the projection counts as complete.
 
 use super::removed_topic;
 use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, ROWS_LEFT_OUT, SNAPSHOT_OPEN};
@@ -11,7 +11,7 @@ use crate::store::formats::snapshot::{Span, State};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{Session, finish};
 
-/// Returns the doubts that it ends. Without `execute` it only names them.
+/// Returns the reasons for incompleteness that it clears. Without `execute` it only lists them.
 pub async fn accept(context: &Context, stream: &Stream, execute: bool) -> Attempt<Vec<Error>> {
     let sample = retry_on_conflict!(Sample::read(context))?;
     if let Some(removed) = removed_topic::named(&sample, stream) {

@@ -1,5 +1,7 @@
-//! What an operator can do. Each request is a write to a topic's checkpoints. That changes their tokens, so the owner
-//! can write nothing more until it has read the request: live within a moment, or else at its next start.
+//! The commands that an operator runs. Most write a topic's checkpoints, which changes their tokens and so fences the
+//! owning worker. The worker then reads the change: within a moment if it is running, or else at its next start.
+//!
+//! This file has `pause`, `resume`, `rebuild` and the replacement of a halted record. The rest have a file each.
 
 pub mod accept;
 pub mod prune;
@@ -23,7 +25,7 @@ use crate::store::{Session, finish};
 
 async fn draft(context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<StartPlan> {
     let missing = || BAD_REQUEST.error(format_args!("the topic {} does not exist", stream.subject()));
-    // No replica may have seen the topic yet.
+    // The named topic may have no slot yet, if no replica has seen it.
     if let (Some(members), Some(named)) = (&stream.members, &stream.named)
         && members.wants(named)
         && !stream.topics().contains(named)
@@ -33,7 +35,7 @@ async fn draft(context: &Context, stream: &Stream, session: &mut dyn Session) ->
     Ok(StartPlan::draft(context, stream, session).await?.ok_or_else(missing)?)
 }
 
-/// Refuses while a topic that has left the projection still has checkpoints, as there is no reading it again.
+/// Fails while a topic that was removed from the projection still has checkpoints, as that topic cannot be read again.
 fn refuse_departed(stream: &Stream, start_plan: &StartPlan) -> Result<()> {
     let mut partitions = start_plan.wanted.checkpoints.iter().map(|checkpoint| checkpoint.partition);
     let Some(gone) = partitions.find(|number| start_plan.observed.topic.id_of(*number).is_none()) else {
@@ -68,14 +70,14 @@ fn entry(action: Intervention, stream: &Stream, checkpoints: &[Checkpoint]) -> A
     Ok(Entry::new(action, &stream.in_kafka(own.partition).topic, own, 0..0))
 }
 
-/// Pauses a topic, or ends its pause and has a halted record tried again at once. Returns its checkpoints as they
-/// were. Once they exist this needs only MongoDB.
+/// Pauses a topic, or resumes it and has a halted record retried at once. Returns the checkpoints as they were before.
+/// Once the checkpoints exist, this needs only MongoDB.
 pub async fn set_paused(context: &Context, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
     let mut session = context.deps.store.session().await?;
     retry_on_conflict!(edit(context, stream, session.as_mut(), &|checkpoint| checkpoint.paused = paused))
 }
 
-/// Has a view's owners build all its documents again, in place and behind live changes.
+/// Starts a backfill of a view, which builds all its documents again in place. Live changes keep priority.
 pub async fn rebuild(context: &Context, stream: &Stream) -> Attempt<()> {
     let mut session = context.deps.store.session().await?;
     retry_on_conflict!(edit(context, stream, session.as_mut(), &Checkpoint::start_backfill)).map(drop)
@@ -103,8 +105,8 @@ async fn edit(
     finish(session, body).await
 }
 
-/// The checkpoint of the partition that has halted at a record, and that record's offset. With several, `partition`
-/// must say which, unless `any` will do.
+/// The checkpoint of the partition that has halted at a record, and that record's offset. If several have halted,
+/// `partition` must choose one, unless `any` is set.
 fn halted<'a>(
     stream: &Stream,
     checkpoints: &'a [Checkpoint],
@@ -142,7 +144,7 @@ pub async fn offending_record(context: &Context, stream: &Stream, partition: Opt
     Ok((partition.number, fetch(context, &partition, offset).await?))
 }
 
-/// Has `value` applied in the offending record's place, and resumes the topic. Returns the partition and offset.
+/// Has `value` applied instead of the halted record's value, and resumes the topic. Returns the partition and offset.
 pub async fn replace_value(
     context: &Context,
     stream: &Stream,
@@ -158,8 +160,8 @@ pub async fn replace_value(
     retry_on_conflict!(write_replacement(context, stream, session.as_mut(), partition, value))
 }
 
-/// An operator may give the value alone, or the line of `status --record` with the value mended. Taken for a value,
-/// that line would pass as a row in the formats that have no envelope.
+/// Extracts the replacement value. An operator may give the value alone, or the whole line from `status --record` with
+/// the value fixed. In a format without an envelope, that line would otherwise be accepted as a row.
 fn unwrapped(given: &[u8], stream: &Stream, original: &Message) -> Result<Vec<u8>> {
     let Some((_, line)) = crate::kafka::events_file::recognise(given).filter(|(topic, _)| topic == stream.subject())
     else {

@@ -1,8 +1,8 @@
-//! `prune`: removes the rows that a fresh snapshot did not carry. A snapshot has no deletes, so a row that was deleted
-//! while the connector was away would otherwise stay for good.
+//! `prune`: removes the rows that a new snapshot did not include. A snapshot has no deletes, so a row that was deleted
+//! while the connector was down would otherwise stay forever.
 //!
-//! Each page of rows is removed in one transaction with a backfill of the views that show them, so the command can be
-//! interrupted and run again.
+//! Each page of rows is removed in a transaction that also starts a backfill of the projection's views, so the command
+//! can be interrupted and run again.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -28,16 +28,16 @@ use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Fields, Session, finish};
 
 const PAGE: usize = 2_000;
-/// How many times the topic is given a fifth of a second to be read up to its end.
+/// How many times to wait, 200 ms each, for the topic to be read to its end.
 const CATCH_UP_ROUNDS: usize = 50;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Prune {
     /// In milliseconds since 1970: the snapshot began no earlier.
     pub before: Option<i64>,
-    /// The operator vouches that every row has been sent since `before`, where no marker can.
+    /// The operator confirms that every row has been sent since `before`, where no snapshot marker shows it.
     pub assume_whole: bool,
-    /// Otherwise the rows are only counted.
+    /// If false, the rows are only counted.
     pub execute: bool,
 }
 
@@ -45,11 +45,11 @@ pub struct Prune {
 pub struct Pruned {
     pub removed: usize,
     pub kept: usize,
-    /// They are those of a topic that has left the projection, and not those that a snapshot lacks.
+    /// Whether the rows came from a topic that was removed from the projection, rather than missing from a snapshot.
     pub has_left: bool,
 }
 
-/// What a row must be older than.
+/// What a row must be older than to be pruned.
 enum Cut {
     Snapshots(Sweep),
     Time(i64),
@@ -94,7 +94,7 @@ pub async fn prune(context: &Context, stream: &Stream, request: Prune) -> Attemp
             live += usize::from(row.columns.is_some());
             old.extend(Key::from_id(store::id(document), projection.key.len()).filter(|_| removal.is_old(&row)));
         }
-        // The snapshot did carry a row whose record an operator skipped.
+        // Keep a row whose snapshot record an operator skipped: the snapshot did include it.
         let skipped = skipped::records(session, &projection.name, old.iter()).await?;
         old.retain(|key| skipped.get(key).is_none_or(|record| removal.cut.follows(record)));
         let removed = if request.execute && !old.is_empty() {
@@ -113,7 +113,7 @@ pub async fn prune(context: &Context, stream: &Stream, request: Prune) -> Attemp
     Ok(pruned)
 }
 
-/// Refuses if one of a union's topics has been sent nothing since `--before`, as all its rows would go.
+/// Fails if one of a union's topics has no record since `--before`, because all of that topic's rows would be removed.
 async fn vouched_for_all(context: &Context, stream: &Stream, sample: &Sample, request: Prune) -> Attempt<()> {
     let (Some(logs), Some(before)) = (&sample.logs, request.before) else { return Ok(()) };
     let used = logs.bounds_of(stream).filter(|(_, bounds)| bounds.end > 0).map(|(number, _)| stream.in_kafka(number));
@@ -138,7 +138,7 @@ fn refuse(stream: &Stream, why: &str) -> Fault {
     BAD_REQUEST.error(format_args!("{} {why}", stream.subject())).into()
 }
 
-/// A survey from after the topic was read to its present end, with no snapshot's row beyond that.
+/// Waits for a sample in which the topic has been read to its current end, with no snapshot row after that end.
 async fn caught_up(context: &Context, index: usize) -> Attempt<Sample> {
     let stream = &context.streams[index];
     let mut earlier = retry_on_conflict!(Sample::read(context))?;
@@ -161,7 +161,7 @@ async fn caught_up(context: &Context, index: usize) -> Attempt<Sample> {
     Err(refuse(stream, "has not been read to its end; wait until the service runs and its lag is 0"))
 }
 
-/// Refuses unless a whole snapshot is in: anything less would remove rows that the table does have.
+/// Fails unless a whole snapshot has been read. Anything less would remove rows that the table still has.
 async fn cut(context: &Context, index: usize, sample: &Sample, request: Prune) -> Attempt<Cut> {
     let stream = &context.streams[index];
     let mut spans = completeness::spans(context, sample, index);
@@ -189,8 +189,8 @@ async fn cut(context: &Context, index: usize, sample: &Sample, request: Prune) -
     Ok(Cut::Snapshots(completeness::sweep(sample, stream, spans)))
 }
 
-/// Has the service take a new census, in place of one that may be under way. `mended` is the reading of the topic
-/// from which every row that an earlier prune had removed is gone again.
+/// Has the service compare the rows with the snapshot again, in place of any comparison under way. `mended` is the
+/// checkpoints' `pass`, given if this prune covers every row that an earlier prune had removed.
 async fn count_again(
     context: &Context,
     stream: &Stream,
@@ -218,7 +218,7 @@ struct Removal<'a> {
     projection: &'a Projection,
     index: usize,
     cut: Cut,
-    /// The reading of the topic that the cut is about.
+    /// The checkpoints' `pass` when the cutoff was chosen. A reload that reads the topic changes it.
     pass: i32,
     /// Stored with the first page.
     entry: Option<Entry>,
@@ -229,13 +229,13 @@ impl Removal<'_> {
         row.columns.is_some() && self.cut.follows(&row.version)
     }
 
-    /// Returns how many of the rows were still old.
+    /// Removes the rows that are still older than the cutoff, and returns their number.
     async fn remove(&mut self, session: &mut dyn Session, keys: &BTreeSet<Key>) -> Attempt<usize> {
         let (context, projection) = (self.context, self.projection);
         session.begin().await?;
         let body = async {
             context.registration.hold_current(session).await?;
-            // First, or busy owners would always have written these by the time that the rows are.
+            // Write the checkpoints first. Otherwise busy workers would always have changed them in the meantime.
             checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(self.index)).await?;
             if checkpoint::load_without_pending(session, context.name(), &[&projection.name])
                 .await?
@@ -251,7 +251,7 @@ impl Removal<'_> {
             for document in session.find(query.fields(fields), usize::MAX).await? {
                 let row = Row::from_document(&document, projection)?;
                 if self.is_old(&row) {
-                    // Just after the row's last record: a replay of that does not revive it, and any later one does.
+                    // Place the delete just after the row's last record, so that only a later record revives the row.
                     writer.remove(&document, &row, Version { offset: row.version.offset + 1, ..row.version })?;
                 }
             }

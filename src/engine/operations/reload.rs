@@ -1,4 +1,4 @@
-//! `reload`: has the service make a projection equal to what its topic holds, and says beforehand what that loses.
+//! `reload`: asks the service to make a projection equal to its topic, and first counts the rows that this will remove.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +17,12 @@ const PAGE: usize = 2_000;
 
 #[derive(Debug, Default)]
 pub struct Forecast {
-    /// The live rows whose last record the topic still holds, and those whose it does not.
+    /// `held` counts the live rows whose last record is still in the topic, and `lost` the other live rows.
     pub held: usize,
     pub lost: usize,
-    /// Whether retention has taken any of the topic.
+    /// Whether retention has deleted any of the topic's records.
     pub is_trimmed: bool,
-    /// Whether rows have been pruned. Those that the topic still holds come back.
+    /// Whether rows have been pruned. A pruned row comes back if the topic still holds it.
     pub is_pruned: bool,
 }
 
@@ -53,7 +53,7 @@ async fn forecast(
     start_plan: &StartPlan,
 ) -> Attempt<Forecast> {
     let (bounds, broker) = (&start_plan.observed.bounds, &context.deps.broker);
-    // Of a compacted topic: the offsets that still hold a record.
+    // For a compacted topic: the offsets that still hold a record.
     let mut offsets = BTreeMap::<i32, Vec<i64>>::new();
     if broker.compaction(&stream.topic).await? != Compaction::Off {
         offsets.extend(bounds.keys().map(|&partition| (partition, Vec::new())));

@@ -1,6 +1,6 @@
-//! `prune` and `accept` of a topic that has left its projection: its rows are removed, or kept as they are.
+//! `prune` and `accept` for a topic that no longer feeds its projection: the topic's rows are removed, or kept.
 //!
-//! Either way its checkpoints go, and with them any pending keys, so the views are built again.
+//! Either way the topic's checkpoints are deleted, and any pending keys with them, so the views are backfilled.
 
 use bson::RawBson;
 
@@ -19,10 +19,10 @@ use crate::store::formats::row::{self, Row};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Query, Session, Writes, finish};
 
-/// Rows are read whole, for their events.
+/// A small page, because rows are read whole to make their events.
 const PAGE: usize = 500;
 
-/// The departure of the topic that the command names, if it has left.
+/// The topic that the command names, if it no longer feeds the projection.
 pub fn named(sample: &Sample, stream: &Stream) -> Option<RemovedTopic> {
     members::removed_topics(sample, stream).into_iter().find(|removed| removed.topic == stream.subject())
 }
@@ -37,7 +37,7 @@ pub async fn keep(context: &Context, stream: &Stream, removed: &RemovedTopic, ex
     Ok(removed.error(stream))
 }
 
-/// The slot of the topic that the command names, if it has left and may still have rows.
+/// The slot of the topic that the command names, if the topic no longer feeds the projection and may still have rows.
 pub fn prunable(sample: &Sample, stream: &Stream) -> Option<i32> {
     let roster = stream.members.as_ref()?.roster();
     let last = roster.members.iter().rposition(|member| member.topic == stream.subject());
@@ -45,7 +45,7 @@ pub fn prunable(sample: &Sample, stream: &Stream) -> Option<i32> {
     named(sample, stream).map(|removed| removed.slot).or(kept.map(|slot| slot as i32))
 }
 
-/// Rows go without a trace, as if the topic had never been read: a marker would stand in the way of its return.
+/// Removes the topic's rows without leaving delete markers, which would get in the way if the topic were added again.
 pub async fn prune(context: &Context, stream: &Stream, slot: i32, execute: bool) -> Attempt<Pruned> {
     let index = super::projection_of(stream)?;
     let mut session = context.deps.store.session().await?;
@@ -83,7 +83,7 @@ pub async fn prune(context: &Context, stream: &Stream, slot: i32, execute: bool)
     Ok(pruned)
 }
 
-/// Takes a member out of the roster, and removes its checkpoints. Without `execute` it only sees that it could.
+/// Marks a union's topic as removed, and deletes its checkpoints. Without `execute` it only checks that it could.
 async fn retire(
     context: &Context,
     stream: &Stream,
@@ -101,7 +101,7 @@ async fn retire(
         let is_kept =
             |roster: &Roster| roster.members.iter().any(|member| matches!(member.standing, Standing::Kept(_)));
         let keeps_rows = action == Intervention::Accept || stream.members.iter().any(|all| is_kept(&all.roster()));
-        // The checkpoints are what says from which log, and under which settings, the rows were read.
+        // Kept rows need a checkpoint, which records from which topic and under which settings rows were read.
         if others.is_empty() && keeps_rows {
             let message = format!(
                 "{topic} is the last topic of {}, and rows would stay; wait until another is read",
@@ -113,13 +113,13 @@ async fn retire(
             return Ok(());
         }
         if let Some(heir) = others.first_mut() {
-            // These are about the whole projection, and were only noted in its first partition.
+            // These doubts concern the whole projection but are stored only in its first partition, so move them.
             let is_general = |doubt: &&Doubt| doubt.after == After::Notice && !doubt.accepted;
             for doubt in first.evidence.doubts.iter().filter(is_general) {
                 heir.evidence.doubt(doubt.error(), After::Notice);
             }
         }
-        // A reload under way has drafts from the topic, so it begins again.
+        // A reload under way has partly recomputed rows from this topic, so it must begin again.
         first.reload.iter().for_each(|reload| basis.want(reload.request.clone()));
         basis.census.iter_mut().for_each(|census| census.spans.retain(|span| slot_of(span.start.partition) != slot));
         basis.outdate_census();
@@ -139,7 +139,7 @@ async fn retire(
     finish(session, body).await
 }
 
-/// Takes back the keeping of a topic's rows.
+/// Marks a topic for pruning after an earlier `accept` had kept its rows.
 async fn give_up(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
     session.begin().await?;
     let body = async {
@@ -155,7 +155,7 @@ async fn give_up(context: &Context, stream: &Stream, session: &mut dyn Session, 
     finish(session, body).await
 }
 
-/// Removes those of the rows that another topic has not changed meanwhile.
+/// Removes the given rows, except any that another topic has changed meanwhile.
 async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot: i32, ids: &[RawBson]) -> Attempt<()> {
     let pipeline = &context.pipeline;
     session.begin().await?;

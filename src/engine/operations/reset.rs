@@ -1,4 +1,4 @@
-//! `offsets reset`: moves a topic's checkpoints, and keeps a record of every move.
+//! `offsets reset`: moves a topic's checkpoints, and writes an audit entry for every move.
 
 use std::collections::BTreeMap;
 
@@ -28,16 +28,16 @@ pub enum Target {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Reset {
-    /// `None` for all of them.
+    /// `None` for all partitions.
     pub partition: Option<i32>,
     pub target: Target,
-    /// Otherwise it is a dry run.
+    /// If false, this is a dry run.
     pub execute: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Move {
-    /// As Kafka knows it.
+    /// With Kafka's own topic name and partition number.
     pub partition: Partition,
     pub from: i64,
     pub to: i64,
@@ -125,11 +125,11 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
     Ok(moves)
 }
 
-/// Puts every partition at the start of the new log, in a new epoch, and reloads the projection from it.
+/// For a recreated, restored or changed topic: starts a new epoch at the first offsets, and begins a reload.
 fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, renamed: bool) -> Attempt<()> {
     let (old, observed) = (std::mem::take(&mut start_plan.wanted.checkpoints), &start_plan.observed);
     let epoch = old.iter().map(|checkpoint| checkpoint.epoch + 1).max().unwrap_or_default();
-    // The new topic may have fewer partitions, so the first takes over all that is pending.
+    // The new topic may have fewer partitions, so its first partition takes over all the pending keys.
     let mut pending = Pending::default();
     for bytes in old.iter().flat_map(|checkpoint| &checkpoint.pending) {
         pending.merge(Pending::from_bytes(bytes, &context.pipeline)?);
@@ -144,7 +144,7 @@ fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, r
         compacted: false,
         is_overtaken: false,
     };
-    // A snapshot in a restored log may lack rows itself, or be older than what was lost. Only a new one counts.
+    // A snapshot in a restored topic may lack rows, or be older than the lost records. Only a new snapshot counts.
     let is_restored = old.iter().any(|checkpoint| checkpoint.topic_id == DIVERGED);
     let pass = checkpoint::new_pass();
     for (&partition, bounds) in &observed.bounds {
@@ -168,7 +168,7 @@ fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, r
             let after = if is_restored { After::Restore } else { After::hole(bounds.start, observed.at) };
             checkpoint.evidence.doubt(CHANGES_MISSING.error(message), after);
         } else {
-            // Another of the union's topics, which is the log that it was, and is read again from its start.
+            // This topic of the union is unchanged, but is read again from its start too.
             checkpoint.doubt_start(bounds.start, observed.at);
         }
         start_plan.wanted.checkpoints.push(checkpoint);

@@ -1,7 +1,8 @@
-//! `verify`: computes a view anew from its projections, and compares.
+//! `verify`: recomputes a view from its projections, and compares the result with the stored documents.
 //!
-//! On a live system some documents are always on their way. One that differs is only a suspect: it is looked at again
-//! once the view has caught up with that moment, and counts if neither it nor what it should be has changed meanwhile.
+//! On a live system some documents are always about to be rebuilt, so a document that differs is only a suspect. It is
+//! compared again once the view has caught up, and is reported if neither the stored nor the expected document has
+//! changed in the meantime.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -25,7 +26,7 @@ use crate::view::documents::{Comparison, Roots, compare};
 use crate::view::lookups::LookupCache;
 
 const PAGE: usize = 500;
-/// So many suspects are looked at again before more are sought.
+/// Once there are this many suspects, they are confirmed before the scan continues.
 const MAX_SUSPECTS: usize = 20_000;
 const MAX_EXAMPLES: usize = 20;
 /// How long the view may take to catch up.
@@ -43,11 +44,11 @@ pub struct Report {
     /// How many documents the view should have.
     pub expected: usize,
     pub flaws: BTreeMap<Flaw, usize>,
-    /// The first few, each with its root.
+    /// The first few wrong documents, each with its root's key.
     pub examples: Vec<(Flaw, Key)>,
 }
 
-/// By root: what is wrong, and a hash of both documents.
+/// By root: what is wrong, and a hash of the stored and the expected document.
 type Suspects = BTreeMap<Key, (Flaw, u64)>;
 
 struct Verification<'a> {
@@ -58,7 +59,7 @@ struct Verification<'a> {
     report: Report,
 }
 
-/// With `repair`, the flawed documents' owners are asked to build them.
+/// With `repair`, sends a trigger for each wrong document, so that its owner builds it again.
 pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Report> {
     let session = context.deps.store.session().await?;
     let mut verification = Verification { context, view, repair, session, report: Report::default() };
@@ -80,7 +81,7 @@ pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Rep
                 }
             }
             if *collection == planned.name {
-                // Those that have a row or a delete marker were compared in the first round.
+                // Documents whose root has a row or a delete marker were compared in the scan of the projection.
                 let ids = roots.keys().map(|root| root.to_id(&source.key)).collect();
                 let known = verification
                     .session
@@ -102,7 +103,7 @@ pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Rep
     }
     verification.confirm(suspects).await?;
     if repair && has_strays {
-        // No trigger can name these, but a backfill removes them.
+        // No trigger can name a document whose `_id` is not a root's key, but a backfill removes it.
         super::rebuild(context, &context.streams[context.triggers_of(view)]).await?;
     }
     Ok(verification.report)
@@ -116,7 +117,7 @@ impl Verification<'_> {
         }
     }
 
-    /// The roots whose documents differ now, and how many of all should have one.
+    /// Returns the roots whose documents differ now, and how many of `roots` should have a document.
     async fn examine(&mut self, roots: Roots) -> Attempt<(Suspects, usize)> {
         let (mut batches, mut suspects, mut expected) = (vec![roots], Suspects::new(), 0);
         while let Some(mut roots) = batches.pop() {
@@ -198,7 +199,7 @@ impl Verification<'_> {
                 return Ok(());
             }
             let late = || (Instant::now() >= deadline).then(|| "the view has not caught up in a minute".to_owned());
-            // A view that is stopped with nothing waiting is proven by the first look.
+            // A halted or paused view cannot catch up. If it had nothing waiting, the check above has returned.
             if let Some(why) = stoppage(self.context, self.view, &sample).map(|reason| reason.text).or_else(late) {
                 let view = &self.context.pipeline.views[self.view].name;
                 let message =

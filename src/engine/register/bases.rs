@@ -1,4 +1,5 @@
-//! Brings the bases and rosters up to a new generation, and asks for the reloads that its settings call for.
+//! Updates each collection's basis (its settings and UUID) and each union's list of topics for a new generation.
+//! Requests a reload where changed settings need one, for example after a cast is added.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +20,7 @@ fn collections(pipeline: &Pipeline) -> Vec<&str> {
     projections.chain(pipeline.views.iter().map(|view| view.name.as_str())).collect()
 }
 
-/// Data of format 1 has none.
+/// Whether every collection has a basis. Data of format 1 has none.
 pub async fn exist(session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<bool> {
     let names = collections(pipeline);
     Ok(Basis::load(session, &names).await?.len() == names.len())
@@ -31,11 +32,11 @@ fn last_settings(basis: &Basis, former: Option<&Spec>) -> Option<Projection> {
     stated.or_else(|| former?.projections.iter().find(|old| old.name == basis.collection).cloned())
 }
 
-/// The topic that a projection has read so far takes slot 0, which its rows and checkpoints already have.
+/// Starts a union's list of topics. The topic read so far takes slot 0, which its rows and checkpoints already have.
 fn first_roster(projection: &Projection, old: Option<&Projection>, checkpoints: &[&Checkpoint]) -> Roster {
     let mut roster = Roster { projection: projection.name.clone(), ..Roster::default() };
     if !checkpoints.is_empty() {
-        // Format 1 forgot a removed projection's topic. Its checkpoints then stand for one that has left.
+        // Format 1 did not keep a removed projection's topic name. Its checkpoints then count as a removed topic's.
         roster.add(old.map_or("(unknown)", |old| &old.topic));
     }
     roster
@@ -67,7 +68,7 @@ fn revise(
     Ok(())
 }
 
-/// To be called in the transaction that replaces the catalog `former`.
+/// Call this in the transaction that replaces the registration `former`.
 pub async fn update(
     session: &mut dyn Session,
     pipeline: &Pipeline,

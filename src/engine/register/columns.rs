@@ -1,7 +1,8 @@
-//! Brings the column catalogues up to a new generation.
+//! Updates the column catalogues for a new generation.
 //!
-//! Format 1 kept none, and a quiet table may not show its types for long. So the catalogue of a projection from then
-//! starts with the last records that it applied, which also tell whether its rows were read as they would be now.
+//! Format 1 had no catalogues, and a quiet table may not show its types for a long time. So such a projection's
+//! catalogue starts from the last records that it applied. Those records also show whether this release would decode
+//! the stored rows differently.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,8 +24,7 @@ use crate::store::{self, Session};
 /// How many of each partition's last records are looked at.
 pub const SAMPLE: i64 = 200;
 
-/// What the records show of their columns, and a reload for the columns that this release reads otherwise than they
-/// are stored.
+/// Returns the records' catalogue, and a reload request if their decoded values differ from the stored rows.
 pub async fn sample(
     deps: &Dependencies,
     session: &mut dyn Session,
@@ -63,7 +63,7 @@ pub async fn sample(
     Ok((seen, (!misread.is_empty()).then(|| Request::recasting(projection, misread, cause))))
 }
 
-/// To be called in the transaction that stores the projections' bases, which come first in `bases`.
+/// Call this in the transaction that stores `bases`, in which the projections come first.
 pub async fn update(
     session: &mut dyn Session,
     pipeline: &Pipeline,

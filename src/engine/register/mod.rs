@@ -1,6 +1,8 @@
-//! Makes a pipeline the current generation. Every step can be repeated, and every replica runs them all.
+//! Makes a pipeline the current generation when a replica starts. Every replica runs every step, so each can be
+//! repeated. All checks come before the generation changes, so a rejected pipeline leaves the previous one running.
 //!
-//! All that can be refused comes before the generation changes, so a refused pipeline leaves the last one running.
+//! Start at `Context::register`. `bases` and `columns` update what is stored about each collection, and `upgrade`
+//! examines data of stored format 1.
 
 mod bases;
 mod columns;
@@ -22,7 +24,7 @@ use crate::store::{Fields, Session, finish};
 
 const COLLECTIONS_AT_ONCE: usize = 8;
 
-/// What tells one version of a pipeline from another.
+/// The spec as JSON. Two versions of a pipeline are the same if this text is.
 pub fn spec_text(pipeline: &Pipeline) -> Result<String> {
     serde_json::to_string(&pipeline.spec).map_err(|error| INTERNAL.error(error))
 }
@@ -31,7 +33,7 @@ impl Context {
     pub async fn register(deps: Dependencies, pipeline: Arc<Pipeline>) -> Attempt<Self> {
         let mut session = deps.store.session().await?;
         let session = session.as_mut();
-        // Refuses a newer format before anything is touched.
+        // Rejects a newer stored format before anything is written.
         Registration::load(session, &pipeline.name).await?;
         unclaimed(session, &pipeline).await?;
 
@@ -43,7 +45,7 @@ impl Context {
 
         let registration = retry_on_conflict!(publish(session, &deps, &pipeline, &identities, &inherited))?;
         retry_on_conflict!(stamp(session, &registration))?;
-        // If another version has started meanwhile, the indexes that this one does not want may be its own.
+        // If another version has registered meanwhile, drop nothing: it may need indexes that this version does not.
         if Registration::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == registration.stamp) {
             let drops: Vec<_> = wanted.iter().map(|(name, indexes)| deps.store.retain_indexes(name, indexes)).collect();
             futures::stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
@@ -69,7 +71,7 @@ async fn unclaimed(session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Ve
         let taken = |why: &str| COLLECTION_TAKEN.error(format_args!("the collection {name} {why}"));
         let mut held = stored.iter().find(|held| held.collection == name).cloned();
         if held.is_none() && !session.page(name, None, 1, Fields::Only(Vec::new())).await?.is_empty() {
-            // Another replica may have claimed it and begun to write since the claims were read.
+            // Another replica may have claimed the collection and begun to write since the claims were read.
             held = registration::claims(session, &[name]).await?.pop();
             held.as_ref().ok_or_else(|| taken("already holds documents that viewkeeper did not write"))?;
         }
@@ -162,14 +164,14 @@ fn next_generation(
     }
 }
 
-/// The group is in the name so that two deployments of one pipeline on one Kafka keep apart.
+/// The name includes the consumer group, so two deployments of a pipeline on one Kafka cluster do not share a topic.
 fn trigger_topic(group: &str, view: &str) -> String {
     let legal = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '-' };
     let room = 249_usize.saturating_sub("viewkeeper..".len() + view.len());
     format!("viewkeeper.{}.{view}", group.chars().map(legal).take(room).collect::<String>())
 }
 
-/// A view that has changed or gone stops being up to date with the commit that changes it.
+/// Marks changed and removed views as not up to date, in the transaction that stores the new generation.
 async fn mark_outdated(session: &mut dyn Session, registration: &Registration) -> Attempt<()> {
     for entry in registration.views.iter().filter(|entry| entry.since == registration.generation) {
         let reason =

@@ -1,5 +1,5 @@
-//! Format 1 kept no evidence of whether a projection is complete. It counts as complete, unless its checkpoints, its
-//! audit entries or the last records that it applied speak against that. Then it is reloaded.
+//! Examines projections of stored format 1, which did not record whether a projection is complete. Each counts as
+//! complete, unless its checkpoints, audit entries or last applied records suggest otherwise. Then it is reloaded.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ use crate::store::formats::columns::Catalogue;
 use crate::store::formats::reload::Request;
 use crate::store::formats::row::Version;
 
-/// What format 1 has left, by projection.
+/// What the data of format 1 yields, by projection: the reloads to request and the first column catalogues.
 #[derive(Default)]
 pub struct Inheritance {
     pub reloads: BTreeMap<String, Request>,
@@ -36,7 +36,7 @@ pub async fn inheritance(deps: &Dependencies, session: &mut dyn Session, pipelin
         let name = &own[0].stream;
         let mut request = after_loss(own, &Vec::from_iter(history.iter().filter(|entry| entry.stream == *name)));
         if let Some(projection) = pipeline.projections().iter().find(|projection| projection.name == *name) {
-            // The last offset may be a transaction's marker.
+            // Read two offsets, because the last may be a Kafka transaction marker.
             if is_within_snapshot(deps, projection, tails(deps, projection, own, 2).await?).await? {
                 request = Some(Request::reading("the earlier release stopped within a snapshot").and(request));
             }
@@ -50,7 +50,8 @@ pub async fn inheritance(deps: &Dependencies, session: &mut dyn Session, pipelin
     Ok(found)
 }
 
-/// A `prune` was the last step after a new snapshot, so it vouches for what came before it. Pure.
+/// Requests a reload if records were lost or the topic was recreated. A loss before the last `prune` does not count,
+/// because `prune` was the last step after a new snapshot.
 fn after_loss(checkpoints: &[Checkpoint], history: &[&Entry]) -> Option<Request> {
     let since_prune = history.rsplit(|entry| entry.action == Intervention::Prune).next().unwrap_or_default();
     let lost = since_prune.iter().any(|entry| entry.code.as_deref() == Some(RECORDS_LOST.id))
@@ -60,7 +61,7 @@ fn after_loss(checkpoints: &[Checkpoint], history: &[&Entry]) -> Option<Request>
     (lost || new_log).then(|| Request { lost, new_log, ..Request::reading(cause) })
 }
 
-/// The records at the last so many offsets that each partition has applied.
+/// Reads the records at the last `offsets` offsets that each partition has applied.
 async fn tails(
     deps: &Dependencies,
     projection: &Projection,
@@ -87,7 +88,7 @@ async fn tails(
     Ok(last)
 }
 
-/// Whether the latest of these records is a snapshot's row, and not its last.
+/// Whether the latest of these records is a snapshot row other than the snapshot's last.
 async fn is_within_snapshot(deps: &Dependencies, projection: &Projection, last: Vec<Record>) -> Attempt<bool> {
     let (mut decoder, mut records) = (deps.decoder.clone(), Vec::new());
     for record in last {

@@ -1,5 +1,5 @@
-//! Paces backfills, fan-outs and sweeps so that live changes come first: one page between live batches, small enough to be
-//! over soon, and no faster than the configured rate.
+//! Paces background work (backfills, fan-outs and sweeps of a projection's rows) so that live changes come first. A
+//! worker does one page between live batches, sized to end soon, and stays within the configured rate.
 
 use std::time::Duration;
 
@@ -9,32 +9,33 @@ use super::{Active, Connections, FETCH_WAIT, Worker};
 use crate::base::error::Attempt;
 use crate::kafka::{Fetched, Partition};
 
-/// How long a page should take: this time, or so many times a transaction's overhead where MongoDB is slow to answer.
-/// Longer pages are more efficient.
+/// A page's target duration, with and without live traffic: the given time, or the given multiple of `Pace::overhead`
+/// if MongoDB is so slow that this is longer. Longer pages are more efficient.
 const PAGE_WHILE_LIVE: (Duration, u32) = (Duration::from_millis(50), 2);
 const PAGE_OTHERWISE: (Duration, u32) = (Duration::from_millis(250), 6);
-/// A live batch is mostly overhead, so a page that took no longer than one would get little done.
+/// A live batch is mostly overhead, so a page as short as one live batch would get little done.
 const LIVE_BATCHES_PER_PAGE: u32 = 3;
+/// Traffic counts as live for this long after a batch of records.
 const LIVE_FOR: Duration = Duration::from_secs(2);
 /// Small pages cost more in commits than they save in waiting.
 const MIN_PAGE: usize = 32;
-/// How soon a backfill that is held back asks again.
+/// How soon a backfill that could not begin is retried.
 const HELD_RETRY: Duration = Duration::from_millis(200);
-/// A checkpoint with more pending keys than this works them off before it takes more triggers.
+/// While a checkpoint has more bytes of pending keys than this, its worker fetches nothing and works them off.
 const MAX_PENDING_BYTES: usize = 512 * 1024;
 
-/// A worker's pace.
+/// The timing of one worker's background work.
 pub struct Pace {
     /// When the rate limit allows the next page.
     due: Instant,
     /// When the last live batch ended, and how long it took.
     pub last_live: Option<(Instant, Duration)>,
-    /// About what a transaction takes that has nothing to do.
+    /// Roughly how long an empty transaction takes.
     pub overhead: Duration,
     turn: usize,
 }
 
-/// A partition's next page.
+/// The size of a partition's next page, in ids, and when the page is due.
 pub struct Page {
     pub size: usize,
     due: Instant,
@@ -45,7 +46,7 @@ impl Pace {
         Self { due: Instant::now(), last_live: None, overhead: Duration::MAX, turn: 0 }
     }
 
-    /// Where live batches are slow, pages are longer too, or steady traffic would starve the background.
+    /// A page's target duration. It grows with the live batches', or steady traffic would starve background work.
     fn page_time(&self) -> Duration {
         let (time, overheads) = match self.last_live.filter(|(ended, _)| ended.elapsed() < LIVE_FOR) {
             Some((_, took)) => {
@@ -70,7 +71,7 @@ impl Worker {
             .iter()
             .filter_map(|(partition, assignment)| Some((partition, assignment.active.as_ref()?)));
         active.filter(|(_, Active { checkpoint, .. })| {
-            // While a trigger is being tried again, the view is paused.
+            // While the partition is halted at a trigger, its background work waits too.
             let is_paused = checkpoint.halt.as_ref().is_some_and(|halt| halt.offset.is_some());
             !is_paused && checkpoint.has_background()
         })
@@ -87,13 +88,13 @@ impl Worker {
             .any(|(_, active)| active.checkpoint.pending.as_ref().is_some_and(|keys| keys.len() > MAX_PENDING_BYTES))
     }
 
-    /// Documents a second, for this worker.
+    /// This worker's share of the rate limit, in documents per second.
     fn rate(&self) -> Option<f64> {
         let tuning = &self.context.deps.tuning;
         tuning.background_rate.map(|rate| f64::from(rate) / tuning.workers as f64)
     }
 
-    /// Does one page, taking the partitions in turn.
+    /// Does one page, if any is due. The partitions take turns.
     pub(super) async fn work_in_background(&mut self, connections: &mut Connections) -> Attempt<()> {
         self.pace.turn += 1;
         let now = Instant::now();
@@ -105,7 +106,7 @@ impl Worker {
         self.apply(connections, vec![(run, size)]).await
     }
 
-    /// Takes note of a page that has built this many documents, or was held back.
+    /// Sets the time and size of the next page from the last one. `built` is `None` if the last page had to wait.
     pub(super) fn paged(&mut self, partition: &Partition, size: usize, built: Option<usize>, began: Instant) {
         if let Some((built, rate)) = built.zip(self.rate()) {
             self.pace.due = began + Duration::from_secs_f64(built as f64 / rate);
@@ -118,7 +119,7 @@ impl Worker {
         let Some(Active { page, checkpoint, .. }) = self.active(partition) else { return };
         match built {
             None => page.due = Instant::now() + HELD_RETRY,
-            // A turn that only walked, or ended a backfill, says nothing about how many documents fit in a page.
+            // A page that only walked, or that ended a backfill, does not show how many documents fit in a page.
             Some(0) if checkpoint.backfill.is_none() => *page = Page::first(most),
             Some(_) => {
                 let fitting =

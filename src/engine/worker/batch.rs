@@ -1,5 +1,5 @@
-//! Applies fetched records. A batch that fails is halved until the offending record stands alone: the records before
-//! it are then applied, and it and those after it are not.
+//! Has the stage apply fetched records, and handles the outcome. A batch that fails is halved until the failing record
+//! is alone. If offset 7 of 0 to 9 fails, then 0 to 6 are applied and the partition halts at 7.
 
 use std::time::Duration;
 
@@ -14,12 +14,12 @@ use crate::projection::stage::PartitionBatch;
 use crate::store::finish;
 use crate::store::formats::checkpoint::{self, Checkpoint, Halt};
 
-/// After this many write conflicts in a row the partitions start afresh, which evicts a transaction left open.
+/// After this many write conflicts in a row the partitions restart, which aborts a former owner's open transaction.
 const MAX_CONFLICTS: u64 = 8;
-/// How soon a record that waits for others is tried again.
+/// How soon a record is retried after `Fault::NotYet`, which means that it waits for other records.
 const NOT_YET_RETRY: Duration = Duration::from_millis(500);
 
-/// A run of records, or a number of ids of background work.
+/// One partition's share of a batch: either fetched records, or the number of ids in a page of background work.
 type Work = (Fetched, usize);
 
 fn halve(mut batch: Vec<Work>) -> [Vec<Work>; 2] {
@@ -46,6 +46,7 @@ impl Worker {
         Ok(())
     }
 
+    /// Applies a batch in one transaction, or in several if it has to be halved.
     pub(super) async fn apply(&mut self, connections: &mut Connections, batch: Vec<Work>) -> Attempt<()> {
         let (mut batches, mut conflicts) = (vec![batch], 0);
         while let Some(batch) = batches.pop() {
@@ -115,7 +116,7 @@ impl Worker {
         Ok(())
     }
 
-    /// `None` if the partition has been stopped since the fetch.
+    /// Prepares one partition's work for the stage. `None` if the partition has been stopped since the fetch.
     fn part(&mut self, (run, background): Work) -> Option<(Partition, PartitionBatch)> {
         let assignment = self.assignments.get_mut(&run.partition)?;
         let (active, stream) = (assignment.active.as_ref()?, assignment.stream);
@@ -133,6 +134,7 @@ impl Worker {
         Some((run.partition, part))
     }
 
+    /// The reverse of `part`: keeps the checkpoint and grace period as the stage left them, and returns the work.
     fn take_back(&mut self, partition: Partition, part: PartitionBatch, began: Instant) -> Work {
         if let Some(assignment) = self.assignments.get_mut(&partition) {
             assignment.grace_period = part.grace_period;
@@ -143,13 +145,14 @@ impl Worker {
         (Fetched { partition, records: part.records, next: part.next }, part.background)
     }
 
+    /// Runs after a successful transaction: commits the offset to Kafka, and ends the grace period and the backoff.
     fn applied(&mut self, (run, ids): &Work) {
         let Partition { topic, number } = self.in_kafka(&run.partition);
         metrics::applied(&topic, run.records.len());
         self.group.commit(&run.partition, run.next);
         let Some(assignment) = self.assignments.get_mut(&run.partition) else { return };
         let Some(active) = &mut assignment.active else { return };
-        // A fan-out starts over with each attempt, so its early pages say nothing about a root that is waiting.
+        // A fan-out restarts with each attempt, so its early pages do not show that a waiting root can now be built.
         let is_in_fan_out = active.checkpoint.backfill.is_none() && active.checkpoint.pending.is_some();
         assignment.grace_period.take_if(|grace_period| {
             if *ids > 0 {
@@ -163,7 +166,7 @@ impl Worker {
         }
     }
 
-    /// Records a processing error, and stops the topic or the process.
+    /// Stores a processing error in the checkpoint and stops the topic. In crash mode it also returns the error.
     pub(super) async fn halt(
         &mut self,
         connections: &mut Connections,
@@ -178,7 +181,7 @@ impl Worker {
         let [checkpoint] = &mut halted;
         let since =
             checkpoint.halt.as_ref().filter(|halt| halt.offset == offset).map_or_else(clock::now, |halt| halt.since);
-        // The offsets before the record may be gaps. They are passed, so that the committed offset is its own.
+        // Advance over any offsets without records, so that the committed offset is that of the failing record.
         checkpoint.advance(offset.unwrap_or(checkpoint.position).max(checkpoint.position));
         let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), context.deps.group.clone());
         checkpoint.halt = Some(Halt { code, message, detail: Some(error.in_full().to_owned()), offset, since, group });
@@ -187,7 +190,7 @@ impl Worker {
         session.begin().await?;
         let saved = checkpoint::save(session, &mut halted).await;
         match finish(session, saved).await {
-            // The partition is somebody else's by now, and the error may be that alone.
+            // The checkpoint has been written by someone else, which may be the only cause of the error.
             Err(fault) if fault.is_retryable() => return self.stop(connections, partition),
             saved => saved?,
         }
@@ -198,7 +201,7 @@ impl Worker {
 
         let topic: Vec<_> = self.assignments.keys().filter(|other| other.topic == partition.topic).cloned().collect();
         for other in topic {
-            // One that is itself being tried again goes on, or the first halt would keep the second from healing.
+            // A partition that is retrying its own halt keeps running, or one halt could keep another from ending.
             if other == *partition || self.active(&other).is_some_and(|active| active.checkpoint.halt.is_none()) {
                 self.stop(connections, &other)?;
             }

@@ -1,7 +1,7 @@
-//! Holds a view's builds back, for a bounded time, while this replica has much of its sources still to ingest. A
+//! Delays a view's builds, for a bounded time, while this replica has a large backlog of the view's source records. A
 //! document built now would be built again for each later change in the backlog; built afterwards, it is built once.
 //!
-//! This decides only when triggers are read, never which, so nothing is stored and a wrong guess costs time alone.
+//! This decides only when triggers are read, never which. So nothing is stored, and a wrong guess costs only time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,10 +15,10 @@ use crate::base::error::Attempt;
 use crate::base::settings::Tuning;
 use crate::projection::stage::Feeds;
 
-/// An older count is ignored: the worker that made it is stuck.
+/// An older count is ignored, because the worker that made it is stuck.
 const COUNT_HOLDS_FOR: Duration = Duration::from_secs(5);
 
-/// What a replica's ingest workers have yet to read, by worker.
+/// How many records each of a replica's ingest workers has yet to read. The build workers consult it.
 #[derive(Clone, Default)]
 pub struct IngestLag(Arc<Mutex<BTreeMap<usize, Count>>>);
 
@@ -38,7 +38,7 @@ impl IngestLag {
 /// Whether a trigger partition is being read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ReadState {
-    /// It is read at least until then.
+    /// Reading continues at least until this time.
     Reading {
         until: Instant,
     },
@@ -52,7 +52,7 @@ impl ReadState {
         Self::Reading { until: Instant::now() }
     }
 
-    /// Work follows a rest for at least as long, so a backlog that never ends cannot starve the view.
+    /// After a delay, reading continues for at least as long, so an endless backlog cannot starve the view.
     fn next(self, waiting: i64, now: Instant, tuning: &Tuning) -> Self {
         let is_nearly_done = waiting < tuning.far_behind.min(tuning.batch.records as i64);
         match self {
@@ -66,7 +66,7 @@ impl ReadState {
 }
 
 impl Worker {
-    /// After an ingest batch of so many records. Only a large one shows a backlog, so live traffic costs no request.
+    /// Updates `IngestLag` after a batch. Only a large batch starts the counting, so light traffic costs no request.
     pub(super) async fn count_ingest_lag(&mut self, fetched: usize) {
         let deps = &self.context.deps;
         let is_ingest = self.streams.values().any(|&stream| self.context.streams[stream].is_source());
@@ -80,7 +80,7 @@ impl Worker {
                 Some((partition, assignment.stream, assignment.active.as_ref()?.checkpoint.position))
             })
             .collect();
-        // An outage is the next batch's to report.
+        // Ignore an outage here: the next batch reports it.
         let bounds = deps.broker.bounds(read.iter().map(|(partition, ..)| (*partition).clone()).collect()).await;
         let (bounds, mut by_stream) = (bounds.unwrap_or_default(), BTreeMap::new());
         for (partition, stream, position) in read {
@@ -99,7 +99,7 @@ impl Worker {
         let (context, now) = (&self.context, Instant::now());
         for (partition, assignment) in &mut self.assignments {
             let Feeds::View { index, .. } = context.streams[assignment.stream].feeds else { continue };
-            // A halted trigger is tried again without delay.
+            // The retry of a halted trigger is never delayed.
             let Some(active) = assignment.active.as_mut().filter(|active| active.checkpoint.halt.is_none()) else {
                 continue;
             };

@@ -1,8 +1,8 @@
-//! Sees that a partition's log is still the one that its checkpoint is about.
+//! Checks, between fetching and applying, that a topic has not been recreated or restored since its checkpoint.
 //!
-//! A log that is restored from a backup keeps its topic id and can repeat its leader epochs, and once it has grown past
-//! the checkpoint its offsets look right too. So reading always begins at the last record applied, which must be the
-//! same as it was. It begins there again whenever the reader has lost sight of a broker.
+//! A topic restored from a backup keeps its id and can repeat its leader epochs. Once it has grown past the checkpoint,
+//! its offsets look right too. So reading always begins at the last record applied, which must match the fingerprint in
+//! the checkpoint. Reading goes back to that record whenever the reader has lost its connection to a broker.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::store::formats::checkpoint;
 use crate::store::formats::evidence::{Fingerprint, Gaps};
 
 impl Worker {
-    /// Returns what is new in the runs, of the partitions that may go on.
+    /// Returns the fetched records that are not yet applied. Stops any partition that fails the check.
     pub(super) async fn check_continuity(
         &mut self,
         connections: &mut Connections,
@@ -28,7 +28,7 @@ impl Worker {
                 .filter(|partition| self.position(partition).is_some() && !self.fairness.is_aside(partition));
             for (partition, bounds) in self.context.deps.broker.bounds(read.cloned().collect()).await? {
                 match self.active(&partition) {
-                    // The next start says what that means.
+                    // The partition now ends before its checkpoint. The next start deals with that.
                     Some(active) if active.checkpoint.offset > bounds.end => self.stop(connections, &partition)?,
                     Some(active) => active.read(connections, &partition)?,
                     None => {}
@@ -36,7 +36,7 @@ impl Worker {
             }
             return Ok(Vec::new());
         }
-        // A reader goes on at its offset in a recreated topic, so the id is checked between fetching and applying.
+        // In a recreated topic a reader just continues at its offset, so check the topic's id after every fetch.
         let names: BTreeSet<_> = runs.iter().map(|run| self.in_kafka(&run.partition).topic).collect();
         let broker = self.context.deps.broker.clone();
         let topics =
@@ -56,7 +56,7 @@ impl Worker {
                     match run.records.iter().find(|record| record.offset == last.offset) {
                         Some(record) => Fingerprint::of(record) == last,
                         None if broker.compaction(&name).await? == Compaction::Off => false,
-                        // Compaction may have taken it, and then only a reload can tell whether the log is the same.
+                        // Compaction may have removed the record. Then only a reload can tell if the topic is the same.
                         None => {
                             if active.checkpoint.reload.is_none() && position > last.offset {
                                 active.checkpoint.evidence.gaps.get_or_insert_default().absence = Gaps::UNKNOWN_ABSENCE;
@@ -77,7 +77,7 @@ impl Worker {
         Ok(news)
     }
 
-    /// Notes that the log is another one. The next start halts a source, and has a view built again.
+    /// Marks the checkpoint as `DIVERGED`. The next start then halts a source topic, or backfills a view.
     async fn diverge(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
         let mut diverged = Vec::from_iter(self.active(partition).map(|active| active.checkpoint.clone()));
         diverged.iter_mut().for_each(|checkpoint| checkpoint.topic_id = DIVERGED.to_owned());

@@ -1,8 +1,8 @@
-//! Keeps a partition with a backlog from starving the worker's others.
+//! Keeps a partition with a backlog from starving the worker's other partitions.
 //!
-//! Each time that librdkafka's prefetch has been full, its next fetch begins with the same partition, which may then
-//! take all of it. So when records have waited unread for a whole turn, the busy partitions stand aside for one.
-//! This decides only when records are read, never which.
+//! Whenever librdkafka's prefetch queue has been full, the next fetch begins with the same partition, which may fill
+//! the queue again. So when a partition's records have waited unread for a whole `TURN`, the busy partitions are
+//! suspended until it catches up or has had a turn. This decides only when records are read, never which.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -15,22 +15,23 @@ use crate::base::error::Attempt;
 use crate::base::settings::BatchLimit;
 use crate::kafka::{Fetched, Partition};
 
-/// Standing aside drops what was prefetched, so a shorter turn would fetch much twice.
+/// Suspending a partition drops its prefetched records, so a shorter turn would fetch many records twice.
 const TURN: Duration = Duration::from_secs(3);
-/// A full prefetch yields a batch of at least this size, unless the batch limits are lower.
+/// A full prefetch queue yields a batch of at least this size, unless the batch limits are lower.
 const LARGE_BYTES: usize = 256 << 10;
 
 type Offsets = BTreeMap<Partition, i64>;
 
 pub struct Fairness {
     ends: Instant,
-    /// Whether this turn has had a large batch. Without one nobody is starved, and Kafka is asked nothing.
+    /// Whether this turn has had a large batch. If not, no partition is starved, and Kafka is not asked for offsets.
     is_busy: bool,
-    /// The partitions that have been read in this turn, and those that had unread records as it began.
+    /// The partitions that have been read in this turn.
     heard: BTreeSet<Partition>,
+    /// The partitions that had unread records when this turn began.
     waited: BTreeSet<Partition>,
     aside: BTreeSet<Partition>,
-    /// The starved partitions, each with the offset at which it has caught up.
+    /// The starved partitions, each with the offset at which it will have caught up.
     owed: Offsets,
 }
 
@@ -51,8 +52,8 @@ impl Fairness {
         self.heard.extend(runs.iter().map(|run| run.partition.clone()));
     }
 
-    /// Ends a turn, given the end offsets of the partitions that have unread records. Returns those that now stand
-    /// aside. If there are none, all are read again.
+    /// Ends a turn, given the end offsets of the partitions that have unread records. Returns the partitions to
+    /// suspend. If there are none, the next `recall` resumes every suspended partition.
     fn pass(&mut self, waiting: Offsets) -> Vec<Partition> {
         let heard = std::mem::take(&mut self.heard);
         let waited = std::mem::replace(&mut self.waited, waiting.keys().cloned().collect());
@@ -69,7 +70,7 @@ impl Fairness {
         busy.into_keys().collect()
     }
 
-    /// The partitions that need stand aside no longer, given how far each has been read.
+    /// Returns the suspended partitions to resume: all of them once the starved ones have caught up, and none before.
     fn recall(&mut self, position: impl Fn(&Partition) -> Option<i64>) -> BTreeSet<Partition> {
         self.owed.retain(|partition, end| position(partition).is_some_and(|position| position < *end));
         if self.owed.is_empty() { std::mem::take(&mut self.aside) } else { BTreeSet::new() }
@@ -77,19 +78,19 @@ impl Fairness {
 }
 
 impl Worker {
-    /// The next offset of a partition that is to be read.
+    /// A partition's next offset. `None` if the partition is idle or its builds are delayed.
     pub(super) fn position(&self, partition: &Partition) -> Option<i64> {
         let active = self.assignments.get(partition)?.active.as_ref()?;
         matches!(active.read_state, ReadState::Reading { .. }).then_some(active.checkpoint.position)
     }
 
-    /// After each batch.
+    /// Suspends busy partitions at the end of a turn, and resumes them when it can. Runs after each batch.
     pub(super) async fn take_turns(&mut self, connections: &mut Connections) -> Attempt<()> {
         if Instant::now() >= self.fairness.ends {
             let read = self.assignments.keys().filter(|partition| self.position(partition).is_some());
             let (read, mut waiting) = (Vec::from_iter(read.cloned()), Offsets::new());
             if self.fairness.is_busy && read.iter().any(|partition| !self.fairness.heard.contains(partition)) {
-                // An outage is the next batch's to report.
+                // Ignore an outage here: the next batch reports it.
                 let bounds = self.context.deps.broker.bounds(read).await.unwrap_or_default();
                 waiting.extend(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)));
                 waiting.retain(|partition, end| self.position(partition).is_some_and(|position| position < *end));
@@ -112,7 +113,7 @@ impl Worker {
 mod tests {
     use super::*;
 
-    /// Which partition is read in each turn, if all have a backlog and the first that may be read takes every fetch.
+    /// Which partition is read in each turn, if all have a backlog and the first unsuspended one takes every fetch.
     fn course(partitions: i32, length: usize) -> Vec<i32> {
         let (all, mut fairness) = (Partition::all("item", partitions), Fairness::new());
         let turn = |_| {
@@ -125,7 +126,7 @@ mod tests {
         (0..length).map(turn).collect()
     }
 
-    /// The first partition stands aside for the second, which has ten records to read.
+    /// The first partition is suspended for the second, which has ten records to read.
     fn with_one_aside() -> (Fairness, Vec<Partition>, Offsets) {
         let (all, mut fairness) = (Partition::all("item", 2), Fairness::new());
         let waiting: Offsets = all.iter().cloned().zip([1_000, 10]).collect();

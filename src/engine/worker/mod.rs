@@ -1,7 +1,10 @@
-//! The loop that both stages share: take a batch from the partitions that the group gave this replica, apply it in one
-//! transaction with their checkpoints, then commit the offsets.
+//! The loop that both stages share: fetch a batch from the partitions that the consumer group gave this replica, apply
+//! it in one MongoDB transaction with their checkpoints, then commit the offsets to Kafka. After any failure, the
+//! worker drops what it knows of the partition and starts again from the stored checkpoint.
 //!
-//! Whatever goes wrong, the remedy is the same: forget the partition and start it again from its checkpoint.
+//! Read `Worker::work` first, then `batch`, which applies the records. `take_over` starts a partition, with
+//! `start_offset` and `save_start`. `continuity` detects a recreated or restored topic. `fairness`, `build_delay` and
+//! `background` only decide when work is done.
 
 mod background;
 mod batch;
@@ -35,11 +38,11 @@ use background::{Pace, Page};
 use build_delay::{IngestLag, ReadState};
 use fairness::Fairness;
 
-/// How often the checkpoints are looked at, for a pause, a halt elsewhere, an operator's request or a restore.
+/// How often the stored checkpoints are read, to notice a pause, a halt elsewhere, an operator's request or a restore.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a fetch waits for a first record.
 const FETCH_WAIT: Duration = Duration::from_millis(100);
-/// How soon a partition that could not be started is tried again.
+/// How soon a partition that could not be started is retried.
 const START_RETRY: Duration = Duration::from_millis(500);
 /// The waits between attempts during an outage.
 const OUTAGE_RETRY: ExponentialBuilder = ExponentialBuilder::new()
@@ -47,13 +50,14 @@ const OUTAGE_RETRY: ExponentialBuilder = ExponentialBuilder::new()
     .with_max_delay(Duration::from_secs(2))
     .without_max_times();
 
+/// Runs one stage, ingest or build, on a share of this replica's partitions.
 pub struct Worker {
     context: Arc<Context>,
     group: Arc<dyn Group>,
     stage: Box<dyn Stage>,
-    /// This stage's topics, each with its stream.
+    /// This stage's topics, each with its index in `Context::streams`.
     streams: BTreeMap<String, usize>,
-    /// Which of the stage's workers this is.
+    /// This worker's index among the stage's workers, which decides its share of the partitions.
     number: usize,
     assignments: BTreeMap<Partition, Assignment>,
     connections: Option<Connections>,
@@ -64,34 +68,36 @@ pub struct Worker {
     ingest_lag: IngestLag,
 }
 
-/// Dropped after any failure that is not routine.
+/// Dropped and opened again whenever a turn fails.
 struct Connections {
     session: Box<dyn Session>,
     reader: Box<dyn Reader>,
 }
 
-/// A partition that this worker has been given.
+/// A partition that is assigned to this worker.
 struct Assignment {
     stream: usize,
     /// Present while the partition is being read.
     active: Option<Active>,
-    /// When an idle partition may next be started.
+    /// The earliest time to start the partition, while it is idle.
     due: Instant,
-    /// The token with which the last start or halt left it. `None` calls for a start, whatever holds it.
+    /// The checkpoint's token after this worker last started or halted the partition. If `None`, the worker takes the
+    /// partition over even though its topic is paused or halted.
     seen: Option<i64>,
-    /// The last wait after a halt.
+    /// The last delay before retrying a halt.
     backoff: Option<Duration>,
     grace_period: Option<GracePeriod>,
 }
 
+/// The state of a partition that is being read.
 struct Active {
     checkpoint: Checkpoint,
-    /// If the stored checkpoint holds pending keys that this one has dropped: when their batch began.
+    /// Set while the stored checkpoint still has pending keys that `checkpoint` has dropped: when their batch began.
     unsaved: Option<Instant>,
     amendments: Arc<Amendments>,
     page: Page,
     read_state: ReadState,
-    /// The last record applied, until the reader has met it again.
+    /// The last record applied, until it has been fetched again and compared. See `continuity`.
     unchecked: Option<Fingerprint>,
 }
 
@@ -103,11 +109,11 @@ impl Active {
 }
 
 impl Assignment {
-    /// Whether an idle partition should be started, given its topic's stored checkpoints.
+    /// Whether to start this idle partition now, given its stored checkpoint and whether its topic has halted.
     fn is_wanted(&self, stored: Option<&Checkpoint>, topic_halted: bool) -> bool {
         let is_due = Instant::now() >= self.due;
         match stored {
-            // Somebody has written to it since it halted: an operator wants it tried now.
+            // Retry a halt after its backoff, or at once if the token has changed, as after an operator's `resume`.
             Some(stored) if stored.halt.is_some() && self.seen.is_some() => {
                 !stored.paused && (is_due || self.seen != Some(stored.token))
             }
@@ -118,7 +124,7 @@ impl Assignment {
 }
 
 impl Worker {
-    /// A replica's workers: `tuning.workers` for each stage that has work.
+    /// Creates a replica's workers: `tuning.workers` for each stage that has topics.
     pub fn all(context: &Arc<Context>, group: &Arc<dyn Group>) -> Vec<Self> {
         let (ingest_lag, group) = (IngestLag::default(), context.unions.group(group.clone()));
         let worker = |number, is_ingest| {
@@ -145,8 +151,8 @@ impl Worker {
         workers.filter(|worker| !worker.streams.is_empty()).collect()
     }
 
-    /// Works until told to stop, waiting out outages. Fails on a processing error in crash mode, which it has logged,
-    /// on an error that calls for an exit, and with `SUPERSEDED` once its generation is not the current one.
+    /// Runs until `stop`, and retries through outages. Fails on a processing error in crash mode (already logged), on
+    /// an error that calls for an exit, and with `SUPERSEDED` once this replica's generation is no longer current.
     pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
         let mut delays = OUTAGE_RETRY.build();
         while !stop.is_cancelled() {
@@ -166,13 +172,13 @@ impl Worker {
             stop.run_until_cancelled(tokio::time::sleep(delays.next().unwrap_or_default())).await;
         }
         if let Some(mut connections) = self.connections.take() {
-            // If this fails, the next owner sends a few triggers again.
+            // If this fails, the partition's next owner re-sends a few triggers.
             let _ = self.save_cleared(&mut connections, Duration::ZERO).await;
         }
         Ok(())
     }
 
-    /// One round of the loop.
+    /// Runs one round of the loop. If the round fails, every active partition must start again from its checkpoint.
     pub async fn turn(&mut self) -> Attempt<()> {
         let deps = &self.context.deps;
         let mut connections = match self.connections.take() {
@@ -214,11 +220,12 @@ impl Worker {
         self.work_in_background(connections).await
     }
 
+    /// Updates `assignments` to this worker's share of the partitions that the consumer group gave the replica.
     fn follow_group(&mut self, connections: &mut Connections) -> Attempt<()> {
         let workers = self.context.deps.tuning.workers;
         let share = |partition: Partition| {
             let stream = *self.streams.get(&partition.topic)?;
-            // The slot counts too, or the first partitions of a union's topics would all fall to one worker.
+            // Add the slot, or partition 0 of every topic in a union would go to the same worker.
             let place = slot_of(partition.number) + number_in_kafka(partition.number);
             ((stream + place as usize) % workers == self.number).then_some((partition, stream))
         };
@@ -242,8 +249,8 @@ impl Worker {
         Ok(())
     }
 
-    /// Clears the stored pending keys whose triggers have been sent, once they are `idle` old. A busy partition's next
-    /// batch does so for free.
+    /// Removes pending keys from the stored checkpoints, if their triggers have been sent and their batch is `idle`
+    /// old. A busy partition needs no such write, because its next batch saves the checkpoint anyway.
     async fn save_cleared(&mut self, connections: &mut Connections, idle: Duration) -> Attempt<()> {
         let is_due = |active: &&Active| active.unsaved.is_some_and(|since| since.elapsed() >= idle);
         let unsaved = self
@@ -269,7 +276,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Stops the partitions that must not be read, and starts those that may be.
+    /// Reads the stored checkpoints, stops partitions that are fenced or whose topic has halted, and starts idle ones.
     async fn watch(&mut self, connections: &mut Connections) -> Attempt<()> {
         let context = self.context.clone();
         context.registration.check_current(connections.session.as_mut()).await?;
@@ -302,7 +309,7 @@ impl Worker {
         }
         for (stream, partitions) in wanted {
             match self.start(connections, stream, &partitions).await {
-                // Another worker was settling the same topic.
+                // For example, another worker wrote the same topic's checkpoints at the same time.
                 Err(fault) if fault.is_retryable() => {
                     partitions.iter().try_for_each(|partition| self.stop(connections, partition))?
                 }
@@ -312,7 +319,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Forgets a partition's state. The next watch starts it again, as far as it may be.
+    /// Stops reading a partition and drops its state. The next `watch` starts it again, if it may be read.
     fn stop(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
         if let Some(assignment) = self.assignments.get_mut(partition) {
             (assignment.active, assignment.seen, assignment.due) = (None, None, Instant::now());
@@ -320,7 +327,7 @@ impl Worker {
         connections.reader.stop(partition)
     }
 
-    /// One of this stage's partitions, as Kafka knows it.
+    /// Translates a partition to Kafka's own topic name and partition number, which differ in a union.
     fn in_kafka(&self, partition: &Partition) -> Partition {
         self.context.streams[self.streams[&partition.topic]].in_kafka(partition.number)
     }

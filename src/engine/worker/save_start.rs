@@ -1,4 +1,4 @@
-//! Stores what `reconcile` decided, and whatever a new owner or an operator adds to it, in one transaction.
+//! Stores the checkpoints that `start_offset::reconcile` decided on, with their audit entries, in one transaction.
 
 use super::start_offset::{Observed, Reconciled, reconcile};
 use crate::base::error::Attempt;
@@ -10,19 +10,20 @@ use crate::store::formats::audit::{self, Intervention};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::{Session, finish};
 
+/// Planned changes to a stream's checkpoints. A new owner or an operator's command edits `wanted`, then commits.
 pub struct StartPlan {
     stored: Vec<Checkpoint>,
     pub observed: Observed,
     pub wanted: Reconciled,
-    /// Partitions whose token is to change even if nothing else does.
+    /// Partitions whose token must change even if nothing else does, which fences their current owner.
     pub wake: Vec<i32>,
 }
 
 impl StartPlan {
-    /// `None` while the topic does not exist.
+    /// Reads the checkpoints and Kafka, and reconciles them. `None` while the topic does not exist.
     pub async fn draft(context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<Option<Self>> {
         let stored = checkpoint::load(session, context.name(), &[&stream.name]).await?;
-        // After the checkpoints: if they are a newer generation's, so is the catalog by now.
+        // Check after loading the checkpoints: if a newer generation wrote them, its registration is stored by now.
         context.registration.check_current(session).await?;
         if stream.members.is_some() {
             context.refresh_members(session).await?;
@@ -32,7 +33,7 @@ impl StartPlan {
         Ok(Some(Self { stored, observed, wanted, wake: Vec::new() }))
     }
 
-    /// Fails with `Fenced` if a checkpoint that it changes has been written since the draft.
+    /// Stores the plan. Fails with `Fenced` if a checkpoint that it changes has been written since the plan was made.
     pub async fn commit(&mut self, context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
         let (mut entries, mut skipped) = (Vec::new(), Vec::new());
         for (mut entry, offending) in std::mem::take(&mut self.wanted.audit) {
@@ -49,7 +50,7 @@ impl StartPlan {
         let removed: Vec<_> = self.stored.iter().filter(|old| !is_in(&self.wanted.checkpoints, old)).cloned().collect();
         let (known, created): (Vec<_>, Vec<_>) =
             self.wanted.checkpoints.drain(..).partition(|new| is_in(&self.stored, new));
-        // A new checkpoint copies from its siblings, so they must not have changed either.
+        // A new checkpoint copies fields from the stream's other checkpoints, so those must be unchanged too.
         let is_changed =
             |new: &Checkpoint| !created.is_empty() || self.wake.contains(&new.partition) || !self.stored.contains(new);
         let (mut changed, same): (Vec<_>, Vec<_>) = known.into_iter().partition(is_changed);

@@ -1,8 +1,9 @@
-//! Where reading starts: squares a topic's checkpoints with what Kafka says. Pure.
+//! Decides where reading starts, by comparing a topic's checkpoints with the consumer group's offsets. `save_start`
+//! stores the result. Kafka's own reset tool must work, yet no stray group offset may cause a skip.
 //!
-//! Kafka's own reset tool must work, yet no stray offset may cause a skip. The service's commits carry a mark, and a
-//! marked offset is never followed, since the checkpoint is at least as recent. An unmarked one is looked at once:
-//! at or before the checkpoint it is a rewind; after it, it is an operator's reset only if the topic has halted.
+//! The service marks its commits in their metadata, and never follows a marked offset, since the checkpoint is at least
+//! as recent. An unmarked offset is considered once. With the checkpoint at 100, an unmarked 80 is a rewind, and an
+//! unmarked 120 is an operator's reset if the topic has halted. Otherwise the 120 is ignored.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -19,16 +20,16 @@ use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::After;
 use crate::store::formats::reload::Reload;
 
-/// Stands for the topic's id once its log has been seen shorter than a checkpoint, or with another record before it.
-/// Growing again does not mend that.
+/// Replaces a checkpoint's topic id once the partition was seen to end before the checkpoint, or to hold a different
+/// record at the last offset applied. The mismatch then stays known even if the partition grows again.
 pub const DIVERGED: &str = "cut short";
 
-/// What Kafka says of a topic. It must be read after the checkpoints, or a commit made in between would mislead.
+/// A topic's state in Kafka. Read it after the checkpoints, or an offset commit made in between would mislead.
 pub struct Observed {
     pub topic: Topic,
     pub bounds: BTreeMap<i32, Range<i64>>,
     pub commits: BTreeMap<i32, Commit>,
-    /// By the store's clock.
+    /// When this was read, by MongoDB's clock.
     pub at: DateTime,
 }
 
@@ -51,6 +52,7 @@ impl Observed {
         }))
     }
 
+    /// The group's offset, if something other than the service committed it.
     pub fn unmarked(&self, partition: i32) -> Option<i64> {
         self.commits.get(&partition).filter(|commit| !commit.ours).map(|commit| commit.offset)
     }
@@ -63,7 +65,7 @@ impl Observed {
         self.topic.id_of(checkpoint.partition) == Some(&checkpoint.topic_id)
     }
 
-    /// A topic that has left its union is not another log: it is none.
+    /// Whether a topic's id differs from its checkpoints'. A topic that has left its union does not count.
     pub fn is_another_log(&self, checkpoints: &[Checkpoint]) -> bool {
         checkpoints.iter().any(|at| self.topic.id_of(at.partition).is_some_and(|id| id != at.topic_id))
     }
@@ -90,11 +92,12 @@ impl Observed {
     }
 }
 
+/// What a stream's checkpoints should become, and the audit entries and warnings that go with the change.
 #[derive(Debug, Default)]
 pub struct Reconciled {
     /// One for every partition, in order.
     pub checkpoints: Vec<Checkpoint>,
-    /// Each with the offset of the record that had halted its partition, if that is now passed.
+    /// Each entry comes with the offset of the record that had halted its partition, if that record is now skipped.
     pub audit: Vec<(Entry, Option<i64>)>,
     pub notices: Vec<(i32, Error)>,
 }
@@ -150,7 +153,7 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
             Feeds::Projection(_) if checkpoint.offset > bounds.end => checkpoint.topic_id = DIVERGED.to_owned(),
             Feeds::Projection(_) => {}
         }
-        // Retention may overtake a replay, which loses nothing unless the rows are being reloaded.
+        // Retention may delete records ahead of a replay. That loses nothing, unless the rows are being reloaded.
         let position = checkpoint.position.max(bounds.start.min(checkpoint.offset));
         if position > std::mem::replace(&mut checkpoint.position, position)
             && let Some(reload) = checkpoint.reload.as_mut().filter(|reload| reload.request.reads)
@@ -168,7 +171,8 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
     result
 }
 
-/// If a partition has a new hole, notes in all of them where the log ends now.
+/// If any partition has a new doubt, such as lost records, stores each partition's end offset in its checkpoint. A
+/// snapshot that begins after those offsets is known to be read whole.
 pub fn notice_holes(before: &[Checkpoint], after: &mut [Checkpoint], observed: &Observed) {
     let is_known = |checkpoint: &Checkpoint| {
         let earlier = before.iter().filter(|old| old.id == checkpoint.id).flat_map(|old| &old.evidence.doubts);
@@ -181,7 +185,7 @@ pub fn notice_holes(before: &[Checkpoint], after: &mut [Checkpoint], observed: &
     }
 }
 
-/// Moves a checkpoint for an operator. Passing triggers would leave documents stale for good, so they are rebuilt.
+/// Moves a checkpoint for an operator. Skipping triggers would leave documents stale, so that starts a backfill.
 pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observed: &Observed) {
     let (partition, lost) = (
         checkpoint.partition,
@@ -195,13 +199,13 @@ pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observ
         let found = checkpoint.halt.as_ref().map_or(observed.at, |halt| halt.since.min(observed.at));
         checkpoint.evidence.doubt(CHANGES_MISSING.error(message), After::hole(lost.end, found));
     }
-    // A reload must go through every record. It leaves out the skipped ones when it gets there.
+    // A reload must read every record, so it does not jump ahead. It omits the skipped records when it reaches them.
     let reloaded = Some(checkpoint.position).filter(|_| checkpoint.reload.is_some() && checkpoint.halt.is_none());
     checkpoint.reset(target);
     checkpoint.position = reloaded.map_or(target, |position| position.min(target));
 }
 
-/// The warning for a group offset that reading does not follow.
+/// The warning for a group offset that is ahead of the checkpoint, and is ignored.
 pub fn ignored_offset(checkpoint: &Checkpoint, observed: &Observed) -> Option<Error> {
     let (group, own) = (observed.commits.get(&checkpoint.partition)?.offset, checkpoint.offset);
     (group > own).then(|| {
@@ -209,7 +213,7 @@ pub fn ignored_offset(checkpoint: &Checkpoint, observed: &Observed) -> Option<Er
     })
 }
 
-/// A partition's first checkpoint. `siblings` are those that its stream has already.
+/// Creates a partition's first checkpoint. `siblings` are the stream's existing checkpoints.
 pub fn first(
     context: &Context,
     stream: &Stream,
@@ -222,7 +226,7 @@ pub fn first(
     let start = match (stream.feeds, siblings.iter().find(|other| slot_of(other.partition) == slot_of(partition))) {
         // The backfill covers all earlier triggers.
         (Feeds::View { .. }, _) => bounds.end,
-        // A partition added under a running pipeline owes us all its records.
+        // A partition that was added to a topic already being read must be read from offset 0.
         (Feeds::Projection(_), Some(_)) => 0,
         (Feeds::Projection(_), None) => bounds.start,
     };

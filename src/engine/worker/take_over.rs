@@ -1,4 +1,5 @@
-//! Takes over partitions: fence the last owner, finish what it left, and read from the checkpoint.
+//! Starts reading partitions: fences the previous owner, finishes its pending keys, and reads from the checkpoint. This
+//! runs for a newly assigned partition, and again whenever a partition has been stopped.
 
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use crate::store::formats::audit::Amendments;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 
 impl Worker {
-    /// Starts partitions of one stream. Those that must not be read now stay idle.
+    /// Takes over partitions of one stream. A partition that must not be read now, such as a paused one, stays idle.
     pub(super) async fn start(
         &mut self,
         connections: &mut Connections,
@@ -26,7 +27,7 @@ impl Worker {
         let context = self.context.clone();
         let (stream, session) = (&context.streams[stream], connections.session.as_mut());
         let Some(mut start_plan) = StartPlan::draft(&context, stream, session).await? else { return Ok(()) };
-        // The group may not have heard yet that one of a union's topics is gone.
+        // The consumer group may still assign partitions of a union's topic that is gone.
         let exists = |partition: &&Partition| start_plan.observed.topic.id_of(partition.number).is_some();
         let partitions: Vec<_> = partitions.iter().filter(exists).cloned().collect();
         let partition_of =
@@ -46,7 +47,7 @@ impl Worker {
                 context.deps.store.evict(&owner).await?;
                 evicted.push(owner);
             }
-            // These two are about the log, not a record. If they no longer hold, there is nothing to try again.
+            // These two halts concern the topic, not a record. Once their cause is gone, there is nothing to retry.
             let is_clear = start_plan.observed.obstacle(checkpoint).is_none();
             checkpoint
                 .halt
@@ -75,7 +76,7 @@ impl Worker {
                 self.group.commit(&Partition::new(&stream.topic, checkpoint.partition), checkpoint.position);
             }
         }
-        // A stray offset is forgotten only once it is seen to be gone, or it could be taken for a new one.
+        // Forget a stray group offset only once our own commit has replaced it, or it could pass for a new reset.
         let has_stray = |checkpoint: &Checkpoint| checkpoint.stray.is_some() && is_same_log(checkpoint);
         if claimed.iter().any(has_stray) {
             self.group.flush().await;
