@@ -1,4 +1,5 @@
-//! Nests rows into view documents. Pure, and deterministic: the same rows give the same bytes.
+//! Nests the rows that were read into a view document, and evaluates its aggregates, computed fields and constants.
+//! Does no I/O, and the same rows always give the same bytes, so an unchanged document is recognised and not written.
 
 use bson::raw::cstr;
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
@@ -14,17 +15,17 @@ use crate::pipeline::{Aggregate, Node, Placement};
 use crate::store::formats::VIEW_FORMAT;
 
 pub enum Unbuildable {
-    /// The document has outgrown the limit. The node is the embed that takes the most room.
+    /// The document is too large. Holds the index of the node to blame.
     Oversize(usize),
     Failed(Error),
 }
 
 type Result<T> = std::result::Result<T, Unbuildable>;
 
-/// What a document may take while it is put together. Hidden embeds and enums' labels count, and are not stored.
+/// The size limit during assembly, if hidden embeds or enums' label lists add bytes that will not be stored.
 const MAX_HIDDEN_BYTES: usize = 16 * MAX_DOCUMENT_BYTES;
 
-/// The document of one root. `rows` is by node.
+/// Assembles the document of one root row. `rows` is indexed by node.
 pub fn document(scope: Scope<'_>, rows: &[Rows], id: RawBson, root: &RawDocument) -> Result<RawDocumentBuf> {
     let nodes = &scope.view.nodes;
     let hides = nodes[1..].iter().any(|node| node.placement == Placement::Hidden || node.value.is_some());
@@ -44,16 +45,16 @@ pub fn document(scope: Scope<'_>, rows: &[Rows], id: RawBson, root: &RawDocument
 struct Assembly<'a> {
     scope: Scope<'a>,
     rows: &'a [Rows],
-    /// By node: the bytes of its own columns so far.
+    /// By node: the bytes that its own fields have taken so far.
     bytes: Vec<usize>,
-    /// Running out of it stops a runaway join early.
+    /// The bytes left. The budget stops a runaway join early.
     room: usize,
 }
 
-/// An embedded row, and the object made of it.
+/// An embedded row, and the object that the document shows for it.
 type Element<'a> = (&'a RawDocument, RawDocumentBuf);
 
-/// A field of the object, or else a column of the row.
+/// What `name` means in an aggregate or a `value`: the element's field if it has one, or else the row's column.
 fn picked<'a>((row, object): &'a Element<'_>, name: &str) -> RawBsonRef<'a> {
     pick(object, name).or_else(|| field(row, name)).unwrap_or(RawBsonRef::Null)
 }
@@ -72,7 +73,7 @@ fn aggregate(aggregate: &Aggregate, elements: &[Element<'_>]) -> std::result::Re
     })
 }
 
-/// The embed as its parent holds it.
+/// The embed's value in its parent: an array for a `many`, and one element or null for a `one`.
 fn embedded(node: &Node, elements: Vec<Element<'_>>) -> RawBson {
     let mut values = elements.into_iter().map(|element| match &node.value {
         Some(name) => picked(&element, name).into(),
@@ -82,7 +83,8 @@ fn embedded(node: &Node, elements: Vec<Element<'_>>) -> RawBson {
 }
 
 impl<'a> Assembly<'a> {
-    /// Puts a node's fields in the object of `host`: its own, unless it is flattened. Only then can it have no row.
+    /// Adds to `object` the fields of the node at `place`: columns, embeds and aggregates, computed fields, constants.
+    /// `object` belongs to the node `host`: an ancestor if this node is flattened, and only then can `row` be `None`.
     fn fill(
         &mut self,
         place: usize,
@@ -96,7 +98,7 @@ impl<'a> Assembly<'a> {
         self.show_columns(place, host, row, object);
         self.spend(place, object.bytes() - before)?;
 
-        // What the computed fields read, other than columns.
+        // The aggregates and embeds that this node's computed fields can read, by name.
         let mut known = Vec::new();
         for &below in &node.children {
             let child = &scope.view.nodes[below];
@@ -171,6 +173,7 @@ impl<'a> Assembly<'a> {
         }
     }
 
+    /// The rows that the node at `place` embeds in this parent row.
     fn matches(&self, place: usize, parent: Option<&'a RawDocument>) -> Result<Vec<&'a RawDocument>> {
         let node = &self.scope.view.nodes[place];
         let key = parent.and_then(|parent| Key::of(parent, &node.parent_columns));
@@ -189,7 +192,7 @@ impl<'a> Assembly<'a> {
         Ok(())
     }
 
-    /// Blames the array that holds the heaviest node, or that node itself if it is in none.
+    /// Blames the nearest `many` at or above the node with the most bytes, or that node itself if there is none.
     fn oversize(&self) -> Unbuildable {
         let nodes = &self.scope.view.nodes;
         let heaviest = (0..nodes.len()).max_by_key(|&place| self.bytes[place]).unwrap_or_default();

@@ -1,8 +1,8 @@
-//! Builds all of a trigger partition's documents again, a page at a time between live batches: for a new or changed
-//! view, after a load, and when triggers were lost. The partition's owner does it, so each document keeps its one writer.
+//! Rebuilds all of a trigger partition's documents, a page at a time between live batches: for a new or changed view,
+//! after a load, and when triggers were lost. The partition's owner does the work, so each document keeps one writer.
 //!
-//! Documents are replaced in place, and those with no root are removed last, so the collection is never emptier than
-//! it will end up.
+//! A first pass over the root projection replaces documents in place. Only then does a second pass (`sweeping`), over
+//! the view, delete those with no root row. So readers never see an emptied collection.
 
 use std::collections::BTreeSet;
 
@@ -19,8 +19,8 @@ use crate::store::formats::pending::Times;
 use crate::store::formats::{marker, row, trigger};
 use crate::store::{self, Fields, Session};
 
-/// The root that a projection's or view's document stands for. `None` for an `_id` of another shape, which is left
-/// from an earlier definition of the view.
+/// The root key in the `_id` of a projection's or a view's document. `None` if the `_id` does not fit the `key`
+/// columns, as in a document left from an earlier definition of the view.
 pub fn root_of(document: &RawDocument, key: &[String]) -> Option<Key> {
     let id = store::id(document);
     Key::from_id(id, key.len()).filter(|root| Key::new([root.to_id(key).as_raw_bson_ref()]) == Key::new([id]))
@@ -28,9 +28,9 @@ pub fn root_of(document: &RawDocument, key: &[String]) -> Option<Key> {
 
 /// Whether a view's backfill must not begin yet, because its projections are being loaded or reloaded.
 ///
-/// While a source sends no triggers for the view, beginning would miss changes. While a new projection has yet to read
-/// what was in its topic, it would replace whole documents with half ones. A view that nobody has had yet does not
-/// wait for a topic that has stopped.
+/// While ingest sends no triggers for the view, a backfill would miss changes. While a new projection is on its first
+/// load, a backfill would replace complete documents with partial ones. But a view that has never been fresh does not
+/// wait for a first load that is halted or paused.
 pub async fn is_held(session: &mut dyn Session, context: &Context, index: usize) -> Attempt<bool> {
     let view = &context.pipeline.views[index];
     let streams: Vec<_> = view.sources().into_iter().map(|source| &context.streams[source]).collect();
@@ -49,13 +49,13 @@ pub async fn is_held(session: &mut dyn Session, context: &Context, index: usize)
     Ok(!context.deps.broker.describe(loading.map(|stream| stream.topic.clone()).collect()).await?.is_empty())
 }
 
-/// About how many roots a backfill of the view goes through.
+/// An estimate of how many roots the view has, in all partitions.
 pub async fn size(context: &Context, index: usize) -> Attempt<i64> {
     let source = context.pipeline.source(context.pipeline.views[index].root());
     context.deps.store.count(&source.name).await
 }
 
-/// Sets the cursor at the start. From here on the backfill answers for every earlier trigger.
+/// Sets the cursor at the start. The backfill covers every earlier trigger, so a pending fan-out is dropped.
 pub async fn begin(context: &Context, index: usize, checkpoint: &mut Checkpoint) -> Attempt<()> {
     let cursor = Cursor { total: size(context, index).await?, ..Cursor::default() };
     checkpoint.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: Some(cursor) });
@@ -63,7 +63,8 @@ pub async fn begin(context: &Context, index: usize, checkpoint: &mut Checkpoint)
     Ok(())
 }
 
-/// Does the next page's reading and removing, moves the checkpoint's cursor, and returns the roots to build.
+/// Reads the next page of ids, moves the checkpoint's cursor, and returns this partition's roots to build. The second
+/// pass returns none, and deletes the page's documents that have no live root row.
 pub async fn next_page(
     session: &mut dyn Session,
     context: &Context,
@@ -87,7 +88,7 @@ pub async fn next_page(
     checkpoint.backfill.take_if(|_| sweeping && last.is_none());
     checkpoint.halt.take_if(|halt| halt.offset.is_none());
 
-    // The first partition removes the documents that stand for no root.
+    // An `_id` that is not a valid root key belongs to partition 0.
     let partitions = context.trigger_partitions(index);
     let is_mine = |root: &Option<Key>| {
         root.as_ref().map_or(0, |root| trigger::partition(root, partitions)) == checkpoint.partition

@@ -1,4 +1,5 @@
-//! The body of a build transaction for one view: read rows level by level, assemble, and write what differs.
+//! Builds one view's documents, inside the build transaction: reads the rows node by node from the root down, assembles
+//! each document, and writes only those that differ from the stored ones. `verify` calls `compare` alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,28 +22,29 @@ use crate::store::formats::columns::Catalogue;
 use crate::store::formats::pending::Times;
 use crate::store::{self, Query, Session, Writes};
 
-/// The most that one view's rows, its stored documents or its new ones may take before the batch is halved.
+/// If a view's rows, its stored documents or its new documents take more than this, the batch is halved.
 const MAX_BYTES: usize = 2 * MAX_DOCUMENT_BYTES;
-/// The same for a batch that cannot be halved. Rows carry columns that the document does not show.
+/// The limit for a batch that cannot be halved. It is generous, as rows carry columns that the document does not show.
 const MAX_BYTES_ALONE: usize = 16 * MAX_DOCUMENT_BYTES;
 
-/// The roots to build, each with the time of the oldest record that asked for it.
+/// The roots to build, each with the times of the oldest change that triggered it, for the latency metrics.
 pub type Roots = BTreeMap<Key, Times>;
 
 #[derive(Default)]
 pub struct Built {
-    /// Those times, for the documents that changed.
+    /// The `Times` of each document that changed.
     pub written: Vec<Times>,
     pub largest_bytes: usize,
 }
 
-/// A root's document as it is and as it should be.
+/// A root's document as it is stored and as it should be. `None` means no document.
 pub struct Comparison {
     pub stored: Option<RawDocumentBuf>,
     pub wanted: Option<RawDocumentBuf>,
 }
 
-/// `alone` says that the roots cannot be split further, so too much data is an error.
+/// Rebuilds the roots' documents in the view at `index`, and stores an event for each change if the view publishes.
+/// `alone` means that the batch cannot be halved, so too much data is an error.
 pub async fn build(
     session: &mut dyn Session,
     pipeline: &Pipeline,
@@ -66,6 +68,7 @@ pub async fn build(
         }
     }
     events.store(session).await?;
+    // Two documents can swap a unique value only if both are deleted and inserted again.
     if roots.len() > 1 && (alone || view.indexes.iter().any(|index| index.unique)) {
         writes.reinsert(|_| true);
     }
@@ -73,7 +76,7 @@ pub async fn build(
     Ok(built)
 }
 
-/// Removes documents that stand for no root.
+/// Deletes documents that have no root row.
 pub async fn remove(session: &mut dyn Session, pipeline: &Pipeline, index: usize, ids: Vec<RawBson>) -> Attempt<()> {
     let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
     if view.publish.is_some() {
@@ -85,7 +88,7 @@ pub async fn remove(session: &mut dyn Session, pipeline: &Pipeline, index: usize
     session.write(&view.name, Writes { delete: ids, ..Writes::default() }).await
 }
 
-/// One for each root, in their order.
+/// Assembles each root's document and reads the stored one, in the order of `roots`. Writes nothing.
 pub async fn compare(
     session: &mut dyn Session,
     pipeline: &Pipeline,

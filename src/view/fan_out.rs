@@ -1,7 +1,8 @@
-//! Walks a wide fan-out, a little at a time between live batches. Memory is bounded by pages, however wide it is.
+//! Finds the roots that a fan-out reaches, such as every order of a renamed product. Ingest sends such keys to every
+//! trigger partition, and each partition walks up from them in pages, between live batches, so memory stays bounded.
 //!
-//! The keys stay in the partition's checkpoint until all their roots are built, so a new owner walks them again.
-//! A fan-out that reaches much of the view gives way to a backfill, which needs no walk and writes in `_id` order.
+//! The keys stay in the partition's checkpoint until all their roots are built, so a new owner walks them again. A
+//! fan-out that reaches much of the view is replaced by a backfill, which needs no walk and writes in `_id` order.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -16,34 +17,34 @@ use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::pending::{Pending, Times};
 use crate::store::formats::trigger;
 
-/// A node that has gathered this many keys is walked on before more are read.
+/// Once a node has this many keys waiting, the walk follows them before it reads more below that node.
 const MAX_KEYS: usize = 1_000;
-/// How many pages one turn reads at most, so that live work does not wait on the walk.
+/// The most pages that one call of `next_roots` reads, so that live changes do not wait for the walk.
 const MAX_PAGES: usize = 4;
-/// How many roots are remembered, to build each only once. Beyond that some are built again, which is harmless.
+/// The size limit of `seen`, which avoids building a root twice. Beyond it some are built again, which is harmless.
 const MAX_REMEMBERED: usize = 100_000;
 /// Nothing is built until the walk has ended or found this many roots, as a backfill may yet take over.
 const MAX_GATHERED: usize = 25_000;
-/// A backfill costs less than a fan-out that reaches one in this many of a view's roots.
+/// A backfill is cheaper than a fan-out that reaches at least one in this many of the view's roots.
 const BACKFILL_AT_ONE_IN: i64 = 5;
 
 pub struct FanOut {
     view: usize,
     partition: i32,
     time: Times,
-    /// Every trigger that this walk answers for is before this offset.
+    /// Every trigger that this walk covers is before this offset.
     pub before: i64,
-    /// By node: the keys still to be walked from, and the scan under way.
+    /// By node: the keys to walk up from. Those of node 0 are roots. `scans` has each node's running query.
     frontier: Vec<BTreeSet<Key>>,
     scans: Vec<Option<Box<dyn Pages>>>,
     seen: HashSet<Key>,
-    /// How many roots it has found.
+    /// How many of this partition's roots the walk has found.
     found: usize,
-    /// About how many the view has, once that was asked.
+    /// The view's estimated number of roots, fetched on first use.
     size: Option<i64>,
-    /// Found and not yet built.
+    /// Roots that are found but not yet built.
     ready: BTreeSet<Key>,
-    /// The keys that have come since this walk began, and the offset of the first of their triggers.
+    /// The offset of the first fan-out trigger that arrived after this walk began, and the keys of all such triggers.
     later: Option<(i64, Pending)>,
 }
 
@@ -65,13 +66,13 @@ impl FanOut {
         }
     }
 
-    /// Keeps keys for the next walk. This one may already have built the documents that they change.
+    /// Keeps new keys for the next walk, because this walk may already have built the documents that they affect.
     pub fn defer(&mut self, offset: i64, keys: Pending) {
         self.later.get_or_insert((offset, Pending::default())).1.merge(keys);
     }
 
-    /// The node to work on: the one nearest the root that is under way or full, so that little piles up; else the
-    /// deepest that has keys.
+    /// The node to walk up from next. To keep few keys in memory, prefers the node nearest the root that has a running
+    /// scan or `MAX_KEYS` keys. Otherwise picks the deepest node that has keys. `None` when the walk has ended.
     fn next_node(&self) -> Option<usize> {
         let nodes = || 1..self.frontier.len();
         let urgent = nodes().find(|&node| self.scans[node].is_some() || self.frontier[node].len() >= MAX_KEYS);
@@ -82,7 +83,7 @@ impl FanOut {
         self.found < MAX_GATHERED && self.next_node().is_some()
     }
 
-    /// Whether building all of the partition's documents is the cheaper way on.
+    /// Whether a backfill of the partition is cheaper than finishing the walk.
     pub async fn is_worth_a_backfill(&mut self, context: &Context) -> Attempt<bool> {
         let reached = self.found as i64 * i64::from(context.trigger_partitions(self.view));
         if reached < context.deps.tuning.far_behind || self.next_node().is_none() {
@@ -95,7 +96,8 @@ impl FanOut {
         Ok(reached * BACKFILL_AT_ONE_IN >= size)
     }
 
-    /// Up to `limit` roots to build. They come again until `built` is called. After a failure the walk is of no use.
+    /// Walks further, and returns up to `limit` roots to build. They stay in `ready` until `built` is called. After an
+    /// error, the walk must be dropped.
     pub async fn next_roots(&mut self, context: &Context, limit: usize) -> Attempt<Roots> {
         let partitions = context.trigger_partitions(self.view);
         for _ in 0..MAX_PAGES {
@@ -131,14 +133,14 @@ impl FanOut {
         Ok(self.ready.iter().take(limit).map(|root| (root.clone(), self.time)).collect())
     }
 
-    /// If building this many roots ends the walk, puts what has come since in the checkpoint and says so.
+    /// Whether building this many roots finishes the fan-out. If so, the deferred keys become the pending keys.
     pub fn conclude(&self, context: &Context, roots: usize, checkpoint: &mut Checkpoint) -> Attempt<bool> {
         let is_over = roots == self.ready.len() && self.next_node().is_none();
         if is_over {
             let later = self.later.as_ref();
             checkpoint.pending = later.map(|(_, keys)| keys.to_bytes(&context.pipeline)).transpose()?.flatten();
             checkpoint.pending_from = later.map(|(offset, _)| *offset).filter(|_| checkpoint.pending.is_some());
-            // Not sooner: a new owner starts the walk over, and its first pages prove nothing.
+            // Clear a halt only now: a new owner restarts the walk, and its first pages may lack the failing root.
             checkpoint.halt.take_if(|halt| halt.offset.is_none());
         }
         Ok(is_over)

@@ -1,8 +1,8 @@
-//! Keeps the rows of lookup tables from one large build to the next, since most documents share them.
+//! Caches lookup rows from one large build to the next. For example, many order lines embed the same few products.
 //!
-//! A projection's rows change only together with one of its checkpoints. So if a snapshot holds the same tokens as the
-//! one that rows were read in, it holds the same rows. `prune` is the exception: it changes the view's checkpoints
-//! instead, and all is forgotten whenever one of those is taken up afresh.
+//! A projection's rows change only in a transaction that also writes one of its checkpoints. So cached rows are valid
+//! while a build's snapshot shows the same tokens. `prune` is the exception: it writes the view's checkpoints instead,
+//! which makes the worker resume those partitions, and resuming clears the cache.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,15 +14,15 @@ use crate::pipeline::Node;
 use crate::store::Session;
 use crate::store::formats::checkpoint;
 
-/// For one worker, over all its views.
+/// The cache's size for one worker, over all its views.
 const MAX_BYTES: usize = 8 << 20;
-/// About what a kept key takes besides its own bytes and its rows'.
+/// The approximate overhead of a cached key, besides its own bytes and its rows.
 const BYTES_PER_KEY: usize = 160;
 
 pub struct LookupCache {
-    /// Fewer keys than this cost less to read than the tokens do.
+    /// A read of fewer keys bypasses the cache, as checking the tokens would cost more than reading the rows.
     min_keys: usize,
-    /// By view and embed.
+    /// By view name and embed path.
     tables: BTreeMap<(String, String), Table>,
 }
 
@@ -34,7 +34,7 @@ struct Table {
     bytes: usize,
 }
 
-/// Whether many parents may share one of the node's rows.
+/// Whether many parents may share one of the node's rows: it is a `one` that is not joined on its parent's whole key.
 fn is_lookup(scope: Scope<'_>, node: &Node) -> bool {
     let parent = node.parent.map(|parent| scope.pipeline.source(&scope.view.nodes[parent]));
     !node.many && parent.is_some_and(|parent| !parent.key.iter().all(|column| node.parent_columns.contains(column)))
@@ -45,7 +45,7 @@ impl LookupCache {
         Self { min_keys: (batch_records / 16).max(1), tables: BTreeMap::new() }
     }
 
-    /// Keeps nothing, so every row is read.
+    /// A disabled cache: every row is read from MongoDB.
     pub fn none() -> Self {
         Self::new(usize::MAX)
     }
@@ -54,7 +54,7 @@ impl LookupCache {
         self.tables.clear();
     }
 
-    /// Like `read::level`. It must be called in a transaction.
+    /// `read::level` through the cache. Call it in a transaction, so that tokens and rows come from one snapshot.
     pub(super) async fn level(
         &mut self,
         session: &mut dyn Session,

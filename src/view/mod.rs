@@ -1,7 +1,14 @@
-//! The build stage: triggers become view documents.
+//! The build stage: reads triggers, and rebuilds the view documents that they name from the projections' rows.
 //!
-//! A root's triggers all go to one partition, so each document has one writer, and a backlog collapses into one build
-//! for each root. Rows are read and documents written in one snapshot transaction.
+//! All triggers for a root go to one partition, so each document has one writer, and a backlog collapses into one build
+//! per root. One snapshot transaction reads the rows, writes the documents and saves the checkpoints.
+//!
+//! Start at `Build::commit` below. It calls `plan` to pick the roots (from triggers, a `backfill` or a `fan_out`), then
+//! `documents` to build them: `read` fetches the rows, `assemble` nests them, and only changed documents are written.
+//! `lookups` caches shared rows, and `unique` handles a document that a unique index rejects.
+//!
+//! Sorting is evaluated in `order`, `where` and `limit` in `select`, and aggregates and computed fields in `assemble`.
+//! All of these run in Rust. MongoDB sorts only so that `read` can fetch just the first rows of a large group.
 
 mod assemble;
 pub mod backfill;
@@ -32,6 +39,7 @@ use documents::{Built, Roots};
 use lookups::LookupCache;
 use plan::{PartitionState, Plan};
 
+/// One worker's build stage.
 pub struct Build {
     context: Arc<Context>,
     /// By checkpoint id.
@@ -39,6 +47,7 @@ pub struct Build {
     lookups: LookupCache,
 }
 
+/// The index of the view whose trigger partition this is.
 fn view_of(context: &Context, part: &PartitionBatch) -> usize {
     part.stream - context.triggers_of(0)
 }
@@ -52,7 +61,8 @@ impl Build {
         }
     }
 
-    /// One transaction. `holders` are further roots of the first part's view, from any of its partitions.
+    /// Plans the batch and builds it in one transaction. `holders` are extra roots to build, whose documents hold a
+    /// unique value that the batch needs. They belong to the first part's view, but to any of its partitions.
     async fn commit(
         &mut self,
         session: &mut dyn Session,
@@ -71,6 +81,8 @@ impl Build {
                 self.partitions_state.entry(part.checkpoint.id.clone()).or_default().plan(context, part, held).await?,
             );
         }
+        // Under a backlog, note where the partitions end before the snapshot starts. This build also covers the unread
+        // triggers for its roots up to there.
         let is_backlog =
             2 * parts.iter().map(|part| part.records.len()).sum::<usize>() >= context.deps.tuning.batch.records;
         let partitions = parts.iter().filter(|_| is_backlog).map(|part| part.partition(context));
@@ -93,7 +105,7 @@ impl Build {
     }
 }
 
-/// The transaction's body. Returns the checkpoints as saved, and what was built of each view.
+/// The transaction's body. Returns the saved checkpoints, and what was built for each view.
 async fn write(
     session: &mut dyn Session,
     context: &Context,
@@ -119,8 +131,8 @@ async fn write(
     unique::fence_owners(session, context, &parts[0], holders).await?;
 
     let mut checkpoints: Vec<_> = plans.iter().map(|plan| plan.checkpoint.clone()).collect();
-    // Also when no document differs. Another replica may be about to write one from an older snapshot, and the position
-    // must not pass the trigger that would correct that document.
+    // Change the tokens even if no document differs. Otherwise a former owner could still write a document from an
+    // older snapshot, after the trigger that would correct that document has been consumed.
     checkpoint::save(session, &mut checkpoints).await?;
     Ok((checkpoints, built))
 }
@@ -131,7 +143,7 @@ impl Stage for Build {
         "build"
     }
 
-    /// Its pending keys are a fan-out, which becomes background work.
+    /// Leaves the pending keys in the checkpoint: they are a fan-out, which is done as background work.
     async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
         self.partitions_state.remove(&checkpoint.id);
         self.lookups.forget();

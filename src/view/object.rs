@@ -1,4 +1,5 @@
-//! One object of a document, while it is being put together.
+//! Builds one object of a view document, field by field: the document itself, or an embedded element. A dotted name
+//! that the view defines is nested: `address.city` becomes `{"address": {"city": …}}`.
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
@@ -8,9 +9,9 @@ use crate::pipeline::paths::META;
 #[derive(Default)]
 pub struct Object<'a> {
     flat: RawDocumentBuf,
-    /// By dotted name. They are grouped at the end.
+    /// The fields with dotted names. `finish` groups them into objects.
     nested: Vec<(&'a str, RawBson)>,
-    /// Of the root: its columns that are named like the document's own fields.
+    /// Only in the root: columns named `_id` or `_meta`. The document uses those names, so they go in `_meta.columns`.
     aside: Option<RawDocumentBuf>,
 }
 
@@ -19,7 +20,7 @@ impl<'a> Object<'a> {
         Self { flat: bson::rawdoc! {"_id": id}, nested: Vec::new(), aside: Some(RawDocumentBuf::new()) }
     }
 
-    /// Under a column's own name, in which a dot is just a character.
+    /// Adds a field under its column's name. A dot in that name does not nest.
     pub fn column(&mut self, name: &str, value: RawBsonRef<'_>) {
         match &mut self.aside {
             Some(aside) if name == "_id" || name == META => {
@@ -31,7 +32,7 @@ impl<'a> Object<'a> {
         }
     }
 
-    /// Under a name that the view gives.
+    /// Adds a field under a name that the view defines. Dots in that name nest.
     pub fn named(&mut self, name: &'a str, value: RawBsonRef<'_>) {
         if name.contains('.') { self.nested.push((name, value.into())) } else { put(&mut self.flat, name, value) }
     }
@@ -44,7 +45,7 @@ impl<'a> Object<'a> {
         self.flat.as_bytes().len()
     }
 
-    /// The object, and what was set aside.
+    /// Returns the object, and the columns in `aside`.
     pub fn finish(mut self) -> (RawDocumentBuf, RawDocumentBuf) {
         let mut nested = self.nested;
         while let Some((outer, _)) = nested.first().and_then(|(name, _)| name.split_once('.')) {
@@ -59,7 +60,7 @@ impl<'a> Object<'a> {
     }
 }
 
-/// A field of a finished object, by its own name or a dotted one.
+/// Finds a field of a finished object, by its exact name or else by a dotted path.
 pub fn pick<'a>(object: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>> {
     field(object, name).or_else(|| {
         let (outer, rest) = name.split_once('.')?;

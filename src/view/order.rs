@@ -1,4 +1,5 @@
-//! The order that the columns' types give a node's rows, and how much of it an index has. Pure.
+//! Sorts a node's rows by their columns' types: for example, an enum sorts in declared order, not as text. Also tells
+//! `read` how far a MongoDB index agrees with that order, and so when it may stop reading a group. Does no I/O.
 
 use std::cmp::Ordering;
 
@@ -9,32 +10,33 @@ use crate::decode::Traits;
 use crate::pipeline::{Node, View};
 use crate::store::formats::columns::{Catalogue, Column};
 
+/// The real type of a column's values that are stored as text.
 #[derive(Debug)]
 enum Meaning {
     Time,
     Decimal,
-    /// With its labels.
+    /// The labels in declared order, separated by NUL.
     Enum(String),
 }
 
-/// How an index on a sort column stands to that column's order.
+/// How well an index on a sort column agrees with the column's real order.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fit {
     Exact,
-    /// Right down to the millisecond.
+    /// Agrees only to the millisecond, and the column has timestamps with finer digits.
     Coarse,
-    /// The same, once its nulls have been passed: they come last, and the index has them first.
+    /// Like `Coarse`, except for nulls: the sort puts them last, and the index has them first.
     PastNulls,
     None,
 }
 
 #[derive(Debug, Default)]
 pub struct Order {
-    /// The columns whose text means more than text.
+    /// The columns whose text must be compared as another type.
     meanings: Vec<(String, Meaning)>,
     /// For each term of `Node::order`.
     fits: Vec<Fit>,
-    /// If the first term is an enum: every value that it holds, in the term's direction.
+    /// If the first sort column is an enum: all its labels, in the sort's direction.
     pub labels: Vec<String>,
 }
 
@@ -70,7 +72,7 @@ impl Order {
         let compared = catalogue.columns.iter().filter(|(name, _)| is_compared(name));
         let meanings = compared.filter_map(|(name, column)| Some((name.clone(), meaning(column)?))).collect();
 
-        // Nothing is known of an inherited row's values but their type.
+        // For rows from stored format 1 only the type is known, so assume the worst values that the type allows.
         let odd = if catalogue.is_inherited { Traits::UNRULY | Traits::WIDE } else { Traits::UNRULY };
         let fit = |(name, descends): (&String, bool)| {
             let column = catalogue.columns.get(name);
@@ -100,7 +102,7 @@ impl Order {
         self.meanings.is_empty()
     }
 
-    /// A row whose values carry their types' order.
+    /// Wraps the row's enums, times and long decimals in `Typed`, so that they compare as their real types.
     pub fn typed(&self, row: RawDocumentBuf) -> RawDocumentBuf {
         if self.is_plain() {
             return row;
@@ -118,7 +120,7 @@ impl Order {
         })
     }
 
-    /// Whether reading an index from its front can stop short of the whole group, once `fixed` terms are given.
+    /// Whether the index can give a group's first rows, when the query pins the first `fixed` sort columns to a value.
     pub fn has_front(&self, fixed: usize) -> bool {
         self.fits.get(fixed) != Some(&Fit::None)
     }
@@ -127,7 +129,8 @@ impl Order {
         self.fits.iter().all(|fit| *fit == Fit::Exact)
     }
 
-    /// Whether every row that an index has after `read` comes after `chosen`, which it has no later than `read`.
+    /// Whether reading can stop: no unread row can sort before `chosen`, the last row kept. `read` is the last row that
+    /// the index returned.
     pub fn is_settled(&self, node: &Node, chosen: &RawDocument, read: &RawDocument, fixed: usize) -> bool {
         for (term, fit) in node.order().zip(&self.fits).skip(fixed) {
             let (own, other) = (shown(cell(chosen, term.0)), shown(cell(read, term.0)));

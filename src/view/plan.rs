@@ -1,4 +1,5 @@
-//! Decides what a part asks to have built, before the transaction: from its triggers, or from its background work.
+//! Decides which roots a partition builds next, before the transaction starts: those that its triggers name, or the
+//! next page of a fan-out. A backfill is only started here; its pages are read inside the transaction.
 
 use std::collections::HashMap;
 
@@ -12,26 +13,26 @@ use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::pending::Pending;
 use crate::store::formats::trigger::{self, Trigger};
 
-/// How many builds a partition remembers.
+/// `answered` is cleared when it holds more roots than this.
 const MAX_REMEMBERED: usize = 50_000;
 
-/// What is kept about a partition between batches. It is of no use after a new start.
+/// What a worker remembers about a trigger partition between batches. Dropped when the partition is resumed.
 #[derive(Default)]
 pub struct PartitionState {
     fan_out: Option<FanOut>,
-    /// Under a backlog: for the roots built, the trigger topic's end before that build's snapshot was taken. The
-    /// triggers up to there are answered.
+    /// For each root built under a backlog: the partition's end offset just before that build's snapshot. For example,
+    /// if the end was 900, the root's triggers below offset 900 need no further build.
     answered: HashMap<Key, i64>,
-    /// The largest of those offsets.
+    /// The largest offset in `answered`. Once the partition is past it, `answered` is cleared.
     horizon: i64,
 }
 
 pub struct Plan {
     pub view: usize,
     pub roots: Roots,
-    /// As it will be saved, but for a backfill's cursor.
+    /// The checkpoint to save. The transaction may still move its backfill cursor.
     pub checkpoint: Checkpoint,
-    /// How many of the fan-out's roots this takes, and whether that ends it.
+    /// How many roots this plan takes from the fan-out, and whether they are the last.
     fanned: Option<(usize, bool)>,
 }
 
@@ -40,7 +41,7 @@ impl PartitionState {
         self.answered.get(root).is_some_and(|end| offset < *end)
     }
 
-    /// With `held`, the view's backfill has yet to begin, and will answer the triggers.
+    /// `held` means that the view's backfill cannot begin yet. Triggers are then dropped, as the backfill covers them.
     pub async fn plan(&mut self, context: &Context, part: &PartitionBatch, held: bool) -> Attempt<Plan> {
         let mut plan =
             Plan { view: view_of(context, part), roots: Roots::new(), checkpoint: part.advanced(), fanned: None };
@@ -66,7 +67,8 @@ impl PartitionState {
             match Trigger::from_message(&record.message)? {
                 Trigger::Root(root, time) => {
                     let is_mine = trigger::partition(&root, partitions) == part.checkpoint.partition;
-                    // One that does not fit was sent for an earlier definition, which the backfill has replaced.
+                    // A key with the wrong number of columns is from an earlier definition of the view. The backfill
+                    // for the new definition covers it.
                     if is_mine && root.values().count() == columns && !self.is_answered(&root, record.offset) {
                         plan.roots.entry(root).or_insert(time);
                     }
@@ -78,7 +80,7 @@ impl PartitionState {
             }
         }
         let Some((offset, mut keys)) = fan_outs else { return Ok(()) };
-        // If this batch fails, the next walk merely has keys that it does not need.
+        // Safe before the commit: if this batch fails, the next walk only has some keys that it does not need.
         if let Some(fan_out) = &mut self.fan_out {
             fan_out.defer(offset, keys.clone());
         }
@@ -91,13 +93,14 @@ impl PartitionState {
         Ok(())
     }
 
+    /// Continues or starts the walk from the checkpoint's pending keys, and plans up to `limit` of the roots found.
     async fn walk_on(&mut self, context: &Context, limit: usize, plan: &mut Plan) -> Attempt<()> {
         let Some(bytes) = &plan.checkpoint.pending else { return Ok(()) };
         let mut fan_out = match self.fan_out.take() {
             Some(fan_out) => fan_out,
             None => FanOut::new(context, plan.view, &plan.checkpoint, &Pending::from_bytes(bytes, &context.pipeline)?),
         };
-        // The walk is dropped, and no smaller page would help: the next turn starts it over.
+        // A failure drops the walk, and a smaller page would not help. Ask for a retry, which restarts the walk.
         plan.roots = fan_out
             .next_roots(context, limit)
             .await
@@ -114,7 +117,7 @@ impl PartitionState {
         Ok(())
     }
 
-    /// `end` is the partition's end from before the transaction, if it was asked for.
+    /// Call after the plan has committed. Under a backlog, `end` is the partition's end before the transaction.
     pub fn committed(&mut self, plan: &Plan, end: Option<i64>) {
         match (plan.fanned, &mut self.fan_out) {
             (Some((_, true)), fan_out) => *fan_out = None,

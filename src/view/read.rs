@@ -1,4 +1,5 @@
-//! Reads the rows of one level of a view.
+//! Reads one node's rows for all the documents of a build, usually in one query. A *group* is the rows that share one
+//! join key, such as one customer's orders. With a `limit`, only the first rows of a large group are read, by index.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -14,7 +15,7 @@ use crate::store::{Query, Session};
 /// A query costs about as much as reading this many rows.
 const ROWS_PER_QUERY: usize = 32;
 
-/// The rows of one node, arranged, by the value of its `columns`.
+/// One node's groups, by the value of the node's join `columns`. Each has been through `Scope::arrange`.
 pub type Rows = HashMap<Key, Vec<RawDocumentBuf>>;
 
 fn grouped(scope: Scope<'_>, node: &Node, documents: &[RawDocumentBuf]) -> Attempt<Rows> {
@@ -24,7 +25,7 @@ fn grouped(scope: Scope<'_>, node: &Node, documents: &[RawDocumentBuf]) -> Attem
             rows.entry(key).or_default().push(scope.order(node).typed(columns));
         }
     }
-    // In the documents' order of keys, so that the same failure is met first each time.
+    // A `where` can fail. Go through the groups in key order, so that every attempt reports the same failure.
     let mut groups: Vec<_> = rows.iter_mut().collect();
     if node.filter.is_some() {
         groups.sort_by_key(|(key, _)| *key);
@@ -39,7 +40,7 @@ pub fn bytes(documents: &[RawDocumentBuf]) -> usize {
     documents.iter().map(|document| document.as_bytes().len()).sum()
 }
 
-/// Takes what it keeps off `room`, and fails with `TooLarge` when that is not enough.
+/// Reads the groups of `keys`. Subtracts their size from the byte budget `room`, or fails with `TooLarge`.
 pub async fn level(
     session: &mut dyn Session,
     scope: Scope<'_>,
@@ -49,7 +50,7 @@ pub async fn level(
 ) -> Attempt<Rows> {
     let (source, order) = (scope.pipeline.source(node), scope.order(node));
     let limit = node.limit.filter(|_| node.reads_first);
-    // Most groups are small, and then one query for all of them is cheapest.
+    // Most groups are small, so try one query for all keys. If it reaches its cap, read each group on its own below.
     if limit.is_none() || keys.len() > 1 || !order.is_exact() {
         let mut all = row::query(source, &node.columns, keys.iter().cloned().collect(), node.used.as_deref());
         all.limit = limit.map(|limit| keys.len().saturating_mul(ROWS_PER_QUERY.max(limit.saturating_mul(2))));
@@ -68,7 +69,7 @@ pub async fn level(
     Ok(rows)
 }
 
-/// The rows of one key, which may be many.
+/// Reads the first rows of one group, which may be large.
 #[derive(Clone, Copy)]
 struct Group<'a> {
     scope: Scope<'a>,
@@ -78,7 +79,7 @@ struct Group<'a> {
 }
 
 impl Group<'_> {
-    /// Of the whole group, or of its rows that have this value in the first sort column.
+    /// The query for the whole group, or only for its rows that have `label` in the first sort column.
     fn query(self, label: Option<&str>) -> Query {
         let first = self.node.order().map(|(column, _)| column).take(usize::from(label.is_some()));
         let columns: Vec<_> = self.node.columns.iter().chain(first).cloned().collect();
@@ -90,7 +91,8 @@ impl Group<'_> {
         Ok(grouped(self.scope, self.node, documents)?.remove(self.key).unwrap_or_default())
     }
 
-    /// An index has an enum's labels as text, so its rows are read a label at a time.
+    /// The group's first `limit` rows. An index sorts an enum's labels as text, not in their declared order, so if the
+    /// first sort column is an enum, the rows are read one label at a time.
     async fn first(self, session: &mut dyn Session, limit: usize) -> Attempt<Vec<RawDocumentBuf>> {
         let labels = &self.scope.order(self.node).labels;
         let Some((column, descends)) = self.node.order().next().filter(|_| !labels.is_empty()) else {
@@ -109,12 +111,13 @@ impl Group<'_> {
         if has_nulls { self.front(session, None, limit).await } else { Ok(rows) }
     }
 
+    /// The first `limit` rows of the group, or of one label. Reads from the start of the index if its order allows.
     async fn front(self, session: &mut dyn Session, label: Option<&str>, limit: usize) -> Attempt<Vec<RawDocumentBuf>> {
         let (node, order, fixed) = (self.node, self.scope.order(self.node), usize::from(label.is_some()));
         if !order.has_front(fixed) {
             return self.chosen(&session.find(self.query(label), self.room).await?);
         }
-        // Rows that are deleted, filtered out or tied in the index make it look further.
+        // Read more and more rows until the result is certain: some may be deleted, filtered out or tied in the index.
         let mut reach = limit + usize::from(!order.is_exact());
         loop {
             let query = self.query(label).first(reach, paths::order(node).split_off(fixed));

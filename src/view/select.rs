@@ -1,4 +1,4 @@
-//! Which of a node's matching rows a parent gets: sorted, filtered and limited. Pure.
+//! Applies a node's `sort`, `where` and `limit` to the rows that match one parent. Does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -10,12 +10,12 @@ use crate::base::value::{Key, field};
 use crate::pipeline::expression::Input;
 use crate::pipeline::{Node, Pipeline, View};
 
-/// A view, with what is needed to name its rows in an error.
+/// The view being built, with its nodes' sort orders, and the pipeline for looking up their projections.
 #[derive(Clone, Copy)]
 pub struct Scope<'a> {
     pub pipeline: &'a Pipeline,
     pub view: &'a View,
-    /// By the nodes' paths.
+    /// By node path.
     pub orders: &'a BTreeMap<String, Order>,
 }
 
@@ -40,7 +40,7 @@ impl<'a> Scope<'a> {
             .about(key, |key| format!("in the view {view}, {what}{level} fails on the row{key} of {source}: {why}"))
     }
 
-    /// Goes no further than the limit needs, so the outcome does not depend on how many rows were read beyond it.
+    /// Applies `where` and `limit`. Stops at the limit, so a later row that happened to be read cannot fail the build.
     pub fn choose<Row: AsRef<RawDocument>>(
         self,
         node: &Node,
@@ -57,7 +57,7 @@ impl<'a> Scope<'a> {
         chosen.take(node.limit.unwrap_or(usize::MAX)).collect()
     }
 
-    /// Sorts a group, and chooses from it unless that takes a parent.
+    /// Sorts a group and applies `where` and `limit`. If `where` reads `parent`, only sorts: `assemble` does the rest.
     pub fn arrange(self, node: &Node, mut group: Vec<RawDocumentBuf>) -> Result<Vec<RawDocumentBuf>> {
         group.sort_by(|a, b| order::compare(node, a, b));
         let is_whole = node.filter.is_none() && node.limit.is_none_or(|limit| group.len() <= limit);

@@ -1,11 +1,11 @@
-//! A document's `createdAt` and `updatedAt`. They take no part in telling whether it has changed.
+//! Maintains a view document's `createdAt` and `updatedAt`. They are ignored when deciding whether it has changed.
 
 use bson::{DateTime, RawBsonRef, RawDocument, RawDocumentBuf};
 
 use crate::base::value::{field, fields, put};
 use crate::pipeline::TIMESTAMPS;
 
-/// Gives a new document the stored one's times, so that the two are equal if all else is.
+/// Copies the stored times, so that an unchanged document equals the stored one. A missing time becomes `MIN`.
 pub fn carry_over(stored: Option<&RawDocument>, wanted: &mut RawDocumentBuf) {
     for name in TIMESTAMPS {
         let time = stored.and_then(|stored| field(stored, name)?.as_datetime());
@@ -13,7 +13,7 @@ pub fn carry_over(stored: Option<&RawDocument>, wanted: &mut RawDocumentBuf) {
     }
 }
 
-/// The same document, as written now.
+/// The document to write: `updatedAt` is `now`, and so is `createdAt` if there was none to carry over.
 pub fn renew(wanted: &RawDocument, now: DateTime) -> RawDocumentBuf {
     let [created, updated] = TIMESTAMPS;
     let is_due = |name: &str, value| name == updated || name == created && value == RawBsonRef::DateTime(DateTime::MIN);

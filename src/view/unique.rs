@@ -1,7 +1,8 @@
-//! Gets one root past a unique index that refuses it only for now.
+//! Handles a view document that a unique index rejects, since the conflict may be temporary.
 //!
-//! The value's holder may be a stale document, so it is built in the same transaction. Or the projections are caught
-//! between two topics or partitions, so they are given time to catch up. Only then is it a violation.
+//! The other document that holds the value (the *holder*) may be outdated, so it is rebuilt in the same transaction. Or
+//! one source topic or partition may be behind another, so the projections get time to catch up. Only a conflict that
+//! outlasts both halts the view.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +15,8 @@ use crate::projection::stage::{Context, GracePeriod, PartitionBatch};
 use crate::store::formats::{checkpoint, trigger};
 use crate::store::{self, Fields, Query, Session};
 
-/// Adds the document that holds the contested value to `holders`. Fails when it is among them already.
+/// Adds the root of the document that holds the duplicate value to `holders`, so that the caller can retry. If that was
+/// already tried, fails with `NotYet` until the grace period is over, and then with the error.
 pub async fn involve_holder(
     session: &mut dyn Session,
     context: &Context,
@@ -33,7 +35,7 @@ pub async fn involve_holder(
             None => strays.push(store::id(document).into()),
         }
     }
-    // Left from an earlier definition of the view, and nobody's to write.
+    // These are left from an earlier definition of the view. No build would ever update them, so delete them.
     documents::remove(session, &context.pipeline, view_of(context, part), strays.clone()).await?;
     if holders.len() > known || !strays.is_empty() {
         return Ok(());
@@ -54,7 +56,8 @@ pub async fn involve_holder(
     Err(GracePeriod::verdict(context, part, error, awaits_connector))
 }
 
-/// Whether an earlier attempt already saw every source record applied that was in the log when the wait began.
+/// Whether the projections have applied every record that was in their topics when the wait began. True only from the
+/// call after the one that saw this, so that the build has been retried on those rows.
 async fn sources_caught_up(session: &mut dyn Session, context: &Context, part: &mut PartitionBatch) -> Attempt<bool> {
     let sources = context.pipeline.views[view_of(context, part)].sources();
     let streams: Vec<_> = sources.into_iter().map(|source| &context.streams[source]).collect();
@@ -80,8 +83,8 @@ async fn sources_caught_up(session: &mut dyn Session, context: &Context, part: &
     Ok(false)
 }
 
-/// Changes the tokens of the other partitions whose documents this transaction builds. Their owners may be
-/// building the same documents from another snapshot, and only one of the two may commit.
+/// Changes the tokens of the other partitions whose documents this transaction builds. Their owners may be building the
+/// same documents from another snapshot, and only one of the two transactions may commit.
 pub async fn fence_owners(
     session: &mut dyn Session,
     context: &Context,
