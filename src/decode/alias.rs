@@ -1,4 +1,4 @@
-//! Gives a renamed column its present name, before anything else looks at the row.
+//! Applies a projection's `aliases`: renames a column from its former name to its present one before the row is read.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use super::wire::{Image, Object, Type};
 use crate::pipeline::Projection;
 
 impl<'a> Image<'a> {
-    /// `None` if no name changes. Beside its present name, a former one is another column.
+    /// `None` if no name changes. If the image has both names, they are two columns and neither is renamed.
     pub fn renamed(&self, projection: &Projection) -> Option<Self> {
         let mut renames: Vec<(&String, &String)> = Vec::new();
         for (name, former) in projection.former_names() {

@@ -1,4 +1,5 @@
-//! Applies the edits of a MongoDB update to a stored document. Applying them a second time changes nothing.
+//! Applies a MongoDB source's update description, such as "set `address.city`", to the stored row. Ingest needs this
+//! when an update does not carry the whole document. Applying the same edits twice changes nothing.
 
 use bson::{RawArray, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
@@ -6,17 +7,17 @@ use super::column::MAX_DEPTH;
 use super::kind::Edit;
 use crate::base::value::fields;
 
-/// What makes every update carry its document.
+/// Advice for error messages: the connector settings that make every update carry its document.
 pub const MEND_CAPTURE: &str =
     "set the connector's capture.mode=change_streams_update_full and capture.mode.full.update.type=post_image";
 
-/// Setting an item beyond an array's end pads it with nulls. No document has room for more of them.
+/// Setting an item beyond an array's end pads the array with nulls. More than this many would not fit in a document.
 const MAX_PADDING: usize = 2_000_000;
 
-/// An edit, and what is left of its path. `None` is the value at hand.
+/// The rest of an edit's path, and the edit. The path is `None` once it has reached its target.
 type Pending<'a> = (Option<&'a str>, &'a Edit);
 
-/// `None` if a path does not lead to exactly one place. A name may have dots of its own, so `a.b` can mean two.
+/// The edited row. `None` if a path leads nowhere or is ambiguous: `a.b` can be a nested field or a field named `a.b`.
 pub fn apply(row: &RawDocument, edits: &[(String, Edit)]) -> Option<RawDocumentBuf> {
     let edits: Vec<_> = edits.iter().map(|(path, edit)| (Some(&**path), edit)).collect();
     in_document(row, &edits, MAX_DEPTH + 1, &mut { MAX_PADDING })
@@ -26,7 +27,7 @@ pub fn column_of(path: &str) -> &str {
     path.split('.').next().unwrap_or(path)
 }
 
-/// The rest of a path that begins with this name.
+/// Strips `name` from a path. For the name `a`, `a.b` gives `Some(Some("b"))`, `a` gives `Some(None)` and `x` `None`.
 pub fn below<'a>(path: &'a str, name: &str) -> Option<Option<&'a str>> {
     let rest = path.strip_prefix(name)?;
     if rest.is_empty() { Some(None) } else { rest.strip_prefix('.').map(Some) }
@@ -93,7 +94,7 @@ fn in_array(array: &RawArray, edits: &[Pending<'_>], depth: usize, room: &mut us
 fn in_value(old: RawBsonRef<'_>, edits: &[Pending<'_>], depth: usize, room: &mut usize) -> Option<RawBson> {
     match (edits, old) {
         ([(None, Edit::Set(value))], _) => Some(value.clone()),
-        // An array's item keeps its place.
+        // Removing an array's item leaves a null in its place.
         ([(None, Edit::Remove)], _) => Some(RawBson::Null),
         (_, RawBsonRef::Document(document)) => {
             in_document(document, edits, depth.checked_sub(1)?, room).map(Into::into)

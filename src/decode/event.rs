@@ -1,13 +1,13 @@
-//! What goes into the decoder and what comes out, whatever the format.
+//! The decoder's output: what one record means, in the same form for every format.
 
 use super::{Before, Kind, Operation, Source};
 use crate::base::value::Key;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event {
-    /// One change; or two, a delete and then an upsert, where one message changes a row's key.
+    /// Usually one change. A key update in a single record gives two: a delete and then an upsert.
     Changes(Vec<Change>),
-    /// Every older row is gone. Whether that is applied is not the decoder's choice.
+    /// The table was truncated. Ingest decides whether to apply that.
     Truncate { source: Source },
     /// A record that is known not to be a row. The text is a metric label, such as "heartbeat".
     NotARow(&'static str),
@@ -17,7 +17,7 @@ pub enum Event {
 pub struct Change {
     pub key: Key,
     pub source: Source,
-    /// Under `orderBy: eventTime`: microseconds since 1970. A delete or a snapshot's row may have none.
+    /// The event time under `orderBy: eventTime`, in microseconds since 1970. A delete or a snapshot row may have none.
     pub event: Option<i64>,
     /// The row's other key when this change is one half of a key update: the new one on the delete, the old one on
     /// the upsert. It is the change's own key if only the table or a column in `extra` has changed.

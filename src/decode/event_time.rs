@@ -1,4 +1,5 @@
-//! What orders a change under `orderBy: eventTime`: microseconds since 1970.
+//! Finds a change's event time under `orderBy: eventTime`: in a column, the source metadata or the gateway's header.
+//! Times are microseconds since 1970.
 
 use bson::{RawBson, RawBsonRef};
 
@@ -10,7 +11,7 @@ use crate::base::error::{EVENT_TIME_AHEAD, EVENT_TIME_MISSING, Result};
 use crate::base::value::Typed;
 use crate::pipeline::spec::{EventTime, OrderBy, SourceOrder};
 
-/// Clocks differ a little. Anything later would freeze its row until that time.
+/// Allows for clock skew. A time further ahead is rejected, as it would block the row's changes until then.
 const MAX_AHEAD_MICROSECONDS: i64 = 3_600_000_000;
 
 /// Text without a zone is UTC.
@@ -54,19 +55,19 @@ impl Record<'_> {
         };
         match self.value(column, &json, self.type_of(image, column, 0))? {
             RawBson::Null => Ok(None),
-            // What a delete makes up for a text column.
+            // In a delete, connectors fill a text column with empty text.
             RawBson::String(text) if text.is_empty() => Ok(None),
             value => of_value(value.as_raw_bson_ref()).map(Some).ok_or_else(unreadable),
         }
     }
 
-    /// `image` is the row, or what a delete carries of it.
+    /// `image` is the new row, or for a delete the old one.
     pub fn event_time(&self, image: Option<&Image<'_>>, is_delete: bool) -> Result<Option<i64>> {
         if self.projection.order_by != OrderBy::EventTime {
             return Ok(None);
         }
         let (time, place) = match &self.projection.event_time {
-            // A snapshot's row has the time and position of its reading, which later changes may be below.
+            // A snapshot row's time and position only say when it was read. Later changes may have lower ones.
             Some(EventTime { source: Some(_), .. }) if self.source.snapshot.is_some() => return Ok(None),
             Some(EventTime { source: Some(SourceOrder::Position), .. }) => match self.source.position {
                 Some(_) => return Ok(None),

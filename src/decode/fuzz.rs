@@ -1,4 +1,4 @@
-//! What must hold for any bytes at all. `cargo fuzz` and the seeded tests both come in here.
+//! Checks the decoder's invariants on arbitrary bytes. Both `cargo fuzz` and the seeded tests call it.
 
 use std::sync::LazyLock;
 
@@ -48,8 +48,8 @@ static PROJECTIONS: LazyLock<Vec<Projection>> = LazyLock::new(|| {
     serde_json::from_value(all.into()).unwrap()
 });
 
-/// The input is a key, a value and a header, a line each. The header is a key update's, and may name the value's schema.
-/// Returns how many projections find a change.
+/// The input is a key, a value and a header, one per line. The header serves as a key update's and as a schema id.
+/// Returns how many of the test projections decode a change from it.
 pub fn decode(input: &[u8]) -> usize {
     let mut lines = input.splitn(3, |&byte| byte == b'\n').map(<[u8]>::to_vec);
     let (key, value, header) = (lines.next(), lines.next(), lines.next().unwrap_or_default());

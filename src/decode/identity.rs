@@ -1,5 +1,5 @@
-//! What tells a record's row from another under the same key: the columns of the record's key that the projection's
-//! leaves out, the table's name, and the row's values before the change.
+//! Collects what tells apart two source rows that have the same projection key: the other columns of the record's key,
+//! the router's table identifier, and the row's values before the change. Also reads a key update's headers.
 
 use bson::RawDocumentBuf;
 
@@ -10,19 +10,19 @@ use super::{Change, Kind, Source, Unchanged};
 use crate::base::value::{Key, field, fields, put};
 use crate::pipeline::spec::{Encoding, Target};
 
-/// Debezium's router adds this to a record's key. It holds the topic that the table would have had.
+/// Debezium's topic router adds this column to a record's key. It holds the table's original topic.
 pub const SHARD_COLUMN: &str = "__dbz__physicalTableIdentifier";
 
 /// The values that a row had before a change. Some connectors make them up.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Before {
     pub columns: RawDocumentBuf,
-    /// Whether the other columns were as they are after the change. If not, they are unknown.
+    /// Whether `columns` has only what changed, so the other columns equal the new row's. If false, they are unknown.
     pub is_difference: bool,
 }
 
 impl Before {
-    /// With the columns that a difference leaves out taken from the change.
+    /// If `columns` has only what changed, fills in the other columns from the change.
     pub fn whole(mut self, change: &Kind) -> Self {
         let after = change.stated().filter(|_| self.is_difference).unwrap_or_default();
         for (name, value) in fields(&after) {
@@ -61,7 +61,7 @@ impl Record<'_> {
         wider.into_iter().flat_map(Object::iter).filter(|(name, _)| !columns.iter().any(|column| column == name))
     }
 
-    /// What a cast drops of the record's key, by column: the zero that tells "01" from "1", or a long number's digits.
+    /// What a cast drops from the record's key, by column: the leading zero of "01", or a long number's digits.
     fn dropped(&self) -> impl Iterator<Item = (&str, &str)> {
         let members = if let Ok(Payload::Object(key)) = &self.key { Some(&key.members) } else { None };
         let cast = self.projection.key.iter().filter_map(|name| Some((name, self.projection.types.get(name)?)));
@@ -90,22 +90,22 @@ impl Record<'_> {
         Change { event, operation: self.source.operation, extra, ..Change::new(key, source, kind) }
     }
 
-    /// The projection's key in a key update's header. It is the record's own if only an extra column has changed.
-    /// One that cannot be read is no error: the record halts later if a value under that key is needed.
+    /// The row's other key, from a key update's header. It equals `own` if only an extra column of the key has changed.
+    /// An unreadable header is not an error here: the record halts later if it needs a value from under that key.
     pub fn other_key(&self, header: &str, own: &Key) -> Option<Key> {
         let mut other = self.header(header)?;
-        // The router leaves headers as they are.
+        // The topic router adds its column to the record's key but not to the header.
         if let Ok(Payload::Object(key)) = &self.key
             && let Some(shard) = key.members.raw(SHARD_COLUMN)
         {
             other.members.supply(SHARD_COLUMN, shard);
         }
-        // A header spells decimals as numbers, where a key with no schema has base64.
+        // A decimal is a number in a header, but base64 in a key with no schema. Ignore a header that differs so.
         let is_text = |value: bson::RawBsonRef<'_>| value.as_str().is_some();
         self.key_in(&other).ok()?.filter(|key| key.values().map(is_text).eq(own.values().map(is_text)))
     }
 
-    /// Whether a key update that keeps the projection's key only spells it anew, as from 1.0 to 1.00.
+    /// For a key update that keeps the projection's key: whether only the spelling changed, as from 1.0 to 1.00.
     pub fn is_respelled(&self, header: &str) -> bool {
         let (Some(other), Ok(Payload::Object(key))) = (self.header(header), &self.key) else { return true };
         let differs =
@@ -121,7 +121,8 @@ impl Record<'_> {
         }
     }
 
-    /// Only what differs from `after` is read, if both images have the same columns. What cannot be read is unknown.
+    /// Reads the old values: only those that differ from `after`, if both images have the same columns. A value that
+    /// cannot be read is left unknown.
     pub fn before(&self, before: &Image<'_>, after: Option<&Image<'_>>) -> Before {
         let names = |image| Object::iter(image).map(|(name, _)| name);
         let after = after.filter(|after| names(&after.members).eq(names(&before.members)));

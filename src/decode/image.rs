@@ -1,4 +1,5 @@
-//! Turns an image of a row into its columns.
+//! Converts a row image, such as Debezium's `after`, into BSON columns. Applies the projection's `columns` and casts,
+//! and notes which columns the record left unchanged.
 
 use bson::{RawBson, RawBsonRef, RawDocumentBuf};
 
@@ -15,12 +16,13 @@ use crate::pipeline::spec::Target;
 /// Whether an image has all of its row's columns.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Extent {
-    /// All of a new row, which has no unchanged values.
+    /// All columns of a new row, which cannot have unchanged values.
     Inserted,
-    /// All, though some may be placeholders.
+    /// All columns, though some may be placeholders.
     Whole,
+    /// Only the columns that an update changed.
     Changed,
-    /// The format does not tell an update from an insert.
+    /// Like `Changed`, but the record does not say whether it is an update or an insert.
     ChangedOrInserted,
 }
 
@@ -91,14 +93,14 @@ impl Record<'_> {
         Ok(Kind::Upsert { columns: row, unchanged })
     }
 
-    /// Whether what looks like the placeholder is the source's own: typed into a new row, or in a MongoDB document.
+    /// Whether a value that looks like the placeholder is real data: text in a new row, or part of a MongoDB document.
     fn is_data(&self, image: &Image<'_>, column: &str, json: &Json<'_>, extent: Extent) -> bool {
         let is_text = matches!(self.type_of(image, column, 0), Type::Any | Type::Text)
             && self.projection.types.get(column).is_none_or(|cast| cast.target == Target::String);
         matches!(image.of, Type::Extended) || extent == Extent::Inserted && is_text && self.placeholder.is_spelt(json)
     }
 
-    /// The value at a dotted path in a MongoDB document. The error names only the column: the rest may be data.
+    /// Converts the value at a dotted MongoDB path. Errors name only the column, as the rest of the path may be data.
     pub fn inner_value(&self, path: &str, json: &Json<'_>) -> Result<RawBson> {
         let depth = MAX_DEPTH.saturating_sub(path.matches('.').count());
         column::convert(json, &Type::Extended, depth).map_err(|misfit| refusal(column_of(path), misfit))

@@ -1,4 +1,4 @@
-//! Finds a row's key: in the record's own key, in an image of the row, or in a header.
+//! Reads the projection's key from the Kafka record's key or from a row image.
 
 use bson::RawBson;
 
@@ -8,14 +8,14 @@ use crate::base::error::{BAD_KEY, BAD_VALUE, Error, OVER_LIMIT, Result};
 use crate::base::value::Key;
 use crate::pipeline::spec::Format;
 
-/// Keys travel in trigger records and index entries.
+/// Keys are limited because they are copied into trigger records and index entries.
 pub const MAX_KEY_BYTES: usize = 64 * 1024;
 
 const MEND_KEYLESS: &str = "give the table a primary key, or set the connector's message.key.columns and, on \
     PostgreSQL, REPLICA IDENTITY FULL";
 
 impl Record<'_> {
-    /// The same record, with another reading of its key.
+    /// The same record with `key` in place of its key.
     pub fn with_key<'k>(&'k self, key: Payload<'k>) -> Record<'k> {
         Record { key: Ok(key), ..*self }
     }
@@ -24,7 +24,7 @@ impl Record<'_> {
         self.with_key(Payload::Other(Json::Text(text.into()), Type::Any))
     }
 
-    /// A bare key that reads as JSON, such as 4711, but may be text that StringConverter wrote without quotes.
+    /// A bare key such as 4711, which parses as JSON but may be text that StringConverter wrote without quotes.
     pub fn unquoted_key(&self) -> Option<&str> {
         let is_bare_format = !matches!(self.projection.format, Format::Debezium | Format::GoldenGate);
         match self.key.as_ref().ok().filter(|_| is_bare_format && self.projection.key.len() == 1)? {
@@ -34,7 +34,7 @@ impl Record<'_> {
         }
     }
 
-    /// The key that the record's own key states, if it states one.
+    /// The row's key according to the Kafka record's key. `None` if the record has no usable key.
     pub fn stated_key(&self) -> Result<Option<Key>> {
         let columns = &self.projection.key[..];
         let enveloped = self.projection.format == Format::Debezium;
@@ -42,7 +42,8 @@ impl Record<'_> {
             (Payload::Object(image), _) if image.members.len() > 0 => self.key_from_object(image).map(Some),
             // StringConverter's form of a struct has no quotes or types, so it cannot be read back.
             (Payload::Other(Json::Text(text), _), _) if text.is_empty() || text.starts_with("Struct{") => Ok(None),
-            // A bare value does not say which column it is. Envelopes do without it; bare rows need it for deletes.
+            // A bare value does not name its column. Debezium's envelope has the key in its row, so the value is
+            // ignored there. Flat formats need it for tombstones.
             (Payload::Other(json, of), [column]) if !enveloped => {
                 self.key_of([self.value(column, json, of)?]).map(Some)
             }
@@ -70,7 +71,7 @@ impl Record<'_> {
             };
             return self.key_of([value?]);
         }
-        // Taking such a key from the row would miss deletes, whose other columns are made up.
+        // Do not fall back on the row: a delete's non-key columns are made up, so deletes would be missed.
         let names: Vec<_> = image.members.iter().take(16).map(|(name, _)| format!("{name:.64}")).collect();
         Err(BAD_KEY.error(format_args!(
             "the projection's key is {:?} but the record's key has {names:?}; correct `key`, or set the connector's \

@@ -1,10 +1,10 @@
-//! What a change does to its row.
+//! What a change does to its row: an upsert, which may leave some columns as they are, or a delete.
 
 use bson::{RawBson, RawDocumentBuf};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Kind {
-    /// The row's columns under their own names, the key's among them, each name once.
+    /// `columns` has each name once, and includes the key columns.
     Upsert {
         columns: RawDocumentBuf,
         unchanged: Unchanged,
@@ -12,16 +12,16 @@ pub enum Kind {
     Delete,
 }
 
-/// The columns that the message did not carry, and that keep their earlier values.
+/// The columns that the record did not carry, and that keep their stored values.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Unchanged {
-    /// These, which stand in `columns` as null to keep their place. Empty for a whole row.
+    /// These columns, such as unchanged TOAST values. Each is null in `columns`. Empty for a whole row.
     Named(Vec<String>),
-    /// All that are not in `columns`.
+    /// Every column that is not in `columns`.
     Absent,
-    /// The same if the key has a row. If not, the message is that row's insert.
+    /// Like `Absent` if the key has a stored row. Otherwise the record inserts the row.
     AbsentIfAny,
-    /// All that are not in `columns`, but for these edits inside them, each at a dotted path of MongoDB's.
+    /// Like `Absent`, but with these edits applied inside the stored columns. Each has a dotted MongoDB path.
     Edited(Vec<(String, Edit)>),
 }
 
@@ -34,7 +34,7 @@ pub enum Edit {
 }
 
 impl Unchanged {
-    /// Whether the message can be applied only to a stored row.
+    /// Whether the change can be applied only on top of a stored row.
     pub fn needs_row(&self) -> bool {
         !matches!(self, Self::AbsentIfAny) && *self != Self::Named(Vec::new())
     }

@@ -1,7 +1,9 @@
-//! Turns a record's bytes into a change to one row. It never guesses: what it cannot read is a coded error.
+//! Turns a Kafka record into a change to one row, for the ingest stage. It never guesses: a record that it cannot read
+//! is an error with a code.
 //!
-//! `wire` unpacks bytes into JSON and its types, `format` says what kind of record that is, `row` makes changes of its
-//! `key` and `image`, and `column` converts each value. All of them are pure: only `unpack` asks the registry for a schema.
+//! Start at `Decoder::decode`. `unpack` and `wire` turn bytes into JSON and its schema, and `format` finds the
+//! operation and the row images. `row` makes a `Change` (see `event`) from the `key` and an `image`, and `column`
+//! converts each value to BSON. The only I/O is in `registry`, which `unpack` calls to fetch a schema.
 
 mod alias;
 mod column;
@@ -52,7 +54,7 @@ pub const EVENT_TIME_HEADER: &str = "viewkeeper.eventTime";
 pub struct Decoder {
     unpacker: Unpacker,
     placeholder: Placeholder,
-    /// That of the last record decoded. It has no columns unless that was an upsert.
+    /// The columns of the last record decoded. Empty unless that record was an upsert.
     pub shape: Shape,
 }
 
@@ -71,7 +73,7 @@ impl Decoder {
         Ok(Self { unpacker: Unpacker::from_env(env)?, ..Self::default() })
     }
 
-    /// An error whose action is `Wait` says nothing about the record, which is tried again.
+    /// An error whose action is `Wait` is an outage, not a bad record: the caller should retry the record.
     pub async fn decode(&mut self, projection: &Projection, message: &Message) -> Result<Event> {
         let (key, value) = (message.key.as_deref().unwrap_or_default(), message.value.as_deref().unwrap_or_default());
         let size = key.len() + value.len();
@@ -100,12 +102,12 @@ impl Decoder {
         event
     }
 
-    /// Where a record stands at the source, even if its row cannot be read. Fails only with an outage.
+    /// A record's source metadata, even if its row cannot be read. Fails only in an outage.
     pub async fn source(&mut self, projection: &Projection, message: &Message) -> Result<Source> {
         self.about(projection, message, Source::of).await
     }
 
-    /// The name of a record's table, for messages. Fails only with an outage.
+    /// The name of a record's table, for error messages. Fails only in an outage.
     pub async fn table(&mut self, projection: &Projection, message: &Message) -> Result<String> {
         self.about(projection, message, |format, value, origin| source::table_names(format, value, origin).join("."))
             .await

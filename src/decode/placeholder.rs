@@ -1,4 +1,5 @@
-//! Debezium's stand-in for a large value that did not change, in every form that a column's type gives it.
+//! Recognises the placeholder that Debezium sends for a large (TOASTed) value that an update did not change. Its form
+//! depends on the column's type: text, encoded bytes, a map, a UUID or an array.
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
 use bson::{RawArray, RawBsonRef};
@@ -11,7 +12,7 @@ use crate::pipeline::spec::placeholder_bytes;
 
 const DEFAULT: &str = "__debezium_unavailable_value";
 
-/// Whether Debezium has a placeholder for an array of such items. For any other it may send null.
+/// Whether Debezium has a placeholder for an array of such items. For other unchanged arrays it may send null.
 pub fn has_placeholder(items: &RawArray) -> bool {
     items.into_iter().flatten().all(|item| {
         matches!(item, RawBsonRef::Null | RawBsonRef::String(_) | RawBsonRef::Int32(_) | RawBsonRef::Int64(_))
@@ -27,7 +28,7 @@ pub struct Placeholder {
 }
 
 impl Placeholder {
-    /// Becomes this projection's placeholder, if it is not already.
+    /// Switches to this projection's `unavailableValuePlaceholder`, if that differs from the current one.
     pub fn follow(&mut self, projection: &Projection) {
         let setting = projection.unavailable_value_placeholder.as_deref().unwrap_or(DEFAULT);
         if self.setting == setting {
@@ -43,7 +44,7 @@ impl Placeholder {
     }
 
     pub fn is(&self, json: &Json<'_>) -> bool {
-        // No form takes this much room, so large values are not read twice.
+        // No form of the placeholder is longer than this, so large values need not be parsed here.
         let small = |raw: &str| raw.len() <= 128 * (self.bytes.len() + 1);
         match json {
             Json::Text(text) => self.is_text(text),
@@ -61,7 +62,7 @@ impl Placeholder {
         }
     }
 
-    /// Whether it is the one form that a person might type.
+    /// Whether the value is the placeholder's plain text, the only form that a person might type.
     pub fn is_spelt(&self, json: &Json<'_>) -> bool {
         matches!(json, Json::Text(text) if self.texts.first().is_some_and(|spelt| spelt == text))
     }
@@ -79,7 +80,7 @@ fn name_uuid(bytes: &[u8]) -> [u8; 16] {
     uuid
 }
 
-/// An array of numbers has an element for each byte. A decimal's is scaled by some power of ten.
+/// In an array of numbers, the placeholder has one item per byte. A decimal item is scaled by some power of ten.
 fn is_number(item: &Json<'_>, byte: i8) -> bool {
     let scaled = |base64: &str| {
         let unscaled = BASE64_STANDARD.decode(base64).map(|bytes| BigInt::from_signed_bytes_be(&bytes).to_string());

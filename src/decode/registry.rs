@@ -1,6 +1,6 @@
 //! Fetches schemas from a Confluent-compatible schema registry.
 //!
-//! Only the registry's own word that a schema does not exist is held against a record. Any other failure is an outage.
+//! A schema counts as missing only if the registry's own error code says so. A proxy's 404, for example, is an outage.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub struct Registry {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum SchemaId {
     Number(u32),
-    /// Only a record's header names a schema so.
+    /// Only a record's header can name a schema by GUID.
     Guid([u8; 16]),
 }
 
@@ -41,7 +41,7 @@ impl std::fmt::Display for SchemaId {
     }
 }
 
-/// A schema's text, and that of all the schemas that it refers to, however indirectly.
+/// A schema's text, and the texts of all the schemas that it refers to, directly or indirectly.
 pub struct Found {
     /// `AVRO`, `JSON` or `PROTOBUF`.
     pub kind: String,

@@ -1,4 +1,4 @@
-//! Makes changes from a record's key and row images, in the same way for every format.
+//! Makes `Change`s from a record's key and row images, in the same way for every format. The files in `format` call it.
 //!
 //! An upsert's key always equals its row's key columns, and a delete of that row gives the same key.
 
@@ -11,16 +11,16 @@ use super::{Change, Event, Kind, Operation, Shape, Source};
 use crate::base::error::{BAD_KEY, BAD_VALUE, Result};
 use crate::pipeline::Projection;
 
-/// The headers of a key update's halves.
+/// Debezium sends a key update as a delete and a create. These headers give each half the other's key.
 pub const OLD_KEY: &str = "__debezium.oldkey";
 const NEW_KEY: &str = "__debezium.newkey";
 
-/// All of a record but its value.
+/// Everything needed to decode one record, except its value. `key`, `image`, `identity` and `event_time` add methods.
 pub struct Record<'a> {
     pub projection: &'a Projection,
     pub placeholder: &'a Placeholder,
     pub headers: &'a [(String, Vec<u8>)],
-    /// An error here counts only if the record turns out to be a row.
+    /// An unreadable key is an error only if the record turns out to be a row change.
     pub key: Result<Payload<'a>>,
     pub source: Source,
     /// Filled in when a row's columns are read.
@@ -28,7 +28,8 @@ pub struct Record<'a> {
 }
 
 impl Record<'_> {
-    /// Nothing of `before` is stored: its columns beside the key may be made up.
+    /// The change that sets a row, preceded by a delete if `before` has another key. The row takes no values from
+    /// `before`, because its non-key columns may be made up.
     pub fn upsert(&self, after: &Image<'_>, before: Option<&Image<'_>>, extent: Extent) -> Result<Event> {
         let renamed = [Some(after), before].map(|image| image?.renamed(self.projection));
         let (after, before) = (renamed[0].as_ref().unwrap_or(after), renamed[1].as_ref().or(before));
@@ -76,7 +77,7 @@ impl Record<'_> {
         };
         let key = key.ok_or_else(|| self.keyless())?;
         let moved = self.other_key(NEW_KEY, &key);
-        // From 1.0 to 1.00 is a new key to Debezium but not here, and this half might overtake the other.
+        // 1.0 and 1.00 are two keys to Debezium but one here. Ignore the delete, which might arrive after the create.
         if moved.as_ref() == Some(&key) && self.is_respelled(NEW_KEY) {
             return Ok(Event::NotARow("same-key"));
         }

@@ -1,4 +1,5 @@
-//! What one record shows of its table's columns: their names, and what kind of value each holds.
+//! A record's *shape*: the names of its columns, and the kind of value in each. Ingest merges shapes into the
+//! projection's column catalogue, against which the pipeline is checked.
 
 use std::sync::Arc;
 
@@ -11,25 +12,25 @@ use crate::base::value::{Kind, Typed, is_nan};
 use crate::pipeline::spec::{Cast, Target};
 
 bitflags! {
-    /// What a column's type or one of its values says, beyond its kind. Stored by these names.
+    /// Facts about a column beyond its kind, from its type or from a value. The catalogue stores these flags by name.
     #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
     #[serde(transparent)]
     pub struct Traits: u16 {
-        /// Its values may be of any kind.
+        /// The column's values may be of any kind.
         const JSON = 1;
-        /// Its text is a time of day or a length of time.
+        /// The column's text is a time of day or a duration.
         const TIME = 1 << 1;
-        /// It holds numbers, so its text is a number that Decimal128 cannot hold.
+        /// The column holds numbers, so any text in it is a number that Decimal128 cannot hold.
         const DECIMAL = 1 << 2;
-        /// Its type allows for values that are `UNRULY`.
+        /// The column's type allows `UNRULY` values, whether or not one has been seen.
         const WIDE = 1 << 3;
-        /// A value sorts elsewhere than an index has it: NaN, a long decimal, or a time below 0 or from 100 hours.
+        /// An index misorders some value: NaN, a decimal kept as text, or a time below 0 or of 100 hours or more.
         const UNRULY = 1 << 4;
         /// A timestamp has digits below the millisecond.
         const FINE = 1 << 5;
-        /// The schema says that its text is a number at the source.
+        /// The schema says that the column's text is a number in the source database.
         const NUMERIC_TEXT = 1 << 6;
-        /// Some text is not a number with a decimal point.
+        /// Some text is not a number with a decimal point, such as "9.90", or was cast to text.
         const WORDS = 1 << 7;
         /// Some text ends with a space.
         const PADDED = 1 << 8;
@@ -43,29 +44,29 @@ pub struct SeenColumn {
     pub traits: Traits,
     /// Whether the schema gives the column a default.
     pub has_default: bool,
-    /// Of text that may be padded: its number of characters.
+    /// For text, which may be padded: its number of characters.
     pub width: Option<u32>,
-    /// Of an enum: its labels in their order, with a NUL between them.
+    /// For an enum: its labels in declared order, separated by NUL.
     pub labels: Option<Arc<str>>,
-    /// Of an enum: the value, if it is not among the labels.
+    /// For an enum: the value, if it is not among the labels.
     pub unlisted: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Shape {
-    /// Each followed by a NUL.
+    /// The names of `columns`, each followed by a NUL.
     pub names: String,
     pub columns: Vec<SeenColumn>,
     /// Whether the record has every column of its row.
     pub is_whole: bool,
     /// Whether the source compares text as if it had no trailing spaces, as SQL Server does.
     pub ignores_padding: bool,
-    /// Whether it is an update from PostgreSQL without the old row, in which an unchanged value may arrive as null.
+    /// Whether the record is a PostgreSQL update without `before`, in which an unchanged value may arrive as null.
     pub may_null_unchanged: bool,
 }
 
 impl Shape {
-    /// Empty, for the next record. `origin` is the `source` member of Debezium's envelope.
+    /// Empties the shape for the next record, keeping its buffers. `origin` is the `source` of Debezium's envelope.
     pub(super) fn renewed(mut self, value: &Payload<'_>, origin: &Object<'_>) -> Self {
         self.names.clear();
         self.columns.clear();
@@ -119,7 +120,7 @@ impl SeenColumn {
             }
             RawBsonRef::String(text) => {
                 traits.set(Traits::WORDS, cast.is_some() || !is_decimal_text(text));
-                // Only in a key does the cast `string` give more than milliseconds.
+                // The cast `string` keeps digits below the millisecond only in a key column.
                 traits.set(
                     Traits::FINE,
                     matches!(of, Type::Timestamp(_)) && text.len() > "1970-01-01T00:00:00.001Z".len(),

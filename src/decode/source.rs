@@ -1,5 +1,5 @@
-//! What a record says of its place at the source: its position in the log, its time, its table, and its part in a
-//! snapshot. Every field may be missing. `ingest::order` decides what they mean.
+//! Reads a record's source metadata: its position in the WAL or binlog, its time, its table and its snapshot marker.
+//! Any field may be missing. `projection::order` uses them to decide which of two records is newer.
 
 use std::borrow::Cow;
 
@@ -16,8 +16,8 @@ pub struct Source {
     /// The LSN, SCN or binlog position, as one number.
     #[serde(rename = "source")]
     pub position: Option<i64>,
-    /// Grows from one transaction to the next, where `position` need not. On PostgreSQL it is the LSN of the commit
-    /// before this one.
+    /// Always grows from one transaction to the next, which `position` may not. On PostgreSQL it is the LSN of the
+    /// commit before this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<i64>,
     /// PostgreSQL's transaction id.
@@ -29,46 +29,47 @@ pub struct Source {
     /// A hash of the server's name in a MySQL GTID.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub server: Option<i64>,
-    /// A hash of the connector's name, joined to one of the database's and the table's.
+    /// Two hashes, packed by `join`: of the connector's name, and of the database, schema and table names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub table: Option<i64>,
-    /// If the record's key has columns that the projection's lacks: a hash of their names, joined to one of their values.
+    /// Identifies the columns of the record's key that the projection's key lacks, if there are any. Two hashes, packed
+    /// by `join`: of their names, and of their values.
     #[serde(rename = "recordKey", skip_serializing_if = "Option::is_none")]
     pub rest: Option<i64>,
-    /// A hash of the table's identifier, if a router has added one to the record's key. It is not part of `rest`.
+    /// A hash of `SHARD_COLUMN`, if Debezium's topic router added that to the record's key. It is not part of `rest`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<i64>,
-    /// The decoder moves it to the change.
+    /// Set only during decoding, which moves it to `Change::operation`.
     #[serde(skip)]
     pub operation: Option<Operation>,
     /// A hash of the connector's name. Rows do not store it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub connector: Option<i64>,
-    /// Set if the row was read from its table. Rows store only that it is set.
+    /// Set for a snapshot row. A stored row keeps only whether it is set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<Snapshot>,
 }
 
-/// What a record that sets a row says it is. A snapshot's row is neither.
+/// Whether an upsert is a create or an update, according to its record. A snapshot row is neither.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
     Create,
     Update,
 }
 
-/// A row's part in a snapshot, from Debezium's `source.snapshot`.
+/// A row's place in a snapshot, from Debezium's `source.snapshot`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Snapshot {
-    /// The first row of all. If its table has no other, that table gets no end marker.
+    /// The snapshot's first row. If it is also its table's only row, that table gets no end marker.
     First,
     FirstOfTable,
     Row,
-    /// A row from the MongoDB connector, which marks nothing but the last of all.
+    /// A row from the MongoDB connector, which marks only the snapshot's last row.
     Document,
     LastOfTable,
     Last,
-    /// Of an incremental snapshot, or of a stream without markers.
+    /// A row of an incremental snapshot, or of a stream without markers.
     Unmarked,
 }
 
@@ -87,12 +88,13 @@ pub(super) fn hash<'a>(names: impl IntoIterator<Item = Option<Cow<'a, str>>>) ->
     hasher?.finalize().first_chunk().copied().map(i64::from_le_bytes)
 }
 
-/// Joins numbers of the given widths in bits. One that does not fit gives no position rather than a wrong one.
+/// Packs (number, width in bits) pairs into one position. `None` if a number does not fit, to avoid a wrong position.
 fn pack(parts: &[(i64, u32)]) -> Option<i64> {
     parts.iter().try_fold(0, |sum, &(part, bits)| (0..1 << bits).contains(&part).then_some(sum << bits | part))
 }
 
-/// A member of `source` under ExtractNewRecordState's `add.fields`. `__ts_ms` is the connector's own time.
+/// A member of `source` as ExtractNewRecordState's `add.fields` names it: `__source_lsn` or `__lsn`. Never `__ts_ms`,
+/// which is the connector's time and not the database's.
 fn flattened<'a>(members: &Object<'a>, name: &str) -> Option<Json<'a>> {
     let bare = || members.get(&format!("__{name}")).filter(|_| !name.starts_with("ts_"));
     members.get(&format!("__source_{name}")).or_else(bare)
@@ -112,7 +114,7 @@ pub(super) fn table_names(format: Format, value: &Payload<'_>, origin: &Object<'
 }
 
 impl Source {
-    /// Two hashes in one number.
+    /// Packs two hashes into one number. `split` takes them apart.
     pub fn join(first: i64, second: i64) -> i64 {
         first << SECOND_HASH_BITS | Self::split(second).1
     }
@@ -121,7 +123,7 @@ impl Source {
         (joined >> SECOND_HASH_BITS, joined & ((1 << SECOND_HASH_BITS) - 1))
     }
 
-    /// Whether the record says nothing beyond its key, as a tombstone does.
+    /// Whether the record has no source metadata beyond its key, as with a tombstone.
     pub fn is_blank(&self) -> bool {
         *self == Self { rest: self.rest, shard: self.shard, ..Self::default() }
     }

@@ -1,4 +1,5 @@
-//! From a key's or a value's bytes to its payload, with its schema from the registry if it names one there.
+//! The first step of decoding: turns the bytes of a key or a value into a `Payload`. Chooses between plain JSON, framed
+//! JSON and Avro, and fetches the schema from the registry if the record has a schema id.
 
 use std::sync::Arc;
 
@@ -42,7 +43,7 @@ impl Unpacker {
             (Some(frame), Encoding::Avro) => self.framed_avro(part, frame, text).await,
             (Some(frame), Encoding::Json) => self.framed_json(part, frame).await,
         };
-        // Where the registry has been asked, it has said more than the bytes can.
+        // Guess a better error from the bytes, but not for Avro with a real schema id: the registry's answer says more.
         let is_guessable = encoding == Encoding::Json || frame.as_ref().is_none_or(|it| it.id == SchemaId::Number(0));
         read.map_err(|error| match error.code.action != Action::Wait && is_guessable {
             true => framing::diagnose(part, bytes, frame.as_ref()).unwrap_or(error),
@@ -51,7 +52,7 @@ impl Unpacker {
     }
 
     async fn framed_avro<'a>(&mut self, part: Part, frame: &Frame<'a>, text: &'a mut String) -> Result<Payload<'a>> {
-        // A value that an operator has replaced keeps its record's headers.
+        // A value that an operator replaced with JSON still has the original record's schema id header.
         if frame.is_in_header
             && frame.body.trim_ascii_start().starts_with(b"{")
             && let Ok(replacement) = wire::unpack_json(part, Encoding::Avro, frame.body, &mut self.inline)
@@ -69,7 +70,7 @@ impl Unpacker {
     async fn framed_json<'a>(&mut self, part: Part, frame: &Frame<'a>) -> Result<Payload<'a>> {
         let is_avro =
             || part.mismatch(&format!("not JSON: it starts like Avro with the registry's schema {}", frame.id), "avro");
-        // A short Avro datum may well be a digit, but is hardly an object or quoted text.
+        // A short Avro datum can look like a JSON number, but hardly like an object or quoted text.
         let is_certain = matches!(frame.body.trim_ascii_start(), [b'{', .., b'}' | b'\n'] | [b'"', .., b'"']);
         if !is_certain && !framing::is_json(frame.body) {
             return Err(is_avro());
@@ -95,7 +96,7 @@ impl Unpacker {
     }
 }
 
-/// Takes off `{"payload": …}`, which is Kafka Connect's wrapper less its schema, unless that is a column's name.
+/// Unwraps `{"payload": …}`, Kafka Connect's wrapper without its schema, unless `payload` is a real column.
 pub fn without_wrappers<'a>(
     projection: &Projection,
     headers: &[(String, Vec<u8>)],
@@ -103,7 +104,7 @@ pub fn without_wrappers<'a>(
     value: Payload<'a>,
 ) -> (Result<Payload<'a>>, Payload<'a>) {
     let inner_key = key.as_ref().ok().and_then(Payload::unwrapped).filter(|_| projection.key != ["payload"]);
-    // A `basic` row may leave its key's columns to the record's key, and the gateway's senders are told so.
+    // A `basic` row may omit its key columns, as the gateway's senders may do, so `payload` can be its only column.
     let is_column = || {
         projection.key.iter().chain(projection.columns.iter().flatten()).any(|column| column == "payload")
             || projection.types.contains_key("payload")

@@ -1,5 +1,5 @@
-//! The casts of `types`. Where a schema and a cast both speak, the schema says what the value is and the cast what
-//! it becomes: a wrong scale or unit in the pipeline cannot misread a record that states its own.
+//! Applies the casts in a projection's `types`. If the record has a schema, the schema says what the value is, and the
+//! cast only what it becomes. For example, `decimal(2)` does not misread a decimal whose schema has the scale 4.
 
 use bson::RawBson;
 
@@ -41,7 +41,7 @@ pub fn cast(json: &Json<'_>, of: &Type, target: Target, depth: usize) -> Result 
     }
 }
 
-/// A timestamp as text with its digits below the millisecond, if it has any. Without them two keys would be one.
+/// A timestamp as text, if it has digits below the millisecond. Dropping them could make two keys equal.
 pub fn whole_instant(json: &Json<'_>, of: &Type) -> Option<String> {
     let value = matches!(of, Type::Timestamp(_) | Type::Structured).then(|| convert(json, of, 1).ok())??;
     let Typed::Instant { millis, nanos } = Typed::of(value.as_raw_bson_ref())? else { return None };

@@ -1,4 +1,4 @@
-//! MongoDB's Extended JSON, in the legacy form that Debezium writes and in today's two.
+//! Converts MongoDB's Extended JSON: the legacy form that Debezium writes, and the canonical and relaxed forms.
 
 use bson::{Bson, RawBson};
 use serde_json::{Value, json};
@@ -42,7 +42,7 @@ pub fn convert(raw: &str, depth: usize) -> Result {
         value
     };
     match Bson::try_from(modern).ok() {
-        // An ordinary field that happens to have such a name.
+        // An ordinary document, with a field that happens to be named like a wrapper.
         Some(Bson::Document(_)) => document(&members, &Type::Extended, depth),
         value => value.and_then(|value| RawBson::try_from(value).ok()).ok_or(Mismatch::Not("valid Extended JSON")),
     }

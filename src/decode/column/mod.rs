@@ -1,4 +1,5 @@
-//! One value, from its form on the wire to its natural BSON type. docs/sources.md has the table.
+//! Converts one column's value from JSON to the BSON type that its schema implies. docs/sources.md has the table. Start
+//! at `convert`. `cast` is used in its place for a column that is listed in the projection's `types`.
 
 mod cast;
 mod extended;
@@ -15,12 +16,12 @@ use super::wire::{Json, Object, Type};
 use crate::base::value::{MAX_DOCUMENT_BYTES, shown};
 pub use cast::{cast, whole_instant};
 
-/// The most levels of arrays and objects in a value. Inside the deepest embed, that is within MongoDB's 100.
+/// The most levels of arrays and objects in a value. Even in the deepest embed, that stays within MongoDB's 100.
 pub const MAX_DEPTH: usize = 64;
 
 #[derive(Debug, PartialEq)]
 pub enum Mismatch {
-    /// The value is not this, which its type asks for.
+    /// The value is not what its type requires. Holds a description of that, such as "a boolean".
     Not(&'static str),
     TooDeep,
     TooLarge,
@@ -29,14 +30,14 @@ pub enum Mismatch {
 
 impl From<serde_json::Error> for Mismatch {
     fn from(error: serde_json::Error) -> Self {
-        // Any well-formed JSON is welcome but for its number of entries.
+        // Well-formed JSON fails to parse only if it has too many entries.
         if error.is_data() { Self::TooLarge } else { Self::Not("valid JSON") }
     }
 }
 
 type Result<T = RawBson> = std::result::Result<T, Mismatch>;
 
-/// `depth` is the number of levels left.
+/// `depth` is how many more levels of nesting are allowed.
 pub fn convert(json: &Json<'_>, of: &Type, depth: usize) -> Result {
     let whole = |what| if let Json::Number(_) = json { json.integer() } else { None }.ok_or(Mismatch::Not(what));
     Ok(match (of, json) {

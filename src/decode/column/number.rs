@@ -1,4 +1,4 @@
-//! Numbers. No digit is dropped: what Decimal128 cannot hold exactly is kept as text.
+//! Converts numbers without losing a digit. A number that Decimal128 cannot hold exactly is kept as text.
 
 use bson::{Decimal128, RawBson};
 use num_bigint::BigInt;
@@ -11,7 +11,7 @@ const DECIMAL_BIAS: i64 = 6176;
 const DECIMAL_EXPONENTS: std::ops::RangeInclusive<i64> = -DECIMAL_BIAS..=6111;
 /// PostgreSQL's longest number has 147,455 digits, which is 61,230 bytes.
 const MAX_UNSCALED_BYTES: usize = 64 * 1024;
-/// Beyond this, text has an exponent in place of that many zeros.
+/// A number that needs more zeros than this is written with an exponent.
 const MAX_ZEROS: i64 = 1000;
 
 /// `digits × 10^exponent`, where `digits` has no leading zero and is empty for zero.
@@ -161,7 +161,7 @@ fn exact(json: &Json<'_>, scale: Option<i32>) -> Result<Exact> {
     }
 }
 
-/// With a scale, text is base64. Numbers and `{scale, value}` say their own.
+/// If `scale` is given, text is read as base64. A JSON number or a `{scale, value}` object carries its own scale.
 pub fn decimal(json: &Json<'_>, scale: Option<i32>) -> Result {
     exact(json, scale).map(|exact| exact.to_bson()).or_else(|misfit| {
         let special = digits(json).and_then(special).and_then(|number| number.to_string().parse().ok());

@@ -1,10 +1,10 @@
-//! Debezium's `time.precision.mode=structured`, in which a date or a time is a struct of its parts.
+//! Reads Debezium's `time.precision.mode=structured`, in which a date or a time is a struct of its parts.
 
 use super::{Mismatch, Result};
 use crate::decode::wire::{Json, Object, Type};
 use crate::pipeline::spec::Unit;
 
-/// Hands `then` the value as another mode would have sent it, so that every rule about that mode holds.
+/// Calls `then` with the value as another precision mode would send it, so that the same conversions and casts apply.
 pub fn read(json: &Json<'_>, then: impl FnOnce(&Json<'_>, &Type) -> Result) -> Result {
     let misfit = || Mismatch::Not("the parts of a date or a time");
     let Json::Object(raw) = json else { return Err(misfit()) };

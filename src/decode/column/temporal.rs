@@ -1,4 +1,4 @@
-//! Dates and times. A BSON date holds milliseconds in UTC; finer digits make it a `Typed::Instant`.
+//! Converts dates and times. A BSON date holds milliseconds in UTC, so a finer timestamp becomes a `Typed::Instant`.
 
 use bson::{DateTime, RawBson};
 
@@ -10,13 +10,13 @@ const DAY_MILLIS: i64 = 86_400_000;
 /// The Gregorian calendar repeats every 400 years.
 const CYCLE_DAYS: i64 = 146_097;
 
-/// What Debezium makes of PostgreSQL's infinities: in days, from a snapshot and from the log; and in a timestamp.
+/// How Debezium sends PostgreSQL's infinities. A date has one value in a snapshot and another from the WAL.
 const INFINITE_DAYS: [i64; 2] = [-622_191_234, -2_147_472_692];
 const MINUS_INFINITE_DAYS: [i64; 2] = [-625_821_272, -2_147_472_691];
 const INFINITE: i64 = 9_223_372_036_825_200_000;
 const MINUS_INFINITE: i64 = -9_223_372_036_832_400_000;
-/// The same under `time.precision.mode=isostring`, by how they begin: a date from a snapshot and from the log, and a
-/// timestamp.
+/// The prefixes of the same values under `time.precision.mode=isostring`: a date in a snapshot, a date from the WAL,
+/// and a timestamp.
 const INFINITE_TEXTS: [&str; 3] = ["+292278994-", "-5877611-06-21", "+294247-01-10T04:00:25.2Z"];
 const MINUS_INFINITE_TEXTS: [&str; 3] = ["+292269055-", "-5877611-06-22", "-290308-12-21T19:59:27.6Z"];
 
@@ -65,9 +65,8 @@ pub fn time(count: i64, unit: Unit) -> RawBson {
     RawBson::String(format!("{sign}{:02}:{:02}:{:02}{fraction}", seconds / 3600, seconds / 60 % 60, seconds % 60))
 }
 
-/// ISO 8601, with the space or colon that SQL and GoldenGate put before the time. No offset means UTC.
-///
-/// Date libraries stop at the year 9999, and PostgreSQL does not.
+/// Parses ISO 8601, also with the space or colon that SQL and GoldenGate put before the time. No offset means UTC. The
+/// parser is our own because date libraries stop at the year 9999, and PostgreSQL does not.
 pub fn iso(text: &str) -> Result {
     match text.trim_ascii() {
         "infinity" | "+infinity" => Ok(at(i64::MAX)),

@@ -1,4 +1,4 @@
-//! Debezium's envelope: `op`, `before`, `after` and `source`.
+//! Reads Debezium's envelope: `op`, `before`, `after` and `source`.
 
 use super::envelope::check_cells;
 use super::{extent, image, mongodb, no_row, unknown_operation, wrong_format};
@@ -37,7 +37,7 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>, origin: &Object<'_>) -> R
     }
 }
 
-/// The other records that a connector writes. They reach a table's topic when topics are routed into one.
+/// Recognises a connector's other records, such as heartbeats. Topic routing can put them in a table's topic.
 pub fn not_a_row(value: &Object<'_>) -> Option<Event> {
     let only = |names: &[&str]| value.iter().all(|(name, _)| names.contains(&name));
     let reason = if value.get("ts_ms").is_some_and(|at| at.integer().is_some()) && only(&["ts_ms", "ts_us", "ts_ns"]) {

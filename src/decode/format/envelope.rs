@@ -1,12 +1,12 @@
-//! Change events that must never be stored as rows, each known by its whole signature. A table may well have a column
-//! called `op`, `data` or `table`.
+//! Recognises change events of another format or tool, such as Maxwell. Storing them as rows would miss deletes. An
+//! event must match a whole signature, because an ordinary table may have a column called `op`, `data` or `table`.
 
 use crate::base::error::{Error, FOREIGN_ENVELOPE, Result, UNKNOWN_SHAPE};
 use crate::decode::row::Record;
 use crate::decode::wire::{Image, Object, Type};
 use crate::pipeline::spec::{Format, OnEnvelope};
 
-/// What a member holds.
+/// The kind of value that a signature requires of a member.
 #[derive(Clone, Copy)]
 enum Holds {
     Anything,
@@ -23,13 +23,13 @@ enum Holds {
 
 struct Shape {
     name: &'static str,
-    /// All must be there, under one of their names. The rarest is first: an ordinary row is asked only for that one.
+    /// Each must be present under one of its names. The rarest is first, so an ordinary row costs only that check.
     members: &'static [(&'static [&'static str], Holds)],
     mend: Fix,
 }
 
 enum Fix {
-    /// It is read under another `format`.
+    /// viewkeeper reads such events, but under another `format`.
     Format(Format, &'static str),
     Source(&'static str),
 }
@@ -156,7 +156,7 @@ const SHAPES: [Shape; 11] = [
     },
 ];
 
-/// Its names are common ones, so it must have no other members.
+/// These names are common, so the value must also have no other members.
 const APICURIO: Shape = Shape {
     name: "in the wrapper of Apicurio's ExtJsonConverter",
     members: &[(&["schemaId"], Holds::Number), (&["payload"], Holds::Object)],
@@ -188,7 +188,7 @@ impl Shape {
     }
 }
 
-/// The halt for a value that is the change event of another format than the projection's.
+/// The error for a value that is a change event of a format other than the projection's.
 pub fn foreign(record: &Record<'_>, value: &Object<'_>) -> Option<Error> {
     let (name, mend) = match SHAPES.iter().find(|shape| shape.fits(value)) {
         Some(shape) => (shape.name, &shape.mend),
@@ -205,7 +205,7 @@ pub fn foreign(record: &Record<'_>, value: &Object<'_>) -> Option<Error> {
     })
 }
 
-/// An envelope with no metadata still has the key's columns inside an image, where a row has them at its top.
+/// Recognises any other envelope: the key columns are inside `before` or `after`, not at the top level as in a row.
 fn around_a_row(record: &Record<'_>, value: &Object<'_>) -> Option<&'static Fix> {
     let is_keyed = |row: &Object<'_>| record.projection.key.iter().all(|column| row.has(column));
     if is_keyed(value) || !IMAGES.iter().any(|name| value.object(name).is_some_and(|image| is_keyed(&image))) {
@@ -219,7 +219,7 @@ fn around_a_row(record: &Record<'_>, value: &Object<'_>) -> Option<&'static Fix>
     })
 }
 
-/// Refuses a row whose values are wrapped one by one.
+/// Rejects a row in which each value has a wrapper, such as `{"value": 1, "set": true}` or `{"string": "x"}`.
 pub fn check_cells(record: &Record<'_>, row: &Image<'_>) -> Result<()> {
     let why = match record.projection.on_envelope {
         OnEnvelope::Halt if has_yugabyte_cells(&row.members) => {
@@ -235,7 +235,7 @@ pub fn check_cells(record: &Record<'_>, row: &Image<'_>) -> Result<()> {
     Err(FOREIGN_ENVELOPE.error(why))
 }
 
-/// Null stands for a column that did not change. The flattening transform's fields are plain.
+/// An unchanged column is a plain null. The flattening transform's `__` fields are not wrapped either.
 fn has_yugabyte_cells(row: &Object<'_>) -> bool {
     let is_cell = |raw: &str| {
         raw.starts_with('{')
@@ -255,9 +255,9 @@ fn has_avro_unions(record: &Record<'_>, row: &Object<'_>) -> bool {
     {
         return Object::parse(raw).is_ok_and(|inner| record.projection.key.iter().all(|column| inner.has(column)));
     }
-    // `Some(true)` for a primitive's branch, and `Some(false)` for another.
+    // `Some(true)` for a union's primitive branch, `Some(false)` for another branch, and `None` for any other object.
     let branch = |raw: &str| {
-        // The first name says most, and spares a large object a second reading.
+        // Check the first member's name before parsing, so that a large object is seldom parsed twice.
         let name = raw.split('"').nth(1)?;
         let (is_primitive, admits): (bool, fn(&str) -> bool) = match name {
             "string" | "bytes" => (true, |raw| Holds::Text.admits(raw)),

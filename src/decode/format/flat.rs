@@ -1,4 +1,4 @@
-//! Formats whose value is the row itself: `basic`, and Debezium after ExtractNewRecordState.
+//! Reads the formats whose value is the row itself: `basic`, `db2`, and Debezium after ExtractNewRecordState.
 
 use super::{debezium, envelope, extent, wrong_format};
 use crate::base::error::{Result, UNKNOWN_SHAPE};
@@ -15,7 +15,7 @@ pub fn read(record: &Record<'_>, row: Image<'_>) -> Result<Event> {
     }
 }
 
-/// With no row to say whether the bare key 4711 is a number or text, it deletes the row of either.
+/// A tombstone has no row to say whether the bare key 4711 is a number or text, so it deletes both 4711 and "4711".
 pub fn tombstone(record: &Record<'_>) -> Result<Event> {
     let mut event = record.delete(None)?;
     if let (Event::Changes(changes), Some(bare)) = (&mut event, record.unquoted_key())
@@ -29,7 +29,8 @@ pub fn tombstone(record: &Record<'_>) -> Result<Event> {
 
 fn read_row(record: &Record<'_>, mut row: Image<'_>) -> Result<Event> {
     let members = &row.members;
-    // A table may have any columns, so only what lacks the key can be something else. A transaction marker has an `id`.
+    // A row may have any columns, so only a value without the key columns can be a heartbeat or the like. The exception
+    // is a transaction marker, which has an `id`.
     let keyed = record.projection.key.iter().all(|column| members.has(column));
     if (!keyed || debezium::is_transaction_marker(members))
         && let Some(event) = debezium::not_a_row(members)
@@ -49,7 +50,7 @@ fn read_row(record: &Record<'_>, mut row: Image<'_>) -> Result<Event> {
         Some(_) => None,
     };
     if record.projection.format != Format::DebeziumFlat {
-        // Storing it would bring a deleted row back to life.
+        // Storing this record would bring a deleted row back.
         if flagged == Some(true) {
             return Err(wrong_format(record, members, "is marked as deleted"));
         }

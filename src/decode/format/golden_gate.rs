@@ -1,4 +1,4 @@
-//! Oracle GoldenGate's operations: `op_type`, `pos`, `before` and `after`.
+//! Reads Oracle GoldenGate's envelope: `op_type`, `pos`, `before` and `after`.
 
 use std::collections::HashSet;
 
@@ -34,7 +34,7 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
                         _ => {}
                     }
                 }
-                // A column that only `before` has did not change, and may be what makes the row whole.
+                // A column that only `before` has did not change. Copying it may complete the projection's `columns`.
                 for column in record.projection.columns.iter().flatten() {
                     before.members.raw(column).into_iter().for_each(|raw| after.members.supply(column, raw));
                 }
@@ -48,8 +48,8 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
     }
 }
 
-/// Avro cannot leave a column out, so the formatter sends null and sets `COLUMN_isMissing`. An image is whole if it has
-/// such flags and none is set.
+/// Avro cannot omit a column, so GoldenGate sends null and sets `COLUMN_isMissing`. Drops the flags and the missing
+/// columns. An image is whole if it has such flags and none is set.
 fn without_missing(mut image: Image<'_>) -> (Image<'_>, Extent) {
     let (mut dropped, mut lacks_any) = (HashSet::new(), false);
     for (name, flag) in image.members.iter() {

@@ -1,5 +1,7 @@
-//! What kind of record a value is, a file for each format. A record is passed over only when it is positively known
-//! not to be a row.
+//! Reads a record's value according to the projection's `format`: finds the operation and the row images, for `row`.
+//! Read `debezium` first. `mongodb`, `golden_gate` and `flat` are the other formats; `envelope` rejects foreign ones.
+//!
+//! A record is ignored only if it is known not to be a row, as a heartbeat is. Anything unrecognised is an error.
 
 mod debezium;
 mod envelope;
@@ -30,7 +32,8 @@ fn read_keyed(record: &Record<'_>, value: Payload<'_>, origin: &Object<'_>) -> R
         Payload::Other(json, _) => {
             return Err(UNKNOWN_SHAPE.error(format_args!("the value is {}, not an object", json.kind())));
         }
-        // In these formats a tombstone only repeats the delete before it, which named the row and had the time.
+        // In these formats a tombstone only follows a delete, which had the key and the event time. So ignore the
+        // tombstone if it has no usable key, or if the projection needs an event time.
         Payload::Nothing
             if matches!(format, Format::Debezium | Format::GoldenGate)
                 && (record.projection.event_time.is_some() || record.stated_key()?.is_none()) =>

@@ -1,4 +1,4 @@
-//! Debezium's envelope from a MongoDB source, where a document is Extended JSON inside text.
+//! Reads the envelope of Debezium's MongoDB connector, in which a document is a string of Extended JSON.
 
 use std::borrow::Cow;
 
@@ -13,6 +13,7 @@ use crate::decode::wire::{Image, Json, Object, Payload, Type};
 use crate::decode::{Change, Edit, Event, Kind, Unchanged};
 use crate::pipeline::spec::Format;
 
+/// Whether the envelope is the MongoDB connector's, with its documents as strings.
 pub fn wrote(envelope: &Object<'_>, source: &Object<'_>) -> bool {
     let in_text = |name| envelope.raw(name).is_some_and(|raw| raw.starts_with("\"{"));
     match source.text("connector") {
@@ -21,12 +22,12 @@ pub fn wrote(envelope: &Object<'_>, source: &Object<'_>) -> bool {
     }
 }
 
-/// The `_id` as Extended JSON, from a key that has lost the connector's `{"id": …}` to StringConverter or ExtractField.
+/// The `_id` as Extended JSON, if StringConverter or ExtractField has replaced the connector's `{"id": …}` key.
 pub fn id_in_key(record: &Record<'_>, value: &Payload<'_>, source: &Object<'_>) -> Option<String> {
     if record.projection.format != Format::Debezium || record.projection.key != ["_id"] {
         return None;
     }
-    // A tombstone does not say who wrote it, and only repeats its delete.
+    // A tombstone does not name its connector. That is harmless, as it only follows a delete.
     let is_ours = || matches!(value, Payload::Object(envelope) if wrote(&envelope.members, source));
     let id = match record.key.as_ref().ok()? {
         Payload::Object(Image { members, .. }) if members.iter().next()?.0.starts_with('$') => {
@@ -39,7 +40,7 @@ pub fn id_in_key(record: &Record<'_>, value: &Payload<'_>, source: &Object<'_>) 
         Payload::Other(Json::Number(digits), _) if is_ours() => (*digits).to_owned(),
         Payload::Other(Json::Text(text), _) if is_ours() && !text.is_empty() => match Json::parse(text) {
             Ok(Json::Object(_) | Json::Text(_)) => text.to_string(),
-            // "7" is the number from one converter, and the text from the other.
+            // Ambiguous: "7" is the number 7 from one converter, and the text "7" from the other.
             Ok(_) => return None,
             Err(_) => Value::from(&**text).to_string(),
         },
@@ -77,7 +78,7 @@ pub fn read(record: &Record<'_>, envelope: &Object<'_>, operation: &str) -> Resu
     Ok(event)
 }
 
-/// Leaves in `changed` the top-level fields that the update sets or removes, and returns what it does inside others.
+/// Leaves in `changed` the top-level fields that the update sets or removes, and returns its edits to nested values.
 fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>) -> Result<Vec<(String, Edit)>> {
     let list = |name| match update.get(name) {
         Some(Json::Array(raw)) => Json::items(raw).map_err(|error| BAD_VALUE.error(format_args!("`{name}`: {error}"))),
@@ -110,7 +111,7 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
         let column = column_of(path);
         *path = [record.projection.present_name(column), &path[column.len()..]].concat();
     }
-    // What is stored is then no longer what the path leads into.
+    // A cast changes the stored value, so a path into the source's value cannot be applied to it.
     match record.projection.types.keys().find(|column| edits.iter().any(|(path, _)| below(path, column).is_some())) {
         Some(column) => Err(UNKNOWN_SHAPE.error(format_args!(
             "the update has no `after`, and changes part of {column:?}, which has a cast; {MEND_CAPTURE}"
@@ -119,7 +120,7 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
     }
 }
 
-/// A member that holds a document. The connector's JSON has bare NaN and Infinity, which get Extended JSON's wrapper.
+/// The text of a member that holds a document. Wraps the connector's bare NaN and Infinity in `$numberDouble`.
 fn text<'a>(parent: &Object<'a>, name: &str) -> Option<Cow<'a, str>> {
     let text = parent.text(name)?;
     if !text.contains("NaN") && !text.contains("Infinity") {

@@ -1,4 +1,4 @@
-//! Other tools' envelopes and framings halt by name, and tables that resemble them do not.
+//! Other tools' envelopes and framings halt with an error that names them, and tables that resemble them do not.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use super::formats::{ID, check};
 use super::{decode, describe, message, projection};
 use crate::kafka::Message;
 
-/// Each has the key's column, as a row would.
+/// Each envelope has the key column at its top level, as a row would.
 fn envelopes() -> Vec<(Value, &'static str)> {
     let (row, time) = (json!({"id": "1", "name": "tern"}), "2026-01-31 08:00:00.000000");
     let event = json!({"specversion": "1.0", "id": "1", "source": "/shop", "type": "change", "data": {"after": row}});

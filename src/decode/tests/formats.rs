@@ -1,4 +1,4 @@
-//! Each format's records. A case is a key, a value, and what they must give; for an error, how that starts.
+//! Each format's records. A case is a key, a value, and the expected outcome or the start of the expected error.
 
 use futures::FutureExt;
 use serde_json::{Value, json};
@@ -392,7 +392,7 @@ fn a_row_is_refused_as_soon_as_it_outgrows_a_document() {
 #[test]
 fn each_record_is_read_with_its_own_schema_however_many_there_are() {
     let (projection, mut decoder) = (projection(json!({"format": "basic"})), Decoder::default());
-    // More schemas than the cache holds, and each one twice running.
+    // More schemas than the cache holds, each used twice in a row.
     for scale in (0..1200).map(|turn| turn / 2 % 300) {
         let price = json!({
             "field": "price", "type": "bytes", "name": "org.apache.kafka.connect.data.Decimal", "parameters": {"scale": scale},

@@ -1,4 +1,4 @@
-//! Records in, changes out. The integration tests cover Avro, recorded streams and what the engine does next.
+//! Helpers for the decoder's tests. The integration tests cover Avro, recorded streams and what the engine does next.
 
 mod foreign;
 mod formats;
@@ -70,7 +70,7 @@ fn column(schema: Option<&Value>, cast: Option<&str>, wire: &str) -> Result<Bson
     whole_column(schema, cast, wire).map(|value| shown(value.as_raw_bson_ref()).try_into().unwrap())
 }
 
-/// The same with what BSON cannot show.
+/// Like `column`, but keeps what plain BSON cannot show, such as digits below the millisecond.
 fn whole_column(schema: Option<&Value>, cast: Option<&str>, wire: &str) -> Result<RawBson> {
     let types = cast.map_or(json!({}), |cast| json!({"c": cast}));
     let mut row = format!(r#"{{"id":1,"c":{wire}}}"#);

@@ -72,7 +72,7 @@ fn numbers_that_json_lacks_are_read_and_text_is_left_alone() {
     check(json!({"key": ["_id"]}), &[("", &event("u", "after", document.into()), &format!("put 1 {row}"))]);
 }
 
-/// What an update makes of a stored document, applied once and then again.
+/// A stored document after an update. Also checks that applying the update again changes nothing.
 fn edited(stored: Value, set: Value, removed: Value, truncated: Value) -> Option<Value> {
     let update = json!({"updatedFields": set.to_string(), "removedFields": removed, "truncatedArrays": truncated});
     let record = message(r#"{"id":"1"}"#, &event("u", "updateDescription", update));

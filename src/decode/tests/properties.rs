@@ -1,4 +1,4 @@
-//! Seeded random input: no damage causes a panic, and numbers and dates agree with other libraries.
+//! Seeded random input: damaged records cause no panic, and numbers and dates agree with other libraries.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bson::Bson;

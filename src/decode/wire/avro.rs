@@ -1,7 +1,7 @@
-//! Avro in the schema registry's framing. A datum is rewritten as the JSON that Kafka Connect would have sent, so that
-//! both encodings share every rule about formats and values.
+//! Reads an Avro datum by rewriting it as the JSON that Kafka Connect would have sent, so that both encodings share
+//! every rule about formats and values.
 //!
-//! Each record is read with the schema that wrote it, which is all that schema evolution needs here.
+//! Each record is read with its writer's schema, so schema evolution needs no special handling.
 
 use apache_avro::AvroResult;
 use apache_avro::reader::datum::GenericDatumReader;
@@ -14,7 +14,7 @@ use crate::base::error::{Result, SCHEMA_UNUSABLE};
 use crate::decode::column::MAX_DEPTH;
 use crate::kafka::MAX_MESSAGE_BYTES;
 
-/// Java's library takes any letter in a name, as in `größe`, and names mean nothing to the layout.
+/// Accepts any name. Java's library allows names such as `größe`, and names do not affect the binary layout.
 struct AnyName;
 
 impl RecordFieldNameValidator for AnyName {
@@ -57,7 +57,7 @@ impl Schema {
     }
 }
 
-/// Notes a read past the end, which must never pass for a null.
+/// A reader that notes a read past the end, so that a truncated datum is never mistaken for a null.
 struct Source<'a> {
     rest: &'a [u8],
     overrun: bool,

@@ -1,7 +1,7 @@
-//! Splits an Avro schema into its layout, for the Avro library, and its meaning, as a [`Type`].
+//! Splits an Avro schema into its binary layout, for the Avro library, and its meaning, as a [`Type`].
 //!
 //! The library drops `connect.name` from primitive types, and that is where Debezium says what a number means. The
-//! layout has the references put in place, and no defaults or logical types for the library to be strict about.
+//! layout has its references inlined, and omits defaults and logical types, which the library might reject.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub fn read(text: &str, references: &[String]) -> Result<(Value, Type)> {
 struct Reader<'a> {
     /// Named types that the references define, each with the namespace around it.
     offered: HashMap<String, (&'a Value, String)>,
-    /// Named types met so far, each with its name in the layout.
+    /// The named types read so far, each with its name in the layout.
     defined: HashMap<String, (String, Type)>,
 }
 

@@ -1,6 +1,6 @@
-//! The schemas that Kafka Connect's JsonConverter puts in every record.
+//! Parses and caches the schemas that Kafka Connect's JsonConverter puts in every record.
 //!
-//! A schema is most of its record and seldom changes, so a known one is compared as bytes and not read again.
+//! A schema is most of its record and seldom changes, so a cached one is matched as bytes and not parsed again.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ const CACHE_BYTES: usize = 8 * 1024 * 1024;
 pub struct Cache(Vec<(Arc<str>, Type)>);
 
 impl Cache {
-    /// The type and the payload's text, if the record is spelt as the converter spells it and its schema is known.
+    /// The type and the payload's text, if the schema is cached and the record has the converter's exact layout.
     pub fn known<'a>(&mut self, record: &'a str) -> Option<(Type, &'a str)> {
         let rest = record.strip_prefix(r#"{"schema":"#)?;
         let (schema, of) = self.find(|schema| rest.starts_with(schema))?;

@@ -1,4 +1,5 @@
-//! Where a record names its schema in a registry, and the framings that are known but not read.
+//! Finds a record's schema id in Confluent's framing. Also recognises Apicurio's framing and Protobuf, which are not
+//! supported, so that the error can say what to change.
 
 use super::Part;
 use crate::base::error::{Error, FOREIGN_ENCODING};
@@ -10,7 +11,7 @@ pub struct Frame<'a> {
     pub is_in_header: bool,
 }
 
-/// A version byte, and then a schema's number or its GUID.
+/// Splits off a version byte and a schema's number or GUID.
 fn split(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
     match bytes.split_first()? {
         (0, rest) => rest.split_first_chunk().map(|(id, rest)| (SchemaId::Number(u32::from_be_bytes(*id)), rest)),
@@ -19,7 +20,7 @@ fn split(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
     }
 }
 
-/// Confluent's framing. As in its own deserializer, a header comes before a prefix.
+/// As in Confluent's deserializer, an id in a header takes precedence over an id at the start of the bytes.
 pub fn frame<'a>(part: Part, bytes: &'a [u8], headers: &[(String, Vec<u8>)]) -> Option<Frame<'a>> {
     let name = if part == Part::Key { "__key_schema_id" } else { "__value_schema_id" };
     match headers.iter().rfind(|(header, _)| header == name).and_then(|(_, id)| split(id)) {
@@ -58,21 +59,21 @@ pub fn protobuf(part: Part, is: &str) -> Error {
     ))
 }
 
-/// A better name for the fault of bytes that could not be read, if they are of a known kind.
+/// A more helpful error for unreadable bytes, if they look like Apicurio's framing or Protobuf.
 pub fn diagnose(part: Part, bytes: &[u8], frame: Option<&Frame<'_>>) -> Option<Error> {
     let message = match frame {
-        // The upper half of a small id of eight bytes. Confluent's ids begin at 1.
+        // Confluent's ids begin at 1, so 0 is the upper half of one of Apicurio's eight-byte ids.
         Some(Frame { id: SchemaId::Number(0), body: [_, _, _, _, ..], is_in_header: false }) => {
             return Some(apicurio(part, "in eight bytes"));
         }
-        // A zero says that the message is its schema's first.
+        // In Confluent's Protobuf framing, a zero after the id means the schema's first message type.
         Some(Frame { body, is_in_header: false, .. }) => body.strip_prefix(&[0])?,
         _ => bytes,
     };
     is_protobuf(message).then(|| protobuf(part, "looks like"))
 }
 
-/// Whether the bytes are Protobuf's fields from end to end, the first with a low number. Text seldom begins so.
+/// Whether all the bytes parse as Protobuf fields, the first with a low field number. Text seldom starts that way.
 fn is_protobuf(mut bytes: &[u8]) -> bool {
     fn varint(bytes: &mut &[u8]) -> Option<u64> {
         let digits = bytes.split_off(..=bytes.iter().take(10).position(|byte| *byte < 0x80)?)?;

@@ -1,4 +1,4 @@
-//! JSON read one level at a time and in place. Numbers stay text, so that no digit is lost before the type is known.
+//! Parses JSON one level at a time, without copying. Numbers stay text, so no digit is lost before their type is known.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -8,7 +8,7 @@ use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor}
 use serde_json::Result;
 use serde_json::value::RawValue;
 
-/// More would not fit in a BSON document, and listing them takes many times their own size.
+/// The most entries in an array or object. More would not fit in BSON, and listing them takes many times their size.
 const MAX_ENTRIES: usize = 2_000_000;
 
 fn push<T, E: Error>(entries: &mut Vec<T>, entry: T) -> std::result::Result<(), E> {
@@ -22,7 +22,7 @@ pub enum Json<'a> {
     Bool(bool),
     Number(&'a str),
     Text(Cow<'a, str>),
-    /// Well-formed text, not yet taken apart.
+    /// An array or an object is kept as well-formed JSON text, to be parsed when needed.
     Array(&'a str),
     Object(&'a str),
 }
@@ -32,7 +32,7 @@ impl<'a> Json<'a> {
         Self::of(serde_json::from_str::<&RawValue>(text)?.get())
     }
 
-    /// Reads a member or an item. It fails only on text whose escapes are not Unicode.
+    /// Reads a well-formed member or item. Fails only on a string whose escapes are not valid Unicode.
     pub fn of(raw: &'a str) -> Result<Self> {
         Ok(match raw.as_bytes() {
             [b'n', ..] => Self::Null,
@@ -77,7 +77,7 @@ impl<'a> Json<'a> {
         }
     }
 
-    /// What to call this value in a message, which must not quote it.
+    /// What to call this value in an error message, which must not quote data.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Null => "null",

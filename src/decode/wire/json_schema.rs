@@ -1,5 +1,5 @@
-//! The types that Confluent's JsonSchemaConverter notes in a JSON Schema. What it would not have written, such as a
-//! `$ref`, is read as if there were no schema.
+//! Reads the column types from a JSON Schema that Confluent's JsonSchemaConverter wrote. Anything that the converter
+//! would not write, such as a `$ref`, is treated as having no schema.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub fn read(schema: &Value) -> Result<Type, String> {
         (_, Some("array")) => Type::Array(Arc::new(read(&schema["items"])?)),
         (_, Some("object")) => {
             let mut fields: Vec<_> = schema["properties"].as_object().into_iter().flatten().collect();
-            // The order of a row's columns, in which their types are found at once.
+            // Put the fields in column order, so that `Type::member` finds each without a search.
             fields.sort_by_key(|(_, field)| field["connect.index"].as_u64());
             let fields = fields.into_iter().map(|(name, field)| Ok((name.clone(), read(field)?.of_field(field))));
             Type::Struct(Arc::new(fields.collect::<Result<_, String>>()?))

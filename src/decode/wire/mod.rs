@@ -1,4 +1,6 @@
-//! From bytes to a payload: JSON as Kafka Connect writes it, and its type if the record has a schema.
+//! Parses bytes into a `Payload`: JSON as Kafka Connect writes it, and its `Type` if the record has a schema. This
+//! file, `json` and `connect` read plain JSON. `framing`, `registered`, `json_schema` and the Avro files serve records
+//! that have a schema id.
 
 pub mod avro;
 mod avro_schema;
@@ -47,7 +49,7 @@ pub enum Payload<'a> {
     Other(Json<'a>, Type),
 }
 
-/// An object and its type: an envelope, a row or a key.
+/// A JSON object and its type: an envelope, a key, or a row image such as `after`.
 pub struct Image<'a> {
     pub members: Object<'a>,
     pub of: Type,
@@ -64,7 +66,7 @@ impl<'a> Payload<'a> {
         })
     }
 
-    /// Gives a payload that has no schema of its own the registry's.
+    /// Gives the registry's schema to a payload that has none of its own.
     pub fn typed(mut self, schema: &Type) -> Self {
         if let Self::Object(Image { of: of @ Type::Any, .. }) | Self::Other(_, of @ Type::Any) = &mut self {
             *of = schema.clone();
@@ -72,7 +74,7 @@ impl<'a> Payload<'a> {
         self
     }
 
-    /// What is inside `{"payload": …}`, if this is that and has no schema.
+    /// The inner value, if this is exactly `{"payload": …}` and has no schema.
     pub fn unwrapped(&self) -> Option<Self> {
         match self {
             Self::Object(Image { members, of: Type::Any }) if members.len() == 1 => {
@@ -83,7 +85,7 @@ impl<'a> Payload<'a> {
     }
 }
 
-/// Reads bytes that name no schema in a registry.
+/// Parses JSON, with or without Kafka Connect's `{"schema", "payload"}` wrapper. It never asks the registry.
 pub fn unpack_json<'a>(
     part: Part,
     encoding: Encoding,
@@ -94,7 +96,7 @@ pub fn unpack_json<'a>(
         return Ok(Payload::Nothing);
     }
     let read = read_json(part, bytes, schemas);
-    // JSON that carries its schema loses no types, so an Avro topic takes it: that is how a record is replaced by hand.
+    // An Avro projection also accepts JSON with a schema, which loses no types. Operators replace bad records that way.
     let typed = matches!(&read, Ok(Payload::Object(image)) if !matches!(image.of, Type::Any));
     if encoding == Encoding::Avro && !typed {
         return Err(part.mismatch("not Avro: it does not start with a zero byte and a schema id", "json"));

@@ -1,4 +1,4 @@
-//! The schemas that a registry has given.
+//! Parses and caches the schemas fetched from the registry.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -32,7 +32,7 @@ impl Schema {
     }
 }
 
-/// Schemas by id, shared by all clones. Only successes are kept.
+/// Schemas by id, shared by all clones. Failed lookups are not cached.
 #[derive(Clone, Default)]
 pub struct Cache(Arc<Mutex<HashMap<SchemaId, Arc<Schema>>>>);
 

@@ -1,4 +1,4 @@
-//! What a schema says about a value, whether Kafka Connect's JSON or Avro carried it.
+//! A value's type according to its schema, in one form for Kafka Connect's JSON, JSON Schema and Avro.
 
 use std::sync::{Arc, Weak};
 
@@ -21,7 +21,7 @@ pub enum Type {
     Long,
     Double,
     Text,
-    /// Its labels in their order, with a NUL between them.
+    /// The labels in declared order, separated by NUL.
     Enum(Arc<str>),
     /// Text that is a number at the source, as under `decimal.handling.mode=string`.
     NumericText,
@@ -42,16 +42,16 @@ pub enum Type {
     /// Keys and values.
     Map(Arc<(Type, Type)>),
     Struct(Arc<Fields>),
-    /// Only as a struct's field: a column with a default other than null. `member` looks through it.
+    /// A struct's field whose default is not null. `member` returns the inner type.
     Defaulted(Arc<Type>),
-    /// An Avro record inside itself.
+    /// A recursive Avro record's reference to itself.
     Enclosing(Weak<Fields>),
     /// An Avro union of several types, whose value is `[branch, value]`.
     Union(Arc<[Type]>),
 }
 
 impl Type {
-    /// The type of a member. `place` is where to look first: rows list their columns as the schema does.
+    /// The type of a member. Tries the index `place` first, since rows list their columns in the schema's order.
     pub fn member(&self, name: &str, place: usize) -> &Self {
         match self.field(name, place) {
             Self::Defaulted(of) => of,
@@ -63,7 +63,7 @@ impl Type {
         matches!(self.field(name, place), Self::Defaulted(_))
     }
 
-    /// As the type of a field, which the schema describes so.
+    /// Wraps the type in `Defaulted` if the field's schema has a default other than null.
     pub fn of_field(self, field: &Value) -> Self {
         if field["default"].is_null() { self } else { Self::Defaulted(Arc::new(self)) }
     }
@@ -106,7 +106,7 @@ impl Type {
                 .as_str()
                 .map_or(self, |allowed| Self::Enum(allowed.replace(',', "\0").replace("\\\0", ",").into())),
             ("Json", Self::Text) => Self::Json,
-            // These names may go on with a precision and a column's name.
+            // Match by prefix, as these names may continue with a precision and a column's name.
             (_, Self::Struct(_)) if STRUCTURED.iter().any(|start| name.starts_with(start)) => Self::Structured,
             _ => self,
         })
