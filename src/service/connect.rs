@@ -1,4 +1,4 @@
-//! Reads the environment and opens the real servers.
+//! Creates the real Kafka and MongoDB clients from the environment, for the updater and the operations commands.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub struct Servers {
 }
 
 impl Servers {
-    /// Refuses bad variables without waiting for any server. `arguments` are as in `Dependencies`.
+    /// Rejects invalid variables without waiting for any server. For `arguments`, see `Dependencies`.
     pub fn from_env(env: &Env, pipeline: &str, arguments: String) -> Result<Self> {
         let (kafka, mongo) = (KafkaSettings::from_env(env, pipeline)?, MongoSettings::from_env(env)?);
         let (tuning, decoder) = (Tuning::from_env(env)?, Decoder::from_env(env)?);

@@ -1,4 +1,5 @@
-//! Runs one generation of a pipeline: its monitor, its place in the consumer group and its workers.
+//! Runs one generation of a pipeline. The monitor starts first. Once the trigger topics exist and `group::guard` allows
+//! it, the replica joins the consumer group and starts the workers, the event publisher and housekeeping.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -39,7 +40,8 @@ fn publish(monitor: &Monitor, health: &watch::Sender<Health>, stop: &Cancellatio
     health.send_modify(|health| (health.ready, health.problems, health.status) = (ready, problems, Some(status)));
 }
 
-/// `prepared` is set once the trigger topics exist.
+/// Runs the monitor and copies its findings into `health`. Cancels `prepared`, as a signal, once the trigger topics
+/// exist. `obstacle` holds an error while a deployment with another database is in the consumer group.
 async fn watch_over(
     mut monitor: Monitor,
     health: watch::Sender<Health>,
@@ -66,8 +68,8 @@ async fn watch_over(
     outcome
 }
 
-/// Returns once `stop` is cancelled or a task has failed, after draining: no more fetching, batches finished, offsets
-/// committed and the group left, or else the shutdown timeout over.
+/// Runs until `stop` is cancelled or a task fails, then drains: stops fetching, finishes the batches, commits the
+/// offsets and leaves the group. The shutdown timeout limits the drain.
 pub async fn run(
     context: Arc<Context>,
     kafka: Arc<KafkaBroker>,
@@ -105,7 +107,7 @@ pub async fn run(
     health.send_modify(|health| health.unready("stopping"));
     let timeout = context.deps.tuning.shutdown_timeout;
     let deadline = tokio::time::Instant::now() + timeout;
-    // A batch that is cut short is rolled back, so part of the time is kept for the commit and for leaving.
+    // Batches get half of the timeout: an unfinished batch is just rolled back. The rest is to commit and leave.
     let _ = tokio::time::timeout(timeout / 2, async { while tasks.join_next().await.is_some() {} }).await;
     tasks.abort_all();
     if let Some(group) = &group {

@@ -1,5 +1,5 @@
-//! Keeps out of a consumer group whose members write to another database. Each deployment would own partitions that
-//! the other needs, and both would stall.
+//! Keeps this replica out of a consumer group whose members write to another database. Each of the two deployments
+//! would own partitions that the other needs, and both would stall.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +12,11 @@ use crate::base::telemetry;
 use crate::kafka::client::KafkaBroker;
 use crate::projection::stage::Context;
 
-/// While it waits, and once it has joined. Each look has the brokers list their groups.
+/// Time between checks: during a conflict, and otherwise. Each check makes the brokers list their groups.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(15)];
 
-/// Cancels `admitted` once the replica may join. If two deployments have joined at once, fails in one of them.
+/// Waits for `prepared`, then cancels `admitted` to signal that the replica may join. If two deployments have joined at
+/// the same moment, returns an error in the one whose database identifier sorts later.
 pub async fn guard(
     context: Arc<Context>,
     kafka: Arc<KafkaBroker>,
@@ -24,7 +25,7 @@ pub async fn guard(
 ) -> Result<()> {
     prepared.cancelled().await;
     loop {
-        // A group that cannot be described cannot be joined either, and joining says why.
+        // If the group cannot be described, joining it fails too, and reports the cause.
         let mut others = kafka.databases_in_group().await.unwrap_or_default();
         others.remove(&context.database);
         let group = &context.deps.group;

@@ -1,4 +1,4 @@
-//! What the service says about itself, to probes and to Kubernetes.
+//! The updater's state, shared through a watch channel with the HTTP routes and the Kubernetes status writer.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,15 +9,15 @@ use crate::pipeline::Pipeline;
 
 #[derive(Debug, Clone, Default)]
 pub struct Health {
-    /// Started, not draining, and both servers answer.
+    /// The service has started and is not draining, and Kafka and MongoDB are reachable.
     pub ready: bool,
-    /// Why it is not ready, then what is paused.
+    /// Why the service is not ready, followed by any halts, pauses and other problems of the pipeline.
     pub problems: Vec<String>,
     pub running: Option<Arc<Pipeline>>,
-    /// A later pipeline that the stored state does not allow.
+    /// A newer pipeline that was rejected, for example because it conflicts with the stored state.
     pub refused: Option<(Arc<Pipeline>, Error)>,
     pub status: Option<Status>,
-    /// When the service's own loops were last seen to turn.
+    /// When the service's loops last made progress. The liveness probe fails if this is too long ago.
     pub turned: Option<Instant>,
 }
 

@@ -1,4 +1,4 @@
-//! The probes, the metrics and the status. No route changes anything.
+//! The updater's HTTP routes: probes, metrics, status and the status page. All are read-only.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use crate::base::settings::Env;
 use crate::base::telemetry::metrics;
 use crate::engine::monitor::gauges;
 
-/// The loops turn several times a second, whatever the servers do.
+/// The liveness limit. The service's loops keep running even while Kafka or MongoDB is unreachable.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -40,11 +40,11 @@ pub async fn serve(listener: TcpListener, health: watch::Receiver<Health>) {
         .route("/-/check-up", get(check_up))
         .route("/-/metrics", get(prometheus))
         .route("/-/status", get(status));
-    // It never returns: a failed accept is tried again.
+    // Never returns: axum retries a failed accept.
     let _ = axum::serve(listener, routes.with_state(health)).await;
 }
 
-/// The body is shaped like Fast Data's.
+/// A probe's response. The body has the same shape as Fast Data's.
 pub fn verdict(ok: bool, problems: &[String]) -> (StatusCode, Json<Value>) {
     let (code, word) = if ok { (StatusCode::OK, "OK") } else { (StatusCode::SERVICE_UNAVAILABLE, "KO") };
     (code, Json(json!({"status": word, "name": "viewkeeper", "version": VERSION, "problems": problems})))

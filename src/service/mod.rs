@@ -1,4 +1,8 @@
-//! The running service: it serves HTTP, and keeps the wanted pipeline running until it is told to stop.
+//! The two long-running processes: the updater (`viewkeeper run`) and the HTTP `gateway`.
+//!
+//! Start with `run` below, the updater's main loop. `connect` opens the servers, `prepare` registers a pipeline in
+//! MongoDB, and `generation` runs it once `group` allows. `http` and `page` serve its `health`. `kubernetes` supplies
+//! the pipeline from a Pipeline resource, and writes that resource's status.
 
 mod connect;
 pub mod gateway;
@@ -47,7 +51,7 @@ impl Running {
         Self { context, stop, task }
     }
 
-    /// Waits for the generation to end, and takes it out. Never returns if there is none.
+    /// Waits for the running generation to end, and sets `running` to `None`. Never returns if nothing is running.
     async fn end(running: &mut Option<Self>) -> (Arc<Context>, Result<()>) {
         let Some(Self { context, task, .. }) = running else { return std::future::pending().await };
         let ended = (context.clone(), task.await.unwrap_or_else(|error| Err(INTERNAL.error(error))));
@@ -65,9 +69,9 @@ impl Running {
     }
 }
 
-/// Runs whichever pipeline is in the channel, and switches when it changes. If the stored state refuses a change, the
-/// last pipeline keeps running. Returns after SIGTERM or SIGINT, or with the error that calls for an exit. A
-/// processing error has been logged by then, with its place.
+/// Runs the pipeline in `pipelines`, and switches whenever that changes. If a new pipeline conflicts with the stored
+/// state, the previous one keeps running. Returns after SIGTERM or SIGINT, or with a fatal error. If that error is a
+/// halt, the worker has already logged it with its partition and offset.
 pub async fn run(
     env: &Env,
     (name, arguments): (&str, String),
@@ -85,7 +89,7 @@ pub async fn run(
         preparer.prepare(pipeline.clone(), superseded).map(|outcome| (pipeline, outcome)).boxed().fuse()
     };
     let (mut running, mut preparing) = (None, Fuse::<BoxFuture<'_, _>>::terminated());
-    // A channel whose sender has gone still holds its last pipeline.
+    // A pipeline from a file comes in a channel whose sender is already dropped, so read the current value first.
     let mut wanted = pipelines.borrow_and_update().clone();
     loop {
         if let Some(pipeline) = wanted.take() {
@@ -107,9 +111,9 @@ pub async fn run(
                 }
             },
             (context, outcome) = Running::end(&mut running) => match outcome {
-                // It was this replica's own next pipeline that took over.
+                // This replica is already preparing its next pipeline, which may be what superseded this generation.
                 Err(error) if (error.is(SUPERSEDED) || error.is(GROUP_SHARED)) && !preparing.is_terminated() => {}
-                // It has left the group, and now waits outside.
+                // The replica has left the shared consumer group. The restarted generation waits before it joins.
                 Err(error) if error.is(GROUP_SHARED) => preparing = prepare(context.pipeline.clone(), Some(context.registration.clone())),
                 Err(error) if error.is(SUPERSEDED) => {
                     telemetry::report(&error, None);

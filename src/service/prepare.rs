@@ -1,4 +1,5 @@
-//! Gets a pipeline ready to run, waiting for as long as MongoDB is away or another version of it is at work.
+//! Registers a pipeline in MongoDB, which gives the `Context` to run it with. Waits while MongoDB is unreachable, and,
+//! on a superseded replica, while the newer generation is running.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,8 +15,8 @@ use crate::store::formats::marker;
 use crate::store::formats::registration::Registration;
 
 const RETRY: Duration = Duration::from_secs(1);
-/// A superseded replica takes over again when no replica of the newer version has been seen for this long. That
-/// happens when an old pod restarts in the middle of a rollout, and is then removed.
+/// A superseded replica takes over again when no replica of the newer generation has been seen for this long. For
+/// example, an old pod restarts during a rollout, registers its old pipeline as the newest, and is then removed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
 
 pub struct Preparer {
@@ -29,7 +30,7 @@ impl Preparer {
         Self { servers, deps: OnceCell::new(), health }
     }
 
-    /// `superseded` is the generation that this replica ran until another took over.
+    /// `superseded` is the generation that this replica last ran, if it had to stop that generation and stand by.
     pub async fn prepare(&self, pipeline: Arc<Pipeline>, superseded: Option<Registration>) -> Result<Context> {
         loop {
             let attempt = async {
@@ -54,8 +55,8 @@ impl Preparer {
     }
 }
 
-/// Returns when running again would not undo a rollout: the pipeline is back to this version, MongoDB has been
-/// restored to before it, or the newer version has no replica left.
+/// Waits until running `own` again would not undo a rollout: the stored spec equals `own`'s again, MongoDB has been
+/// restored to before `own`, or the newer generation has no replica left.
 async fn stand_by(deps: &Dependencies, own: &Registration) -> Attempt<()> {
     let mut session = deps.store.session().await?;
     let (mut last_beat, mut since) = (None, Instant::now());

@@ -1,4 +1,4 @@
-//! Takes in request bodies, within limits on each one's size and time and on the memory of all together.
+//! Reads request bodies, with limits on each body's size and arrival time, and on the memory of all bodies together.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,8 +24,8 @@ impl Default for Budget {
 }
 
 impl Budget {
-    /// The body, and its share of the budget. Bytes are charged as they come, so a slow sender holds only what it has
-    /// sent; and nobody waits for a share, since bodies that are half in would wait for each other.
+    /// Returns the body and a permit for its bytes. Bytes are charged as they arrive, so a slow sender holds only what
+    /// it has sent. With no budget left the request fails: half-read bodies that waited would block each other.
     pub async fn receive(&self, body: &mut BodyDataStream) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
         let charge = |bytes: usize| {
             let share = self.0.clone().try_acquire_many_owned(bytes as u32);
@@ -48,7 +48,7 @@ impl Budget {
     }
 }
 
-/// Reads the rest of a refused body. A sender that is still writing would otherwise see a reset, and not the answer.
+/// Reads the rest of a rejected body. A client that is still writing would otherwise get a reset, not the response.
 pub async fn discard(mut body: BodyDataStream) {
     let _ = timeout(DISCARD_TIMEOUT, async { while let Some(Ok(_)) = body.next().await {} }).await;
 }

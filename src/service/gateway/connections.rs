@@ -1,4 +1,4 @@
-//! Bounds how many connections are open, and how long one may idle or dawdle over a request.
+//! A TCP listener that limits the number of connections, and closes those that are idle or too slow.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -13,9 +13,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, Sleep, sleep};
 
-/// Further ones wait in the kernel's queue. It leaves files for the spool and for Kafka under the usual limit of 1,024.
+/// More connections wait in the kernel's queue. Of the usual 1,024 file descriptors, the spool and Kafka get the rest.
 const MAX_CONNECTIONS: usize = 512;
-/// From a request's first byte to its answer, and from an answer to the next request.
+/// The time allowed from a request's first byte to its response, and from a response to the next request.
 const TURN: Duration = Duration::from_secs(75);
 
 pub struct Connections {
@@ -53,7 +53,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// The deadline moves only when the direction changes, so a trickle of bytes does not put it off.
+    /// Resets the deadline only on a switch between reading and writing, so a trickle of bytes cannot extend it.
     fn timed<T>(&mut self, cx: &mut Context<'_>, reading: bool, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         if poll.is_pending() {
             return self.deadline.as_mut().poll(cx).map(|()| Err(ErrorKind::TimedOut.into()));

@@ -1,7 +1,7 @@
-//! Moves one topic's records from the spool to Kafka, in rounds.
+//! Moves one topic's records from the spool to Kafka, in batches called rounds.
 //!
-//! A round holds each key at most once, and its removal from the spool is on disk before the next round begins. So when
-//! a crash or a refusal has a round sent again, a key's record may repeat, but never after the key's next one.
+//! A round holds each key at most once, and its removal from the spool is on disk before the next round begins. If a
+//! crash or a rejection causes a round to be re-sent, a key can get `v1, v1, v2`, but never `v1, v2, v1`.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -29,9 +29,9 @@ pub async fn run(gateway: Arc<Gateway>, topic: String) {
             sleep(RETRY_AFTER).await;
             continue;
         }
-        // The topic's limit applies to a batch as a whole.
+        // Kafka applies the topic's `max.message.bytes` to a whole batch.
         let limit = BatchLimit { records, bytes: ROUND.bytes.min(topics.size_limit(&topic)) };
-        // The spool reports its own failures.
+        // The spool logs its own failures.
         let Ok(Some((last, entries))) = spool.next_round(&topic, limit).await else {
             sleep(RETRY_AFTER).await;
             continue;
@@ -46,7 +46,7 @@ pub async fn run(gateway: Arc<Gateway>, topic: String) {
                 }
                 records = ROUND.records.min(records * 2);
             }
-            // One at a time, the records before a refused one get through, and those after it are not sent over and over.
+            // Retry one at a time: records before the rejected one get through, and later ones are not re-sent.
             Err(_) if messages.len() > 1 => records = 1,
             Err(error) => {
                 telemetry::report(&error, Place::topic(&topic));
@@ -58,7 +58,7 @@ pub async fn run(gateway: Arc<Gateway>, topic: String) {
     }
 }
 
-/// Never abandons a send, which could then land after a later one.
+/// Never abandons a slow send, because its records could then reach Kafka after later ones.
 async fn send(gateway: &Gateway, topic: &str, messages: &[Message]) -> Result<()> {
     let mut sending = pin!(gateway.kafka.send(topic, messages));
     loop {

@@ -1,4 +1,4 @@
-//! The routes.
+//! The gateway's HTTP routes. `accept` takes a POST from authentication through validation to the spool.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,12 +23,12 @@ use crate::base::error::{
 };
 use crate::service::verdict;
 
-/// The spool's thread turns every second, except while it checks the whole file after a failed write.
+/// The liveness limit. The spool's thread reports every few seconds, unless it is checking the file after a failure.
 const STUCK_AFTER: Duration = Duration::from_secs(600);
 
 type Shared = State<Arc<Gateway>>;
 
-/// Returns once `stop` is cancelled and the requests under way are answered.
+/// Returns once `stop` is cancelled and the requests in progress are answered.
 pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>, stop: CancellationToken) {
     let description = || async { ([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json")) };
     let routes = Router::new()
@@ -41,7 +41,7 @@ pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>, stop: Cancellat
         .fallback(|| no_route(StatusCode::NOT_FOUND, "there is no such path"))
         .method_not_allowed_fallback(|| no_route(StatusCode::METHOD_NOT_ALLOWED, "the path does not take this method"));
     let server = axum::serve(Connections::new(listener), routes.with_state(gateway));
-    // It cannot fail: a failed accept is tried again.
+    // Cannot fail: axum retries a failed accept.
     let _ = server.with_graceful_shutdown(stop.cancelled_owned()).await;
 }
 
@@ -74,7 +74,7 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-/// Dropped when its sender hangs up, and the records are then not stored unless that had already begun.
+/// If the client disconnects, this future is dropped, and the records are stored only if the write had already begun.
 async fn accept(
     gateway: &Arc<Gateway>,
     topic: String,
@@ -96,13 +96,14 @@ async fn accept(
 
     let (text, share) = gateway.bodies.receive(body).await?;
     let (pipeline, limit) = (gateway.pipeline.clone(), gateway.topics.size_limit(&topic));
-    // Decoding megabytes takes long enough to hold up the probes. The share stays with the memory that it stands for.
+    // Decoding megabytes on an async thread would delay the probes. The memory permit moves with the body, so that it
+    // is held even if this future is dropped.
     let checked = tokio::task::spawn_blocking(move || {
         let entries = records::read(&pipeline.projections()[projection], &text, arrival, limit);
         Handle::current().block_on(entries).map(|entries| (entries, share))
     });
     let (entries, _share) = checked.await.map_err(|error| INTERNAL.error(error))??;
-    // Otherwise this topic would fill the spool for all.
+    // A topic that Kafka rejects would otherwise fill the spool, which all topics share.
     gateway.topics.blockage(&topic).map_or(Ok(()), Err)?;
     let count = entries.len();
     gateway.spool.append(&topic, entries).await?;
@@ -118,7 +119,7 @@ async fn healthz(State(gateway): Shared) -> impl IntoResponse {
     }
 }
 
-/// Kafka plays no part: taking records while it is away is what the gateway is for.
+/// Readiness ignores Kafka: the gateway exists to accept records while Kafka is unreachable.
 async fn ready(State(gateway): Shared) -> impl IntoResponse {
     let problem = gateway.spool.problem().map(|error| error.to_string());
     verdict(problem.is_none(), problem.as_slice())

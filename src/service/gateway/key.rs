@@ -1,4 +1,5 @@
-//! The one spelling of a record's key. Kafka partitions by bytes, so two spellings would put a row in two partitions.
+//! Normalises a record's key: `{"b": 1.0, "a": "x"}` and `{"a":"x","b":1}` become the same bytes. Kafka partitions by
+//! the key's bytes, so two spellings could put one row in two partitions.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bson::RawBsonRef;
@@ -6,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::base::value::{Key, fields};
 
-/// Compact JSON of the key as the projection understands it, with its columns in declared order.
+/// The decoded key as compact JSON, with the projection's casts applied and the columns in declared order.
 pub fn canonical(columns: &[String], key: &Key) -> Option<String> {
     object(columns.iter().map(String::as_str).zip(key.values()))
 }
@@ -37,8 +38,8 @@ fn json(value: RawBsonRef<'_>) -> Option<String> {
     Some(value.to_string())
 }
 
-/// The posted key, compact, with sorted names and whole numbers as integers. It serves where a cast cannot read its
-/// own result, as `time` and `bits` cannot.
+/// The posted key as compact JSON, with sorted names and whole numbers as integers. This is the fallback for casts that
+/// cannot read their own output, such as `time` and `bits`.
 pub fn tidied(posted: &str) -> Option<String> {
     let mut members: Map<String, Value> = serde_json::from_str(posted).ok()?;
     members.sort_keys();

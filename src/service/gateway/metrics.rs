@@ -1,5 +1,5 @@
-//! The gateway's Prometheus series, listed in `docs/gateway.md`. It shares none with the updater, whose alerts would
-//! otherwise take a gateway for a replica.
+//! The gateway's Prometheus series, listed in `docs/gateway.md`. None has the name of an updater's series, or the
+//! updater's alerts would count a gateway as a replica.
 
 use prometheus::core::Collector;
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
@@ -28,7 +28,7 @@ impl Counters {
             forwarded: counter("records_forwarded_total", "Records that Kafka acknowledged.", "topic"),
             refused: counter("requests_refused_total", "Posts that were refused, by code.", "code"),
         };
-        // A series that first appears at 1 shows no increase.
+        // Start each series at 0: Prometheus sees no increase in a series that first appears at 1.
         for topic in topics {
             counters.accepted(topic, 0);
             counters.forwarded(topic, 0);

@@ -1,10 +1,11 @@
-//! The HTTP gateway: records that it has accepted reach Kafka, in order, whatever happens to Kafka or to this process.
+//! The HTTP gateway: accepts records, saves them in a queue on disk (the spool), and forwards them to Kafka. An
+//! accepted record reaches Kafka, in order for its key, even after an outage or a crash.
 //!
 //! ```text
 //! connections --> http --> body --> records --> spool --> forward --> Kafka
 //! ```
 //!
-//! Every record goes through the spool, even while Kafka is up. With one path, none can overtake another.
+//! Every record goes through the spool, even while Kafka is up, so that no record can overtake another.
 
 mod body;
 mod connections;
@@ -45,14 +46,15 @@ struct Gateway {
 }
 
 impl Gateway {
-    /// The projection that reads a topic. Of a pattern's topics, it knows those that a token had at its start.
+    /// The index of the projection that reads a topic. A topic that matches only a `topicPattern` counts only if the
+    /// gateway knew it at start-up, from a token or the spool.
     fn projection(&self, topic: &str) -> Option<usize> {
         let [index] = self.pipeline.claimants(topic)[..] else { return None };
         let is_listed = self.pipeline.projections()[index].topic_pattern.is_none();
         (is_listed || self.topics.names().iter().any(|name| name == topic)).then_some(index)
     }
 
-    /// Those that a token may post to, or that have records waiting. The gateway needs no right on any other.
+    /// The topics that a token may post to, or that have records waiting. The gateway needs no ACL on any other topic.
     fn topics_in_use(&self) -> Vec<String> {
         let (waiting, mut names) = (self.spool.state().backlogs, self.topics.names());
         names.retain(|name| waiting.contains_key(name) || self.tokens.grant(name));
@@ -60,7 +62,7 @@ impl Gateway {
     }
 }
 
-/// Returns after SIGTERM or SIGINT, or with the error that calls for an exit.
+/// Returns after SIGTERM or SIGINT, or with a fatal error.
 pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
     let required = |name| env.text(name).ok_or_else(|| VARIABLE_INVALID.error(format_args!("{name} is not set")));
     let tokens = tokens::Tokens::load(Path::new(required("GATEWAY_TOKENS_FILE")?))?;
@@ -70,7 +72,7 @@ pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
     let kafka = KafkaSender::new(&KafkaSettings::from_env(env, &pipeline.name)?)?;
     let spool = tokio::task::block_in_place(|| Spool::open(directory, max_bytes))?;
 
-    // What was accepted for a topic that has since left the pipeline is still owed to Kafka.
+    // Spooled records are forwarded even if their topic has since been removed from the pipeline.
     let listed = pipeline.projections().iter().flat_map(|projection| projection.listed_topics()).cloned();
     let is_posted_to = |topic: &String| {
         pipeline.claimants(topic).into_iter().any(|index| records::is_json(&pipeline.projections()[index]))

@@ -1,4 +1,4 @@
-//! A request that was not accepted, and the answer that says why.
+//! A rejected request, and its HTTP status and JSON body.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -9,7 +9,7 @@ use crate::base::error::{self, Code, Error};
 
 const RETRY_AFTER_SECONDS: &str = "2";
 
-/// Every code that a post can be answered with.
+/// The HTTP status of every error code that a POST can get.
 pub const STATUSES: [(&Code, StatusCode); 14] = [
     (error::POST_UNAUTHENTICATED, StatusCode::UNAUTHORIZED),
     (error::POST_FORBIDDEN, StatusCode::FORBIDDEN),
@@ -27,11 +27,11 @@ pub const STATUSES: [(&Code, StatusCode); 14] = [
     (error::INTERNAL, StatusCode::INTERNAL_SERVER_ERROR),
 ];
 
-/// The message may quote the sender's own body, so it is for the sender alone and is never logged.
+/// The message may quote the request's body, so it goes only to the sender and is never logged.
 #[derive(Debug)]
 pub struct Rejection {
     pub error: Error,
-    /// Where in the body, counted from 1.
+    /// The line of the body where the bad record begins, counted from 1.
     pub line: Option<usize>,
 }
 

@@ -1,4 +1,5 @@
-//! Who may post to what. Only the tokens' digests are kept, and no message quotes the file.
+//! The bearer tokens, and the topics that each may post to. Only SHA-256 digests of the tokens stay in memory, and no
+//! error message quotes the tokens file.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use crate::base::error::{Error, FILE_UNREADABLE, Result, TOKENS_NOT_RELOADED};
 use crate::base::{telemetry, text};
 
 const MIN_TOKEN_CHARACTERS: usize = 16;
-/// The content is compared, since Kubernetes changes a mounted Secret by swapping a link.
+/// The file is polled and its content compared, because Kubernetes updates a mounted Secret by swapping a symlink.
 const RELOAD_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq)]
@@ -33,7 +34,7 @@ impl Tokens {
         Ok(Self { senders: read(path)?.into(), path: path.to_owned(), problem: Mutex::default() })
     }
 
-    /// Compares with every token, in a time that does not depend on how much of one is right.
+    /// Compares with every known token in constant time, so that timing reveals nothing about a partly right guess.
     pub fn find(&self, token: &str) -> Option<Sender> {
         let digest = openssl::sha::sha256(token.as_bytes());
         let senders = self.senders.lock();
@@ -46,12 +47,12 @@ impl Tokens {
         self.senders.lock().iter().any(|sender| sender.topics.iter().any(|granted| granted == topic))
     }
 
-    /// All that some token may post to.
+    /// Every topic that some token may post to.
     pub fn topics(&self) -> Vec<String> {
         self.senders.lock().iter().flat_map(|sender| sender.topics.clone()).collect()
     }
 
-    /// Why the file as it is now is not in force.
+    /// Why the last reload failed, if it did. The previous tokens then stay in use.
     pub fn problem(&self) -> Option<Error> {
         self.problem.lock().clone()
     }
@@ -96,7 +97,7 @@ fn parse(text: &str) -> Result<Vec<Sender>, String> {
         error.location().map_or(SHAPE.to_owned(), |location| format!("line {}: {SHAPE}", location.line()))
     })?;
     let mut senders: Vec<Sender> = Vec::new();
-    // An empty file is what an editor leaves for a moment while it saves.
+    // Reject an empty file, which an editor can leave for a moment while it saves.
     for (number, Entry { name, token, topics }) in (1..).zip(entries.ok_or(SHAPE)?) {
         if token.len() < MIN_TOKEN_CHARACTERS || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(format!(

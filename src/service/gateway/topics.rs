@@ -1,4 +1,5 @@
-//! What is known of Kafka and of each topic, so that a request which Kafka would refuse is refused at once.
+//! Tracks whether Kafka is reachable, and each topic's existence and size limit, so that the gateway can reject a
+//! request at once if Kafka would reject its records.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use super::Gateway;
 use crate::base::error::{Action, Error, FORWARDING_BLOCKED, KAFKA_UNREACHABLE, Result};
 use crate::base::telemetry::{self, Place};
 
-/// Kafka's default `max.message.bytes`, assumed until it tells a topic's own.
+/// Kafka's default `max.message.bytes`, assumed until the topic's own value has been read.
 const DEFAULT_SIZE_LIMIT: usize = 1_048_588;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const LIMITS_EVERY: Duration = Duration::from_secs(30);
@@ -18,15 +19,15 @@ const LIMITS_EVERY: Duration = Duration::from_secs(30);
 #[derive(Default)]
 struct Topic {
     size_limit: Option<usize>,
-    /// Why Kafka does not show the topic.
+    /// Why Kafka's metadata lacks the topic.
     absent: Option<Error>,
-    /// Why Kafka refused the last records.
+    /// Why Kafka rejected the last send.
     refused: Option<Error>,
 }
 
 pub struct Topics {
     topics: Mutex<BTreeMap<String, Topic>>,
-    /// How the last look at Kafka went, once there has been one.
+    /// The result of the last metadata request. `None` before the first.
     kafka: Mutex<Option<Result<()>>>,
 }
 
@@ -43,7 +44,7 @@ impl Topics {
         self.topics.lock().get(topic).and_then(|topic| topic.size_limit).unwrap_or(DEFAULT_SIZE_LIMIT)
     }
 
-    /// Why Kafka will not take this topic's records until somebody acts. An outage is no such reason.
+    /// Why Kafka will not accept this topic's records until an operator acts. An outage does not count.
     pub fn blockage(&self, topic: &str) -> Option<Error> {
         self.topics.lock().get(topic).and_then(|topic| topic.absent.clone().or_else(|| topic.refused.clone()))
     }
@@ -56,7 +57,7 @@ impl Topics {
         matches!(*self.kafka.lock(), Some(Ok(())))
     }
 
-    /// Whether it is worth waiting for this topic's records to leave the spool.
+    /// Whether this topic's records can drain now, so that a shutdown should wait for them.
     pub fn is_flowing(&self, topic: &str) -> bool {
         let is_away = matches!(*self.kafka.lock(), Some(Err(_)));
         !is_away && self.blockage(topic).is_none()
@@ -77,15 +78,15 @@ impl Topics {
     }
 }
 
-/// Keeps asking Kafka about the topics. Through an outage, the last answers stand.
+/// Polls Kafka for the topics' metadata and size limits. During an outage, the last answers stay in use.
 pub async fn follow(gateway: Arc<Gateway>) {
     let topics = &gateway.topics;
-    // For which topics the limits were last asked, and when.
+    // The topics whose size limits were last requested, and when.
     let mut asked = (Vec::new(), Instant::now());
     loop {
         let names = gateway.topics_in_use();
         let found = if names.is_empty() { Ok(BTreeMap::new()) } else { gateway.kafka.look_up(names).await };
-        // The updater exits when its login is refused. The gateway is of more use spooling.
+        // The updater exits if Kafka rejects its credentials. The gateway keeps running, as it can still spool records.
         let found = found.map_err(|error| match error.code.action {
             Action::Wait => error,
             _ => FORWARDING_BLOCKED.error(error),

@@ -1,4 +1,4 @@
-//! The connection to the API server: every request has a deadline, and every failure a code.
+//! Calls to the Kubernetes API server. Every request has a timeout, and every failure gets an error code.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use crate::base::error::{API_REFUSED, API_UNREACHABLE, Error, NO_CLUSTER, Result
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Uses the kubeconfig's current context if there is one, and else the pod's service account.
+/// Uses the kubeconfig's current context if there is one, and otherwise the pod's service account.
 pub async fn connect() -> Result<Client> {
     let config = Config::infer().await.map_err(|error| NO_CLUSTER.error(error))?;
     Client::try_from(config).map_err(|error| NO_CLUSTER.error(error))
@@ -25,7 +25,7 @@ pub fn classify(error: &kube::Error) -> Error {
     }
 }
 
-/// Makes a request. `None` means that another writer was first, which is routine.
+/// Awaits a request. `None` means a conflict (409): another writer was first, which is routine.
 pub async fn request<T>(what: &str, request: impl Future<Output = kube::Result<T>>) -> Result<Option<T>> {
     match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
         Ok(Ok(answer)) => Ok(Some(answer)),

@@ -1,7 +1,6 @@
-//! The Events that lie between two statuses.
+//! Derives Kubernetes Events from the difference between two statuses: `running` to `halted` gives `Halted`.
 //!
-//! They follow from the stored status, not from what a replica remembers, so a change of leader neither loses nor
-//! repeats one.
+//! The earlier status is the stored one, not a replica's memory, so a change of leader loses or duplicates no Event.
 
 use super::resource::{Report, SPEC_APPLIED, TopicReport};
 

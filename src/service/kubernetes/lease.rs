@@ -1,11 +1,11 @@
-//! Elects the replica that writes the status.
+//! Elects the replica that writes the resource's status, with a Kubernetes Lease.
 //!
-//! The Lease only keeps replicas from overwriting each other's figures. No data depends on it, and each status write
-//! is conditional on the version last seen, so two holders for a moment do no harm. After its first look, a
-//! replica judges expiry by its own clock, from when it last saw the Lease change.
+//! The Lease only stops replicas from overwriting each other's numbers. No data depends on it, and each status write is
+//! conditional on the resource version, so briefly having two holders is harmless. After its first read, a replica
+//! measures expiry on its own clock, from when it last saw the Lease change.
 //!
-//! `kube-lease-manager` is not used: it compares the clocks of different nodes, notices a released Lease only when that
-//! would have expired, and cannot create one under a Role that names it.
+//! `kube-lease-manager` is not used: it compares the clocks of different nodes, notices a released Lease only when it
+//! would have expired, and cannot create a Lease under a Role that is limited to that name.
 
 use std::time::{Duration, Instant};
 
@@ -27,7 +27,7 @@ pub struct Election {
     api: Api<Lease>,
     name: String,
     identity: String,
-    /// The Lease as last read or written, and since when it has been so.
+    /// The Lease as last read or written, and when this replica first saw it in that state.
     observed: Option<(Lease, Instant)>,
     checked: Option<Instant>,
 }
@@ -36,7 +36,8 @@ fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
 }
 
-/// Trusts the holder's clock. A replica in a crash loop does not live long enough to watch a dead holder's Lease expire.
+/// Judges expiry by the holder's timestamp, for the first read only. A crash-looping replica does not live long enough
+/// to watch a dead holder's Lease expire.
 fn looks_old(lease: &Lease) -> bool {
     let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
     renewed.is_none_or(|at| Timestamp::now().duration_since(at.0).as_secs() >= DURATION_SECONDS.into())
@@ -52,7 +53,7 @@ impl Election {
         self.observed.as_ref().is_some_and(|(lease, at)| holder(lease) == Some(&self.identity) && at.elapsed() < time)
     }
 
-    /// Whether this replica holds the Lease. Renews it, or tries for it, when that is due.
+    /// Whether this replica holds the Lease. Also renews the Lease or tries to acquire it, when that is due.
     pub async fn leads(&mut self, owner: &Resource) -> Result<bool> {
         if self.held_within(RENEW_EVERY) {
             return Ok(true);
@@ -97,7 +98,7 @@ impl Election {
         Ok(written)
     }
 
-    /// Lets another replica take over at once.
+    /// Releases the Lease, so that another replica can take over without waiting for it to expire.
     pub async fn resign(&mut self) -> Result<()> {
         if let Some((lease, _)) = self.observed.take().filter(|(lease, _)| holder(lease) == Some(&self.identity)) {
             self.write(&Lease { spec: Some(LeaseSpec::default()), ..lease }).await?;

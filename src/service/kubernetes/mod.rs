@@ -1,10 +1,11 @@
-//! Runs the service from a `Pipeline` resource, and reports on it in the resource's status and in Events.
+//! Runs the service from a `Pipeline` resource, and reports in the resource's status and in Events.
 //!
 //! ```text
-//! resource --> follow --> select --> service --> report --> reporter --> status, Events
+//! resource --> watcher --> select --> service --> report --> reporter --> status, Events
 //! ```
 //!
-//! There is no operator: every replica watches its own resource. The API server is never in the path of the data.
+//! There is no operator: every replica watches the resource, and the holder of the `lease` writes the status. A running
+//! pipeline does not depend on the API server.
 
 mod api;
 mod events;
@@ -36,7 +37,7 @@ const TERMINATION_LOG: &str = "/dev/termination-log";
 
 pub async fn run(env: &Env, name: &str) -> Result<()> {
     let client = api::connect().await?;
-    // A container that restarts keeps its host name, and must not take the Lease of the one before for its own.
+    // A restarted container keeps its host name. The random suffix stops it from treating the old Lease as its own.
     let identity = format!("{}_{:08x}", env.text("HOSTNAME").unwrap_or("viewkeeper"), fastrand::u32(..));
     let mut reporter = Reporter::new(&client, name, identity);
     let (publish_latest, latest) = watch::channel(None);
@@ -54,7 +55,7 @@ pub async fn run(env: &Env, name: &str) -> Result<()> {
         outcome = service::run(env, (name, format!("--pipeline {name}")), pipelines, publish_health) => outcome,
         _ = companions => Err(INTERNAL.error("the watch of the Pipeline ended")),
     };
-    // Kubernetes shows this file as the container's last message. The log will not do, as it may name a row.
+    // Kubernetes shows this file as the container's termination message. The log could expose a row's key.
     if let (Err(error), Ok(mut file)) = (&outcome, std::fs::File::options().write(true).open(TERMINATION_LOG)) {
         let _ = write!(file, "{}: {}", error.code.id, error.message);
     }
@@ -63,7 +64,7 @@ pub async fn run(env: &Env, name: &str) -> Result<()> {
     outcome
 }
 
-/// The pipeline that the replicas run, for the operations commands.
+/// Loads the pipeline that the replicas run, for operations commands given `--pipeline NAME`.
 pub async fn load(name: &str) -> Result<Arc<Pipeline>> {
     let client = api::connect().await?;
     let namespace = client.default_namespace().to_owned();

@@ -1,6 +1,7 @@
-//! The resource's status, from the service's health and the status before. Pure.
+//! Computes the resource's next status from the service's health and the stored status, without I/O.
 //!
-//! What a replica does not know yet, such as the halts while it starts, stays as it was: a restart is not a resume.
+//! What a replica does not know yet keeps its stored value. For example, a halt stays in the status while a replica
+//! starts, so that a restart does not look like a resume.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
@@ -11,9 +12,9 @@ use super::summary;
 use crate::base::error::{COLLECTION_TAKEN, Code, Error, INDEX_FAILED, KEY_CHANGED};
 use crate::service::Health;
 
-/// The most that an Event's note may hold.
+/// Kubernetes's limit on an Event's note. Condition messages are cut to the same length.
 const MAX_MESSAGE_BYTES: usize = 1024;
-/// The errors at a start that are the spec's fault.
+/// The start-up errors that mean the spec is rejected.
 const REFUSALS: [&Code; 3] = [KEY_CHANGED, COLLECTION_TAKEN, INDEX_FAILED];
 
 #[derive(Clone, Copy)]
@@ -39,7 +40,7 @@ pub fn shorten(mut text: String) -> String {
     text
 }
 
-/// `updated_at` is left as it was, so that the result equals the stored status when nothing has changed.
+/// Leaves `updated_at` unchanged, so that the result equals the stored status when nothing has changed.
 pub fn compose(seen: &Seen, health: &Health, phase: Phase, now: Timestamp) -> Report {
     let mut report = Report { observed_generation: Some(seen.generation), ..seen.report.clone() };
     if let Some(status) = &health.status {
@@ -76,7 +77,8 @@ pub fn compose(seen: &Seen, health: &Health, phase: Phase, now: Timestamp) -> Re
 
 fn spec_applied(seen: &Seen, health: &Health, phase: Phase, runs: bool) -> Verdict {
     let refused = match phase {
-        // A replica with nothing to keep running exits on a refusal. Saying so lets its next start take the last spec.
+        // With no earlier pipeline running, a replica exits on a rejected spec. Recording the rejection lets its next
+        // start fall back to the last applied spec.
         Phase::Failed(error) if health.running.is_none() => Some(error).filter(|error| REFUSALS.contains(&error.code)),
         _ => health.refused.as_ref().filter(|(pipeline, _)| seen.wants(pipeline)).map(|(_, error)| error),
     };
@@ -114,7 +116,7 @@ fn ready(report: &Report, health: &Health, phase: Phase, spec: &Verdict, halted:
         _ if !health.ready || health.status.is_none() => verdict(false, "Unavailable", health.problems.join("; ")),
         _ if spec.0.is_none() => verdict(false, &spec.1, &spec.2),
         _ if !paused.is_empty() => verdict(false, "Paused", format!("An operator paused {paused}")),
-        // The replicas do all that they can. Whether the views are right without them is the other condition's to say.
+        // A missing topic leaves `Ready` true. Its effect on the views shows in `ViewsUpToDate`.
         _ if !waiting.is_empty() => verdict(true, "Running", format!("These topics do not exist yet: {waiting}")),
         _ => verdict(true, "Running", "Every topic is being read"),
     }
@@ -140,7 +142,7 @@ fn not_reporting() -> Verdict {
     verdict(None, "NotReporting", "The replica that wrote this status has ended, and no other has taken over")
 }
 
-/// Whether more than figures and messages differ.
+/// Whether the statuses differ in more than numbers and messages. Such a change is written immediately.
 pub fn is_news(before: &Report, after: &Report) -> bool {
     fn gist(report: &Report) -> impl PartialEq {
         let conditions: Vec<_> = report.conditions.iter().map(|it| (&it.status, &it.reason)).collect();

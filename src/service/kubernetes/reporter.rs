@@ -1,4 +1,4 @@
-//! Writes the status and the Events, while this replica holds the Lease. A failure here never reaches the data.
+//! Writes the status and the Events while this replica holds the Lease. A failure here never stops the pipeline.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,9 +21,9 @@ use crate::base::telemetry;
 use crate::service::Health;
 
 const TICK: Duration = Duration::from_secs(1);
-/// How often a status is written in which only figures and messages differ.
+/// How often the status is written if only numbers and messages have changed.
 const FIGURES_EVERY: Duration = Duration::from_secs(15);
-/// Fits in the ten seconds that the chart's grace period adds to the drain.
+/// Fits in the ten seconds that the chart's termination grace period adds to the shutdown timeout.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Reporter {
@@ -64,7 +64,7 @@ impl Reporter {
         }
     }
 
-    /// Says why this replica ends, so that the last one to go does not leave `Ready` standing.
+    /// Writes a final status and releases the Lease, so that the last replica to exit does not leave `Ready` true.
     pub async fn farewell(mut self, health: &Health, phase: Phase<'_>) {
         let last_word = async {
             let resource = request("reading the Pipeline", self.pipelines.get_opt(&self.name)).await?.flatten();
@@ -88,13 +88,13 @@ impl Reporter {
         if report == seen.report || !(rested || report::is_news(&seen.report, &report)) {
             return Ok(());
         }
-        // Events first: once the status is stored, the difference that they come from is gone.
+        // Create the Events first: once the new status is stored, the difference that they come from is gone.
         for notice in events::between(&seen.report, &report) {
             match request("creating an Event", self.events.create(&PostParams::default(), &self.event(seen, notice)))
                 .await
             {
                 Err(error) if error.is(API_UNREACHABLE) => return Err(error),
-                // A quota on Events, say, must not hold back the status.
+                // A rejected Event, as under a quota, must not block the status.
                 Err(error) => telemetry::report(&error, None),
                 Ok(_) => {}
             }
@@ -110,7 +110,7 @@ impl Reporter {
     }
 
     fn event(&self, seen: &Seen, Notice { warning, reason, note }: Notice) -> Event {
-        // The same change from the same status gets the same name, so a second try creates nothing.
+        // The same change from the same status gets the same name, so a retry creates no duplicate.
         let since = seen.report.updated_at.as_ref().map_or(0, |time| time.0.as_second());
         let change = crc32fast::hash(format!("{:?}{reason}{note}", seen.resource.metadata.uid).as_bytes());
         let name = Some(format!("{}.{since:x}{change:08x}", self.name));

@@ -1,6 +1,6 @@
-//! The `Pipeline` resource and its definition. Doc comments here become the text of `kubectl explain`.
+//! The `Pipeline` resource and its CRD. Doc comments on the types here become the text of `kubectl explain`.
 //!
-//! A status field added later must be optional: the status that an earlier release wrote has to be readable.
+//! A new status field must be optional, so that a status written by an earlier release stays readable.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::{CustomResource, CustomResourceExt, ResourceExt};
@@ -15,7 +15,7 @@ pub const SPEC_APPLIED: &str = "SpecApplied";
 pub const HALTED: &str = "Halted";
 pub const VIEWS_UP_TO_DATE: &str = "ViewsUpToDate";
 
-// The spec is kept as JSON, so that one that this release cannot read is reported and does not break the watch.
+// The spec stays raw JSON, so that a spec which this release cannot parse is reported instead of breaking the watch.
 #[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "viewkeeper.dev", version = "v1alpha1", kind = "Pipeline", root = "Resource", namespaced)]
 #[kube(status = "Report", doc = "Kafka topics kept as MongoDB collections, and the nested views joined from them.")]
@@ -32,7 +32,7 @@ pub const VIEWS_UP_TO_DATE: &str = "ViewsUpToDate";
 #[serde(transparent)]
 pub struct RawSpec(#[schemars(with = "Spec")] pub serde_json::Value);
 
-/// What the pipeline is doing, as one of its replicas last reported it.
+/// The state of the pipeline, as one of its replicas last reported it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
@@ -42,25 +42,25 @@ pub struct Report {
     /// When this status was written. It is not written while nothing changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub updated_at: Option<Time>,
-    /// Ready, SpecApplied, Halted and ViewsUpToDate. Where an error is the cause, the reason is its code.
+    /// Ready, SpecApplied, Halted and ViewsUpToDate. If an error is the cause, the reason is its error code.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// Records not yet applied, in all topics.
+    /// The number of records not yet applied, across all topics.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lag: Option<i64>,
-    /// The staleness of the stalest view.
+    /// How far behind the stalest view is, in seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub staleness_seconds: Option<i64>,
     /// The source topics, and each view's trigger topic.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub topics: Vec<TopicReport>,
-    /// The views.
+    /// The state of each view.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub views: Vec<ViewReport>,
     /// The first 50 warnings about data that is probably wrong.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<WarningReport>,
-    /// The last spec that ran. A pod that starts while the resource's spec is refused runs this one.
+    /// The last spec that ran. If the current spec is rejected, a new pod runs this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub applied: Option<Applied>,
 }
@@ -70,9 +70,9 @@ pub struct Report {
 pub struct TopicReport {
     /// The topic's name.
     pub topic: String,
-    /// One of running, waiting (the topic does not exist yet), paused (by an operator) and halted.
+    /// One of running, waiting (the topic does not exist yet), paused (by an operator) or halted.
     pub state: String,
-    /// Records not yet applied. Absent until Kafka has answered.
+    /// The number of records not yet applied. Absent until Kafka has answered.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lag: Option<i64>,
     /// Why the topic is halted.
@@ -86,13 +86,13 @@ pub struct TopicReport {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HaltReport {
-    /// The error's code, for `viewkeeper explain`.
+    /// The error code, which `viewkeeper explain` describes.
     pub code: String,
     /// What went wrong.
     pub message: String,
-    /// The partition that cannot go on.
+    /// The halted partition.
     pub partition: i32,
-    /// The first offset that is not applied.
+    /// The first offset that has not been applied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset: Option<i64>,
 }
@@ -100,15 +100,15 @@ pub struct HaltReport {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ResetReport {
-    /// The entry's _id.
+    /// The audit entry's _id.
     pub id: String,
-    /// One of skip, replace, rewind, new-epoch, prune, reload and accept.
+    /// One of skip, replace, rewind, new-epoch, prune, reload or accept.
     pub action: String,
     /// The partition whose offset moved.
     pub partition: i32,
-    /// The offset before.
+    /// The offset before the action.
     pub from: i64,
-    /// The offset after.
+    /// The offset after the action.
     pub to: i64,
 }
 
@@ -119,18 +119,18 @@ pub struct ViewReport {
     pub view: String,
     /// Whether the view is keeping up with its topics.
     pub up_to_date: bool,
-    /// How far behind the view is; 0 while it is up to date.
+    /// How far behind the view is, in seconds; 0 while it is up to date.
     pub staleness_seconds: i64,
-    /// Why it is not up to date.
+    /// Why the view is not up to date.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct WarningReport {
-    /// Such as FD_RTVU_W5001. "viewkeeper explain" knows it.
+    /// The warning code, such as FD_RTVU_W5001, which `viewkeeper explain` describes.
     pub code: String,
-    /// It names the projection and the column.
+    /// What is probably wrong, with the projection and the column.
     pub message: String,
 }
 
@@ -154,7 +154,7 @@ impl Report {
 }
 
 impl TopicReport {
-    /// What tells one halt from another. The message may differ between tries.
+    /// Identifies a halt by code, partition and offset. The message may differ between retries.
     pub fn halt_place(&self) -> Option<(&str, i32, Option<i64>)> {
         self.halt.as_ref().map(|halt| (halt.code.as_str(), halt.partition, halt.offset))
     }
@@ -172,7 +172,7 @@ pub fn definition() -> Result<String> {
     crd.annotations_mut().extend([
         // Deleting the CRD would delete every Pipeline in the cluster.
         ("helm.sh/resource-policy".into(), "keep".into()),
-        // The chart reads this, so as never to replace a later release's CRD.
+        // The chart reads this, so that an upgrade never replaces a newer release's CRD.
         ("viewkeeper.dev/version".into(), env!("CARGO_PKG_VERSION").into()),
     ]);
     serde_saphyr::to_string(&crd).map_err(|error| INTERNAL.error(error))

@@ -1,4 +1,5 @@
-//! Which pipeline a replica runs, given the resource: its spec, or else the last one that ran.
+//! Chooses the pipeline that a replica runs: the resource's spec or, if that is rejected, the last spec that ran.
+//! "Generation" here is the resource's `metadata.generation`.
 
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ pub struct Candidate {
     pub pipeline: Arc<Pipeline>,
 }
 
-/// The resource, with its spec validated.
+/// One version of the resource: `wanted` is its spec after validation, and `report` is its stored status.
 #[derive(Debug)]
 pub struct Seen {
     pub resource: Resource,
@@ -30,7 +31,7 @@ fn validate(name: String, spec: serde_json::Result<pipeline::spec::Spec>) -> Res
     pipeline::from_spec(name, spec).map(Arc::new)
 }
 
-/// Whether `part` is `whole`, but for missing fields.
+/// Whether `part` equals `whole`, except that its objects may lack fields.
 fn is_part_of(part: &Value, whole: &Value) -> bool {
     match (part, whole) {
         (Value::Object(part), Value::Object(whole)) => {
@@ -47,8 +48,8 @@ impl Seen {
     pub fn new(mut resource: Resource) -> Self {
         let generation = resource.metadata.generation.unwrap_or_default();
         let report = resource.status.take().unwrap_or_default();
-        // A spec changes within a generation only when an older CRD replaces ours and hides the fields that it lacks.
-        // Nobody asked for that change, and the status still has the whole text.
+        // If an older CRD replaces ours, the API server hides the spec fields that it lacks, without a new generation.
+        // Nobody asked for that change, so restore the whole spec from `status.applied`.
         let applied = report.applied.as_ref().filter(|applied| applied.generation == generation);
         let whole = applied.and_then(|applied| serde_json::from_str(&applied.spec).ok());
         if let Some(whole) = whole.filter(|whole| is_part_of(&resource.spec.0, whole)) {
@@ -69,10 +70,10 @@ impl Seen {
         Some(Candidate { generation: applied.generation, pipeline })
     }
 
-    /// What a process that runs nothing yet should take.
+    /// The pipeline for a replica that is starting.
     ///
-    /// A valid spec gives way only once the status says that it was refused. Without that word the other replicas may
-    /// be running it already, and starting an older one would take the pipeline back.
+    /// A valid spec is skipped only if the status says that it was rejected. Otherwise other replicas may already be
+    /// running it, and starting an older spec would roll the pipeline back.
     pub fn first(&self) -> Result<Candidate> {
         let verdict = self.report.condition(SPEC_APPLIED);
         let refused = verdict.is_some_and(|it| it.status == "False" && it.observed_generation == Some(self.generation));
@@ -80,12 +81,12 @@ impl Seen {
         if refused || wanted.is_err() { self.last_applied().map_or(wanted, Ok) } else { wanted }
     }
 
-    /// What a running replica that was last given `current` should change to. It tries a refused spec again, as the
-    /// cause may be gone, and a refusal costs it nothing.
+    /// The pipeline that a running replica should switch to from `current`. A rejected spec is retried, because the
+    /// cause may be gone, and the running pipeline continues if it is rejected again.
     pub fn next(&self, current: &Candidate) -> Option<Candidate> {
         match &self.wanted {
             Ok(pipeline) => Some(Candidate { generation: self.generation, pipeline: pipeline.clone() }),
-            // It may have missed a good spec between its own and this one.
+            // The latest spec is invalid, but this replica may have missed a valid one since `current`.
             Err(_) => self.last_applied().filter(|applied| applied.generation > current.generation),
         }
     }

@@ -1,5 +1,5 @@
-//! The service's status, in the resource's terms. It leaves out what changes while the pipeline is idle, so that an
-//! idle pipeline causes no writes.
+//! Copies the monitor's `Status` into the resource's status. Values that change while the pipeline is idle are left
+//! out, so that an idle pipeline causes no writes to the API server.
 
 use super::resource::{HaltReport, Report, ResetReport, TopicReport, ViewReport, WarningReport};
 use crate::engine::monitor::status::{Status, TopicState, TopicStatus, ViewStatus, Warning};
@@ -16,7 +16,7 @@ pub fn copy(status: &Status, report: &mut Report) {
 }
 
 fn topic(status: &TopicStatus) -> TopicReport {
-    // Until Kafka has answered there are no partitions, and a lag of 0 would be a lie.
+    // Until Kafka has answered there are no partitions, and the lag is unknown, not 0.
     let known = !status.partitions.is_empty() || status.state == TopicState::Waiting;
     TopicReport {
         topic: status.topic.clone(),

@@ -1,4 +1,5 @@
-//! Watches the resource and hands its pipeline to the service. Whatever goes wrong, the service keeps what it has.
+//! Watches the Pipeline resource and hands its pipeline to the service. If the watch fails or the resource is deleted,
+//! the service keeps running its current pipeline.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::base::telemetry;
 use crate::pipeline::Pipeline;
 use crate::service::Health;
 
-/// Keeps `latest` equal to the resource, as far as the API server tells.
+/// Publishes each version of the resource to `latest`, or `None` if the resource does not exist.
 pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Option<Arc<Seen>>>) {
     let mut changes = pin!(watch_object(api, name));
     while let Some(change) = changes.next().await {
@@ -37,7 +38,7 @@ pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Opti
                 telemetry::report(&RESOURCE_MISSING.error(format_args!("there is no Pipeline named {name}")), None);
                 continue;
             }
-            // The watch has fallen behind the server's history, and starts afresh.
+            // 410 Gone is routine: the watch has fallen behind the server's history, and lists again.
             Err(watcher::Error::WatchError(status)) if status.code == 410 => None,
             Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
                 Some(classify(&error))
@@ -51,7 +52,7 @@ pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Opti
     }
 }
 
-/// Keeps in `pipelines` the one that the service should run.
+/// Publishes to `pipelines` the pipeline that the service should run, whenever that choice changes.
 pub async fn spec(
     mut latest: watch::Receiver<Option<Arc<Seen>>>,
     mut health: watch::Receiver<Health>,

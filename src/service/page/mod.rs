@@ -1,5 +1,5 @@
-//! The status page: one document that draws `/-/status`. Its style and script are inline, so that it works under any
-//! path prefix, and its policy allows those two, by hash, and nothing else.
+//! The status page: one HTML document that displays `/-/status`. Its style and script are inline, so that it works
+//! under any path prefix. The Content-Security-Policy allows those two by hash, and no other style or script.
 
 use std::sync::LazyLock;
 

@@ -1,4 +1,5 @@
-//! Turns a request's body into the messages for Kafka, having checked each as the updater will read it. Pure.
+//! Turns a request's body into entries for the spool, without I/O. Each record goes through the updater's own decoder,
+//! so that the sender gets an error now instead of the topic halting later.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -20,7 +21,7 @@ use crate::pipeline::spec::{Encoding, Format, OrderBy, direction};
 
 const MAX_RECORDS: usize = 10_000;
 
-/// The time of day, held still while the system's clock is set back, so that a later request is never older.
+/// The clock for arrival times. Unlike the system clock it never goes backwards, so a later request is never older.
 #[derive(Default)]
 pub struct Arrivals(AtomicI64);
 
@@ -37,7 +38,7 @@ impl Arrivals {
 struct Posted<'a> {
     #[serde(borrow)]
     key: &'a RawValue,
-    /// Not optional: a value that was forgotten must not delete a row.
+    /// Required, so that a forgotten value cannot delete a row. A delete is an explicit null.
     #[serde(borrow)]
     value: &'a RawValue,
     event_time: Option<Value>,
@@ -63,7 +64,7 @@ pub async fn read(
     loop {
         let after_last = texts.byte_offset();
         let Some(text) = texts.next() else { break };
-        // The line on which the record begins. A parser notices a missing brace only on the next.
+        // Report the line where the record begins. The parser notices a missing brace only on a later line.
         let refuse = |error| {
             let start = body.len() - body[after_last..].trim_ascii_start().len();
             Rejection { error, line: Some(body[..start].split(|&byte| byte == b'\n').count()) }
@@ -90,7 +91,7 @@ fn unpack(text: &str, arrival: i64) -> Result<Entry> {
         return Err(POST_MALFORMED.error("a record is a JSON object; send several as one a line, not in an array"));
     }
     let posted: Posted<'_> = serde_json::from_str(text).map_err(|error| {
-        // The parser's place counts from the record's start, not from the body's.
+        // Drop the parser's line and column, which count from the start of the record, not of the body.
         let why = error.to_string();
         POST_MALFORMED.error(format_args!("{:.200}", why.rsplit_once(" at line ").map_or(&*why, |(why, _)| why)))
     })?;
@@ -104,20 +105,20 @@ fn unpack(text: &str, arrival: i64) -> Result<Entry> {
     let given =
         |text: Value| chrono::DateTime::parse_from_rfc3339(text.as_str()?).ok().map(|time| time.timestamp_micros());
     let time = posted.event_time.map_or(Some(arrival), given).and_then(|time| Timestamp::from_microsecond(time).ok());
-    // RFC 3339 has no year before 0, where an offset can move a time.
+    // An offset can move a time to before year 0, which RFC 3339 cannot express.
     let event_time = time.map(|time| time.to_string()).filter(|text| !text.starts_with('-'));
     let bad_time = || POST_MALFORMED.error("`eventTime` is not RFC 3339 text, such as 2026-01-31T12:00:00.5+01:00");
     Ok(Entry { arrival, event_time: event_time.ok_or_else(bad_time)?, key: key.into(), value: value.map(Into::into) })
 }
 
-/// Finds the halts that come after decoding and need no stored row. `deleted` has the keys that the request has left
-/// without a row so far.
+/// Rejects a change that decodes but would halt the topic later, where that shows without the stored row. `deleted`
+/// holds the keys that this request has deleted so far and not written again.
 fn foresee(projection: &Projection, change: &Change, deleted: &mut BTreeSet<Key>) -> Result<(), String> {
     let Kind::Upsert { columns, unchanged } = &change.kind else {
         deleted.insert(change.key.clone());
         return Ok(());
     };
-    // By event time, the delete may be the later of the two, or lose to the stored row.
+    // With `orderBy: eventTime` the delete may be newer than this change, or older than the stored row.
     if deleted.remove(&change.key) && unchanged.needs_row() && projection.order_by != OrderBy::EventTime {
         return Err(
             "the record leaves out values of a row that this request has deleted; send the whole row".to_owned()
@@ -145,7 +146,7 @@ fn foresee(projection: &Projection, change: &Change, deleted: &mut BTreeSet<Key>
     Ok(())
 }
 
-/// Gives the entry its key's one spelling. The very bytes that go to Kafka have then been through the decoder.
+/// Normalises the entry's key. A changed key is decoded again, to check that it still identifies the same row.
 async fn respell(decoder: &mut Decoder, projection: &Projection, mut entry: Entry, row: &Key) -> Result<Entry> {
     let posted = std::mem::take(&mut entry.key);
     let spellings = key::canonical(&projection.key, row).into_iter();
@@ -162,7 +163,7 @@ async fn change_of(decoder: &mut Decoder, projection: &Projection, entry: &Entry
     let event = decoder.decode(projection, &entry.clone().into_message()).await;
     let why = match event.map_err(|error: Error| POST_RECORD_UNUSABLE.error(error))? {
         Event::Changes(mut changes) if changes.len() == 1 => return Ok(changes.remove(0)),
-        // It could be in order with the records of only one of its two keys.
+        // A key change concerns two keys, and one Kafka record is ordered with the records of only one key.
         Event::Changes(_) => "the record changes its row's key; send a delete and then the new row".to_owned(),
         Event::Truncate { .. } => "the record is a truncate; send a delete for each row".to_owned(),
         Event::NotARow(kind) => format!("the record changes no row: it would be passed over as a {kind}"),

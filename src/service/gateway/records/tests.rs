@@ -1,3 +1,5 @@
+//! Tests of how the gateway parses, normalises and validates posted records.
+
 use futures::FutureExt;
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! The spool's directory: its lock, its format's version, and the space that is kept in reserve.
+//! The spool's directory: its lock, its format version, and a file that reserves disk space.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use crate::base::error::{Error, FORMAT_NEWER, Result, SPOOL_IN_USE, SPOOL_UNUSABLE};
 
 const FORMAT: u32 = 1;
-/// Removing records takes a write too. Giving up this much lets a spool on a full disk drain.
+/// Removing records needs a write too. Deleting a reserve file of this size lets a spool on a full disk drain.
 const RESERVE_BYTES: usize = 4 << 20;
 
 pub struct Directory {
     path: PathBuf,
-    /// Held throughout, since the database's own lock lapses while it is reopened.
+    /// Held for the spool's lifetime, because redb's own lock is released while the database is reopened.
     _lock: File,
 }
 
@@ -50,14 +50,14 @@ impl Directory {
         self.path.join("records.redb")
     }
 
-    /// Makes the directory's entries durable, and its own entry where its parent may be read.
+    /// Fsyncs the directory, and also its parent if that is readable.
     pub fn sync(&self) -> io::Result<()> {
         File::open(&self.path)?.sync_all()?;
         let _ = File::open(self.path.join("..")).and_then(|parent| parent.sync_all());
         Ok(())
     }
 
-    /// Succeeds only if as much again is free besides. Taking records into the last few bytes would only fail again.
+    /// Succeeds only if twice the reserve fits. On an almost full disk, accepting records would soon fail again.
     pub fn make_reserve(&self) -> io::Result<()> {
         // Zeros would take no space on a file system that compresses.
         let mut noise = vec![0; RESERVE_BYTES];

@@ -1,4 +1,5 @@
-//! The stored form: a redb database with a table for each topic, named after it. After any error it must be reopened.
+//! The spool's file: a redb database with a table for each topic, from sequence number to record. After any error the
+//! database must be reopened.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -11,11 +12,11 @@ use super::{Entry, Round, Unsent, size_of};
 use crate::base::settings::BatchLimit;
 
 const CACHE_BYTES: usize = 16 << 20;
-/// A file that holds less can double within the directory's reserve.
+/// With a smaller backlog, the file can double in size within the space that the directory reserves.
 const LONG_BACKLOG_BYTES: u64 = 1 << 20;
-/// What a removal may have to copy, besides the records next to the last one removed.
+/// The B-tree pages that a removal may have to copy, besides the records next to the last one removed.
 const BRANCH_BYTES: usize = 128 << 10;
-/// It never outlives a transaction, and no topic can have its name.
+/// A table that exists only within a transaction. Its name is not a legal topic name.
 const SCRATCH: TableDefinition<'_, (), &[u8]> = TableDefinition::new("(scratch)");
 
 /// Arrival, event time, key and value.
@@ -33,18 +34,18 @@ pub enum Change {
 pub struct Records {
     database: Database,
     pub backlogs: BTreeMap<String, Unsent>,
-    /// The next record's number.
+    /// The next record's sequence number. All topics share one sequence.
     pub next: u64,
     /// The size of the largest record since the spool was last empty.
     largest: usize,
 }
 
 impl Records {
-    /// Numbers start no lower than `next`, so that a removal which is repeated cannot hit later records.
+    /// Sequence numbers start no lower than `next`, so that a retried removal cannot delete newer records.
     pub fn open(directory: &Directory, mut next: u64) -> Result<Self, Error> {
         let path = directory.records();
         if !path.try_exists()? {
-            // A file that a crash left half made could not be told from a damaged one.
+            // Create under another name, then rename: a file that a crash left half written would look damaged.
             let draft = path.with_extension("new");
             std::fs::File::create(&draft)?;
             Database::create(&draft)?.close()?;
@@ -67,7 +68,7 @@ impl Records {
         Ok(Self { database, backlogs, next, largest })
     }
 
-    /// Makes all the changes in one transaction, and returns once that is on disk.
+    /// Applies all the changes in one transaction, and returns once it is on disk.
     pub fn commit<'a>(&mut self, changes: impl Iterator<Item = &'a Change>) -> Result<(), Error> {
         let (writing, mut backlogs) = (self.database.begin_write()?, self.backlogs.clone());
         let first = self.next;
@@ -97,8 +98,8 @@ impl Records {
                 }
             }
         }
-        // A removal needs free pages, and the file grows only by doubling, which the disk may refuse. So records are
-        // not let into the last of them.
+        // A removal needs free pages, and the file grows only by doubling, which a full disk may not allow. So an
+        // append also allocates and frees the space for a removal, and fails if that space is not there.
         if self.next > first && backlogs.values().map(|backlog| backlog.bytes).sum::<u64>() > LONG_BACKLOG_BYTES {
             let mut scratch = writing.open_table(SCRATCH)?;
             drop(scratch.insert_reserve((), BRANCH_BYTES + 2 * self.largest)?);

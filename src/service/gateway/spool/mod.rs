@@ -1,4 +1,5 @@
-//! A durable queue for each topic, all in one file. One thread owns the file; this is the handle to it.
+//! The spool: a durable queue for each topic, all in one file. `Spool` is the async handle. It sends commands to the
+//! thread in `writer`, which owns the database in `file` and the lock and disk reserve in `directory`.
 
 mod directory;
 mod file;
@@ -19,7 +20,7 @@ use crate::decode::EVENT_TIME_HEADER;
 use crate::kafka::Message;
 use writer::{Command, Writer};
 
-/// At least what Kafka adds to a key and a value that are alone in their batch, the event time's header included.
+/// An upper bound on what Kafka adds to the key and value in a batch of one record, including the event time header.
 const OVERHEAD_BYTES: usize = 160;
 
 /// An accepted record.
@@ -37,7 +38,7 @@ fn size_of(key: &str, value: Option<&str>) -> usize {
 }
 
 impl Entry {
-    /// What it counts for against the limits of the spool and of its topic.
+    /// The bytes that this entry counts as, against the spool's limit and the topic's `max.message.bytes`.
     pub fn size(&self) -> usize {
         size_of(&self.key, self.value.as_deref())
     }
@@ -48,24 +49,25 @@ impl Entry {
     }
 }
 
-/// A topic's first records, and the number of the last of them.
+/// The next batch to forward: the sequence number of its last record, and the records.
 pub type Round = (u64, Vec<Entry>);
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Unsent {
     pub records: u64,
     pub bytes: u64,
-    /// The first record's arrival.
+    /// The arrival time of the first waiting record.
     pub oldest: i64,
 }
 
 #[derive(Debug, Clone)]
 pub struct State {
-    /// Of the topics that have records waiting.
+    /// By topic. A topic with no waiting records has no entry.
     pub backlogs: BTreeMap<String, Unsent>,
     pub file_bytes: u64,
-    /// Why the disk takes no more records.
+    /// The disk error, if any, that keeps the spool from accepting records.
     pub failure: Option<Error>,
+    /// When the writer thread last published this state, for the liveness probe.
     pub turned: Instant,
 }
 
@@ -81,13 +83,13 @@ impl State {
 
 pub struct Spool {
     pub max_bytes: u64,
-    /// Each caller waits for its answer, so the requests under way bound this queue.
+    /// Unbounded, but each caller waits for its reply, so the requests in progress limit the queue's length.
     commands: mpsc::Sender<Command>,
     state: watch::Receiver<State>,
 }
 
 impl Spool {
-    /// Blocks while it checks the whole file.
+    /// Blocks while the whole file is checked for damage.
     pub fn open(directory: &Path, max_bytes: u64) -> Result<Self> {
         let (writer, state) = Writer::open(directory, max_bytes)?;
         let (commands, inbox) = mpsc::channel();
@@ -102,18 +104,18 @@ impl Spool {
         answer.await.unwrap_or_else(|_| Err(SPOOL_UNWRITABLE.error("the gateway is stopping")))
     }
 
-    /// Stores all of the entries or none, and returns once they are on disk. After a failed write they may be there
-    /// nonetheless. Cancelling it before the write begins withdraws them.
+    /// Stores all of the entries or none, and returns once they are on disk. After a failed write they may still have
+    /// been stored. If the future is dropped before the write begins, they are not stored.
     pub async fn append(&self, topic: &str, entries: Vec<Entry>) -> Result<()> {
         self.ask(|reply| Command::Append(topic.to_owned(), entries, reply)).await
     }
 
-    /// The topic's first records, up to the limit or to one whose key is among them. At least one, if there are any.
+    /// The topic's oldest records, up to `limit` or to the first repeated key. The first record may exceed `limit`.
     pub async fn next_round(&self, topic: &str, limit: BatchLimit) -> Result<Option<Round>> {
         self.ask(|reply| Command::Read(topic.to_owned(), limit, reply)).await
     }
 
-    /// Returns once the removal is on disk. It is safe to repeat.
+    /// Removes the records up to and including number `last`. Returns once that is on disk, and is safe to retry.
     pub async fn remove_through(&self, topic: &str, last: u64) -> Result<()> {
         self.ask(|reply| Command::Remove(topic.to_owned(), last, reply)).await
     }
@@ -126,10 +128,10 @@ impl Spool {
         self.state.borrow().clone()
     }
 
-    /// Why there is no room for records.
+    /// Why the spool cannot accept records, if it is full or its disk is failing.
     pub fn problem(&self) -> Option<Error> {
         let state = self.state.borrow();
-        // Whole requests seldom fill it to the last byte.
+        // 99% counts as full, because whole requests seldom fill the spool to the last byte.
         let is_full = state.bytes() >= self.max_bytes - self.max_bytes / 100;
         state.failure.clone().or_else(|| is_full.then(|| full(state.bytes(), self.max_bytes)))
     }

@@ -1,3 +1,5 @@
+//! Tests of the spool's order, size limit, lock and damage checks, on real files.
+
 use tempfile::TempDir;
 
 use super::*;

@@ -1,4 +1,5 @@
-//! The thread that owns the spool's file. All the changes that are waiting share one transaction, and so one fsync.
+//! The thread that owns the spool's file. All waiting changes share one transaction, and so one fsync. After a disk
+//! error the thread frees the reserve, reopens the file, and rejects appends until the reserve fits again.
 
 use std::path::Path;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -13,11 +14,11 @@ use crate::base::error::{Error, POST_TOO_LARGE, Result, SPOOL_UNWRITABLE};
 use crate::base::settings::BatchLimit;
 use crate::base::telemetry;
 
-/// How often a failed disk is tried again, and the file is looked at for space to give back.
+/// How often the thread retries a failed disk, and checks whether the file can shrink.
 const UPKEEP_EVERY: Duration = Duration::from_secs(2);
-/// A file that is at most this much longer than its records need is left alone.
+/// The file shrinks only if it is longer than four times its records plus this.
 const SLACK_BYTES: u64 = 1 << 20;
-/// Shrinking moves the records that are left, and no request is answered meanwhile.
+/// Shrinking moves the remaining records and blocks all requests meanwhile, so it waits for a backlog this small.
 const MAX_BYTES_TO_MOVE: u64 = 16 << 20;
 
 type Reply<T> = oneshot::Sender<Result<T>>;
@@ -33,18 +34,18 @@ pub struct Writer {
     /// `None` from a failure until the file has been reopened.
     records: Option<Records>,
     next: u64,
-    /// Set from a failure until the reserve has been made again. Removals go on meanwhile.
+    /// Set from a failure until the reserve is recreated. Meanwhile appends are rejected, but removals continue.
     failure: Option<Error>,
     directory: Directory,
     max_bytes: u64,
-    // Dropped last, which tells the handle that the file is closed and the lock is free.
+    // Must be dropped last: closing this channel tells `Spool` that the file is closed and the lock is free.
     state: watch::Sender<State>,
 }
 
 impl Writer {
     pub fn open(path: &Path, max_bytes: u64) -> Result<(Self, watch::Receiver<State>)> {
         let directory = Directory::claim(path)?;
-        // The disk may have filled up, and recovering from a crash takes a write.
+        // Free the reserve first: the disk may be full, and crash recovery needs a write.
         directory.release_reserve();
         let records = Records::open(&directory, 0).map_err(|error| unusable(&directory.records(), error))?;
         let (state, published) =
@@ -66,7 +67,7 @@ impl Writer {
             let (mut changes, mut reads, mut bytes) = (Vec::new(), Vec::new(), self.state.borrow().bytes());
             for command in first.into_iter().chain(inbox.try_iter()).collect::<Vec<_>>() {
                 match command {
-                    // Its sender has given up, and may by now have sent these records again, and later ones.
+                    // The client has given up, and may already have re-sent these records, followed by newer ones.
                     Command::Append(_, _, reply) if reply.is_closed() => {}
                     Command::Append(topic, entries, reply) => match self.admit(&entries, &mut bytes) {
                         Ok(()) => changes.push((Change::Append(topic, entries), reply)),
@@ -77,7 +78,7 @@ impl Writer {
                     Command::Close => closing = true,
                 }
             }
-            // Reads go first, so that Kafka has work while the disk has.
+            // Answer reads first, so that records are sent to Kafka while the commit waits for the disk.
             for (topic, limit, reply) in reads {
                 let _ = reply.send(self.attempt(|records| records.next_round(&topic, limit)));
             }
@@ -94,7 +95,7 @@ impl Writer {
         }
     }
 
-    /// Adds the entries to `bytes` if there is room for them.
+    /// Adds the entries' size to `bytes`, or fails if the spool has no room for them.
     fn admit(&self, entries: &[Entry], bytes: &mut u64) -> Result<()> {
         let size: u64 = entries.iter().map(|entry| entry.size() as u64).sum();
         if size > self.max_bytes {
@@ -147,7 +148,7 @@ impl Writer {
             self.publish();
         }
         let bytes = self.state.borrow().bytes();
-        // On a disk that is short of space, moving records could keep failing, and keep them from being forwarded.
+        // After a disk failure, shrink only an empty spool: moving records could keep failing, and block forwarding.
         let movable = if self.failure.is_some() { 0 } else { MAX_BYTES_TO_MOVE };
         if bytes <= movable && self.file_bytes() > 4 * bytes + SLACK_BYTES {
             let _ = self.attempt(Records::shrink);
