@@ -1,12 +1,12 @@
-//! The command line. Doc comments here are the help text.
+//! The commands and their options. Doc comments here are the `--help` text.
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-/// Keeps projections and nested views in MongoDB from Kafka change streams, and never skips a message.
+/// Keeps projections and nested views in MongoDB from Kafka change streams, and never skips a record by itself.
 ///
-/// Commands that reach servers read KAFKA_BROKERS, MONGODB_URL and the service's other variables.
+/// Commands that connect to servers read KAFKA_BROKERS, MONGODB_URL and the service's other environment variables.
 #[derive(Parser)]
 #[command(name = "viewkeeper", version)]
 pub struct Cli {
@@ -20,40 +20,40 @@ pub enum Command {
     Run(Source),
     /// Validate a pipeline file
     Check(File),
-    /// Print the documents that recorded events give, with no servers
+    /// Build a view or a projection from recorded events and print it. Needs no servers
     Preview(Preview),
-    /// Show each topic's and view's lag, staleness and halt
+    /// Show the lag, staleness and halts of the topics and views
     Status(Status),
-    /// Stop reading a topic or building a view, on every replica and across restarts
+    /// Pause a topic or a view on every replica. The pause survives restarts
     Pause(Pause),
-    /// End a pause, and try a halted record again now
+    /// Resume a paused topic or view, and retry a halted record immediately
     Resume(Resume),
     /// Move a topic's offsets
     #[command(subcommand)]
     Offsets(Offsets),
-    /// Build all of a view's documents again, in place and behind live changes
+    /// Rebuild every document of a view in place, at a lower priority than live changes
     Rebuild(Rebuild),
-    /// Compare views with what their projections give. Safe while the service runs
+    /// Recompute views from their projections and list the documents that differ. Safe while the service runs
     Verify(Verify),
-    /// After a fresh snapshot, remove the rows that it did not carry. A dry run unless --execute is given
+    /// Remove the rows that were not in the last whole snapshot. A dry run unless you add --execute
     Prune(Prune),
-    /// Make a projection equal to what its topic holds. A dry run unless --execute is given
+    /// Read a topic again and make its projection match it. A dry run unless you add --execute
     Reload(Reload),
-    /// Take an incomplete projection's rows as they are. A dry run unless --execute is given
+    /// Declare that an incomplete projection's rows are right as they are. A dry run unless you add --execute
     Accept(Accept),
-    /// Print a first pipeline, from the records in Kafka or in an events file
+    /// Print a first pipeline, drafted from the records in Kafka or in an events file
     Init(super::first_pipeline::Init),
-    /// Print the pipeline for another product's configuration
+    /// Convert another product's configuration and print the pipeline
     #[command(subcommand)]
     Import(super::first_pipeline::Import),
-    /// Take records over HTTP, and see them into Kafka even across its outages
+    /// Run the HTTP gateway, which accepts records and forwards them to Kafka, even after an outage
     Gateway(Source),
-    /// Say what an error code means and what to do
+    /// Describe an error code and what to do about it
     Explain {
-        /// Such as FD_RTVU_E5002, or just E5002
+        /// The code, such as FD_RTVU_E5002 or just E5002
         code: String,
     },
-    /// Print the Kubernetes CustomResourceDefinition of Pipeline
+    /// Print the Kubernetes CustomResourceDefinition for Pipeline
     Crd,
 }
 
@@ -64,14 +64,14 @@ pub struct File {
     pub file: PathBuf,
 }
 
-/// Where a command that reaches servers finds its pipeline.
+/// Where the pipeline comes from: a file or a Kubernetes resource.
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 pub struct Source {
     /// The pipeline file
     #[arg(short, long)]
     pub file: Option<PathBuf>,
-    /// The Pipeline resource, in the pod's namespace or that of the kubeconfig's context
+    /// The Pipeline resource, in the namespace of the pod or of the current kubeconfig context
     #[arg(long, value_name = "NAME")]
     pub pipeline: Option<String>,
 }
@@ -80,13 +80,13 @@ pub struct Source {
 pub struct Preview {
     #[command(flatten)]
     pub pipeline: File,
-    /// One Kafka record on each line, as JSON: a plain or gzip file, or - for standard input
+    /// The events file, with one Kafka record on each line as JSON. Plain or gzip, or - for standard input
     #[arg(long, value_name = "FILE")]
     pub events: PathBuf,
-    /// The view to print. A projection's name prints its rows
+    /// The view to print, or a projection to print its rows
     #[arg(long, value_name = "NAME")]
     pub view: String,
-    /// Exit with 1 on a warning too
+    /// Exit with 1 if there is a warning
     #[arg(long)]
     pub strict: bool,
 }
@@ -98,10 +98,10 @@ pub struct Status {
     /// Print JSON instead of tables
     #[arg(long)]
     pub json: bool,
-    /// Print it again every second, until interrupted
+    /// Refresh every second, until interrupted
     #[arg(long, conflicts_with = "record")]
     pub watch: bool,
-    /// Print the record that has halted --topic, as a line of an events file
+    /// Print the record that halted --topic, as a line of an events file
     #[arg(long, requires = "topic")]
     pub record: bool,
     /// With --record: the halted topic
@@ -115,7 +115,7 @@ pub struct Status {
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 pub struct Subject {
-    /// A topic of the pipeline. The other topics of its projection go with it
+    /// A topic of the pipeline. The command also applies to the other topics of its projection
     #[arg(long)]
     pub topic: Option<String>,
     /// A view of the pipeline. Its projections are not affected
@@ -137,8 +137,8 @@ pub struct Resume {
     pub source: Source,
     #[command(flatten)]
     pub subject: Subject,
-    /// Apply this file's content (- for standard input) as the value of the record that has halted the topic.
-    /// It holds the value alone, or the line of `status --record` with the value mended
+    /// Apply a corrected value in place of the record that halted the topic. FILE (- for standard input) holds the
+    /// value alone, or the output of `status --record` with the value fixed
     #[arg(long, value_name = "FILE", conflicts_with = "view")]
     pub replace_value: Option<PathBuf>,
     /// With --replace-value: the partition, if several have halted
@@ -148,7 +148,7 @@ pub struct Resume {
 
 #[derive(Subcommand)]
 pub enum Offsets {
-    /// Pass records or read them again. A dry run unless --execute is given
+    /// Move forward to skip records, or back to replay them. A dry run unless you add --execute
     Reset(Reset),
 }
 
@@ -159,12 +159,12 @@ pub struct Reset {
     /// A topic of the pipeline
     #[arg(long)]
     pub topic: String,
-    /// Only this partition, rather than all
+    /// Reset only this partition, instead of all
     #[arg(long)]
     pub partition: Option<i32>,
     #[command(flatten)]
     pub to: ResetTarget,
-    /// Make the change, and keep a record of it in _viewkeeper_audit
+    /// Make the change, and record it in _viewkeeper_audit
     #[arg(long)]
     pub execute: bool,
 }
@@ -172,19 +172,19 @@ pub struct Reset {
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 pub struct ResetTarget {
-    /// The next offset to read
+    /// Move to this offset, which is read next
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i64).range(0..))]
     pub to_offset: Option<i64>,
-    /// The first record that Kafka still holds
+    /// Move to the first record that Kafka still holds
     #[arg(long)]
     pub to_earliest: bool,
-    /// The end of the log, which passes every unread record
+    /// Move to the end of the partition, skipping every unread record
     #[arg(long)]
     pub to_latest: bool,
-    /// The first record at or after a time, such as 2030-01-31T09:00:00Z. Without a zone it is UTC
+    /// Move to the first record at or after a time, such as 2030-01-31T09:00:00Z. The default time zone is UTC
     #[arg(long, value_name = "TIME", value_parser = milliseconds)]
     pub to_datetime: Option<i64>,
-    /// Forwards by N offsets, or backwards if negative
+    /// Move forward by N offsets, or back if N is negative
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub shift_by: Option<i64>,
 }
@@ -202,10 +202,10 @@ pub struct Rebuild {
 pub struct Verify {
     #[command(flatten)]
     pub source: Source,
-    /// Only this view, rather than all
+    /// Verify only this view, instead of all
     #[arg(long)]
     pub view: Option<String>,
-    /// Have the service build the documents that differ
+    /// Ask the service to rebuild the documents that differ
     #[arg(long)]
     pub repair: bool,
 }
@@ -214,17 +214,17 @@ pub struct Verify {
 pub struct Prune {
     #[command(flatten)]
     pub source: Source,
-    /// The topic that has had the snapshot, or one that has left its projection
+    /// The topic that received the snapshot, or a topic that was deleted or removed from its projection
     #[arg(long)]
     pub topic: String,
-    /// Refuse a snapshot from before this time, such as 2030-01-31T09:00:00Z
+    /// Reject a snapshot older than this time, such as 2030-01-31T09:00:00Z
     #[arg(long, value_name = "TIME", value_parser = milliseconds)]
     pub before: Option<i64>,
-    /// For a stream without snapshot markers: you vouch that every row has been sent since --before.
-    /// Rows whose last record is older are removed
+    /// For a topic without snapshot markers: declare that every row has been sent since --before. Rows whose last
+    /// record is older are removed
     #[arg(long, requires = "before")]
     pub assume_whole: bool,
-    /// Remove them, and keep a record of it in _viewkeeper_audit
+    /// Remove the rows, and record it in _viewkeeper_audit
     #[arg(long)]
     pub execute: bool,
 }
@@ -236,10 +236,10 @@ pub struct Reload {
     /// The projection's topic, or any one of its topics
     #[arg(long)]
     pub topic: String,
-    /// Take back the topic's earlier skips, and apply those records too
+    /// Also cancel the topic's earlier skips. Each skipped record is applied, or halts the topic again
     #[arg(long)]
     pub with_skipped: bool,
-    /// Have the service reload it, and keep a record of it in _viewkeeper_audit
+    /// Ask the service to reload the projection, and record it in _viewkeeper_audit
     #[arg(long)]
     pub execute: bool,
 }
@@ -248,10 +248,10 @@ pub struct Reload {
 pub struct Accept {
     #[command(flatten)]
     pub source: Source,
-    /// The projection's topic, any one of its topics, or one that has left it
+    /// Any topic of the projection, including one that was deleted or removed from it
     #[arg(long)]
     pub topic: String,
-    /// Accept the rows, and keep a record of it in _viewkeeper_audit
+    /// Accept the rows, and record it in _viewkeeper_audit
     #[arg(long)]
     pub execute: bool,
 }

@@ -1,4 +1,4 @@
-//! The commands that write a first pipeline. It goes to standard output, and all else to standard error.
+//! The `init` and `import` commands. The pipeline goes to standard output, and notes and errors to standard error.
 
 use std::path::PathBuf;
 
@@ -17,19 +17,19 @@ use crate::kafka::events_file;
 #[derive(Args)]
 #[group(required = true, multiple = true)]
 pub struct Init {
-    /// The topics to look at: a regular expression for the whole name, such as 'shop\..*'
+    /// The topics to sample: a regular expression that must match the whole name, such as 'shop\..*'
     #[arg(long, value_name = "PATTERN", value_parser = whole_name)]
     topics: Option<Regex>,
-    /// Read recorded records instead of Kafka: a plain or gzip file, or - for standard input
+    /// An events file to read instead of Kafka. Plain or gzip, or - for standard input
     #[arg(long, value_name = "FILE")]
     events: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 pub enum Import {
-    /// From Mia-Platform Fast Data's erSchema.json, aggregation.json and their companions
+    /// Convert Mia-Platform Fast Data's erSchema.json, aggregation.json and related files
     FastData {
-        /// The folder that holds the files, itself or in folders below it
+        /// The folder that holds the files. Its subfolders are searched too
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
@@ -49,7 +49,7 @@ pub async fn init(env: &Env, args: Init) -> Attempt<()> {
     let wanted = |topic: &str| args.topics.as_ref().is_none_or(|pattern| pattern.is_match(topic));
     let samples = match &args.events {
         Some(file) => sample::of_events(events_file::read(file)?, wanted)?,
-        // The client must name a group, though it never joins it.
+        // The Kafka client requires a group name, although `init` never joins the group.
         None => sample::of_kafka(&KafkaBroker::new(KafkaSettings::from_env(env, "viewkeeper-init")?)?, wanted).await?,
     };
     let drafted = init::draft(samples, decoder).await?;

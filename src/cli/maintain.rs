@@ -1,4 +1,5 @@
-//! The commands that go over a whole view or projection.
+//! The commands that act on a whole view or projection: `rebuild`, `verify`, `prune`, `reload` and `accept`. The work
+//! is done in `engine::operations`; this file prints the results.
 
 use super::operate::{topic, topic_to_settle, view};
 use super::{args, print};

@@ -1,4 +1,7 @@
-//! From the command line to an exit code: 0, 1 for a coded error, 2 for bad usage.
+//! Parses the command line and runs the command. The exit code is 0, 1 after a coded error, or 2 for bad usage.
+//!
+//! `args` declares the commands. `operate` and `maintain` act on a deployed pipeline, `offline` and `preview` need no
+//! servers, and `first_pipeline` calls `init` or `import`, which both write a `draft`.
 
 mod args;
 pub mod draft;
@@ -24,7 +27,7 @@ use crate::base::telemetry;
 use crate::service::{self, kubernetes};
 use args::{Cli, Command, Offsets, Source};
 
-/// Writes to standard output. When its reader has gone, as `head` does, the command is over.
+/// Writes to standard output. Exits with 0 if the reader has closed the pipe, as `head` does.
 fn print(text: impl Display) -> Result<()> {
     match write!(std::io::stdout(), "{text}") {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
@@ -76,23 +79,23 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
 }
 
 pub fn main() -> ExitCode {
-    // Set up by librdkafka instead, OpenSSL would free its state at exit, under threads that still use it.
+    // If librdkafka initialised OpenSSL instead, OpenSSL would free its state at exit, while threads still use it.
     openssl::init();
     let command = Cli::parse().command;
     let is_service = matches!(command, Command::Run(_) | Command::Gateway(_));
-    // An expression is evaluated by recursion, which the default stack does not leave room for.
+    // Expressions are evaluated recursively, and need more than the default stack.
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(16 << 20).build();
     let runtime = runtime.map_err(|error| Fault::Failed(INTERNAL.error(error)));
     let outcome = runtime.and_then(|runtime| {
         let outcome = runtime.block_on(execute(&Env::of_process(), command));
-        // Its tasks end with the process. A call that is waiting for Kafka must not hold up the exit, and the MongoDB
-        // driver panics in one task if another has been stopped first.
+        // Leak the runtime, so that its tasks end with the process. A call that is waiting for Kafka must not delay the
+        // exit, and one of the MongoDB driver's tasks panics if another is stopped first.
         std::mem::forget(runtime);
         outcome
     });
     let Err(error) = outcome.map_err(Fault::into_error) else { return ExitCode::SUCCESS };
     match error.code.action {
-        // The worker has logged the line that has the code and the place.
+        // The worker has already logged this error with its code, topic, partition and offset.
         Action::Halt if is_service => tracing::error!("exiting after {error}"),
         _ if is_service => telemetry::report(&error, None),
         _ => eprintln!("error: {error}\nhint: {}", error.code.hint),

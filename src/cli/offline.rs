@@ -1,4 +1,4 @@
-//! The commands that need no servers.
+//! The commands that need neither Kafka nor MongoDB: `check`, `explain` and `preview`.
 
 use std::path::Path;
 

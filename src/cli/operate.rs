@@ -1,4 +1,5 @@
-//! The commands that look at a deployed pipeline or step in. They work whether or not the service is running.
+//! `status`, `pause`, `resume` and `offsets reset`, and the helpers shared with `maintain`. These commands connect
+//! directly to MongoDB and Kafka, so they work whether or not the service is running.
 
 use std::io::{IsTerminal, Read};
 use std::path::Path;
@@ -36,6 +37,7 @@ impl Source {
         }
     }
 
+    /// Connects to the servers. Fails unless this pipeline is the one that the service ran last.
     pub async fn attach(&self, env: &Env) -> Attempt<Context> {
         let pipeline = self.load().await?;
         let context =
@@ -51,7 +53,7 @@ impl Source {
         Ok(context)
     }
 
-    /// The arguments that name this source, for the commands that are suggested. They work from any folder.
+    /// `-f PATH` or `--pipeline NAME`, for suggested commands. The path is absolute, so they work from any folder.
     pub fn arguments(&self) -> String {
         match &self.file {
             Some(file) => {
@@ -63,13 +65,14 @@ impl Source {
     }
 }
 
-/// The stream that a topic feeds, or has fed.
+/// The stream that a topic feeds, or used to feed if its rows have not been pruned.
 pub fn topic(context: &Context, name: &str) -> Result<Stream> {
     find(context, name, |stream| stream.wants(name))
         .or_else(|_| find(context, name, |stream| dropped(stream, name).is_some_and(|it| it != Standing::Pruned)))
 }
 
-/// For `prune` and `accept`. A topic that has moved to another projection has first to be settled in its former one.
+/// The stream for `prune` and `accept`. If a topic has moved to another projection, this is its former projection until
+/// the rows there have been pruned or accepted.
 pub fn topic_to_settle(context: &Context, name: &str) -> Result<Stream> {
     find(context, name, |stream| matches!(dropped(stream, name), Some(Standing::Open | Standing::Pruning)))
         .or_else(|_| topic(context, name))
@@ -138,7 +141,7 @@ pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
 
 async fn report(context: &Context, args: &args::Status) -> Attempt<()> {
     let mut sample = Sample { stored: StoreState::read(context).await?, ..Sample::default() };
-    // Halts and staleness are in MongoDB, and are worth seeing even while Kafka is away.
+    // A Kafka error is reported last: halts and staleness are in MongoDB, and are worth showing without Kafka.
     let logs = async {
         sample.logs = Some(retry_on_conflict!(BrokerState::read(context, sample.stored.now))?);
         sample.inquiry = Inquiry::default().ask(context, &sample).await?;
@@ -177,7 +180,7 @@ fn read_value(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = text::open(path).and_then(|input| text::as_utf8(input).read_to_end(&mut bytes));
     read.map_err(|error| FILE_UNREADABLE.error(error).within(path.display()))?;
-    // Applied, it would be a tombstone, which a redirection gone wrong must not turn into.
+    // An empty value would be applied as a tombstone, so a failed shell redirection could delete the row.
     if bytes.trim_ascii().is_empty() {
         return Err(BAD_REQUEST.error("the replacement is empty; to delete the row, give the format's delete message"));
     }

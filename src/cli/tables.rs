@@ -1,4 +1,4 @@
-//! The tables that commands print for people.
+//! Formats the human-readable output of `status` and `offsets reset`.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +20,7 @@ fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; 
     table.trim_fmt() + "\n"
 }
 
-/// `arguments` name the pipeline in a suggested command.
+/// `arguments` identify the pipeline in suggested commands, as in `--pipeline shop`.
 pub fn status(status: &Status, arguments: &str) -> String {
     let topics = status.topics.iter().map(|topic| {
         let feeds = topic.projection.clone().or(topic.view.as_ref().map(|view| format!("view {view}")));
@@ -43,7 +43,7 @@ pub fn status(status: &Status, arguments: &str) -> String {
         text.extend(view.progress.as_ref().map(|progress| format!("\n{}  {}\n", view.view, bar(progress))));
     }
     let mut codes: BTreeSet<_> = status.views.iter().flat_map(|view| &view.code).collect();
-    // The topics' own codes follow, with more.
+    // Leave out the codes of halts and incomplete projections, which are printed below in more detail.
     for topic in &status.topics {
         for code in topic.halts.iter().map(|halt| &halt.code).chain(topic.incomplete.iter().map(|it| &it.code)) {
             codes.remove(code);
@@ -57,7 +57,7 @@ pub fn status(status: &Status, arguments: &str) -> String {
             text += &format!("\n{} is halted{}, since {}\n", topic.topic, halt.place(), halt.since);
             text += &format!("  {}: {}\n  hint: {}\n  next: {}\n", halt.code, halt.message, halt.hint, halt.next);
         }
-        // The rest is about the whole projection.
+        // The rest applies to the whole projection, so it is printed once, from the first topic.
         let (topic, projection) = (&topics[0], topics[0].projection.as_deref().unwrap_or_default());
         let (name, read) = if topics.len() > 1 { (projection, "its topics") } else { (&*topic.topic, &*topic.topic) };
         if let Some(Incomplete { code, message, hint, next }) = &topic.incomplete {

@@ -1,4 +1,5 @@
-//! A pipeline that a command wrote for a person to finish. Its text is read back before anyone sees it.
+//! A commented pipeline that `init` or `import` writes for a person to finish. The YAML is parsed again before it is
+//! printed, so a draft is always valid and means what was intended.
 
 mod yaml;
 
@@ -11,7 +12,7 @@ use crate::pipeline;
 use crate::pipeline::spec::Spec;
 use yaml::Writer;
 
-/// What a comment stands above.
+/// The part of the file that a comment is written above.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
     File,
@@ -28,7 +29,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// The name is made into one that Kubernetes takes.
+    /// Converts `name` to a valid Kubernetes name: `My Shop!` becomes `my-shop`.
     pub fn new(name: &str) -> Self {
         let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
         let name = format!("{:.63}", words.collect::<Vec<_>>().join("-").to_ascii_lowercase());
@@ -40,7 +41,7 @@ impl Draft {
         self.comments.entry(subject).or_default().push(text.into());
     }
 
-    /// Fails as `check` would on the text.
+    /// Fails if the draft is not a valid pipeline.
     pub fn to_yaml(&self) -> Result<String> {
         let spec = serde_json::to_value(&self.spec).map_err(|error| INTERNAL.error(error))?;
         let mut out = Writer::default();
@@ -86,7 +87,7 @@ pub fn free_name(wanted: &str, is_taken: impl Fn(&str) -> bool) -> String {
     std::iter::once(wanted.to_owned()).chain(numbered).find(|name| !is_taken(name)).unwrap_or_default()
 }
 
-/// A name that a projection or view can have, with room for a suffix.
+/// Converts `text` to a valid name for a projection or view, with room for a suffix.
 pub fn collection_name(text: &str) -> String {
     let plain = text.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
     let plain = plain.trim_start_matches('_');

@@ -1,4 +1,5 @@
-//! Writes YAML that means the same in versions 1.1, which kubectl reads, and 1.2. No library writes comments.
+//! Writes YAML with comments, which the YAML libraries cannot. The output means the same in YAML 1.2 and in YAML 1.1,
+//! which kubectl reads.
 
 use serde_json::Value;
 use serde_saphyr::FlowSeq;
@@ -17,7 +18,7 @@ impl Writer {
         self.0 += &format!("{:indent$}{text}\n", "");
     }
 
-    /// Wraps the text. The later lines of one that starts with "- " are indented.
+    /// Writes a wrapped comment. If `text` starts with "- ", its later lines are indented.
     pub fn comment(&mut self, indent: usize, text: &str) {
         let mut line = "#".to_owned();
         for word in text.split(|letter| letter == ' ' || is_unprintable(letter)).filter(|word| !word.is_empty()) {
@@ -30,7 +31,7 @@ impl Writer {
         self.line(indent, &line);
     }
 
-    /// An item of a list. A mapping has an entry on each line.
+    /// Writes a list item. An item that is a mapping gets a line for each entry.
     pub fn item(&mut self, indent: usize, value: &Value) {
         let Some(entries) = value.as_object().filter(|entries| !entries.is_empty()) else {
             return self.line(indent, &format!("- {}", flow(value)));
@@ -58,13 +59,13 @@ impl Writer {
     }
 }
 
-/// The value on one line. The library quotes whatever some version of YAML would not read as text.
+/// The value in flow style, on one line. The library quotes any text that some YAML version would misread.
 fn flow(value: &Value) -> String {
     let list = serde_saphyr::to_string(&FlowSeq([value])).unwrap_or_default();
     list.trim_end().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or_default().to_owned()
 }
 
-/// Whether YAML refuses the character, or some version of it takes it for a line break.
+/// Whether YAML forbids the character, or some version of YAML reads it as a line break.
 fn is_unprintable(letter: char) -> bool {
     letter.is_control() || matches!(letter, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }

@@ -1,4 +1,5 @@
-//! The blocks of aggregation.json. A block is read anew at each place that maps it, with what is in scope there.
+//! Reads the blocks of aggregation.json. A block has `dependencies` (projections or other blocks) and a `mapping` of
+//! output fields. A block is read again at each place that uses it, with the dependencies in scope there.
 
 use std::collections::BTreeSet;
 
@@ -9,13 +10,13 @@ use super::sources::Sources;
 use super::tree::Tree;
 use crate::pipeline::suggestion;
 
-/// Blocks that map each other twice double at each step, so all work is counted.
+/// Limits the total work, which doubles at each level if every block uses the next block twice.
 const MAX_STEPS: usize = 20_000;
 const MAX_NODES: usize = 1000;
 const MAX_DEPTH: usize = 16;
 const MAX_DEPENDENCIES: usize = 200;
 
-/// What a projection dependency stands for.
+/// The rows of a projection dependency: those of a node of the tree, none, or a choice made by `_select`.
 #[derive(Clone)]
 pub enum Rows {
     Node(usize),
@@ -37,7 +38,7 @@ impl Rows {
 pub enum Binding {
     Rows(Rows),
     Block,
-    /// It has been reported, and what uses it is left out.
+    /// The dependency could not be converted. That has been reported, and whatever uses it is left out.
     Lost,
 }
 
@@ -45,7 +46,7 @@ pub enum Binding {
 pub struct Scope<'a> {
     /// The dependencies, outermost first.
     pub names: Vec<(&'a str, Binding)>,
-    /// The blocks that are being read.
+    /// The enclosing blocks, to detect cycles.
     blocks: Vec<&'a str>,
     /// The node whose fields are being mapped.
     pub level: usize,
@@ -61,14 +62,14 @@ impl Scope<'_> {
     }
 }
 
-/// Reads one view.
+/// The state of converting one view. `dependency`, `mapping` and `view` add more methods.
 pub struct Reader<'a, 's> {
     /// The file's `config`.
     pub blocks: At<'a>,
     pub relations: Option<Vec<Relation<'a>>>,
     pub sources: &'s mut Sources,
     pub tree: Tree,
-    /// Each key of the view's identifier, with the root's column that it is.
+    /// Each key of the view's identifier, with the root's column that holds it.
     pub identifier: Vec<(String, String)>,
     pub used_blocks: BTreeSet<&'a str>,
     pub steps: usize,
@@ -76,7 +77,7 @@ pub struct Reader<'a, 's> {
 
 type Dependencies<'a> = Vec<(&'a str, At<'a>)>;
 
-/// In the order in which they are resolved.
+/// A block's dependencies: first those in `dependencyOrder`, then the rest.
 pub fn dependencies<'a>(block: &At<'a>) -> Option<Dependencies<'a>> {
     block.object(&["dependencies", "mapping", "joinDependency", "dependencyOrder"])?;
     let mut dependencies = block.entries_of("dependencies");
@@ -107,7 +108,7 @@ impl<'a> Reader<'a, '_> {
         Some(())
     }
 
-    /// The output of the block that is mapped at `at`.
+    /// The output of the block `name`, which a mapping refers to at `at`.
     pub fn block(&mut self, name: &'a str, at: &At<'a>, scope: &Scope<'a>) -> Option<Expr> {
         let mut scope = scope.clone();
         scope.blocks.push(name);
@@ -133,12 +134,12 @@ impl<'a> Reader<'a, '_> {
         self.rest(&self.blocks.get(name)?, pending, Scope { names, blocks: vec![name], level: 0 })
     }
 
-    /// Resolves these dependencies and then the mapping. Those after the join are resolved for each of its rows.
+    /// Resolves the `pending` dependencies, then the mapping. Those after the `joinDependency` apply per row.
     fn rest(&mut self, block: &At<'a>, mut pending: Dependencies<'a>, mut scope: Scope<'a>) -> Option<Expr> {
         let join = block.get("joinDependency").and_then(|join| join.value.as_str());
         while !pending.is_empty() {
             self.spend(1)?;
-            // One that is listed before the dependency that it starts from waits for it.
+            // Resolve a dependency only after the one that it joins from, even if it is listed first.
             let next = pending.iter().position(|(name, at)| self.is_ready(name, at, &scope)).unwrap_or(0);
             let (name, at) = pending.remove(next);
             let binding = self.dependency(name, &at, &scope, join == Some(name));
@@ -146,7 +147,7 @@ impl<'a> Reader<'a, '_> {
                 (Binding::Rows(rows), true) => return self.arrays(&rows, name, block, &pending, &scope),
                 (Binding::Block, true) => return at.invalid("the joinDependency must be a projection"),
                 (Binding::Lost, true) => {
-                    // The rest is read all the same, to report what else is in it.
+                    // Read the rest of the block anyway, to report its other problems.
                     scope.names.push((name, Binding::Lost));
                     self.rest(block, pending, scope);
                     return None;

@@ -1,21 +1,22 @@
-//! Writes CEL. Where MongoDB and JavaScript answer false, CEL may fail and halt a view, so comparisons are guarded.
+//! Builds the text of CEL expressions. A comparison such as `null < 1` just gives a result in MongoDB and JavaScript,
+//! but in CEL it fails and halts the view, so comparisons get null and type guards.
 
 use serde_json::Value;
 
 const RESERVED: &str = "as break const continue else false for function if import in let loop namespace null package \
     return true var void while";
 
-/// What is known of a value that is not null.
+/// The type of a value when it is not null, as far as it is known.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Number,
     Text,
-    /// A date in the projection, which Fast Data has as ISO text.
+    /// A date in the projection, which Fast Data stores as ISO text.
     DateAsText,
     Unknown,
 }
 
-/// An expression that can be an operand as it stands.
+/// A CEL expression that can be used as an operand without more parentheses.
 pub struct Term {
     pub text: String,
     pub kind: Kind,
@@ -45,7 +46,7 @@ impl Term {
     }
 }
 
-/// JavaScript's `toISOString`. CEL's own `string` leaves out a fraction of zero.
+/// CEL that formats a date like JavaScript's `toISOString`. CEL's own `string` leaves out a fraction of zero.
 fn iso_text(date: &str) -> String {
     let two = "[t.getMonth() + 1, t.getDate(), t.getHours(), t.getMinutes(), t.getSeconds(), t.getMilliseconds() / 10]\
         .map(n, (n < 10 ? '0' : '') + string(n))";
@@ -73,7 +74,7 @@ pub fn member(object: &str, name: &str) -> String {
     if is_identifier(name) { format!("{object}.{name}") } else { format!("{object}[{}]", quote(name)) }
 }
 
-/// Null has no order, and values of different kinds have none between them. The result may hold `&&`.
+/// A comparison in which `<`, `<=`, `>` and `>=` are false for null or mixed types. The result may contain `&&`.
 pub fn compare(left: &Term, operator: &str, right: &Term) -> String {
     let mut parts = Vec::new();
     if !matches!(operator, "==" | "!=") {

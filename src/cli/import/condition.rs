@@ -1,4 +1,5 @@
-//! An ER condition, which is a MongoDB filter, as an embed's `match` and `where`.
+//! Converts a condition of erSchema.json, which is a MongoDB filter, to an embed's `match` and `where`. Equalities
+//! between two fields that must always hold become the `match`, and everything else becomes CEL.
 
 use std::collections::BTreeMap;
 
@@ -15,9 +16,9 @@ const TAGS: [&str; 5] = ["__string__", "__constant__", "__integer__", "__boolean
 /// How an embed finds its rows.
 #[derive(Clone, Default)]
 pub struct Join {
-    /// Its own column, and its parent's.
+    /// From the embed's column to its parent's column.
     pub matches: BTreeMap<String, String>,
-    /// CEL, all of which must hold.
+    /// CEL conditions, all of which must hold.
     pub tests: Vec<String>,
     pub include_deleted: bool,
 }
@@ -26,12 +27,12 @@ fn tagged(text: &str) -> Option<(&str, &str)> {
     text.strip_suffix(']')?.split_once('[').filter(|(tag, _)| TAGS.contains(tag))
 }
 
-/// Whether text names a field, and is no constant.
+/// Whether `text` names a field, unlike a tagged constant such as `__string__[open]`.
 pub fn is_field(text: &str) -> bool {
     tagged(text).is_none()
 }
 
-/// A value that does not name a field.
+/// Reads a constant. The caller has checked that the value does not name a field.
 pub fn constant(at: &At<'_>) -> Option<Value> {
     match (at.value, at.value.as_str().and_then(tagged)) {
         (_, Some(("__fromFile__", file))) => at.lost(format_args!("{file} is user JavaScript")),
@@ -54,7 +55,7 @@ struct Translation<'a> {
     matches: BTreeMap<String, String>,
 }
 
-/// Nothing if any part is lost: the rest alone would join too many rows.
+/// Returns `None` if any part cannot be converted, because the remaining parts alone would join too many rows.
 pub fn translate(condition: &At<'_>, from: &Source, to: &Source, include_deleted: bool) -> Option<Join> {
     if condition.entries()?.is_empty() {
         return condition.invalid("the condition is empty");
@@ -80,7 +81,7 @@ fn not(test: &str) -> String {
 }
 
 impl Translation<'_> {
-    /// With `must_hold`, the filter is under no `$or` or negation, so its equalities can be the join.
+    /// `must_hold` means that the filter is under no `$or` or negation, so its equalities can go in `match`.
     fn filter(&mut self, filter: &At<'_>, must_hold: bool) -> Option<Vec<String>> {
         let entries = filter.entries()?.into_iter().map(|(key, at)| match key {
             "$and" => Some(all(at.items()?.iter().map(|item| self.filter(item, must_hold)))?.concat()),

@@ -1,4 +1,5 @@
-//! A block's dependency, as nodes of the view's tree.
+//! Converts a block's dependency to nodes of the view's tree: finds the condition that its `on` names, and the
+//! dependency that it joins from.
 
 use super::block::{Binding, Reader, Rows, Scope};
 use super::condition::{self, Join};
@@ -18,7 +19,8 @@ pub fn collection<'a>(name: &'a str, body: &At<'a>) -> &'a str {
     body.value["aliasOf"].as_str().unwrap_or(name)
 }
 
-/// Each field of a dependency on the identifier, with the identifier's key that it must equal.
+/// Reads `identifierQueryMapping` as pairs of a field and the identifier's key that it must equal. Returns `Some(None)`
+/// if there is no mapping, and `None` after reporting a problem.
 pub fn identifier_mapping<'a>(body: &At<'a>) -> Option<Option<Vec<(&'a str, &'a str)>>> {
     let Some(mapping) = body.get("identifierQueryMapping") else { return Some(None) };
     let pair = |(field, at): (&'a str, At<'a>)| {
@@ -46,7 +48,7 @@ impl<'a> Reader<'a, '_> {
         resolve().unwrap_or(Binding::Lost)
     }
 
-    /// The conditions that a dependency's `on` can mean. Their names are unique only within a pair of projections.
+    /// The conditions that a dependency's `on` can mean. Names are unique only within a pair of projections.
     fn named(&self, name: &'a str, body: &At<'a>) -> impl Iterator<Item = &Relation<'a>> {
         let (on, to) = (body.value["on"].as_str(), collection(name, body));
         self.relations.iter().flatten().filter(move |relation| Some(relation.name) == on && relation.to == to)
@@ -56,8 +58,8 @@ impl<'a> Reader<'a, '_> {
         self.sources.all[self.tree.nodes[node].source].is_called(projection)
     }
 
-    /// The dependencies that a condition can start from: `useAlias`, else the one that is named after the
-    /// projection, else its aliases, the innermost first.
+    /// The dependencies in scope that a condition can join from: the one that `useAlias` names, or else the one named
+    /// after the projection `from`, or else that projection's aliases, innermost first.
     fn origins(&self, from: &str, body: &At<'a>, scope: &Scope<'a>) -> Vec<(&'a str, Binding)> {
         let fits = |binding: &Binding| match binding {
             Binding::Rows(rows) => rows.nodes().into_iter().any(|node| self.reads(node, from)),
@@ -72,7 +74,7 @@ impl<'a> Reader<'a, '_> {
         }
     }
 
-    /// Whether all that a dependency starts from is in scope.
+    /// Whether the dependency that this one joins from is already in scope.
     pub fn is_ready(&self, name: &'a str, at: &At<'a>, scope: &Scope<'a>) -> bool {
         let mut relations = self.named(name, at).peekable();
         relations.peek().is_none() || relations.any(|relation| !self.origins(relation.from, at, scope).is_empty())
@@ -121,7 +123,7 @@ impl<'a> Reader<'a, '_> {
         })
     }
 
-    /// Follows each branch of what a dependency starts from.
+    /// Replaces each node in `rows` with the result of `each`, in every branch of a `_select`.
     fn below(&mut self, rows: &Rows, each: &mut impl FnMut(&mut Self, usize) -> Option<Rows>) -> Option<Rows> {
         match rows {
             Rows::Node(node) => each(self, *node),
@@ -133,7 +135,7 @@ impl<'a> Reader<'a, '_> {
         }
     }
 
-    /// The condition's `from`, its `oneToMany` and its filter, and the rows that it starts from.
+    /// Resolves `on`. Returns the condition's `from`, `oneToMany` and filter, and the rows that it joins from.
     fn relation(
         &self,
         name: &'a str,
@@ -168,7 +170,7 @@ impl<'a> Reader<'a, '_> {
         })
     }
 
-    /// `onStates`, as a join with nothing to match yet.
+    /// Converts `onStates` to a `Join` that filters by state. The caller adds the `matches`.
     fn states(&self, body: &At<'a>, source: usize) -> Option<Join> {
         let Some(at) = body.get("onStates") else { return Some(Join::default()) };
         let states = at.texts()?;
@@ -184,7 +186,7 @@ impl<'a> Reader<'a, '_> {
         Some(Join { tests, include_deleted, ..Join::default() })
     }
 
-    /// A second dependency on the identifier is joined to the root, which holds the identifier's values.
+    /// The `match` of a second dependency on `_identifier`. It joins to the root, which holds the identifier's values.
     fn by_identifier(&self, body: &At<'a>, source: usize) -> Option<std::collections::BTreeMap<String, String>> {
         let unmapped = || self.identifier.iter().map(|(key, _)| (key.as_str(), key.as_str())).collect();
         let pairs: Vec<(&str, &str)> = identifier_mapping(body)?.unwrap_or_else(unmapped);

@@ -1,4 +1,4 @@
-//! What a mapping says, with its names resolved to the nodes of a tree, and how that is written in CEL.
+//! The expressions of a `mapping`, with their names resolved to nodes of the tree, and their conversion to CEL.
 
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ pub enum Expr {
     Constant(Value),
     /// A column of a node's row, and a path into its value.
     Field(usize, Column, Vec<String>),
-    /// The array of a `many`.
+    /// The array of rows of a `many` node.
     Rows(usize),
     Object(Vec<(String, Expr)>),
     Select(Select<Expr>),
@@ -24,7 +24,7 @@ pub struct Test {
     pub operands: [Expr; 2],
 }
 
-/// The first option whose test holds, or else the default.
+/// A `_select`: the value of the first option whose test holds, or else the default.
 #[derive(Clone)]
 pub struct Select<T> {
     pub options: Vec<(Test, T)>,
@@ -42,7 +42,7 @@ impl<T> Select<T> {
         Some(Select { options: self.options.iter().map(|(test, _)| test.clone()).zip(values).collect(), default })
     }
 
-    /// The size of its tests.
+    /// The number of expressions in the options' tests.
     pub fn size(&self) -> usize {
         self.options.iter().flat_map(|(test, _)| &test.operands).map(Expr::size).sum()
     }
@@ -60,21 +60,21 @@ impl Expr {
     }
 }
 
-/// Writes expressions for the computed fields of one level.
+/// Writes CEL for the computed fields of one level (the root or a `many`).
 pub struct Writer<'a> {
     pub tree: &'a mut Tree,
     pub sources: &'a Sources,
     pub level: usize,
 }
 
-/// A guard repeats its operands, so nested tests grow fast.
+/// A type guard repeats its operands, so nested tests grow quickly.
 const MAX_TERM_BYTES: usize = 64 * 1024;
 pub const OUT_OF_REACH: &str = "it needs a row from further up, past a join that is not on that row's key";
 
 impl Writer<'_> {
     pub fn write(&mut self, expr: &Expr) -> Result<String, String> {
         let text = self.term(expr)?.text;
-        // A term that starts with a bracket ends with the same one.
+        // Safe to strip: a term that starts with a parenthesis ends with the matching one.
         let text = text.strip_prefix('(').and_then(|inner| inner.strip_suffix(')')).unwrap_or(&text);
         Expression::compile(text, self.level != ROOT).map_err(|why| format!("as a computed field, {why}"))?;
         Ok(text.to_owned())

@@ -1,4 +1,4 @@
-//! Finds and parses a configuration's files, in a folder and below it.
+//! Finds and parses the configuration's files in a folder and its subfolders, and tells their roles by name or content.
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
@@ -106,8 +106,8 @@ impl<'a> Files<'a> {
         self.files.iter().filter(move |file| file.role == role).map(|file| self.open(file))
     }
 
-    /// The file that goes with a view: beside its aggregation or above it. Else the only one, unless it is beside
-    /// another view's aggregation and cannot be shared.
+    /// The file with this role that belongs to a view: the nearest in its aggregation's folder or above, or else the
+    /// only one. With several views, a singleViewKey.json counts only in the aggregation's own folder.
     pub fn companion(&self, aggregation: &File, role: Role) -> Option<At<'_>> {
         let of_role = |role| self.files.iter().filter(move |file| file.role == role);
         let is_free = |file: &&File| {
@@ -122,7 +122,7 @@ impl<'a> Files<'a> {
 
     pub fn report_unused(&self) {
         for file in self.files.iter().filter(|file| !file.is_used.get()) {
-            // Each service mounts a copy of its own.
+            // Each Fast Data service mounts its own copy of a file, so an unused duplicate is no loss.
             let is_copy = self.files.iter().any(|other| other.is_used.get() && other.value == file.value);
             let weight = if is_copy || file.role != Role::ViewKey { Weight::Note } else { Weight::Lost };
             self.findings.of_file(weight, &file.name, "not used: no aggregation.json goes with it");
@@ -130,7 +130,7 @@ impl<'a> Files<'a> {
     }
 }
 
-/// In order. Hidden entries are passed over: a mounted ConfigMap has each of its files a second time among them.
+/// All files below `folder`, sorted. Hidden entries are skipped: a mounted ConfigMap has a hidden copy of each file.
 fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let (mut files, mut folders, mut seen) = (Vec::new(), vec![folder.to_owned()], Vec::new());
     while let Some(next) = folders.pop() {
@@ -163,7 +163,7 @@ fn parse(path: &Path, is_json: bool) -> Result<(Value, YamlNode), String> {
     }
     let json =
         is_json.then(|| serde_json::from_str(&text)).transpose().map_err(|error| format!("not valid JSON: {error}"))?;
-    // JSON is read as YAML too, which knows each key's line and refuses a key that comes twice.
+    // JSON is also parsed as YAML, because that parser records each key's line and rejects duplicate keys.
     let refusal = |error: crate::base::error::Error| match is_json {
         true => error.message.replace("not valid YAML: ", ""),
         false => error.message,

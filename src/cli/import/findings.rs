@@ -1,13 +1,13 @@
-//! What the import has to say, gathered so that one run shows all of it.
+//! Collects the import's errors and notes, so that one run reports all of them.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Weight {
-    /// Fast Data would not take it either. No pipeline is printed.
+    /// Fast Data would reject this too. No pipeline is printed.
     Invalid,
-    /// The pipeline lacks it.
+    /// This could not be converted. The pipeline is printed without it, and the command exits with 1.
     Lost,
     Note,
 }
@@ -17,12 +17,12 @@ pub struct Finding {
     pub weight: Weight,
     pub file: String,
     pub line: Option<u64>,
-    /// A path into the file, or nothing.
+    /// The path of a value within the file, or empty.
     pub place: String,
     pub text: String,
 }
 
-/// A block that is used twice is read twice, and reported once.
+/// A set, because a block that is used twice is read twice but should be reported once.
 #[derive(Default)]
 pub struct Findings(RefCell<BTreeSet<Finding>>);
 
@@ -35,7 +35,7 @@ impl Findings {
         self.add(Finding { weight, file: file.to_owned(), line: None, place: String::new(), text: text.to_string() });
     }
 
-    /// By file and line.
+    /// The findings of one severity as lines of text, sorted by file and line.
     pub fn of(&self, weight: Weight) -> Vec<String> {
         let describe = |Finding { file, line, place, text, .. }: &Finding| {
             let line = line.map(|line| format!(", line {line}")).unwrap_or_default();

@@ -1,4 +1,5 @@
-//! A value in a file, which knows its place. A wrong shape is reported there and reads as nothing, so the walk goes on.
+//! `At`: a JSON value with its location in a file. An accessor that meets the wrong shape records a finding at that
+//! location and returns `None`, so that the import continues and reports every problem.
 
 use std::fmt::Display;
 
@@ -36,7 +37,7 @@ impl<'a> At<'a> {
         None
     }
 
-    /// For a loss that the walk can go on from.
+    /// Like `lost`, for a caller that continues with the rest of the value.
     pub fn lose(&self, text: impl Display) {
         self.report(Weight::Lost, text);
     }
@@ -45,7 +46,7 @@ impl<'a> At<'a> {
         self.report(Weight::Note, text);
     }
 
-    /// Says what kind of value is there, and never the value, which may be a secret.
+    /// Reports the wrong type. The message never includes the value, which may be a secret.
     pub fn expected<T>(&self, wanted: &str) -> Option<T> {
         let found = match self.value {
             Value::Null => "null",
@@ -104,7 +105,7 @@ impl<'a> At<'a> {
         member.value.as_bool().or_else(|| member.expected("true or false"))
     }
 
-    /// An object with these keys. Any other is reported as not carried over.
+    /// Checks that the value is an object, and reports each key outside `known` as not converted.
     pub fn object(&self, known: &[&str]) -> Option<&Self> {
         for (key, member) in self.entries()?.into_iter().filter(|(key, _)| !known.contains(key)) {
             member.lose(format_args!("unknown key; {}", suggestion(key, known)));
@@ -112,7 +113,7 @@ impl<'a> At<'a> {
         Some(self)
     }
 
-    /// The `config` of a file whose versions run from 1.0 to 1.`latest`.
+    /// The `config` member of a file whose known versions are 1.0 to 1.`latest`.
     pub fn config(&self, latest: u32) -> Option<Self> {
         self.object(&["version", "config", "$schema"])?;
         if let Some(version) = self.get("version")
@@ -125,7 +126,7 @@ impl<'a> At<'a> {
     }
 }
 
-/// All of the items or nothing. Unlike `collect`, it visits every one, so that each reports what is wrong with it.
+/// Collects the items, or gives `None` if any is `None`. It does not stop early, so every item reports its problems.
 pub fn all<T>(items: impl IntoIterator<Item = Option<T>>) -> Option<Vec<T>> {
     let visited: Vec<_> = items.into_iter().collect();
     visited.into_iter().collect()

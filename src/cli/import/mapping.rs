@@ -1,4 +1,5 @@
-//! A block's `mapping`: from its text to expressions, and from those to a level's fields.
+//! Converts a block's `mapping` to expressions, and those to the fields of the root or an embed: a plain column or a
+//! constant where possible, and otherwise a computed field.
 
 use serde_json::Value;
 
@@ -12,11 +13,11 @@ use super::tree::ROOT;
 use crate::pipeline::spec::Constant;
 
 const OPERATORS: [&str; 6] = ["==", "!=", ">", "<", ">=", "<="];
-/// The service writes these.
+/// Fields of the root that the service writes itself.
 const TAKEN_AT_ROOT: [&str; 4] = ["_id", "_meta", "createdAt", "updatedAt"];
 
 impl<'a> Reader<'a, '_> {
-    /// A member that is lost is left out, and the others stay.
+    /// Reads an object of mapped fields. A field that cannot be converted is left out, and the others stay.
     pub fn object(&mut self, at: &At<'a>, scope: &Scope<'a>) -> Option<Expr> {
         let member = |(name, at): (&str, At<'a>)| {
             let value = self.expression(&at, scope)?;
@@ -41,7 +42,7 @@ impl<'a> Reader<'a, '_> {
         }
     }
 
-    /// A `_select`, whose values `each` reads.
+    /// Reads a `_select`. `each` reads an option's value, and `absent` stands in for a missing default.
     pub fn select<T>(
         &mut self,
         at: &At<'a>,
@@ -70,7 +71,7 @@ impl<'a> Reader<'a, '_> {
         Some(Test { operator: (*operator).to_owned(), operands: [left?, right?] })
     }
 
-    /// `BLOCK` or `dependency.FIELD`. A dependency's own name may hold dots.
+    /// Resolves `BLOCK` or `dependency.FIELD`. A dependency's own name may contain dots.
     fn reference(&mut self, text: &'a str, at: &At<'a>, scope: &Scope<'a>) -> Option<Expr> {
         let splits = text.rmatch_indices('.').map(|(dot, _)| (&text[..dot], Some(&text[dot + 1..])));
         let found =
@@ -94,7 +95,7 @@ impl<'a> Reader<'a, '_> {
             Rows::Nothing => return Some(Expr::NULL),
             Rows::Select(select) => {
                 self.spend(1 + select.size())?;
-                // The projections to choose from need not all have the field.
+                // Only some of the projections in a `_select` may have the field. The others give null.
                 let has =
                     |reader: &Self, rows: &Rows| rows.nodes().iter().any(|node| reader.find(*node, field).is_some());
                 let is_known = has(self, rows);
@@ -116,7 +117,7 @@ impl<'a> Reader<'a, '_> {
             if join.include_deleted {
                 return Some(state(STATE));
             }
-            // A row that is there has a key.
+            // The state is PUBLIC if the join found a row, which shows as a key that is not null.
             let is_there = Test { operator: "!=".to_owned(), operands: [state(&source.projection.key[0]), Expr::NULL] };
             let options = vec![(is_there, Expr::Constant("PUBLIC".into()))];
             return Some(Expr::Select(Select { options, default: Box::new(Expr::NULL) }));
@@ -128,7 +129,7 @@ impl<'a> Reader<'a, '_> {
         })
     }
 
-    /// Gives a level the members of its mapping, each in the plainest form that the pipeline has for it.
+    /// Adds the mapping's fields to a level, each in the simplest form that a pipeline can express.
     pub fn show(&mut self, level: usize, mapping: Expr, at: &At<'a>) {
         let Expr::Object(members) = mapping else { return };
         for (name, value) in members {

@@ -1,7 +1,9 @@
-//! Carries a Fast Data configuration over. Whatever it reads ends up in the pipeline or among the findings.
+//! `import fast-data`: converts a Fast Data configuration to a pipeline. Everything that it reads ends up in the
+//! pipeline or is reported in the `findings`.
 //!
-//! `files` finds the files, and `at` walks them. `sources` makes the projections. For each view, `block` joins the
-//! dependencies into a `tree` by the conditions in `relations`, and `mapping` gives its levels their fields.
+//! Start with `fast_data` below. `files` finds the files, and `located` reads values from them. `storer` fills
+//! `sources` with the projections. `view` converts each aggregation.json: `block` and `dependency` build a `tree` of
+//! joins from the conditions in `relations`, and `mapping` adds the fields.
 
 mod block;
 mod cel;
@@ -30,9 +32,9 @@ pub use variables::warn_of_variables;
 
 pub struct Imported {
     pub yaml: String,
-    /// What was carried over with a difference, or is not needed.
+    /// What was converted with a difference in behaviour, or is not needed.
     pub notes: Vec<String>,
-    /// Lists what was not carried over.
+    /// An error that lists what could not be converted.
     pub incomplete: Option<Error>,
 }
 

@@ -1,4 +1,4 @@
-//! erSchema.json: the named conditions between projections.
+//! Reads erSchema.json, the named join conditions between projections, and infers keys from those conditions.
 
 use std::collections::BTreeSet;
 
@@ -31,7 +31,7 @@ pub fn read<'a>(file: &At<'a>) -> Vec<Relation<'a>> {
 }
 
 impl Relation<'_> {
-    /// The fields of `from` or of `to` that the condition equates with the other's.
+    /// The fields on one side of the condition's equalities: those of `from` if `of_from`, otherwise those of `to`.
     fn side(&self, of_from: bool) -> Vec<String> {
         let pairs = self.condition.value.as_object().into_iter().flatten();
         let pairs = pairs.filter_map(|(to, from)| Some((to.as_str(), from.as_str().filter(|from| is_field(from))?)));
@@ -44,25 +44,25 @@ impl Relation<'_> {
     }
 }
 
-/// Whether a condition says that several rows of the projection have the same values in these fields.
+/// Whether a `oneToMany` condition shows that several rows of the projection can have the same values in `fields`.
 pub fn are_shared(relations: &[Relation<'_>], projection: &str, fields: &[String]) -> bool {
     let mut many = relations.iter().filter(|relation| relation.is_many && relation.to == projection);
     many.any(|relation| fields.iter().all(|field| relation.side(false).contains(field)))
 }
 
-/// The fields that the conditions show to identify a projection's rows. Empty where they leave a doubt, since a key
-/// with too few fields makes several rows one.
+/// The projection's key, as far as the conditions show it. Empty if they are ambiguous, because a key with too few
+/// fields would merge different rows.
 pub fn evident_key(relations: &[Relation<'_>], projection: &str) -> Vec<String> {
     let (many, single): (Vec<_>, Vec<_>) = relations.iter().partition(|relation| relation.is_many);
     let owning: BTreeSet<_> = many.iter().filter(|own| own.from == projection).map(|own| own.side(true)).collect();
     let lookups: Vec<_> = single.into_iter().filter(|own| own.to == projection).collect();
-    // One row for a code and a constant language is several rows for the code.
+    // A lookup by `code` and a constant `language` finds one row, but `code` alone is then not a key.
     if !lookups.iter().all(|lookup| lookup.has_only_equalities()) {
         return Vec::new();
     }
     let looked_up: BTreeSet<_> = lookups.iter().map(|lookup| lookup.side(false)).collect();
     // A link table is on the "many" side, and its other condition often lacks `oneToMany` or has it the wrong way
-    // round. So such a projection must be the "one" side in both directions.
+    // round. So a projection on a "many" side must show the same key in its outgoing and its incoming conditions.
     let is_child = many.iter().any(|own| own.to == projection);
     let agreed = !is_child || looked_up == owning;
     match Vec::from_iter(looked_up.union(&owning))[..] {

@@ -1,4 +1,4 @@
-//! The projections, under the names by which Fast Data's other files know them and their fields.
+//! The imported projections, looked up by the names that Fast Data's other files use for them and their fields.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use crate::pipeline::spec::{Deletes, Format};
 use crate::pipeline::{Projection, suggestion};
 
 pub const STATE: &str = "__STATE__";
-/// Stands for a key that the files do not tell. No row has such a column, so none is stored under it.
+/// A placeholder for a key that the files do not give. No row has this column, so no row is stored under a wrong key.
 const UNKNOWN_KEY: &str = "FILL_IN_THE_KEY";
 /// What Fast Data adds to each record of a projection, besides its state.
 pub const METADATA: [&str; 7] = [
@@ -24,13 +24,13 @@ pub const METADATA: [&str; 7] = [
 
 #[derive(Clone)]
 pub struct Column {
-    /// The source's name for it, which the projection keeps.
+    /// The column's name in the source table. The projection keeps this name, not the `targetField`.
     pub name: String,
     pub kind: Kind,
 }
 
 pub struct Source {
-    /// Fast Data's name for it. The projection's is that of its collection.
+    /// Fast Data's name for the projection. `projection.name` is the name of its collection.
     pub name: String,
     pub projection: Projection,
     /// By `targetField`. None if no file declares the projection.
@@ -42,7 +42,7 @@ impl Source {
         self.name == name || self.projection.name == name
     }
 
-    /// Takes back a guessed key if several rows turn out to share all its columns.
+    /// Replaces a guessed key with the placeholder if several rows turn out to share all of its columns.
     pub fn doubt_key(&mut self, is_shared: impl Fn(&String) -> bool) {
         if self.fields.is_none() && self.projection.key.iter().all(is_shared) {
             self.projection.key = vec![UNKNOWN_KEY.to_owned()];
@@ -74,7 +74,7 @@ impl Source {
 #[derive(Default)]
 pub struct Sources {
     pub all: Vec<Source>,
-    /// The first system of records that is named.
+    /// The first `systemOfRecords` in the files, which becomes the pipeline's name.
     pub system: Option<String>,
 }
 
@@ -84,7 +84,7 @@ impl Sources {
         by_collection.or_else(|| self.all.iter().position(|source| source.name == name))
     }
 
-    /// The projection of this name. One that no file declares gets a stand-in, with `key` unless that is empty.
+    /// The index of the named projection. If no file declares it, adds a guessed one, with `key` unless that is empty.
     pub fn get(&mut self, name: &str, key: Vec<String>, at: &At<'_>) -> usize {
         self.find(name).unwrap_or_else(|| {
             let key = if key.is_empty() { vec![UNKNOWN_KEY.to_owned()] } else { key };

@@ -1,4 +1,5 @@
-//! The Projection Storer's configuration, and the Real-Time Updater's list of pr-update topics.
+//! Converts the Projection Storer's configuration to projections, and the Real-Time Updater's list of pr-update topics
+//! to their `publish` settings.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +9,7 @@ use super::sources::{Column, METADATA, STATE, Source, Sources};
 use crate::pipeline::spec::{Cast, Deletes, EventVersion, Format, Publish, Target, Unit};
 use crate::pipeline::{Projection, suggestion};
 
-/// A default cast: its names in the Projection Storer and the Real-Time Updater, and what it becomes.
+/// A built-in cast of Fast Data: its names in the Projection Storer and the Real-Time Updater, and its equivalent here.
 struct DefaultCast([&'static str; 2], Option<Target>, Kind);
 
 const MILLIS: Option<Target> = Some(Target::Timestamp(Some(Unit::Millis)));
@@ -86,7 +87,7 @@ fn format(adapter: &At<'_>) -> Option<Format> {
     }
 }
 
-/// Its name, and whether it is active.
+/// A topic's name, and whether the topic is active.
 fn topic(at: &At<'_>) -> Option<(String, bool)> {
     Some((at.object(&["name", "active"])?.need("name")?.text()?.to_owned(), at.flag("active") != Some(false)))
 }
@@ -170,7 +171,7 @@ fn cast(at: &At<'_>, settings: &Settings<'_>) -> Option<&'static DefaultCast> {
     found.or_else(|| at.lost(format_args!("{name:?} is not a default cast; the column is stored as it arrives")))
 }
 
-/// kafkaProjectionUpdates.json.
+/// Reads kafkaProjectionUpdates.json into each projection's `publish`.
 pub fn read_updates(file: &At<'_>, sources: &mut Sources) {
     for (name, at) in file.entries().unwrap_or_default() {
         let Some(topic) = at.object(&["updatesTopic", "strategy"]).and_then(|at| at.need("updatesTopic")?.text())

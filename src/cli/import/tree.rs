@@ -1,7 +1,7 @@
-//! A view's joins as a tree, and the pipeline's view that it becomes.
+//! The joins of an imported view as a tree, and their conversion to a pipeline `View`.
 //!
-//! A *level* is the root or a `many`: it has fields of its own. Each `one` is hidden, and read by its level's
-//! computed fields. Those see only downwards, so a row from further up is joined once more below the level.
+//! A *level* is the root or a `many` embed, and has output fields of its own. Each `one` embed is hidden, and read by
+//! its level's computed fields. If those need a row from higher in the tree, that row is joined again below the level.
 
 use std::collections::BTreeMap;
 
@@ -19,15 +19,15 @@ pub struct Node {
     pub parent: Option<usize>,
     pub is_many: bool,
     pub join: Join,
-    /// The dependency that it stands for.
+    /// The name of the Fast Data dependency that this node comes from.
     pub dependency: String,
     /// Each column, with its name in the document.
     pub columns: Vec<(String, String)>,
     pub computed: BTreeMap<String, String>,
     pub constants: BTreeMap<String, Constant>,
-    /// The name of a `many` that is shown as it is.
+    /// The output field of a `many` whose array appears in the document unchanged.
     pub shown_as: Option<String>,
-    /// The name by which CEL knows it.
+    /// The node's unique name in CEL expressions.
     name: String,
     is_used: bool,
 }
@@ -35,7 +35,7 @@ pub struct Node {
 #[derive(Default)]
 pub struct Tree {
     pub nodes: Vec<Node>,
-    /// For a level and a node, the node below that level that has the same row.
+    /// From a level and a node outside it, to the copy of that node which `reach` joined below the level.
     copies: BTreeMap<(usize, usize), usize>,
 }
 
@@ -59,8 +59,8 @@ impl Tree {
         node == ROOT || self.nodes[node].is_many
     }
 
-    /// A node with the same row that is the level itself or a `one` below it. None if the way up to it passes a join
-    /// that is not on its parent's key: a row there may have several parents.
+    /// Makes `node`'s row readable from `level`. Returns the level itself or a `one` below it, adding joins if needed.
+    /// Returns `None` if the path up crosses a join that is not on the parent's key, where a row can have two parents.
     pub fn reach(&mut self, level: usize, node: usize, sources: &Sources) -> Option<usize> {
         if self.upwards(node).find(|above| self.is_level(*above)) == Some(level) {
             return Some(node);
@@ -92,7 +92,7 @@ impl Tree {
         }
     }
 
-    /// CEL for the output of a node below a level, or for one column of it. If a row on the way is absent, `otherwise`.
+    /// CEL that reads a node below `level`, or one of its columns. It gives `otherwise` if a row on the path is absent.
     pub fn read(&mut self, level: usize, node: usize, column: Option<&str>, otherwise: &str) -> String {
         self.keep(node);
         let mut names: Vec<_> =

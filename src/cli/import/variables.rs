@@ -1,10 +1,10 @@
-//! Fast Data's variables that mean nothing here. A manifest that still sets one is told so at start-up.
+//! Warns at start-up about Fast Data's environment variables that are set but that viewkeeper ignores.
 
 use crate::base::error::VARIABLE_IGNORED;
 use crate::base::settings::Env;
 use crate::base::telemetry;
 
-/// Names, separated by spaces, and what takes their place.
+/// Variable names, separated by spaces, and what replaces them.
 const IGNORED: [(&str, &str); 17] = [
     ("KAFKA_USE_LATEST_DEQUEUE_STRATEGY", "a new projection always starts at the beginning of its topic"),
     ("KAFKA_CONSUMER_MAX_WAIT_TIME", "set fetch.wait.max.ms in KAFKA_PROPERTIES"),
@@ -42,7 +42,7 @@ const IGNORED: [(&str, &str); 17] = [
     ("COMMIT_MESSAGE_LOGGING_INTERVAL", "commits are not logged; see `viewkeeper status` and the metrics"),
 ];
 
-/// Names only: a value may be a secret.
+/// Logs only the names, because a value may be a secret.
 pub fn warn_of_variables(env: &Env) {
     for (names, instead) in IGNORED {
         for name in names.split(' ').filter(|name| env.text(name).is_some()) {

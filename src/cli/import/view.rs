@@ -1,4 +1,4 @@
-//! One aggregation.json and its companions, as a view: its name, its root and its key.
+//! Converts one aggregation.json and its related files to a view, and works out the view's name, root and key.
 
 use std::collections::BTreeSet;
 
@@ -125,7 +125,7 @@ impl<'a> Reader<'a, '_> {
         Some(())
     }
 
-    /// Adds the key's fields that the mapping lacks, and gives all that the documents have.
+    /// Adds to `members` the fields of singleViewKey.json that the mapping lacks. Returns the fields to index.
     fn key_fields(&self, key: &ViewKey<'a>, members: &mut Vec<(String, Expr)>) -> Vec<String> {
         let source = &self.sources.all[self.tree.nodes[ROOT].source];
         let field = |(field, key, at): &(&str, &str, At<'a>)| {
@@ -147,7 +147,8 @@ impl<'a> Reader<'a, '_> {
     }
 }
 
-/// The view's name in projectionChangesSchema.json: its folder's, or the only one whose paths end at its root.
+/// The view's name from projectionChangesSchema.json: the folder's name if it is listed, or else the only view with a
+/// path that ends at `root`.
 fn name_in<'a>(changes: &At<'a>, folder: &str, root: &str) -> Option<&'a str> {
     let config = changes.config(0)?;
     config.note("only the views' names are taken: which documents a change touches follows from their joins");

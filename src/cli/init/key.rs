@@ -1,13 +1,13 @@
-//! Which columns identify a topic's rows.
+//! Finds a topic's key columns: from the names in the record keys, from the values in them, or by a guess.
 
 use bson::{RawBsonRef, RawDocument};
 
 use super::names;
 use crate::base::value::{field, fields};
 
-/// The most columns that are looked for in a key such as GoldenGate's `7_north`.
+/// The most columns to look for in a joined key, such as GoldenGate's `7_north`.
 const MAX_JOINED: usize = 8;
-/// Columns with equal values multiply the ways to read such a key.
+/// Limits the search: columns with equal values multiply the ways to split a joined key.
 const MAX_READINGS: usize = 256;
 
 /// The columns that a record's key names: as an object's members, or in StringConverter's `Struct{a=1,b=2}`.
@@ -20,7 +20,7 @@ pub fn named(bytes: &[u8], object: Option<&RawDocument>, row: Option<&RawDocumen
             pairs.filter_map(|pair| Some(pair.split_once('=')?.0)).filter(|name| has(name)).map(Into::into).collect()
         }
     };
-    // The MongoDB connector calls `_id` `id` in its keys.
+    // Debezium's MongoDB connector names `_id` as `id` in its keys.
     if columns == ["id"] && has("_id") && !has("id") {
         return Some(vec!["_id".to_owned()]);
     }
@@ -36,7 +36,7 @@ fn spelling(value: RawBsonRef<'_>) -> Option<String> {
     }
 }
 
-/// A key that is not an object, without its quotes or its schema.
+/// The text of a key that is not an object, without its quotes or its schema wrapper.
 fn bare(bytes: &[u8]) -> String {
     let json = serde_json::from_slice::<serde_json::Value>(bytes).unwrap_or_default();
     match json.get("payload").unwrap_or(&json) {
@@ -60,7 +60,7 @@ fn readings(key: &str, row: &RawDocument, so_far: &[String], tries: &mut usize, 
     }
 }
 
-/// The columns whose values, joined with "_", spell the most of these keys, and over half of them.
+/// The columns whose values, joined with "_", reproduce the most record keys. They must reproduce over half.
 pub fn spelt(records: &[(&[u8], &RawDocument)]) -> Option<Vec<String>> {
     let mut found = Vec::new();
     for (key, row) in records {
@@ -69,7 +69,7 @@ pub fn spelt(records: &[(&[u8], &RawDocument)]) -> Option<Vec<String>> {
     commonest(found).filter(|(_, count)| count * 2 > records.len()).map(|(columns, _)| columns)
 }
 
-/// A column that is called `id`, or after the topic, and that no row lacks.
+/// A column that is named `id` or after the table, as in `order_id`, and that has a value in every row.
 pub fn guessed(topic: &str, rows: &[&RawDocument]) -> Option<Vec<String>> {
     let table = names::words(&names::projections(&[topic])[0]);
     let is_id = |name: &str| names::words(name) == ["id"] || names::stem(name) == Some(table.clone());
@@ -78,7 +78,7 @@ pub fn guessed(topic: &str, rows: &[&RawDocument]) -> Option<Vec<String>> {
     Some(vec![name.to_owned()])
 }
 
-/// With its count. Of equally common items, the first.
+/// The most common item and its count. In a tie, the first item wins.
 pub fn commonest<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Option<(T, usize)> {
     let mut counts = Vec::<(T, usize)>::new();
     for item in items {

@@ -1,11 +1,12 @@
-//! Foreign keys, which a change stream does not state. Names propose them, and the sampled values can only refuse.
+//! Infers foreign keys, which a change stream does not state. A column's name proposes a link, as `customer_id` does to
+//! `customer`. The sampled values can only rule a link out.
 
 use bson::RawBson;
 
 use super::names::{stem, words};
 use super::table::{Column, Table};
 
-/// So many different values, none of them among all of a table's keys, do not refer to that table.
+/// A link is ruled out if the column has this many distinct values, and none is a key of the fully read table.
 const CONVINCING_MISSES: usize = 5;
 const MAX_CANDIDATES: usize = 5;
 
@@ -16,7 +17,7 @@ pub struct Link {
     pub to: usize,
 }
 
-/// The words of a table's own name, which its projection's name may have more of.
+/// The words of the table's own name: `orders` in `db.eu.orders`, even if its projection is named `eu_orders`.
 pub fn table_words(table: &Table) -> Vec<String> {
     words(&super::names::projections(&[&table.projection.topic])[0])
 }
@@ -34,7 +35,7 @@ fn may_hold(column: &Column, target: &Table, key: &str) -> bool {
     kind(column).is_none_or(|own| Some(own) == kind(key)) && !misses
 }
 
-/// A name, taken apart once.
+/// A column's name, split into words once.
 struct Name {
     words: Vec<String>,
     stem: Option<Vec<String>>,
@@ -45,7 +46,8 @@ impl Name {
         Self { words: words(column), stem: stem(column) }
     }
 
-    /// How well this column's name points at a table with this key. Longer matches win.
+    /// Scores this column name as a reference to `table` with the key `key`. 100 or more means that it names the table,
+    /// and less that it matches only the key. Longer matches score higher.
     fn points_at(&self, table: &[String], key: &Self) -> Option<usize> {
         let is_table =
             |words: &[String]| !table.is_empty() && (words.ends_with(table) || words.concat() == table.concat());
@@ -61,13 +63,13 @@ impl Name {
     }
 }
 
-/// How many leading parts two topics' names share: a reference stays within its schema if it can.
+/// How many leading parts two topic names share. It breaks ties in favour of a table in the same schema.
 fn nearness(a: &Table, b: &Table) -> usize {
     let (a, b) = (a.projection.topic.rsplit_once('.'), b.projection.topic.rsplit_once('.'));
     a.zip(b).map_or(0, |((a, _), (b, _))| a.split('.').zip(b.split('.')).take_while(|(a, b)| a == b).count())
 }
 
-/// By table, and within it by column.
+/// All links between the tables, in the order of the referring table.
 pub fn find(tables: &[Table]) -> Vec<Link> {
     let simple = tables.iter().enumerate().filter(|(_, table)| table.projection.key.len() == 1);
     let targets: Vec<_> =
@@ -86,7 +88,7 @@ pub fn find(tables: &[Table]) -> Vec<Link> {
             scored.sort_unstable();
             let Some((best, to)) = scored.pop() else { continue };
             let is_tied = scored.last().is_some_and(|(second, _)| *second == best);
-            // A table's own key refers to another only if it is named after that one.
+            // A table's own key counts as a reference only if it is named after the other table.
             if !is_tied && (!is_key || to != from && best.0 >= 100) {
                 links.push(Link { from, columns: vec![column.name.clone()], to });
             }
@@ -103,7 +105,7 @@ pub fn find(tables: &[Table]) -> Vec<Link> {
     links
 }
 
-/// A sentence for each column that is named like a reference, but not after any table.
+/// A comment for each column that looks like a reference but has no link, such as `support_rep_id`.
 pub fn unexplained(index: usize, tables: &[Table], links: &[Link]) -> Vec<String> {
     let table = &tables[index];
     let is_open = |column: &&Column| {
@@ -118,7 +120,7 @@ pub fn unexplained(index: usize, tables: &[Table], links: &[Link]) -> Vec<String
         let fitting = tables.iter().filter_map(|target| {
             let [key] = &target.projection.key[..] else { return None };
             let keys = target.column(key)?.distinct();
-            // Samples of a live table hold references to rows that are gone, or yet to come.
+            // 90% is enough: a sample of a live table can refer to rows that are deleted or not yet seen.
             let fits = own.intersection(keys).count() * 10 > own.len() * 9;
             fits.then_some((keys.len(), target.projection.name.as_str()))
         });

@@ -1,8 +1,7 @@
-//! Drafts a pipeline from sample records.
+//! `init`: drafts a pipeline from sample records. The output has topic and column names, but never a row's values.
 //!
-//! `sample` reads them, `table` makes a projection of each topic with the help of `probe`, `key`, `types`, `secrets`
-//! and `toast`, `sources` declares their connectors, `links` finds the references between tables, and `views` nests
-//! them. No row's content reaches the output.
+//! `sample` reads the records. `table` makes a projection for each topic, using `probe`, `key`, `types`, `secrets` and
+//! `toast`. `sources` declares the connectors, `links` infers foreign keys, and `views` nests the tables.
 
 mod key;
 mod links;
@@ -63,7 +62,7 @@ pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted
     let mut links = links::find(&tables);
     links.retain(|link| !tables[link.from].has_secret_key && !tables[link.to].has_secret_key);
     for link in &links {
-        // Keys are not cast, and a join needs the same type on both sides.
+        // Drop casts on referring columns: keys are not cast, and a join needs the same type on both sides.
         link.columns.iter().for_each(|column| _ = tables[link.from].projection.types.remove(column));
     }
     for (index, table) in tables.iter().enumerate() {

@@ -1,13 +1,13 @@
-//! What names say, whatever their style: `customer_id`, `CustomerID` and `CUSTOMERS_ID` are the same words.
+//! Splits table and column names into words, in any style: `customer_id`, `CustomerID` and `CUSTOMERS_ID` are equal.
 
 use crate::cli::draft::{collection_name, free_name};
 
-/// Words that make a name that of an identifier, before or after what it identifies.
+/// Last words that mark a column as an identifier, as in `customer_no`.
 const IDENTIFYING: [&str; 10] = ["id", "uuid", "key", "code", "no", "number", "num", "ref", "fk", "pk"];
-/// What tables' names start with by convention.
+/// Conventional prefixes of table names, as in `tbl_customer`.
 const PREFIXES: [&str; 4] = ["pr", "tbl", "tb", "t"];
 
-/// In lower case, as they are spelt.
+/// The words of a name in lower case, split at punctuation and camelCase boundaries.
 fn split(name: &str) -> Vec<String> {
     let (mut spaced, mut after_lower) = (String::new(), false);
     for letter in name.chars() {
@@ -20,7 +20,7 @@ fn split(name: &str) -> Vec<String> {
     spaced.split_whitespace().map(str::to_lowercase).collect()
 }
 
-/// In lower case and in the singular, without a conventional prefix.
+/// The words of a name in lower case and in the singular, without a conventional prefix.
 pub fn words(name: &str) -> Vec<String> {
     let all = split(name);
     let prefixed = all.len() > 1 && PREFIXES.contains(&all[0].as_str());
@@ -52,13 +52,13 @@ pub fn stem(column: &str) -> Option<Vec<String>> {
     match &words(column)[..] {
         [stem @ .., last] if IDENTIFYING.contains(&last.as_str()) => Some(stem.to_vec()),
         [first, stem @ ..] if ["id", "fk", "cod"].contains(&first.as_str()) => Some(stem.to_vec()),
-        // PostgreSQL folds an unquoted CustomerId to this.
+        // PostgreSQL turns an unquoted `CustomerId` into `customerid`.
         [only] => only.strip_suffix("id").filter(|stem| stem.len() > 3).map(|stem| vec![singular(stem)]),
         _ => None,
     }
 }
 
-/// The first part of the topics' names, if they share it.
+/// The pipeline's name: the first part of the topics' names if they all share it, and otherwise empty.
 pub fn pipeline<'a>(topics: &[&'a str]) -> &'a str {
     let first = |topic: &'a str| topic.split_once('.').map_or("", |(first, _)| first);
     topics
@@ -68,10 +68,10 @@ pub fn pipeline<'a>(topics: &[&'a str]) -> &'a str {
         .unwrap_or("")
 }
 
-/// For each topic the last part of its name, or as many as tell it from the others.
+/// A projection name for each topic: the last part of its name, or as many parts as make it unique.
 pub fn projections(topics: &[&str]) -> Vec<String> {
     let tail = |topic: &str, count: usize| {
-        // Fast Data's convention.
+        // Fast Data's topic names end with `.ingestion`.
         let parts: Vec<_> = topic.strip_suffix(".ingestion").unwrap_or(topic).split('.').collect();
         collection_name(&parts[parts.len().saturating_sub(count)..].join("_"))
     };

@@ -1,5 +1,5 @@
-//! Looks into a record of unknown format. It asks the service's own decoder, so the two cannot disagree on what the
-//! bytes mean: to a `basic` projection without a key, any object is a row.
+//! Detects the format of a record. It uses the service's own decoder, so that `init` and the service cannot disagree.
+//! To see a record's raw fields, it decodes with a `basic` projection without a key, for which any object is a row.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ use crate::pipeline::spec::{Encoding, Format, OnEnvelope};
 /// What a record's value is.
 pub enum Seen {
     Tombstone,
-    /// With the decoder's word for it, such as "heartbeat".
+    /// Holds the decoder's name for this kind of record, such as "heartbeat".
     NotARow(&'static str),
     Unreadable(Error),
     Change(Box<Found>),
@@ -29,7 +29,7 @@ pub struct Found {
     pub has_schema: bool,
     /// None for a delete or a truncate.
     pub row: Option<RawDocumentBuf>,
-    /// The key's columns, where the value itself tells them.
+    /// The key columns, if the record's value states them.
     pub key: Option<Vec<String>>,
     pub origin: Origin,
 }
@@ -50,7 +50,7 @@ fn has_schema(bytes: &[u8]) -> bool {
     encoding(bytes) == Encoding::Avro || is_wrapper(members())
 }
 
-/// The outer error is no fault of the record's, such as a schema registry that is away.
+/// The inner error is the record's fault. The outer error is not, as when the schema registry is unreachable.
 pub async fn decode(decoder: &mut Decoder, projection: &Projection, message: &Message) -> Result<Result<Event>> {
     match decoder.decode(projection, message).await {
         Err(error) if error.code.action != Action::Halt => Err(error),
@@ -59,7 +59,7 @@ pub async fn decode(decoder: &mut Decoder, projection: &Projection, message: &Me
 }
 
 async fn read_as(decoder: &mut Decoder, format: Format, key: &[String], bytes: &[u8]) -> Result<Result<Event>> {
-    // An envelope is looked into as a row too.
+    // Read a change envelope as a plain row too, instead of rejecting it.
     let (encoding, on_envelope) = (encoding(bytes), OnEnvelope::Store);
     let projection = Projection { format, encoding, on_envelope, key: key.to_vec(), ..Projection::default() };
     decode(decoder, &projection, &Message { value: Some(bytes.to_vec()), ..Message::default() }).await
@@ -73,7 +73,7 @@ fn row(event: Event) -> Option<RawDocumentBuf> {
     }
 }
 
-/// The members of a key that is an object, in any encoding.
+/// Decodes a key or a value as a plain object, in any encoding.
 pub async fn object(decoder: &mut Decoder, bytes: &[u8]) -> Result<Option<RawDocumentBuf>> {
     Ok(read_as(decoder, Format::Basic, &[], bytes).await?.ok().and_then(row))
 }
@@ -94,7 +94,7 @@ pub async fn value(decoder: &mut Decoder, bytes: &[u8]) -> Result<Seen> {
         Seen::Change(Box::new(Found { format, encoding, has_schema, row, key, origin }))
     };
     let Some(whole) = whole else {
-        // `basic` refuses a row that is marked as deleted.
+        // `basic` rejects a row that is marked as deleted, so try the flattened Debezium format.
         return Ok(match read_as(decoder, Format::DebeziumFlat, &[], bytes).await? {
             Ok(_) => found(Format::DebeziumFlat, None, None),
             Err(error) => Seen::Unreadable(error),

@@ -1,4 +1,4 @@
-//! The first records of each topic. Kafka is read from explicit offsets, with no group membership and no commit.
+//! Reads the first records of each topic, from Kafka or an events file. It joins no group and commits no offsets.
 
 use std::collections::BTreeMap;
 
@@ -9,20 +9,20 @@ use crate::kafka::events_file::Entry;
 use crate::kafka::{Broker, Message, Partition, Reader, fetch_expected};
 
 const SAMPLE_LIMIT: BatchLimit = BatchLimit { records: 1000, bytes: 4 << 20 };
-/// All samples are in memory at once, and a pipeline's file has a limit.
+/// All samples are in memory at once, and a pipeline file has a size limit.
 const MAX_TOPICS: usize = 500;
 const ATTEMPTS: usize = 3;
 const MAX_NAMES_SHOWN: usize = 10;
-/// Debezium names its heartbeats' topic by this and its `topic.prefix`.
+/// Debezium's heartbeat topic is named with this prefix, followed by the connector's `topic.prefix`.
 pub const HEARTBEATS: &str = "__debezium-heartbeat.";
 
 #[derive(Default)]
 pub struct Sample {
     pub topic: String,
     pub messages: Vec<Message>,
-    /// Whether the topic holds more.
+    /// Whether the topic holds more records than the sample.
     pub is_partial: bool,
-    /// The `topic.prefix` of the connector that writes it, if that sends heartbeats.
+    /// The `topic.prefix` of the connector that writes this topic, if the connector sends heartbeats.
     pub connector: Option<String>,
     bytes: usize,
 }
@@ -32,7 +32,7 @@ impl Sample {
         Self { topic: topic.to_owned(), ..Self::default() }
     }
 
-    /// `all` are the names of all topics.
+    /// Sets `connector` from the heartbeat topics among `all`, the names of all topics.
     fn among(self, all: &[String]) -> Self {
         let is_own = |prefix: &&str| self.topic.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.'));
         let prefixes = all.iter().filter_map(|topic| topic.strip_prefix(HEARTBEATS)).filter(is_own);
@@ -48,7 +48,7 @@ impl Sample {
     }
 }
 
-/// Those of Kafka, Debezium's heartbeats and signals, a schema registry and this service.
+/// The topics of Kafka itself, Debezium's heartbeats and signals, a schema registry and this service.
 fn is_internal(topic: &str) -> bool {
     ["__", "_schemas", "_confluent", "viewkeeper."].iter().any(|prefix| topic.starts_with(prefix))
         || topic.ends_with(".debezium_signal")
@@ -93,7 +93,7 @@ pub async fn of_kafka(broker: &KafkaBroker, wanted: impl Fn(&str) -> bool) -> At
     for (name, topic) in topics {
         for attempt in 1.. {
             match of_topic(broker, reader.as_mut(), &name, topic.partitions).await {
-                // Retention took the first records meanwhile.
+                // Retention deleted the first records during the read.
                 Err(Fault::TopicChanged) if attempt < ATTEMPTS => reader = broker.reader()?,
                 Err(Fault::TopicChanged) => {
                     return Err(KAFKA_UNREACHABLE.error(format_args!("{name} keeps changing while it is read")).into());

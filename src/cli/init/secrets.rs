@@ -1,5 +1,5 @@
-//! Which columns look secret, by their names or by their sampled values. A doubt counts against the column: to put
-//! one back is easy, and to take a password out of every view and event is not.
+//! Finds columns that look secret, by name or by sampled value. A doubtful column counts as secret: adding a column
+//! back is easy, but removing a password from every view and event is not.
 
 use std::sync::LazyLock;
 
@@ -35,7 +35,7 @@ const PARTS: [&str; 17] = [
 const WORDS: [&str; 9] = ["pwd", "pw", "pin", "otp", "totp", "cvv", "cvc", "ssn", "jwt"];
 /// These count as the end of a word, as in `authtoken`, and not for a number, such as `max_tokens`.
 const ENDINGS: [&str; 3] = ["secret", "token", "salt"];
-/// A name that ends so tells something about a secret, as `password_changed_at` does.
+/// A name with one of these last words describes a secret without holding it, as in `password_changed_at`.
 const ABOUT: [&str; 12] =
     ["id", "at", "on", "date", "time", "count", "type", "length", "expiry", "expire", "enabled", "required"];
 
@@ -56,7 +56,7 @@ pub fn looks_secret(column: &Column) -> bool {
     is_named(&column.name, &values) || values.into_iter().any(holds_secret)
 }
 
-/// With no values to go by, the name decides alone.
+/// Whether the name suggests a secret, and the values' types do not rule that out. With no values, the name decides.
 fn is_named(name: &str, values: &[RawBsonRef<'_>]) -> bool {
     let words = words(name);
     let all = |test: fn(RawBsonRef<'_>) -> bool| !values.is_empty() && values.iter().copied().all(test);

@@ -1,4 +1,4 @@
-//! Declares the connectors behind the topics, so that the service notices when one falls silent.
+//! Declares the connectors as the draft's `sources`, so that the service notices when a connector stops.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use super::table::Table;
 use crate::cli::draft::{Draft, Subject, free_name};
 use crate::pipeline::spec::Source;
 
-/// Each projection's `source` is the prefix of its connector's heartbeats, where there are any.
+/// On entry, each projection's `source` is its connector's `topic.prefix`, or `None` if it has no heartbeat topic.
 pub fn declare(tables: &mut [Table], draft: &mut Draft, notes: &mut Vec<String>) {
     let connectors: BTreeSet<_> = tables.iter().map(|table| table.projection.source.clone()).collect();
     let unwatched: Vec<_> = tables.iter().filter(|table| table.projection.source.is_none()).collect();

@@ -1,4 +1,5 @@
-//! One topic's sample as a projection, which is then tried on that sample.
+//! Drafts one projection from a topic's sample: its format, key, columns and casts. It then decodes the sample with
+//! that projection, to warn of records that would halt it.
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
@@ -21,13 +22,13 @@ use crate::pipeline::{self, Projection};
 pub struct Table {
     pub projection: Projection,
     pub columns: Vec<Column>,
-    /// Whether the topic holds more than was looked at.
+    /// Whether the topic holds more records than the sample.
     pub is_partial: bool,
-    /// Sentences for the pipeline's reader.
+    /// Comments to write above the projection.
     pub remarks: Vec<String>,
     /// What the user should act on, such as what is likely to halt the topic.
     pub warnings: Vec<String>,
-    /// Its documents would show a secret as their `_id`, so it goes in no view.
+    /// The key looks secret. Documents would show it as their `_id`, so no view uses this table.
     pub has_secret_key: bool,
     pub is_postgres: bool,
 }
@@ -40,7 +41,7 @@ pub struct Column {
 }
 
 impl Column {
-    /// Its values as joins compare them.
+    /// The distinct values, compared as a join compares them.
     pub fn distinct(&self) -> &HashSet<Key> {
         self.distinct
             .get_or_init(|| self.values.iter().filter_map(|value| Key::new([value.as_raw_bson_ref()])).collect())
@@ -61,7 +62,7 @@ impl Table {
                 Seen::Unreadable(error) => others.push(format!("its records cannot be read ({error})")),
             }
         }
-        // A flattened stream may mark only its deletes.
+        // A flattened Debezium topic may mark only its deletes, so that its other records look like `basic`.
         let is_flat = changes.iter().any(|(_, found)| found.format == Format::DebeziumFlat);
         for (_, found) in changes.iter_mut().filter(|(_, found)| is_flat && found.format == Format::Basic) {
             (found.format, found.origin) = (Format::DebeziumFlat, Origin::Unknown);
@@ -123,7 +124,7 @@ impl Table {
         self.columns.iter().find(|column| column.name == name)
     }
 
-    /// A pipeline halts if it names a column that its table has lost.
+    /// Warns of columns that the last row lacks: a pipeline halts if it uses a column that was dropped or renamed.
     fn note_lost_columns(&mut self, rows: &[&RawDocument]) {
         let is_relational = self.projection.format == Format::Debezium && !self.projection.is_schemaless();
         let is_lost = |column: &Column| rows.last().is_some_and(|last| field(last, &column.name).is_none());
@@ -138,7 +139,7 @@ impl Table {
         }
     }
 
-    /// Lists the other columns in `columns`, so that the secrets reach neither MongoDB nor a view.
+    /// Lists only the non-secret columns in `columns`, so that the secrets never reach MongoDB.
     fn leave_out_secrets(&mut self) {
         let key = &self.projection.key;
         if let Some(column) = self.columns.iter().find(|column| key.contains(&column.name) && looks_secret(column)) {
@@ -170,7 +171,7 @@ impl Table {
                 Some((Advice::Cast(target), false)) => {
                     self.projection.types.insert(column.name.clone(), Cast { target, or_null: false });
                 }
-                // A cast can make two keys one, as when it drops microseconds.
+                // Only suggest a cast on a key column: it can merge two keys, as when it drops microseconds.
                 Some((Advice::Cast(target), true)) => {
                     suggested.push(format!("{}: {}", column.name, Cast { target, or_null: false }));
                 }
@@ -186,7 +187,7 @@ impl Table {
         }
     }
 
-    /// Where a key has no schema, finds the cast that makes it agree with its row.
+    /// If the value has a schema and the key does not, finds the casts that make the key agree with the row.
     async fn cast_key(&mut self, message: &Message, decoder: &mut Decoder) -> Result<()> {
         if !probe::decode(decoder, &self.projection, message).await?.is_err_and(|error| error.is(BAD_KEY)) {
             return Ok(());
@@ -226,7 +227,7 @@ impl Table {
     }
 }
 
-/// In the order in which they first appear.
+/// The rows' columns with their values, in order of first appearance.
 fn columns(rows: &[&RawDocument]) -> Vec<Column> {
     let (mut columns, mut places) = (Vec::new(), HashMap::new());
     for (name, value) in rows.iter().flat_map(|row| fields(row)) {

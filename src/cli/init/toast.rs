@@ -1,8 +1,7 @@
-//! Leads to a set-up in which Debezium's PostgreSQL connector sends every large value.
+//! Advises `REPLICA IDENTITY FULL` for PostgreSQL tables whose large values Debezium could lose.
 //!
-//! PostgreSQL leaves an unchanged TOASTed value out of an update. For text, JSON and arrays of text or integers,
-//! Debezium sends a placeholder. For a vector or a `float8[]` some versions send null, which no consumer can tell from
-//! a real one.
+//! PostgreSQL leaves an unchanged TOAST value out of an update. For text, JSON and arrays of text or integers, Debezium
+//! sends a placeholder. For a vector or a `float8[]` some versions send null, which looks like a real null.
 
 use bson::{RawBsonRef, RawDocument};
 use serde_json::Value;
@@ -11,12 +10,12 @@ use super::table::Column;
 use crate::base::value::{field, is_number};
 use crate::decode::has_placeholder;
 
-/// For every draft with a PostgreSQL table, as a sample may hold nothing but nulls in such a column.
+/// Added to every draft with a PostgreSQL table, because such a column may be null throughout the sample.
 pub const ADVICE: &str = "- Give REPLICA IDENTITY FULL to every PostgreSQL table that has, or gets, a vector or an \
                           array such as float8[]. Otherwise Debezium can send null for a large one that an update did not \
                           change.";
 
-/// What a change event says of where it was made.
+/// The kind of database that a change event comes from.
 #[derive(Clone)]
 pub enum Origin {
     /// With the table's name as SQL spells it.
@@ -50,7 +49,7 @@ fn has_no_placeholder(value: RawBsonRef<'_>) -> bool {
     }
 }
 
-/// The same, by the schema in a record of Kafka Connect's JsonConverter.
+/// The columns whose type has no placeholder, according to the schema in a record from Kafka Connect's JsonConverter.
 fn declared(record: &[u8]) -> Vec<String> {
     let record: Value = serde_json::from_slice(record).unwrap_or_default();
     let members = |of: &Value| of["fields"].as_array().cloned().unwrap_or_default();

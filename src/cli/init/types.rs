@@ -1,5 +1,5 @@
-//! Casts for records without a schema. A cast is made only where the values spell out what they are. Where a scale or
-//! a unit would be a guess, it is only suggested.
+//! Chooses casts for records without a schema. A cast is added only if the values show their type, as `2030-01-31`
+//! does. If a scale or a unit would be a guess, the cast is only suggested in a comment.
 
 use std::sync::LazyLock;
 
@@ -17,7 +17,7 @@ const TIME: [&str; 9] = ["at", "on", "date", "day", "time", "timestamp", "ts", "
 
 pub enum Advice {
     Cast(Target),
-    /// A cast as users write it.
+    /// A cast to suggest in a comment, in the syntax of `types`.
     Suggest(String),
 }
 
@@ -51,7 +51,7 @@ pub fn advise(column: &Column) -> Option<Advice> {
     } else if values.iter().all(is_scaled) || all(&DECIMAL) && any('.') && is_named(&MONEY) {
         Some(Advice::Cast(Target::Decimal(None)))
     } else if all(&DECIMAL) {
-        // It may as well be a version number.
+        // Only suggest: text such as `1.10` could also be a version number.
         suggest("decimal").filter(|_| any('.'))
     } else if all(&BASE64) && is_named(&MONEY) {
         suggest("decimal(SCALE)")
@@ -65,7 +65,7 @@ pub fn advise(column: &Column) -> Option<Advice> {
     }
 }
 
-/// The unit in which the middle value is a time of our age.
+/// Guesses the unit of integer times from the median's size: 10 digits are seconds since 1970, and 13 milliseconds.
 fn counted_time(values: &[RawBsonRef<'_>], may_be_days: bool) -> Option<Target> {
     let size = |value: &RawBsonRef<'_>| value.as_i64().or(value.as_i32().map(i64::from)).map(i64::unsigned_abs);
     let mut sizes: Vec<_> = values.iter().map(size).collect::<Option<_>>()?;
@@ -81,7 +81,7 @@ fn counted_time(values: &[RawBsonRef<'_>], may_be_days: bool) -> Option<Target> 
     Some(Target::Timestamp(Some(unit)))
 }
 
-/// What a key's column may be when only the value has a schema. The decoder tells which makes the two agree.
+/// The casts to try on a key column when only the value has a schema. The caller keeps the first that decodes.
 pub fn for_key(column: &Column) -> Vec<Target> {
     match column.values.first() {
         Some(RawBson::DateTime(_)) => {

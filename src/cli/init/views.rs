@@ -1,7 +1,7 @@
-//! Nests linked tables into views.
+//! Suggests views by nesting the linked tables.
 //!
-//! Each table belongs to at most one other, and is an array only there: an invoice's lines, but not a product's. Its
-//! other references are objects. So a lookup table never gathers all the rows that mention it.
+//! Each table has at most one owner, and is an array only under that owner: an invoice embeds its lines, but a product
+//! does not. The table's other references become `one` embeds, so a lookup table never collects the rows that use it.
 
 use super::links::{Link, table_words};
 use super::names::{plural, stem, words};
@@ -12,15 +12,15 @@ use crate::pipeline::spec::{Embed, View};
 const MAX_VIEWS: usize = 50;
 const MAX_EMBEDS: usize = 30;
 const MAX_OWNED_DEPTH: usize = 3;
-/// A line's product and that product's category, but no further.
+/// For example, a line's product and that product's category, but no further.
 const MAX_LOOKUP_DEPTH: usize = 2;
 
-/// What applications show everything about, however few columns it has.
+/// Table names that usually own the rows that refer to them, however few columns the table has.
 const PARTIES: [&str; 8] = ["customer", "client", "user", "account", "member", "person", "patient", "order"];
 const LOOKUPS: [&str; 10] =
     ["type", "status", "category", "kind", "country", "region", "city", "currency", "language", "tenant"];
 
-/// How much a link says that its rows are parts of the rows that they refer to. Zero is not at all.
+/// Ranks how likely the referenced table is to own the referring rows, as an invoice owns its lines. 0 means never.
 fn ownership(link: &Link, tables: &[Table]) -> u8 {
     let (child, parent) = (&tables[link.from], &tables[link.to]);
     let name = table_words(parent);
@@ -38,7 +38,7 @@ fn ownership(link: &Link, tables: &[Table]) -> u8 {
     }
 }
 
-/// For each table, the link to its owner. They form no cycle.
+/// For each table, the link to its owner, if it has one. The chosen links form no cycle.
 fn owners<'a>(tables: &[Table], links: &'a [Link]) -> Vec<Option<&'a Link>> {
     let mut ranked: Vec<_> = links.iter().map(|link| (ownership(link, tables), link)).collect();
     ranked.sort_by_key(|(rank, _)| std::cmp::Reverse(*rank));
@@ -56,7 +56,7 @@ fn owners<'a>(tables: &[Table], links: &'a [Link]) -> Vec<Option<&'a Link>> {
 struct Level<'a> {
     table: usize,
     path: String,
-    /// How it was reached.
+    /// The link that leads to this table. `None` for the root.
     link: Option<&'a Link>,
     owned_depth: usize,
     lookup_depth: usize,
@@ -87,7 +87,7 @@ pub fn suggest(tables: &[Table], links: &[Link], draft: &mut Draft) {
     }
 }
 
-/// Adds the embeds of one level, and gives their levels.
+/// Adds the embeds directly below `level` to the view, and returns them as the next levels.
 fn expand<'a>(
     level: &Level<'_>,
     tables: &[Table],

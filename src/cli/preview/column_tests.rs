@@ -1,3 +1,5 @@
+//! Tests of the checks on column names and types, and of sort order, run through `preview`.
+
 use bson::Bson;
 use serde_json::{Value, json};
 
@@ -7,7 +9,7 @@ use crate::decode::Decoder;
 use crate::kafka::Message;
 use crate::kafka::events_file::Entry;
 
-/// A PostgreSQL change of the row with this `id`, or of the given key.
+/// The topic, key and value of a Debezium change event from PostgreSQL. The Kafka key is null.
 fn change(topic: &str, operation: &str, row: Value) -> (String, Value, Value) {
     let source = json!({"connector": "postgresql", "table": topic});
     let (before, after) = if operation == "d" { (&row, &Value::Null) } else { (&Value::Null, &row) };
@@ -19,7 +21,7 @@ fn row(topic: &str, row: Value) -> (String, Value, Value) {
     change(topic, "u", row)
 }
 
-/// The same with a schema, in which one column has this type.
+/// An update with a schema, in which `column` has the type `of`.
 fn typed(topic: &str, column: &str, mut of: Value, values: Value) -> (String, Value, Value) {
     of["field"] = column.into();
     let (topic, key, payload) = row(topic, values);
@@ -94,7 +96,7 @@ fn joined(reference: Value, code: Value) -> [(String, Value, Value); 2] {
     [row("a", json!({"id": 1, "ref": reference})), row("b", json!({"id": 7, "code": code}))]
 }
 
-/// The `id`s of these rows of `b` in this order, and the least and the greatest `x`.
+/// Embeds `rows` of `b`, ordered by `sort`. Returns their ids in that order, and the least and the greatest `x`.
 fn ordered(settings: &str, sort: &str, rows: Vec<(String, Value, Value)>) -> Result<(Value, Vec<String>), String> {
     let view = format!(
         "fields: [], embed: [{{as: ids, many: b, match: {{a: id}}, sort: [{sort}], value: id,

@@ -1,4 +1,5 @@
-//! Runs a pipeline over recorded events with no servers: the service's own workers, on a log and a store in memory.
+//! Runs a pipeline over recorded events with no servers. It uses the service's own workers, on the in-memory
+//! implementations of Kafka and MongoDB.
 
 #[cfg(test)]
 mod column_tests;
@@ -29,7 +30,7 @@ use crate::store::{self, Fields};
 pub struct Preview {
     /// In `_id` order.
     pub documents: Vec<RawDocumentBuf>,
-    /// The pipeline's topics and patterns that the events never mention.
+    /// The pipeline's topics and topic patterns for which the events file has no record.
     pub silent_topics: Vec<String>,
     pub warnings: Vec<Error>,
 }
@@ -65,7 +66,7 @@ pub async fn preview(
             .into());
     };
 
-    // By topic: the line of each offset.
+    // For each topic, the line in the events file of each offset.
     let mut lines = BTreeMap::<String, Vec<usize>>::new();
     let listed = context.pipeline.projections().iter().flat_map(|projection| projection.listed_topics());
     let listed: BTreeSet<_> = listed.collect();
@@ -79,7 +80,7 @@ pub async fn preview(
             fed.inspect(|_| broker.0.lock().create_topic(&topic, 1))
         });
         if let Some(stream) = fed {
-            // Where the source gives no order between two topics' records, the file does.
+            // In a union, the line number is the timestamp, so the file orders records that the source does not.
             let time = if stream.members.is_some() { line as i64 } else { 0 };
             broker.0.lock().append(&Partition::new(&topic, 0), time, message);
             lines.entry(topic).or_default().push(line);
@@ -96,7 +97,7 @@ pub async fn preview(
     }
 
     let mut workers = Worker::all(&context, &(Arc::new(broker) as Arc<dyn Group>));
-    // Ingest goes to the end first, so that each document is built once.
+    // Finish the ingest stage first, so that each document is built only once.
     for (worker, is_ingest) in workers.iter_mut().zip([true, false]) {
         while !has_finished(&context, is_ingest).await? {
             match worker.turn().await {
@@ -118,7 +119,7 @@ pub async fn preview(
         .retain(|document| !stream.is_source() || field(document, paths::STATE) == Some(RawBsonRef::String("PUBLIC")));
     documents.sort_by(|a, b| index_order(store::id(a), store::id(b)));
     let (pipeline, catalogues) = (&context.pipeline, Sample::read(&context).await?.stored.catalogues);
-    // A view with no documents has not been built, nor does one read every projection.
+    // Check the columns here too: a build checks only what it reads, and an empty view is never built.
     for (index, projection) in pipeline.projections().iter().enumerate() {
         columns::first_error(columns::of_projection(projection, &catalogues[&index]))?;
     }
