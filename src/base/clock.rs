@@ -1,13 +1,13 @@
-//! The process's own time of day, for what it merely records. Freshness goes by the store's clock instead.
-//! The simulation puts its own time in the place of both.
+//! The process's wall clock. Freshness does not use it, but MongoDB's clock. The simulation tests replace both clocks
+//! with tokio's virtual time.
 
 use bson::DateTime;
 
 #[cfg(test)]
 thread_local! {
-    /// When set, the time of day is the time that tokio's clock has run since this instant.
+    /// When set, the wall clock reads the time that has elapsed on tokio's clock since this instant.
     pub static EPOCH: std::cell::Cell<Option<tokio::time::Instant>> = const { std::cell::Cell::new(None) };
-    /// By how many milliseconds the replicas' clocks are ahead.
+    /// How many milliseconds the replicas' clocks are ahead of the in-memory store's clock.
     pub static SKEW: std::cell::Cell<i64> = const { std::cell::Cell::new(0) };
 }
 
@@ -18,7 +18,7 @@ pub fn now() -> DateTime {
     exact()
 }
 
-/// The clock of the store in memory.
+/// The time without the simulated skew. The in-memory store uses this clock.
 pub fn exact() -> DateTime {
     #[cfg(test)]
     if let Some(epoch) = EPOCH.get() {

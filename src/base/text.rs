@@ -1,4 +1,4 @@
-//! Text input: `-` for standard input, and the encodings that editors and shells save files in.
+//! Reads text input. The path `-` means standard input, and a file may be UTF-8 or UTF-16.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -12,7 +12,7 @@ pub fn is_standard_input(path: &Path) -> bool {
     path == Path::new("-")
 }
 
-/// What messages call the file.
+/// The file's name for use in messages.
 pub fn name(path: &Path) -> String {
     if is_standard_input(path) { "standard input".to_owned() } else { path.display().to_string() }
 }
@@ -21,13 +21,13 @@ pub fn open(path: &Path) -> io::Result<Box<dyn Read + Send>> {
     Ok(if is_standard_input(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
 }
 
-/// Drops a byte-order mark, and converts UTF-16 that has one, as Windows PowerShell writes it. Other bytes pass as
-/// they are, so that a file in another encoding fails instead of losing characters.
+/// Drops a byte-order mark, and converts UTF-16 that has a mark, as Windows PowerShell writes it. Other bytes are left
+/// unchanged, so that a file in another encoding fails instead of losing characters.
 pub fn as_utf8(input: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)
 }
 
-/// Reads a whole text. A longer one than `max_bytes` fails with `ErrorKind::FileTooLarge`.
+/// Reads all the input as text. More than `max_bytes` fails with `ErrorKind::FileTooLarge`.
 pub fn read(input: io::Result<impl Read>, max_bytes: usize) -> io::Result<String> {
     let mut bytes = Vec::new();
     if as_utf8(input?).take(max_bytes as u64 + 1).read_to_end(&mut bytes)? > max_bytes {

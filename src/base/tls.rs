@@ -1,5 +1,4 @@
-//! What every client that speaks TLS needs: its PEM files checked before it connects, and a refused certificate told
-//! from a lost connection.
+//! Helpers for TLS clients: check PEM files before connecting, and tell a rejected certificate from a lost connection.
 
 use crate::base::error::{Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
@@ -7,7 +6,7 @@ use crate::base::settings::Env;
 pub const CERTIFICATE: &str = "CERTIFICATE";
 pub const PRIVATE_KEY: &str = "PRIVATE KEY";
 
-/// No `Debug`: it may hold a key.
+/// Does not derive `Debug`, because the text may be a private key.
 #[derive(Clone)]
 pub struct PemFile {
     pub path: String,
@@ -15,11 +14,11 @@ pub struct PemFile {
 }
 
 impl PemFile {
-    /// The file that a variable names. It must hold a block of each of these kinds.
+    /// Reads the file that the variable `name` points to. The file must contain a PEM block of each of the `kinds`.
     pub fn from_env(env: &Env, name: &str, kinds: &[&str]) -> Result<Option<Self>> {
         let Some(path) = env.text(name) else { return Ok(None) };
         let refuse = |why: String| VARIABLE_INVALID.error(why).within(name);
-        // Quoting this "path" would put a key in the log.
+        // The variable holds PEM text instead of a path. Quoting it in an error could put a private key in the log.
         if path.contains("-----") || path.contains('\n') || path.len() > 200 && !path.starts_with('/') {
             return Err(refuse("it takes the path of a PEM file, not its content".to_owned()));
         }
@@ -36,7 +35,7 @@ impl PemFile {
     }
 }
 
-/// Which side's certificate the other side turned down.
+/// Whose certificate was rejected in a TLS handshake.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Rejected {
     Server,
@@ -44,7 +43,7 @@ pub enum Rejected {
 }
 
 impl Rejected {
-    /// OpenSSL's errors reach us only as text, through each client library.
+    /// Matches on an error's text, because the client libraries pass on OpenSSL's errors only as text.
     pub fn find(error: &str) -> Option<Self> {
         const ALERTS: [&str; 4] =
             ["alert bad certificate", "alert unsupported certificate", "alert certificate ", "alert unknown ca"];

@@ -1,6 +1,6 @@
-//! An entry of `types`, such as `decimal(2)` or `timestamp(us) or null`.
+//! Parses and prints a cast: an entry of `types`, such as `decimal(2)` or `timestamp(us) or null`.
 //!
-//! It is one piece of text because a Kubernetes schema cannot say "text or a mapping".
+//! A cast is a single string because a Kubernetes schema cannot allow "a string or a mapping".
 
 use std::borrow::Cow;
 use std::fmt;
@@ -27,7 +27,7 @@ pub enum Target {
     Int,
     Long,
     Double,
-    /// With a scale, text is the unscaled value in base64.
+    /// With a scale, a string is read as the unscaled value in base64, as Debezium's `precise` mode writes it.
     Decimal(Option<i16>),
     Bool,
     Date,

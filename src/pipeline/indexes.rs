@@ -1,4 +1,4 @@
-//! The indexes of each projection and view: those that the joins need, and those that the pipeline declares.
+//! The MongoDB indexes of each projection and view: those that joins need, and those that the pipeline declares.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,13 +8,13 @@ use crate::pipeline::{Pipeline, Place};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Index {
-    /// Dotted paths, and whether each descends.
+    /// Dotted paths, each with whether it is descending.
     pub paths: Vec<(String, bool)>,
-    /// Among the entries with no null. A document has an entry for each element of an array on the paths.
+    /// Entries that contain a null are exempt. A document has one entry for each element of an array on the paths.
     pub unique: bool,
-    /// Of a unique index: deleted rows are exempt too.
+    /// For a unique index: deleted rows are exempt too.
     pub live_only: bool,
-    /// The server removes a document in which this field is true, so many seconds after the date at the index's path.
+    /// A TTL, as (flag, seconds). MongoDB deletes a document whose flag field is true that long after the indexed date.
     pub expiry: Option<(&'static str, u32)>,
 }
 
@@ -31,7 +31,8 @@ pub fn ascending(paths: impl Iterator<Item = String>) -> Index {
     Index { paths: paths.map(|path| (path, false)).collect(), ..Index::default() }
 }
 
-/// A unique index leaves nulls out, and MongoDB does not use such an index for ordinary queries: it gets a plain twin.
+/// A unique index omits nulls, so MongoDB does not use it for ordinary queries, and it needs a plain index beside it.
+/// Without `unique`, the two returned indexes are equal.
 fn declared(terms: &[String], unique: bool, of_rows: bool) -> [Index; 2] {
     let path = if of_rows { paths::path } else { str::to_owned };
     let paths: Vec<_> =
@@ -42,7 +43,7 @@ fn declared(terms: &[String], unique: bool, of_rows: bool) -> [Index; 2] {
     ]
 }
 
-/// By projection and view.
+/// The indexes that each collection should have, by the name of its projection or view.
 pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     let mut all = BTreeMap::<&str, BTreeSet<Index>>::new();
     for projection in pipeline.projections() {
@@ -56,7 +57,7 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     for view in &pipeline.views {
         for node in &view.nodes {
             let Some(parent) = node.parent.map(|parent| &view.nodes[parent]) else { continue };
-            // Build looks down by the node's columns; the walk looks up by the parent's.
+            // The build stage finds a node's rows by the node's join columns. The walk finds parents by the parent's.
             let upward = (node.parent_columns != parent.columns).then_some((parent, &node.parent_columns));
             for (holder, columns) in [(node, &node.columns)].into_iter().chain(upward) {
                 let projection = pipeline.source(holder);
@@ -75,7 +76,7 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     all.into_iter().map(|(collection, indexes)| (collection.to_owned(), indexes.into_iter().collect())).collect()
 }
 
-/// The projections and views that need more indexes than MongoDB allows, each with the sum that shows it.
+/// A problem for each projection or view that needs more indexes than MongoDB allows. The message itemises the count.
 pub fn excesses(pipeline: &Pipeline) -> Vec<(Place, String)> {
     let (wanted, spec) = (wanted(pipeline), Place::default().key("spec"));
     let projections = pipeline.projections().iter().map(|projection| (&projection.name, projection.indexes.len()));

@@ -1,4 +1,5 @@
-//! From a file to a plan: YAML, then its shape, then its rules. No pipeline is planned without passing all three.
+//! Loads a pipeline: parses the YAML, checks its keys and types (`shape`), checks its rules (`validate`), and plans it.
+//! A pipeline is planned only if it passes every check.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,31 +14,31 @@ use super::{Pipeline, indexes, shape, validate, yaml};
 use crate::base::error::{Error, FILE_UNREADABLE, PIPELINE_INVALID, Result};
 use crate::base::text;
 
-/// Kubernetes stores no resource much larger.
+/// Kubernetes cannot store a resource that is much larger.
 const MAX_FILE_BYTES: usize = 1024 * 1024;
 
-/// Who else may read the file.
+/// Which programs must agree on the file's meaning.
 #[derive(PartialEq)]
 enum Readers {
-    /// A bare `no` is text, as YAML 1.2 has it.
+    /// An unquoted `no` is text, as in YAML 1.2.
     OnlyWe,
-    /// A bare `no` is refused, since kubectl and Helm would take it for false.
+    /// An unquoted `no` is rejected, because kubectl and Helm would read it as false.
     AlsoKubectl,
 }
 
-/// For the commands that work with a pipeline.
+/// Loads a file for the commands that run or operate a pipeline. It allows scalars that kubectl would misread.
 pub fn load(path: &Path) -> Result<Pipeline> {
     let text = read(File::open(path));
     text.and_then(|text| parse_for(Readers::OnlyWe, &text)).map_err(|error| error.within(path.display()))
 }
 
-/// Refuses a text that kubectl or Helm would read as another pipeline.
+/// Parses a pipeline, and rejects text that kubectl or Helm would read differently.
 pub fn parse(text: &str) -> Result<Pipeline> {
     parse_for(Readers::AlsoKubectl, text)
 }
 
 impl Pipeline {
-    /// For the commands that try a pipeline out. It is as strict as [`parse`], and `-` is standard input.
+    /// Loads a file for `check` and `preview`. As strict as [`parse`]. The path `-` means standard input.
     pub fn examine(path: &Path) -> Result<Self> {
         let text = read(text::open(path));
         text.and_then(|text| parse(&text)).map_err(|error| error.within(text::name(path)))
@@ -106,7 +107,7 @@ pub fn from_spec(name: String, spec: Spec) -> Result<Pipeline> {
     plan(name, spec, |_| None)
 }
 
-/// Only the plan tells which indexes the joins need.
+/// Plans the spec and then checks the number of indexes, because only the plan shows which indexes the joins need.
 fn plan(name: String, spec: Spec, locate: impl Fn(&Place) -> Option<(u64, u64)>) -> Result<Pipeline> {
     let (pipeline, mut problems) = (Pipeline::plan(name, spec)?, Problems::default());
     indexes::excesses(&pipeline).iter().for_each(|(place, why)| problems.add(place, why));

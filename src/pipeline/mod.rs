@@ -1,4 +1,8 @@
-//! The pipeline: the file as users write it (`spec`), and the join trees that the stages work from (`plan`).
+//! The pipeline file, from YAML text to the join trees that the ingest and build stages use.
+//!
+//! Read `spec` first: it is the file as users write it. `load` parses the file (`yaml`), checks its keys and types
+//! (`shape`) and its rules (`validate`), and resolves it into a `Pipeline` (`plan`) with a tree of `Node`s for each
+//! view. `indexes` derives the MongoDB indexes, and `expression` compiles and evaluates CEL.
 
 mod cast;
 pub mod indexes;

@@ -1,4 +1,4 @@
-//! One level of a view, resolved: the root or an embed.
+//! A node of a view's join tree: the root or one embed, with its names resolved and its expressions compiled.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,19 +19,19 @@ pub struct Node {
     pub children: Vec<usize>,
 
     pub many: bool,
-    /// The columns by which this node's rows are found: its side of `match`, or the root's key.
+    /// The columns used to look up this node's rows: its side of `match`, or the key for the root.
     pub columns: Vec<String>,
     /// The parent's side of `match`, in the same order.
     pub parent_columns: Vec<String>,
     pub include_deleted: bool,
     pub filter: Option<Expression>,
-    /// Columns and whether each descends, ending with the key.
+    /// The sort columns, each with whether it is descending. The key columns come last, to break ties.
     pub sort: Vec<(String, bool)>,
-    /// The sort columns in which null counts as above every value, not below.
+    /// The sort columns in which null counts as greater than every value. By default it counts as less.
     pub nulls_high: Vec<String>,
     /// The most rows that one parent gets: 1 for a `one`.
     pub limit: Option<usize>,
-    /// Whether a large group is read from the front of an index in `sort`'s order, rather than whole.
+    /// Whether a parent's first `limit` rows can be read from an index in `sort` order, without reading all its rows.
     pub reads_first: bool,
 
     pub fields: Option<Vec<String>>,
@@ -40,12 +40,12 @@ pub struct Node {
     pub constants: Vec<(String, RawBson)>,
     pub value: Option<String>,
     pub placement: Placement,
-    /// Fields of the parent.
+    /// Aggregates over this node's rows. The results are fields of the parent.
     pub aggregates: Vec<(String, Aggregate)>,
 
-    /// The top-level names that the view itself gives out in this node's objects. No other column may take one.
+    /// The top-level names that the view defines in this node's objects. They hide unlisted columns of the same name.
     pub taken: BTreeSet<String>,
-    /// Every column that this node needs; `None` for all.
+    /// The columns that the view needs from this node's rows. `None` means all columns.
     pub used: Option<Vec<String>>,
 }
 
@@ -82,7 +82,7 @@ impl Node {
     }
 
     pub fn embed(embed: &spec::Embed, parent: usize, projection: usize, key: &[String]) -> Result<Self, String> {
-        // In the key's order, a join on the whole key is a look-up by `_id`.
+        // Put the join columns in the key's order, so that a join on the whole key is a look-up by `_id`.
         let mut pairs: Vec<_> = embed.matches.clone().into_iter().collect();
         pairs.sort_by_key(|(own, _)| key.iter().position(|column| column == own));
         let (columns, parent_columns): (Vec<_>, _) = pairs.into_iter().unzip();
@@ -121,23 +121,23 @@ impl Node {
         Ok(node)
     }
 
-    /// What expressions call this embed.
+    /// The last part of `as`, which is the embed's name in expressions.
     pub fn name(&self) -> &str {
         self.path.rsplit('.').next().unwrap_or_default()
     }
 
-    /// Whether its `where` can be judged only beside a parent.
+    /// Whether the node's `where` reads `parent.NAME`, so that a row can pass for one parent and fail for another.
     pub fn is_filtered_by_parent(&self) -> bool {
         self.filter.iter().flat_map(|filter| &filter.inputs).any(|input| matches!(input, Input::Parent(_)))
     }
 
-    /// Whether one of its computed fields reads this bare name.
+    /// Whether one of the node's computed fields reads this name without a `row.` or `parent.` prefix.
     pub fn computes_from(&self, name: &str) -> bool {
         let mut inputs = self.computed.iter().flat_map(|(_, expression)| &expression.inputs);
         inputs.any(|input| matches!(input, Input::Name(read) if read == name))
     }
 
-    /// Each with whether it is the `where`.
+    /// The node's expressions, each with whether it is the `where`.
     pub fn expressions(&self) -> impl Iterator<Item = (&Expression, bool)> {
         let computed = self.computed.iter().map(|(_, expression)| (expression, false));
         self.filter.iter().map(|filter| (filter, true)).chain(computed)
@@ -147,7 +147,7 @@ impl Node {
         self.expressions().flat_map(|(expression, _)| &expression.inputs)
     }
 
-    /// The terms of `sort` that can differ within a group, each column once.
+    /// The terms of `sort` without repeats, and without the join columns, which are equal in all rows of one parent.
     pub fn order(&self) -> impl Iterator<Item = (&String, bool)> {
         let mut seen: BTreeSet<_> = self.columns.iter().collect();
         self.sort.iter().filter(move |(column, _)| seen.insert(column)).map(|(column, descends)| (column, *descends))

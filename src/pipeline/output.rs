@@ -1,4 +1,4 @@
-//! The parts of a view's grammar that stand in text or JSON values.
+//! Parses two kinds of value in a view's spec: aggregates such as `sum(total)`, and constants.
 
 use std::str::FromStr;
 
@@ -6,7 +6,7 @@ use bson::{Bson, RawBson};
 
 use super::spec::Constant;
 
-/// Each but `Count` names a field of the embed's elements, or else a column of their rows.
+/// An entry of `aggregates`. The argument names a field of the embed's objects, or else a column of the embedded rows.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Aggregate {
     Count,
@@ -45,7 +45,7 @@ impl FromStr for Aggregate {
 }
 
 impl Constant {
-    /// Extended JSON, such as `{$date: ...}`, gives its type.
+    /// Reads the constant as Extended JSON, so that `{$date: ...}` becomes a date.
     pub fn to_bson(&self) -> Result<RawBson, String> {
         let unstorable = |_| "it is not valid Extended JSON; a date reads {$date: \"2030-01-31T09:00:00Z\"}".to_owned();
         RawBson::try_from(Bson::try_from(self.0.clone()).map_err(unstorable)?).map_err(unstorable)

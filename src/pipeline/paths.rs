@@ -1,4 +1,5 @@
-//! The field path under which MongoDB finds a projection's column, in a query or an index.
+//! Maps a projection's column to its field path in a MongoDB query or index. Most columns are their own path, but the
+//! column `a.b` is found at `_meta.columns.a%2Eb`.
 
 use super::Node;
 
@@ -9,8 +10,8 @@ pub fn is_reserved(column: &str) -> bool {
     matches!(column, "_id" | META | STATE)
 }
 
-/// Whether a query would take the name for a path, an operator or one of our own fields. Such a column is also kept
-/// in `_meta.columns`, under a name that can be indexed; a reserved one only there.
+/// Whether a query would misread the name as a path, an operator or one of viewkeeper's fields. Such a column is also
+/// stored in `_meta.columns` under an escaped name that can be indexed. A reserved column is stored only there.
 pub fn is_awkward(column: &str) -> bool {
     is_reserved(column) || column.is_empty() || column.starts_with('$') || column.contains('.')
 }
@@ -27,7 +28,7 @@ pub fn path(column: &str) -> String {
     if is_awkward(column) { format!("{META}.columns.{}", escape(column)) } else { column.to_owned() }
 }
 
-/// A node's order within a group, as paths for a query or an index.
+/// The sort order of the rows that one parent embeds, as (path, descending) pairs for a query or an index.
 pub fn order(node: &Node) -> Vec<(String, bool)> {
     node.order().map(|(column, descends)| (path(column), descends)).collect()
 }

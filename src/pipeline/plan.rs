@@ -1,4 +1,4 @@
-//! A valid spec with its names resolved: each view as a tree of joins.
+//! Resolves a validated `Spec` into the `Pipeline` that the stages use, in which each view is a tree of joins.
 
 use std::collections::BTreeSet;
 
@@ -9,9 +9,9 @@ use super::{Node, Placement, suggestion};
 use crate::base::error::{PIPELINE_INVALID, Result};
 use crate::pipeline::expression::Input;
 
-/// The fields of a view with `timestamps`.
+/// The fields that `timestamps: true` adds to a view's documents.
 pub const TIMESTAMPS: [&str; 2] = ["createdAt", "updatedAt"];
-/// The brokers' own topics.
+/// Kafka's internal topics.
 const INTERNAL_TOPICS: [&str; 3] = ["__consumer_offsets", "__transaction_state", "__share_group_state"];
 
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub struct Pipeline {
     pub name: String,
     pub spec: Spec,
     pub views: Vec<View>,
-    /// By projection.
+    /// Each projection's compiled `topicPattern`.
     patterns: Vec<Option<Regex>>,
 }
 
@@ -28,16 +28,17 @@ pub struct View {
     pub name: String,
     /// The root first, and every parent before its children.
     pub nodes: Vec<Node>,
-    /// All that decides the documents' content. A view is built again when this text changes.
+    /// Everything that determines the documents' content, serialised. The view is rebuilt when this text changes.
     pub definition: String,
-    /// Whether it has expressions or aggregates; and whether it has those, or puts any rows in order.
+    /// Whether the view has expressions or aggregates.
     pub evaluates: bool,
+    /// Whether the view has expressions or aggregates, or sorts the rows of any embed.
     pub compares: bool,
 }
 
-/// A `topicPattern`, made to match whole names only.
+/// Compiles a `topicPattern` so that it matches only whole topic names.
 pub fn whole_names(pattern: &str) -> Result<Regex, String> {
-    // Alone first: `a)|(b` is valid only between the brackets.
+    // Check the pattern by itself first: `a)|(b` is invalid, but would compile inside the added brackets.
     let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
     regex.map_err(|error| error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
 }
@@ -63,7 +64,8 @@ impl Pipeline {
         Ok(Self { name, spec, views, patterns })
     }
 
-    /// The projections that name or match a topic. No pattern matches one that is known to hold no table's rows.
+    /// The projections that list or match a topic. Patterns never match Kafka's internal topics, or the pipeline's
+    /// heartbeat and `publish` topics.
     pub fn claimants(&self, topic: &str) -> Vec<usize> {
         let holds_no_rows = || {
             let Spec { sources, projections, views } = &self.spec;
@@ -90,7 +92,7 @@ impl Pipeline {
         readers.map(|view| view.name.as_str()).collect()
     }
 
-    /// The heartbeat topic of the connector behind a projection.
+    /// The heartbeat topic of the connector that writes a projection's topics.
     pub fn heartbeat_topic(&self, projection: usize) -> Option<&String> {
         self.spec.source_of(&self.projections()[projection])?.heartbeat_topic.as_ref()
     }
@@ -123,12 +125,12 @@ impl View {
         for index in (0..nodes.len()).rev() {
             let taken = Self::taken(&nodes, index);
             nodes[index].taken.extend(taken);
-            // An embed that shows none of its columns need not read them, nor hear of their changes.
+            // An embed that shows no columns reads only those that the view names, and ignores changes to the others.
             let node = &nodes[index];
             let is_read_whole = node.parent.is_none_or(|parent| nodes[parent].computes_from(node.name()));
             let shows_none = node.value.is_some() || node.placement == Placement::Hidden && !is_read_whole;
             let is_narrow = node.fields.is_some() || shows_none;
-            // It would be null in every document.
+            // Reject a computed field that reads a field which this embed does not show: it would always be null.
             let is_missing =
                 |name: &&str| !node.taken.contains(*name) && Self::column_shown_as(&nodes, index, name).is_none();
             if let Some(name) =
@@ -143,14 +145,14 @@ impl View {
         let content = spec::View { indexes: Vec::new(), publish: None, ..view.clone() };
         let evaluates = nodes.iter().any(|node| node.expressions().next().is_some() || !node.aggregates.is_empty());
         let compares = evaluates || nodes[1..].iter().any(|node| node.order().next().is_some());
-        // Format 1 ordered and computed some values otherwise, so such a view is built again.
+        // Stored format 1 sorted and computed some values differently. The suffix " 2" gets such views rebuilt.
         let is_revised = evaluates || view.embed.iter().any(|embed| !embed.sort.is_empty());
         let definition =
             serde_json::to_string(&content).map_err(|error| error.to_string())? + if is_revised { " 2" } else { "" };
         Ok(Self { name: view.name.clone(), nodes, definition, evaluates, compares })
     }
 
-    /// Those of its flattened children must be known.
+    /// Computes `Node::taken` for a node. The node's flattened children must have been computed already.
     fn taken(nodes: &[Node], index: usize) -> Vec<String> {
         let node = &nodes[index];
         let mut names: Vec<_> = node.rename.values().collect();
@@ -206,14 +208,14 @@ impl View {
         fields.filter(|(of, _)| matches!(of, Input::Name(name) if name == node.name())).map(|(_, name)| name.as_str())
     }
 
-    /// Whether a node's objects have columns of another projection that the view does not list.
+    /// Whether a flattened embed without `fields` adds columns to a node's objects, so that their names are unknown.
     pub fn has_unlisted_guests(nodes: &[Node], index: usize) -> bool {
         let mut flattened =
             nodes[index].children.iter().filter(|&&child| nodes[child].placement == Placement::Flattened);
         flattened.any(|&child| nodes[child].fields.is_none() || Self::has_unlisted_guests(nodes, child))
     }
 
-    /// The node's own column that its objects show under this name, if they do.
+    /// The node's own column that appears under this name in its objects, if there is one.
     pub fn column_shown_as<'a>(nodes: &'a [Node], index: usize, name: &'a str) -> Option<&'a str> {
         let node = &nodes[index];
         let is_own = match &node.fields {

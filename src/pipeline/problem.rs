@@ -1,4 +1,4 @@
-//! What is wrong with a pipeline and where. All problems are gathered, so that one run of `check` shows them.
+//! Collects the mistakes in a pipeline, each with its path, so that one run of `check` reports many at once.
 
 use std::fmt::{self, Display};
 
@@ -40,7 +40,7 @@ pub struct Problems(Vec<(Place, String)>);
 
 impl Problems {
     pub fn add(&mut self, place: &Place, message: impl Display) {
-        // One more than is shown, to know that there are more.
+        // Keep one more than is shown, so that the report can say that there are more.
         if !self.is_full() {
             self.0.push((place.clone(), message.to_string()));
         }
@@ -50,7 +50,7 @@ impl Problems {
         self.0.len() > MAX_SHOWN
     }
 
-    /// Fails if there are any. `locate` gives a place's line and column, where there is a file.
+    /// Fails if there are any problems. `locate` gives a place's line and column, if the pipeline came from a file.
     pub fn finish(self, locate: impl Fn(&Place) -> Option<(u64, u64)>) -> Result<()> {
         let mut found: Vec<_> = self.0.iter().map(|(place, message)| (locate(place), place, message)).collect();
         found.sort_by_key(|(position, ..)| *position);
@@ -71,7 +71,7 @@ impl Problems {
     }
 }
 
-/// The name that `wrong` is most likely a slip for.
+/// The valid name that `wrong` is most likely a typo for, if any is close enough.
 pub fn nearest<'a>(wrong: &str, valid: &[&'a str]) -> Option<&'a str> {
     let plain = |name: &str| name.chars().take(128).collect::<String>().to_lowercase().replace(['_', '-'], "");
     let wrong = plain(wrong);
@@ -82,7 +82,7 @@ pub fn nearest<'a>(wrong: &str, valid: &[&'a str]) -> Option<&'a str> {
         .map(|(_, name)| name)
 }
 
-/// The nearest valid name, or else the valid names.
+/// Advice for a message: "did you mean" with the nearest valid name, or else a list of the valid names.
 pub fn suggestion(wrong: &str, valid: &[&str]) -> String {
     match nearest(wrong, valid) {
         Some(name) => format!("did you mean {name:?}?"),

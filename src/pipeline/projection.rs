@@ -1,9 +1,9 @@
-//! What a projection's settings say about its columns.
+//! Queries on a projection's settings: which columns it stores, which it names, and what their former names are.
 
 use super::spec::{Format, Projection, direction};
 
 impl Projection {
-    /// Whether its rows need not have the same columns, nor a column one type. Only MongoDB's key is `_id`.
+    /// Whether rows may differ in their columns and column types. The key `_id` implies that the source is MongoDB.
     pub fn is_schemaless(&self) -> bool {
         matches!(self.format, Format::Basic | Format::Db2) || self.key == ["_id"]
     }
@@ -12,7 +12,8 @@ impl Projection {
         self.columns.as_ref().is_none_or(|columns| columns.iter().any(|name| name == column))
     }
 
-    /// The columns that its settings name, each with the setting. A key that is missing is an error of the record.
+    /// The columns that the settings name, as (setting, column). Key columns are not listed for `key` or `columns`,
+    /// because a record that lacks one fails with its own error.
     pub fn named_columns(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let listed =
             self.columns.iter().flatten().filter(|name| !self.key.contains(name)).map(|name| ("columns", name));
@@ -23,7 +24,7 @@ impl Projection {
         listed.chain(cast).chain(aliased).chain(timed).map(|(setting, name)| (setting, name.as_str())).chain(indexed)
     }
 
-    /// Each alias, after the column that it stands for.
+    /// Each alias, as (current name, former name).
     pub fn former_names(&self) -> impl Iterator<Item = (&String, &String)> {
         self.aliases.iter().flat_map(|(name, formers)| formers.iter().map(move |former| (name, former)))
     }
@@ -32,7 +33,7 @@ impl Projection {
         self.former_names().find(|(_, former)| *former == name).map_or(name, |(present, _)| present)
     }
 
-    /// These settings, with the names that `later` gives their columns.
+    /// A copy of these settings in which each column has the name that the aliases of `later` give it.
     pub fn renamed(&self, later: &Self) -> Self {
         let (mut settings, present) = (self.clone(), |name: &String| later.present_name(name).to_owned());
         let timed = settings.event_time.iter_mut().flat_map(|time| &mut time.column);

@@ -1,6 +1,6 @@
-//! Checks a resource's keys and the kinds of their values against the schema that the spec's types generate.
+//! Checks a Pipeline resource's keys and value types against the JSON schema generated from `Spec`.
 //!
-//! serde would stop at the first fault, and could not say which key was meant.
+//! This runs before serde, which would stop at the first mistake and could not suggest the key that was meant.
 
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
@@ -11,7 +11,7 @@ use super::spec::{Cast, Spec};
 const API_VERSION: &str = "viewkeeper.dev/v1alpha1";
 pub const KIND: &str = "Pipeline";
 
-/// What Kubernetes keeps in `metadata` beside the name. `kubectl get -o yaml` gives a file that works here.
+/// The keys that Kubernetes adds to `metadata`. They are allowed so that the output of `kubectl get -o yaml` loads.
 const METADATA: [&str; 14] = [
     "namespace",
     "labels",
@@ -29,7 +29,7 @@ const METADATA: [&str; 14] = [
     "uid",
 ];
 
-/// Also removes the optional keys that have no value, as Kubernetes does.
+/// Checks the resource. Also removes optional keys that have no value, as Kubernetes does.
 pub fn check(resource: &mut Value, problems: &mut Problems) {
     let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
     let mut metadata = Map::from_iter([("name".to_owned(), json!({"type": "string"}))]);
@@ -45,20 +45,20 @@ pub fn check(resource: &mut Value, problems: &mut Problems) {
             "status": {},
         },
     });
-    // As in Compose files, these are a home for anchors.
+    // As in Compose files, top-level `x-` keys are ignored, so that they can hold YAML anchors.
     if let Some(resource) = resource.as_object_mut() {
         resource.retain(|name, _| !name.starts_with("x-"));
     }
     value(resource, &schema, &Place::default(), problems);
 }
 
-/// A schema's entry that is one piece of text or a list of them.
+/// Reads a schema keyword, such as `type`, whose value is a string or a list of strings.
 fn texts(entry: &Value) -> Vec<&str> {
     entry.as_array().map_or(std::slice::from_ref(entry), Vec::as_slice).iter().filter_map(Value::as_str).collect()
 }
 
 fn value(found: &mut Value, schema: &Value, place: &Place, problems: &mut Problems) {
-    // An optional value's schema may be "this or null".
+    // An optional value's schema may be `anyOf: [the value, null]`.
     let schema = schema["anyOf"].get(0).unwrap_or(schema);
     let Some(&wanted) = texts(&schema["type"]).first().filter(|_| !problems.is_full()) else { return };
     match (wanted, found) {
@@ -73,7 +73,7 @@ fn value(found: &mut Value, schema: &Value, place: &Place, problems: &mut Proble
             if !valid.is_empty() && !valid.contains(&text.as_str()) {
                 problems.add(place, format_args!("{text:?} is not known here; {}", suggestion(text, &valid)));
             }
-            // Casts are the only text with a grammar.
+            // Casts are the only strings whose schema has a `pattern`.
             if let (Some(_), Err(why)) = (schema.get("pattern"), text.parse::<Cast>()) {
                 problems.add(place, why);
             }

@@ -1,7 +1,7 @@
-//! The pipeline as users write it. Doc comments here become the descriptions in the Kubernetes resource.
+//! The pipeline as users write it. The doc comments on its fields become the descriptions in the Kubernetes CRD.
 //!
-//! Defaults are left out when serialising: the serialised text tells whether a pipeline or view has changed, and a
-//! field added in a later release must not make it look so.
+//! Defaults are omitted when serialising. The service compares the serialised text to detect a changed pipeline or
+//! view, so a field added in a later release must not change that text.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -15,16 +15,16 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Which topics to keep as projections, and which views to join from them.
+/// The Kafka topics to store as projections, and the views to build from those projections.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Spec {
-    /// The connectors that write the topics. While one is silent, its views are not up to date.
+    /// The connectors that write the topics. While a connector's heartbeats are missing, its views are not up to date.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sources: Vec<Source>,
-    /// Each projection keeps the latest state of one topic's rows in one collection.
+    /// A projection is a MongoDB collection with the latest state of each row of a topic.
     pub projections: Vec<Projection>,
-    /// Each view keeps one nested document for each row of a projection.
+    /// A view is a MongoDB collection with one nested document for each row of its root projection.
     #[serde(default, skip_serializing_if = "is_default")]
     pub views: Vec<View>,
 }
@@ -32,12 +32,12 @@ pub struct Spec {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Source {
-    /// What a projection's source calls it.
+    /// The name that projections give in their source field.
     pub name: String,
-    /// The topic of the connector's heartbeats, such as __debezium-heartbeat.shop. Omitted: nothing watches it.
+    /// The connector's heartbeat topic, such as __debezium-heartbeat.shop. If omitted, the connector is not monitored.
     #[serde(default, skip_serializing_if = "is_default")]
     pub heartbeat_topic: Option<String>,
-    /// How long that topic may go without a record. Omitted: 60.
+    /// How long the heartbeat topic may go without a record before the views are not up to date. Default: 60.
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_silence_seconds: Option<u32>,
 }
@@ -49,7 +49,7 @@ impl Source {
 }
 
 impl Spec {
-    /// The connector behind a projection. It need not be named where there is only one.
+    /// The source that writes a projection's topics. A projection may omit `source` if the pipeline has only one.
     pub fn source_of(&self, projection: &Projection) -> Option<&Source> {
         match (&projection.source, &self.sources[..]) {
             (None, [only]) => Some(only),
@@ -64,72 +64,72 @@ impl Spec {
 pub struct Projection {
     /// The name of the projection and of its collection.
     pub name: String,
-    /// The Kafka topic to read. Give one of topic, topics and topicPattern.
+    /// The Kafka topic to read. Set exactly one of topic, topics and topicPattern.
     #[serde(default, skip_serializing_if = "is_default")]
     pub topic: String,
-    /// Several topics that feed this projection, as the partitions of a table or its shards do.
+    /// Several topics that feed this projection, such as one for each partition or shard of a table.
     #[serde(default, skip_serializing_if = "is_default")]
     pub topics: Vec<String>,
-    /// A regular expression for the whole names of such topics. New ones are picked up while the service runs.
+    /// A regular expression that matches whole topic names. New topics are picked up while the service runs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub topic_pattern: Option<String>,
-    /// Which of the sources writes the topic. It may be omitted when there is only one.
+    /// The name of the source that writes the topic. Required if the pipeline has several sources.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<String>,
-    /// Count the table as empty while its topic does not exist. Debezium creates no topic for an empty table.
+    /// Treat the table as empty while its topic does not exist. Debezium creates no topic for an empty table.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow_missing_topic: bool,
-    /// The columns that identify a row. They cannot be changed later.
+    /// The columns that identify a row. To change the key later, give the projection a new name.
     pub key: Vec<String>,
-    /// The shape of the topic's records.
+    /// The format of the topic's records. Default: debezium.
     #[serde(default, skip_serializing_if = "is_default")]
     pub format: Format,
-    /// How values are written. Avro needs a schema registry.
+    /// The encoding of the records' values. Avro needs a schema registry. Default: json.
     #[serde(default, skip_serializing_if = "is_default")]
     pub encoding: Encoding,
-    /// How keys are written. Omitted: like the values.
+    /// The encoding of the records' keys. Default: the same as encoding.
     #[serde(default, skip_serializing_if = "is_default")]
     pub key_encoding: Option<Encoding>,
-    /// The only columns to store, the key's among them. Omitted: all of them.
+    /// The columns to store, which must include the key. Default: all columns.
     #[serde(default, skip_serializing_if = "is_default")]
     pub columns: Option<Vec<String>>,
-    /// Renamed columns, as column: [former names]. A value under a former name is stored under the present one.
+    /// Renamed columns, as column: [former names]. A value with a former name is stored under the current name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub aliases: BTreeMap<String, Vec<String>>,
-    /// Whether an update carries the whole row, or a column that it leaves out keeps its value (partial).
+    /// With whole (the default), an update has the whole row. With partial, an omitted column keeps its value.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updates: Updates,
-    /// What to do with a record that is another tool's change event: halt, or store it as a row.
+    /// What to do with a record that is another tool's change event: halt (the default), or store it as a row.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_envelope: OnEnvelope,
-    /// Casts, as column: type. Records that carry a schema need none.
+    /// Casts, as column: type, such as total: decimal(2). Records that carry a schema need no casts.
     #[serde(default, skip_serializing_if = "is_default")]
     pub types: BTreeMap<String, Cast>,
     /// The connector's unavailable.value.placeholder, if it is not Debezium's default.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unavailable_value_placeholder: Option<String>,
-    /// What a truncate does: halt the topic, or remove the rows older than it.
+    /// What a truncate does: halt the topic (the default), or apply it, which removes the table's older rows.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_truncate: OnTruncate,
-    /// Indexes for your own queries. Those that joins need are made without asking.
+    /// Indexes for your own queries. The service creates the indexes that joins need automatically.
     #[serde(default, skip_serializing_if = "is_default")]
     pub indexes: Vec<ProjectionIndex>,
-    /// What is left of a deleted row: only its key (hard), or its last columns too (soft).
+    /// What a deleted row keeps: only its key (hard, the default), or also its last column values (soft).
     #[serde(default, skip_serializing_if = "is_default")]
     pub deletes: Deletes,
-    /// Which of a key's records wins: the last in the log (offset), or the one with the latest eventTime.
+    /// Which record wins for a key: the last in Kafka (offset, the default), or the one with the latest eventTime.
     #[serde(default, skip_serializing_if = "is_default")]
     pub order_by: OrderBy,
-    /// With orderBy: eventTime, where that time is. Omitted: in the header that the gateway adds.
+    /// Where orderBy: eventTime finds the time. Default: the viewkeeper.eventTime header, which the gateway adds.
     #[serde(default, skip_serializing_if = "is_default")]
     pub event_time: Option<EventTime>,
-    /// Send a pr-update event for each change of a row.
+    /// Publish a pr-update event to Kafka for each change of a row.
     #[serde(default, skip_serializing_if = "is_default")]
     pub publish: Option<Publish>,
 }
 
 impl Projection {
-    /// The topics that it names: none if it has a pattern.
+    /// The topics in `topic` or `topics`. Empty if the projection has a `topicPattern`.
     pub fn listed_topics(&self) -> &[String] {
         if self.topic.is_empty() { &self.topics } else { std::slice::from_ref(&self.topic) }
     }
@@ -173,7 +173,7 @@ pub struct EventTime {
     /// A column that holds a timestamp, RFC 3339 text, or milliseconds since 1970.
     #[serde(default, skip_serializing_if = "is_default")]
     pub column: Option<String>,
-    /// What the connector says of the change: when it was made, or its position in the source's log.
+    /// Use the connector's metadata: the time of the change (timestamp), or its place in the database's log (position).
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<SourceOrder>,
 }
@@ -188,15 +188,15 @@ pub enum SourceOrder {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Publish {
-    /// The Kafka topic for the events. It must exist.
+    /// The Kafka topic for the events. The topic must already exist.
     pub topic: String,
-    /// Which of Fast Data's two shapes the events have.
+    /// The version of Fast Data's event format. Default: v1.0.0.
     #[serde(default, skip_serializing_if = "is_default")]
     pub version: EventVersion,
-    /// The events' "source". Omitted: the pipeline's name.
+    /// The value of the "source" field in each event. Default: the pipeline's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<String>,
-    /// Leave out "before" and "after", so that an event only says what changed.
+    /// Omit "before" and "after", so that an event says only which row or document changed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub keys_only: bool,
 }
@@ -241,7 +241,7 @@ pub enum OnTruncate {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct ProjectionIndex {
-    /// The columns, in order. "-column" descends.
+    /// The columns to index, in order. A leading "-" means descending.
     pub columns: Vec<String>,
     /// Halt when two rows have the same values. As in SQL, rows with a null are exempt.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -253,33 +253,33 @@ pub struct ProjectionIndex {
 pub struct View {
     /// The name of the view and of its collection.
     pub name: String,
-    /// The projection whose rows are the roots: one document each.
+    /// The root projection. The view has one document for each of its rows.
     pub from: String,
-    /// The root's columns to keep. Omitted: all of them.
+    /// The root's columns to show. Default: all columns.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fields: Option<Vec<String>>,
-    /// Output names for columns, as column: name. A name with dots, such as "address.city", is nested.
+    /// Output names for columns, as column: name. Dots nest the field, as in city: address.city.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rename: BTreeMap<String, String>,
-    /// A CEL expression over the row's columns. Rows for which it is false are left out.
+    /// A CEL expression over the root row's columns. Only rows for which it is true get a document.
     #[serde(rename = "where", default, skip_serializing_if = "is_default")]
     pub filter: Option<String>,
-    /// Further fields, as name: CEL expression. It sees the row's columns, and this level's embeds and aggregates.
+    /// Computed fields, as name: CEL expression. An expression can read this level's columns, embeds and aggregates.
     #[serde(default, skip_serializing_if = "is_default")]
     pub computed: BTreeMap<String, String>,
-    /// Further fields, as name: value.
+    /// Fields with a fixed value, as name: value.
     #[serde(default, skip_serializing_if = "is_default")]
     pub constants: BTreeMap<String, Constant>,
-    /// The rows to nest, as a flat list with dotted paths.
+    /// The rows of other projections to nest in each document. The list is flat: the dots in "as" give the nesting.
     #[serde(default, skip_serializing_if = "is_default")]
     pub embed: Vec<Embed>,
     /// Indexes for your own queries.
     #[serde(default, skip_serializing_if = "is_default")]
     pub indexes: Vec<ViewIndex>,
-    /// Give each document createdAt and updatedAt: when it was first written, and last changed.
+    /// Add createdAt and updatedAt to each document: when it was first written, and when it last changed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub timestamps: bool,
-    /// Send an sv-update event for each change of a document.
+    /// Publish an sv-update event to Kafka for each change of a document.
     #[serde(default, skip_serializing_if = "is_default")]
     pub publish: Option<Publish>,
 }
@@ -306,55 +306,55 @@ impl JsonSchema for Constant {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Embed {
-    /// Where the rows go. "invoices.lines" is the field "lines" of each element of the embed "invoices".
+    /// Where the rows go. "invoices.lines" is the field "lines" in each row of the embed "invoices".
     #[serde(rename = "as")]
     pub path: String,
-    /// The projection to take one row from: an object, or null when nothing matches.
+    /// A projection. Embeds its first matching row as an object, or null if no row matches. Set either one or many.
     #[serde(default, skip_serializing_if = "is_default")]
     pub one: Option<String>,
-    /// The projection to take all matching rows from: an array.
+    /// A projection. Embeds all its matching rows as an array. Set either one or many.
     #[serde(default, skip_serializing_if = "is_default")]
     pub many: Option<String>,
-    /// The join, as embedded row's column: parent's column. Null matches nothing.
+    /// The join, as embedded row's column: parent's column. All pairs must be equal, and null matches nothing.
     #[serde(rename = "match")]
     pub matches: BTreeMap<String, String>,
-    /// The columns to keep. Omitted: all of them.
+    /// The columns to show. Default: all columns.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fields: Option<Vec<String>>,
-    /// Output names for columns, as column: name. A name with dots, such as "address.city", is nested.
+    /// Output names for columns, as column: name. Dots nest the field, as in city: address.city.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rename: BTreeMap<String, String>,
-    /// A CEL expression over the row's columns and, as parent.NAME, its parent's. Rows for which it is false are left out.
+    /// A CEL expression that must be true for a row to be embedded. It can read the row's columns and parent.COLUMN.
     #[serde(rename = "where", default, skip_serializing_if = "is_default")]
     pub filter: Option<String>,
-    /// Further fields, as name: CEL expression. It sees the row's columns, and this level's embeds and aggregates.
+    /// Computed fields, as name: CEL expression. An expression can read this level's columns, embeds and aggregates.
     #[serde(default, skip_serializing_if = "is_default")]
     pub computed: BTreeMap<String, String>,
-    /// Further fields, as name: value.
+    /// Fields with a fixed value, as name: value.
     #[serde(default, skip_serializing_if = "is_default")]
     pub constants: BTreeMap<String, Constant>,
-    /// The columns to order by. "-column" descends, "column nulls last" moves the nulls, and the key breaks ties.
+    /// The columns to sort by. "-column" sorts descending, "column nulls last" moves nulls, and the key breaks ties.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sort: Vec<String>,
-    /// For a many: keep only the first so many rows, by sort.
+    /// With many: the most rows to embed. The first rows in sort order are kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub limit: Option<u32>,
-    /// For a many: fields of the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD).
+    /// With many: fields to add to the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD).
     #[serde(default, skip_serializing_if = "is_default")]
     pub aggregates: BTreeMap<String, String>,
-    /// Leave the embed out of the document. Aggregates and computed fields still see it.
+    /// Leave the embed out of the document. Aggregates and computed fields can still read it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hidden: bool,
-    /// For a one: put its fields in the parent itself.
+    /// With one: put the row's fields directly in the parent, instead of in a nested object.
     #[serde(default, skip_serializing_if = "is_default")]
     pub flatten: bool,
     /// Show only this field of each row, as a plain value.
     #[serde(default, skip_serializing_if = "is_default")]
     pub value: Option<String>,
-    /// The embed's name in its parent, which may be nested, such as "address.country". Omitted: the last part of "as".
+    /// The embed's field name in its parent. Dots nest it, as in "address.country". Default: the last part of "as".
     #[serde(default, skip_serializing_if = "is_default")]
     pub into: Option<String>,
-    /// Match deleted rows too, as they last were. The projection needs deletes: soft.
+    /// Also embed deleted rows, with their last values. The projection must have deletes: soft.
     #[serde(default, skip_serializing_if = "is_default")]
     pub include_deleted: bool,
 }
@@ -362,20 +362,20 @@ pub struct Embed {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct ViewIndex {
-    /// Dotted paths in the document, in order. "-path" descends.
+    /// The dotted paths to index, in order. A leading "-" means descending.
     pub fields: Vec<String>,
     /// Halt when two documents have the same values. As in SQL, documents with a null are exempt.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unique: bool,
 }
 
-/// Splits "-name" into the name and whether it descends.
+/// Splits "-name" into the name and whether the order is descending.
 pub fn direction(term: &str) -> (&str, bool) {
     term.strip_prefix('-').map_or((term, false), |name| (name, true))
 }
 
-/// Splits a term of `sort`, such as "-due nulls first", into its column, whether it descends, and whether null counts
-/// as above every value.
+/// Splits a term of `sort`, such as "-due nulls first", into its column, whether the order is descending, and whether
+/// null counts as greater than every value.
 pub fn sort_term(term: &str) -> (&str, bool, bool) {
     let (term, descends) = direction(term);
     let before = |words: &str| {
@@ -389,7 +389,7 @@ pub fn sort_term(term: &str) -> (&str, bool, bool) {
     }
 }
 
-/// The bytes of `unavailableValuePlaceholder`: text, or "hex:" and digits. `None` if they are bad or there are none.
+/// Decodes `unavailableValuePlaceholder`: text, or "hex:" and digits. `None` if it is empty or the digits are invalid.
 pub fn placeholder_bytes(setting: &str) -> Option<Vec<u8>> {
     let Some(hex) = setting.strip_prefix("hex:") else { return (!setting.is_empty()).then(|| setting.into()) };
     let digits: Vec<u32> = hex.chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;

@@ -1,3 +1,5 @@
+//! Tests of loading, validating and planning a pipeline.
+
 use super::load::{from_spec, parse};
 use crate::base::error::PIPELINE_INVALID;
 
@@ -43,7 +45,7 @@ fn refusal(text: &str) -> String {
 #[test]
 fn each_mistake_has_its_place_and_a_suggestion() {
     let deep = format!("as: {}", ["orders"; 17].join("."));
-    // What to replace, with what, how the message starts, and what else it says.
+    // Each case: the text to replace, its replacement, the start of the message, and another part of the message.
     let cases = [
         ("v1alpha1", "v1", "line 1, column 1, apiVersion:", "viewkeeper.dev/v1alpha1"),
         ("kind: Pipeline\n", "", "line 1, column 1:", "add `kind: Pipeline`"),
@@ -195,7 +197,7 @@ fn what_kubectl_reads_otherwise_needs_quotes() {
             parse(&with_constants(&constants.replace(bare, &format!("'{bare}'")))).unwrap();
         }
     }
-    // They turn a name into a value, and that back into text.
+    // kubectl and Helm parse an unquoted key as a value and print it again, so `1.10` becomes "1.1".
     for name in ["True", "1.10", "0x1F", "1_000", "1e3"] {
         assert!(refusal(&with_constants(&format!("{{{name}: a}}"))).contains("in quotes"), "{name}");
     }

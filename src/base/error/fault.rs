@@ -1,4 +1,5 @@
-//! Why an attempt at a batch or transaction failed. Most faults are routine and never reach a user.
+//! Why an attempt at a batch or transaction failed. Most faults are routine: the worker retries, reads its state again
+//! or splits the batch, and the user sees nothing. `Failed` carries an `Error` with a code.
 
 use super::{Error, INTERNAL};
 use crate::base::value::Key;
@@ -7,22 +8,22 @@ pub type Attempt<T> = Result<T, Fault>;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Fault {
-    /// Another transaction was in the way. Nothing was written, and the same attempt may work next time.
+    /// The transaction conflicted with another. Nothing was written, and the same attempt may succeed next time.
     Conflict,
-    /// Somebody else has written since the attempt read: a checkpoint's token has changed, a document has appeared or
-    /// gone, or another producer has taken over the transactional id.
+    /// Another writer has acted since the attempt read its state: a checkpoint's token changed, a document was created
+    /// or deleted, or another producer took over the transactional id.
     Fenced,
-    /// A topic, a partition or an offset that the attempt relied on is gone, has been replaced or has just been created.
+    /// A topic, partition or offset that the attempt relied on was deleted, replaced or only just created.
     TopicChanged,
-    /// The write was or may have been made, and something failed afterwards. To repeat it blindly could apply it twice.
+    /// The write was or may have been made, and then something failed. A blind retry could apply the write twice.
     Unfinished,
-    /// The batch holds a truncate, which must be applied on its own.
+    /// The batch contains a truncate, which must be applied in a batch of its own.
     MustGoAlone,
-    /// Too large or too slow for one transaction. Half of it may work.
+    /// The batch is too large or too slow for one transaction. Half of the batch may succeed.
     TooLarge,
-    /// A unique index refused a write.
+    /// A unique index rejected a write.
     Duplicate(Duplicate),
-    /// One record cannot be applied until others are. It is not yet known to be an error.
+    /// A record cannot be applied until other records are. It is retried later, and is not yet known to be an error.
     NotYet,
     Failed(Error),
 }
@@ -31,7 +32,7 @@ pub enum Fault {
 pub struct Duplicate {
     /// The index's fields.
     pub paths: Vec<String>,
-    /// The contested values, by which their holder is found. Row content: never logged.
+    /// The duplicate values, used to find the document that already has them. They are row data, so never log them.
     pub values: Option<Key>,
 }
 
@@ -42,12 +43,12 @@ impl From<Error> for Fault {
 }
 
 impl Fault {
-    /// Whether nothing is wrong but the attempt's picture of the stored state, so that one that reads again may work.
+    /// Whether the attempt only had an outdated picture of the stored state, so that a retry that reads again may work.
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Conflict | Self::Fenced | Self::TopicChanged | Self::Unfinished)
     }
 
-    /// For callers that have dealt with every routine fault that their operation can meet.
+    /// For callers that have already handled every routine fault they expect. Any other becomes an internal error.
     pub fn into_error(self) -> Error {
         match self {
             Self::Failed(error) => error,

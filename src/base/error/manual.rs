@@ -1,4 +1,4 @@
-//! The catalogue as text: one code for `explain`, all of them for `docs/errors.md`.
+//! Formats the error codes as text: one code for `viewkeeper explain`, and all of them for `docs/errors.md`.
 
 use super::{Action, Code};
 

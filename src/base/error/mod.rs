@@ -1,7 +1,8 @@
-//! The one error type. Every error carries a code from the catalogue, and the code decides what the service does.
+//! The crate's error type. Every error has a code from `codes`, and the code's `Action` decides what the service does.
+//! `fault` has the routine failures of a batch, and `manual` formats the codes for users.
 //!
-//! Messages name places (a column, an index, an offset) and never quote row contents or secrets. A row's
-//! key goes only into `detail`.
+//! A message says where the error is (a column, an index, an offset) and never quotes row data or secrets. A row's key
+//! goes only into `detail`.
 
 mod codes;
 mod fault;
@@ -17,19 +18,19 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What the service does about an error.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
-    /// Nothing can work until a person changes something.
+    /// Exit the process. Nothing can work until a person changes something.
     Exit,
-    /// Something is away. Try again without limit.
+    /// Retry indefinitely, for example while a server is unreachable.
     Wait,
-    /// A processing error: pause the topic or crash, as configured.
+    /// Halt: pause the topic or exit, as `PAUSE_TOPIC_CONSUMPTION_ON_ERROR` says.
     Halt,
-    /// Work goes on, but the views that are affected are not up to date.
+    /// Continue, but mark the affected views as not up to date.
     Doubt,
-    /// Worth knowing, and already dealt with.
+    /// Report the problem and continue.
     Warn,
 }
 
-/// An entry of the catalogue. An `id` never changes meaning.
+/// An error code and its documentation. An `id` never changes meaning.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Code {
     pub id: &'static str,
@@ -37,17 +38,17 @@ pub struct Code {
     pub title: &'static str,
     /// What happened, for `explain` and the manual.
     pub meaning: &'static str,
-    /// What to do, in a sentence or two. It goes into the log line.
+    /// What to do, in a few sentences. The hint goes into the log line.
     pub hint: &'static str,
 }
 
 impl Code {
-    /// Whether it is about data that is probably wrong, and not an error.
+    /// Whether this is a `W` code, which warns about data that is probably wrong.
     pub fn is_warning(&self) -> bool {
         self.id.starts_with("FD_RTVU_W")
     }
 
-    /// An error about one row. `message` is given the row's key with a space in front, or nothing.
+    /// An error about one row. `message` is called twice: with "" for the message, and with " KEY" for `detail`.
     pub fn about(&'static self, key: impl fmt::Display, message: impl Fn(&str) -> String) -> Error {
         Error { code: self, message: message(""), detail: Some(message(&format!(" {key}"))) }
     }
@@ -61,8 +62,8 @@ impl Code {
 pub struct Error {
     pub code: &'static Code,
     pub message: String,
-    /// The message with the key of the row that it is about. For logs and commands: never for the HTTP port or for
-    /// Kubernetes, which need no login to the data.
+    /// The message with the row's key added. For logs and commands only: people without access to the data can read the
+    /// HTTP port and the Kubernetes resource.
     pub detail: Option<String>,
 }
 
@@ -71,7 +72,7 @@ impl Error {
         self.code.id == code.id
     }
 
-    /// Puts the place where the error happened in front of its message.
+    /// Prefixes the message with where the error happened, as in "pipeline.yaml: ...".
     pub fn within(self, place: impl fmt::Display) -> Self {
         let placed = |message| format!("{place}: {message}");
         Self { code: self.code, message: placed(self.message), detail: self.detail.map(placed) }

@@ -1,4 +1,4 @@
-//! Reads variables. An empty one counts as unset, since that is what a manifest's blank value becomes.
+//! Reads environment variables. An empty variable counts as unset, because a blank value in a manifest arrives as one.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -8,7 +8,7 @@ use std::str::FromStr;
 use crate::base::error::{Result, VARIABLE_INVALID};
 use crate::base::text;
 
-/// No `Debug`: it holds secrets.
+/// A copy of the environment. It does not derive `Debug`, because it holds secrets.
 #[derive(Clone, Default)]
 pub struct Env(BTreeMap<String, String>);
 
@@ -28,7 +28,7 @@ impl Env {
         self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
-    /// The variable's exact value, or the content of the file that `<name>_FILE` names, less its final line break.
+    /// The variable's untrimmed value, or the content of the file named by `<name>_FILE` without trailing line breaks.
     pub fn secret(&self, name: &str) -> Result<Option<String>> {
         let by_file = format!("{name}_FILE");
         match (self.0.get(name).filter(|value| !value.is_empty()), self.text(&by_file)) {

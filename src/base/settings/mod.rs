@@ -1,4 +1,5 @@
-//! The service's settings, read once from the environment. Each client reads its own connection's variables.
+//! The service's tuning settings, read once from the environment. Each client, such as Kafka's or MongoDB's, reads its
+//! own connection variables through `Env`.
 
 mod env;
 
@@ -7,37 +8,38 @@ use std::time::Duration;
 use crate::base::error::Result;
 pub use env::Env;
 
-/// A fetch ends when it reaches either.
+/// A fetch ends when it reaches either limit.
 #[derive(Debug, Clone, Copy)]
 pub struct BatchLimit {
     pub records: usize,
     pub bytes: usize,
 }
 
-/// How the stages work.
+/// Settings for the ingest and build stages.
 #[derive(Debug, Clone)]
 pub struct Tuning {
     /// Pause the topic on a processing error, rather than exit.
     pub pause_on_error: bool,
-    /// For each stage.
+    /// The number of workers in each stage.
     pub workers: usize,
     pub batch: BatchLimit,
-    /// The first and the longest wait before a halted partition is tried again.
+    /// The minimum and maximum backoff before a halted partition is retried.
     pub retry: (Duration, Duration),
-    /// How long a record that may be mended by a later one waits for it to reach Kafka, before it halts.
+    /// How long a failing record waits before it halts, in case a later record that fixes it is on its way to Kafka.
     pub grace: Duration,
-    /// For views that are new to the database.
+    /// The number of partitions in a new view's trigger topic.
     pub trigger_partitions: i32,
     pub shutdown_timeout: Duration,
-    /// The most documents a second that a replica builds for backfills and fan-outs.
+    /// The most documents per second that a replica builds for backfills and fan-outs.
     pub background_rate: Option<u32>,
-    /// A step of a walk that finds this many more rows than it has keys goes to the background.
+    /// A walk becomes a background fan-out when one step finds over this many more rows than it has keys.
     pub wide_fan_out: usize,
-    /// The fewest waiting records that can make a load, or hold builds back.
+    /// The smallest backlog that can start a bulk load or delay builds. A fan-out must also reach this many keys before
+    /// a backfill may replace it.
     pub far_behind: i64,
-    /// The longest that builds wait for ingest to work off a backlog.
+    /// The longest that the build stage waits for the ingest stage to clear a backlog.
     pub build_delay: Duration,
-    /// How long the replica that sends events may be silent before another takes over.
+    /// How long the replica that publishes events may go without renewing its lease before another takes over.
     pub sender_lease: Duration,
 }
 

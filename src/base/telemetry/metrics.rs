@@ -1,4 +1,5 @@
-//! Every Prometheus series. Names and labels are a released surface: `docs/monitoring.md` lists them.
+//! The Prometheus metrics for this replica's own work, and `Family`, with which the monitor declares its gauges. Users
+//! depend on the names and labels, which `docs/monitoring.md` lists.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -10,7 +11,7 @@ use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Reg
 
 use crate::base::error::{self, Code};
 
-/// A view's largest document is remembered for one to two of these.
+/// The size of a view's largest document is remembered for between one and two windows.
 const SIZE_WINDOW: Duration = Duration::from_secs(3600);
 const SECONDS: [f64; 16] =
     [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0];
@@ -44,7 +45,7 @@ impl Family {
     }
 }
 
-/// What this replica has done.
+/// The metrics of this process. `WORK` is the only instance.
 struct Work {
     family: Family,
     errors: IntCounterVec,
@@ -57,7 +58,7 @@ struct Work {
     since_commit: HistogramVec,
     dependencies: GaugeVec,
     events_waiting: GaugeVec,
-    /// By view: when the window began, and the largest size in the window before and in this one.
+    /// For each view: when the current window began, and the largest document size in the previous and current windows.
     sizes: Mutex<BTreeMap<String, (Instant, [usize; 2])>>,
 }
 
@@ -66,7 +67,7 @@ static WORK: LazyLock<Work> = LazyLock::new(|| {
     let started = family.gauge("viewkeeper_start_time_seconds", "When this process started.", &[]);
     started.with_label_values::<&str>(&[]).set(bson::DateTime::now().timestamp_millis() as f64 / 1e3);
     let errors = family.counter("viewkeeper_errors_total", "Errors and failed attempts, by code.", &["code"]);
-    // A series that first appears at 1 shows no increase.
+    // Every code starts at 0, because Prometheus sees no increase in a series that first appears at 1.
     let warnings = family.counter("viewkeeper_warnings_total", "Warnings that have begun, by code.", &["code"]);
     for code in error::all() {
         if code.is_warning() { &warnings } else { &errors }.with_label_values(&[code.id]).inc_by(0);
@@ -131,7 +132,8 @@ pub fn dependency(name: &str, up: bool) {
     WORK.dependencies.with_label_values(&[name]).set(f64::from(up));
 }
 
-/// `written` has, for each document that changed, the Kafka time and the source's commit time of the change behind it.
+/// Records a view write. `written` has, for each changed document, the Kafka timestamp and the source's commit time of
+/// the change that caused the write.
 pub fn built(view: &str, written: &[(Option<i64>, Option<i64>)], largest_bytes: usize) {
     WORK.written.with_label_values(&[view]).inc_by(written.len() as u64);
     let [latency, since_commit] = [&WORK.latency, &WORK.since_commit].map(|all| all.with_label_values(&[view]));
@@ -142,7 +144,7 @@ pub fn built(view: &str, written: &[(Option<i64>, Option<i64>)], largest_bytes: 
     largest(view, largest_bytes);
 }
 
-/// Takes a size into account, and returns the largest that is still remembered.
+/// Records a document's size, and returns the view's largest size in the current and previous windows.
 pub fn largest(view: &str, bytes: usize) -> usize {
     let mut sizes = WORK.sizes.lock();
     let (began, [before, current]) = sizes.entry(view.to_owned()).or_insert((Instant::now(), [0, 0]));
@@ -153,12 +155,12 @@ pub fn largest(view: &str, bytes: usize) -> usize {
     *before.max(current)
 }
 
-/// Starts the clock of `viewkeeper_start_time_seconds`.
+/// Registers the metrics now, which also sets `viewkeeper_start_time_seconds`.
 pub fn start() {
     LazyLock::force(&WORK);
 }
 
-/// What this replica has done, in Prometheus's text format.
+/// The metrics of this process, in Prometheus's text format.
 pub fn render() -> String {
     WORK.family.text()
 }

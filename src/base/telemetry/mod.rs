@@ -1,4 +1,4 @@
-//! Logs and metrics. Code reports what happened; this module picks the line and the series.
+//! Logging and metrics. Other modules pass an error to `report`, which counts it and logs it at its code's level.
 
 pub mod metrics;
 
@@ -14,10 +14,10 @@ use tracing_subscriber::prelude::*;
 use crate::base::error::{Action, Error, Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
 
-/// An outage is logged when it begins and then this often. The counter counts every attempt.
+/// An outage is logged when it begins, and then once per interval. The error counter still counts every attempt.
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
 
-/// Where in the log an error happened.
+/// The Kafka topic, partition and offset at which an error happened.
 #[derive(Debug, Clone, Copy)]
 pub struct Place<'a> {
     pub topic: &'a str,
@@ -31,7 +31,7 @@ impl<'a> Place<'a> {
     }
 }
 
-/// Logs to standard error: JSON lines, or text on a terminal. Logging works even if `LOG_LEVEL` is refused.
+/// Logs to standard error: JSON lines, or text on a terminal. An invalid `LOG_LEVEL` is an error, but logging starts.
 pub fn start_logging(env: &Env) -> Result<()> {
     let level =
         match env.text("LOG_LEVEL").unwrap_or("info").to_ascii_lowercase().as_str() {
@@ -43,11 +43,11 @@ pub fn start_logging(env: &Env) -> Result<()> {
             other => Err(VARIABLE_INVALID
                 .error(format_args!("LOG_LEVEL is {other:?}; it takes trace, debug, info, warn or error"))),
         };
-    // Libraries stay silent: their lines have no codes, and may hold rows or secrets.
+    // Libraries are not logged: their lines have no error codes, and may contain row data or secrets.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), *level.as_ref().unwrap_or(&LevelFilter::INFO));
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let lines = if std::io::stderr().is_terminal() { lines.boxed() } else { lines.json().flatten_event(true).boxed() };
-    // Not a filter on the layer: with one, rdkafka's asking whether a level is enabled loses the thread's next line.
+    // Filter globally. With a per-layer filter, a thread loses its next line after rdkafka asks if a level is enabled.
     tracing_subscriber::registry().with(lines).with(filter).init();
     level.map(drop)
 }

@@ -1,4 +1,4 @@
-//! Values as relaxed Extended JSON.
+//! Converts BSON values to relaxed Extended JSON.
 
 use bson::Bson;
 use serde_json::Value;
@@ -6,7 +6,8 @@ use serde_json::Value;
 /// The last millisecond of the year 9999.
 const LAST_ISO_DATE: i64 = 253_402_300_799_999;
 
-/// The library's own conversion prints every later date, PostgreSQL's `infinity` among them, as that one.
+/// Prints a date after the year 9999, such as PostgreSQL's `infinity`, as milliseconds. The bson crate's own conversion
+/// would print `LAST_ISO_DATE` instead.
 pub fn relaxed(value: Bson) -> Value {
     match value {
         Bson::Document(document) => document.into_iter().map(|(name, value)| (name, relaxed(value))).collect(),

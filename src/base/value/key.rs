@@ -1,4 +1,5 @@
-//! Row keys and join keys. Two keys have the same bytes exactly when MongoDB takes their values as equal.
+//! Row keys and join keys. Two keys have the same bytes exactly when MongoDB treats their values as equal: 1, 1.0 and
+//! the decimal 1.00 are one key, and the text "1" is another.
 
 use std::fmt;
 
@@ -12,12 +13,12 @@ use super::{Typed, field, fields, number, put, relaxed, shown};
 ///
 /// A timestamp with digits below the millisecond is `{date, extraNanos}`, as a date alone would merge two keys.
 ///
-/// These bytes are stored: in pending lists, and as the keys of trigger records.
+/// The bytes are a stored format: they appear in lists of pending keys, and as the keys of trigger records.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key(Vec<u8>);
 
 impl Key {
-    /// `None` if a value is null, an array, or something else that can be neither an `_id` nor joined on.
+    /// `None` if a value is null, an array, or anything else that cannot be used as an `_id` or in a join.
     pub fn new<'a>(values: impl IntoIterator<Item = RawBsonRef<'a>>) -> Option<Self> {
         let mut parts = RawDocumentBuf::new();
         for value in values {
@@ -38,7 +39,7 @@ impl Key {
         Some(Self(parts.into_bytes()))
     }
 
-    /// The key that these columns of a row form. A missing column is null.
+    /// The key formed by these columns of a row. `None` if a column is missing or null.
     pub fn of(row: &RawDocument, columns: &[String]) -> Option<Self> {
         Self::new(columns.iter().map(|column| field(row, column).unwrap_or(RawBsonRef::Null)))
     }
@@ -51,7 +52,7 @@ impl Key {
         }
     }
 
-    /// Reads bytes that [`Key::as_bytes`] gave, checking them in full.
+    /// The inverse of [`Key::as_bytes`]. `None` unless the bytes are exactly a key in canonical form.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let values = RawDocument::from_bytes(bytes).ok()?.iter().map(|part| part.map(|(_, value)| value));
         Self::new(values.collect::<Result<Vec<_>, _>>().ok()?).filter(|key| key.0 == bytes)
@@ -65,7 +66,7 @@ impl Key {
         RawDocument::from_bytes(&self.0).into_iter().flat_map(fields).map(|(_, value)| value)
     }
 
-    /// Its values as a row's columns hold them.
+    /// The key's values as a row's columns hold them: `{date, extraNanos}` becomes a `Typed::Instant` again.
     pub fn cells(&self) -> impl Iterator<Item = RawBson> {
         let instant = |parts: &RawDocument| {
             let (date, nanos) = (field(parts, "date")?.as_datetime()?, field(parts, "extraNanos")?.as_i32()?);
@@ -74,7 +75,7 @@ impl Key {
         self.values().map(move |value| value.as_document().and_then(instant).unwrap_or_else(|| value.into()))
     }
 
-    /// The key by which an index on its columns has its rows, among others of the same millisecond.
+    /// The key to look up in a MongoDB index. Timestamps are cut to milliseconds, so other keys' rows may match too.
     pub fn indexed(self) -> Self {
         if self.values().all(|value| value.as_document().is_none()) {
             return self;
@@ -83,14 +84,14 @@ impl Key {
         Self::new(cells.iter().map(|cell| shown(cell.as_raw_bson_ref()))).unwrap_or(self)
     }
 
-    /// The value itself for one column; a sub-document in declared order for several.
+    /// The key as an `_id`: the plain value for one column, or a sub-document in declared order for several.
     pub fn to_id(&self, columns: &[String]) -> RawBson {
         if let ([_], Some(value)) = (columns, self.values().next()) {
             return value.into();
         }
         let mut id = RawDocumentBuf::new();
         for (column, value) in columns.iter().zip(self.values()) {
-            // MongoDB refuses a leading `$` inside `_id`.
+            // MongoDB rejects a name with a leading `$` inside `_id`.
             match column.strip_prefix('$') {
                 Some(rest) => put(&mut id, &format!("%24{rest}"), value),
                 None => put(&mut id, column, value),
@@ -110,7 +111,7 @@ fn canonical(value: RawBsonRef<'_>) -> Option<RawBson> {
             RawBsonRef::Document(document) => {
                 let mut out = RawDocumentBuf::new();
                 for part in document {
-                    // In a query such a name would be an operator.
+                    // A query would read a name with a leading `$` as an operator.
                     let (name, value) = part.ok().filter(|(name, _)| !name.as_str().starts_with('$'))?;
                     out.append(name, nested(value, deeper)?);
                 }
@@ -130,7 +131,7 @@ fn canonical(value: RawBsonRef<'_>) -> Option<RawBson> {
     nested(value, MAX_DEPTH)
 }
 
-/// The values as relaxed Extended JSON, which is how errors name a root.
+/// Prints the values as relaxed Extended JSON. Errors name a row or a root in this form.
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let json = |value: RawBsonRef<'_>| relaxed(Bson::try_from(value).unwrap_or_default()).to_string();

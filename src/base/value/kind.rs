@@ -1,4 +1,4 @@
-//! The classes of values that can be compared with each other.
+//! Groups BSON types into kinds whose values can be compared with each other. An int32 and a decimal are both numbers.
 
 use bson::RawBsonRef;
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ impl Kind {
         })
     }
 
-    /// What a column of this kind holds, for a message.
+    /// The kind's name for a message, as in "the column holds numbers".
     pub fn plural(self) -> &'static str {
         match self {
             Self::Bool => "booleans",

@@ -1,4 +1,7 @@
-//! Values as MongoDB sees them: when two are equal, how they sort, and the one form that a key takes.
+//! BSON values by MongoDB's rules: equality, sort order and keys.
+//!
+//! Read `key` first. `order` and `number` compare values, and `kind` says which values are comparable. `typed` carries
+//! what BSON cannot hold, such as microseconds, and `json` prints values.
 
 mod json;
 mod key;
@@ -20,7 +23,7 @@ pub use typed::{Typed, shown, shown_document};
 /// MongoDB's limit on one document, in bytes.
 pub const MAX_DOCUMENT_BYTES: usize = 16 * 1024 * 1024;
 
-/// The fields of a document that the decoder built or MongoDB returned, and that is therefore well-formed.
+/// Iterates over a well-formed document, such as one from the decoder or from MongoDB. Ends at a malformed field.
 pub fn fields(document: &RawDocument) -> impl Iterator<Item = (&CStr, RawBsonRef<'_>)> {
     document.iter().map_while(Result::ok)
 }
@@ -30,7 +33,7 @@ pub fn field<'a>(document: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>
     document.get(name).ok().flatten()
 }
 
-/// A copy in which some fields have other values.
+/// Copies a document. Where `new` returns a value for a field, that value replaces the field's own.
 pub fn replaced(document: &RawDocument, new: impl Fn(&str, RawBsonRef<'_>) -> Option<RawBson>) -> RawDocumentBuf {
     let mut copy = RawDocumentBuf::new();
     for (name, value) in fields(document) {
@@ -39,7 +42,7 @@ pub fn replaced(document: &RawDocument, new: impl Fn(&str, RawBsonRef<'_>) -> Op
     copy
 }
 
-/// Appends a field whose name comes from the pipeline, where validation has ruled out NUL.
+/// Appends a field. Panics if the name contains NUL, which validation rules out for the names in a pipeline.
 pub fn put(document: &mut RawDocumentBuf, name: &str, value: RawBsonRef<'_>) {
     let name: &CStr = name.try_into().expect("validated names hold no NUL");
     document.append(name, value);

@@ -1,4 +1,4 @@
-//! Numbers by value, whatever their BSON width.
+//! Compares and normalises numbers by exact value, whatever their BSON type: int32, int64, double or Decimal128.
 
 use std::cmp::Ordering;
 
@@ -14,12 +14,12 @@ struct Exact {
 }
 
 impl Exact {
-    /// `None` for NaN, the infinities and what is not a number.
+    /// `None` for NaN, the infinities and values that are not numbers.
     fn of(value: RawBsonRef<'_>) -> Option<Self> {
         match value {
             RawBsonRef::Int32(n) => Self::parse(&n.to_string()),
             RawBsonRef::Int64(n) => Self::parse(&n.to_string()),
-            // No double has more significant digits than this.
+            // No double has more than 767 significant digits, so the text is exact.
             RawBsonRef::Double(n) => Self::parse(&format!("{n:.767E}")),
             RawBsonRef::Decimal128(n) => Self::parse(&n.to_string()),
             _ => None,
@@ -48,6 +48,7 @@ impl Exact {
         }
     }
 
+    /// The smallest of int32, int64 and Decimal128 that holds the number exactly, if any does.
     fn narrowest(&self) -> Option<RawBson> {
         if self.digits.is_empty() {
             return Some(RawBson::Int32(0));
@@ -79,7 +80,7 @@ fn integer(n: i64) -> RawBson {
     i32::try_from(n).map_or(RawBson::Int64(n), RawBson::Int32)
 }
 
-/// The nearest double: exact for NaN and the infinities, which is all that it is used for.
+/// The nearest double. Used only where that is exact: for NaN, the infinities and values that are doubles already.
 fn double(value: RawBsonRef<'_>) -> f64 {
     match value {
         RawBsonRef::Double(n) => n,
@@ -91,7 +92,7 @@ fn double(value: RawBsonRef<'_>) -> f64 {
 pub fn is_nan(value: RawBsonRef<'_>) -> bool {
     match value {
         RawBsonRef::Double(n) => n.is_nan(),
-        // IEEE 754 marks it in the five bits after the sign.
+        // IEEE 754 marks a NaN by setting the five bits after the sign.
         RawBsonRef::Decimal128(n) => n.bytes()[15] & 0x7c == 0x7c,
         _ => false,
     }

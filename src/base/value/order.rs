@@ -1,4 +1,5 @@
-//! The order of values: MongoDB's order of types, text by code point, and the order that a column's type brings.
+//! The sort order of values. Types sort in MongoDB's order, and text sorts by code point. A `Typed` value sorts as its
+//! column's type does: an enum, for example, by the declared order of its labels.
 
 use std::cmp::Ordering;
 
@@ -37,7 +38,7 @@ pub fn compare(a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
     })
 }
 
-/// MongoDB's order of stored values.
+/// The order in which MongoDB sorts stored values. Unlike `compare`, it puts NaN first and does not interpret `Typed`.
 pub fn index_order(a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
     use RawBsonRef as V;
     match (a, b) {

@@ -1,7 +1,8 @@
-//! Values that mean more than their BSON type can show, such as a timestamp's microseconds or an enum's order.
+//! Values that mean more than their BSON type can hold, such as a timestamp's microseconds or an enum's order.
 //!
-//! Between the decoder and a finished document such a value travels as a binary of a private subtype, so that it
-//! passes through partial updates, expressions and aggregates like any other. Readers only ever get its shown form.
+//! Between the decoder and a finished document, such a value is a binary with a private subtype. It can then go through
+//! partial updates, expressions and aggregates like any other value. Applications see only its *shown* form, which is a
+//! plain date or string.
 
 use std::cmp::Ordering;
 
@@ -12,18 +13,18 @@ use bson::{Binary, DateTime, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 use super::{fields, is_number};
 
 const SUBTYPE: BinarySubtype = BinarySubtype::UserDefined(0xf7);
-/// Keeps a source's own binary of that subtype from being taken for one of these.
+/// A prefix that keeps a source's own binary with the same subtype from being mistaken for a `Typed` value.
 const MARK: &[u8] = b"\xff\0typed";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Typed<'a> {
-    /// Shown as a date. `nanos` is the rest, from 1 to 999,999.
+    /// Shown as a date. `nanos` is the part below the millisecond, from 1 to 999,999.
     Instant { millis: i64, nanos: i32 },
-    /// A time of day or a length of time, shown as text such as `-104:12:00.5`.
+    /// A time of day or a duration, shown as text such as `-104:12:00.5`.
     Time(&'a str),
     /// A number that Decimal128 cannot hold, shown as text.
     Decimal(&'a str),
-    /// Shown as its label. `labels` has all of the type's in their order, with a NUL between them.
+    /// Shown as its label. `labels` lists all the enum's labels in declared order, separated by NUL.
     Enum { label: &'a str, labels: &'a str },
 }
 
@@ -67,7 +68,7 @@ impl<'a> Typed<'a> {
         }
     }
 
-    /// The order that this value's type gives the two. `None` if `other` is no value of that type.
+    /// Compares by the rules of this value's type. `None` if `other` cannot be read as a value of that type.
     pub fn compare(self, other: RawBsonRef<'_>) -> Option<Ordering> {
         let (typed, text) = (Typed::of(other), shown(other).as_str());
         Some(match self {
@@ -98,7 +99,7 @@ impl<'a> Typed<'a> {
     }
 }
 
-/// Of text such as `-104:12:00.5` or `08:30`, in nanoseconds.
+/// Converts text such as `-104:12:00.5` or `08:30` to nanoseconds.
 fn length(text: &str) -> Option<i128> {
     let (sign, text) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
     let (clock, fraction) = text.split_once('.').unwrap_or((text, ""));
@@ -107,12 +108,12 @@ fn length(text: &str) -> Option<i128> {
     Some(sign * (seconds * 1_000_000_000 + i128::from(format!("{fraction:0<9.9}").parse::<u32>().ok()?)))
 }
 
-/// A value as readers get it. It does not look inside arrays and objects.
+/// Converts a `Typed` value to the plain form that applications see. Does not look inside arrays and objects.
 pub fn shown(value: RawBsonRef<'_>) -> RawBsonRef<'_> {
     Typed::of(value).map_or(value, Typed::shown)
 }
 
-/// A document as readers get it, at every depth.
+/// Applies [`shown`] to every value of a document, at every depth.
 pub fn shown_document(document: RawDocumentBuf) -> RawDocumentBuf {
     fn within(document: &RawDocument) -> RawDocumentBuf {
         fields(document).map(|(name, value)| (name, deep(value))).collect()

@@ -1,4 +1,5 @@
-//! What an expression compares, so that it can be checked against the types of the columns.
+//! Finds what an expression compares, so that the service can check it against the column catalogue. For example,
+//! `total > 10` cannot work if `total` holds text.
 
 use cel::IdedExpr;
 use cel::common::ast::{Expr, LiteralValue, operators as op};
@@ -13,7 +14,7 @@ pub enum Operand {
     Input(Input),
     /// A field of an input, or of its items: `shop.name`, or `o.total` in `orders.all(o, ...)`.
     Field(Input, String),
-    /// The text alone tells its kind, as that of `1` or of `timestamp(x)`.
+    /// An operand whose kind follows from the expression's text, such as `1` or `timestamp(x)`.
     Known(Kind),
 }
 
@@ -34,7 +35,7 @@ fn known(tree: &IdedExpr) -> Option<Kind> {
     }
 }
 
-/// The input and the field that a node of `whole` selects, if it does.
+/// If `tree` selects a field of an input or of its items, returns that input and field. `whole` is the full expression.
 fn field(whole: &IdedExpr, tree: &IdedExpr, inputs: &[Input]) -> Option<(Input, String)> {
     let Expr::Select(select) = &tree.expr else { return None };
     let item_of = || {
@@ -54,7 +55,7 @@ pub fn fields(tree: &IdedExpr, inputs: &[Input]) -> Vec<(Input, String)> {
     descendants(tree).filter_map(|node| field(tree, node, inputs)).collect()
 }
 
-/// The value and the default in `row.?x.orValue(default)`, as `rewrite` leaves it.
+/// Matches `row.?x.orValue(default)` in the form that `rewrite` produces, and returns the value and the default.
 fn defaulted(tree: &IdedExpr) -> Option<(&IdedExpr, &IdedExpr)> {
     fn arguments<'a>(tree: &'a IdedExpr, function: &str) -> Option<&'a [IdedExpr]> {
         if let Expr::Call(call) = &tree.expr { (call.func_name == function).then_some(&call.args[..]) } else { None }
@@ -72,7 +73,7 @@ fn read(whole: &IdedExpr, tree: &IdedExpr, inputs: &[Input]) -> Option<Operand> 
     }
 }
 
-/// What it puts in order, or adds to another of its inputs.
+/// The inputs and fields that the expression compares with `<`, `<=`, `>` or `>=`, or adds to each other.
 pub fn ordered(tree: &IdedExpr, inputs: &[Input]) -> Vec<Operand> {
     let mut found = Vec::new();
     for node in descendants(tree) {

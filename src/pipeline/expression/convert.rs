@@ -1,4 +1,4 @@
-//! BSON values as CEL's, and back.
+//! Converts BSON values to CEL values and back.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,14 +14,14 @@ use super::numbers;
 use super::time::Endless;
 use crate::base::value::{Typed, fields};
 
-/// About 250,000 years either way from 1970, in milliseconds: what a timestamp can hold, with room for any time zone.
+/// The milliseconds that fit in a CEL timestamp, with room for any time zone: about 250,000 years either side of 1970.
 const TIMES: std::ops::RangeInclusive<i64> = -7_900_000_000_000_000..=7_900_000_000_000_000;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Decimal(pub BigDecimal);
 
-/// A value that CEL has no type for. It can be compared and passed on. An enum, a time and a long decimal are
-/// such values until `plain` is applied.
+/// A BSON value that CEL has no type for, such as an ObjectId. It can be compared and passed on. Enums, times and
+/// decimals too long for Decimal128 are also held this way, until `plain` converts them.
 #[derive(Debug, PartialEq)]
 pub struct Stored(pub RawBson);
 
@@ -57,12 +57,12 @@ pub fn kind(value: &Value) -> String {
     }
 }
 
-/// What an optional holds, or null. Any other value is itself.
+/// The value inside an optional, or null if the optional is empty. Any other value is returned unchanged.
 pub fn unwrapped(value: &Value) -> &Value {
     opaque::<OptionalValue>(value).map_or(value, |optional| optional.value().unwrap_or(&Value::Null))
 }
 
-/// With enums and times as text, and long decimals as decimals, at every depth.
+/// Converts enums and times to text, and decimals too long for Decimal128 to `Decimal`, at every depth.
 pub fn plain(value: &Value) -> Value {
     fn is_plain(value: &Value) -> bool {
         match value {

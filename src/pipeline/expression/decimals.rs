@@ -1,4 +1,5 @@
-//! CEL has no decimals, and does not mix integers with doubles, yet one column can hold all three.
+//! Arithmetic on decimals and mixed numbers. CEL has no decimals and does not mix integers with doubles, but one column
+//! can hold all three.
 
 use bigdecimal::{BigDecimal, RoundingMode, ToPrimitive, Zero};
 use cel::Value;
@@ -9,7 +10,7 @@ use super::{library, numbers};
 
 const MAX_SCALE: i64 = 34;
 
-/// `None` unless it is a conversion or the negation of a decimal.
+/// Converts or negates a decimal. `None` for any other call or value.
 pub fn unary(name: &str, value: &Value) -> Option<Result<Value, String>> {
     let Decimal(number) = convert::opaque(value)?;
     let converted = match name {
@@ -22,7 +23,7 @@ pub fn unary(name: &str, value: &Value) -> Option<Result<Value, String>> {
     Some(converted.ok_or_else(|| library::refusal(name)))
 }
 
-/// A double stands for the digits that it is written with, so `price * 1.1` is exact.
+/// Converts a number to a decimal. A double is read as its shortest printed digits, so `price * 1.1` is exact.
 fn exact(value: &Value) -> Option<BigDecimal> {
     match value {
         Value::Int(number) => Some((*number).into()),
@@ -36,7 +37,7 @@ pub fn both_exact(a: &Value, b: &Value) -> Option<(BigDecimal, BigDecimal)> {
     [a, b].into_iter().find_map(convert::opaque::<Decimal>).and_then(|_| exact(a).zip(exact(b)))
 }
 
-/// `None` where CEL's own rule holds.
+/// Arithmetic in which an operand is a decimal or a double. `None` if CEL's own rule applies.
 pub fn arithmetic(name: &str, a: &Value, b: &Value) -> Option<Result<Value, String>> {
     [op::ADD, op::SUBSTRACT, op::MULTIPLY, op::DIVIDE, op::MODULO].iter().find(|known| **known == name)?;
     let Some((x, y)) = both_exact(a, b) else {
@@ -48,7 +49,7 @@ pub fn arithmetic(name: &str, a: &Value, b: &Value) -> Option<Result<Value, Stri
         [a, b].into_iter().find(|value| matches!(value, Value::Float(_)))?;
         return Some(library::call(name, false, &[double(a)?, double(b)?]));
     };
-    // The library's own operators may drop trailing zeros.
+    // Set the scale explicitly, because bigdecimal's operators may drop trailing zeros.
     let (wider, total) = (
         x.fractional_digit_count().max(y.fractional_digit_count()),
         x.fractional_digit_count() + y.fractional_digit_count(),
@@ -66,14 +67,14 @@ pub fn arithmetic(name: &str, a: &Value, b: &Value) -> Option<Result<Value, Stri
 
 /// `decimal(x)` and `decimal(x, places)`, which rounds halves away from zero as SQL does.
 pub fn decimal(values: &[Value]) -> Result<Value, String> {
-    // NaN and the infinities are doubles here, also where their column holds decimals.
+    // In expressions, NaN and the infinities are doubles, even if their column holds decimals.
     if let [special @ Value::Float(number), ..] = values
         && !number.is_finite()
     {
         return Ok(special.clone());
     }
     let number = values.first().and_then(|value| match value {
-        // An exponent is only taken by way of Decimal128, which bounds it.
+        // Text with an exponent is accepted only through Decimal128, which limits the exponent's size.
         Value::String(text) => match text.parse::<bson::Decimal128>() {
             Ok(number) => number.to_string().parse().ok(),
             Err(_) => text.parse().ok().filter(|_| !text.contains(['e', 'E', '_'])),

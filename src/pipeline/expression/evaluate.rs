@@ -1,5 +1,5 @@
-//! Walks an expression. The library's own interpreter cannot let a null pass, nor tell which input a failure came
-//! from, so it only gets single calls, through `operators`.
+//! Evaluates an expression tree. The cel crate's interpreter cannot propagate null as SQL does, or say which input
+//! caused a failure. So this file walks the tree, and hands the crate only single calls, through `operators`.
 
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ use super::{library, operators};
 
 pub struct Failure<'a> {
     pub why: String,
-    /// The parts of the expression whose values are at fault.
+    /// The sub-expressions whose values caused the failure.
     pub causes: Vec<&'a IdedExpr>,
 }
 
@@ -39,7 +39,7 @@ impl<'a> Scope<'a> {
             Expr::Ident(name) => {
                 let input = rewrite::place(tree).and_then(|place| self.inputs.get(place));
                 let bound = || self.bound.iter().rfind(|(known, _)| known == name).map(|(_, value)| value);
-                // What is left is the name of a type.
+                // A name that is neither an input nor a macro's variable is the name of a type.
                 input.or_else(bound).cloned().map_or_else(|| library::constant(tree), Ok).map_err(blame(tree))
             }
             Expr::Select(select) => {
@@ -54,7 +54,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// `None` for null.
+    /// Evaluates a condition. `None` for null.
     fn truth(&mut self, tree: &'a IdedExpr) -> Outcome<'a, Option<bool>> {
         match self.value(tree)? {
             Value::Bool(holds) => Ok(Some(holds)),
@@ -73,7 +73,7 @@ impl<'a> Scope<'a> {
             (name @ (op::LOGICAL_AND | op::LOGICAL_OR), tests) => {
                 connect(name, tests.iter().map(|test| self.truth(test)))
             }
-            // A type is held as its name, which would pass for a string.
+            // A type is represented by its name, so `type(type(x))` would otherwise give "string".
             ("type", [of]) if matches!(parts(of), Some(("type", _))) => self.value(of).map(|_| "type".into()),
             (name, arguments) => {
                 let operands = call.target.as_deref().into_iter().chain(arguments);
@@ -110,7 +110,7 @@ impl<'a> Scope<'a> {
         Ok(entries.into())
     }
 
-    /// Runs `body` with a variable that was taken from `source`, which shares the blame for what the variable causes.
+    /// Runs `body` with a variable bound to a value from `source`. If the variable causes a failure, so does `source`.
     fn with<T>(
         &mut self,
         (name, value): (&'a str, Value),
@@ -129,10 +129,10 @@ impl<'a> Scope<'a> {
         })
     }
 
-    /// The parser turns each macro into a fold, whose step tells which macro it was.
+    /// Evaluates a macro such as `all`. The parser expands each macro to a comprehension, whose step identifies it.
     fn expanded_macro(&mut self, each: &'a ComprehensionExpr) -> Outcome<'a> {
         let Some((name, operands)) = parts(&each.loop_step) else {
-            // `optMap` and `optFlatMap` fold over nothing, only to bind a variable.
+            // `optMap` and `optFlatMap` iterate over nothing, and only bind a variable.
             let value = self.value(&each.accu_init)?;
             return self.with((&each.accu_var, value), &each.accu_init, |scope| scope.value(&each.result));
         };
@@ -141,7 +141,7 @@ impl<'a> Scope<'a> {
             Value::Null => return Ok(Value::Null),
             Value::List(items) => items.to_vec(),
             Value::Map(map) => {
-                // A map's own order differs from run to run.
+                // Sort the keys, because a hash map's order differs from run to run.
                 let mut keys: Vec<_> = map.map.keys().collect();
                 keys.sort();
                 keys.into_iter().map(Value::from).collect()
@@ -180,7 +180,8 @@ fn parts(tree: &IdedExpr) -> Option<(&str, &[IdedExpr])> {
     if let Expr::Call(call) = &tree.expr { Some((&call.func_name, &call.args)) } else { None }
 }
 
-/// `&&` or `||`. A test that decides the result outweighs a failure, as in CEL, and a null, as in SQL.
+/// Evaluates `&&` or `||`. A deciding operand wins over a failure, as in CEL, and over a null, as in SQL: `null &&
+/// false` is false.
 fn connect<'a>(name: &str, tests: impl Iterator<Item = Outcome<'a, Option<bool>>>) -> Outcome<'a> {
     let deciding = name == op::LOGICAL_OR;
     let mut outcome = Ok(Value::Bool(!deciding));
@@ -195,7 +196,7 @@ fn connect<'a>(name: &str, tests: impl Iterator<Item = Outcome<'a, Option<bool>>
     outcome
 }
 
-/// An item of a list or a map. One that is written with `?` may be absent.
+/// Unwraps an item of a list or map literal. An item written with `?` is dropped if its optional is empty.
 fn present(value: Value, is_optional: bool) -> Option<Value> {
     match convert::opaque::<OptionalValue>(&value) {
         Some(optional) if is_optional => optional.value().cloned(),

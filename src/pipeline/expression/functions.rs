@@ -1,9 +1,10 @@
-//! The functions that an expression may call. The library has no type checker, and finds a wrong call only on a row.
+//! The functions that an expression may call, checked when it is compiled. The cel crate has no type checker, and would
+//! find a wrong call only when it evaluates a row.
 
 use crate::base::value::Kind::{self, Binary, Bool, Date, Number, Text};
 
-/// Names, the fewest and most arguments, and the kind of the result if it is always the same. A method's name starts
-/// with a dot, and its target is no argument.
+/// Each entry: names, the minimum and maximum number of arguments, and the result's kind if that is fixed. A method's
+/// name starts with a dot, and its target does not count as an argument.
 const FUNCTIONS: &[(&str, usize, usize, Option<Kind>)] = &[
     ("int uint double size", 1, 1, Some(Number)),
     ("decimal", 1, 2, Some(Number)),

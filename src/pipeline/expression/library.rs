@@ -1,4 +1,4 @@
-//! Single calls into the CEL library, and its failures in words that quote no value.
+//! Runs single calls in the cel crate, and rewords the crate's errors so that they never quote row data.
 
 use std::sync::{Arc, LazyLock};
 
@@ -20,12 +20,12 @@ pub static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
 
 static CONTEXT: LazyLock<Context<'static, 'static>> = LazyLock::new(|| Context::with_env(ENV.clone()));
 
-/// A literal, or the name of a type.
+/// Evaluates a literal, or the name of a type.
 pub fn constant(tree: &IdedExpr) -> Result<Value, String> {
     CONTEXT.resolve(tree).map_err(|_| "a name is neither a column nor a type".to_owned())
 }
 
-/// A method's target is the first of the values. An index or key that is not there gives null.
+/// For a method, the target is the first of `values`. A missing list index or map key gives null.
 pub fn call(name: &str, is_method: bool, values: &[Value]) -> Result<Value, String> {
     let mut scope = CONTEXT.new_inner_scope();
     for (place, value) in values.iter().enumerate() {
@@ -35,14 +35,14 @@ pub fn call(name: &str, is_method: bool, values: &[Value]) -> Result<Value, Stri
     let target = if is_method { operands.next().map(Box::new) } else { None };
     let call = CallExpr { func_name: name.to_owned(), target, args: operands.collect() };
     match scope.resolve(&rewrite::node(Expr::Call(call))) {
-        // The library would take a timestamp's parts at the offset that its text was written with.
+        // Convert to UTC. Otherwise `getHours()` and the like would use the offset in the timestamp's text.
         Ok(Value::Timestamp(time)) => Ok(Value::Timestamp(time.to_utc().fixed_offset())),
         Err(ExecutionError::NoSuchKey(_) | ExecutionError::IndexOutOfBounds(_)) => Ok(Value::Null),
         outcome => outcome.map_err(|error| explain(&error, name, values)),
     }
 }
 
-/// The library's own messages quote the values.
+/// Describes a failure without the cel crate's own message, which quotes the values.
 fn explain(error: &ExecutionError, name: &str, values: &[Value]) -> String {
     use ExecutionError as E;
     match error {

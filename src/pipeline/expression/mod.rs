@@ -1,4 +1,7 @@
-//! CEL expressions over BSON values. Pure: the same inputs give the same value, or the same failure.
+//! CEL expressions over BSON values, for `where` and `computed`. The same inputs always give the same value or failure.
+//!
+//! The cel crate parses the text, `rewrite` replaces column references with inputs, and `evaluate` walks the tree.
+//! `operators` routes each call to viewkeeper's own rules (`decimals`, `order`, `time`) or to the crate (`library`).
 
 mod comparisons;
 mod convert;
@@ -24,13 +27,13 @@ pub use comparisons::Operand;
 pub use numbers::sum;
 
 const MAX_LENGTH: usize = 8 * 1024;
-/// The parser recurses with large frames.
+/// The parser recurses with large stack frames, so it runs on its own thread with a stack of this size.
 const PARSER_STACK: usize = 64 << 20;
 
 /// What an expression reads.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Input {
-    /// A bare name: an embed or aggregate if there is one, and else a column.
+    /// A name without a prefix: the embed or aggregate of that name if there is one, or else a column.
     Name(String),
     /// `row.NAME`
     Column(String),
@@ -40,18 +43,18 @@ pub enum Input {
 
 #[derive(Debug)]
 pub struct Expression {
-    /// With each input replaced by the variable of its place in `inputs`.
+    /// The parsed expression, in which `inputs[N]` has been replaced by the variable `@inputN`.
     tree: IdedExpr,
     pub inputs: Vec<Input>,
-    /// The fields that it selects from its inputs, or from their items.
+    /// The fields that the expression selects from its inputs or from their items, such as `name` in `shop.name`.
     pub fields: Vec<(Input, String)>,
-    /// What it orders or adds up, which goes wrong on numbers in text.
+    /// The operands that the expression orders or adds. Numbers stored as text would give wrong results there.
     pub ordered: Vec<Operand>,
     comparisons: Vec<[Operand; 2]>,
 }
 
 impl Expression {
-    /// Without `has_parent`, `parent` is a name like any other. The error says what is wrong.
+    /// Compiles the text, or returns a message for the user. Without `has_parent`, `parent` is an ordinary name.
     pub fn compile(text: &str, has_parent: bool) -> Result<Self, String> {
         if text.len() > MAX_LENGTH {
             return Err(format!("it has over {MAX_LENGTH} bytes; split it up"));
@@ -76,16 +79,16 @@ impl Expression {
         })
     }
 
-    /// The comparisons of which each side is an input or of a known kind. An input that is used as a condition counts
-    /// as compared with a boolean. An input that is passed to `type()` is left out: its author expects several kinds.
+    /// The comparisons in which each side is an input or has a known kind. An input used as a condition counts as
+    /// compared with a boolean. An input passed to `type()` is omitted, because the author expects several kinds there.
     pub fn comparisons(&self) -> &[[Operand; 2]] {
         &self.comparisons
     }
 
-    /// A missing input is null. The error names the inputs at fault, and quotes no value.
+    /// Evaluates with the inputs from `read`; a missing input is null. An error names inputs but never quotes a value.
     pub fn evaluate<'a>(&self, read: impl Fn(&Input) -> Option<RawBsonRef<'a>>) -> Result<RawBson, String> {
         let read = |input| read(input).unwrap_or(RawBsonRef::Null);
-        // A copy keeps what CEL has no room for: an integer's width, and the order of fields.
+        // Copy a lone input directly. Conversion to CEL would lose an integer's width and the order of fields.
         if let (Expr::Ident(_), [only]) = (&self.tree.expr, &self.inputs[..]) {
             return Ok(read(only).into());
         }
@@ -95,7 +98,7 @@ impl Expression {
         convert::to_bson(&value).map_err(|why| self.explain(&why, &[&self.tree]))
     }
 
-    /// As a filter. Like SQL's, it takes a null result for false.
+    /// Evaluates the expression as a filter. As in SQL, a null result counts as false.
     pub fn holds<'a>(&self, read: impl Fn(&Input) -> Option<RawBsonRef<'a>>) -> Result<bool, String> {
         match self.evaluate(read)? {
             RawBson::Boolean(holds) => Ok(holds),

@@ -1,4 +1,4 @@
-//! Decimal arithmetic's way in and out of BSON.
+//! Rounds exact decimals to fit BSON's Decimal128, and computes the `sum` aggregate.
 
 use std::num::NonZeroU64;
 
@@ -16,16 +16,16 @@ pub fn rounded(number: BigDecimal) -> BigDecimal {
     number.with_precision_round(DECIMAL_DIGITS, RoundingMode::HalfEven)
 }
 
-/// Rounded to 34 digits.
+/// Converts to a Decimal128, rounded to 34 digits.
 pub fn stored(number: BigDecimal) -> Result<RawBson, String> {
-    // Rounding 99.9 up gives one digit more, which a second rounding takes off.
+    // Rounding up can add a digit, as from 99.9 to 100.0. The second rounding removes that digit.
     let (digits, scale) = rounded(rounded(number)).into_bigint_and_scale();
     let parsed = format!("{digits}E{}", -scale).parse().map(RawBson::Decimal128);
     parsed.map_err(|_| "the result is too large or too small for a decimal".to_owned())
 }
 
-/// As in SQL, nulls are left out and the sum of nothing is null. Integers and decimals add up exactly, and only the
-/// total is rounded, so their order does not matter. A double among them makes the sum a double.
+/// As in SQL, nulls are ignored and the sum of no values is null. Integers and decimals are added exactly and only the
+/// total is rounded, so their order does not matter. If any value is a double, the sum is a double.
 pub fn sum<'a>(values: impl Iterator<Item = RawBsonRef<'a>>) -> Result<RawBson, String> {
     let (mut whole, mut decimal, mut double) = (None::<i128>, None::<BigDecimal>, None::<f64>);
     for value in values {
@@ -62,7 +62,7 @@ pub fn sum<'a>(values: impl Iterator<Item = RawBsonRef<'a>>) -> Result<RawBson, 
     }
 }
 
-/// With the larger of the two scales, whatever the values.
+/// Adds two decimals. The result always has the larger of the two scales: 1.50 + 0 is 1.50.
 fn plus(sum: Option<BigDecimal>, number: BigDecimal) -> BigDecimal {
     let Some(sum) = sum else { return number };
     let scale = sum.fractional_digit_count().max(number.fractional_digit_count());

@@ -1,4 +1,4 @@
-//! Applies an operator, function or method to values: by our own rule where there is one, and else by the library's.
+//! Applies an operator, function or method to values: by viewkeeper's rule if there is one, or else by the cel crate's.
 
 use std::cmp::Ordering;
 
@@ -10,14 +10,15 @@ use cel::objects::Key;
 use super::convert::{self, Stored, plain};
 use super::{decimals, library, order, time};
 
-/// These only hand a value on, so an enum stays an enum.
+/// These calls return a value unchanged, so their arguments are not made plain: an enum stays an enum.
 const PASSING: [&str; 6] = [op::OPT_SELECT, "dyn", "optional.of", "value", "or", "orValue"];
-/// For these, the items of a list are as good as arguments.
+/// For these calls, a null inside a list argument counts as a null argument.
 const SPREADING: [&str; 2] = ["join", "format"];
 
-/// A method's target is the first of the values.
+/// For a method, the target is the first of `values`.
 ///
-/// A call that cannot take a null gives null. One that can, such as `==`, `type()` or `orValue()`, keeps its meaning.
+/// A call that fails on a null argument gives null. A call that accepts null, such as `==`, `type()` or `orValue()`,
+/// keeps its meaning.
 pub fn apply(name: &str, is_method: bool, values: &[Value]) -> Result<Value, String> {
     let is_null = |value: &Value| matches!(value, Value::Null);
     let holds_null = |value: &Value| match value {
@@ -31,10 +32,10 @@ pub fn apply(name: &str, is_method: bool, values: &[Value]) -> Result<Value, Str
     outcome.or_else(|why| if values.iter().any(holds_null) { Ok(Value::Null) } else { Err(why) })
 }
 
-/// The calls that go by a value's column type, or keep it.
+/// Handles the calls that depend on a value's column type, such as an enum's order, or that must preserve the type.
 fn on_typed(name: &str, is_method: bool, values: &[Value]) -> Option<Result<Value, String>> {
     Some(match (name, values) {
-        // These spare the library a copy of the whole list or map, which in a macro would be one for each item.
+        // The cel crate would copy the whole list or map for these calls, and in a macro would do so for each item.
         ("size", [Value::List(items)]) => Ok(Value::Int(items.len() as i64)),
         ("size", [Value::Map(map)]) => Ok(Value::Int(map.map.len() as i64)),
         (op::INDEX, [Value::List(items), Value::Int(place)]) => {
@@ -51,7 +52,7 @@ fn on_typed(name: &str, is_method: bool, values: &[Value]) -> Option<Result<Valu
     })
 }
 
-/// `None` where CEL's own rule holds.
+/// viewkeeper's rules for values that `plain` has converted. `None` if CEL's own rule applies.
 fn on_plain(name: &str, values: &[Value]) -> Option<Result<Value, String>> {
     let is_same = |a, b| order::of_foreign(a, b).map(Ordering::is_eq);
     match (name, values) {

@@ -1,4 +1,4 @@
-//! Equality and order, for the values that CEL does not know or does not order.
+//! Equality and order for the values that CEL lacks or does not order, such as decimals, enums, times and NaN.
 
 use std::cmp::Ordering;
 
@@ -9,7 +9,7 @@ use super::convert::{self, Decimal, Stored, plain};
 use super::{decimals, library};
 use crate::base::value::{self, Typed};
 
-/// The order of two plain values of which CEL does not know at least one.
+/// Compares two results of `plain`, if CEL has no type for at least one of them, such as a decimal or an ObjectId.
 pub fn of_foreign(a: &Value, b: &Value) -> Option<Ordering> {
     if let Some((a, b)) = decimals::both_exact(a, b) {
         return Some(a.cmp(&b));
@@ -21,7 +21,7 @@ pub fn of_foreign(a: &Value, b: &Value) -> Option<Ordering> {
     (is_one_type || value::is_number(a) && value::is_number(b)).then(|| value::compare(a, b))
 }
 
-/// The order of an enum or a time, and text.
+/// Compares an enum or a time with text, or with another such value, in the order of its type. `None` for other pairs.
 fn by_type(a: &Value, b: &Value) -> Option<Result<Ordering, String>> {
     let [a, b] = [a, b].map(convert::unwrapped);
     let why = [a, b].into_iter().find_map(|value| {
@@ -35,7 +35,7 @@ fn by_type(a: &Value, b: &Value) -> Option<Result<Ordering, String>> {
     let (a, b) = (a.as_raw_bson_ref(), b.as_raw_bson_ref());
     let (x, y) = (value::shown(a).as_str()?, value::shown(b).as_str()?);
     let typed = |a, b| Typed::of(a)?.compare(b);
-    // MySQL keeps an invalid enum as empty text, which is below every label.
+    // MySQL stores an invalid enum value as empty text, which sorts before every label.
     let empty = || (x.is_empty() || y.is_empty()).then(|| x.cmp(y));
     Some(typed(a, b).or_else(|| typed(b, a).map(Ordering::reverse)).or_else(empty).ok_or_else(|| why.to_owned()))
 }
@@ -51,7 +51,7 @@ fn with_nan(a: &Value, b: &Value) -> Option<Ordering> {
     (a || b).then(|| a.cmp(&b))
 }
 
-/// `None` unless `name` is one of `<`, `<=`, `>` and `>=`, or tests a time for equality: 09:30 is 09:30:00.
+/// Evaluates `<`, `<=`, `>` and `>=`, and equality on a time or enum (09:30 equals 09:30:00). `None` for other calls.
 pub fn comparison(name: &str, a: &Value, b: &Value) -> Option<Result<Value, String>> {
     let test = match name {
         op::LESS => Ordering::is_lt,
@@ -72,7 +72,7 @@ pub fn comparison(name: &str, a: &Value, b: &Value) -> Option<Result<Value, Stri
     })
 }
 
-/// `math.greatest` with `>` as `beats`, and `math.least` with `<`. The first of equals wins.
+/// `math.greatest` if `beats` is `>`, and `math.least` if it is `<`. The first of several equal values wins.
 pub fn extreme(beats: &str, values: &[Value]) -> Result<Value, String> {
     let values = if let [Value::List(items)] = values { items } else { values };
     let mut best = values.first().unwrap_or(&Value::Null);

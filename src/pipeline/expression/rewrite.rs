@@ -1,4 +1,5 @@
-//! Prepares a parsed expression: finds what it reads, and refuses calls that cannot work.
+//! Prepares a parsed expression for evaluation. Replaces each column reference with a numbered input, so that
+//! `row.price * 2` becomes `@input0 * 2`, and rejects calls that can never work.
 
 use cel::IdedExpr;
 use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, MapEntryExpr, MapExpr, operators as op};
@@ -6,9 +7,9 @@ use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, MapEntryExpr, Ma
 use super::{Input, functions};
 
 const INPUT: &str = "@input";
-/// Evaluation recurses this deep.
+/// Limits how deeply evaluation recurses.
 const MAX_DEPTH: usize = 100;
-/// Columns may have these names, so they are types only beside `type(...)`.
+/// A column may have one of these names, so they mean types only next to a `type(...)` call, as in `type(x) == int`.
 const TYPES: [&str; 9] = ["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type"];
 
 struct Rewrite {
@@ -44,12 +45,12 @@ fn null() -> IdedExpr {
     node(Expr::Literal(LiteralValue::Null))
 }
 
-/// The place among the inputs, if this is one.
+/// The index into the inputs, if this node is an input variable.
 pub fn place(tree: &IdedExpr) -> Option<usize> {
     if let Expr::Ident(name) = &tree.expr { name.strip_prefix(INPUT)?.parse().ok() } else { None }
 }
 
-/// A tree and all below it, in the order of the text.
+/// A node and all its descendants, in source order.
 pub fn descendants(tree: &IdedExpr) -> impl Iterator<Item = &IdedExpr> {
     let mut pending = vec![tree];
     std::iter::from_fn(move || {
@@ -73,8 +74,8 @@ pub fn entries(map: &MapExpr) -> impl Iterator<Item = &MapEntryExpr> {
     map.entries.iter().filter_map(|entry| if let EntryExpr::MapEntry(entry) = &entry.expr { Some(entry) } else { None })
 }
 
-/// A type is its name, as text. This finds `google.protobuf.Timestamp` and the like, which would otherwise be
-/// taken for a field of a missing column, and be null.
+/// Recognises type names such as `google.protobuf.Timestamp`, which would otherwise be read as a field of a missing
+/// column and give null. A type is represented by its name as a string.
 fn type_name(tree: &IdedExpr, may_be_type: bool) -> Option<String> {
     let Expr::Select(name) = &tree.expr else { return None };
     let Expr::Select(package) = &name.operand.expr else { return None };
@@ -84,11 +85,12 @@ fn type_name(tree: &IdedExpr, may_be_type: bool) -> Option<String> {
 }
 
 impl Rewrite {
+    /// The identifier's name, unless an enclosing comprehension binds it.
     fn free<'a>(&self, tree: &'a IdedExpr) -> Option<&'a str> {
         if let Expr::Ident(name) = &tree.expr { (!self.bound.contains(name)).then_some(name.as_str()) } else { None }
     }
 
-    /// The input that `holder.column` stands for, if the holder is a row.
+    /// The input that `holder.column` refers to, if `holder` is `row` or `parent`.
     fn column(&self, holder: &IdedExpr, column: &str) -> Option<Input> {
         match self.free(holder)? {
             "row" => Some(Input::Column(column.to_owned())),
@@ -122,7 +124,7 @@ impl Rewrite {
         if let Some(input) = self.input(tree, may_be_type) {
             let place = self.inputs.iter().position(|known| *known == input).unwrap_or(self.inputs.len());
             self.inputs.extend((place == self.inputs.len()).then_some(input));
-            // A missing column is null, so `has(row.x)` and `row.?x` ask whether it is not.
+            // A missing column is null, so `has(row.x)` and `row.?x` become tests for `!= null`.
             let (value, is_set) = (name(variable(place)), call(op::NOT_EQUALS, vec![name(variable(place)), null()]));
             *tree = match &tree.expr {
                 Expr::Select(select) if select.test => is_set,

@@ -1,3 +1,5 @@
+//! Tests of compiling and evaluating expressions.
+
 use bson::{Bson, DateTime, RawBson, RawDocumentBuf, rawdoc};
 
 use super::*;

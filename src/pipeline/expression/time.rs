@@ -1,5 +1,5 @@
-//! Arithmetic on timestamps and durations. CEL's ends at the year 9999 and at spans of 292 years, while tables say
-//! "no end" with 9999-12-31 or with PostgreSQL's `infinity`, which is stored as the latest BSON date.
+//! Arithmetic on timestamps and durations. CEL's own stops at the year 9999 and at durations of 292 years, but tables
+//! say "no end" with 9999-12-31 or with PostgreSQL's `infinity`, which is stored as the latest BSON date.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::base::value::Typed;
 
 const NANOS_PER_MILLI: i128 = 1_000_000;
 
-/// The duration from a date to an infinite one: 1 or -1 times infinity.
+/// An infinite duration, such as the time from a date to `infinity`. The field is the sign, 1 or -1.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Endless(i8);
 
@@ -25,7 +25,7 @@ impl Opaque for Endless {
 }
 
 impl Endless {
-    /// In any unit.
+    /// Positive or negative infinity, which is the length in any unit.
     pub fn length(&self) -> f64 {
         f64::from(self.0) * f64::INFINITY
     }
@@ -60,7 +60,7 @@ fn duration(value: &Value) -> Option<Span> {
     }
 }
 
-/// Into milliseconds and the rest.
+/// Splits nanoseconds into whole milliseconds and the remaining nanoseconds.
 fn split(nanos: i128) -> Option<(i64, i32)> {
     Some((nanos.div_euclid(NANOS_PER_MILLI).try_into().ok()?, nanos.rem_euclid(NANOS_PER_MILLI).try_into().ok()?))
 }
@@ -83,7 +83,7 @@ fn to_duration(span: Span) -> Option<Value> {
     }
 }
 
-/// `None` unless it is a sum or a difference of times.
+/// Adds or subtracts timestamps and durations. `None` for any other operation.
 pub fn arithmetic(name: &str, a: &Value, b: &Value) -> Option<Result<Value, String>> {
     let sign = [(op::ADD, 1), (op::SUBSTRACT, -1)].into_iter().find(|(known, _)| *known == name)?.1;
     let (x, y, is_date) = match (date(a), duration(a), date(b), duration(b)) {
@@ -105,8 +105,8 @@ pub fn arithmetic(name: &str, a: &Value, b: &Value) -> Option<Result<Value, Stri
     Some(value.ok_or_else(|| "a time is out of range".to_owned()))
 }
 
-/// A function or method of an infinite date or duration. As in PostgreSQL, a part that only grows is infinite, and one
-/// that goes round, such as the month, is null.
+/// Applies a function or method to an infinite date or duration. As in PostgreSQL, a part that only grows, such as the
+/// year, is infinite, and a cyclic part, such as the month, is null.
 pub fn of_infinity(name: &str, value: &Value) -> Option<Result<Value, String>> {
     if let (Value::String(text), "timestamp") = (value, name) {
         let (_, sign) = [("infinity", 1), ("-infinity", -1)].into_iter().find(|(known, _)| *known == **text)?;

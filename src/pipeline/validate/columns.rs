@@ -1,10 +1,12 @@
-//! Column names. Only a projection with `columns` says which exist; otherwise that is known when rows arrive.
+//! Checks the column names that a pipeline uses. A name can be checked for existence only if its projection lists
+//! `columns`. Otherwise the service checks the name when rows arrive.
 
 use std::collections::HashSet;
 
 use crate::pipeline::problem::{Place, Problems, nearest};
 use crate::pipeline::spec::Projection;
 
+/// A projection's name and its `columns`, or `None` if the columns are unknown.
 pub struct Columns<'a>(Option<(&'a str, &'a [String])>);
 
 impl<'a> Columns<'a> {
@@ -20,7 +22,7 @@ impl<'a> Columns<'a> {
         if name.is_empty() || name.contains('\0') {
             problems.add(place, "a name cannot be empty or hold NUL");
         } else if name.starts_with('\u{a0}') || name.ends_with('\u{a0}') {
-            // Text pasted from a web page has these, and YAML takes them for part of the name.
+            // Text pasted from a web page can have no-break spaces, and YAML reads them as part of the name.
             problems.add(place, format_args!("{name:?} starts or ends with a no-break space; use a plain one"));
         } else if let Some((projection, columns)) = self.0.filter(|_| !problems.is_full())
             && !columns.iter().any(|column| column == name)

@@ -1,4 +1,5 @@
-//! The rules that a well-shaped spec must keep. The plan and the stages rely on them and do not check again.
+//! Checks the rules of a deserialised `Spec`. The plan and the stages rely on these rules and do not check them again.
+//! This file checks sources and projections; `view` and `names` check the views.
 
 mod columns;
 mod names;
@@ -14,11 +15,11 @@ use super::spec::{EventTime, Format, OrderBy, Projection, Publish, Spec, directi
 
 const MAX_PROJECTIONS: usize = 1000;
 const MAX_VIEWS: usize = 200;
-/// MongoDB has 64 for a collection, and joins need some.
+/// The most indexes that one collection may declare. MongoDB allows 64, and joins need some of them.
 const MAX_INDEXES: usize = 32;
 /// MongoDB's limit on the fields of one index.
 const MAX_INDEX_FIELDS: usize = 32;
-/// Kafka's limit. A trigger topic's name holds the pipeline's and the view's.
+/// Kafka's limit. A trigger topic's name contains the pipeline's name and the view's, hence the next two limits.
 const MAX_TOPIC_LENGTH: usize = 249;
 const MAX_PIPELINE_NAME_LENGTH: usize = 100;
 const MAX_COLLECTION_NAME_LENGTH: usize = 120;

@@ -1,4 +1,5 @@
-//! The names in a view's documents: each can be reached by a query, and no two things share one.
+//! Checks the field names in a view's documents: a MongoDB query must be able to reach each name that the view defines,
+//! and no two fields may share a name.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,7 @@ use crate::pipeline::{Aggregate, TIMESTAMPS};
 pub const RESERVED_AT_ROOT: [&str; 2] = ["_id", "_meta"];
 const MAX_NAME_DEPTH: usize = 8;
 
-/// The root or an embed.
+/// The root or an embed as the spec has it, before it is planned into a `Node`.
 pub struct Level<'a> {
     /// Empty for the root.
     pub path: &'a str,
@@ -28,12 +29,12 @@ pub struct Level<'a> {
 
 /// A field that the view names.
 struct Name<'a> {
-    /// Several when it is nested.
+    /// The name split at its dots. A nested field has several parts.
     parts: Vec<&'a str>,
     place: Place,
-    /// Whether it is a column under its own name, which may be any text.
+    /// Whether the field is a column under its own name, which may be any text.
     is_column: bool,
-    /// The embed that it holds.
+    /// The embed that the field contains, if any.
     holds: Option<&'a Level<'a>>,
 }
 
@@ -91,7 +92,7 @@ impl<'a> Level<'a> {
         }
     }
 
-    /// The field that the view itself gives under this name, unless the name is known to be a column as well.
+    /// Where the view defines a field with this name. `None` if it does not, or if the name is also a known column.
     pub fn given(&'a self, name: &str, levels: &'a [Level<'a>]) -> Option<Place> {
         let matched = self.embed.is_some_and(|embed| embed.matches.contains_key(name));
         let mut listed = self.fields.into_iter().chain(self.columns.all()).flatten().chain(self.rename.keys());
@@ -105,7 +106,7 @@ impl<'a> Level<'a> {
         self.embed.is_some_and(|embed| embed.flatten)
     }
 
-    /// With those of its flattened embeds.
+    /// The fields that the view names at this level, including those of flattened embeds.
     fn names(&'a self, levels: &'a [Level<'a>]) -> Vec<Name<'a>> {
         let given =
             |name: &'a str, place| Name { parts: name.split('.').collect(), place, is_column: false, holds: None };
@@ -129,7 +130,7 @@ impl<'a> Level<'a> {
         names.extend(self.constants.keys().map(|name| given(name, under("constants", name))));
         let mut seen = Vec::new();
         for (child, embed) in self.children(levels).filter_map(|child| Some((child, child.embed?))) {
-            // A second embed of one path has been reported.
+            // `check_embed` already reports a second embed with the same path.
             if seen.contains(&child.path) {
                 continue;
             }
@@ -138,7 +139,7 @@ impl<'a> Level<'a> {
                 _ if embed.hidden => {}
                 _ if embed.flatten => names.extend(child.names(levels)),
                 Some(into) => names.push(Name { holds: Some(child), ..given(into, child.place.key("into")) }),
-                // So has a bad path.
+                // `check_embed` already reports an invalid or reserved path.
                 None if !is_plain(split(child.path).1) || RESERVED_AT_ROOT.contains(&child.path) => {}
                 None => names.push(Name { holds: Some(child), ..given(split(child.path).1, child.place.key("as")) }),
             }
@@ -147,7 +148,7 @@ impl<'a> Level<'a> {
         names
     }
 
-    /// The columns that it shows without naming them; `None` if they are not known.
+    /// The columns that this level shows because `fields` is omitted. `None` if the projection's columns are unknown.
     fn unnamed(&'a self, levels: &'a [Level<'a>]) -> Option<Vec<&'a str>> {
         let own = if self.fields.is_some() { &[] } else { self.columns.all()? };
         let mut all: Vec<_> =
@@ -159,7 +160,8 @@ impl<'a> Level<'a> {
     }
 }
 
-/// With `fields` omitted, every name that the view gives wins over a column of that name, so those do not collide.
+/// Checks one level's names. If `fields` is omitted, a field that the view defines replaces the column of the same
+/// name, so the two do not conflict.
 pub fn check<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut Problems) {
     let Level { place, fields, rename, .. } = level;
     let listed: Vec<_> = fields.unwrap_or_default().iter().map(String::as_str).collect();
@@ -179,7 +181,7 @@ pub fn check<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut P
             problems.add(&place, format_args!("{column:?} is not in `fields`; {}", suggestion(column, &listed)));
         }
     }
-    // Its names are checked with its parent's.
+    // A flattened embed's names are checked together with its parent's.
     if level.is_flattened() {
         return;
     }
@@ -213,7 +215,7 @@ pub fn check<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut P
     }
 }
 
-/// Follows the path through the embeds. What lies inside a column cannot be known.
+/// Checks that an indexed path exists, by following it through the embeds. The fields inside a column are not known.
 pub fn check_indexed<'a>(path: &str, levels: &'a [Level<'a>], place: &Place, problems: &mut Problems) {
     let parts: Vec<_> = path.split('.').collect();
     if !parts.iter().all(|part| is_plain(part)) {

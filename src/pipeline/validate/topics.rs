@@ -1,4 +1,4 @@
-//! Each projection has topics to read, and none that another has.
+//! Checks that each projection has topics to read, and that no two projections read the same topic.
 
 use std::collections::HashMap;
 
@@ -45,7 +45,7 @@ pub fn check(spec: &Spec, projections: &Place, problems: &mut Problems) {
     }
 }
 
-/// Whether two different patterns overlap shows only once there is a topic that both match.
+/// An overlap between two different patterns is detected only at run time, once a topic matches both.
 fn pattern_problem(spec: &Spec, index: usize, pattern: &str) -> Option<String> {
     let regex = match whole_names(pattern) {
         _ if pattern.is_empty() => return Some("it is empty; give a regular expression for the topics' names".into()),

@@ -1,4 +1,4 @@
-//! A view's rules: its embeds form a tree over known projections, and their options and expressions make sense.
+//! Checks a view: its embeds must form a tree over known projections, with valid options and expressions.
 
 use super::columns::Columns;
 use super::names::{self, Level, RESERVED_AT_ROOT, is_plain, split};
@@ -9,7 +9,7 @@ use crate::pipeline::problem::{Place, Problems, nearest, suggestion};
 use crate::pipeline::spec::{Deletes, Embed, Spec, View, direction, sort_term};
 
 const MAX_EMBEDS: usize = 200;
-/// An array of objects is two of MongoDB's 100 levels, and a value may need 64 more.
+/// MongoDB allows 100 levels of nesting. An array of objects takes two, and a column's value may take 64 more.
 const MAX_EMBED_DEPTH: usize = 16;
 
 pub fn check(view: &View, spec: &Spec, place: &Place, problems: &mut Problems) {
@@ -176,7 +176,7 @@ fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems
                     ),
                 ),
                 Input::Name(name) if is_of_child(name) => {}
-                // It would be taken for a missing column, and so for null.
+                // At run time, this name would be read as a missing column, which is null.
                 Input::Name(name)
                     if !reads_itself(level, name)
                         && let Some(given) = level.given(name, levels) =>
@@ -193,7 +193,7 @@ fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems
                 }
             }
         }
-        // What reads nothing has one outcome, which is known now.
+        // An expression without inputs always has the same result, so evaluate it now to catch a failure.
         if expression.inputs.is_empty() {
             let outcome =
                 if is_filter { expression.holds(|_| None).map(drop) } else { expression.evaluate(|_| None).map(drop) };

@@ -1,6 +1,7 @@
-//! Finds the unquoted scalars that kubectl and Helm read otherwise than we do.
+//! Finds the unquoted (bare) scalars that kubectl and Helm would read differently from viewkeeper.
 //!
-//! They use go-yaml 2, which follows YAML 1.1: `no` is false and `01234` is octal. They then turn every key into text.
+//! Both tools use go-yaml 2, which follows YAML 1.1: `no` is false and `01234` is octal. They then turn every key into
+//! text.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -24,7 +25,7 @@ static FLOAT: LazyLock<Regex> =
 /// The scalars with neither quotes nor a tag, by line and column.
 struct Bare(HashMap<(u64, u64), String>);
 
-/// In `where: !deleted`, YAML takes `!deleted` for a tag, which leaves no filter. So does every reader of the file.
+/// Rejects custom tags. Every YAML parser reads `where: !deleted` as a tag with no value, which would drop the filter.
 pub fn refuse_tags(text: &str) -> Result<()> {
     let tagged = Parser::new_from_str(text).map_while(Result::ok).find_map(|(event, span)| match event {
         Event::Scalar { tag: Some(tag), .. } if !tag.is_yaml_core_schema() => Some(span.start.line()),
@@ -37,7 +38,7 @@ pub fn refuse_tags(text: &str) -> Result<()> {
     })
 }
 
-/// `resource` is a part of `text`.
+/// Adds a problem for each scalar in `resource` that needs quotes. `text` is the whole file that contains `resource`.
 pub fn ask_for_quotes(text: &str, resource: &Spanned<Node>, problems: &mut Problems) {
     let bare = Parser::new_from_str(text).map_while(Result::ok).filter_map(|(event, span)| match event {
         Event::Scalar { value, style: ScalarStyle::Plain { .. }, tag: None, .. } if !value.is_empty() => {
@@ -55,7 +56,7 @@ impl Bare {
                 let Some(text) = self.0.get(&position(&node.defined)) else { return };
                 let theirs = resolve(text);
                 let is_same = *ours == theirs || ours.is_number() && ours.as_f64() == theirs.as_f64();
-                // Where both read 01289 as a number, both drop a zero that its writer meant.
+                // Both parsers may read 01289 as the same number, but they drop a leading zero that the author meant.
                 if !is_same || theirs.is_number() && matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..]) {
                     problems.add(place, advice(text, &theirs));
                 }
@@ -64,7 +65,7 @@ impl Bare {
                 items.iter().enumerate().for_each(|(index, item)| self.check(item, &place.item(index), problems));
             }
             Node::Map(entries) => {
-                // What stands under `x-` counts where an alias uses it.
+                // A value under a top-level `x-` key is checked where an alias uses it.
                 for (key, value) in
                     entries.iter().filter(|(key, _)| !place.0.is_empty() || !key.value.starts_with("x-"))
                 {
@@ -87,7 +88,7 @@ fn advice(text: &str, theirs: &Value) -> String {
     format!("kubectl and Helm read a bare {text} as {theirs}; put it in quotes, as \"{text}\"{or_else}")
 }
 
-/// What go-yaml 2 makes of a bare scalar. It leaves dates and times as text.
+/// The value that go-yaml 2 reads from an unquoted scalar. Dates and times stay text.
 fn resolve(text: &str) -> Value {
     match text {
         _ if TRUE.contains(&text) => true.into(),
@@ -113,7 +114,7 @@ fn number(text: &str) -> Option<Value> {
     })
 }
 
-/// None for null, which they refuse as a key.
+/// The text that kubectl and Helm turn a key into. `None` for null, which they reject as a key.
 fn as_key(value: &Value) -> Option<String> {
     match value {
         Value::Null => None,

@@ -1,4 +1,4 @@
-//! YAML or JSON as a tree that remembers where each key and item stands in the file.
+//! Parses YAML or JSON into a tree that keeps the line and column of each key and item, for error messages.
 
 mod bare;
 
@@ -18,13 +18,13 @@ pub enum Node {
     Map(Vec<(Spanned<String>, Spanned<Node>)>),
 }
 
-/// The file's documents, less the empty ones. The library bounds their depth and what aliases expand to.
+/// Parses the file's non-empty documents. serde-saphyr limits their depth and the expansion of aliases.
 pub fn documents(text: &str) -> Result<Vec<Spanned<Node>>> {
     let options = serde_saphyr::options! {
         // A column may be called `no` or `y`.
         strict_booleans: true,
         with_snippet: false,
-        // One anchor may serve every projection.
+        // Allow many aliases for one anchor, since every projection may use the same anchor.
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
     let mut documents: Vec<Spanned<Node>> =
@@ -64,7 +64,7 @@ impl Node {
         entries.iter().find(|(key, _)| key.value == name).map(|(_, value)| &value.value)
     }
 
-    /// The resources of a list, such as `kubectl get` prints. None for any other resource.
+    /// The items of a Kubernetes list, such as `kubectl get` prints. `None` for any other resource.
     pub fn listed(&self) -> Option<&[Spanned<Self>]> {
         match (self.get("kind")?, self.get("items")?) {
             (Self::Scalar(Value::String(kind)), Self::List(items)) if kind.ends_with("List") => Some(items),
@@ -72,7 +72,7 @@ impl Node {
         }
     }
 
-    /// The line and column of as much of the place as there is.
+    /// The line and column of `place`, or of its nearest ancestor that exists in the file.
     pub fn locate(&self, place: &Place) -> Option<(u64, u64)> {
         let mut node = self;
         let found = place.0.iter().map_while(|step| {

@@ -1,4 +1,4 @@
-//! Codes of the gateway.
+//! The gateway's codes (E31xx).
 
 codes! {
     POST_UNAUTHENTICATED = "3101", Warn, "The gateway does not know the token",

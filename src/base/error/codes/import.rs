@@ -1,4 +1,4 @@
-//! Codes of the ways to a first pipeline: `import` and `init`.
+//! Codes (E01xx) for `import` and `init`, which generate a first pipeline, and for ignored Fast Data variables.
 
 codes! {
     IMPORT_INVALID = "0101", Exit, "The configuration to import is invalid",

@@ -1,4 +1,4 @@
-//! Codes (E502x) for rows that meet under one key.
+//! Codes (E502x) for different source rows that map to the same projection key.
 
 codes! {
     KEY_COLLISION = "5020", Halt, "Two rows have one key",

@@ -1,4 +1,4 @@
-//! Kubernetes (E8) codes. Once a pipeline runs, none of them stops the data.
+//! Kubernetes (E8) codes. None of them stops a pipeline that is already running.
 
 codes! {
     NO_CLUSTER = "8001", Exit, "No Kubernetes cluster is configured",

@@ -1,4 +1,4 @@
-//! Message (E5) codes.
+//! Codes (E5) for a record that cannot be decoded or applied.
 
 codes! {
     BAD_KEY = "5001", Halt, "A record has no usable key",

@@ -1,4 +1,5 @@
-//! Every error code, a file for each area. Logs, `explain` and `docs/errors.md` all read from here.
+//! Every error code, in one file per area. Logs, `viewkeeper explain` and `docs/errors.md` all take their text from
+//! here. An entry reads `NAME = "number", action, title, meaning, hint;`.
 
 /// Declares an area's codes and lists them in `CODES`, so that none can be left out of the manual.
 macro_rules! codes {
@@ -40,7 +41,7 @@ pub use storage::*;
 
 use super::Code;
 
-/// All codes, in order.
+/// All codes, sorted by id.
 pub fn all() -> Vec<&'static Code> {
     let mut codes = [
         setup::CODES,
