@@ -1,7 +1,6 @@
-//! The record of every time that an operator moved a partition or replaced a message.
+//! The audit trail: one entry for each operator action, such as a skip, a replaced record or a reload.
 //!
-//! Replacements and skips are also applied from here, each time that their offsets are read, so a replay gives the
-//! same rows.
+//! Skips and replacements are applied from here whenever their offsets are read, so a replay gives the same rows.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -18,7 +17,7 @@ use crate::kafka::{Message, Record, number_in_kafka, number_in_union, slot_of};
 use crate::store::{Fields, Query, Session, Store};
 
 pub const COLLECTION: &str = "_viewkeeper_audit";
-/// Of a record's value. With its replacement the entry must fit in a document.
+/// The most bytes kept of a record's value. The entry must fit in one document together with a replacement value.
 pub const MAX_BYTES: usize = 7 * 1024 * 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -54,37 +53,37 @@ pub struct Entry {
     pub pipeline: String,
     pub stream: String,
     pub action: Intervention,
-    /// These two are as Kafka knows them.
+    /// The real Kafka topic and partition, not those of a union.
     pub topic: String,
     pub partition: i32,
-    /// The topic's, among those of its projection.
+    /// The topic's slot in a projection that has several topics.
     #[serde(default, skip_serializing_if = "is_default")]
     pub slot: i32,
     pub epoch: i32,
     pub from: i64,
     pub to: i64,
-    /// Set when it is recorded.
+    /// Set by `record`, from MongoDB's clock.
     pub at: DateTime,
-    /// The code of the halt that this answered.
+    /// The error code that this action resolved.
     pub code: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub record: Option<Original>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Bytes>,
-    /// Of a prune without markers: the time before which rows were removed. Of an accept: that time, if it took those
-    /// rows back.
+    /// For `prune --assume-whole`: its `--before` time. For an accept: that time, if it kept the pruned rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<DateTime>,
-    /// Of a skip: the first of its offsets that had not been applied. A skip during a replay passes others too.
+    /// For a skip: the first offset that had not been applied. A skip during a replay also covers applied offsets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unapplied: Option<i64>,
-    /// Of a reload: whether it took back the earlier skips.
+    /// For a reload: whether it cancelled the earlier skips.
     #[serde(default, rename = "withSkipped", skip_serializing_if = "is_default")]
     pub with_skipped: bool,
     #[serde(skip_serializing)]
     pub format: i32,
 }
 
+/// A copy of the record that failed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Original {
     pub offset: i64,
@@ -112,7 +111,7 @@ impl From<Record> for Original {
 }
 
 impl Entry {
-    /// `checkpoint` is as it was before the move.
+    /// `checkpoint` is the state before the action. `moved` goes from the old position to the new one.
     pub fn new(action: Intervention, topic: &str, checkpoint: &Checkpoint, moved: Range<i64>) -> Self {
         Self {
             id: ObjectId::new(),
@@ -141,7 +140,7 @@ impl Entry {
         number_in_union(self.slot, self.partition)
     }
 
-    /// A move to `target` within the epoch.
+    /// The entry for a move to `target` within the epoch: a skip if it goes forwards, otherwise a rewind.
     pub fn of_move(topic: &str, checkpoint: &Checkpoint, target: i64) -> Self {
         let moved = checkpoint.position..target;
         if moved.is_empty() {
@@ -152,7 +151,7 @@ impl Entry {
     }
 }
 
-/// Records that an operator has passed for good.
+/// A range of records that an operator has skipped. Replays skip them too.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Skip {
     pub entry: ObjectId,
@@ -161,7 +160,7 @@ pub struct Skip {
     pub offsets: Range<i64>,
 }
 
-/// The skips that hold in an epoch, given one topic's entries, oldest first.
+/// The skips in force in an epoch, given one topic's entries, oldest first.
 pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
     let mut skips = Vec::<Skip>::new();
     let mut replayed = BTreeMap::new();
@@ -169,7 +168,7 @@ pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
         let replayed = replayed.entry(entry.number()).or_insert(0);
         match entry.action {
             Intervention::Skip => {
-                // Format 1 does not say what had been applied, but its rewinds do.
+                // Format 1 has no `unapplied`, but its earlier rewinds show how far records had been applied.
                 let start = entry.unapplied.unwrap_or(if entry.code.is_some() {
                     entry.from
                 } else {
@@ -179,7 +178,7 @@ pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
             }
             Intervention::Rewind => {
                 *replayed = entry.from.max(*replayed);
-                // In format 1 a rewind applied what had been skipped, unless it halted again.
+                // In format 1, a rewind applied the skipped records after all, unless they halted the topic again.
                 for skip in skips.iter_mut().filter(|skip| entry.format == 1 && skip.partition == entry.number()) {
                     skip.offsets.end = skip.offsets.end.min(entry.to);
                 }
@@ -192,13 +191,14 @@ pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
     skips
 }
 
-/// The time before which, by an operator's word, no row's last record is, given one topic's entries, oldest first.
+/// The latest `--before` time of the prunes that no accept has undone, given one topic's entries, oldest first. The
+/// operator has asserted that no live row is older.
 pub fn pruned_before(history: &[Entry]) -> Option<DateTime> {
     let timed = history.iter().rev().filter(|entry| entry.before.is_some());
     timed.take_while(|entry| entry.action == Intervention::Prune).filter_map(|entry| entry.before).max()
 }
 
-/// The entries' order decides which skips hold, so they get the store's time and not that of an operator's machine.
+/// Stores entries with MongoDB's time, not the operator's, because their order decides which skips are in force.
 pub async fn record(store: &dyn Store, session: &mut dyn Session, entries: &[Entry]) -> Attempt<()> {
     if entries.is_empty() {
         return Ok(());
@@ -213,7 +213,7 @@ async fn oldest_first(session: &mut dyn Session, query: Query) -> Attempt<Vec<En
     Ok(entries)
 }
 
-/// The streams' entries without their bytes, oldest first.
+/// The streams' entries, oldest first, without the stored records and replacement values.
 pub async fn history(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Entry>> {
     let fields = [
         "format",
@@ -236,10 +236,10 @@ pub async fn history(session: &mut dyn Session, pipeline: &str, streams: &[&str]
         .await
 }
 
-/// What operators have decided about one topic's records.
+/// The skips and replacement values that operators have set for one stream's records.
 #[derive(Debug, Default)]
 pub struct Amendments {
-    /// By partition and offset.
+    /// Replacement values, by partition and offset.
     values: BTreeMap<(i32, i64), Bytes>,
     skips: Vec<Skip>,
 }
@@ -257,7 +257,7 @@ impl Amendments {
         })
     }
 
-    /// What is applied for a record: nothing if it was skipped.
+    /// The message to apply for a record, with any replacement value. `None` if the record was skipped.
     pub fn message<'a>(&self, partition: i32, record: &'a Record) -> Option<Cow<'a, Message>> {
         if self.skips.iter().any(|skip| skip.partition == partition && skip.offsets.contains(&record.offset)) {
             return None;

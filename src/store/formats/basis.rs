@@ -1,4 +1,6 @@
-//! What the content of each projection's and view's collection rests on.
+//! A collection's *basis*: its UUID and, for a projection, the settings and topic that produced its rows.
+//!
+//! Comparing the basis with the present state reveals a dropped collection or a changed setting.
 
 use serde::{Deserialize, Serialize};
 
@@ -22,14 +24,14 @@ pub struct Basis {
     pub identity: String,
     /// The UUID of `_viewkeeper_pipelines`. It changes too when the whole database is restored from a dump.
     pub database: String,
-    /// Of a projection: its part of the spec, as JSON. It stays when the projection leaves the pipeline.
+    /// For a projection: its part of the spec, as JSON. Kept when the projection is removed from the pipeline.
     pub settings: Option<String>,
-    /// The topic that its rows came from.
+    /// The topic that the rows came from.
     pub topic: String,
-    /// A reload that has yet to begin.
+    /// A reload that was requested and has not begun.
     pub wanted: Option<Request>,
     pub census: Option<Census>,
-    /// The snapshots, open or ended, in spite of which an operator has accepted the rows.
+    /// The snapshots, open or ended, for which an operator has accepted the rows as they are.
     pub accepted: Vec<Span>,
 }
 
@@ -42,7 +44,7 @@ impl Basis {
         find_named(session, COLLECTION, collections).await
     }
 
-    /// On condition that it has not been written since it was read.
+    /// Fails if the basis has been written since it was read.
     pub async fn save(self, session: &mut dyn Session) -> Attempt<()> {
         put(session, COLLECTION, self.token, &Self { token: Some(new_token()), ..self }).await
     }

@@ -1,7 +1,7 @@
-//! One document for each partition: how far it is applied, and all that its next owner must know.
+//! One checkpoint for each partition: how far the partition is applied, and the work that its next owner must finish.
 //!
-//! Every write replaces the random token, on condition of the token last seen. Whoever writes a checkpoint thereby
-//! stops everybody who read it earlier: a former owner, or the present one when an operator steps in.
+//! Every write replaces the random token, provided that the token is still the one last read. So a write fences
+//! everybody who read the checkpoint earlier: a former owner, or the present owner when an operator intervenes.
 
 use std::ops::Range;
 
@@ -30,50 +30,50 @@ pub struct Checkpoint {
     pub id: String,
     pub token: i64,
     pub pipeline: String,
-    /// The projection or view whose topic this is.
+    /// The name of the projection or view that this partition feeds.
     pub stream: String,
     pub partition: i32,
     pub generation: i64,
     pub topic_id: String,
-    /// Goes up when the topic has been recreated.
+    /// Increases when the topic has been recreated or restored.
     pub epoch: i32,
-    /// Every record before this one is applied, or was passed by an operator. It never decreases within an epoch.
+    /// Every record before this offset is applied, or was skipped by an operator. Never decreases within an epoch.
     pub offset: i64,
     /// The next record to read. Below `offset` during a replay.
     pub position: i64,
-    /// The store session of the last owner.
+    /// The last owner's MongoDB session, which the next owner ends so that no open transaction blocks it.
     pub owner: Option<Bytes>,
-    /// A group offset without our mark that has been dealt with. Forgotten once our own commit has replaced it.
+    /// A group offset that the service did not commit, and has already handled. Cleared after its own next commit.
     pub stray: Option<i64>,
-    /// By an operator.
+    /// Whether an operator has paused the partition.
     pub paused: bool,
     pub halt: Option<Halt>,
-    /// The log's bounds when this epoch's reading began.
+    /// The partition's start and end offsets when reading began in this epoch.
     pub first_seen: Range<i64>,
-    /// Of a source partition: the views that get no triggers for now, as a backfill will follow.
+    /// For a source partition: the views that get no triggers for now, because a backfill will follow.
     pub silences: Vec<Silence>,
-    /// Where the records begin whose pending keys have not been followed to the end.
+    /// The offset of the first record whose keys are still in `pending`.
     pub pending_from: Option<i64>,
-    /// Those keys. Of a source partition: the last batch's, until its triggers are sent. Of a trigger partition: those
-    /// of wide fan-outs, until their roots are built.
+    /// The pending keys, as `Pending::to_bytes` writes them. A source partition keeps its last batch's keys until their
+    /// triggers are sent. A trigger partition keeps the keys of fan-outs until their roots are built.
     pub pending: Option<Bytes>,
     /// No record that is older than its table's truncate is applied.
     pub truncated: Truncates,
-    /// Those that this partition's records came from.
+    /// The source tables that this partition's records came from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tables: Tables,
-    /// Of a trigger partition: the generation whose definition of the view it builds.
+    /// For a trigger partition: the generation whose definition of the view is being built.
     pub view_since: Option<i64>,
     pub backfill: Option<Backfill>,
     /// The furthest record that was applied.
     #[serde(default, skip_serializing_if = "is_default")]
     pub last: Option<Fingerprint>,
-    /// Names this reading of the topic: 0 for the first, and a random number for each reload.
+    /// Identifies this reading of the topic: 0 for the first, and a random number for each reload.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pass: i32,
     #[serde(default, skip_serializing_if = "is_default")]
     pub reload: Option<Reload>,
-    /// Only in a projection's first partition.
+    /// Set only in a projection's first partition.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sweep: Option<Sweep>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -85,29 +85,30 @@ pub struct Checkpoint {
 pub struct Halt {
     pub code: String,
     pub message: String,
-    /// The message with the row's key. Format 1 has that in `message`.
+    /// The message, including the row's key. Format 1 has that text in `message`.
     #[serde(default)]
     pub detail: Option<String>,
     /// The record that cannot be applied or read. `None` when a backfill halted.
     pub offset: Option<i64>,
     pub since: DateTime,
-    /// Only this group's offsets can be an operator's answer to the halt.
+    /// The consumer group at the time of the halt. Only an offset reset in this group can end the halt.
     pub group: String,
 }
 
+/// A period during a bulk load in which ingest sends a view no triggers, because a backfill will follow.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Silence {
     pub view: String,
-    /// It ends with the batch that reaches this offset.
+    /// The silence ends with the batch that reaches this offset.
     pub until: i64,
 }
 
 /// A trigger partition's task of building all its documents again.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Backfill {
-    /// When it was asked for, or once there is a cursor, when it began.
+    /// When the backfill was requested or, once there is a cursor, when it began.
     pub since: DateTime,
-    /// How many source records had been applied when it was asked for, to tell a load's progress by.
+    /// How many source records had been applied at the request. A load's progress is measured from here.
     pub baseline: i64,
     /// `None` until it begins.
     pub cursor: Option<Cursor>,
@@ -115,7 +116,7 @@ pub struct Backfill {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
-    /// Whether every root is built, and the view's own ids are being gone through for those that have none.
+    /// True in the second phase: every root is built, and view documents without a root are being removed.
     pub sweeping: bool,
     /// A one-value key holding the last `_id` done.
     pub after: Option<Bytes>,
@@ -156,7 +157,7 @@ impl Checkpoint {
         if self.reload.is_some() { self.position } else { self.offset }
     }
 
-    /// Moves past applied records, which ends a halt at one of them.
+    /// Moves past applied records. A halt at one of those records ends.
     pub fn advance(&mut self, next: i64) {
         self.halt.take_if(|halt| halt.offset.is_some_and(|offset| offset < next));
         self.silences.retain(|silence| silence.until > next);
@@ -164,7 +165,7 @@ impl Checkpoint {
         self.offset = self.offset.max(next);
     }
 
-    /// Moves as an operator asked, in either direction.
+    /// Moves to the position that an operator asked for, in either direction.
     pub fn reset(&mut self, position: i64) {
         self.halt = None;
         self.silences.clear();
@@ -172,7 +173,7 @@ impl Checkpoint {
         self.offset = self.offset.max(position);
     }
 
-    /// Starts on a log to which the old offsets do not apply.
+    /// Starts on a new or restored topic, to which the old offsets do not apply.
     pub fn begin_epoch(&mut self, epoch: i32, topic_id: &str, unread: Range<i64>) {
         let start = unread.start;
         (self.first_seen, self.silences) = (unread, Vec::new());
@@ -182,7 +183,7 @@ impl Checkpoint {
         (self.topic_id, self.last, self.evidence) = (topic_id.to_owned(), None, Evidence::default());
     }
 
-    /// Begins this partition's share of a reload. `bounds` are those of its log.
+    /// Begins this partition's share of a reload. `bounds` are the partition's start and end offsets.
     pub fn begin_reload(&mut self, pass: i32, mut reload: Reload, bounds: &Range<i64>) {
         self.sweep = None;
         reload.until = 0;
@@ -192,11 +193,11 @@ impl Checkpoint {
             self.evidence.layouts.clear();
             (self.evidence.gaps, self.evidence.superseded, self.evidence.noticed) = (None, 0, bounds.end);
             if !reload.trimmed {
-                // It is found again if it still holds.
+                // The reload reports this again if it is still true.
                 self.evidence.settle(DELETE_UNCLAIMED);
             }
             if reload.request.lost {
-                // What an operator accepted were the rows that are now lost.
+                // The rows that an operator accepted are now lost, so the acceptance no longer counts.
                 self.evidence.doubts.iter_mut().for_each(|doubt| doubt.accepted = false);
                 self.doubt_start(bounds.start, reload.since);
             }
@@ -204,7 +205,7 @@ impl Checkpoint {
         self.reload = Some(reload);
     }
 
-    /// For a reading that had to begin at `start`, with no rows from before.
+    /// Marks the projection incomplete if reading began at `start` > 0, with no rows stored from earlier records.
     pub fn doubt_start(&mut self, start: i64, now: DateTime) {
         if start > 0 {
             let message =
@@ -213,17 +214,17 @@ impl Checkpoint {
         }
     }
 
-    /// Where its reader begins: at the last record applied, to see that the log still has it.
+    /// Where the reader starts: at the last applied record, to verify that the topic still has that record.
     pub fn reads_from(&self) -> i64 {
         self.last.map_or(self.position, |last| last.offset.min(self.position))
     }
 
-    /// Whether its owner has pages of work to do between batches.
+    /// Whether the partition's owner has background work to do between batches.
     pub fn has_background(&self) -> bool {
         self.backfill.is_some() || self.pending.is_some() || self.sweep.as_ref().is_some_and(|sweep| !sweep.is_done)
     }
 
-    /// The offset at which the partition has halted, if a move to `target` passes it.
+    /// The offset at which the partition has halted, if a move to `target` skips that offset.
     pub fn halted_before(&self, target: i64) -> Option<i64> {
         self.halt.as_ref()?.offset.filter(|offset| *offset < target)
     }
@@ -236,7 +237,7 @@ impl Checkpoint {
         self.paused || self.halt.is_some()
     }
 
-    /// Whether it has yet to read what was in its log when it first saw it.
+    /// Whether records that were in the partition when it was first seen are still unread.
     pub fn is_on_first_load(&self) -> bool {
         self.offset < self.first_seen.end
     }
@@ -245,7 +246,7 @@ impl Checkpoint {
         self.silences.iter().any(|silence| silence.view == view)
     }
 
-    /// Whether a view that reads this projection gets no triggers, and must not be built yet.
+    /// Whether a view of this projection gets no triggers and must not be built yet, because of a reload or a load.
     pub fn holds_back(&self, view: &str) -> bool {
         self.reload.is_some() || self.is_silent_for(view)
     }
@@ -267,13 +268,13 @@ pub async fn load(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -
     load_with(session, pipeline, streams, Fields::All).await
 }
 
-/// Those of removed projections and views too.
+/// All of a pipeline's checkpoints, including those of removed projections and views.
 pub async fn load_all(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<Checkpoint>> {
     let key = Key::new([bson::RawBsonRef::String(pipeline)]);
     super::find(session, Query::by_keys(COLLECTION, &["pipeline"], key.into_iter().collect())).await
 }
 
-/// Like `load`, without their pending keys: to look at, not to write back.
+/// Like `load`, but without the pending keys. The results must not be written back.
 pub async fn load_without_pending(
     session: &mut dyn Session,
     pipeline: &str,
@@ -282,7 +283,7 @@ pub async fn load_without_pending(
     load_with(session, pipeline, streams, Fields::Without("pending")).await
 }
 
-/// Has these views built again.
+/// Starts a backfill in every trigger partition of these views.
 pub async fn start_backfills(session: &mut dyn Session, pipeline: &str, views: &[&str]) -> Attempt<()> {
     let mut triggers = load(session, pipeline, views).await?;
     triggers.iter_mut().for_each(Checkpoint::start_backfill);
@@ -302,7 +303,7 @@ pub async fn remove(session: &mut dyn Session, checkpoints: &[Checkpoint]) -> At
     session.write(COLLECTION, Writes { delete, ..Writes::default() }).await
 }
 
-/// Writes the checkpoints with new tokens, which they keep. After a failure they must not be used again.
+/// Gives the checkpoints new tokens and writes them. After a failure the checkpoints must not be used again.
 pub async fn save(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
     let renew = |checkpoint: &mut Checkpoint| {
         if checkpoint.pending_from.is_some() != checkpoint.pending.is_some() {

@@ -1,6 +1,6 @@
-//! The column catalogue: for each projection, what its records have shown of their columns.
+//! The column catalogue: the names and types of the columns that each projection's records have had.
 //!
-//! It is written with the rows that taught it something new, so a build's snapshot holds the types of all its rows.
+//! A change to it is committed with the rows that caused the change, so a build always sees the types of all its rows.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,20 +28,20 @@ pub struct Catalogue {
     pub projection: String,
     /// `None` until it is stored.
     pub token: Option<i64>,
-    /// The reading of the topic that it describes. See `Checkpoint::pass`.
+    /// The `Checkpoint::pass` that the catalogue describes.
     pub pass: i32,
     pub columns: BTreeMap<String, Column>,
     /// Whether a row has been seen, and not only the keys of deletes.
     pub has_rows: bool,
-    /// Some names found no room.
+    /// Whether some columns were left out, because there were too many or their names were too long.
     pub is_full: bool,
     /// The projection has rows from format 1, which kept no catalogue and no digits below the millisecond.
     pub is_inherited: bool,
-    /// As in `Shape`.
+    /// Whether the source ignores trailing spaces when it compares text, as SQL Server does.
     pub ignores_padding: bool,
     /// The former names that have been merged into their columns.
     pub aliases: BTreeSet<String>,
-    /// The Kafka time of the latest record that began or ended a snapshot. A snapshot mends what was warned of before.
+    /// The Kafka time of the latest snapshot start or end marker. A snapshot clears the warnings from before it.
     pub snapshot_at: Option<i64>,
 }
 
@@ -51,40 +51,40 @@ pub struct Column {
     pub kinds: BTreeSet<Kind>,
     #[serde(skip_serializing_if = "is_default")]
     pub traits: Traits,
-    /// The cast under which its values were seen.
+    /// The cast that was configured when the values were seen.
     #[serde(skip_serializing_if = "is_default")]
     pub cast: Option<Cast>,
     #[serde(skip_serializing_if = "is_default")]
     pub width: Option<Width>,
     #[serde(skip_serializing_if = "is_default")]
     pub labels: Option<Labels>,
-    /// Whether the table has lost it, and the Kafka time of the record that last said so or otherwise.
+    /// The Kafka time at which the column last disappeared from its table (`true`) or appeared in it (`false`).
     #[serde(skip_serializing_if = "is_default")]
     pub gone: Option<(i64, bool)>,
-    /// The column that took its place in the record with which it went.
+    /// The column that appeared in the same position when this one disappeared, which suggests a rename.
     #[serde(skip_serializing_if = "is_default")]
     pub successor: Option<String>,
-    /// Each with the Kafka time at which it last happened.
+    /// Each warning, with the Kafka time at which its cause last occurred.
     #[serde(skip_serializing_if = "is_default")]
     pub mishaps: BTreeMap<Mishap, i64>,
-    /// Of an inherited projection: a reload has been asked for, to get this column's finer digits.
+    /// With format 1 rows: a reload has been requested to get this column's sub-millisecond digits.
     #[serde(skip_serializing_if = "is_default")]
     pub is_refined: bool,
 }
 
-/// What may have left a column wrong in some rows, until a snapshot brings them again.
+/// An event that may have left a column wrong in some rows, until a snapshot sends those rows again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Mishap {
-    /// It stopped arriving.
+    /// The column stopped arriving.
     Stopped,
     /// A large value became null in an update that had no old row.
     Nulled,
-    /// It began to arrive, and has a default.
+    /// The column was added with a default, which older rows lack.
     Added,
 }
 
-/// How many characters a column's texts have.
+/// How many characters a column's text values have.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Width {
@@ -95,9 +95,9 @@ pub enum Width {
 /// An enum's labels.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Labels {
-    /// In their order, with a NUL between them. One that a later schema lacks stays, as rows may still hold it.
+    /// The labels in order, separated by NUL. A label that a later schema lacks stays, as rows may still hold it.
     declared: String,
-    /// The Kafka time of the record that last changed them.
+    /// The Kafka time of the record that last changed the labels.
     at: i64,
     /// Values that no schema has listed.
     pub unlisted: BTreeSet<String>,
@@ -109,7 +109,7 @@ impl Labels {
         self.declared.split('\0').chain(self.unlisted.iter().map(String::as_str))
     }
 
-    /// Whether the labels of `earlier` stand here in the same order.
+    /// Whether all the labels of `earlier` are here, in the same order.
     pub fn extends(&self, earlier: &Self) -> bool {
         let mut own = self.in_order();
         earlier.in_order().all(|label| own.any(|known| known == label))
@@ -119,7 +119,7 @@ impl Labels {
         if self.declared == declared {
             return;
         }
-        // A partition may be behind an `ALTER`, so the later record decides.
+        // One partition may still be reading records from before an `ALTER`, so the later record decides.
         let (later, earlier) = if at >= self.at { (declared, &*self.declared) } else { (&*self.declared, declared) };
         let (mut merged, mut place) = (Vec::from_iter(later.split('\0')), 0);
         for label in earlier.split('\0') {
@@ -159,7 +159,7 @@ impl Column {
         }
     }
 
-    /// `at` is the record's Kafka time.
+    /// Adds what one record shows of the column. `at` is the record's Kafka time.
     pub fn see(&mut self, sighting: &SeenColumn, at: i64) {
         self.kinds.extend(sighting.kind);
         self.traits |= sighting.traits;
@@ -210,14 +210,14 @@ impl Catalogue {
     }
 
     pub fn note_nulled(&mut self, column: &str, at: i64) {
-        // JSON has a placeholder.
+        // Debezium sends a placeholder for an unchanged JSON value, so a null there is real.
         let column = self.columns.get_mut(column).filter(|column| !column.traits.contains(Traits::JSON));
         if let Some(column) = column.filter(|_| self.snapshot_at <= Some(at)) {
             column.suffer(Mishap::Nulled, at);
         }
     }
 
-    /// Takes in what later records have shown.
+    /// Adds what later records have shown.
     pub fn merge(&mut self, projection: &Projection, later: &Self) {
         later.snapshot_at.into_iter().for_each(|at| self.note_snapshot(at));
         for (name, column) in &later.columns {
@@ -229,15 +229,15 @@ impl Catalogue {
         self.ignores_padding |= later.ignores_padding;
     }
 
-    /// For a reload, which shows the columns anew. What orders the rows that it may not reach is kept, and so is the
-    /// loss of a column, if retention may have taken the record that showed it.
+    /// Resets the catalogue when a reload has begun a new pass. Keeps the traits and labels, which order the rows that
+    /// the reload may not reach. Keeps `gone` too, if retention may have deleted the record that showed it.
     pub fn follow(&mut self, checkpoint: &Checkpoint) {
         if std::mem::replace(&mut self.pass, checkpoint.pass) == checkpoint.pass {
             return;
         }
         let reload = checkpoint.reload.as_ref();
         let keeps_losses = reload.is_some_and(|it| it.trimmed && !it.request.new_log && !it.request.outdated.all);
-        // Such a reload leaves no row that it has not written.
+        // An exact reload leaves no format 1 rows.
         self.is_inherited &= !reload.is_some_and(|reload| reload.request.exact);
         self.snapshot_at = None;
         for column in self.columns.values_mut() {
@@ -248,8 +248,8 @@ impl Catalogue {
         }
     }
 
-    /// As the projection's present settings leave it: under the columns' present names, and without what was seen
-    /// under another cast.
+    /// Adapts the catalogue to the projection's present settings: renames columns that have aliases, and forgets what
+    /// was seen under a different cast.
     pub fn under(mut self, projection: &Projection) -> Self {
         let target = |cast: Option<&Cast>| cast.map(|cast| cast.target);
         let is_current =
@@ -275,7 +275,7 @@ impl Catalogue {
         self
     }
 
-    /// One for each projection, as it is stored.
+    /// The stored catalogue of each projection, or an empty one.
     pub async fn stored(session: &mut dyn Session, projections: &[&Projection]) -> Attempt<Vec<Self>> {
         let names: Vec<_> = projections.iter().map(|projection| projection.name.as_str()).collect();
         let found: Vec<Self> = find_named(session, COLLECTION, &names).await?;
@@ -284,7 +284,7 @@ impl Catalogue {
         Ok(names.into_iter().map(|name| found.remove(name).unwrap_or_else(|| new(name))).collect())
     }
 
-    /// Those of some of a pipeline's projections, by index.
+    /// The catalogues of the `chosen` projections, by index, adapted to the present settings.
     pub async fn load(
         session: &mut dyn Session,
         all: &[Projection],
@@ -294,7 +294,7 @@ impl Catalogue {
         Ok(chosen.into_iter().zip(stored).map(|(index, stored)| (index, stored.under(&all[index]))).collect())
     }
 
-    /// On condition that it has not been written since it was read.
+    /// Fails if the catalogue has been written since it was read.
     pub async fn save(&mut self, session: &mut dyn Session) -> Attempt<()> {
         let read_with = self.token.replace(new_token());
         put(session, COLLECTION, read_with, self).await

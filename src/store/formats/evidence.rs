@@ -1,4 +1,6 @@
-//! What a source partition's checkpoint keeps in order to tell whether its projection is complete.
+//! *Evidence*: the facts in a source partition's checkpoint that tell whether its projection is complete.
+//!
+//! The ingest stage collects them, and `engine::completeness` draws the conclusions.
 
 use bson::DateTime;
 use serde::{Deserialize, Serialize};
@@ -9,7 +11,7 @@ use crate::base::error::{Code, Error, INTERNAL};
 use crate::decode::Source;
 use crate::kafka::Record;
 
-/// Tells a record from any other that a restored log may have at its offset.
+/// Identifies a record, to detect that a restored topic has a different record at the same offset.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub offset: i64,
@@ -28,7 +30,7 @@ impl Fingerprint {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Evidence {
-    /// The offset of the last record, if it was a delete, and a hash of its key. Its tombstone says nothing new.
+    /// If the last record was a delete: its offset and a hash of its key, so that its tombstone can be ignored.
     #[serde(skip_serializing_if = "is_default")]
     pub deleted: Option<(i64, u32)>,
     /// The first change that was ever read.
@@ -44,13 +46,13 @@ pub struct Evidence {
     pub gaps: Option<Gaps>,
     #[serde(skip_serializing_if = "is_default")]
     pub drops: Option<Drops>,
-    /// A snapshot follows at this offset, so a change before it that cannot be completed can be done without.
+    /// The offset at which a snapshot follows. An earlier partial update that cannot be completed may be dropped.
     #[serde(skip_serializing_if = "is_default")]
     pub superseded: i64,
-    /// Where the log ended when a hole was last found in the topic. A snapshot that begins from here on is read whole.
+    /// The partition's end offset when lost records were last noticed. A snapshot that starts later has lost none.
     #[serde(skip_serializing_if = "is_default")]
     pub noticed: i64,
-    /// For the tables that were read last, the latest first.
+    /// The columns of the most recently read tables, latest first.
     #[serde(skip_serializing_if = "is_default")]
     pub layouts: Vec<Layout>,
     /// At most one for each code.
@@ -58,47 +60,48 @@ pub struct Evidence {
     pub doubts: Vec<Doubt>,
 }
 
-/// The columns of a table's latest whole row in the partition, and that record's place.
+/// The column names in a table's latest whole row in the partition, and that record's position.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
-    /// Each followed by a NUL.
+    /// Each name is followed by a NUL.
     pub names: String,
     pub offset: i64,
     pub source: Source,
 }
 
-/// Offsets that held no record: transaction markers, or what compaction took.
+/// Offsets that held no record: transaction markers, or records removed by compaction.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gaps {
-    /// Where the last one ended.
+    /// The offset at which the last gap ended.
     pub end: i64,
-    /// The longest time, in milliseconds, for which the topic had not been read to its end when one was met.
+    /// The longest time, in milliseconds, that the topic had gone without being read to its end when a gap was found.
     pub absence: i64,
-    /// Where the log ended at a gap: a partial record before this offset may build on one that is gone.
+    /// The partition's end offset when a gap was found. An earlier partial update may depend on a removed record.
     pub suspect: i64,
 }
 
-/// Records that lost to a later one by a clock or a position alone.
+/// Records that were ignored as older, going only by a timestamp or only by a source position.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Drops {
     pub since: DateTime,
-    /// Where the log ended then. A record that came later cannot be older than what was already applied.
+    /// The partition's end offset at `since`. A record written after that should not be older than the stored rows.
     pub until: i64,
     /// The time of the latest record that they lost to.
     pub winner: i64,
 }
 
-/// A reason why the projection is incomplete. A whole snapshot that began after it ends it.
+/// A reason why the projection is incomplete. A whole snapshot that began after the cause resolves it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Doubt {
     pub code: String,
     pub message: String,
     pub after: After,
-    /// By an operator. It is kept, since a snapshot that lost rows in a hole is still not whole.
+    /// Whether an operator has accepted it. The doubt is kept, because a snapshot that lost rows is still not whole.
     #[serde(default, skip_serializing_if = "is_default")]
     pub accepted: bool,
 }
 
+/// The point after which a snapshot must begin in order to resolve a `Doubt`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum After {
@@ -109,9 +112,9 @@ pub enum After {
         found: DateTime,
     },
     Record(Version),
-    /// `Evidence::noticed`.
+    /// The offset in `Evidence::noticed`.
     Notice,
-    /// The same, in a log that was restored from a backup: any snapshot from before then may lack rows.
+    /// Like `Notice`, in a topic that was restored from a backup: any earlier snapshot may lack rows.
     Restore,
 }
 
@@ -122,7 +125,7 @@ impl Doubt {
 }
 
 impl Gaps {
-    /// An absence of unknown length, which no `delete.retention.ms` covers.
+    /// For a topic that went unread for an unknown time. Longer than any `delete.retention.ms`.
     pub const UNKNOWN_ABSENCE: i64 = i64::MAX;
 }
 
@@ -131,7 +134,7 @@ impl After {
         Self::Hole { offset, next: None, found }
     }
 
-    /// Whether records are gone from the log, as opposed to being in doubt.
+    /// Whether records are known to be gone from the topic, and not merely suspect.
     pub fn is_loss(&self) -> bool {
         matches!(self, Self::Restore | Self::Hole { offset: 1.., .. })
     }

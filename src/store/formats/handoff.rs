@@ -1,6 +1,7 @@
-//! Where the two halves of a key update meet. They may sit in different partitions and come in either order, and the
-//! new row may leave out unchanged values that only the old row has. The first half leaves a document, and the second
-//! removes it.
+//! A primary key update arrives as a delete and a create, in either order and often in different partitions. The create
+//! may omit unchanged (TOAST) values that only the old row has.
+//!
+//! So the half that is read first stores a *handoff* document, and the second half uses and removes it.
 
 use bson::raw::cstr;
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
@@ -12,19 +13,20 @@ use crate::base::value::{Key, field};
 
 pub const COLLECTION: &str = "_viewkeeper_handoffs";
 
+/// Identifies one key update.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Move {
     pub from: Key,
     pub to: Key,
-    /// Tells two moves between the same keys apart.
+    /// The source position, which tells two moves between the same keys apart.
     pub position: Option<i64>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Handoff {
-    /// The first half. Format 1 does not have it.
+    /// The record of the half that was read first. Format 1 does not store it.
     pub record: Option<Version>,
-    /// The old row's columns if the delete came first. `None` if the new row did, and needs nothing.
+    /// The old row's columns, if the delete came first. `None` if the create came first and needed no old values.
     pub columns: Option<RawDocumentBuf>,
 }
 
@@ -35,7 +37,7 @@ fn take_key(bytes: &[u8]) -> Option<(Key, &[u8])> {
 }
 
 impl Move {
-    /// Each reading of the topic has handoffs of its own.
+    /// The handoff's `_id`. It includes the pass, so a reload does not see the handoffs of an earlier pass.
     pub fn id(&self, projection: &str, pass: i32) -> RawBson {
         let (position, pass) = (self.position.map(i64::to_be_bytes), (pass != 0).then(|| pass.to_be_bytes()));
         let (position, pass) =
@@ -43,7 +45,7 @@ impl Move {
         scoped_id(projection, &[self.from.as_bytes(), self.to.as_bytes(), position, pass])
     }
 
-    /// The move and the pass in an id, less its projection.
+    /// The reverse of `id`: the move and the pass, from the bytes after the projection's name.
     pub fn from_id(bytes: &[u8]) -> Option<(Self, i32)> {
         let (from, rest) = take_key(bytes)?;
         let (to, rest) = take_key(rest)?;

@@ -23,7 +23,7 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     ] {
         all.entry(collection.to_owned()).or_default();
     }
-    // Nobody is left to clear a marker when every replica has been killed.
+    // A TTL index, because no replica is left to clear a freshness marker when all have been killed.
     let expiry = Some(("upToDate", marker::EXPIRES_AFTER_SECONDS));
     all.entry(marker::VIEWS.to_owned())
         .or_default()

@@ -1,4 +1,4 @@
-//! What tells readers and operators that work goes on: each view's freshness marker, and the pipeline's heartbeat.
+//! Each view's freshness marker, which applications read, and the heartbeat that shows that a replica is running.
 
 use bson::DateTime;
 use serde::{Deserialize, Serialize};
@@ -10,8 +10,7 @@ use crate::store::Session;
 
 pub const VIEWS: &str = "_viewkeeper_views";
 pub const HEARTBEATS: &str = "_viewkeeper_heartbeats";
-/// MongoDB removes a marker that says `upToDate` this long after it was last written, at its next look. It looks once
-/// a minute.
+/// The TTL of a marker that says `upToDate`, from its last write. MongoDB removes expired documents once a minute.
 pub const EXPIRES_AFTER_SECONDS: u32 = 30;
 pub const REBUILDING: &str = "the view is being built from the projections";
 
@@ -25,7 +24,7 @@ pub struct Marker {
     /// The reason's code, if it has one.
     #[serde(default)]
     pub code: Option<String>,
-    /// How many of its projections' rows had their last change skipped by an operator.
+    /// How many rows of the view's projections had their last change skipped by an operator.
     #[serde(default)]
     pub skipped_rows: i64,
     /// The view holds every change that was in Kafka at this time. `None` until it first catches up.
@@ -70,15 +69,15 @@ impl Marker {
         Some(Reason { text: self.reason.clone()?, code: self.code.clone() })
     }
 
-    /// The same marker with another verdict, and a new token.
+    /// The same marker with a new token. It says "up to date" if `reason` is `None`.
     pub fn with(self, reason: Option<Reason>) -> Self {
         let (reason, code) = reason.map_or((None, None), |reason| (Some(reason.text), reason.code));
         Self { up_to_date: reason.is_none(), reason, code, token: new_token(), ..self }
     }
 }
 
-/// Makes views not up to date in the transaction that gives the reason. A monitor that has not seen it yet then fails
-/// to write its verdict.
+/// Marks views as not up to date, in the transaction that causes it. The new token fences a monitor that has not yet
+/// seen the cause.
 pub async fn outdate(session: &mut dyn Session, views: &[&str], reason: Reason) -> Attempt<()> {
     for stored in load(session, views).await? {
         save(session, Some(&stored), &stored.clone().with(Some(reason.clone()))).await?;
@@ -86,7 +85,7 @@ pub async fn outdate(session: &mut dyn Session, views: &[&str], reason: Reason) 
     Ok(())
 }
 
-/// The same for the views that read a projection whose reload has been asked for.
+/// Calls `outdate` for the views of a projection whose reload has been requested.
 pub async fn outdate_for_reload(session: &mut dyn Session, pipeline: &Pipeline, projection: usize) -> Attempt<()> {
     let name = &pipeline.projections()[projection].name;
     let reason = RELOADING.error(format_args!("the projection {name} is to be reloaded"));
@@ -97,7 +96,7 @@ pub async fn load(session: &mut dyn Session, views: &[&str]) -> Attempt<Vec<Mark
     find_named(session, VIEWS, views).await
 }
 
-/// `stored` is the marker that the new one was worked out from.
+/// Fails unless the stored marker is still `stored`.
 pub async fn save(session: &mut dyn Session, stored: Option<&Marker>, marker: &Marker) -> Attempt<()> {
     put(session, VIEWS, stored.map(|stored| stored.token), marker).await
 }
@@ -108,8 +107,8 @@ pub struct Heartbeat {
     pipeline: String,
     pub at: DateTime,
     token: i64,
-    /// For each projection, when its topic was last read to its end. For each view, its `freshAsOf`, which its marker
-    /// takes with it when it expires.
+    /// For each projection, when its topic was last read to its end. For each view, a copy of its `freshAsOf`, which
+    /// would otherwise be lost when the marker expires.
     #[serde(default)]
     pub reached: Vec<(String, DateTime)>,
 }
@@ -125,7 +124,7 @@ pub async fn heartbeat(session: &mut dyn Session, pipeline: &str) -> Attempt<Opt
     Ok(find_named(session, HEARTBEATS, &[pipeline]).await?.pop())
 }
 
-/// `stored` is the heartbeat that `reached` was worked out from.
+/// Writes the heartbeat. Fails unless the stored one is still `stored`.
 pub async fn beat(
     session: &mut dyn Session,
     pipeline: &str,

@@ -1,4 +1,8 @@
-//! Everything that the service stores, and its format. A change here must still read what earlier releases wrote.
+//! The formats of everything that the service stores. A change here must still read what earlier releases wrote.
+//!
+//! Read `row` (a projection's document) and `checkpoint` (a partition's progress) first. `pending` and `trigger` carry
+//! changes to the build stage. `basis`, `evidence`, `snapshot` and `reload` track whether a projection is complete.
+//! `docs/storage.md` lists the collections.
 
 pub mod audit;
 pub mod basis;
@@ -26,12 +30,12 @@ use crate::base::error::{Attempt, FORMAT_NEWER, INTERNAL, Result};
 use crate::base::value::{Key, field};
 use crate::store::{Query, Session, Writes};
 
-/// Stamped on every stored document and trigger record. Format 1 has fewer fields, and reads as it is.
+/// Written on every stored document and trigger record. Format 1 only has fewer fields, so it needs no conversion.
 pub const FORMAT: i32 = 2;
-/// A view's documents have not changed since then. A new stamp would have each of them written again.
+/// View documents have not changed since format 1. A new number would cause every document to be rewritten.
 pub const VIEW_FORMAT: i32 = 1;
 
-/// Refuses a document, or a row's `_meta`, that a later release wrote.
+/// Rejects a document, or a row's `_meta`, that has a newer format than this release reads.
 pub fn check_format(stamped: &RawDocument, what: &str) -> Result<()> {
     match field(stamped, "format").and_then(RawBsonRef::as_i32) {
         Some(format) if format > FORMAT => {
@@ -47,7 +51,7 @@ pub fn scoped_id(projection: &str, parts: &[&[u8]]) -> RawBson {
     RawBson::Binary(bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes })
 }
 
-/// The projection in such an id, and the rest.
+/// Splits a `scoped_id` into the projection's name and the remaining bytes.
 pub fn scope_of(id: RawBsonRef<'_>) -> Option<(&str, &[u8])> {
     let bytes = id.as_binary()?.bytes;
     let (name, rest) = bytes.split_at(bytes.iter().position(|byte| *byte == 0)?);
@@ -93,7 +97,7 @@ async fn insert<T: Serialize>(session: &mut dyn Session, collection: &str, value
     session.write(collection, Writes { insert, ..Writes::default() }).await
 }
 
-/// Inserts a document, or replaces it on condition of the token that it was read with.
+/// Inserts a document if `read_with` is `None`. Otherwise replaces it, provided that it still has that token.
 async fn put(
     session: &mut dyn Session,
     collection: &str,

@@ -1,4 +1,4 @@
-//! Events that are committed with their writes and not yet in Kafka, and the lease of the one replica that sends them.
+//! The outbox: events that were committed with their writes and are not yet in Kafka. Also the sender's lease.
 
 use bson::{DateTime, RawBson, RawBsonRef};
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use crate::store::{Fields, Query, Session, Writes};
 pub const COLLECTION: &str = "_viewkeeper_outbox";
 pub const PUBLISHERS: &str = "_viewkeeper_publishers";
 pub const IN_ORDER: [&str; 2] = ["pipeline", "sequence"];
-/// Events are packed into documents of about this size. A larger one goes alone.
+/// Events are packed into documents of about this size. A larger event gets a document of its own.
 const PARCEL_BYTES: usize = 256 * 1024;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -28,8 +28,8 @@ pub struct EventBatch {
     #[serde(rename = "_id")]
     id: i64,
     pipeline: String,
-    /// Above that of every parcel that its transaction could see. Two writes of one document cannot be concurrent, so
-    /// their events are in order.
+    /// Higher than that of every batch that its transaction could see. Two writes of one document cannot be concurrent,
+    /// so their events are in order.
     sequence: i64,
     pub at: DateTime,
     pub topic: String,
@@ -49,7 +49,7 @@ fn first(pipeline: &str, limit: usize, descends: bool) -> Query {
     Query::by_keys(COLLECTION, &[owner], keys).first(limit, vec![(sequence.to_owned(), descends)])
 }
 
-/// To be called in the transaction of the writes that the events tell of.
+/// Must be called in the transaction of the writes that the events describe.
 pub async fn add(session: &mut dyn Session, pipeline: &str, topic: &str, events: Vec<Event>) -> Attempt<()> {
     let last =
         session.find(first(pipeline, 1, true).fields(Fields::Only(vec![IN_ORDER[1].to_owned()])), usize::MAX).await?;
@@ -76,7 +76,7 @@ pub async fn add(session: &mut dyn Session, pipeline: &str, topic: &str, events:
     insert(session, COLLECTION, &event_batches).await
 }
 
-/// Fails with `TooLarge` if they have over `max_bytes`.
+/// The oldest `limit` batches. Fails with `TooLarge` if they exceed `max_bytes`.
 pub async fn oldest(
     session: &mut dyn Session,
     pipeline: &str,
@@ -87,7 +87,7 @@ pub async fn oldest(
     Ok(documents.iter().map(|document| super::read(document, "an outbox entry")).collect::<Result<_, _>>()?)
 }
 
-/// When the oldest event that waits was written.
+/// When the oldest unsent event was written.
 pub async fn waiting_since(session: &mut dyn Session, pipeline: &str) -> Attempt<Option<DateTime>> {
     #[derive(Deserialize)]
     struct Written {
@@ -110,7 +110,7 @@ pub struct Lease {
     #[serde(rename = "_id")]
     pipeline: String,
     token: i64,
-    /// Given up by a replica that has stopped.
+    /// Whether a replica released the lease when it stopped.
     pub free: bool,
 }
 
@@ -119,7 +119,7 @@ impl Lease {
         Ok(find_named(session, PUBLISHERS, &[pipeline]).await?.pop())
     }
 
-    /// Takes, renews or frees it, on condition that it is still as `seen`.
+    /// Takes, renews or frees the lease, provided that it is still as `seen`.
     pub async fn write(session: &mut dyn Session, pipeline: &str, seen: Option<&Self>, free: bool) -> Attempt<Self> {
         let lease = Self { pipeline: pipeline.to_owned(), token: new_token(), free };
         put(session, PUBLISHERS, seen.map(|seen| seen.token), &lease).await?;

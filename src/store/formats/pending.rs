@@ -1,4 +1,5 @@
-//! The join keys of changed rows, from the commit of the rows until their triggers are sent.
+//! Pending keys: the join keys of changed rows, kept in the checkpoint from the rows' commit until their triggers are
+//! sent. After a crash in between, the partition's next owner sends the triggers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,12 +11,12 @@ use crate::base::error::{INTERNAL, Result};
 use crate::base::value::Key;
 use crate::pipeline::Pipeline;
 
-/// How old the oldest change behind some keys is, in milliseconds since 1970. Only metrics use it.
+/// When the oldest change behind some keys happened, in milliseconds since 1970. Only metrics use it.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Times {
-    /// By its record's timestamp.
+    /// The Kafka record's timestamp.
     pub record: Option<i64>,
-    /// By the source's own.
+    /// The commit time in the source database.
     pub commit: Option<i64>,
 }
 
@@ -33,12 +34,12 @@ impl Times {
 
 #[derive(Debug, Clone, Default)]
 pub struct Pending {
-    /// By view and node: values of the node's `columns`, old and new.
+    /// By view and node: the old and new values of the node's join columns (`Node::columns`).
     pub keys: BTreeMap<(usize, usize), BTreeSet<Key>>,
     pub time: Times,
 }
 
-/// Views and embeds go by name, which outlasts a change of the pipeline.
+/// The stored form of `Pending`. It identifies views and nodes by name, because indexes change with the pipeline.
 #[derive(Serialize, Deserialize)]
 struct Stored {
     time: Option<i64>,
@@ -86,7 +87,7 @@ impl Pending {
         Ok(if stored.nodes.is_empty() { None } else { Some(super::write(&stored)?.into_bytes().into()) })
     }
 
-    /// Leaves out what no longer fits the pipeline: such a view has changed, and is built again in full.
+    /// Drops keys that no longer fit the pipeline. Their view has changed, so it is backfilled anyway.
     pub fn from_bytes(bytes: &[u8], pipeline: &Pipeline) -> Result<Self> {
         let damaged = || INTERNAL.error("a checkpoint's pending keys are damaged");
         let stored: Stored =

@@ -1,4 +1,4 @@
-//! Which version of a pipeline is the current one, and which collections are whose.
+//! A pipeline's registration (its current generation, trigger topics and slots), and its claims on collections.
 
 use bson::DateTime;
 use serde::{Deserialize, Serialize};
@@ -19,16 +19,16 @@ pub struct Registration {
     pub token: i64,
     /// Goes up with every change of the spec.
     pub generation: i64,
-    /// Random for each generation, since a restore can make a number come round again.
+    /// Random for each generation, because a generation number can recur after a restore.
     pub stamp: i64,
     /// As JSON.
     pub spec: String,
     /// Removed views stay, so that one that comes back finds its trigger topic.
     pub views: Vec<ViewEntry>,
-    /// Of each projection that has, or once had, `topics` or `topicPattern`. They change within a generation too.
+    /// One for each projection that has or had `topics` or `topicPattern`. Can change within a generation.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rosters: Vec<Roster>,
-    /// That of the release that stored it.
+    /// The format of the release that stored this document.
     #[serde(skip_serializing)]
     pub format: i32,
 }
@@ -38,16 +38,16 @@ pub struct Registration {
 pub struct ViewEntry {
     pub name: String,
     pub topic: String,
-    /// Fixed for good: it decides which partition's owner writes each document.
+    /// The trigger partition count. Never changes, because it decides which partition's owner writes each document.
     pub partitions: i32,
-    /// `None` once the view has left the pipeline.
+    /// `None` once the view has been removed from the pipeline.
     pub definition: Option<String>,
-    /// The generation that brought this definition.
+    /// The generation that introduced this definition.
     pub since: i64,
     pub created_at: DateTime,
 }
 
-/// Every topic that has fed a projection. A member's place in the list is its slot, which rows and checkpoints refer to.
+/// Every topic that has fed a projection. A topic's index in `members` is its slot, which rows and checkpoints use.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
     pub projection: String,
@@ -65,15 +65,16 @@ pub struct Member {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Standing {
-    /// It is read, for as long as it exists and the projection's settings take it in.
+    /// The topic is read, as long as it exists and the projection's settings include it.
     Open,
-    /// It has left, and an operator has kept its rows. With the topic's id.
+    /// The topic has left the projection, and an operator has kept its rows. Holds the topic's id.
     Kept(String),
-    /// It has left, and its rows are being removed, or have been.
+    /// The topic has left the projection, and its rows are being removed.
     Pruning,
     Pruned,
 }
 
+/// Records which pipeline owns a collection.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     #[serde(rename = "_id")]
@@ -94,7 +95,7 @@ impl Roster {
         Ok(super::find::<Part>(session, query).await?.pop().map(|part| part.rosters).unwrap_or_default())
     }
 
-    /// The open members, each with its slot.
+    /// The topics that are `Open`, each with its slot.
     pub fn open(&self) -> impl Iterator<Item = (i32, &str)> {
         let open = (0..).zip(&self.members).filter(|(_, member)| member.standing == Standing::Open);
         open.map(|(slot, member)| (slot, member.topic.as_str()))
@@ -107,7 +108,7 @@ impl Roster {
         has_room
     }
 
-    /// The member that a partition belongs to.
+    /// The topic that a union's partition belongs to.
     pub fn member(&self, partition: i32) -> Option<&Member> {
         self.members.get(usize::try_from(slot_of(partition)).ok()?)
     }
@@ -124,7 +125,7 @@ impl Registration {
         Ok(find_named(session, PIPELINES, &[pipeline]).await?.pop())
     }
 
-    /// `stored` is what this one replaces.
+    /// Fails unless the stored registration is still `stored`.
     pub async fn save(&self, session: &mut dyn Session, stored: Option<&Self>) -> Attempt<()> {
         put(session, PIPELINES, stored.map(|stored| stored.token), self).await
     }
@@ -145,12 +146,12 @@ impl Registration {
         }
     }
 
-    /// The same, as a write: the transaction then cannot commit alongside one that starts a new generation.
+    /// Like `check_current`, but writes, so the transaction conflicts with one that starts a new generation.
     pub async fn hold_current(&self, session: &mut dyn Session) -> Attempt<()> {
         self.rewrite(session, |_| {}).await
     }
 
-    /// Changes the stored roster, in a transaction and while this is the stored generation.
+    /// Changes a projection's stored topic list. Needs a transaction, and fails if this generation is superseded.
     pub async fn change_roster(
         &self,
         session: &mut dyn Session,

@@ -1,4 +1,5 @@
-//! A reload: why it is wanted, how far a partition is with it, and the rows that it has not finished folding.
+//! The state of a reload, which recomputes a projection's rows from the start of its topic: the request, each
+//! partition's progress, and the drafts.
 
 use std::collections::BTreeSet;
 
@@ -10,55 +11,56 @@ use crate::base::value::Key;
 use crate::pipeline::Projection;
 use crate::pipeline::spec::{Deletes, Format, OnEnvelope};
 
-/// Holds a row's earlier states, in the shape of a projection's document, until the reload has caught up with it.
+/// A *draft* is a row as a reload has recomputed it so far. It is kept here until it catches up with the stored row.
 pub const DRAFTS: &str = "_viewkeeper_drafts";
 
 pub fn draft_id(projection: &str, key: &Key) -> RawBson {
     scoped_id(projection, &[key.as_bytes()])
 }
 
+/// Why a reload is needed, and what it must do.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Request {
-    /// In words, to follow "because".
+    /// Text that follows "because" in messages.
     pub cause: String,
-    /// If not, the stored rows suffice, and only lose what the settings no longer keep.
+    /// Whether the topic must be read again. If not, the stored rows are only converted to the new settings.
     pub reads: bool,
     pub outdated: Outdated,
     /// The settings may give a record another key than before.
     pub rekeyed: bool,
-    /// Rows or deletes have been lost, so the stored rows cannot make up for a trimmed log.
+    /// Rows or deletes have been lost, so the stored rows cannot make up for records that retention has deleted.
     pub lost: bool,
-    /// The topic is another log than the one that the rows came from.
+    /// The topic is not the one that the rows came from: it was recreated or changed.
     pub new_log: bool,
-    /// It has another name too, so it is no copy of that log.
+    /// The new topic also has a different name, so it is not a copy of the old one.
     pub renamed: bool,
     /// An operator asked: every row that the topic does not hold is removed.
     pub exact: bool,
 }
 
-/// The columns whose stored values are not what the present settings make of their records.
+/// The columns whose stored values differ from what the present settings would produce.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outdated {
     pub all: bool,
-    /// They have another cast.
+    /// Columns whose cast has changed.
     pub recast: BTreeSet<String>,
-    /// They were not stored.
+    /// Columns that were not stored before.
     pub added: BTreeSet<String>,
 }
 
-/// One partition's share.
+/// One partition's share of a reload.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Reload {
     pub request: Request,
     pub since: DateTime,
-    /// The partition is read at least up to here.
+    /// The reload reads the partition at least up to this offset.
     pub until: i64,
-    /// Whether retention has taken any of the topic.
+    /// Whether retention has deleted any records of the topic.
     pub trimmed: bool,
     pub compacted: bool,
-    /// Retention has taken records that it had yet to read, so it must begin again.
+    /// Retention has deleted records that the reload had not read yet, so it must start again.
     pub is_overtaken: bool,
 }
 
@@ -71,7 +73,7 @@ impl Outdated {
         *self == Self::default()
     }
 
-    /// Whether a column that `chosen` picks is among them.
+    /// Whether `chosen` accepts any of the outdated columns.
     pub fn any(&self, chosen: impl Fn(&str) -> bool) -> bool {
         self.all || self.recast.iter().chain(&self.added).any(|column| chosen(column))
     }
@@ -91,7 +93,7 @@ impl Request {
         )
     }
 
-    /// For columns whose stored values are no longer what their records give.
+    /// For columns whose stored values differ from what their records now decode to.
     pub fn recasting(projection: &Projection, columns: BTreeSet<String>, cause: &str) -> Self {
         Self {
             rekeyed: projection.key.iter().any(|column| columns.contains(column)),
@@ -100,7 +102,7 @@ impl Request {
         }
     }
 
-    /// One reload that answers both.
+    /// Merges two requests into one that satisfies both.
     pub fn and(mut self, earlier: Option<Self>) -> Self {
         let Some(earlier) = earlier else { return self };
         self.outdated.all |= earlier.outdated.all;
@@ -115,15 +117,15 @@ impl Request {
         self
     }
 
-    /// What a change of settings calls for, if anything. An encoding decides only whether a record can be read, and
-    /// another topic halts until an operator resets it.
+    /// The reload that a change of settings needs, if any. A new encoding needs none, as it only decides whether a
+    /// record can be read. Nor does a new topic, which halts until an operator resets the offsets.
     pub fn between(old: &Projection, new: &Projection) -> Option<Self> {
-        // A new alias only renames what is stored. One that is taken away cannot be undone in the rows.
+        // A new alias only renames stored columns. A removed alias cannot be undone without reading the topic.
         let is_renamed = new.former_names().any(|(name, former)| old.present_name(former) != name);
         let old = &old.renamed(new);
         let unaliased = old.former_names().filter(|(name, former)| new.present_name(former) != *name);
         let unaliased = unaliased.flat_map(|(name, former)| [name, former]);
-        // Without `or null`, every stored value did fit its cast.
+        // Adding `or null` changes nothing, because every stored value fitted the cast without it.
         let is_recast = |column: &&String| match (old.types.get(*column), new.types.get(*column)) {
             (Some(old), Some(new)) => old.target != new.target || old.or_null && !new.or_null,
             _ => true,
@@ -135,7 +137,7 @@ impl Request {
             all: format(old) != format(new)
                 || old.unavailable_value_placeholder != new.unavailable_value_placeholder
                 || old.updates != new.updates && new.format != Format::GoldenGate
-                // The other way, no envelope has been let through.
+                // From `halt` to `store` needs no reload, because no envelope has been stored.
                 || (old.on_envelope, new.on_envelope) == (OnEnvelope::Store, OnEnvelope::Halt)
                 || (old.order_by, &old.event_time) != (new.order_by, &new.event_time)
                 || old.columns.is_some() && new.columns.is_none(),

@@ -1,4 +1,6 @@
-//! A projection's document: a row or its delete marker, with the position of the record that last changed it.
+//! A projection's document: a row's columns or a delete marker, and in `_meta` the position of its last record.
+//!
+//! That position lets ingest ignore older records, so a replay never brings back old data.
 
 use bson::raw::cstr;
 use bson::{DateTime, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
@@ -17,7 +19,7 @@ pub const LIVE: &str = "PUBLIC";
 const NANOS: &str = "_meta.nanos";
 const DELETED: &str = "DELETED";
 
-/// Where a record stands, in Kafka and at the source. `ingest::order` compares two of them.
+/// A record's position in Kafka and in the source database. `projection::order` compares two versions.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
     pub epoch: i32,
@@ -33,7 +35,7 @@ pub struct Version {
 }
 
 impl Version {
-    /// Whether both are of the same record.
+    /// Whether both versions are of the same Kafka record.
     pub fn is_at(&self, other: &Self) -> bool {
         (self.epoch, self.partition, self.offset) == (other.epoch, other.partition, other.offset)
     }
@@ -94,36 +96,37 @@ pub struct Row {
     pub version: Version,
     /// `None` is a delete marker.
     pub columns: Option<RawDocumentBuf>,
-    /// Of a marker under `deletes: soft`: the row's last columns, and the record that gave them.
+    /// For a delete marker under `deletes: soft`: the row's last columns, and the record that supplied them.
     pub remains: Option<(Version, RawDocumentBuf)>,
     pub kept: Option<Kept>,
-    /// The reading of the topic that wrote it. See `Checkpoint::pass`.
+    /// The `Checkpoint::pass` that wrote the row.
     pub pass: i32,
     pub birth: Birth,
-    /// The source's other rows that have had this key: in other tables, or with other record keys. Stored as markers.
+    /// The key's other *holders*: source rows from other tables, or with other record keys, that have had this
+    /// projection key. They are stored as delete markers.
     pub others: Vec<Row>,
-    /// The row that had the key when this one arrived in a key shift, or its marker.
+    /// In a key shift: the row that still had this key when this row arrived, or its delete marker once it has left.
     pub displaced: Option<Box<Row>>,
 }
 
-/// How a table came by a row. It is stored only where another table may have had the row first.
+/// How a table came to have a row. Stored only if another table may have had the row first.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Birth {
     #[default]
     Created,
-    /// The table updated it without having created it, as a renamed table does.
+    /// The table updated the row without having created it, as a renamed table does.
     Inherited,
-    /// The table deleted it without having been seen to have it.
+    /// The table deleted a row that it was never seen to have.
     Unseen,
 }
 
-/// Where the values came from that the row's last record left out. After partitions have been added, a change in
-/// between may still be unread in another partition.
+/// The origin of the unchanged (TOAST) values that the row's last record omitted. After partitions have been added, a
+/// later change to those values may still be unread in another partition.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Kept {
-    /// No value is older than this record.
+    /// None of the values is older than this record.
     pub from: Version,
-    /// Those values' columns, if all are as that record left them. Otherwise empty.
+    /// The values' columns, if all the values are still those of `from`. Otherwise empty.
     pub columns: Vec<String>,
 }
 
@@ -177,18 +180,18 @@ pub fn query(projection: &Projection, columns: &[String], keys: Vec<Key>, wanted
     }
 }
 
-/// The columns of a stored document or a delete marker, with their whole values.
+/// The columns of a stored row or delete marker, with timestamps at their full precision.
 pub fn cells(document: &RawDocument) -> RawDocumentBuf {
     split(document).0
 }
 
-/// The columns of a stored document as readers get them, or of the part of it that was read; `None` for a delete marker.
+/// The columns of a stored row, possibly read in part, as readers see them. `None` for a delete marker.
 pub fn columns(document: &RawDocument) -> Option<RawDocumentBuf> {
     let (columns, live) = split(document);
     live.then(|| shown_document(columns))
 }
 
-/// The same as a node sees it. One that includes deleted rows also gets their state, as a column.
+/// The columns as a view's node sees them. A node that includes deleted rows also gets `__STATE__` as a column.
 pub fn seen_by(node: &Node, document: &RawDocument) -> Option<RawDocumentBuf> {
     let (mut columns, live) = split(document);
     if !live && (!node.include_deleted || columns.is_empty()) {
@@ -231,7 +234,7 @@ fn split(document: &RawDocument) -> (RawDocumentBuf, bool) {
     (columns, live)
 }
 
-/// The fields of a stored document that say all but its columns.
+/// Selects a stored document's `_meta` and `__STATE__`, without its columns.
 pub fn bookkeeping() -> Fields {
     Fields::Only(vec![META.to_owned(), STATE.to_owned()])
 }
@@ -261,7 +264,7 @@ impl Row {
         Ok(Some(Self { version, columns, remains, kept, pass, birth, others, displaced }))
     }
 
-    /// A row that is kept in another's `_meta`.
+    /// Reads a row that is nested in another row's `_meta`, under `others` or `displaced`.
     fn read_aside(aside: &RawDocument) -> Option<Self> {
         let columns = field(aside, "columns").and_then(RawBsonRef::as_document).map(RawDocument::to_owned);
         Some(Self { version: Version::read(aside)?, columns, birth: Birth::read(aside), ..Self::default() })
@@ -278,12 +281,12 @@ impl Row {
         self.columns.is_some()
     }
 
-    /// What it has of the source's row that a record is about.
+    /// The holder that a record is about: this row, or one of `others`.
     pub fn holder(&self, record: &Version) -> Option<&Self> {
         [self].into_iter().chain(&self.others).find(|holder| holder.version.is_of_row(record))
     }
 
-    /// What a soft delete would keep of it.
+    /// The row's last columns and their record, which a soft delete would keep.
     pub fn last(&self) -> Option<(Version, RawDocumentBuf)> {
         self.columns.clone().map(|columns| (self.version, columns)).or_else(|| self.remains.clone())
     }

@@ -15,12 +15,12 @@ use crate::store::{Query, Session};
 
 pub const COLLECTION: &str = "_viewkeeper_skipped";
 
-/// A skipped record. It holds no value but the key.
+/// A skipped record. Of its content, only the row's key is stored.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Skipped {
     #[serde(rename = "_id")]
     id: Bytes,
-    /// `None` if the record names no row, or none that can be read.
+    /// `None` if the record has no key, or the key cannot be decoded.
     key: Option<Bytes>,
     pub record: Version,
     /// When the operator skipped it.
@@ -67,7 +67,7 @@ pub async fn records(
     Ok(entries.into_iter().filter_map(|entry| Some((entry.key()?, entry.record))).collect())
 }
 
-/// Under the projection's name, in the same collection.
+/// A projection's count of skipped rows. Stored in the same collection, with the projection's name as `_id`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     #[serde(rename = "_id")]
@@ -88,7 +88,7 @@ impl Tally {
         find_named(session, COLLECTION, projections).await
     }
 
-    /// On condition that it has not been written since it was read.
+    /// Fails if the count has been written since it was read.
     pub async fn save(self, session: &mut dyn Session) -> Attempt<()> {
         put(session, COLLECTION, self.token, &Self { token: Some(new_token()), ..self }).await
     }
@@ -103,7 +103,7 @@ impl Tally {
         self.counted.push((skip.entry, until));
     }
 
-    /// A record that has not been looked at yet counts as a row.
+    /// The number of skipped rows. Each skipped record that has not been examined yet counts as one row.
     pub fn total(&self, skips: &[Skip]) -> i64 {
         self.rows + skips.iter().map(|skip| skip.offsets.end - self.uncounted(skip)).sum::<i64>()
     }

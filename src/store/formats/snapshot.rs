@@ -1,4 +1,5 @@
-//! What is known of a connector's snapshots: the markers in each partition, and how the rows compare with them.
+//! What is known of a connector's snapshots: the snapshot markers in each partition, and how many stored rows a
+//! snapshot left out. `projection::snapshots` interprets the markers.
 
 use bson::{DateTime, RawDocumentBuf};
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use crate::store::{Session, Writes};
 
 pub const COLLECTION: &str = "_viewkeeper_snapshots";
 
-/// The snapshot rows of one table that one partition has held. Written with the rows, by the partition's owner.
+/// Summarises one table's snapshot rows in one partition. The partition's owner writes it with the rows.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Marks {
@@ -19,7 +20,7 @@ pub struct Marks {
     pub id: String,
     pub pipeline: String,
     pub stream: String,
-    /// As in the checkpoint. Those of an earlier reading do not count.
+    /// The `Checkpoint::pass` that wrote this. Marks from an earlier pass are ignored.
     pub pass: i32,
     /// The first and the last row of the latest run that no marker or streamed change interrupts.
     pub first: Version,
@@ -31,18 +32,18 @@ pub struct Marks {
     pub seen_at: DateTime,
 }
 
-/// One table's latest snapshot, put together from all partitions.
+/// The extent of one table's latest snapshot, combined from the `Marks` of all partitions.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Span {
     pub state: State,
-    /// Its start marker, or else its earliest known row. It names the table.
+    /// The start marker, or else the earliest known row. It also identifies the table.
     pub start: Version,
-    /// Its last row in each partition that has any.
+    /// The snapshot's last row in each partition that has any.
     pub rows: Vec<Version>,
-    /// These two stand in for a missing start marker: the end marker of the connector's snapshot before it, and whether
-    /// its rows, and no earlier snapshot's, have the position of `start`.
+    /// If the start marker is missing: the end marker of the connector's previous snapshot.
     pub after: Option<Version>,
+    /// If the start marker is missing: whether this snapshot's rows, and no earlier ones, have the position of `start`.
     pub is_placed: bool,
 }
 
@@ -50,64 +51,67 @@ pub struct Span {
 #[serde(rename_all = "camelCase")]
 pub enum State {
     Open,
-    /// The connector has gone on to other things, but no marker says that it sent every row.
+    /// The connector has moved on, but the markers do not prove that it sent every row.
     Over,
     Whole,
 }
 
-/// A walk through all of a projection's rows, by the owner of its first partition. It ends a reload, or takes a census.
+/// A *sweep* is a scan of all of a projection's rows, by the owner of its first partition. It either finishes a reload
+/// or takes a `Census`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Sweep {
     /// The snapshots that have ended.
     pub spans: Vec<Span>,
-    /// Whether the topic has only ever shown one table, to which rows that do not name theirs then belong.
+    /// Whether the topic has only ever had one table. Rows that name no table then belong to that one.
     pub one_table: bool,
-    /// Each partition, in order, with the log's first offset.
+    /// Each partition, in order, with its log start offset.
     pub starts: Vec<(i32, i64)>,
     /// A one-value key holding the last `_id` done.
     pub after: Option<Bytes>,
     pub is_done: bool,
-    /// For each span: how many live rows are older.
+    /// For each of `spans`: how many live rows are older than that snapshot.
     pub left_out: Vec<i64>,
-    /// In a reload: rows that may be wrong. In a census: rows of tables that have no whole snapshot.
+    /// In a reload: how many rows may be wrong. In a census: how many belong to tables without a whole snapshot.
     pub unconfirmed: i64,
-    /// As `audit::pruned_before` gives it. In a reload, how many live rows are older.
+    /// The result of `audit::pruned_before`.
     pub pruned_before: Option<DateTime>,
+    /// In a reload: how many live rows are older than `pruned_before`, and so were brought back.
     pub revived: i64,
-    /// When it began, in milliseconds since 1970, and the sum of the checkpoints' offsets then.
+    /// When the sweep began, in milliseconds since 1970, and the sum of the checkpoints' offsets at that time.
     pub since: i64,
     pub offsets: i64,
 }
 
-/// The outcome of the last census.
+/// A *census* is a count of the live rows that are older than their table's latest snapshot.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Census {
     pub spans: Vec<Span>,
-    /// The live rows that they left out, and that no operator has accepted.
+    /// How many live rows the snapshots left out, not counting rows that an operator has accepted.
     pub left_out: i64,
-    /// As in its sweep, to tell whether rows may have changed since, and when it is worth counting them again.
+    /// `Sweep::offsets`, to tell whether rows may have changed since the count.
     pub offsets: i64,
+    /// When the rows are worth counting again.
     pub again_at: DateTime,
     /// The rows have been reloaded or pruned since.
     pub is_outdated: bool,
 }
 
-/// What tells a record's table from others: its name, or for want of one, its topic.
+/// Identifies a record's table: by the hash of its name or, if it has none, by its topic's slot.
 pub fn table_of(record: &Version) -> (Option<i64>, i32) {
     (record.source.table, if record.source.table.is_some() { 0 } else { slot_of(record.partition) })
 }
 
 impl Span {
-    /// Whether its rows are in the topic that has this partition.
+    /// Whether the snapshot has rows in the topic that this partition belongs to.
     pub fn is_in_topic_of(&self, partition: i32) -> bool {
         self.rows.iter().chain([&self.start]).any(|row| slot_of(row.partition) == slot_of(partition))
     }
 }
 
 impl Sweep {
-    /// Whether the log began no later than this record.
+    /// Whether the record is at or after its partition's log start offset, so that retention has not deleted it.
     pub fn is_in_range(&self, record: &Version) -> bool {
         let place = self.starts.binary_search_by_key(&record.partition, |(partition, _)| *partition);
         place.is_ok_and(|place| record.offset >= self.starts[place].1)

@@ -1,4 +1,4 @@
-//! The source tables behind one projection: which of them a record is of, their names, and their truncates.
+//! The source tables that feed one projection: which table a record belongs to, and their renames and truncates.
 
 use bson::Bson;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -8,10 +8,10 @@ use super::row::Version;
 use crate::decode::Source;
 use crate::kafka::slot_of;
 
-/// A checkpoint forgets the tables and the truncates that are oldest beyond this many.
+/// The most tables, and the most truncates, that a checkpoint remembers. The oldest are forgotten.
 const MAX_TABLES: usize = 128;
 
-/// What one of the two does not say is no difference: format 1 stored neither table nor record key, and a tombstone
+/// In these comparisons a missing field matches anything: format 1 stored neither table nor record key, and a tombstone
 /// names no table.
 impl Version {
     pub fn topic(&self) -> i32 {
@@ -25,14 +25,14 @@ impl Version {
             && agree(self.source.shard, other.source.shard)
     }
 
-    /// Whether their record keys agree in the columns that the projection's key lacks. Keys of other columns, as after
-    /// the primary key has been altered, cannot be compared.
+    /// Whether the record keys agree in the columns that the projection's key lacks. Record keys with different
+    /// columns, as after a change of the primary key, cannot be compared and count as equal.
     pub fn is_of_key(&self, other: &Self) -> bool {
         let both = self.source.rest.zip(other.source.rest);
         both.is_none_or(|(a, b)| a == b || Source::split(a).0 != Source::split(b).0)
     }
 
-    /// Whether two records with one projection key are about one row of the source. A new log replaces the old.
+    /// Whether two records with one projection key are about the same source row. Always true across epochs.
     pub fn is_of_row(&self, other: &Self) -> bool {
         self.is_of_table(other) && self.is_of_key(other) || self.epoch != other.epoch
     }
@@ -43,10 +43,10 @@ struct Table {
     /// As in `Source::table`.
     id: i64,
     name: String,
-    /// The times of its first and last records, in microseconds.
+    /// The times of the table's first and last records, in microseconds.
     first: i64,
     last: i64,
-    /// The tables whose rows it has updated, as it does after a rename.
+    /// The tables whose rows this table has updated, which are taken for its former names.
     #[serde(default, skip_serializing_if = "is_default")]
     formerly: Vec<i64>,
 }
@@ -65,7 +65,7 @@ impl Tables {
         self.get(id).map(|table| &*table.name).filter(|name| !name.is_empty())
     }
 
-    /// Returns false if the record's table is new, and must be added.
+    /// Notes the time of a record. Returns false if its table is unknown, and must be added with `add`.
     pub fn note(&mut self, record: &Version) -> bool {
         let Some(id) = record.source.table else { return true };
         let Some(table) = self.0.iter_mut().find(|table| table.id == id) else { return false };
@@ -98,7 +98,7 @@ impl Tables {
     }
 
     pub fn note_rename(&mut self, old: i64, new: i64) {
-        // Its own records are in other partitions, which know the rest.
+        // The new table's records are in other partitions, whose checkpoints have its name and times.
         if self.get(Some(new)).is_none() {
             self.0.push(Table { id: new, name: String::new(), first: i64::MAX, last: i64::MIN, formerly: Vec::new() });
         }
@@ -107,7 +107,7 @@ impl Tables {
         }
     }
 
-    /// Whether one connector has sent `old` after it began with `new`, so that they are two tables.
+    /// Whether one connector sent a record of `old` after its first of `new`. Then they are two tables, not a rename.
     pub fn overlap(&self, old: Option<i64>, new: Option<i64>) -> bool {
         let both = self.get(old).zip(self.get(new));
         both.is_some_and(|(old, new)| Source::split(old.id).0 == Source::split(new.id).0 && old.last > new.first)
@@ -131,7 +131,7 @@ impl Tables {
         old.source.table.is_some_and(|old| self.formerly(new.source.table).contains(&old))
     }
 
-    /// The name of some table that is not this one, under any name.
+    /// The name of any known table that is neither `id` nor one of its former names.
     pub fn other_than(&self, id: Option<i64>) -> Option<&str> {
         let formerly = self.formerly(id);
         self.0.iter().find(|table| Some(table.id) != id && !formerly.contains(&table.id)).map(|table| &*table.name)
@@ -164,12 +164,12 @@ impl Truncate {
 pub struct Truncates(Vec<Truncate>);
 
 impl Truncates {
-    /// Those of a record's table.
+    /// The truncates of a record's table.
     pub fn of<'a>(&'a self, record: &'a Version) -> impl Iterator<Item = &'a Version> {
         self.0.iter().filter(|truncate| truncate.concerns(record)).map(|truncate| &truncate.at)
     }
 
-    /// Takes the place of the table's last truncate, unless that `is_later`.
+    /// Replaces the table's stored truncate, unless `is_later` says that the stored one is the later.
     pub fn note(&mut self, truncate: Truncate, is_later: impl Fn(&Version) -> bool) {
         let table = |at: &Version| (at.topic(), at.source.table);
         self.0.retain(|known| table(&known.at) != table(&truncate.at) || is_later(&known.at));

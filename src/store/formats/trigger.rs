@@ -1,4 +1,4 @@
-//! The records of a view's trigger topic. A value is a small BSON document.
+//! The records of a view's trigger topic, by which ingest asks the build stage for documents. Values are BSON.
 
 use bson::{RawBson, RawBsonRef, RawDocument, rawdoc};
 
@@ -9,13 +9,13 @@ use crate::base::value::{Key, field};
 use crate::kafka::Message;
 
 pub enum Trigger {
-    /// Build this root again, for a source record of this time. The root is the record's key.
+    /// Build this root's document again. The root's key is the Kafka key, and the times are for metrics.
     Root(Key, Times),
-    /// Build this partition's roots that these pending keys lead to. Every partition gets one.
+    /// Walk on from these pending keys, and build the roots that belong to this partition. Sent to every partition.
     FanOut(Bytes),
 }
 
-/// The partition whose owner alone writes this root's document. Part of the stored format.
+/// The trigger partition of a root. Only its owner writes the root's document, so this hash must never change.
 pub fn partition(root: &Key, partitions: i32) -> i32 {
     (crc32fast::hash(root.as_bytes()) % partitions.unsigned_abs().max(1)) as i32
 }
