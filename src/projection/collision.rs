@@ -1,4 +1,4 @@
-//! Says what tells the two rows of a collision apart.
+//! Writes the error for a key collision, naming the tables or record key columns in which the two rows differ.
 
 use super::fold::Collision;
 use crate::base::error::{Attempt, Error, KEY_COLLISION};
@@ -9,7 +9,7 @@ use crate::store::formats::checkpoint;
 use crate::store::formats::row::Version;
 use crate::store::formats::tables::Tables;
 
-/// All that the projection's partitions know of its tables, added to `tables`.
+/// Adds to `tables` the source tables from all of the projection's checkpoints.
 pub async fn learn_tables(session: &mut dyn Session, pipeline: &str, stream: &str, tables: &mut Tables) -> Attempt<()> {
     checkpoint::load_without_pending(session, pipeline, &[stream])
         .await?
@@ -18,7 +18,7 @@ pub async fn learn_tables(session: &mut dyn Session, pipeline: &str, stream: &st
     Ok(())
 }
 
-/// `tables` has the names that the part's own reading has found.
+/// `tables` must include the tables first seen in this batch, which no checkpoint has yet.
 pub fn describe(context: &Context, part: &PartitionBatch, collision: &Collision, tables: &Tables) -> Error {
     let (projection, [a, b]) = (&context.pipeline.projections()[part.stream], &collision.rows);
     let topic = |row: &Version| context.streams[part.stream].in_kafka(row.partition).topic;

@@ -1,4 +1,6 @@
-//! Whether a change that the whole topic lacks may have died with its connector, which will then send it again.
+//! Decides whether a change that is missing from the whole topic may have been lost in a connector crash.
+//!
+//! The connector will re-send such a change, so the record that needs it waits instead of halting the topic.
 
 use std::cmp::Ordering::Less;
 
@@ -12,16 +14,16 @@ use crate::projection::stage::{Context, GracePeriod, PartitionBatch};
 use crate::store::Session;
 use crate::store::formats::row::Version;
 
-/// What a look to the end of the topic has found.
+/// What `look_ahead` found by reading to the end of the topic.
 #[derive(Default)]
 pub struct Seen {
-    /// The part's own change, and the unread ones of the rows involved.
+    /// The failing record's changes, and the unapplied changes of the rows involved.
     pub items: Vec<Item>,
-    /// For each partition: its last streamed change.
+    /// The last streamed change of each partition.
     pub lasts: Vec<Option<Version>>,
 }
 
-/// For a part's only record, which fails with `error` for want of that change.
+/// Whether the batch's only record, which failed with `error`, should wait for the connector to re-send a change.
 pub async fn may_be_cut(
     context: &Context,
     session: &mut dyn Session,
@@ -36,7 +38,7 @@ pub async fn may_be_cut(
     }
     let landed = GracePeriod::landed(context, part);
     let later: Vec<_> = seen.lasts.iter().flatten().filter(|last| last.time >= landed).collect();
-    // It is back, and has yet to get as far again.
+    // The connector has restarted, and is still re-sending changes from before this record.
     if !later.is_empty() && later.iter().all(|last| by_source(&last.source, &record.version.source) == Some(Less)) {
         return Ok(true);
     }
@@ -46,8 +48,8 @@ pub async fn may_be_cut(
     Ok((is_of_values || heartbeats.is_some()) && GracePeriod::is_silent(context, part, topics).await?)
 }
 
-/// Whether some key update's new row is in the log, and its delete may not be. The delete is sent first, so it has
-/// come if the old key, or every partition, has got as far.
+/// Whether some key update's create is in the topic while its delete may be missing. The delete is sent first, so it
+/// has arrived if the old key, or every partition, has reached the create's source position.
 async fn lacks_a_delete(session: &mut dyn Session, projection: &Projection, seen: &Seen) -> Attempt<bool> {
     if seen.lasts.len() < 2 {
         return Ok(false);

@@ -1,5 +1,5 @@
-//! Turns what a batch has met into evidence in its checkpoints: gaps after a time away, records that keep losing, and
-//! rows that rest on records which are gone.
+//! Records in the checkpoints the signs that a projection may be incomplete: offset gaps after the topic went unread,
+//! new records that keep losing to stored rows, and partial updates that depend on records that are gone.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,22 +18,22 @@ use crate::store::formats::evidence::{After, Drops, Evidence, Gaps};
 use crate::store::formats::marker;
 use crate::store::formats::row::Version;
 
-/// A reader that was at its topic's end this many milliseconds ago, and has been reading since, is not away.
+/// In milliseconds. A worker that reached the topic's end this recently, and has read ever since, was not absent.
 const AWAY_AFTER: i64 = 60_000;
-/// A transactional producer leaves a gap after every commit, so the answer is kept for a while.
+/// How long the check of a gap is cached, because a transactional producer leaves a gap after every commit.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
-/// For how many milliseconds records may go on losing to what was already applied: a producer's retry takes a moment.
+/// For how many milliseconds new records may keep losing to stored rows. This allows for a producer's retries.
 const LOSING_FOR: i64 = 5_000;
-/// A record's time that is further ahead of the store's clock than this is wrong.
+/// A record's timestamp is wrong if it is more than this many milliseconds ahead of MongoDB's clock.
 const CLOCKS_DIFFER: i64 = 60_000;
 
-/// By checkpoint id.
+/// Measures how long a partition had gone unread when a gap appears in its offsets. Keyed by checkpoint id.
 #[derive(Default)]
 pub struct Absences(BTreeMap<String, Tenure>);
 
 struct Tenure {
     taken_up: Instant,
-    /// When a gap was last weighed, and where the log ended then.
+    /// When a gap was last checked, and the partition's end offset at that time.
     weighed: Option<Instant>,
     end: i64,
 }
@@ -43,8 +43,8 @@ impl Absences {
         self.0.insert(checkpoint.id.clone(), Tenure { taken_up: Instant::now(), weighed: None, end: 0 });
     }
 
-    /// If the reading has passed a gap, notes for how long the topic had not been read. On a compacted topic a
-    /// tombstone may have come and gone meanwhile.
+    /// If the records had a gap, notes how long the topic had gone unread. In that time, compaction may have removed a
+    /// tombstone that was never read.
     pub async fn weigh(
         &mut self,
         session: &mut dyn Session,
@@ -73,7 +73,7 @@ impl Absences {
         Ok(())
     }
 
-    /// The batch is in, and what `weigh` noted with it.
+    /// Called after the commit. Only then is the check in `weigh` stored, so that it can be cached.
     pub fn committed(&mut self, checkpoint: &Checkpoint, reading: &Reading) {
         if let Some(tenure) = self.0.get_mut(&checkpoint.id).filter(|_| reading.is_weighed) {
             tenure.weighed = Some(Instant::now());
@@ -86,7 +86,7 @@ async fn end_of(context: &Context, part: &PartitionBatch) -> Attempt<i64> {
     Ok(bounds.into_values().next().map_or(0, |bounds| bounds.end))
 }
 
-/// `evidence` is that of the part's next checkpoint.
+/// Turns the fold's remarks into reasons for being incomplete. `evidence` belongs to the checkpoint being written.
 pub async fn weigh_remarks(
     context: &Context,
     part: &PartitionBatch,
@@ -98,7 +98,7 @@ pub async fn weigh_remarks(
         let is_own = record.partition == part.checkpoint.partition;
         let place = || format!("offset {} of partition {}", record.offset, record.partition);
         let error = match remark {
-            // A replayed record lost the first time too, or has been overtaken since.
+            // Only new records count. A replayed record lost the first time too, or its row has changed since.
             Remark::Dropped { winner } if is_own && record.offset >= part.checkpoint.offset => {
                 dropped = Some((record, dropped.map_or(winner, |(_, latest)| winner.max(latest))));
                 continue;
@@ -160,9 +160,9 @@ pub async fn weigh_remarks(
     Ok(())
 }
 
-/// Whether compaction has taken the record at this offset. If it has not, it has not reached the later record of the
-/// same key either, nor any after that. `None` if retention has taken it, so that there is no telling. Without a
-/// record to go by, any gap in a compacted topic counts.
+/// Whether compaction has removed the record at `offset`. If not, compaction has not reached the key's later record
+/// either, nor any record after that. `None` if retention has deleted the record, so the answer is unknown. Without an
+/// offset, any gap in a compacted topic counts.
 async fn has_been_compacted(context: &Context, partition: &Partition, offset: Option<i64>) -> Attempt<Option<bool>> {
     let broker = context.deps.broker.as_ref();
     if broker.compaction(&partition.topic).await? == Compaction::Off {

@@ -1,10 +1,9 @@
-//! Gets one record past an obstacle that a later record removes: a unique value that another row has yet to give up,
-//! a key that a row of another table has yet to leave, or an unchanged value that is still under the row's old key, or
-//! in the partition that its key has left.
+//! Applies a record that fails until some later record is applied. For example, it needs a unique value or a key that
+//! another row has yet to give up, or an unchanged value that is under its old key or in the key's former partition.
 //!
-//! Partitions advance on their own, so valid data meets such obstacles, and two partitions can be each other's. Waiting
-//! could deadlock. Instead the later changes of the few rows involved are fetched and applied along with the record.
-//! Row versions make that safe: when their own partition gets there, those changes are no longer news.
+//! Partitions advance independently, so valid data causes this, and two partitions can block each other. Waiting could
+//! deadlock. Instead, the later changes of the few rows involved are read ahead and applied with the record. That is
+//! safe because rows store their position: when a partition reaches those changes, they alter nothing.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -26,24 +25,24 @@ use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::{self, Query, Session};
 
-/// How many offsets of each partition the first look covers. It grows fourfold until it finds help or the log ends.
+/// How many offsets of each partition are read ahead at first. The window grows fourfold, up to the end.
 const FIRST_WINDOW: i64 = 4_096;
 /// The most changes, and bytes of them, that are held for one record. The search gives up there.
 const MAX_FOUND: (usize, usize) = (50_000, 64 << 20);
 
-/// What a look has found.
+/// The result of reading ahead once.
 struct Found {
     items: Vec<Item>,
-    /// The record time up to which it saw every partition.
+    /// The record time up to which every partition was read.
     complete_until: i64,
-    /// Whether a longer look could find no more.
+    /// Whether a larger window could find nothing more.
     is_last: bool,
-    /// For each partition: the last streamed change that it saw there.
+    /// The last streamed change seen in each partition.
     streamed: Vec<Option<Version>>,
 }
 
 impl Ingest {
-    /// Applies a part's only record, which has failed alone with `fault`.
+    /// Retries a batch of one record that failed with `fault`, reading further ahead each time.
     pub(super) async fn look_ahead(
         &mut self,
         session: &mut dyn Session,
@@ -53,7 +52,7 @@ impl Ingest {
     ) -> Attempt<()> {
         let context = self.context.clone();
         let projection = &context.pipeline.projections()[part.stream];
-        // Such a reload may never reach the row that holds a value: the row has another key now, or is gone.
+        // Such a reload may never reach the row that has the unique value: that row has a new key now, or is gone.
         let may_evict = own.reload.as_ref().is_some_and(|reload| reload.request.rekeyed || reload.request.new_log);
         let (mut involved, mut seen) = (BTreeSet::new(), Seen::default());
         let (mut window, mut saw_the_end, mut saw_all) = (FIRST_WINDOW, false, false);
@@ -82,9 +81,10 @@ impl Ingest {
             let is_hopeless = error.is(VALUE_UNAVAILABLE) && findings.awaited.is_empty();
             involved.append(&mut findings.awaited);
             involved.extend(own.items.iter().map(|item| item.change.key.clone()));
+            // If the last attempt involved no new row, only a larger window can help.
             let is_stuck = involved.len() + own.evicted.len() == known;
             if is_hopeless || is_stuck && saw_the_end {
-                // What lies behind a halt in another partition is not lost.
+                // A value is not lost if it may lie beyond a halt in another partition.
                 let is_lost = error.is(VALUE_UNAVAILABLE) && (is_hopeless || saw_all);
                 if self.is_dry_run && !is_hopeless && !saw_all {
                     return Ok(());
@@ -122,7 +122,7 @@ impl Ingest {
         }
     }
 
-    /// The offset of the next row of a marked snapshot in the part's partition. Such a snapshot brings every row whole.
+    /// The offset of the partition's next row from a snapshot that has markers. Such a snapshot sends every row whole.
     async fn next_snapshot(&mut self, part: &PartitionBatch) -> Attempt<Option<i64>> {
         let context = self.context.clone();
         let (projection, partition) = (&context.pipeline.projections()[part.stream], part.partition(&context));
@@ -152,7 +152,7 @@ impl Ingest {
         Ok(None)
     }
 
-    /// The changes to these rows that no partition has applied yet. `changes` learns of the gaps on the way.
+    /// Reads ahead in every partition for unapplied changes to `keys`. Adds the gaps and tables it finds to `changes`.
     async fn later_changes(
         &mut self,
         session: &mut dyn Session,
@@ -169,7 +169,7 @@ impl Ingest {
 
         let (mut reader, mut stops, mut ended) =
             (context.deps.broker.reader()?, BTreeMap::<Partition, i64>::new(), true);
-        // Of each partition not yet read to its end: that end, and the latest record time seen.
+        // `unfinished` has each partition not yet read to its end, with that end and the latest record time seen.
         let (mut unfinished, mut readings) = (BTreeMap::new(), BTreeMap::new());
         for (partition, bounds) in context.deps.broker.bounds(stream.partitions(&topic)).await? {
             let stored = checkpoints.iter().find(|checkpoint| checkpoint.partition == partition.number);
@@ -186,7 +186,7 @@ impl Ingest {
                 partition.number,
                 own.first().filter(|_| is_own).cloned().unwrap_or_else(|| Reading::new(&start())),
             );
-            // Beyond records that retention has taken, nothing may be applied.
+            // If retention has deleted a partition's next records, nothing after them may be applied.
             if bounds.contains(&from) {
                 reader.start(&partition, from)?;
                 ended &= from.saturating_add(window) >= bounds.end;

@@ -1,7 +1,15 @@
-//! The ingest stage: source records become projection rows, and triggers for the views that show them.
+//! The ingest stage: source records become projection rows, and triggers for the views that show those rows.
 //!
-//! Rows, checkpoints and the pending join keys are written in one transaction. The triggers follow, and until they are
-//! acknowledged the keys stay in the checkpoint, for the next owner to finish.
+//! Start at `Ingest::apply`. A batch goes through these steps:
+//! 1. `records` decodes the records into changes.
+//! 2. `rows` reads the stored rows, applies the changes in memory (`fold`, `order`), and writes the rows that differ.
+//!    The same transaction writes the checkpoints, with the join keys of the changed rows as pending keys.
+//! 3. `walk` follows the pending keys to the roots, and sends the triggers. The keys stay in the checkpoint until Kafka
+//!    has acknowledged the triggers, so the next owner can finish after a crash.
+//!
+//! `look_ahead`, `collision`, `connector_crash` and `repartition` handle a record that cannot be applied on its own.
+//! `evidence`, `snapshots` and `sweep` track whether the projection is complete. `columns` checks column names and
+//! types, `truncate` applies truncates, `publish` writes events, and `stage` is shared with the build stage.
 
 mod collision;
 pub mod columns;
@@ -49,19 +57,19 @@ pub struct Ingest {
     /// By stream.
     old_partition_ends: BTreeMap<usize, OldPartitionEnds>,
     absences: Absences,
-    /// By checkpoint id: offsets that are known to hold no snapshot's row.
+    /// By checkpoint id: the offsets that `next_snapshot` has searched without finding a snapshot row.
     searched: BTreeMap<String, Range<i64>>,
-    /// By stream: a state that its column catalogue has had.
+    /// By stream: the cached column catalogue, which may be older than the stored one.
     catalogues: Catalogues,
-    /// Every transaction is rolled back.
+    /// If set, every transaction is rolled back.
     is_dry_run: bool,
 }
 
-/// A batch, decoded. A source stream has the same index as its projection.
+/// A decoded batch. The maps are keyed by stream index, which for a source stream is also its projection's index.
 #[derive(Default)]
 struct Decoded {
     changes: BTreeMap<usize, Changes>,
-    /// By part.
+    /// One for each partition batch, in order.
     readings: Vec<Reading>,
     ignored: BTreeMap<(usize, &'static str), usize>,
     truncate: Option<Version>,
@@ -95,7 +103,7 @@ async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part
     Ok(decoded)
 }
 
-/// Fails as applying a part's only record would, and writes nothing.
+/// Tries a batch of one record, and returns the error that applying it would give. Writes nothing.
 pub async fn dry_run(context: Arc<Context>, session: &mut dyn Session, part: PartitionBatch) -> Attempt<()> {
     Ingest { is_dry_run: true, ..Ingest::new(context) }.apply(session, &mut [part]).await
 }
@@ -114,8 +122,8 @@ impl Ingest {
         }
     }
 
-    /// Writes the changes and moves the parts' checkpoints in one transaction, then sends the triggers. A part without
-    /// a reading keeps its evidence.
+    /// Writes the changes and advances the checkpoints in one transaction, then sends the triggers. A partition batch
+    /// with no entry in `readings` keeps its stored evidence.
     async fn commit(
         &mut self,
         session: &mut dyn Session,
@@ -124,7 +132,8 @@ impl Ingest {
         findings: &mut Findings,
     ) -> Attempt<()> {
         let pipeline = &self.context.pipeline;
-        // While any of these parts is silent for a view, its backfill cannot begin before this transaction commits.
+        // If any of these checkpoints holds back a view, its backfill cannot begin before this transaction commits. So
+        // the view needs no triggers for the whole batch.
         let is_silenced = |view: &View| {
             parts.iter().any(|part| part.checkpoint.holds_back(&view.name) && view.sources().contains(&part.stream))
         };
@@ -134,7 +143,7 @@ impl Ingest {
         let body = async {
             for (&projection, changes) in changes {
                 let nulled = rows::apply(session, pipeline, projection, changes, &listening, findings).await?;
-                // If any partition is on its first load, the record may be of the past.
+                // Prefer a partition that is on its first load, whose records may predate a change of the columns.
                 let own = parts.iter().filter(|part| part.stream == projection).map(|part| &part.checkpoint);
                 if let Some(checkpoint) = own.max_by_key(|checkpoint| checkpoint.is_on_first_load()) {
                     let known = self.catalogues.get(&projection);
@@ -190,7 +199,7 @@ impl Ingest {
         checkpoints.iter().zip(readings).for_each(|(checkpoint, reading)| self.absences.committed(checkpoint, reading));
         let mut pending = Pending::default();
         std::mem::take(&mut findings.pending).into_values().for_each(|each| pending.merge(each));
-        // The batch is in, so it must not be tried again or halved: only a fresh start can finish it.
+        // The batch is committed, so it must not be retried or halved. Only restarting the partitions can finish it.
         walk::send_triggers(&self.context, &pending).await.map_err(|fault| match fault {
             Fault::Failed(error) if error.code.action != crate::base::error::Action::Halt => Fault::Failed(error),
             _ => Fault::Unfinished,
@@ -219,6 +228,7 @@ impl Stage for Ingest {
     }
 
     async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()> {
+        // Ingest's only background work is the sweep.
         if let [part @ PartitionBatch { background: 1.., .. }] = parts {
             return self.sweep(session, part).await;
         }
@@ -228,6 +238,7 @@ impl Stage for Ingest {
             self.absences.weigh(session, &self.context, part, reading).await?;
         }
         let mut findings = Findings::default();
+        // A truncate must be alone in its batch.
         match (PartitionBatch::only(parts), truncate) {
             (Some(_), Some(_)) if self.is_dry_run => return Ok(()),
             (Some(part), Some(at)) => return self.truncate(session, part, at, &readings).await,
@@ -237,6 +248,7 @@ impl Stage for Ingest {
         for (&stream, changes) in &mut changes {
             changes.complete_until = self.is_past_repartition(session, stream).await?.then_some(i64::MAX);
         }
+        // The worker halves a failed batch. Once a single record fails, `look_ahead` may still get it applied.
         match (self.commit(session, parts, (&changes, &readings), &mut findings).await, PartitionBatch::only(parts)) {
             (Ok(()), _) => {}
             (Err(fault), None) => return Err(fault),

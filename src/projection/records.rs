@@ -1,4 +1,6 @@
-//! Decodes one partition's records in order, as operators have amended them, and notes what they say of the topic.
+//! The first step of ingest: decodes one partition's records in order, applying operators' skips and replacements.
+//!
+//! It also notes what the records reveal about the topic: offset gaps, snapshot markers, tables and columns.
 
 use super::columns::observe;
 use super::fold::{Item, Origin};
@@ -13,32 +15,34 @@ use crate::store::formats::evidence::{After, Evidence};
 use crate::store::formats::row::Version;
 use crate::store::formats::tables::Tables;
 
+/// The state of decoding a run of one partition's records. It starts from the checkpoint and is saved with the batch.
 #[derive(Debug, Clone)]
 pub struct Reading {
     epoch: i32,
     pub partition: i32,
-    /// The next offset, if there is no gap.
+    /// The offset that the next record will have, unless there is a gap.
     next: i64,
     /// Whether nothing has been read from the partition yet.
     is_new: bool,
-    /// These two as they will be stored.
+    /// The new `evidence` and `tables` for the checkpoint.
     pub evidence: Evidence,
     pub tables: Tables,
-    /// Whether these records have passed a gap in the offsets, and whether `evidence` says what that means.
+    /// Whether these records had a gap in their offsets.
     pub has_gap: bool,
+    /// Whether `Absences::weigh` has recorded in `evidence` how long the topic had gone unread at that gap.
     pub is_weighed: bool,
-    /// Those of marked snapshots, each with the offset of the last streamed change before it.
+    /// The rows of snapshots that have markers, each with the offset of the last streamed change before it.
     pub snapshot_rows: Vec<(Version, Option<i64>)>,
-    /// What these records have shown of their columns.
+    /// The columns and types seen in these records.
     pub seen: Catalogue,
-    /// The offsets of the updates that have a null, which may stand for an unchanged value.
+    /// The offsets of updates without an old row that contain a null, which may stand for an unchanged value.
     pub blind: Vec<i64>,
 }
 
 pub enum Read {
     Changes(Vec<Item>),
     Truncate(Version),
-    /// With the label that counts it.
+    /// The record changes no row. Holds the reason, which is a metric label.
     Ignored(&'static str),
 }
 
@@ -59,7 +63,7 @@ impl Reading {
         }
     }
 
-    /// Moves on to an offset.
+    /// Advances to an offset, and notes a gap if that is beyond the expected one.
     pub fn reach(&mut self, offset: i64) {
         if offset > std::mem::replace(&mut self.next, offset) {
             self.has_gap = true;
@@ -68,7 +72,7 @@ impl Reading {
         }
     }
 
-    /// The items are of the batch's first part.
+    /// Decodes the next record. The items have `part` 0, which the caller corrects in a batch of several partitions.
     pub async fn read(
         &mut self,
         decoder: &mut Decoder,
@@ -98,7 +102,8 @@ impl Reading {
             && change.kind == Kind::Delete
         {
             let place = |offset| Some((offset, crc32fast::hash(change.key.as_bytes())));
-            // A tombstone has no position, so it would pass for new where the delete before it was sent again.
+            // Ignore the tombstone right after a delete. It has no source position, so it would look like a new change
+            // even if the delete was re-sent.
             if change.source.position.is_some() {
                 self.evidence.deleted = place(record.offset);
             } else if deleted == place(record.offset - 1) && message.value.is_none() {
@@ -132,7 +137,7 @@ impl Reading {
         Ok(())
     }
 
-    /// For a record that an operator skipped. It may still be the one that marks a snapshot's start or end.
+    /// Handles a record that an operator skipped, which may still be a snapshot's start or end marker.
     pub async fn pass(&mut self, decoder: &mut Decoder, projection: &Projection, record: &Record) -> Result<()> {
         let source = decoder.source(projection, &record.message).await?;
         if source.snapshot.is_some() {
@@ -165,7 +170,7 @@ impl Reading {
         }
         let streamed = evidence.streamed.map(|streamed| streamed.offset);
         match version.source.snapshot {
-            // A tombstone names no connector.
+            // A tombstone has no `source`, so it does not count as a streamed change.
             None if !version.source.is_blank() => evidence.streamed = Some(version),
             None | Some(Snapshot::Unmarked) => {}
             Some(_) => self.snapshot_rows.push((version, streamed.filter(|offset| *offset < version.offset))),

@@ -1,8 +1,8 @@
-//! Knows when no partition holds older changes of a key that has moved to another.
+//! Adding partitions moves keys, so a key's older changes may still be unread in its former partition.
 //!
-//! Until then, a change that builds on such a row's earlier values needs a look at the other partitions, which is slow.
-//! Once a moved key has been seen, all that was sent under the old partition count is in the log. When that much is
-//! applied, the looks can end.
+//! Until they are applied, a partial update of such a row must read ahead in the other partitions, which is slow. Once
+//! a moved key has been seen, everything sent under the old partition count is in the topic. So this file notes the end
+//! offsets at that moment, and reading ahead stops when every checkpoint has reached them.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ pub struct OldPartitionEnds {
 }
 
 impl Ingest {
-    /// Takes note of what the log holds now, unless that has been done under this partition count.
+    /// Notes the partitions' end offsets, unless that has been done under this partition count.
     pub(super) async fn note_repartition(&mut self, index: usize) -> Attempt<()> {
         if !self.old_partition_ends.contains_key(&index) {
             let stream = &self.context.streams[index];
@@ -31,7 +31,8 @@ impl Ingest {
         Ok(())
     }
 
-    /// Asked anew for each batch, since a restore takes checkpoints back. It costs nothing until a key has moved.
+    /// Whether the noted offsets are all applied. Checked for each batch, because a restore moves checkpoints back.
+    /// Costs nothing until a key has moved.
     pub(super) async fn is_past_repartition(&mut self, session: &mut dyn Session, index: usize) -> Attempt<bool> {
         let Some(OldPartitionEnds { topic, ends }) = self.old_partition_ends.get(&index) else { return Ok(false) };
         let stream = &self.context.streams[index];

@@ -1,5 +1,5 @@
-//! The body of an ingest transaction for one projection: read the stored rows, fold, write what differs, and note
-//! the join keys that the views must hear of.
+//! The body of an ingest transaction for one projection. `apply` reads the stored rows, folds the changes over them,
+//! writes the rows that differ, and collects the join keys for which the views need triggers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,23 +29,24 @@ use crate::store::{self, MAX_READ_BYTES, Query, Session, Writes};
 #[derive(Debug, Clone, Default)]
 pub struct Changes {
     pub items: Vec<Item>,
-    /// These three are the same in all of the topic's checkpoints.
+    /// `truncated`, `pass` and `reload` are the same in all of the stream's checkpoints.
     pub truncated: Truncates,
     pub pass: i32,
     pub reload: Option<Reload>,
-    /// What these changes' partitions know.
+    /// The source tables known to the batch's partitions.
     pub tables: Tables,
-    /// By partition: as in `Fold`.
+    /// For `gaps`, `superseded`, `complete_until` and `has_looked`, see the fields of `Fold`.
     pub gaps: BTreeMap<i32, i64>,
     pub superseded: BTreeMap<i32, i64>,
-    /// As in `Fold`. `None` if nothing is known of the other partitions.
+    /// `None` if nothing is known of the other partitions.
     pub complete_until: Option<i64>,
     pub has_looked: bool,
-    /// The batch's only record has failed once, and is tried in the way that offends no unique index needlessly.
+    /// Set when `look_ahead` retries a record. Rows are then deleted and reinserted, so that a unique index sees no
+    /// conflict between old and new values.
     pub careful: bool,
-    /// Rows that a reload has not reached, and that must give up a unique value.
+    /// Rows that a reload has not reached, and that are deleted because another row needs their unique value.
     pub evicted: BTreeSet<Key>,
-    /// These two are as in `Reading`, the second with partitions.
+    /// `seen` and `blind` are collected from each `Reading`. `blind` holds partition and offset.
     pub seen: Catalogue,
     pub blind: BTreeSet<(i32, i64)>,
 }
@@ -53,11 +54,11 @@ pub struct Changes {
 /// What the transaction has found so far, across projections.
 #[derive(Default)]
 pub struct Findings {
-    /// By part.
+    /// The pending keys, by index of the partition batch.
     pub pending: BTreeMap<usize, Pending>,
-    /// By projection: changes older than their rows.
+    /// By projection: how many changes were ignored as older than their rows.
     pub stale: BTreeMap<usize, usize>,
-    /// These three are as in `Fold`.
+    /// For `awaited`, `collision` and `remarks`, see the fields of `Fold`.
     pub awaited: BTreeSet<Key>,
     pub collision: Option<(Collision, Tables)>,
     pub remarks: Vec<(usize, Version, Remark)>,
@@ -86,7 +87,7 @@ impl Changes {
     }
 }
 
-/// Some documents as they are stored, each under what it is about.
+/// Drafts or handoffs as they were read: for each key or move, the `_id` and the document, if one exists.
 struct Stored<T>(BTreeMap<T, (RawBson, Option<RawDocumentBuf>)>);
 
 impl<T: Ord> Stored<T> {
@@ -105,7 +106,7 @@ impl<T: Ord> Stored<T> {
         self.0.iter().filter_map(|(about, (_, document))| Some((about, document.as_deref()?)))
     }
 
-    /// The writes that leave each as `wanted` gives it.
+    /// The writes that turn each document into what `wanted` returns for it. `None` deletes the document.
     fn writes(self, wanted: impl Fn(&T, RawBson) -> Option<RawDocumentBuf>) -> Result<Writes> {
         let mut writes = Writes::default();
         for (about, (id, before)) in self.0 {
@@ -128,7 +129,7 @@ async fn read(
         .collect())
 }
 
-/// Some rows, without their columns.
+/// Reads rows without their columns.
 pub async fn versions(
     session: &mut dyn Session,
     projection: &Projection,
@@ -142,7 +143,8 @@ pub async fn versions(
     Ok(rows)
 }
 
-/// `views` are those that want triggers. Returns what `observe::nulled` has found.
+/// Applies the changes of the projection at `index`, inside the caller's transaction. Collects pending keys only for
+/// `views`. Returns the result of `observe::nulled`.
 pub async fn apply(
     session: &mut dyn Session,
     pipeline: &Pipeline,
@@ -170,7 +172,7 @@ pub async fn apply(
         refold: reread.map(|reload| Refold { reload, shown: BTreeMap::new() }),
         ..Fold::default()
     };
-    // In a key shift, the row under a key update's new key tells which one has left the old.
+    // Read the new keys of key updates too. In a key shift, the row there tells which row has left the old key.
     let deletes = changes.items.iter().filter(|item| item.change.kind == Kind::Delete);
     let new_keys = deletes.filter_map(|item| item.change.moved.as_ref());
     let keys: BTreeSet<_> =
@@ -179,13 +181,14 @@ pub async fn apply(
     for (key, document) in &stored {
         match &mut fold.refold {
             None => drop(fold.rows.insert(key.clone(), Row::from_document(document, projection)?)),
-            // It writes over a document that is not ours.
+            // A reload overwrites a document that viewkeeper did not write.
             Some(refold) => match Row::unless_foreign(document)? {
                 Some(row) if row.pass == pass => drop(fold.rows.insert(key.clone(), row)),
                 row => refold.shown.extend(row.map(|row| (key.clone(), row))),
             },
         }
     }
+    // In a reload, the rows that it has not reached are folded from their drafts.
     let unreached = fold.refold.iter().flat_map(|refold| refold.shown.keys());
     let drafts = unreached.map(|key| (key.clone(), reload::draft_id(&projection.name, key))).collect();
     let drafts = Stored::read(session, reload::DRAFTS, drafts).await?;
@@ -202,18 +205,20 @@ pub async fn apply(
         fold.handoffs.insert(moved.clone(), Handoff::from_document(document)?);
     }
 
-    // A change may build on a row that a new alias has not reached yet.
+    // A partial update may need values from a row that still has a column's former name.
     fold.rows.values_mut().for_each(|row| rename(row, projection));
     let before = |key: &Key| fold.rows.get(key).and_then(|row| Some((&row.version, row.columns.as_deref()?)));
     let items = if changes.blind.is_empty() { &[][..] } else { &changes.items };
     let nulled = observe::nulled(items, before, |record| changes.blind.contains(&(record.partition, record.offset)));
     let rows = fold.rows.values().chain(fold.refold.iter().flat_map(|refold| refold.shown.values()));
     let mut versions = rows.map(|row| &row.version).chain(changes.items.iter().map(|item| &item.version));
+    // With rows of several tables, the fold needs the renames that other partitions have seen.
     let first = versions.find_map(|version| version.source.table);
     if versions.any(|version| version.source.table.is_some_and(|table| Some(table) != first)) {
         learn_tables(session, &pipeline.name, &projection.name, &mut fold.tables).await?;
     }
 
+    // The findings are passed on even if the fold fails, because `look_ahead` needs them.
     let folded = fold.apply(&changes.items);
     findings.awaited.append(&mut fold.awaited);
     findings.remarks.append(&mut fold.remarks);
@@ -223,6 +228,7 @@ pub async fn apply(
 
     let shown = fold.refold.map(|refold| refold.shown).unwrap_or_default();
     fold.rows.values_mut().for_each(|row| row.pass = pass);
+    // Write the rows that the fold changed, and collect their old and new join keys.
     let mut readers = readers(pipeline, index);
     readers.retain(|(view, ..)| views.contains(view));
     let mut writer = Writer::new(pipeline, index);
@@ -267,14 +273,14 @@ impl<'a> Writer<'a> {
         Self { projection, writes: Writes::default(), events }
     }
 
-    /// `record` is what the event names as its cause.
+    /// Writes a row if it differs. `record` is the record that the event names as its cause.
     pub fn put(&mut self, before: Option<&RawDocument>, after: RawDocumentBuf, record: &Version) -> Result<()> {
         self.events.row(before, &after, record)?;
         self.writes.change(before, Some(after));
         Ok(())
     }
 
-    /// Leaves a marker in the row's place, at `version`.
+    /// Replaces the row with a delete marker at `version`.
     pub fn remove(&mut self, document: &RawDocument, row: &Row, version: Version) -> Result<()> {
         let remains = row.last().filter(|_| self.projection.deletes == Deletes::Soft);
         let marker = Row { version, remains, pass: row.pass, others: row.others.clone(), ..Row::default() };
@@ -295,7 +301,7 @@ fn values(row: &mut Row) -> impl Iterator<Item = &mut RawDocumentBuf> {
     row.columns.iter_mut().chain(row.remains.iter_mut().map(|(_, columns)| columns)).chain(displaced)
 }
 
-/// Gives a row's columns their present names. Beside its present name, a former one is another column.
+/// Renames a row's columns according to `aliases`. If the row has both names, they are two columns and both stay.
 fn rename(row: &mut Row, projection: &Projection) {
     for columns in values(row).filter(|_| !projection.aliases.is_empty()) {
         let mut renamed = RawDocumentBuf::new();
@@ -308,7 +314,7 @@ fn rename(row: &mut Row, projection: &Projection) {
     }
 }
 
-/// Gives a row the names of the present settings, and takes from it what they do not keep.
+/// Converts a row to the present settings: renames its columns, and drops the values that are no longer kept.
 pub fn conform(row: &mut Row, projection: &Projection) {
     rename(row, projection);
     row.remains.take_if(|_| projection.deletes == Deletes::Hard);
@@ -325,7 +331,7 @@ fn sized(document: RawDocumentBuf) -> Result<RawDocumentBuf> {
     }
 }
 
-/// The nodes that read a projection, each with its view's index and its own.
+/// The nodes that read a projection, as (view index, node index, node).
 fn readers(pipeline: &Pipeline, projection: usize) -> Vec<(usize, usize, &Node)> {
     let nodes = pipeline
         .views
@@ -335,8 +341,8 @@ fn readers(pipeline: &Pipeline, projection: usize) -> Vec<(usize, usize, &Node)>
     nodes.filter(|(_, _, node)| node.projection == projection).collect()
 }
 
-/// The node's old and new join keys, unless nothing that it uses has changed. The old one comes from the stored row,
-/// since a message's `before` is often null or made up.
+/// A row's old and new join keys for a node, or nothing if no column that the node uses has changed. The old key comes
+/// from the stored row, because a message's `before` is often null or holds dummy values.
 fn affected<'a>(
     node: &'a Node,
     before: Option<&'a RawDocument>,

@@ -1,7 +1,7 @@
-//! Goes through all of a projection's rows, a page between live batches.
+//! The sweep: a scan of all of a projection's rows, one page at a time between live batches.
 //!
-//! At the end of a reload it deals with the rows that the reload did not reach. After a snapshot it takes a census of
-//! the rows that are older.
+//! At the end of a reload, it keeps, replaces or removes the rows that the reload did not reach. After a snapshot, it
+//! counts the rows that are older than the snapshot.
 
 use std::collections::BTreeMap;
 
@@ -23,20 +23,20 @@ use crate::store::{self, MAX_READ_BYTES, Query, Session, finish};
 #[derive(Debug, PartialEq)]
 enum Fate {
     Stays,
-    /// It stays, and the projection is incomplete.
+    /// The row stays, and the projection is incomplete.
     Unconfirmed,
-    /// Its draft takes its place.
+    /// The row's draft replaces it.
     Replaced,
-    /// It was pruned and stays so, with its draft's values.
+    /// The row was pruned and stays deleted, but its soft delete marker gets the draft's values.
     Refilled,
     Removed,
 }
 
-/// Pure. A draft means that the log has the row's key, but only in records older than the row.
+/// Decides about an unreached row. A draft means that the topic has the key, but only in records older than the row.
 fn fate(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, epoch: i32) -> Fate {
     let (request, version) = (&reload.request, &row.version);
     let is_in_range = version.epoch == epoch && sweep.is_in_range(version);
-    // The draft is then what retention has spared in a partition that the key had left.
+    // If retention deleted the row's record, a draft comes from older records in a partition that the key had left.
     let is_trimmed = reload.trimmed && version.epoch == epoch && !is_in_range;
     let values = row.columns.as_ref().or(row.remains.as_ref().map(|(_, columns)| columns));
     let has_value =
@@ -47,7 +47,7 @@ fn fate(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, epoch: i
         _ if !request.reads => return Fate::Stays,
         (_, Some(_)) if request.exact && !is_trimmed => return Fate::Replaced,
         (None, Some(draft)) if draft.columns.is_none() => return Fate::Replaced,
-        // What is left are markers, of which only a soft delete's has values.
+        // Only a soft delete's marker has values that could be outdated.
         (None, _) if values.is_none() => return Fate::Stays,
         (None, Some(draft)) if row.remains.as_ref().is_some_and(|(last, _)| last.is_at(&draft.version)) => {
             return Fate::Refilled;
@@ -65,16 +65,17 @@ fn fate(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, epoch: i
         {
             Fate::Removed
         }
-        // Its record is gone, and so is any later one: a tombstone took them. Or it now has another key.
+        // The row's record is gone, and so is any later one: a tombstone compacted them away. Or its key changed.
         None if is_in_range && (reload.compacted || request.rekeyed) => Fate::Removed,
-        // The census counts it, for `prune`.
+        // The count after the snapshot reports this row, for `prune`.
         _ if is_left_out => Fate::Stays,
         _ if request.new_log && version.epoch < epoch || is_in_range || is_outdated => Fate::Unconfirmed,
         _ => Fate::Stays,
     }
 }
 
-/// Counts a live row, and returns the place of the snapshot that it is older than. Pure.
+/// If the row is live and older than its table's snapshot, returns that snapshot's index in `spans`. Also counts a live
+/// row as unconfirmed if its table has no whole snapshot.
 fn count(sweep: &mut Sweep, row: &Row) -> Option<usize> {
     row.columns.as_ref()?;
     let place = sweep.span_of(&row.version);
@@ -82,7 +83,7 @@ fn count(sweep: &mut Sweep, row: &Row) -> Option<usize> {
     place.filter(|place| sweep.spans[*place].follows(&row.version))
 }
 
-/// Counts a row that a reload has written, if `prune` had removed it. Pure.
+/// Counts a row that a reload has written, if `prune` had removed it.
 fn count_revived(sweep: &mut Sweep, row: &Row) {
     let is_pruned = sweep.pruned_before.is_some_and(|before| row.version.time < before.timestamp_millis());
     sweep.revived += i64::from(row.columns.is_some() && is_pruned);
@@ -109,7 +110,7 @@ impl Ingest {
         Ok(())
     }
 
-    /// Returns how many rows it went through.
+    /// Sweeps one page, and returns how many rows it had.
     async fn next_page(
         &self,
         session: &mut dyn Session,
@@ -137,7 +138,7 @@ impl Ingest {
                 _ => unreached.push(store::id(document).into()),
             }
         }
-        // The snapshot did carry a row whose record an operator skipped.
+        // A row whose snapshot record an operator skipped was not left out of the snapshot.
         let skipped = skipped::records(session, &projection.name, older.keys()).await?;
         for (key, place) in older {
             sweep.left_out[place] +=
@@ -181,11 +182,12 @@ impl Ingest {
             }
             conform(&mut row, projection);
             if fate == Fate::Removed {
-                // Under another key it was never deleted, so nothing of it is kept.
+                // A row that moved to another key was never deleted, so not even a soft delete keeps its values.
                 if reload.request.rekeyed {
                     (row.columns, row.remains) = (None, None);
                 }
-                // At the record of its values, which brings it back if later settings give that record this key again.
+                // Place the marker at the record of the row's values. If later settings give that record this key
+                // again, it then brings the row back.
                 let version = stored.remains.map_or(stored.version, |(last, _)| last);
                 writer.remove(document, &row, version)?;
             } else if row != stored {

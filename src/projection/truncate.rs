@@ -1,7 +1,7 @@
-//! Applies a truncate, which stands in one partition and concerns its table's rows in all of them.
+//! Applies a truncate. The record is in one partition, but removes its table's older rows from all of them.
 //!
-//! First it is noted in every checkpoint of the topic, so that older records still to come are ignored. Then the
-//! older rows are deleted, a page in each transaction. Only then is the record passed, so a crash starts it again.
+//! First the truncate is noted in every checkpoint of the topic, so that older records read later are ignored. Then the
+//! older rows are deleted, one page per transaction. The checkpoint advances last, so a crash repeats the work.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -33,7 +33,7 @@ impl Ingest {
         let context = self.context.clone();
         let projection = &context.pipeline.projections()[part.stream];
         let order = Changes::under(&part.checkpoint).order(projection);
-        // One that is sent again removes no more than it did the first time.
+        // A re-sent truncate keeps its first version, so it removes no more than it did the first time.
         let is_same = |known: &&Version| {
             known.epoch == at.epoch
                 && by_source(&known.source, &at.source) == Some(Ordering::Equal)
@@ -44,7 +44,7 @@ impl Ingest {
         readings.iter().for_each(|reading| tables.merge(&reading.tables));
         learn_tables(session, context.name(), &projection.name, &mut tables).await?;
         let truncate = Truncate { at, formerly: tables.formerly(at.source.table) };
-        // A reload of the whole log brings back a row that was another table's.
+        // A reload of the untrimmed topic brings back any row of another table that is deleted by mistake.
         let is_mended = part.checkpoint.reload.as_ref().is_some_and(|reload| reload.request.reads && !reload.trimmed);
         let other_table = tables.other_than(at.source.table).filter(|_| at.source.table.is_some() && !is_mended);
         part.checkpoint =
@@ -65,7 +65,7 @@ impl Ingest {
                         let rows = format!("some rows of {} may be of {other}", projection.name);
                         return Err(TRUNCATE_UNCLEAR.error(format_args!("{own} was truncated, but {rows}")).into());
                     }
-                    // A soft delete that has overtaken the truncate stays, without its columns.
+                    // A soft delete that is later than the truncate keeps its version, and loses its columns.
                     items.push(delete(if order.is_before(&at, &row.version) { row.version } else { at }));
                 } else if row.displaced.is_some_and(|old| old.is_live() && order.is_before(&old.version, &at)) {
                     items.push(delete(at));
@@ -91,7 +91,7 @@ impl Ingest {
     }
 }
 
-/// Returns the truncating partition's checkpoint as written, or `None` if the partition is no longer ours.
+/// Notes the truncate in all of the stream's checkpoints. Returns `own` as written, or `None` if it was fenced.
 async fn note(
     session: &mut dyn Session,
     own: &Checkpoint,

@@ -1,8 +1,11 @@
-//! Walks from changed join keys up to the roots that contain them, and sends one trigger for each root.
+//! The last step of ingest: walks from the join keys of changed rows up to the roots, and sends a trigger for each. For
+//! example, a changed line leads to its invoice, and the invoice to the customer whose document is rebuilt.
 //!
-//! This comes after the commit. Inside it, a line and its invoice inserted at once by two replicas would each miss the
-//! other; after it, at least one of the two walks sees both. A step that fans out widely is not taken here: its keys
-//! go to every partition of the view, whose owners walk on from them behind their live work.
+//! The walk runs after the commit. Inside the transaction, a line and its invoice that two replicas insert at once
+//! would each miss the other. After it, at least one of the two walks sees both.
+//!
+//! A step that finds many rows is a fan-out. Its keys go to every trigger partition, whose owners continue the walk as
+//! background work.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +22,7 @@ use crate::store::formats::pending::{Pending, Times};
 use crate::store::formats::row;
 use crate::store::formats::trigger::{self, Trigger};
 
-/// The keys of one fan-out trigger, well within Kafka's default limit on a record.
+/// The size at which a fan-out's keys are split into another trigger. Well below Kafka's default record limit.
 const MAX_TRIGGER_BYTES: usize = 256 * 1024;
 
 /// One step of a walk: from a node's keys to its parent's.
@@ -37,7 +40,7 @@ impl<'a> Step<'a> {
         Some(Self { pipeline, view, node, parent: view.nodes[node].parent? })
     }
 
-    /// The query for the parent rows. `None` when the keys are already the parent's own.
+    /// The query for the parent rows. `None` if the parent joins upwards on the same columns, so the keys carry over.
     pub fn query(&self, keys: &BTreeSet<Key>) -> Option<Query> {
         let (joined, parent) = (&self.view.nodes[self.node].parent_columns, &self.view.nodes[self.parent]);
         let query =
@@ -45,23 +48,25 @@ impl<'a> Step<'a> {
         (*joined != parent.columns).then(query)
     }
 
-    /// The parent's keys among that query's results.
+    /// The parent's join keys in one page of that query's results.
     pub fn keys(&self, page: &[RawDocumentBuf]) -> impl Iterator<Item = Key> {
         let parent = &self.view.nodes[self.parent];
         page.iter().filter_map(|document| Key::of(&row::seen_by(parent, document)?, &parent.columns))
     }
 }
 
+/// Walks all the views concurrently, and returns once Kafka has acknowledged their triggers.
 pub async fn send_triggers(context: &Context, pending: &Pending) -> Attempt<()> {
     let views: BTreeSet<_> = pending.keys.keys().map(|(view, _)| *view).collect();
     let walks: Vec<_> = views.into_iter().map(|view| walk(context, view, pending)).collect();
     futures::future::join_all(walks).await.into_iter().collect()
 }
 
+/// Walks one view from its pending keys to its roots, and sends its triggers.
 async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> {
     let pipeline = &context.pipeline;
     let (mut frontier, mut fan_outs) = (pending.by_node(pipeline, view), Vec::new());
-    // Children stand after their parents, so each node has all its keys by the time that it is reached.
+    // Children come after their parents in `nodes`, so in reverse order each node has all its keys when it is reached.
     for node in (0..frontier.len()).rev() {
         let Some(step) = Step::from(pipeline, view, node).filter(|_| !frontier[node].is_empty()) else { continue };
         let keys = std::mem::take(&mut frontier[node]);
@@ -73,7 +78,7 @@ async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> 
 
     let (topic, partitions) = (&context.streams[context.triggers_of(view)].topic, context.trigger_partitions(view));
     let mut messages = Vec::new();
-    // A join column can hold more than a key can. No row has such a key, and Kafka might refuse its trigger.
+    // A join column's value can be too long for a key. No row has such a key, and Kafka might reject the trigger.
     for root in std::mem::take(&mut frontier[0]).into_iter().filter(|root| root.as_bytes().len() <= MAX_KEY_BYTES) {
         let partition = Partition::new(topic, trigger::partition(&root, partitions));
         messages.push((partition, Trigger::Root(root, pending.time).to_message()));
@@ -87,10 +92,10 @@ async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> 
     context.deps.broker.produce(messages).await
 }
 
-/// The parent's keys, or `None` once the step has found too many more rows than it had keys.
+/// Takes one step, and returns the parent's keys. `None` for a fan-out: over `wide_fan_out` more rows than keys.
 async fn reach(context: &Context, step: &Step<'_>, keys: &BTreeSet<Key>) -> Attempt<Option<BTreeSet<Key>>> {
     let Some(query) = step.query(keys) else { return Ok(Some(keys.clone())) };
-    // Keys too large for a trigger are walked here, however far.
+    // Keys that are too large for a trigger are walked here, however many rows they find.
     let can_be_sent = keys.iter().all(|key| key.as_bytes().len() <= MAX_KEY_BYTES);
     let (mut pages, mut reached, mut rows) = (context.deps.store.scan(query).await?, BTreeSet::new(), 0);
     while let Some(page) = pages.next().await? {

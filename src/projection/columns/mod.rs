@@ -1,7 +1,9 @@
-//! Checks a pipeline against the column catalogue. Pure, and the same in `preview` and in the service.
+//! Checks a pipeline against the column catalogue. The checks do no I/O, and `preview` runs the same ones.
 //!
-//! A relational column has one type, so what cannot work on it is an error. In a schemaless source, and in a JSON
-//! column, the data may be valid as it stands, and the same finding is a warning.
+//! A relational column has one type, so a join of numbers to text, say, is an error. In a schemaless source or a JSON
+//! column such data may be valid, so the same finding is a warning.
+//!
+//! `names` and `types` hold the checks. `observe` collects columns from records, and `save` stores them.
 
 mod names;
 pub mod observe;
@@ -29,12 +31,12 @@ pub fn of_projection(projection: &Projection, catalogue: &Catalogue) -> Vec<Erro
     found
 }
 
-/// The errors and warnings about what a view asks of its projections.
+/// The errors and warnings about the columns that a view uses.
 pub fn of_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Vec<Error> {
     let (subject, mut found) = (format!("the view {}", view.name), Vec::new());
     for (place, node) in view.nodes.iter().enumerate() {
         let Some(catalogue) = catalogues.get(&node.projection) else { continue };
-        // `value` and an aggregate may also pick a flattened embed's column, or a path into one of the row's.
+        // `value` and aggregates may also name a flattened embed's column, or a path inside a column of the row.
         let is_elsewhere = |name: &String| {
             let mut picked = node.aggregates.iter().filter_map(|(_, aggregate)| aggregate.field()).chain(&node.value);
             let is_path = name.split_once('.').is_some_and(|(column, _)| catalogue.columns.contains_key(column));
@@ -68,7 +70,8 @@ pub fn warnings(pipeline: &Pipeline, catalogues: &Catalogues) -> Vec<Error> {
     all.filter(|found| found.code.is_warning() && told.insert(found.message.clone())).collect()
 }
 
-/// Of an inherited projection: marks and returns the columns whose stored timestamps are too coarse for the pipeline.
+/// For a projection with format 1 rows, whose timestamps were cut to milliseconds: marks and returns the columns that
+/// the pipeline compares and that need a reload to get their finer digits.
 pub fn refine(pipeline: &Pipeline, index: usize, catalogue: &mut Catalogue) -> BTreeSet<String> {
     if !catalogue.is_inherited {
         return BTreeSet::new();

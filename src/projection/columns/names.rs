@@ -1,4 +1,4 @@
-//! Whether the columns that a pipeline names are there.
+//! Checks that the columns that a pipeline names exist, and warns of columns that may be wrong in some rows.
 
 use crate::base::error::{
     COLUMN_GONE, COLUMN_MISSPELT, COLUMN_STOPPED, DEFAULT_MISSED, Error, NAME_UNSEEN, VALUE_NULLED,
@@ -37,7 +37,7 @@ pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, colu
             )))
         });
     }
-    // An inherited row may have a field that no record has had since.
+    // A schemaless row from format 1 may have a field that no record has had since.
     let is_unsure = catalogue.is_full || catalogue.is_inherited && projection.is_schemaless();
     if !catalogue.has_rows || is_unsure || column == STATE {
         return None;
@@ -57,7 +57,7 @@ pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, colu
     })
 }
 
-/// What has befallen the stored columns since the last snapshot.
+/// The warnings about stored columns that have stopped, been nulled or been added since the last snapshot.
 pub fn mishaps(projection: &Projection, catalogue: &Catalogue) -> Vec<Error> {
     let mut found = Vec::new();
     for (name, column) in catalogue.columns.iter().filter(|(name, _)| projection.stores(name)) {

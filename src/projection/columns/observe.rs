@@ -1,4 +1,4 @@
-//! Notes what records show of their columns, for the column catalogue. Pure.
+//! Collects the names and types of the columns in decoded records, for the column catalogue. Does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -14,9 +14,9 @@ use crate::store::formats::columns::{Catalogue, Mishap};
 use crate::store::formats::evidence::Layout;
 use crate::store::formats::row::Version;
 
-/// What a checkpoint may spend on the layouts of its partition's tables.
+/// The most bytes that a checkpoint may use for the column lists of its partition's tables.
 const MAX_LAYOUT_BYTES: usize = 64 * 1024;
-/// PostgreSQL moves values out of a row once the row has about 2 kB.
+/// PostgreSQL moves values out of a row (TOAST) once the row has about 2 kB.
 const LARGE_VALUE_BYTES: usize = 1024;
 
 /// Notes one record, given as its changes and their shape.
@@ -55,7 +55,8 @@ pub fn note(
     }
 }
 
-/// Compares a whole row with its table's row before it in the same partition: another may be behind an `ALTER`.
+/// Finds added and dropped columns by comparing a whole row with its table's previous row. Only the same partition is
+/// compared, because another partition may still be reading records from before an `ALTER`.
 fn compare_layout(
     seen: &mut Catalogue,
     layouts: &mut Vec<Layout>,
@@ -73,7 +74,7 @@ fn compare_layout(
     };
     layouts[..=place].rotate_right(1);
     let layout = &mut layouts[0];
-    // Lower positions with a later time are a failover. Otherwise the record is sent or read again.
+    // A lower position means a re-sent or replayed record, unless its time is later, as after a failover.
     let is_repeat = by_position(&record.source, &layout.source).is_some_and(|order| order.is_lt())
         && by_source(&record.source, &layout.source).is_some();
     if record.offset <= layout.offset || is_repeat {
@@ -93,7 +94,7 @@ fn compare_layout(
             column.mishaps.insert(Mishap::Added, record.time);
         }
     }
-    // Other formats can leave out a column that the table still has. A rename keeps the column's place.
+    // Formats other than Debezium's can omit a column that still exists. A rename keeps the column's position.
     let is_renamed = |place: usize| before.len() == now.len() && !before.contains(&now[place]);
     for (place, name) in before.iter().enumerate().filter(|(_, name)| !now.contains(name)) {
         let Some(column) = seen.entry(projection, name) else { continue };
@@ -114,8 +115,8 @@ fn is_at_risk(value: RawBsonRef<'_>) -> bool {
     }
 }
 
-/// The columns in which an update without its old row put null in the place of a large value, each with the record's
-/// time. `stored` gives the rows before the items, and `is_blind` picks such updates.
+/// The columns in which an update without its old row replaced a large value with null, each with the record's time.
+/// `stored` gives the rows as they were before the items, and `is_blind` selects such updates.
 pub fn nulled<'a>(
     items: &'a [Item],
     stored: impl Fn(&Key) -> Option<(&'a Version, &'a RawDocument)>,
@@ -124,7 +125,7 @@ pub fn nulled<'a>(
     let (mut rows, mut found) = (BTreeMap::new(), Vec::new());
     for Item { change, version, .. } in items {
         let Kind::Upsert { columns, unchanged: Unchanged::Named(left_out) } = &change.kind else { continue };
-        // Only a large row has a large value, so a key that has had none need not be kept.
+        // Only a large row can have a large value, so keys whose rows were always small are not tracked.
         let is_large = |row: &RawDocument| row.as_bytes().len() >= LARGE_VALUE_BYTES;
         let earlier = rows.get(&change.key).copied().or_else(|| stored(&change.key).filter(|(_, row)| is_large(row)));
         if earlier.is_some() || is_large(columns) {

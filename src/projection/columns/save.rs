@@ -1,4 +1,4 @@
-//! Stores what a batch has shown of a projection's columns, in the transaction that writes its rows.
+//! Updates a projection's column catalogue from a batch, in the transaction that writes the batch's rows.
 
 use crate::base::error::{Attempt, COLUMN_GONE};
 use crate::decode::Traits;
@@ -11,7 +11,7 @@ use crate::store::formats::columns::{Catalogue, Column};
 use crate::store::formats::marker;
 use crate::store::formats::reload::Request;
 
-/// Whether rows that were ordered by `before` may stand otherwise by `after`.
+/// Whether rows may sort differently under `after` than under `before`, as when an enum's labels were reordered.
 fn is_reordered(before: &Catalogue, after: &Catalogue) -> bool {
     after.columns.iter().any(|(name, new)| {
         let unseen = Column::default();
@@ -25,8 +25,8 @@ fn is_reordered(before: &Catalogue, after: &Catalogue) -> bool {
     })
 }
 
-/// Returns the catalogue as it will be stored, or `None` if `seen` adds nothing to `known`, an earlier state of it.
-/// `nulled` is from `sight::nulled`.
+/// Merges `seen` into the stored catalogue and returns the result. Returns `None` if `seen` adds nothing to `known`,
+/// the cached catalogue. `nulled` is the result of `observe::nulled`.
 pub async fn learn(
     session: &mut dyn Session,
     pipeline: &Pipeline,
@@ -50,7 +50,7 @@ pub async fn learn(
     let before = all.remove(&index).unwrap_or_default();
     let mut after = with_seen(before.clone());
 
-    // A column that was lost in the topic's past may come back further on. Until it does, the views halt.
+    // In a first load or a reload, a dropped column may come back later in the topic. Until then only the views halt.
     let is_live = checkpoint.reload.is_none() && !checkpoint.is_on_first_load();
     let mut lost = seen.columns.iter().filter(|(_, column)| is_live && column.is_gone());
     if let Some((name, _)) = lost.find(|(name, _)| columns::is_named(pipeline, index, name)) {
@@ -72,7 +72,7 @@ pub async fn learn(
     }
     after.save(session).await?;
 
-    // A view that can no longer be right halts at its next build, and no change may come to trigger one.
+    // Backfill the views that are reordered or broken. A broken view halts at its next build, which might never come.
     let is_reordered = is_reordered(&before, &after);
     all.insert(index, after);
     let outdated =

@@ -10,7 +10,7 @@ use crate::pipeline::expression::{Expression, Input, Operand};
 use crate::pipeline::{Aggregate, Pipeline, Projection, View};
 use crate::store::formats::columns::{Catalogue, Column, Width};
 
-/// A column that has had values.
+/// A column in which values have been seen, such as one side of a join or a comparison.
 #[derive(Clone, Copy)]
 struct Side<'a> {
     projection: &'a Projection,
@@ -23,7 +23,7 @@ fn listed(kinds: &BTreeSet<Kind>) -> String {
     Vec::from_iter(kinds.iter().map(|kind| kind.plural())).join(" and ")
 }
 
-/// How to make these columns hold one kind. `kinds` has those of a literal too.
+/// Advice on how to give these columns one type. `kinds` includes the types of any literals.
 fn mend(sides: &[Side<'_>], kinds: &BTreeSet<Kind>) -> String {
     let has = |kind| kinds.contains(&kind);
     let (kind, cast) = match () {
@@ -54,7 +54,7 @@ impl<'a> Side<'a> {
         Some(Self { projection, catalogue, name, column })
     }
 
-    /// Whether values of several kinds are nothing odd in it.
+    /// Whether the column may validly hold values of several types.
     fn is_loose(self) -> bool {
         self.projection.is_schemaless() || self.column.traits.contains(Traits::JSON)
     }
@@ -86,7 +86,7 @@ pub fn key(projection: &Projection, catalogue: &Catalogue) -> Option<Error> {
     )))
 }
 
-/// The errors and warnings of one level of a view.
+/// The errors and warnings of one node of a view.
 pub fn level(pipeline: &Pipeline, view: &View, place: usize, catalogues: &Catalogues) -> Vec<Error> {
     let node = &view.nodes[place];
     let side = |place: usize, name| {
@@ -110,7 +110,7 @@ pub fn level(pipeline: &Pipeline, view: &View, place: usize, catalogues: &Catalo
     found
 }
 
-/// The names of a level's `min` and `max` aggregates, each with the column that it goes over.
+/// The names of a node's `min` and `max` aggregates, each with the column that it aggregates.
 fn extremes(view: &View, place: usize) -> impl Iterator<Item = (&String, &str)> {
     let node = &view.nodes[place];
     node.aggregates.iter().filter_map(move |(name, aggregate)| {
@@ -120,7 +120,7 @@ fn extremes(view: &View, place: usize) -> impl Iterator<Item = (&String, &str)> 
     })
 }
 
-/// The level and the column that an operand reads, if it reads one.
+/// The node and the column that an operand reads, if any.
 fn source<'a>(view: &'a View, place: usize, operand: &'a Operand, is_filter: bool) -> Option<(usize, &'a str)> {
     let (nodes, node) = (&view.nodes, &view.nodes[place]);
     match operand {
@@ -141,7 +141,7 @@ fn source<'a>(view: &'a View, place: usize, operand: &'a Operand, is_filter: boo
     }
 }
 
-/// The columns of a level whose values the view joins on, orders or compares.
+/// The columns of a node that the view joins on, sorts by or compares.
 pub fn compared(view: &View, place: usize) -> Vec<String> {
     let node = &view.nodes[place];
     let below = node.children.iter().flat_map(|&child| &view.nodes[child].parent_columns);
@@ -167,7 +167,7 @@ fn join(own: Side<'_>, parents: Side<'_>) -> Option<Error> {
     })
 }
 
-/// A `char(6)` has 'NW1   ' where the other side has 'NW1'.
+/// Checks a join for padding: a `char(6)` has `'NW1   '` where the other side has `'NW1'`.
 fn padding(a: Side<'_>, b: Side<'_>) -> Option<Error> {
     let is_padded = |side: Side<'_>| {
         side.column.traits.contains(Traits::PADDED) && matches!(side.column.width, Some(Width::Fixed(_)))
@@ -199,7 +199,7 @@ fn order(side: Side<'_>, uses_index: bool) -> Option<Error> {
     unlisted.or_else(|| digits(side))
 }
 
-/// For a column that is ordered or added up.
+/// Checks that a column that is sorted or added up does not hold numbers as text.
 fn digits(side: Side<'_>) -> Option<Error> {
     let (Column { kinds, traits, labels, .. }, path) = (side.column, side.path());
     let advice = "so 95.00 would outrank 120.00; give it the cast `decimal` under `types`";

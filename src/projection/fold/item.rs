@@ -1,52 +1,53 @@
-//! A change as the fold takes it, and what the fold has to say of it.
+//! The fold's input, `Item`, and the `Remark`s that the fold makes about items.
 
 use crate::decode::{Change, Kind, Unchanged};
 use crate::store::formats::handoff::Move;
 use crate::store::formats::row::Version;
 
+/// One change to one row, with its record's position.
 #[derive(Debug, Clone)]
 pub struct Item {
     pub change: Change,
     pub version: Version,
-    /// The batch's part that answers for the triggers.
+    /// The index of the partition batch whose checkpoint gets this change's pending keys.
     pub part: usize,
     pub origin: Origin,
-    /// The delete in a key update that is one record. It may be in another partition than its key's other changes.
+    /// Whether this is the delete of a key update sent as one record. It may not be in the old key's partition.
     pub is_stray: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Origin {
     Batch,
-    /// The batch's truncate, as a delete of one row.
+    /// The batch's truncate, expressed as a delete of one row.
     Truncate,
-    /// Fetched from further on in the log to make way for another change. It may be left unapplied.
+    /// Read ahead in the topic to unblock another change. It may be left unapplied.
     Ahead,
-    /// The same, and it stands for a truncate, which makes its key's waiting changes moot and so does not wait.
+    /// A truncate that was read ahead. It does not queue behind its key's waiting changes, as it makes them irrelevant.
     TruncateAhead,
 }
 
-/// Something about a change that may bear on whether the projection is complete.
+/// A fact about a change that may affect whether the projection is complete. See `evidence::weigh_remarks`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Remark {
-    /// It lost to a record of this time by a clock or a position alone.
+    /// The change lost to a record with this Kafka time, going only by a timestamp or only by a source position.
     Dropped { winner: i64 },
-    /// It came after a later change that had built on the row without it.
+    /// The change was read after a later partial update, which should have used its values.
     Missed,
-    /// It took values from the record at this offset of its partition, or from one in another.
+    /// The change took omitted values from the record at this offset, or (`None`) from one in another partition.
     Inherited { from: Option<i64> },
-    /// It took stored values that a reload was to replace.
+    /// The change took omitted values from a stored row that a reload was meant to replace.
     Outdated,
-    /// It could not be completed, and was left to the snapshot that follows it.
+    /// The change's omitted values are unknown, so it was dropped in favour of the snapshot that follows.
     Superseded,
-    /// It shows that one table has gone on with the rows of another.
+    /// The change shows that table `new` has taken over the rows of table `old`.
     Renamed { old: i64, new: i64 },
-    /// Its key's live row is older than another table's delete of a row that was never seen.
+    /// Another table deleted this key later without having been seen to have it, and the live row was kept.
     Unclaimed,
 }
 
 impl Item {
-    /// Of the batch's first part.
+    /// An item with `part` 0.
     pub fn new(change: Change, version: Version, origin: Origin) -> Self {
         Self { change, version, part: 0, origin, is_stray: false }
     }
@@ -55,8 +56,8 @@ impl Item {
         matches!(self.origin, Origin::Truncate | Origin::TruncateAhead)
     }
 
-    /// While it waits: whether a later change of its key must too. Another table may be its own under a new name,
-    /// unless it is waiting for that table's row to move.
+    /// Whether `later`, a change of the same key, must wait while this one waits. A change from another table must too,
+    /// as that may be this table renamed, unless this change is itself a move between tables.
     pub(super) fn holds_back(&self, later: &Self) -> bool {
         let is_move = self.change.moved.as_ref() == Some(&self.change.key);
         self.version.is_of_key(&later.version) && (!is_move || self.version.is_of_table(&later.version))

@@ -1,8 +1,8 @@
-//! Keys that shift or swap within a transaction, as under `UPDATE t SET id = id + 1`. Pure.
+//! Keys that shift or swap within a transaction. `UPDATE t SET id = id + 1` moves row 1 onto key 2 before row 2 leaves.
 //!
-//! A row then arrives under a key that another has yet to leave. That one is kept with it, as *displaced*, and the
-//! key's next changes go to whichever of the two their old values match. Once it has left, its marker stays there, so
-//! that a replay of its delete does not take the row that has arrived.
+//! The old row 2 is then kept in `Row::displaced`, and each further change of key 2 goes to the row that matches the
+//! change's old values. Once the displaced row has left, its delete marker stays there, so that a replay of its delete
+//! does not remove the row that arrived.
 
 use std::cmp::Ordering::{Equal, Greater, Less};
 
@@ -20,7 +20,7 @@ use crate::store::formats::row::Row;
 enum Meant {
     Displaced,
     Arrived,
-    /// They have the same values.
+    /// Both rows have the same values.
     Either,
 }
 
@@ -28,7 +28,7 @@ enum Meant {
 type Pair = (Option<Row>, Option<Row>);
 
 impl Item {
-    /// Whether it brings a row to its key, in a way that shows where its transaction ends or where the row came from.
+    /// Whether the change puts a row under its key: a key update's create, or an insert with a transaction id.
     fn arrives(&self) -> bool {
         let (change, source) = (&self.change, &self.change.source);
         let is_inserted = change.operation == Some(Operation::Create) && source.transaction.is_some();
@@ -38,7 +38,7 @@ impl Item {
             && change.moved.as_ref().map_or(is_inserted, |old| *old != change.key)
     }
 
-    /// What it says of its row's earlier values.
+    /// The row's values before the change, if the record has them.
     fn earlier(&self) -> Option<RawDocumentBuf> {
         Some(self.change.before.clone()?.whole(&self.change.kind).columns)
     }
@@ -49,7 +49,7 @@ fn marker(row: &Row) -> Row {
 }
 
 impl Fold {
-    /// For a key whose entry in `rows` is the change's own holder.
+    /// Applies a change to the key's row or to its displaced row. `rows` must hold the change's own holder.
     pub(super) fn apply_to_holder(&mut self, item: &Item) -> Result<()> {
         let key = &item.change.key;
         let may_shift = |row: &&Row| {
@@ -77,6 +77,7 @@ impl Fold {
         outcome.map(drop)
     }
 
+    /// The result of applying the change to `row`. Leaves the key without an entry in `rows`.
     fn applied(&mut self, item: &Item, row: Option<Row>) -> Result<Option<Row>> {
         self.rows.remove(&item.change.key);
         self.rows.extend(row.map(|row| (item.change.key.clone(), row)));
@@ -84,7 +85,7 @@ impl Fold {
         Ok(self.rows.remove(&item.change.key))
     }
 
-    /// For a key with one row.
+    /// Applies a change to a key that has one row. That row becomes displaced if the change brings another.
     fn displace(&mut self, item: &Item, row: Row) -> Result<Pair> {
         let is_news = row.is_live()
             && row.version.epoch == item.version.epoch
@@ -92,7 +93,7 @@ impl Fold {
             && !shows(&row.version.source, &item.change.source)
             && !self.is_truncated(&row.version);
         if is_news && self.is_of_another(item, &row) {
-            // After partitions have been added, the row that this one displaced was in the key's old partition.
+            // After partitions have been added, the row that `row` displaced was in the key's old partition.
             if self.keeps_its_values(item) {
                 let old = Row { columns: item.earlier(), ..marker(&row) };
                 return Ok((Some(row), self.applied(item, Some(old))?));
@@ -112,7 +113,8 @@ impl Fold {
         Ok((next, displaced.filter(|_| is_applied)))
     }
 
-    /// Whether a key update takes from its key other values than those that its own transaction has put there.
+    /// Whether a key update's delete is about another row, because its old values differ from those that the same
+    /// transaction put in `row`.
     fn is_of_another(&self, item: &Item, row: &Row) -> bool {
         item.change.kind == Kind::Delete
             && item.change.moved.is_some()
@@ -121,14 +123,14 @@ impl Fold {
             && item.earlier().is_some_and(|values| self.agreement(&values, row).is_none())
     }
 
-    /// Whether a key update's new row has its old values, so that the connector has not made those up.
+    /// Whether a key update's new row matches its old values, which shows that the old values are real.
     fn keeps_its_values(&self, item: &Item) -> bool {
         let arrival = item.half_of().and_then(|moved| self.scratch.arrivals.get(&moved));
         arrival.is_some_and(|values| self.names(item, &Row { columns: Some(values.clone()), ..Row::default() }))
     }
 
-    /// For a key that a displaced row has left. If the key is free, `gone` is that row's last change; otherwise it is
-    /// its delete.
+    /// Applies a change to a key that a displaced row has left. `gone` is that row's last change if the key is free,
+    /// and otherwise its delete.
     fn after_displaced(&mut self, item: &Item, row: Row, gone: Row) -> Result<Pair> {
         let (own, source) = (&item.version, &item.change.source);
         let is_late = item.arrives()
@@ -143,10 +145,10 @@ impl Fold {
         let is_repeat = self.order.compare(own, &gone.version).is_some_and(|age| age != Greater)
             || source.snapshot.is_none() && shows(&gone.version.source, source)
             || self.is_echo(item, &gone);
-        // What is no later than the row goes the usual way.
+        // A change that is not later than the row is handled as if there had been no shift.
         let is_later = self.order.compare(own, &row.version) == Some(Greater);
         if row.is_live() && is_repeat && is_later && !item.is_truncate() {
-            // A stray delete may have overtaken the updates of the row that arrived.
+            // The delete of a one-record key update, in another partition, may have overtaken the new row's updates.
             let is_update = item.change.operation == Some(Operation::Update);
             if is_update && own.partition != gone.version.partition && self.names(item, &row) {
                 return Ok((self.applied(item, Some(row))?, Some(gone)));
@@ -160,17 +162,17 @@ impl Fold {
         }
     }
 
-    /// For a key with two live rows.
+    /// Applies a change to a key with two live rows: `row` has arrived, and `old` is displaced.
     fn beside_displaced(&mut self, item: &Item, row: Row, old: Row) -> Result<Pair> {
         let (change, is_delete) = (&item.change, item.change.kind == Kind::Delete);
         let (source, arrival) = (&change.source, &row.version.source);
         let is_elsewhere = item.version.partition != row.version.partition || item.is_truncate();
-        // A stray delete may be of a row that was displaced before this one.
+        // The delete of a one-record key update may be about a row that was displaced before `old`.
         let is_of_another =
             item.is_stray && item.earlier().is_some_and(|values| self.agreement(&values, &old).is_none());
         let is_between = is_elsewhere && !is_of_another && self.order.is_before(&old.version, &item.version);
         match self.order.compare(&item.version, &row.version) {
-            // It is from another partition, and from when the old row was alone.
+            // The change is from another partition, and was made while the old row was alone under the key.
             Some(Less) if is_between && !item.arrives() => {
                 return Ok((Some(row), self.applied(item, Some(old))?.filter(Row::is_live)));
             }
@@ -201,7 +203,7 @@ impl Fold {
             _ if !self.has_looked => self.unclear(item),
             Some(Meant::Arrived) if !has_ended => Ok((Some(old), self.applied(item, Some(row))?.as_ref().map(marker))),
             Some(Meant::Arrived) => self.displace(item, row),
-            // PostgreSQL replicates a table with a deferrable key only with its whole old rows.
+            // PostgreSQL always sends whole old rows for a table with a deferrable key, so this is not a shift.
             _ if !is_leaving && (has_ended || is_known.is_some() && !item.arrives()) => self.displace(item, row),
             _ => self.unclear(item),
         }
@@ -215,7 +217,7 @@ impl Fold {
         ))
     }
 
-    /// Goes by the row's old values, or else by those with which a key update leaves it under its new key.
+    /// Which row a change is about, going by its old values or else by the values that it has under its new key.
     fn meant(&self, item: &Item, row: &Row, old: &Row) -> Option<Meant> {
         if row.columns == old.columns {
             return Some(Meant::Either);
@@ -239,7 +241,7 @@ impl Fold {
         item.earlier().and_then(|earlier| self.agreement(&earlier, row)).is_some_and(|count| count > 0)
     }
 
-    /// In how many columns beside the key a row has these values; `None` if it has another in any.
+    /// The number of non-key columns in which the row has these values. `None` if any shared column differs.
     fn agreement(&self, values: &RawDocument, row: &Row) -> Option<usize> {
         let columns = row.columns.as_ref()?;
         let values = fields(values).filter(|(name, _)| !self.key.iter().any(|column| column == name.as_str()));

@@ -1,7 +1,11 @@
-//! Folds a projection's changes over its stored rows, so that each row is written once. Pure.
+//! The fold: applies a batch's changes to the stored rows in memory, so that each row is written once. Does no I/O.
 //!
-//! An older change is ignored and an equal one is applied again. No placeholder is ever stored: a value that a
-//! message leaves out comes from the row's earlier state, or the change waits.
+//! A change that is older than its row is ignored, and the row's own last change is applied again. No placeholder is
+//! ever stored: an omitted (TOAST) value comes from the row's earlier state, or else the change waits.
+//!
+//! Read `Fold::apply` and `apply_to_row` first. Between the two, a change goes through three layers that usually just
+//! pass it on: `reload` (drafts), `shared_key` (several source rows with one key) and `key_shift` (displaced rows).
+//! `partial` fills in omitted values.
 
 mod item;
 mod key_shift;
@@ -29,7 +33,7 @@ use partial::complete;
 pub use reload::Refold;
 pub use shared_key::Collision;
 
-/// Starts with what is stored, and ends with what should be.
+/// The state of one fold. `rows` and `handoffs` start as what is stored, and end as what should be stored.
 #[derive(Debug, Default)]
 pub struct Fold {
     pub rows: BTreeMap<Key, Row>,
@@ -41,32 +45,33 @@ pub struct Fold {
     pub tables: Tables,
     /// Whether the projection may have several topics.
     pub is_spread: bool,
-    /// Whether a tombstone follows a delete that has named its row.
+    /// Whether the format sends a tombstone after each delete, as Debezium does.
     pub has_echoes: bool,
     /// Whether a deleted row keeps its columns. A truncated one never does.
     pub is_soft: bool,
-    /// Up to this record time, every change that another partition has for these keys is stored or among the items.
+    /// Up to this record time, all of the other partitions' changes to these keys are stored or among the items.
     pub complete_until: i64,
-    /// The same for a key update's stray delete, which only a look at the other partitions can tell.
+    /// Like `complete_until`, but set only after reading ahead. Needed for the delete of a one-record key update.
     pub looked_until: Option<i64>,
-    /// Whether the items include all later changes of their keys that can be read.
+    /// Whether reading ahead has gone as far as it can, so the items include all readable later changes of their keys.
     pub has_looked: bool,
-    /// Whether the whole log has been searched for what the items wait for.
+    /// Whether reading ahead has reached the end of every partition.
     pub has_seen_all: bool,
-    /// By partition: as in `Evidence`.
+    /// By partition: the offset of a later snapshot. Before it, a change that cannot be completed is dropped.
     pub superseded: BTreeMap<i32, i64>,
     /// By partition: where the last gap in its offsets ended.
     pub gaps: BTreeMap<i32, i64>,
+    /// Set during a reload that reads the topic.
     pub refold: Option<Refold>,
-    /// For each row that a change was applied to: that change's part, and the times of the first.
+    /// For each row that a change was applied to: the last such change's `part`, and the times of the first.
     pub touched: BTreeMap<Key, (usize, Times)>,
     /// How many changes were older than their row.
     pub stale: usize,
-    /// The keys whose earlier changes some change is still waiting for.
+    /// The keys to read ahead for, because a waiting change needs their other changes.
     pub awaited: BTreeSet<Key>,
-    /// Each with its change's part and version.
+    /// Each remark, with its change's `part` and version.
     pub remarks: Vec<(usize, Version, Remark)>,
-    /// What the fold has failed for, if that is a collision.
+    /// Set if the fold failed with a key collision.
     pub collision: Option<Collision>,
     pub scratch: Scratch,
 }
@@ -76,21 +81,21 @@ pub struct Fold {
 pub struct Scratch {
     /// For each key with several holders: the last change that may have left the wrong one live.
     contested: BTreeMap<Key, Item>,
-    /// The keys that had two live rows for certain.
+    /// The keys that certainly had two live rows at once.
     overlaps: BTreeMap<Key, Collision>,
-    /// The last changes of the other holders of the key at hand.
+    /// The versions of the other holders of the key being changed.
     neighbours: Vec<Version>,
-    /// The values that the key updates among the items carry.
+    /// For each key update among the items: the values that its create carries.
     arrivals: BTreeMap<Move, RawDocumentBuf>,
-    /// The deletes among the items that were fetched ahead.
+    /// The deletes among the items that were read ahead.
     deletes: Vec<(Key, Version)>,
-    /// The truncates among the items that were fetched ahead.
+    /// The truncates among the items that were read ahead.
     truncates: Vec<Version>,
 }
 
 impl Fold {
-    /// Applies the changes in order. One that must wait holds back the later ones of its row, and is tried again
-    /// after the others. Fails if it still cannot be applied, unless it was fetched ahead.
+    /// Applies the changes in order. A change that fails waits, along with its row's later changes, and is retried
+    /// after the others. Returns an error if it still fails, unless only changes that were read ahead are left.
     pub fn apply(&mut self, items: &[Item]) -> Result<()> {
         let arrival = |item: &Item| Some((item.half_of()?, item.change.kind.stated()?));
         let truncates = items.iter().filter(|item| item.origin == Origin::TruncateAhead).map(|item| item.version);
@@ -130,10 +135,10 @@ impl Fold {
         }
     }
 
-    /// How a change stands to its row, or what it loses to.
+    /// Compares a change with its row and its table's truncates. The inner `Err` is the version that it loses to.
     fn rank(&self, item: &Item) -> Result<Result<Ordering, Version>> {
         let row = self.rows.get(&item.change.key);
-        // A tombstone has no place in the source's log, so it can tie with a truncate. Two removals need no order.
+        // A tombstone has no source position, so it can tie with a truncate. Two removals need no order.
         let is_live = row.is_some_and(|row| row.columns.is_some());
         let tie = if is_live { Ordering::Greater } else { Ordering::Less };
         let against = |other: Option<Version>, is_removal: bool| {
@@ -145,7 +150,7 @@ impl Fold {
             Ok(if age.is_lt() { Err(other) } else { Ok(age) })
         };
         let mut age = against(row.map(|row| row.version), !is_live)?;
-        // Nor does it name its table.
+        // A tombstone names no table either, so use the row's table to find the truncates.
         let named = row.filter(|_| item.version.source.table.is_none()).map_or(&item.version, |row| &row.version);
         for truncate in self.truncated.of(named) {
             if let Ok(own) = age {
@@ -155,7 +160,7 @@ impl Fold {
         Ok(age)
     }
 
-    /// Changes nothing but `awaited` when it fails.
+    /// Applies one change to one row. On failure, changes nothing but `awaited`.
     fn apply_to_row(&mut self, item: &Item) -> Result<()> {
         let Item { change, version, .. } = item;
         let age = match self.rank(item)? {
@@ -167,7 +172,7 @@ impl Fold {
         };
         let row = self.rows.get(&change.key);
         let live = row.filter(|row| row.columns.is_some());
-        // On a replay the halves have already met.
+        // On a replay, the two halves of a key update have already met, so no handoff is needed.
         let moved = item.half_of().filter(|_| age.is_gt());
         let met = moved.as_ref().and_then(|moved| self.handoffs.get(moved));
         let left = met.and_then(|met| met.columns.as_deref());
@@ -176,18 +181,18 @@ impl Fold {
             Kind::Delete => moved.is_some() && met.is_none(),
             Kind::Upsert { .. } => item.is_partial() && left.is_none(),
         };
-        // Adding partitions moves keys, and the partition that this one has left may still hold older changes.
-        // What a truncate leaves does not tell where the key was.
+        // Adding partitions moves keys, and this key's former partition may still hold older changes. A delete marker
+        // from a truncate does not tell which partition the key was in.
         let placed = row.filter(|row| self.truncated.of(&row.version).all(|at| self.order.is_before(at, &row.version)));
         let may_have_moved =
             placed.is_none_or(|row| row.version.epoch == version.epoch && row.version.partition != version.partition);
-        // Waiting for every new key would make a load crawl. `pass_over` notices if such a row began too early.
+        // Waiting for every new key would make a load very slow. `pass_over` notices if such a row began too early.
         let starts = row.is_none() && item.may_start();
         let is_unsure = match item.is_stray {
             true if age.is_eq() || !may_have_moved && live.is_some() => false,
             true => self.looked_until.is_none_or(|until| version.time > until),
             false => {
-                // The row that it displaces may be unread there too.
+                // The row that this key update displaces may also be unread in the former partition.
                 let may_displace = placed.is_some() && moved.is_some() && change.kind != Kind::Delete;
                 (builds_on_earlier && !starts || may_displace) && may_have_moved && version.time > self.complete_until
             }
@@ -197,12 +202,14 @@ impl Fold {
             return Err(VALUE_UNAVAILABLE.error("the row's earlier values may be in a partition that cannot be read"));
         }
 
+        // Build the row's next state, and the handoff if the change is half of a key update. `base` is the stored row,
+        // if values are taken from it.
         let half = |columns| Some(Handoff { record: Some(*version), columns });
         let (mut next, mut base) = (Row { version: *version, ..Row::default() }, None);
         let handoff = match (&change.kind, live) {
-            // The new row came first, and needed nothing.
+            // The key update's create came first, and needed no old values.
             (Kind::Delete, _) if met.is_some() && left.is_none() => None,
-            // Sent again, by when the old key may be another row's.
+            // A re-sent delete. The old key may belong to another row by now, so keep the stored handoff.
             (Kind::Delete, _) if met.is_some() && change.source.position.is_some() => met.cloned(),
             (Kind::Delete, Some(live)) if moved.is_some() && !order::shows(&live.version.source, &change.source) => {
                 base = Some(live);
@@ -211,7 +218,7 @@ impl Fold {
             }
             (Kind::Delete, _) => met.cloned(),
             (Kind::Upsert { columns, unchanged }, _) => {
-                // A key update's new key was free. An older row under it only awaits a truncate in another partition.
+                // A key update's new key was free, so an older row there only awaits a truncate in another partition.
                 let is_older = |row: &&Row| {
                     let (own, new) = (&row.version.source, &change.source);
                     own.snapshot.is_none()
@@ -219,7 +226,8 @@ impl Fold {
                         && order::by_source(own, new).is_none_or(Ordering::is_lt)
                 };
                 let earlier = live.filter(|row| moved.is_none() || !is_older(row));
-                // A snapshot's row is this one if the two have raced, and else one that it displaces.
+                // A snapshot row under the new key is this row if the update raced the snapshot. Otherwise it is a row
+                // that this one displaces.
                 if let Some(moved) = moved.as_ref().filter(|_| builds_on_earlier && !self.has_looked)
                     && earlier.is_some_and(|row| row.version.source.snapshot.is_some())
                 {
@@ -239,8 +247,8 @@ impl Fold {
         };
 
         if let Some(stored) = row.map(|row| row.version) {
-            // A tombstone has no place of its own. Without times a repeat is applied, but what it takes over from the
-            // row is as new as the row was.
+            // A tombstone has no source position, and a re-sent change without a source time is applied as new. If
+            // either inherits from the stored row, keep the row's later position.
             let inherits = if next.columns.is_some() { base.is_some() } else { live.is_none() };
             if inherits && change.source.time.is_none() && stored.source.position > change.source.position {
                 next.version.source = stored.source;
@@ -250,11 +258,12 @@ impl Fold {
                 (own.table, own.rest, own.shard) =
                     (own.table.or(row.table), own.rest.or(row.rest), own.shard.or(row.shard));
             }
-            // A delete or a snapshot's row that has no time of its own must still keep older changes out.
+            // A delete or a snapshot row without an event time keeps the row's, so that older changes still lose.
             let is_timeless = next.columns.is_none() || change.source.snapshot.is_some();
             next.version.event = version.event.or(stored.event.filter(|_| is_timeless));
         }
-        // A table's records under its former name are in another partition only in these cases, and may come later.
+        // Only with several topics or a router can records under a table's former name be in another partition, and so
+        // be read later.
         let may_be_heir = (self.is_spread || version.source.shard.is_some()) && !item.is_truncate();
         next.birth = match (row, change.operation) {
             (None, _) if may_be_heir && !next.is_live() => Birth::Unseen,
@@ -279,12 +288,13 @@ impl Fold {
         Ok(())
     }
 
-    /// For a change that cannot be completed. Without a time it is not known for a repeat, yet it is one if the row's
-    /// removal has a later position: the delete or truncate is then about to come again too.
+    /// Handles a change whose omitted values are unknown. Without a source time, a re-sent change looks new. But if the
+    /// row's removal has a later position, the change was re-sent and the removal will be too, so the change is
+    /// ignored.
     fn give_up(&mut self, item: &Item, moved: Option<Move>, error: crate::base::error::Error) -> Result<()> {
         let marker = self.rows.get(&item.change.key).filter(|row| row.columns.is_none()).map(|row| row.version);
-        // If the key has gone on to another holder, this one's row is gone, and its values may be too.
-        // Another table's truncate leaves a marker whether or not that table had the key.
+        // If another holder has taken over the key, this holder's row is gone, and its values may be too. Another
+        // table's truncate does not count: it leaves a marker whether or not that table had the key.
         let is_truncate =
             |other: &Version| self.scratch.truncates.iter().chain(self.truncated.of(other)).any(|at| at.is_at(other));
         let successors = self.scratch.neighbours.iter().filter(|other| {
@@ -294,7 +304,8 @@ impl Fold {
         let is_repeat = (marker.iter().chain(self.truncated.of(&item.version)).chain(ahead).chain(successors))
             .any(|removal| order::shows(&removal.source, &item.change.source));
         if is_repeat && (moved.is_none() || self.has_seen_all) {
-            // The holder's next changes cannot be completed either, and the truncate has yet to be noted.
+            // The holder's next changes cannot be completed either, and no checkpoint has the truncate yet. So store
+            // the truncate's delete marker now.
             let is_later = |at: &&Version| at.is_of_table(&item.version) && self.order.is_before(&item.version, at);
             let is_behind = |at: &&Version| {
                 self.rows
@@ -310,17 +321,17 @@ impl Fold {
             return Ok(());
         }
         self.awaited.extend(moved.map(|moved| moved.from));
-        // Its row's delete may be further on. After a delete, its create may be in a partition that the key has visited.
+        // The row's delete may come later. After a delete, a create may be in another partition that the key has used.
         self.awaited.extend((item.is_edit() || marker.is_some()).then(|| item.change.key.clone()));
         Err(error)
     }
 
-    /// A change that is older than its row, or than a truncate, may still have something to add.
+    /// Handles a change that is older than its row or than a truncate. Such a change may still supply some values.
     fn pass_over(&mut self, item: &Item, winner: &Version) {
         self.stale += 1;
         let Item { change, version, .. } = item;
         let Kind::Upsert { columns, unchanged } = &change.kind else {
-            // Losing to another removal loses nothing.
+            // A delete that loses to another removal makes no difference.
             if self.rows.get(&change.key).is_some_and(|row| row.columns.is_some()) {
                 self.remark_on_loss(item, winner);
             }
@@ -331,7 +342,7 @@ impl Fold {
         let Some(row) = self.rows.get_mut(&change.key).filter(|_| !is_truncated) else { return };
         let before = row.clone();
 
-        // It may be the last that a deleted row had.
+        // With soft deletes, this change may hold the last values that the deleted row had.
         if self.is_soft
             && row.columns.is_none()
             && row.remains.as_ref().is_none_or(|(last, _)| order.compare(version, last).is_some_and(Ordering::is_ge))
@@ -339,14 +350,14 @@ impl Fold {
         {
             row.remains = Some((*version, whole));
         }
-        // A snapshot has carried the row, even if the stored event time is the later.
+        // Record that a snapshot included the row, even if the stored event time is later.
         if change.source.snapshot.is_some()
             && row.columns.is_some()
             && order.in_log(version, &row.version) == Some(Ordering::Greater)
         {
             row.version = Version { event: row.version.event, ..*version };
         }
-        // Its key has been in another partition and come back, and what the row kept may be from before this change.
+        // The key has been in another partition and come back, so the row's kept values may predate this change.
         let is_elsewhere = version.epoch == row.version.epoch && version.partition != row.version.partition;
         let mut is_missed = is_elsewhere && item.was_missed_by(row);
         if let Some(kept) = row.kept.as_mut().filter(|kept| is_elsewhere && is_between(order, &kept.from, version)) {
@@ -389,7 +400,7 @@ impl Fold {
     }
 }
 
-/// Whether `change` is later than `from`, and not the same change sent again.
+/// Whether `change` is later than `from`, and not the same change re-sent.
 fn is_between(order: Order, from: &Version, change: &Version) -> bool {
     order.is_before(from, change) && order::by_source(&from.source, &change.source) != Some(Ordering::Equal)
 }

@@ -1,4 +1,4 @@
-//! Records that leave out unchanged values: completing them, and mending a row that was completed too early. Pure.
+//! Partial updates, which omit unchanged values: filling those in, and repairing a row that was filled in too early.
 
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
@@ -66,17 +66,17 @@ fn unknown_value(column: &str, columns: &RawDocument, earlier: Option<&RawDocume
 }
 
 impl Item {
-    /// Whether it is its row's insert if the key has no row.
+    /// Whether the change counts as an insert if its key has no row.
     pub(super) fn may_start(&self) -> bool {
         matches!(self.change.kind, Kind::Upsert { unchanged: Unchanged::AbsentIfAny, .. })
     }
 
-    /// Whether it is a MongoDB update without its document.
+    /// Whether the change is a MongoDB update without its full document.
     pub(super) fn is_edit(&self) -> bool {
         matches!(self.change.kind, Kind::Upsert { unchanged: Unchanged::Edited(_), .. })
     }
 
-    /// For a change from another partition that is older than the row: whether the row began without its columns.
+    /// For an older change from another partition: whether the row lacks its columns, having been created too early.
     pub(super) fn was_missed_by(&self, row: &Row) -> bool {
         let (Kind::Upsert { columns, .. }, Some(own)) = (&self.change.kind, &row.columns) else { return false };
         self.may_start() && fields(columns).any(|(name, _)| field(own, name.as_str()).is_none())
@@ -84,8 +84,8 @@ impl Item {
 }
 
 impl Fold {
-    /// Whether a MongoDB update that cannot be completed no longer matters. The connector sends one without its document
-    /// when that is deleted before the lookup, and the delete then follows.
+    /// Whether a MongoDB update that cannot be completed no longer matters. The connector sends an update without its
+    /// document if the document was deleted before the lookup, and the delete then follows.
     pub(super) fn is_moot(&self, item: &Item, items: &[Item]) -> bool {
         let ends_it = |later: &Item| {
             later.change.key == item.change.key
@@ -97,10 +97,10 @@ impl Fold {
     }
 }
 
-/// Where the values come from that a record takes over from `earlier`.
+/// The origin of the values that `record` takes over from the row `earlier`.
 pub fn kept(earlier: &Row, unchanged: &Unchanged, record: &Version) -> Kept {
     let names = if let Unchanged::Named(names) = unchanged { &names[..] } else { &[] };
-    // A key that has just come from another partition has been looked for in all of them.
+    // If the key has just changed partition, all partitions were searched for it, so `earlier` has its latest values.
     match earlier.kept.as_ref().filter(|_| earlier.version.partition == record.partition) {
         Some(kept) if names.iter().all(|name| kept.columns.contains(name)) => {
             Kept { from: kept.from, columns: names.to_vec() }
@@ -112,8 +112,8 @@ pub fn kept(earlier: &Row, unchanged: &Unchanged, record: &Version) -> Kept {
     }
 }
 
-/// A row's columns with the kept ones taken from a change that came in between. `Some(None)` if that change left them
-/// alone too, and `None` if there is no telling.
+/// Repairs a row's kept values from `between`, a change that was read late and is newer than those values. Returns
+/// `Some(None)` if that change omitted them too, and `None` if the right values cannot be known.
 pub fn mend(
     row: &RawDocument,
     kept: &Kept,

@@ -1,7 +1,7 @@
-//! Folding during a reload. Pure.
+//! The fold during a reload. Each key is recomputed from scratch, as a *draft*.
 //!
-//! Each key is folded from nothing, as a draft. The stored row stays on show until the draft has caught up with the
-//! record that last changed it, so no row goes back. Where the log has lost records, the stored values stand in.
+//! Readers see the stored row until the draft reaches the record that last changed that row, so no row returns to an
+//! older state. If the topic has lost records, the stored values take their place.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use crate::store::formats::row::Row;
 #[derive(Debug)]
 pub struct Refold {
     pub reload: Reload,
-    /// The stored rows that the reload has not reached. What `Fold::rows` has under their keys are drafts.
+    /// The stored rows that the reload has not reached. For these keys, `Fold::rows` holds the drafts.
     pub shown: BTreeMap<Key, Row>,
 }
 
@@ -42,7 +42,7 @@ impl Fold {
             self.rows.remove(key);
         }
 
-        // Nor can a record that may be an update begin a draft there.
+        // If the topic has lost records, a record that may be a partial update cannot start a draft either.
         let needs_stored = (age.is_ge() || item.may_start()) && is_lossy && !self.rows.contains_key(key);
         match (!needs_stored).then(|| self.apply_one(item)) {
             Some(Ok(())) => {}
@@ -57,7 +57,7 @@ impl Fold {
         Ok(())
     }
 
-    /// How a change stands to the stored row. Another holder's change catches up with it only by replacing it.
+    /// Compares a change with the stored row. Another holder's change catches up with the row only by replacing it.
     fn age(&self, item: &Item, shown: &Row) -> Ordering {
         let against = |row: &Row| self.order.in_log(&item.version, &row.version).unwrap_or(Ordering::Greater);
         match shown.holder(&item.version) {
@@ -69,7 +69,7 @@ impl Fold {
         }
     }
 
-    /// `age` is how the change stands to the stored row.
+    /// Applies a change to the stored row instead of the draft. `age` is the result of `Self::age`.
     fn apply_to_stored(&mut self, item: &Item, age: Ordering) -> Result<()> {
         let key = &item.change.key;
         let Some(refold) = &self.refold else { return Ok(()) };
@@ -84,7 +84,7 @@ impl Fold {
         let draft = refold.shown.get(key).cloned().and_then(|shown| self.rows.insert(key.clone(), shown));
         match self.apply_one(item) {
             Ok(()) => {}
-            // It was applied before, when the column that it leaves out was not stored.
+            // The change was applied before, when the column that it omits was not stored.
             Err(_) if age.is_eq() => is_outdated = true,
             Err(error) => {
                 self.rows.remove(key);

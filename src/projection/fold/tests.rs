@@ -1,3 +1,5 @@
+//! Tests of the fold: record order, omitted values, key updates and truncates.
+
 use bson::{RawBsonRef, rawdoc};
 
 use super::*;

@@ -1,9 +1,9 @@
-//! Which of two records of a topic is the later. Pure, and the only place that decides it.
+//! Decides which of two records of a stream is the later. No other code does. The first rule that applies wins:
 //!
-//! 1. An event time, where both have one.
-//! 2. The later log, if the topic has been recreated.
-//! 3. Within a partition the offset, unless the later record is a change that the connector sent again.
-//! 4. Across partitions the source's commit order. Kafka's time decides only where the source does not.
+//! 1. The event time, if both records have one.
+//! 2. The epoch, if the topic has been recreated.
+//! 3. Within a partition, the offset, unless the higher offset holds a change that the connector re-sent.
+//! 4. Across partitions, the source's commit order, or else the Kafka timestamp.
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 
@@ -17,15 +17,15 @@ use crate::store::formats::row::Version;
 pub struct Order {
     /// Under `eventTime: {source: position}` a lower position loses even where no time confirms it.
     pub by_position: bool,
-    /// The new log may be a copy of the old one, so that its records can be the older.
+    /// Whether a new epoch's topic may be a copy of the old topic, so that its records can be the older ones.
     pub may_be_copy: bool,
 }
 
-/// How two positions stand in commit order. `None` if one is missing, or they are of different servers' logs.
+/// Compares two source positions in commit order. `None` if one is missing, or they are from different servers.
 pub fn by_position(a: &Source, b: &Source) -> Option<Ordering> {
     let (at, other) = a.position.zip(b.position).filter(|_| a.server.zip(b.server).is_none_or(|(a, b)| a == b))?;
     Some(match a.commit.zip(b.commit) {
-        // A snapshot has one position for everything. A change was committed after both of its own.
+        // All rows of a snapshot have one position. A change was committed after both its `commit` and its `position`.
         _ if a.snapshot.is_some() || b.snapshot.is_some() => a.commit.max(Some(at)).cmp(&b.commit.max(Some(other))),
         // A restarted connector may give the rest of a transaction a lower `commit` than its start.
         Some(_) if a.transaction.is_some() && a.transaction == b.transaction => at.cmp(&other),
@@ -38,31 +38,31 @@ fn by_time(a: &Source, b: &Source) -> Option<Ordering> {
     a.time.zip(b.time).map(|(a, b)| a.cmp(&b))
 }
 
-/// What the source says. `None` without positions, or if they and the times disagree, as they do across a failover.
+/// The order by source position and time. `None` without positions, or if the two disagree, as after a failover.
 pub fn by_source(a: &Source, b: &Source) -> Option<Ordering> {
     let (position, time) = (by_position(a, b)?, by_time(a, b).unwrap_or(Equal));
     (position == Equal || position != time.reverse()).then_some(position.then(time))
 }
 
-/// Whether two changes are of one transaction; `None` if they do not say.
+/// Whether two changes belong to one transaction. `None` if the records do not say.
 pub fn same_transaction(a: &Source, b: &Source) -> Option<bool> {
     a.transaction.zip(b.transaction).or(a.commit.zip(b.commit)).map(|(a, b)| a == b)
 }
 
-/// The same, going by their times where they do not say. GoldenGate gives a transaction's changes one time.
+/// Like `same_transaction`, falling back on source times. GoldenGate gives a transaction's changes one time.
 pub fn in_one_transaction(a: &Source, b: &Source) -> bool {
     same_transaction(a, b).unwrap_or(by_time(a, b) == Some(Equal))
 }
 
-/// The order of two records that may be in different topics. `Equal` if nothing tells.
+/// The order of two records that may be in different partitions or topics. `Equal` if it cannot be determined.
 pub fn across(a: &Version, b: &Version) -> Ordering {
     // The first change after a snapshot may have the snapshot's own position.
     let streamed = || a.source.snapshot.is_none().cmp(&b.source.snapshot.is_none());
     by_source(&a.source, &b.source).map_or(Equal, |order| order.then_with(streamed)).then(a.time.cmp(&b.time))
 }
 
-/// Whether a row that `row` last changed already shows what `change` did, or something later. For a change that
-/// races a snapshot, it says no unless the change was certainly committed before.
+/// Whether a row last changed at `row` already reflects `change`, or something later. If the change raced a snapshot,
+/// the answer is no unless the change was certainly committed first.
 pub fn shows(row: &Source, change: &Source) -> bool {
     match (row.snapshot, by_source(change, row)) {
         (None, Some(order)) => order.is_le(),
@@ -77,8 +77,8 @@ impl Order {
         Self { by_position: source == Some(SourceOrder::Position), may_be_copy: false }
     }
 
-    /// Whether `second`, which has the higher offset, is an earlier change that was sent again. After a failover to
-    /// lower positions its time is later, and it is not.
+    /// Whether `second`, which has the higher offset, is an earlier change that was re-sent. A change after a failover
+    /// may also have a lower position, but has a later time.
     fn is_sent_again(self, second: &Version, first: &Version) -> bool {
         let is_lower = by_position(&second.source, &first.source) == Some(Less);
         if !is_lower || second.source.snapshot.is_some() || first.source.snapshot.is_some() {
@@ -91,7 +91,7 @@ impl Order {
         }
     }
 
-    /// The order in which they were made, leaving event times aside. `None` if nothing tells.
+    /// The order in which two changes were made, ignoring event times. `None` if it cannot be determined.
     pub fn in_log(self, a: &Version, b: &Version) -> Option<Ordering> {
         if a.epoch != b.epoch {
             let (new, old) = if a.epoch > b.epoch { (a, b) } else { (b, a) };
@@ -109,7 +109,7 @@ impl Order {
         })
     }
 
-    /// Which of the two wins; `None` if nothing tells.
+    /// The order by all four rules: the greater record wins. `None` if it cannot be determined.
     pub fn compare(self, a: &Version, b: &Version) -> Option<Ordering> {
         self.by_event(a, b).or_else(|| self.in_log(a, b))
     }
@@ -122,7 +122,7 @@ impl Order {
         self.compare(a, b) == Some(Less)
     }
 
-    /// Like `compare`, with the error for when nothing tells.
+    /// Like `compare`, but fails with `ORDER_UNKNOWN` instead of returning `None`.
     pub fn decide(self, version: &Version, other: &Version) -> Result<Ordering> {
         self.compare(version, other).ok_or_else(|| {
             let (partition, offset) = (other.partition, other.offset);
@@ -132,8 +132,8 @@ impl Order {
         })
     }
 
-    /// Whether `loser` is known to be replayed, sent again or late. If not, it lost by one clock or one counter alone,
-    /// which may be wrong.
+    /// Whether `loser` is known to be replayed, re-sent or late. If not, it lost only by a timestamp or only by a
+    /// source position, which may be wrong.
     pub fn is_explained(self, loser: &Version, winner: &Version) -> bool {
         let is_confirmed = self.by_position || by_time(&loser.source, &winner.source).is_some();
         self.by_event(loser, winner).is_some()

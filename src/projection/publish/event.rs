@@ -1,4 +1,4 @@
-//! Gathers a transaction's events, in Fast Data's shapes.
+//! Collects a transaction's events, in Fast Data's formats, and stores them in the outbox.
 
 use std::collections::BTreeMap;
 
@@ -17,11 +17,11 @@ use crate::store::formats::registration::Roster;
 use crate::store::formats::row::{self, Version};
 use crate::store::{self, Session};
 
-/// It must fit in a MongoDB document.
+/// An event must fit in a MongoDB document.
 const MAX_BYTES: usize = 12 * 1024 * 1024;
 const KAFKA_INFO: &str = "__internal__kafkaInfo";
 
-/// Does nothing for a projection or view that has no `publish`.
+/// The events of one projection or view in one transaction. Does nothing if there is no `publish` setting.
 pub struct Events<'a> {
     pipeline: &'a str,
     publish: Option<&'a Publish>,
@@ -30,7 +30,7 @@ pub struct Events<'a> {
     source: &'a Projection,
     rename: Option<&'a BTreeMap<String, String>>,
     events: Vec<Event>,
-    /// A projection's events, each with the record that caused it. Its topic's name may have to be looked up.
+    /// A projection's events, each with the record that caused it. `store` adds the topic, which may need a lookup.
     drafts: Vec<(Draft, Version)>,
 }
 
@@ -40,7 +40,7 @@ struct Draft {
     headers: Vec<(String, String)>,
 }
 
-/// Without the service's own bookkeeping.
+/// The document as JSON, without `_meta`.
 fn content(document: &RawDocument) -> Value {
     let shown = fields(document).filter(|(name, _)| name.as_str() != paths::META);
     shown.map(|(name, value)| (name.as_str(), plain(value))).collect()
@@ -60,7 +60,7 @@ impl<'a> Events<'a> {
         Self { publish: view.publish.as_ref(), collection: &view.name, rename: Some(&view.rename), ..root }
     }
 
-    /// A write that changes only a row's position gives none.
+    /// Adds the event for a row's write, unless the columns are unchanged.
     pub fn row(&mut self, before: Option<&RawDocument>, after: &RawDocument, version: &Version) -> Result<()> {
         let Some(publish) = self.publish else { return Ok(()) };
         let (old, new) = (before.and_then(row::columns), row::columns(after));
@@ -70,7 +70,7 @@ impl<'a> Events<'a> {
         self.add(publish, before.filter(|_| old.is_some()), new.map(|_| after), Some(version))
     }
 
-    /// The two must differ.
+    /// Adds the event for a view document's write. `before` and `after` must differ.
     pub fn document(&mut self, before: Option<&RawDocument>, after: Option<&RawDocument>) -> Result<()> {
         self.publish.map_or(Ok(()), |publish| self.add(publish, before, after, None))
     }

@@ -6,13 +6,13 @@ use serde_json::Value;
 
 use crate::base::value::{fields, relaxed};
 
-/// Beyond the year 9999 it is a number of milliseconds.
+/// An ISO 8601 string or, beyond the year 9999, a number of milliseconds.
 pub fn time(time: DateTime) -> Value {
     let millis = time.timestamp_millis();
     jiff::Timestamp::from_millisecond(millis).map_or(millis.into(), |time| format!("{time:.3}").into())
 }
 
-/// What JSON has no type for becomes text. So does a decimal, which most parsers would round.
+/// Types that JSON lacks become text. So does a decimal, which most parsers would round.
 pub fn plain(value: RawBsonRef<'_>) -> Value {
     match value {
         RawBsonRef::Document(document) => fields(document).map(|(name, value)| (name.as_str(), plain(value))).collect(),

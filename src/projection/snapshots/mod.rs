@@ -1,7 +1,7 @@
-//! Follows a connector's snapshots by Debezium's markers. Pure.
+//! Tracks a connector's snapshots by Debezium's start and end markers, to tell whether a whole one has been read.
 //!
-//! The markers land in different partitions, so each partition notes what it has seen, and `span` puts a table's
-//! latest snapshot together from those notes. A table of one row has one marker, and an empty table has none.
+//! The markers land in different partitions. So `note` records what each partition has seen, and `span` combines those
+//! notes into a table's latest snapshot. A table with one row has one marker, and an empty table has none.
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::collections::BTreeMap;
@@ -16,11 +16,11 @@ use crate::store::formats::evidence::{After, Doubt};
 use crate::store::formats::row::Version;
 use crate::store::formats::snapshot::{Marks, Span, State, Sweep, table_of};
 
-/// Rows without a start marker count as an open snapshot while they keep coming, this many milliseconds apart.
+/// Rows without a start marker count as an open snapshot while they arrive less than this many milliseconds apart.
 const STILL_COMING: i64 = 10_000;
-/// Kafka may stamp a row later than the end marker that was sent after it, though not by this many milliseconds.
+/// A row's Kafka time may be later than that of the end marker sent after it, but by less than this many milliseconds.
 const OVERTAKEN_BY: i64 = 1_000;
-/// Retention has not reached a snapshot that began this many milliseconds ago.
+/// Retention is assumed not to have reached a snapshot that began less than this many milliseconds ago.
 const TOO_YOUNG_TO_EXPIRE: i64 = 3_600_000;
 
 fn is_start(row: &Version) -> bool {
@@ -73,15 +73,15 @@ fn sent(a: &Version, b: &Version) -> Ordering {
 pub struct Connector<'a> {
     /// Each partition's markers, its last snapshot row and its last streamed change.
     pub records: &'a [Version],
-    /// A time after which it has sent a heartbeat.
+    /// A time after which the connector has sent a heartbeat.
     pub heard: Option<DateTime>,
-    /// For each of this topic's partitions in which compaction or a transaction has left gaps: where the last ended.
+    /// Each partition of this topic that has gaps in its offsets, with the end of its last gap.
     pub gaps: &'a [(i32, i64)],
     pub now: DateTime,
 }
 
 impl Connector<'_> {
-    /// Whether it has sent such a record no earlier than `row`.
+    /// Whether the connector has sent a `wanted` record no earlier than `row`.
     fn has_sent(&self, row: &Version, wanted: impl Fn(&Version) -> bool) -> bool {
         let is_later = |other: &Version| match by_source(&other.source, &row.source) {
             Some(Equal) => true,
@@ -97,14 +97,14 @@ impl Connector<'_> {
         self.records.iter().filter(move |row| row.source.connector == connector && row.source.snapshot.is_some())
     }
 
-    /// Whether it is seen to give a snapshot's rows one position, which then tells its snapshots apart.
+    /// Whether the connector is seen to give a snapshot's rows one position, which then tells its snapshots apart.
     fn shares_positions(&self, like: &Version) -> bool {
         let mut seen = BTreeMap::new();
         let mut rows = self.snapshot_rows(like).filter(|row| row.source.position.is_some());
         rows.any(|row| seen.insert(row.source.position, row).is_some_and(|other| other != row))
     }
 
-    /// The end of its last snapshot of any table before the one that `last` is in.
+    /// The end marker of the connector's previous snapshot, of any table, before the snapshot that contains `last`.
     fn end_before(&self, last: &Version) -> Option<Version> {
         let is_earlier = |end: &&Version| match (end.source.table, end.partition) == (last.source.table, last.partition)
         {
@@ -116,7 +116,7 @@ impl Connector<'_> {
     }
 }
 
-/// The latest snapshot of one table, given all its partitions' notes. `None` if they make no claim.
+/// The latest snapshot of one table, given all its partitions' notes. `None` if they show no usable snapshot.
 pub fn span(marks: &[&Marks], connector: &Connector<'_>) -> Option<Span> {
     let extent = Extent::of(marks, connector)?;
     let state = extent.state(marks, connector)?;
@@ -131,18 +131,18 @@ pub fn span(marks: &[&Marks], connector: &Connector<'_>) -> Option<Span> {
 
 /// Which of the noted rows belong to a table's latest snapshot.
 struct Extent {
-    /// Its start marker.
+    /// The snapshot's start marker.
     begun: Option<Version>,
-    /// As in `Span`.
+    /// `start` and `rows` are as in `Span`.
     start: Version,
     rows: Vec<Version>,
     /// The row that was sent last.
     last: Version,
     /// Whether its end marker has been read.
     is_ended: bool,
-    /// The end marker of the table's snapshot before it.
+    /// The end marker of the table's previous snapshot.
     former_end: Option<Version>,
-    /// Whether its end marker's position tells its rows from earlier ones.
+    /// Whether the end marker's position tells this snapshot's rows from earlier ones.
     has_own_position: bool,
 }
 
@@ -152,7 +152,7 @@ impl Extent {
         let begun = marks.iter().filter_map(|marks| marks.begun).max_by(sent);
         let last = marks.iter().map(|marks| marks.last).max_by(sent)?;
 
-        // Rows that were read in parallel differ in their times, so only a position tells that they follow an end marker.
+        // Rows that were read in parallel differ in their times, so only a position shows that one follows the end.
         let follows = |row: &Version, end: &Version| match by_position(&row.source, &end.source) {
             Some(Equal) if row.partition != end.partition => false,
             _ => sent(row, end) == Greater,
@@ -177,7 +177,7 @@ impl Extent {
         Some(Self { begun, start, rows: rows.collect(), last, is_ended, former_end, has_own_position })
     }
 
-    /// How far the snapshot has got. `None` if its rows make no claim.
+    /// How far the snapshot has got. `None` if its rows cannot be treated as a snapshot.
     fn state(&self, marks: &[&Marks], connector: &Connector<'_>) -> Option<State> {
         let Self { begun, start, ref rows, last, is_ended, .. } = *self;
         let seen_at = marks.iter().map(|marks| marks.seen_at).max()?;
@@ -192,7 +192,7 @@ impl Extent {
         let is_last_of_all = |other: &Version| other.source.snapshot == Some(Snapshot::Last);
         match begun {
             _ if is_ended && (begun.is_some() || is_one_row || is_of_documents) => Some(State::Whole),
-            // Without a start, only the position tells its rows from older ones.
+            // Without a start marker, only the position tells the snapshot's rows from older ones.
             _ if is_ended => start.source.position.map(|_| State::Over),
             Some(first) if is_one_row && first.source.snapshot == Some(Snapshot::First) => {
                 let is_of_later_table =
@@ -224,10 +224,10 @@ impl Span {
             _ if record.epoch != start.epoch => {
                 record.epoch < start.epoch && (record.time < start.time || by_source == Some(Less))
             }
-            // Without a start marker, its own rows may stand before `start`. Some from format 1 do not say what they are.
+            // Without a start marker, the snapshot's rows may precede `start`. Format 1 rows may lack `snapshot`.
             _ if !is_start(start) && (record.source.snapshot.is_some() || is_same_position) => self.is_after(record),
             _ if record.partition == start.partition => record.offset < start.offset,
-            // Nothing is streamed during a snapshot, but changes from before it may be sent again afterwards.
+            // Nothing is streamed during a snapshot, but changes from before it may be re-sent afterwards.
             Some(last) if record.source.snapshot.is_none() => record.offset < last.offset,
             _ => {
                 let is_earlier_snapshot = record.source.snapshot.is_some()
@@ -239,7 +239,7 @@ impl Span {
         }
     }
 
-    /// Whether a row is of an earlier snapshot, where no start marker tells.
+    /// Whether a row belongs to an earlier snapshot, when this one has no start marker.
     fn is_after(&self, row: &Version) -> bool {
         if let Some(position) = by_position(&row.source, &self.start.source).filter(|_| self.is_placed) {
             return position.is_ne() && sent(row, &self.start) == Less;
@@ -250,7 +250,7 @@ impl Span {
         })
     }
 
-    /// Whether it is whole, and began after what a doubt is about. `checkpoints` are all of the topic's.
+    /// Whether the snapshot is whole and began after the doubt's cause. `checkpoints` are all of the topic's.
     pub fn answers(&self, doubt: &Doubt, checkpoints: &[Checkpoint]) -> bool {
         let start = &self.start;
         let own = checkpoints.iter().find(|checkpoint| checkpoint.partition == start.partition);
@@ -265,8 +265,8 @@ impl Span {
                 After::Notice | After::Restore => is_since_notice,
                 After::Record(record) => self.follows(record),
                 After::Hole { offset, next, found } => {
-                    // Retention trims each partition on its own, so a start marker does not vouch for the others.
-                    // It does if trimming stopped just short of it, and it is too young to have expired anywhere.
+                    // Retention trims each partition separately, so a start marker proves nothing about the others,
+                    // unless trimming stopped exactly at the marker and the snapshot is too young to have expired.
                     let age = found.timestamp_millis() - start.time;
                     let is_spared = own.is_some_and(|own| own.evidence.doubts.iter().any(is_at_hole))
                         && !self.rows.iter().any(|row| is_before_hole(row, *offset));
@@ -281,7 +281,7 @@ impl Span {
 }
 
 impl Sweep {
-    /// The place among the spans of the snapshot that should have carried a row.
+    /// The index in `spans` of the snapshot that should have included a row.
     pub fn span_of(&self, row: &Version) -> Option<usize> {
         let is_of_table =
             |span: &Span| table_of(&span.start) == table_of(row) || row.source.table.is_none() && self.one_table;

@@ -1,4 +1,4 @@
-//! Stores the snapshot markers that a transaction has met. It must also write those partitions' checkpoints.
+//! Stores the snapshot markers that a batch contained. The transaction must also write the batch's checkpoints.
 
 use std::collections::BTreeMap;
 
@@ -37,7 +37,7 @@ pub async fn save(
     Marks::save(session, &stored, all.into_values().collect()).await
 }
 
-/// For the record that had halted a partition, which is skipped without being read again.
+/// Stores any snapshot marker on the record that halted a partition, which is skipped without being read again.
 pub async fn save_skipped(
     context: &Context,
     session: &mut dyn Session,

@@ -1,3 +1,5 @@
+//! Tests of how snapshot markers in several partitions combine into a snapshot's state.
+
 use super::*;
 use crate::decode::Snapshot::{Document, First, FirstOfTable, Last, LastOfTable, Row};
 use crate::decode::Source;

@@ -1,4 +1,4 @@
-//! One generation of a pipeline, bound to a store and a log: what workers, the monitor and commands all work from.
+//! The `Context` that workers, the monitor and commands share: one generation of a pipeline, with its connections.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::store::Store;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::registration::{PIPELINES, Registration, Roster};
 
-/// All that does not depend on the pipeline.
+/// The connections and settings that do not depend on the pipeline.
 #[derive(Clone)]
 pub struct Dependencies {
     pub store: Arc<dyn Store>,
@@ -33,11 +33,11 @@ pub struct Context {
     pub deps: Dependencies,
     pub pipeline: Arc<Pipeline>,
     pub registration: Registration,
-    /// Tells this database from any other, and from a copy of itself.
+    /// The UUID of `_viewkeeper_pipelines`, which tells this database from any other, even a restored copy.
     pub database: String,
-    /// The projections' in their order, then the views'.
+    /// The projections' source streams in order, then the views' trigger streams.
     pub streams: Vec<Stream>,
-    /// The site's log knows them already.
+    /// The streams that have several topics. `deps.broker` already translates their names and partitions.
     pub unions: Unions,
     pub(super) listing: Arc<Mutex<Option<Listing>>>,
 }
@@ -76,7 +76,7 @@ impl Context {
         Ok(Self { deps, pipeline, registration, database, streams, unions, listing: Arc::default() })
     }
 
-    /// Joins the stored generation as it is, for a command that looks on or steps in.
+    /// Uses the stored generation without starting a new one, for commands that inspect or operate on a pipeline.
     pub async fn attach(deps: Dependencies, pipeline: Arc<Pipeline>) -> Attempt<Self> {
         let registration = Registration::load(deps.store.session().await?.as_mut(), &pipeline.name).await?;
         let unknown = || {
@@ -98,7 +98,7 @@ impl Context {
         self.streams.iter().map(|stream| stream.name.as_str()).collect()
     }
 
-    /// The topics in Kafka that are read.
+    /// The Kafka topics that the pipeline reads.
     pub fn topics(&self) -> Vec<String> {
         self.streams.iter().flat_map(Stream::topics).collect()
     }
@@ -108,8 +108,8 @@ impl Context {
         self.pipeline.projections().len() + view
     }
 
-    /// Over how many partitions a view's roots are spread. The count is the one in MongoDB: if it followed the broker's,
-    /// a document would have two writers while the topic grows.
+    /// The number of partitions that a view's roots are spread over. It comes from MongoDB, not from the broker,
+    /// because a document would otherwise have two writers while partitions are added.
     pub fn trigger_partitions(&self, view: usize) -> i32 {
         match self.streams[self.triggers_of(view)].feeds {
             Feeds::View { partitions, .. } => partitions,
@@ -121,7 +121,7 @@ impl Context {
         Ok(self.deps.broker.describe(vec![stream.topic.clone()]).await?.remove(&stream.topic))
     }
 
-    /// Fails with `TopicChanged` unless it exists, and is still the log that these checkpoints are about.
+    /// Describes the stream's topic. Fails with `TopicChanged` if it is missing, or is not the checkpoints' topic.
     pub async fn describe_as_read<'a>(
         &self,
         stream: &Stream,

@@ -1,7 +1,7 @@
-//! The wait of a record that fails now, but may be valid once other records have arrived.
+//! The grace period: how long a failing record is retried before it halts, in case other records make it valid.
 //!
-//! The rest of a source transaction may still be on its way to Kafka. And a connector that dies leaves some partitions
-//! ahead of others, until it is back and has sent its last changes again.
+//! The rest of a source transaction may still be on its way to Kafka. Also, a connector crash leaves some partitions
+//! ahead of others, until the connector has restarted and re-sent its last changes.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ pub struct GracePeriod {
     /// The record's time in Kafka; for background work, when the wait began.
     written: i64,
     began: Instant,
-    /// Since when the connector has not been awaited.
+    /// When the grace period last restarted. It keeps restarting while the record waits for the connector.
     since: Instant,
     /// The source offsets that have yet to be reached, once they are known.
     pub awaited: Option<BTreeMap<Partition, i64>>,
@@ -36,19 +36,20 @@ impl GracePeriod {
         self.offset.is_none()
     }
 
-    /// From this time in Kafka on, a record was not in flight along with the part's.
+    /// The Kafka time from which a record cannot have been in flight together with the failing record.
     pub fn landed(context: &Context, part: &mut PartitionBatch) -> i64 {
         Self::of(part).written.saturating_add(context.deps.tuning.grace.as_millis() as i64)
     }
 
-    /// Whether these topics of one connector show no sign that it has outlived the part's record.
+    /// Whether a connector's topics have no record since `landed`, so the connector may have crashed.
     pub async fn is_silent(context: &Context, part: &mut PartitionBatch, topics: Vec<String>) -> Attempt<bool> {
         let broker = context.deps.broker.as_ref();
         let partitions = partitions_of(broker, topics).await?;
         Ok(broker.offsets_at(partitions, Self::landed(context, part)).await?.is_empty())
     }
 
-    /// The error, once the record has halted before, or has been failing for `grace` with no connector awaited.
+    /// Returns `error` if the record has halted before, or has failed for `grace` without waiting for the connector.
+    /// Otherwise returns `NotYet`, and the record is retried.
     pub fn verdict(context: &Context, part: &mut PartitionBatch, error: Error, awaits_connector: bool) -> Fault {
         let (grace, stream) = (context.deps.tuning.grace, &context.streams[part.stream]);
         let partition = part.partition(context);

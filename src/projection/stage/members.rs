@@ -1,7 +1,7 @@
-//! Which topics feed a projection that has `topics` or `topicPattern`.
+//! Tracks which topics feed a projection that has `topics` or `topicPattern`.
 //!
-//! Its roster, in the catalog, gives each topic a slot once the topic exists. Any replica's monitor enrols new ones, and
-//! every replica works from a copy. That copy is refreshed after checkpoints are read, so it knows all their slots.
+//! The projection's `Roster`, in the registration, gives each topic a slot once it exists. Any replica's monitor adds
+//! new topics. Each replica refreshes its cached copy after reading checkpoints, so the copy has all their slots.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -32,16 +32,16 @@ pub struct Members {
 #[derive(Debug, Default)]
 struct Known {
     roster: Arc<Roster>,
-    /// By slot.
+    /// The topics that are being read, by slot.
     read: BTreeMap<i32, String>,
 }
 
 /// The topics that some projection's pattern matches.
 #[derive(Debug, Clone)]
 pub struct Listing {
-    /// By MongoDB's clock: none that existed then is missing.
+    /// When the list was made, by MongoDB's clock. It includes every matching topic that existed then.
     pub at: DateTime,
-    /// Each with the projections that would read it.
+    /// Each topic, with the projections that would read it.
     pub topics: Arc<BTreeMap<String, Vec<usize>>>,
 }
 
@@ -82,7 +82,7 @@ impl Members {
         self.claimants(topic).contains(&self.projection)
     }
 
-    /// The standing of a topic that the settings no longer take in.
+    /// The state of a topic that has a slot, if the settings no longer include that topic.
     pub fn dropped(&self, topic: &str) -> Option<Standing> {
         let last = self.roster().members.iter().rfind(|member| member.topic == topic)?.standing.clone();
         (!self.wants(topic)).then_some(last)
@@ -93,7 +93,7 @@ impl Members {
         self.pipeline.projections()[self.projection].listed_topics()
     }
 
-    /// The topics to read that have no slot. Listed ones among them may not exist.
+    /// The topics that should be read and are not yet. Those that the settings name may not exist.
     pub fn newcomers(&self, listing: Option<&Listing>) -> Vec<String> {
         let matched = listing.iter().flat_map(|listing| listing.topics.iter());
         let matched = matched.filter(|(_, claimants)| **claimants == [self.projection]).map(|(topic, _)| topic);
@@ -107,7 +107,7 @@ impl Context {
         self.streams.iter().filter_map(|stream| Some((stream, stream.members.as_deref()?)))
     }
 
-    /// Brings this replica's copies of the rosters up to date.
+    /// Refreshes this replica's cached topic lists from MongoDB.
     pub async fn refresh_members(&self, session: &mut dyn Session) -> Attempt<()> {
         let before: Vec<_> = self.with_members().map(|(_, members)| members.roster()).collect();
         if before.is_empty() {
@@ -126,7 +126,7 @@ impl Context {
         Ok(())
     }
 
-    /// `None` if no projection has a pattern. `now` is a time that has passed, by MongoDB's clock.
+    /// The topics that match a pattern. `None` if there is no pattern. `now` is a past time by MongoDB's clock.
     pub async fn list_topics(&self, now: DateTime) -> Attempt<Option<Listing>> {
         let has_pattern = self.pipeline.projections().iter().any(|projection| projection.topic_pattern.is_some());
         let Some((_, any)) = self.with_members().next().filter(|_| has_pattern) else { return Ok(None) };
@@ -162,17 +162,17 @@ impl Context {
 }
 
 impl Roster {
-    /// Whether it is `earlier`, or has come from it.
+    /// Whether this list equals `earlier` or is a later revision of it. If not, the database has been restored.
     fn continues(&self, earlier: &Self) -> bool {
         let is_same_slots = self.members.iter().zip(&earlier.members).all(|(now, then)| now.topic == then.topic);
         self == earlier
             || self.revision > earlier.revision && self.members.len() >= earlier.members.len() && is_same_slots
     }
 
-    /// Returns whether the topic has been added. One whose rows were kept gets its slot back if it is the same log, so
-    /// that its records are known for those that the rows came from.
+    /// Returns whether the topic was added. A topic whose rows were kept gets its slot back if its id is the same, so
+    /// that its records are recognised as the source of those rows.
     fn enrol(&mut self, topic: &str, id: Option<&str>) -> bool {
-        // Its records could lose to rows that are about to go.
+        // Not during a prune: the new topic's records could lose to rows that are about to be removed.
         if self.members.iter().any(|member| member.standing == Standing::Pruning) {
             return false;
         }

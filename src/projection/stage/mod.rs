@@ -1,4 +1,8 @@
-//! A partition's share of a batch, and what a stage does with a batch.
+//! What the ingest and build stages share. Read this file first: a worker passes each batch to a `Stage`, as one
+//! `PartitionBatch` for each partition.
+//!
+//! `context` has the pipeline and the connections. `stream` and `members` tell which topics feed each collection.
+//! `grace` has the grace period for which a failing record is retried.
 
 mod context;
 mod grace;
@@ -25,30 +29,31 @@ pub use stream::{Feeds, Stream};
 pub trait Stage: Send {
     fn name(&self) -> &'static str;
 
-    /// Takes up a partition afresh, and drops from its checkpoint the pending keys that it has finished.
+    /// Called when a worker starts or restarts a partition. Drops the pending keys that it finishes.
     async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()>;
 
-    /// Names, by id, the checkpoints that the worker is still working on.
+    /// Tells the stage the ids of the checkpoints that the worker still has, so that it can forget the others.
     fn retain(&mut self, _checkpoints: &BTreeSet<&str>) {}
 
-    /// Applies the parts and moves their checkpoints, all or nothing. After a fault that calls for the batch to be
-    /// tried again or halved, the parts' checkpoints are still good. A processing error is precise only for a batch of
-    /// one record; the worker halves others until it is.
+    /// Applies the batch and advances its checkpoints, all or nothing. After a fault that calls for retrying or halving
+    /// the batch, the checkpoints in `parts` are still valid. A processing error identifies its record only in a batch
+    /// of one, so the worker halves larger batches.
     async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()>;
 }
 
+/// One partition's share of a batch: either records or a page of background work.
 #[derive(Debug, Clone, Default)]
 pub struct PartitionBatch {
-    /// An index into the deployment's streams.
+    /// An index into `Context::streams`.
     pub stream: usize,
     pub checkpoint: Checkpoint,
-    /// The stored checkpoint still holds pending keys that this one has dropped.
+    /// Whether the stored checkpoint still has pending keys that `checkpoint` has dropped.
     pub unsaved: bool,
     pub records: Vec<Record>,
     pub amendments: Arc<Amendments>,
-    /// The position after this part.
+    /// The partition's position once this batch is applied.
     pub next: i64,
-    /// How many ids of the partition's backfill, fan-out or sweep to go through. A part has these or records.
+    /// How many ids of the partition's backfill, fan-out or sweep to process. 0 in a batch of records.
     pub background: usize,
     /// Set by the stage: how many roots it built or rows it swept. `None` if the background work was held back.
     pub built: Option<usize>,
@@ -56,7 +61,7 @@ pub struct PartitionBatch {
 }
 
 impl PartitionBatch {
-    /// The batch's only part, if the batch cannot be split.
+    /// The only element of `parts`, if the batch cannot be halved any further.
     pub fn only(parts: &mut [Self]) -> Option<&mut Self> {
         match parts {
             [part] if part.records.len() + part.background <= 1 => Some(part),
@@ -64,12 +69,12 @@ impl PartitionBatch {
         }
     }
 
-    /// As Kafka knows it.
+    /// The real Kafka topic and partition, not those of a union.
     pub fn partition(&self, context: &Context) -> Partition {
         context.streams[self.stream].in_kafka(self.checkpoint.partition)
     }
 
-    /// Its checkpoint once it is applied.
+    /// The checkpoint as it will be once this batch is applied.
     pub fn advanced(&self) -> Checkpoint {
         let mut checkpoint = self.checkpoint.clone();
         checkpoint.advance(self.next);

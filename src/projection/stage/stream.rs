@@ -1,4 +1,4 @@
-//! What one collection is fed from, and how its numbered partitions map to Kafka's.
+//! A stream is the topic, or union of topics, that feeds one collection. This file maps its partitions to Kafka's.
 
 use std::sync::{Arc, LazyLock};
 
@@ -11,16 +11,16 @@ use crate::kafka::{Partition, Topic, number_in_kafka, slot_of};
 use crate::pipeline::Projection;
 use crate::store::formats::registration::Standing;
 
-/// A topic that the pipeline reads, or a union of topics, under the name of the collection that it feeds.
+/// A source topic, a union of source topics, or a trigger topic. `name` is the collection that it feeds.
 #[derive(Debug, Clone)]
 pub struct Stream {
     pub name: String,
-    /// Its name in the deployment's log. That of a union is not one that Kafka knows: see `in_kafka`.
+    /// The name to pass to `Dependencies::broker`. A union's name is unknown to Kafka: see `in_kafka`.
     pub topic: String,
     pub feeds: Feeds,
-    /// Of a union.
+    /// The topics of a union. `None` for a single topic.
     pub members: Option<Arc<Members>>,
-    /// In a command: the member that the operator named.
+    /// In a command: the topic of the union that the operator named.
     pub named: Option<String>,
 }
 
@@ -30,7 +30,7 @@ pub enum Feeds {
     View { index: usize, partitions: i32, since: i64 },
 }
 
-/// No two projections share a pattern or a listed topic.
+/// A name for a union. It is unique, because no two projections share a pattern or a listed topic.
 pub fn union_name(projection: &Projection) -> String {
     match (&projection.topic_pattern, projection.listed_topics()) {
         (Some(pattern), _) => format!("/{pattern}/"),
@@ -53,17 +53,17 @@ impl Stream {
         all
     }
 
-    /// The topics in Kafka that are read.
+    /// The Kafka topics that the stream reads.
     pub fn topics(&self) -> Vec<String> {
         self.members.as_ref().map_or_else(|| vec![self.topic.clone()], |members| members.read().into_values().collect())
     }
 
-    /// Whether the settings have it read this topic.
+    /// Whether the settings include this topic in the stream.
     pub fn wants(&self, topic: &str) -> bool {
         self.members.as_ref().map_or(self.topic == topic, |members| members.wants(topic))
     }
 
-    /// One of its partitions as Kafka, and so an operator, knows it.
+    /// The real Kafka topic and partition for one of the stream's partition numbers.
     pub fn in_kafka(&self, partition: i32) -> Partition {
         match self.members.as_ref().and_then(|members| members.topic(slot_of(partition))) {
             Some(topic) => Partition { topic, number: number_in_kafka(partition) },
@@ -71,7 +71,7 @@ impl Stream {
         }
     }
 
-    /// That of the member which a union's partition belongs to.
+    /// The state of the topic that a union's partition belongs to.
     pub fn standing(&self, partition: i32) -> Option<Standing> {
         Some(self.members.as_ref()?.roster().member(partition)?.standing.clone())
     }
@@ -87,7 +87,7 @@ impl Stream {
         self.named.as_ref().is_none_or(|named| *named == topic) && chosen.is_none_or(|chosen| chosen == number)
     }
 
-    /// The stages know partitions by number alone. This rewrites each "partition N" of theirs in Kafka's terms.
+    /// Rewrites each "partition N" in an error as a real Kafka topic and partition. The stages know only union numbers.
     pub fn in_kafka_terms(&self, error: Error) -> Error {
         static NUMBERED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\bpartition (\d{1,10})\b").expect("valid"));
         if self.members.is_none() {

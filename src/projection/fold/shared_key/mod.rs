@@ -1,8 +1,9 @@
-//! Keeps apart the source's rows that share a projection key: those of several tables, or with different record keys.
-//! Pure.
+//! Keeps apart the source rows that share a projection key. Each is a *holder* of the key. For example, with
+//! `key: [id]`, the record keys `{id: 1, region: eu}` and `{id: 1, region: us}` are two holders, as are rows of two
+//! tables.
 //!
-//! Each such *holder* of the key is folded on its own, so the order between them does not matter. Several may be live
-//! in the middle of a fold, as when a moved row's create is read before its delete. At its end only one may be.
+//! Each holder is folded on its own, so the order between holders does not matter. Several may be live during a fold,
+//! as when a moved row's create is read before its delete. Two live holders at the end are a collision.
 
 #[cfg(test)]
 mod tests;
@@ -19,34 +20,34 @@ use crate::store::formats::row::{Birth, Row, Version};
 /// How many former holders a row remembers.
 const MAX_OTHERS: usize = 16;
 
-/// Two rows under one key.
+/// Two source rows that are live under one projection key.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Collision {
     pub rows: [Version; 2],
-    /// As in `Change`.
+    /// The columns of the record key that the projection's key lacks.
     pub extra: Vec<String>,
 }
 
-/// The row on show comes last.
+/// All the holders of a key. The one that readers see comes last.
 fn split(mut row: Row) -> Vec<Row> {
     let mut holders = std::mem::take(&mut row.others);
     holders.push(row);
     holders
 }
 
-/// Whether they agree in the columns that both have.
+/// Whether two live rows agree in the columns that both have.
 fn is_alike(a: &Row, b: &Row) -> bool {
     let both = a.columns.as_ref().zip(b.columns.as_ref());
     both.is_some_and(|(a, b)| fields(a).all(|(name, own)| field(b, name.as_str()).is_none_or(|other| other == own)))
 }
 
-/// A hash of the connector's name, and one of the table's own.
+/// A hash of the connector's name, and a hash of the table's name.
 fn names(version: &Version) -> Option<(i64, i64)> {
     version.source.table.map(Source::split)
 }
 
 impl Fold {
-    /// Changes nothing but `awaited` and `collision` when it fails.
+    /// Applies a change to the holder that it is about. On failure, changes nothing but `awaited` and `collision`.
     pub(super) fn apply_one(&mut self, item: &Item) -> Result<()> {
         let key = &item.change.key;
         let is_shared = |row: &Row| !row.others.is_empty() || !row.version.is_of_row(&item.version);
@@ -55,7 +56,7 @@ impl Fold {
         }
         let Some(stored) = self.rows.remove(key) else { return Ok(()) };
         let mut holders = split(stored.clone());
-        // A new log replaces all that the old one left.
+        // A record from a new epoch drops the other holders from earlier epochs.
         holders.retain(|holder| holder.version.epoch >= item.version.epoch || holder.version == stored.version);
         let outcome = self.apply_among(&mut holders, item);
         let row = outcome.as_ref().ok().and_then(|had_values| self.join(holders, &stored.version, *had_values));
@@ -63,7 +64,7 @@ impl Fold {
         outcome.map(drop)
     }
 
-    /// Returns whether the change met or left any values.
+    /// Returns whether the changed holder had any values before or after the change.
     fn apply_among(&mut self, holders: &mut Vec<Row>, item: &Item) -> Result<bool> {
         let version = &item.version;
         if item.is_truncate() {
@@ -121,7 +122,8 @@ impl Fold {
         Ok(had_values)
     }
 
-    /// A tombstone names no table, so several may fit. It is then about a live row, of its own partition if it can be.
+    /// The index of the change's holder. A tombstone names no table, so several holders may fit. A holder from the same
+    /// partition is preferred, and then a live one.
     fn own_place(&self, holders: &[Row], item: &Item) -> Option<usize> {
         let (version, is_delete) = (&item.version, item.change.kind == Kind::Delete);
         let fit = |row: &Row| {
@@ -134,7 +136,7 @@ impl Fold {
         own.max_by_key(|(_, row)| fit(row)).map(|(place, _)| place)
     }
 
-    /// Applies the change to one holder, or to a new one if `place` is beyond them.
+    /// Applies the change to the holder at `place`, or to a new holder if `place` is past the end.
     fn apply_at(&mut self, holders: &mut Vec<Row>, place: usize, item: &Item) -> Result<bool> {
         let has_values = |row: &Row| row.is_live() || row.remains.is_some();
         let (key, before) = (&item.change.key, (place < holders.len()).then(|| holders.remove(place)));
@@ -149,7 +151,7 @@ impl Fold {
         outcome.map(|()| had_values)
     }
 
-    /// Shows the live holder, or else the one that went last. `shown` was on show before.
+    /// The reverse of `split`. Readers get the live holder, or else the last one deleted. `shown` is the one they had.
     fn join(&self, mut holders: Vec<Row>, shown: &Version, has_changed: bool) -> Option<Row> {
         let places = || (0..holders.len()).rev();
         let later =
@@ -164,8 +166,8 @@ impl Fold {
         Some(row)
     }
 
-    /// Whether this is the tombstone that Debezium sends after the delete which left this marker. Only where offsets
-    /// are missing can it stand for another delete, which compaction has taken.
+    /// Whether the item is the tombstone that Debezium sends after the delete that left this marker. Only after a gap
+    /// in the offsets can the tombstone stand for another delete, which compaction has removed.
     pub(super) fn is_echo(&self, item: &Item, marker: &Row) -> bool {
         let (own, delete) = (&item.version, &marker.version);
         self.has_echoes
@@ -178,7 +180,8 @@ impl Fold {
                 || self.gaps.get(&own.partition).is_none_or(|end| *end <= delete.offset))
     }
 
-    /// Whether the change is to this live row, under its table's new name. A second table would have created its own.
+    /// Whether the change continues the live row `old` under a new table name. A second table would have created its
+    /// own row first.
     fn inherits(&self, item: &Item, old: &Row) -> bool {
         let (own, former) = (&item.version, &old.version);
         let is_continued = || match item.change.kind {
@@ -192,7 +195,7 @@ impl Fold {
                     && !self.tables.overlap(former.source.table, own.source.table)
             }
         };
-        // Another shard's row, whose create was never captured, had other values.
+        // If `before` does not match, the change is about another shard's row, whose create was never captured.
         let was_alike = || {
             let before = item.change.before.clone().filter(|_| item.change.kind != Kind::Delete);
             let before = Row { columns: before.map(|it| it.whole(&item.change.kind).columns), ..Row::default() };
@@ -206,7 +209,8 @@ impl Fold {
             && was_alike()
     }
 
-    /// The same, read in the other order: the change is from before the table had this holder's name.
+    /// Like `inherits`, with the records read in the other order: the change is from before its table was renamed to
+    /// that of `heir`.
     fn is_bequeathed(&self, item: &Item, heir: &Row) -> bool {
         let (own, new) = (&item.version, &heir.version);
         let is_continued = || match heir.birth {
@@ -231,8 +235,7 @@ impl Fold {
         }
     }
 
-    /// Lets a snapshot's row replace the live row that an earlier name of its table has left. One of the two is at
-    /// `place`.
+    /// Lets a snapshot row replace a live row that was stored under its table's former name. Either may be at `place`.
     fn succeed(&self, holders: &mut [Row], place: usize) {
         let succeeds = |new: &Row, old: &Row| {
             let (own, former) = (&new.version, &old.version);
@@ -258,7 +261,7 @@ impl Fold {
         }
     }
 
-    /// Within a partition, one connector's records show for certain that two rows were live at once.
+    /// Notes that two rows were live at once. Only one connector's records within one partition can prove that.
     fn note_overlap(&mut self, holders: &[Row], item: &Item) {
         let new = &item.version;
         self.scratch.overlaps.remove(&item.change.key);
@@ -274,7 +277,8 @@ impl Fold {
         }
     }
 
-    /// That was a move if the first row is the one to go. With another record key, it must go in the same transaction.
+    /// Handles the delete of one of two live rows. The overlap was a move if the older row is deleted first and, when
+    /// the record keys differ, in the same transaction as the create. Otherwise it was a collision.
     fn end_overlap(&mut self, item: &Item) -> Result<()> {
         let Some(collision) = self.scratch.overlaps.get(&item.change.key) else { return Ok(()) };
         let ([old, new], own) = (&collision.rows, &item.version);
@@ -300,7 +304,7 @@ impl Fold {
         KEY_COLLISION.error("two rows have the same key")
     }
 
-    /// Fails if the fold has left two live rows under a key, or one that unread records are likely to delete.
+    /// Fails if a key has two live rows, or one live row that unread records are likely to delete.
     pub(super) fn check_holders(&mut self) -> Result<()> {
         for (key, item) in std::mem::take(&mut self.scratch.contested) {
             let Some(row) = self.rows.get(&key).filter(|row| row.is_live()) else { continue };

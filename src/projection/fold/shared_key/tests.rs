@@ -1,3 +1,5 @@
+//! Tests of the fold for source rows that share a projection key.
+
 use bson::{RawBsonRef, rawdoc};
 
 use crate::base::error::KEY_COLLISION;
