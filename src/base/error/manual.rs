@@ -4,11 +4,11 @@ use super::{Action, Code};
 
 fn effect(action: Action) -> &'static str {
     match action {
-        Action::Exit => "The process exits non-zero.",
-        Action::Wait => "The service waits, alive, and goes on by itself.",
-        Action::Halt => "The topic pauses or the process exits, as configured. No record is passed.",
-        Action::Doubt => "Nothing halts, but the views that are affected are not up to date.",
-        Action::Warn => "A warning: work goes on.",
+        Action::Exit => "The process exits with a non-zero status.",
+        Action::Wait => "The service stays up, waits, and continues automatically.",
+        Action::Halt => "The topic pauses or the process exits, as configured. No record is skipped.",
+        Action::Doubt => "Nothing halts, but the affected views are not up to date.",
+        Action::Warn => "This is only a warning, and work continues.",
     }
 }
 
@@ -23,11 +23,13 @@ mod tests {
 
     const PREFACE: &str = "# Error codes
 
-<!-- Generated from src/error/catalogue: UPDATE_DOCS=1 cargo test --lib error::manual -->
+<!-- Generated from src/base/error/codes: UPDATE_DOCS=1 cargo test --lib error::manual -->
 
-Codes read `FD_RTVU_Eyxxx`, where `y` is 0 configuration, 1 start-up, 2 consumer, 3 producer, 4 storage, 5 message,
-6 view, 7 internal or 8 Kubernetes. [Warnings](columns.md#warnings) read `FD_RTVU_Wyxxx`. A code never changes meaning.
-`viewkeeper explain CODE` prints an entry, and the [runbook](runbook.md) has the steps for each halt.
+An error code has the form `FD_RTVU_Eyxxx`. The digit `y` gives the area: 0 configuration, 1 start-up, 2 consumer,
+3 producer, 4 storage, 5 message, 6 view, 7 internal or 8 Kubernetes. [Warnings](columns.md#warnings) have the form
+`FD_RTVU_Wyxxx`. A code never changes meaning.
+
+`viewkeeper explain CODE` prints one entry of this page. The [runbook](runbook.md) has the steps to fix each halt.
 ";
 
     #[test]
