@@ -1,4 +1,4 @@
-.PHONY: build demo test lint soak bench manifests check-image
+.PHONY: build demo test lint mutations soak bench manifests check-image
 
 # With the examples come the dev-dependencies and their features, so the demo and the tests share one build.
 build:
@@ -17,6 +17,11 @@ lint:
 	grep -rlE '^#( shellcheck shell=|!.*[/ ](ba)?sh$$)' $(wildcard .ci scripts benches examples tests) \
 		| xargs "$$(scripts/tool shellcheck)" --external-sources
 	scripts/bench --compile
+	scripts/mutations --check
+
+# Removes each safety rule from a copy of the source, and requires the simulation to notice. ARGS names some of them.
+mutations:
+	@scripts/mutations $(ARGS)
 
 # SOAK_KILLS, SOAK_CHANGES and SOAK_SEED change its size and its course. It starts its own servers.
 soak:

@@ -1,4 +1,4 @@
-//! What a released version stored opens whole.
+//! The current binary starts on data that a released version stored, and loses none of it.
 //!
 //! `format-N.json` is what the release of that format left in MongoDB and in its trigger topics at the end of `story`.
 //! To record another, run this test with `VIEWKEEPER_RECORD_WITH` naming that release's binary.
