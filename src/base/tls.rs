@@ -37,12 +37,12 @@ impl PemFile {
 
 /// Whose certificate was rejected in a TLS handshake.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Rejected {
+pub enum RejectedCertificate {
     Server,
     Client,
 }
 
-impl Rejected {
+impl RejectedCertificate {
     /// Matches on an error's text, because the client libraries pass on OpenSSL's errors only as text.
     pub fn find(error: &str) -> Option<Self> {
         const ALERTS: [&str; 4] =

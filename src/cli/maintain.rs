@@ -1,14 +1,14 @@
 //! The commands that act on a whole view or projection: `rebuild`, `verify`, `prune`, `reload` and `accept`. The work
 //! is done in `engine::operations`; this file prints the results.
 
-use super::operate::{topic, topic_to_settle, view};
+use super::operate::{former_or_current_stream, topic, view};
 use super::{args, print};
 use crate::base::error::{Attempt, VIEW_DIFFERS};
 use crate::base::settings::Env;
 use crate::engine::operations;
 use crate::engine::operations::prune::{Prune, Pruned};
-use crate::engine::operations::reload::Forecast;
-use crate::engine::operations::verify::Flaw;
+use crate::engine::operations::reload::ReloadEstimate;
+use crate::engine::operations::verify::Mismatch;
 
 pub async fn rebuild(env: &Env, args: args::Rebuild) -> Attempt<()> {
     let context = args.source.attach(env).await?;
@@ -20,11 +20,11 @@ pub async fn rebuild(env: &Env, args: args::Rebuild) -> Attempt<()> {
     ))?)
 }
 
-fn word(flaw: Flaw) -> &'static str {
+fn word(flaw: Mismatch) -> &'static str {
     match flaw {
-        Flaw::Missing => "missing",
-        Flaw::Extra => "extra",
-        Flaw::Different => "different",
+        Mismatch::Missing => "missing",
+        Mismatch::Extra => "extra",
+        Mismatch::Different => "different",
     }
 }
 
@@ -36,11 +36,11 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
         context.pipeline.views.iter().enumerate().filter(|(index, _)| chosen.is_none_or(|chosen| chosen == *index))
     {
         let report = operations::verify::verify(&context, index, args.repair).await?;
-        let counts = [Flaw::Missing, Flaw::Extra, Flaw::Different]
-            .map(|flaw| format!("{} {}", report.flaws.get(&flaw).unwrap_or(&0), word(flaw)));
+        let counts = [Mismatch::Missing, Mismatch::Extra, Mismatch::Different]
+            .map(|flaw| format!("{} {}", report.mismatches.get(&flaw).unwrap_or(&0), word(flaw)));
         print(format_args!("{}: {} expected, {}\n", view.name, report.expected, counts.join(", ")))?;
         report.examples.iter().try_for_each(|(flaw, root)| print(format_args!("  {}: {root}\n", word(*flaw))))?;
-        total += report.flaws.values().sum::<usize>();
+        total += report.mismatches.values().sum::<usize>();
     }
     let remedy = if args.repair { "; the service has been asked to build them" } else { "" };
     if total == 0 { Ok(()) } else { Err(VIEW_DIFFERS.error(format_args!("wrong documents: {total}{remedy}")).into()) }
@@ -49,7 +49,7 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
 pub async fn prune(env: &Env, args: args::Prune) -> Attempt<()> {
     let context = args.source.attach(env).await?;
     let request = Prune { before: args.before, assume_whole: args.assume_whole, execute: args.execute };
-    let stream = &topic_to_settle(&context, &args.topic)?;
+    let stream = &former_or_current_stream(&context, &args.topic)?;
     let Pruned { removed, kept, has_left } = operations::prune::prune(&context, stream, request).await?;
     let closing = match args.execute {
         _ if removed == 0 && !has_left => "There is nothing to remove.",
@@ -63,7 +63,7 @@ pub async fn prune(env: &Env, args: args::Prune) -> Attempt<()> {
 pub async fn reload(env: &Env, args: args::Reload) -> Attempt<()> {
     let context = args.source.attach(env).await?;
     let stream = &topic(&context, &args.topic)?;
-    let Forecast { held, lost, is_trimmed, is_pruned } =
+    let ReloadEstimate { held, lost, is_trimmed, is_pruned } =
         operations::reload::reload(&context, stream, args.with_skipped, args.execute).await?;
     print(format_args!("Rows that the topic holds: {held}. Rows that it does not hold, and that are lost: {lost}.\n"))?;
     if is_trimmed {
@@ -86,7 +86,7 @@ pub async fn reload(env: &Env, args: args::Reload) -> Attempt<()> {
 
 pub async fn accept(env: &Env, args: args::Accept) -> Attempt<()> {
     let context = args.source.attach(env).await?;
-    let stream = &topic_to_settle(&context, &args.topic)?;
+    let stream = &former_or_current_stream(&context, &args.topic)?;
     let doubts = operations::accept::accept(&context, stream, args.execute).await?;
     doubts.iter().try_for_each(|doubt| print(format_args!("{doubt}\n")))?;
     let closing = match args.execute {

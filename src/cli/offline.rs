@@ -18,7 +18,7 @@ fn count(number: usize, noun: &str) -> String {
 }
 
 pub fn check(file: &Path) -> Result<()> {
-    let pipeline = Pipeline::examine(file)?;
+    let pipeline = Pipeline::load_strict(file)?;
     let (projections, views) = (count(pipeline.projections().len(), "projection"), count(pipeline.views.len(), "view"));
     print(format_args!(
         "{}: the pipeline {} is valid, with {projections} and {views}\n",
@@ -37,7 +37,7 @@ pub async fn preview(env: &Env, args: args::Preview) -> Attempt<()> {
     if text::is_standard_input(&args.pipeline.file) && text::is_standard_input(&args.events) {
         return Err(BAD_REQUEST.error("only one of --file and --events can be standard input").into());
     }
-    let (pipeline, decoder) = (Pipeline::examine(&args.pipeline.file)?, Decoder::from_env(env)?);
+    let (pipeline, decoder) = (Pipeline::load_strict(&args.pipeline.file)?, Decoder::from_env(env)?);
     let preview = crate::cli::preview::preview(pipeline, decoder, events_file::read(&args.events)?, &args.view).await?;
     for document in preview.documents {
         let document = Document::try_from(document).map_err(|error| INTERNAL.error(error))?;
@@ -46,8 +46,8 @@ pub async fn preview(env: &Env, args: args::Preview) -> Attempt<()> {
     for warning in &preview.warnings {
         eprintln!("warning: {warning}\n  hint: {}", warning.code.hint);
     }
-    if !preview.silent_topics.is_empty() {
-        eprintln!("note: the events hold nothing for {}", preview.silent_topics.join(", "));
+    if !preview.topics_without_events.is_empty() {
+        eprintln!("note: the events hold nothing for {}", preview.topics_without_events.join(", "));
     }
     preview.warnings.into_iter().find(|_| args.strict).map_or(Ok(()), |first| Err(first.within("--strict").into()))
 }

@@ -12,7 +12,7 @@ use crate::base::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, R
 use crate::base::settings::Env;
 use crate::base::text;
 use crate::engine::monitor::sample::{BrokerState, Sample, StoreState};
-use crate::engine::monitor::sources::Inquiry;
+use crate::engine::monitor::sources::SourceFacts;
 use crate::engine::monitor::status::{Status, seconds_between};
 use crate::engine::operations;
 use crate::engine::operations::reset::{Reset, Target};
@@ -22,7 +22,7 @@ use crate::pipeline;
 use crate::projection::stage::{Context, Stream};
 use crate::service::{Servers, kubernetes};
 use crate::store::formats::outbox;
-use crate::store::formats::registration::Standing;
+use crate::store::formats::registration::MemberState;
 use crate::store::retry::retry_on_conflict;
 
 const UNSENT_AFTER_SECONDS: i64 = 5;
@@ -68,17 +68,17 @@ impl Source {
 /// The stream that a topic feeds, or used to feed if its rows have not been pruned.
 pub fn topic(context: &Context, name: &str) -> Result<Stream> {
     find(context, name, |stream| stream.wants(name))
-        .or_else(|_| find(context, name, |stream| dropped(stream, name).is_some_and(|it| it != Standing::Pruned)))
+        .or_else(|_| find(context, name, |stream| dropped(stream, name).is_some_and(|it| it != MemberState::Pruned)))
 }
 
 /// The stream for `prune` and `accept`. If a topic has moved to another projection, this is its former projection until
 /// the rows there have been pruned or accepted.
-pub fn topic_to_settle(context: &Context, name: &str) -> Result<Stream> {
-    find(context, name, |stream| matches!(dropped(stream, name), Some(Standing::Open | Standing::Pruning)))
+pub fn former_or_current_stream(context: &Context, name: &str) -> Result<Stream> {
+    find(context, name, |stream| matches!(dropped(stream, name), Some(MemberState::Open | MemberState::Pruning)))
         .or_else(|_| topic(context, name))
 }
 
-fn dropped(stream: &Stream, topic: &str) -> Option<Standing> {
+fn dropped(stream: &Stream, topic: &str) -> Option<MemberState> {
     stream.members.as_ref()?.dropped(topic)
 }
 
@@ -142,12 +142,12 @@ pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
 async fn report(context: &Context, args: &args::Status) -> Attempt<()> {
     let mut sample = Sample { stored: StoreState::read(context).await?, ..Sample::default() };
     // A Kafka error is reported last: halts and staleness are in MongoDB, and are worth showing without Kafka.
-    let logs = async {
-        sample.logs = Some(retry_on_conflict!(BrokerState::read(context, sample.stored.now))?);
-        sample.inquiry = Inquiry::default().ask(context, &sample).await?;
+    let kafka = async {
+        sample.kafka = Some(retry_on_conflict!(BrokerState::read(context, sample.stored.now))?);
+        sample.source_facts = SourceFacts::default().fetch_missing(context, &sample).await?;
         Attempt::Ok(())
     };
-    let logs = logs.await;
+    let kafka = kafka.await;
     sample.judge(context);
     let status = Status::new(context, &sample).with_keys();
     if args.json {
@@ -162,11 +162,11 @@ async fn report(context: &Context, args: &args::Status) -> Attempt<()> {
                 "\nEvents have waited {seconds} seconds to be published; look for FD_RTVU_E3003 in the log.\n"
             ))?;
         }
-        if let Some(seconds) = sample.stored.unseen_for() {
+        if let Some(seconds) = sample.stored.seconds_without_replica() {
             print(format_args!("\nNo replica has been seen for {seconds} seconds.\n"))?;
         }
     }
-    logs.map_err(|fault| Fault::Failed(fault.into_error().within("the lags above are unknown")))
+    kafka.map_err(|fault| Fault::Failed(fault.into_error().within("the lags above are unknown")))
 }
 
 pub async fn pause(env: &Env, args: args::Pause) -> Attempt<()> {

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 
-use crate::base::error::{self, ROWS_LEFT_OUT, TOPIC_LEFT};
+use crate::base::error::{self, ROWS_LEFT_OUT, TOPIC_REMOVED};
 use crate::engine::monitor::bulk_load::Progress;
 use crate::engine::monitor::status::{Incomplete, Status, TopicState, Warning};
 use crate::engine::operations::reset::Move;
-use crate::store::formats::audit::Intervention;
+use crate::store::formats::audit::AuditAction;
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
@@ -62,7 +62,7 @@ pub fn status(status: &Status, arguments: &str) -> String {
         let (name, read) = if topics.len() > 1 { (projection, "its topics") } else { (&*topic.topic, &*topic.topic) };
         if let Some(Incomplete { code, message, hint, next }) = &topic.incomplete {
             text += &format!("\n{projection} is not known to equal {read}\n  {code}: {message}\n  hint: {hint}\n");
-            let lead = if [ROWS_LEFT_OUT.id, TOPIC_LEFT.id].contains(&code.as_str()) {
+            let lead = if [ROWS_LEFT_OUT.id, TOPIC_REMOVED.id].contains(&code.as_str()) {
                 "next"
             } else {
                 "only if the rows are right"
@@ -102,8 +102,8 @@ pub fn moves(moves: &[Move]) -> String {
     let rows = moves.iter().map(|Move { partition, from, to, action }| {
         let effect = match action {
             None => "no change".to_owned(),
-            Some(Intervention::NewEpoch) => "starts a new epoch".to_owned(),
-            Some(Intervention::Rewind) => format!("reads {} again", offsets(*to, *from)),
+            Some(AuditAction::NewEpoch) => "starts a new epoch".to_owned(),
+            Some(AuditAction::Rewind) => format!("reads {} again", offsets(*to, *from)),
             Some(_) => format!("SKIPS {}", offsets(*from, *to)),
         };
         [partition.topic.clone(), partition.number.to_string(), from.to_string(), to.to_string(), effect]

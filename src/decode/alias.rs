@@ -17,8 +17,8 @@ impl<'a> Image<'a> {
         let present =
             |name: &str| renames.iter().find(|(_, former)| *former == name).map_or(name, |(new, _)| new).to_owned();
         let mut members = Object::default();
-        members.repeats = self.members.repeats;
-        self.members.iter().for_each(|(name, raw)| members.supply(&present(name), raw));
+        members.has_duplicates = self.members.has_duplicates;
+        self.members.iter().for_each(|(name, raw)| members.insert_if_absent(&present(name), raw));
         let of = match &self.of {
             Type::Struct(fields) => {
                 Type::Struct(Arc::new(fields.iter().map(|(name, of)| (present(name), of.clone())).collect()))

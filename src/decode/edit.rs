@@ -8,14 +8,14 @@ use super::kind::Edit;
 use crate::base::value::fields;
 
 /// Advice for error messages: the connector settings that make every update carry its document.
-pub const MEND_CAPTURE: &str =
+pub const FIX_CAPTURE: &str =
     "set the connector's capture.mode=change_streams_update_full and capture.mode.full.update.type=post_image";
 
 /// Setting an item beyond an array's end pads the array with nulls. More than this many would not fit in a document.
 const MAX_PADDING: usize = 2_000_000;
 
 /// The rest of an edit's path, and the edit. The path is `None` once it has reached its target.
-type Pending<'a> = (Option<&'a str>, &'a Edit);
+type PathEdit<'a> = (Option<&'a str>, &'a Edit);
 
 /// The edited row. `None` if a path leads nowhere or is ambiguous: `a.b` can be a nested field or a field named `a.b`.
 pub fn apply(row: &RawDocument, edits: &[(String, Edit)]) -> Option<RawDocumentBuf> {
@@ -28,14 +28,14 @@ pub fn column_of(path: &str) -> &str {
 }
 
 /// Strips `name` from a path. For the name `a`, `a.b` gives `Some(Some("b"))`, `a` gives `Some(None)` and `x` `None`.
-pub fn below<'a>(path: &'a str, name: &str) -> Option<Option<&'a str>> {
+pub fn strip_field<'a>(path: &'a str, name: &str) -> Option<Option<&'a str>> {
     let rest = path.strip_prefix(name)?;
     if rest.is_empty() { Some(None) } else { rest.strip_prefix('.').map(Some) }
 }
 
 fn in_document(
     document: &RawDocument,
-    edits: &[Pending<'_>],
+    edits: &[PathEdit<'_>],
     depth: usize,
     room: &mut usize,
 ) -> Option<RawDocumentBuf> {
@@ -43,7 +43,7 @@ fn in_document(
     for (name, old) in fields(document) {
         let mut own = Vec::new();
         for ((path, edit), is_placed) in edits.iter().zip(&mut is_placed) {
-            if let Some(rest) = below((*path)?, name.as_str()) {
+            if let Some(rest) = strip_field((*path)?, name.as_str()) {
                 if std::mem::replace(is_placed, true) {
                     return None;
                 }
@@ -68,9 +68,9 @@ fn in_document(
     Some(out)
 }
 
-fn in_array(array: &RawArray, edits: &[Pending<'_>], depth: usize, room: &mut usize) -> Option<RawBson> {
+fn in_array(array: &RawArray, edits: &[PathEdit<'_>], depth: usize, room: &mut usize) -> Option<RawBson> {
     let mut items: Vec<RawBson> = array.into_iter().flatten().map(RawBson::from).collect();
-    let mut by_place = std::collections::BTreeMap::<usize, Vec<Pending<'_>>>::new();
+    let mut by_place = std::collections::BTreeMap::<usize, Vec<PathEdit<'_>>>::new();
     for &(path, edit) in edits {
         match (path, edit) {
             (None, Edit::Truncate(length)) if *length <= items.len() => items.truncate(*length),
@@ -91,7 +91,7 @@ fn in_array(array: &RawArray, edits: &[Pending<'_>], depth: usize, room: &mut us
     Some(RawBson::Array(items.into_iter().collect()))
 }
 
-fn in_value(old: RawBsonRef<'_>, edits: &[Pending<'_>], depth: usize, room: &mut usize) -> Option<RawBson> {
+fn in_value(old: RawBsonRef<'_>, edits: &[PathEdit<'_>], depth: usize, room: &mut usize) -> Option<RawBson> {
     match (edits, old) {
         ([(None, Edit::Set(value))], _) => Some(value.clone()),
         // Removing an array's item leaves a null in its place.

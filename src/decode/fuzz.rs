@@ -10,7 +10,7 @@ use super::wire::registered::Schema;
 use super::{Decoder, Event, Kind, Unchanged, edit};
 use crate::base::error::{Action, VARIABLE_INVALID};
 use crate::base::value::Key;
-use crate::decode::registry::{Found, SchemaId};
+use crate::decode::registry::{FetchedSchema, SchemaId};
 use crate::kafka::Message;
 use crate::pipeline::Projection;
 
@@ -75,7 +75,7 @@ pub fn decode(input: &[u8]) -> usize {
 }
 
 fn parse(kind: &str, text: &str) -> crate::base::error::Result<Schema> {
-    Schema::parse(&Found { kind: kind.to_owned(), schema: text.to_owned(), references: vec![AVRO.to_owned()] })
+    Schema::parse(&FetchedSchema { kind: kind.to_owned(), schema: text.to_owned(), references: vec![AVRO.to_owned()] })
 }
 
 fn check(mut decoder: Decoder, projection: &Projection, message: &Message) -> bool {

@@ -98,7 +98,7 @@ impl Record<'_> {
         if let Ok(Payload::Object(key)) = &self.key
             && let Some(shard) = key.members.raw(SHARD_COLUMN)
         {
-            other.members.supply(SHARD_COLUMN, shard);
+            other.members.insert_if_absent(SHARD_COLUMN, shard);
         }
         // A decimal is a number in a header, but base64 in a key with no schema. Ignore a header that differs so.
         let is_text = |value: bson::RawBsonRef<'_>| value.as_str().is_some();

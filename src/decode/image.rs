@@ -46,8 +46,8 @@ impl Record<'_> {
                 shape.push(column.split('\0').next().unwrap_or_default(), SeenColumn::default());
                 continue;
             }
-            let name = column::field_name(column).map_err(|misfit| refusal(column, misfit))?;
-            let json = Json::of(raw).map_err(|_| refusal(column, Mismatch::Not("valid Unicode")))?;
+            let name = column::field_name(column).map_err(|mismatch| column_error(column, mismatch))?;
+            let json = Json::of(raw).map_err(|_| column_error(column, Mismatch::Not("valid Unicode")))?;
             let in_key = key_columns.iter().any(|name| name == column);
             if self.placeholder.is(&json) && (in_key || !self.is_data(image, column, &json, extent)) {
                 match extent {
@@ -75,7 +75,7 @@ impl Record<'_> {
             row.append(name, value);
             let has_default = image.of.has_default(column, place);
             shape.push(column, SeenColumn { has_default, ..SeenColumn::of(value, &json, of, cast) });
-            column::fits(row.as_bytes()).map_err(|misfit| refusal(column, misfit))?;
+            column::fits(row.as_bytes()).map_err(|mismatch| column_error(column, mismatch))?;
         }
         if keys_found < key_columns.len() {
             for (column, value) in key_columns.iter().zip(key.cells()) {
@@ -97,22 +97,23 @@ impl Record<'_> {
     fn is_data(&self, image: &Image<'_>, column: &str, json: &Json<'_>, extent: Extent) -> bool {
         let is_text = matches!(self.type_of(image, column, 0), Type::Any | Type::Text)
             && self.projection.types.get(column).is_none_or(|cast| cast.target == Target::String);
-        matches!(image.of, Type::Extended) || extent == Extent::Inserted && is_text && self.placeholder.is_spelt(json)
+        matches!(image.of, Type::Extended)
+            || extent == Extent::Inserted && is_text && self.placeholder.is_plain_text(json)
     }
 
     /// Converts the value at a dotted MongoDB path. Errors name only the column, as the rest of the path may be data.
     pub fn inner_value(&self, path: &str, json: &Json<'_>) -> Result<RawBson> {
         let depth = MAX_DEPTH.saturating_sub(path.matches('.').count());
-        column::convert(json, &Type::Extended, depth).map_err(|misfit| refusal(column_of(path), misfit))
+        column::convert(json, &Type::Extended, depth).map_err(|mismatch| column_error(column_of(path), mismatch))
     }
 
     pub fn value(&self, column: &str, json: &Json<'_>, of: &Type) -> Result<RawBson> {
         let Some(cast) = self.projection.types.get(column) else {
-            return column::convert(json, of, MAX_DEPTH).map_err(|misfit| refusal(column, misfit));
+            return column::convert(json, of, MAX_DEPTH).map_err(|mismatch| column_error(column, mismatch));
         };
         match column::cast(json, of, cast.target, MAX_DEPTH) {
             Ok(RawBson::String(text)) if self.projection.key.iter().any(|name| name == column) => {
-                Ok(column::whole_instant(json, of).unwrap_or(text).into())
+                Ok(column::precise_timestamp_text(json, of).unwrap_or(text).into())
             }
             Ok(value) => Ok(value),
             Err(_) if cast.or_null => Ok(RawBson::Null),
@@ -120,14 +121,14 @@ impl Record<'_> {
                 "column {column:?} cannot be cast to {cast}: it holds {} that is not {what}",
                 json.kind()
             ))),
-            Err(misfit) => Err(refusal(column, misfit)),
+            Err(mismatch) => Err(column_error(column, mismatch)),
         }
     }
 }
 
-fn refusal(column: &str, misfit: Mismatch) -> Error {
+fn column_error(column: &str, mismatch: Mismatch) -> Error {
     let column: String = column.chars().take(128).collect();
-    match misfit {
+    match mismatch {
         Mismatch::Not(what) => BAD_VALUE.error(format_args!("column {column:?} is not {what}, as its type requires")),
         Mismatch::TooDeep => OVER_LIMIT.error(format_args!("column {column:?} is nested over {MAX_DEPTH} levels deep")),
         Mismatch::TooLarge => ROW_TOO_LARGE.error(format_args!("column {column:?} takes the row over 16 MiB")),

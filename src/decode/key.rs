@@ -11,7 +11,7 @@ use crate::pipeline::spec::Format;
 /// Keys are limited because they are copied into trigger records and index entries.
 pub const MAX_KEY_BYTES: usize = 64 * 1024;
 
-const MEND_KEYLESS: &str = "give the table a primary key, or set the connector's message.key.columns and, on \
+const FIX_NO_KEY: &str = "give the table a primary key, or set the connector's message.key.columns and, on \
     PostgreSQL, REPLICA IDENTITY FULL";
 
 impl Record<'_> {
@@ -35,7 +35,7 @@ impl Record<'_> {
     }
 
     /// The row's key according to the Kafka record's key. `None` if the record has no usable key.
-    pub fn stated_key(&self) -> Result<Option<Key>> {
+    pub fn record_key(&self) -> Result<Option<Key>> {
         let columns = &self.projection.key[..];
         let enveloped = self.projection.format == Format::Debezium;
         match (self.key.as_ref().map_err(Error::clone)?, columns) {
@@ -52,7 +52,7 @@ impl Record<'_> {
     }
 
     fn key_from_object(&self, image: &Image<'_>) -> Result<Key> {
-        if image.members.repeats {
+        if image.members.has_duplicates {
             return Err(BAD_KEY.error("the key names a column twice"));
         }
         if let Some(key) = self.key_in(image)? {
@@ -99,13 +99,13 @@ impl Record<'_> {
             Some(key) if key.as_bytes().len() <= MAX_KEY_BYTES => Ok(key),
             Some(_) => Err(OVER_LIMIT.error(format_args!("the key {columns:?} has over {MAX_KEY_BYTES} bytes"))),
             None => Err(BAD_KEY.error(format_args!(
-                "the key {columns:?} holds null, an array or another value that cannot identify a row; {MEND_KEYLESS}"
+                "the key {columns:?} holds null, an array or another value that cannot identify a row; {FIX_NO_KEY}"
             ))),
         }
     }
 
-    pub fn keyless(&self) -> Error {
+    pub fn no_key_error(&self) -> Error {
         let columns = &self.projection.key;
-        BAD_KEY.error(format_args!("neither the record's key nor its row has {columns:?}; {MEND_KEYLESS}"))
+        BAD_KEY.error(format_args!("neither the record's key nor its row has {columns:?}; {FIX_NO_KEY}"))
     }
 }

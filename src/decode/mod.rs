@@ -92,10 +92,10 @@ impl Decoder {
             Payload::Object(image) => Payload::Object(image.renamed(projection).unwrap_or(image)),
             other => other,
         });
-        self.placeholder.follow(projection);
+        self.placeholder.configure(projection);
         let (placeholder, origin) = (&self.placeholder, origin(projection, &value));
         let source = Source::of(projection.format, &value, &origin);
-        let shape = &RefCell::new(std::mem::take(&mut self.shape).renewed(&value, &origin));
+        let shape = &RefCell::new(std::mem::take(&mut self.shape).reset(&value, &origin));
         let record = Record { projection, placeholder, headers: &message.headers, key, source, shape };
         let event = format::read(&record, value, &origin);
         self.shape = shape.take();
@@ -104,16 +104,18 @@ impl Decoder {
 
     /// A record's source metadata, even if its row cannot be read. Fails only in an outage.
     pub async fn source(&mut self, projection: &Projection, message: &Message) -> Result<Source> {
-        self.about(projection, message, Source::of).await
+        self.read_metadata(projection, message, Source::of).await
     }
 
     /// The name of a record's table, for error messages. Fails only in an outage.
     pub async fn table(&mut self, projection: &Projection, message: &Message) -> Result<String> {
-        self.about(projection, message, |format, value, origin| source::table_names(format, value, origin).join("."))
-            .await
+        self.read_metadata(projection, message, |format, value, origin| {
+            source::table_names(format, value, origin).join(".")
+        })
+        .await
     }
 
-    async fn about<T: Default>(
+    async fn read_metadata<T: Default>(
         &mut self,
         projection: &Projection,
         message: &Message,

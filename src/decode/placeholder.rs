@@ -29,7 +29,7 @@ pub struct Placeholder {
 
 impl Placeholder {
     /// Switches to this projection's `unavailableValuePlaceholder`, if that differs from the current one.
-    pub fn follow(&mut self, projection: &Projection) {
+    pub fn configure(&mut self, projection: &Projection) {
         let setting = projection.unavailable_value_placeholder.as_deref().unwrap_or(DEFAULT);
         if self.setting == setting {
             return;
@@ -63,7 +63,7 @@ impl Placeholder {
     }
 
     /// Whether the value is the placeholder's plain text, the only form that a person might type.
-    pub fn is_spelt(&self, json: &Json<'_>) -> bool {
+    pub fn is_plain_text(&self, json: &Json<'_>) -> bool {
         matches!(json, Json::Text(text) if self.texts.first().is_some_and(|spelt| spelt == text))
     }
 

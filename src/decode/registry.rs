@@ -42,7 +42,7 @@ impl std::fmt::Display for SchemaId {
 }
 
 /// A schema's text, and the texts of all the schemas that it refers to, directly or indirectly.
-pub struct Found {
+pub struct FetchedSchema {
     /// `AVRO`, `JSON` or `PROTOBUF`.
     pub kind: String,
     pub schema: String,
@@ -51,7 +51,7 @@ pub struct Found {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Answer {
+struct SchemaResponse {
     schema: String,
     schema_type: Option<String>,
     references: Option<Vec<Reference>>,
@@ -64,7 +64,7 @@ struct Reference {
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct ErrorResponse {
     error_code: u32,
 }
 
@@ -94,17 +94,17 @@ impl Registry {
         Ok(Some(Self { client, url, login }))
     }
 
-    pub async fn schema(&self, id: SchemaId) -> Result<Found> {
+    pub async fn schema(&self, id: SchemaId) -> Result<FetchedSchema> {
         let found = self.with_references(id).await;
         metrics::dependency("schema-registry", !found.as_ref().is_err_and(|error| error.is(REGISTRY_UNREACHABLE)));
         found.map_err(|error| error.within(format_args!("schema {id}")))
     }
 
-    async fn with_references(&self, id: SchemaId) -> Result<Found> {
+    async fn with_references(&self, id: SchemaId) -> Result<FetchedSchema> {
         let by = if matches!(id, SchemaId::Guid(_)) { "guids" } else { "ids" };
         let answer = self.get(&["schemas", by, &id.to_string()], None).await?;
         let kind = answer.schema_type.unwrap_or_else(|| "AVRO".to_owned());
-        let mut found = Found { kind, schema: answer.schema, references: Vec::new() };
+        let mut found = FetchedSchema { kind, schema: answer.schema, references: Vec::new() };
         let (mut wanted, mut seen) = (answer.references.unwrap_or_default(), HashSet::new());
         while let Some(reference) = wanted.pop() {
             if !seen.insert(reference.clone()) {
@@ -125,7 +125,7 @@ impl Registry {
         Ok(found)
     }
 
-    async fn get(&self, path: &[&str], query: Option<&str>) -> Result<Answer> {
+    async fn get(&self, path: &[&str], query: Option<&str>) -> Result<SchemaResponse> {
         let mut url = self.url.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(path);
@@ -148,7 +148,8 @@ impl Registry {
         }
         let status = response.status();
         let answered = format!("the schema registry answered {status}");
-        let absent = serde_json::from_slice(&body).is_ok_and(|Refusal { error_code }| NOT_FOUND.contains(&error_code));
+        let absent =
+            serde_json::from_slice(&body).is_ok_and(|ErrorResponse { error_code }| NOT_FOUND.contains(&error_code));
         match status {
             StatusCode::OK => serde_json::from_slice(&body)
                 .map_err(|_| REGISTRY_UNREACHABLE.error(format_args!("{answered}, but not with a schema"))),

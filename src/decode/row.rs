@@ -33,11 +33,11 @@ impl Record<'_> {
     pub fn upsert(&self, after: &Image<'_>, before: Option<&Image<'_>>, extent: Extent) -> Result<Event> {
         let renamed = [Some(after), before].map(|image| image?.renamed(self.projection));
         let (after, before) = (renamed[0].as_ref().unwrap_or(after), renamed[1].as_ref().or(before));
-        if after.members.repeats {
+        if after.members.has_duplicates {
             return Err(BAD_VALUE.error("the row names a column twice"));
         }
         let old = before.and_then(|before| self.key_in(before).ok().flatten());
-        let key = match (self.stated_key()?, self.key_in(after)?) {
+        let key = match (self.record_key()?, self.key_in(after)?) {
             (Some(stated), Some(own)) if stated != own && old.as_ref() != Some(&stated) => {
                 return Err(BAD_KEY.error(format_args!(
                     "the record's key and its row disagree on {:?}; if only the value has a schema, give the key's \
@@ -45,7 +45,7 @@ impl Record<'_> {
                     self.projection.key
                 )));
             }
-            (stated, own) => own.or(stated).ok_or_else(|| self.keyless())?,
+            (stated, own) => own.or(stated).ok_or_else(|| self.no_key_error())?,
         };
         let kind = self.columns(after, &key, extent)?;
         let event = self.event_time(Some(after), false)?;
@@ -71,11 +71,11 @@ impl Record<'_> {
     pub fn delete(&self, before: Option<&Image<'_>>) -> Result<Event> {
         let renamed = before.and_then(|before| before.renamed(self.projection));
         let before = renamed.as_ref().or(before);
-        let key = match (self.stated_key()?, before) {
+        let key = match (self.record_key()?, before) {
             (None, Some(before)) => self.key_in(before)?,
             (stated, _) => stated,
         };
-        let key = key.ok_or_else(|| self.keyless())?;
+        let key = key.ok_or_else(|| self.no_key_error())?;
         let moved = self.other_key(NEW_KEY, &key);
         // 1.0 and 1.00 are two keys to Debezium but one here. Ignore the delete, which might arrive after the create.
         if moved.as_ref() == Some(&key) && self.is_respelled(NEW_KEY) {

@@ -67,7 +67,7 @@ pub struct Shape {
 
 impl Shape {
     /// Empties the shape for the next record, keeping its buffers. `origin` is the `source` of Debezium's envelope.
-    pub(super) fn renewed(mut self, value: &Payload<'_>, origin: &Object<'_>) -> Self {
+    pub(super) fn reset(mut self, value: &Payload<'_>, origin: &Object<'_>) -> Self {
         self.names.clear();
         self.columns.clear();
         let connector = origin.raw("connector");
@@ -78,9 +78,9 @@ impl Shape {
         Self { is_whole: false, ..self }
     }
 
-    pub fn push(&mut self, name: &str, sighting: SeenColumn) {
+    pub fn push(&mut self, name: &str, seen: SeenColumn) {
         self.names.extend([name, "\0"]);
-        self.columns.push(sighting);
+        self.columns.push(seen);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &SeenColumn)> {
@@ -107,7 +107,7 @@ impl SeenColumn {
             (None, Type::NumericText) => Traits::NUMERIC_TEXT,
             _ => Traits::empty(),
         };
-        let mut sighting = Self { kind: Kind::of(value), ..Self::default() };
+        let mut seen = Self { kind: Kind::of(value), ..Self::default() };
         match value {
             RawBsonRef::String(text) if traits.contains(Traits::TIME) => {
                 traits.set(Traits::UNRULY, text.find(':') != Some(2))
@@ -115,7 +115,7 @@ impl SeenColumn {
             RawBsonRef::String(_)
                 if traits.contains(Traits::DECIMAL) || cast.is_none() && matches!(json, Json::Number(_)) =>
             {
-                sighting.kind = Some(Kind::Number);
+                seen.kind = Some(Kind::Number);
                 traits |= Traits::DECIMAL | Traits::UNRULY;
             }
             RawBsonRef::String(text) => {
@@ -126,10 +126,10 @@ impl SeenColumn {
                     matches!(of, Type::Timestamp(_)) && text.len() > "1970-01-01T00:00:00.001Z".len(),
                 );
                 traits.set(Traits::PADDED, text.ends_with(' '));
-                sighting.width = Some(text.chars().count() as u32);
+                seen.width = Some(text.chars().count() as u32);
                 if let (Type::Enum(labels), None) = (of, cast) {
-                    sighting.labels = Some(labels.clone());
-                    sighting.unlisted = (!labels.split('\0').any(|label| label == text)).then(|| text.to_owned());
+                    seen.labels = Some(labels.clone());
+                    seen.unlisted = (!labels.split('\0').any(|label| label == text)).then(|| text.to_owned());
                 }
             }
             RawBsonRef::Double(_) | RawBsonRef::Decimal128(_) => {
@@ -138,6 +138,6 @@ impl SeenColumn {
             }
             _ => traits.set(Traits::FINE, matches!(Typed::of(value), Some(Typed::Instant { .. }))),
         }
-        Self { traits, ..sighting }
+        Self { traits, ..seen }
     }
 }

@@ -14,7 +14,7 @@ use crate::base::settings::BatchLimit;
 use crate::kafka::Message;
 
 #[derive(Default)]
-pub struct Segment {
+pub struct PartitionLog {
     pub bounds: Range<i64>,
     pub records: VecDeque<Record>,
     pub commit: Option<Commit>,
@@ -22,7 +22,7 @@ pub struct Segment {
     pub open: Option<i64>,
 }
 
-impl Segment {
+impl PartitionLog {
     /// The offsets that a `read_committed` consumer can read.
     fn stable(&self) -> Range<i64> {
         self.bounds.start..self.open.unwrap_or(self.bounds.end)
@@ -32,7 +32,7 @@ impl Segment {
 #[derive(Default)]
 pub struct State {
     pub topics: BTreeMap<String, Topic>,
-    pub segments: BTreeMap<Partition, Segment>,
+    pub segments: BTreeMap<Partition, PartitionLog>,
     /// Counts the changes to the set of topics and partitions.
     pub changes: u64,
     pub compaction: BTreeMap<String, Compaction>,
@@ -72,7 +72,7 @@ impl MemoryBroker {
     fn each<T>(
         &self,
         partitions: Vec<Partition>,
-        value: impl Fn(&Segment) -> Option<T>,
+        value: impl Fn(&PartitionLog) -> Option<T>,
     ) -> Attempt<BTreeMap<Partition, T>> {
         let state = self.0.lock();
         let mut found = BTreeMap::new();
@@ -96,7 +96,7 @@ impl Broker for MemoryBroker {
         self.each(partitions, |segment| Some(segment.stable()))
     }
 
-    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
+    async fn high_watermarks(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
         self.each(partitions, |segment| Some(segment.bounds.end))
     }
 

@@ -18,7 +18,7 @@ use async_trait::async_trait;
 
 use crate::base::error::Attempt;
 use crate::base::settings::BatchLimit;
-use crate::base::telemetry::Place;
+use crate::base::telemetry::KafkaLocation;
 
 /// A partition's number in a union is its topic's slot times this constant, plus its number in Kafka.
 const PARTITIONS_PER_TOPIC: i32 = 1 << 16;
@@ -47,8 +47,8 @@ impl Partition {
     }
 
     /// The topic, partition and offset to log with an error.
-    pub fn place(&self, offset: Option<i64>) -> Option<Place<'_>> {
-        Some(Place { topic: &self.topic, partition: Some(self.number), offset })
+    pub fn place(&self, offset: Option<i64>) -> Option<KafkaLocation<'_>> {
+        Some(KafkaLocation { topic: &self.topic, partition: Some(self.number), offset })
     }
 
     pub fn all(topic: &str, count: i32) -> Vec<Self> {
@@ -88,7 +88,7 @@ impl Topic {
     }
 
     /// Whether each slot that both descriptions have holds the same topic id, so that no topic was recreated.
-    pub fn agrees_with(&self, other: &Self) -> bool {
+    pub fn has_same_ids(&self, other: &Self) -> bool {
         self.members.iter().all(|(slot, (id, _))| other.members.get(slot).is_none_or(|(other, _)| other == id))
     }
 
@@ -162,7 +162,7 @@ pub trait Broker: Send + Sync {
     /// Each partition's log start offset and last stable offset, so the range excludes open transactions.
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>>;
     /// Each partition's high watermark, which includes open transactions.
-    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>>;
+    async fn high_watermarks(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>>;
     async fn compaction(&self, topic: &str) -> Attempt<Compaction>;
     /// The topics that this account may describe.
     async fn topic_names(&self) -> Attempt<Vec<String>>;

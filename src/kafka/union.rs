@@ -28,7 +28,7 @@ pub trait Slots: Send + Sync {
 }
 
 /// Wraps a broker, group or reader, and translates between the partitions of unions and Kafka's partitions.
-pub struct United<T> {
+pub struct UnionAdapter<T> {
     inner: T,
     unions: Unions,
 }
@@ -42,11 +42,11 @@ impl Unions {
     }
 
     pub fn broker(&self, inner: Arc<dyn Broker>) -> Arc<dyn Broker> {
-        if self.0.is_empty() { inner } else { Arc::new(United { inner, unions: self.clone() }) }
+        if self.0.is_empty() { inner } else { Arc::new(UnionAdapter { inner, unions: self.clone() }) }
     }
 
     pub fn group(&self, inner: Arc<dyn Group>) -> Arc<dyn Group> {
-        if self.0.is_empty() { inner } else { Arc::new(United { inner, unions: self.clone() }) }
+        if self.0.is_empty() { inner } else { Arc::new(UnionAdapter { inner, unions: self.clone() }) }
     }
 
     fn in_kafka(&self, partition: &Partition) -> Attempt<Partition> {
@@ -56,7 +56,7 @@ impl Unions {
     }
 
     /// Makes the request with Kafka's names for the partitions, and returns the answers under the caller's names.
-    async fn ask<T: Clone, F: Future<Output = Attempt<BTreeMap<Partition, T>>>>(
+    async fn translate_request<T: Clone, F: Future<Output = Attempt<BTreeMap<Partition, T>>>>(
         &self,
         asked: Vec<Partition>,
         request: impl FnOnce(Vec<Partition>) -> F,
@@ -68,7 +68,7 @@ impl Unions {
 }
 
 #[async_trait]
-impl Broker for United<Arc<dyn Broker>> {
+impl Broker for UnionAdapter<Arc<dyn Broker>> {
     /// A union exists if any of its members does.
     async fn describe(&self, topics: Vec<String>) -> Attempt<BTreeMap<String, Topic>> {
         let asked: Vec<_> = topics.iter().map(|name| self.unions.0.get(name).map(|slots| slots.read())).collect();
@@ -90,11 +90,11 @@ impl Broker for United<Arc<dyn Broker>> {
     }
 
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
-        self.unions.ask(partitions, |real| self.inner.bounds(real)).await
+        self.unions.translate_request(partitions, |real| self.inner.bounds(real)).await
     }
 
-    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
-        self.unions.ask(partitions, |real| self.inner.written(real)).await
+    async fn high_watermarks(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
+        self.unions.translate_request(partitions, |real| self.inner.high_watermarks(real)).await
     }
 
     /// For a union, the worst case among its members: unknown settings, or else the shortest tombstone retention.
@@ -116,11 +116,11 @@ impl Broker for United<Arc<dyn Broker>> {
     }
 
     async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
-        self.unions.ask(partitions, |real| self.inner.offsets_at(real, time)).await
+        self.unions.translate_request(partitions, |real| self.inner.offsets_at(real, time)).await
     }
 
     async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>> {
-        self.unions.ask(partitions, |real| self.inner.committed(real)).await
+        self.unions.translate_request(partitions, |real| self.inner.committed(real)).await
     }
 
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
@@ -132,8 +132,8 @@ impl Broker for United<Arc<dyn Broker>> {
     }
 
     fn reader(&self) -> Attempt<Box<dyn Reader>> {
-        let inner = Reading { reader: self.inner.reader()?, started: BTreeMap::new() };
-        Ok(Box::new(United { inner, unions: self.unions.clone() }))
+        let inner = UnionReader { reader: self.inner.reader()?, started: BTreeMap::new() };
+        Ok(Box::new(UnionAdapter { inner, unions: self.unions.clone() }))
     }
 
     async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>> {
@@ -141,14 +141,14 @@ impl Broker for United<Arc<dyn Broker>> {
     }
 }
 
-struct Reading {
+struct UnionReader {
     reader: Box<dyn Reader>,
     /// Maps each Kafka partition that is being read to the caller's name for it.
     started: BTreeMap<Partition, Partition>,
 }
 
 #[async_trait]
-impl Reader for United<Reading> {
+impl Reader for UnionAdapter<UnionReader> {
     fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()> {
         let real = self.unions.in_kafka(partition)?;
         self.inner.reader.start(&real, offset)?;
@@ -178,7 +178,7 @@ impl Reader for United<Reading> {
 }
 
 #[async_trait]
-impl Group for United<Arc<dyn Group>> {
+impl Group for UnionAdapter<Arc<dyn Group>> {
     fn owned(&self) -> BTreeSet<Partition> {
         let mut members = BTreeMap::new();
         for (name, slots) in self.unions.0.iter() {

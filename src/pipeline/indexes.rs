@@ -65,7 +65,7 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
                     let mut seen = BTreeSet::new();
                     let paths = columns.iter().filter(|column| seen.insert(*column)).map(|column| paths::path(column));
                     let mut index = ascending(paths);
-                    if std::ptr::eq(holder, node) && node.reads_first {
+                    if std::ptr::eq(holder, node) && node.limits_by_index {
                         index.paths.extend(paths::order(node));
                     }
                     all.entry(&projection.name).or_default().insert(index);
@@ -77,7 +77,7 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
 }
 
 /// A problem for each projection or view that needs more indexes than MongoDB allows. The message itemises the count.
-pub fn excesses(pipeline: &Pipeline) -> Vec<(Place, String)> {
+pub fn over_limit(pipeline: &Pipeline) -> Vec<(Place, String)> {
     let (wanted, spec) = (wanted(pipeline), Place::default().key("spec"));
     let projections = pipeline.projections().iter().map(|projection| (&projection.name, projection.indexes.len()));
     let views = pipeline.spec.views.iter().map(|view| (&view.name, view.indexes.len()));

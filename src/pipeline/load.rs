@@ -21,7 +21,7 @@ const MAX_FILE_BYTES: usize = 1024 * 1024;
 #[derive(PartialEq)]
 enum Readers {
     /// An unquoted `no` is text, as in YAML 1.2.
-    OnlyWe,
+    ViewkeeperOnly,
     /// An unquoted `no` is rejected, because kubectl and Helm would read it as false.
     AlsoKubectl,
 }
@@ -29,7 +29,7 @@ enum Readers {
 /// Loads a file for the commands that run or operate a pipeline. It allows scalars that kubectl would misread.
 pub fn load(path: &Path) -> Result<Pipeline> {
     let text = read(File::open(path));
-    text.and_then(|text| parse_for(Readers::OnlyWe, &text)).map_err(|error| error.within(path.display()))
+    text.and_then(|text| parse_for(Readers::ViewkeeperOnly, &text)).map_err(|error| error.within(path.display()))
 }
 
 /// Parses a pipeline, and rejects text that kubectl or Helm would read differently.
@@ -39,7 +39,7 @@ pub fn parse(text: &str) -> Result<Pipeline> {
 
 impl Pipeline {
     /// Loads a file for `check` and `preview`. As strict as [`parse`]. The path `-` means standard input.
-    pub fn examine(path: &Path) -> Result<Self> {
+    pub fn load_strict(path: &Path) -> Result<Self> {
         let text = read(text::open(path));
         text.and_then(|text| parse(&text)).map_err(|error| error.within(text::name(path)))
     }
@@ -82,7 +82,7 @@ fn parse_for(readers: Readers, text: &str) -> Result<Pipeline> {
         return Err(too_large());
     }
     let documents = yaml::documents(text)?;
-    yaml::refuse_tags(text)?;
+    yaml::reject_tags(text)?;
     let (document, mut resource) = only_pipeline(&documents)?;
     let locate = |place: &Place| document.value.locate(place).or(Some(yaml::position(&document.referenced)));
 
@@ -95,7 +95,7 @@ fn parse_for(readers: Readers, text: &str) -> Result<Pipeline> {
         .map_err(|error| PIPELINE_INVALID.error(error).within("spec"))?;
     let mut problems = validate::check(&name, &spec);
     if readers == Readers::AlsoKubectl {
-        yaml::ask_for_quotes(text, document, &mut problems);
+        yaml::require_quotes(text, document, &mut problems);
     }
     problems.finish(locate)?;
     plan(name, spec, locate)
@@ -110,6 +110,6 @@ pub fn from_spec(name: String, spec: Spec) -> Result<Pipeline> {
 /// Plans the spec and then checks the number of indexes, because only the plan shows which indexes the joins need.
 fn plan(name: String, spec: Spec, locate: impl Fn(&Place) -> Option<(u64, u64)>) -> Result<Pipeline> {
     let (pipeline, mut problems) = (Pipeline::plan(name, spec)?, Problems::default());
-    indexes::excesses(&pipeline).iter().for_each(|(place, why)| problems.add(place, why));
+    indexes::over_limit(&pipeline).iter().for_each(|(place, why)| problems.add(place, why));
     problems.finish(locate).map(|()| pipeline)
 }

@@ -28,11 +28,11 @@ pub struct Node {
     /// The sort columns, each with whether it is descending. The key columns come last, to break ties.
     pub sort: Vec<(String, bool)>,
     /// The sort columns in which null counts as greater than every value. By default it counts as less.
-    pub nulls_high: Vec<String>,
+    pub nulls_greatest: Vec<String>,
     /// The most rows that one parent gets: 1 for a `one`.
     pub limit: Option<usize>,
     /// Whether a parent's first `limit` rows can be read from an index in `sort` order, without reading all its rows.
-    pub reads_first: bool,
+    pub limits_by_index: bool,
 
     pub fields: Option<Vec<String>>,
     pub rename: BTreeMap<String, String>,
@@ -87,7 +87,8 @@ impl Node {
         pairs.sort_by_key(|(own, _)| key.iter().position(|column| column == own));
         let (columns, parent_columns): (Vec<_>, _) = pairs.into_iter().unzip();
         let declared = embed.sort.iter().map(|term| sort_term(term));
-        let nulls_high = declared.clone().filter(|(.., is_high)| *is_high).map(|(column, ..)| column.into()).collect();
+        let nulls_greatest =
+            declared.clone().filter(|(.., is_high)| *is_high).map(|(column, ..)| column.into()).collect();
         let declared = declared.map(|(column, descends, _)| (column, descends));
         let sort = declared.chain(key.iter().map(|column| (column.as_str(), false)));
         let aggregates = embed.aggregates.iter().map(|(name, text)| Ok((name.clone(), text.parse()?)));
@@ -101,7 +102,7 @@ impl Node {
             include_deleted: embed.include_deleted,
             filter: embed.filter.as_deref().map(|text| Expression::compile(text, true)).transpose()?,
             sort: sort.map(|(column, descends)| (column.to_owned(), descends)).collect(),
-            nulls_high,
+            nulls_greatest,
             limit: if embed.many.is_some() { embed.limit.map(|limit| limit as usize) } else { Some(1) },
             fields: embed.fields.clone(),
             rename: embed.rename.clone(),
@@ -112,7 +113,7 @@ impl Node {
             ..Self::default()
         };
         let has_first = embed.limit.is_some() || !node.many && !embed.sort.is_empty();
-        node.reads_first = has_first && node.columns != key && !node.is_filtered_by_parent();
+        node.limits_by_index = has_first && node.columns != key && !node.is_filtered_by_parent();
         node.placement = match (embed.hidden, embed.flatten) {
             (true, _) => Placement::Hidden,
             (_, true) => Placement::Flattened,

@@ -12,7 +12,7 @@ pub fn is_reserved(column: &str) -> bool {
 
 /// Whether a query would misread the name as a path, an operator or one of viewkeeper's fields. Such a column is also
 /// stored in `_meta.columns` under an escaped name that can be indexed. A reserved column is stored only there.
-pub fn is_awkward(column: &str) -> bool {
+pub fn needs_escape(column: &str) -> bool {
     is_reserved(column) || column.is_empty() || column.starts_with('$') || column.contains('.')
 }
 
@@ -25,7 +25,7 @@ pub fn escape(column: &str) -> String {
 
 /// Where a query or an index finds a column.
 pub fn path(column: &str) -> String {
-    if is_awkward(column) { format!("{META}.columns.{}", escape(column)) } else { column.to_owned() }
+    if needs_escape(column) { format!("{META}.columns.{}", escape(column)) } else { column.to_owned() }
 }
 
 /// The sort order of the rows that one parent embeds, as (path, descending) pairs for a query or an index.

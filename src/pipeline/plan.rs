@@ -31,13 +31,13 @@ pub struct View {
     /// Everything that determines the documents' content, serialised. The view is rebuilt when this text changes.
     pub definition: String,
     /// Whether the view has expressions or aggregates.
-    pub evaluates: bool,
+    pub has_expressions: bool,
     /// Whether the view has expressions or aggregates, or sorts the rows of any embed.
     pub compares: bool,
 }
 
 /// Compiles a `topicPattern` so that it matches only whole topic names.
-pub fn whole_names(pattern: &str) -> Result<Regex, String> {
+pub fn topic_regex(pattern: &str) -> Result<Regex, String> {
     // Check the pattern by itself first: `a)|(b` is invalid, but would compile inside the added brackets.
     let regex = Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$")));
     regex.map_err(|error| error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
@@ -57,7 +57,7 @@ impl Pipeline {
         };
         let views = spec.views.iter().map(plan).collect::<Result<_>>()?;
         let pattern = |projection: &Projection| {
-            let pattern = projection.topic_pattern.as_deref().map(whole_names).transpose();
+            let pattern = projection.topic_pattern.as_deref().map(topic_regex).transpose();
             pattern.map_err(|why| PIPELINE_INVALID.error(why).within(&projection.name))
         };
         let patterns = spec.projections.iter().map(pattern).collect::<Result<_>>()?;
@@ -133,8 +133,9 @@ impl View {
             // Reject a computed field that reads a field which this embed does not show: it would always be null.
             let is_missing =
                 |name: &&str| !node.taken.contains(*name) && Self::column_shown_as(&nodes, index, name).is_none();
-            if let Some(name) =
-                Self::selected(&nodes, index).find(is_missing).filter(|_| !Self::has_unlisted_guests(&nodes, index))
+            if let Some(name) = Self::read_by_parent(&nodes, index)
+                .find(is_missing)
+                .filter(|_| !Self::has_unlisted_flattened_columns(&nodes, index))
             {
                 let shown = Vec::from_iter(node.taken.iter().map(String::as_str));
                 return Err(format!("the embed {} shows no field {name:?}; {}", node.path, suggestion(name, &shown)));
@@ -143,13 +144,14 @@ impl View {
         }
 
         let content = spec::View { indexes: Vec::new(), publish: None, ..view.clone() };
-        let evaluates = nodes.iter().any(|node| node.expressions().next().is_some() || !node.aggregates.is_empty());
-        let compares = evaluates || nodes[1..].iter().any(|node| node.order().next().is_some());
+        let has_expressions =
+            nodes.iter().any(|node| node.expressions().next().is_some() || !node.aggregates.is_empty());
+        let compares = has_expressions || nodes[1..].iter().any(|node| node.order().next().is_some());
         // Stored format 1 sorted and computed some values differently. The suffix " 2" gets such views rebuilt.
-        let is_revised = evaluates || view.embed.iter().any(|embed| !embed.sort.is_empty());
+        let is_revised = has_expressions || view.embed.iter().any(|embed| !embed.sort.is_empty());
         let definition =
             serde_json::to_string(&content).map_err(|error| error.to_string())? + if is_revised { " 2" } else { "" };
-        Ok(Self { name: view.name.clone(), nodes, definition, evaluates, compares })
+        Ok(Self { name: view.name.clone(), nodes, definition, has_expressions, compares })
     }
 
     /// Computes `Node::taken` for a node. The node's flattened children must have been computed already.
@@ -184,17 +186,18 @@ impl View {
         named.extend(picked.filter(|name| !is_output(name)));
         let in_filter = |input| node.filter.iter().any(|filter| filter.inputs.contains(input));
         named.extend(node.inputs().filter_map(|input| match input {
-            Input::Name(name) if Self::is_of_child(nodes, index, name) && !in_filter(input) => None,
+            Input::Name(name) if Self::is_embed_or_aggregate(nodes, index, name) && !in_filter(input) => None,
             Input::Name(name) | Input::Column(name) => Some(name),
             Input::Parent(_) => None,
         }));
         let from_below = children().flat_map(Node::inputs);
         named.extend(from_below.filter_map(|input| if let Input::Parent(name) = input { Some(name) } else { None }));
-        let selected = Self::selected(nodes, index).filter_map(|name| Self::column_shown_as(nodes, index, name));
+        let read_by_parent =
+            Self::read_by_parent(nodes, index).filter_map(|name| Self::column_shown_as(nodes, index, name));
         named
             .into_iter()
             .map(String::as_str)
-            .chain(selected)
+            .chain(read_by_parent)
             .collect::<BTreeSet<_>>()
             .into_iter()
             .map(Into::into)
@@ -202,17 +205,17 @@ impl View {
     }
 
     /// The fields of a node's objects that its parent's computed fields read.
-    fn selected(nodes: &[Node], index: usize) -> impl Iterator<Item = &str> {
+    fn read_by_parent(nodes: &[Node], index: usize) -> impl Iterator<Item = &str> {
         let (node, parent) = (&nodes[index], nodes[index].parent.filter(|_| nodes[index].value.is_none()));
         let fields = parent.into_iter().flat_map(|parent| &nodes[parent].computed).flat_map(|(_, it)| &it.fields);
         fields.filter(|(of, _)| matches!(of, Input::Name(name) if name == node.name())).map(|(_, name)| name.as_str())
     }
 
     /// Whether a flattened embed without `fields` adds columns to a node's objects, so that their names are unknown.
-    pub fn has_unlisted_guests(nodes: &[Node], index: usize) -> bool {
+    pub fn has_unlisted_flattened_columns(nodes: &[Node], index: usize) -> bool {
         let mut flattened =
             nodes[index].children.iter().filter(|&&child| nodes[child].placement == Placement::Flattened);
-        flattened.any(|&child| nodes[child].fields.is_none() || Self::has_unlisted_guests(nodes, child))
+        flattened.any(|&child| nodes[child].fields.is_none() || Self::has_unlisted_flattened_columns(nodes, child))
     }
 
     /// The node's own column that appears under this name in its objects, if there is one.
@@ -220,14 +223,14 @@ impl View {
         let node = &nodes[index];
         let is_own = match &node.fields {
             Some(listed) => listed.iter().any(|column| column == name),
-            None => !node.taken.contains(name) && !Self::has_unlisted_guests(nodes, index),
+            None => !node.taken.contains(name) && !Self::has_unlisted_flattened_columns(nodes, index),
         };
         let renamed = node.rename.iter().find(|(_, shown)| *shown == name).map(|(column, _)| column.as_str());
         renamed.or((is_own && !node.rename.contains_key(name)).then_some(name))
     }
 
     /// Whether a node has an embed or an aggregate of this name.
-    pub fn is_of_child(nodes: &[Node], index: usize, name: &str) -> bool {
+    pub fn is_embed_or_aggregate(nodes: &[Node], index: usize, name: &str) -> bool {
         let mut children = nodes[index].children.iter().map(|&child| &nodes[child]);
         children.any(|child| child.name() == name || child.aggregates.iter().any(|(own, _)| own == name))
     }

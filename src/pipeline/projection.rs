@@ -26,20 +26,20 @@ impl Projection {
 
     /// Each alias, as (current name, former name).
     pub fn former_names(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.aliases.iter().flat_map(|(name, formers)| formers.iter().map(move |former| (name, former)))
+        self.aliases.iter().flat_map(|(name, old_names)| old_names.iter().map(move |former| (name, former)))
     }
 
-    pub fn present_name<'a>(&'a self, name: &'a str) -> &'a str {
+    pub fn current_name<'a>(&'a self, name: &'a str) -> &'a str {
         self.former_names().find(|(_, former)| *former == name).map_or(name, |(present, _)| present)
     }
 
     /// A copy of these settings in which each column has the name that the aliases of `later` give it.
     pub fn renamed(&self, later: &Self) -> Self {
-        let (mut settings, present) = (self.clone(), |name: &String| later.present_name(name).to_owned());
+        let (mut settings, present) = (self.clone(), |name: &String| later.current_name(name).to_owned());
         let timed = settings.event_time.iter_mut().flat_map(|time| &mut time.column);
         settings.columns.iter_mut().flatten().chain(timed).for_each(|name| *name = present(name));
         settings.types = self.types.iter().map(|(name, cast)| (present(name), *cast)).collect();
-        settings.aliases = self.aliases.iter().map(|(name, formers)| (present(name), formers.clone())).collect();
+        settings.aliases = self.aliases.iter().map(|(name, old_names)| (present(name), old_names.clone())).collect();
         settings
     }
 }

@@ -10,7 +10,7 @@ use crate::store::formats::row::Version;
 use crate::store::formats::tables::Tables;
 
 /// Adds to `tables` the source tables from all of the projection's checkpoints.
-pub async fn learn_tables(session: &mut dyn Session, pipeline: &str, stream: &str, tables: &mut Tables) -> Attempt<()> {
+pub async fn load_tables(session: &mut dyn Session, pipeline: &str, stream: &str, tables: &mut Tables) -> Attempt<()> {
     checkpoint::load_without_pending(session, pipeline, &[stream])
         .await?
         .iter()
@@ -30,10 +30,10 @@ pub fn describe(context: &Context, part: &PartitionBatch, collision: &Collision,
     };
     let differs = |column: &&String| match column.as_str() {
         SHARD_COLUMN => a.source.shard != b.source.shard,
-        _ => !a.is_of_key(b),
+        _ => !a.is_same_record_key(b),
     };
     let columns = Vec::from_iter(collision.extra.iter().filter(differs).map(|column| format!("`{column:.128}`")));
-    let rows = match a.is_of_table(b) {
+    let rows = match a.is_same_table(b) {
         true => "two rows".to_owned(),
         false => format!("a row of {} and a row of {}", table(a), table(b)),
     };

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::fold::Remark;
-use super::records::Reading;
+use super::fold::Anomaly;
+use super::records::DecodeState;
 use crate::base::clock::millis_between;
-use crate::base::error::{Attempt, DELETE_UNCLAIMED, ORDER_DOUBTFUL, ROWS_UNCONFIRMED};
+use crate::base::error::{Attempt, DELETE_FROM_OTHER_TABLE, OUT_OF_ORDER, ROWS_UNCONFIRMED};
 use crate::kafka::{Compaction, Partition, read_one};
 use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::Session;
@@ -19,44 +19,46 @@ use crate::store::formats::marker;
 use crate::store::formats::row::Version;
 
 /// In milliseconds. A worker that reached the topic's end this recently, and has read ever since, was not absent.
-const AWAY_AFTER: i64 = 60_000;
+const ABSENT_AFTER_MS: i64 = 60_000;
 /// How long the check of a gap is cached, because a transactional producer leaves a gap after every commit.
-const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+const GAP_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// For how many milliseconds new records may keep losing to stored rows. This allows for a producer's retries.
-const LOSING_FOR: i64 = 5_000;
+const MAX_LOSING_MS: i64 = 5_000;
 /// A record's timestamp is wrong if it is more than this many milliseconds ahead of MongoDB's clock.
-const CLOCKS_DIFFER: i64 = 60_000;
+const MAX_CLOCK_SKEW_MS: i64 = 60_000;
 
 /// Measures how long a partition had gone unread when a gap appears in its offsets. Keyed by checkpoint id.
 #[derive(Default)]
-pub struct Absences(BTreeMap<String, Tenure>);
+pub struct GapChecks(BTreeMap<String, GapCheck>);
 
-struct Tenure {
-    taken_up: Instant,
+struct GapCheck {
+    started_at: Instant,
     /// When a gap was last checked, and the partition's end offset at that time.
-    weighed: Option<Instant>,
+    checked_at: Option<Instant>,
     end: i64,
 }
 
-impl Absences {
-    pub fn take_up(&mut self, checkpoint: &Checkpoint) {
-        self.0.insert(checkpoint.id.clone(), Tenure { taken_up: Instant::now(), weighed: None, end: 0 });
+impl GapChecks {
+    pub fn start_partition(&mut self, checkpoint: &Checkpoint) {
+        self.0.insert(checkpoint.id.clone(), GapCheck { started_at: Instant::now(), checked_at: None, end: 0 });
     }
 
     /// If the records had a gap, notes how long the topic had gone unread. In that time, compaction may have removed a
     /// tombstone that was never read.
-    pub async fn weigh(
+    pub async fn check_gap(
         &mut self,
         session: &mut dyn Session,
         context: &Context,
         part: &PartitionBatch,
-        reading: &mut Reading,
+        reading: &mut DecodeState,
     ) -> Attempt<()> {
         let checkpoint = &part.checkpoint;
         let is_new = part.next > checkpoint.offset || checkpoint.reload.is_some();
-        let Some(tenure) = self.0.get_mut(&checkpoint.id).filter(|_| reading.has_gap && is_new) else { return Ok(()) };
+        let Some(gap_check) = self.0.get_mut(&checkpoint.id).filter(|_| reading.has_gap && is_new) else {
+            return Ok(());
+        };
         let Some(gaps) = &mut reading.evidence.gaps else { return Ok(()) };
-        if tenure.weighed.is_none_or(|at| at.elapsed() >= ASK_AGAIN_AFTER) {
+        if gap_check.checked_at.is_none_or(|at| at.elapsed() >= GAP_CHECK_INTERVAL) {
             let heartbeat = marker::heartbeat(session, context.name()).await?;
             let reached = heartbeat.and_then(|beat| beat.reached(&checkpoint.stream));
             let reload = checkpoint.reload.as_ref().filter(|reload| reload.request.reads);
@@ -64,19 +66,19 @@ impl Absences {
             let last_read = reached.max(reload.map(|reload| reload.since));
             let absence = last_read.map_or(Gaps::UNKNOWN_ABSENCE, |at| millis_between(at, now));
             let is_loading = reload.is_some() || checkpoint.is_on_first_load();
-            if absence > AWAY_AFTER || !is_loading && absence > tenure.taken_up.elapsed().as_millis() as i64 {
+            if absence > ABSENT_AFTER_MS || !is_loading && absence > gap_check.started_at.elapsed().as_millis() as i64 {
                 gaps.absence = gaps.absence.max(absence);
             }
-            (tenure.end, reading.is_weighed) = (end_of(context, part).await?, true);
+            (gap_check.end, reading.is_gap_checked) = (end_of(context, part).await?, true);
         }
-        gaps.suspect = tenure.end;
+        gaps.suspect = gap_check.end;
         Ok(())
     }
 
-    /// Called after the commit. Only then is the check in `weigh` stored, so that it can be cached.
-    pub fn committed(&mut self, checkpoint: &Checkpoint, reading: &Reading) {
-        if let Some(tenure) = self.0.get_mut(&checkpoint.id).filter(|_| reading.is_weighed) {
-            tenure.weighed = Some(Instant::now());
+    /// Called after the commit. Only then is the check in `check_gap` stored, so that it can be cached.
+    pub fn committed(&mut self, checkpoint: &Checkpoint, reading: &DecodeState) {
+        if let Some(gap_check) = self.0.get_mut(&checkpoint.id).filter(|_| reading.is_gap_checked) {
+            gap_check.checked_at = Some(Instant::now());
         }
     }
 }
@@ -87,32 +89,32 @@ async fn end_of(context: &Context, part: &PartitionBatch) -> Attempt<i64> {
 }
 
 /// Turns the fold's remarks into reasons for being incomplete. `evidence` belongs to the checkpoint being written.
-pub async fn weigh_remarks(
+pub async fn record_anomalies(
     context: &Context,
     part: &PartitionBatch,
-    remarks: Vec<(Version, Remark)>,
+    anomalies: Vec<(Version, Anomaly)>,
     evidence: &mut Evidence,
 ) -> Attempt<()> {
     let (mut dropped, mut is_compacted) = (None, false);
-    for (record, remark) in remarks {
+    for (record, anomaly) in anomalies {
         let is_own = record.partition == part.checkpoint.partition;
         let place = || format!("offset {} of partition {}", record.offset, record.partition);
-        let error = match remark {
+        let error = match anomaly {
             // Only new records count. A replayed record lost the first time too, or its row has changed since.
-            Remark::Dropped { winner } if is_own && record.offset >= part.checkpoint.offset => {
+            Anomaly::Dropped { winner } if is_own && record.offset >= part.checkpoint.offset => {
                 dropped = Some((record, dropped.map_or(winner, |(_, latest)| winner.max(latest))));
                 continue;
             }
-            Remark::Inherited { from } if is_own => {
+            Anomaly::Inherited { from } if is_own => {
                 let is_suspect = |gaps: &&mut Gaps| {
                     record.offset < gaps.suspect && from.is_none_or(|from| from < gaps.end && from + 1 < record.offset)
                 };
                 let Some(gaps) = evidence.gaps.as_mut().filter(is_suspect) else { continue };
-                let was_away = gaps.absence > 0 || part.checkpoint.reload.is_some();
+                let was_absent = gaps.absence > 0 || part.checkpoint.reload.is_some();
                 if !is_compacted {
                     match has_been_compacted(context, &part.partition(context), from).await? {
                         Some(false) => gaps.suspect = 0,
-                        answer => is_compacted = answer.unwrap_or(was_away),
+                        answer => is_compacted = answer.unwrap_or(was_absent),
                     }
                 }
                 if !is_compacted {
@@ -123,18 +125,18 @@ pub async fn weigh_remarks(
                     place()
                 ))
             }
-            Remark::Dropped { .. } | Remark::Inherited { .. } | Remark::Renamed { .. } => continue,
-            Remark::Unclaimed => DELETE_UNCLAIMED.error(format_args!(
+            Anomaly::Dropped { .. } | Anomaly::Inherited { .. } | Anomaly::Renamed { .. } => continue,
+            Anomaly::Unclaimed => DELETE_FROM_OTHER_TABLE.error(format_args!(
                 "the key of {} was deleted by a table that never had it, and another table's row was kept",
                 place()
             )),
-            Remark::Missed => ORDER_DOUBTFUL
+            Anomaly::Missed => OUT_OF_ORDER
                 .error(format_args!("{} was read after a later change that left out unchanged values", place())),
-            Remark::Outdated => ROWS_UNCONFIRMED.error(format_args!(
+            Anomaly::Outdated => ROWS_UNCONFIRMED.error(format_args!(
                 "{} leaves out values that the topic no longer has, and the stored ones are outdated",
                 place()
             )),
-            Remark::Superseded => {
+            Anomaly::Superseded => {
                 ROWS_UNCONFIRMED.error(format_args!("{} leaves out values that the topic no longer has", place()))
             }
         };
@@ -144,18 +146,18 @@ pub async fn weigh_remarks(
     let Some((record, winner)) = dropped else { return Ok(()) };
     let now = context.deps.store.now().await?;
     let is_lasting = match evidence.drops.as_ref().filter(|drops| winner <= drops.winner) {
-        Some(drops) => record.offset >= drops.until && millis_between(drops.since, now) >= LOSING_FOR,
+        Some(drops) => record.offset >= drops.until && millis_between(drops.since, now) >= MAX_LOSING_MS,
         None => {
             evidence.drops = Some(Drops { since: now, until: end_of(context, part).await?, winner });
             false
         }
     };
-    if is_lasting || winner > now.timestamp_millis() + CLOCKS_DIFFER {
+    if is_lasting || winner > now.timestamp_millis() + MAX_CLOCK_SKEW_MS {
         let message = format!(
             "new records of partition {}, up to offset {}, are dropped as older than a row or a truncate from another partition",
             record.partition, record.offset
         );
-        evidence.doubt(ORDER_DOUBTFUL.error(message), After::Record(record));
+        evidence.doubt(OUT_OF_ORDER.error(message), After::Record(record));
     }
     Ok(())
 }

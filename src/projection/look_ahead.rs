@@ -7,10 +7,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::connector_crash::{self, Seen};
+use super::connector_crash::{self, ReadAhead};
 use super::fold::{Item, Origin};
-use super::order::across;
-use super::records::{Read, Reading};
+use super::order::across_partitions;
+use super::records::{DecodeState, DecodedRecord};
 use super::rows::{Changes, Findings};
 use super::{Ingest, collision};
 use crate::base::error::{
@@ -47,23 +47,23 @@ impl Ingest {
         &mut self,
         session: &mut dyn Session,
         part: &mut PartitionBatch,
-        (mut own, mut readings): (Changes, Vec<Reading>),
+        (mut own, mut readings): (Changes, Vec<DecodeState>),
         (mut fault, mut findings): (Fault, Findings),
     ) -> Attempt<()> {
         let context = self.context.clone();
         let projection = &context.pipeline.projections()[part.stream];
         // Such a reload may never reach the row that has the unique value: that row has a new key now, or is gone.
         let may_evict = own.reload.as_ref().is_some_and(|reload| reload.request.rekeyed || reload.request.new_log);
-        let (mut involved, mut seen) = (BTreeSet::new(), Seen::default());
+        let (mut involved, mut seen) = (BTreeSet::new(), ReadAhead::default());
         let (mut window, mut saw_the_end, mut saw_all) = (FIRST_WINDOW, false, false);
         loop {
             let known = involved.len() + own.evicted.len();
             let error = match fault {
                 Fault::Duplicate(Duplicate { paths, values }) => {
                     let query = Query::by_keys(&projection.name, &paths, values.into_iter().collect());
-                    for holder in session.find(query.fields(row::bookkeeping()), usize::MAX).await? {
+                    for holder in session.find(query.fields(row::meta_fields()), usize::MAX).await? {
                         let is_unreached =
-                            may_evict && Row::unless_foreign(&holder)?.is_some_and(|row| row.pass != own.pass);
+                            may_evict && Row::from_document_if_ours(&holder)?.is_some_and(|row| row.pass != own.pass);
                         let key = Key::from_id(store::id(&holder), projection.key.len());
                         if is_unreached { &mut own.evicted } else { &mut involved }.extend(key);
                     }
@@ -78,15 +78,15 @@ impl Ingest {
                 Fault::Failed(error) if error.is(VALUE_UNAVAILABLE) || error.is(KEY_SHIFT_UNCLEAR) => error,
                 other => return Err(other),
             };
-            let is_hopeless = error.is(VALUE_UNAVAILABLE) && findings.awaited.is_empty();
+            let has_nothing_to_await = error.is(VALUE_UNAVAILABLE) && findings.awaited.is_empty();
             involved.append(&mut findings.awaited);
             involved.extend(own.items.iter().map(|item| item.change.key.clone()));
             // If the last attempt involved no new row, only a larger window can help.
             let is_stuck = involved.len() + own.evicted.len() == known;
-            if is_hopeless || is_stuck && saw_the_end {
+            if has_nothing_to_await || is_stuck && saw_the_end {
                 // A value is not lost if it may lie beyond a halt in another partition.
-                let is_lost = error.is(VALUE_UNAVAILABLE) && (is_hopeless || saw_all);
-                if self.is_dry_run && !is_hopeless && !saw_all {
+                let is_lost = error.is(VALUE_UNAVAILABLE) && (has_nothing_to_await || saw_all);
+                if self.is_dry_run && !has_nothing_to_await && !saw_all {
                     return Ok(());
                 }
                 let snapshot = if is_lost { self.next_snapshot(part).await? } else { None };
@@ -94,31 +94,35 @@ impl Ingest {
                     .zip(readings.first_mut())
                     .filter(|(offset, reading)| *offset > reading.evidence.superseded)
                 else {
-                    if is_hopeless {
+                    if has_nothing_to_await {
                         return Err(error.into());
                     }
-                    let is_cut = saw_all && connector_crash::may_be_cut(&context, session, part, &error, &seen).await?;
-                    return Err(GracePeriod::verdict(&context, part, error, is_cut));
+                    let awaits_connector =
+                        saw_all && connector_crash::awaits_resend(&context, session, part, &error, &seen).await?;
+                    return Err(GracePeriod::retry_or_halt(&context, part, error, awaits_connector));
                 };
                 reading.evidence.superseded = offset;
-                own.take_in(reading);
+                own.merge_state(reading);
             } else if is_stuck {
                 window = window.saturating_mul(4);
             }
 
-            let mut changes = Changes { careful: true, ..own.clone() };
+            let mut changes = Changes { is_retry: true, ..own.clone() };
             let Found { items, complete_until, is_last, streamed } =
                 self.later_changes(session, part, &readings, &involved, window, &mut changes).await?;
             (saw_the_end, saw_all) = (is_last, complete_until == i64::MAX);
-            changes.items = in_log_order(own.items.iter().cloned().chain(items));
-            (changes.complete_until, changes.has_looked) = (Some(complete_until), is_last);
+            changes.items = in_source_order(own.items.iter().cloned().chain(items));
+            (changes.complete_until, changes.read_ahead_done) = (Some(complete_until), is_last);
             findings = Findings::default();
             let changes = BTreeMap::from([(part.stream, changes)]);
             match self.commit(session, std::slice::from_mut(part), (&changes, &readings), &mut findings).await {
                 Err(again) => fault = again,
                 done => return done,
             }
-            seen = Seen { items: changes.into_values().flat_map(|changes| changes.items).collect(), lasts: streamed };
+            seen = ReadAhead {
+                items: changes.into_values().flat_map(|changes| changes.items).collect(),
+                last_streamed: streamed,
+            };
         }
     }
 
@@ -135,12 +139,12 @@ impl Ingest {
         if searched.end >= end {
             return Ok(None);
         }
-        let (mut reader, mut reading) = (context.deps.broker.reader()?, Reading::new(&part.checkpoint));
+        let (mut reader, mut reading) = (context.deps.broker.reader()?, DecodeState::new(&part.checkpoint));
         reader.start(&partition, searched.end)?;
         while searched.end < end {
             for run in fetch_expected(reader.as_mut(), context.deps.tuning.batch).await? {
                 for record in &run.records {
-                    match reading.read(&mut self.decoder, projection, &part.amendments, record).await {
+                    match reading.read(&mut self.decoder, projection, &part.overrides, record).await {
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
                         _ if reading.snapshot_rows.is_empty() => {}
                         _ => return Ok(Some(record.offset)),
@@ -157,7 +161,7 @@ impl Ingest {
         &mut self,
         session: &mut dyn Session,
         part: &PartitionBatch,
-        own: &[Reading],
+        own: &[DecodeState],
         keys: &BTreeSet<Key>,
         window: i64,
         changes: &mut Changes,
@@ -165,7 +169,7 @@ impl Ingest {
         let context = self.context.clone();
         let (stream, projection) = (&context.streams[part.stream], &context.pipeline.projections()[part.stream]);
         let checkpoints = checkpoint::load_without_pending(session, context.name(), &[&stream.name]).await?;
-        let topic = context.describe_as_read(stream, checkpoints.iter().chain([&part.checkpoint])).await?;
+        let topic = context.describe_unchanged(stream, checkpoints.iter().chain([&part.checkpoint])).await?;
 
         let (mut reader, mut stops, mut ended) =
             (context.deps.broker.reader()?, BTreeMap::<Partition, i64>::new(), true);
@@ -184,7 +188,7 @@ impl Ingest {
             };
             readings.insert(
                 partition.number,
-                own.first().filter(|_| is_own).cloned().unwrap_or_else(|| Reading::new(&start())),
+                own.first().filter(|_| is_own).cloned().unwrap_or_else(|| DecodeState::new(&start())),
             );
             // If retention has deleted a partition's next records, nothing after them may be applied.
             if bounds.contains(&from) {
@@ -206,12 +210,12 @@ impl Ingest {
                 let mut blocked = false;
                 for record in &run.records {
                     unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
-                    let items = match reading.read(&mut self.decoder, projection, &part.amendments, record).await {
-                        Ok(Read::Changes(items)) => {
+                    let items = match reading.read(&mut self.decoder, projection, &part.overrides, record).await {
+                        Ok(DecodedRecord::Changes(items)) => {
                             items.into_iter().map(|item| Item { origin: Origin::Ahead, ..item }).collect()
                         }
-                        Ok(Read::Ignored(_)) => continue,
-                        Ok(Read::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
+                        Ok(DecodedRecord::Ignored(_)) => continue,
+                        Ok(DecodedRecord::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
                             let delete = |key: &Key| Change::new(key.clone(), version.source, Kind::Delete);
                             Vec::from_iter(
                                 keys.iter().map(|key| Item::new(delete(key), version, Origin::TruncateAhead)),
@@ -230,7 +234,7 @@ impl Ingest {
                     }
                 }
                 reading.snapshot_rows.clear();
-                changes.take_in(reading);
+                changes.merge_state(reading);
                 unfinished.retain(|number, (end, _)| *number != run.partition.number || blocked || run.next < *end);
                 if blocked || run.next >= stop {
                     stops.remove(&run.partition);
@@ -249,12 +253,12 @@ impl Ingest {
 }
 
 /// Interleaves partitions by the order of their records, and keeps each one's own order.
-fn in_log_order(items: impl Iterator<Item = Item>) -> Vec<Item> {
+fn in_source_order(items: impl Iterator<Item = Item>) -> Vec<Item> {
     let mut partitions = BTreeMap::<i32, VecDeque<Item>>::new();
     items.for_each(|item| partitions.entry(item.version.partition).or_default().push_back(item));
     let next = || {
         let heads = partitions.values_mut().filter(|items| !items.is_empty());
-        heads.min_by(|a, b| across(&a[0].version, &b[0].version))?.pop_front()
+        heads.min_by(|a, b| across_partitions(&a[0].version, &b[0].version))?.pop_front()
     };
     std::iter::from_fn(next).collect()
 }

@@ -44,9 +44,9 @@ use crate::store::formats::pending::Pending;
 use crate::store::formats::row::Version;
 use crate::store::{Session, finish};
 use columns::Catalogues;
-use evidence::Absences;
-use fold::{Item, Remark};
-use records::{Read, Reading};
+use evidence::GapChecks;
+use fold::{Anomaly, Item};
+use records::{DecodeState, DecodedRecord};
 use repartition::OldPartitionEnds;
 use rows::{Changes, Findings};
 use stage::{Context, PartitionBatch, Stage};
@@ -56,7 +56,7 @@ pub struct Ingest {
     decoder: Decoder,
     /// By stream.
     old_partition_ends: BTreeMap<usize, OldPartitionEnds>,
-    absences: Absences,
+    gap_checks: GapChecks,
     /// By checkpoint id: the offsets that `next_snapshot` has searched without finding a snapshot row.
     searched: BTreeMap<String, Range<i64>>,
     /// By stream: the cached column catalogue, which may be older than the stored one.
@@ -67,27 +67,29 @@ pub struct Ingest {
 
 /// A decoded batch. The maps are keyed by stream index, which for a source stream is also its projection's index.
 #[derive(Default)]
-struct Decoded {
+struct DecodedBatch {
     changes: BTreeMap<usize, Changes>,
     /// One for each partition batch, in order.
-    readings: Vec<Reading>,
+    readings: Vec<DecodeState>,
     ignored: BTreeMap<(usize, &'static str), usize>,
     truncate: Option<Version>,
 }
 
-async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[PartitionBatch]) -> Attempt<Decoded> {
-    let mut decoded = Decoded::default();
+async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[PartitionBatch]) -> Attempt<DecodedBatch> {
+    let mut decoded = DecodedBatch::default();
     for (place, part) in parts.iter().enumerate() {
-        let (projection, mut reading) = (&projections[part.stream], Reading::new(&part.checkpoint));
+        let (projection, mut reading) = (&projections[part.stream], DecodeState::new(&part.checkpoint));
         let changes = decoded.changes.entry(part.stream).or_insert_with(|| Changes::under(&part.checkpoint));
         for record in &part.records {
-            match reading.read(decoder, projection, &part.amendments, record).await? {
-                Read::Changes(items) => {
+            match reading.read(decoder, projection, &part.overrides, record).await? {
+                DecodedRecord::Changes(items) => {
                     changes.items.extend(items.into_iter().map(|item| Item { part: place, ..item }))
                 }
-                Read::Ignored(reason) => *decoded.ignored.entry((part.stream, reason)).or_default() += 1,
-                Read::Truncate(at) if projection.on_truncate == OnTruncate::Apply => decoded.truncate = Some(at),
-                Read::Truncate(_) => {
+                DecodedRecord::Ignored(reason) => *decoded.ignored.entry((part.stream, reason)).or_default() += 1,
+                DecodedRecord::Truncate(at) if projection.on_truncate == OnTruncate::Apply => {
+                    decoded.truncate = Some(at)
+                }
+                DecodedRecord::Truncate(_) => {
                     return Err(TRUNCATE
                         .error(format_args!("the table behind {} was truncated", projection.name))
                         .into());
@@ -95,9 +97,11 @@ async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part
             }
         }
         reading.reach(part.next);
-        changes.take_in(&reading);
+        changes.merge_state(&reading);
         changes.seen.merge(projection, &reading.seen);
-        changes.blind.extend(reading.blind.iter().map(|offset| (part.checkpoint.partition, *offset)));
+        changes
+            .ambiguous_nulls
+            .extend(reading.ambiguous_nulls.iter().map(|offset| (part.checkpoint.partition, *offset)));
         decoded.readings.push(reading);
     }
     Ok(decoded)
@@ -110,12 +114,12 @@ pub async fn dry_run(context: Arc<Context>, session: &mut dyn Session, part: Par
 
 impl Ingest {
     pub fn new(context: Arc<Context>) -> Self {
-        let (old_partition_ends, absences, searched, catalogues) = Default::default();
+        let (old_partition_ends, gap_checks, searched, catalogues) = Default::default();
         Self {
             decoder: context.deps.decoder.clone(),
             context,
             old_partition_ends,
-            absences,
+            gap_checks,
             searched,
             catalogues,
             is_dry_run: false,
@@ -128,7 +132,7 @@ impl Ingest {
         &mut self,
         session: &mut dyn Session,
         parts: &mut [PartitionBatch],
-        (changes, readings): (&BTreeMap<usize, Changes>, &[Reading]),
+        (changes, readings): (&BTreeMap<usize, Changes>, &[DecodeState]),
         findings: &mut Findings,
     ) -> Attempt<()> {
         let pipeline = &self.context.pipeline;
@@ -137,17 +141,18 @@ impl Ingest {
         let is_silenced = |view: &View| {
             parts.iter().any(|part| part.checkpoint.holds_back(&view.name) && view.sources().contains(&part.stream))
         };
-        let listening: Vec<_> = (0..pipeline.views.len()).filter(|&view| !is_silenced(&pipeline.views[view])).collect();
-        let mut learnt = Catalogues::new();
+        let triggered_views: Vec<_> =
+            (0..pipeline.views.len()).filter(|&view| !is_silenced(&pipeline.views[view])).collect();
+        let mut new_catalogues = Catalogues::new();
         session.begin().await?;
         let body = async {
             for (&projection, changes) in changes {
-                let nulled = rows::apply(session, pipeline, projection, changes, &listening, findings).await?;
+                let nulled = rows::apply(session, pipeline, projection, changes, &triggered_views, findings).await?;
                 // Prefer a partition that is on its first load, whose records may predate a change of the columns.
                 let own = parts.iter().filter(|part| part.stream == projection).map(|part| &part.checkpoint);
                 if let Some(checkpoint) = own.max_by_key(|checkpoint| checkpoint.is_on_first_load()) {
                     let known = self.catalogues.get(&projection);
-                    let new = columns::save::learn(
+                    let new = columns::save::update_catalogue(
                         session,
                         pipeline,
                         (projection, checkpoint),
@@ -155,7 +160,7 @@ impl Ingest {
                         (&changes.seen, nulled),
                     )
                     .await?;
-                    learnt.extend(new.map(|catalogue| (projection, catalogue)));
+                    new_catalogues.extend(new.map(|catalogue| (projection, catalogue)));
                 }
             }
             if self.is_dry_run {
@@ -171,17 +176,17 @@ impl Ingest {
                 if let Some(reading) = readings.get(place) {
                     (checkpoint.evidence, checkpoint.tables) = (reading.evidence.clone(), reading.tables.clone());
                 }
-                for (.., remark) in findings.remarks.iter().filter(|(of, ..)| *of == place) {
-                    if let Remark::Renamed { old, new } = *remark {
+                for (.., anomaly) in findings.anomalies.iter().filter(|(of, ..)| *of == place) {
+                    if let Anomaly::Renamed { old, new } = *anomaly {
                         checkpoint.tables.note_rename(old, new);
                     }
                 }
-                let remarks = findings
-                    .remarks
+                let anomalies = findings
+                    .anomalies
                     .iter()
                     .filter(|(of, ..)| *of == place)
-                    .map(|(_, record, remark)| (*record, *remark));
-                evidence::weigh_remarks(&self.context, part, remarks.collect(), &mut checkpoint.evidence).await?;
+                    .map(|(_, record, anomaly)| (*record, *anomaly));
+                evidence::record_anomalies(&self.context, part, anomalies.collect(), &mut checkpoint.evidence).await?;
                 checkpoints.push(checkpoint);
             }
             // Last, so that an operator's write to a checkpoint seldom has to wait for ours.
@@ -195,8 +200,11 @@ impl Ingest {
         }
         let checkpoints = finish(session, body).await?;
 
-        self.catalogues.append(&mut learnt);
-        checkpoints.iter().zip(readings).for_each(|(checkpoint, reading)| self.absences.committed(checkpoint, reading));
+        self.catalogues.append(&mut new_catalogues);
+        checkpoints
+            .iter()
+            .zip(readings)
+            .for_each(|(checkpoint, reading)| self.gap_checks.committed(checkpoint, reading));
         let mut pending = Pending::default();
         std::mem::take(&mut findings.pending).into_values().for_each(|each| pending.merge(each));
         // The batch is committed, so it must not be retried or halved. Only restarting the partitions can finish it.
@@ -219,7 +227,7 @@ impl Stage for Ingest {
     }
 
     async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
-        self.absences.take_up(checkpoint);
+        self.gap_checks.start_partition(checkpoint);
         self.catalogues.retain(|_, catalogue| catalogue.projection != checkpoint.stream);
         let Some(bytes) = &checkpoint.pending else { return Ok(()) };
         walk::send_triggers(&self.context, &Pending::from_bytes(bytes, &self.context.pipeline)?).await?;
@@ -232,17 +240,17 @@ impl Stage for Ingest {
         if let [part @ PartitionBatch { background: 1.., .. }] = parts {
             return self.sweep(session, part).await;
         }
-        let Decoded { mut changes, mut readings, ignored, truncate } =
+        let DecodedBatch { mut changes, mut readings, ignored, truncate } =
             decode(&mut self.decoder, self.context.pipeline.projections(), parts).await?;
         for (part, reading) in parts.iter().zip(&mut readings) {
-            self.absences.weigh(session, &self.context, part, reading).await?;
+            self.gap_checks.check_gap(session, &self.context, part, reading).await?;
         }
         let mut findings = Findings::default();
         // A truncate must be alone in its batch.
         match (PartitionBatch::only(parts), truncate) {
             (Some(_), Some(_)) if self.is_dry_run => return Ok(()),
             (Some(part), Some(at)) => return self.truncate(session, part, at, &readings).await,
-            (None, Some(_)) => return Err(Fault::MustGoAlone),
+            (None, Some(_)) => return Err(Fault::NeedsOwnBatch),
             (_, None) => {}
         }
         for (&stream, changes) in &mut changes {

@@ -8,7 +8,7 @@ use crate::base::error::Result;
 use crate::decode::{Change, Decoder, Event, Kind, Snapshot, Source};
 use crate::kafka::{Message, Record};
 use crate::pipeline::Projection;
-use crate::store::formats::audit::Amendments;
+use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::columns::Catalogue;
 use crate::store::formats::evidence::{After, Evidence};
@@ -17,7 +17,7 @@ use crate::store::formats::tables::Tables;
 
 /// The state of decoding a run of one partition's records. It starts from the checkpoint and is saved with the batch.
 #[derive(Debug, Clone)]
-pub struct Reading {
+pub struct DecodeState {
     epoch: i32,
     pub partition: i32,
     /// The offset that the next record will have, unless there is a gap.
@@ -29,24 +29,24 @@ pub struct Reading {
     pub tables: Tables,
     /// Whether these records had a gap in their offsets.
     pub has_gap: bool,
-    /// Whether `Absences::weigh` has recorded in `evidence` how long the topic had gone unread at that gap.
-    pub is_weighed: bool,
+    /// Whether `GapChecks::check_gap` has recorded in `evidence` how long the topic had gone unread at that gap.
+    pub is_gap_checked: bool,
     /// The rows of snapshots that have markers, each with the offset of the last streamed change before it.
     pub snapshot_rows: Vec<(Version, Option<i64>)>,
     /// The columns and types seen in these records.
     pub seen: Catalogue,
     /// The offsets of updates without an old row that contain a null, which may stand for an unchanged value.
-    pub blind: Vec<i64>,
+    pub ambiguous_nulls: Vec<i64>,
 }
 
-pub enum Read {
+pub enum DecodedRecord {
     Changes(Vec<Item>),
     Truncate(Version),
     /// The record changes no row. Holds the reason, which is a metric label.
     Ignored(&'static str),
 }
 
-impl Reading {
+impl DecodeState {
     pub fn new(checkpoint: &Checkpoint) -> Self {
         Self {
             epoch: checkpoint.epoch,
@@ -56,10 +56,10 @@ impl Reading {
             evidence: checkpoint.evidence.clone(),
             tables: checkpoint.tables.clone(),
             has_gap: false,
-            is_weighed: false,
+            is_gap_checked: false,
             snapshot_rows: Vec::new(),
             seen: Catalogue::default(),
-            blind: Vec::new(),
+            ambiguous_nulls: Vec::new(),
         }
     }
 
@@ -77,25 +77,25 @@ impl Reading {
         &mut self,
         decoder: &mut Decoder,
         projection: &Projection,
-        amendments: &Amendments,
+        overrides: &Overrides,
         record: &Record,
-    ) -> Result<Read> {
+    ) -> Result<DecodedRecord> {
         self.reach(record.offset);
         self.next += 1;
         let deleted = self.evidence.deleted.take();
-        let Some(message) = amendments.message(self.partition, record) else {
+        let Some(message) = overrides.message(self.partition, record) else {
             self.pass(decoder, projection, record).await?;
-            return Ok(Read::Ignored("skipped"));
+            return Ok(DecodedRecord::Ignored("skipped"));
         };
         let place = self.place(record);
         let version = |source, event| Version { source, event, ..place };
         let changes = match decoder.decode(projection, &message).await? {
             Event::Changes(changes) => changes,
-            Event::NotARow(reason) => return Ok(Read::Ignored(reason)),
+            Event::NotARow(reason) => return Ok(DecodedRecord::Ignored(reason)),
             Event::Truncate { source } => {
                 self.note(version(source, None));
                 self.note_table(decoder, projection, &message, &version(source, None)).await?;
-                return Ok(Read::Truncate(version(source, None)));
+                return Ok(DecodedRecord::Truncate(version(source, None)));
             }
         };
         if let [change] = &changes[..]
@@ -107,21 +107,22 @@ impl Reading {
             if change.source.position.is_some() {
                 self.evidence.deleted = place(record.offset);
             } else if deleted == place(record.offset - 1) && message.value.is_none() {
-                return Ok(Read::Ignored("tombstone"));
+                return Ok(DecodedRecord::Ignored("tombstone"));
             }
         }
         let first = version(changes.first().map_or_else(Source::default, |change| change.source), None);
         self.note(first);
         observe::note(&mut self.seen, &mut self.evidence.layouts, projection, (&changes, &decoder.shape), &first);
         let has_null = || decoder.shape.columns.iter().any(|column| column.kind.is_none());
-        self.blind.extend((decoder.shape.may_null_unchanged && has_null()).then_some(record.offset));
+        self.ambiguous_nulls.extend((decoder.shape.may_null_unchanged && has_null()).then_some(record.offset));
         self.note_table(decoder, projection, &message, &first).await?;
         let is_pair = changes.len() > 1;
         let item = |change: Change| {
-            let (version, is_stray) = (version(change.source, change.event), is_pair && change.kind == Kind::Delete);
-            Item { is_stray, ..Item::new(change, version, Origin::Batch) }
+            let (version, is_one_record_delete) =
+                (version(change.source, change.event), is_pair && change.kind == Kind::Delete);
+            Item { is_one_record_delete, ..Item::new(change, version, Origin::Batch) }
         };
-        Ok(Read::Changes(changes.into_iter().map(item).collect()))
+        Ok(DecodedRecord::Changes(changes.into_iter().map(item).collect()))
     }
 
     async fn note_table(

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{RawBson, RawDocument, RawDocumentBuf};
 
-use super::collision::learn_tables;
+use super::collision::load_tables;
 use super::columns::observe;
-use super::fold::{Collision, Fold, Item, Refold, Remark};
+use super::fold::{Anomaly, Collision, Fold, Item, ReloadFold};
 use super::order::Order;
-use super::records::Reading;
+use super::records::DecodeState;
 use crate::base::error::{Attempt, ROW_TOO_LARGE, Result};
 use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, fields, put};
 use crate::decode::Kind;
@@ -35,20 +35,20 @@ pub struct Changes {
     pub reload: Option<Reload>,
     /// The source tables known to the batch's partitions.
     pub tables: Tables,
-    /// For `gaps`, `superseded`, `complete_until` and `has_looked`, see the fields of `Fold`.
+    /// For `gaps`, `superseded`, `complete_until` and `read_ahead_done`, see the fields of `Fold`.
     pub gaps: BTreeMap<i32, i64>,
     pub superseded: BTreeMap<i32, i64>,
     /// `None` if nothing is known of the other partitions.
     pub complete_until: Option<i64>,
-    pub has_looked: bool,
+    pub read_ahead_done: bool,
     /// Set when `look_ahead` retries a record. Rows are then deleted and reinserted, so that a unique index sees no
     /// conflict between old and new values.
-    pub careful: bool,
+    pub is_retry: bool,
     /// Rows that a reload has not reached, and that are deleted because another row needs their unique value.
     pub evicted: BTreeSet<Key>,
-    /// `seen` and `blind` are collected from each `Reading`. `blind` holds partition and offset.
+    /// `seen` and `ambiguous_nulls` are collected from each `DecodeState`. `ambiguous_nulls` holds partition and offset.
     pub seen: Catalogue,
-    pub blind: BTreeSet<(i32, i64)>,
+    pub ambiguous_nulls: BTreeSet<(i32, i64)>,
 }
 
 /// What the transaction has found so far, across projections.
@@ -58,10 +58,10 @@ pub struct Findings {
     pub pending: BTreeMap<usize, Pending>,
     /// By projection: how many changes were ignored as older than their rows.
     pub stale: BTreeMap<usize, usize>,
-    /// For `awaited`, `collision` and `remarks`, see the fields of `Fold`.
+    /// For `awaited`, `collision` and `anomalies`, see the fields of `Fold`.
     pub awaited: BTreeSet<Key>,
     pub collision: Option<(Collision, Tables)>,
-    pub remarks: Vec<(usize, Version, Remark)>,
+    pub anomalies: Vec<(usize, Version, Anomaly)>,
 }
 
 impl Changes {
@@ -74,7 +74,7 @@ impl Changes {
         }
     }
 
-    pub fn take_in(&mut self, reading: &Reading) {
+    pub fn merge_state(&mut self, reading: &DecodeState) {
         let (partition, evidence) = (reading.partition, &reading.evidence);
         self.tables.merge(&reading.tables);
         self.gaps.extend(evidence.gaps.as_ref().map(|gaps| (partition, gaps.end)));
@@ -110,7 +110,7 @@ impl<T: Ord> Stored<T> {
     fn writes(self, wanted: impl Fn(&T, RawBson) -> Option<RawDocumentBuf>) -> Result<Writes> {
         let mut writes = Writes::default();
         for (about, (id, before)) in self.0 {
-            writes.change(before.as_deref(), wanted(&about, id).map(sized).transpose()?);
+            writes.change(before.as_deref(), wanted(&about, id).map(check_size).transpose()?);
         }
         Ok(writes)
     }
@@ -137,8 +137,10 @@ pub async fn versions(
 ) -> Attempt<BTreeMap<Key, Row>> {
     let query = Query::by_id(&projection.name, keys.map(|key| key.to_id(&projection.key)).collect());
     let mut rows = BTreeMap::new();
-    for document in session.find(query.fields(row::bookkeeping()), usize::MAX).await? {
-        rows.extend(Key::from_id(store::id(&document), projection.key.len()).zip(Row::unless_foreign(&document)?));
+    for document in session.find(query.fields(row::meta_fields()), usize::MAX).await? {
+        rows.extend(
+            Key::from_id(store::id(&document), projection.key.len()).zip(Row::from_document_if_ours(&document)?),
+        );
     }
     Ok(rows)
 }
@@ -160,16 +162,16 @@ pub async fn apply(
         key: projection.key.clone(),
         truncated: changes.truncated.clone(),
         tables: changes.tables.clone(),
-        is_spread: !projection.topics.is_empty() || projection.topic_pattern.is_some(),
-        has_echoes: projection.format == Format::Debezium,
-        looked_until: changes.complete_until.filter(|_| changes.careful),
-        has_looked: changes.has_looked,
+        has_several_topics: !projection.topics.is_empty() || projection.topic_pattern.is_some(),
+        sends_tombstones: projection.format == Format::Debezium,
+        read_ahead_until: changes.complete_until.filter(|_| changes.is_retry),
+        read_ahead_done: changes.read_ahead_done,
         gaps: changes.gaps.clone(),
         is_soft: projection.deletes == Deletes::Soft,
         complete_until: changes.complete_until.unwrap_or(i64::MIN),
-        has_seen_all: changes.careful && changes.complete_until == Some(i64::MAX),
+        read_to_end: changes.is_retry && changes.complete_until == Some(i64::MAX),
         superseded: changes.superseded.clone(),
-        refold: reread.map(|reload| Refold { reload, shown: BTreeMap::new() }),
+        reloading: reread.map(|reload| ReloadFold { reload, shown: BTreeMap::new() }),
         ..Fold::default()
     };
     // Read the new keys of key updates too. In a key shift, the row there tells which row has left the old key.
@@ -179,17 +181,17 @@ pub async fn apply(
         changes.items.iter().map(|item| &item.change.key).chain(&changes.evicted).chain(new_keys).collect();
     let stored = read(session, projection, keys.into_iter().cloned().collect()).await?;
     for (key, document) in &stored {
-        match &mut fold.refold {
+        match &mut fold.reloading {
             None => drop(fold.rows.insert(key.clone(), Row::from_document(document, projection)?)),
             // A reload overwrites a document that viewkeeper did not write.
-            Some(refold) => match Row::unless_foreign(document)? {
+            Some(reloading) => match Row::from_document_if_ours(document)? {
                 Some(row) if row.pass == pass => drop(fold.rows.insert(key.clone(), row)),
-                row => refold.shown.extend(row.map(|row| (key.clone(), row))),
+                row => reloading.shown.extend(row.map(|row| (key.clone(), row))),
             },
         }
     }
     // In a reload, the rows that it has not reached are folded from their drafts.
-    let unreached = fold.refold.iter().flat_map(|refold| refold.shown.keys());
+    let unreached = fold.reloading.iter().flat_map(|reloading| reloading.shown.keys());
     let drafts = unreached.map(|key| (key.clone(), reload::draft_id(&projection.name, key))).collect();
     let drafts = Stored::read(session, reload::DRAFTS, drafts).await?;
     for (key, document) in drafts.documents() {
@@ -198,8 +200,11 @@ pub async fn apply(
             fold.rows.insert(key.clone(), draft);
         }
     }
-    let moves =
-        changes.items.iter().filter_map(Item::half_of).map(|moved| (moved.clone(), moved.id(&projection.name, pass)));
+    let moves = changes
+        .items
+        .iter()
+        .filter_map(Item::key_update)
+        .map(|moved| (moved.clone(), moved.id(&projection.name, pass)));
     let handoffs = Stored::read(session, handoff::COLLECTION, moves.collect()).await?;
     for (moved, document) in handoffs.documents() {
         fold.handoffs.insert(moved.clone(), Handoff::from_document(document)?);
@@ -208,25 +213,26 @@ pub async fn apply(
     // A partial update may need values from a row that still has a column's former name.
     fold.rows.values_mut().for_each(|row| rename(row, projection));
     let before = |key: &Key| fold.rows.get(key).and_then(|row| Some((&row.version, row.columns.as_deref()?)));
-    let items = if changes.blind.is_empty() { &[][..] } else { &changes.items };
-    let nulled = observe::nulled(items, before, |record| changes.blind.contains(&(record.partition, record.offset)));
-    let rows = fold.rows.values().chain(fold.refold.iter().flat_map(|refold| refold.shown.values()));
+    let items = if changes.ambiguous_nulls.is_empty() { &[][..] } else { &changes.items };
+    let nulled =
+        observe::nulled(items, before, |record| changes.ambiguous_nulls.contains(&(record.partition, record.offset)));
+    let rows = fold.rows.values().chain(fold.reloading.iter().flat_map(|reloading| reloading.shown.values()));
     let mut versions = rows.map(|row| &row.version).chain(changes.items.iter().map(|item| &item.version));
     // With rows of several tables, the fold needs the renames that other partitions have seen.
     let first = versions.find_map(|version| version.source.table);
     if versions.any(|version| version.source.table.is_some_and(|table| Some(table) != first)) {
-        learn_tables(session, &pipeline.name, &projection.name, &mut fold.tables).await?;
+        load_tables(session, &pipeline.name, &projection.name, &mut fold.tables).await?;
     }
 
     // The findings are passed on even if the fold fails, because `look_ahead` needs them.
     let folded = fold.apply(&changes.items);
     findings.awaited.append(&mut fold.awaited);
-    findings.remarks.append(&mut fold.remarks);
+    findings.anomalies.append(&mut fold.anomalies);
     findings.collision = fold.collision.take().map(|collision| (collision, fold.tables.clone()));
     findings.stale.insert(index, fold.stale);
     folded?;
 
-    let shown = fold.refold.map(|refold| refold.shown).unwrap_or_default();
+    let shown = fold.reloading.map(|reloading| reloading.shown).unwrap_or_default();
     fold.rows.values_mut().for_each(|row| row.pass = pass);
     // Write the rows that the fold changed, and collect their old and new join keys.
     let mut readers = readers(pipeline, index);
@@ -237,9 +243,9 @@ pub async fn apply(
             continue;
         };
         if changes.reload.is_some() {
-            conform(row, projection);
+            apply_settings(row, projection);
         }
-        let after = sized(row.to_document(key.to_id(&projection.key)))?;
+        let after = check_size(row.to_document(key.to_id(&projection.key)))?;
         for &(view, place, node) in &readers {
             let [before, after] = [before, Some(&*after)].map(|document| row::seen_by(node, document?));
             for key in affected(node, before.as_deref(), after.as_deref()) {
@@ -252,7 +258,7 @@ pub async fn apply(
         let marker = Row { version: row.version, pass: row.pass, ..Row::default() };
         writer.put(Some(&stored[key]), marker.to_document(key.to_id(&projection.key)), &row.version)?;
     }
-    writer.store(session, changes.careful).await?;
+    writer.store(session, changes.is_retry).await?;
 
     let draft = |key: &Key, id| Some(fold.rows.get(key).filter(|_| shown.contains_key(key))?.to_document(id));
     session.write(reload::DRAFTS, drafts.writes(draft)?).await?;
@@ -282,14 +288,14 @@ impl<'a> Writer<'a> {
 
     /// Replaces the row with a delete marker at `version`.
     pub fn remove(&mut self, document: &RawDocument, row: &Row, version: Version) -> Result<()> {
-        let remains = row.last().filter(|_| self.projection.deletes == Deletes::Soft);
-        let marker = Row { version, remains, pass: row.pass, others: row.others.clone(), ..Row::default() };
+        let soft_deleted = row.last().filter(|_| self.projection.deletes == Deletes::Soft);
+        let marker = Row { version, soft_deleted, pass: row.pass, others: row.others.clone(), ..Row::default() };
         self.put(Some(document), marker.to_document(store::id(document).into()), &row.version)
     }
 
-    pub async fn store(mut self, session: &mut dyn Session, careful: bool) -> Attempt<()> {
+    pub async fn store(mut self, session: &mut dyn Session, is_retry: bool) -> Attempt<()> {
         self.events.store(session).await?;
-        if careful || self.projection.indexes.iter().any(|index| index.unique) {
+        if is_retry || self.projection.indexes.iter().any(|index| index.unique) {
             self.writes.reinsert(|_| true);
         }
         session.write(&self.projection.name, self.writes).await
@@ -298,7 +304,7 @@ impl<'a> Writer<'a> {
 
 fn values(row: &mut Row) -> impl Iterator<Item = &mut RawDocumentBuf> {
     let displaced = row.displaced.iter_mut().flat_map(|displaced| &mut displaced.columns);
-    row.columns.iter_mut().chain(row.remains.iter_mut().map(|(_, columns)| columns)).chain(displaced)
+    row.columns.iter_mut().chain(row.soft_deleted.iter_mut().map(|(_, columns)| columns)).chain(displaced)
 }
 
 /// Renames a row's columns according to `aliases`. If the row has both names, they are two columns and both stay.
@@ -306,7 +312,7 @@ fn rename(row: &mut Row, projection: &Projection) {
     for columns in values(row).filter(|_| !projection.aliases.is_empty()) {
         let mut renamed = RawDocumentBuf::new();
         for (name, value) in fields(columns) {
-            let present = projection.present_name(name.as_str());
+            let present = projection.current_name(name.as_str());
             let is_free = field(columns, present).is_none() && field(&renamed, present).is_none();
             put(&mut renamed, if is_free { present } else { name.as_str() }, value);
         }
@@ -315,16 +321,16 @@ fn rename(row: &mut Row, projection: &Projection) {
 }
 
 /// Converts a row to the present settings: renames its columns, and drops the values that are no longer kept.
-pub fn conform(row: &mut Row, projection: &Projection) {
+pub fn apply_settings(row: &mut Row, projection: &Projection) {
     rename(row, projection);
-    row.remains.take_if(|_| projection.deletes == Deletes::Hard);
+    row.soft_deleted.take_if(|_| projection.deletes == Deletes::Hard);
     let Some(wanted) = &projection.columns else { return };
     for columns in values(row) {
         *columns = fields(columns).filter(|(name, _)| wanted.iter().any(|column| column == name.as_str())).collect();
     }
 }
 
-fn sized(document: RawDocumentBuf) -> Result<RawDocumentBuf> {
+fn check_size(document: RawDocumentBuf) -> Result<RawDocumentBuf> {
     match document.as_bytes().len() {
         bytes if bytes > MAX_DOCUMENT_BYTES => Err(ROW_TOO_LARGE.error(format_args!("the row takes {bytes} bytes"))),
         _ => Ok(document),

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use bson::{RawBson, RawBsonRef, RawDocument};
 
 use super::Ingest;
-use super::rows::{Writer, conform};
+use super::rows::{Writer, apply_settings};
 use crate::base::error::{Attempt, Fault, ROW_NOT_UNIQUE};
 use crate::base::value::{Key, field};
 use crate::projection::stage::PartitionBatch;
@@ -21,7 +21,7 @@ use crate::store::{self, MAX_READ_BYTES, Query, Session, finish};
 
 /// What becomes of a row that a reload did not reach.
 #[derive(Debug, PartialEq)]
-enum Fate {
+enum SweepAction {
     Stays,
     /// The row stays, and the projection is incomplete.
     Unconfirmed,
@@ -33,44 +33,44 @@ enum Fate {
 }
 
 /// Decides about an unreached row. A draft means that the topic has the key, but only in records older than the row.
-fn fate(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, epoch: i32) -> Fate {
+fn sweep_action(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, epoch: i32) -> SweepAction {
     let (request, version) = (&reload.request, &row.version);
     let is_in_range = version.epoch == epoch && sweep.is_in_range(version);
     // If retention deleted the row's record, a draft comes from older records in a partition that the key had left.
     let is_trimmed = reload.trimmed && version.epoch == epoch && !is_in_range;
-    let values = row.columns.as_ref().or(row.remains.as_ref().map(|(_, columns)| columns));
+    let values = row.columns.as_ref().or(row.soft_deleted.as_ref().map(|(_, columns)| columns));
     let has_value =
         |column: &String| values.and_then(|own| field(own, column)).is_some_and(|value| value != RawBsonRef::Null);
     let is_outdated =
         request.outdated.all || !request.outdated.added.is_empty() || request.outdated.recast.iter().any(has_value);
     match (&row.columns, draft) {
-        _ if !request.reads => return Fate::Stays,
-        (_, Some(_)) if request.exact && !is_trimmed => return Fate::Replaced,
-        (None, Some(draft)) if draft.columns.is_none() => return Fate::Replaced,
+        _ if !request.reads => return SweepAction::Stays,
+        (_, Some(_)) if request.exact && !is_trimmed => return SweepAction::Replaced,
+        (None, Some(draft)) if draft.columns.is_none() => return SweepAction::Replaced,
         // Only a soft delete's marker has values that could be outdated.
-        (None, _) if values.is_none() => return Fate::Stays,
-        (None, Some(draft)) if row.remains.as_ref().is_some_and(|(last, _)| last.is_at(&draft.version)) => {
-            return Fate::Refilled;
+        (None, _) if values.is_none() => return SweepAction::Stays,
+        (None, Some(draft)) if row.soft_deleted.as_ref().is_some_and(|(last, _)| last.is_at(&draft.version)) => {
+            return SweepAction::Refilled;
         }
-        (None, None) if request.rekeyed && is_in_range => return Fate::Removed,
-        (None, _) => return if is_outdated { Fate::Unconfirmed } else { Fate::Stays },
-        _ if request.exact => return Fate::Removed,
+        (None, None) if request.rekeyed && is_in_range => return SweepAction::Removed,
+        (None, _) => return if is_outdated { SweepAction::Unconfirmed } else { SweepAction::Stays },
+        _ if request.exact => return SweepAction::Removed,
         _ => {}
     }
     let whole = |place: &usize| sweep.spans[*place].state == State::Whole;
-    let is_left_out = sweep.span_of(version).filter(whole).is_some_and(|place| sweep.spans[place].follows(version));
+    let is_left_out = sweep.span_of(version).filter(whole).is_some_and(|place| sweep.spans[place].began_after(version));
     match draft {
         None if request.new_log
             && (is_left_out || request.renamed && (0..sweep.spans.len()).any(|place| whole(&place))) =>
         {
-            Fate::Removed
+            SweepAction::Removed
         }
         // The row's record is gone, and so is any later one: a tombstone compacted them away. Or its key changed.
-        None if is_in_range && (reload.compacted || request.rekeyed) => Fate::Removed,
+        None if is_in_range && (reload.compacted || request.rekeyed) => SweepAction::Removed,
         // The count after the snapshot reports this row, for `prune`.
-        _ if is_left_out => Fate::Stays,
-        _ if request.new_log && version.epoch < epoch || is_in_range || is_outdated => Fate::Unconfirmed,
-        _ => Fate::Stays,
+        _ if is_left_out => SweepAction::Stays,
+        _ if request.new_log && version.epoch < epoch || is_in_range || is_outdated => SweepAction::Unconfirmed,
+        _ => SweepAction::Stays,
     }
 }
 
@@ -80,7 +80,7 @@ fn count(sweep: &mut Sweep, row: &Row) -> Option<usize> {
     row.columns.as_ref()?;
     let place = sweep.span_of(&row.version);
     sweep.unconfirmed += i64::from(place.is_none_or(|place| sweep.spans[place].state != State::Whole));
-    place.filter(|place| sweep.spans[*place].follows(&row.version))
+    place.filter(|place| sweep.spans[*place].began_after(&row.version))
 }
 
 /// Counts a row that a reload has written, if `prune` had removed it.
@@ -122,14 +122,14 @@ impl Ingest {
         let projection = &pipeline.projections()[part.stream];
         let after =
             sweep.after.as_deref().and_then(Key::from_bytes).and_then(|key| key.values().next().map(Into::into));
-        let page = session.page(&projection.name, after, limit, row::bookkeeping()).await?;
+        let page = session.page(&projection.name, after, limit, row::meta_fields()).await?;
         sweep.after =
             page.last().and_then(|last| Key::new([store::id(last)])).map(|key| key.as_bytes().to_vec().into());
         sweep.is_done = page.len() < limit;
 
         let (mut unreached, mut older) = (Vec::<RawBson>::new(), BTreeMap::new());
         for document in &page {
-            match (Row::unless_foreign(document)?, &reload) {
+            match (Row::from_document_if_ours(document)?, &reload) {
                 (Some(row), None) => {
                     let key = |place| Some((Key::from_id(store::id(document), projection.key.len())?, place));
                     older.extend(count(sweep, &row).and_then(key));
@@ -142,7 +142,7 @@ impl Ingest {
         let skipped = skipped::records(session, &projection.name, older.keys()).await?;
         for (key, place) in older {
             sweep.left_out[place] +=
-                i64::from(skipped.get(&key).is_none_or(|record| sweep.spans[place].follows(record)));
+                i64::from(skipped.get(&key).is_none_or(|record| sweep.spans[place].began_after(record)));
         }
         let Some(reload) = reload else { return Ok(page.len()) };
 
@@ -157,7 +157,7 @@ impl Ingest {
         let mut writer = Writer::new(pipeline, part.stream);
         for document in &documents {
             let id = store::id(document);
-            let Some(mut row) = Row::unless_foreign(document)? else {
+            let Some(mut row) = Row::from_document_if_ours(document)? else {
                 if reload.request.exact {
                     writer.writes.delete.push(id.into())
                 } else {
@@ -170,25 +170,25 @@ impl Ingest {
                 .map(|draft| Row::from_document(draft, projection))
                 .transpose()?
                 .filter(|draft| draft.pass == *pass);
-            let (stored, fate) = (row.clone(), fate(&row, draft.as_ref(), reload, sweep, *epoch));
-            sweep.unconfirmed += i64::from(fate == Fate::Unconfirmed);
-            match (&fate, draft) {
-                (Fate::Replaced, Some(draft)) => {
+            let (stored, sweep_action) = (row.clone(), sweep_action(&row, draft.as_ref(), reload, sweep, *epoch));
+            sweep.unconfirmed += i64::from(sweep_action == SweepAction::Unconfirmed);
+            match (&sweep_action, draft) {
+                (SweepAction::Replaced, Some(draft)) => {
                     count_revived(sweep, &draft);
                     row = draft;
                 }
-                (Fate::Refilled, Some(draft)) => row.remains = draft.last(),
+                (SweepAction::Refilled, Some(draft)) => row.soft_deleted = draft.last(),
                 _ => {}
             }
-            conform(&mut row, projection);
-            if fate == Fate::Removed {
+            apply_settings(&mut row, projection);
+            if sweep_action == SweepAction::Removed {
                 // A row that moved to another key was never deleted, so not even a soft delete keeps its values.
                 if reload.request.rekeyed {
-                    (row.columns, row.remains) = (None, None);
+                    (row.columns, row.soft_deleted) = (None, None);
                 }
                 // Place the marker at the record of the row's values. If later settings give that record this key
                 // again, it then brings the row back.
-                let version = stored.remains.map_or(stored.version, |(last, _)| last);
+                let version = stored.soft_deleted.map_or(stored.version, |(last, _)| last);
                 writer.remove(document, &row, version)?;
             } else if row != stored {
                 writer.put(Some(document), row.to_document(id.into()), &row.version)?;
@@ -217,10 +217,10 @@ mod tests {
         let at = |offset, columns| {
             let row =
                 Row { version: Version { partition: 1, offset, ..Version::default() }, columns, ..Row::default() };
-            fate(&row, Some(&draft), &reload, &sweep, 0)
+            sweep_action(&row, Some(&draft), &reload, &sweep, 0)
         };
-        assert_eq!(at(4, draft.columns.clone()), Fate::Replaced);
-        assert_eq!(at(3, draft.columns.clone()), Fate::Removed);
-        assert_eq!(at(3, None), Fate::Stays);
+        assert_eq!(at(4, draft.columns.clone()), SweepAction::Replaced);
+        assert_eq!(at(3, draft.columns.clone()), SweepAction::Removed);
+        assert_eq!(at(3, None), SweepAction::Stays);
     }
 }

@@ -7,10 +7,10 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use super::Ingest;
-use super::collision::learn_tables;
+use super::collision::load_tables;
 use super::fold::{Item, Origin};
 use super::order::{Order, by_source};
-use super::records::Reading;
+use super::records::DecodeState;
 use super::rows::{Changes, Findings};
 use crate::base::error::{Attempt, Fault, TRUNCATE_UNCLEAR};
 use crate::base::value::Key;
@@ -28,7 +28,7 @@ impl Ingest {
         session: &mut dyn Session,
         part: &mut PartitionBatch,
         at: Version,
-        readings: &[Reading],
+        readings: &[DecodeState],
     ) -> Attempt<()> {
         let context = self.context.clone();
         let projection = &context.pipeline.projections()[part.stream];
@@ -42,20 +42,21 @@ impl Ingest {
         let at = *part.checkpoint.truncated.of(&at).find(is_same).unwrap_or(&at);
         let mut tables = Tables::default();
         readings.iter().for_each(|reading| tables.merge(&reading.tables));
-        learn_tables(session, context.name(), &projection.name, &mut tables).await?;
+        load_tables(session, context.name(), &projection.name, &mut tables).await?;
         let truncate = Truncate { at, formerly: tables.formerly(at.source.table) };
         // A reload of the untrimmed topic brings back any row of another table that is deleted by mistake.
-        let is_mended = part.checkpoint.reload.as_ref().is_some_and(|reload| reload.request.reads && !reload.trimmed);
-        let other_table = tables.other_than(at.source.table).filter(|_| at.source.table.is_some() && !is_mended);
+        let will_be_reloaded =
+            part.checkpoint.reload.as_ref().is_some_and(|reload| reload.request.reads && !reload.trimmed);
+        let other_table = tables.other_than(at.source.table).filter(|_| at.source.table.is_some() && !will_be_reloaded);
         part.checkpoint =
             retry_on_conflict!(note(session, &part.checkpoint, &truncate, order))?.ok_or(Fault::Fenced)?;
 
         let (mut after, mut limit) = (None, context.deps.tuning.batch.records);
         loop {
-            let page = session.page(&projection.name, after.clone(), limit, row::bookkeeping()).await?;
+            let page = session.page(&projection.name, after.clone(), limit, row::meta_fields()).await?;
             let mut items = Vec::new();
             for document in &page {
-                let Some(row) = Row::unless_foreign(document)? else { continue };
+                let Some(row) = Row::from_document_if_ours(document)? else { continue };
                 let Some(key) = Key::from_id(store::id(document), projection.key.len()) else { continue };
                 let delete = |version| Item::new(Change::new(key, at.source, Kind::Delete), version, Origin::Truncate);
                 let Some((last, _)) = row.last().filter(|(last, _)| truncate.concerns(last)) else { continue };

@@ -70,9 +70,9 @@ async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> 
     for node in (0..frontier.len()).rev() {
         let Some(step) = Step::from(pipeline, view, node).filter(|_| !frontier[node].is_empty()) else { continue };
         let keys = std::mem::take(&mut frontier[node]);
-        match reach(context, &step, &keys).await? {
+        match parent_keys(context, &step, &keys).await? {
             Some(reached) => frontier[step.parent].extend(reached),
-            None => fan_outs.extend(in_pieces(view, node, keys, pending.time)),
+            None => fan_outs.extend(split_fan_out(view, node, keys, pending.time)),
         }
     }
 
@@ -92,15 +92,15 @@ async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> 
     context.deps.broker.produce(messages).await
 }
 
-/// Takes one step, and returns the parent's keys. `None` for a fan-out: over `wide_fan_out` more rows than keys.
-async fn reach(context: &Context, step: &Step<'_>, keys: &BTreeSet<Key>) -> Attempt<Option<BTreeSet<Key>>> {
+/// Takes one step, and returns the parent's keys. `None` for a fan-out: over `fan_out_threshold` more rows than keys.
+async fn parent_keys(context: &Context, step: &Step<'_>, keys: &BTreeSet<Key>) -> Attempt<Option<BTreeSet<Key>>> {
     let Some(query) = step.query(keys) else { return Ok(Some(keys.clone())) };
     // Keys that are too large for a trigger are walked here, however many rows they find.
     let can_be_sent = keys.iter().all(|key| key.as_bytes().len() <= MAX_KEY_BYTES);
     let (mut pages, mut reached, mut rows) = (context.deps.store.scan(query).await?, BTreeSet::new(), 0);
     while let Some(page) = pages.next().await? {
         rows += page.len();
-        if can_be_sent && rows > keys.len() + context.deps.tuning.wide_fan_out {
+        if can_be_sent && rows > keys.len() + context.deps.tuning.fan_out_threshold {
             return Ok(None);
         }
         reached.extend(step.keys(&page));
@@ -108,7 +108,7 @@ async fn reach(context: &Context, step: &Step<'_>, keys: &BTreeSet<Key>) -> Atte
     Ok(Some(reached))
 }
 
-fn in_pieces(view: usize, node: usize, keys: BTreeSet<Key>, time: Times) -> Vec<Pending> {
+fn split_fan_out(view: usize, node: usize, keys: BTreeSet<Key>, time: Times) -> Vec<Pending> {
     let (mut pieces, mut bytes) = (Vec::<Pending>::new(), 0);
     for key in keys {
         if pieces.is_empty() || bytes > MAX_TRIGGER_BYTES {

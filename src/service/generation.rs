@@ -20,7 +20,7 @@ use crate::kafka::client::{KafkaBroker, KafkaGroup};
 use crate::projection::stage::Context;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
-const PULSE: Duration = Duration::from_secs(1);
+const LIVENESS_INTERVAL: Duration = Duration::from_secs(1);
 
 fn joined(outcome: Result<Result<()>, JoinError>) -> Result<()> {
     outcome.map_err(|error| INTERNAL.error(error))?
@@ -40,13 +40,13 @@ fn publish(monitor: &Monitor, health: &watch::Sender<Health>, stop: &Cancellatio
     health.send_modify(|health| (health.ready, health.problems, health.status) = (ready, problems, Some(status)));
 }
 
-/// Runs the monitor and copies its findings into `health`. Cancels `prepared`, as a signal, once the trigger topics
+/// Runs the monitor and copies its findings into `health`. Cancels `topics_ready`, as a signal, once the trigger topics
 /// exist. `obstacle` holds an error while a deployment with another database is in the consumer group.
-async fn watch_over(
+async fn run_monitor(
     mut monitor: Monitor,
     health: watch::Sender<Health>,
     obstacle: watch::Receiver<Option<Error>>,
-    prepared: CancellationToken,
+    topics_ready: CancellationToken,
     stop: CancellationToken,
 ) -> Result<()> {
     let mut outcome = Ok(());
@@ -57,12 +57,12 @@ async fn watch_over(
         if outcome.is_ok() {
             publish(&monitor, &health, &stop);
             if monitor.has_seen_kafka() {
-                prepared.cancel();
+                topics_ready.cancel();
             }
             stop.run_until_cancelled(tokio::time::sleep(MONITOR_INTERVAL)).await;
         }
     }
-    if monitor.farewell().await.is_ok() && outcome.is_ok() {
+    if monitor.shut_down().await.is_ok() && outcome.is_ok() {
         publish(&monitor, &health, &stop);
     }
     outcome
@@ -76,17 +76,23 @@ pub async fn run(
     health: watch::Sender<Health>,
     stop: CancellationToken,
 ) -> Result<()> {
-    let (mut tasks, prepared, mut group) = (JoinSet::new(), CancellationToken::new(), None::<Arc<KafkaGroup>>);
-    let (admitted, (obstruct, obstacle)) = (CancellationToken::new(), watch::channel(None));
-    tasks.spawn(watch_over(Monitor::new(context.clone()), health.clone(), obstacle, prepared.clone(), stop.clone()));
-    let guard = super::group::guard(context.clone(), kafka.clone(), (prepared, admitted.clone()), obstruct);
+    let (mut tasks, topics_ready, mut group) = (JoinSet::new(), CancellationToken::new(), None::<Arc<KafkaGroup>>);
+    let (may_join, (report_conflict, obstacle)) = (CancellationToken::new(), watch::channel(None));
+    tasks.spawn(run_monitor(
+        Monitor::new(context.clone()),
+        health.clone(),
+        obstacle,
+        topics_ready.clone(),
+        stop.clone(),
+    ));
+    let guard = super::group::guard(context.clone(), kafka.clone(), (topics_ready, may_join.clone()), report_conflict);
     tasks.spawn(stop.clone().run_until_cancelled_owned(guard).map(|ended| ended.unwrap_or(Ok(()))));
     let mut outcome = Ok(());
     while outcome.is_ok() && !stop.is_cancelled() {
         outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),
             Some(ended) = tasks.join_next() => joined(ended),
-            () = admitted.cancelled(), if group.is_none() => kafka.join(&context.topics(), &context.database).map(|member| {
+            () = may_join.cancelled(), if group.is_none() => kafka.join(&context.topics(), &context.database).map(|member| {
                 let member: Arc<dyn Group> = group.insert(Arc::new(member)).clone();
                 for worker in Worker::all(&context, &member) {
                     tasks.spawn(worker.run(stop.clone()));
@@ -94,9 +100,9 @@ pub async fn run(
                 tasks.spawn(Sender::new(context.clone()).run(stop.clone()));
                 tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
             }),
-            () = tokio::time::sleep(PULSE) => {
-                let silence = group.as_ref().map_or(Duration::ZERO, |group| group.silence());
-                health.send_modify(|health| health.turned = Instant::now().checked_sub(silence));
+            () = tokio::time::sleep(LIVENESS_INTERVAL) => {
+                let since_last_poll = group.as_ref().map_or(Duration::ZERO, |group| group.since_last_poll());
+                health.send_modify(|health| health.last_progress = Instant::now().checked_sub(since_last_poll));
                 group.iter().for_each(|group| group.subscribe(context.topics()));
                 group.as_ref().map_or(Ok(()), |group| group.check())
             }
@@ -104,7 +110,7 @@ pub async fn run(
     }
 
     stop.cancel();
-    health.send_modify(|health| health.unready("stopping"));
+    health.send_modify(|health| health.set_unready("stopping"));
     let timeout = context.deps.tuning.shutdown_timeout;
     let deadline = tokio::time::Instant::now() + timeout;
     // Batches get half of the timeout: an unfinished batch is just rolled back. The rest is to commit and leave.

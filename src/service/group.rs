@@ -15,15 +15,15 @@ use crate::projection::stage::Context;
 /// Time between checks: during a conflict, and otherwise. Each check makes the brokers list their groups.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(15)];
 
-/// Waits for `prepared`, then cancels `admitted` to signal that the replica may join. If two deployments have joined at
+/// Waits for `topics_ready`, then cancels `may_join` to signal that the replica may join. If two deployments have joined at
 /// the same moment, returns an error in the one whose database identifier sorts later.
 pub async fn guard(
     context: Arc<Context>,
     kafka: Arc<KafkaBroker>,
-    (prepared, admitted): (CancellationToken, CancellationToken),
+    (topics_ready, may_join): (CancellationToken, CancellationToken),
     obstacle: watch::Sender<Option<Error>>,
 ) -> Result<()> {
-    prepared.cancelled().await;
+    topics_ready.cancelled().await;
     loop {
         // If the group cannot be described, joining it fails too, and reports the cause.
         let mut others = kafka.databases_in_group().await.unwrap_or_default();
@@ -32,12 +32,12 @@ pub async fn guard(
         let shared =
             GROUP_SHARED.error(format_args!("the consumer group {group} has members that write to another database"));
         match others.first() {
-            Some(other) if admitted.is_cancelled() && *other < context.database => return Err(shared),
+            Some(other) if may_join.is_cancelled() && *other < context.database => return Err(shared),
             Some(_) if obstacle.borrow().is_none() => telemetry::report(&shared, None),
             Some(_) => {}
-            None => admitted.cancel(),
+            None => may_join.cancel(),
         }
         obstacle.send_replace(others.first().map(|_| shared));
-        tokio::time::sleep(INTERVALS[usize::from(admitted.is_cancelled() && others.is_empty())]).await;
+        tokio::time::sleep(INTERVALS[usize::from(may_join.is_cancelled() && others.is_empty())]).await;
     }
 }

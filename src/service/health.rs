@@ -18,11 +18,11 @@ pub struct Health {
     pub refused: Option<(Arc<Pipeline>, Error)>,
     pub status: Option<Status>,
     /// When the service's loops last made progress. The liveness probe fails if this is too long ago.
-    pub turned: Option<Instant>,
+    pub last_progress: Option<Instant>,
 }
 
 impl Health {
-    pub fn unready(&mut self, why: impl ToString) {
+    pub fn set_unready(&mut self, why: impl ToString) {
         (self.ready, self.problems) = (false, vec![why.to_string()]);
     }
 }

@@ -45,26 +45,26 @@ pub async fn serve(listener: TcpListener, health: watch::Receiver<Health>) {
 }
 
 /// A probe's response. The body has the same shape as Fast Data's.
-pub fn verdict(ok: bool, problems: &[String]) -> (StatusCode, Json<Value>) {
+pub fn probe_response(ok: bool, problems: &[String]) -> (StatusCode, Json<Value>) {
     let (code, word) = if ok { (StatusCode::OK, "OK") } else { (StatusCode::SERVICE_UNAVAILABLE, "KO") };
     (code, Json(json!({"status": word, "name": "viewkeeper", "version": VERSION, "problems": problems})))
 }
 
 async fn healthz(State(health): Shared) -> impl IntoResponse {
-    match health.borrow().turned.is_some_and(|turned| turned.elapsed() > STUCK_AFTER) {
-        true => verdict(false, &["the service's loops have stopped turning".to_owned()]),
-        false => verdict(true, &[]),
+    match health.borrow().last_progress.is_some_and(|last_progress| last_progress.elapsed() > STUCK_AFTER) {
+        true => probe_response(false, &["the service's loops have stopped turning".to_owned()]),
+        false => probe_response(true, &[]),
     }
 }
 
 async fn ready(State(health): Shared) -> impl IntoResponse {
     let health = health.borrow();
-    verdict(health.ready, if health.ready { &[] } else { &health.problems })
+    probe_response(health.ready, if health.ready { &[] } else { &health.problems })
 }
 
 async fn check_up(State(health): Shared) -> impl IntoResponse {
     let health = health.borrow();
-    verdict(health.ready && health.problems.is_empty(), &health.problems)
+    probe_response(health.ready && health.problems.is_empty(), &health.problems)
 }
 
 async fn prometheus(State(health): Shared) -> impl IntoResponse {

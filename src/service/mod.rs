@@ -31,7 +31,7 @@ use crate::pipeline::Pipeline;
 use crate::projection::stage::Context;
 pub use connect::Servers;
 pub use health::Health;
-pub use http::{listen, verdict};
+pub use http::{listen, probe_response};
 use prepare::Preparer;
 
 struct Running {
@@ -82,7 +82,7 @@ pub async fn run(
     let listen = |kind| signal(kind).map_err(|error| INTERNAL.error(format_args!("cannot handle signals: {error}")));
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let preparer = Preparer::new(Servers::from_env(env, name, arguments)?, health.clone());
-    health.send_modify(|health| health.unready("starting"));
+    health.send_modify(|health| health.set_unready("starting"));
     tokio::spawn(http::serve(http::listen(env).await?, health.subscribe()));
 
     let prepare = |pipeline: Arc<Pipeline>, superseded| {
@@ -118,14 +118,14 @@ pub async fn run(
                 Err(error) if error.is(SUPERSEDED) => {
                     telemetry::report(&error, None);
                     health.send_modify(|health| {
-                        health.unready(error);
+                        health.set_unready(error);
                         health.status = None;
                     });
                     preparing = prepare(context.pipeline.clone(), Some(context.registration.clone()));
                 }
                 outcome => return outcome,
             },
-            () = tokio::time::sleep(Duration::from_secs(1)), if running.is_none() => health.send_modify(|health| health.turned = Some(Instant::now())),
+            () = tokio::time::sleep(Duration::from_secs(1)), if running.is_none() => health.send_modify(|health| health.last_progress = Some(Instant::now())),
         }
     }
 

@@ -45,7 +45,7 @@ impl Preparer {
                 Err(Fault::Failed(outage)) if outage.code.action == Action::Wait => {
                     telemetry::report(&outage, None);
                     metrics::dependency("mongodb", false);
-                    self.health.send_modify(|health| health.unready(outage.clone().within(outage.code.title)));
+                    self.health.send_modify(|health| health.set_unready(outage.clone().within(outage.code.title)));
                 }
                 Err(Fault::Failed(error)) => return Err(error),
                 Err(_) => {}

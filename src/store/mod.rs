@@ -108,7 +108,7 @@ pub fn id(document: &RawDocument) -> RawBsonRef<'_> {
 }
 
 /// Whether a unique index applies to the document. A `live_only` index ignores deleted rows.
-fn counts(document: &RawDocument, live_only: bool) -> bool {
+fn is_indexed(document: &RawDocument, live_only: bool) -> bool {
     !live_only || field(document, STATE) == Some(RawBsonRef::String(LIVE))
 }
 
@@ -131,7 +131,7 @@ pub trait Store: Send + Sync {
 
     /// Aborts the open transaction, if any, of the session with this id. A killed process leaves its transaction open,
     /// which would block the next owner's writes until the transaction expires.
-    async fn evict(&self, session: &[u8]) -> Attempt<()>;
+    async fn kill_session(&self, session: &[u8]) -> Attempt<()>;
 
     /// Creates the collection and the indexes, where they are missing. Returns how many indexes were created.
     async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize>;

@@ -14,13 +14,13 @@ use crate::pipeline::paths::META;
 use crate::pipeline::{Aggregate, Node, Placement};
 use crate::store::formats::VIEW_FORMAT;
 
-pub enum Unbuildable {
+pub enum AssemblyError {
     /// The document is too large. Holds the index of the node to blame.
     Oversize(usize),
     Failed(Error),
 }
 
-type Result<T> = std::result::Result<T, Unbuildable>;
+type Result<T> = std::result::Result<T, AssemblyError>;
 
 /// The size limit during assembly, if hidden embeds or enums' label lists add bytes that will not be stored.
 const MAX_HIDDEN_BYTES: usize = 16 * MAX_DOCUMENT_BYTES;
@@ -30,12 +30,13 @@ pub fn document(scope: Scope<'_>, rows: &[Rows], id: RawBson, root: &RawDocument
     let nodes = &scope.view.nodes;
     let hides = nodes[1..].iter().any(|node| node.placement == Placement::Hidden || node.value.is_some());
     let is_typed = scope.orders.values().any(|order| !order.is_plain());
-    let room = if hides || is_typed { MAX_HIDDEN_BYTES } else { MAX_DOCUMENT_BYTES };
-    let (mut assembly, mut object) = (Assembly { scope, rows, bytes: vec![0; nodes.len()], room }, Object::root(id));
+    let bytes_left = if hides || is_typed { MAX_HIDDEN_BYTES } else { MAX_DOCUMENT_BYTES };
+    let (mut assembly, mut object) =
+        (Assembly { scope, rows, bytes: vec![0; nodes.len()], bytes_left }, Object::root(id));
     assembly.fill(0, 0, Some(root), None, &mut object)?;
-    let ((mut document, aside), mut meta) = (object.finish(), rawdoc! {"format": VIEW_FORMAT});
-    if !aside.is_empty() {
-        meta.append(cstr!("columns"), aside);
+    let ((mut document, reserved), mut meta) = (object.finish(), rawdoc! {"format": VIEW_FORMAT});
+    if !reserved.is_empty() {
+        meta.append(cstr!("columns"), reserved);
     }
     put(&mut document, META, RawBsonRef::Document(&meta));
     let document = value::shown_document(document);
@@ -48,20 +49,21 @@ struct Assembly<'a> {
     /// By node: the bytes that its own fields have taken so far.
     bytes: Vec<usize>,
     /// The bytes left. The budget stops a runaway join early.
-    room: usize,
+    bytes_left: usize,
 }
 
 /// An embedded row, and the object that the document shows for it.
 type Element<'a> = (&'a RawDocument, RawDocumentBuf);
 
 /// What `name` means in an aggregate or a `value`: the element's field if it has one, or else the row's column.
-fn picked<'a>((row, object): &'a Element<'_>, name: &str) -> RawBsonRef<'a> {
+fn field_or_column<'a>((row, object): &'a Element<'_>, name: &str) -> RawBsonRef<'a> {
     pick(object, name).or_else(|| field(row, name)).unwrap_or(RawBsonRef::Null)
 }
 
 fn aggregate(aggregate: &Aggregate, elements: &[Element<'_>]) -> std::result::Result<RawBson, String> {
-    let values =
-        |name| elements.iter().map(move |element| picked(element, name)).filter(|value| *value != RawBsonRef::Null);
+    let values = |name| {
+        elements.iter().map(move |element| field_or_column(element, name)).filter(|value| *value != RawBsonRef::Null)
+    };
     let order = |a: &RawBsonRef<'_>, b: &RawBsonRef<'_>| value::compare(*a, *b);
     Ok(match aggregate {
         Aggregate::Count => RawBson::Int64(elements.len() as i64),
@@ -76,27 +78,27 @@ fn aggregate(aggregate: &Aggregate, elements: &[Element<'_>]) -> std::result::Re
 /// The embed's value in its parent: an array for a `many`, and one element or null for a `one`.
 fn embedded(node: &Node, elements: Vec<Element<'_>>) -> RawBson {
     let mut values = elements.into_iter().map(|element| match &node.value {
-        Some(name) => picked(&element, name).into(),
+        Some(name) => field_or_column(&element, name).into(),
         None => RawBson::Document(element.1),
     });
     if node.many { RawBson::Array(values.collect()) } else { values.next().unwrap_or(RawBson::Null) }
 }
 
 impl<'a> Assembly<'a> {
-    /// Adds to `object` the fields of the node at `place`: columns, embeds and aggregates, computed fields, constants.
+    /// Adds to `object` the fields of the node at `node_index`: columns, embeds and aggregates, computed fields, constants.
     /// `object` belongs to the node `host`: an ancestor if this node is flattened, and only then can `row` be `None`.
     fn fill(
         &mut self,
-        place: usize,
+        node_index: usize,
         host: usize,
         row: Option<&'a RawDocument>,
         parent: Option<&'a RawDocument>,
         object: &mut Object<'a>,
     ) -> Result<()> {
-        let (scope, node) = (self.scope, &self.scope.view.nodes[place]);
+        let (scope, node) = (self.scope, &self.scope.view.nodes[node_index]);
         let before = object.bytes();
-        self.show_columns(place, host, row, object);
-        self.spend(place, object.bytes() - before)?;
+        self.add_columns(node_index, host, row, object);
+        self.count_bytes(node_index, object.bytes() - before)?;
 
         // The aggregates and embeds that this node's computed fields can read, by name.
         let mut known = Vec::new();
@@ -122,7 +124,7 @@ impl<'a> Assembly<'a> {
                 };
                 totals.push((
                     name.as_str(),
-                    aggregate(function, &elements).map_err(failed).map_err(Unbuildable::Failed)?,
+                    aggregate(function, &elements).map_err(failed).map_err(AssemblyError::Failed)?,
                 ));
             }
             let value = embedded(child, elements);
@@ -141,7 +143,7 @@ impl<'a> Assembly<'a> {
                     own.map(|(_, value)| value.as_raw_bson_ref()).or_else(|| column(input, row, parent))
                 });
                 value.map_err(|why| {
-                    Unbuildable::Failed(scope.failure(node, row, &format!("the computed field {name}"), &why))
+                    AssemblyError::Failed(scope.failure(node, row, &format!("the computed field {name}"), &why))
                 })
             };
             object.named(name, row.map_or(Ok(RawBson::Null), compute)?.as_raw_bson_ref());
@@ -149,11 +151,11 @@ impl<'a> Assembly<'a> {
         for (name, value) in &node.constants {
             object.named(name, row.map_or(RawBsonRef::Null, |_| value.as_raw_bson_ref()));
         }
-        self.spend(place, object.bytes() - before)
+        self.count_bytes(node_index, object.bytes() - before)
     }
 
-    fn show_columns(&self, place: usize, host: usize, row: Option<&RawDocument>, object: &mut Object<'a>) {
-        let (node, taken) = (&self.scope.view.nodes[place], &self.scope.view.nodes[host].taken);
+    fn add_columns(&self, node_index: usize, host: usize, row: Option<&RawDocument>, object: &mut Object<'a>) {
+        let (node, taken) = (&self.scope.view.nodes[node_index], &self.scope.view.nodes[host].taken);
         let value = |column: &str| row.and_then(|row| field(row, column)).unwrap_or(RawBsonRef::Null);
         match (&node.fields, row) {
             (Some(listed), _) => listed.iter().for_each(|column| match node.rename.get(column) {
@@ -165,7 +167,7 @@ impl<'a> Assembly<'a> {
                 for (column, value) in fields(row).map(|(column, value)| (column.as_str(), value)) {
                     match node.rename.get(column) {
                         Some(name) => object.named(name, value),
-                        None if taken.contains(column) || place != host && object.has(column) => {}
+                        None if taken.contains(column) || node_index != host && object.has(column) => {}
                         None => object.column(column, value),
                     }
                 }
@@ -173,30 +175,30 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// The rows that the node at `place` embeds in this parent row.
-    fn matches(&self, place: usize, parent: Option<&'a RawDocument>) -> Result<Vec<&'a RawDocument>> {
-        let node = &self.scope.view.nodes[place];
+    /// The rows that the node at `node_index` embeds in this parent row.
+    fn matches(&self, node_index: usize, parent: Option<&'a RawDocument>) -> Result<Vec<&'a RawDocument>> {
+        let node = &self.scope.view.nodes[node_index];
         let key = parent.and_then(|parent| Key::of(parent, &node.parent_columns));
-        let group = key.and_then(|key| self.rows[place].get(&key)).into_iter().flatten().map(|row| &**row);
+        let group = key.and_then(|key| self.rows[node_index].get(&key)).into_iter().flatten().map(|row| &**row);
         if node.is_filtered_by_parent() {
-            return self.scope.choose(node, group, parent).map_err(Unbuildable::Failed);
+            return self.scope.filter_and_limit(node, group, parent).map_err(AssemblyError::Failed);
         }
         Ok(group.collect())
     }
 
-    fn spend(&mut self, place: usize, bytes: usize) -> Result<()> {
+    fn count_bytes(&mut self, node_index: usize, bytes: usize) -> Result<()> {
         // Even an empty object takes room.
         let bytes = bytes + 4;
-        self.bytes[place] += bytes;
-        self.room = self.room.checked_sub(bytes).ok_or_else(|| self.oversize())?;
+        self.bytes[node_index] += bytes;
+        self.bytes_left = self.bytes_left.checked_sub(bytes).ok_or_else(|| self.oversize())?;
         Ok(())
     }
 
     /// Blames the nearest `many` at or above the node with the most bytes, or that node itself if there is none.
-    fn oversize(&self) -> Unbuildable {
+    fn oversize(&self) -> AssemblyError {
         let nodes = &self.scope.view.nodes;
-        let heaviest = (0..nodes.len()).max_by_key(|&place| self.bytes[place]).unwrap_or_default();
-        let mut upwards = std::iter::successors(Some(heaviest), |&place| nodes[place].parent);
-        Unbuildable::Oversize(upwards.find(|&place| nodes[place].many).unwrap_or(heaviest))
+        let heaviest = (0..nodes.len()).max_by_key(|&node_index| self.bytes[node_index]).unwrap_or_default();
+        let mut upwards = std::iter::successors(Some(heaviest), |&node_index| nodes[node_index].parent);
+        AssemblyError::Oversize(upwards.find(|&node_index| nodes[node_index].many).unwrap_or(heaviest))
     }
 }

@@ -31,7 +31,7 @@ pub fn root_of(document: &RawDocument, key: &[String]) -> Option<Key> {
 /// While ingest sends no triggers for the view, a backfill would miss changes. While a new projection is on its first
 /// load, a backfill would replace complete documents with partial ones. But a view that has never been fresh does not
 /// wait for a first load that is halted or paused.
-pub async fn is_held(session: &mut dyn Session, context: &Context, index: usize) -> Attempt<bool> {
+pub async fn must_wait(session: &mut dyn Session, context: &Context, index: usize) -> Attempt<bool> {
     let view = &context.pipeline.views[index];
     let streams: Vec<_> = view.sources().into_iter().map(|source| &context.streams[source]).collect();
     let names: Vec<_> = streams.iter().map(|stream| stream.name.as_str()).collect();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{RawBson, RawDocumentBuf};
 
-use super::assemble::{self, Unbuildable};
+use super::assemble::{self, AssemblyError};
 use super::lookups::LookupCache;
 use super::order::Order;
 use super::read::Rows;
@@ -25,7 +25,7 @@ use crate::store::{self, Query, Session, Writes};
 /// If a view's rows, its stored documents or its new documents take more than this, the batch is halved.
 const MAX_BYTES: usize = 2 * MAX_DOCUMENT_BYTES;
 /// The limit for a batch that cannot be halved. It is generous, as rows carry columns that the document does not show.
-const MAX_BYTES_ALONE: usize = 16 * MAX_DOCUMENT_BYTES;
+const MAX_BYTES_UNSPLITTABLE: usize = 16 * MAX_DOCUMENT_BYTES;
 
 /// The roots to build, each with the times of the oldest change that triggered it, for the latency metrics.
 pub type Roots = BTreeMap<Key, Times>;
@@ -44,24 +44,24 @@ pub struct Comparison {
 }
 
 /// Rebuilds the roots' documents in the view at `index`, and stores an event for each change if the view publishes.
-/// `alone` means that the batch cannot be halved, so too much data is an error.
+/// `is_unsplittable` means that the batch cannot be halved, so too much data is an error.
 pub async fn build(
     session: &mut dyn Session,
     pipeline: &Pipeline,
     index: usize,
     roots: &Roots,
     lookups: &mut LookupCache,
-    alone: bool,
+    is_unsplittable: bool,
 ) -> Attempt<Built> {
     let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
     let (mut writes, mut built) = (Writes::default(), Built::default());
     for (Comparison { stored, wanted }, time) in
-        compare(session, pipeline, index, roots, lookups, alone).await?.into_iter().zip(roots.values())
+        compare(session, pipeline, index, roots, lookups, is_unsplittable).await?.into_iter().zip(roots.values())
     {
         built.largest_bytes = built.largest_bytes.max(wanted.as_ref().map_or(0, |document| document.as_bytes().len()));
         if stored != wanted {
             let wanted =
-                wanted.map(|wanted| if view.timestamps { timestamps::renew(&wanted, clock::now()) } else { wanted });
+                wanted.map(|wanted| if view.timestamps { timestamps::stamp(&wanted, clock::now()) } else { wanted });
             events.document(stored.as_deref(), wanted.as_deref())?;
             writes.change(stored.as_deref(), wanted);
             built.written.push(*time);
@@ -69,7 +69,7 @@ pub async fn build(
     }
     events.store(session).await?;
     // Two documents can swap a unique value only if both are deleted and inserted again.
-    if roots.len() > 1 && (alone || view.indexes.iter().any(|index| index.unique)) {
+    if roots.len() > 1 && (is_unsplittable || view.indexes.iter().any(|index| index.unique)) {
         writes.reinsert(|_| true);
     }
     session.write(&view.name, writes).await?;
@@ -95,32 +95,32 @@ pub async fn compare(
     index: usize,
     roots: &Roots,
     lookups: &mut LookupCache,
-    alone: bool,
+    is_unsplittable: bool,
 ) -> Attempt<Vec<Comparison>> {
     let view = &pipeline.views[index];
     if roots.is_empty() {
         return Ok(Vec::new());
     }
     let catalogues = Catalogue::load(session, pipeline.projections(), view.sources()).await?;
-    columns::allow(pipeline, view, &catalogues)?;
+    columns::check_view(pipeline, view, &catalogues)?;
     let order = |node: &Node| (node.path.clone(), Order::of(view, node, &catalogues[&node.projection]));
     let orders = &view.nodes.iter().map(order).collect();
     let (scope, key_columns) = (Scope { pipeline, view, orders }, &view.root().columns);
-    let max_bytes = if alone { MAX_BYTES_ALONE } else { MAX_BYTES };
-    let oversize = |root: &Key, place: usize| -> Fault {
-        let culprit = match view.nodes[place].path.as_str() {
+    let max_bytes = if is_unsplittable { MAX_BYTES_UNSPLITTABLE } else { MAX_BYTES };
+    let oversize = |root: &Key, node_index: usize| -> Fault {
+        let culprit = match view.nodes[node_index].path.as_str() {
             "" => "its own columns take the most room".to_owned(),
             path => format!("the embed {path} takes the most room"),
         };
         DOCUMENT_TOO_LARGE
-            .about(root, |root| {
+            .for_row(root, |root| {
                 format!("in the view {}, the document of the root{root} is over 16 MiB; {culprit}", view.name)
             })
             .into()
     };
 
     let (mut rows, mut room) = (Vec::<Rows>::new(), max_bytes);
-    for (place, node) in view.nodes.iter().enumerate() {
+    for (node_index, node) in view.nodes.iter().enumerate() {
         let keys: BTreeSet<Key> = match node.parent {
             None => roots.keys().cloned().collect(),
             Some(parent) => {
@@ -129,7 +129,7 @@ pub async fn compare(
         };
         let found = lookups.level(session, scope, node, keys, &mut room).await;
         rows.push(found.map_err(|fault| match (fault, roots.keys().next()) {
-            (Fault::TooLarge, Some(root)) if alone => oversize(root, place),
+            (Fault::TooLarge, Some(root)) if is_unsplittable => oversize(root, node_index),
             (fault, _) => fault,
         })?);
     }
@@ -148,8 +148,8 @@ pub async fn compare(
         let row = rows[0].get(root).and_then(|group| group.first());
         let wanted = row.map(|row| assemble::document(scope, &rows, root.to_id(key_columns), row));
         let mut wanted = wanted.transpose().map_err(|cause| match cause {
-            Unbuildable::Oversize(place) => oversize(root, place),
-            Unbuildable::Failed(error) => error.into(),
+            AssemblyError::Oversize(node_index) => oversize(root, node_index),
+            AssemblyError::Failed(error) => error.into(),
         })?;
         let stored = stored.remove(&Some(root.clone()));
         if let Some(wanted) = wanted.as_mut().filter(|_| pipeline.spec.views[index].timestamps) {

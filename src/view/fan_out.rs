@@ -22,7 +22,7 @@ const MAX_KEYS: usize = 1_000;
 /// The most pages that one call of `next_roots` reads, so that live changes do not wait for the walk.
 const MAX_PAGES: usize = 4;
 /// The size limit of `seen`, which avoids building a root twice. Beyond it some are built again, which is harmless.
-const MAX_REMEMBERED: usize = 100_000;
+const MAX_SEEN: usize = 100_000;
 /// Nothing is built until the walk has ended or found this many roots, as a backfill may yet take over.
 const MAX_GATHERED: usize = 25_000;
 /// A backfill is cheaper than a fan-out that reaches at least one in this many of the view's roots.
@@ -86,7 +86,7 @@ impl FanOut {
     /// Whether a backfill of the partition is cheaper than finishing the walk.
     pub async fn is_worth_a_backfill(&mut self, context: &Context) -> Attempt<bool> {
         let reached = self.found as i64 * i64::from(context.trigger_partitions(self.view));
-        if reached < context.deps.tuning.far_behind || self.next_node().is_none() {
+        if reached < context.deps.tuning.backlog_threshold || self.next_node().is_none() {
             return Ok(false);
         }
         let size = match self.size {
@@ -118,7 +118,7 @@ impl FanOut {
                     None => self.scans[node] = None,
                 }
             }
-            if self.seen.len() >= MAX_REMEMBERED {
+            if self.seen.len() >= MAX_SEEN {
                 self.seen.clear();
             }
             let mine = std::mem::take(&mut self.frontier[0])
@@ -134,7 +134,7 @@ impl FanOut {
     }
 
     /// Whether building this many roots finishes the fan-out. If so, the deferred keys become the pending keys.
-    pub fn conclude(&self, context: &Context, roots: usize, checkpoint: &mut Checkpoint) -> Attempt<bool> {
+    pub fn finish_if_done(&self, context: &Context, roots: usize, checkpoint: &mut Checkpoint) -> Attempt<bool> {
         let is_over = roots == self.ready.len() && self.next_node().is_none();
         if is_over {
             let later = self.later.as_ref();

@@ -50,7 +50,7 @@ impl LookupCache {
         Self::new(usize::MAX)
     }
 
-    pub fn forget(&mut self) {
+    pub fn clear(&mut self) {
         self.tables.clear();
     }
 
@@ -61,10 +61,10 @@ impl LookupCache {
         scope: Scope<'_>,
         node: &Node,
         mut keys: BTreeSet<Key>,
-        room: &mut usize,
+        bytes_left: &mut usize,
     ) -> Attempt<Rows> {
         if keys.len() < self.min_keys || !is_lookup(scope, node) {
-            return read::level(session, scope, node, keys, room).await;
+            return read::level(session, scope, node, keys, bytes_left).await;
         }
         let checkpoints =
             checkpoint::load_without_pending(session, &scope.pipeline.name, &[&scope.pipeline.source(node).name])
@@ -78,10 +78,10 @@ impl LookupCache {
         let mut rows = Rows::with_capacity(keys.len());
         for key in keys.extract_if(.., |key| table.rows.contains_key(key)) {
             let group = table.rows[&key].clone();
-            *room = room.checked_sub(read::bytes(&group)).ok_or(Fault::TooLarge)?;
+            *bytes_left = bytes_left.checked_sub(read::bytes(&group)).ok_or(Fault::TooLarge)?;
             rows.insert(key, group);
         }
-        let found = read::level(session, scope, node, keys.clone(), room).await?;
+        let found = read::level(session, scope, node, keys.clone(), bytes_left).await?;
         for key in keys {
             let group = found.get(&key).map_or(&[][..], Vec::as_slice);
             let bytes = BYTES_PER_KEY + key.as_bytes().len() + read::bytes(group);

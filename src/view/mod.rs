@@ -69,16 +69,20 @@ impl Build {
         parts: &mut [PartitionBatch],
         holders: &BTreeSet<Key>,
     ) -> Attempt<()> {
-        let (context, alone) = (&*self.context, PartitionBatch::only(parts).is_some());
+        let (context, is_unsplittable) = (&*self.context, PartitionBatch::only(parts).is_some());
         let mut plans = Vec::new();
         for part in &*parts {
             let is_waiting = part.checkpoint.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_none());
-            let held = is_waiting && backfill::is_held(session, context, view_of(context, part)).await?;
-            if held && part.background > 0 {
+            let backfill_waits = is_waiting && backfill::must_wait(session, context, view_of(context, part)).await?;
+            if backfill_waits && part.background > 0 {
                 return Ok(());
             }
             plans.push(
-                self.partitions_state.entry(part.checkpoint.id.clone()).or_default().plan(context, part, held).await?,
+                self.partitions_state
+                    .entry(part.checkpoint.id.clone())
+                    .or_default()
+                    .plan(context, part, backfill_waits)
+                    .await?,
             );
         }
         // Under a backlog, note where the partitions end before the snapshot starts. This build also covers the unread
@@ -89,7 +93,7 @@ impl Build {
         let bounds = context.deps.broker.bounds(partitions.collect()).await?;
 
         session.begin().await?;
-        let body = write(session, context, parts, &mut plans, holders, &mut self.lookups, alone).await;
+        let body = write(session, context, parts, &mut plans, holders, &mut self.lookups, is_unsplittable).await;
         let (checkpoints, built) = finish(session, body).await?;
 
         for ((part, plan), checkpoint) in parts.iter_mut().zip(&plans).zip(checkpoints) {
@@ -113,7 +117,7 @@ async fn write(
     plans: &mut [Plan],
     holders: &BTreeSet<Key>,
     lookups: &mut LookupCache,
-    alone: bool,
+    is_unsplittable: bool,
 ) -> Attempt<(Vec<Checkpoint>, Vec<(usize, Built)>)> {
     let mut views = BTreeMap::<usize, Roots>::new();
     for (part, plan) in parts.iter().zip(&mut *plans) {
@@ -126,7 +130,7 @@ async fn write(
     }
     let mut built = Vec::new();
     for (&view, roots) in &views {
-        built.push((view, documents::build(session, &context.pipeline, view, roots, lookups, alone).await?));
+        built.push((view, documents::build(session, &context.pipeline, view, roots, lookups, is_unsplittable).await?));
     }
     unique::fence_owners(session, context, &parts[0], holders).await?;
 
@@ -146,7 +150,7 @@ impl Stage for Build {
     /// Leaves the pending keys in the checkpoint: they are a fan-out, which is done as background work.
     async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
         self.partitions_state.remove(&checkpoint.id);
-        self.lookups.forget();
+        self.lookups.clear();
         Ok(())
     }
 
@@ -159,7 +163,7 @@ impl Stage for Build {
         loop {
             match (self.commit(session, parts, &holders).await, PartitionBatch::only(parts)) {
                 (Err(Fault::Duplicate(duplicate)), Some(part)) => {
-                    unique::involve_holder(session, &self.context, part, duplicate, &mut holders).await?
+                    unique::add_holder(session, &self.context, part, duplicate, &mut holders).await?
                 }
                 (Err(Fault::TooLarge), Some(part)) => {
                     let view = &part.checkpoint.stream;

@@ -12,20 +12,20 @@ pub struct Object<'a> {
     /// The fields with dotted names. `finish` groups them into objects.
     nested: Vec<(&'a str, RawBson)>,
     /// Only in the root: columns named `_id` or `_meta`. The document uses those names, so they go in `_meta.columns`.
-    aside: Option<RawDocumentBuf>,
+    reserved: Option<RawDocumentBuf>,
 }
 
 impl<'a> Object<'a> {
     pub fn root(id: RawBson) -> Self {
-        Self { flat: bson::rawdoc! {"_id": id}, nested: Vec::new(), aside: Some(RawDocumentBuf::new()) }
+        Self { flat: bson::rawdoc! {"_id": id}, nested: Vec::new(), reserved: Some(RawDocumentBuf::new()) }
     }
 
     /// Adds a field under its column's name. A dot in that name does not nest.
     pub fn column(&mut self, name: &str, value: RawBsonRef<'_>) {
-        match &mut self.aside {
-            Some(aside) if name == "_id" || name == META => {
-                if field(aside, name).is_none() {
-                    put(aside, name, value);
+        match &mut self.reserved {
+            Some(reserved) if name == "_id" || name == META => {
+                if field(reserved, name).is_none() {
+                    put(reserved, name, value);
                 }
             }
             _ => put(&mut self.flat, name, value),
@@ -45,7 +45,7 @@ impl<'a> Object<'a> {
         self.flat.as_bytes().len()
     }
 
-    /// Returns the object, and the columns in `aside`.
+    /// Returns the object, and the columns in `reserved`.
     pub fn finish(mut self) -> (RawDocumentBuf, RawDocumentBuf) {
         let mut nested = self.nested;
         while let Some((outer, _)) = nested.first().and_then(|(name, _)| name.split_once('.')) {
@@ -56,7 +56,7 @@ impl<'a> Object<'a> {
             }
             put(&mut self.flat, outer, RawBsonRef::Document(&inner.finish().0));
         }
-        (self.flat, self.aside.unwrap_or_default())
+        (self.flat, self.reserved.unwrap_or_default())
     }
 }
 

@@ -12,7 +12,7 @@ use crate::store::formats::columns::{Catalogue, Column};
 
 /// The real type of a column's values that are stored as text.
 #[derive(Debug)]
-enum Meaning {
+enum TextType {
     Time,
     Decimal,
     /// The labels in declared order, separated by NUL.
@@ -21,32 +21,31 @@ enum Meaning {
 
 /// How well an index on a sort column agrees with the column's real order.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fit {
+pub enum IndexOrder {
     Exact,
     /// Agrees only to the millisecond, and the column has timestamps with finer digits.
-    Coarse,
-    /// Like `Coarse`, except for nulls: the sort puts them last, and the index has them first.
-    PastNulls,
+    ToTheMillisecond,
+    /// Like `ToTheMillisecond`, except for nulls: the sort puts them last, and the index has them first.
+    ExceptNulls,
     None,
 }
 
 #[derive(Debug, Default)]
 pub struct Order {
     /// The columns whose text must be compared as another type.
-    meanings: Vec<(String, Meaning)>,
+    text_types: Vec<(String, TextType)>,
     /// For each term of `Node::order`.
-    fits: Vec<Fit>,
+    fits: Vec<IndexOrder>,
     /// If the first sort column is an enum: all its labels, in the sort's direction.
     pub labels: Vec<String>,
 }
 
-fn meaning(column: &Column) -> Option<Meaning> {
+fn text_type(column: &Column) -> Option<TextType> {
     match &column.labels {
-        Some(labels) => Some(Meaning::Enum(Vec::from_iter(labels.in_order()).join("\0"))),
-        None if column.traits.contains(Traits::TIME) => Some(Meaning::Time),
-        None => {
-            (column.traits.contains(Traits::DECIMAL) && !column.kinds.contains(&Kind::Text)).then_some(Meaning::Decimal)
-        }
+        Some(labels) => Some(TextType::Enum(Vec::from_iter(labels.in_order()).join("\0"))),
+        None if column.traits.contains(Traits::TIME) => Some(TextType::Time),
+        None => (column.traits.contains(Traits::DECIMAL) && !column.kinds.contains(&Kind::Text))
+            .then_some(TextType::Decimal),
     }
 }
 
@@ -58,7 +57,7 @@ fn cell<'a>(row: &'a RawDocument, column: &str) -> RawBsonRef<'a> {
 fn by_term(node: &Node, (column, descends): (&String, bool), a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
     let is_null = [a, b].contains(&RawBsonRef::Null);
     let order = value::compare(a, b);
-    if descends != (is_null && node.nulls_high.contains(column)) { order.reverse() } else { order }
+    if descends != (is_null && node.nulls_greatest.contains(column)) { order.reverse() } else { order }
 }
 
 pub fn compare(node: &Node, a: &RawDocument, b: &RawDocument) -> Ordering {
@@ -68,21 +67,21 @@ pub fn compare(node: &Node, a: &RawDocument, b: &RawDocument) -> Ordering {
 
 impl Order {
     pub fn of(view: &View, node: &Node, catalogue: &Catalogue) -> Self {
-        let is_compared = |name: &String| view.evaluates || node.sort.iter().any(|(column, _)| column == name);
+        let is_compared = |name: &String| view.has_expressions || node.sort.iter().any(|(column, _)| column == name);
         let compared = catalogue.columns.iter().filter(|(name, _)| is_compared(name));
-        let meanings = compared.filter_map(|(name, column)| Some((name.clone(), meaning(column)?))).collect();
+        let text_types = compared.filter_map(|(name, column)| Some((name.clone(), text_type(column)?))).collect();
 
         // For rows from stored format 1 only the type is known, so assume the worst values that the type allows.
         let odd = if catalogue.is_inherited { Traits::UNRULY | Traits::WIDE } else { Traits::UNRULY };
         let fit = |(name, descends): (&String, bool)| {
             let column = catalogue.columns.get(name);
             let has = |traits| column.is_some_and(|column| column.traits.intersects(traits));
-            match node.nulls_high.contains(name) {
-                _ if has(odd) || column.map_or(catalogue.is_full, |column| column.labels.is_some()) => Fit::None,
-                true if descends => Fit::None,
-                true => Fit::PastNulls,
-                false if has(Traits::FINE) => Fit::Coarse,
-                false => Fit::Exact,
+            match node.nulls_greatest.contains(name) {
+                _ if has(odd) || column.map_or(catalogue.is_full, |column| column.labels.is_some()) => IndexOrder::None,
+                true if descends => IndexOrder::None,
+                true => IndexOrder::ExceptNulls,
+                false if has(Traits::FINE) => IndexOrder::ToTheMillisecond,
+                false => IndexOrder::Exact,
             }
         };
         let mut labels = Vec::new();
@@ -95,11 +94,11 @@ impl Order {
                 labels.reverse();
             }
         }
-        Self { meanings, fits: node.order().map(fit).collect(), labels }
+        Self { text_types, fits: node.order().map(fit).collect(), labels }
     }
 
     pub fn is_plain(&self) -> bool {
-        self.meanings.is_empty()
+        self.text_types.is_empty()
     }
 
     /// Wraps the row's enums, times and long decimals in `Typed`, so that they compare as their real types.
@@ -109,36 +108,36 @@ impl Order {
         }
         replaced(&row, |name, value| -> Option<RawBson> {
             let text = value.as_str()?;
-            Some(match &self.meanings.iter().find(|(column, _)| column == name)?.1 {
-                Meaning::Time => Typed::Time(text).to_bson(),
-                Meaning::Decimal => Typed::Decimal(text).to_bson(),
-                Meaning::Enum(labels) if labels.split('\0').any(|label| label == text) => {
+            Some(match &self.text_types.iter().find(|(column, _)| column == name)?.1 {
+                TextType::Time => Typed::Time(text).to_bson(),
+                TextType::Decimal => Typed::Decimal(text).to_bson(),
+                TextType::Enum(labels) if labels.split('\0').any(|label| label == text) => {
                     Typed::Enum { label: text, labels }.to_bson()
                 }
-                Meaning::Enum(labels) => Typed::Enum { label: text, labels: &format!("{labels}\0{text}") }.to_bson(),
+                TextType::Enum(labels) => Typed::Enum { label: text, labels: &format!("{labels}\0{text}") }.to_bson(),
             })
         })
     }
 
     /// Whether the index can give a group's first rows, when the query pins the first `fixed` sort columns to a value.
-    pub fn has_front(&self, fixed: usize) -> bool {
-        self.fits.get(fixed) != Some(&Fit::None)
+    pub fn can_read_by_index(&self, fixed: usize) -> bool {
+        self.fits.get(fixed) != Some(&IndexOrder::None)
     }
 
     pub fn is_exact(&self) -> bool {
-        self.fits.iter().all(|fit| *fit == Fit::Exact)
+        self.fits.iter().all(|fit| *fit == IndexOrder::Exact)
     }
 
     /// Whether reading can stop: no unread row can sort before `chosen`, the last row kept. `read` is the last row that
     /// the index returned.
-    pub fn is_settled(&self, node: &Node, chosen: &RawDocument, read: &RawDocument, fixed: usize) -> bool {
+    pub fn can_stop_reading(&self, node: &Node, chosen: &RawDocument, read: &RawDocument, fixed: usize) -> bool {
         for (term, fit) in node.order().zip(&self.fits).skip(fixed) {
             let (own, other) = (shown(cell(chosen, term.0)), shown(cell(read, term.0)));
-            if *fit == Fit::None || *fit == Fit::PastNulls && other == RawBsonRef::Null {
+            if *fit == IndexOrder::None || *fit == IndexOrder::ExceptNulls && other == RawBsonRef::Null {
                 return false;
             }
             match by_term(node, term, own, other) {
-                Ordering::Equal if *fit == Fit::Exact => {}
+                Ordering::Equal if *fit == IndexOrder::Exact => {}
                 order => return order.is_lt(),
             }
         }

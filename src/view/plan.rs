@@ -13,8 +13,8 @@ use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::pending::Pending;
 use crate::store::formats::trigger::{self, Trigger};
 
-/// `answered` is cleared when it holds more roots than this.
-const MAX_REMEMBERED: usize = 50_000;
+/// `covered_until` is cleared when it holds more roots than this.
+const MAX_COVERED: usize = 50_000;
 
 /// What a worker remembers about a trigger partition between batches. Dropped when the partition is resumed.
 #[derive(Default)]
@@ -22,9 +22,9 @@ pub struct PartitionState {
     fan_out: Option<FanOut>,
     /// For each root built under a backlog: the partition's end offset just before that build's snapshot. For example,
     /// if the end was 900, the root's triggers below offset 900 need no further build.
-    answered: HashMap<Key, i64>,
-    /// The largest offset in `answered`. Once the partition is past it, `answered` is cleared.
-    horizon: i64,
+    covered_until: HashMap<Key, i64>,
+    /// The largest offset in `covered_until`. Once the partition is past it, `covered_until` is cleared.
+    max_covered: i64,
 }
 
 pub struct Plan {
@@ -33,27 +33,31 @@ pub struct Plan {
     /// The checkpoint to save. The transaction may still move its backfill cursor.
     pub checkpoint: Checkpoint,
     /// How many roots this plan takes from the fan-out, and whether they are the last.
-    fanned: Option<(usize, bool)>,
+    fan_out_progress: Option<(usize, bool)>,
 }
 
 impl PartitionState {
-    fn is_answered(&self, root: &Key, offset: i64) -> bool {
-        self.answered.get(root).is_some_and(|end| offset < *end)
+    fn is_covered(&self, root: &Key, offset: i64) -> bool {
+        self.covered_until.get(root).is_some_and(|end| offset < *end)
     }
 
-    /// `held` means that the view's backfill cannot begin yet. Triggers are then dropped, as the backfill covers them.
-    pub async fn plan(&mut self, context: &Context, part: &PartitionBatch, held: bool) -> Attempt<Plan> {
-        let mut plan =
-            Plan { view: view_of(context, part), roots: Roots::new(), checkpoint: part.advanced(), fanned: None };
+    /// `backfill_waits` means that the view's backfill cannot begin yet. Triggers are then dropped, as the backfill covers them.
+    pub async fn plan(&mut self, context: &Context, part: &PartitionBatch, backfill_waits: bool) -> Attempt<Plan> {
+        let mut plan = Plan {
+            view: view_of(context, part),
+            roots: Roots::new(),
+            checkpoint: part.advanced(),
+            fan_out_progress: None,
+        };
         match &part.checkpoint.backfill {
-            _ if held => {}
+            _ if backfill_waits => {}
             _ if part.background == 0 => self.read_triggers(context, part, &mut plan).await?,
             Some(backfill) if backfill.cursor.is_none() => {
                 backfill::begin(context, plan.view, &mut plan.checkpoint).await?;
                 self.fan_out = None;
             }
             Some(_) => {}
-            None => self.walk_on(context, part.background, &mut plan).await?,
+            None => self.continue_fan_out(context, part.background, &mut plan).await?,
         }
         Ok(plan)
     }
@@ -69,7 +73,7 @@ impl PartitionState {
                     let is_mine = trigger::partition(&root, partitions) == part.checkpoint.partition;
                     // A key with the wrong number of columns is from an earlier definition of the view. The backfill
                     // for the new definition covers it.
-                    if is_mine && root.values().count() == columns && !self.is_answered(&root, record.offset) {
+                    if is_mine && root.values().count() == columns && !self.is_covered(&root, record.offset) {
                         plan.roots.entry(root).or_insert(time);
                     }
                 }
@@ -94,7 +98,7 @@ impl PartitionState {
     }
 
     /// Continues or starts the walk from the checkpoint's pending keys, and plans up to `limit` of the roots found.
-    async fn walk_on(&mut self, context: &Context, limit: usize, plan: &mut Plan) -> Attempt<()> {
+    async fn continue_fan_out(&mut self, context: &Context, limit: usize, plan: &mut Plan) -> Attempt<()> {
         let Some(bytes) = &plan.checkpoint.pending else { return Ok(()) };
         let mut fan_out = match self.fan_out.take() {
             Some(fan_out) => fan_out,
@@ -111,25 +115,26 @@ impl PartitionState {
             plan.roots.clear();
             return backfill::begin(context, plan.view, &mut plan.checkpoint).await;
         }
-        plan.fanned = Some((plan.roots.len(), fan_out.conclude(context, plan.roots.len(), &mut plan.checkpoint)?));
-        plan.roots.retain(|root, _| !self.is_answered(root, fan_out.before - 1));
+        plan.fan_out_progress =
+            Some((plan.roots.len(), fan_out.finish_if_done(context, plan.roots.len(), &mut plan.checkpoint)?));
+        plan.roots.retain(|root, _| !self.is_covered(root, fan_out.before - 1));
         self.fan_out = Some(fan_out);
         Ok(())
     }
 
     /// Call after the plan has committed. Under a backlog, `end` is the partition's end before the transaction.
     pub fn committed(&mut self, plan: &Plan, end: Option<i64>) {
-        match (plan.fanned, &mut self.fan_out) {
+        match (plan.fan_out_progress, &mut self.fan_out) {
             (Some((_, true)), fan_out) => *fan_out = None,
             (Some((roots, false)), Some(fan_out)) => fan_out.built(roots),
             _ => {}
         }
-        if plan.checkpoint.settled() >= self.horizon || self.answered.len() > MAX_REMEMBERED {
-            self.answered = HashMap::new();
+        if plan.checkpoint.settled() >= self.max_covered || self.covered_until.len() > MAX_COVERED {
+            self.covered_until = HashMap::new();
         }
         if let Some(end) = end {
-            self.horizon = end;
-            self.answered.extend(plan.roots.keys().map(|root| (root.clone(), end)));
+            self.max_covered = end;
+            self.covered_until.extend(plan.roots.keys().map(|root| (root.clone(), end)));
         }
     }
 }

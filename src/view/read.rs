@@ -15,7 +15,7 @@ use crate::store::{Query, Session};
 /// A query costs about as much as reading this many rows.
 const ROWS_PER_QUERY: usize = 32;
 
-/// One node's groups, by the value of the node's join `columns`. Each has been through `Scope::arrange`.
+/// One node's groups, by the value of the node's join `columns`. Each has been through `Scope::sort_and_select`.
 pub type Rows = HashMap<Key, Vec<RawDocumentBuf>>;
 
 fn grouped(scope: Scope<'_>, node: &Node, documents: &[RawDocumentBuf]) -> Attempt<Rows> {
@@ -31,7 +31,7 @@ fn grouped(scope: Scope<'_>, node: &Node, documents: &[RawDocumentBuf]) -> Attem
         groups.sort_by_key(|(key, _)| *key);
     }
     for (_, group) in groups {
-        *group = scope.arrange(node, std::mem::take(group))?;
+        *group = scope.sort_and_select(node, std::mem::take(group))?;
     }
     Ok(rows)
 }
@@ -40,30 +40,31 @@ pub fn bytes(documents: &[RawDocumentBuf]) -> usize {
     documents.iter().map(|document| document.as_bytes().len()).sum()
 }
 
-/// Reads the groups of `keys`. Subtracts their size from the byte budget `room`, or fails with `TooLarge`.
+/// Reads the groups of `keys`. Subtracts their size from the byte budget `bytes_left`, or fails with `TooLarge`.
 pub async fn level(
     session: &mut dyn Session,
     scope: Scope<'_>,
     node: &Node,
     keys: BTreeSet<Key>,
-    room: &mut usize,
+    bytes_left: &mut usize,
 ) -> Attempt<Rows> {
     let (source, order) = (scope.pipeline.source(node), scope.order(node));
-    let limit = node.limit.filter(|_| node.reads_first);
+    let limit = node.limit.filter(|_| node.limits_by_index);
     // Most groups are small, so try one query for all keys. If it reaches its cap, read each group on its own below.
     if limit.is_none() || keys.len() > 1 || !order.is_exact() {
         let mut all = row::query(source, &node.columns, keys.iter().cloned().collect(), node.used.as_deref());
         all.limit = limit.map(|limit| keys.len().saturating_mul(ROWS_PER_QUERY.max(limit.saturating_mul(2))));
-        let (most, documents) = (all.limit, session.find(all, *room).await?);
+        let (most, documents) = (all.limit, session.find(all, *bytes_left).await?);
         if most.is_none_or(|most| documents.len() < most) {
-            *room -= bytes(&documents);
+            *bytes_left -= bytes(&documents);
             return grouped(scope, node, &documents);
         }
     }
     let mut rows = Rows::new();
     for key in keys {
-        let group = Group { scope, node, key: &key, room: *room }.first(session, limit.unwrap_or_default()).await?;
-        *room = room.saturating_sub(bytes(&group));
+        let group =
+            Group { scope, node, key: &key, bytes_left: *bytes_left }.first(session, limit.unwrap_or_default()).await?;
+        *bytes_left = bytes_left.saturating_sub(bytes(&group));
         rows.insert(key, group);
     }
     Ok(rows)
@@ -75,7 +76,7 @@ struct Group<'a> {
     scope: Scope<'a>,
     node: &'a Node,
     key: &'a Key,
-    room: usize,
+    bytes_left: usize,
 }
 
 impl Group<'_> {
@@ -96,40 +97,47 @@ impl Group<'_> {
     async fn first(self, session: &mut dyn Session, limit: usize) -> Attempt<Vec<RawDocumentBuf>> {
         let labels = &self.scope.order(self.node).labels;
         let Some((column, descends)) = self.node.order().next().filter(|_| !labels.is_empty()) else {
-            return self.front(session, None, limit).await;
+            return self.first_by_index(session, None, limit).await;
         };
-        let least = session.find(self.query(None).first(1, vec![(paths::path(column), false)]), self.room).await?;
+        let least =
+            session.find(self.query(None).first(1, vec![(paths::path(column), false)]), self.bytes_left).await?;
         let has_nulls = least.iter().any(|row| field(row, column).is_none_or(|value| value == RawBsonRef::Null));
-        let (mut rows, nulls_lead) = (Vec::new(), descends == self.node.nulls_high.contains(column));
+        let (mut rows, nulls_lead) = (Vec::new(), descends == self.node.nulls_greatest.contains(column));
         for label in labels.iter().filter(|_| !(has_nulls && nulls_lead)) {
-            rows.extend(self.front(session, Some(label), limit).await?);
+            rows.extend(self.first_by_index(session, Some(label), limit).await?);
             if rows.len() >= limit {
                 rows.truncate(limit);
                 return Ok(rows);
             }
         }
-        if has_nulls { self.front(session, None, limit).await } else { Ok(rows) }
+        if has_nulls { self.first_by_index(session, None, limit).await } else { Ok(rows) }
     }
 
     /// The first `limit` rows of the group, or of one label. Reads from the start of the index if its order allows.
-    async fn front(self, session: &mut dyn Session, label: Option<&str>, limit: usize) -> Attempt<Vec<RawDocumentBuf>> {
+    async fn first_by_index(
+        self,
+        session: &mut dyn Session,
+        label: Option<&str>,
+        limit: usize,
+    ) -> Attempt<Vec<RawDocumentBuf>> {
         let (node, order, fixed) = (self.node, self.scope.order(self.node), usize::from(label.is_some()));
-        if !order.has_front(fixed) {
-            return self.chosen(&session.find(self.query(label), self.room).await?);
+        if !order.can_read_by_index(fixed) {
+            return self.chosen(&session.find(self.query(label), self.bytes_left).await?);
         }
         // Read more and more rows until the result is certain: some may be deleted, filtered out or tied in the index.
-        let mut reach = limit + usize::from(!order.is_exact());
+        let mut read_limit = limit + usize::from(!order.is_exact());
         loop {
-            let query = self.query(label).first(reach, paths::order(node).split_off(fixed));
-            let documents = session.find(query, self.room).await?;
+            let query = self.query(label).first(read_limit, paths::order(node).split_off(fixed));
+            let documents = session.find(query, self.bytes_left).await?;
             let (group, read) = (self.chosen(&documents)?, documents.last().map(|last| row::cells(last)));
-            let is_settled = |(chosen, read): (&RawDocumentBuf, _)| order.is_settled(node, chosen, read, fixed);
-            if documents.len() < reach
-                || group.len() == limit && group.last().zip(read.as_deref()).is_some_and(is_settled)
+            let can_stop_reading =
+                |(chosen, read): (&RawDocumentBuf, _)| order.can_stop_reading(node, chosen, read, fixed);
+            if documents.len() < read_limit
+                || group.len() == limit && group.last().zip(read.as_deref()).is_some_and(can_stop_reading)
             {
                 return Ok(group);
             }
-            reach = reach.saturating_mul(4);
+            read_limit = read_limit.saturating_mul(4);
         }
     }
 }

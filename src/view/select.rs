@@ -37,11 +37,11 @@ impl<'a> Scope<'a> {
         let level = if node.path.is_empty() { String::new() } else { format!(" of the embed {}", node.path) };
         let (view, source) = (&self.view.name, &source.name);
         EXPRESSION_FAILED
-            .about(key, |key| format!("in the view {view}, {what}{level} fails on the row{key} of {source}: {why}"))
+            .for_row(key, |key| format!("in the view {view}, {what}{level} fails on the row{key} of {source}: {why}"))
     }
 
     /// Applies `where` and `limit`. Stops at the limit, so a later row that happened to be read cannot fail the build.
-    pub fn choose<Row: AsRef<RawDocument>>(
+    pub fn filter_and_limit<Row: AsRef<RawDocument>>(
         self,
         node: &Node,
         sorted: impl IntoIterator<Item = Row>,
@@ -58,9 +58,9 @@ impl<'a> Scope<'a> {
     }
 
     /// Sorts a group and applies `where` and `limit`. If `where` reads `parent`, only sorts: `assemble` does the rest.
-    pub fn arrange(self, node: &Node, mut group: Vec<RawDocumentBuf>) -> Result<Vec<RawDocumentBuf>> {
+    pub fn sort_and_select(self, node: &Node, mut group: Vec<RawDocumentBuf>) -> Result<Vec<RawDocumentBuf>> {
         group.sort_by(|a, b| order::compare(node, a, b));
         let is_whole = node.filter.is_none() && node.limit.is_none_or(|limit| group.len() <= limit);
-        if is_whole || node.is_filtered_by_parent() { Ok(group) } else { self.choose(node, group, None) }
+        if is_whole || node.is_filtered_by_parent() { Ok(group) } else { self.filter_and_limit(node, group, None) }
     }
 }

@@ -14,7 +14,7 @@ pub fn carry_over(stored: Option<&RawDocument>, wanted: &mut RawDocumentBuf) {
 }
 
 /// The document to write: `updatedAt` is `now`, and so is `createdAt` if there was none to carry over.
-pub fn renew(wanted: &RawDocument, now: DateTime) -> RawDocumentBuf {
+pub fn stamp(wanted: &RawDocument, now: DateTime) -> RawDocumentBuf {
     let [created, updated] = TIMESTAMPS;
     let is_due = |name: &str, value| name == updated || name == created && value == RawBsonRef::DateTime(DateTime::MIN);
     fields(wanted)

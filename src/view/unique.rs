@@ -16,8 +16,8 @@ use crate::store::formats::{checkpoint, trigger};
 use crate::store::{self, Fields, Query, Session};
 
 /// Adds the root of the document that holds the duplicate value to `holders`, so that the caller can retry. If that was
-/// already tried, fails with `NotYet` until the grace period is over, and then with the error.
-pub async fn involve_holder(
+/// already tried, fails with `RetryLater` until the grace period is over, and then with the error.
+pub async fn add_holder(
     session: &mut dyn Session,
     context: &Context,
     part: &mut PartitionBatch,
@@ -28,32 +28,32 @@ pub async fn involve_holder(
     let query = Query::by_keys(&view.name, &duplicate.paths, duplicate.values.into_iter().collect());
     let found = session.find(query.fields(Fields::Only(Vec::new())), usize::MAX).await?;
     let known = holders.len();
-    let mut strays = Vec::new();
+    let mut leftovers = Vec::new();
     for document in &found {
         match root_of(document, &view.root().columns) {
             Some(root) => drop(holders.insert(root)),
-            None => strays.push(store::id(document).into()),
+            None => leftovers.push(store::id(document).into()),
         }
     }
     // These are left from an earlier definition of the view. No build would ever update them, so delete them.
-    documents::remove(session, &context.pipeline, view_of(context, part), strays.clone()).await?;
-    if holders.len() > known || !strays.is_empty() {
+    documents::remove(session, &context.pipeline, view_of(context, part), leftovers.clone()).await?;
+    if holders.len() > known || !leftovers.is_empty() {
         return Ok(());
     }
     let roots = holders.iter().take(3).map(Key::to_string).collect::<Vec<_>>().join("; ");
-    let error = DOCUMENT_NOT_UNIQUE.about(roots, |roots| {
+    let error = DOCUMENT_NOT_UNIQUE.for_row(roots, |roots| {
         let held = if roots.trim().is_empty() { String::new() } else { format!(" (the value is held by root{roots})") };
         format!("two documents of {} have the same {}{held}", view.name, duplicate.paths.join(", "))
     });
     if !sources_caught_up(session, context, part).await? {
-        return Err(Fault::NotYet);
+        return Err(Fault::RetryLater);
     }
     let heartbeats = view.sources().into_iter().filter_map(|source| context.pipeline.heartbeat_topic(source));
     let mut awaits_connector = false;
     for topic in BTreeSet::from_iter(heartbeats) {
         awaits_connector |= GracePeriod::is_silent(context, part, vec![topic.clone()]).await?;
     }
-    Err(GracePeriod::verdict(context, part, error, awaits_connector))
+    Err(GracePeriod::retry_or_halt(context, part, error, awaits_connector))
 }
 
 /// Whether the projections have applied every record that was in their topics when the wait began. True only from the

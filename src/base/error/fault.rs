@@ -18,13 +18,13 @@ pub enum Fault {
     /// The write was or may have been made, and then something failed. A blind retry could apply the write twice.
     Unfinished,
     /// The batch contains a truncate, which must be applied in a batch of its own.
-    MustGoAlone,
+    NeedsOwnBatch,
     /// The batch is too large or too slow for one transaction. Half of the batch may succeed.
     TooLarge,
     /// A unique index rejected a write.
     Duplicate(Duplicate),
     /// A record cannot be applied until other records are. It is retried later, and is not yet known to be an error.
-    NotYet,
+    RetryLater,
     Failed(Error),
 }
 

@@ -7,7 +7,7 @@ fn effect(action: Action) -> &'static str {
         Action::Exit => "The process exits with a non-zero status.",
         Action::Wait => "The service stays up, waits, and continues automatically.",
         Action::Halt => "The topic pauses or the process exits, as configured. No record is skipped.",
-        Action::Doubt => "Nothing halts, but the affected views are not up to date.",
+        Action::NotUpToDate => "Nothing halts, but the affected views are not up to date.",
         Action::Warn => "This is only a warning, and work continues.",
     }
 }

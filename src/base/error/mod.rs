@@ -25,7 +25,7 @@ pub enum Action {
     /// Halt: pause the topic or exit, as `PAUSE_TOPIC_CONSUMPTION_ON_ERROR` says.
     Halt,
     /// Continue, but mark the affected views as not up to date.
-    Doubt,
+    NotUpToDate,
     /// Report the problem and continue.
     Warn,
 }
@@ -49,7 +49,7 @@ impl Code {
     }
 
     /// An error about one row. `message` is called twice: with "" for the message, and with " KEY" for `detail`.
-    pub fn about(&'static self, key: impl fmt::Display, message: impl Fn(&str) -> String) -> Error {
+    pub fn for_row(&'static self, key: impl fmt::Display, message: impl Fn(&str) -> String) -> Error {
         Error { code: self, message: message(""), detail: Some(message(&format!(" {key}"))) }
     }
 
@@ -78,14 +78,14 @@ impl Error {
         Self { code: self.code, message: placed(self.message), detail: self.detail.map(placed) }
     }
 
-    pub fn in_full(&self) -> &str {
+    pub fn detailed(&self) -> &str {
         self.detail.as_ref().unwrap_or(&self.message)
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.code.id, self.in_full())
+        write!(f, "{}: {}", self.code.id, self.detailed())
     }
 }
 

@@ -33,10 +33,10 @@ pub struct Tuning {
     /// The most documents per second that a replica builds for backfills and fan-outs.
     pub background_rate: Option<u32>,
     /// A walk becomes a background fan-out when one step finds over this many more rows than it has keys.
-    pub wide_fan_out: usize,
+    pub fan_out_threshold: usize,
     /// The smallest backlog that can start a bulk load or delay builds. A fan-out must also reach this many keys before
     /// a backfill may replace it.
-    pub far_behind: i64,
+    pub backlog_threshold: i64,
     /// The longest that the build stage waits for the ingest stage to clear a backlog.
     pub build_delay: Duration,
     /// How long the replica that publishes events may go without renewing its lease before another takes over.
@@ -58,8 +58,8 @@ impl Tuning {
             grace: Duration::from_secs(5),
             background_rate: Some(env.number("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", 0, 0..=u32::MAX)?)
                 .filter(|rate| *rate > 0),
-            wide_fan_out: 500,
-            far_behind: 10_000,
+            fan_out_threshold: 500,
+            backlog_threshold: 10_000,
             build_delay: millis("BUILD_DELAY_MAX_MS", 30_000, 0)?,
             sender_lease: Duration::from_secs(6),
             trigger_partitions: env.number("TRIGGER_TOPIC_PARTITIONS", 4, 1..=1024)?,

@@ -1,4 +1,4 @@
-//! The Prometheus metrics for this replica's own work, and `Family`, with which the monitor declares its gauges. Users
+//! The Prometheus metrics for this replica's own work, and `MetricSet`, with which the monitor declares its gauges. Users
 //! depend on the names and labels, which `docs/monitoring.md` lists.
 
 use std::collections::BTreeMap;
@@ -19,9 +19,9 @@ const VALID: &str = "metric names and labels are constants";
 
 /// Declares metrics of the `viewkeeper_` family in one registry.
 #[derive(Default)]
-pub struct Family(Registry);
+pub struct MetricSet(Registry);
 
-impl Family {
+impl MetricSet {
     fn add<C: Collector + Clone + 'static>(&self, collector: prometheus::Result<C>) -> C {
         let collector = collector.expect(VALID);
         self.0.register(Box::new(collector.clone())).expect(VALID);
@@ -45,9 +45,9 @@ impl Family {
     }
 }
 
-/// The metrics of this process. `WORK` is the only instance.
-struct Work {
-    family: Family,
+/// The metrics of this process. `METRICS` is the only instance.
+struct ReplicaMetrics {
+    family: MetricSet,
     errors: IntCounterVec,
     warnings: IntCounterVec,
     applied: IntCounterVec,
@@ -62,8 +62,8 @@ struct Work {
     sizes: Mutex<BTreeMap<String, (Instant, [usize; 2])>>,
 }
 
-static WORK: LazyLock<Work> = LazyLock::new(|| {
-    let family = Family::default();
+static METRICS: LazyLock<ReplicaMetrics> = LazyLock::new(|| {
+    let family = MetricSet::default();
     let started = family.gauge("viewkeeper_start_time_seconds", "When this process started.", &[]);
     started.with_label_values::<&str>(&[]).set(bson::DateTime::now().timestamp_millis() as f64 / 1e3);
     let errors = family.counter("viewkeeper_errors_total", "Errors and failed attempts, by code.", &["code"]);
@@ -72,7 +72,7 @@ static WORK: LazyLock<Work> = LazyLock::new(|| {
     for code in error::all() {
         if code.is_warning() { &warnings } else { &errors }.with_label_values(&[code.id]).inc_by(0);
     }
-    Work {
+    ReplicaMetrics {
         errors,
         warnings,
         applied: family.counter("viewkeeper_records_applied_total", "Records applied.", &["topic"]),
@@ -109,34 +109,34 @@ static WORK: LazyLock<Work> = LazyLock::new(|| {
 });
 
 pub fn error(code: &Code) {
-    if code.is_warning() { &WORK.warnings } else { &WORK.errors }.with_label_values(&[code.id]).inc();
+    if code.is_warning() { &METRICS.warnings } else { &METRICS.errors }.with_label_values(&[code.id]).inc();
 }
 
 pub fn applied(topic: &str, records: usize) {
-    WORK.applied.with_label_values(&[topic]).inc_by(records as u64);
+    METRICS.applied.with_label_values(&[topic]).inc_by(records as u64);
 }
 
 pub fn ignored(topic: &str, reason: &str, records: usize) {
-    WORK.ignored.with_label_values(&[topic, reason]).inc_by(records as u64);
+    METRICS.ignored.with_label_values(&[topic, reason]).inc_by(records as u64);
 }
 
 pub fn batch(stage: &str, took: Duration) {
-    WORK.batch.with_label_values(&[stage]).observe(took.as_secs_f64());
+    METRICS.batch.with_label_values(&[stage]).observe(took.as_secs_f64());
 }
 
 pub fn events_waiting(milliseconds: i64) {
-    WORK.events_waiting.with_label_values::<&str>(&[]).set(milliseconds.max(0) as f64 / 1e3);
+    METRICS.events_waiting.with_label_values::<&str>(&[]).set(milliseconds.max(0) as f64 / 1e3);
 }
 
 pub fn dependency(name: &str, up: bool) {
-    WORK.dependencies.with_label_values(&[name]).set(f64::from(up));
+    METRICS.dependencies.with_label_values(&[name]).set(f64::from(up));
 }
 
 /// Records a view write. `written` has, for each changed document, the Kafka timestamp and the source's commit time of
 /// the change that caused the write.
 pub fn built(view: &str, written: &[(Option<i64>, Option<i64>)], largest_bytes: usize) {
-    WORK.written.with_label_values(&[view]).inc_by(written.len() as u64);
-    let [latency, since_commit] = [&WORK.latency, &WORK.since_commit].map(|all| all.with_label_values(&[view]));
+    METRICS.written.with_label_values(&[view]).inc_by(written.len() as u64);
+    let [latency, since_commit] = [&METRICS.latency, &METRICS.since_commit].map(|all| all.with_label_values(&[view]));
     let now = bson::DateTime::now().timestamp_millis();
     let age = |time: i64| now.saturating_sub(time).max(0) as f64 / 1e3;
     written.iter().filter_map(|(record, _)| *record).for_each(|time| latency.observe(age(time)));
@@ -146,7 +146,7 @@ pub fn built(view: &str, written: &[(Option<i64>, Option<i64>)], largest_bytes: 
 
 /// Records a document's size, and returns the view's largest size in the current and previous windows.
 pub fn largest(view: &str, bytes: usize) -> usize {
-    let mut sizes = WORK.sizes.lock();
+    let mut sizes = METRICS.sizes.lock();
     let (began, [before, current]) = sizes.entry(view.to_owned()).or_insert((Instant::now(), [0, 0]));
     if began.elapsed() >= SIZE_WINDOW {
         (*began, *before, *current) = (Instant::now(), *current, 0);
@@ -157,10 +157,10 @@ pub fn largest(view: &str, bytes: usize) -> usize {
 
 /// Registers the metrics now, which also sets `viewkeeper_start_time_seconds`.
 pub fn start() {
-    LazyLock::force(&WORK);
+    LazyLock::force(&METRICS);
 }
 
 /// The metrics of this process, in Prometheus's text format.
 pub fn render() -> String {
-    WORK.family.text()
+    METRICS.family.text()
 }

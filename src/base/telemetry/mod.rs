@@ -19,13 +19,13 @@ const REPEAT_AFTER: Duration = Duration::from_secs(60);
 
 /// The Kafka topic, partition and offset at which an error happened.
 #[derive(Debug, Clone, Copy)]
-pub struct Place<'a> {
+pub struct KafkaLocation<'a> {
     pub topic: &'a str,
     pub partition: Option<i32>,
     pub offset: Option<i64>,
 }
 
-impl<'a> Place<'a> {
+impl<'a> KafkaLocation<'a> {
     pub fn topic(topic: &'a str) -> Option<Self> {
         Some(Self { topic, partition: None, offset: None })
     }
@@ -64,15 +64,15 @@ fn is_due(error: &Error, topic: Option<&str>) -> bool {
 }
 
 /// Counts an error and logs it. Level `error` means that somebody must act.
-pub fn report(error: &Error, place: Option<Place<'_>>) {
+pub fn report(error: &Error, place: Option<KafkaLocation<'_>>) {
     metrics::error(error.code);
-    let (code, hint, message) = (error.code.id, error.code.hint, error.in_full());
+    let (code, hint, message) = (error.code.id, error.code.hint, error.detailed());
     let (topic, partition, offset) =
         (place.map(|p| p.topic), place.and_then(|p| p.partition), place.and_then(|p| p.offset));
     match error.code.action {
         Action::Exit | Action::Halt => tracing::error!(code, topic, partition, offset, hint, "{message}"),
         Action::Wait if !is_due(error, topic) => {}
-        Action::Wait | Action::Doubt | Action::Warn => {
+        Action::Wait | Action::NotUpToDate | Action::Warn => {
             tracing::warn!(code, topic, partition, offset, hint, "{message}")
         }
     }

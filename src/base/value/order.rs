@@ -51,13 +51,18 @@ pub fn index_order(a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
         (V::Binary(a), V::Binary(b)) => {
             (a.bytes.len(), u8::from(a.subtype), a.bytes).cmp(&(b.bytes.len(), u8::from(b.subtype), b.bytes))
         }
-        (V::Document(a), V::Document(b)) => in_turn(fields(a).map(|(_, v)| v), fields(b).map(|(_, v)| v)),
-        (V::Array(a), V::Array(b)) => in_turn(a.into_iter().map_while(Result::ok), b.into_iter().map_while(Result::ok)),
+        (V::Document(a), V::Document(b)) => lexicographic(fields(a).map(|(_, v)| v), fields(b).map(|(_, v)| v)),
+        (V::Array(a), V::Array(b)) => {
+            lexicographic(a.into_iter().map_while(Result::ok), b.into_iter().map_while(Result::ok))
+        }
         _ => rank(a).cmp(&rank(b)),
     }
 }
 
-fn in_turn<'a>(mut a: impl Iterator<Item = RawBsonRef<'a>>, mut b: impl Iterator<Item = RawBsonRef<'a>>) -> Ordering {
+fn lexicographic<'a>(
+    mut a: impl Iterator<Item = RawBsonRef<'a>>,
+    mut b: impl Iterator<Item = RawBsonRef<'a>>,
+) -> Ordering {
     loop {
         match (a.next(), b.next()) {
             (Some(x), Some(y)) => match index_order(x, y) {

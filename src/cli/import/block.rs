@@ -100,7 +100,7 @@ pub fn dependencies<'a>(block: &At<'a>) -> Option<Dependencies<'a>> {
 }
 
 impl<'a> Reader<'a, '_> {
-    pub fn spend(&mut self, steps: usize) -> Option<()> {
+    pub fn count_steps(&mut self, steps: usize) -> Option<()> {
         self.steps += steps;
         if self.steps > MAX_STEPS || self.tree.nodes.len() > MAX_NODES {
             return self.blocks.invalid("the blocks expand to far more than one view can hold");
@@ -125,20 +125,25 @@ impl<'a> Reader<'a, '_> {
         if block.get("joinDependency").is_none() {
             block.note("without a joinDependency, the block becomes one nested object");
         }
-        self.rest(&block, pending, scope)
+        self.resolve_remaining(&block, pending, scope)
     }
 
     pub fn root_block(&mut self, name: &'a str, pending: Dependencies<'a>, root: &'a str) -> Option<Expr> {
         self.used_blocks.insert(name);
         let names = vec![(root, Binding::Rows(Rows::Node(0)))];
-        self.rest(&self.blocks.get(name)?, pending, Scope { names, blocks: vec![name], level: 0 })
+        self.resolve_remaining(&self.blocks.get(name)?, pending, Scope { names, blocks: vec![name], level: 0 })
     }
 
     /// Resolves the `pending` dependencies, then the mapping. Those after the `joinDependency` apply per row.
-    fn rest(&mut self, block: &At<'a>, mut pending: Dependencies<'a>, mut scope: Scope<'a>) -> Option<Expr> {
+    fn resolve_remaining(
+        &mut self,
+        block: &At<'a>,
+        mut pending: Dependencies<'a>,
+        mut scope: Scope<'a>,
+    ) -> Option<Expr> {
         let join = block.get("joinDependency").and_then(|join| join.value.as_str());
         while !pending.is_empty() {
-            self.spend(1)?;
+            self.count_steps(1)?;
             // Resolve a dependency only after the one that it joins from, even if it is listed first.
             let next = pending.iter().position(|(name, at)| self.is_ready(name, at, &scope)).unwrap_or(0);
             let (name, at) = pending.remove(next);
@@ -149,7 +154,7 @@ impl<'a> Reader<'a, '_> {
                 (Binding::Lost, true) => {
                     // Read the rest of the block anyway, to report its other problems.
                     scope.names.push((name, Binding::Lost));
-                    self.rest(block, pending, scope);
+                    self.resolve_remaining(block, pending, scope);
                     return None;
                 }
                 (binding, false) => scope.names.push((name, binding)),
@@ -169,13 +174,13 @@ impl<'a> Reader<'a, '_> {
         match rows {
             Rows::Nothing => Some(Expr::Constant(serde_json::json!([]))),
             Rows::Select(select) => {
-                self.spend(select.size())?;
+                self.count_steps(select.size())?;
                 select.try_map(|rows| self.arrays(rows, name, block, pending, scope)).map(Expr::Select)
             }
             Rows::Node(level) => {
                 let mut scope = Scope { level: *level, ..scope.clone() };
                 scope.names.push((name, Binding::Rows(rows.clone())));
-                let element = self.rest(block, pending.clone(), scope)?;
+                let element = self.resolve_remaining(block, pending.clone(), scope)?;
                 self.show(*level, element, &block.get("mapping")?);
                 Some(Expr::Rows(*level))
             }

@@ -5,7 +5,7 @@ use super::block::{Binding, Reader, Rows, Scope};
 use super::condition::{self, Join};
 use super::expr::OUT_OF_REACH;
 use super::located::{At, all};
-use super::relations::{Relation, evident_key};
+use super::relations::{Relation, infer_key};
 use super::sources::STATE;
 use super::tree::ROOT;
 use crate::pipeline::spec::Deletes;
@@ -81,7 +81,7 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn projection(&mut self, name: &'a str, body: &At<'a>, scope: &Scope<'a>, is_join: bool) -> Option<Rows> {
-        self.spend(1)?;
+        self.count_steps(1)?;
         if let Some(select) = body.get("_select") {
             body.object(&["type", "_select"]);
             let each = |reader: &mut Self, body: &At<'a>| reader.projection(name, body, scope, is_join);
@@ -90,7 +90,7 @@ impl<'a> Reader<'a, '_> {
         body.object(&KEYS)?;
         all(["aliasOf", "useAlias"].iter().filter_map(|key| body.get(key)).map(|alias| alias.text()))?;
         let (on, to) = (body.need("on")?, collection(name, body));
-        let key = evident_key(self.relations.as_deref().unwrap_or_default(), to);
+        let key = infer_key(self.relations.as_deref().unwrap_or_default(), to);
         let source = self.sources.get(to, key, body);
         let states = self.states(body, source)?;
         if on.text()? == IDENTIFIER {
@@ -112,7 +112,7 @@ impl<'a> Reader<'a, '_> {
         let mut join = condition::translate(&condition, &sources[start], &sources[source], states.include_deleted)?;
         join.tests.extend(states.tests);
         if is_join {
-            self.sources.all[source].doubt_key(|column| join.matches.contains_key(column));
+            self.sources.all[source].drop_key_if_shared(|column| join.matches.contains_key(column));
         }
         self.below(&origin, &mut |reader, node| {
             if !reader.reads(node, from) {
@@ -129,7 +129,7 @@ impl<'a> Reader<'a, '_> {
             Rows::Node(node) => each(self, *node),
             Rows::Nothing => Some(Rows::Nothing),
             Rows::Select(select) => {
-                self.spend(1 + select.size())?;
+                self.count_steps(1 + select.size())?;
                 select.try_map(|rows| self.below(rows, each)).map(Rows::Select)
             }
         }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::findings::{Findings, Weight};
+use super::findings::{Findings, Severity};
 use super::located::At;
 use crate::base::error::{FILE_UNREADABLE, IMPORT_INVALID, Result};
 use crate::base::text;
@@ -71,25 +71,25 @@ impl<'a> Files<'a> {
             let role = named.map(|(_, role)| *role);
             has_aggregation |= role == Some(Role::Aggregation);
             let extension = path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-            let report = |weight, text: &str| findings.of_file(weight, &name, text);
+            let report = |severity, text: &str| findings.of_file(severity, &name, text);
             match extension.as_str() {
-                code if CODE.contains(&code) => report(Weight::Lost, "user code is not run"),
+                code if CODE.contains(&code) => report(Severity::Lost, "user code is not run"),
                 "json" | "yaml" | "yml" => match (parse(&path, extension == "json"), role) {
                     (Ok((value, _)), None) if value.get("projections").is_none() => {
-                        report(Weight::Note, "not read: it is none of the files that the import knows");
+                        report(Severity::Note, "not read: it is none of the files that the import knows");
                     }
                     (Ok((value, tree)), _) => {
                         let role = role.unwrap_or(Role::Storer);
                         files.push(File { name, value, tree, role, is_used: Cell::new(false) });
                     }
-                    (Err(why), Some(_)) => report(Weight::Invalid, &why),
-                    (Err(why), None) => report(Weight::Lost, &why),
+                    (Err(why), Some(_)) => report(Severity::Invalid, &why),
+                    (Err(why), None) => report(Severity::Lost, &why),
                 },
-                _ => report(Weight::Note, "not read: it is neither JSON nor YAML"),
+                _ => report(Severity::Note, "not read: it is neither JSON nor YAML"),
             }
         }
         if !has_aggregation && !files.iter().any(|file| file.role == Role::Storer) {
-            let unread = findings.of(Weight::Lost).into_iter().map(|line| format!("\n  {line}")).collect::<String>();
+            let unread = findings.of(Severity::Lost).into_iter().map(|line| format!("\n  {line}")).collect::<String>();
             let why = format!("it holds no aggregation.json and no configuration of a Projection Storer{unread}");
             return Err(IMPORT_INVALID.error(why).within(folder.display()));
         }
@@ -124,8 +124,8 @@ impl<'a> Files<'a> {
         for file in self.files.iter().filter(|file| !file.is_used.get()) {
             // Each Fast Data service mounts its own copy of a file, so an unused duplicate is no loss.
             let is_copy = self.files.iter().any(|other| other.is_used.get() && other.value == file.value);
-            let weight = if is_copy || file.role != Role::ViewKey { Weight::Note } else { Weight::Lost };
-            self.findings.of_file(weight, &file.name, "not used: no aggregation.json goes with it");
+            let severity = if is_copy || file.role != Role::ViewKey { Severity::Note } else { Severity::Lost };
+            self.findings.of_file(severity, &file.name, "not used: no aggregation.json goes with it");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Weight {
+pub enum Severity {
     /// Fast Data would reject this too. No pipeline is printed.
     Invalid,
     /// This could not be converted. The pipeline is printed without it, and the command exits with 1.
@@ -14,7 +14,7 @@ pub enum Weight {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Finding {
-    pub weight: Weight,
+    pub severity: Severity,
     pub file: String,
     pub line: Option<u64>,
     /// The path of a value within the file, or empty.
@@ -31,16 +31,16 @@ impl Findings {
         self.0.borrow_mut().insert(finding);
     }
 
-    pub fn of_file(&self, weight: Weight, file: &str, text: impl ToString) {
-        self.add(Finding { weight, file: file.to_owned(), line: None, place: String::new(), text: text.to_string() });
+    pub fn of_file(&self, severity: Severity, file: &str, text: impl ToString) {
+        self.add(Finding { severity, file: file.to_owned(), line: None, place: String::new(), text: text.to_string() });
     }
 
     /// The findings of one severity as lines of text, sorted by file and line.
-    pub fn of(&self, weight: Weight) -> Vec<String> {
+    pub fn of(&self, severity: Severity) -> Vec<String> {
         let describe = |Finding { file, line, place, text, .. }: &Finding| {
             let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
             format!("{file}{line}{}{place}: {text}", if place.is_empty() { "" } else { ", " })
         };
-        self.0.borrow().iter().filter(|finding| finding.weight == weight).map(describe).collect()
+        self.0.borrow().iter().filter(|finding| finding.severity == severity).map(describe).collect()
     }
 }

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use serde_json::Value;
 
 use super::files::File;
-use super::findings::{Finding, Findings, Weight};
+use super::findings::{Finding, Findings, Severity};
 use crate::pipeline::{Place, suggestion};
 
 #[derive(Clone)]
@@ -22,13 +22,13 @@ impl<'a> At<'a> {
         Self { file, value: &file.value, place: Place::default(), findings }
     }
 
-    fn report(&self, weight: Weight, text: impl Display) {
+    fn report(&self, severity: Severity, text: impl Display) {
         let (file, line) = (self.file.name.clone(), self.file.tree.locate(&self.place).map(|(line, _)| line));
-        self.findings.add(Finding { weight, file, line, place: self.place.to_string(), text: text.to_string() });
+        self.findings.add(Finding { severity, file, line, place: self.place.to_string(), text: text.to_string() });
     }
 
     pub fn invalid<T>(&self, text: impl Display) -> Option<T> {
-        self.report(Weight::Invalid, text);
+        self.report(Severity::Invalid, text);
         None
     }
 
@@ -39,11 +39,11 @@ impl<'a> At<'a> {
 
     /// Like `lost`, for a caller that continues with the rest of the value.
     pub fn lose(&self, text: impl Display) {
-        self.report(Weight::Lost, text);
+        self.report(Severity::Lost, text);
     }
 
     pub fn note(&self, text: impl Display) {
-        self.report(Weight::Note, text);
+        self.report(Severity::Note, text);
     }
 
     /// Reports the wrong type. The message never includes the value, which may be a secret.

@@ -30,7 +30,7 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn expression(&mut self, at: &At<'a>, scope: &Scope<'a>) -> Option<Expr> {
-        self.spend(1)?;
+        self.count_steps(1)?;
         match (at.value, at.get("_select")) {
             (Value::String(text), _) if is_field(text) => self.reference(text, at, scope),
             (_, Some(select)) => {
@@ -94,7 +94,7 @@ impl<'a> Reader<'a, '_> {
             Rows::Node(node) => *node,
             Rows::Nothing => return Some(Expr::NULL),
             Rows::Select(select) => {
-                self.spend(1 + select.size())?;
+                self.count_steps(1 + select.size())?;
                 // Only some of the projections in a `_select` may have the field. The others give null.
                 let has =
                     |reader: &Self, rows: &Rows| rows.nodes().iter().any(|node| reader.find(*node, field).is_some());

@@ -26,7 +26,7 @@ use std::path::Path;
 use crate::base::error::{Error, IMPORT_INCOMPLETE, IMPORT_INVALID, PIPELINE_INVALID, Result};
 use crate::cli::draft::{Draft, Subject};
 use files::{Files, Role};
-use findings::{Findings, Weight};
+use findings::{Findings, Severity};
 use sources::Sources;
 pub use variables::warn_of_variables;
 
@@ -52,14 +52,14 @@ pub fn fast_data(folder: &Path) -> Result<Imported> {
     files.all(Role::Updates).for_each(|file| storer::read_updates(&file, &mut sources));
     files.report_unused();
 
-    let (invalid, lost) = (findings.of(Weight::Invalid), findings.of(Weight::Lost));
+    let (invalid, lost) = (findings.of(Severity::Invalid), findings.of(Severity::Lost));
     if !invalid.is_empty() {
         let also = if lost.is_empty() { String::new() } else { format!("\nand not carried over, {}", listed(&lost)) };
         return Err(IMPORT_INVALID.error(format_args!("{}{also}", listed(&invalid))));
     }
     let mut draft = Draft::new(sources.system.as_deref().unwrap_or(&files.folder_name));
     draft.comment(Subject::File, "Imported from Fast Data by `viewkeeper import fast-data`.");
-    let notes = findings.of(Weight::Note);
+    let notes = findings.of(Severity::Note);
     for (heading, lines) in [("NOT CARRIED OVER:", &lost), ("Notes:", &notes)] {
         if !lines.is_empty() {
             draft.comment(Subject::File, "");

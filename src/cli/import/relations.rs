@@ -52,7 +52,7 @@ pub fn are_shared(relations: &[Relation<'_>], projection: &str, fields: &[String
 
 /// The projection's key, as far as the conditions show it. Empty if they are ambiguous, because a key with too few
 /// fields would merge different rows.
-pub fn evident_key(relations: &[Relation<'_>], projection: &str) -> Vec<String> {
+pub fn infer_key(relations: &[Relation<'_>], projection: &str) -> Vec<String> {
     let (many, single): (Vec<_>, Vec<_>) = relations.iter().partition(|relation| relation.is_many);
     let owning: BTreeSet<_> = many.iter().filter(|own| own.from == projection).map(|own| own.side(true)).collect();
     let lookups: Vec<_> = single.into_iter().filter(|own| own.to == projection).collect();

@@ -43,7 +43,7 @@ impl Source {
     }
 
     /// Replaces a guessed key with the placeholder if several rows turn out to share all of its columns.
-    pub fn doubt_key(&mut self, is_shared: impl Fn(&String) -> bool) {
+    pub fn drop_key_if_shared(&mut self, is_shared: impl Fn(&String) -> bool) {
         if self.fields.is_none() && self.projection.key.iter().all(is_shared) {
             self.projection.key = vec![UNKNOWN_KEY.to_owned()];
         }

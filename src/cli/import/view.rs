@@ -98,7 +98,7 @@ impl<'a> Reader<'a, '_> {
         likely.dedup();
         let known = self.relations.as_deref().unwrap_or_default();
         if likely.is_empty() || relations::are_shared(known, projection, &likely) {
-            likely = relations::evident_key(known, projection);
+            likely = relations::infer_key(known, projection);
         }
         let index = self.sources.get(projection, likely, body);
         self.tree.add(name, index, None, false, Join::default());

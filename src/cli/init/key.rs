@@ -8,7 +8,7 @@ use crate::base::value::{field, fields};
 /// The most columns to look for in a joined key, such as GoldenGate's `7_north`.
 const MAX_JOINED: usize = 8;
 /// Limits the search: columns with equal values multiply the ways to split a joined key.
-const MAX_READINGS: usize = 256;
+const MAX_SPLITS: usize = 256;
 
 /// The columns that a record's key names: as an object's members, or in StringConverter's `Struct{a=1,b=2}`.
 pub fn named(bytes: &[u8], object: Option<&RawDocument>, row: Option<&RawDocument>) -> Option<Vec<String>> {
@@ -27,7 +27,7 @@ pub fn named(bytes: &[u8], object: Option<&RawDocument>, row: Option<&RawDocumen
     Some(columns).filter(|columns| !columns.is_empty())
 }
 
-fn spelling(value: RawBsonRef<'_>) -> Option<String> {
+fn as_text(value: RawBsonRef<'_>) -> Option<String> {
     match value {
         RawBsonRef::String(text) => Some(text.to_owned()),
         RawBsonRef::Int32(number) => Some(number.to_string()),
@@ -46,14 +46,14 @@ fn bare(bytes: &[u8]) -> String {
     }
 }
 
-fn readings(key: &str, row: &RawDocument, so_far: &[String], tries: &mut usize, found: &mut Vec<Vec<String>>) {
+fn find_splits(key: &str, row: &RawDocument, so_far: &[String], tries: &mut usize, found: &mut Vec<Vec<String>>) {
     for (name, value) in fields(row).filter(|(name, _)| !so_far.iter().any(|taken| taken == name.as_str())) {
-        let Some(rest) = spelling(value).and_then(|value| key.strip_prefix(&value)) else { continue };
+        let Some(rest) = as_text(value).and_then(|value| key.strip_prefix(&value)) else { continue };
         let Some(left) = tries.checked_sub(1) else { return };
         *tries = left;
         let columns = [so_far, &[name.as_str().to_owned()]].concat();
         match rest.strip_prefix('_') {
-            Some(rest) if columns.len() < MAX_JOINED => readings(rest, row, &columns, tries, found),
+            Some(rest) if columns.len() < MAX_JOINED => find_splits(rest, row, &columns, tries, found),
             None if rest.is_empty() => found.push(columns),
             _ => {}
         }
@@ -61,10 +61,10 @@ fn readings(key: &str, row: &RawDocument, so_far: &[String], tries: &mut usize, 
 }
 
 /// The columns whose values, joined with "_", reproduce the most record keys. They must reproduce over half.
-pub fn spelt(records: &[(&[u8], &RawDocument)]) -> Option<Vec<String>> {
+pub fn from_joined_values(records: &[(&[u8], &RawDocument)]) -> Option<Vec<String>> {
     let mut found = Vec::new();
     for (key, row) in records {
-        readings(&bare(key), row, &[], &mut MAX_READINGS.clone(), &mut found);
+        find_splits(&bare(key), row, &[], &mut MAX_SPLITS.clone(), &mut found);
     }
     commonest(found).filter(|(_, count)| count * 2 > records.len()).map(|(columns, _)| columns)
 }
@@ -73,7 +73,7 @@ pub fn spelt(records: &[(&[u8], &RawDocument)]) -> Option<Vec<String>> {
 pub fn guessed(topic: &str, rows: &[&RawDocument]) -> Option<Vec<String>> {
     let table = names::words(&names::projections(&[topic])[0]);
     let is_id = |name: &str| names::words(name) == ["id"] || names::stem(name) == Some(table.clone());
-    let is_filled = |name: &str| rows.iter().all(|row| field(row, name).and_then(spelling).is_some());
+    let is_filled = |name: &str| rows.iter().all(|row| field(row, name).and_then(as_text).is_some());
     let name = fields(rows.first()?).map(|(name, _)| name.as_str()).find(|name| is_id(name) && is_filled(name))?;
     Some(vec![name.to_owned()])
 }

@@ -7,7 +7,7 @@ use super::names::{stem, words};
 use super::table::{Column, Table};
 
 /// A link is ruled out if the column has this many distinct values, and none is a key of the fully read table.
-const CONVINCING_MISSES: usize = 5;
+const MIN_MISSES_TO_REJECT: usize = 5;
 const MAX_CANDIDATES: usize = 5;
 
 pub struct Link {
@@ -31,7 +31,7 @@ fn may_hold(column: &Column, target: &Table, key: &str) -> bool {
         })
     };
     let (own, keys) = (column.distinct(), key.distinct());
-    let misses = !target.is_partial && own.len() >= CONVINCING_MISSES && own.is_disjoint(keys);
+    let misses = !target.is_partial && own.len() >= MIN_MISSES_TO_REJECT && own.is_disjoint(keys);
     kind(column).is_none_or(|own| Some(own) == kind(key)) && !misses
 }
 
@@ -64,7 +64,7 @@ impl Name {
 }
 
 /// How many leading parts two topic names share. It breaks ties in favour of a table in the same schema.
-fn nearness(a: &Table, b: &Table) -> usize {
+fn shared_prefix_len(a: &Table, b: &Table) -> usize {
     let (a, b) = (a.projection.topic.rsplit_once('.'), b.projection.topic.rsplit_once('.'));
     a.zip(b).map_or(0, |((a, _), (b, _))| a.split('.').zip(b.split('.')).take_while(|(a, b)| a == b).count())
 }
@@ -82,7 +82,8 @@ pub fn find(tables: &[Table]) -> Vec<Link> {
                 let is_parent = *to == from && name.stem.as_ref().is_some_and(|stem| *stem == ["parent"]);
                 let score = if is_parent { 100 } else { name.points_at(words, key)? };
                 let target = &tables[*to];
-                may_hold(column, target, &target.projection.key[0]).then(|| ((score, nearness(table, target)), *to))
+                may_hold(column, target, &target.projection.key[0])
+                    .then(|| ((score, shared_prefix_len(table, target)), *to))
             });
             let mut scored: Vec<_> = scored.collect();
             scored.sort_unstable();

@@ -31,7 +31,7 @@ pub struct Drafted {
 pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted> {
     let (mut tables, mut notes) = (Vec::new(), Vec::new());
     for sample in samples {
-        match Table::study(&sample, &mut decoder).await.map_err(|error| error.within(&sample.topic))? {
+        match Table::from_sample(&sample, &mut decoder).await.map_err(|error| error.within(&sample.topic))? {
             Ok(mut table) => {
                 table.projection.source = sample.connector;
                 tables.push(table);

@@ -15,7 +15,7 @@ use crate::pipeline::Projection;
 use crate::pipeline::spec::{Encoding, Format, OnEnvelope};
 
 /// What a record's value is.
-pub enum Seen {
+pub enum Probed {
     Tombstone,
     /// Holds the decoder's name for this kind of record, such as "heartbeat".
     NotARow(&'static str),
@@ -78,11 +78,11 @@ pub async fn object(decoder: &mut Decoder, bytes: &[u8]) -> Result<Option<RawDoc
     Ok(read_as(decoder, Format::Basic, &[], bytes).await?.ok().and_then(row))
 }
 
-pub async fn value(decoder: &mut Decoder, bytes: &[u8]) -> Result<Seen> {
+pub async fn value(decoder: &mut Decoder, bytes: &[u8]) -> Result<Probed> {
     let enveloped = read_as(decoder, Format::Debezium, &[], bytes).await?;
     match enveloped {
-        Ok(Event::NotARow("tombstone")) => return Ok(Seen::Tombstone),
-        Ok(Event::NotARow(what)) => return Ok(Seen::NotARow(what)),
+        Ok(Event::NotARow("tombstone")) => return Ok(Probed::Tombstone),
+        Ok(Event::NotARow(what)) => return Ok(Probed::NotARow(what)),
         _ => {}
     }
     let whole = object(decoder, bytes).await?;
@@ -91,13 +91,13 @@ pub async fn value(decoder: &mut Decoder, bytes: &[u8]) -> Result<Seen> {
         let is_debeziums = matches!(format, Format::Debezium | Format::DebeziumFlat);
         let origin = if is_debeziums { origin } else { Origin::Other };
         let (encoding, has_schema) = (encoding(bytes), has_schema(bytes));
-        Seen::Change(Box::new(Found { format, encoding, has_schema, row, key, origin }))
+        Probed::Change(Box::new(Found { format, encoding, has_schema, row, key, origin }))
     };
     let Some(whole) = whole else {
         // `basic` rejects a row that is marked as deleted, so try the flattened Debezium format.
         return Ok(match read_as(decoder, Format::DebeziumFlat, &[], bytes).await? {
             Ok(_) => found(Format::DebeziumFlat, None, None),
-            Err(error) => Seen::Unreadable(error),
+            Err(error) => Probed::Unreadable(error),
         });
     };
     let has = |names: &[&str]| names.iter().any(|name| field(&whole, name).is_some());

@@ -33,7 +33,7 @@ impl Sample {
     }
 
     /// Sets `connector` from the heartbeat topics among `all`, the names of all topics.
-    fn among(self, all: &[String]) -> Self {
+    fn with_connector(self, all: &[String]) -> Self {
         let is_own = |prefix: &&str| self.topic.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.'));
         let prefixes = all.iter().filter_map(|topic| topic.strip_prefix(HEARTBEATS)).filter(is_own);
         Self { connector: prefixes.max_by_key(|prefix| prefix.len()).map(str::to_owned), ..self }
@@ -83,7 +83,10 @@ pub fn of_events(events: impl Iterator<Item = Result<Entry>>, wanted: impl Fn(&s
         }
     }
     let all = Vec::from_iter(samples.keys().cloned());
-    Ok(choose(all.clone(), wanted)?.iter().filter_map(|topic| Some(samples.remove(topic)?.among(&all))).collect())
+    Ok(choose(all.clone(), wanted)?
+        .iter()
+        .filter_map(|topic| Some(samples.remove(topic)?.with_connector(&all)))
+        .collect())
 }
 
 pub async fn of_kafka(broker: &KafkaBroker, wanted: impl Fn(&str) -> bool) -> Attempt<Vec<Sample>> {
@@ -99,7 +102,7 @@ pub async fn of_kafka(broker: &KafkaBroker, wanted: impl Fn(&str) -> bool) -> At
                     return Err(KAFKA_UNREACHABLE.error(format_args!("{name} keeps changing while it is read")).into());
                 }
                 sample => {
-                    samples.push(sample?.among(&all));
+                    samples.push(sample?.with_connector(&all));
                     break;
                 }
             }

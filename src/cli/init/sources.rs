@@ -16,11 +16,11 @@ pub fn declare(tables: &mut [Table], draft: &mut Draft, notes: &mut Vec<String>)
         let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
         let note =
             format!("no heartbeats were found for {topic}{more}, so nothing would notice if a connector stopped");
-        let mend = format!(
+        let fix = format!(
             "Set the connector's heartbeat.interval.ms to 10000, and name the topic of its heartbeats in the spec, \
              as in sources: [{{name: {prefix}, heartbeatTopic: {HEARTBEATS}{prefix}}}]"
         );
-        draft.comment(Subject::File, format!("- {note}. {mend}"));
+        draft.comment(Subject::File, format!("- {note}. {fix}"));
         notes.push(note);
         if connectors.len() == 1 {
             return;

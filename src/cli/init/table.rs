@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use bson::{RawBson, RawBsonRef, RawDocument};
 
 use super::key::{self, commonest};
-use super::probe::{self, Found, Seen};
+use super::probe::{self, Found, Probed};
 use super::sample::Sample;
 use super::secrets::looks_secret;
 use super::toast::{self, Origin};
@@ -52,14 +52,14 @@ type Changes<'a> = [(&'a Message, Box<Found>)];
 
 impl Table {
     /// The inner error says why the topic cannot be a projection.
-    pub async fn study(sample: &Sample, decoder: &mut Decoder) -> Result<Result<Self, String>> {
+    pub async fn from_sample(sample: &Sample, decoder: &mut Decoder) -> Result<Result<Self, String>> {
         let (mut changes, mut others) = (Vec::new(), Vec::new());
         for message in &sample.messages {
             match probe::value(decoder, message.value.as_deref().unwrap_or_default()).await? {
-                Seen::Change(found) => changes.push((message, found)),
-                Seen::Tombstone => {}
-                Seen::NotARow(what) => others.push(format!("it holds {what} records, not rows")),
-                Seen::Unreadable(error) => others.push(format!("its records cannot be read ({error})")),
+                Probed::Change(found) => changes.push((message, found)),
+                Probed::Tombstone => {}
+                Probed::NotARow(what) => others.push(format!("it holds {what} records, not rows")),
+                Probed::Unreadable(error) => others.push(format!("its records cannot be read ({error})")),
             }
         }
         // A flattened Debezium topic may mark only its deletes, so that its other records look like `basic`.
@@ -97,8 +97,8 @@ impl Table {
             table.warnings.push(format!("the records' keys name no columns, so `key: [{}]` is a guess", key[0]));
             table.projection.key = key;
         } else {
-            let mend = "give the table a primary key, or set the connector's message.key.columns";
-            return Ok(Err(format!("its records have no key that tells their columns; {mend}")));
+            let fix = "give the table a primary key, or set the connector's message.key.columns";
+            return Ok(Err(format!("its records have no key that tells their columns; {fix}")));
         }
         table.note_lost_columns(&rows);
         table.leave_out_secrets();
@@ -253,5 +253,5 @@ async fn stated_key(changes: &Changes<'_>, decoder: &mut Decoder) -> Result<Opti
             None => bare.extend(row.filter(|_| !bytes.is_empty()).map(|row| (bytes, row))),
         }
     }
-    Ok(commonest(named).map(|(columns, _)| columns).or_else(|| key::spelt(&bare)))
+    Ok(commonest(named).map(|(columns, _)| columns).or_else(|| key::from_joined_values(&bare)))
 }

@@ -65,7 +65,7 @@ fn declared(record: &[u8]) -> Vec<String> {
 
 /// `record` is the value of one of the table's records.
 pub fn warning(origin: &Origin, columns: &[Column], record: &[u8]) -> Option<String> {
-    let mend = match origin {
+    let fix = match origin {
         Origin::Postgres(Some(table)) => format!("run ALTER TABLE {table} REPLICA IDENTITY FULL, unless it is set"),
         Origin::Postgres(None) => "give the table REPLICA IDENTITY FULL".to_owned(),
         Origin::Unknown => "if the table is PostgreSQL's, give it REPLICA IDENTITY FULL".to_owned(),
@@ -77,9 +77,6 @@ pub fn warning(origin: &Origin, columns: &[Column], record: &[u8]) -> Option<Str
     };
     let names: Vec<_> = columns.iter().filter(is_at_risk).map(|column| column.name.as_str()).collect();
     (!names.is_empty()).then(|| {
-        format!(
-            "Debezium can send null for a large value of {} that an update did not change; {mend}",
-            names.join(", ")
-        )
+        format!("Debezium can send null for a large value of {} that an update did not change; {fix}", names.join(", "))
     })
 }

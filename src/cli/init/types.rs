@@ -58,7 +58,7 @@ pub fn advise(column: &Column) -> Option<Advice> {
     } else if texts.as_ref().is_some_and(|texts| texts.iter().all(is_json)) {
         suggest("json")
     } else if is_named(&TIME) {
-        let target = counted_time(&values, is_named(&["date", "day", "on"]))?;
+        let target = guess_time_unit(&values, is_named(&["date", "day", "on"]))?;
         suggest(&crate::pipeline::spec::Cast { target, or_null: false }.to_string())
     } else {
         None
@@ -66,7 +66,7 @@ pub fn advise(column: &Column) -> Option<Advice> {
 }
 
 /// Guesses the unit of integer times from the median's size: 10 digits are seconds since 1970, and 13 milliseconds.
-fn counted_time(values: &[RawBsonRef<'_>], may_be_days: bool) -> Option<Target> {
+fn guess_time_unit(values: &[RawBsonRef<'_>], may_be_days: bool) -> Option<Target> {
     let size = |value: &RawBsonRef<'_>| value.as_i64().or(value.as_i32().map(i64::from)).map(i64::unsigned_abs);
     let mut sizes: Vec<_> = values.iter().map(size).collect::<Option<_>>()?;
     sizes.sort_unstable();

@@ -16,7 +16,7 @@ const MAX_OWNED_DEPTH: usize = 3;
 const MAX_LOOKUP_DEPTH: usize = 2;
 
 /// Table names that usually own the rows that refer to them, however few columns the table has.
-const PARTIES: [&str; 8] = ["customer", "client", "user", "account", "member", "person", "patient", "order"];
+const LIKELY_OWNERS: [&str; 8] = ["customer", "client", "user", "account", "member", "person", "patient", "order"];
 const LOOKUPS: [&str; 10] =
     ["type", "status", "category", "kind", "country", "region", "city", "currency", "language", "tenant"];
 
@@ -31,7 +31,7 @@ fn ownership(link: &Link, tables: &[Table]) -> u8 {
         0
     } else if child.projection.key.starts_with(&link.columns) {
         3
-    } else if is_among(&PARTIES) {
+    } else if is_among(&LIKELY_OWNERS) {
         2
     } else {
         (parent.columns.len() > 2).into()

@@ -31,7 +31,7 @@ pub struct Preview {
     /// In `_id` order.
     pub documents: Vec<RawDocumentBuf>,
     /// The pipeline's topics and topic patterns for which the events file has no record.
-    pub silent_topics: Vec<String>,
+    pub topics_without_events: Vec<String>,
     pub warnings: Vec<Error>,
 }
 
@@ -86,13 +86,14 @@ pub async fn preview(
             lines.entry(topic).or_default().push(line);
         }
     }
-    let mut silent_topics: Vec<_> = listed.into_iter().filter(|topic| !lines.contains_key(*topic)).cloned().collect();
-    let survey = Sample::read(&context).await?;
+    let mut topics_without_events: Vec<_> =
+        listed.into_iter().filter(|topic| !lines.contains_key(*topic)).cloned().collect();
+    let sample = Sample::read(&context).await?;
     for (stream, projection) in context.streams.iter().zip(context.pipeline.projections()) {
-        members::contest(&context, &survey, stream).map_or(Ok(()), Err)?;
-        match survey.logs.as_ref().map_or(&[][..], |logs| logs.newcomers_of(stream)) {
-            [] => silent_topics.extend(projection.topic_pattern.clone()),
-            topics => context.enrol(stream, topics.to_vec()).await?,
+        members::pattern_conflict(&context, &sample, stream).map_or(Ok(()), Err)?;
+        match sample.kafka.as_ref().map_or(&[][..], |kafka| kafka.new_topics_of(stream)) {
+            [] => topics_without_events.extend(projection.topic_pattern.clone()),
+            topics => context.add_to_union(stream, topics.to_vec()).await?,
         }
     }
 
@@ -123,17 +124,17 @@ pub async fn preview(
     for (index, projection) in pipeline.projections().iter().enumerate() {
         columns::first_error(columns::of_projection(projection, &catalogues[&index]))?;
     }
-    pipeline.views.iter().try_for_each(|view| columns::allow(pipeline, view, &catalogues))?;
-    Ok(Preview { documents, warnings: columns::warnings(pipeline, &catalogues), silent_topics })
+    pipeline.views.iter().try_for_each(|view| columns::check_view(pipeline, view, &catalogues))?;
+    Ok(Preview { documents, warnings: columns::warnings(pipeline, &catalogues), topics_without_events })
 }
 
 async fn has_finished(context: &Context, is_ingest: bool) -> Attempt<bool> {
-    let survey = Sample::read(context).await?;
+    let sample = Sample::read(context).await?;
     Ok(context.streams.iter().filter(|stream| stream.is_source() == is_ingest).all(|stream| {
-        let mut ends = survey.logs.iter().flat_map(|logs| logs.bounds_of(stream));
+        let mut ends = sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream));
         let is_read = ends.all(|(partition, bounds)| {
-            survey.checkpoint(stream, partition).is_some_and(|at| at.position >= bounds.end)
+            sample.checkpoint(stream, partition).is_some_and(|at| at.position >= bounds.end)
         });
-        is_read && !survey.is_backfilling(stream)
+        is_read && !sample.is_backfilling(stream)
     }))
 }

@@ -42,7 +42,7 @@ pub fn cast(json: &Json<'_>, of: &Type, target: Target, depth: usize) -> Result 
 }
 
 /// A timestamp as text, if it has digits below the millisecond. Dropping them could make two keys equal.
-pub fn whole_instant(json: &Json<'_>, of: &Type) -> Option<String> {
+pub fn precise_timestamp_text(json: &Json<'_>, of: &Type) -> Option<String> {
     let value = matches!(of, Type::Timestamp(_) | Type::Structured).then(|| convert(json, of, 1).ok())??;
     let Typed::Instant { millis, nanos } = Typed::of(value.as_raw_bson_ref())? else { return None };
     let nanoseconds = i128::from(millis) * 1_000_000 + i128::from(nanos);

@@ -14,7 +14,7 @@ use bson::{Binary, RawArrayBuf, RawBson, RawDocumentBuf};
 
 use super::wire::{Json, Object, Type};
 use crate::base::value::{MAX_DOCUMENT_BYTES, shown};
-pub use cast::{cast, whole_instant};
+pub use cast::{cast, precise_timestamp_text};
 
 /// The most levels of arrays and objects in a value. Even in the deepest embed, that stays within MongoDB's 100.
 pub const MAX_DEPTH: usize = 64;

@@ -88,7 +88,7 @@ impl Exact {
     }
 
     /// Whether these are the digits of that double, as a program that prints doubles would write them.
-    fn spells(&self, double: f64) -> bool {
+    fn round_trips(&self, double: f64) -> bool {
         match self.significant().len() {
             0 => true,
             1..=15 if double.is_normal() => true,
@@ -111,7 +111,7 @@ pub fn untyped(text: &str) -> Result {
         return Ok(narrowest(whole));
     }
     let exact = Exact::parse(text).ok_or(Mismatch::Not("a number"))?;
-    let double = text.parse().ok().filter(|&double| text.contains(['.', 'e', 'E']) && exact.spells(double));
+    let double = text.parse().ok().filter(|&double| text.contains(['.', 'e', 'E']) && exact.round_trips(double));
     Ok(double.map_or_else(|| exact.to_bson(), RawBson::Double))
 }
 
@@ -163,9 +163,9 @@ fn exact(json: &Json<'_>, scale: Option<i32>) -> Result<Exact> {
 
 /// If `scale` is given, text is read as base64. A JSON number or a `{scale, value}` object carries its own scale.
 pub fn decimal(json: &Json<'_>, scale: Option<i32>) -> Result {
-    exact(json, scale).map(|exact| exact.to_bson()).or_else(|misfit| {
+    exact(json, scale).map(|exact| exact.to_bson()).or_else(|mismatch| {
         let special = digits(json).and_then(special).and_then(|number| number.to_string().parse().ok());
-        special.map(RawBson::Decimal128).ok_or(misfit)
+        special.map(RawBson::Decimal128).ok_or(mismatch)
     })
 }
 

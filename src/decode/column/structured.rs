@@ -6,19 +6,19 @@ use crate::pipeline::spec::Unit;
 
 /// Calls `then` with the value as another precision mode would send it, so that the same conversions and casts apply.
 pub fn read(json: &Json<'_>, then: impl FnOnce(&Json<'_>, &Type) -> Result) -> Result {
-    let misfit = || Mismatch::Not("the parts of a date or a time");
-    let Json::Object(raw) = json else { return Err(misfit()) };
+    let mismatch = || Mismatch::Not("the parts of a date or a time");
+    let Json::Object(raw) = json else { return Err(mismatch()) };
     let parts = Object::parse(raw)?;
     match parts.text("specialValue").as_deref() {
         Some("POSITIVE_INFINITY") => return then(&Json::Text("infinity".into()), &Type::IsoTimestamp),
         Some("NEGATIVE_INFINITY") => return then(&Json::Text("-infinity".into()), &Type::IsoTimestamp),
-        Some(_) => return Err(misfit()),
+        Some(_) => return Err(mismatch()),
         None => {}
     }
     // `None` for a part that the type lacks.
     let part = |name, range: std::ops::RangeInclusive<i64>| match parts.get(name) {
         None | Some(Json::Null) => Ok(None),
-        Some(number) => number.integer().filter(|number| range.contains(number)).map(Some).ok_or_else(misfit),
+        Some(number) => number.integer().filter(|number| range.contains(number)).map(Some).ok_or_else(mismatch),
     };
     let (hour, minute, second) = (part("hour", 0..=24)?, part("minute", 0..=59)?, part("second", 0..=59)?);
     let seconds = hour.unwrap_or(0) * 3600 + minute.unwrap_or(0) * 60 + second.unwrap_or(0);
@@ -46,7 +46,7 @@ pub fn read(json: &Json<'_>, then: impl FnOnce(&Json<'_>, &Type) -> Result) -> R
         (None, None, None) if hour.is_some() => {
             then(&Json::Number(&(seconds * 1_000_000_000 + nanos).to_string()), &Type::Time(Unit::Nanos))
         }
-        _ => Err(misfit()),
+        _ => Err(mismatch()),
     }
 }
 

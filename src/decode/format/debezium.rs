@@ -1,6 +1,6 @@
 //! Reads Debezium's envelope: `op`, `before`, `after` and `source`.
 
-use super::envelope::check_cells;
+use super::envelope::reject_wrapped_values;
 use super::{extent, image, mongodb, no_row, unknown_operation, wrong_format};
 use crate::base::error::Result;
 use crate::decode::Event;
@@ -16,10 +16,10 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>, origin: &Object<'_>) -> R
     match &*operation {
         "t" => Ok(Event::Truncate { source: record.source }),
         "m" if members.has("message") => Ok(Event::NotARow("message")),
-        "c" | "r" | "u" | "d" if mongodb::wrote(members, origin) => mongodb::read(record, members, &operation),
+        "c" | "r" | "u" | "d" if mongodb::is_mongodb(members, origin) => mongodb::read(record, members, &operation),
         "c" | "r" | "u" => {
             let after = image(envelope, "after")?.ok_or_else(|| no_row(&operation))?;
-            check_cells(record, &after)?;
+            reject_wrapped_values(record, &after)?;
             let before = if operation == "u" { image(envelope, "before")? } else { None };
             let extent = match extent(record, Some(&operation)) {
                 // Oracle writes a LOB after its row, so even an insert may lack it.
@@ -30,7 +30,7 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>, origin: &Object<'_>) -> R
         }
         "d" => {
             let before = image(envelope, "before")?;
-            before.iter().try_for_each(|before| check_cells(record, before))?;
+            before.iter().try_for_each(|before| reject_wrapped_values(record, before))?;
             record.delete(before.as_ref())
         }
         other => Err(unknown_operation(other)),

@@ -8,7 +8,7 @@ use crate::pipeline::spec::{Format, OnEnvelope};
 
 /// The kind of value that a signature requires of a member.
 #[derive(Clone, Copy)]
-enum Holds {
+enum Expected {
     Anything,
     Text,
     Number,
@@ -21,11 +21,11 @@ enum Holds {
     OneOf(&'static [&'static str]),
 }
 
-struct Shape {
+struct Signature {
     name: &'static str,
     /// Each must be present under one of its names. The rarest is first, so an ordinary row costs only that check.
-    members: &'static [(&'static [&'static str], Holds)],
-    mend: Fix,
+    members: &'static [(&'static [&'static str], Expected)],
+    fix: Fix,
 }
 
 enum Fix {
@@ -35,8 +35,8 @@ enum Fix {
 }
 
 const IMAGES: &[&str] = &["before", "after"];
-const ORACLE_OPERATIONS: Holds = Holds::OneOf(&["I", "U", "D", "T", "R"]);
-const DEBEZIUM_OPERATIONS: Holds = Holds::OneOf(&["c", "r", "u", "d", "t"]);
+const ORACLE_OPERATIONS: Expected = Expected::OneOf(&["I", "U", "D", "T", "R"]);
+const DEBEZIUM_OPERATIONS: Expected = Expected::OneOf(&["c", "r", "u", "d", "t"]);
 const DEBEZIUM: Fix = Fix::Format(Format::Debezium, "debezium");
 const GOLDEN_GATE: Fix = Fix::Format(Format::GoldenGate, "golden-gate");
 const CLOUD_EVENTS: Fix = Fix::Source(
@@ -45,62 +45,62 @@ const CLOUD_EVENTS: Fix = Fix::Source(
 );
 const USE_DEBEZIUM: Fix = Fix::Source("capture the table with Debezium, and set `format: debezium`");
 
-const SHAPES: [Shape; 11] = [
-    Shape {
+const SIGNATURES: [Signature; 11] = [
+    Signature {
         name: "Debezium's envelope",
-        members: &[(&["op"], DEBEZIUM_OPERATIONS), (&["source"], Holds::Object), (IMAGES, Holds::Anything)],
-        mend: DEBEZIUM,
+        members: &[(&["op"], DEBEZIUM_OPERATIONS), (&["source"], Expected::Object), (IMAGES, Expected::Anything)],
+        fix: DEBEZIUM,
     },
-    Shape {
+    Signature {
         name: "GoldenGate's envelope",
         members: &[
             (&["op_type"], ORACLE_OPERATIONS),
-            (&["pos"], Holds::Anything),
-            (&["table", "op_ts"], Holds::Text),
-            (IMAGES, Holds::ObjectOrNull),
+            (&["pos"], Expected::Anything),
+            (&["table", "op_ts"], Expected::Text),
+            (IMAGES, Expected::ObjectOrNull),
         ],
-        mend: GOLDEN_GATE,
+        fix: GOLDEN_GATE,
     },
-    Shape {
+    Signature {
         name: "in GoldenGate's row format",
         members: &[
             (&["op_type"], ORACLE_OPERATIONS),
-            (&["pos"], Holds::Anything),
-            (&["table"], Holds::Text),
-            (&["op_ts"], Holds::Text),
+            (&["pos"], Expected::Anything),
+            (&["table"], Expected::Text),
+            (&["op_ts"], Expected::Text),
         ],
-        mend: Fix::Source(
+        fix: Fix::Source(
             "set the handler's format=json or avro_op (messageFormatting=op in the Kafka Connect handler), and \
              `format: golden-gate`",
         ),
     },
-    Shape {
+    Signature {
         name: "a change event of Confluent's Oracle CDC connector",
-        members: &[(&["op_type"], ORACLE_OPERATIONS), (&["scn"], Holds::Anything), (&["table"], Holds::Text)],
-        mend: Fix::Source(
+        members: &[(&["op_type"], ORACLE_OPERATIONS), (&["scn"], Expected::Anything), (&["table"], Expected::Text)],
+        fix: Fix::Source(
             "set its output.op.type.field=__op, output.op.type.delete.value=d and output.op.type.truncate.value=t, \
              and `format: debezium-flat`",
         ),
     },
-    Shape {
+    Signature {
         name: "a change event of Canal",
         members: &[
-            (&["isDdl"], Holds::Flag),
-            (&["data"], Holds::Anything),
-            (&["type"], Holds::Text),
-            (&["database"], Holds::Anything),
-            (&["table"], Holds::Anything),
+            (&["isDdl"], Expected::Flag),
+            (&["data"], Expected::Anything),
+            (&["type"], Expected::Text),
+            (&["database"], Expected::Anything),
+            (&["table"], Expected::Anything),
         ],
-        mend: Fix::Source("capture the table with Debezium (in TiCDC, protocol=debezium), and set `format: debezium`"),
+        fix: Fix::Source("capture the table with Debezium (in TiCDC, protocol=debezium), and set `format: debezium`"),
     },
-    Shape {
+    Signature {
         name: "a change event of Maxwell",
         members: &[
-            (&["database"], Holds::Text),
-            (&["table"], Holds::Text),
+            (&["database"], Expected::Text),
+            (&["table"], Expected::Text),
             (
                 &["type"],
-                Holds::OneOf(&[
+                Expected::OneOf(&[
                     "insert",
                     "update",
                     "delete",
@@ -109,62 +109,62 @@ const SHAPES: [Shape; 11] = [
                     "bootstrap-complete",
                 ]),
             ),
-            (&["ts"], Holds::Number),
-            (&["data"], Holds::Object),
+            (&["ts"], Expected::Number),
+            (&["data"], Expected::Object),
         ],
-        mend: Fix::Source("capture the table with Debezium's MySQL connector, and set `format: debezium`"),
+        fix: Fix::Source("capture the table with Debezium's MySQL connector, and set `format: debezium`"),
     },
-    Shape {
+    Signature {
         name: "a CloudEvents envelope",
         members: &[
-            (&["specversion"], Holds::OneOf(&["1.0", "0.3"])),
-            (&["id"], Holds::Text),
-            (&["source"], Holds::Text),
-            (&["type"], Holds::Text),
+            (&["specversion"], Expected::OneOf(&["1.0", "0.3"])),
+            (&["id"], Expected::Text),
+            (&["source"], Expected::Text),
+            (&["type"], Expected::Text),
             // A table's JSON column is text.
-            (&["data"], Holds::Object),
+            (&["data"], Expected::Object),
         ],
-        mend: CLOUD_EVENTS,
+        fix: CLOUD_EVENTS,
     },
-    Shape {
+    Signature {
         name: "a CloudEvents envelope",
-        members: &[(&["specversion"], Holds::Text), (&["iodebeziumop", "data_base64"], Holds::Text)],
-        mend: CLOUD_EVENTS,
+        members: &[(&["specversion"], Expected::Text), (&["iodebeziumop", "data_base64"], Expected::Text)],
+        fix: CLOUD_EVENTS,
     },
-    Shape {
+    Signature {
         name: "an event of a MongoDB change stream",
         members: &[
-            (&["operationType"], Holds::OneOf(&["insert", "update", "replace", "delete"])),
-            (&["documentKey"], Holds::Anything),
-            (&["ns"], Holds::Object),
+            (&["operationType"], Expected::OneOf(&["insert", "update", "replace", "delete"])),
+            (&["documentKey"], Expected::Anything),
+            (&["ns"], Expected::Object),
         ],
-        mend: Fix::Source("capture the collection with Debezium's MongoDB connector, and set `format: debezium`"),
+        fix: Fix::Source("capture the collection with Debezium's MongoDB connector, and set `format: debezium`"),
     },
-    Shape {
+    Signature {
         name: "a change event of AWS DMS",
-        members: &[(&["metadata"], Holds::ObjectWith(&["record-type", "operation"]))],
-        mend: USE_DEBEZIUM,
+        members: &[(&["metadata"], Expected::ObjectWith(&["record-type", "operation"]))],
+        fix: USE_DEBEZIUM,
     },
-    Shape {
+    Signature {
         name: "a change event of wal2json",
         members: &[
-            (&["action"], Holds::OneOf(&["I", "U", "D"])),
-            (&["table"], Holds::Text),
-            (&["columns", "identity"], Holds::Array),
+            (&["action"], Expected::OneOf(&["I", "U", "D"])),
+            (&["table"], Expected::Text),
+            (&["columns", "identity"], Expected::Array),
         ],
-        mend: USE_DEBEZIUM,
+        fix: USE_DEBEZIUM,
     },
 ];
 
 /// These names are common, so the value must also have no other members.
-const APICURIO: Shape = Shape {
+const APICURIO: Signature = Signature {
     name: "in the wrapper of Apicurio's ExtJsonConverter",
-    members: &[(&["schemaId"], Holds::Number), (&["payload"], Holds::Object)],
-    mend: Fix::Source("set the connector's key.converter and value.converter to JsonConverter"),
+    members: &[(&["schemaId"], Expected::Number), (&["payload"], Expected::Object)],
+    fix: Fix::Source("set the connector's key.converter and value.converter to JsonConverter"),
 };
 
-impl Holds {
-    fn admits(self, raw: &str) -> bool {
+impl Expected {
+    fn accepts(self, raw: &str) -> bool {
         match self {
             Self::Anything => true,
             Self::Text => raw.starts_with('"'),
@@ -181,37 +181,37 @@ impl Holds {
     }
 }
 
-impl Shape {
+impl Signature {
     fn fits(&self, value: &Object<'_>) -> bool {
-        let has = |name: &&str, holds: Holds| value.raw(name).is_some_and(|raw| holds.admits(raw));
+        let has = |name: &&str, holds: Expected| value.raw(name).is_some_and(|raw| holds.accepts(raw));
         self.members.iter().all(|(names, holds)| names.iter().any(|name| has(name, *holds)))
     }
 }
 
 /// The error for a value that is a change event of a format other than the projection's.
 pub fn foreign(record: &Record<'_>, value: &Object<'_>) -> Option<Error> {
-    let (name, mend) = match SHAPES.iter().find(|shape| shape.fits(value)) {
-        Some(shape) => (shape.name, &shape.mend),
-        None if value.len() == 2 && APICURIO.fits(value) => (APICURIO.name, &APICURIO.mend),
+    let (name, fix) = match SIGNATURES.iter().find(|shape| shape.fits(value)) {
+        Some(shape) => (shape.name, &shape.fix),
+        None if value.len() == 2 && APICURIO.fits(value) => (APICURIO.name, &APICURIO.fix),
         None if value.len() == 1 => return foreign(record, &value.object("payload").filter(|inner| inner.len() > 1)?),
-        None => ("an envelope", around_a_row(record, value)?),
+        None => ("an envelope", generic_envelope(record, value)?),
     };
-    Some(match mend {
+    Some(match fix {
         Fix::Format(format, _) if *format == record.projection.format => return None,
         Fix::Format(_, format) => {
             UNKNOWN_SHAPE.error(format_args!("the value is {name}, not a row; it looks like `format: {format}`"))
         }
-        Fix::Source(mend) => FOREIGN_ENVELOPE.error(format_args!("the value is {name}, not a row; {mend}")),
+        Fix::Source(fix) => FOREIGN_ENVELOPE.error(format_args!("the value is {name}, not a row; {fix}")),
     })
 }
 
 /// Recognises any other envelope: the key columns are inside `before` or `after`, not at the top level as in a row.
-fn around_a_row(record: &Record<'_>, value: &Object<'_>) -> Option<&'static Fix> {
+fn generic_envelope(record: &Record<'_>, value: &Object<'_>) -> Option<&'static Fix> {
     let is_keyed = |row: &Object<'_>| record.projection.key.iter().all(|column| row.has(column));
     if is_keyed(value) || !IMAGES.iter().any(|name| value.object(name).is_some_and(|image| is_keyed(&image))) {
         return None;
     }
-    let has = |name, operations: Holds| value.raw(name).is_some_and(|raw| operations.admits(raw));
+    let has = |name, operations: Expected| value.raw(name).is_some_and(|raw| operations.accepts(raw));
     Some(match (has("op", DEBEZIUM_OPERATIONS), has("op_type", ORACLE_OPERATIONS)) {
         (true, _) => &DEBEZIUM,
         (_, true) => &GOLDEN_GATE,
@@ -220,7 +220,7 @@ fn around_a_row(record: &Record<'_>, value: &Object<'_>) -> Option<&'static Fix>
 }
 
 /// Rejects a row in which each value has a wrapper, such as `{"value": 1, "set": true}` or `{"string": "x"}`.
-pub fn check_cells(record: &Record<'_>, row: &Image<'_>) -> Result<()> {
+pub fn reject_wrapped_values(record: &Record<'_>, row: &Image<'_>) -> Result<()> {
     let why = match record.projection.on_envelope {
         OnEnvelope::Halt if has_yugabyte_cells(&row.members) => {
             "the row's values are YugabyteDB's {value, set} cells; add the connector's PGCompatible transform, with \
@@ -240,7 +240,7 @@ fn has_yugabyte_cells(row: &Object<'_>) -> bool {
     let is_cell = |raw: &str| {
         raw.starts_with('{')
             && Object::parse(raw).is_ok_and(|cell| {
-                cell.len() == 2 && cell.has("value") && cell.raw("set").is_some_and(|set| Holds::Flag.admits(set))
+                cell.len() == 2 && cell.has("value") && cell.raw("set").is_some_and(|set| Expected::Flag.accepts(set))
             })
     };
     let mut values = row.iter().filter(|(name, raw)| *raw != "null" && !name.starts_with("__")).peekable();
@@ -259,15 +259,15 @@ fn has_avro_unions(record: &Record<'_>, row: &Object<'_>) -> bool {
     let branch = |raw: &str| {
         // Check the first member's name before parsing, so that a large object is seldom parsed twice.
         let name = raw.split('"').nth(1)?;
-        let (is_primitive, admits): (bool, fn(&str) -> bool) = match name {
-            "string" | "bytes" => (true, |raw| Holds::Text.admits(raw)),
+        let (is_primitive, accepts): (bool, fn(&str) -> bool) = match name {
+            "string" | "bytes" => (true, |raw| Expected::Text.accepts(raw)),
             "int" | "long" => (true, |raw| raw.parse::<i64>().is_ok()),
             "float" | "double" => (true, |raw| raw.parse::<f64>().is_ok()),
-            "boolean" => (true, |raw| Holds::Flag.admits(raw)),
+            "boolean" => (true, |raw| Expected::Flag.accepts(raw)),
             _ if name.contains('.') || matches!(name, "array" | "map") => (false, |_| true),
             _ => return None,
         };
-        admits(Object::parse(raw).ok().filter(|union| union.len() == 1)?.raw(name)?).then_some(is_primitive)
+        accepts(Object::parse(raw).ok().filter(|union| union.len() == 1)?.raw(name)?).then_some(is_primitive)
     };
     let mut objects = row.iter().filter(|(_, raw)| raw.starts_with('{'));
     objects.try_fold(false, |any, (_, raw)| Some(any | branch(raw)?)) == Some(true)

@@ -42,7 +42,7 @@ fn read_row(record: &Record<'_>, mut row: Image<'_>) -> Result<Event> {
     {
         return Err(error);
     }
-    envelope::check_cells(record, &row)?;
+    envelope::reject_wrapped_values(record, &row)?;
     let flagged = match members.get("__deleted") {
         None | Some(Json::Null) => Some(false),
         Some(Json::Bool(flag)) => Some(flag),

@@ -29,14 +29,14 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
             let before = before.map(|mut before| {
                 for column in &record.projection.key {
                     match (before.members.raw(column), after.members.raw(column)) {
-                        (Some(raw), None) => after.members.supply(column, raw),
-                        (None, Some(raw)) => before.members.supply(column, raw),
+                        (Some(raw), None) => after.members.insert_if_absent(column, raw),
+                        (None, Some(raw)) => before.members.insert_if_absent(column, raw),
                         _ => {}
                     }
                 }
                 // A column that only `before` has did not change. Copying it may complete the projection's `columns`.
                 for column in record.projection.columns.iter().flatten() {
-                    before.members.raw(column).into_iter().for_each(|raw| after.members.supply(column, raw));
+                    before.members.raw(column).into_iter().for_each(|raw| after.members.insert_if_absent(column, raw));
                 }
                 before
             });

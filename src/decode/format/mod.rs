@@ -27,7 +27,9 @@ pub fn read(record: &Record<'_>, value: Payload<'_>, origin: &Object<'_>) -> Res
 fn read_keyed(record: &Record<'_>, value: Payload<'_>, origin: &Object<'_>) -> Result<Event> {
     let format = record.projection.format;
     let value = match value {
-        Payload::Object(value) if value.members.repeats => return Err(BAD_VALUE.error("the value names a field twice")),
+        Payload::Object(value) if value.members.has_duplicates => {
+            return Err(BAD_VALUE.error("the value names a field twice"));
+        }
         Payload::Object(value) => value,
         Payload::Other(json, _) => {
             return Err(UNKNOWN_SHAPE.error(format_args!("the value is {}, not an object", json.kind())));
@@ -36,7 +38,7 @@ fn read_keyed(record: &Record<'_>, value: Payload<'_>, origin: &Object<'_>) -> R
         // tombstone if it has no usable key, or if the projection needs an event time.
         Payload::Nothing
             if matches!(format, Format::Debezium | Format::GoldenGate)
-                && (record.projection.event_time.is_some() || record.stated_key()?.is_none()) =>
+                && (record.projection.event_time.is_some() || record.record_key()?.is_none()) =>
         {
             return Ok(Event::NotARow("tombstone"));
         }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::no_row;
 use crate::base::error::{BAD_KEY, BAD_VALUE, Result, UNKNOWN_SHAPE};
-use crate::decode::edit::{MEND_CAPTURE, below, column_of};
+use crate::decode::edit::{FIX_CAPTURE, column_of, strip_field};
 use crate::decode::image::Extent;
 use crate::decode::row::Record;
 use crate::decode::wire::{Image, Json, Object, Payload, Type};
@@ -14,7 +14,7 @@ use crate::decode::{Change, Edit, Event, Kind, Unchanged};
 use crate::pipeline::spec::Format;
 
 /// Whether the envelope is the MongoDB connector's, with its documents as strings.
-pub fn wrote(envelope: &Object<'_>, source: &Object<'_>) -> bool {
+pub fn is_mongodb(envelope: &Object<'_>, source: &Object<'_>) -> bool {
     let in_text = |name| envelope.raw(name).is_some_and(|raw| raw.starts_with("\"{"));
     match source.text("connector") {
         Some(connector) => connector == "mongodb" && !envelope.raw("after").is_some_and(|raw| raw.starts_with('{')),
@@ -28,7 +28,7 @@ pub fn id_in_key(record: &Record<'_>, value: &Payload<'_>, source: &Object<'_>) 
         return None;
     }
     // A tombstone does not name its connector. That is harmless, as it only follows a delete.
-    let is_ours = || matches!(value, Payload::Object(envelope) if wrote(&envelope.members, source));
+    let is_ours = || matches!(value, Payload::Object(envelope) if is_mongodb(&envelope.members, source));
     let id = match record.key.as_ref().ok()? {
         Payload::Object(Image { members, .. }) if members.iter().next()?.0.starts_with('$') => {
             let members: Vec<_> = members.iter().map(|(name, raw)| format!("{}:{raw}", Value::from(name))).collect();
@@ -51,7 +51,7 @@ pub fn id_in_key(record: &Record<'_>, value: &Payload<'_>, source: &Object<'_>) 
 
 pub fn key(id: &str) -> Payload<'_> {
     let mut members = Object::default();
-    members.supply("_id", id);
+    members.insert_if_absent("_id", id);
     Payload::Object(Image { members, of: Type::Extended })
 }
 
@@ -84,7 +84,7 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
         Some(Json::Array(raw)) => Json::items(raw).map_err(|error| BAD_VALUE.error(format_args!("`{name}`: {error}"))),
         _ => Ok(Vec::new()),
     };
-    let is_stored = |path: &str| record.projection.stores(record.projection.present_name(column_of(path)));
+    let is_stored = |path: &str| record.projection.stores(record.projection.current_name(column_of(path)));
     let mut edits = Vec::new();
     for truncated in list("truncatedArrays")? {
         let parts = if let Json::Object(raw) = truncated { Object::parse(raw).ok() } else { None }.unwrap_or_default();
@@ -102,19 +102,24 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
     for removed in list("removedFields")? {
         match removed {
             Json::Text(path) if path.contains('.') => edits.push((path.into_owned(), Edit::Remove)),
-            Json::Text(name) => changed.members.supply(&name, "null"),
+            Json::Text(name) => changed.members.insert_if_absent(&name, "null"),
             _ => return Err(BAD_VALUE.error("`removedFields` holds more than names")),
         }
     }
     edits.retain(|(path, _)| is_stored(path));
     for (path, _) in &mut edits {
         let column = column_of(path);
-        *path = [record.projection.present_name(column), &path[column.len()..]].concat();
+        *path = [record.projection.current_name(column), &path[column.len()..]].concat();
     }
     // A cast changes the stored value, so a path into the source's value cannot be applied to it.
-    match record.projection.types.keys().find(|column| edits.iter().any(|(path, _)| below(path, column).is_some())) {
+    match record
+        .projection
+        .types
+        .keys()
+        .find(|column| edits.iter().any(|(path, _)| strip_field(path, column).is_some()))
+    {
         Some(column) => Err(UNKNOWN_SHAPE.error(format_args!(
-            "the update has no `after`, and changes part of {column:?}, which has a cast; {MEND_CAPTURE}"
+            "the update has no `after`, and changes part of {column:?}, which has a cast; {FIX_CAPTURE}"
         ))),
         None => Ok(edits),
     }

@@ -51,9 +51,9 @@ impl Schema {
         let mut source = Source { rest: datum, overrun: false };
         // The library's own messages may quote the data.
         let value = reader.read_value(&mut source).ok().filter(|_| source.rest.is_empty() && !source.overrun);
-        let misfit = || part.malformed("does not fit its Avro schema: it is cut short, damaged or nested too deeply");
-        write(&value.ok_or_else(misfit)?, &self.of, text).ok_or_else(misfit)?;
-        Payload::parse(text, self.of.clone()).map_err(|_| misfit())
+        let mismatch = || part.malformed("does not fit its Avro schema: it is cut short, damaged or nested too deeply");
+        write(&value.ok_or_else(mismatch)?, &self.of, text).ok_or_else(mismatch)?;
+        Payload::parse(text, self.of.clone()).map_err(|_| mismatch())
     }
 }
 

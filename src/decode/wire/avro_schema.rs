@@ -20,14 +20,14 @@ pub fn read(text: &str, references: &[String]) -> Result<(Value, Type)> {
     let parse = |text: &str| serde_json::from_str::<Value>(text).map_err(|error| error.to_string());
     let references = references.iter().map(|text| parse(text)).collect::<Result<Vec<_>>>()?;
     let mut reader = Reader::default();
-    references.iter().for_each(|schema| reader.offer(schema, ""));
+    references.iter().for_each(|schema| reader.collect_named(schema, ""));
     reader.read(&parse(text)?, "", MAX_DEPTH)
 }
 
 #[derive(Default)]
 struct Reader<'a> {
     /// Named types that the references define, each with the namespace around it.
-    offered: HashMap<String, (&'a Value, String)>,
+    referenced: HashMap<String, (&'a Value, String)>,
     /// The named types read so far, each with its name in the layout.
     defined: HashMap<String, (String, Type)>,
 }
@@ -41,43 +41,43 @@ fn full_name(name: &str, namespace: &str) -> (String, String) {
     }
 }
 
-fn declared_name(schema: &Value, around: &str) -> Option<(String, String)> {
-    Some(full_name(schema["name"].as_str()?, schema["namespace"].as_str().unwrap_or(around)))
+fn declared_name(schema: &Value, outer_namespace: &str) -> Option<(String, String)> {
+    Some(full_name(schema["name"].as_str()?, schema["namespace"].as_str().unwrap_or(outer_namespace)))
 }
 
 impl<'a> Reader<'a> {
-    fn offer(&mut self, schema: &'a Value, around: &str) {
-        let mut namespace = around.to_owned();
-        if let Some((name, own)) = declared_name(schema, around) {
-            self.offered.insert(name, (schema, std::mem::replace(&mut namespace, own)));
+    fn collect_named(&mut self, schema: &'a Value, outer_namespace: &str) {
+        let mut namespace = outer_namespace.to_owned();
+        if let Some((name, own)) = declared_name(schema, outer_namespace) {
+            self.referenced.insert(name, (schema, std::mem::replace(&mut namespace, own)));
         }
         let fields = schema["fields"].as_array().into_iter().flatten().map(|field| &field["type"]);
         let inner = ["items", "values"].into_iter().filter_map(|name| schema.get(name));
         for schema in fields.chain(inner).chain(schema.as_array().into_iter().flatten()) {
-            self.offer(schema, &namespace);
+            self.collect_named(schema, &namespace);
         }
     }
 
-    fn read(&mut self, schema: &Value, around: &str, depth: usize) -> Result<(Value, Type)> {
+    fn read(&mut self, schema: &Value, outer_namespace: &str, depth: usize) -> Result<(Value, Type)> {
         let depth = depth.checked_sub(1).ok_or("it is nested too deeply")?;
         let (layout, plain) = match (schema, schema["type"].as_str()) {
-            (Value::String(name), _) => return self.by_name(name, around, depth),
-            (Value::Array(branches), _) => return self.union(branches, around, depth),
-            (_, Some("record" | "error" | "enum" | "fixed")) => return self.define(schema, around, depth),
+            (Value::String(name), _) => return self.by_name(name, outer_namespace, depth),
+            (Value::Array(branches), _) => return self.union(branches, outer_namespace, depth),
+            (_, Some("record" | "error" | "enum" | "fixed")) => return self.define(schema, outer_namespace, depth),
             (_, Some("array")) => {
-                let (items, of) = self.read(&schema["items"], around, depth)?;
+                let (items, of) = self.read(&schema["items"], outer_namespace, depth)?;
                 (json!({"type": "array", "items": items}), Type::Array(Arc::new(of)))
             }
             (_, Some("map")) => {
-                let (values, of) = self.read(&schema["values"], around, depth)?;
+                let (values, of) = self.read(&schema["values"], outer_namespace, depth)?;
                 (json!({"type": "map", "values": values}), Type::Map(Arc::new((Type::Text, of))))
             }
-            _ => self.read(schema.get("type").ok_or("a type is missing")?, around, depth)?,
+            _ => self.read(schema.get("type").ok_or("a type is missing")?, outer_namespace, depth)?,
         };
         Ok((layout, logical(plain, schema)?))
     }
 
-    fn by_name(&mut self, name: &str, around: &str, depth: usize) -> Result<(Value, Type)> {
+    fn by_name(&mut self, name: &str, outer_namespace: &str, depth: usize) -> Result<(Value, Type)> {
         let primitive = match name {
             "null" => Type::Any,
             "boolean" => Type::Bool,
@@ -87,12 +87,12 @@ impl<'a> Reader<'a> {
             "string" => Type::Text,
             "bytes" => Type::Bytes,
             _ => {
-                for name in [&full_name(name, around).0, name] {
+                for name in [&full_name(name, outer_namespace).0, name] {
                     if let Some((alias, of)) = self.defined.get(name) {
                         return Ok((json!(alias), of.clone()));
                     }
-                    if let Some((schema, around)) = self.offered.remove(name) {
-                        return self.read(schema, &around, depth);
+                    if let Some((schema, outer_namespace)) = self.referenced.remove(name) {
+                        return self.read(schema, &outer_namespace, depth);
                     }
                 }
                 return Err(format!("the type {name:?} is not defined"));
@@ -101,8 +101,8 @@ impl<'a> Reader<'a> {
         Ok((json!(name), primitive))
     }
 
-    fn union(&mut self, branches: &[Value], around: &str, depth: usize) -> Result<(Value, Type)> {
-        let read = branches.iter().map(|branch| self.read(branch, around, depth));
+    fn union(&mut self, branches: &[Value], outer_namespace: &str, depth: usize) -> Result<(Value, Type)> {
+        let read = branches.iter().map(|branch| self.read(branch, outer_namespace, depth));
         let (layout, types): (Vec<Value>, Vec<Type>) = read.collect::<Result<_>>()?;
         let mut present = layout.iter().zip(&types).filter(|(branch, _)| *branch != "null");
         let of = match (present.next(), present.next()) {
@@ -112,8 +112,8 @@ impl<'a> Reader<'a> {
         Ok((layout.into(), of))
     }
 
-    fn define(&mut self, schema: &Value, around: &str, depth: usize) -> Result<(Value, Type)> {
-        let (name, namespace) = declared_name(schema, around).ok_or("a named type has no name")?;
+    fn define(&mut self, schema: &Value, outer_namespace: &str, depth: usize) -> Result<(Value, Type)> {
+        let (name, namespace) = declared_name(schema, outer_namespace).ok_or("a named type has no name")?;
         if let Some((alias, of)) = self.defined.get(&name) {
             return Ok((json!(alias), of.clone()));
         }
@@ -137,7 +137,7 @@ impl<'a> Reader<'a> {
                 (json!({"type": "record", "name": alias, "fields": layout?}), Type::Struct(fields))
             }
         };
-        let of = logical(plain.named(&name, &Value::Null)?, schema)?;
+        let of = logical(plain.with_logical_type(&name, &Value::Null)?, schema)?;
         self.defined.insert(name, (alias, of.clone()));
         Ok((layout, of))
     }
@@ -146,7 +146,7 @@ impl<'a> Reader<'a> {
         let read = |field: &Value| {
             let name = field["name"].as_str().ok_or("a field has no name")?;
             let (layout, of) = self.read(&field["type"], namespace, depth)?;
-            types.push((name.to_owned(), of.of_field(field)));
+            types.push((name.to_owned(), of.with_default_of(field)));
             Ok(json!({"name": name, "type": layout}))
         };
         record["fields"].as_array().ok_or("a record has no fields")?.iter().map(read).collect()
@@ -165,7 +165,7 @@ fn logical(plain: Type, schema: &Value) -> Result<Type> {
         ("timestamp-nanos", Type::Long) => Type::Timestamp(Unit::Nanos),
         _ => {
             let name = schema["connect.name"].as_str().unwrap_or_default();
-            plain.named(name, &schema["connect.parameters"])?
+            plain.with_logical_type(name, &schema["connect.parameters"])?
         }
     })
 }

@@ -64,11 +64,14 @@ fn read(schema: &Value) -> Result<Type, String> {
         "map" => Type::Map(Arc::new((read(&schema["keys"])?, read(&schema["values"])?))),
         "struct" => {
             let fields = schema["fields"].as_array().into_iter().flatten().map(|field| {
-                Ok((field["field"].as_str().ok_or("a field has no name")?.to_owned(), read(field)?.of_field(field)))
+                Ok((
+                    field["field"].as_str().ok_or("a field has no name")?.to_owned(),
+                    read(field)?.with_default_of(field),
+                ))
             });
             Type::Struct(Arc::new(fields.collect::<Result<_, String>>()?))
         }
         other => return Err(format!("\"{other:.32}\" is not a type of Kafka Connect")),
     };
-    plain.named(schema["name"].as_str().unwrap_or_default(), &schema["parameters"])
+    plain.with_logical_type(schema["name"].as_str().unwrap_or_default(), &schema["parameters"])
 }

@@ -95,7 +95,7 @@ impl<'a> Json<'a> {
 pub struct Object<'a> {
     members: Vec<(Cow<'a, str>, &'a str)>,
     /// Whether a name came twice. The last value was kept, as PostgreSQL does in a JSON column.
-    pub repeats: bool,
+    pub has_duplicates: bool,
 }
 
 impl<'a> Object<'a> {
@@ -135,7 +135,7 @@ impl<'a> Object<'a> {
     }
 
     /// Adds a member unless there is one of that name.
-    pub fn supply(&mut self, name: &str, raw: &'a str) {
+    pub fn insert_if_absent(&mut self, name: &str, raw: &'a str) {
         if !self.has(name) {
             self.members.push((name.to_owned().into(), raw));
         }
@@ -149,14 +149,14 @@ impl<'a> Object<'a> {
         // For the few members of most objects, comparing each pair is quicker than hashing.
         let distinct = |(at, member): (usize, &(Cow<'a, str>, _))| members[..at].iter().all(|m| m.0 != member.0);
         if members.len() <= 64 && members.iter().enumerate().all(distinct) {
-            return Self { members, repeats: false };
+            return Self { members, has_duplicates: false };
         }
         let mut object = Self::default();
         let mut places = HashMap::with_capacity(members.len());
         for (name, raw) in members {
             let place = *places.entry(name.clone()).or_insert(object.len());
             match object.members.get_mut(place) {
-                Some(earlier) => (earlier.1, object.repeats) = (raw, true),
+                Some(earlier) => (earlier.1, object.has_duplicates) = (raw, true),
                 None => object.members.push((name, raw)),
             }
         }

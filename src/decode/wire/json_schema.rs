@@ -26,10 +26,11 @@ pub fn read(schema: &Value) -> Result<Type, String> {
             let mut fields: Vec<_> = schema["properties"].as_object().into_iter().flatten().collect();
             // Put the fields in column order, so that `Type::member` finds each without a search.
             fields.sort_by_key(|(_, field)| field["connect.index"].as_u64());
-            let fields = fields.into_iter().map(|(name, field)| Ok((name.clone(), read(field)?.of_field(field))));
+            let fields =
+                fields.into_iter().map(|(name, field)| Ok((name.clone(), read(field)?.with_default_of(field))));
             Type::Struct(Arc::new(fields.collect::<Result<_, String>>()?))
         }
         _ => Type::Any,
     };
-    plain.named(schema["title"].as_str().unwrap_or_default(), &schema["connect.parameters"])
+    plain.with_logical_type(schema["title"].as_str().unwrap_or_default(), &schema["connect.parameters"])
 }

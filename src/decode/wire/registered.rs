@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::{Type, avro, json_schema};
 use crate::base::error::{Result, SCHEMA_UNUSABLE};
-use crate::decode::registry::{Found, SchemaId};
+use crate::decode::registry::{FetchedSchema, SchemaId};
 
 const CACHE_ENTRIES: usize = 4096;
 
@@ -18,7 +18,7 @@ pub enum Schema {
 }
 
 impl Schema {
-    pub fn parse(found: &Found) -> Result<Self> {
+    pub fn parse(found: &FetchedSchema) -> Result<Self> {
         match &*found.kind {
             "AVRO" => Ok(Self::Avro(avro::Schema::parse(&found.schema, &found.references)?.into())),
             "JSON" => {

@@ -64,7 +64,7 @@ impl Type {
     }
 
     /// Wraps the type in `Defaulted` if the field's schema has a default other than null.
-    pub fn of_field(self, field: &Value) -> Self {
+    pub fn with_default_of(self, field: &Value) -> Self {
         if field["default"].is_null() { self } else { Self::Defaulted(Arc::new(self)) }
     }
 
@@ -81,7 +81,7 @@ impl Type {
     }
 
     /// Applies a logical type of Kafka Connect or Debezium. One that is not known here keeps its plain type.
-    pub fn named(self, name: &str, parameters: &Value) -> Result<Self, String> {
+    pub fn with_logical_type(self, name: &str, parameters: &Value) -> Result<Self, String> {
         let parameter = |name| parameter(&parameters[name]);
         let at_source = parameters["__debezium.source.column.type"].as_str().unwrap_or_default().to_ascii_uppercase();
         if matches!(self, Self::Text) && ["NUMERIC", "DECIMAL", "NUMBER"].iter().any(|it| at_source.starts_with(it)) {

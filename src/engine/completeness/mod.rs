@@ -24,7 +24,7 @@ use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::{After, Doubt};
 use crate::store::formats::reload::{Outdated, Request};
 use crate::store::formats::row::Version;
-use crate::store::formats::snapshot::{Span, State, Sweep, table_of};
+use crate::store::formats::snapshot::{SnapshotSpan, State, Sweep, table_of};
 use steps::Step;
 
 const MAX_SIMILAR: usize = 3;
@@ -49,7 +49,8 @@ pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
         (None, _) if context.registration.format < FORMAT => Finding::default(),
         (basis, Feeds::Projection(index)) => {
             let (projection, checkpoints) = (&context.pipeline.projections()[index], sample.stored.of(stream));
-            let found = Case { context, sample, stream, projection, checkpoints, basis, records: &records }.judge();
+            let found =
+                ProjectionCheck { context, sample, stream, projection, checkpoints, basis, records: &records }.judge();
             let absence = || members::absence(sample, stream).filter(|_| !projection.allow_missing_topic);
             Finding { problem: found.problem.or_else(absence), ..found }
         }
@@ -57,7 +58,7 @@ pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
             COLLECTION_REPLACED.error(format_args!("the collection {} was dropped or replaced", stream.name)),
             Step::Rebuild,
         ),
-        _ if sample.is_cut_short(stream) => {
+        _ if sample.ends_before_checkpoint(stream) => {
             finding(TRIGGERS_LOST.error(format_args!("{} was cut short", stream.topic)), None)
         }
         _ => {
@@ -71,25 +72,25 @@ pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
 }
 
 /// Each table's latest snapshot, as far as a projection's markers tell.
-pub fn spans(context: &Context, sample: &Sample, index: usize) -> Vec<Span> {
+pub fn spans(context: &Context, sample: &Sample, index: usize) -> Vec<SnapshotSpan> {
     let (stream, projection) = (&context.streams[index], &context.pipeline.projections()[index]);
     let (checkpoints, records) = (sample.stored.of(stream), &latest_records(context, sample));
-    Case { context, sample, stream, projection, checkpoints, basis: None, records }.spans()
+    ProjectionCheck { context, sample, stream, projection, checkpoints, basis: None, records }.spans()
 }
 
 /// Plans a sweep: a scan that compares the projection's rows with these snapshots.
-pub fn sweep(sample: &Sample, stream: &Stream, spans: Vec<Span>) -> Sweep {
+pub fn sweep(sample: &Sample, stream: &Stream, spans: Vec<SnapshotSpan>) -> Sweep {
     let mut tables = sample.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.tables);
     let first = tables.next();
-    let is_one_topic = stream.members.as_ref().is_none_or(|members| members.roster().members.len() <= 1);
+    let is_one_topic = stream.members.as_ref().is_none_or(|members| members.topic_list().members.len() <= 1);
     Sweep {
         left_out: vec![0; spans.len()],
         spans,
         one_table: is_one_topic && tables.all(|table| Some(table) == first),
         starts: sample
-            .logs
+            .kafka
             .iter()
-            .flat_map(|logs| logs.bounds_of(stream))
+            .flat_map(|kafka| kafka.bounds_of(stream))
             .map(|(partition, bounds)| (partition, bounds.start))
             .collect(),
         pruned_before: sample.stored.pruned_before(stream),
@@ -136,14 +137,14 @@ fn similar(missing: &str, names: &[String]) -> Vec<String> {
 }
 
 fn missing(sample: &Sample, topic: &str) -> Error {
-    TOPIC_MISSING.error(match similar(topic, &sample.inquiry.topic_names).join(", ") {
+    TOPIC_MISSING.error(match similar(topic, &sample.source_facts.topic_names).join(", ") {
         similar if similar.is_empty() => format!("the topic {topic} does not exist"),
         similar => format!("the topic {topic} does not exist; similar topics are {similar}"),
     })
 }
 
 /// The inputs for judging one projection.
-struct Case<'a> {
+struct ProjectionCheck<'a> {
     context: &'a Context,
     sample: &'a Sample,
     stream: &'a Stream,
@@ -154,7 +155,7 @@ struct Case<'a> {
     records: &'a [Version],
 }
 
-impl Case<'_> {
+impl ProjectionCheck<'_> {
     fn judge(&self) -> Finding {
         let (name, topic) = (&self.stream.name, &self.stream.topic);
         if let Some(obstacle) = members::obstacle(self.context, self.sample, self.stream) {
@@ -167,12 +168,12 @@ impl Case<'_> {
         {
             return finding(
                 RELOADING.error(format_args!("the projection {name} has yet to read its topic")),
-                Step::Adopt,
+                Step::UpdateBasis,
             );
         }
-        if let Some(logs) = self.sample.logs.as_ref().filter(|_| self.sample.topic(self.stream).is_none()) {
+        if let Some(kafka) = self.sample.kafka.as_ref().filter(|_| self.sample.topic(self.stream).is_none()) {
             let is_awaited =
-                is_new && self.projection.allow_missing_topic || !logs.newcomers_of(self.stream).is_empty();
+                is_new && self.projection.allow_missing_topic || !kafka.new_topics_of(self.stream).is_empty();
             let problem = match (&self.projection.topic_pattern, self.projection.listed_topics()) {
                 _ if is_awaited => return Finding::default(),
                 (Some(pattern), _) => TOPIC_MISSING.error(format_args!("no topic matches the pattern {pattern}")),
@@ -183,11 +184,11 @@ impl Case<'_> {
             };
             return finding(problem, None);
         }
-        let is_another_log = |checkpoint: &&Checkpoint| {
-            self.sample.logs.is_some() && self.sample.checkpoint(self.stream, checkpoint.partition).is_none()
+        let is_another_topic = |checkpoint: &&Checkpoint| {
+            self.sample.kafka.is_some() && self.sample.checkpoint(self.stream, checkpoint.partition).is_none()
         };
-        let other = self.checkpoints.iter().find(is_another_log).map(|at| self.stream.in_kafka(at.partition).topic);
-        if let Some(topic) = other.or_else(|| self.sample.is_cut_short(self.stream).then(|| topic.clone())) {
+        let other = self.checkpoints.iter().find(is_another_topic).map(|at| self.stream.in_kafka(at.partition).topic);
+        if let Some(topic) = other.or_else(|| self.sample.ends_before_checkpoint(self.stream).then(|| topic.clone())) {
             return finding(
                 TOPIC_RECREATED.error(format_args!("the topic {topic} is not the log that was read")),
                 None,
@@ -196,21 +197,21 @@ impl Case<'_> {
         self.reload().unwrap_or_else(|| self.compare())
     }
 
-    fn spans(&self) -> Vec<Span> {
+    fn spans(&self) -> Vec<SnapshotSpan> {
         let source = self.context.pipeline.spec.source_of(self.projection);
         let gap = |checkpoint: &Checkpoint| Some((checkpoint.partition, checkpoint.evidence.gaps.as_ref()?.end));
         let connector = Connector {
             records: self.records,
-            heard: source.and_then(|source| self.sample.inquiry.pulses.get(&source.name)?.heard_after),
+            heard: source.and_then(|source| self.sample.source_facts.heartbeat_states.get(&source.name)?.heard_after),
             gaps: &Vec::from_iter(self.checkpoints.iter().filter_map(gap)),
             now: self.sample.stored.now,
         };
         // Disregard a snapshot if some of its rows may have been among lost records.
-        let is_clear = |span: &Span| {
+        let is_clear = |span: &SnapshotSpan| {
             let own = self.checkpoints.iter().filter(|checkpoint| span.is_in_topic_of(checkpoint.partition));
             let mut losses =
                 own.flat_map(|checkpoint| &checkpoint.evidence.doubts).filter(|doubt| doubt.after.is_loss());
-            losses.all(|doubt| span.answers(doubt, self.checkpoints))
+            losses.all(|doubt| span.resolves(doubt, self.checkpoints))
         };
         let mut marks: Vec<_> = self.sample.stored.marks(self.stream).collect();
         marks.sort_by_key(|marks| table_of(&marks.last));
@@ -226,7 +227,7 @@ impl Case<'_> {
     }
 
     /// The snapshots that have ended, or the error for one that has not.
-    fn ended(&self) -> Result<Vec<Span>, Error> {
+    fn ended(&self) -> Result<Vec<SnapshotSpan>, Error> {
         let (open, mut ended): (Vec<_>, Vec<_>) = self.spans().into_iter().partition(|span| span.state == State::Open);
         if let Some(span) = open.iter().find(|span| self.basis.is_none_or(|basis| !basis.accepted.contains(span))) {
             let topic = self.stream.in_kafka(span.start.partition).topic;
@@ -249,7 +250,7 @@ impl Case<'_> {
         if is_replaced(self.sample, self.stream, self.basis) {
             // Restoring a dump of the whole database brings back matching rows and checkpoints, under new UUIDs.
             let is_restored = self.basis.is_some_and(|basis| basis.database != self.context.database)
-                && self.sample.inquiry.filled.contains(&self.stream.name);
+                && self.sample.source_facts.filled.contains(&self.stream.name);
             let lost = Request {
                 lost: true,
                 outdated: Outdated::everything(),
@@ -278,11 +279,11 @@ impl Case<'_> {
         let reloading = |request: &Request| {
             RELOADING.error(format_args!("the projection {name} is being reloaded, because {}", request.cause))
         };
-        let compaction = self.sample.inquiry.compaction(topic);
+        let compaction = self.sample.source_facts.compaction(topic);
         let request = self.request(compaction);
         let needs_it = request.as_ref().is_some_and(|request| request.reads) || absence(self.checkpoints) > 0;
         if needs_it
-            && self.sample.logs.is_some()
+            && self.sample.kafka.is_some()
             && compaction.is_none_or(|compaction| compaction == Compaction::Hidden)
         {
             return Some(finding(
@@ -335,11 +336,11 @@ impl Case<'_> {
         let doubt = doubt.map(|doubt| self.stream.in_kafka_terms(doubt.error()));
         let doubt = doubt.map(|doubt| doubt.within(format_args!("the projection {name} is incomplete")));
         let step = match self.checkpoints.first().and_then(|first| first.sweep.as_ref()) {
-            Some(sweep) => sweep.is_done.then(|| Step::Conclude(sweep.clone())),
+            Some(sweep) => sweep.is_done.then(|| Step::StoreCensus(sweep.clone())),
             // A row whose snapshot record was skipped does not count as left out, so wait until the skips are counted.
             None if self.sample.stored.has_uncounted_skips(self.stream) => None,
             None if is_due && self.doubts().next().is_none() && self.is_first(&spans) => {
-                Some(Step::Conclude(sweep(self.sample, self.stream, spans)))
+                Some(Step::StoreCensus(sweep(self.sample, self.stream, spans)))
             }
             None => (is_due || is_worth_repeating).then(|| Step::Sweep(sweep(self.sample, self.stream, spans))),
         };
@@ -362,10 +363,10 @@ impl Case<'_> {
     }
 
     /// Whether nothing was read before these snapshots, so that no row can be older.
-    fn is_first(&self, spans: &[Span]) -> bool {
+    fn is_first(&self, spans: &[SnapshotSpan]) -> bool {
         self.checkpoints.iter().all(|checkpoint| match &checkpoint.evidence.opening {
             _ if (checkpoint.epoch, checkpoint.pass) != (0, 0) => false,
-            Some(opening) => spans.iter().all(|span| !span.follows(opening)),
+            Some(opening) => spans.iter().all(|span| !span.began_after(opening)),
             None => checkpoint.offset == checkpoint.first_seen.start,
         })
     }

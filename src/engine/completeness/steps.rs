@@ -5,7 +5,7 @@
 use bson::DateTime;
 
 use crate::base::error::{Attempt, COLLECTION_REPLACED, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED};
-use crate::base::telemetry::{self, Place};
+use crate::base::telemetry::{self, KafkaLocation};
 use crate::engine::monitor::sample::Sample;
 use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::basis::Basis;
@@ -17,12 +17,12 @@ use crate::store::formats::snapshot::{Census, State, Sweep};
 use crate::store::{Session, finish};
 
 /// A census that found rows is repeated after this many milliseconds, or this multiple of its duration if longer.
-const CENSUS_REST: (i64, i64) = (5_000, 10);
+const CENSUS_INTERVAL: (i64, i64) = (5_000, 10);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Step {
     /// Updates the basis of a projection that has read nothing yet, and so has nothing to reload.
-    Adopt,
+    UpdateBasis,
     /// Backfills a view whose collection was dropped or replaced.
     Rebuild,
     /// Backfills a view whose trigger topic was recreated. With no trigger to read, its workers would not notice.
@@ -37,14 +37,14 @@ pub enum Step {
         is_too_slow: bool,
     },
     /// Stores the result of a census.
-    Conclude(Sweep),
+    StoreCensus(Sweep),
 }
 
 impl Step {
     /// Whether the step must wait until every partition has been read past the moment when the step became due. A
     /// snapshot's end marker may be read before its rows in other partitions.
     pub fn needs_all_read(&self) -> bool {
-        matches!(self, Self::Sweep(_) | Self::Conclude(Sweep { is_done: false, .. }))
+        matches!(self, Self::Sweep(_) | Self::StoreCensus(Sweep { is_done: false, .. }))
     }
 
     /// Applies the step in memory. Returns false, having changed nothing, if the step is not possible now.
@@ -52,12 +52,12 @@ impl Step {
         let now = sample.stored.now;
         let offsets = checkpoints.iter().map(|checkpoint| checkpoint.offset).sum();
         match (self, &mut *checkpoints) {
-            (Self::Adopt, []) => basis.wanted = None,
+            (Self::UpdateBasis, []) => basis.wanted = None,
             (Self::Rebuild | Self::Restart, all) => all.iter_mut().for_each(Checkpoint::start_backfill),
-            (Self::Adopt, _) | (_, []) => return false,
+            (Self::UpdateBasis, _) | (_, []) => return false,
             (Self::Reload { request, compacted }, all) => {
                 let bounds: Vec<_> =
-                    sample.logs.iter().flat_map(|logs| logs.bounds_of(stream)).map(|(_, bounds)| bounds).collect();
+                    sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream)).map(|(_, bounds)| bounds).collect();
                 // If retention has deleted unread records, an operator must deal with that first.
                 if bounds.len() != all.len()
                     || all.iter().zip(&bounds).any(|(checkpoint, bounds)| checkpoint.offset < bounds.start)
@@ -96,7 +96,7 @@ impl Step {
                     first.evidence.doubt(ROWS_UNCONFIRMED.error(message), After::Notice);
                 }
                 if first.reload.as_ref().is_some_and(|reload| reload.request.reads) {
-                    first.evidence.settle(ROWS_LEFT_OUT);
+                    first.evidence.clear_doubt(ROWS_LEFT_OUT);
                 }
                 if sweep.revived > 0 {
                     let message = format!("the reload brought back {} of the rows that were pruned", sweep.revived);
@@ -112,19 +112,19 @@ impl Step {
                 basis.topic = stream.topic.clone();
                 basis.outdate_census();
             }
-            (Self::Conclude(sweep), all) => {
+            (Self::StoreCensus(sweep), all) => {
                 if all[0].sweep.as_ref() != Some(sweep).filter(|sweep| sweep.is_done) {
                     return false;
                 }
                 all[0].sweep = None;
-                conclude(sweep, now, basis, all);
+                store_census(sweep, now, basis, all);
             }
         }
         true
     }
 }
 
-fn conclude(sweep: &Sweep, now: DateTime, basis: &mut Basis, checkpoints: &mut [Checkpoint]) {
+fn store_census(sweep: &Sweep, now: DateTime, basis: &mut Basis, checkpoints: &mut [Checkpoint]) {
     let before = checkpoints.to_vec();
     let whole: Vec<_> = sweep.spans.iter().filter(|span| span.state == State::Whole).collect();
     if sweep.unconfirmed == 0 && !whole.is_empty() {
@@ -134,7 +134,7 @@ fn conclude(sweep: &Sweep, now: DateTime, basis: &mut Basis, checkpoints: &mut [
                 // One topic's snapshot does not make up for records that another topic has lost.
                 let is_of_topic = matches!(doubt.after, After::Hole { .. } | After::Restore);
                 let mut spans = whole.iter().filter(|span| !is_of_topic || span.is_in_topic_of(partition)).peekable();
-                spans.peek().is_none() || !spans.all(|span| span.answers(doubt, &before))
+                spans.peek().is_none() || !spans.all(|span| span.resolves(doubt, &before))
             });
         }
     }
@@ -144,7 +144,7 @@ fn conclude(sweep: &Sweep, now: DateTime, basis: &mut Basis, checkpoints: &mut [
         spans: sweep.spans.clone(),
         left_out: counts.map(|(_, rows)| rows).sum(),
         offsets: sweep.offsets,
-        again_at: DateTime::from_millis(now.timestamp_millis() + CENSUS_REST.0.max(took * CENSUS_REST.1)),
+        again_at: DateTime::from_millis(now.timestamp_millis() + CENSUS_INTERVAL.0.max(took * CENSUS_INTERVAL.1)),
         is_outdated: false,
     });
 }
@@ -163,7 +163,7 @@ pub async fn take(context: &Context, sample: &Sample, stream: &Stream, step: &St
     if !finish(session.as_mut(), body).await? {
         return Ok(());
     }
-    let (name, place) = (&stream.name, Place::topic(&stream.topic));
+    let (name, place) = (&stream.name, KafkaLocation::topic(&stream.topic));
     match step {
         Step::Rebuild => telemetry::report(&COLLECTION_REPLACED.error(format_args!("{name} is built again")), place),
         Step::Reload { request, .. } => {
@@ -202,7 +202,7 @@ async fn write(
     if let (Step::Reload { .. } | Step::Finish { .. }, Feeds::Projection(index)) = (step, stream.feeds) {
         checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(index)).await?;
     }
-    context.registration.hold_current(session).await?;
+    context.registration.lock_current(session).await?;
     Basis { identity: identity.to_owned(), database: context.database.clone(), ..basis }.save(session).await?;
     Ok(true)
 }

@@ -6,7 +6,7 @@ use bson::RawDocument;
 use super::Housekeeping;
 use crate::base::error::Attempt;
 use crate::decode::Source;
-use crate::projection::order::{by_position, by_source, shows};
+use crate::projection::order::{by_position, by_source, reflects};
 use crate::projection::rows::versions;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::handoff::{self, Handoff, Move};
@@ -20,7 +20,7 @@ fn move_of(document: &RawDocument) -> Option<(Move, i32)> {
 }
 
 /// Whether a handoff can go: the key update's new row has arrived, or would be ignored as outdated if it did.
-fn is_over(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &Checkpoint) -> bool {
+fn is_obsolete(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &Checkpoint) -> bool {
     let source = half.map_or(Source { position: moved.position, ..Source::default() }, |half| half.source);
     let is_past =
         |version: &Version, is_live: bool| match half.filter(|_| by_source(&version.source, &source).is_none()) {
@@ -29,7 +29,7 @@ fn is_over(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &C
             None if !is_live && version.source.snapshot.is_some() => {
                 by_position(&version.source, &source).is_some_and(|order| order.is_gt())
             }
-            None => shows(&version.source, &source),
+            None => reflects(&version.source, &source),
         };
     let is_this_log = |version: &Version| version.epoch == topic.epoch;
     let record = half.unwrap_or_default();
@@ -65,7 +65,7 @@ impl Housekeeping {
                 let (Some((moved, pass)), half) = (move_of(document), Handoff::from_document(document)?.record) else {
                     continue;
                 };
-                if pass != topic.pass || is_over(&moved, half, rows.get(&moved.to), &topic) {
+                if pass != topic.pass || is_obsolete(&moved, half, rows.get(&moved.to), &topic) {
                     writes.delete.push(store::id(document).into());
                 }
             }
@@ -75,7 +75,7 @@ impl Housekeeping {
     }
 
     pub(super) async fn remove_drafts(&mut self, session: &mut dyn Session) -> Attempt<()> {
-        for (index, page) in self.next_page(session, DRAFTS, row::bookkeeping()).await? {
+        for (index, page) in self.next_page(session, DRAFTS, row::meta_fields()).await? {
             let Some(topic) = self.checkpoint(session, index).await?.filter(|topic| topic.reload.is_none()) else {
                 continue;
             };

@@ -12,12 +12,12 @@ use crate::kafka::{Message, Partition, Record, fetch_expected};
 use crate::pipeline::Projection;
 use crate::projection::order::Order;
 use crate::projection::rows::versions;
-use crate::store::formats::audit::{self, Intervention, Skip};
+use crate::store::formats::audit::{self, AuditAction, Skip};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
-use crate::store::formats::registration::Standing;
+use crate::store::formats::registration::MemberState;
 use crate::store::formats::row::{Row, Version};
-use crate::store::formats::skipped::{self, Skipped, Tally};
+use crate::store::formats::skipped::{self, Skipped, SkippedCount};
 use crate::store::formats::snapshot::State;
 use crate::store::{Fields, Query, Session, Writes, finish};
 
@@ -67,7 +67,7 @@ impl Housekeeping {
             let own: Vec<_> = history.iter().filter(|entry| entry.stream == *name).cloned().collect();
             let Some(epoch) = own.iter().map(|entry| entry.epoch).max() else { continue };
             let skips = audit::skips(&own, epoch);
-            let tally = Tally::load(session, &[name]).await?.pop().unwrap_or_default();
+            let tally = SkippedCount::load(session, &[name]).await?.pop().unwrap_or_default();
             if let Some(skip) = skips.iter().find(|skip| tally.uncounted(skip) < skip.offsets.end) {
                 self.count(session, index, skip, tally.uncounted(skip)).await?;
             }
@@ -87,7 +87,7 @@ impl Housekeeping {
         let has_left = stream.members.is_some()
             && self.context.describe(stream).await?.is_none_or(|union| union.id_of(skip.partition).is_none());
         let bounds = match has_left {
-            true if stream.standing(skip.partition) == Some(Standing::Open) => return Ok(()),
+            true if stream.standing(skip.partition) == Some(MemberState::Open) => return Ok(()),
             true => 0..0,
             false => {
                 deps.broker.bounds(vec![partition.clone()]).await?.remove(&partition).ok_or(Fault::TopicChanged)?
@@ -139,8 +139,10 @@ impl Housekeeping {
         let order = Order::of(projection);
         session.begin().await?;
         let body = async {
-            let mut tally =
-                Tally::load(session, &[&projection.name]).await?.pop().unwrap_or_else(|| Tally::new(&projection.name));
+            let mut tally = SkippedCount::load(session, &[&projection.name])
+                .await?
+                .pop()
+                .unwrap_or_else(|| SkippedCount::new(&projection.name));
             if tally.uncounted(skip) != offsets.start {
                 return Err(Fault::Fenced);
             }
@@ -183,7 +185,7 @@ impl Housekeeping {
             let rows = versions(session, projection, entries.iter().filter_map(Skipped::key)).await?;
             let history = audit::history(session, pipeline, &[&projection.name]).await?;
             let accepted =
-                history.iter().filter(|entry| entry.action == Intervention::Accept).map(|entry| entry.at).max();
+                history.iter().filter(|entry| entry.action == AuditAction::Accept).map(|entry| entry.at).max();
             let census = Basis::load(session, &[&projection.name]).await?.pop().and_then(|basis| basis.census);
             let spans = census
                 .filter(|census| census.left_out == 0 && !census.is_outdated)
@@ -194,15 +196,15 @@ impl Housekeeping {
                 !audit::skips(&history, epoch).iter().any(covers)
             };
             // No later change can clear an entry that has no key, but `accept` can. A whole snapshot clears them all.
-            let is_over = |entry: &Skipped| {
+            let is_obsolete = |entry: &Skipped| {
                 has_changed(entry, &rows, &topic, Order::of(projection))
                     || is_taken_back(entry.record)
-                    || self.context.streams[index].standing(entry.record.partition) == Some(Standing::Pruned)
+                    || self.context.streams[index].standing(entry.record.partition) == Some(MemberState::Pruned)
                     || entry.key().is_none() && accepted >= Some(entry.at)
                     || !spans.is_empty()
-                        && spans.iter().all(|span| span.state == State::Whole && span.follows(&entry.record))
+                        && spans.iter().all(|span| span.state == State::Whole && span.began_after(&entry.record))
             };
-            let over: Vec<_> = entries.into_iter().filter(is_over).collect();
+            let over: Vec<_> = entries.into_iter().filter(is_obsolete).collect();
             if !over.is_empty() {
                 session.begin().await?;
                 let body = forget(session, &projection.name, &over).await;
@@ -222,7 +224,7 @@ async fn forget(session: &mut dyn Session, projection: &str, over: &[Skipped]) -
         let stored = Skipped::from_document(&document)?;
         delete.extend(over.contains(&stored).then(|| stored.id()));
     }
-    let mut tally = Tally::load(session, &[projection]).await?.pop().ok_or(Fault::Fenced)?;
+    let mut tally = SkippedCount::load(session, &[projection]).await?.pop().ok_or(Fault::Fenced)?;
     tally.rows -= delete.len() as i64;
     session.write(skipped::COLLECTION, Writes { delete, ..Writes::default() }).await?;
     tally.save(session).await

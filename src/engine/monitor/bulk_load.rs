@@ -38,19 +38,20 @@ fn sources(context: &Context, view: usize) -> Vec<&Stream> {
 }
 
 /// Each source partition's checkpoint and end offset.
-fn standings<'a>(sources: &[&'a Stream], sample: &'a Sample) -> Vec<(&'a Checkpoint, i64)> {
+fn checkpoints_with_ends<'a>(sources: &[&'a Stream], sample: &'a Sample) -> Vec<(&'a Checkpoint, i64)> {
     let of = |stream: &&'a Stream| {
         let stream = *stream;
-        let bounds = sample.logs.iter().flat_map(move |logs| logs.bounds_of(stream));
+        let bounds = sample.kafka.iter().flat_map(move |kafka| kafka.bounds_of(stream));
         bounds.filter_map(move |(partition, bounds)| Some((sample.checkpoint(stream, partition)?, bounds.end)))
     };
     sources.iter().flat_map(of).collect()
 }
 
 /// How many records have been applied, and how many wait.
-fn totals(standings: &[(&Checkpoint, i64)]) -> (i64, i64) {
-    let applied = standings.iter().map(|(checkpoint, _)| checkpoint.applied() - checkpoint.first_seen.start).sum();
-    (applied, standings.iter().map(|(checkpoint, end)| (end - checkpoint.applied()).max(0)).sum())
+fn totals(checkpoints_with_ends: &[(&Checkpoint, i64)]) -> (i64, i64) {
+    let applied =
+        checkpoints_with_ends.iter().map(|(checkpoint, _)| checkpoint.applied() - checkpoint.first_seen.start).sum();
+    (applied, checkpoints_with_ends.iter().map(|(checkpoint, end)| (end - checkpoint.applied()).max(0)).sum())
 }
 
 /// Whether to begin or abandon a view's bulk load. Both the MongoDB and the Kafka part of the sample must be new.
@@ -65,11 +66,11 @@ pub fn next_step(context: &Context, view: usize, sample: &Sample) -> Option<Step
     if stored().any(|(_, checkpoint)| checkpoint.is_silent_for(name)) {
         return is_stopped.then_some(Step::Abandon);
     }
-    let standings = standings(&sources, sample);
-    let (applied, waiting) = totals(&standings);
-    let ends = standings.into_iter().map(|(checkpoint, end)| (checkpoint.id.clone(), end)).collect();
+    let checkpoints_with_ends = checkpoints_with_ends(&sources, sample);
+    let (applied, waiting) = totals(&checkpoints_with_ends);
+    let ends = checkpoints_with_ends.into_iter().map(|(checkpoint, end)| (checkpoint.id.clone(), end)).collect();
     let is_reloading = stored().any(|(_, checkpoint)| checkpoint.reload.is_some());
-    (!is_stopped && !is_reloading && waiting >= applied.max(context.deps.tuning.far_behind))
+    (!is_stopped && !is_reloading && waiting >= applied.max(context.deps.tuning.backlog_threshold))
         .then_some(Step::Begin { ends, applied })
 }
 
@@ -119,7 +120,7 @@ pub fn progress(context: &Context, view: usize, sample: &Sample, now: DateTime) 
     let checkpoints = sample.stored.of(&context.streams[context.triggers_of(view)]);
     let backfills = || checkpoints.iter().flat_map(|checkpoint| &checkpoint.backfill);
     let earliest = backfills().min_by_key(|backfill| (backfill.cursor.is_none(), backfill.since))?;
-    let (applied, waiting) = totals(&standings(&sources(context, view), sample));
+    let (applied, waiting) = totals(&checkpoints_with_ends(&sources(context, view), sample));
     let (phase, ratio) = if earliest.cursor.is_none() && backfills().count() == checkpoints.len() && waiting > 0 {
         let done = (applied - earliest.baseline).max(0);
         ("loading", done as f64 / (done + waiting).max(1) as f64)

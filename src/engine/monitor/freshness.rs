@@ -30,9 +30,9 @@ pub struct Ends {
 
 impl Ends {
     /// Whether the topic still contains these offsets. A recreated or restored topic may never reach them.
-    pub fn are_in(&self, now: &Self) -> bool {
+    pub fn are_reachable_in(&self, now: &Self) -> bool {
         let is_in = |(partition, then): (&i32, &i64)| now.offsets.get(partition).is_some_and(|now| then <= now);
-        self.topic.agrees_with(&now.topic) && self.offsets.iter().all(is_in)
+        self.topic.has_same_ids(&now.topic) && self.offsets.iter().all(is_in)
     }
 }
 
@@ -47,13 +47,13 @@ struct Probe {
 #[derive(Default)]
 pub struct Probes(VecDeque<Probe>);
 
-pub fn ends(context: &Context, logs: &BrokerState, stream: usize) -> Option<Ends> {
+pub fn ends(context: &Context, kafka: &BrokerState, stream: usize) -> Option<Ends> {
     let of = &context.streams[stream];
-    let offsets = logs.ends_of(of).collect();
-    Some(Ends { stream, topic: logs.topics.get(&of.topic)?.clone(), offsets })
+    let offsets = kafka.ends_of(of).collect();
+    Some(Ends { stream, topic: kafka.topics.get(&of.topic)?.clone(), offsets })
 }
 
-pub fn is_passed(context: &Context, sample: &Sample, ends: &Ends) -> bool {
+pub fn has_reached(context: &Context, sample: &Sample, ends: &Ends) -> bool {
     let passed = |(&partition, &end): (&i32, &i64)| {
         let checkpoint = sample.checkpoint(&context.streams[ends.stream], partition);
         checkpoint.is_some_and(|checkpoint| {
@@ -65,23 +65,23 @@ pub fn is_passed(context: &Context, sample: &Sample, ends: &Ends) -> bool {
 
 /// Whether the topic was read and is now gone. Unlike a topic that never existed, it may have held unread changes.
 fn is_deleted(sample: &Sample, stream: &Stream) -> bool {
-    sample.logs.is_some() && sample.topic(stream).is_none() && !sample.stored.of(stream).is_empty()
+    sample.kafka.is_some() && sample.topic(stream).is_none() && !sample.stored.of(stream).is_empty()
 }
 
 impl Probes {
     /// Starts a probe and returns the time of the latest one that has succeeded. Both parts of the sample must be new.
     pub fn advance(&mut self, context: &Context, view: usize, sample: &Sample) -> Option<DateTime> {
-        let (logs, triggers) = (sample.logs.as_ref()?, context.triggers_of(view));
+        let (kafka, triggers) = (sample.kafka.as_ref()?, context.triggers_of(view));
         let sources = context.pipeline.views[view].sources();
         // Drop probes from the future: MongoDB's clock was set back, or another server answered.
-        self.0.retain(|probe| probe.at <= logs.at);
-        let has_unknown_ends = |stream: &Stream| is_deleted(sample, stream) || !logs.newcomers_of(stream).is_empty();
+        self.0.retain(|probe| probe.at <= kafka.at);
+        let has_unknown_ends = |stream: &Stream| is_deleted(sample, stream) || !kafka.new_topics_of(stream).is_empty();
         if !sources.iter().any(|&source| has_unknown_ends(&context.streams[source])) {
             // A pattern misses topics created since the last listing, so the probe can be no newer than the listing.
             let has_pattern = |source: &usize| context.pipeline.projections()[*source].topic_pattern.is_some();
-            let listing = logs.listing.as_ref().filter(|_| sources.iter().any(has_pattern));
-            let at = listing.map_or(logs.at, |listing| listing.at.min(logs.at));
-            let sources = sources.into_iter().filter_map(|source| ends(context, logs, source)).collect();
+            let listing = kafka.listing.as_ref().filter(|_| sources.iter().any(has_pattern));
+            let at = listing.map_or(kafka.at, |listing| listing.at.min(kafka.at));
+            let sources = sources.into_iter().filter_map(|source| ends(context, kafka, source)).collect();
             self.0.push_back(Probe { at: at.min(sample.stored.began()), sources, triggers: None });
         }
         if self.0.len() > MAX_PROBES {
@@ -89,11 +89,11 @@ impl Probes {
             self.0 = std::mem::take(&mut self.0).into_iter().step_by(2).collect();
         }
 
-        let passed = |ends: &Ends| is_passed(context, sample, ends);
+        let passed = |ends: &Ends| has_reached(context, sample, ends);
         for probe in &mut self.0 {
             // Check again each time, since a restore or a rewind moves ingest back.
             let is_ingested = probe.sources.iter().all(passed);
-            probe.triggers = probe.triggers.take().or_else(|| ends(context, logs, triggers)).filter(|_| is_ingested);
+            probe.triggers = probe.triggers.take().or_else(|| ends(context, kafka, triggers)).filter(|_| is_ingested);
         }
         if sample.is_backfilling(&context.streams[triggers]) {
             return None;
@@ -109,7 +109,7 @@ fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + use<>
 }
 
 /// The halt or pause that keeps a view from catching up, if any.
-pub fn stoppage(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
+pub fn stop_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
     inputs(context, view).map(|index| &context.streams[index]).find_map(|stream| {
         let name = |topic: &str| if stream.is_source() { format!("the topic {topic}") } else { "the view".to_owned() };
         let checkpoints = sample.stored.of(stream);
@@ -127,7 +127,7 @@ pub fn stoppage(context: &Context, view: usize, sample: &Sample) -> Option<Reaso
 pub fn doubt<'a>(context: &Context, view: usize, sample: &'a Sample) -> Option<&'a Error> {
     let silence = |index: usize| {
         let source = context.pipeline.spec.source_of(context.pipeline.projections().get(index)?)?;
-        sample.inquiry.pulses.get(&source.name)?.silence.as_ref()
+        sample.source_facts.heartbeat_states.get(&source.name)?.silence.as_ref()
     };
     let problem = || inputs(context, view).find_map(|index| sample.problem(index));
     sample.obstacle.as_ref().or_else(problem).or_else(|| inputs(context, view).find_map(silence))
@@ -135,12 +135,12 @@ pub fn doubt<'a>(context: &Context, view: usize, sample: &'a Sample) -> Option<&
 
 /// The error for a partition that has been read up to an open transaction, with records waiting behind it.
 pub fn open_transaction(stream: &Stream, sample: &Sample) -> Option<Error> {
-    let logs = sample.logs.as_ref()?;
+    let kafka = sample.kafka.as_ref()?;
     let is_blocked = |&((partition, bounds), (_, end)): &((i32, &Range<i64>), (i32, i64))| {
         bounds.end < end
             && sample.checkpoint(stream, partition).is_some_and(|checkpoint| checkpoint.position >= bounds.end)
     };
-    let ((partition, bounds), _) = logs.bounds_of(stream).zip(logs.ends_of(stream)).find(is_blocked)?;
+    let ((partition, bounds), _) = kafka.bounds_of(stream).zip(kafka.ends_of(stream)).find(is_blocked)?;
     let (Partition { topic, number }, offset) = (stream.in_kafka(partition), bounds.end);
     Some(
         TRANSACTION_OPEN
@@ -149,14 +149,17 @@ pub fn open_transaction(stream: &Stream, sample: &Sample) -> Option<Error> {
 }
 
 /// Why a view is not up to date however recent its `freshAsOf` is.
-pub fn hindrance(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
-    let is_backfilling = sample.logs.is_some() && sample.is_backfilling(&context.streams[context.triggers_of(view)]);
+pub fn not_fresh_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
+    let is_backfilling = sample.kafka.is_some() && sample.is_backfilling(&context.streams[context.triggers_of(view)]);
     let doubt = || doubt(context, view, sample).map(Reason::from);
     let unread = || {
         let topic = inputs(context, view).find_map(|index| members::unread(sample, &context.streams[index]))?;
         Some(format!("the topic {topic} is new, and has yet to be read").as_str().into())
     };
-    stoppage(context, view, sample).or_else(doubt).or_else(|| is_backfilling.then(|| REBUILDING.into())).or_else(unread)
+    stop_reason(context, view, sample)
+        .or_else(doubt)
+        .or_else(|| is_backfilling.then(|| REBUILDING.into()))
+        .or_else(unread)
 }
 
 /// Why a `freshAsOf` is not recent enough, if it is not.

@@ -2,11 +2,11 @@
 
 use super::status::{Status, TopicState};
 use crate::base::error;
-use crate::base::telemetry::metrics::{Family, applied, built, largest};
+use crate::base::telemetry::metrics::{MetricSet, applied, built, largest};
 
 /// Creates the series again for each scrape, so that a removed topic or view leaves none behind.
 pub fn render(status: &Status) -> String {
-    let family = Family::default();
+    let family = MetricSet::default();
     let partition = ["topic", "partition"];
     let lag = family.gauge("viewkeeper_consumer_lag", "Records not yet applied.", &partition);
     let offset = family.gauge("viewkeeper_checkpoint_offset", "The next offset to apply.", &partition);

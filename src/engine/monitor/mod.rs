@@ -23,23 +23,23 @@ use crate::base::clock::millis_between;
 use crate::base::error::{
     Action, Attempt, Error, Fault, KAFKA_UNREACHABLE, MONGODB_UNREACHABLE, RELOADING, Result, SUPERSEDED,
 };
-use crate::base::telemetry::{self, Place, metrics};
+use crate::base::telemetry::{self, KafkaLocation, metrics};
 use crate::engine::completeness::steps::{self, Step};
 use crate::projection::columns;
 use crate::projection::stage::Context;
 use crate::store::formats::marker::{self, Marker, Reason};
 use crate::store::formats::registration::PIPELINES;
 use freshness::Probes;
-use read_progress::Readings;
+use read_progress::ReadProgress;
 use sample::{BrokerState, Sample, StoreState};
 use status::Status;
 
 /// A server that takes longer than this to answer counts as unreachable.
-const PATIENCE: Duration = Duration::from_secs(12);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(12);
 /// A step's transaction races with busy workers. If it loses every time, the next tick retries it.
 const STEP_RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(10)).with_max_times(9);
 /// A tick begins no more steps after this long, so that the markers are kept current.
-const STEPS_FOR: Duration = Duration::from_secs(4);
+const STEP_TIME_LIMIT: Duration = Duration::from_secs(4);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// An unchanged marker is written again after this many milliseconds, to show that it is still being checked.
 const RECHECK_AFTER: i64 = 5_000;
@@ -49,18 +49,18 @@ pub struct Monitor {
     /// The latest state of MongoDB and of Kafka. The two differ in age while one server is unreachable.
     sample: Sample,
     probes: Vec<Probes>,
-    readings: Readings,
+    read_progress: ReadProgress,
     /// By view: whether it was being backfilled at the last tick.
     building: Vec<bool>,
     /// The problems that have been logged and still hold, as error code and topic.
-    told: Vec<(&'static str, String)>,
+    logged_problems: Vec<(&'static str, String)>,
     /// The warnings that applied at the last tick.
-    warned: Vec<Error>,
+    logged_warnings: Vec<Error>,
     /// The error from each server that did not answer last time: MongoDB, then Kafka.
     outages: [Option<Error>; 2],
-    beat_due: Instant,
+    heartbeat_due: Instant,
     /// When another replica was last seen to have written a marker.
-    company: Option<Instant>,
+    peer_seen_at: Option<Instant>,
 }
 
 /// What a tick writes.
@@ -72,15 +72,19 @@ struct Writes {
     /// `loads` is by view. The two fields after it are by stream.
     loads: Vec<(usize, bulk_load::Step)>,
     steps: Vec<(usize, Step)>,
-    newcomers: Vec<(usize, Vec<String>)>,
+    new_topics: Vec<(usize, Vec<String>)>,
 }
 
-/// Stops waiting after `PATIENCE` but lets the future run on, because the MongoDB driver's futures must not be dropped.
-async fn within_patience<T: Send + 'static>(
+/// Stops waiting after `SERVER_TIMEOUT` but lets the future run on, because the MongoDB driver's futures must not be dropped.
+async fn with_timeout<T: Send + 'static>(
     work: impl Future<Output = Attempt<T>> + Send + 'static,
     silence: Error,
 ) -> Attempt<T> {
-    tokio::time::timeout(PATIENCE, tokio::spawn(work)).await.ok().and_then(Result::ok).unwrap_or(Err(silence.into()))
+    tokio::time::timeout(SERVER_TIMEOUT, tokio::spawn(work))
+        .await
+        .ok()
+        .and_then(Result::ok)
+        .unwrap_or(Err(silence.into()))
 }
 
 impl Monitor {
@@ -91,19 +95,19 @@ impl Monitor {
             context,
             sample: Sample::default(),
             probes,
-            readings: Readings::default(),
+            read_progress: ReadProgress::default(),
             building,
-            told: Vec::new(),
-            warned: Vec::new(),
-            company: None,
+            logged_problems: Vec::new(),
+            logged_warnings: Vec::new(),
+            peer_seen_at: None,
             outages: [None, None],
-            beat_due: Instant::now(),
+            heartbeat_due: Instant::now(),
         }
     }
 
     pub fn status(&self) -> Status {
         let mut status = Status::new(&self.context, &self.sample);
-        status.troubles.extend(self.readings.stuck(&self.context, &self.sample));
+        status.other_problems.extend(self.read_progress.stuck(&self.context, &self.sample));
         status
     }
 
@@ -118,26 +122,27 @@ impl Monitor {
 
     /// Whether Kafka has been seen with every trigger topic in place.
     pub fn has_seen_kafka(&self) -> bool {
-        self.sample.logs.is_some()
+        self.sample.kafka.is_some()
     }
 
     /// Samples MongoDB and Kafka, updates the markers, and takes any steps that are due. An outage is no error.
     pub async fn tick(&mut self) -> Result<()> {
-        let has_store = self.look_at_store().await?;
+        let has_store = self.refresh_store_state().await?;
         let (context, mut sample) = (self.context.clone(), self.sample.clone());
         let look = async move {
             let at = if has_store { sample.stored.now } else { sample.stored.time() };
-            let logs = BrokerState::read_and_mend(&context, at).await?;
-            let inquiry = std::mem::take(&mut sample.inquiry).listen(&context, &logs).await?;
-            sample.logs = Some(logs);
-            let inquiry = if has_store { inquiry.ask(&context, &sample).await? } else { inquiry };
-            Ok((sample.logs, inquiry))
+            let kafka = BrokerState::read_or_create_topics(&context, at).await?;
+            let source_facts = std::mem::take(&mut sample.source_facts).check_heartbeats(&context, &kafka).await?;
+            sample.kafka = Some(kafka);
+            let source_facts =
+                if has_store { source_facts.fetch_missing(&context, &sample).await? } else { source_facts };
+            Ok((sample.kafka, source_facts))
         };
-        let seen = within_patience(look, KAFKA_UNREACHABLE.error("Kafka does not answer")).await;
-        let seen = self.note(1, "kafka", seen)?;
-        let has_logs = seen.is_some();
-        if let Some((logs, inquiry)) = seen {
-            (self.sample.logs, self.sample.inquiry) = (logs, inquiry);
+        let seen = with_timeout(look, KAFKA_UNREACHABLE.error("Kafka does not answer")).await;
+        let seen = self.note_outcome(1, "kafka", seen)?;
+        let has_kafka = seen.is_some();
+        if let Some((kafka, source_facts)) = seen {
+            (self.sample.kafka, self.sample.source_facts) = (kafka, source_facts);
         }
         if !has_store {
             return Ok(());
@@ -146,37 +151,37 @@ impl Monitor {
         self.report_warnings();
 
         let mut writes = Writes::default();
-        if has_logs {
+        if has_kafka {
             self.report_builds();
-            self.report_doubts();
-            writes.steps = self.readings.advance(&self.context, &self.sample);
-            if let Some(logs) = &self.sample.logs {
-                let all = self.context.streams.iter().map(|stream| logs.newcomers_of(stream).to_vec());
-                writes.newcomers = all.enumerate().filter(|(_, topics)| !topics.is_empty()).collect();
+            self.report_problems();
+            writes.steps = self.read_progress.advance(&self.context, &self.sample);
+            if let Some(kafka) = &self.sample.kafka {
+                let all = self.context.streams.iter().map(|stream| kafka.new_topics_of(stream).to_vec());
+                writes.new_topics = all.enumerate().filter(|(_, topics)| !topics.is_empty()).collect();
             }
             let load = |view| Some((view, bulk_load::next_step(&self.context, view, &self.sample)?));
             writes.loads = (0..self.probes.len()).filter_map(load).collect();
         }
-        if Instant::now() >= self.beat_due {
+        if Instant::now() >= self.heartbeat_due {
             // Due on every tick until Kafka has been seen, so that such a heartbeat is stored before any worker starts.
-            self.beat_due = Instant::now() + HEARTBEAT_INTERVAL * u32::from(self.has_seen_kafka());
-            writes.reached = Some(self.readings.reached(&self.context, &self.sample));
+            self.heartbeat_due = Instant::now() + HEARTBEAT_INTERVAL * u32::from(self.has_seen_kafka());
+            writes.reached = Some(self.read_progress.reached(&self.context, &self.sample));
         }
-        writes.markers = self.mark(has_logs);
+        writes.markers = self.update_markers(has_kafka);
         let write = write_store(self.context.clone(), self.sample.clone(), writes);
-        let written = within_patience(write, MONGODB_UNREACHABLE.error("MongoDB does not confirm writes")).await;
-        self.note(0, "mongodb", written).map(drop)
+        let written = with_timeout(write, MONGODB_UNREACHABLE.error("MongoDB does not confirm writes")).await;
+        self.note_outcome(0, "mongodb", written).map(drop)
     }
 
     /// Reads MongoDB's part of the sample. Returns whether MongoDB answered.
-    async fn look_at_store(&mut self) -> Result<bool> {
+    async fn refresh_store_state(&mut self) -> Result<bool> {
         let silence = MONGODB_UNREACHABLE.error("MongoDB does not answer");
-        let stored = within_patience(read_store(self.context.clone()), silence).await;
-        let Some(stored) = self.note(0, "mongodb", stored)? else { return Ok(false) };
+        let stored = with_timeout(read_store(self.context.clone()), silence).await;
+        let Some(stored) = self.note_outcome(0, "mongodb", stored)? else { return Ok(false) };
         let known = &self.sample.stored.markers;
         if stored.markers.iter().any(|(view, marker)| known.get(view).is_some_and(|known| known.token != marker.token))
         {
-            self.company = Some(Instant::now());
+            self.peer_seen_at = Some(Instant::now());
         }
         self.sample.stored = stored;
         Ok(true)
@@ -185,12 +190,15 @@ impl Monitor {
     /// Logs each warning when it begins.
     fn report_warnings(&mut self) {
         let warnings = columns::warnings(&self.context.pipeline, &self.sample.stored.catalogues);
-        warnings.iter().filter(|warning| !self.warned.contains(warning)).for_each(|new| telemetry::report(new, None));
-        self.warned = warnings;
+        warnings
+            .iter()
+            .filter(|warning| !self.logged_warnings.contains(warning))
+            .for_each(|new| telemetry::report(new, None));
+        self.logged_warnings = warnings;
     }
 
     /// Logs an incomplete projection or a silent source once. A reload is logged by the replica that begins it.
-    fn report_doubts(&mut self) {
+    fn report_problems(&mut self) {
         let (context, sample) = (&self.context, &self.sample);
         let problems = context
             .streams
@@ -198,17 +206,24 @@ impl Monitor {
             .enumerate()
             .filter_map(|(index, stream)| Some((sample.problem(index)?, &stream.topic)));
         let silences = context.pipeline.spec.sources.iter().filter_map(|source| {
-            sample.inquiry.pulses.get(&source.name)?.silence.as_ref().zip(source.heartbeat_topic.as_ref())
+            sample
+                .source_facts
+                .heartbeat_states
+                .get(&source.name)?
+                .silence
+                .as_ref()
+                .zip(source.heartbeat_topic.as_ref())
         });
-        let told = std::mem::take(&mut self.told);
-        for (error, topic) in
-            problems.chain(silences).filter(|(error, _)| error.code.action == Action::Doubt && !error.is(RELOADING))
+        let logged_problems = std::mem::take(&mut self.logged_problems);
+        for (error, topic) in problems
+            .chain(silences)
+            .filter(|(error, _)| error.code.action == Action::NotUpToDate && !error.is(RELOADING))
         {
             let doubt = (error.code.id, topic.clone());
-            if !told.contains(&doubt) {
-                telemetry::report(error, Place::topic(topic));
+            if !logged_problems.contains(&doubt) {
+                telemetry::report(error, KafkaLocation::topic(topic));
             }
-            self.told.push(doubt);
+            self.logged_problems.push(doubt);
         }
     }
 
@@ -223,7 +238,7 @@ impl Monitor {
     }
 
     /// Records whether a server answered.
-    fn note<T>(&mut self, index: usize, server: &str, outcome: Attempt<T>) -> Result<Option<T>> {
+    fn note_outcome<T>(&mut self, index: usize, server: &str, outcome: Attempt<T>) -> Result<Option<T>> {
         let (value, outage) = match outcome {
             Ok(value) => (Some(value), None),
             Err(Fault::Failed(error)) if error.code.action != Action::Wait || error.is(SUPERSEDED) => {
@@ -244,7 +259,7 @@ impl Monitor {
     }
 
     /// Computes each view's marker. Returns the markers to write, each after the stored marker that it replaces.
-    fn mark(&mut self, has_logs: bool) -> Vec<(Option<Marker>, Marker)> {
+    fn update_markers(&mut self, has_kafka: bool) -> Vec<(Option<Marker>, Marker)> {
         let (context, now, mut changed) = (&self.context, self.sample.stored.now, Vec::new());
         for (index, view) in context.pipeline.views.iter().enumerate() {
             let (sample, probes) = (&self.sample, &mut self.probes[index]);
@@ -253,7 +268,7 @@ impl Monitor {
                     *probes = Probes::default();
                     None
                 }
-                None => has_logs.then(|| probes.advance(context, index, sample)).flatten(),
+                None => has_kafka.then(|| probes.advance(context, index, sample)).flatten(),
             };
             let stored = sample.stored.markers.get(&view.name).cloned();
             let fresh_as_of = proven.max(sample.stored.fresh_as_of(&view.name));
@@ -266,7 +281,7 @@ impl Monitor {
             let reason = (self.outages[1]
                 .as_ref()
                 .map(|_| Reason { code: Some(KAFKA_UNREACHABLE.id.to_owned()), .."Kafka is unreachable".into() }))
-            .or_else(|| freshness::hindrance(context, index, sample))
+            .or_else(|| freshness::not_fresh_reason(context, index, sample))
             .or_else(|| freshness::delay(context, index, sample, fresh_as_of))
             .or_else(unproven);
             let skipped_rows =
@@ -306,12 +321,12 @@ async fn write_store(context: Arc<Context>, sample: Sample, writes: Writes) -> A
             marker::beat(session.as_mut(), context.name(), stored.heartbeat.as_ref(), stored.now, reached).await,
         )?;
     }
-    let deadline = Instant::now() + STEPS_FOR;
+    let deadline = Instant::now() + STEP_TIME_LIMIT;
     for (stream, step) in writes.steps.iter().take_while(|_| Instant::now() < deadline) {
         with_retries(|| steps::take(&context, &sample, &context.streams[*stream], step)).await?;
     }
-    for (stream, topics) in &writes.newcomers {
-        with_retries(|| context.enrol(&context.streams[*stream], topics.clone())).await?;
+    for (stream, topics) in &writes.new_topics {
+        with_retries(|| context.add_to_union(&context.streams[*stream], topics.clone())).await?;
     }
     for (view, step) in &writes.loads {
         with_retries(|| bulk_load::take_step(&context, *view, step.clone())).await?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use bson::DateTime;
 
-use super::freshness::{Ends, ends, is_passed, open_transaction};
+use super::freshness::{Ends, ends, has_reached, open_transaction};
 use super::sample::Sample;
 use crate::base::clock::millis_between;
 use crate::base::error::{Error, NOT_ADVANCING};
@@ -26,7 +26,7 @@ struct Probe {
 }
 
 #[derive(Default)]
-pub struct Readings {
+pub struct ReadProgress {
     /// `probes` and `reached` are by projection. `reached` is the last time up to which the topic has been read.
     probes: BTreeMap<usize, Probe>,
     reached: BTreeMap<usize, DateTime>,
@@ -36,18 +36,18 @@ pub struct Readings {
     busy: Option<DateTime>,
 }
 
-impl Readings {
+impl ReadProgress {
     /// Returns the steps that are due, by stream. Both the MongoDB and the Kafka part of the sample must be new.
     pub fn advance(&mut self, context: &Context, sample: &Sample) -> Vec<(usize, Step)> {
-        let (Some(logs), mut steps) = (&sample.logs, Vec::new()) else { return Vec::new() };
+        let (Some(kafka), mut steps) = (&sample.kafka, Vec::new()) else { return Vec::new() };
         let mut waiting = BTreeMap::new();
         for (index, (stream, finding)) in context.streams.iter().zip(&sample.findings).enumerate() {
             let probe = self
                 .probes
                 .remove(&index)
-                .filter(|probe| ends(context, logs, index).is_some_and(|now| probe.ends.are_in(&now)));
+                .filter(|probe| ends(context, kafka, index).is_some_and(|now| probe.ends.are_reachable_in(&now)));
             let (passed, probe) = match probe {
-                Some(probe) if is_passed(context, sample, &probe.ends) => (Some(probe), None),
+                Some(probe) if has_reached(context, sample, &probe.ends) => (Some(probe), None),
                 probe => (None, probe),
             };
             let is_due = |step: &&Step| {
@@ -57,24 +57,24 @@ impl Readings {
             if !stream.is_source() {
                 continue;
             }
-            let new = || Some(Probe { at: logs.at, ends: ends(context, logs, index)?, step: finding.step.clone() });
+            let new = || Some(Probe { at: kafka.at, ends: ends(context, kafka, index)?, step: finding.step.clone() });
             self.probes.extend(probe.or_else(new).map(|probe| (index, probe)));
 
             let checkpoints = sample.stored.of(stream);
             // A topic from which nothing has been applied counts as read up to now, since nothing can have been missed.
             let is_unread = checkpoints.iter().all(|checkpoint| checkpoint.offset == checkpoint.first_seen.start);
-            self.reached.extend(passed.map(|probe| probe.at).or(is_unread.then_some(logs.at)).map(|at| (index, at)));
+            self.reached.extend(passed.map(|probe| probe.at).or(is_unread.then_some(kafka.at)).map(|at| (index, at)));
 
             for (partition, end) in
-                logs.ends_of(stream).filter(|_| !checkpoints.iter().any(|checkpoint| checkpoint.is_stopped()))
+                kafka.ends_of(stream).filter(|_| !checkpoints.iter().any(|checkpoint| checkpoint.is_stopped()))
             {
                 let offset = sample.checkpoint(stream, partition).map_or(-1, |checkpoint| checkpoint.position);
                 let before = self.waiting.get(&(index, partition)).filter(|(before, _)| *before == offset);
                 if before.is_none() && offset >= 0 && end - offset >= context.deps.tuning.batch.records as i64 {
-                    self.busy = Some(logs.at);
+                    self.busy = Some(kafka.at);
                 }
                 waiting.extend(
-                    (offset.max(0) < end).then(|| ((index, partition), before.copied().unwrap_or((offset, logs.at)))),
+                    (offset.max(0) < end).then(|| ((index, partition), before.copied().unwrap_or((offset, kafka.at)))),
                 );
             }
         }

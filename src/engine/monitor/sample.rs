@@ -8,25 +8,25 @@ use std::time::Duration;
 use bson::DateTime;
 use tokio::time::Instant;
 
-use super::sources::Inquiry;
+use super::sources::SourceFacts;
 use crate::base::clock::{self, millis_between};
 use crate::base::error::{Attempt, Error, Fault};
 use crate::engine::completeness::{self, Finding};
 use crate::kafka::{Partition, Topic};
 use crate::projection::columns::{self, Catalogues};
-use crate::projection::stage::{Context, Feeds, Listing, Stream};
+use crate::projection::stage::{Context, Feeds, MatchedTopics, Stream};
 use crate::store::formats::audit::{self, Entry, Skip};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::columns::Catalogue;
 use crate::store::formats::marker::{self, Heartbeat, Marker};
-use crate::store::formats::skipped::Tally;
-use crate::store::formats::snapshot::Marks;
+use crate::store::formats::skipped::SkippedCount;
+use crate::store::formats::snapshot::SnapshotMarks;
 
 /// By how many milliseconds the clocks of two MongoDB servers may differ.
-const ROUTERS_DIFFER: i64 = 2_000;
+const MAX_CLOCK_SKEW_MS: i64 = 2_000;
 /// Replicas write a heartbeat every five seconds.
-const DESERTED_AFTER_SECONDS: i64 = 20;
+const NO_REPLICA_AFTER_SECONDS: i64 = 20;
 
 /// MongoDB's part of a sample. Each map is by stream.
 #[derive(Debug, Clone)]
@@ -34,10 +34,10 @@ pub struct StoreState {
     checkpoints: BTreeMap<String, Vec<Checkpoint>>,
     pub markers: BTreeMap<String, Marker>,
     pub bases: BTreeMap<String, Basis>,
-    marks: BTreeMap<String, Vec<Marks>>,
+    marks: BTreeMap<String, Vec<SnapshotMarks>>,
     /// Oldest first.
     pub audit: BTreeMap<String, Vec<Entry>>,
-    pub tallies: BTreeMap<String, Tally>,
+    pub tallies: BTreeMap<String, SkippedCount>,
     pub catalogues: Catalogues,
     pub identities: BTreeMap<String, String>,
     pub heartbeat: Option<Heartbeat>,
@@ -54,13 +54,13 @@ pub struct BrokerState {
     pub at: DateTime,
     /// Includes the heartbeat topics, and the topics that a union lists or is about to add.
     pub topics: BTreeMap<String, Topic>,
-    pub listing: Option<Listing>,
+    pub listing: Option<MatchedTopics>,
     /// By stream: the existing topics that the stream should read, but that have no slot yet.
-    newcomers: BTreeMap<String, Vec<String>>,
+    new_topics: BTreeMap<String, Vec<String>>,
     /// The readable offsets of each partition. An open transaction holds back the end.
     pub bounds: BTreeMap<Partition, Range<i64>>,
     /// The ends of source and heartbeat partitions, open transactions included.
-    pub written: BTreeMap<Partition, i64>,
+    pub high_watermarks: BTreeMap<Partition, i64>,
 }
 
 /// Kafka is read after the checkpoints, so the end offsets include every trigger that a checkpoint shows as sent.
@@ -68,8 +68,8 @@ pub struct BrokerState {
 pub struct Sample {
     pub stored: StoreState,
     /// `None` until Kafka has answered once.
-    pub logs: Option<BrokerState>,
-    pub inquiry: Inquiry,
+    pub kafka: Option<BrokerState>,
+    pub source_facts: SourceFacts,
     /// By stream. Empty until `judge` has run.
     pub findings: Vec<Finding>,
     /// The error that keeps this replica from doing any work, if any.
@@ -121,9 +121,9 @@ impl StoreState {
             &checkpoint.stream
         });
         context.refresh_members(session).await?;
-        let marks = grouped(Marks::of_streams(session, pipeline, projections).await?, |marks| &marks.stream);
+        let marks = grouped(SnapshotMarks::of_streams(session, pipeline, projections).await?, |marks| &marks.stream);
         let history = audit::history(session, pipeline, &streams).await?;
-        let tallies = if history.is_empty() { Vec::new() } else { Tally::load(session, projections).await? };
+        let tallies = if history.is_empty() { Vec::new() } else { SkippedCount::load(session, projections).await? };
         Ok(Self {
             markers,
             bases,
@@ -156,9 +156,9 @@ impl StoreState {
     }
 
     /// The snapshot markers from the current reading of the stream's topic, not from before a reload.
-    pub fn marks(&self, stream: &Stream) -> impl Iterator<Item = &Marks> + use<'_> {
+    pub fn marks(&self, stream: &Stream) -> impl Iterator<Item = &SnapshotMarks> + use<'_> {
         let checkpoints = self.of(stream);
-        let is_current = |marks: &&Marks| {
+        let is_current = |marks: &&SnapshotMarks| {
             let place = checkpoints.binary_search_by_key(&marks.last.partition, |checkpoint| checkpoint.partition);
             place.is_ok_and(|place| checkpoints[place].pass == marks.pass)
         };
@@ -171,9 +171,9 @@ impl StoreState {
     }
 
     /// The seconds since any replica's last heartbeat, if that is so long that no replica can be running.
-    pub fn unseen_for(&self) -> Option<i64> {
+    pub fn seconds_without_replica(&self) -> Option<i64> {
         let seconds = millis_between(self.heartbeat.as_ref()?.at, self.now) / 1000;
-        (seconds > DESERTED_AFTER_SECONDS).then_some(seconds)
+        (seconds > NO_REPLICA_AFTER_SECONDS).then_some(seconds)
     }
 
     pub fn pruned_before(&self, stream: &Stream) -> Option<DateTime> {
@@ -182,7 +182,7 @@ impl StoreState {
 
     /// How many of a projection's rows had their last change skipped.
     pub fn skipped_rows(&self, stream: &Stream) -> i64 {
-        self.tallies.get(&stream.name).unwrap_or(&Tally::default()).total(&self.skips(stream))
+        self.tallies.get(&stream.name).unwrap_or(&SkippedCount::default()).total(&self.skips(stream))
     }
 
     pub fn has_uncounted_skips(&self, stream: &Stream) -> bool {
@@ -195,7 +195,7 @@ impl StoreState {
             Some(marker) => marker.fresh_as_of,
             None => self.heartbeat.as_ref()?.reached(view),
         };
-        stated.filter(|time| clock::millis_between(self.now, *time) <= ROUTERS_DIFFER)
+        stated.filter(|time| clock::millis_between(self.now, *time) <= MAX_CLOCK_SKEW_MS)
     }
 }
 
@@ -205,50 +205,50 @@ impl BrokerState {
         let broker = &context.deps.broker;
         let heartbeats = || context.pipeline.spec.sources.iter().filter_map(|source| source.heartbeat_topic.as_ref());
         let listing = context.list_topics(at).await?;
-        let (mut names, mut newcomers) = (BTreeSet::from_iter(heartbeats().cloned()), BTreeMap::new());
+        let (mut names, mut new_topics) = (BTreeSet::from_iter(heartbeats().cloned()), BTreeMap::new());
         for stream in &context.streams {
             names.insert(stream.topic.clone());
             if let Some(members) = &stream.members {
-                let new = members.newcomers(listing.as_ref());
+                let new = members.new_topics(listing.as_ref());
                 names.extend(members.listed().iter().chain(&new).cloned());
-                newcomers.insert(stream.name.clone(), new);
+                new_topics.insert(stream.name.clone(), new);
             }
         }
         let topics = broker.describe(names.into_iter().collect()).await?;
-        newcomers.values_mut().for_each(|new| new.retain(|name| topics.contains_key(name)));
+        new_topics.values_mut().for_each(|new| new.retain(|name| topics.contains_key(name)));
         let partitions =
             context.streams.iter().filter_map(|stream| Some(stream.partitions(topics.get(&stream.topic)?)));
         let bounds = broker.bounds(partitions.flatten().collect()).await?;
         let sources = context.streams.iter().filter(|stream| stream.is_source());
         let foreign: BTreeSet<_> = sources.map(|stream| &stream.topic).chain(heartbeats()).collect();
         let foreign = foreign.into_iter().filter_map(|name| Some(topics.get(name)?.partitions(name)));
-        let written = broker.written(foreign.flatten().collect()).await?;
-        Ok(Self { at, topics, listing, newcomers, bounds, written })
+        let high_watermarks = broker.high_watermarks(foreign.flatten().collect()).await?;
+        Ok(Self { at, topics, listing, new_topics, bounds, high_watermarks })
     }
 
-    pub fn newcomers_of(&self, stream: &Stream) -> &[String] {
-        self.newcomers.get(&stream.name).map_or(&[], Vec::as_slice)
+    pub fn new_topics_of(&self, stream: &Stream) -> &[String] {
+        self.new_topics.get(&stream.name).map_or(&[], Vec::as_slice)
     }
 
     /// Like `read`, but creates missing trigger topics or partitions, and then fails with `TopicChanged`.
-    pub async fn read_and_mend(context: &Context, at: DateTime) -> Attempt<Self> {
-        let (logs, mut mended) = (Self::read(context, at).await?, false);
+    pub async fn read_or_create_topics(context: &Context, at: DateTime) -> Attempt<Self> {
+        let (kafka, mut created_any) = (Self::read(context, at).await?, false);
         for stream in &context.streams {
             if let Feeds::View { partitions, .. } = stream.feeds
-                && logs.topics.get(&stream.topic).is_none_or(|topic| topic.partitions < partitions)
+                && kafka.topics.get(&stream.topic).is_none_or(|topic| topic.partitions < partitions)
             {
                 context.deps.broker.create_topic(&stream.topic, partitions).await?;
                 tracing::info!(topic = stream.topic, partitions, "created the trigger topic of {}", stream.name);
-                mended = true;
+                created_any = true;
             }
         }
-        if mended { Err(Fault::TopicChanged) } else { Ok(logs) }
+        if created_any { Err(Fault::TopicChanged) } else { Ok(kafka) }
     }
 
     /// Each partition's end offset, open transactions included.
     pub fn ends_of<'a>(&'a self, stream: &'a Stream) -> impl Iterator<Item = (i32, i64)> {
         let end = |(number, bounds): (i32, &Range<i64>)| {
-            (number, self.written.get(&Partition::new(&stream.topic, number)).copied().unwrap_or(bounds.end))
+            (number, self.high_watermarks.get(&Partition::new(&stream.topic, number)).copied().unwrap_or(bounds.end))
         };
         self.bounds_of(stream).map(end)
     }
@@ -262,7 +262,7 @@ impl BrokerState {
 impl Sample {
     pub async fn read(context: &Context) -> Attempt<Self> {
         let stored = StoreState::read(context).await?;
-        Ok(Self { logs: Some(BrokerState::read(context, stored.now).await?), stored, ..Self::default() })
+        Ok(Self { kafka: Some(BrokerState::read(context, stored.now).await?), stored, ..Self::default() })
     }
 
     pub fn judge(&mut self, context: &Context) {
@@ -271,7 +271,7 @@ impl Sample {
         let (pipeline, catalogues) = (&context.pipeline, &self.stored.catalogues);
         for (index, view) in pipeline.views.iter().enumerate() {
             let problem = &mut self.findings[context.triggers_of(index)].problem;
-            *problem = problem.take().or_else(|| columns::allow(pipeline, view, catalogues).err());
+            *problem = problem.take().or_else(|| columns::check_view(pipeline, view, catalogues).err());
         }
     }
 
@@ -281,20 +281,21 @@ impl Sample {
     }
 
     /// Whether a partition ends before its checkpoint. End offsets that are older than the checkpoints are ignored.
-    pub fn is_cut_short(&self, stream: &Stream) -> bool {
-        let mut ends = self.logs.iter().filter(|logs| logs.at >= self.stored.now).flat_map(|logs| logs.ends_of(stream));
+    pub fn ends_before_checkpoint(&self, stream: &Stream) -> bool {
+        let mut ends =
+            self.kafka.iter().filter(|kafka| kafka.at >= self.stored.now).flat_map(|kafka| kafka.ends_of(stream));
         ends.any(|(partition, end)| {
             self.checkpoint(stream, partition).is_some_and(|checkpoint| checkpoint.offset > end)
         })
     }
 
     pub fn topic(&self, stream: &Stream) -> Option<&Topic> {
-        self.logs.as_ref()?.topics.get(&stream.topic)
+        self.kafka.as_ref()?.topics.get(&stream.topic)
     }
 
     /// The projections that would read a topic that a `topicPattern` matches.
-    pub fn rivals(&self, topic: &str) -> &[usize] {
-        let listing = self.logs.as_ref().and_then(|logs| logs.listing.as_ref());
+    pub fn projections_matching(&self, topic: &str) -> &[usize] {
+        let listing = self.kafka.as_ref().and_then(|kafka| kafka.listing.as_ref());
         listing.and_then(|listing| listing.topics.get(topic)).map_or(&[], Vec::as_slice)
     }
 

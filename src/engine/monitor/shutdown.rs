@@ -9,30 +9,30 @@ use crate::store::formats::marker::{self, Reason};
 /// A replica that has not seen another replica write a marker for this long assumes that it is the last.
 const ALONE_AFTER: Duration = Duration::from_secs(5);
 /// How many times a stopping replica checks for other replicas' writes. A replica writes twice a second.
-const LOOKS: usize = 20;
-const LOOK_INTERVAL: Duration = Duration::from_millis(200);
+const PEER_CHECKS: usize = 20;
+const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 const ATTEMPTS: usize = 5;
 
 impl Monitor {
     /// Marks the views as not up to date, unless another replica keeps writing their markers.
-    pub async fn farewell(&mut self) -> Result<()> {
-        if self.company.is_some_and(|seen| seen.elapsed() < ALONE_AFTER) {
+    pub async fn shut_down(&mut self) -> Result<()> {
+        if self.peer_seen_at.is_some_and(|seen| seen.elapsed() < ALONE_AFTER) {
             // Wait for three writes: one may be this replica's own, and one the last of a replica that is stopping too.
             let mut writes = 0;
-            for _ in 0..LOOKS {
-                self.company = None;
-                if !self.look_at_store().await? {
+            for _ in 0..PEER_CHECKS {
+                self.peer_seen_at = None;
+                if !self.refresh_store_state().await? {
                     return Ok(());
                 }
-                writes += usize::from(self.company.is_some());
+                writes += usize::from(self.peer_seen_at.is_some());
                 if writes > 2 {
                     return Ok(());
                 }
-                tokio::time::sleep(LOOK_INTERVAL).await;
+                tokio::time::sleep(PEER_CHECK_INTERVAL).await;
             }
         }
         for _ in 0..ATTEMPTS {
-            if !self.look_at_store().await? || !self.clear().await.is_err_and(|fault| fault.is_retryable()) {
+            if !self.refresh_store_state().await? || !self.clear().await.is_err_and(|fault| fault.is_retryable()) {
                 break;
             }
         }
@@ -47,7 +47,7 @@ impl Monitor {
             let stopped = || Reason::from(&SERVICE_STOPPED.error("the service has stopped"));
             let cleared = stored
                 .clone()
-                .with(Some(freshness::stoppage(&self.context, index, &self.sample).unwrap_or_else(stopped)));
+                .with(Some(freshness::stop_reason(&self.context, index, &self.sample).unwrap_or_else(stopped)));
             marker::save(session.as_mut(), Some(stored), &cleared).await?;
             self.sample.stored.markers.insert(view.name.clone(), cleared);
         }

@@ -16,13 +16,13 @@ use crate::projection::stage::Context;
 use crate::store::Fields;
 
 /// How long an answer from Kafka is cached, in milliseconds.
-const KEPT_FOR: i64 = 10_000;
+const CACHE_MS: i64 = 10_000;
 /// Checks that are more than this many milliseconds apart do not show when a heartbeat arrived.
-const WATCHING_WITHIN: i64 = 5_000;
+const MAX_CHECK_GAP_MS: i64 = 5_000;
 const AT_ONCE: usize = 8;
 
 #[derive(Debug, Clone, Default)]
-pub struct Inquiry {
+pub struct SourceFacts {
     /// By topic, each with the time of the answer.
     compaction: BTreeMap<String, (Compaction, DateTime)>,
     /// All topics in the cluster, fetched while one of the pipeline's is missing, to suggest similar names.
@@ -31,12 +31,12 @@ pub struct Inquiry {
     /// After a restore of the whole database: the collections that hold documents.
     pub filled: BTreeSet<String>,
     /// By source.
-    pub pulses: BTreeMap<String, Pulse>,
+    pub heartbeat_states: BTreeMap<String, HeartbeatState>,
 }
 
 /// A heartbeat topic as this replica has seen it. A record's arrival counts, so the connector's clock does not matter.
 #[derive(Debug, Clone)]
-pub struct Pulse {
+pub struct HeartbeatState {
     /// The sum of the topic's end offsets at the last check. `None` if the topic did not exist.
     ends: Option<i64>,
     looked: DateTime,
@@ -48,15 +48,15 @@ pub struct Pulse {
     pub silence: Option<Error>,
 }
 
-impl Inquiry {
+impl SourceFacts {
     pub fn compaction(&self, topic: &str) -> Option<Compaction> {
         self.compaction.get(topic).map(|(compaction, _)| *compaction)
     }
 
     /// Fetches the facts that are needed to judge this sample.
-    pub async fn ask(mut self, context: &Context, sample: &Sample) -> Attempt<Self> {
+    pub async fn fetch_missing(mut self, context: &Context, sample: &Sample) -> Attempt<Self> {
         let (broker, now) = (&context.deps.broker, sample.stored.now);
-        let is_recent = |at: DateTime| (0..KEPT_FOR).contains(&millis_between(at, now));
+        let is_recent = |at: DateTime| (0..CACHE_MS).contains(&millis_between(at, now));
         self.compaction.retain(|_, (_, at)| is_recent(*at));
         let sources = || context.streams.iter().filter(|stream| stream.is_source());
         let unknown = sources().filter(|stream| {
@@ -70,7 +70,7 @@ impl Inquiry {
         self.compaction.extend(futures::stream::iter(asks).buffered(AT_ONCE).try_collect::<Vec<_>>().await?);
 
         let is_missed = sources().zip(context.pipeline.projections()).any(|(stream, projection)| {
-            (sample.topic(stream).is_none() || members::absent(sample, stream).next().is_some())
+            (sample.topic(stream).is_none() || members::missing_topics(sample, stream).next().is_some())
                 && !projection.allow_missing_topic
         });
         if is_missed && !self.listed.is_some_and(is_recent) {
@@ -87,31 +87,34 @@ impl Inquiry {
     }
 
     /// Checks the heartbeat topic of every source that has one.
-    pub async fn listen(mut self, context: &Context, logs: &BrokerState) -> Attempt<Self> {
+    pub async fn check_heartbeats(mut self, context: &Context, kafka: &BrokerState) -> Attempt<Self> {
         for source in &context.pipeline.spec.sources {
             let Some(topic) = &source.heartbeat_topic else { continue };
-            let pulse = Pulse::next(self.pulses.get(&source.name), context, source, topic, logs).await?;
-            self.pulses.insert(source.name.clone(), pulse);
+            let pulse =
+                HeartbeatState::next(self.heartbeat_states.get(&source.name), context, source, topic, kafka).await?;
+            self.heartbeat_states.insert(source.name.clone(), pulse);
         }
         Ok(self)
     }
 }
 
-impl Pulse {
+impl HeartbeatState {
     async fn next(
         last: Option<&Self>,
         context: &Context,
         source: &Source,
         topic: &str,
-        logs: &BrokerState,
+        kafka: &BrokerState,
     ) -> Attempt<Self> {
-        let (now, most) = (logs.at, i64::from(source.max_silence()) * 1000);
-        let partitions = logs.topics.get(topic).map(|found| Partition::all(topic, found.partitions));
-        let ends = partitions.as_ref().map(|all| all.iter().filter_map(|partition| logs.written.get(partition)).sum());
+        let (now, most) = (kafka.at, i64::from(source.max_silence()) * 1000);
+        let partitions = kafka.topics.get(topic).map(|found| Partition::all(topic, found.partitions));
+        let ends = partitions
+            .as_ref()
+            .map(|all| all.iter().filter_map(|partition| kafka.high_watermarks.get(partition)).sum());
         let mut pulse = Self { ends, looked: now, watched: now, heard_after: None, heard_by: None, silence: None };
         if let Some(last) = last {
             (pulse.heard_after, pulse.heard_by) = (last.heard_after, last.heard_by);
-            let is_watching = (0..=WATCHING_WITHIN).contains(&millis_between(last.looked, now));
+            let is_watching = (0..=MAX_CHECK_GAP_MS).contains(&millis_between(last.looked, now));
             pulse.watched = if is_watching { last.watched } else { now };
             if ends > last.ends.or(Some(0)) {
                 (pulse.heard_after, pulse.heard_by) =
@@ -123,7 +126,7 @@ impl Pulse {
         // Until the topic has been watched for long enough, use the records' timestamps, unless they are in the future.
         if let Some(partitions) = partitions.filter(|_| !is_alive && millis_between(pulse.watched, now) < most) {
             let since = |time| context.deps.broker.offsets_at(partitions.clone(), now.timestamp_millis() + time);
-            is_alive = !since(-most).await?.is_empty() && since(WATCHING_WITHIN).await?.is_empty();
+            is_alive = !since(-most).await?.is_empty() && since(MAX_CHECK_GAP_MS).await?.is_empty();
         }
         let (name, seconds) = (&source.name, source.max_silence());
         pulse.silence = (!is_alive).then(|| match ends {

@@ -30,7 +30,7 @@ pub struct Status {
     pub warnings: Vec<Warning>,
     /// What is wrong besides halts and pauses.
     #[serde(skip)]
-    pub troubles: Vec<Error>,
+    pub other_problems: Vec<Error>,
     /// The age of the end offsets from which the lags were computed.
     #[serde(skip)]
     pub sample_age_seconds: f64,
@@ -190,15 +190,15 @@ impl Status {
                 progress: bulk_load::progress(context, index, sample, now),
             }
         });
-        let pulses = &sample.inquiry.pulses;
+        let heartbeat_states = &sample.source_facts.heartbeat_states;
         let problems = sample
             .findings
             .iter()
             .flat_map(|finding| &finding.problem)
             .filter(|error| error.code.action != Action::Halt);
-        let silences = pulses.values().flat_map(|pulse| &pulse.silence);
+        let silences = heartbeat_states.values().flat_map(|pulse| &pulse.silence);
         Self {
-            sources: pulses
+            sources: heartbeat_states
                 .iter()
                 .map(|(name, pulse)| SourceStatus { name: name.clone(), silent: pulse.silence.is_some() })
                 .collect(),
@@ -206,12 +206,12 @@ impl Status {
                 .into_iter()
                 .map(|Error { code, message, .. }| Warning { code: code.id, message, hint: code.hint })
                 .collect(),
-            troubles: sample.obstacle.iter().chain(problems).chain(silences).cloned().collect(),
+            other_problems: sample.obstacle.iter().chain(problems).chain(silences).cloned().collect(),
             pipeline: context.name().to_owned(),
             generation: context.registration.generation,
             views: views.collect(),
             topics: topics.concat(),
-            sample_age_seconds: sample.logs.as_ref().map_or(0.0, |logs| seconds_between(logs.at, now)),
+            sample_age_seconds: sample.kafka.as_ref().map_or(0.0, |kafka| seconds_between(kafka.at, now)),
         }
     }
 
@@ -227,7 +227,7 @@ impl Status {
                 (topic.state == TopicState::Paused).then(|| format!("{} is paused by an operator", topic.topic)),
             );
         }
-        lines.extend(self.troubles.iter().map(|trouble| Reason::from(trouble).text));
+        lines.extend(self.other_problems.iter().map(|trouble| Reason::from(trouble).text));
         lines
     }
 
@@ -245,16 +245,16 @@ impl Status {
 fn reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
     let name = &context.pipeline.views[view].name;
     let fresh_as_of = sample.stored.fresh_as_of(name);
-    let is_deserted = sample.stored.unseen_for().is_some();
-    let told = match sample.stored.markers.get(name) {
-        Some(marker) if !is_deserted || !marker.up_to_date => marker.why(),
+    let is_unattended = sample.stored.seconds_without_replica().is_some();
+    let marker_reason = match sample.stored.markers.get(name) {
+        Some(marker) if !is_unattended || !marker.up_to_date => marker.why(),
         _ => fresh_as_of.map(|_| (&error::SERVICE_STOPPED.error("no replica is running")).into()),
     };
     let is_about_replica = |code: &str| [error::KAFKA_UNREACHABLE.id, error::GROUP_SHARED.id].contains(&code);
-    match told {
-        Some(told) if told.code.as_deref().is_some_and(is_about_replica) => Some(told),
-        told => freshness::hindrance(context, view, sample)
-            .or(told)
+    match marker_reason {
+        Some(marker_reason) if marker_reason.code.as_deref().is_some_and(is_about_replica) => Some(marker_reason),
+        marker_reason => freshness::not_fresh_reason(context, view, sample)
+            .or(marker_reason)
             .or_else(|| freshness::delay(context, view, sample, fresh_as_of)),
     }
 }
@@ -273,12 +273,14 @@ impl HaltStatus {
 fn shown(stream: &Stream, sample: &Sample) -> Vec<(String, Option<i32>)> {
     let Some(members) = &stream.members else { return vec![(stream.topic.clone(), Some(0))] };
     let started = BTreeSet::from_iter(sample.stored.of(stream).iter().map(|checkpoint| slot_of(checkpoint.partition)));
-    let (roster, mut shown) = (members.roster(), BTreeMap::new());
-    let newcomers = sample.logs.iter().flat_map(|logs| logs.newcomers_of(stream));
-    shown.extend(members.listed().iter().chain(newcomers).map(|topic| (topic.clone(), None)));
+    let (topic_list, mut shown) = (members.topic_list(), BTreeMap::new());
+    let new_topics = sample.kafka.iter().flat_map(|kafka| kafka.new_topics_of(stream));
+    shown.extend(members.listed().iter().chain(new_topics).map(|topic| (topic.clone(), None)));
     let is_there =
         |slot: i32| started.contains(&slot) || sample.topic(stream).is_some_and(|topic| topic.has_slot(slot));
-    shown.extend(roster.open().filter(|(slot, _)| is_there(*slot)).map(|(slot, topic)| (topic.to_owned(), Some(slot))));
+    shown.extend(
+        topic_list.open().filter(|(slot, _)| is_there(*slot)).map(|(slot, topic)| (topic.to_owned(), Some(slot))),
+    );
     if shown.is_empty() { vec![(stream.topic.clone(), None)] } else { shown.into_iter().collect() }
 }
 
@@ -288,7 +290,7 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
     let checkpoints = sample.stored.of(stream);
     let (mut partitions, mut halts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for ((number, bounds), (_, end)) in
-        sample.logs.iter().flat_map(|logs| logs.bounds_of(stream).zip(logs.ends_of(stream)))
+        sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream).zip(kafka.ends_of(stream)))
     {
         let offset = sample.checkpoint(stream, number).map_or(bounds.start, |checkpoint| checkpoint.settled());
         let partition = stream.in_kafka(number).number;
@@ -299,17 +301,17 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
         halts.entry(Some(slot_of(number))).or_default().push(halt(stream, number, found, arguments));
     }
     let (is_paused, is_halted) = (checkpoints.iter().any(|checkpoint| checkpoint.paused), !halts.is_empty());
-    let problem = sample.problem(index).filter(|error| stream.is_source() && error.code.action == Action::Doubt);
+    let problem = sample.problem(index).filter(|error| stream.is_source() && error.code.action == Action::NotUpToDate);
     let incomplete = problem.map(|error| incomplete(stream, error, sample, arguments));
     let mut skipped_rows = sample.stored.skipped_rows(stream);
     let status = |(topic, slot): (String, Option<i32>)| {
         let (partitions, halts) =
             (partitions.remove(&slot).unwrap_or_default(), halts.remove(&slot).unwrap_or_default());
-        let is_new = sample.logs.iter().any(|logs| logs.newcomers_of(stream).contains(&topic));
+        let is_new = sample.kafka.iter().any(|kafka| kafka.new_topics_of(stream).contains(&topic));
         let state = match () {
             () if is_paused => TopicState::Paused,
             () if is_halted => TopicState::Halted,
-            () if sample.logs.is_some() && partitions.is_empty() && !is_new => TopicState::Waiting,
+            () if sample.kafka.is_some() && partitions.is_empty() && !is_new => TopicState::Waiting,
             () => TopicState::Running,
         };
         let last = sample.stored.audit.get(&stream.name).into_iter().flatten().rfind(|entry| Some(entry.slot) == slot);
@@ -338,15 +340,15 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
 
 fn incomplete(stream: &Stream, error: &Error, sample: &Sample, arguments: &str) -> Incomplete {
     let acceptable = [
-        error::LOG_TRIMMED,
+        error::TOPIC_TRIMMED,
         error::CHANGES_MISSING,
         error::ROWS_UNCONFIRMED,
-        error::ORDER_DOUBTFUL,
-        error::DELETE_UNCLAIMED,
+        error::OUT_OF_ORDER,
+        error::DELETE_FROM_OTHER_TABLE,
     ];
     let mut doubts = sample.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.doubts);
     let is_revived = doubts.any(|doubt| doubt.code == error::ROWS_LEFT_OUT.id);
-    let removed = members::removed_topics(sample, stream).into_iter().next().filter(|_| error.is(error::TOPIC_LEFT));
+    let removed = members::removed_topics(sample, stream).into_iter().next().filter(|_| error.is(error::TOPIC_REMOVED));
     let command = match sample.stored.pruned_before(stream).filter(|_| is_revived) {
         _ if removed.is_some() => Some("prune".to_owned()),
         _ if !error.is(error::ROWS_LEFT_OUT) => acceptable.contains(&error.code).then(|| "accept".to_owned()),
@@ -381,6 +383,6 @@ fn halt(stream: &Stream, partition: i32, halt: &Halt, arguments: &str) -> HaltSt
         offset: halt.offset,
         since: text(halt.since),
         next: format!("viewkeeper {next}"),
-        detail: error.in_full().to_owned(),
+        detail: error.detailed().to_owned(),
     }
 }

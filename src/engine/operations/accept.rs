@@ -5,9 +5,9 @@ use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, ROWS_LEFT_OUT, SNAP
 use crate::engine::completeness;
 use crate::engine::monitor::sample::Sample;
 use crate::projection::stage::{Context, Stream};
-use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::checkpoint;
-use crate::store::formats::snapshot::{Span, State};
+use crate::store::formats::snapshot::{SnapshotSpan, State};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{Session, finish};
 
@@ -26,7 +26,7 @@ async fn attempt(
     context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
-    spans: &[Span],
+    spans: &[SnapshotSpan],
     execute: bool,
 ) -> Attempt<Vec<Error>> {
     session.begin().await?;
@@ -54,7 +54,7 @@ async fn attempt(
                     (!std::mem::replace(&mut doubt.accepted, true)).then(|| stream.in_kafka_terms(doubt.error())),
                 );
             }
-            if checkpoints[0].evidence.settle(ROWS_LEFT_OUT) {
+            if checkpoints[0].evidence.clear_doubt(ROWS_LEFT_OUT) {
                 before = audit::pruned_before(&audit::history(session, context.name(), &[&stream.name]).await?);
             }
             if let Some(census) = basis.census.as_mut().filter(|census| census.left_out > 0) {
@@ -73,7 +73,7 @@ async fn attempt(
             audit::record(
                 context.deps.store.as_ref(),
                 session,
-                &[Entry { code, before, ..super::entry(Intervention::Accept, stream, &checkpoints)? }],
+                &[Entry { code, before, ..super::entry(AuditAction::Accept, stream, &checkpoints)? }],
             )
             .await?;
             basis.save(session).await?;

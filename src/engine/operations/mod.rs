@@ -17,7 +17,7 @@ use crate::engine::worker::save_start::StartPlan;
 use crate::kafka::{Message, Partition, Record, read_one};
 use crate::projection;
 use crate::projection::stage::{Context, Feeds, PartitionBatch, Stream};
-use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::retry::retry_on_conflict;
@@ -30,13 +30,13 @@ async fn draft(context: &Context, stream: &Stream, session: &mut dyn Session) ->
         && members.wants(named)
         && !stream.topics().contains(named)
     {
-        context.enrol(stream, vec![named.clone()]).await?;
+        context.add_to_union(stream, vec![named.clone()]).await?;
     }
     Ok(StartPlan::draft(context, stream, session).await?.ok_or_else(missing)?)
 }
 
 /// Fails while a topic that was removed from the projection still has checkpoints, as that topic cannot be read again.
-fn refuse_departed(stream: &Stream, start_plan: &StartPlan) -> Result<()> {
+fn reject_removed_topics(stream: &Stream, start_plan: &StartPlan) -> Result<()> {
     let mut partitions = start_plan.wanted.checkpoints.iter().map(|checkpoint| checkpoint.partition);
     let Some(gone) = partitions.find(|number| start_plan.observed.topic.id_of(*number).is_none()) else {
         return Ok(());
@@ -64,7 +64,7 @@ async fn stored(context: &Context, stream: &Stream, session: &mut dyn Session) -
 }
 
 /// The audit entry for a request about a whole projection, under the topic that the command names.
-fn entry(action: Intervention, stream: &Stream, checkpoints: &[Checkpoint]) -> Attempt<Entry> {
+fn entry(action: AuditAction, stream: &Stream, checkpoints: &[Checkpoint]) -> Attempt<Entry> {
     let own = checkpoints.iter().find(|checkpoint| stream.is_chosen(checkpoint.partition, None));
     let own = own.or(checkpoints.first()).ok_or(Fault::Fenced)?;
     Ok(Entry::new(action, &stream.in_kafka(own.partition).topic, own, 0..0))
@@ -162,8 +162,8 @@ pub async fn replace_value(
 
 /// Extracts the replacement value. An operator may give the value alone, or the whole line from `status --record` with
 /// the value fixed. In a format without an envelope, that line would otherwise be accepted as a row.
-fn unwrapped(given: &[u8], stream: &Stream, original: &Message) -> Result<Vec<u8>> {
-    let Some((_, line)) = crate::kafka::events_file::recognise(given).filter(|(topic, _)| topic == stream.subject())
+fn replacement_value(given: &[u8], stream: &Stream, original: &Message) -> Result<Vec<u8>> {
+    let Some((_, line)) = crate::kafka::events_file::parse_line(given).filter(|(topic, _)| topic == stream.subject())
     else {
         return Ok(given.to_vec());
     };
@@ -191,7 +191,7 @@ async fn write_replacement(
     let (number, partition) = (checkpoint.partition, stream.in_kafka(checkpoint.partition));
     let original = fetch(context, &partition, offset).await?;
 
-    let value = &unwrapped(value, stream, &original.message)?;
+    let value = &replacement_value(value, stream, &original.message)?;
     let corrected =
         Record { message: Message { value: Some(value.to_vec()), ..original.message.clone() }, ..original.clone() };
     let part = PartitionBatch {
@@ -211,13 +211,13 @@ async fn write_replacement(
         rehearsed => rehearsed?,
     }
 
-    let entry = Entry::new(Intervention::Replace, &partition.topic, checkpoint, offset..offset + 1);
+    let entry = Entry::new(AuditAction::Replace, &partition.topic, checkpoint, offset..offset + 1);
     start_plan
         .wanted
         .audit
         .push((Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry }, None));
     start_plan.wanted.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.paused = false);
-    start_plan.wake.push(number);
+    start_plan.force_fence.push(number);
     start_plan.commit(context, stream, session).await?;
     Ok((partition.number, offset))
 }

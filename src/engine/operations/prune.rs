@@ -13,13 +13,13 @@ use super::removed_topic;
 use crate::base::error::{Attempt, BAD_REQUEST, Fault, ROWS_LEFT_OUT};
 use crate::base::value::Key;
 use crate::engine::completeness;
-use crate::engine::monitor::freshness::{ends, is_passed};
+use crate::engine::monitor::freshness::{ends, has_reached};
 use crate::engine::monitor::sample::Sample;
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Deletes;
 use crate::projection::rows::Writer;
 use crate::projection::stage::{Context, Stream};
-use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::snapshot::{State, Sweep};
@@ -50,15 +50,15 @@ pub struct Pruned {
 }
 
 /// What a row must be older than to be pruned.
-enum Cut {
+enum Cutoff {
     Snapshots(Sweep),
     Time(i64),
 }
 
-impl Cut {
-    fn follows(&self, record: &Version) -> bool {
+impl Cutoff {
+    fn began_after(&self, record: &Version) -> bool {
         match self {
-            Self::Snapshots(sweep) => sweep.span_of(record).is_some_and(|place| sweep.spans[place].follows(record)),
+            Self::Snapshots(sweep) => sweep.span_of(record).is_some_and(|place| sweep.spans[place].began_after(record)),
             Self::Time(time) => record.time < *time,
         }
     }
@@ -74,20 +74,20 @@ pub async fn prune(context: &Context, stream: &Stream, request: Prune) -> Attemp
     }
     let sample = caught_up(context, index).await?;
     if request.assume_whole && stream.members.is_some() {
-        vouched_for_all(context, stream, &sample, request).await?;
+        check_every_topic_resent(context, stream, &sample, request).await?;
     }
-    let cut = cut(context, index, &sample, request).await?;
+    let cutoff = cutoff(context, index, &sample, request).await?;
     let mut session = context.deps.store.session().await?;
     let (session, projection) = (session.as_mut(), &context.pipeline.projections()[index]);
     let first = sample.stored.of(stream).first().ok_or(Fault::Fenced)?;
-    let before = if let Cut::Time(time) = cut { Some(DateTime::from_millis(time)) } else { None };
-    let entry = Entry { before, ..super::entry(Intervention::Prune, stream, sample.stored.of(stream))? };
-    let mut removal = Removal { context, projection, index, cut, pass: first.pass, entry: Some(entry) };
+    let before = if let Cutoff::Time(time) = cutoff { Some(DateTime::from_millis(time)) } else { None };
+    let entry = Entry { before, ..super::entry(AuditAction::Prune, stream, sample.stored.of(stream))? };
+    let mut removal = Removal { context, projection, index, cutoff, pass: first.pass, entry: Some(entry) };
 
     let limit = if needs_columns(projection) { PAGE / 20 } else { PAGE };
     let (mut pruned, mut after) = (Pruned::default(), None::<RawBson>);
     loop {
-        let page = session.page(&projection.name, after, limit, row::bookkeeping()).await?;
+        let page = session.page(&projection.name, after, limit, row::meta_fields()).await?;
         let (mut old, mut live) = (BTreeSet::new(), 0);
         for document in &page {
             let row = Row::from_document(document, projection)?;
@@ -96,7 +96,7 @@ pub async fn prune(context: &Context, stream: &Stream, request: Prune) -> Attemp
         }
         // Keep a row whose snapshot record an operator skipped: the snapshot did include it.
         let skipped = skipped::records(session, &projection.name, old.iter()).await?;
-        old.retain(|key| skipped.get(key).is_none_or(|record| removal.cut.follows(record)));
+        old.retain(|key| skipped.get(key).is_none_or(|record| removal.cutoff.began_after(record)));
         let removed = if request.execute && !old.is_empty() {
             retry_on_conflict!(removal.remove(session, &old))?
         } else {
@@ -108,15 +108,15 @@ pub async fn prune(context: &Context, stream: &Stream, request: Prune) -> Attemp
     }
     if request.execute {
         let is_repeated = before.is_some() && before >= sample.stored.pruned_before(stream);
-        retry_on_conflict!(count_again(context, stream, session, is_repeated.then_some(first.pass)))?;
+        retry_on_conflict!(request_recount(context, stream, session, is_repeated.then_some(first.pass)))?;
     }
     Ok(pruned)
 }
 
 /// Fails if one of a union's topics has no record since `--before`, because all of that topic's rows would be removed.
-async fn vouched_for_all(context: &Context, stream: &Stream, sample: &Sample, request: Prune) -> Attempt<()> {
-    let (Some(logs), Some(before)) = (&sample.logs, request.before) else { return Ok(()) };
-    let used = logs.bounds_of(stream).filter(|(_, bounds)| bounds.end > 0).map(|(number, _)| stream.in_kafka(number));
+async fn check_every_topic_resent(context: &Context, stream: &Stream, sample: &Sample, request: Prune) -> Attempt<()> {
+    let (Some(kafka), Some(before)) = (&sample.kafka, request.before) else { return Ok(()) };
+    let used = kafka.bounds_of(stream).filter(|(_, bounds)| bounds.end > 0).map(|(number, _)| stream.in_kafka(number));
     let used: Vec<_> = used.collect();
     let sent = context.deps.broker.offsets_at(used.clone(), before).await?;
     match used.iter().find(|partition| sent.keys().all(|other| other.topic != partition.topic)) {
@@ -144,13 +144,13 @@ async fn caught_up(context: &Context, index: usize) -> Attempt<Sample> {
     let mut earlier = retry_on_conflict!(Sample::read(context))?;
     for _ in 0..CATCH_UP_ROUNDS {
         let missing = || refuse(stream, "does not exist");
-        let ends = earlier.logs.as_ref().and_then(|logs| ends(context, logs, index)).ok_or_else(missing)?;
+        let ends = earlier.kafka.as_ref().and_then(|kafka| ends(context, kafka, index)).ok_or_else(missing)?;
         let sample = retry_on_conflict!(Sample::read(context))?;
         let is_wanted = sample.stored.bases.get(&stream.name).is_some_and(|basis| basis.wanted.is_some());
         if is_wanted || sample.stored.of(stream).iter().any(|checkpoint| checkpoint.reload.is_some()) {
             return Err(refuse(stream, "is being reloaded; wait until that has ended"));
         }
-        if !is_passed(context, &sample, &ends) || sample.stored.has_uncounted_skips(stream) {
+        if !has_reached(context, &sample, &ends) || sample.stored.has_uncounted_skips(stream) {
             tokio::time::sleep(Duration::from_millis(200)).await;
         } else if sample.stored.marks(stream).eq(earlier.stored.marks(stream)) {
             return Ok(sample);
@@ -162,7 +162,7 @@ async fn caught_up(context: &Context, index: usize) -> Attempt<Sample> {
 }
 
 /// Fails unless a whole snapshot has been read. Anything less would remove rows that the table still has.
-async fn cut(context: &Context, index: usize, sample: &Sample, request: Prune) -> Attempt<Cut> {
+async fn cutoff(context: &Context, index: usize, sample: &Sample, request: Prune) -> Attempt<Cutoff> {
     let stream = &context.streams[index];
     let mut spans = completeness::spans(context, sample, index);
     if spans.iter().any(|span| span.state == State::Open) {
@@ -174,7 +174,7 @@ async fn cut(context: &Context, index: usize, sample: &Sample, request: Prune) -
         return if is_empty {
             Err(refuse(stream, "has no record at or after that time, so no snapshot"))
         } else {
-            Ok(Cut::Time(before))
+            Ok(Cutoff::Time(before))
         };
     }
     spans.retain(|span| {
@@ -186,24 +186,24 @@ async fn cut(context: &Context, index: usize, sample: &Sample, request: Prune) -
             "take a blocking snapshot; or, if you know that every row was sent, give --before and --assume-whole";
         return Err(refuse(stream, &format!("has had no snapshot{since} that its markers show to be whole; {advice}")));
     }
-    Ok(Cut::Snapshots(completeness::sweep(sample, stream, spans)))
+    Ok(Cutoff::Snapshots(completeness::sweep(sample, stream, spans)))
 }
 
-/// Has the service compare the rows with the snapshot again, in place of any comparison under way. `mended` is the
+/// Has the service compare the rows with the snapshot again, in place of any comparison under way. `repruned_pass` is the
 /// checkpoints' `pass`, given if this prune covers every row that an earlier prune had removed.
-async fn count_again(
+async fn request_recount(
     context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
-    mended: Option<i32>,
+    repruned_pass: Option<i32>,
 ) -> Attempt<()> {
     session.begin().await?;
     let body = async {
         let Some(mut basis) = Basis::load(session, &[&stream.name]).await?.pop() else { return Ok(()) };
         let mut counting = checkpoint::load(session, context.name(), &[&stream.name]).await?;
         counting.retain_mut(|checkpoint| {
-            let is_mended = mended == Some(checkpoint.pass) && checkpoint.evidence.settle(ROWS_LEFT_OUT);
-            checkpoint.reload.is_none() && checkpoint.sweep.take().is_some() || is_mended
+            let is_repruned = repruned_pass == Some(checkpoint.pass) && checkpoint.evidence.clear_doubt(ROWS_LEFT_OUT);
+            checkpoint.reload.is_none() && checkpoint.sweep.take().is_some() || is_repruned
         });
         checkpoint::save(session, &mut counting).await?;
         basis.outdate_census();
@@ -217,7 +217,7 @@ struct Removal<'a> {
     context: &'a Context,
     projection: &'a Projection,
     index: usize,
-    cut: Cut,
+    cutoff: Cutoff,
     /// The checkpoints' `pass` when the cutoff was chosen. A reload that reads the topic changes it.
     pass: i32,
     /// Stored with the first page.
@@ -226,7 +226,7 @@ struct Removal<'a> {
 
 impl Removal<'_> {
     fn is_old(&self, row: &Row) -> bool {
-        row.columns.is_some() && self.cut.follows(&row.version)
+        row.columns.is_some() && self.cutoff.began_after(&row.version)
     }
 
     /// Removes the rows that are still older than the cutoff, and returns their number.
@@ -234,7 +234,7 @@ impl Removal<'_> {
         let (context, projection) = (self.context, self.projection);
         session.begin().await?;
         let body = async {
-            context.registration.hold_current(session).await?;
+            context.registration.lock_current(session).await?;
             // Write the checkpoints first. Otherwise busy workers would always have changed them in the meantime.
             checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(self.index)).await?;
             if checkpoint::load_without_pending(session, context.name(), &[&projection.name])
@@ -247,7 +247,7 @@ impl Removal<'_> {
 
             let mut writer = Writer::new(&context.pipeline, self.index);
             let query = row::query(projection, &projection.key, keys.iter().cloned().collect(), None);
-            let fields = if needs_columns(projection) { Fields::All } else { row::bookkeeping() };
+            let fields = if needs_columns(projection) { Fields::All } else { row::meta_fields() };
             for document in session.find(query.fields(fields), usize::MAX).await? {
                 let row = Row::from_document(&document, projection)?;
                 if self.is_old(&row) {

@@ -6,7 +6,7 @@ use crate::base::error::{Attempt, BAD_REQUEST};
 use crate::engine::worker::save_start::StartPlan;
 use crate::kafka::{Compaction, Partition, read_ranges};
 use crate::projection::stage::{Context, Stream};
-use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::marker;
 use crate::store::formats::reload::Request;
 use crate::store::formats::row::{self, Row};
@@ -16,7 +16,7 @@ use crate::store::{self, Session, finish};
 const PAGE: usize = 2_000;
 
 #[derive(Debug, Default)]
-pub struct Forecast {
+pub struct ReloadEstimate {
     /// `held` counts the live rows whose last record is still in the topic, and `lost` the other live rows.
     pub held: usize,
     pub lost: usize,
@@ -27,12 +27,12 @@ pub struct Forecast {
 }
 
 /// With `with_skipped`, the records that operators have skipped are applied after all.
-pub async fn reload(context: &Context, stream: &Stream, with_skipped: bool, execute: bool) -> Attempt<Forecast> {
+pub async fn reload(context: &Context, stream: &Stream, with_skipped: bool, execute: bool) -> Attempt<ReloadEstimate> {
     let index = super::projection_of(stream)?;
     let mut session = context.deps.store.session().await?;
     let session = session.as_mut();
     let start_plan = retry_on_conflict!(super::draft(context, stream, session))?;
-    super::refuse_departed(stream, &start_plan)?;
+    super::reject_removed_topics(stream, &start_plan)?;
     let mut checkpoints = start_plan.wanted.checkpoints.iter();
     if let Some((at, obstacle)) = checkpoints.find_map(|at| Some((at, start_plan.observed.obstacle(at)?))) {
         let topic = stream.in_kafka(at.partition).topic;
@@ -51,7 +51,7 @@ async fn forecast(
     stream: &Stream,
     session: &mut dyn Session,
     start_plan: &StartPlan,
-) -> Attempt<Forecast> {
+) -> Attempt<ReloadEstimate> {
     let (bounds, broker) = (&start_plan.observed.bounds, &context.deps.broker);
     // For a compacted topic: the offsets that still hold a record.
     let mut offsets = BTreeMap::<i32, Vec<i64>>::new();
@@ -73,16 +73,16 @@ async fn forecast(
     };
 
     let history = audit::history(session, context.name(), &[&stream.name]).await?;
-    let mut forecast = Forecast {
+    let mut forecast = ReloadEstimate {
         is_trimmed: bounds.values().any(|bounds| bounds.start > 0),
-        is_pruned: history.iter().any(|entry| entry.action == Intervention::Prune),
-        ..Forecast::default()
+        is_pruned: history.iter().any(|entry| entry.action == AuditAction::Prune),
+        ..ReloadEstimate::default()
     };
     let mut after = None;
     loop {
-        let page = session.page(&stream.name, after, PAGE, row::bookkeeping()).await?;
+        let page = session.page(&stream.name, after, PAGE, row::meta_fields()).await?;
         for document in &page {
-            match Row::unless_foreign(document)? {
+            match Row::from_document_if_ours(document)? {
                 Some(Row { columns: None, .. }) => {}
                 Some(row) if is_held(&row) => forecast.held += 1,
                 _ => forecast.lost += 1,
@@ -103,13 +103,13 @@ async fn request(
     session.begin().await?;
     let body = async {
         let (mut basis, checkpoints) = super::stored(context, stream, session).await?;
-        basis.want(Request { exact: true, lost: true, ..Request::reading("an operator asked") });
+        basis.request_reload(Request { exact: true, lost: true, ..Request::reading("an operator asked") });
         basis.save(session).await?;
         marker::outdate_for_reload(session, &context.pipeline, index).await?;
         audit::record(
             context.deps.store.as_ref(),
             session,
-            &[Entry { with_skipped, ..super::entry(Intervention::Reload, stream, &checkpoints)? }],
+            &[Entry { with_skipped, ..super::entry(AuditAction::Reload, stream, &checkpoints)? }],
         )
         .await
     };

@@ -5,16 +5,16 @@
 use bson::RawBson;
 
 use super::prune::Pruned;
-use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, TOPIC_LEFT};
+use crate::base::error::{Attempt, BAD_REQUEST, Error, Fault, TOPIC_REMOVED};
 use crate::engine::completeness::members::{self, Cause, RemovedTopic};
 use crate::engine::monitor::sample::Sample;
 use crate::kafka::{number_in_union, slot_of};
 use crate::projection::rows::Writer;
 use crate::projection::stage::{Context, Stream};
-use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::{After, Doubt};
-use crate::store::formats::registration::{Roster, Standing};
+use crate::store::formats::registration::{MemberState, TopicList};
 use crate::store::formats::row::{self, Row};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Query, Session, Writes, finish};
@@ -33,15 +33,15 @@ pub async fn keep(context: &Context, stream: &Stream, removed: &RemovedTopic, ex
         return Err(BAD_REQUEST.error(message).into());
     }
     let mut session = context.deps.store.session().await?;
-    retry_on_conflict!(retire(context, stream, session.as_mut(), (removed.slot, Intervention::Accept), execute))?;
+    retry_on_conflict!(retire(context, stream, session.as_mut(), (removed.slot, AuditAction::Accept), execute))?;
     Ok(removed.error(stream))
 }
 
 /// The slot of the topic that the command names, if the topic no longer feeds the projection and may still have rows.
 pub fn prunable(sample: &Sample, stream: &Stream) -> Option<i32> {
-    let roster = stream.members.as_ref()?.roster();
-    let last = roster.members.iter().rposition(|member| member.topic == stream.subject());
-    let kept = last.filter(|slot| matches!(roster.members[*slot].standing, Standing::Kept(_)));
+    let topic_list = stream.members.as_ref()?.topic_list();
+    let last = topic_list.members.iter().rposition(|member| member.topic == stream.subject());
+    let kept = last.filter(|slot| matches!(topic_list.members[*slot].standing, MemberState::Kept(_)));
     named(sample, stream).map(|removed| removed.slot).or(kept.map(|slot| slot as i32))
 }
 
@@ -51,18 +51,18 @@ pub async fn prune(context: &Context, stream: &Stream, slot: i32, execute: bool)
     let mut session = context.deps.store.session().await?;
     let session = session.as_mut();
     match stream.standing(number_in_union(slot, 0)) {
-        Some(Standing::Open) => {
-            retry_on_conflict!(retire(context, stream, session, (slot, Intervention::Prune), execute))?
+        Some(MemberState::Open) => {
+            retry_on_conflict!(retire(context, stream, session, (slot, AuditAction::Prune), execute))?
         }
-        Some(Standing::Kept(_)) if execute => retry_on_conflict!(give_up(context, stream, session, slot))?,
+        Some(MemberState::Kept(_)) if execute => retry_on_conflict!(prune_kept_topic(context, stream, session, slot))?,
         _ => {}
     }
     let (mut pruned, mut after) = (Pruned { has_left: true, ..Pruned::default() }, None::<RawBson>);
     loop {
-        let page = session.page(&stream.name, after, PAGE, row::bookkeeping()).await?;
+        let page = session.page(&stream.name, after, PAGE, row::meta_fields()).await?;
         let mut ids = Vec::new();
         for document in &page {
-            let Some(row) = Row::unless_foreign(document)? else { continue };
+            let Some(row) = Row::from_document_if_ours(document)? else { continue };
             let is_its = slot_of(row.version.partition) == slot;
             *if is_its { &mut pruned.removed } else { &mut pruned.kept } += usize::from(row.columns.is_some());
             ids.extend(is_its.then(|| RawBson::from(store::id(document))));
@@ -78,7 +78,7 @@ pub async fn prune(context: &Context, stream: &Stream, slot: i32, execute: bool)
         after = Some(store::id(last).into());
     }
     if execute {
-        retry_on_conflict!(conclude(context, stream, session, slot))?;
+        retry_on_conflict!(mark_pruned(context, stream, session, slot))?;
     }
     Ok(pruned)
 }
@@ -88,7 +88,7 @@ async fn retire(
     context: &Context,
     stream: &Stream,
     session: &mut dyn Session,
-    (slot, action): (i32, Intervention),
+    (slot, action): (i32, AuditAction),
     execute: bool,
 ) -> Attempt<()> {
     let readers = context.pipeline.readers(super::projection_of(stream)?);
@@ -98,9 +98,10 @@ async fn retire(
         let (mut own, mut others): (Vec<_>, Vec<_>) = all.into_iter().partition(|at| slot_of(at.partition) == slot);
         let Some(first) = own.first().cloned() else { return Ok(()) };
         let topic = stream.in_kafka(first.partition).topic;
-        let is_kept =
-            |roster: &Roster| roster.members.iter().any(|member| matches!(member.standing, Standing::Kept(_)));
-        let keeps_rows = action == Intervention::Accept || stream.members.iter().any(|all| is_kept(&all.roster()));
+        let is_kept = |topic_list: &TopicList| {
+            topic_list.members.iter().any(|member| matches!(member.standing, MemberState::Kept(_)))
+        };
+        let keeps_rows = action == AuditAction::Accept || stream.members.iter().any(|all| is_kept(&all.topic_list()));
         // Kept rows need a checkpoint, which records from which topic and under which settings rows were read.
         if others.is_empty() && keeps_rows {
             let message = format!(
@@ -112,15 +113,15 @@ async fn retire(
         if !execute {
             return Ok(());
         }
-        if let Some(heir) = others.first_mut() {
+        if let Some(first_remaining) = others.first_mut() {
             // These doubts concern the whole projection but are stored only in its first partition, so move them.
             let is_general = |doubt: &&Doubt| doubt.after == After::Notice && !doubt.accepted;
             for doubt in first.evidence.doubts.iter().filter(is_general) {
-                heir.evidence.doubt(doubt.error(), After::Notice);
+                first_remaining.evidence.doubt(doubt.error(), After::Notice);
             }
         }
         // A reload under way has partly recomputed rows from this topic, so it must begin again.
-        first.reload.iter().for_each(|reload| basis.want(reload.request.clone()));
+        first.reload.iter().for_each(|reload| basis.request_reload(reload.request.clone()));
         basis.census.iter_mut().for_each(|census| census.spans.retain(|span| slot_of(span.start.partition) != slot));
         basis.outdate_census();
         basis.save(session).await?;
@@ -130,9 +131,12 @@ async fn retire(
         checkpoint::remove(session, &own).await?;
         checkpoint::start_backfills(session, context.name(), &readers).await?;
         let standing =
-            if action == Intervention::Prune { Standing::Pruning } else { Standing::Kept(first.topic_id.clone()) };
-        context.registration.change_roster(session, &stream.name, |roster| roster.set(slot, standing)).await?;
-        let entry = Entry { code: Some(TOPIC_LEFT.id.to_owned()), ..Entry::new(action, &topic, &first, 0..0) };
+            if action == AuditAction::Prune { MemberState::Pruning } else { MemberState::Kept(first.topic_id.clone()) };
+        context
+            .registration
+            .change_topic_list(session, &stream.name, |topic_list| topic_list.set(slot, standing))
+            .await?;
+        let entry = Entry { code: Some(TOPIC_REMOVED.id.to_owned()), ..Entry::new(action, &topic, &first, 0..0) };
         audit::record(context.deps.store.as_ref(), session, &[entry]).await
     };
     let body = body.await;
@@ -140,15 +144,18 @@ async fn retire(
 }
 
 /// Marks a topic for pruning after an earlier `accept` had kept its rows.
-async fn give_up(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
+async fn prune_kept_topic(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
     session.begin().await?;
     let body = async {
         let (mut basis, checkpoints) = super::stored(context, stream, session).await?;
         basis.outdate_census();
         basis.save(session).await?;
-        context.registration.change_roster(session, &stream.name, |roster| roster.set(slot, Standing::Pruning)).await?;
+        context
+            .registration
+            .change_topic_list(session, &stream.name, |topic_list| topic_list.set(slot, MemberState::Pruning))
+            .await?;
         let own = Checkpoint { partition: number_in_union(slot, 0), ..checkpoints[0].clone() };
-        let entry = Entry::new(Intervention::Prune, stream.subject(), &own, 0..0);
+        let entry = Entry::new(AuditAction::Prune, stream.subject(), &own, 0..0);
         audit::record(context.deps.store.as_ref(), session, &[entry]).await
     };
     let body = body.await;
@@ -160,13 +167,15 @@ async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot
     let pipeline = &context.pipeline;
     session.begin().await?;
     let body = async {
-        context.registration.hold_current(session).await?;
+        context.registration.lock_current(session).await?;
         checkpoint::start_backfills(session, context.name(), &pipeline.readers(index)).await?;
         let mut writer = Writer::new(pipeline, index);
         let query = Query::by_id(&pipeline.projections()[index].name, ids.to_vec());
         let mut delete = Vec::new();
         for document in session.find(query, store::MAX_READ_BYTES).await? {
-            if let Some(row) = Row::unless_foreign(&document)?.filter(|row| slot_of(row.version.partition) == slot) {
+            if let Some(row) =
+                Row::from_document_if_ours(&document)?.filter(|row| slot_of(row.version.partition) == slot)
+            {
                 writer.remove(&document, &row, row.version)?;
                 delete.push(store::id(&document).into());
             }
@@ -178,9 +187,11 @@ async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot
     finish(session, body).await
 }
 
-async fn conclude(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
+async fn mark_pruned(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
     session.begin().await?;
-    let body =
-        context.registration.change_roster(session, &stream.name, |roster| roster.set(slot, Standing::Pruned)).await;
+    let body = context
+        .registration
+        .change_topic_list(session, &stream.name, |topic_list| topic_list.set(slot, MemberState::Pruned))
+        .await;
     finish(session, body).await
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use crate::base::error::{Attempt, BAD_REQUEST, CHANGES_MISSING, Fault};
 use crate::engine::worker::save_start::StartPlan;
-use crate::engine::worker::start_offset::{DIVERGED, first, move_to, notice_holes};
+use crate::engine::worker::start_offset::{DIVERGED, first, move_to, record_ends_after_loss};
 use crate::kafka::{Partition, slot_of};
 use crate::projection::stage::{Context, Stream};
 use crate::store::Session;
-use crate::store::formats::audit::{Entry, Intervention};
+use crate::store::formats::audit::{AuditAction, Entry};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::After;
@@ -42,7 +42,7 @@ pub struct Move {
     pub from: i64,
     pub to: i64,
     /// `None` when the partition stays where it is.
-    pub action: Option<Intervention>,
+    pub action: Option<AuditAction>,
 }
 
 pub async fn reset(context: &Context, stream: &Stream, request: Reset) -> Attempt<Vec<Move>> {
@@ -66,14 +66,14 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
         _ => BTreeMap::new(),
     };
     let before = start_plan.wanted.checkpoints.clone();
-    let is_new_log = stream.is_source() && start_plan.observed.is_another_log(&before);
-    if is_new_log {
+    let is_new_topic = stream.is_source() && start_plan.observed.is_another_topic(&before);
+    if is_new_topic {
         if let Target::Shift(_) = request.target {
             return Err(BAD_REQUEST
                 .error("the topic is another log, so there is no offset to shift from; use --to-earliest")
                 .into());
         }
-        super::refuse_departed(stream, &start_plan)?;
+        super::reject_removed_topics(stream, &start_plan)?;
         let basis = Basis::load(session, &[&stream.name]).await?.pop().filter(|_| stream.members.is_none());
         begin_epoch(context, stream, &mut start_plan, basis.is_some_and(|basis| basis.topic != stream.topic))?;
     }
@@ -82,7 +82,7 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
     for checkpoint in &mut start_plan.wanted.checkpoints {
         let (partition, from) = (checkpoint.partition, checkpoint.position);
         let (is_chosen, real) = (stream.is_chosen(partition, request.partition), stream.in_kafka(partition));
-        if !is_chosen && !is_new_log {
+        if !is_chosen && !is_new_topic {
             continue;
         }
         let bounds = start_plan.observed.bounds.get(&partition).ok_or(Fault::TopicChanged)?;
@@ -97,12 +97,12 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
         };
         // As Kafka's own tool does.
         let to = to.clamp(bounds.start, bounds.end.max(bounds.start));
-        let entry = if is_new_log {
+        let entry = if is_new_topic {
             let old = before.iter().find(|old| old.partition == partition);
             let code = old.and_then(|old| Some(old.halt.as_ref()?.code.clone()));
             Some(Entry {
                 code,
-                ..Entry::new(Intervention::NewEpoch, &real.topic, checkpoint, old.map_or(0, |old| old.position)..to)
+                ..Entry::new(AuditAction::NewEpoch, &real.topic, checkpoint, old.map_or(0, |old| old.position)..to)
             })
         } else {
             (to != from).then(|| Entry::of_move(&real.topic, checkpoint, to))
@@ -118,7 +118,7 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
             move_to(stream, checkpoint, to, &start_plan.observed);
         }
     }
-    notice_holes(&before, &mut start_plan.wanted.checkpoints, &start_plan.observed);
+    record_ends_after_loss(&before, &mut start_plan.wanted.checkpoints, &start_plan.observed);
     if request.execute {
         start_plan.commit(context, stream, session).await?;
     }
@@ -154,13 +154,13 @@ fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, r
         let mut checkpoint = Checkpoint {
             pending_from: pending.as_ref().map(|_| 0),
             pending,
-            stray: observed.unmarked(partition),
+            stray: observed.external_offset(partition),
             ..base
         };
         checkpoint.begin_epoch(epoch, observed.id_of(partition), bounds.clone());
         checkpoint.begin_reload(pass, reload.clone(), bounds);
         let mut of_topic = old.iter().filter(|other| slot_of(other.partition) == slot_of(partition));
-        if is_restored || of_topic.any(|other| !observed.is_log_of(other)) {
+        if is_restored || of_topic.any(|other| !observed.is_topic_of(other)) {
             let what = if is_restored { "restored or cut short" } else { "recreated or changed" };
             let named = stream.members.as_ref().map(|_| format!(" {}", stream.in_kafka(partition).topic));
             let message =
@@ -169,7 +169,7 @@ fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, r
             checkpoint.evidence.doubt(CHANGES_MISSING.error(message), after);
         } else {
             // This topic of the union is unchanged, but is read again from its start too.
-            checkpoint.doubt_start(bounds.start, observed.at);
+            checkpoint.note_trimmed_start(bounds.start, observed.at);
         }
         start_plan.wanted.checkpoints.push(checkpoint);
     }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use crate::base::error::{Attempt, Fault, VIEW_DIFFERS};
 use crate::base::value::Key;
-use crate::engine::monitor::freshness::{Probes, stoppage};
+use crate::engine::monitor::freshness::{Probes, stop_reason};
 use crate::engine::monitor::sample::Sample;
 use crate::kafka::Partition;
 use crate::projection::stage::Context;
@@ -33,7 +33,7 @@ const MAX_EXAMPLES: usize = 20;
 const CATCH_UP: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Flaw {
+pub enum Mismatch {
     Missing,
     Extra,
     Different,
@@ -43,13 +43,13 @@ pub enum Flaw {
 pub struct Report {
     /// How many documents the view should have.
     pub expected: usize,
-    pub flaws: BTreeMap<Flaw, usize>,
+    pub mismatches: BTreeMap<Mismatch, usize>,
     /// The first few wrong documents, each with its root's key.
-    pub examples: Vec<(Flaw, Key)>,
+    pub examples: Vec<(Mismatch, Key)>,
 }
 
 /// By root: what is wrong, and a hash of the stored and the expected document.
-type Suspects = BTreeMap<Key, (Flaw, u64)>;
+type Suspects = BTreeMap<Key, (Mismatch, u64)>;
 
 struct Verification<'a> {
     context: &'a Context,
@@ -77,7 +77,7 @@ pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Rep
                     roots.insert(root, Times::default());
                 } else if let Some(id) = Key::new([store::id(document)]) {
                     has_strays = true;
-                    verification.note(Flaw::Extra, id);
+                    verification.note(Mismatch::Extra, id);
                 }
             }
             if *collection == planned.name {
@@ -110,8 +110,8 @@ pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Rep
 }
 
 impl Verification<'_> {
-    fn note(&mut self, flaw: Flaw, root: Key) {
-        *self.report.flaws.entry(flaw).or_default() += 1;
+    fn note(&mut self, flaw: Mismatch, root: Key) {
+        *self.report.mismatches.entry(flaw).or_default() += 1;
         if self.report.examples.len() < MAX_EXAMPLES {
             self.report.examples.push((flaw, root));
         }
@@ -133,9 +133,9 @@ impl Verification<'_> {
                 expected += usize::from(wanted.is_some());
                 let flaw = match (&stored, &wanted) {
                     _ if stored == wanted => continue,
-                    (None, _) => Flaw::Missing,
-                    (_, None) => Flaw::Extra,
-                    _ => Flaw::Different,
+                    (None, _) => Mismatch::Missing,
+                    (_, None) => Mismatch::Extra,
+                    _ => Mismatch::Different,
                 };
                 let mut hasher = DefaultHasher::new();
                 [stored, wanted].map(|document| document.map(bson::RawDocumentBuf::into_bytes)).hash(&mut hasher);
@@ -200,7 +200,7 @@ impl Verification<'_> {
             }
             let late = || (Instant::now() >= deadline).then(|| "the view has not caught up in a minute".to_owned());
             // A halted or paused view cannot catch up. If it had nothing waiting, the check above has returned.
-            if let Some(why) = stoppage(self.context, self.view, &sample).map(|reason| reason.text).or_else(late) {
+            if let Some(why) = stop_reason(self.context, self.view, &sample).map(|reason| reason.text).or_else(late) {
                 let view = &self.context.pipeline.views[self.view].name;
                 let message =
                     format!("cannot tell whether the differences in {view} ({suspects}) are only waiting: {why}");

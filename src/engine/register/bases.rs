@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::columns;
-use super::upgrade::Inheritance;
+use super::upgrade::Format1Data;
 use crate::base::error::{Attempt, INTERNAL, Result};
 use crate::pipeline::spec::Spec;
 use crate::pipeline::{Pipeline, Projection};
@@ -12,7 +12,7 @@ use crate::store::Session;
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::marker;
-use crate::store::formats::registration::{PIPELINES, Registration, Roster};
+use crate::store::formats::registration::{PIPELINES, Registration, TopicList};
 use crate::store::formats::reload::{Outdated, Request};
 
 fn collections(pipeline: &Pipeline) -> Vec<&str> {
@@ -33,16 +33,16 @@ fn last_settings(basis: &Basis, former: Option<&Spec>) -> Option<Projection> {
 }
 
 /// Starts a union's list of topics. The topic read so far takes slot 0, which its rows and checkpoints already have.
-fn first_roster(projection: &Projection, old: Option<&Projection>, checkpoints: &[&Checkpoint]) -> Roster {
-    let mut roster = Roster { projection: projection.name.clone(), ..Roster::default() };
+fn first_roster(projection: &Projection, old: Option<&Projection>, checkpoints: &[&Checkpoint]) -> TopicList {
+    let mut topic_list = TopicList { projection: projection.name.clone(), ..TopicList::default() };
     if !checkpoints.is_empty() {
         // Format 1 did not keep a removed projection's topic name. Its checkpoints then count as a removed topic's.
-        roster.add(old.map_or("(unknown)", |old| &old.topic));
+        topic_list.add(old.map_or("(unknown)", |old| &old.topic));
     }
-    roster
+    topic_list
 }
 
-fn revise(
+fn update_basis(
     basis: &mut Basis,
     projection: &Projection,
     old: Option<&Projection>,
@@ -62,7 +62,7 @@ fn revise(
         }),
     };
     if let Some(request) = request {
-        basis.want(request);
+        basis.request_reload(request);
     }
     basis.settings = Some(serde_json::to_string(projection).map_err(|error| INTERNAL.error(error))?);
     Ok(())
@@ -72,9 +72,9 @@ fn revise(
 pub async fn update(
     session: &mut dyn Session,
     pipeline: &Pipeline,
-    (former, rosters): (Option<&Registration>, &mut Vec<Roster>),
+    (former, rosters): (Option<&Registration>, &mut Vec<TopicList>),
     identities: &BTreeMap<String, String>,
-    inherited: &Inheritance,
+    format_1: &Format1Data,
 ) -> Attempt<()> {
     let former: Option<Spec> = former.and_then(|registration| serde_json::from_str(&registration.spec).ok());
     let names = collections(pipeline);
@@ -90,8 +90,8 @@ pub async fn update(
         if let Some(projection) = pipeline.projections().get(index) {
             let own: Vec<_> = checkpoints.iter().filter(|checkpoint| checkpoint.stream == name).collect();
             let old = last_settings(&basis, former.as_ref());
-            revise(&mut basis, projection, old.as_ref(), &own)?;
-            let mut has_roster = rosters.iter().any(|roster| roster.projection == name);
+            update_basis(&mut basis, projection, old.as_ref(), &own)?;
+            let mut has_roster = rosters.iter().any(|topic_list| topic_list.projection == name);
             if !has_roster && projection.topic.is_empty() {
                 rosters.push(first_roster(projection, old.as_ref(), &own));
                 has_roster = true;
@@ -101,15 +101,15 @@ pub async fn update(
             };
             if has_roster && old.as_ref().is_some_and(is_changed) {
                 let reason = format!("the topics of {name} have changed");
-                marker::outdate(session, &pipeline.readers(index), reason.as_str().into()).await?;
+                marker::mark_not_up_to_date(session, &pipeline.readers(index), reason.as_str().into()).await?;
             }
-            if let Some(request) = inherited.reloads.get(name).filter(|_| basis.token.is_none()) {
-                basis.want(request.clone());
+            if let Some(request) = format_1.reloads.get(name).filter(|_| basis.token.is_none()) {
+                basis.request_reload(request.clone());
             }
         }
         bases.push(basis);
     }
-    columns::update(session, pipeline, &mut bases, &inherited.samples).await?;
+    columns::update(session, pipeline, &mut bases, &format_1.samples).await?;
     for index in (0..pipeline.projections().len()).filter(|&index| bases[index].wanted.is_some()) {
         marker::outdate_for_reload(session, pipeline, index).await?;
     }

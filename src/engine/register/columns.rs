@@ -47,7 +47,8 @@ pub async fn sample(
     let mut misread = BTreeSet::new();
     for document in session.find(query, usize::MAX).await? {
         let key = Key::from_id(store::id(&document), projection.key.len());
-        let Some((stored, (at, kind))) = Row::unless_foreign(&document)?.zip(key.and_then(|key| rows.get(&key))) else {
+        let Some((stored, (at, kind))) = Row::from_document_if_ours(&document)?.zip(key.and_then(|key| rows.get(&key)))
+        else {
             continue;
         };
         if let (Some(old), Kind::Upsert { columns, .. }) = (&stored.columns, kind)
@@ -82,7 +83,7 @@ pub async fn update(
         });
         let outdated = Outdated { added: missed.map(|(name, _)| name.clone()).collect(), ..Outdated::default() };
         if !outdated.is_empty() {
-            basis.want(Request { outdated, ..Request::reading("a renamed column has been given its alias") });
+            basis.request_reload(Request { outdated, ..Request::reading("a renamed column has been given its alias") });
         }
 
         let mut catalogue = stored.clone().under(projection);
@@ -90,9 +91,9 @@ pub async fn update(
             catalogue.is_inherited = true;
             catalogue.merge(projection, sample);
         }
-        let coarse = crate::projection::columns::refine(pipeline, index, &mut catalogue);
+        let coarse = crate::projection::columns::mark_coarse_timestamps(pipeline, index, &mut catalogue);
         if !coarse.is_empty() {
-            basis.want(Request::refining(projection, coarse));
+            basis.request_reload(Request::for_coarse_timestamps(projection, coarse));
         }
         if catalogue != stored {
             catalogue.save(session).await?;

@@ -41,9 +41,9 @@ impl Context {
         let creations: Vec<_> = wanted.iter().map(|(name, indexes)| deps.store.create_indexes(name, indexes)).collect();
         futures::stream::iter(creations).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<Vec<_>>().await?;
         let identities = deps.store.identities().await?;
-        let inherited = retry_on_conflict!(upgrade::inheritance(&deps, session, &pipeline))?;
+        let format_1 = retry_on_conflict!(upgrade::examine_format_1(&deps, session, &pipeline))?;
 
-        let registration = retry_on_conflict!(publish(session, &deps, &pipeline, &identities, &inherited))?;
+        let registration = retry_on_conflict!(publish(session, &deps, &pipeline, &identities, &format_1))?;
         retry_on_conflict!(stamp(session, &registration))?;
         // If another version has registered meanwhile, drop nothing: it may need indexes that this version does not.
         if Registration::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == registration.stamp) {
@@ -103,7 +103,7 @@ async fn publish(
     deps: &Dependencies,
     pipeline: &Pipeline,
     identities: &BTreeMap<String, String>,
-    inherited: &upgrade::Inheritance,
+    format_1: &upgrade::Format1Data,
 ) -> Attempt<Registration> {
     session.begin().await?;
     let body = async {
@@ -118,7 +118,7 @@ async fn publish(
         registration::claim(session, &claims).await?;
         let mut registration = next_generation(stored.as_ref(), spec, deps, pipeline);
         mark_outdated(session, &registration).await?;
-        bases::update(session, pipeline, (stored.as_ref(), &mut registration.rosters), identities, inherited).await?;
+        bases::update(session, pipeline, (stored.as_ref(), &mut registration.rosters), identities, format_1).await?;
         registration.save(session, stored.as_ref()).await?;
         Ok(registration)
     };
@@ -176,7 +176,7 @@ async fn mark_outdated(session: &mut dyn Session, registration: &Registration) -
     for entry in registration.views.iter().filter(|entry| entry.since == registration.generation) {
         let reason =
             if entry.definition.is_some() { marker::REBUILDING } else { "the view has been removed from the pipeline" };
-        marker::outdate(session, &[&entry.name], reason.into()).await?;
+        marker::mark_not_up_to_date(session, &[&entry.name], reason.into()).await?;
     }
     Ok(())
 }

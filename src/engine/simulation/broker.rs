@@ -35,8 +35,8 @@ impl Broker for Handle {
         self.call(call("bounds"), self.broker().bounds(partitions)).await
     }
 
-    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
-        self.call(call("written"), self.broker().written(partitions)).await
+    async fn high_watermarks(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
+        self.call(call("high_watermarks"), self.broker().high_watermarks(partitions)).await
     }
 
     async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
@@ -65,7 +65,7 @@ impl Broker for Handle {
         let rest = messages.split_off(fastrand::usize(..=messages.len()));
         for messages in [messages, rest].into_iter().filter(|messages| !messages.is_empty()) {
             self.before(call).await?;
-            if let Some(until) = self.lateness(call) {
+            if let Some(until) = self.late_write_at(call) {
                 tokio::spawn(async move {
                     sleep_until(until).await;
                     broker.produce(messages).await
@@ -82,22 +82,22 @@ impl Broker for Handle {
     }
 
     async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>> {
-        let event_producer = self.call(call("outlet"), self.broker().event_producer()).await?;
-        Ok(Box::new(RemoteOutlet { handle: self.clone(), event_producer: Some(event_producer) }))
+        let event_producer = self.call(call("event_producer"), self.broker().event_producer()).await?;
+        Ok(Box::new(RemoteProducer { handle: self.clone(), event_producer: Some(event_producer) }))
     }
 }
 
-struct RemoteOutlet {
+struct RemoteProducer {
     handle: Handle,
     event_producer: Option<Box<dyn EventProducer>>,
 }
 
 #[async_trait]
-impl EventProducer for RemoteOutlet {
+impl EventProducer for RemoteProducer {
     async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
         let (call, mut event_producer) = (call("produce"), self.event_producer.take().unwrap());
         self.handle.before(call).await?;
-        if let Some(until) = self.handle.lateness(call) {
+        if let Some(until) = self.handle.late_write_at(call) {
             tokio::spawn(async move {
                 sleep_until(until).await;
                 event_producer.send(messages).await

@@ -10,7 +10,7 @@ use super::pipelines;
 use super::world::{Server, State, World};
 use crate::base::clock;
 use crate::engine::operations::reset::Target;
-use crate::kafka::memory::Segment;
+use crate::kafka::memory::PartitionLog;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::memory::inspect::Backup;
 
@@ -24,13 +24,13 @@ pub struct Chaos {
 }
 
 /// What is left to do once the state is unlocked.
-enum Sequel {
+enum FollowUp {
     Nothing,
     Command(String, Command),
     OldReplica,
 }
 
-pub fn trim(segment: &mut Segment, start: i64) {
+pub fn trim(segment: &mut PartitionLog, start: i64) {
     segment.bounds.start = start.clamp(segment.bounds.start, segment.open.unwrap_or(segment.bounds.end));
     segment.records.retain(|record| record.offset >= segment.bounds.start);
 }
@@ -46,35 +46,35 @@ impl Chaos {
 
     /// Injects a hazard, unless the current state rules it out.
     pub fn strike(&mut self, world: &World, hazard: Hazard) {
-        let sequel = {
+        let follow_up = {
             let mut state = world.state();
-            let Some(sequel) = self.attempt(&mut state, hazard) else { return };
+            let Some(follow_up) = self.attempt(&mut state, hazard) else { return };
             state.strike(hazard, "");
-            sequel
+            follow_up
         };
-        match sequel {
-            Sequel::Nothing => {}
-            Sequel::Command(stream, command) => world.operate(stream, command),
-            Sequel::OldReplica => {
+        match follow_up {
+            FollowUp::Nothing => {}
+            FollowUp::Command(stream, command) => world.run_command(stream, command),
+            FollowUp::OldReplica => {
                 let old = pick(&world.state().pipelines);
                 world.start_replica(old);
             }
         }
     }
 
-    fn attempt(&mut self, state: &mut State, hazard: Hazard) -> Option<Sequel> {
+    fn attempt(&mut self, state: &mut State, hazard: Hazard) -> Option<FollowUp> {
         match hazard {
             Hazard::Redelivery => state.connector.restart(&state.source),
             Hazard::ConnectorCrash => {
                 // A long outage would halt on a unique value or a key that a lost change frees. Only heartbeats, which
                 // are not simulated, let the service distinguish that from a real duplicate.
-                let is_long = !state.may(Hazard::Unique) && !state.may(Hazard::Move) && one_in(3);
+                let is_long = !state.is_enabled(Hazard::Unique) && !state.is_enabled(Hazard::Move) && one_in(3);
                 let until = Instant::now() + if is_long { millis(7_000, 9_000) } else { millis(50, 500) };
                 let hazards = state.hazards.clone();
                 (0..fastrand::usize(..12)).for_each(|_| state.happened.extend(state.source.change(&hazards)));
                 let places = state.connector.crash(&state.source, &mut state.broker.0.lock(), until)?;
                 state.note_sent(places);
-                state.unsettle(until);
+                state.extend_faults(until);
             }
             Hazard::Failover if state.connector.is_done(&state.source) => state.source.fail_over(),
             Hazard::Snapshot if one_in(2) => {
@@ -84,7 +84,7 @@ impl Chaos {
             Hazard::ProducerClock => state.connector.skew = pick(&[0, -3_600_000, 3_600_000, 40, -40]),
             Hazard::ReplicaClock => clock::SKEW.set(3_600_000 - clock::SKEW.get()),
             Hazard::ChangedSettings if one_in(2) => state.deploy(pipelines::change_settings(&state.pipeline().spec)),
-            Hazard::ReplacedCollection | Hazard::LostRecords | Hazard::Compaction | Hazard::RestoredLog => {
+            Hazard::ReplacedCollection | Hazard::LostRecords | Hazard::Compaction | Hazard::RestoredPartition => {
                 if hazard == Hazard::ReplacedCollection && self.copy.is_none() {
                     self.copy = Some(state.store.back_up());
                 }
@@ -95,12 +95,14 @@ impl Chaos {
             Hazard::Outage => {
                 let until = Instant::now() + millis(50, 1_000);
                 state.down_until.insert(pick(&[Server::Store, Server::Broker]), until);
-                state.unsettle(until);
+                state.extend_faults(until);
             }
             Hazard::Scaling => self.replicas = fastrand::usize(1..=3),
             // An old pod may restart in the middle of a rollout.
-            Hazard::Rollout if state.pipelines.len() > 1 && one_in(4) => return Some(Sequel::OldReplica),
-            Hazard::Rollout => state.deploy(pipelines::revise(&state.pipeline().spec, state.may(Hazard::Unique))),
+            Hazard::Rollout if state.pipelines.len() > 1 && one_in(4) => return Some(FollowUp::OldReplica),
+            Hazard::Rollout => {
+                state.deploy(pipelines::revise(&state.pipeline().spec, state.is_enabled(Hazard::Unique)))
+            }
             Hazard::Restore => self.restore(state)?,
             Hazard::ExpiredOffsets => {
                 state.broker.0.lock().segments.values_mut().for_each(|segment| segment.commit = None)
@@ -110,11 +112,11 @@ impl Chaos {
             }
             Hazard::TriggersDeleted | Hazard::TriggersTrimmed | Hazard::TriggersGrown => alter_triggers(state, hazard)?,
             Hazard::GroupRewind | Hazard::StrayOffset | Hazard::Rewind | Hazard::Pause | Hazard::Reload => {
-                return step_in(state, hazard);
+                return intervene(state, hazard);
             }
             _ => return None,
         }
-        Some(Sequel::Nothing)
+        Some(FollowUp::Nothing)
     }
 
     /// Takes a backup of MongoDB, or restores the latest.
@@ -125,7 +127,7 @@ impl Chaos {
             return None;
         };
         // The service would apply the operator's offset to an older halt in the backup, and skip valid records.
-        if state.is_operating() || has_halt(checkpoints) && state.has_unmarked_offset() {
+        if state.is_operating() || has_halt(checkpoints) && state.has_external_offset() {
             return None;
         }
         state.store.restore(backup);
@@ -154,7 +156,7 @@ impl Chaos {
                     None => state.reached[&(at.stream.clone(), at.partition)],
                 };
                 // A restore moves the checkpoint back, so it may be behind `applied`.
-                let applied = if state.may(Hazard::Restore) { applied.min(at.offset) } else { applied };
+                let applied = if state.is_enabled(Hazard::Restore) { applied.min(at.offset) } else { applied };
                 trim(broker.segments.get_mut(&partition)?, applied);
             }
         }
@@ -183,7 +185,7 @@ fn alter_triggers(state: &mut State, hazard: Hazard) -> Option<()> {
 }
 
 /// An operator pauses, reloads, rebuilds or resets a stream unprompted, rather than to fix a halt.
-fn step_in(state: &mut State, hazard: Hazard) -> Option<Sequel> {
+fn intervene(state: &mut State, hazard: Hazard) -> Option<FollowUp> {
     let checkpoints = state.checkpoints();
     let at = fastrand::choice(&checkpoints).filter(|_| !state.is_operating())?;
     let partition = state.partition_of(at);
@@ -199,14 +201,14 @@ fn step_in(state: &mut State, hazard: Hazard) -> Option<Sequel> {
         Hazard::Rewind => Command::Reset(Some(at.partition), Target::Offset(earlier)),
         Hazard::GroupRewind => {
             state.set_group_offset(&partition, earlier);
-            return Some(Sequel::Nothing);
+            return Some(FollowUp::Nothing);
         }
         // During a halt, the service would take a stray offset for the operator's decision to skip.
         _ if has_halt(&checkpoints) => return None,
         _ => {
             state.set_group_offset(&partition, bounds.end + pick(&[0, 0, 0, 2]));
-            return Some(Sequel::Nothing);
+            return Some(FollowUp::Nothing);
         }
     };
-    Some(Sequel::Command(at.stream.clone(), command))
+    Some(FollowUp::Command(at.stream.clone(), command))
 }

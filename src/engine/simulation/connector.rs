@@ -27,7 +27,7 @@ pub struct Sent {
     pub at: i64,
     /// These five are as in `Event`.
     pub id: Value,
-    pub left: Value,
+    pub old_id: Value,
     pub home: Option<i64>,
     pub holder: Option<i64>,
     pub snapshot: Option<&'static str>,
@@ -61,7 +61,7 @@ impl Connector {
     /// Crashes with all unsent changes in flight, so that they reach only some partitions, and re-sends them from
     /// `until`. Returns what `send` does, or `None` if the connector is down, has nothing to send or is in a snapshot.
     pub fn crash(&mut self, source: &Source, broker: &mut State, until: Instant) -> Option<Vec<(usize, i32, i64)>> {
-        let from = Some(self.next).filter(|next| *next >= source.floor && self.can_send(source))?;
+        let from = Some(self.next).filter(|next| *next >= source.resend_floor && self.can_send(source))?;
         self.cut_off = broker.segments.keys().filter(|_| fastrand::bool()).cloned().collect();
         let mut places = Vec::new();
         while !self.is_done(source) {
@@ -75,7 +75,7 @@ impl Connector {
 
     /// Rewinds, so that the last few changes are re-sent.
     pub fn restart(&mut self, source: &Source) {
-        let from = self.next.saturating_sub(fastrand::usize(1..=12)).max(source.floor);
+        let from = self.next.saturating_sub(fastrand::usize(1..=12)).max(source.resend_floor);
         if from < self.next {
             self.go_back(source, from);
         }
@@ -114,7 +114,7 @@ impl Connector {
                 serial: event.serial,
                 at,
                 id: event.id.clone(),
-                left: event.left.clone(),
+                old_id: event.old_id.clone(),
                 home: event.home,
                 holder: event.holder,
                 snapshot: event.snapshot,

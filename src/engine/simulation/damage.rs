@@ -11,7 +11,7 @@ use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::memory::inspect::Backup;
 
 /// The compacted topics' `delete.retention.ms`.
-pub const TOMBSTONES_STAY: i64 = 150;
+pub const DELETE_RETENTION_MS: i64 = 150;
 
 impl State {
     /// Injects a hazard into the stream of the checkpoint `at`, unless the current state rules it out.
@@ -19,7 +19,7 @@ impl State {
         let table = self.table_of(&at.stream);
         match hazard {
             Hazard::ReplacedCollection => self.store.replace(&at.stream, backup),
-            _ => self.damage_log(hazard, table?, at)?,
+            _ => self.damage_topic(hazard, table?, at)?,
         }
         self.note(format_args!("damaged {}", at.id));
         self.damaged.extend(table);
@@ -27,7 +27,7 @@ impl State {
         Some(())
     }
 
-    fn damage_log(&mut self, hazard: Hazard, table: usize, at: &Checkpoint) -> Option<()> {
+    fn damage_topic(&mut self, hazard: Hazard, table: usize, at: &Checkpoint) -> Option<()> {
         let (partition, broker) = (self.partition_of(at), self.broker.clone());
         let mut broker = broker.0.lock();
         let segment = broker.segments.get_mut(&partition).filter(|segment| segment.open.is_none())?;
@@ -40,7 +40,8 @@ impl State {
                 let is_unread = self.processes.iter().all(|process| !process.alive || process.member.is_none())
                     && !at.is_on_first_load()
                     && at.reload.is_none();
-                let expired = if is_unread { clock::exact().timestamp_millis() - TOMBSTONES_STAY } else { i64::MIN };
+                let expired =
+                    if is_unread { clock::exact().timestamp_millis() - DELETE_RETENTION_MS } else { i64::MIN };
                 let (mut seen, last) = (BTreeSet::new(), segment.records.back()?.offset);
                 let latest_first = std::mem::take(&mut segment.records).into_iter().rev().filter(|record| {
                     let is_expired = record.message.value.is_none() && sent(record.offset).at < expired;

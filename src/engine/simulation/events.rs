@@ -26,7 +26,7 @@ impl State {
 
     /// Ignoring re-sent events, each event's `before` must equal the `after` of its document's previous event. The last
     /// event, re-sent or not, must match the stored document.
-    pub fn flaw_in_events(&self) -> Option<String> {
+    pub fn event_mismatch(&self) -> Option<String> {
         let (mut seen, mut chain, mut last) = (BTreeSet::new(), BTreeMap::new(), BTreeMap::new());
         for record in &self.broker.0.lock().segments[&Partition::new(EVENTS, 0)].records {
             let event: Value = serde_json::from_slice(record.message.value.as_ref().unwrap()).unwrap();

@@ -12,7 +12,7 @@ use super::world::{Server, State};
 use crate::base::error::{Attempt, Fault, KAFKA_UNREACHABLE, MONGODB_UNREACHABLE};
 
 /// Faults are this many times rarer on polls. Most calls are idle workers' polls, where a fault reveals little.
-const POLLS_ARE_SPARED: u32 = 12;
+const POLL_RARITY_FACTOR: u32 = 12;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Call {
@@ -27,7 +27,7 @@ pub struct Trap {
     pub call: &'static str,
     pub wait: Duration,
     /// If true, only this call waits. Otherwise the whole process stalls.
-    pub alone: bool,
+    pub only_this_call: bool,
 }
 
 pub fn outage(server: Server) -> Fault {
@@ -41,27 +41,27 @@ impl State {
     fn stall(&mut self, id: usize, duration: Duration) {
         let until = self.processes[id].stalled_until.max(Instant::now() + duration);
         self.processes[id].stalled_until = until;
-        self.unsettle(until);
+        self.extend_faults(until);
     }
 
     /// If the process has a trap for this call, fires it and returns when the call may continue.
-    fn spring(&mut self, id: usize, call: Call) -> Option<Instant> {
+    fn fire_trap(&mut self, id: usize, call: Call) -> Option<Instant> {
         let trap = self.processes[id].trap.take_if(|trap| trap.call == call.name)?;
         self.note(format_args!("p{id} is held up before {}", call.name));
-        self.unsettle(Instant::now() + trap.wait);
-        if !trap.alone {
+        self.extend_faults(Instant::now() + trap.wait);
+        if !trap.only_this_call {
             self.stall(id, trap.wait);
         }
         Some(Instant::now() + trap.wait)
     }
 
     /// May inject a random fault. Returns whether the call should fail.
-    fn befall(&mut self, id: usize, call: Call, side: &str) -> bool {
-        if !one_in(self.fault_rarity.saturating_mul(if call.is_work { 1 } else { POLLS_ARE_SPARED })) {
+    fn inject_fault(&mut self, id: usize, call: Call, side: &str) -> bool {
+        if !one_in(self.fault_rarity.saturating_mul(if call.is_work { 1 } else { POLL_RARITY_FACTOR })) {
             return false;
         }
         let hazard = pick(&[Hazard::Crash, Hazard::Stall, Hazard::FailedCall, Hazard::FailedCall, Hazard::Election]);
-        if !self.may(hazard) {
+        if !self.is_enabled(hazard) {
             return false;
         }
         self.strike(hazard, format_args!("p{id} {side} {}", call.name));
@@ -77,8 +77,8 @@ impl State {
 
 impl Handle {
     /// Simulates the network for a request or for its reply. Never returns if the process has crashed.
-    async fn travel(&self, call: Call, side: &str) -> Attempt<()> {
-        let fails = self.world.state().befall(self.id, call, side);
+    async fn network_hop(&self, call: Call, side: &str) -> Attempt<()> {
+        let fails = self.world.state().inject_fault(self.id, call, side);
         let delay = match fastrand::u8(..if call.is_work { 100 } else { 250 }) {
             0 => millis(10, 100),
             1..=20 => millis(1, 5),
@@ -101,17 +101,17 @@ impl Handle {
     }
 
     pub async fn before(&self, call: Call) -> Attempt<()> {
-        let held = self.world.state().spring(self.id, call);
+        let held = self.world.state().fire_trap(self.id, call);
         if let Some(until) = held {
             sleep_until(until).await;
         }
-        self.travel(call, "before").await
+        self.network_hop(call, "before").await
     }
 
     /// Runs once the call has taken effect: checks what it committed, then simulates the reply that carries `outcome`.
     pub async fn after<T>(&self, call: Call, outcome: Attempt<T>) -> Attempt<T> {
         self.world.state().check_writes(self.id);
-        self.travel(call, "after").await.and(outcome)
+        self.network_hop(call, "after").await.and(outcome)
     }
 
     pub async fn call<T>(&self, call: Call, effect: impl Future<Output = Attempt<T>>) -> Attempt<T> {
@@ -120,14 +120,14 @@ impl Handle {
     }
 
     /// Decides whether this write fails now and still arrives later. If so, returns when it arrives.
-    pub fn lateness(&self, call: Call) -> Option<Instant> {
+    pub fn late_write_at(&self, call: Call) -> Option<Instant> {
         let mut state = self.world.state();
-        if !state.may(Hazard::LateWrite) || !one_in(state.fault_rarity / 2) {
+        if !state.is_enabled(Hazard::LateWrite) || !one_in(state.fault_rarity / 2) {
             return None;
         }
         let until = Instant::now() + millis(1, 800);
         state.strike(Hazard::LateWrite, format_args!("p{} {}", self.id, call.name));
-        state.unsettle(until);
+        state.extend_faults(until);
         Some(until)
     }
 }

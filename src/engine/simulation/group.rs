@@ -29,18 +29,24 @@ pub struct Member {
     heard_at: Instant,
     generation: u64,
     owned: BTreeSet<Partition>,
-    unconfirmed: BTreeMap<Partition, i64>,
+    pending_commits: BTreeMap<Partition, i64>,
 }
 
 impl Member {
     pub fn new(topics: Vec<String>) -> Self {
-        Self { topics, heard_at: Instant::now(), generation: 0, owned: BTreeSet::new(), unconfirmed: BTreeMap::new() }
+        Self {
+            topics,
+            heard_at: Instant::now(),
+            generation: 0,
+            owned: BTreeSet::new(),
+            pending_commits: BTreeMap::new(),
+        }
     }
 }
 
 impl State {
     /// One round of heartbeats.
-    pub fn coordinate(&mut self) {
+    pub fn heartbeat(&mut self) {
         if self.is_down(Server::Broker) {
             return;
         }
@@ -51,12 +57,12 @@ impl State {
             if is_awake && !one_in(4) {
                 member.heard_at = now;
                 if member.generation == self.coordinator.generation {
-                    let unconfirmed = std::mem::take(&mut member.unconfirmed);
-                    unconfirmed.iter().for_each(|(partition, offset)| self.broker.commit(partition, *offset));
+                    let pending_commits = std::mem::take(&mut member.pending_commits);
+                    pending_commits.iter().for_each(|(partition, offset)| self.broker.commit(partition, *offset));
                 } else {
                     let owners = self.coordinator.owners.iter();
                     member.owned = owners.filter(|(_, owner)| **owner == id).map(|(own, _)| own.clone()).collect();
-                    member.unconfirmed.retain(|partition, _| member.owned.contains(partition));
+                    member.pending_commits.retain(|partition, _| member.owned.contains(partition));
                     member.generation = self.coordinator.generation;
                 }
             }
@@ -98,13 +104,16 @@ impl Group for Handle {
         state.check_commit(partition, offset);
         if let Some(member) = state.processes[self.id].member.as_mut().filter(|member| member.owned.contains(partition))
         {
-            member.unconfirmed.insert(partition.clone(), offset);
+            member.pending_commits.insert(partition.clone(), offset);
         }
     }
 
     async fn flush(&self) {
         for _ in 0..10 {
-            if self.world.state().processes[self.id].member.as_ref().is_none_or(|member| member.unconfirmed.is_empty())
+            if self.world.state().processes[self.id]
+                .member
+                .as_ref()
+                .is_none_or(|member| member.pending_commits.is_empty())
             {
                 return;
             }

@@ -55,7 +55,7 @@ hazards! {
     /// Compaction keeps only each key's last record, and deletes old tombstones.
     Compaction,
     /// A partition is restored from a backup older than its checkpoint. The topic id stays the same.
-    RestoredLog,
+    RestoredPartition,
     /// A Kafka transaction stays open for a while, so new records cannot be read yet.
     OpenTransaction,
     TriggersDeleted,
@@ -99,7 +99,7 @@ hazards! {
 /// Whether these hazards can lose changes, so that a projection may be incomplete until the operator repairs it.
 pub fn is_lossy(hazards: &[Hazard]) -> bool {
     let any = |some: &[Hazard]| some.iter().any(|hazard| hazards.contains(hazard));
-    any(&[Hazard::Blackout, Hazard::LostRecords, Hazard::Compaction, Hazard::RestoredLog])
+    any(&[Hazard::Blackout, Hazard::LostRecords, Hazard::Compaction, Hazard::RestoredPartition])
         || any(&[Hazard::Retention]) && any(&[Hazard::ReplacedCollection, Hazard::ChangedSettings, Hazard::Reload])
 }
 
@@ -120,7 +120,7 @@ pub fn draw() -> Vec<Hazard> {
     let excluded = |hazard: &Hazard| match hazard {
         Hazard::Unique | Hazard::Move | Hazard::KeyShift => is_lossy(&hazards),
         Hazard::Truncate => hazards.contains(&Hazard::Compaction),
-        Hazard::Restore => hazards.contains(&Hazard::RestoredLog),
+        Hazard::Restore => hazards.contains(&Hazard::RestoredPartition),
         Hazard::ProducerClock => hazards.contains(&Hazard::Failover),
         _ => false,
     };

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::dice::one_in;
-use super::source::{IDS, Row, Source, Table, image, with};
+use super::source::{IDS, Row, Source, Table, after_image, with};
 
 pub const HOMES: i64 = 3;
 
@@ -57,10 +57,10 @@ impl Source {
         let is_created_first = one_in(3);
         for creates in [is_created_first, !is_created_first] {
             if creates {
-                self.broker(table, Some(&new), Some(("c", Value::Null, image(old, &new, false))), None);
+                self.emit(table, Some(&new), Some(("c", Value::Null, after_image(old, &new, false))), None);
             } else {
-                self.broker(table, Some(old), Some(("d", self.tables[table].key(old), Value::Null)), None);
-                self.broker(table, Some(old), None, None);
+                self.emit(table, Some(old), Some(("d", self.tables[table].key(old), Value::Null)), None);
+                self.emit(table, Some(old), None, None);
             }
             self.step();
         }
@@ -88,14 +88,14 @@ impl Source {
             let mut new = with(&old, json!({"id": shifted(old["id"].as_i64().unwrap())}));
             let [from, to] = [&old, &new].map(|row| self.tables[table].primary_key(row));
             if is_one_record {
-                self.broker(table, Some(&new), Some(("u", old.clone().into(), new.clone().into())), None);
-                let left = self.tables[table].id(&old);
-                self.events.last_mut().unwrap().left = left;
+                self.emit(table, Some(&new), Some(("u", old.clone().into(), new.clone().into())), None);
+                let old_id = self.tables[table].id(&old);
+                self.events.last_mut().unwrap().old_id = old_id;
             } else {
                 let header = Some(("__debezium.newkey", to));
-                self.broker(table, Some(&old), Some(("d", old.clone().into(), Value::Null)), header.clone());
-                self.broker(table, Some(&old), None, header);
-                self.broker(
+                self.emit(table, Some(&old), Some(("d", old.clone().into(), Value::Null)), header.clone());
+                self.emit(table, Some(&old), None, header);
+                self.emit(
                     table,
                     Some(&new),
                     Some(("c", Value::Null, new.clone().into())),
@@ -107,7 +107,7 @@ impl Source {
             if one_in(4) {
                 let before = new.clone();
                 new = with(&new, json!({"note": fastrand::i64(0..1_000)}));
-                self.broker(table, Some(&new), Some(("u", before.into(), new.clone().into())), None);
+                self.emit(table, Some(&new), Some(("u", before.into(), new.clone().into())), None);
                 self.step();
             }
             self.tables[table].add(new);

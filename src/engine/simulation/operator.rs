@@ -15,13 +15,13 @@ use crate::engine::operations::reset::{Reset, Target, reset};
 use crate::engine::operations::{rebuild, replace_value, set_paused};
 use crate::kafka::{Commit, Partition};
 use crate::projection::stage::Context;
-use crate::store::formats::audit::Intervention;
+use crate::store::formats::audit::AuditAction;
 use crate::store::formats::basis::{self, Basis};
 use crate::store::formats::checkpoint::{Checkpoint, Halt};
 use crate::store::formats::marker::{self, Marker};
 
 /// How long the operator waits to see what a snapshot does.
-const SIGNAL_INTERVAL: Duration = Duration::from_secs(3);
+const SNAPSHOT_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Clone)]
 pub enum Command {
@@ -51,7 +51,7 @@ impl State {
     }
 
     /// Picks a halt, pause or incomplete projection. Returns the stream and the command for it, if a command is needed.
-    fn remedy(&mut self) -> Option<(String, Command)> {
+    fn next_command(&mut self) -> Option<(String, Command)> {
         let pipeline = self.pipeline();
         let mut stopped = self.checkpoints();
         stopped.retain(|at| {
@@ -60,7 +60,7 @@ impl State {
         let Some(at) =
             fastrand::choice(Vec::from_iter(stopped.iter().filter(|at| at.paused || at.halt.is_some()))).cloned()
         else {
-            return self.mend(&stopped);
+            return self.repair_incomplete(&stopped);
         };
         match at.halt.as_ref().filter(|_| !at.paused).map(|halt| halt.error()) {
             Some(halt) if halt.is(RECORDS_LOST) => {
@@ -70,20 +70,20 @@ impl State {
             // A snapshot ends this halt only if it has a row in the halted partition. If the halt persists, skip.
             Some(halt)
                 if halt.is(VALUE_UNAVAILABLE)
-                    && self.signalled.is_some_and(|at| at.elapsed() > SIGNAL_INTERVAL)
+                    && self.snapshot_requested_at.is_some_and(|at| at.elapsed() > SNAPSHOT_WAIT)
                     && one_in(4) =>
             {
                 self.skipped.insert(at.stream.clone());
                 return Some((at.stream, Command::Reset(Some(at.partition), Target::Offset(at.position + 1))));
             }
-            Some(halt) if halt.is(VALUE_UNAVAILABLE) => return self.signal(&at.stream),
+            Some(halt) if halt.is(VALUE_UNAVAILABLE) => return self.request_snapshot(&at.stream),
             _ => {}
         }
         let Some(offset) = at.halt.as_ref().and_then(|halt| halt.offset).filter(|_| !at.paused) else {
             return Some((at.stream, Command::Pause(false)));
         };
         let place = (self.table_of(&at.stream)?, at.partition, offset);
-        let is_replaced = self.audited(place.0, (at.partition, offset), Intervention::Replace).contains(&at.epoch);
+        let is_replaced = self.audited(place.0, (at.partition, offset), AuditAction::Replace).contains(&at.epoch);
         let command = match self.connector.sent.get(&place)?.poison.clone()? {
             // Replacing again could hit the next bad record instead.
             Poison::Garbled(_) if is_replaced => return None,
@@ -98,7 +98,7 @@ impl State {
     }
 
     /// Repairs an incomplete projection as the runbook says: with `prune`, or with a snapshot.
-    fn mend(&mut self, checkpoints: &[Checkpoint]) -> Option<(String, Command)> {
+    fn repair_incomplete(&mut self, checkpoints: &[Checkpoint]) -> Option<(String, Command)> {
         let bases: Vec<Basis> =
             self.store.documents(basis::COLLECTION).iter().map(|document| parse(document)).collect();
         let is_left_out =
@@ -123,17 +123,17 @@ impl State {
                 .filter(|at| !at.evidence.doubts.is_empty() || is_named(at) || has_skipped(at))
                 .collect::<Vec<_>>(),
         )?;
-        self.signal(&at.stream)
+        self.request_snapshot(&at.stream)
     }
 
     /// Requests a blocking snapshot of one table, unless a snapshot was requested recently. Always returns `None`.
-    fn signal(&mut self, stream: &str) -> Option<(String, Command)> {
-        if self.signalled.is_none_or(|at| at.elapsed() > SIGNAL_INTERVAL + Duration::from_secs(2)) {
+    fn request_snapshot(&mut self, stream: &str) -> Option<(String, Command)> {
+        if self.snapshot_requested_at.is_none_or(|at| at.elapsed() > SNAPSHOT_WAIT + Duration::from_secs(2)) {
             let table = self.table_of(stream)?;
             self.note(format_args!("a snapshot of {stream} is asked for"));
             self.source.fill(table);
             self.source.snapshot(&[table]);
-            self.signalled = Some(Instant::now());
+            self.snapshot_requested_at = Some(Instant::now());
             self.skipped.remove(stream);
         }
         None
@@ -141,7 +141,7 @@ impl State {
 }
 
 impl World {
-    pub fn operate(&self, stream: String, command: Command) {
+    pub fn run_command(&self, stream: String, command: Command) {
         let (handle, pipeline) = (self.process(None), self.state().pipeline());
         self.state().note(format_args!("p{} runs {command:?} on {stream}", handle.id));
         tokio::spawn(async move {
@@ -182,8 +182,8 @@ impl World {
     }
 
     /// Deals with one halt, pause or incomplete projection, if the operator is free.
-    pub fn attend(&self) {
-        let remedy = {
+    pub fn run_operator(&self) {
+        let next_command = {
             let mut state = self.state();
             // The operator waits until the service has seen an offset set by Kafka's tool, with two exceptions. The
             // service may never see the offset while a topic has lost records or was recreated.
@@ -192,18 +192,18 @@ impl World {
             // Nor does the service see the offset while the topic is paused.
             let checkpoints = state.checkpoints();
             let is_paused = checkpoints.iter().any(|at| at.paused) && checkpoints.iter().all(|at| at.halt.is_none());
-            let is_ready = !state.is_operating() && (is_lost || is_paused || !state.has_unmarked_offset());
-            is_ready.then(|| state.remedy()).flatten()
+            let is_ready = !state.is_operating() && (is_lost || is_paused || !state.has_external_offset());
+            is_ready.then(|| state.next_command()).flatten()
         };
-        if let Some((stream, command)) = remedy {
-            self.operate(stream, command);
+        if let Some((stream, command)) = next_command {
+            self.run_command(stream, command);
         }
     }
 }
 
 impl State {
     /// Whether a source partition's group offset was last committed by Kafka's tool, not by the service.
-    pub fn has_unmarked_offset(&self) -> bool {
+    pub fn has_external_offset(&self) -> bool {
         let broker = self.broker.0.lock();
         let mut sources = broker.segments.iter().filter(|(partition, _)| partition.topic.starts_with("source."));
         sources.any(|(_, segment)| segment.commit.is_some_and(|commit| !commit.ours))

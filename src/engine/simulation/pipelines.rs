@@ -45,8 +45,9 @@ pub fn draw(hazards: &[Hazard]) -> Spec {
         }
         // Soft deletes cannot be checked after lost changes, because no snapshot restores a deleted row's columns. Nor
         // if a row can move into a table that is then truncated: the row may or may not keep its columns.
-        let is_moot = hazards.contains(&Hazard::Move) && hazards.contains(&Hazard::Truncate);
-        projection.deletes = if one_in(3) && !is_lossy(hazards) && !is_moot { Deletes::Soft } else { Deletes::Hard };
+        let is_ambiguous = hazards.contains(&Hazard::Move) && hazards.contains(&Hazard::Truncate);
+        projection.deletes =
+            if one_in(3) && !is_lossy(hazards) && !is_ambiguous { Deletes::Soft } else { Deletes::Hard };
         projection.publish = publishes.then(publish);
         projection
     };

@@ -130,7 +130,7 @@ impl Handle {
             while stopped.run_until_cancelled(sleep(MONITOR_INTERVAL)).await.is_some() {
                 monitor.tick().await?;
             }
-            monitor.farewell().await
+            monitor.shut_down().await
         });
         let mut outcome = Ok(());
         while let Some(ended) = tasks.join_next().await {

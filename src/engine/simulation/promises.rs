@@ -17,13 +17,13 @@ use super::source::Row;
 use super::world::{NAME, State, Symptom, parse};
 use crate::base::clock;
 use crate::base::error::{
-    BAD_VALUE, KEY_COLLISION, KEY_SHIFT_UNCLEAR, ORDER_DOUBTFUL, RECORDS_LOST, ROW_NOT_UNIQUE, ROWS_UNCONFIRMED,
+    BAD_VALUE, KEY_COLLISION, KEY_SHIFT_UNCLEAR, OUT_OF_ORDER, RECORDS_LOST, ROW_NOT_UNIQUE, ROWS_UNCONFIRMED,
     TOPIC_RECREATED, VALUE_UNAVAILABLE,
 };
 use crate::base::value::Key;
 use crate::kafka::Partition;
 use crate::pipeline::spec::Spec;
-use crate::store::formats::audit::{self, Entry, Intervention};
+use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::Doubt;
 use crate::store::formats::marker::{self, Marker};
@@ -75,13 +75,13 @@ impl State {
         let sent = self.connector.sent.get(&(table, partition, offset));
         let is_own = sent.is_some_and(|sent| {
             sent.poison != Some(Poison::Junk)
-                && (sent.id.is_null() || [&sent.id, &sent.left].contains(&&json(row)["_id"]))
+                && (sent.id.is_null() || [&sent.id, &sent.old_id].contains(&&json(row)["_id"]))
         });
         (partition, offset - i64::from(!is_own))
     }
 
     /// The epochs in which the audit trail records `action` for the record at this offset.
-    pub fn audited(&self, table: usize, (partition, offset): (i32, i64), action: Intervention) -> Vec<i32> {
+    pub fn audited(&self, table: usize, (partition, offset): (i32, i64), action: AuditAction) -> Vec<i32> {
         let entries = self.store.documents(audit::COLLECTION);
         let own = entries.iter().map(|document| parse::<Entry>(document)).filter(|entry| {
             (self.table_of(&entry.stream), entry.partition, entry.action) == (Some(table), partition, action)
@@ -90,17 +90,17 @@ impl State {
         own.map(|entry| entry.epoch).collect()
     }
 
-    fn is_audited(&self, table: usize, place: (i32, i64), action: Intervention) -> bool {
+    fn is_audited(&self, table: usize, place: (i32, i64), action: AuditAction) -> bool {
         !self.audited(table, place, action).is_empty()
     }
 
     /// Whether the record is unreadable, and the operator has not yet skipped or replaced it.
-    fn is_in_the_way(&self, table: usize, place: (i32, i64)) -> bool {
+    fn is_unresolved_poison(&self, table: usize, place: (i32, i64)) -> bool {
         match self.sent(table, place).poison {
             None => false,
-            Some(Poison::Junk) => !self.is_audited(table, place, Intervention::Skip),
-            Some(Poison::Garbled(_)) if self.is_lossy && self.is_audited(table, place, Intervention::Skip) => false,
-            Some(Poison::Garbled(_)) => !self.is_audited(table, place, Intervention::Replace),
+            Some(Poison::Junk) => !self.is_audited(table, place, AuditAction::Skip),
+            Some(Poison::Garbled(_)) if self.is_lossy && self.is_audited(table, place, AuditAction::Skip) => false,
+            Some(Poison::Garbled(_)) => !self.is_audited(table, place, AuditAction::Replace),
         }
     }
 
@@ -116,7 +116,7 @@ impl State {
             if before.id.is_null() {
                 before.home != after.home
             } else {
-                before.holder != after.holder && self.is_blocked(table)
+                before.holder != after.holder && self.has_unresolved_poison(table)
             }
         };
         // The delete marker of a row that was never seen live may be replaced by an older marker of a row that was.
@@ -139,7 +139,9 @@ impl State {
             );
         }
         let mut earlier = self.connector.sent.range((table, partition, 0)..=(table, partition, offset));
-        if let Some((&(.., poison), _)) = earlier.find(|((.., at), _)| self.is_in_the_way(table, (partition, *at))) {
+        if let Some((&(.., poison), _)) =
+            earlier.find(|((.., at), _)| self.is_unresolved_poison(table, (partition, *at)))
+        {
             self.broken(format_args!("P5: t{table}/{partition}@{offset} was applied, after the bad record {poison}"));
         }
     }
@@ -174,11 +176,14 @@ impl State {
         }
         // After partitions are added, a key can return to an earlier partition and keep an outdated TOAST value.
         let is_excused = |doubt: &&Doubt| {
-            doubt.code == ORDER_DOUBTFUL.id && self.happened.contains(&Hazard::AddedPartition)
+            doubt.code == OUT_OF_ORDER.id && self.happened.contains(&Hazard::AddedPartition)
                 || doubt.code == ROWS_UNCONFIRMED.id && table.is_some_and(|table| self.damaged.contains(&table))
         };
-        if let Some(doubt) =
-            after.evidence.doubts.iter().find(|doubt| !self.is_lossy && !is_excused(doubt) && self.signalled.is_none())
+        if let Some(doubt) = after
+            .evidence
+            .doubts
+            .iter()
+            .find(|doubt| !self.is_lossy && !is_excused(doubt) && self.snapshot_requested_at.is_none())
         {
             let is_known = doubt.code == ROWS_UNCONFIRMED.id
                 && table.is_some_and(|table| self.is_known_limit(table, VALUE_UNAVAILABLE.id));
@@ -191,26 +196,27 @@ impl State {
         }
     }
 
-    fn is_blocked(&self, table: usize) -> bool {
+    fn has_unresolved_poison(&self, table: usize) -> bool {
         let mut records = self.connector.sent.keys().filter(|(of, ..)| *of == table);
-        records.any(|&(_, partition, offset)| self.is_in_the_way(table, (partition, offset)))
+        records.any(|&(_, partition, offset)| self.is_unresolved_poison(table, (partition, offset)))
     }
 
     /// Whether a halt with this code is one of the two known halts on valid data.
     fn is_known_limit(&self, table: usize, code: &str) -> bool {
         // Reading ahead stops at an unreadable record, so it misses the change that frees a unique value or a key, or
         // that supplies a TOAST value.
-        let is_blocked = self.is_blocked(table);
+        let has_unresolved_poison = self.has_unresolved_poison(table);
         // A key is reused in its new partition before a key update in the old one has passed on its TOAST values.
         let is_overtaken = [Hazard::Toast, Hazard::KeyUpdate, Hazard::AddedPartition];
-        [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code) && is_blocked
+        [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code)
+            && has_unresolved_poison
             || code == VALUE_UNAVAILABLE.id && is_overtaken.iter().all(|hazard| self.happened.contains(hazard))
     }
 
     /// Whether the projection reflects this record, or a later one for the same row.
     fn is_applied(&self, table: usize, checkpoint: &Checkpoint, offset: i64) -> bool {
         let Some(sent) = self.connector.sent.get(&(table, checkpoint.partition, offset)) else { return true };
-        if self.is_in_the_way(table, (checkpoint.partition, offset)) {
+        if self.is_unresolved_poison(table, (checkpoint.partition, offset)) {
             return false;
         }
         let covers = |place| self.sent(table, place).serial >= sent.serial;
@@ -276,7 +282,7 @@ impl State {
             && relevant.clone().all(|(_, sent)| sent.at < fresh)
             && self.damaged_at < fresh
             && self.skipped.is_empty();
-        let is_unended = |(_, start): &(_, &Sent)| {
+        let is_unfinished = |(_, start): &(_, &Sent)| {
             let is_end = |sent: &Sent| {
                 sent.serial == start.serial && sent.snapshot.is_some_and(|marker| marker.starts_with("last"))
             };
@@ -291,7 +297,7 @@ impl State {
         };
         let half = relevant
             .clone()
-            .find(is_unended)
+            .find(is_unfinished)
             .filter(|_| !self.is_lossy)
             .map(|(place, _)| format!("the snapshot from {place:?} has not ended"));
         let unread = relevant.find(|(place, sent)| sent.at < fresh && !is_read(place));

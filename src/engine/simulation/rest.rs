@@ -11,15 +11,15 @@ use crate::store::formats::{handoff, reload};
 
 impl State {
     /// The first final check that fails, if any.
-    pub fn unrest(&self) -> Option<Failure> {
+    pub fn failed_final_check(&self) -> Option<Failure> {
         let failure = |symptom| move |what| Failure { symptom, what };
         (self.backlog().map(failure(Symptom::Stuck)))
             .or_else(|| self.stale_marker().map(failure(Symptom::Stuck)))
             .or_else(|| self.difference().map(failure(Symptom::WrongData)))
-            .or_else(|| self.projection_in_doubt().map(failure(Symptom::Stuck)))
+            .or_else(|| self.incomplete_projection().map(failure(Symptom::Stuck)))
             .or_else(|| self.leftover().map(failure(Symptom::Stuck)))
             .or_else(|| self.unsent().map(failure(Symptom::Stuck)))
-            .or_else(|| self.flaw_in_events().map(failure(Symptom::WrongData)))
+            .or_else(|| self.event_mismatch().map(failure(Symptom::WrongData)))
     }
 
     fn backlog(&self) -> Option<String> {
@@ -57,7 +57,7 @@ impl State {
         None
     }
 
-    fn projection_in_doubt(&self) -> Option<String> {
+    fn incomplete_projection(&self) -> Option<String> {
         let doubtful = self.checkpoints().into_iter().find(|at| !at.evidence.doubts.is_empty())?;
         Some(format!("{} has the doubts {:?}", doubtful.id, doubtful.evidence.doubts))
     }

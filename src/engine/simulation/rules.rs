@@ -5,7 +5,7 @@
 //! at a time from a copy of the source, with the patch in `tests/mutations` that is named after the test.
 
 use super::hazard::Hazard;
-use super::run::{Conditions, Outcome, random};
+use super::run::{Outcome, RunOptions, random};
 use super::scripts;
 use super::seeds::{search, variable};
 use super::world::{Symptom, World};
@@ -20,23 +20,23 @@ const MAX_SEEDS: u64 = 500;
 fn play(
     symptom: Symptom,
     hazards: &[Hazard],
-    story: impl AsyncFn(Conditions<'_>) -> World + Sync,
+    scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync,
 ) -> Vec<(u64, Outcome)> {
-    let conditions = Conditions { hazards: Some(hazards), ..Conditions::default() };
+    let options = RunOptions { hazards: Some(hazards), ..RunOptions::default() };
     if variable("VIEWKEEPER_SIMULATION_MUTATED").is_none() {
         let seeds = variable("VIEWKEEPER_SIMULATION_SEED").map_or(0..SEEDS, |seed| seed..seed + 1);
-        return search(seeds, conditions, story, |_, _| false);
+        return search(seeds, options, scenario, |_, _| false);
     }
     let shows = |outcome: &Outcome| outcome.failure.as_ref().is_some_and(|failure| failure.symptom == symptom);
-    let outcomes = search(0..MAX_SEEDS, Conditions { lenient: true, ..conditions }, story, |_, outcome| shows(outcome));
+    let outcomes = search(0..MAX_SEEDS, RunOptions { lenient: true, ..options }, scenario, |_, outcome| shows(outcome));
     let found = outcomes.iter().find(|(_, outcome)| shows(outcome));
     let (seed, _) = found.unwrap_or_else(|| panic!("no seed showed {symptom:?}"));
     println!("{symptom:?} at seed {seed}");
     Vec::new()
 }
 
-fn prevents(symptom: Symptom, hazards: &[Hazard], story: impl AsyncFn(Conditions<'_>) -> World + Sync) {
-    for (seed, Outcome { failure, .. }) in play(symptom, hazards, story) {
+fn prevents(symptom: Symptom, hazards: &[Hazard], scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) {
+    for (seed, Outcome { failure, .. }) in play(symptom, hazards, scenario) {
         assert!(failure.is_none(), "seed {seed}: {failure:?}");
     }
 }
@@ -128,7 +128,7 @@ fn a_resent_change_is_recognised() {
 /// Otherwise a topic that was restored from a backup goes unnoticed, and its new records at old offsets are lost.
 #[test]
 fn the_last_applied_record_is_checked() {
-    prevents(Symptom::WrongData, &[Hazard::RestoredLog], random);
+    prevents(Symptom::WrongData, &[Hazard::RestoredPartition], random);
 }
 
 /// Otherwise a row that moves to another table is lost when its delete is read after its insert.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::chaos::Chaos;
-use super::damage::TOMBSTONES_STAY;
+use super::damage::DELETE_RETENTION_MS;
 use super::dice::{millis, one_in, pick};
 use super::hazard::{self, Hazard};
 use super::keys::Layout;
@@ -21,10 +21,10 @@ use crate::pipeline::spec::Spec;
 
 const TICK: Duration = Duration::from_millis(25);
 /// How long the service may take to catch up once the hazards have ended.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Conditions<'a> {
+pub struct RunOptions<'a> {
     /// With `None`, the seed chooses the hazards.
     pub hazards: Option<&'a [Hazard]>,
     /// Ignores `Symptom::BrokenPromise`, so that a run fails only on what a user would see, such as wrong data.
@@ -39,12 +39,12 @@ pub struct Outcome {
 }
 
 /// Runs one scenario with one seed, on a new single-threaded runtime with a virtual clock.
-pub fn play(seed: u64, conditions: Conditions<'_>, story: impl AsyncFnOnce(Conditions<'_>) -> World) -> Outcome {
+pub fn play(seed: u64, options: RunOptions<'_>, scenario: impl AsyncFnOnce(RunOptions<'_>) -> World) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     fastrand::seed(seed);
     let world = runtime.block_on(async {
         clock::EPOCH.set(Some(Instant::now()));
-        story(conditions).await
+        scenario(options).await
     });
     drop(runtime);
     clock::EPOCH.set(None);
@@ -72,10 +72,10 @@ pub fn tuning() -> Tuning {
 
 impl World {
     /// `partitions` is called once per source topic, and returns its partition count.
-    pub fn create(conditions: Conditions<'_>, spec: Spec, tuning: Tuning, partitions: fn() -> i32) -> Self {
+    pub fn create(options: RunOptions<'_>, spec: Spec, tuning: Tuning, partitions: fn() -> i32) -> Self {
         let world = Self::new(spec.clone(), tuning.clone());
         let mut state = world.state();
-        (state.strict, state.trace) = (!conditions.lenient, conditions.traced.then(Vec::new));
+        (state.strict, state.trace) = (!options.lenient, options.traced.then(Vec::new));
         state.note(format_args!("{tuning:?}\n{}", serde_json::to_string(&spec).unwrap()));
         spec.projections.iter().for_each(|source| state.broker.0.lock().create_topic(&source.topic, partitions()));
         state.broker.0.lock().create_topic(pipelines::EVENTS, 1);
@@ -88,7 +88,7 @@ impl World {
         sleep(TICK).await;
         let mut state = self.state();
         state.expire_transactions();
-        state.coordinate();
+        state.heartbeat();
     }
 
     /// One step of a Kubernetes rollout: starts a missing replica of the current pipeline, or may stop a surplus one.
@@ -107,13 +107,13 @@ impl World {
     }
 
     /// Ends all hazards, and waits until the final checks pass. Fails the run if they still do not at the deadline.
-    pub async fn come_to_rest(&self, replicas: usize) {
+    pub async fn run_until_caught_up(&self, replicas: usize) {
         self.state().hazards.clear();
         self.state().broker.0.lock().segments.values_mut().for_each(|segment| segment.open = None);
-        let deadline = Instant::now().max(self.state().unsettled_until) + PATIENCE;
+        let deadline = Instant::now().max(self.state().faults_until) + CATCH_UP_TIMEOUT;
         while self.state().failure.is_none() {
             self.supervise(replicas);
-            self.attend();
+            self.run_operator();
             for _ in 0..6 {
                 self.tick().await;
             }
@@ -123,10 +123,10 @@ impl World {
             }
             let is_overdue = Instant::now() > deadline;
             // Stalled processes and late writes must have had time to take effect before the checks run.
-            let is_calm = Instant::now() > state.unsettled_until + 8 * TICK
+            let faults_are_over = Instant::now() > state.faults_until + 8 * TICK
                 && !state.is_operating()
                 && state.processes.iter().filter(|process| process.alive).count() == replicas;
-            match (is_calm || is_overdue).then(|| state.unrest()) {
+            match (faults_are_over || is_overdue).then(|| state.failed_final_check()) {
                 Some(None) => return,
                 Some(Some(failure)) if is_overdue => state.fail(failure.symptom, failure.what),
                 _ => {}
@@ -136,20 +136,20 @@ impl World {
 }
 
 /// The random scenario: the seed chooses the pipeline, the settings, the changes and the hazards.
-pub async fn random(conditions: Conditions<'_>) -> World {
-    let hazards = conditions.hazards.map_or_else(hazard::draw, <[Hazard]>::to_vec);
+pub async fn random(options: RunOptions<'_>) -> World {
+    let hazards = options.hazards.map_or_else(hazard::draw, <[Hazard]>::to_vec);
     let tuning = Tuning {
         workers: pick(&[1, 1, 1, 2]),
         trigger_partitions: pick(&[1, 2, 2, 3]),
         batch: BatchLimit { records: pick(&[1, 2, 3, 8, 100, 100]), bytes: usize::MAX },
         pause_on_error: !one_in(3),
         // Low thresholds, so that even these few rows cause background fan-outs and bulk loads.
-        wide_fan_out: pick(&[0, 0, 1, 500]),
-        far_behind: pick(&[1, 4, 10_000]),
+        fan_out_threshold: pick(&[0, 0, 1, 500]),
+        backlog_threshold: pick(&[1, 4, 10_000]),
         background_rate: pick(&[None, None, Some(20)]),
         ..tuning()
     };
-    let world = World::create(conditions, pipelines::draw(&hazards), tuning, || pick(&[1, 2, 2, 3]));
+    let world = World::create(options, pipelines::draw(&hazards), tuning, || pick(&[1, 2, 2, 3]));
     let mut chaos = Chaos::new(pick(&[1, 2, 2, 3]));
     {
         let mut state = world.state();
@@ -161,7 +161,7 @@ pub async fn random(conditions: Conditions<'_>) -> World {
                 .source
                 .tables
                 .iter()
-                .map(|table| (table.projection.topic.clone(), Compaction::On(TOMBSTONES_STAY)));
+                .map(|table| (table.projection.topic.clone(), Compaction::On(DELETE_RETENTION_MS)));
             state.broker.0.lock().compaction.extend(topics);
         }
         for table in state.source.tables.iter_mut().filter(|_| hazards.contains(&Hazard::Move)) {
@@ -190,10 +190,10 @@ pub async fn random(conditions: Conditions<'_>) -> World {
             world.supervise(chaos.replicas);
         }
         if one_in(10) {
-            world.attend();
+            world.run_operator();
         }
         world.tick().await;
     }
-    world.come_to_rest(chaos.replicas).await;
+    world.run_until_caught_up(chaos.replicas).await;
     world
 }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::faults::Trap;
 use super::pipelines::table;
-use super::run::{Conditions, tuning};
+use super::run::{RunOptions, tuning};
 use super::source::{Row, with};
 use super::world::{State, World};
 use crate::base::settings::Tuning;
@@ -15,7 +15,7 @@ use crate::base::value::field;
 use crate::pipeline::spec::{Embed, Spec, View};
 
 /// One replica at rest, with a view of `t0` that holds `t1`, which holds `t2`, and one row in `t0`.
-async fn setting(conditions: Conditions<'_>) -> World {
+async fn setting(options: RunOptions<'_>) -> World {
     let embed = |path: &str, from: &str| Embed {
         path: path.into(),
         many: Some(from.into()),
@@ -29,9 +29,9 @@ async fn setting(conditions: Conditions<'_>) -> World {
         views: vec![view],
         ..Spec::default()
     };
-    let world = World::create(conditions, spec, Tuning { workers: 2, trigger_partitions: 2, ..tuning() }, || 1);
+    let world = World::create(options, spec, Tuning { workers: 2, trigger_partitions: 2, ..tuning() }, || 1);
     world.state().insert(0, json!({"id": 1}));
-    world.come_to_rest(1).await;
+    world.run_until_caught_up(1).await;
     world
 }
 
@@ -46,8 +46,8 @@ impl State {
         self.send(false);
     }
 
-    fn set_trap(&mut self, id: usize, call: &'static str, alone: bool) {
-        self.processes[id].trap = Some(Trap { call, wait: Duration::from_millis(1_500), alone });
+    fn set_trap(&mut self, id: usize, call: &'static str, only_this_call: bool) {
+        self.processes[id].trap = Some(Trap { call, wait: Duration::from_millis(1_500), only_this_call });
     }
 }
 
@@ -66,27 +66,27 @@ impl World {
 }
 
 /// A line is about to commit when its invoice is inserted, and the invoice's root is built before the line is in.
-pub async fn a_line_and_its_invoice_at_once(conditions: Conditions<'_>) -> World {
-    let world = setting(conditions).await;
+pub async fn a_line_and_its_invoice_at_once(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
     world.state().set_trap(0, "commit", true);
     world.state().insert(2, json!({"id": 3, "a": 2}));
     world.until_trapped(0).await;
     world.state().insert(1, json!({"id": 2, "a": 1}));
-    world.come_to_rest(1).await;
+    world.run_until_caught_up(1).await;
     world
 }
 
-pub async fn a_former_owner_writes_its_batch(conditions: Conditions<'_>) -> World {
-    a_former_owner_carries_on(conditions, "begin").await
+pub async fn a_former_owner_writes_its_batch(options: RunOptions<'_>) -> World {
+    a_former_owner_carries_on(options, "begin").await
 }
 
-pub async fn a_former_owner_clears_its_pending_keys(conditions: Conditions<'_>) -> World {
-    a_former_owner_carries_on(conditions, "produce").await
+pub async fn a_former_owner_clears_its_pending_keys(options: RunOptions<'_>) -> World {
+    a_former_owner_carries_on(options, "produce").await
 }
 
 /// An owner stalls before a call. The next one dies with triggers to send, and then the first carries on.
-async fn a_former_owner_carries_on(conditions: Conditions<'_>, call: &'static str) -> World {
-    let world = setting(conditions).await;
+async fn a_former_owner_carries_on(options: RunOptions<'_>, call: &'static str) -> World {
+    let world = setting(options).await;
     world.state().set_trap(0, call, false);
     world.state().insert(0, json!({"id": 2}));
     world.until_trapped(0).await;
@@ -98,14 +98,14 @@ async fn a_former_owner_carries_on(conditions: Conditions<'_>, call: &'static st
     world.state().insert(0, json!({"id": 3}));
     world.until_trapped(next).await;
     world.state().processes[next].alive = false;
-    world.come_to_rest(1).await;
+    world.run_until_caught_up(1).await;
     world
 }
 
 /// An owner stalls before a fetch. A row changes, and the next owner is about to commit its document when the row
 /// changes back. The first owner then reads both triggers, and finds that the stored document is right.
-pub async fn a_former_owner_finds_nothing_to_build(conditions: Conditions<'_>) -> World {
-    let world = setting(conditions).await;
+pub async fn a_former_owner_finds_nothing_to_build(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
     world.state().set_trap(0, "fetch", false);
     world.until_trapped(0).await;
 
@@ -119,13 +119,13 @@ pub async fn a_former_owner_finds_nothing_to_build(conditions: Conditions<'_>) -
     world.state().set_trap(next, "commit", true);
     world.until_trapped(next).await;
     world.state().update(0, original);
-    world.come_to_rest(1).await;
+    world.run_until_caught_up(1).await;
     world
 }
 
 /// A new root's document is about to commit when the trigger topic grows and the root is deleted.
-pub async fn a_root_is_deleted_as_the_trigger_topic_grows(conditions: Conditions<'_>) -> World {
-    let world = setting(conditions).await;
+pub async fn a_root_is_deleted_as_the_trigger_topic_grows(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
     world.state().insert(0, json!({"id": fastrand::i32(2..100)}));
     world.until(|state| state.store.documents("t0").len() == 2).await;
     world.state().set_trap(0, "commit", true);
@@ -138,13 +138,13 @@ pub async fn a_root_is_deleted_as_the_trigger_topic_grows(conditions: Conditions
         let root = state.source.tables[0].rows[1].clone();
         state.source.delete(0, &root, None);
     }
-    world.come_to_rest(1).await;
+    world.run_until_caught_up(1).await;
     world
 }
 
 /// A new replica has built a new view, and a root is inserted while an old one may still own its partition.
-pub async fn a_root_is_inserted_during_a_rollout(conditions: Conditions<'_>) -> World {
-    let world = setting(conditions).await;
+pub async fn a_root_is_inserted_during_a_rollout(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
     // The old replica's monitor would end it too, within a moment. It is kept waiting for Kafka.
     world.state().set_trap(0, "bounds", true);
     world.until_trapped(0).await;
@@ -159,14 +159,14 @@ pub async fn a_root_is_inserted_during_a_rollout(conditions: Conditions<'_>) -> 
     }
     world.state().insert(0, json!({"id": 2}));
     world.until(|state| state.store.documents("t0").len() == 2).await;
-    world.come_to_rest(1).await;
+    world.run_until_caught_up(1).await;
     world
 }
 
 /// Within one millisecond a row changes, its key moves to a new partition, and it changes again. The messages have no
 /// source position.
-pub async fn two_changes_with_no_order(conditions: Conditions<'_>) -> World {
-    let world = setting(conditions).await;
+pub async fn two_changes_with_no_order(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
     for (note, partitions) in [("first", 1), ("second", fastrand::i32(2..=4))] {
         let mut state = world.state();
         let row = with(&state.source.tables[0].rows[0], json!({"note": note}));
@@ -176,13 +176,13 @@ pub async fn two_changes_with_no_order(conditions: Conditions<'_>) -> World {
         state.broker.0.lock().create_topic(&state.topic_of("t0"), partitions);
         state.send(false);
     }
-    world.come_to_rest(1).await;
+    world.run_until_caught_up(1).await;
     world
 }
 
 /// A row changes. The connector then sends the row's insert again, and nothing more.
-pub async fn a_connector_stops_while_it_repeats_itself(conditions: Conditions<'_>) -> World {
-    let world = setting(conditions).await;
+pub async fn a_connector_stops_while_it_repeats_itself(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
     {
         let mut state = world.state();
         let (row, insert) =
@@ -190,6 +190,6 @@ pub async fn a_connector_stops_while_it_repeats_itself(conditions: Conditions<'_
         state.source.update(0, row, false);
         state.source.events.push(insert);
     }
-    world.come_to_rest(1).await;
+    world.run_until_caught_up(1).await;
     world
 }

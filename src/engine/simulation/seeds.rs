@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::hazard::Hazard;
-use super::run::{Conditions, Outcome, play, random};
+use super::run::{Outcome, RunOptions, play, random};
 use super::world::{Symptom, World};
 
 const SEEDS: u64 = 2_000;
@@ -18,19 +18,19 @@ pub fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
-/// Runs the seeds, and returns the outcomes in seed order. Starts no more seeds once `decisive` returns true.
+/// Runs the seeds, and returns the outcomes in seed order. Starts no more seeds once `should_stop` returns true.
 pub fn search(
     seeds: Range<u64>,
-    conditions: Conditions<'_>,
-    story: impl AsyncFn(Conditions<'_>) -> World + Sync,
-    decisive: impl Fn(u64, &Outcome) -> bool + Sync,
+    options: RunOptions<'_>,
+    scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync,
+    should_stop: impl Fn(u64, &Outcome) -> bool + Sync,
 ) -> Vec<(u64, Outcome)> {
     let (next, outcomes) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()));
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
-            let outcome = catch_unwind(AssertUnwindSafe(|| play(seed, conditions, &story)));
+            let outcome = catch_unwind(AssertUnwindSafe(|| play(seed, options, &scenario)));
             let outcome = outcome.unwrap_or_else(|_| panic!("seed {seed} panicked"));
-            if decisive(seed, &outcome) {
+            if should_stop(seed, &outcome) {
                 next.store(seeds.end, Ordering::Relaxed);
             }
             outcomes.lock().push((seed, outcome));
@@ -46,13 +46,13 @@ pub fn search(
 #[test]
 fn every_seed_keeps_the_promises() {
     if let Some(seed) = variable("VIEWKEEPER_SIMULATION_SEED") {
-        let outcome = play(seed, Conditions { traced: true, ..Conditions::default() }, random);
+        let outcome = play(seed, RunOptions { traced: true, ..RunOptions::default() }, random);
         println!("{}", outcome.trace.join("\n"));
         return assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
     }
     let count = variable("VIEWKEEPER_SIMULATION_SEEDS").unwrap_or(SEEDS);
     let failed = Mutex::new(BTreeSet::new());
-    let outcomes = search(0..count, Conditions::default(), random, |seed, outcome| {
+    let outcomes = search(0..count, RunOptions::default(), random, |seed, outcome| {
         let mut failed = failed.lock();
         if let Some(failure) = outcome.failure.as_ref().filter(|failure| failure.symptom != Symptom::KnownLimit) {
             println!("seed {seed}, after {:?}:\n{:?}: {}", outcome.happened, failure.symptom, failure.what);
@@ -73,7 +73,7 @@ fn every_seed_keeps_the_promises() {
 
 #[test]
 fn a_seed_gives_the_same_trace_twice() {
-    let trace = |seed| play(seed, Conditions { traced: true, ..Conditions::default() }, random).trace;
+    let trace = |seed| play(seed, RunOptions { traced: true, ..RunOptions::default() }, random).trace;
     for seed in 0..10 {
         let first = trace(seed);
         assert!(first.len() > 20, "seed {seed} did next to nothing");
@@ -86,7 +86,7 @@ fn a_seed_gives_the_same_trace_twice() {
 #[test]
 fn a_key_update_that_a_connector_crash_cuts_in_half_halts_nothing() {
     let hazards = Some(&[Hazard::Toast, Hazard::KeyUpdate, Hazard::ConnectorCrash][..]);
-    for (seed, outcome) in search(0..100, Conditions { hazards, ..Conditions::default() }, random, |_, _| false) {
+    for (seed, outcome) in search(0..100, RunOptions { hazards, ..RunOptions::default() }, random, |_, _| false) {
         assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
     }
 }
@@ -107,8 +107,8 @@ fn rows_that_move_or_shift_end_right() {
     .into_iter()
     .enumerate()
     {
-        let conditions = Conditions { hazards: Some(hazards), traced: only.is_some(), ..Conditions::default() };
-        for (seed, outcome) in search(seeds.clone(), conditions, random, |_, _| false) {
+        let options = RunOptions { hazards: Some(hazards), traced: only.is_some(), ..RunOptions::default() };
+        for (seed, outcome) in search(seeds.clone(), options, random, |_, _| false) {
             let failure = outcome.failure.filter(|failure| failure.symptom != Symptom::KnownLimit);
             let trace = outcome.trace.join("\n");
             failures.extend(failure.map(|failure| format!("{trace}\nset {set}, seed {seed}: {failure:?}")));

@@ -32,7 +32,7 @@ pub struct Event {
     /// The `_id` of the row's document; null for a truncate.
     pub id: Value,
     /// The row's old `_id`, if this message is a key update in a single record. Otherwise null.
-    pub left: Value,
+    pub old_id: Value,
     /// The row's physical table, if the projection has several. See `Table::home`.
     pub home: Option<i64>,
     /// The raw value of the row's `home` column, under any `Layout`. It distinguishes rows that share an `_id`.
@@ -50,15 +50,15 @@ pub struct Source {
     pub events: Vec<Event>,
     serial: usize,
     /// Debezium's `source` block for the current change, without the table name.
-    origin: Value,
+    source_block: Value,
     /// The amounts subtracted from LSNs after failovers, and added to times after failovers and snapshots.
-    lowered: i64,
-    delayed: i64,
+    lsn_shift: i64,
+    time_shift: i64,
     overlaps: bool,
     /// While set, changes produce no events, as if the connector had missed them.
-    is_dark: bool,
+    is_blackout: bool,
     /// A restarted connector re-sends no event before this index. Snapshots and failovers advance it.
-    pub floor: usize,
+    pub resend_floor: usize,
 }
 
 impl Table {
@@ -113,42 +113,43 @@ impl Source {
             tables: tables.collect(),
             events: Vec::new(),
             serial: 0,
-            origin: Value::Null,
-            lowered: 0,
-            delayed: 0,
+            source_block: Value::Null,
+            lsn_shift: 0,
+            time_shift: 0,
             overlaps: false,
-            is_dark: false,
-            floor: 0,
+            is_blackout: false,
+            resend_floor: 0,
         }
     }
 
     /// Begins a transaction. As in Debezium's PostgreSQL connector, `sequence` starts with the previous commit's LSN.
     pub fn begin(&mut self) {
         self.serial += 1;
-        let (serial, time) = (self.serial as i64, 1_000_000 + clock::exact().timestamp_millis() + self.delayed);
-        let commit = 10_000_000 + serial * 1_000 - self.lowered;
+        let (serial, time) = (self.serial as i64, 1_000_000 + clock::exact().timestamp_millis() + self.time_shift);
+        let commit = 10_000_000 + serial * 1_000 - self.lsn_shift;
         let lsn = commit + serial - if self.overlaps { fastrand::i64(0..4) * 1_000 } else { 0 };
         let sequence = format!("[\"{commit}\",\"{lsn}\"]");
-        self.origin = json!({"name": "source", "lsn": lsn, "sequence": sequence, "txId": serial, "ts_ms": time, "snapshot": "false"});
+        self.source_block = json!({"name": "source", "lsn": lsn, "sequence": sequence, "txId": serial, "ts_ms": time, "snapshot": "false"});
     }
 
     /// Advances the LSN for the transaction's next change.
     pub fn step(&mut self) {
-        let lsn = self.origin["lsn"].as_i64().unwrap() + 1;
-        let (commit, _) = self.origin["sequence"].as_str().unwrap().split_once(',').unwrap();
-        (self.origin["sequence"], self.origin["lsn"]) = (format!("{commit},\"{lsn}\"]").into(), lsn.into());
+        let lsn = self.source_block["lsn"].as_i64().unwrap() + 1;
+        let (commit, _) = self.source_block["sequence"].as_str().unwrap().split_once(',').unwrap();
+        (self.source_block["sequence"], self.source_block["lsn"]) = (format!("{commit},\"{lsn}\"]").into(), lsn.into());
     }
 
     pub fn fail_over(&mut self) {
-        (self.lowered, self.delayed, self.floor) = (self.lowered + 500_000, self.delayed + 1_000, self.events.len());
+        (self.lsn_shift, self.time_shift, self.resend_floor) =
+            (self.lsn_shift + 500_000, self.time_shift + 1_000, self.events.len());
     }
 
     /// Emits every row of these tables, with Debezium's snapshot markers. Returns false if the tables are empty.
     pub fn snapshot(&mut self, tables: &[usize]) -> bool {
         let overlaps = std::mem::take(&mut self.overlaps);
-        self.delayed += 1;
+        self.time_shift += 1;
         self.begin();
-        (self.overlaps, self.delayed) = (overlaps, self.delayed + 1);
+        (self.overlaps, self.time_shift) = (overlaps, self.time_shift + 1);
         let mut rows: Vec<_> = tables
             .iter()
             .flat_map(|&table| self.tables[table].rows.iter().map(move |row| (table, row.clone())))
@@ -165,22 +166,22 @@ impl Source {
                 () if is_other(rows.get(place - 1)) => "first_in_data_collection",
                 () => "true",
             };
-            self.origin["snapshot"] = marker.into();
-            self.broker(*table, Some(row), Some(("r", Value::Null, row.clone().into())), None);
+            self.source_block["snapshot"] = marker.into();
+            self.emit(*table, Some(row), Some(("r", Value::Null, row.clone().into())), None);
             self.events.last_mut().unwrap().snapshot = Some(marker);
         }
-        self.floor = self.events.len();
+        self.resend_floor = self.events.len();
         !rows.is_empty()
     }
 
     /// Makes a few changes that the connector misses, then takes a snapshot. An empty table first gets a row, because
     /// its snapshot would have no record.
     pub fn black_out(&mut self) {
-        self.is_dark = true;
+        self.is_blackout = true;
         (0..fastrand::usize(1..=4)).for_each(|_| _ = self.change(&[]));
         let all = Vec::from_iter(0..self.tables.len());
         all.iter().for_each(|table| self.fill(*table));
-        self.is_dark = false;
+        self.is_blackout = false;
         self.snapshot(&all);
     }
 
@@ -224,7 +225,7 @@ impl Source {
                 self.tables[table].rows.retain(|row| of.home(row) != of.home(&old));
                 self.tables[table].deleted.retain(|row| of.home(row) != of.home(&old));
                 self.begin();
-                self.broker(table, Some(&old), Some(("t", Value::Null, Value::Null)), None);
+                self.emit(table, Some(&old), Some(("t", Value::Null, Value::Null)), None);
                 return Some(Hazard::Truncate);
             }
             5 | 6 => {
@@ -260,7 +261,7 @@ impl Source {
 
     pub fn insert(&mut self, table: usize, row: Row) {
         self.begin();
-        self.broker(table, Some(&row), Some(("c", Value::Null, row.clone().into())), None);
+        self.emit(table, Some(&row), Some(("c", Value::Null, row.clone().into())), None);
         self.tables[table].add(row);
     }
 
@@ -268,7 +269,7 @@ impl Source {
         let place = self.tables[table].place(&row).unwrap();
         let old = std::mem::replace(&mut self.tables[table].rows[place], row.clone());
         self.begin();
-        self.broker(table, Some(&row), Some(("u", Value::Null, image(&old, &row, toast))), None);
+        self.emit(table, Some(&row), Some(("u", Value::Null, after_image(&old, &row, toast))), None);
     }
 
     /// A delete and a tombstone. `before` has the key and made-up values, as under the default replica identity.
@@ -279,29 +280,29 @@ impl Source {
         self.begin();
         let before = with(&with(&Row::new(), json!({"a": 0, "b": 0, "text": ""})), self.tables[table].key(row));
         let header = new_key.map(|key| ("__debezium.newkey", key));
-        self.broker(table, Some(row), Some(("d", before.into(), Value::Null)), header.clone());
-        self.broker(table, Some(row), None, header);
+        self.emit(table, Some(row), Some(("d", before.into(), Value::Null)), header.clone());
+        self.emit(table, Some(row), None, header);
     }
 
     pub fn update_key(&mut self, table: usize, old: &Row, new: Row, toast: bool) {
         self.delete(table, old, Some(self.tables[table].primary_key(&new)));
         let header = ("__debezium.oldkey", self.tables[table].primary_key(old));
-        self.broker(table, Some(&new), Some(("c", Value::Null, image(old, &new, toast))), Some(header));
+        self.emit(table, Some(&new), Some(("c", Value::Null, after_image(old, &new, toast))), Some(header));
         self.tables[table].add(new);
     }
 
     /// Appends an event. `body` is Debezium's `op`, `before` and `after`, or `None` for a tombstone.
-    pub fn broker(
+    pub fn emit(
         &mut self,
         table: usize,
         row: Option<&Row>,
         body: Option<(&str, Value, Value)>,
         header: Option<(&str, Value)>,
     ) {
-        if self.is_dark {
+        if self.is_blackout {
             return;
         }
-        let (of, mut source) = (&self.tables[table], self.origin.clone());
+        let (of, mut source) = (&self.tables[table], self.source_block.clone());
         let home = row.and_then(|row| of.home(row));
         source["table"] = format!("{}_{}", of.projection.name, home.unwrap_or(0)).into();
         // For a truncate, `row` only identifies the table. The record has no key.
@@ -315,7 +316,7 @@ impl Source {
         self.events.push(Event {
             table,
             id: row.map_or(Value::Null, |row| of.id(row)),
-            left: Value::Null,
+            old_id: Value::Null,
             home,
             holder: row.and_then(|row| row["home"].as_i64()),
             serial: self.serial,
@@ -325,7 +326,7 @@ impl Source {
     }
 }
 
-pub fn image(old: &Row, new: &Row, toast: bool) -> Value {
+pub fn after_image(old: &Row, new: &Row, toast: bool) -> Value {
     let unchanged = ["text", "extra"].into_iter().filter(|column| toast && old[*column] == new[*column]);
     with(new, unchanged.map(|column| (column, PLACEHOLDER)).collect()).into()
 }

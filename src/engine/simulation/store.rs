@@ -26,7 +26,7 @@ fn call(name: &'static str, is_work: bool) -> Call {
 impl State {
     pub fn expire_transactions(&mut self) {
         for (session, _) in self.transactions.extract_if(.., |_, began| began.elapsed() > TRANSACTION_LIFETIME) {
-            self.store.evict(&session).now_or_never();
+            self.store.kill_session(&session).now_or_never();
         }
     }
 }
@@ -61,8 +61,8 @@ impl Store for Handle {
         self.call(call("count", false), self.store().count(collection)).await
     }
 
-    async fn evict(&self, session: &[u8]) -> Attempt<()> {
-        self.call(call("evict", false), self.store().evict(session)).await
+    async fn kill_session(&self, session: &[u8]) -> Attempt<()> {
+        self.call(call("kill_session", false), self.store().kill_session(session)).await
     }
 
     async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize> {
@@ -128,7 +128,7 @@ impl Session for Remote {
             self.leave_open().await;
             return Err(fault);
         }
-        if let Some(until) = self.handle.lateness(call) {
+        if let Some(until) = self.handle.late_write_at(call) {
             let (mut session, handle) = (self.abandon().await, self.handle.clone());
             tokio::spawn(async move {
                 sleep_until(until).await;

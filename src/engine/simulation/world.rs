@@ -67,7 +67,7 @@ pub struct State {
     pub fault_rarity: u32,
     pub down_until: BTreeMap<Server, Instant>,
     /// When every stall, outage and late write injected so far will be over.
-    pub unsettled_until: Instant,
+    pub faults_until: Instant,
     /// By session: when each open transaction began.
     pub transactions: BTreeMap<Vec<u8>, Instant>,
     /// By stream and partition: the highest offset that a checkpoint has ever had.
@@ -79,7 +79,7 @@ pub struct State {
     /// When a collection or a topic was last damaged, or MongoDB restored, in milliseconds.
     pub damaged_at: i64,
     /// When the operator last asked for a snapshot.
-    pub signalled: Option<Instant>,
+    pub snapshot_requested_at: Option<Instant>,
     /// The projections in which the operator has skipped a change and has yet to request a snapshot.
     pub skipped: BTreeSet<String>,
 
@@ -107,13 +107,13 @@ impl World {
             hazards: Vec::new(),
             fault_rarity: u32::MAX,
             down_until: BTreeMap::new(),
-            unsettled_until: Instant::now(),
+            faults_until: Instant::now(),
             transactions: BTreeMap::new(),
             reached: BTreeMap::new(),
             is_lossy: false,
             damaged: BTreeSet::new(),
             damaged_at: -1,
-            signalled: None,
+            snapshot_requested_at: None,
             skipped: BTreeSet::new(),
             strict: true,
             failure: None,
@@ -149,7 +149,7 @@ impl State {
         }
     }
 
-    pub fn may(&self, hazard: Hazard) -> bool {
+    pub fn is_enabled(&self, hazard: Hazard) -> bool {
         self.hazards.contains(&hazard)
     }
 
@@ -170,8 +170,8 @@ impl State {
         self.down_until.get(&server).is_some_and(|until| Instant::now() < *until)
     }
 
-    pub fn unsettle(&mut self, until: Instant) {
-        self.unsettled_until = self.unsettled_until.max(until);
+    pub fn extend_faults(&mut self, until: Instant) {
+        self.faults_until = self.faults_until.max(until);
     }
 
     pub fn checkpoints(&self) -> Vec<Checkpoint> {

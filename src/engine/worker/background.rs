@@ -9,7 +9,7 @@ use super::{Active, Connections, FETCH_WAIT, Worker};
 use crate::base::error::Attempt;
 use crate::kafka::{Fetched, Partition};
 
-/// A page's target duration, with and without live traffic: the given time, or the given multiple of `Pace::overhead`
+/// A page's target duration, with and without live traffic: the given time, or the given multiple of `BackgroundPace::overhead`
 /// if MongoDB is so slow that this is longer. Longer pages are more efficient.
 const PAGE_WHILE_LIVE: (Duration, u32) = (Duration::from_millis(50), 2);
 const PAGE_OTHERWISE: (Duration, u32) = (Duration::from_millis(250), 6);
@@ -20,12 +20,12 @@ const LIVE_FOR: Duration = Duration::from_secs(2);
 /// Small pages cost more in commits than they save in waiting.
 const MIN_PAGE: usize = 32;
 /// How soon a backfill that could not begin is retried.
-const HELD_RETRY: Duration = Duration::from_millis(200);
+const BLOCKED_RETRY: Duration = Duration::from_millis(200);
 /// While a checkpoint has more bytes of pending keys than this, its worker fetches nothing and works them off.
 const MAX_PENDING_BYTES: usize = 512 * 1024;
 
 /// The timing of one worker's background work.
-pub struct Pace {
+pub struct BackgroundPace {
     /// When the rate limit allows the next page.
     due: Instant,
     /// When the last live batch ended, and how long it took.
@@ -41,7 +41,7 @@ pub struct Page {
     due: Instant,
 }
 
-impl Pace {
+impl BackgroundPace {
     pub fn new() -> Self {
         Self { due: Instant::now(), last_live: None, overhead: Duration::MAX, turn: 0 }
     }
@@ -78,12 +78,12 @@ impl Worker {
     }
 
     /// How long the worker may wait for records before a page is due.
-    pub(super) fn idle_time(&self) -> Duration {
+    pub(super) fn fetch_timeout(&self) -> Duration {
         let due = self.with_background().map(|(_, active)| active.page.due.max(self.pace.due)).min();
         due.map_or(FETCH_WAIT, |due| due.saturating_duration_since(Instant::now()).min(FETCH_WAIT))
     }
 
-    pub(super) fn is_swamped(&self) -> bool {
+    pub(super) fn has_too_many_pending_keys(&self) -> bool {
         self.with_background()
             .any(|(_, active)| active.checkpoint.pending.as_ref().is_some_and(|keys| keys.len() > MAX_PENDING_BYTES))
     }
@@ -107,7 +107,7 @@ impl Worker {
     }
 
     /// Sets the time and size of the next page from the last one. `built` is `None` if the last page had to wait.
-    pub(super) fn paged(&mut self, partition: &Partition, size: usize, built: Option<usize>, began: Instant) {
+    pub(super) fn plan_next_page(&mut self, partition: &Partition, size: usize, built: Option<usize>, began: Instant) {
         if let Some((built, rate)) = built.zip(self.rate()) {
             self.pace.due = began + Duration::from_secs_f64(built as f64 / rate);
         }
@@ -118,7 +118,7 @@ impl Worker {
         let most = self.context.deps.tuning.batch.records;
         let Some(Active { page, checkpoint, .. }) = self.active(partition) else { return };
         match built {
-            None => page.due = Instant::now() + HELD_RETRY,
+            None => page.due = Instant::now() + BLOCKED_RETRY,
             // A page that only walked, or that ended a backfill, does not show how many documents fit in a page.
             Some(0) if checkpoint.backfill.is_none() => *page = Page::first(most),
             Some(_) => {
@@ -138,7 +138,9 @@ mod tests {
     fn a_page_takes_as_long_as_three_live_batches_within_bounds() {
         let after = |millis| {
             let last_live = Some((Instant::now(), Duration::from_millis(millis)));
-            Pace { last_live, overhead: Duration::from_millis(5), ..Pace::new() }.page_time().as_millis()
+            BackgroundPace { last_live, overhead: Duration::from_millis(5), ..BackgroundPace::new() }
+                .page_time()
+                .as_millis()
         };
         assert_eq!([8, 40, 3_000].map(after), [50, 120, 250]);
     }

@@ -16,7 +16,7 @@ use crate::store::formats::checkpoint::{self, Checkpoint, Halt};
 
 /// After this many write conflicts in a row the partitions restart, which aborts a former owner's open transaction.
 const MAX_CONFLICTS: u64 = 8;
-/// How soon a record is retried after `Fault::NotYet`, which means that it waits for other records.
+/// How soon a record is retried after `Fault::RetryLater`, which means that it waits for other records.
 const NOT_YET_RETRY: Duration = Duration::from_millis(500);
 
 /// One partition's share of a batch: either fetched records, or the number of ids in a page of background work.
@@ -36,7 +36,7 @@ fn halve(mut batch: Vec<Work>) -> [Vec<Work>; 2] {
 }
 
 impl Worker {
-    pub(super) async fn apply_runs(&mut self, connections: &mut Connections, runs: Vec<Fetched>) -> Attempt<()> {
+    pub(super) async fn apply_fetched(&mut self, connections: &mut Connections, runs: Vec<Fetched>) -> Attempt<()> {
         if runs.is_empty() {
             return Ok(());
         }
@@ -57,17 +57,17 @@ impl Worker {
             }
             let began = Instant::now();
             let outcome = self.stage.apply(connections.session.as_mut(), &mut parts).await;
-            let (is_alone, built) = (PartitionBatch::only(&mut parts).is_some(), parts[0].built);
+            let (is_indivisible, built) = (PartitionBatch::only(&mut parts).is_some(), parts[0].built);
             let batch: Vec<_> = partitions
                 .into_iter()
                 .zip(parts)
-                .map(|(partition, part)| self.take_back(partition, part, began))
+                .map(|(partition, part)| self.restore_work(partition, part, began))
                 .collect();
             match outcome {
                 Ok(()) => {
                     conflicts = 0;
                     if let [(run, ids @ 1..)] = &batch[..] {
-                        self.paged(&run.partition, *ids, built, began);
+                        self.plan_next_page(&run.partition, *ids, built, began);
                         if built.is_none() {
                             continue;
                         }
@@ -85,13 +85,13 @@ impl Worker {
                     batch.iter().try_for_each(|(run, _)| self.stop(connections, &run.partition))?
                 }
                 Err(Fault::Failed(error)) if error.code.action != Action::Halt => return Err(error.into()),
-                Err(_) if !is_alone => match &batch[..] {
+                Err(_) if !is_indivisible => match &batch[..] {
                     [(run, ids)] if *ids > 0 => {
                         self.active(&run.partition).into_iter().for_each(|active| active.page.size = ids / 2)
                     }
                     _ => batches.extend(halve(batch).into_iter().rev()),
                 },
-                Err(Fault::NotYet) => {
+                Err(Fault::RetryLater) => {
                     self.stop(connections, &batch[0].0.partition)?;
                     self.assignments
                         .entry(batch[0].0.partition.clone())
@@ -123,7 +123,7 @@ impl Worker {
         let part = PartitionBatch {
             stream,
             checkpoint: active.checkpoint.clone(),
-            amendments: active.amendments.clone(),
+            overrides: active.overrides.clone(),
             unsaved: false,
             records: run.records,
             next: run.next,
@@ -135,7 +135,7 @@ impl Worker {
     }
 
     /// The reverse of `part`: keeps the checkpoint and grace period as the stage left them, and returns the work.
-    fn take_back(&mut self, partition: Partition, part: PartitionBatch, began: Instant) -> Work {
+    fn restore_work(&mut self, partition: Partition, part: PartitionBatch, began: Instant) -> Work {
         if let Some(assignment) = self.assignments.get_mut(&partition) {
             assignment.grace_period = part.grace_period;
             if let Some(active) = assignment.active.as_mut().filter(|active| active.checkpoint != part.checkpoint) {
@@ -184,7 +184,7 @@ impl Worker {
         // Advance over any offsets without records, so that the committed offset is that of the failing record.
         checkpoint.advance(offset.unwrap_or(checkpoint.position).max(checkpoint.position));
         let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), context.deps.group.clone());
-        checkpoint.halt = Some(Halt { code, message, detail: Some(error.in_full().to_owned()), offset, since, group });
+        checkpoint.halt = Some(Halt { code, message, detail: Some(error.detailed().to_owned()), offset, since, group });
 
         let session = connections.session.as_mut();
         session.begin().await?;
@@ -209,7 +209,7 @@ impl Worker {
         let (least, most) = context.deps.tuning.retry;
         if let Some(assignment) = self.assignments.get_mut(partition) {
             let backoff = assignment.backoff.map_or(least, |last| (last * 2).min(most));
-            (assignment.backoff, assignment.due, assignment.seen, assignment.grace_period) =
+            (assignment.backoff, assignment.due, assignment.seen_token, assignment.grace_period) =
                 (Some(backoff), Instant::now() + backoff, Some(halted[0].token), None);
         }
         if context.deps.tuning.pause_on_error { Ok(()) } else { Err(error.into()) }

@@ -16,7 +16,7 @@ use crate::base::settings::Tuning;
 use crate::projection::stage::Feeds;
 
 /// An older count is ignored, because the worker that made it is stuck.
-const COUNT_HOLDS_FOR: Duration = Duration::from_secs(5);
+const COUNT_MAX_AGE: Duration = Duration::from_secs(5);
 
 /// How many records each of a replica's ingest workers has yet to read. The build workers consult it.
 #[derive(Clone, Default)]
@@ -30,7 +30,7 @@ struct Count {
 impl IngestLag {
     fn waiting(&self, streams: &[usize]) -> i64 {
         let counts = self.0.lock();
-        let recent = counts.values().filter(|count| count.taken.elapsed() < COUNT_HOLDS_FOR);
+        let recent = counts.values().filter(|count| count.taken.elapsed() < COUNT_MAX_AGE);
         recent.flat_map(|count| streams.iter().filter_map(|stream| count.by_stream.get(stream))).sum()
     }
 }
@@ -54,9 +54,11 @@ impl ReadState {
 
     /// After a delay, reading continues for at least as long, so an endless backlog cannot starve the view.
     fn next(self, waiting: i64, now: Instant, tuning: &Tuning) -> Self {
-        let is_nearly_done = waiting < tuning.far_behind.min(tuning.batch.records as i64);
+        let is_nearly_done = waiting < tuning.backlog_threshold.min(tuning.batch.records as i64);
         match self {
-            Self::Reading { until } if now >= until && waiting >= tuning.far_behind => Self::Delayed { since: now },
+            Self::Reading { until } if now >= until && waiting >= tuning.backlog_threshold => {
+                Self::Delayed { since: now }
+            }
             Self::Delayed { since } if is_nearly_done || now - since >= tuning.build_delay => {
                 Self::Reading { until: now + (now - since) }
             }
@@ -70,9 +72,9 @@ impl Worker {
     pub(super) async fn count_ingest_lag(&mut self, fetched: usize) {
         let deps = &self.context.deps;
         let is_ingest = self.streams.values().any(|&stream| self.context.streams[stream].is_source());
-        let is_of_use = is_ingest && !deps.tuning.build_delay.is_zero() && !self.context.pipeline.views.is_empty();
+        let is_needed = is_ingest && !deps.tuning.build_delay.is_zero() && !self.context.pipeline.views.is_empty();
         let is_behind = fetched * 2 >= deps.tuning.batch.records || self.ingest_lag.0.lock().contains_key(&self.number);
-        if !is_of_use || !is_behind {
+        if !is_needed || !is_behind {
             return;
         }
         let read: Vec<_> = (self.assignments.iter())

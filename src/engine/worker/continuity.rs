@@ -25,7 +25,7 @@ impl Worker {
             let read = self
                 .assignments
                 .keys()
-                .filter(|partition| self.position(partition).is_some() && !self.fairness.is_aside(partition));
+                .filter(|partition| self.position(partition).is_some() && !self.fairness.is_suspended(partition));
             for (partition, bounds) in self.context.deps.broker.bounds(read.cloned().collect()).await? {
                 match self.active(&partition) {
                     // The partition now ends before its checkpoint. The next start deals with that.
@@ -42,7 +42,7 @@ impl Worker {
         let topics =
             if names.is_empty() { Default::default() } else { broker.describe(names.into_iter().collect()).await? };
 
-        let mut news = Vec::new();
+        let mut unapplied = Vec::new();
         for mut run in runs {
             let name = self.in_kafka(&run.partition).topic;
             let Some(active) = self.active(&run.partition) else { continue };
@@ -51,7 +51,7 @@ impl Worker {
                 continue;
             }
             let position = active.checkpoint.position;
-            let is_same = match active.unchecked.take_if(|last| last.offset < run.next) {
+            let is_same = match active.unverified_record.take_if(|last| last.offset < run.next) {
                 Some(last) => {
                     match run.records.iter().find(|record| record.offset == last.offset) {
                         Some(record) => Fingerprint::of(record) == last,
@@ -68,17 +68,17 @@ impl Worker {
                 _ => true,
             };
             if !is_same {
-                self.diverge(connections, &run.partition).await?;
+                self.mark_diverged(connections, &run.partition).await?;
             } else if run.next > position {
                 run.records.retain(|record| record.offset >= position);
-                news.push(run);
+                unapplied.push(run);
             }
         }
-        Ok(news)
+        Ok(unapplied)
     }
 
     /// Marks the checkpoint as `DIVERGED`. The next start then halts a source topic, or backfills a view.
-    async fn diverge(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
+    async fn mark_diverged(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
         let mut diverged = Vec::from_iter(self.active(partition).map(|active| active.checkpoint.clone()));
         diverged.iter_mut().for_each(|checkpoint| checkpoint.topic_id = DIVERGED.to_owned());
         connections.session.begin().await?;

@@ -27,53 +27,53 @@ pub struct Fairness {
     /// Whether this turn has had a large batch. If not, no partition is starved, and Kafka is not asked for offsets.
     is_busy: bool,
     /// The partitions that have been read in this turn.
-    heard: BTreeSet<Partition>,
+    read_this_turn: BTreeSet<Partition>,
     /// The partitions that had unread records when this turn began.
-    waited: BTreeSet<Partition>,
-    aside: BTreeSet<Partition>,
+    had_backlog: BTreeSet<Partition>,
+    suspended: BTreeSet<Partition>,
     /// The starved partitions, each with the offset at which it will have caught up.
-    owed: Offsets,
+    catch_up_offsets: Offsets,
 }
 
 impl Fairness {
     pub fn new() -> Self {
-        let (heard, waited, aside, owed) = Default::default();
-        Self { ends: Instant::now() + TURN, is_busy: false, heard, waited, aside, owed }
+        let (read_this_turn, had_backlog, suspended, catch_up_offsets) = Default::default();
+        Self { ends: Instant::now() + TURN, is_busy: false, read_this_turn, had_backlog, suspended, catch_up_offsets }
     }
 
-    pub fn is_aside(&self, partition: &Partition) -> bool {
-        self.aside.contains(partition)
+    pub fn is_suspended(&self, partition: &Partition) -> bool {
+        self.suspended.contains(partition)
     }
 
-    pub fn hear(&mut self, runs: &[Fetched], limit: BatchLimit) {
+    pub fn note_fetched(&mut self, runs: &[Fetched], limit: BatchLimit) {
         let records = || runs.iter().flat_map(|run| &run.records);
         let bytes: usize = records().map(|record| record.bytes()).sum();
         self.is_busy |= records().count() >= limit.records || bytes >= limit.bytes.min(LARGE_BYTES);
-        self.heard.extend(runs.iter().map(|run| run.partition.clone()));
+        self.read_this_turn.extend(runs.iter().map(|run| run.partition.clone()));
     }
 
     /// Ends a turn, given the end offsets of the partitions that have unread records. Returns the partitions to
-    /// suspend. If there are none, the next `recall` resumes every suspended partition.
-    fn pass(&mut self, waiting: Offsets) -> Vec<Partition> {
-        let heard = std::mem::take(&mut self.heard);
-        let waited = std::mem::replace(&mut self.waited, waiting.keys().cloned().collect());
+    /// suspend. If there are none, the next `take_resumable` resumes every suspended partition.
+    fn end_turn(&mut self, waiting: Offsets) -> Vec<Partition> {
+        let read_this_turn = std::mem::take(&mut self.read_this_turn);
+        let had_backlog = std::mem::replace(&mut self.had_backlog, waiting.keys().cloned().collect());
         let (busy, mut starved): (Offsets, Offsets) = (waiting.into_iter())
-            .filter(|(partition, _)| !self.aside.contains(partition))
-            .partition(|(partition, _)| heard.contains(partition));
-        starved.retain(|partition, _| waited.contains(partition));
+            .filter(|(partition, _)| !self.suspended.contains(partition))
+            .partition(|(partition, _)| read_this_turn.contains(partition));
+        starved.retain(|partition, _| had_backlog.contains(partition));
         if starved.is_empty() || busy.is_empty() {
-            self.owed.clear();
+            self.catch_up_offsets.clear();
             return Vec::new();
         }
-        self.owed = starved;
-        self.aside.extend(busy.keys().cloned());
+        self.catch_up_offsets = starved;
+        self.suspended.extend(busy.keys().cloned());
         busy.into_keys().collect()
     }
 
     /// Returns the suspended partitions to resume: all of them once the starved ones have caught up, and none before.
-    fn recall(&mut self, position: impl Fn(&Partition) -> Option<i64>) -> BTreeSet<Partition> {
-        self.owed.retain(|partition, end| position(partition).is_some_and(|position| position < *end));
-        if self.owed.is_empty() { std::mem::take(&mut self.aside) } else { BTreeSet::new() }
+    fn take_resumable(&mut self, position: impl Fn(&Partition) -> Option<i64>) -> BTreeSet<Partition> {
+        self.catch_up_offsets.retain(|partition, end| position(partition).is_some_and(|position| position < *end));
+        if self.catch_up_offsets.is_empty() { std::mem::take(&mut self.suspended) } else { BTreeSet::new() }
     }
 }
 
@@ -85,22 +85,26 @@ impl Worker {
     }
 
     /// Suspends busy partitions at the end of a turn, and resumes them when it can. Runs after each batch.
-    pub(super) async fn take_turns(&mut self, connections: &mut Connections) -> Attempt<()> {
+    pub(super) async fn rotate_partitions(&mut self, connections: &mut Connections) -> Attempt<()> {
         if Instant::now() >= self.fairness.ends {
             let read = self.assignments.keys().filter(|partition| self.position(partition).is_some());
             let (read, mut waiting) = (Vec::from_iter(read.cloned()), Offsets::new());
-            if self.fairness.is_busy && read.iter().any(|partition| !self.fairness.heard.contains(partition)) {
+            if self.fairness.is_busy && read.iter().any(|partition| !self.fairness.read_this_turn.contains(partition)) {
                 // Ignore an outage here: the next batch reports it.
                 let bounds = self.context.deps.broker.bounds(read).await.unwrap_or_default();
                 waiting.extend(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)));
                 waiting.retain(|partition, end| self.position(partition).is_some_and(|position| position < *end));
             }
             (self.fairness.ends, self.fairness.is_busy) = (Instant::now() + TURN, false);
-            self.fairness.pass(waiting).iter().try_for_each(|partition| connections.reader.stop(partition))?;
+            self.fairness.end_turn(waiting).iter().try_for_each(|partition| connections.reader.stop(partition))?;
         }
-        let positions: Offsets =
-            self.fairness.owed.keys().filter_map(|owed| Some((owed.clone(), self.position(owed)?))).collect();
-        for partition in self.fairness.recall(|partition| positions.get(partition).copied()) {
+        let positions: Offsets = self
+            .fairness
+            .catch_up_offsets
+            .keys()
+            .filter_map(|catch_up_offsets| Some((catch_up_offsets.clone(), self.position(catch_up_offsets)?)))
+            .collect();
+        for partition in self.fairness.take_resumable(|partition| positions.get(partition).copied()) {
             if self.position(&partition).is_some() {
                 self.active(&partition).map(|active| active.read(connections, &partition)).transpose()?;
             }
@@ -117,10 +121,10 @@ mod tests {
     fn course(partitions: i32, length: usize) -> Vec<i32> {
         let (all, mut fairness) = (Partition::all("item", partitions), Fairness::new());
         let turn = |_| {
-            let first = all.iter().find(|partition| !fairness.aside.contains(partition)).unwrap();
-            fairness.heard.insert(first.clone());
-            fairness.pass(all.iter().map(|partition| (partition.clone(), 100)).collect());
-            fairness.recall(|_| Some(0));
+            let first = all.iter().find(|partition| !fairness.suspended.contains(partition)).unwrap();
+            fairness.read_this_turn.insert(first.clone());
+            fairness.end_turn(all.iter().map(|partition| (partition.clone(), 100)).collect());
+            fairness.take_resumable(|_| Some(0));
             first.number
         };
         (0..length).map(turn).collect()
@@ -131,8 +135,8 @@ mod tests {
         let (all, mut fairness) = (Partition::all("item", 2), Fairness::new());
         let waiting: Offsets = all.iter().cloned().zip([1_000, 10]).collect();
         for expected in [&[], &all[..1]] {
-            fairness.heard.insert(all[0].clone());
-            assert_eq!(fairness.pass(waiting.clone()), expected);
+            fairness.read_this_turn.insert(all[0].clone());
+            assert_eq!(fairness.end_turn(waiting.clone()), expected);
         }
         (fairness, all, waiting)
     }
@@ -145,14 +149,14 @@ mod tests {
     #[test]
     fn a_busy_partition_returns_as_soon_as_the_starved_one_has_caught_up() {
         let (mut fairness, all, _) = with_one_aside();
-        assert!(fairness.recall(|_| Some(9)).is_empty());
-        assert_eq!(fairness.recall(|_| Some(10)), BTreeSet::from([all[0].clone()]));
+        assert!(fairness.take_resumable(|_| Some(9)).is_empty());
+        assert_eq!(fairness.take_resumable(|_| Some(10)), BTreeSet::from([all[0].clone()]));
     }
 
     #[test]
     fn a_partition_that_cannot_be_read_holds_up_another_for_one_turn_only() {
         let (mut fairness, all, waiting) = with_one_aside();
-        fairness.pass(waiting);
-        assert_eq!(fairness.recall(|_| Some(0)), BTreeSet::from([all[0].clone()]));
+        fairness.end_turn(waiting);
+        assert_eq!(fairness.take_resumable(|_| Some(0)), BTreeSet::from([all[0].clone()]));
     }
 }

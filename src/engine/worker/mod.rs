@@ -30,11 +30,11 @@ use crate::projection::Ingest;
 use crate::projection::stage::Context;
 use crate::projection::stage::{GracePeriod, Stage};
 use crate::store::Session;
-use crate::store::formats::audit::Amendments;
+use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::Fingerprint;
 use crate::view::Build;
-use background::{Pace, Page};
+use background::{BackgroundPace, Page};
 use build_delay::{IngestLag, ReadState};
 use fairness::Fairness;
 
@@ -62,7 +62,7 @@ pub struct Worker {
     assignments: BTreeMap<Partition, Assignment>,
     connections: Option<Connections>,
     watch_due: Instant,
-    pace: Pace,
+    pace: BackgroundPace,
     fairness: Fairness,
     /// Shared by the replica's workers.
     ingest_lag: IngestLag,
@@ -83,7 +83,7 @@ struct Assignment {
     due: Instant,
     /// The checkpoint's token after this worker last started or halted the partition. If `None`, the worker takes the
     /// partition over even though its topic is paused or halted.
-    seen: Option<i64>,
+    seen_token: Option<i64>,
     /// The last delay before retrying a halt.
     backoff: Option<Duration>,
     grace_period: Option<GracePeriod>,
@@ -94,30 +94,30 @@ struct Active {
     checkpoint: Checkpoint,
     /// Set while the stored checkpoint still has pending keys that `checkpoint` has dropped: when their batch began.
     unsaved: Option<Instant>,
-    amendments: Arc<Amendments>,
+    overrides: Arc<Overrides>,
     page: Page,
     read_state: ReadState,
     /// The last record applied, until it has been fetched again and compared. See `continuity`.
-    unchecked: Option<Fingerprint>,
+    unverified_record: Option<Fingerprint>,
 }
 
 impl Active {
     fn read(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
-        self.unchecked = self.checkpoint.last;
+        self.unverified_record = self.checkpoint.last;
         connections.reader.start(partition, self.checkpoint.reads_from())
     }
 }
 
 impl Assignment {
     /// Whether to start this idle partition now, given its stored checkpoint and whether its topic has halted.
-    fn is_wanted(&self, stored: Option<&Checkpoint>, topic_halted: bool) -> bool {
+    fn should_start(&self, stored: Option<&Checkpoint>, topic_halted: bool) -> bool {
         let is_due = Instant::now() >= self.due;
         match stored {
             // Retry a halt after its backoff, or at once if the token has changed, as after an operator's `resume`.
-            Some(stored) if stored.halt.is_some() && self.seen.is_some() => {
-                !stored.paused && (is_due || self.seen != Some(stored.token))
+            Some(stored) if stored.halt.is_some() && self.seen_token.is_some() => {
+                !stored.paused && (is_due || self.seen_token != Some(stored.token))
             }
-            Some(stored) if stored.paused || topic_halted => is_due && self.seen != Some(stored.token),
+            Some(stored) if stored.paused || topic_halted => is_due && self.seen_token != Some(stored.token),
             _ => is_due || self.backoff.is_some(),
         }
     }
@@ -142,7 +142,7 @@ impl Worker {
                 assignments: BTreeMap::new(),
                 connections: None,
                 watch_due: Instant::now(),
-                pace: Pace::new(),
+                pace: BackgroundPace::new(),
                 fairness: Fairness::new(),
                 ingest_lag: ingest_lag.clone(),
             }
@@ -173,7 +173,7 @@ impl Worker {
         }
         if let Some(mut connections) = self.connections.take() {
             // If this fails, the partition's next owner re-sends a few triggers.
-            let _ = self.save_cleared(&mut connections, Duration::ZERO).await;
+            let _ = self.clear_pending_keys(&mut connections, Duration::ZERO).await;
         }
         Ok(())
     }
@@ -189,7 +189,7 @@ impl Worker {
             Ok(()) => self.connections = Some(connections),
             Err(fault) => {
                 for assignment in self.assignments.values_mut().filter(|assignment| assignment.active.is_some()) {
-                    (assignment.active, assignment.seen) = (None, None);
+                    (assignment.active, assignment.seen_token) = (None, None);
                 }
                 self.watch_due = Instant::now();
                 return Err(fault);
@@ -200,28 +200,28 @@ impl Worker {
 
     async fn work(&mut self, connections: &mut Connections) -> Attempt<()> {
         if Instant::now() >= self.watch_due {
-            self.follow_group(connections)?;
-            self.save_cleared(connections, WATCH_INTERVAL).await?;
-            self.watch(connections).await?;
+            self.sync_assignments(connections)?;
+            self.clear_pending_keys(connections, WATCH_INTERVAL).await?;
+            self.watch_checkpoints(connections).await?;
             self.watch_due = Instant::now() + WATCH_INTERVAL;
         }
         self.delay_builds(connections)?;
-        if self.is_swamped() {
-            tokio::time::sleep(self.idle_time()).await;
+        if self.has_too_many_pending_keys() {
+            tokio::time::sleep(self.fetch_timeout()).await;
         } else {
-            let runs = connections.reader.fetch(self.context.deps.tuning.batch, self.idle_time()).await?;
+            let runs = connections.reader.fetch(self.context.deps.tuning.batch, self.fetch_timeout()).await?;
             let runs = self.check_continuity(connections, runs).await?;
             let fetched = runs.iter().map(|run| run.records.len()).sum();
-            self.fairness.hear(&runs, self.context.deps.tuning.batch);
-            self.apply_runs(connections, runs).await?;
+            self.fairness.note_fetched(&runs, self.context.deps.tuning.batch);
+            self.apply_fetched(connections, runs).await?;
             self.count_ingest_lag(fetched).await;
         }
-        self.take_turns(connections).await?;
+        self.rotate_partitions(connections).await?;
         self.work_in_background(connections).await
     }
 
     /// Updates `assignments` to this worker's share of the partitions that the consumer group gave the replica.
-    fn follow_group(&mut self, connections: &mut Connections) -> Attempt<()> {
+    fn sync_assignments(&mut self, connections: &mut Connections) -> Attempt<()> {
         let workers = self.context.deps.tuning.workers;
         let share = |partition: Partition| {
             let stream = *self.streams.get(&partition.topic)?;
@@ -234,8 +234,14 @@ impl Worker {
             connections.reader.stop(&partition)?;
         }
         for (partition, stream) in mine {
-            let new =
-                Assignment { stream, active: None, due: Instant::now(), seen: None, backoff: None, grace_period: None };
+            let new = Assignment {
+                stream,
+                active: None,
+                due: Instant::now(),
+                seen_token: None,
+                backoff: None,
+                grace_period: None,
+            };
             self.assignments.entry(partition).or_insert(new);
         }
         self.stage.retain(
@@ -251,7 +257,7 @@ impl Worker {
 
     /// Removes pending keys from the stored checkpoints, if their triggers have been sent and their batch is `idle`
     /// old. A busy partition needs no such write, because its next batch saves the checkpoint anyway.
-    async fn save_cleared(&mut self, connections: &mut Connections, idle: Duration) -> Attempt<()> {
+    async fn clear_pending_keys(&mut self, connections: &mut Connections, idle: Duration) -> Attempt<()> {
         let is_due = |active: &&Active| active.unsaved.is_some_and(|since| since.elapsed() >= idle);
         let unsaved = self
             .assignments
@@ -277,7 +283,7 @@ impl Worker {
     }
 
     /// Reads the stored checkpoints, stops partitions that are fenced or whose topic has halted, and starts idle ones.
-    async fn watch(&mut self, connections: &mut Connections) -> Attempt<()> {
+    async fn watch_checkpoints(&mut self, connections: &mut Connections) -> Attempt<()> {
         let context = self.context.clone();
         context.registration.check_current(connections.session.as_mut()).await?;
         let names: BTreeSet<_> =
@@ -296,13 +302,13 @@ impl Worker {
             if let Some(Active { checkpoint, .. }) = &assignment.active {
                 let is_fenced = stored.is_none_or(|stored| stored.token != checkpoint.token);
                 if is_fenced || topic_halted && checkpoint.halt.is_none() {
-                    (assignment.active, assignment.seen) = (None, None);
+                    (assignment.active, assignment.seen_token) = (None, None);
                     connections.reader.stop(partition)?;
                 }
             }
-            if assignment.active.is_none() && assignment.is_wanted(stored, topic_halted) {
+            if assignment.active.is_none() && assignment.should_start(stored, topic_halted) {
                 assignment.due = Instant::now() + START_RETRY;
-                assignment.seen = None;
+                assignment.seen_token = None;
                 assignment.backoff = assignment.backoff.filter(|_| stored.is_some_and(|stored| stored.halt.is_some()));
                 wanted.entry(assignment.stream).or_default().push(partition.clone());
             }
@@ -319,10 +325,10 @@ impl Worker {
         Ok(())
     }
 
-    /// Stops reading a partition and drops its state. The next `watch` starts it again, if it may be read.
+    /// Stops reading a partition and drops its state. The next `watch_checkpoints` starts it again, if it may be read.
     fn stop(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
         if let Some(assignment) = self.assignments.get_mut(partition) {
-            (assignment.active, assignment.seen, assignment.due) = (None, None, Instant::now());
+            (assignment.active, assignment.seen_token, assignment.due) = (None, None, Instant::now());
         }
         connections.reader.stop(partition)
     }

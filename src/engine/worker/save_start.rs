@@ -1,22 +1,22 @@
 //! Stores the checkpoints that `start_offset::reconcile` decided on, with their audit entries, in one transaction.
 
-use super::start_offset::{Observed, Reconciled, reconcile};
+use super::start_offset::{Reconciled, TopicOffsets, reconcile};
 use crate::base::error::Attempt;
 use crate::base::telemetry;
 use crate::kafka::{Partition, read_one};
 use crate::projection::snapshots::save;
 use crate::projection::stage::{Context, Feeds, Stream};
-use crate::store::formats::audit::{self, Intervention};
+use crate::store::formats::audit::{self, AuditAction};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::{Session, finish};
 
 /// Planned changes to a stream's checkpoints. A new owner or an operator's command edits `wanted`, then commits.
 pub struct StartPlan {
     stored: Vec<Checkpoint>,
-    pub observed: Observed,
+    pub observed: TopicOffsets,
     pub wanted: Reconciled,
     /// Partitions whose token must change even if nothing else does, which fences their current owner.
-    pub wake: Vec<i32>,
+    pub force_fence: Vec<i32>,
 }
 
 impl StartPlan {
@@ -28,9 +28,9 @@ impl StartPlan {
         if stream.members.is_some() {
             context.refresh_members(session).await?;
         }
-        let Some(observed) = Observed::read(context, stream).await? else { return Ok(None) };
+        let Some(observed) = TopicOffsets::read(context, stream).await? else { return Ok(None) };
         let wanted = reconcile(context, stream, &stored, &observed);
-        Ok(Some(Self { stored, observed, wanted, wake: Vec::new() }))
+        Ok(Some(Self { stored, observed, wanted, force_fence: Vec::new() }))
     }
 
     /// Stores the plan. Fails with `Fenced` if a checkpoint that it changes has been written since the plan was made.
@@ -41,7 +41,7 @@ impl StartPlan {
                 let partition = Partition::new(&stream.topic, entry.number());
                 let record = read_one(context.deps.broker.as_ref(), &partition, offset).await?;
                 entry.record = record.clone().map(Into::into);
-                let is_own = |old: &&Checkpoint| old.partition == entry.number() && entry.action == Intervention::Skip;
+                let is_own = |old: &&Checkpoint| old.partition == entry.number() && entry.action == AuditAction::Skip;
                 skipped.extend(self.stored.iter().find(is_own).zip(record));
             }
             entries.push(entry);
@@ -51,8 +51,9 @@ impl StartPlan {
         let (known, created): (Vec<_>, Vec<_>) =
             self.wanted.checkpoints.drain(..).partition(|new| is_in(&self.stored, new));
         // A new checkpoint copies fields from the stream's other checkpoints, so those must be unchanged too.
-        let is_changed =
-            |new: &Checkpoint| !created.is_empty() || self.wake.contains(&new.partition) || !self.stored.contains(new);
+        let is_changed = |new: &Checkpoint| {
+            !created.is_empty() || self.force_fence.contains(&new.partition) || !self.stored.contains(new)
+        };
         let (mut changed, same): (Vec<_>, Vec<_>) = known.into_iter().partition(is_changed);
 
         let is_reloading = |new: &Checkpoint| self.stored.iter().any(|old| old.id == new.id && old.pass != new.pass);
@@ -69,7 +70,7 @@ impl StartPlan {
             checkpoint::remove(session, &removed).await?;
             if !created.is_empty() {
                 // Otherwise an old replica could add a checkpoint that a new generation has not stamped.
-                context.registration.hold_current(session).await?;
+                context.registration.lock_current(session).await?;
             }
             checkpoint::create(session, &created).await?;
             for (checkpoint, record) in &skipped {

@@ -11,7 +11,7 @@ use std::ops::Range;
 use bson::DateTime;
 
 use crate::base::error::{
-    Attempt, CHANGES_MISSING, Error, RECORDS_LOST, RECORDS_PASSED, STRAY_OFFSET, TOPIC_RECREATED, TRIGGERS_LOST,
+    Attempt, CHANGES_MISSING, Error, GROUP_OFFSET_AHEAD, RECORDS_LOST, RECORDS_SKIPPED, TOPIC_RECREATED, TRIGGERS_LOST,
 };
 use crate::kafka::{Commit, Topic, slot_of};
 use crate::projection::stage::{Context, Feeds, Stream};
@@ -25,7 +25,7 @@ use crate::store::formats::reload::Reload;
 pub const DIVERGED: &str = "cut short";
 
 /// A topic's state in Kafka. Read it after the checkpoints, or an offset commit made in between would mislead.
-pub struct Observed {
+pub struct TopicOffsets {
     pub topic: Topic,
     pub bounds: BTreeMap<i32, Range<i64>>,
     pub commits: BTreeMap<i32, Commit>,
@@ -33,7 +33,7 @@ pub struct Observed {
     pub at: DateTime,
 }
 
-impl Observed {
+impl TopicOffsets {
     /// `None` while the topic does not exist.
     pub async fn read(context: &Context, stream: &Stream) -> Attempt<Option<Self>> {
         let Some(topic) = context.describe(stream).await? else { return Ok(None) };
@@ -53,7 +53,7 @@ impl Observed {
     }
 
     /// The group's offset, if something other than the service committed it.
-    pub fn unmarked(&self, partition: i32) -> Option<i64> {
+    pub fn external_offset(&self, partition: i32) -> Option<i64> {
         self.commits.get(&partition).filter(|commit| !commit.ours).map(|commit| commit.offset)
     }
 
@@ -61,18 +61,18 @@ impl Observed {
         self.topic.id_of(partition).unwrap_or_default()
     }
 
-    pub fn is_log_of(&self, checkpoint: &Checkpoint) -> bool {
+    pub fn is_topic_of(&self, checkpoint: &Checkpoint) -> bool {
         self.topic.id_of(checkpoint.partition) == Some(&checkpoint.topic_id)
     }
 
     /// Whether a topic's id differs from its checkpoints'. A topic that has left its union does not count.
-    pub fn is_another_log(&self, checkpoints: &[Checkpoint]) -> bool {
+    pub fn is_another_topic(&self, checkpoints: &[Checkpoint]) -> bool {
         checkpoints.iter().any(|at| self.topic.id_of(at.partition).is_some_and(|id| id != at.topic_id))
     }
 
     /// Why a source partition cannot be read from its checkpoint, if it cannot.
     pub fn obstacle(&self, checkpoint: &Checkpoint) -> Option<Error> {
-        let bounds = self.bounds.get(&checkpoint.partition).filter(|_| self.is_log_of(checkpoint));
+        let bounds = self.bounds.get(&checkpoint.partition).filter(|_| self.is_topic_of(checkpoint));
         let Some(Range { start, .. }) = bounds else {
             let what = if checkpoint.topic_id == DIVERGED {
                 "was cut short or restored from a backup"
@@ -102,27 +102,29 @@ pub struct Reconciled {
     pub notices: Vec<(i32, Error)>,
 }
 
-pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], observed: &Observed) -> Reconciled {
+pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], observed: &TopicOffsets) -> Reconciled {
     let mut result = Reconciled { checkpoints: stored.to_vec(), ..Reconciled::default() };
-    if stream.is_source() && observed.is_another_log(stored) {
+    if stream.is_source() && observed.is_another_topic(stored) {
         return result;
     }
     let group = &context.deps.group;
     let has_halted = stored.iter().flat_map(|checkpoint| &checkpoint.halt).any(|halt| halt.group == *group);
     for (&partition, bounds) in &observed.bounds {
-        let unmarked = observed.unmarked(partition);
+        let external_offset = observed.external_offset(partition);
         let known = stored.iter().find(|checkpoint| checkpoint.partition == partition);
         let mut checkpoint = known.cloned().unwrap_or_else(|| first(context, stream, stored, partition, observed));
         let mut notices = Vec::new();
 
-        match unmarked.filter(|_| known.is_some() && observed.is_log_of(&checkpoint) && unmarked != checkpoint.stray) {
+        match external_offset
+            .filter(|_| known.is_some() && observed.is_topic_of(&checkpoint) && external_offset != checkpoint.stray)
+        {
             Some(offset) if offset <= checkpoint.offset || has_halted && offset <= bounds.end => {
                 let target = offset.max(bounds.start.min(checkpoint.offset));
                 if target != checkpoint.position {
                     let passed = checkpoint.halted_before(target);
                     result.audit.push((Entry::of_move(&stream.in_kafka(partition).topic, &checkpoint, target), passed));
                     if target > checkpoint.offset {
-                        notices.push(RECORDS_PASSED.error(format_args!(
+                        notices.push(RECORDS_SKIPPED.error(format_args!(
                             "offsets {} to {} were passed",
                             checkpoint.offset,
                             target - 1
@@ -133,12 +135,12 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
             }
             _ => {}
         }
-        checkpoint.stray = unmarked;
+        checkpoint.stray = external_offset;
 
         match stream.feeds {
             Feeds::View { since, .. } => {
                 let in_log =
-                    observed.is_log_of(&checkpoint) && (bounds.start..=bounds.end).contains(&checkpoint.offset);
+                    observed.is_topic_of(&checkpoint) && (bounds.start..=bounds.end).contains(&checkpoint.offset);
                 if !in_log {
                     notices.push(
                         TRIGGERS_LOST.error(format_args!("the triggers from offset {} on are gone", checkpoint.offset)),
@@ -167,13 +169,13 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
         result.checkpoints.push(checkpoint);
     }
     result.checkpoints.sort_by_key(|checkpoint| checkpoint.partition);
-    notice_holes(stored, &mut result.checkpoints, observed);
+    record_ends_after_loss(stored, &mut result.checkpoints, observed);
     result
 }
 
 /// If any partition has a new doubt, such as lost records, stores each partition's end offset in its checkpoint. A
 /// snapshot that begins after those offsets is known to be read whole.
-pub fn notice_holes(before: &[Checkpoint], after: &mut [Checkpoint], observed: &Observed) {
+pub fn record_ends_after_loss(before: &[Checkpoint], after: &mut [Checkpoint], observed: &TopicOffsets) {
     let is_known = |checkpoint: &Checkpoint| {
         let earlier = before.iter().filter(|old| old.id == checkpoint.id).flat_map(|old| &old.evidence.doubts);
         checkpoint.evidence.doubts.iter().all(|doubt| earlier.clone().any(|old| old == doubt))
@@ -186,7 +188,7 @@ pub fn notice_holes(before: &[Checkpoint], after: &mut [Checkpoint], observed: &
 }
 
 /// Moves a checkpoint for an operator. Skipping triggers would leave documents stale, so that starts a backfill.
-pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observed: &Observed) {
+pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observed: &TopicOffsets) {
     let (partition, lost) = (
         checkpoint.partition,
         checkpoint.offset..observed.bounds.get(&checkpoint.partition).map_or(0, |bounds| bounds.start),
@@ -206,10 +208,11 @@ pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observ
 }
 
 /// The warning for a group offset that is ahead of the checkpoint, and is ignored.
-pub fn ignored_offset(checkpoint: &Checkpoint, observed: &Observed) -> Option<Error> {
+pub fn ignored_offset(checkpoint: &Checkpoint, observed: &TopicOffsets) -> Option<Error> {
     let (group, own) = (observed.commits.get(&checkpoint.partition)?.offset, checkpoint.offset);
     (group > own).then(|| {
-        STRAY_OFFSET.error(format_args!("the group is at offset {group}, but reading starts at the checkpoint, {own}"))
+        GROUP_OFFSET_AHEAD
+            .error(format_args!("the group is at offset {group}, but reading starts at the checkpoint, {own}"))
     })
 }
 
@@ -219,7 +222,7 @@ pub fn first(
     stream: &Stream,
     siblings: &[Checkpoint],
     partition: i32,
-    observed: &Observed,
+    observed: &TopicOffsets,
 ) -> Checkpoint {
     let bounds = observed.bounds.get(&partition).cloned().unwrap_or_default();
     let sibling = siblings.first();
@@ -238,7 +241,7 @@ pub fn first(
     checkpoint.pass = sibling.map_or(0, |sibling| sibling.pass);
     checkpoint.reload = sibling.and_then(|sibling| sibling.reload.clone()).map(|reload| Reload { until: 0, ..reload });
     if stream.is_source() {
-        checkpoint.doubt_start(start, observed.at);
+        checkpoint.note_trimmed_start(start, observed.at);
     }
     checkpoint
 }

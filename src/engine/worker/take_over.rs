@@ -13,7 +13,7 @@ use super::{Active, Connections, Worker};
 use crate::base::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED};
 use crate::base::telemetry;
 use crate::kafka::Partition;
-use crate::store::formats::audit::Amendments;
+use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 
 impl Worker {
@@ -44,7 +44,7 @@ impl Worker {
                 .map(|owner| owner.to_vec())
                 .filter(|owner| !evicted.contains(owner))
             {
-                context.deps.store.evict(&owner).await?;
+                context.deps.store.kill_session(&owner).await?;
                 evicted.push(owner);
             }
             // These two halts concern the topic, not a record. Once their cause is gone, there is nothing to retry.
@@ -52,7 +52,7 @@ impl Worker {
             checkpoint
                 .halt
                 .take_if(|halt| is_clear && [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str()));
-            start_plan.wake.push(checkpoint.partition);
+            start_plan.force_fence.push(checkpoint.partition);
         }
         start_plan.commit(&context, stream, session).await?;
 
@@ -61,15 +61,15 @@ impl Worker {
         let mut claimed: Vec<_> =
             wanted.checkpoints.into_iter().filter(|checkpoint| partition_of(checkpoint).is_some()).collect();
         let Some(any) = claimed.first() else { return Ok(()) };
-        let amendments = Arc::new(Amendments::load(session, any).await?);
+        let overrides = Arc::new(Overrides::load(session, any).await?);
 
-        let is_same_log = |checkpoint: &Checkpoint| observed.is_log_of(checkpoint);
-        let mut has_finished_any = false;
+        let is_same_topic = |checkpoint: &Checkpoint| observed.is_topic_of(checkpoint);
+        let mut has_cleared_pending = false;
         for checkpoint in &mut claimed {
             let was_pending = checkpoint.pending.is_some();
             self.stage.resume(checkpoint).await?;
-            has_finished_any |= was_pending && checkpoint.pending.is_none();
-            if is_same_log(checkpoint) {
+            has_cleared_pending |= was_pending && checkpoint.pending.is_none();
+            if is_same_topic(checkpoint) {
                 if let Some(warning) = ignored_offset(checkpoint, &observed) {
                     telemetry::report(&warning, stream.in_kafka(checkpoint.partition).place(Some(checkpoint.offset)));
                 }
@@ -77,7 +77,7 @@ impl Worker {
             }
         }
         // Forget a stray group offset only once our own commit has replaced it, or it could pass for a new reset.
-        let has_stray = |checkpoint: &Checkpoint| checkpoint.stray.is_some() && is_same_log(checkpoint);
+        let has_stray = |checkpoint: &Checkpoint| checkpoint.stray.is_some() && is_same_topic(checkpoint);
         if claimed.iter().any(has_stray) {
             self.group.flush().await;
             let strays = claimed.iter().filter(|checkpoint| has_stray(checkpoint)).filter_map(partition_of);
@@ -85,9 +85,9 @@ impl Worker {
                 return Err(Fault::Fenced);
             }
         }
-        if has_finished_any || claimed.iter().any(has_stray) {
+        if has_cleared_pending || claimed.iter().any(has_stray) {
             for checkpoint in &mut claimed {
-                checkpoint.stray = checkpoint.stray.filter(|_| !is_same_log(checkpoint));
+                checkpoint.stray = checkpoint.stray.filter(|_| !is_same_topic(checkpoint));
             }
             checkpoint::clear_pending(session, &mut claimed).await?;
         }
@@ -95,21 +95,21 @@ impl Worker {
         for checkpoint in claimed {
             let partition = Partition::new(&stream.topic, checkpoint.partition);
             let Some(assignment) = self.assignments.get_mut(&partition) else { continue };
-            assignment.seen = Some(checkpoint.token);
+            assignment.seen_token = Some(checkpoint.token);
             if checkpoint.paused {
                 continue;
             }
             if let Some(obstacle) = observed.obstacle(&checkpoint) {
                 self.halt(connections, &partition, checkpoint.clone(), Some(checkpoint.offset), obstacle).await?;
             } else if checkpoint.halt.is_some() || !topic_halted {
-                let (page, amendments) = (Page::first(context.deps.tuning.batch.records), amendments.clone());
+                let (page, overrides) = (Page::first(context.deps.tuning.batch.records), overrides.clone());
                 let active = Active {
                     checkpoint,
                     unsaved: None,
-                    amendments,
+                    overrides,
                     page,
                     read_state: ReadState::first(),
-                    unchecked: None,
+                    unverified_record: None,
                 };
                 assignment.active.insert(active).read(connections, &partition)?;
                 assignment.due = Instant::now();

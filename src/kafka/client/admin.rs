@@ -183,7 +183,12 @@ pub fn create<C: ClientContext>(
     }
 }
 
-pub fn grow<C: ClientContext>(client: &Client<C>, topic: &str, partitions: i32, timeout: Duration) -> Result<(), Code> {
+pub fn add_partitions<C: ClientContext>(
+    client: &Client<C>,
+    topic: &str,
+    partitions: i32,
+    timeout: Duration,
+) -> Result<(), Code> {
     let name = text(topic)?;
     // SAFETY: as in `create`.
     unsafe {

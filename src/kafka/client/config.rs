@@ -32,7 +32,7 @@ const PRODUCER_RULES: [(&str, &str); 3] = [
     ("allow.auto.create.topics", "false"),
 ];
 /// Other settings that would get around the rules. A name that ends in a dot is a prefix.
-const ALSO_REFUSED: [&str; 10] = [
+const ALSO_FORBIDDEN: [&str; 10] = [
     "transactional.id",
     "offset.store.method",
     "group.protocol.type",
@@ -46,7 +46,7 @@ const ALSO_REFUSED: [&str; 10] = [
     "test.mock.",
     "enable.sasl.oauthbearer.unsecure.jwt",
 ];
-const HAVE_VARIABLES: [(&str, &str); 4] = [
+const SET_BY_VARIABLES: [(&str, &str); 4] = [
     ("bootstrap.servers", "KAFKA_BROKERS"),
     ("group.id", "KAFKA_GROUP_ID"),
     ("security.protocol", "KAFKA_SECURITY_PROTOCOL"),
@@ -179,10 +179,10 @@ fn properties(text: &str) -> Result<Vec<(String, String)>> {
         let (written, value) = pair.filter(|(name, _)| is_name(name)).ok_or_else(|| refuse("expected name=value"))?;
         let name = canonical(written);
         let covers = |entry: &str| entry == name || entry.ends_with('.') && name.starts_with(entry);
-        if CONSUMER_RULES.iter().chain(&PRODUCER_RULES).map(|(rule, _)| *rule).chain(ALSO_REFUSED).any(covers) {
+        if CONSUMER_RULES.iter().chain(&PRODUCER_RULES).map(|(rule, _)| *rule).chain(ALSO_FORBIDDEN).any(covers) {
             return Err(refuse(&format!("{written} cannot be set here: the service relies on its own value")));
         }
-        if let Some((_, variable)) = HAVE_VARIABLES.iter().find(|(entry, _)| covers(entry)) {
+        if let Some((_, variable)) = SET_BY_VARIABLES.iter().find(|(entry, _)| covers(entry)) {
             return Err(refuse(&format!("{written} cannot be set here: use {variable}")));
         }
         Ok((name.to_owned(), value.to_owned()))

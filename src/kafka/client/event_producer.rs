@@ -9,18 +9,18 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 
-use super::shared::{Connection, misconfigured};
-use super::{KafkaSettings, Lingering, TIMEOUT};
+use super::shared::{SharedContext, misconfigured};
+use super::{BackgroundDrop, KafkaSettings, TIMEOUT};
 use crate::base::error::{Attempt, EVENTS_UNSENT, Fault, INTERNAL};
 use crate::kafka::{EventProducer, Message};
 
 /// Small enough to fit the producer's queue.
 const IN_FLIGHT: usize = 10_000;
 
-pub struct KafkaEventProducer(Lingering<FutureProducer<Connection>>);
+pub struct KafkaEventProducer(BackgroundDrop<FutureProducer<SharedContext>>);
 
 /// A missing ACL is retried like an outage, since projections and views can still be updated.
-fn unsent(what: &str, error: &KafkaError) -> Fault {
+fn send_fault(what: &str, error: &KafkaError) -> Fault {
     match error.rdkafka_error_code().unwrap_or(Code::Unknown) {
         Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => Fault::Fenced,
         code => EVENTS_UNSENT.error(format_args!("{what} failed: {code}")).into(),
@@ -28,19 +28,19 @@ fn unsent(what: &str, error: &KafkaError) -> Fault {
 }
 
 impl KafkaEventProducer {
-    pub async fn open(settings: &KafkaSettings, connection: Connection) -> Attempt<Self> {
+    pub async fn open(settings: &KafkaSettings, connection: SharedContext) -> Attempt<Self> {
         let config = settings.publisher();
         let event_producer =
-            Self(Lingering::new(Arc::new(config.create_with_context(connection).map_err(misconfigured)?)));
+            Self(BackgroundDrop::new(Arc::new(config.create_with_context(connection).map_err(misconfigured)?)));
         event_producer.blocking("starting Kafka transactions", |producer| producer.init_transactions(TIMEOUT)).await?;
         Ok(event_producer)
     }
 
-    async fn blocking(&self, what: &str, call: fn(&FutureProducer<Connection>) -> KafkaResult<()>) -> Attempt<()> {
+    async fn blocking(&self, what: &str, call: fn(&FutureProducer<SharedContext>) -> KafkaResult<()>) -> Attempt<()> {
         let producer = Arc::clone(&self.0);
         let outcome =
             tokio::task::spawn_blocking(move || call(&producer)).await.map_err(|error| INTERNAL.error(error))?;
-        outcome.map_err(|error| unsent(what, &error))
+        outcome.map_err(|error| send_fault(what, &error))
     }
 }
 
@@ -58,12 +58,12 @@ impl EventProducer for KafkaEventProducer {
                     .headers(message.headers.iter().fold(OwnedHeaders::new(), header));
                 (record.key, record.payload) = (message.key.as_deref(), message.value.as_deref());
                 let queued =
-                    self.0.send_result(record).map_err(|(error, _)| unsent(&format!("writing to {topic}"), &error));
+                    self.0.send_result(record).map_err(|(error, _)| send_fault(&format!("writing to {topic}"), &error));
                 deliveries.push((topic, queued?));
             }
             for (topic, delivery) in deliveries {
                 let delivered = delivery.await.map_err(|_| Fault::Unfinished)?;
-                delivered.map_err(|(error, _)| unsent(&format!("writing to {topic}"), &error))?;
+                delivered.map_err(|(error, _)| send_fault(&format!("writing to {topic}"), &error))?;
             }
         }
         self.blocking("committing a Kafka transaction", |producer| producer.commit_transaction(Duration::from_secs(10)))

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use rdkafka::error::RDKafkaErrorCode as Code;
 
-use crate::base::tls::Rejected;
+use crate::base::tls::RejectedCertificate;
 
 /// A request that fails within this time after a refusal is blamed on the refusal.
-const RECENT: Duration = Duration::from_secs(10);
+const BLAME_WINDOW: Duration = Duration::from_secs(10);
 /// A failure that has not been reported again for this long has ended.
-const OVER: Duration = Duration::from_secs(40);
+const FAILURE_EXPIRY: Duration = Duration::from_secs(40);
 /// Refusals that continue for this long are an error even if all requests succeed, as they do on older connections.
-const PERSISTENT: Duration = Duration::from_secs(25);
+const PERSISTENT_AFTER: Duration = Duration::from_secs(25);
 
 #[derive(Default)]
 pub struct Failures {
@@ -37,10 +37,14 @@ fn refuses_login(code: Code, reason: &str) -> bool {
 
 impl Failures {
     /// Records an error from the callback. `login_is_final` is false if the same credentials may be accepted next time.
-    pub fn note(&mut self, now: Instant, code: Code, reason: &str, login_is_final: bool) {
-        let refusal = match Rejected::find(reason) {
-            Some(Rejected::Server) => "Kafka's certificate is not trusted or is for another host (see CA_CERT_PATH)",
-            Some(Rejected::Client) => "Kafka wants a client certificate that it trusts (see KAFKA_CLIENT_CERT_PATH)",
+    pub fn record(&mut self, now: Instant, code: Code, reason: &str, login_is_final: bool) {
+        let refusal = match RejectedCertificate::find(reason) {
+            Some(RejectedCertificate::Server) => {
+                "Kafka's certificate is not trusted or is for another host (see CA_CERT_PATH)"
+            }
+            Some(RejectedCertificate::Client) => {
+                "Kafka wants a client certificate that it trusts (see KAFKA_CLIENT_CERT_PATH)"
+            }
             None if login_is_final && refuses_login(code, reason) => "Kafka refused the login",
             None => {
                 if matches!(code, Code::Authentication | Code::SSL | Code::Resolve | Code::BrokerTransportFailure) {
@@ -50,7 +54,7 @@ impl Failures {
             }
         };
         let why = format!("{refusal}: {reason}");
-        let first = self.refusals_within(now, OVER).map_or(now, |refusals| refusals.first);
+        let first = self.refusals_within(now, FAILURE_EXPIRY).map_or(now, |refusals| refusals.first);
         self.latest = Some((now, why.clone()));
         self.refusals = Some(Refusals { first, last: now, why });
     }
@@ -61,15 +65,15 @@ impl Failures {
 
     /// The refusal that explains a failed request.
     pub fn refusal(&self, now: Instant) -> Option<&str> {
-        self.refusals_within(now, RECENT).map(|refusals| refusals.why.as_str())
+        self.refusals_within(now, BLAME_WINDOW).map(|refusals| refusals.why.as_str())
     }
 
     pub fn persistent_refusal(&self, now: Instant) -> Option<&str> {
-        self.refusal(now).filter(|_| self.refusals.as_ref().is_some_and(|all| all.last - all.first >= PERSISTENT))
+        self.refusal(now).filter(|_| self.refusals.as_ref().is_some_and(|all| all.last - all.first >= PERSISTENT_AFTER))
     }
 
     pub fn cause(&self, now: Instant) -> Option<&str> {
-        self.latest.as_ref().filter(|(at, _)| now - *at < OVER).map(|(_, why)| why.as_str())
+        self.latest.as_ref().filter(|(at, _)| now - *at < FAILURE_EXPIRY).map(|(_, why)| why.as_str())
     }
 }
 
@@ -82,10 +86,10 @@ mod tests {
     #[test]
     fn a_later_disconnect_does_not_hide_a_refusal() {
         let (mut failures, now) = (Failures::default(), Instant::now());
-        failures.note(now, Code::Authentication, WRONG, true);
-        failures.note(now, Code::BrokerTransportFailure, "Disconnected", true);
+        failures.record(now, Code::Authentication, WRONG, true);
+        failures.record(now, Code::BrokerTransportFailure, "Disconnected", true);
         assert!(failures.refusal(now).unwrap().contains(WRONG));
-        assert_eq!(failures.refusal(now + RECENT), None);
+        assert_eq!(failures.refusal(now + BLAME_WINDOW), None);
     }
 
     #[test]
@@ -93,7 +97,7 @@ mod tests {
         let (mut failures, start) = (Failures::default(), Instant::now());
         for (second, persistent) in [(0, false), (1, false), (100, false), (101, false), (131, true)] {
             let now = start + Duration::from_secs(second);
-            failures.note(now, Code::Authentication, WRONG, true);
+            failures.record(now, Code::Authentication, WRONG, true);
             assert_eq!(failures.persistent_refusal(now).is_some(), persistent, "at {second}");
         }
     }

@@ -17,8 +17,8 @@ use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 use tokio::sync::oneshot;
 
-use super::MARK;
-use super::shared::{Connection, misconfigured};
+use super::COMMIT_MARK;
+use super::shared::{SharedContext, misconfigured};
 use crate::base::error::{ACCESS_DENIED, Error, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
 use crate::base::telemetry;
 use crate::kafka::{Group, Partition};
@@ -41,7 +41,7 @@ struct State {
 }
 
 struct Member {
-    connection: Connection,
+    connection: SharedContext,
     state: Arc<Mutex<State>>,
 }
 
@@ -55,14 +55,14 @@ fn send_commit(consumer: &BaseConsumer<Member>, offsets: &BTreeMap<Partition, i6
     let mut list = TopicPartitionList::new();
     for (partition, offset) in offsets {
         let mut element = list.add_partition(&partition.topic, partition.number);
-        element.set_metadata(MARK);
+        element.set_metadata(COMMIT_MARK);
         let _ = element.set_offset(Offset::Offset(*offset));
     }
     !offsets.is_empty() && consumer.commit(&list, mode).is_ok()
 }
 
 impl ClientContext for Member {
-    const ENABLE_REFRESH_OAUTH_TOKEN: bool = Connection::ENABLE_REFRESH_OAUTH_TOKEN;
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = SharedContext::ENABLE_REFRESH_OAUTH_TOKEN;
 
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         self.connection.log(level, facility, message);
@@ -129,7 +129,7 @@ fn refusal(error: &KafkaError) -> Option<Error> {
     }
 }
 
-fn serve(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
+fn keep_polling(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
     let mut subscribed = Vec::new();
     while !leaving.load(Ordering::Relaxed) {
         let changed = Some(&state.lock().topics).filter(|topics| **topics != subscribed).cloned();
@@ -166,7 +166,7 @@ fn keep_committing(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leavin
 }
 
 impl KafkaGroup {
-    pub(super) fn join(config: &ClientConfig, connection: Connection, topics: &[String]) -> Result<Self> {
+    pub(super) fn join(config: &ClientConfig, connection: SharedContext, topics: &[String]) -> Result<Self> {
         let (state, leaving) = (Arc::<Mutex<State>>::default(), Arc::<AtomicBool>::default());
         let member = Member { connection, state: state.clone() };
         let consumer: BaseConsumer<Member> = config.create_with_context(member).map_err(misconfigured)?;
@@ -176,7 +176,7 @@ impl KafkaGroup {
         std::thread::spawn(move || {
             std::thread::scope(|scope| {
                 scope.spawn(|| keep_committing(&consumer, &state, &leaving));
-                serve(&consumer, &state, &leaving);
+                keep_polling(&consumer, &state, &leaving);
             });
             // Dropping the consumer leaves the group. That blocks while Kafka is down, so it is done on this thread.
             drop(consumer);
@@ -196,7 +196,7 @@ impl KafkaGroup {
     }
 
     /// The time since the polling thread last finished a poll.
-    pub fn silence(&self) -> Duration {
+    pub fn since_last_poll(&self) -> Duration {
         self.state.lock().polled.map_or(Duration::ZERO, |polled| polled.elapsed())
     }
 

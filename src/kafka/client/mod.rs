@@ -30,13 +30,13 @@ use super::{Broker, Commit, Compaction, EventProducer, Partition, Reader, Topic}
 use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, KAFKA_UNREACHABLE, Result, TRIGGERS_UNSENT};
 use crate::kafka::Message;
 pub use config::KafkaSettings;
-pub use gateway_producer::KafkaSender;
+pub use gateway_producer::GatewayProducer;
 pub use group::KafkaGroup;
 use reader::KafkaReader;
-use shared::{Connection, misconfigured};
+use shared::{SharedContext, misconfigured};
 
 /// The metadata of every offset that viewkeeper commits. It tells these commits from an operator's reset.
-const MARK: &str = "viewkeeper";
+const COMMIT_MARK: &str = "viewkeeper";
 const DATABASE_TAG: &str = ".database-";
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Retention is one day: a trigger is useless once read, and a trigger that expires unread only causes a backfill.
@@ -46,15 +46,15 @@ const TRIGGER_TOPIC: [(&str, &str); 3] =
 const TRIGGERS_IN_FLIGHT: usize = 2_000;
 
 /// A client that is dropped on a separate thread, because closing a librdkafka client blocks with no timeout.
-struct Lingering<T: Send + Sync + 'static>(Option<Arc<T>>);
+struct BackgroundDrop<T: Send + Sync + 'static>(Option<Arc<T>>);
 
-impl<T: Send + Sync + 'static> Lingering<T> {
+impl<T: Send + Sync + 'static> BackgroundDrop<T> {
     fn new(client: Arc<T>) -> Self {
         Self(Some(client))
     }
 }
 
-impl<T: Send + Sync + 'static> Deref for Lingering<T> {
+impl<T: Send + Sync + 'static> Deref for BackgroundDrop<T> {
     type Target = Arc<T>;
 
     fn deref(&self) -> &Arc<T> {
@@ -62,28 +62,28 @@ impl<T: Send + Sync + 'static> Deref for Lingering<T> {
     }
 }
 
-impl<T: Send + Sync + 'static> Drop for Lingering<T> {
+impl<T: Send + Sync + 'static> Drop for BackgroundDrop<T> {
     fn drop(&mut self) {
         let client = self.0.take();
         std::thread::spawn(move || drop(client));
     }
 }
 
-fn list<'a>(partitions: impl IntoIterator<Item = &'a Partition>, offset: Offset) -> TopicPartitionList {
-    let mut list = TopicPartitionList::new();
+fn partition_list<'a>(partitions: impl IntoIterator<Item = &'a Partition>, offset: Offset) -> TopicPartitionList {
+    let mut partition_list = TopicPartitionList::new();
     for partition in partitions {
-        list.add_partition(&partition.topic, partition.number);
+        partition_list.add_partition(&partition.topic, partition.number);
     }
     // This fails only for a negative offset. The list then holds "no offset", which no request accepts.
-    let _ = list.set_all_offsets(offset);
-    list
+    let _ = partition_list.set_all_offsets(offset);
+    partition_list
 }
 
 /// A consumer that is used only to query topics and offsets. It does not join the group.
-struct Client(Lingering<BaseConsumer<Connection>>);
+struct QueryClient(BackgroundDrop<BaseConsumer<SharedContext>>);
 
-impl Client {
-    fn new(config: &ClientConfig, connection: &Connection) -> Result<Self> {
+impl QueryClient {
+    fn new(config: &ClientConfig, connection: &SharedContext) -> Result<Self> {
         let client: Arc<BaseConsumer<_>> =
             Arc::new(config.create_with_context(connection.clone()).map_err(misconfigured)?);
         let (polled, connection) = (Arc::downgrade(&client), connection.clone());
@@ -91,15 +91,15 @@ impl Client {
         std::thread::spawn(move || {
             while let Some(client) = polled.upgrade() {
                 client.poll(Duration::from_millis(200));
-                connection.freezes();
+                connection.freeze_count();
             }
         });
-        Ok(Self(Lingering::new(client)))
+        Ok(Self(BackgroundDrop::new(client)))
     }
 
     async fn blocking<T: Send + 'static>(
         &self,
-        call: impl FnOnce(&BaseConsumer<Connection>) -> T + Send + 'static,
+        call: impl FnOnce(&BaseConsumer<SharedContext>) -> T + Send + 'static,
     ) -> Result<T> {
         let client = Arc::clone(&self.0);
         tokio::task::spawn_blocking(move || call(&client)).await.map_err(|error| INTERNAL.error(error))
@@ -108,21 +108,23 @@ impl Client {
 
 pub struct KafkaBroker {
     settings: KafkaSettings,
-    connection: Connection,
-    client: Client,
+    connection: SharedContext,
+    client: QueryClient,
     /// Like `client`, but with `read_uncommitted`, so its end offsets include open transactions.
-    uncommitted: Client,
-    producer: Lingering<FutureProducer<Connection>>,
+    uncommitted: QueryClient,
+    producer: BackgroundDrop<FutureProducer<SharedContext>>,
 }
 
 impl KafkaBroker {
     /// Connects in the background, so an outage does not make this call fail.
     pub fn new(settings: KafkaSettings) -> Result<Self> {
-        let connection = Connection::new(&settings);
-        let (client, uncommitted) =
-            (Client::new(&settings.consumer(), &connection)?, Client::new(&settings.uncommitted(), &connection)?);
+        let connection = SharedContext::new(&settings);
+        let (client, uncommitted) = (
+            QueryClient::new(&settings.consumer(), &connection)?,
+            QueryClient::new(&settings.uncommitted(), &connection)?,
+        );
         let producer = settings.producer().create_with_context(connection.clone()).map_err(misconfigured)?;
-        Ok(Self { settings, connection, client, uncommitted, producer: Lingering::new(Arc::new(producer)) })
+        Ok(Self { settings, connection, client, uncommitted, producer: BackgroundDrop::new(Arc::new(producer)) })
     }
 
     /// Joins the consumer group. `database` goes into the member's client id, where `databases_in_group` reads it.
@@ -140,7 +142,7 @@ impl KafkaBroker {
         Ok(members.iter().filter_map(|id| Some(id.rsplit_once(DATABASE_TAG)?.1.to_owned())).collect())
     }
 
-    fn unsent(&self, what: String, code: Option<Code>) -> Fault {
+    fn send_fault(&self, what: String, code: Option<Code>) -> Fault {
         match self.connection.fault(&what, code) {
             Fault::Failed(error) if error.is(ACCESS_DENIED) => error.into(),
             _ => TRIGGERS_UNSENT.error(format_args!("{what} failed: {}", code.unwrap_or(Code::Unknown))).into(),
@@ -163,13 +165,13 @@ impl Broker for KafkaBroker {
                 Err(code) => return Err(self.connection.fault(format_args!("describing {name}"), Some(code))),
             }
         }
-        self.connection.answered()?;
+        self.connection.record_success()?;
         Ok(found)
     }
 
     async fn bounds(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Range<i64>>> {
-        let starts = self.look_up(&self.client, &partitions, Offset::Beginning).await?;
-        let ends = self.look_up(&self.client, &partitions, Offset::End).await?;
+        let starts = self.list_offsets(&self.client, &partitions, Offset::Beginning).await?;
+        let ends = self.list_offsets(&self.client, &partitions, Offset::End).await?;
         let both = |partition: Partition| match (starts.get(&partition), ends.get(&partition)) {
             (Some(&start), Some(&end)) => Ok((partition, start..end)),
             _ => Err(KAFKA_UNREACHABLE.error(format_args!("no offsets came for {}", partition.topic)).into()),
@@ -177,15 +179,15 @@ impl Broker for KafkaBroker {
         partitions.into_iter().map(both).collect()
     }
 
-    async fn written(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
-        let ends = match self.look_up(&self.uncommitted, &partitions, Offset::End).await {
+    async fn high_watermarks(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, i64>> {
+        let ends = match self.list_offsets(&self.uncommitted, &partitions, Offset::End).await {
             Ok(ends) => ends,
             // This client may not have heard of a new topic or partition yet.
             Err(_) => {
                 let topics = Vec::from_iter(BTreeSet::from_iter(partitions.iter().map(|it| it.topic.clone())));
                 let _ =
                     self.uncommitted.blocking(move |client| admin::describe(client.client(), &topics, TIMEOUT)).await?;
-                self.look_up(&self.uncommitted, &partitions, Offset::End).await?
+                self.list_offsets(&self.uncommitted, &partitions, Offset::End).await?
             }
         };
         if ends.len() == partitions.len() {
@@ -219,15 +221,16 @@ impl Broker for KafkaBroker {
     }
 
     async fn offsets_at(&self, partitions: Vec<Partition>, time: i64) -> Attempt<BTreeMap<Partition, i64>> {
-        self.look_up(&self.client, &partitions, Offset::Offset(time.max(0))).await
+        self.list_offsets(&self.client, &partitions, Offset::Offset(time.max(0))).await
     }
 
     async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>> {
-        let read = |offset, element: &TopicPartitionListElem<'_>| Commit { offset, ours: element.metadata() == MARK };
+        let read =
+            |offset, element: &TopicPartitionListElem<'_>| Commit { offset, ours: element.metadata() == COMMIT_MARK };
         self.offsets(
             &self.client,
             "reading the group's offsets",
-            list(&partitions, Offset::Invalid),
+            partition_list(&partitions, Offset::Invalid),
             BaseConsumer::committed_offsets,
             read,
         )
@@ -238,13 +241,13 @@ impl Broker for KafkaBroker {
         let exists = self.describe(vec![topic.to_owned()]).await?.contains_key(topic);
         let (name, replicas) = (topic.to_owned(), self.settings.trigger_replicas);
         let outcome = self.client.blocking(move |client| match exists {
-            true => admin::grow(client.client(), &name, partitions, TIMEOUT),
+            true => admin::add_partitions(client.client(), &name, partitions, TIMEOUT),
             false => admin::create(client.client(), &name, (partitions, replicas), &TRIGGER_TOPIC, TIMEOUT),
         });
         match outcome.await? {
             // The two errors mean that another replica did it first.
             Ok(()) | Err(Code::TopicAlreadyExists | Code::InvalidPartitions) => Ok(()),
-            Err(code) => Err(self.unsent(format!("creating {topic}"), Some(code))),
+            Err(code) => Err(self.send_fault(format!("creating {topic}"), Some(code))),
         }
     }
 
@@ -254,7 +257,7 @@ impl Broker for KafkaBroker {
                 let mut record = FutureRecord::<[u8], [u8]>::to(&partition.topic).partition(partition.number);
                 (record.key, record.payload) = (message.key.as_deref(), message.value.as_deref());
                 let failed = |(error, _): (KafkaError, _)| {
-                    self.unsent(format!("writing to {}", partition.topic), error.rdkafka_error_code())
+                    self.send_fault(format!("writing to {}", partition.topic), error.rdkafka_error_code())
                 };
                 self.producer.send(record, TIMEOUT).await.map_err(failed)
             });

@@ -24,7 +24,7 @@ use super::security::choice;
 use crate::base::error::{ACCESS_DENIED, Error, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
 use crate::base::telemetry;
-use crate::base::tls::{PemFile, Rejected};
+use crate::base::tls::{PemFile, RejectedCertificate};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ const MAX_LIFETIME: Duration = Duration::from_secs(86_400);
 /// Each client needs a few seconds to pick up the new token.
 const MIN_MARGIN: Duration = Duration::from_secs(10);
 /// A client that got no token asks again after ten seconds, and sends the broker its old token until then.
-const CLIENTS_CATCH_UP: Duration = Duration::from_secs(30);
+const STALE_TOKEN_WINDOW: Duration = Duration::from_secs(30);
 /// The errors of RFC 6749, section 5.2.
 const REFUSALS: [&str; 6] = [
     "invalid_request",
@@ -53,7 +53,7 @@ pub struct Endpoint {
     client_id: String,
     client_secret: Option<String>,
     form: Vec<(&'static str, String)>,
-    authorities: Vec<Certificate>,
+    ca_certificates: Vec<Certificate>,
     /// How long before it expires a token is renewed.
     margin: Duration,
 }
@@ -70,7 +70,7 @@ fn percent_encoded(text: &str) -> String {
 }
 
 impl Endpoint {
-    pub fn from_env(env: &Env, user: Option<(String, String)>, authority: Option<&PemFile>) -> Result<Self> {
+    pub fn from_env(env: &Env, user: Option<(String, String)>, ca_file: Option<&PemFile>) -> Result<Self> {
         let needs = |what: &str| VARIABLE_INVALID.error(format_args!("OAUTHBEARER needs {what}"));
         let base = env.text("KAFKA_SASL_OAUTH_BASE_URL").unwrap_or_default();
         let url = match env.text("KAFKA_SASL_OAUTH_PATH") {
@@ -96,24 +96,24 @@ impl Endpoint {
         form.extend(client_secret.is_none().then(|| ("client_id", client_id.clone())));
         form.extend(env.text("KAFKA_SASL_OAUTH_SCOPE").map(|scope| ("scope", scope.to_owned())));
 
-        let authorities = authority.map(|file| Certificate::from_pem_bundle(file.text.as_bytes())).transpose();
-        let authorities =
-            authorities.map_err(|_| VARIABLE_INVALID.error("CA_CERT_PATH holds a damaged certificate"))?;
+        let ca_certificates = ca_file.map(|file| Certificate::from_pem_bundle(file.text.as_bytes())).transpose();
+        let ca_certificates =
+            ca_certificates.map_err(|_| VARIABLE_INVALID.error("CA_CERT_PATH holds a damaged certificate"))?;
         let margin = env.number("KAFKA_SASL_OAUTH_TOKEN_EXPIRATION_MARGIN_MS", 60_000, 0..=86_400_000)?;
         let margin = Duration::from_millis(margin).max(MIN_MARGIN);
-        Ok(Self { url, client_id, client_secret, form, authorities: authorities.unwrap_or_default(), margin })
+        Ok(Self { url, client_id, client_secret, form, ca_certificates: ca_certificates.unwrap_or_default(), margin })
     }
 
     fn fetch(&self) -> Result<Token> {
         // A redirect would send the credentials to a host that the user did not configure.
         let client = Client::builder().timeout(TIMEOUT).redirect(Policy::none());
-        let client = client.tls_certs_merge(self.authorities.clone()).build().map_err(unanswered)?;
+        let client = client.tls_certs_merge(self.ca_certificates.clone()).build().map_err(request_error)?;
         let mut request = client.post(self.url.clone()).header("Accept", "application/json").form(&self.form);
         if let Some(secret) = &self.client_secret {
             request = request.basic_auth(percent_encoded(&self.client_id), Some(percent_encoded(secret)));
         }
         let asked = SystemTime::now();
-        let response = request.send().map_err(unanswered)?;
+        let response = request.send().map_err(request_error)?;
         let status = response.status().as_u16();
         let mut body = Vec::new();
         // A read error can be ignored: the truncated body then fails to parse as JSON.
@@ -122,11 +122,11 @@ impl Endpoint {
     }
 }
 
-fn unanswered(error: reqwest::Error) -> Error {
+fn request_error(error: reqwest::Error) -> Error {
     let error = error.without_url();
     let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
     let causes: Vec<_> = causes.map(ToString::to_string).collect();
-    match causes.iter().rfind(|cause| Rejected::find(cause) == Some(Rejected::Server)) {
+    match causes.iter().rfind(|cause| RejectedCertificate::find(cause) == Some(RejectedCertificate::Server)) {
         Some(cause) => ACCESS_DENIED
             .error(format_args!("the OAuth token endpoint's certificate is not trusted (see CA_CERT_PATH): {cause}")),
         None => KAFKA_UNREACHABLE
@@ -169,7 +169,7 @@ struct State {
     /// Why the latest attempt failed.
     failure: Option<Error>,
     /// When a renewal attempt last found that the token had expired.
-    lapsed: Option<Instant>,
+    expired_at: Option<Instant>,
 }
 
 impl State {
@@ -202,7 +202,7 @@ impl Tokens {
         let fetched = endpoint.fetch();
         let mut state = self.state.lock();
         if state.token.is_some() && state.valid().is_none() {
-            state.lapsed = Some(Instant::now());
+            state.expired_at = Some(Instant::now());
         }
         self.attempted.notify_all();
         match fetched {
@@ -246,7 +246,7 @@ impl Tokens {
     /// Whether a client may still be sending the broker an expired token.
     pub fn may_be_stale(&self) -> bool {
         let state = self.state.lock();
-        state.valid().is_none() || state.lapsed.is_some_and(|at| at.elapsed() < CLIENTS_CATCH_UP)
+        state.valid().is_none() || state.expired_at.is_some_and(|at| at.elapsed() < STALE_TOKEN_WINDOW)
     }
 }
 

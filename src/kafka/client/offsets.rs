@@ -9,20 +9,20 @@ use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::time::Instant;
 
-use super::shared::Connection;
-use super::{Client, KafkaBroker, TIMEOUT, list};
+use super::shared::SharedContext;
+use super::{KafkaBroker, QueryClient, TIMEOUT, partition_list};
 use crate::base::error::Attempt;
 use crate::kafka::Partition;
 
 /// How long to wait for a partition's new leader. A broker that is opening hundreds of new partitions needs seconds.
-const HANDOVER: Duration = Duration::from_secs(30);
-const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
+const LEADER_CHANGE_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
-type Request = fn(&BaseConsumer<Connection>, TopicPartitionList, Duration) -> KafkaResult<TopicPartitionList>;
+type Request = fn(&BaseConsumer<SharedContext>, TopicPartitionList, Duration) -> KafkaResult<TopicPartitionList>;
 
 /// Whether a broker answered that it is not yet, or no longer, a partition's leader. That is routine after a topic is
 /// created and during a rolling restart. librdkafka then looks up the leader, but does not retry the request.
-fn is_handover(error: &KafkaError) -> bool {
+fn is_leader_change(error: &KafkaError) -> bool {
     matches!(
         error.rdkafka_error_code(),
         Some(
@@ -37,14 +37,14 @@ fn is_handover(error: &KafkaError) -> bool {
 
 impl KafkaBroker {
     /// Sends the request, with retries during a change of leader. An error for any partition fails the whole call.
-    async fn ask(
+    async fn request_with_retry(
         &self,
-        client: &Client,
+        client: &QueryClient,
         what: &str,
         asked: &TopicPartitionList,
         request: Request,
     ) -> Attempt<TopicPartitionList> {
-        let deadline = Instant::now() + HANDOVER;
+        let deadline = Instant::now() + LEADER_CHANGE_TIMEOUT;
         loop {
             let asked = asked.clone();
             let answer = client.blocking(move |client| {
@@ -54,8 +54,8 @@ impl KafkaBroker {
             });
             match answer.await? {
                 Ok(answer) => return Ok(answer),
-                Err(error) if is_handover(&error) && Instant::now() < deadline => {
-                    tokio::time::sleep(ASK_AGAIN_AFTER).await
+                Err(error) if is_leader_change(&error) && Instant::now() < deadline => {
+                    tokio::time::sleep(RETRY_DELAY).await
                 }
                 Err(error) => return Err(self.connection.fault(what, error.rdkafka_error_code())),
             }
@@ -65,7 +65,7 @@ impl KafkaBroker {
     /// Makes one request for many partitions, and applies `read` to each partition for which an offset came back.
     pub(super) async fn offsets<T>(
         &self,
-        client: &Client,
+        client: &QueryClient,
         what: &str,
         asked: TopicPartitionList,
         request: Request,
@@ -75,7 +75,7 @@ impl KafkaBroker {
         if asked.count() == 0 {
             return Ok(found);
         }
-        for element in self.ask(client, what, &asked, request).await?.elements() {
+        for element in self.request_with_retry(client, what, &asked, request).await?.elements() {
             if let Offset::Offset(offset) = element.offset() {
                 found.insert(Partition::new(element.topic(), element.partition()), read(offset, &element));
             }
@@ -83,15 +83,19 @@ impl KafkaBroker {
         Ok(found)
     }
 
-    pub(super) async fn look_up(
+    pub(super) async fn list_offsets(
         &self,
-        client: &Client,
+        client: &QueryClient,
         partitions: &[Partition],
         at: Offset,
     ) -> Attempt<BTreeMap<Partition, i64>> {
-        self.offsets(client, "listing offsets", list(partitions, at), BaseConsumer::offsets_for_times, |offset, _| {
-            offset
-        })
+        self.offsets(
+            client,
+            "listing offsets",
+            partition_list(partitions, at),
+            BaseConsumer::offsets_for_times,
+            |offset, _| offset,
+        )
         .await
     }
 }

@@ -15,8 +15,8 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{Message as _, Offset, bindings as c};
 
-use super::shared::{Connection, misconfigured};
-use super::{KafkaSettings, Lingering, list};
+use super::shared::{SharedContext, misconfigured};
+use super::{BackgroundDrop, KafkaSettings, partition_list};
 use crate::base::error::{Attempt, Fault};
 use crate::base::settings::BatchLimit;
 use crate::kafka::{Fetched, Message, Partition, Reader, Record};
@@ -25,15 +25,15 @@ use crate::kafka::{Fetched, Message, Partition, Reader, Record};
 const POSITION_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct KafkaReader {
-    consumer: Lingering<StreamConsumer<Connection>>,
-    connection: Connection,
+    consumer: BackgroundDrop<StreamConsumer<SharedContext>>,
+    connection: SharedContext,
     /// The next offset to return from each partition.
     cursors: BTreeMap<Partition, i64>,
     /// An error that is held back until the records before it have been returned.
     failure: Option<Fault>,
     positions_read: Instant,
-    /// The value of `Connection::freezes` at the last call of `was_interrupted`.
-    freezes: u64,
+    /// The value of `SharedContext::freeze_count` at the last call of `was_interrupted`.
+    freeze_count: u64,
     /// Whether a connection has broken since that call.
     is_interrupted: bool,
 }
@@ -41,13 +41,14 @@ pub struct KafkaReader {
 /// Kafka lets a header's name be any bytes, and the `rdkafka` crate panics on one that is not UTF-8.
 #[allow(unsafe_code)]
 fn headers(message: &BorrowedMessage<'_>) -> Vec<(String, Vec<u8>)> {
-    let (mut list, mut found) = (ptr::null_mut(), Vec::new());
+    let (mut partition_list, mut found) = (ptr::null_mut(), Vec::new());
     let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
     let no_error = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
     // SAFETY: the list, its names and its values belong to `message`, and are read only after a call has set them.
     unsafe {
-        if c::rd_kafka_message_headers(message.ptr(), &mut list) == no_error {
-            while c::rd_kafka_header_get_all(list, found.len(), &mut name, &mut value, &mut size) == no_error {
+        if c::rd_kafka_message_headers(message.ptr(), &mut partition_list) == no_error {
+            while c::rd_kafka_header_get_all(partition_list, found.len(), &mut name, &mut value, &mut size) == no_error
+            {
                 let bytes = if value.is_null() { &[] } else { std::slice::from_raw_parts(value.cast::<u8>(), size) };
                 found.push((CStr::from_ptr(name).to_string_lossy().into_owned(), bytes.to_vec()));
             }
@@ -70,7 +71,7 @@ fn record(message: &BorrowedMessage<'_>) -> Record {
 
 /// Whether this is a connection error, from which librdkafka recovers at the same offset. After any other error, such
 /// as a batch that fails its checksum, librdkafka may skip the records that it could not read.
-fn is_harmless(error: &KafkaError) -> bool {
+fn is_connection_error(error: &KafkaError) -> bool {
     matches!(
         error.rdkafka_error_code(),
         Some(
@@ -85,11 +86,19 @@ fn is_harmless(error: &KafkaError) -> bool {
 }
 
 impl KafkaReader {
-    pub fn new(settings: &KafkaSettings, connection: Connection) -> Attempt<Self> {
+    pub fn new(settings: &KafkaSettings, connection: SharedContext) -> Attempt<Self> {
         let consumer = settings.consumer().create_with_context(connection.clone()).map_err(misconfigured)?;
-        let consumer = Lingering::new(Arc::new(consumer));
-        let (cursors, now, freezes) = (BTreeMap::new(), Instant::now(), connection.freezes());
-        Ok(Self { consumer, connection, cursors, failure: None, positions_read: now, freezes, is_interrupted: false })
+        let consumer = BackgroundDrop::new(Arc::new(consumer));
+        let (cursors, now, freeze_count) = (BTreeMap::new(), Instant::now(), connection.freeze_count());
+        Ok(Self {
+            consumer,
+            connection,
+            cursors,
+            failure: None,
+            positions_read: now,
+            freeze_count,
+            is_interrupted: false,
+        })
     }
 
     fn fault(&self, error: &KafkaError) -> Fault {
@@ -98,7 +107,7 @@ impl KafkaReader {
 
     /// Advances each cursor to the consumer's position, past transaction markers. This skips no record: the position
     /// never moves past an undelivered record, and it is reset by each assignment.
-    fn pass_markers(&mut self, runs: &mut BTreeMap<Partition, Fetched>) {
+    fn skip_markers(&mut self, runs: &mut BTreeMap<Partition, Fetched>) {
         self.positions_read = Instant::now();
         for element in self.consumer.position().unwrap_or_default().elements() {
             let partition = Partition::new(element.topic(), element.partition());
@@ -119,7 +128,7 @@ impl Reader for KafkaReader {
     fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()> {
         self.stop(partition)?;
         self.consumer
-            .incremental_assign(&list([partition], Offset::Offset(offset)))
+            .incremental_assign(&partition_list([partition], Offset::Offset(offset)))
             .map_err(|error| self.fault(&error))?;
         self.cursors.insert(partition.clone(), offset);
         Ok(())
@@ -128,7 +137,7 @@ impl Reader for KafkaReader {
     fn stop(&mut self, partition: &Partition) -> Attempt<()> {
         if self.cursors.remove(partition).is_some() {
             self.consumer
-                .incremental_unassign(&list([partition], Offset::Invalid))
+                .incremental_unassign(&partition_list([partition], Offset::Invalid))
                 .map_err(|error| self.fault(&error))?;
         }
         Ok(())
@@ -145,7 +154,7 @@ impl Reader for KafkaReader {
             let message = match received {
                 None => break,
                 Some(Ok(message)) => message,
-                Some(Err(error)) if is_harmless(&error) => {
+                Some(Err(error)) if is_connection_error(&error) => {
                     self.is_interrupted = true;
                     break;
                 }
@@ -170,14 +179,15 @@ impl Reader for KafkaReader {
         }
         match &self.failure {
             Some(fault) if runs.is_empty() => return Err(fault.clone()),
-            None if self.positions_read.elapsed() >= POSITION_INTERVAL => self.pass_markers(&mut runs),
+            None if self.positions_read.elapsed() >= POSITION_INTERVAL => self.skip_markers(&mut runs),
             _ => {}
         }
         Ok(runs.into_values().collect())
     }
 
     fn was_interrupted(&mut self) -> bool {
-        let freezes = self.connection.freezes();
-        std::mem::take(&mut self.is_interrupted) | (std::mem::replace(&mut self.freezes, freezes) != freezes)
+        let freeze_count = self.connection.freeze_count();
+        std::mem::take(&mut self.is_interrupted)
+            | (std::mem::replace(&mut self.freeze_count, freeze_count) != freeze_count)
     }
 }

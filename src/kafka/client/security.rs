@@ -47,7 +47,7 @@ fn client_certificate(env: &Env) -> Result<Properties> {
     }
 }
 
-fn login(env: &Env, authority: Option<&PemFile>) -> Result<(Properties, Option<Endpoint>)> {
+fn login(env: &Env, ca_file: Option<&PemFile>) -> Result<(Properties, Option<Endpoint>)> {
     let given = |name| env.secret(name).map(|value| value.filter(|value| !value.is_empty()));
     let user = match (given("KAFKA_SASL_USERNAME")?, given("KAFKA_SASL_PASSWORD")?) {
         (Some(name), Some(password)) => Some((name, password)),
@@ -59,7 +59,7 @@ fn login(env: &Env, authority: Option<&PemFile>) -> Result<(Properties, Option<E
     let mechanism = chosen.unwrap_or(implied);
     let named = ("sasl.mechanisms", mechanism.to_owned());
     Ok(match user {
-        user if mechanism == OAUTHBEARER => (vec![named], Some(Endpoint::from_env(env, user, authority)?)),
+        user if mechanism == OAUTHBEARER => (vec![named], Some(Endpoint::from_env(env, user, ca_file)?)),
         Some((name, password)) => (vec![named, ("sasl.username", name), ("sasl.password", password)], None),
         // A missing Kubernetes Secret must not result in a connection with neither a login nor TLS.
         None if chosen.is_some() => {
@@ -73,27 +73,27 @@ fn login(env: &Env, authority: Option<&PemFile>) -> Result<(Properties, Option<E
 }
 
 impl Security {
-    /// `tuned_tls` is true if `KAFKA_PROPERTIES` has any `ssl.` setting.
-    pub fn from_env(env: &Env, tuned_tls: bool) -> Result<Self> {
-        let authority = PemFile::from_env(env, "CA_CERT_PATH", &[CERTIFICATE])?;
-        let (certificate, (login, oauth)) = (client_certificate(env)?, login(env, authority.as_ref())?);
+    /// `has_tls_properties` is true if `KAFKA_PROPERTIES` has any `ssl.` setting.
+    pub fn from_env(env: &Env, has_tls_properties: bool) -> Result<Self> {
+        let ca_file = PemFile::from_env(env, "CA_CERT_PATH", &[CERTIFICATE])?;
+        let (certificate, (login, oauth)) = (client_certificate(env)?, login(env, ca_file.as_ref())?);
         // With OAUTHBEARER, the CA certificate may be meant only for the token endpoint.
-        let wants_tls = tuned_tls || !certificate.is_empty() || authority.is_some() && oauth.is_none();
+        let wants_tls = has_tls_properties || !certificate.is_empty() || ca_file.is_some() && oauth.is_none();
         let implied = match (login.is_empty(), wants_tls) {
             (false, _) => "SASL_SSL",
             (true, true) => "SSL",
             (true, false) => "PLAINTEXT",
         };
         let protocol = choice(env, "KAFKA_SECURITY_PROTOCOL", &PROTOCOLS)?.unwrap_or(implied);
-        let clash = |why| Err(invalid(format!("KAFKA_SECURITY_PROTOCOL is {protocol}, {why}")));
+        let conflict = |why| Err(invalid(format!("KAFKA_SECURITY_PROTOCOL is {protocol}, {why}")));
         match (protocol.starts_with("SASL"), login.is_empty()) {
-            (true, true) => return clash("which needs KAFKA_SASL_USERNAME and KAFKA_SASL_PASSWORD, or OAUTHBEARER"),
-            (false, false) => return clash("which would ignore the KAFKA_SASL_ variables; use SASL_SSL"),
-            _ if wants_tls && !protocol.ends_with("SSL") => return clash("which would ignore the TLS settings"),
+            (true, true) => return conflict("which needs KAFKA_SASL_USERNAME and KAFKA_SASL_PASSWORD, or OAUTHBEARER"),
+            (false, false) => return conflict("which would ignore the KAFKA_SASL_ variables; use SASL_SSL"),
+            _ if wants_tls && !protocol.ends_with("SSL") => return conflict("which would ignore the TLS settings"),
             _ => {}
         }
         let mut properties = [vec![("security.protocol", protocol.to_owned())], certificate, login].concat();
-        properties.extend(authority.map(|file| ("ssl.ca.location", file.path)));
+        properties.extend(ca_file.map(|file| ("ssl.ca.location", file.path)));
         Ok(Self { properties, oauth })
     }
 }

@@ -20,26 +20,26 @@ use super::oauth::Tokens;
 use crate::base::error::{ACCESS_DENIED, Error, Fault, KAFKA_UNREACHABLE, Result, VARIABLE_INVALID};
 
 /// A process that was frozen for this long may have missed an entire broker outage.
-const FROZEN: Duration = Duration::from_secs(3);
+const FREEZE_THRESHOLD: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Default)]
-pub struct Connection {
+pub struct SharedContext {
     failures: Arc<Mutex<Failures>>,
     tokens: Option<Arc<Tokens>>,
     has_worked: Arc<AtomicBool>,
-    /// When `freezes` was last called, and the count that it returned.
-    awake: Arc<Mutex<(Option<Instant>, u64)>>,
+    /// When `freeze_count` was last called, and the count that it returned.
+    freeze_watch: Arc<Mutex<(Option<Instant>, u64)>>,
 }
 
-impl Connection {
+impl SharedContext {
     pub fn new(settings: &KafkaSettings) -> Self {
         Self { tokens: settings.security.oauth.clone().map(Tokens::start), ..Self::default() }
     }
 
     /// How often the process has been frozen. A thread calls this several times a second, so a long gap is a freeze.
-    pub fn freezes(&self) -> u64 {
-        let (last, count) = &mut *self.awake.lock();
-        *count += u64::from(last.replace(Instant::now()).is_some_and(|last| last.elapsed() >= FROZEN));
+    pub fn freeze_count(&self) -> u64 {
+        let (last, count) = &mut *self.freeze_watch.lock();
+        *count += u64::from(last.replace(Instant::now()).is_some_and(|last| last.elapsed() >= FREEZE_THRESHOLD));
         *count
     }
 
@@ -49,7 +49,7 @@ impl Connection {
 
     /// Records that a request succeeded, but fails if new connections are being refused. An open connection still works
     /// after its credentials are revoked, and a reader that cannot connect would wait without an error.
-    pub fn answered(&self) -> Result<()> {
+    pub fn record_success(&self) -> Result<()> {
         self.has_worked.store(true, Ordering::Relaxed);
         let refusal = self.failures.lock().persistent_refusal(Instant::now()).map(|why| ACCESS_DENIED.error(why));
         refusal.or_else(|| self.token_failure().filter(|error| error.is(ACCESS_DENIED))).map_or(Ok(()), Err)
@@ -92,7 +92,7 @@ pub fn misconfigured(error: KafkaError) -> Error {
     }
 }
 
-impl ClientContext for Connection {
+impl ClientContext for SharedContext {
     const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
 
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
@@ -106,7 +106,7 @@ impl ClientContext for Connection {
         let has_worked = self.has_worked.load(Ordering::Relaxed);
         let login_is_final = self.tokens.as_ref().is_none_or(|tokens| !has_worked && !tokens.may_be_stale());
         let code = error.rdkafka_error_code().unwrap_or(Code::Unknown);
-        self.failures.lock().note(Instant::now(), code, reason, login_is_final);
+        self.failures.lock().record(Instant::now(), code, reason, login_is_final);
     }
 
     fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn StdError>> {
@@ -114,4 +114,4 @@ impl ClientContext for Connection {
     }
 }
 
-impl ConsumerContext for Connection {}
+impl ConsumerContext for SharedContext {}

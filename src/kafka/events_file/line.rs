@@ -35,7 +35,7 @@ pub fn to_json(topic: &str, message: &Message) -> Value {
 
 /// Parses the bytes only if they are an object with no fields but those that `to_json` writes. This tells a line of an
 /// events file from a bare record value.
-pub fn recognise(bytes: &[u8]) -> Option<(String, Message)> {
+pub fn parse_line(bytes: &[u8]) -> Option<(String, Message)> {
     const NAMES: [&str; 7] = ["topic", "key", "keyBase64", "value", "valueBase64", "headers", "headersBase64"];
     let fields: Fields<'_> = serde_json::from_slice(bytes).ok()?;
     fields.keys().all(|name| NAMES.contains(&name.as_str())).then(|| from_json(&fields).ok()).flatten()

@@ -5,7 +5,7 @@ mod line;
 mod reader;
 
 use crate::kafka::Message;
-pub use line::{recognise, to_json};
+pub use line::{parse_line, to_json};
 pub use reader::read;
 
 #[derive(Debug, Clone, PartialEq)]

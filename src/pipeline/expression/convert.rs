@@ -11,7 +11,7 @@ use cel::Value;
 use cel::objects::{Opaque, OptionalValue};
 
 use super::numbers;
-use super::time::Endless;
+use super::time::Infinite;
 use crate::base::value::{Typed, fields};
 
 /// The milliseconds that fit in a CEL timestamp, with room for any time zone: about 250,000 years either side of 1970.
@@ -23,9 +23,9 @@ pub struct Decimal(pub BigDecimal);
 /// A BSON value that CEL has no type for, such as an ObjectId. It can be compared and passed on. Enums, times and
 /// decimals too long for Decimal128 are also held this way, until `plain` converts them.
 #[derive(Debug, PartialEq)]
-pub struct Stored(pub RawBson);
+pub struct OpaqueBson(pub RawBson);
 
-impl Eq for Stored {}
+impl Eq for OpaqueBson {}
 
 impl Opaque for Decimal {
     fn runtime_type_name(&self) -> &str {
@@ -33,7 +33,7 @@ impl Opaque for Decimal {
     }
 }
 
-impl Opaque for Stored {
+impl Opaque for OpaqueBson {
     fn runtime_type_name(&self) -> &str {
         "bson"
     }
@@ -71,7 +71,7 @@ pub fn plain(value: &Value) -> Value {
             _ => !matches!(value, Value::Opaque(_)),
         }
     }
-    let typed = opaque(value).and_then(|Stored(stored)| Typed::of(stored.as_raw_bson_ref()));
+    let typed = opaque(value).and_then(|OpaqueBson(stored)| Typed::of(stored.as_raw_bson_ref()));
     match (value, typed, opaque(value).and_then(OptionalValue::value)) {
         _ if is_plain(value) => value.clone(),
         (Value::List(items), ..) => Value::List(Arc::new(items.iter().map(plain).collect())),
@@ -96,7 +96,7 @@ fn timestamp(millis: i64, nanos: i32) -> Option<Value> {
 }
 
 pub fn to_cel(value: RawBsonRef<'_>) -> Value {
-    let as_it_is = || Value::Opaque(Arc::new(Stored(value.into())));
+    let as_it_is = || Value::Opaque(Arc::new(OpaqueBson(value.into())));
     match value {
         RawBsonRef::Null => Value::Null,
         RawBsonRef::Boolean(flag) => Value::Bool(flag),
@@ -148,10 +148,10 @@ pub fn to_bson(value: &Value) -> Result<RawBson, String> {
         }
         _ => match (opaque(value), opaque(value), opaque::<OptionalValue>(value)) {
             (Some(Decimal(number)), ..) => numbers::stored(number.clone())?,
-            (_, Some(Stored(stored)), _) => stored.clone(),
+            (_, Some(OpaqueBson(stored)), _) => stored.clone(),
             (.., Some(optional)) => optional.value().map_or(Ok(RawBson::Null), to_bson)?,
             _ => {
-                let endless = opaque(value).map(Endless::length);
+                let endless = opaque(value).map(Infinite::length);
                 RawBson::Double(endless.ok_or_else(|| format!("a {} cannot be stored", kind(value)))?)
             }
         },

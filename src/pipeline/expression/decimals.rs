@@ -20,7 +20,7 @@ pub fn unary(name: &str, value: &Value) -> Option<Result<Value, String>> {
         op::NEGATE => Some(Decimal(-number).into()),
         _ => return None,
     };
-    Some(converted.ok_or_else(|| library::refusal(name)))
+    Some(converted.ok_or_else(|| library::bad_argument(name)))
 }
 
 /// Converts a number to a decimal. A double is read as its shortest printed digits, so `price * 1.1` is exact.
@@ -86,6 +86,6 @@ pub fn decimal(values: &[Value]) -> Result<Value, String> {
         (Some(number), Some([Value::Int(places @ 0..=MAX_SCALE)])) => {
             Ok(Decimal(number.with_scale_round(*places, RoundingMode::HalfUp)).into())
         }
-        _ => Err(library::refusal("decimal")),
+        _ => Err(library::bad_argument("decimal")),
     }
 }

@@ -71,7 +71,7 @@ impl<'a> Scope<'a> {
             }
             (op::LOGICAL_NOT, [test]) => Ok(self.truth(test)?.map(|holds| !holds).into()),
             (name @ (op::LOGICAL_AND | op::LOGICAL_OR), tests) => {
-                connect(name, tests.iter().map(|test| self.truth(test)))
+                and_or(name, tests.iter().map(|test| self.truth(test)))
             }
             // A type is represented by its name, so `type(type(x))` would otherwise give "string".
             ("type", [of]) if matches!(parts(of), Some(("type", _))) => self.value(of).map(|_| "type".into()),
@@ -152,7 +152,7 @@ impl<'a> Scope<'a> {
         let (guard, step) = match (name, operands) {
             // `all` and `exists`
             (op::LOGICAL_AND | op::LOGICAL_OR, [_, test]) => {
-                return connect(name, items.map(|item| self.with(item, source, |scope| scope.truth(test))));
+                return and_or(name, items.map(|item| self.with(item, source, |scope| scope.truth(test))));
             }
             (op::CONDITIONAL, [guard, step, _]) => (Some(guard), step),
             _ => (None, &each.loop_step),
@@ -182,7 +182,7 @@ fn parts(tree: &IdedExpr) -> Option<(&str, &[IdedExpr])> {
 
 /// Evaluates `&&` or `||`. A deciding operand wins over a failure, as in CEL, and over a null, as in SQL: `null &&
 /// false` is false.
-fn connect<'a>(name: &str, tests: impl Iterator<Item = Outcome<'a, Option<bool>>>) -> Outcome<'a> {
+fn and_or<'a>(name: &str, tests: impl Iterator<Item = Outcome<'a, Option<bool>>>) -> Outcome<'a> {
     let deciding = name == op::LOGICAL_OR;
     let mut outcome = Ok(Value::Bool(!deciding));
     for test in tests {

@@ -48,7 +48,7 @@ fn explain(error: &ExecutionError, name: &str, values: &[Value]) -> String {
     match error {
         E::DivisionByZero(_) | E::RemainderByZero(_) => DIVISION_BY_ZERO.to_owned(),
         E::Overflow(..) => "an integer is out of range; decimal(x) has room for more".to_owned(),
-        E::FunctionError { function, .. } => refusal(function),
+        E::FunctionError { function, .. } => bad_argument(function),
         _ => {
             let kinds = values.iter().map(kind).collect::<Vec<_>>().join(" and ");
             if name.starts_with(char::is_alphabetic) {
@@ -60,7 +60,7 @@ fn explain(error: &ExecutionError, name: &str, values: &[Value]) -> String {
     }
 }
 
-pub fn refusal(function: &str) -> String {
+pub fn bad_argument(function: &str) -> String {
     let needs = match function {
         "timezone" => return "a time zone must be a name such as Europe/Rome or an offset such as +02:00".to_owned(),
         "int" | "uint" => "a number that fits in 64 bits, or the text of a whole one",

@@ -7,13 +7,13 @@ use cel::Value;
 use cel::common::ast::operators as op;
 use cel::objects::Key;
 
-use super::convert::{self, Stored, plain};
+use super::convert::{self, OpaqueBson, plain};
 use super::{decimals, library, order, time};
 
 /// These calls return a value unchanged, so their arguments are not made plain: an enum stays an enum.
-const PASSING: [&str; 6] = [op::OPT_SELECT, "dyn", "optional.of", "value", "or", "orValue"];
+const PASS_THROUGH: [&str; 6] = [op::OPT_SELECT, "dyn", "optional.of", "value", "or", "orValue"];
 /// For these calls, a null inside a list argument counts as a null argument.
-const SPREADING: [&str; 2] = ["join", "format"];
+const LIST_AS_ARGUMENTS: [&str; 2] = ["join", "format"];
 
 /// For a method, the target is the first of `values`.
 ///
@@ -22,7 +22,7 @@ const SPREADING: [&str; 2] = ["join", "format"];
 pub fn apply(name: &str, is_method: bool, values: &[Value]) -> Result<Value, String> {
     let is_null = |value: &Value| matches!(value, Value::Null);
     let holds_null = |value: &Value| match value {
-        Value::List(items) => SPREADING.contains(&name) && items.iter().any(is_null),
+        Value::List(items) => LIST_AS_ARGUMENTS.contains(&name) && items.iter().any(is_null),
         _ => is_null(value),
     };
     let outcome = on_typed(name, is_method, values).unwrap_or_else(|| {
@@ -46,7 +46,7 @@ fn on_typed(name: &str, is_method: bool, values: &[Value]) -> Option<Result<Valu
         (op::ADD, [Value::List(_), Value::List(_)]) => library::call(name, false, values),
         ("math.@max", _) => order::extreme(op::GREATER, values),
         ("math.@min", _) => order::extreme(op::LESS, values),
-        _ if PASSING.contains(&name) => library::call(name, is_method, values),
+        _ if PASS_THROUGH.contains(&name) => library::call(name, is_method, values),
         (_, [a, b]) => order::comparison(name, a, b)?,
         _ => return None,
     })
@@ -54,7 +54,7 @@ fn on_typed(name: &str, is_method: bool, values: &[Value]) -> Option<Result<Valu
 
 /// viewkeeper's rules for values that `plain` has converted. `None` if CEL's own rule applies.
 fn on_plain(name: &str, values: &[Value]) -> Option<Result<Value, String>> {
-    let is_same = |a, b| order::of_foreign(a, b).map(Ordering::is_eq);
+    let is_same = |a, b| order::compare_opaque(a, b).map(Ordering::is_eq);
     match (name, values) {
         ("decimal", _) => Some(decimals::decimal(values)),
         (op::EQUALS | op::NOT_EQUALS, [a, b]) => Some(Ok((is_same(a, b)? == (name == op::EQUALS)).into())),
@@ -62,12 +62,12 @@ fn on_plain(name: &str, values: &[Value]) -> Option<Result<Value, String>> {
             items.iter().any(|item| is_same(needle, item) == Some(true)).then_some(Ok(true.into()))
         }
         (_, [only]) => match convert::opaque(only) {
-            Some(Stored(RawBson::ObjectId(id))) if name == "string" => Some(Ok(id.to_hex().into())),
-            _ => decimals::unary(name, only).or_else(|| time::of_infinity(name, only)),
+            Some(OpaqueBson(RawBson::ObjectId(id))) if name == "string" => Some(Ok(id.to_hex().into())),
+            _ => decimals::unary(name, only).or_else(|| time::call_on_infinity(name, only)),
         },
         (_, [a, b]) => time::arithmetic(name, a, b)
             .or_else(|| decimals::arithmetic(name, a, b))
-            .or_else(|| time::of_infinity(name, a)),
+            .or_else(|| time::call_on_infinity(name, a)),
         _ => None,
     }
 }

@@ -5,12 +5,12 @@ use std::cmp::Ordering;
 use cel::Value;
 use cel::common::ast::operators as op;
 
-use super::convert::{self, Decimal, Stored, plain};
+use super::convert::{self, Decimal, OpaqueBson, plain};
 use super::{decimals, library};
 use crate::base::value::{self, Typed};
 
 /// Compares two results of `plain`, if CEL has no type for at least one of them, such as a decimal or an ObjectId.
-pub fn of_foreign(a: &Value, b: &Value) -> Option<Ordering> {
+pub fn compare_opaque(a: &Value, b: &Value) -> Option<Ordering> {
     if let Some((a, b)) = decimals::both_exact(a, b) {
         return Some(a.cmp(&b));
     }
@@ -25,7 +25,7 @@ pub fn of_foreign(a: &Value, b: &Value) -> Option<Ordering> {
 fn by_type(a: &Value, b: &Value) -> Option<Result<Ordering, String>> {
     let [a, b] = [a, b].map(convert::unwrapped);
     let why = [a, b].into_iter().find_map(|value| {
-        match Typed::of(convert::opaque::<Stored>(value)?.0.as_raw_bson_ref())? {
+        match Typed::of(convert::opaque::<OpaqueBson>(value)?.0.as_raw_bson_ref())? {
             Typed::Enum { .. } => Some("an enum is ordered against text that is none of its labels"),
             Typed::Time(_) => Some("a time is ordered against text that is no time such as 08:30:00"),
             _ => None,
@@ -65,7 +65,7 @@ pub fn comparison(name: &str, a: &Value, b: &Value) -> Option<Result<Value, Stri
     };
     let typed = by_type(a, b);
     let (a, b) = (plain(a), plain(b));
-    Some(match typed.or_else(|| with_nan(&a, &b).or_else(|| of_foreign(&a, &b)).map(Ok)) {
+    Some(match typed.or_else(|| with_nan(&a, &b).or_else(|| compare_opaque(&a, &b)).map(Ok)) {
         Some(order) => order.map(|order| test(order).into()),
         None if [&a, &b].into_iter().any(|value| matches!(convert::unwrapped(value), Value::Null)) => Ok(Value::Null),
         None => library::call(name, false, &[a, b]),

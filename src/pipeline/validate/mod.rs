@@ -120,14 +120,14 @@ fn check_projection(projection: &Projection, place: &Place, problems: &mut Probl
     for column in projection.types.keys() {
         known.one(column, &place.key("types").key(column), problems);
     }
-    let mut formers = HashMap::new();
+    let mut old_names = HashMap::new();
     for (column, names) in &projection.aliases {
         let place = place.key("aliases").key(column);
         known.one(column, &place, problems);
         Columns::of(None).list(names.iter().map(String::as_str), &place, problems);
         for (number, name) in names.iter().enumerate() {
             let is_in_use = projection.key.contains(name) || projection.named_columns().any(|(_, used)| used == name);
-            if let Some(other) = formers.insert(name, column).filter(|other| *other != column) {
+            if let Some(other) = old_names.insert(name, column).filter(|other| *other != column) {
                 problems.add(&place.item(number), format_args!("{name:?} is an alias of {other:?} too; keep one"));
             } else if is_in_use {
                 let mend = format!("write {column:?} there, or turn the alias round");

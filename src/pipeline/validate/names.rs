@@ -149,12 +149,12 @@ impl<'a> Level<'a> {
     }
 
     /// The columns that this level shows because `fields` is omitted. `None` if the projection's columns are unknown.
-    fn unnamed(&'a self, levels: &'a [Level<'a>]) -> Option<Vec<&'a str>> {
+    fn implicit_columns(&'a self, levels: &'a [Level<'a>]) -> Option<Vec<&'a str>> {
         let own = if self.fields.is_some() { &[] } else { self.columns.all()? };
         let mut all: Vec<_> =
             own.iter().filter(|column| !self.rename.contains_key(*column)).map(String::as_str).collect();
         for child in self.children(levels).filter(|child| child.is_flattened()) {
-            all.extend(child.unnamed(levels)?);
+            all.extend(child.implicit_columns(levels)?);
         }
         Some(all)
     }
@@ -231,10 +231,14 @@ pub fn check_indexed<'a>(path: &str, levels: &'a [Level<'a>], place: &Place, pro
             (level, rest) = (inner, rest.get(name.parts.len()..).unwrap_or_default());
             continue;
         }
-        let Some(unnamed) = level.unnamed(levels).filter(|_| !problems.is_full()) else { return };
+        let Some(implicit_columns) = level.implicit_columns(levels).filter(|_| !problems.is_full()) else { return };
         let named: Vec<_> = names.iter().map(|name| name.parts.join(".")).collect();
-        let all: Vec<_> =
-            named.iter().map(String::as_str).chain(unnamed).chain(level.embed.is_none().then_some("_id")).collect();
+        let all: Vec<_> = named
+            .iter()
+            .map(String::as_str)
+            .chain(implicit_columns)
+            .chain(level.embed.is_none().then_some("_id"))
+            .collect();
         if !all.contains(first) {
             problems
                 .add(place, format_args!("the documents have no field {first:?} there; {}", suggestion(first, &all)));

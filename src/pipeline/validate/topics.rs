@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{MAX_TOPIC_LENGTH, at_most, kafka_name};
-use crate::pipeline::plan::whole_names;
+use crate::pipeline::plan::topic_regex;
 use crate::pipeline::problem::{Place, Problems};
 use crate::pipeline::spec::Spec;
 
@@ -47,7 +47,7 @@ pub fn check(spec: &Spec, projections: &Place, problems: &mut Problems) {
 
 /// An overlap between two different patterns is detected only at run time, once a topic matches both.
 fn pattern_problem(spec: &Spec, index: usize, pattern: &str) -> Option<String> {
-    let regex = match whole_names(pattern) {
+    let regex = match topic_regex(pattern) {
         _ if pattern.is_empty() => return Some("it is empty; give a regular expression for the topics' names".into()),
         Ok(regex) => regex,
         Err(why) => return Some(format!("it is not a regular expression: {why}")),

@@ -152,7 +152,7 @@ fn reads_itself(level: &Level<'_>, name: &str) -> bool {
 
 fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut Problems) {
     let parent = level.embed.and_then(|_| levels.iter().find(|parent| parent.path == split(level.path).0));
-    let is_of_child = |name: &str| {
+    let is_embed_or_aggregate = |name: &str| {
         let mut embeds = level.children(levels).filter_map(|child| child.embed);
         embeds.any(|embed| split(&embed.path).1 == name || embed.aggregates.contains_key(name))
     };
@@ -169,13 +169,13 @@ fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems
         };
         for input in &expression.inputs {
             match input {
-                Input::Name(name) if is_of_child(name) && is_filter => problems.add(
+                Input::Name(name) if is_embed_or_aggregate(name) && is_filter => problems.add(
                     &place,
                     format_args!(
                         "`where` sees no embeds or aggregates; if {name:?} is also a column, write row.{name}"
                     ),
                 ),
-                Input::Name(name) if is_of_child(name) => {}
+                Input::Name(name) if is_embed_or_aggregate(name) => {}
                 // At run time, this name would be read as a missing column, which is null.
                 Input::Name(name)
                     if !reads_itself(level, name)

@@ -23,10 +23,10 @@ static FLOAT: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?$").expect("a constant pattern"));
 
 /// The scalars with neither quotes nor a tag, by line and column.
-struct Bare(HashMap<(u64, u64), String>);
+struct UnquotedScalars(HashMap<(u64, u64), String>);
 
 /// Rejects custom tags. Every YAML parser reads `where: !deleted` as a tag with no value, which would drop the filter.
-pub fn refuse_tags(text: &str) -> Result<()> {
+pub fn reject_tags(text: &str) -> Result<()> {
     let tagged = Parser::new_from_str(text).map_while(Result::ok).find_map(|(event, span)| match event {
         Event::Scalar { tag: Some(tag), .. } if !tag.is_yaml_core_schema() => Some(span.start.line()),
         _ => None,
@@ -39,17 +39,17 @@ pub fn refuse_tags(text: &str) -> Result<()> {
 }
 
 /// Adds a problem for each scalar in `resource` that needs quotes. `text` is the whole file that contains `resource`.
-pub fn ask_for_quotes(text: &str, resource: &Spanned<Node>, problems: &mut Problems) {
+pub fn require_quotes(text: &str, resource: &Spanned<Node>, problems: &mut Problems) {
     let bare = Parser::new_from_str(text).map_while(Result::ok).filter_map(|(event, span)| match event {
         Event::Scalar { value, style: ScalarStyle::Plain { .. }, tag: None, .. } if !value.is_empty() => {
             Some(((span.start.line() as u64, span.start.col() as u64 + 1), value.into_owned()))
         }
         _ => None,
     });
-    Bare(bare.collect()).check(resource, &Place::default(), problems);
+    UnquotedScalars(bare.collect()).check(resource, &Place::default(), problems);
 }
 
-impl Bare {
+impl UnquotedScalars {
     fn check(&self, node: &Spanned<Node>, place: &Place, problems: &mut Problems) {
         match &node.value {
             Node::Scalar(ours) => {

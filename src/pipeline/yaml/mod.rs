@@ -10,7 +10,7 @@ use serde_saphyr::{Location, Spanned, UserMessageFormatter};
 
 use super::problem::{Place, Step};
 use crate::base::error::{Error, PIPELINE_INVALID, Result};
-pub use bare::{ask_for_quotes, refuse_tags};
+pub use bare::{reject_tags, require_quotes};
 
 pub enum Node {
     Scalar(Value),
@@ -28,12 +28,12 @@ pub fn documents(text: &str) -> Result<Vec<Spanned<Node>>> {
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
     let mut documents: Vec<Spanned<Node>> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| refusal(&error, text))?;
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| syntax_error(&error, text))?;
     documents.retain(|document| !matches!(document.value, Node::Scalar(Value::Null)));
     Ok(documents)
 }
 
-fn refusal(error: &serde_saphyr::Error, text: &str) -> Error {
+fn syntax_error(error: &serde_saphyr::Error, text: &str) -> Error {
     let why = error.render_with_formatter(&UserMessageFormatter);
     let tabbed = text.lines().position(|line| line.trim_start_matches(' ').starts_with('\t'));
     // JSON may be indented with tabs.

@@ -40,14 +40,14 @@ pub fn of_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Vec
         let is_elsewhere = |name: &String| {
             let mut picked = node.aggregates.iter().filter_map(|(_, aggregate)| aggregate.field()).chain(&node.value);
             let is_path = name.split_once('.').is_some_and(|(column, _)| catalogue.columns.contains_key(column));
-            picked.any(|it| it == name) && (is_path || View::has_unlisted_guests(&view.nodes, place))
+            picked.any(|it| it == name) && (is_path || View::has_unlisted_flattened_columns(&view.nodes, place))
         };
         for column in View::named_columns(&view.nodes, place).iter().filter(|name| !is_elsewhere(name)) {
             found.extend(names::check(&subject, pipeline.source(node), catalogue, column));
         }
     }
-    let clashes = (0..view.nodes.len()).flat_map(|place| types::level(pipeline, view, place, catalogues));
-    found.extend(clashes.map(|clash| clash.within(&subject)));
+    let conflicts = (0..view.nodes.len()).flat_map(|place| types::level(pipeline, view, place, catalogues));
+    found.extend(conflicts.map(|conflict| conflict.within(&subject)));
     found
 }
 
@@ -56,7 +56,7 @@ pub fn first_error(found: impl IntoIterator<Item = Error>) -> Result<()> {
 }
 
 /// Fails if a view's documents cannot be right.
-pub fn allow(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Result<()> {
+pub fn check_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Result<()> {
     let of_source = |index| Some(of_projection(&pipeline.projections()[index], catalogues.get(&index)?));
     first_error(view.sources().into_iter().filter_map(of_source).flatten().chain(of_view(pipeline, view, catalogues)))
 }
@@ -72,7 +72,7 @@ pub fn warnings(pipeline: &Pipeline, catalogues: &Catalogues) -> Vec<Error> {
 
 /// For a projection with format 1 rows, whose timestamps were cut to milliseconds: marks and returns the columns that
 /// the pipeline compares and that need a reload to get their finer digits.
-pub fn refine(pipeline: &Pipeline, index: usize, catalogue: &mut Catalogue) -> BTreeSet<String> {
+pub fn mark_coarse_timestamps(pipeline: &Pipeline, index: usize, catalogue: &mut Catalogue) -> BTreeSet<String> {
     if !catalogue.is_inherited {
         return BTreeSet::new();
     }

@@ -1,11 +1,11 @@
 //! Checks that the columns that a pipeline names exist, and warns of columns that may be wrong in some rows.
 
 use crate::base::error::{
-    COLUMN_GONE, COLUMN_MISSPELT, COLUMN_STOPPED, DEFAULT_MISSED, Error, NAME_UNSEEN, VALUE_NULLED,
+    COLUMN_GONE, COLUMN_MISSPELT, COLUMN_STOPPED, COLUMN_UNSEEN, DEFAULT_MISSED, Error, VALUE_NULLED,
 };
 use crate::pipeline::paths::STATE;
 use crate::pipeline::{Pipeline, Projection, View, nearest};
-use crate::store::formats::columns::{Catalogue, Column, Mishap};
+use crate::store::formats::columns::{Catalogue, Column, ColumnWarning};
 
 /// Whether a projection's settings or a view name one of its columns.
 pub fn is_named(pipeline: &Pipeline, index: usize, column: &str) -> bool {
@@ -28,7 +28,7 @@ pub fn gone(subject: &str, projection: &Projection, column: &str) -> Error {
 pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, column: &str) -> Option<Error> {
     if let Some(known) = catalogue.columns.get(column) {
         return known.is_gone().then(|| gone(subject, projection, column)).or_else(|| {
-            let is_former = |old: &Column| old.is_gone() && old.mishaps.contains_key(&Mishap::Stopped) && old.successor.as_deref() == Some(column);
+            let is_former = |old: &Column| old.is_gone() && old.mishaps.contains_key(&ColumnWarning::Stopped) && old.successor.as_deref() == Some(column);
             let (former, _) = catalogue.columns.iter().find(|(_, old)| is_former(old))?;
             Some(COLUMN_GONE.error(format_args!(
                 "{subject} names {}.{column}, which took the place of `{former}`, and older rows lack it; if that was a \
@@ -52,7 +52,7 @@ pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, colu
         _ => {
             let near = twin.or_else(|| nearest(column, &names)).map(|near| format!("; the nearest is `{near}`"));
             let near = near.unwrap_or_default();
-            NAME_UNSEEN.error(format_args!("{subject} names {table}.{column}, which no row has{near}"))
+            COLUMN_UNSEEN.error(format_args!("{subject} names {table}.{column}, which no row has{near}"))
         }
     })
 }
@@ -62,17 +62,17 @@ pub fn mishaps(projection: &Projection, catalogue: &Catalogue) -> Vec<Error> {
     let mut found = Vec::new();
     for (name, column) in catalogue.columns.iter().filter(|(name, _)| projection.stores(name)) {
         let path = || format!("{}.{name}", projection.name);
-        found.extend(column.mishaps.keys().map(|mishap| match mishap {
-            Mishap::Stopped => COLUMN_STOPPED.error(format_args!(
+        found.extend(column.mishaps.keys().map(|warning| match warning {
+            ColumnWarning::Stopped => COLUMN_STOPPED.error(format_args!(
                 "{} has stopped arriving, so rows that change lose it while the others keep it",
                 path()
             )),
-            Mishap::Nulled => VALUE_NULLED.error(format_args!(
+            ColumnWarning::Nulled => VALUE_NULLED.error(format_args!(
                 "a large value of {} became null in an update that may not have changed it; give the table REPLICA \
                  IDENTITY FULL",
                 path()
             )),
-            Mishap::Added => DEFAULT_MISSED.error(format_args!(
+            ColumnWarning::Added => DEFAULT_MISSED.error(format_args!(
                 "{} was added with a default, which older rows lack until they change; take a snapshot",
                 path()
             )),

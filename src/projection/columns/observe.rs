@@ -10,7 +10,7 @@ use crate::pipeline::Projection;
 use crate::pipeline::spec::Format;
 use crate::projection::fold::Item;
 use crate::projection::order::{by_position, by_source};
-use crate::store::formats::columns::{Catalogue, Mishap};
+use crate::store::formats::columns::{Catalogue, ColumnWarning};
 use crate::store::formats::evidence::Layout;
 use crate::store::formats::row::Version;
 
@@ -30,10 +30,10 @@ pub fn note(
     use Snapshot::{First, FirstOfTable, Last, LastOfTable};
     seen.has_rows |= !shape.columns.is_empty();
     seen.ignores_padding |= shape.ignores_padding;
-    for (name, sighting) in shape.iter() {
+    for (name, seen_column) in shape.iter() {
         match seen.columns.get_mut(name) {
-            Some(column) => column.see(sighting, record.time),
-            None => seen.entry(projection, name).into_iter().for_each(|column| column.see(sighting, record.time)),
+            Some(column) => column.see(seen_column, record.time),
+            None => seen.entry(projection, name).into_iter().for_each(|column| column.see(seen_column, record.time)),
         }
     }
     // The first record after a key has changed its type may be a delete. A tombstone's bare key has no sure type.
@@ -85,20 +85,20 @@ fn compare_layout(
         return;
     }
     let names = std::mem::replace(&mut layout.names, shape.names.clone());
-    let before: Vec<_> = names.split_terminator('\0').map(|name| projection.present_name(name)).collect();
+    let before: Vec<_> = names.split_terminator('\0').map(|name| projection.current_name(name)).collect();
     let now: Vec<_> = shape.names.split_terminator('\0').collect();
-    for (name, sighting) in shape.iter().filter(|(name, _)| !before.contains(name)) {
+    for (name, seen_column) in shape.iter().filter(|(name, _)| !before.contains(name)) {
         let Some(column) = seen.entry(projection, name) else { continue };
         column.gone = Some((record.time, false));
-        if sighting.has_default {
-            column.mishaps.insert(Mishap::Added, record.time);
+        if seen_column.has_default {
+            column.mishaps.insert(ColumnWarning::Added, record.time);
         }
     }
     // Formats other than Debezium's can omit a column that still exists. A rename keeps the column's position.
     let is_renamed = |place: usize| before.len() == now.len() && !before.contains(&now[place]);
     for (place, name) in before.iter().enumerate().filter(|(_, name)| !now.contains(name)) {
         let Some(column) = seen.entry(projection, name) else { continue };
-        column.mishaps.insert(Mishap::Stopped, record.time);
+        column.mishaps.insert(ColumnWarning::Stopped, record.time);
         column.successor = is_renamed(place).then(|| now[place].to_owned());
         if projection.format == Format::Debezium || column.successor.is_some() {
             column.gone = Some((record.time, true));
@@ -116,11 +116,11 @@ fn is_at_risk(value: RawBsonRef<'_>) -> bool {
 }
 
 /// The columns in which an update without its old row replaced a large value with null, each with the record's time.
-/// `stored` gives the rows as they were before the items, and `is_blind` selects such updates.
+/// `stored` gives the rows as they were before the items, and `has_ambiguous_null` selects such updates.
 pub fn nulled<'a>(
     items: &'a [Item],
     stored: impl Fn(&Key) -> Option<(&'a Version, &'a RawDocument)>,
-    is_blind: impl Fn(&Version) -> bool,
+    has_ambiguous_null: impl Fn(&Version) -> bool,
 ) -> Vec<(String, i64)> {
     let (mut rows, mut found) = (BTreeMap::new(), Vec::new());
     for Item { change, version, .. } in items {
@@ -132,7 +132,9 @@ pub fn nulled<'a>(
             rows.insert(&change.key, (version, &**columns));
         }
         let is_earlier = |at: &Version| at.partition != version.partition || at.offset < version.offset;
-        let Some((_, earlier)) = earlier.filter(|(at, _)| is_blind(version) && is_earlier(at)) else { continue };
+        let Some((_, earlier)) = earlier.filter(|(at, _)| has_ambiguous_null(version) && is_earlier(at)) else {
+            continue;
+        };
         for (name, _) in fields(earlier).filter(|(_, value)| is_at_risk(*value)) {
             let name = name.as_str();
             if field(columns, name) == Some(RawBsonRef::Null) && left_out.iter().all(|other| other != name) {

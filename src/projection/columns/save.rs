@@ -27,7 +27,7 @@ fn is_reordered(before: &Catalogue, after: &Catalogue) -> bool {
 
 /// Merges `seen` into the stored catalogue and returns the result. Returns `None` if `seen` adds nothing to `known`,
 /// the cached catalogue. `nulled` is the result of `observe::nulled`.
-pub async fn learn(
+pub async fn update_catalogue(
     session: &mut dyn Session,
     pipeline: &Pipeline,
     (index, checkpoint): (usize, &Checkpoint),
@@ -36,7 +36,7 @@ pub async fn learn(
 ) -> Attempt<Option<Catalogue>> {
     let projection = &pipeline.projections()[index];
     let with_seen = |mut catalogue: Catalogue| {
-        catalogue.follow(checkpoint);
+        catalogue.reset_for_pass(checkpoint);
         catalogue.merge(projection, seen);
         nulled.iter().for_each(|(column, at)| catalogue.note_nulled(column, *at));
         catalogue
@@ -59,13 +59,13 @@ pub async fn learn(
     let own = columns::of_projection(projection, &after).into_iter();
     columns::first_error(own.filter(|found| !found.is(COLUMN_GONE)))?;
 
-    let coarse = columns::refine(pipeline, index, &mut after);
+    let coarse = columns::mark_coarse_timestamps(pipeline, index, &mut after);
     if after == before {
         return Ok(Some(after));
     }
     if !coarse.is_empty() {
         for mut basis in Basis::load(session, &[&projection.name]).await? {
-            basis.want(Request::refining(projection, coarse.clone()));
+            basis.request_reload(Request::for_coarse_timestamps(projection, coarse.clone()));
             basis.save(session).await?;
         }
         marker::outdate_for_reload(session, pipeline, index).await?;
@@ -76,7 +76,7 @@ pub async fn learn(
     let is_reordered = is_reordered(&before, &after);
     all.insert(index, after);
     let outdated =
-        views().filter(|view| is_reordered && view.compares || columns::allow(pipeline, view, &all).is_err());
+        views().filter(|view| is_reordered && view.compares || columns::check_view(pipeline, view, &all).is_err());
     let outdated: Vec<_> = outdated.map(|view| view.name.as_str()).collect();
     checkpoint::start_backfills(session, &pipeline.name, &outdated).await?;
     Ok(all.remove(&index))

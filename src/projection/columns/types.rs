@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Catalogues;
-use crate::base::error::{Error, KEY_RETYPED, ORDER_UNSURE, TYPES_CLASH, TYPES_MAY_CLASH};
+use crate::base::error::{Error, KEY_RETYPED, ORDER_UNSURE, TYPES_CONFLICT, TYPES_MAY_CONFLICT};
 use crate::base::value::Kind;
 use crate::decode::Traits;
 use crate::pipeline::expression::{Expression, Input, Operand};
@@ -24,7 +24,7 @@ fn listed(kinds: &BTreeSet<Kind>) -> String {
 }
 
 /// Advice on how to give these columns one type. `kinds` includes the types of any literals.
-fn mend(sides: &[Side<'_>], kinds: &BTreeSet<Kind>) -> String {
+fn cast_advice(sides: &[Side<'_>], kinds: &BTreeSet<Kind>) -> String {
     let has = |kind| kinds.contains(&kind);
     let (kind, cast) = match () {
         () if has(Kind::Array) => return "no cast makes one value of an array".to_owned(),
@@ -55,7 +55,7 @@ impl<'a> Side<'a> {
     }
 
     /// Whether the column may validly hold values of several types.
-    fn is_loose(self) -> bool {
+    fn allows_mixed_types(self) -> bool {
         self.projection.is_schemaless() || self.column.traits.contains(Traits::JSON)
     }
 
@@ -68,9 +68,9 @@ impl<'a> Side<'a> {
     }
 }
 
-fn clash(sides: &[Side<'_>], what: std::fmt::Arguments<'_>, kinds: &BTreeSet<Kind>) -> Error {
-    let code = if sides.iter().any(|side| side.is_loose()) { TYPES_MAY_CLASH } else { TYPES_CLASH };
-    code.error(format_args!("{what}; {}", mend(sides, kinds)))
+fn conflict(sides: &[Side<'_>], what: std::fmt::Arguments<'_>, kinds: &BTreeSet<Kind>) -> Error {
+    let code = if sides.iter().any(|side| side.allows_mixed_types()) { TYPES_MAY_CONFLICT } else { TYPES_CONFLICT };
+    code.error(format_args!("{what}; {}", cast_advice(sides, kinds)))
 }
 
 pub fn key(projection: &Projection, catalogue: &Catalogue) -> Option<Error> {
@@ -78,11 +78,11 @@ pub fn key(projection: &Projection, catalogue: &Catalogue) -> Option<Error> {
     let sides = projection.key.iter().filter(|name| *name != "_id");
     let side =
         sides.filter_map(|name| Side::of(projection, catalogue, name)).find(|side| side.column.kinds.len() > 1)?;
-    Some(if side.is_loose() { TYPES_MAY_CLASH } else { KEY_RETYPED }.error(format_args!(
+    Some(if side.allows_mixed_types() { TYPES_MAY_CONFLICT } else { KEY_RETYPED }.error(format_args!(
         "the key column {} has changed its type: it holds {}, so one row may have two keys; {}",
         side.path(),
         listed(&side.column.kinds),
-        mend(&[side], &side.column.kinds)
+        cast_advice(&[side], &side.column.kinds)
     )))
 }
 
@@ -96,12 +96,12 @@ pub fn level(pipeline: &Pipeline, view: &View, place: usize, catalogues: &Catalo
     let mut found = Vec::new();
     for (own, parents) in node.columns.iter().zip(&node.parent_columns) {
         let sides = side(place, own).zip(node.parent.and_then(|parent| side(parent, parents)));
-        found.extend(sides.and_then(|(own, parents)| join(own, parents).or_else(|| padding(own, parents))));
+        found.extend(sides.and_then(|(own, parents)| join(own, parents).or_else(|| check_padding(own, parents))));
     }
     let key = &pipeline.source(node).key;
     let declared = node.sort.iter().take(node.sort.len().saturating_sub(key.len())).map(|(name, _)| name.as_str());
     for name in declared.chain(extremes(view, place).map(|(_, column)| column)) {
-        found.extend(side(place, name).and_then(|side| order(side, node.reads_first)));
+        found.extend(side(place, name).and_then(|side| order(side, node.limits_by_index)));
     }
     for (expression, is_filter) in node.expressions() {
         let side = |operand| source(view, place, operand, is_filter).and_then(|(place, name)| side(place, name));
@@ -125,7 +125,7 @@ fn source<'a>(view: &'a View, place: usize, operand: &'a Operand, is_filter: boo
     let (nodes, node) = (&view.nodes, &view.nodes[place]);
     match operand {
         // A `min` or a `max` is one of its column's values.
-        Operand::Input(Input::Name(name)) if !is_filter && View::is_of_child(nodes, place, name) => {
+        Operand::Input(Input::Name(name)) if !is_filter && View::is_embed_or_aggregate(nodes, place, name) => {
             let extreme =
                 |&child: &usize| extremes(view, child).find(|(own, _)| *own == name).map(|(_, of)| (child, of));
             node.children.iter().find_map(extreme)
@@ -160,22 +160,23 @@ pub fn compared(view: &View, place: usize) -> Vec<String> {
 }
 
 fn join(own: Side<'_>, parents: Side<'_>) -> Option<Error> {
-    let (kinds, is_loose) = (&own.column.kinds | &parents.column.kinds, own.is_loose() || parents.is_loose());
-    let is_alike = if is_loose { own.column.kinds == parents.column.kinds } else { kinds.len() == 1 };
+    let (kinds, allows_mixed_types) =
+        (&own.column.kinds | &parents.column.kinds, own.allows_mixed_types() || parents.allows_mixed_types());
+    let is_alike = if allows_mixed_types { own.column.kinds == parents.column.kinds } else { kinds.len() == 1 };
     (!is_alike || kinds.contains(&Kind::Array)).then(|| {
-        clash(&[own, parents], format_args!("it joins {}, to {}", own.described(), parents.described()), &kinds)
+        conflict(&[own, parents], format_args!("it joins {}, to {}", own.described(), parents.described()), &kinds)
     })
 }
 
 /// Checks a join for padding: a `char(6)` has `'NW1   '` where the other side has `'NW1'`.
-fn padding(a: Side<'_>, b: Side<'_>) -> Option<Error> {
+fn check_padding(a: Side<'_>, b: Side<'_>) -> Option<Error> {
     let is_padded = |side: Side<'_>| {
         side.column.traits.contains(Traits::PADDED) && matches!(side.column.width, Some(Width::Fixed(_)))
     };
     let (padded, other) = [(a, b), (b, a)].into_iter().find(|(padded, _)| is_padded(*padded))?;
     let is_certain = a.catalogue.ignores_padding && b.catalogue.ignores_padding;
     (other.column.width != padded.column.width).then(|| {
-        if is_certain { TYPES_CLASH } else { TYPES_MAY_CLASH }.error(format_args!(
+        if is_certain { TYPES_CONFLICT } else { TYPES_MAY_CONFLICT }.error(format_args!(
             "it joins {}, which is padded with spaces, to {}, which is not padded alike; give both the cast `char` \
              under `types`",
             padded.path(),
@@ -187,7 +188,7 @@ fn padding(a: Side<'_>, b: Side<'_>) -> Option<Error> {
 fn order(side: Side<'_>, uses_index: bool) -> Option<Error> {
     let Column { kinds, labels, .. } = side.column;
     if kinds.len() > 1 || uses_index && kinds.contains(&Kind::Array) {
-        return Some(clash(&[side], format_args!("it orders by {}", side.described()), kinds));
+        return Some(conflict(&[side], format_args!("it orders by {}", side.described()), kinds));
     }
     let unlisted = labels.as_ref().filter(|labels| !labels.unlisted.is_empty()).map(|_| {
         ORDER_UNSURE.error(format_args!(
@@ -196,16 +197,16 @@ fn order(side: Side<'_>, uses_index: bool) -> Option<Error> {
             side.path()
         ))
     });
-    unlisted.or_else(|| digits(side))
+    unlisted.or_else(|| check_numeric_text(side))
 }
 
 /// Checks that a column that is sorted or added up does not hold numbers as text.
-fn digits(side: Side<'_>) -> Option<Error> {
+fn check_numeric_text(side: Side<'_>) -> Option<Error> {
     let (Column { kinds, traits, labels, .. }, path) = (side.column, side.path());
     let advice = "so 95.00 would outrank 120.00; give it the cast `decimal` under `types`";
     if traits.contains(Traits::NUMERIC_TEXT) {
         return Some(
-            TYPES_CLASH.error(format_args!("it orders or adds {path}, a number that arrives as text, {advice}")),
+            TYPES_CONFLICT.error(format_args!("it orders or adds {path}, a number that arrives as text, {advice}")),
         );
     }
     (kinds.contains(&Kind::Text) && labels.is_none() && !traits.intersects(Traits::WORDS | Traits::TIME)).then(|| {
@@ -234,12 +235,12 @@ fn comparisons<'a>(expression: &'a Expression, side: impl Fn(&'a Operand) -> Opt
             }
             _ => continue,
         };
-        let (held, is_loose) = (&own_side.column.kinds, sides.iter().any(|side| side.is_loose()));
-        if if is_loose { held.is_disjoint(&kinds) } else { !held.is_subset(&kinds) } {
+        let (held, allows_mixed_types) = (&own_side.column.kinds, sides.iter().any(|side| side.allows_mixed_types()));
+        if if allows_mixed_types { held.is_disjoint(&kinds) } else { !held.is_subset(&kinds) } {
             let what = format_args!("it compares {}, with {words}", own_side.described());
-            found.push(clash(&sides, what, &(held | &kinds)));
+            found.push(conflict(&sides, what, &(held | &kinds)));
         }
     }
-    found.extend(expression.ordered.iter().filter_map(&side).filter_map(digits));
+    found.extend(expression.ordered.iter().filter_map(&side).filter_map(check_numeric_text));
     found
 }

@@ -1,4 +1,4 @@
-//! The fold's input, `Item`, and the `Remark`s that the fold makes about items.
+//! The fold's input, `Item`, and the `Anomaly`s that the fold makes about items.
 
 use crate::decode::{Change, Kind, Unchanged};
 use crate::store::formats::handoff::Move;
@@ -13,7 +13,7 @@ pub struct Item {
     pub part: usize,
     pub origin: Origin,
     /// Whether this is the delete of a key update sent as one record. It may not be in the old key's partition.
-    pub is_stray: bool,
+    pub is_one_record_delete: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -27,9 +27,9 @@ pub enum Origin {
     TruncateAhead,
 }
 
-/// A fact about a change that may affect whether the projection is complete. See `evidence::weigh_remarks`.
+/// A fact about a change that may affect whether the projection is complete. See `evidence::record_anomalies`.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Remark {
+pub enum Anomaly {
     /// The change lost to a record with this Kafka time, going only by a timestamp or only by a source position.
     Dropped { winner: i64 },
     /// The change was read after a later partial update, which should have used its values.
@@ -49,7 +49,7 @@ pub enum Remark {
 impl Item {
     /// An item with `part` 0.
     pub fn new(change: Change, version: Version, origin: Origin) -> Self {
-        Self { change, version, part: 0, origin, is_stray: false }
+        Self { change, version, part: 0, origin, is_one_record_delete: false }
     }
 
     pub(super) fn is_truncate(&self) -> bool {
@@ -60,7 +60,7 @@ impl Item {
     /// as that may be this table renamed, unless this change is itself a move between tables.
     pub(super) fn holds_back(&self, later: &Self) -> bool {
         let is_move = self.change.moved.as_ref() == Some(&self.change.key);
-        self.version.is_of_key(&later.version) && (!is_move || self.version.is_of_table(&later.version))
+        self.version.is_same_record_key(&later.version) && (!is_move || self.version.is_same_table(&later.version))
     }
 
     pub(super) fn is_tombstone(&self) -> bool {
@@ -68,7 +68,7 @@ impl Item {
     }
 
     /// The key update that this change is half of.
-    pub fn half_of(&self) -> Option<Move> {
+    pub fn key_update(&self) -> Option<Move> {
         let (other, own, position) = (self.change.moved.clone()?, self.change.key.clone(), self.change.source.position);
         Some(match self.change.kind {
             Kind::Delete => Move { from: own, to: other, position },

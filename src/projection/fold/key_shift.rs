@@ -8,16 +8,16 @@ use std::cmp::Ordering::{Equal, Greater, Less};
 
 use bson::{RawDocument, RawDocumentBuf};
 
-use super::{Fold, Item, is_between};
+use super::{Fold, Item, is_later_change};
 use crate::base::error::{KEY_SHIFT_UNCLEAR, Result};
 use crate::base::value::{field, fields};
 use crate::decode::{Kind, Operation};
-use crate::projection::order::{in_one_transaction, same_transaction, shows};
+use crate::projection::order::{in_one_transaction, reflects, same_transaction};
 use crate::store::formats::row::Row;
 
 /// Which of a key's two rows a change is about.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Meant {
+enum Target {
     Displaced,
     Arrived,
     /// Both rows have the same values.
@@ -54,7 +54,7 @@ impl Fold {
         let key = &item.change.key;
         let may_shift = |row: &&Row| {
             row.displaced.is_some()
-                || row.is_live() && (item.arrives() || item.is_stray || self.is_of_another(item, row))
+                || row.is_live() && (item.arrives() || item.is_one_record_delete || self.is_of_another(item, row))
         };
         let Some(stored) = self.rows.get(key).filter(may_shift).cloned() else {
             return self.apply_to_row(item);
@@ -87,25 +87,25 @@ impl Fold {
 
     /// Applies a change to a key that has one row. That row becomes displaced if the change brings another.
     fn displace(&mut self, item: &Item, row: Row) -> Result<Pair> {
-        let is_news = row.is_live()
+        let is_newer = row.is_live()
             && row.version.epoch == item.version.epoch
             && self.order.compare(&item.version, &row.version) == Some(Greater)
-            && !shows(&row.version.source, &item.change.source)
+            && !reflects(&row.version.source, &item.change.source)
             && !self.is_truncated(&row.version);
-        if is_news && self.is_of_another(item, &row) {
+        if is_newer && self.is_of_another(item, &row) {
             // After partitions have been added, the row that `row` displaced was in the key's old partition.
             if self.keeps_its_values(item) {
                 let old = Row { columns: item.earlier(), ..marker(&row) };
                 return Ok((Some(row), self.applied(item, Some(old))?));
             }
             if item.version.time > self.complete_until {
-                return self.unclear(item);
+                return self.fail_unclear(item);
             }
         }
         let displaced = match item.change.kind {
-            _ if !is_news => None,
+            _ if !is_newer => None,
             // The row that displaces this one may be on its way to another partition.
-            Kind::Delete if item.is_stray => self.names(item, &row).then(|| marker(&row)),
+            Kind::Delete if item.is_one_record_delete => self.matches_before(item, &row).then(|| marker(&row)),
             _ => item.arrives().then(|| Row { columns: row.columns.clone(), ..marker(&row) }),
         };
         let next = self.applied(item, Some(row))?;
@@ -118,15 +118,16 @@ impl Fold {
     fn is_of_another(&self, item: &Item, row: &Row) -> bool {
         item.change.kind == Kind::Delete
             && item.change.moved.is_some()
-            && !item.is_stray
+            && !item.is_one_record_delete
             && same_transaction(&row.version.source, &item.change.source) == Some(true)
-            && item.earlier().is_some_and(|values| self.agreement(&values, row).is_none())
+            && item.earlier().is_some_and(|values| self.matching_columns(&values, row).is_none())
     }
 
     /// Whether a key update's new row matches its old values, which shows that the old values are real.
     fn keeps_its_values(&self, item: &Item) -> bool {
-        let arrival = item.half_of().and_then(|moved| self.scratch.arrivals.get(&moved));
-        arrival.is_some_and(|values| self.names(item, &Row { columns: Some(values.clone()), ..Row::default() }))
+        let arrival = item.key_update().and_then(|moved| self.scratch.arrivals.get(&moved));
+        arrival
+            .is_some_and(|values| self.matches_before(item, &Row { columns: Some(values.clone()), ..Row::default() }))
     }
 
     /// Applies a change to a key that a displaced row has left. `gone` is that row's last change if the key is free,
@@ -135,22 +136,22 @@ impl Fold {
         let (own, source) = (&item.version, &item.change.source);
         let is_late = item.arrives()
             && own.partition != row.version.partition
-            && is_between(self.order, &gone.version, own)
-            && is_between(self.order, own, &row.version);
+            && is_later_change(self.order, &gone.version, own)
+            && is_later_change(self.order, own, &row.version);
         if !row.is_live() && is_late {
             return Ok(self
                 .applied(item, None)?
                 .map_or((Some(row.clone()), None), |new| (Some(new), Some(marker(&row)))));
         }
         let is_repeat = self.order.compare(own, &gone.version).is_some_and(|age| age != Greater)
-            || source.snapshot.is_none() && shows(&gone.version.source, source)
-            || self.is_echo(item, &gone);
+            || source.snapshot.is_none() && reflects(&gone.version.source, source)
+            || self.is_tombstone_of(item, &gone);
         // A change that is not later than the row is handled as if there had been no shift.
         let is_later = self.order.compare(own, &row.version) == Some(Greater);
         if row.is_live() && is_repeat && is_later && !item.is_truncate() {
             // The delete of a one-record key update, in another partition, may have overtaken the new row's updates.
             let is_update = item.change.operation == Some(Operation::Update);
-            if is_update && own.partition != gone.version.partition && self.names(item, &row) {
+            if is_update && own.partition != gone.version.partition && self.matches_before(item, &row) {
                 return Ok((self.applied(item, Some(row))?, Some(gone)));
             }
             self.stale += 1;
@@ -168,20 +169,20 @@ impl Fold {
         let (source, arrival) = (&change.source, &row.version.source);
         let is_elsewhere = item.version.partition != row.version.partition || item.is_truncate();
         // The delete of a one-record key update may be about a row that was displaced before `old`.
-        let is_of_another =
-            item.is_stray && item.earlier().is_some_and(|values| self.agreement(&values, &old).is_none());
-        let is_between = is_elsewhere && !is_of_another && self.order.is_before(&old.version, &item.version);
+        let is_of_another = item.is_one_record_delete
+            && item.earlier().is_some_and(|values| self.matching_columns(&values, &old).is_none());
+        let is_later_change = is_elsewhere && !is_of_another && self.order.is_before(&old.version, &item.version);
         match self.order.compare(&item.version, &row.version) {
             // The change is from another partition, and was made while the old row was alone under the key.
-            Some(Less) if is_between && !item.arrives() => {
+            Some(Less) if is_later_change && !item.arrives() => {
                 return Ok((Some(row), self.applied(item, Some(old))?.filter(Row::is_live)));
             }
-            Some(Less) if is_between => return self.displace(item, row),
+            Some(Less) if is_later_change => return self.displace(item, row),
             Some(Less | Equal) => return Ok((self.applied(item, Some(row))?, Some(old))),
             _ if item.is_truncate() || item.is_tombstone() || source.snapshot.is_some() => {
                 return self.displace(item, row);
             }
-            _ if shows(arrival, source) || shows(&old.version.source, source) => {
+            _ if reflects(arrival, source) || reflects(&old.version.source, source) => {
                 self.stale += 1;
                 return Ok((Some(row), Some(old)));
             }
@@ -194,22 +195,22 @@ impl Fold {
         }
         let has_ended = !in_one_transaction(arrival, source) && arrival.time.is_some();
         let is_leaving = is_delete && change.moved.is_some();
-        match self.meant(item, &row, &old).filter(|_| !item.arrives()) {
-            Some(Meant::Displaced) => Ok((Some(row), self.applied(item, Some(old))?)),
-            Some(Meant::Either) if is_delete && !has_ended => Ok((Some(row), self.applied(item, Some(old))?)),
-            Some(Meant::Arrived | Meant::Either) if !is_delete && !has_ended => {
+        match self.target_of(item, &row, &old).filter(|_| !item.arrives()) {
+            Some(Target::Displaced) => Ok((Some(row), self.applied(item, Some(old))?)),
+            Some(Target::Either) if is_delete && !has_ended => Ok((Some(row), self.applied(item, Some(old))?)),
+            Some(Target::Arrived | Target::Either) if !is_delete && !has_ended => {
                 Ok((self.applied(item, Some(row))?, Some(old)))
             }
-            _ if !self.has_looked => self.unclear(item),
-            Some(Meant::Arrived) if !has_ended => Ok((Some(old), self.applied(item, Some(row))?.as_ref().map(marker))),
-            Some(Meant::Arrived) => self.displace(item, row),
+            _ if !self.read_ahead_done => self.fail_unclear(item),
+            Some(Target::Arrived) if !has_ended => Ok((Some(old), self.applied(item, Some(row))?.as_ref().map(marker))),
+            Some(Target::Arrived) => self.displace(item, row),
             // PostgreSQL always sends whole old rows for a table with a deferrable key, so this is not a shift.
             _ if !is_leaving && (has_ended || is_known.is_some() && !item.arrives()) => self.displace(item, row),
-            _ => self.unclear(item),
+            _ => self.fail_unclear(item),
         }
     }
 
-    fn unclear(&mut self, item: &Item) -> Result<Pair> {
+    fn fail_unclear(&mut self, item: &Item) -> Result<Pair> {
         self.awaited.extend(item.change.moved.clone());
         Err(KEY_SHIFT_UNCLEAR.error(
             "a row was moved onto a key that another still had, and the record does not carry the old values that \
@@ -218,17 +219,17 @@ impl Fold {
     }
 
     /// Which row a change is about, going by its old values or else by the values that it has under its new key.
-    fn meant(&self, item: &Item, row: &Row, old: &Row) -> Option<Meant> {
+    fn target_of(&self, item: &Item, row: &Row, old: &Row) -> Option<Target> {
         if row.columns == old.columns {
-            return Some(Meant::Either);
+            return Some(Target::Either);
         }
-        let tell = |values: &RawDocument| match [old, row].map(|row| self.agreement(values, row).is_some()) {
-            [true, false] => Some(Meant::Displaced),
-            [false, true] => Some(Meant::Arrived),
+        let tell = |values: &RawDocument| match [old, row].map(|row| self.matching_columns(values, row).is_some()) {
+            [true, false] => Some(Target::Displaced),
+            [false, true] => Some(Target::Arrived),
             _ => None,
         };
         let by_other_half = || {
-            let moved = item.half_of().filter(|_| item.change.kind == Kind::Delete)?;
+            let moved = item.key_update().filter(|_| item.change.kind == Kind::Delete)?;
             let is_other_half = |new: &&Row| new.version.source.position == moved.position;
             let stored = || self.rows.get(&moved.to).filter(is_other_half)?.columns.as_ref();
             tell(self.scratch.arrivals.get(&moved).or_else(stored)?)
@@ -237,12 +238,12 @@ impl Fold {
     }
 
     /// Whether the change's old values are this row's.
-    fn names(&self, item: &Item, row: &Row) -> bool {
-        item.earlier().and_then(|earlier| self.agreement(&earlier, row)).is_some_and(|count| count > 0)
+    fn matches_before(&self, item: &Item, row: &Row) -> bool {
+        item.earlier().and_then(|earlier| self.matching_columns(&earlier, row)).is_some_and(|count| count > 0)
     }
 
     /// The number of non-key columns in which the row has these values. `None` if any shared column differs.
-    fn agreement(&self, values: &RawDocument, row: &Row) -> Option<usize> {
+    fn matching_columns(&self, values: &RawDocument, row: &Row) -> Option<usize> {
         let columns = row.columns.as_ref()?;
         let values = fields(values).filter(|(name, _)| !self.key.iter().any(|column| column == name.as_str()));
         let mut shared = values.filter_map(|(name, value)| Some(field(columns, name.as_str())? == value));

@@ -28,9 +28,9 @@ use crate::store::formats::handoff::{Handoff, Move};
 use crate::store::formats::pending::Times;
 use crate::store::formats::row::{Birth, Kept, Row, Version};
 use crate::store::formats::tables::{Tables, Truncates};
-pub use item::{Item, Origin, Remark};
+pub use item::{Anomaly, Item, Origin};
 use partial::complete;
-pub use reload::Refold;
+pub use reload::ReloadFold;
 pub use shared_key::Collision;
 
 /// The state of one fold. `rows` and `handoffs` start as what is stored, and end as what should be stored.
@@ -44,25 +44,25 @@ pub struct Fold {
     pub truncated: Truncates,
     pub tables: Tables,
     /// Whether the projection may have several topics.
-    pub is_spread: bool,
+    pub has_several_topics: bool,
     /// Whether the format sends a tombstone after each delete, as Debezium does.
-    pub has_echoes: bool,
+    pub sends_tombstones: bool,
     /// Whether a deleted row keeps its columns. A truncated one never does.
     pub is_soft: bool,
     /// Up to this record time, all of the other partitions' changes to these keys are stored or among the items.
     pub complete_until: i64,
     /// Like `complete_until`, but set only after reading ahead. Needed for the delete of a one-record key update.
-    pub looked_until: Option<i64>,
+    pub read_ahead_until: Option<i64>,
     /// Whether reading ahead has gone as far as it can, so the items include all readable later changes of their keys.
-    pub has_looked: bool,
+    pub read_ahead_done: bool,
     /// Whether reading ahead has reached the end of every partition.
-    pub has_seen_all: bool,
+    pub read_to_end: bool,
     /// By partition: the offset of a later snapshot. Before it, a change that cannot be completed is dropped.
     pub superseded: BTreeMap<i32, i64>,
     /// By partition: where the last gap in its offsets ended.
     pub gaps: BTreeMap<i32, i64>,
     /// Set during a reload that reads the topic.
-    pub refold: Option<Refold>,
+    pub reloading: Option<ReloadFold>,
     /// For each row that a change was applied to: the last such change's `part`, and the times of the first.
     pub touched: BTreeMap<Key, (usize, Times)>,
     /// How many changes were older than their row.
@@ -70,7 +70,7 @@ pub struct Fold {
     /// The keys to read ahead for, because a waiting change needs their other changes.
     pub awaited: BTreeSet<Key>,
     /// Each remark, with its change's `part` and version.
-    pub remarks: Vec<(usize, Version, Remark)>,
+    pub anomalies: Vec<(usize, Version, Anomaly)>,
     /// Set if the fold failed with a key collision.
     pub collision: Option<Collision>,
     pub scratch: Scratch,
@@ -97,7 +97,7 @@ impl Fold {
     /// Applies the changes in order. A change that fails waits, along with its row's later changes, and is retried
     /// after the others. Returns an error if it still fails, unless only changes that were read ahead are left.
     pub fn apply(&mut self, items: &[Item]) -> Result<()> {
-        let arrival = |item: &Item| Some((item.half_of()?, item.change.kind.stated()?));
+        let arrival = |item: &Item| Some((item.key_update()?, item.change.kind.stated()?));
         let truncates = items.iter().filter(|item| item.origin == Origin::TruncateAhead).map(|item| item.version);
         let (arrivals, truncates) = (items.iter().filter_map(arrival).collect(), truncates.collect());
         self.scratch = Scratch { arrivals, truncates, ..Scratch::default() };
@@ -115,10 +115,12 @@ impl Fold {
                 }
                 let is_superseded =
                     self.superseded.get(&item.version.partition).is_some_and(|until| item.version.offset < *until);
-                match self.refold_one(item) {
+                match self.apply_to_draft(item) {
                     Ok(()) => {}
-                    Err(error) if error.is(VALUE_UNAVAILABLE) && is_superseded => self.remark(item, Remark::Superseded),
-                    Err(error) if error.is(VALUE_UNAVAILABLE) && self.is_moot(item, items) => self.stale += 1,
+                    Err(error) if error.is(VALUE_UNAVAILABLE) && is_superseded => {
+                        self.anomaly(item, Anomaly::Superseded)
+                    }
+                    Err(error) if error.is(VALUE_UNAVAILABLE) && self.is_obsolete(item, items) => self.stale += 1,
                     Err(error) => {
                         held.entry(&item.change.key).or_default().push(item);
                         waiting.push(*item);
@@ -166,14 +168,14 @@ impl Fold {
         let age = match self.rank(item)? {
             Ok(age) => age,
             Err(winner) => {
-                self.pass_over(item, &winner);
+                self.apply_stale(item, &winner);
                 return Ok(());
             }
         };
         let row = self.rows.get(&change.key);
         let live = row.filter(|row| row.columns.is_some());
         // On a replay, the two halves of a key update have already met, so no handoff is needed.
-        let moved = item.half_of().filter(|_| age.is_gt());
+        let moved = item.key_update().filter(|_| age.is_gt());
         let met = moved.as_ref().and_then(|moved| self.handoffs.get(moved));
         let left = met.and_then(|met| met.columns.as_deref());
 
@@ -186,11 +188,11 @@ impl Fold {
         let placed = row.filter(|row| self.truncated.of(&row.version).all(|at| self.order.is_before(at, &row.version)));
         let may_have_moved =
             placed.is_none_or(|row| row.version.epoch == version.epoch && row.version.partition != version.partition);
-        // Waiting for every new key would make a load very slow. `pass_over` notices if such a row began too early.
-        let starts = row.is_none() && item.may_start();
-        let is_unsure = match item.is_stray {
+        // Waiting for every new key would make a load very slow. `apply_stale` notices if such a row began too early.
+        let starts = row.is_none() && item.may_be_insert();
+        let is_unsure = match item.is_one_record_delete {
             true if age.is_eq() || !may_have_moved && live.is_some() => false,
-            true => self.looked_until.is_none_or(|until| version.time > until),
+            true => self.read_ahead_until.is_none_or(|until| version.time > until),
             false => {
                 // The row that this key update displaces may also be unread in the former partition.
                 let may_displace = placed.is_some() && moved.is_some() && change.kind != Kind::Delete;
@@ -211,7 +213,7 @@ impl Fold {
             (Kind::Delete, _) if met.is_some() && left.is_none() => None,
             // A re-sent delete. The old key may belong to another row by now, so keep the stored handoff.
             (Kind::Delete, _) if met.is_some() && change.source.position.is_some() => met.cloned(),
-            (Kind::Delete, Some(live)) if moved.is_some() && !order::shows(&live.version.source, &change.source) => {
+            (Kind::Delete, Some(live)) if moved.is_some() && !order::reflects(&live.version.source, &change.source) => {
                 base = Some(live);
                 next.kept = Some(Kept { columns: Vec::new(), ..partial::kept(live, &Unchanged::Absent, version) });
                 half(live.columns.clone())
@@ -228,7 +230,7 @@ impl Fold {
                 let earlier = live.filter(|row| moved.is_none() || !is_older(row));
                 // A snapshot row under the new key is this row if the update raced the snapshot. Otherwise it is a row
                 // that this one displaces.
-                if let Some(moved) = moved.as_ref().filter(|_| builds_on_earlier && !self.has_looked)
+                if let Some(moved) = moved.as_ref().filter(|_| builds_on_earlier && !self.read_ahead_done)
                     && earlier.is_some_and(|row| row.version.source.snapshot.is_some())
                 {
                     self.awaited.insert(moved.from.clone());
@@ -236,7 +238,7 @@ impl Fold {
                 }
                 match complete(columns, unchanged, left.or(earlier.and_then(|row| row.columns.as_deref()))) {
                     Ok(whole) => next.columns = Some(whole),
-                    Err(error) => return self.give_up(item, moved, error),
+                    Err(error) => return self.handle_incomplete(item, moved, error),
                 }
                 base = earlier.filter(|_| builds_on_earlier);
                 next.kept = base.and_then(|base| {
@@ -264,7 +266,7 @@ impl Fold {
         }
         // Only with several topics or a router can records under a table's former name be in another partition, and so
         // be read later.
-        let may_be_heir = (self.is_spread || version.source.shard.is_some()) && !item.is_truncate();
+        let may_be_heir = (self.has_several_topics || version.source.shard.is_some()) && !item.is_truncate();
         next.birth = match (row, change.operation) {
             (None, _) if may_be_heir && !next.is_live() => Birth::Unseen,
             (None, Some(Operation::Update)) if may_be_heir => Birth::Inherited,
@@ -272,11 +274,11 @@ impl Fold {
             _ => Birth::Created,
         };
         let keeps = self.is_soft && next.columns.is_none() && matches!(item.origin, Origin::Batch | Origin::Ahead);
-        next.remains = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
+        next.soft_deleted = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
 
         if let Some(base) = base.map(|base| base.version).filter(|base| age.is_gt() && base.epoch == version.epoch) {
             let from = (base.partition == version.partition).then_some(base.offset);
-            self.remark(item, Remark::Inherited { from });
+            self.anomaly(item, Anomaly::Inherited { from });
         }
         match (moved, handoff) {
             (Some(moved), Some(handoff)) => drop(self.handoffs.insert(moved, handoff)),
@@ -291,22 +293,22 @@ impl Fold {
     /// Handles a change whose omitted values are unknown. Without a source time, a re-sent change looks new. But if the
     /// row's removal has a later position, the change was re-sent and the removal will be too, so the change is
     /// ignored.
-    fn give_up(&mut self, item: &Item, moved: Option<Move>, error: crate::base::error::Error) -> Result<()> {
+    fn handle_incomplete(&mut self, item: &Item, moved: Option<Move>, error: crate::base::error::Error) -> Result<()> {
         let marker = self.rows.get(&item.change.key).filter(|row| row.columns.is_none()).map(|row| row.version);
         // If another holder has taken over the key, this holder's row is gone, and its values may be too. Another
         // table's truncate does not count: it leaves a marker whether or not that table had the key.
         let is_truncate =
             |other: &Version| self.scratch.truncates.iter().chain(self.truncated.of(other)).any(|at| at.is_at(other));
         let successors = self.scratch.neighbours.iter().filter(|other| {
-            self.has_seen_all && other.source.position != item.change.source.position && !is_truncate(other)
+            self.read_to_end && other.source.position != item.change.source.position && !is_truncate(other)
         });
-        let ahead = self.scratch.truncates.iter().filter(|at| at.is_of_table(&item.version));
+        let ahead = self.scratch.truncates.iter().filter(|at| at.is_same_table(&item.version));
         let is_repeat = (marker.iter().chain(self.truncated.of(&item.version)).chain(ahead).chain(successors))
-            .any(|removal| order::shows(&removal.source, &item.change.source));
-        if is_repeat && (moved.is_none() || self.has_seen_all) {
+            .any(|removal| order::reflects(&removal.source, &item.change.source));
+        if is_repeat && (moved.is_none() || self.read_to_end) {
             // The holder's next changes cannot be completed either, and no checkpoint has the truncate yet. So store
             // the truncate's delete marker now.
-            let is_later = |at: &&Version| at.is_of_table(&item.version) && self.order.is_before(&item.version, at);
+            let is_later = |at: &&Version| at.is_same_table(&item.version) && self.order.is_before(&item.version, at);
             let is_behind = |at: &&Version| {
                 self.rows
                     .get(&item.change.key)
@@ -327,17 +329,17 @@ impl Fold {
     }
 
     /// Handles a change that is older than its row or than a truncate. Such a change may still supply some values.
-    fn pass_over(&mut self, item: &Item, winner: &Version) {
+    fn apply_stale(&mut self, item: &Item, winner: &Version) {
         self.stale += 1;
         let Item { change, version, .. } = item;
         let Kind::Upsert { columns, unchanged } = &change.kind else {
             // A delete that loses to another removal makes no difference.
             if self.rows.get(&change.key).is_some_and(|row| row.columns.is_some()) {
-                self.remark_on_loss(item, winner);
+                self.note_if_unexplained(item, winner);
             }
             return;
         };
-        self.remark_on_loss(item, winner);
+        self.note_if_unexplained(item, winner);
         let (order, is_truncated) = (self.order, self.is_truncated(version));
         let Some(row) = self.rows.get_mut(&change.key).filter(|_| !is_truncated) else { return };
         let before = row.clone();
@@ -345,30 +347,34 @@ impl Fold {
         // With soft deletes, this change may hold the last values that the deleted row had.
         if self.is_soft
             && row.columns.is_none()
-            && row.remains.as_ref().is_none_or(|(last, _)| order.compare(version, last).is_some_and(Ordering::is_ge))
-            && let Ok(whole) = complete(columns, unchanged, row.remains.as_ref().map(|(_, columns)| &**columns))
+            && row
+                .soft_deleted
+                .as_ref()
+                .is_none_or(|(last, _)| order.compare(version, last).is_some_and(Ordering::is_ge))
+            && let Ok(whole) = complete(columns, unchanged, row.soft_deleted.as_ref().map(|(_, columns)| &**columns))
         {
-            row.remains = Some((*version, whole));
+            row.soft_deleted = Some((*version, whole));
         }
         // Record that a snapshot included the row, even if the stored event time is later.
         if change.source.snapshot.is_some()
             && row.columns.is_some()
-            && order.in_log(version, &row.version) == Some(Ordering::Greater)
+            && order.ignoring_event_time(version, &row.version) == Some(Ordering::Greater)
         {
             row.version = Version { event: row.version.event, ..*version };
         }
         // The key has been in another partition and come back, so the row's kept values may predate this change.
         let is_elsewhere = version.epoch == row.version.epoch && version.partition != row.version.partition;
         let mut is_missed = is_elsewhere && item.was_missed_by(row);
-        if let Some(kept) = row.kept.as_mut().filter(|kept| is_elsewhere && is_between(order, &kept.from, version)) {
+        if let Some(kept) = row.kept.as_mut().filter(|kept| is_elsewhere && is_later_change(order, &kept.from, version))
+        {
             let is_plain = change.moved.is_none() || !item.is_partial();
             match row
                 .columns
                 .as_deref()
                 .filter(|_| is_plain)
-                .and_then(|own| partial::mend(own, kept, columns, unchanged))
+                .and_then(|own| partial::repair(own, kept, columns, unchanged))
             {
-                Some(Some(mended)) => (row.columns, kept.from) = (Some(mended), *version),
+                Some(Some(repaired)) => (row.columns, kept.from) = (Some(repaired), *version),
                 Some(None) => {}
                 None => is_missed = true,
             }
@@ -377,18 +383,18 @@ impl Fold {
             self.touch(item);
         }
         if is_missed {
-            self.remark(item, Remark::Missed);
+            self.anomaly(item, Anomaly::Missed);
         }
     }
 
-    fn remark_on_loss(&mut self, item: &Item, winner: &Version) {
+    fn note_if_unexplained(&mut self, item: &Item, winner: &Version) {
         if !self.order.is_explained(&item.version, winner) {
-            self.remark(item, Remark::Dropped { winner: winner.time });
+            self.anomaly(item, Anomaly::Dropped { winner: winner.time });
         }
     }
 
-    fn remark(&mut self, item: &Item, remark: Remark) {
-        self.remarks.push((item.part, item.version, remark));
+    fn anomaly(&mut self, item: &Item, anomaly: Anomaly) {
+        self.anomalies.push((item.part, item.version, anomaly));
     }
 
     pub fn is_truncated(&self, version: &Version) -> bool {
@@ -401,6 +407,6 @@ impl Fold {
 }
 
 /// Whether `change` is later than `from`, and not the same change re-sent.
-fn is_between(order: Order, from: &Version, change: &Version) -> bool {
+fn is_later_change(order: Order, from: &Version, change: &Version) -> bool {
     order.is_before(from, change) && order::by_source(&from.source, &change.source) != Some(Ordering::Equal)
 }

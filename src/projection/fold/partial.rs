@@ -5,7 +5,7 @@ use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 use super::{Fold, Item};
 use crate::base::error::{Error, Result, VALUE_UNAVAILABLE};
 use crate::base::value::{field, fields};
-use crate::decode::edit::{self, MEND_CAPTURE};
+use crate::decode::edit::{self, FIX_CAPTURE};
 use crate::decode::{Kind, Unchanged};
 use crate::store::formats::row::{Kept, Row, Version};
 
@@ -15,9 +15,9 @@ pub fn complete(
     unchanged: &Unchanged,
     earlier: Option<&RawDocument>,
 ) -> Result<RawDocumentBuf, Error> {
-    let not_stored = |mend: &str| {
+    let not_stored = |repair: &str| {
         VALUE_UNAVAILABLE
-            .error(format_args!("the update may carry only some columns, but the row is not stored; {mend}"))
+            .error(format_args!("the update may carry only some columns, but the row is not stored; {repair}"))
     };
     match (unchanged, earlier) {
         (Unchanged::Named(names), _) if names.is_empty() => Ok(columns.clone()),
@@ -33,12 +33,12 @@ pub fn complete(
         }
         (Unchanged::AbsentIfAny, None) => Ok(columns.clone()),
         (Unchanged::Absent, None) => Err(not_stored("it counts as whole if it has all of the projection's `columns`")),
-        (Unchanged::Edited(_), None) => Err(not_stored(MEND_CAPTURE)),
+        (Unchanged::Edited(_), None) => Err(not_stored(FIX_CAPTURE)),
         (Unchanged::Absent | Unchanged::AbsentIfAny, Some(earlier)) => Ok(overlay(earlier, columns)),
         (Unchanged::Edited(edits), Some(earlier)) => {
             let edited = edit::apply(earlier, edits).ok_or_else(|| {
                 VALUE_UNAVAILABLE.error(format_args!(
-                    "the update has no `after`, and changes a path that the stored row lacks or has twice; {MEND_CAPTURE}"
+                    "the update has no `after`, and changes a path that the stored row lacks or has twice; {FIX_CAPTURE}"
                 ))
             })?;
             Ok(overlay(&edited, columns))
@@ -55,19 +55,19 @@ fn overlay(earlier: &RawDocument, columns: &RawDocument) -> RawDocumentBuf {
 fn unknown_value(column: &str, columns: &RawDocument, earlier: Option<&RawDocument>) -> Error {
     let stored = earlier.into_iter().flat_map(fields).map(|(name, _)| name.as_str());
     let gone: Vec<_> = stored.filter(|name| field(columns, name).is_none()).take(8).collect();
-    let mend = match (earlier, &gone[..]) {
+    let repair = match (earlier, &gone[..]) {
         (None, _) => "on PostgreSQL, REPLICA IDENTITY FULL prevents this".to_owned(),
         (_, []) => "the column is newer than the row, so take a snapshot or use `resume --replace-value`".to_owned(),
         (_, [former]) => format!("if {former:?} was renamed to it, set `aliases: {{{column}: [{former}]}}`"),
         _ => format!("if one of {gone:?} was renamed to it, say so under the projection's `aliases`"),
     };
     VALUE_UNAVAILABLE
-        .error(format_args!("the column {column:?} is sent as unchanged, but no earlier value is stored; {mend}"))
+        .error(format_args!("the column {column:?} is sent as unchanged, but no earlier value is stored; {repair}"))
 }
 
 impl Item {
     /// Whether the change counts as an insert if its key has no row.
-    pub(super) fn may_start(&self) -> bool {
+    pub(super) fn may_be_insert(&self) -> bool {
         matches!(self.change.kind, Kind::Upsert { unchanged: Unchanged::AbsentIfAny, .. })
     }
 
@@ -79,14 +79,14 @@ impl Item {
     /// For an older change from another partition: whether the row lacks its columns, having been created too early.
     pub(super) fn was_missed_by(&self, row: &Row) -> bool {
         let (Kind::Upsert { columns, .. }, Some(own)) = (&self.change.kind, &row.columns) else { return false };
-        self.may_start() && fields(columns).any(|(name, _)| field(own, name.as_str()).is_none())
+        self.may_be_insert() && fields(columns).any(|(name, _)| field(own, name.as_str()).is_none())
     }
 }
 
 impl Fold {
     /// Whether a MongoDB update that cannot be completed no longer matters. The connector sends an update without its
     /// document if the document was deleted before the lookup, and the delete then follows.
-    pub(super) fn is_moot(&self, item: &Item, items: &[Item]) -> bool {
+    pub(super) fn is_obsolete(&self, item: &Item, items: &[Item]) -> bool {
         let ends_it = |later: &Item| {
             later.change.key == item.change.key
                 && later.change.moved.is_none()
@@ -114,7 +114,7 @@ pub fn kept(earlier: &Row, unchanged: &Unchanged, record: &Version) -> Kept {
 
 /// Repairs a row's kept values from `between`, a change that was read late and is newer than those values. Returns
 /// `Some(None)` if that change omitted them too, and `None` if the right values cannot be known.
-pub fn mend(
+pub fn repair(
     row: &RawDocument,
     kept: &Kept,
     between: &RawDocument,

@@ -6,7 +6,7 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-use super::{Fold, Item, Remark};
+use super::{Anomaly, Fold, Item};
 use crate::base::error::{Result, VALUE_UNAVAILABLE};
 use crate::base::value::{Key, field};
 use crate::decode::{Kind, Unchanged};
@@ -14,7 +14,7 @@ use crate::store::formats::reload::Reload;
 use crate::store::formats::row::Row;
 
 #[derive(Debug)]
-pub struct Refold {
+pub struct ReloadFold {
     pub reload: Reload,
     /// The stored rows that the reload has not reached. For these keys, `Fold::rows` holds the drafts.
     pub shown: BTreeMap<Key, Row>,
@@ -22,12 +22,12 @@ pub struct Refold {
 
 impl Fold {
     /// Applies a change, to the row's draft if it has one.
-    pub(super) fn refold_one(&mut self, item: &Item) -> Result<()> {
+    pub(super) fn apply_to_draft(&mut self, item: &Item) -> Result<()> {
         let key = &item.change.key;
-        let Some((Refold { reload, .. }, shown)) =
-            self.refold.as_ref().and_then(|refold| Some((refold, refold.shown.get(key)?)))
+        let Some((ReloadFold { reload, .. }, shown)) =
+            self.reloading.as_ref().and_then(|reloading| Some((reloading, reloading.shown.get(key)?)))
         else {
-            return self.apply_one(item);
+            return self.apply_to_key(item);
         };
         let (age, gaps) = (self.age(item, shown), &self.gaps);
         let is_compacted = reload.compacted && !gaps.is_empty();
@@ -43,15 +43,15 @@ impl Fold {
         }
 
         // If the topic has lost records, a record that may be a partial update cannot start a draft either.
-        let needs_stored = (age.is_ge() || item.may_start()) && is_lossy && !self.rows.contains_key(key);
-        match (!needs_stored).then(|| self.apply_one(item)) {
+        let needs_stored = (age.is_ge() || item.may_be_insert()) && is_lossy && !self.rows.contains_key(key);
+        match (!needs_stored).then(|| self.apply_to_key(item)) {
             Some(Ok(())) => {}
             Some(Err(error)) if !is_lossy || !error.is(VALUE_UNAVAILABLE) => return Err(error),
             _ if age.is_lt() => drop(self.rows.remove(key)),
             _ => self.apply_to_stored(item, age)?,
         }
         if age.is_ge() && self.rows.contains_key(key) {
-            self.refold.as_mut().map(|refold| refold.shown.remove(key));
+            self.reloading.as_mut().map(|reloading| reloading.shown.remove(key));
             self.touch(item);
         }
         Ok(())
@@ -59,9 +59,10 @@ impl Fold {
 
     /// Compares a change with the stored row. Another holder's change catches up with the row only by replacing it.
     fn age(&self, item: &Item, shown: &Row) -> Ordering {
-        let against = |row: &Row| self.order.in_log(&item.version, &row.version).unwrap_or(Ordering::Greater);
+        let against =
+            |row: &Row| self.order.ignoring_event_time(&item.version, &row.version).unwrap_or(Ordering::Greater);
         match shown.holder(&item.version) {
-            _ if shown.version.is_of_row(&item.version) => against(shown),
+            _ if shown.version.is_same_row(&item.version) => against(shown),
             _ if item.change.kind == Kind::Delete && !self.tables.is_renamed(&shown.version, &item.version) => {
                 Ordering::Less
             }
@@ -72,8 +73,8 @@ impl Fold {
     /// Applies a change to the stored row instead of the draft. `age` is the result of `Self::age`.
     fn apply_to_stored(&mut self, item: &Item, age: Ordering) -> Result<()> {
         let key = &item.change.key;
-        let Some(refold) = &self.refold else { return Ok(()) };
-        let outdated = &refold.reload.request.outdated;
+        let Some(reloading) = &self.reloading else { return Ok(()) };
+        let outdated = &reloading.reload.request.outdated;
         let mut is_outdated = match &item.change.kind {
             Kind::Upsert { unchanged: Unchanged::Named(names), .. } => {
                 !names.is_empty() && outdated.any(|column| names.iter().any(|name| name == column))
@@ -81,8 +82,8 @@ impl Fold {
             Kind::Upsert { columns, .. } => outdated.any(|column| field(columns, column).is_none()),
             Kind::Delete => !outdated.is_empty() && (self.is_soft || item.change.moved.is_some()),
         };
-        let draft = refold.shown.get(key).cloned().and_then(|shown| self.rows.insert(key.clone(), shown));
-        match self.apply_one(item) {
+        let draft = reloading.shown.get(key).cloned().and_then(|shown| self.rows.insert(key.clone(), shown));
+        match self.apply_to_key(item) {
             Ok(()) => {}
             // The change was applied before, when the column that it omits was not stored.
             Err(_) if age.is_eq() => is_outdated = true,
@@ -93,7 +94,7 @@ impl Fold {
             }
         }
         if is_outdated {
-            self.remark(item, Remark::Outdated);
+            self.anomaly(item, Anomaly::Outdated);
         }
         Ok(())
     }

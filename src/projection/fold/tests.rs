@@ -133,5 +133,5 @@ fn a_key_that_moves_to_the_partition_of_a_truncate_is_looked_for_in_the_one_it_l
     fold.apply(&[item(1, 0, 4, None, with("big")), update]).unwrap();
     assert_eq!(text(&fold, 1), Some("big"));
     // Compaction may have taken a change in between.
-    assert!(fold.remarks.iter().any(|(.., remark)| *remark == Remark::Inherited { from: None }));
+    assert!(fold.anomalies.iter().any(|(.., anomaly)| *anomaly == Anomaly::Inherited { from: None }));
 }

@@ -55,7 +55,7 @@ pub fn in_one_transaction(a: &Source, b: &Source) -> bool {
 }
 
 /// The order of two records that may be in different partitions or topics. `Equal` if it cannot be determined.
-pub fn across(a: &Version, b: &Version) -> Ordering {
+pub fn across_partitions(a: &Version, b: &Version) -> Ordering {
     // The first change after a snapshot may have the snapshot's own position.
     let streamed = || a.source.snapshot.is_none().cmp(&b.source.snapshot.is_none());
     by_source(&a.source, &b.source).map_or(Equal, |order| order.then_with(streamed)).then(a.time.cmp(&b.time))
@@ -63,7 +63,7 @@ pub fn across(a: &Version, b: &Version) -> Ordering {
 
 /// Whether a row last changed at `row` already reflects `change`, or something later. If the change raced a snapshot,
 /// the answer is no unless the change was certainly committed first.
-pub fn shows(row: &Source, change: &Source) -> bool {
+pub fn reflects(row: &Source, change: &Source) -> bool {
     match (row.snapshot, by_source(change, row)) {
         (None, Some(order)) => order.is_le(),
         (Some(_), Some(Less)) => change.commit.is_some() && by_time(change, row) == Some(Less),
@@ -92,7 +92,7 @@ impl Order {
     }
 
     /// The order in which two changes were made, ignoring event times. `None` if it cannot be determined.
-    pub fn in_log(self, a: &Version, b: &Version) -> Option<Ordering> {
+    pub fn ignoring_event_time(self, a: &Version, b: &Version) -> Option<Ordering> {
         if a.epoch != b.epoch {
             let (new, old) = if a.epoch > b.epoch { (a, b) } else { (b, a) };
             let is_copy =
@@ -100,7 +100,7 @@ impl Order {
             return Some(if is_copy { b.epoch.cmp(&a.epoch) } else { a.epoch.cmp(&b.epoch) });
         }
         if a.partition != b.partition {
-            return Some(across(a, b)).filter(|order| order.is_ne());
+            return Some(across_partitions(a, b)).filter(|order| order.is_ne());
         }
         Some(match a.offset.cmp(&b.offset) {
             Greater if self.is_sent_again(a, b) => Less,
@@ -111,7 +111,7 @@ impl Order {
 
     /// The order by all four rules: the greater record wins. `None` if it cannot be determined.
     pub fn compare(self, a: &Version, b: &Version) -> Option<Ordering> {
-        self.by_event(a, b).or_else(|| self.in_log(a, b))
+        self.by_event(a, b).or_else(|| self.ignoring_event_time(a, b))
     }
 
     pub fn by_event(self, a: &Version, b: &Version) -> Option<Ordering> {

@@ -13,7 +13,7 @@ use crate::kafka::{number_in_kafka, slot_of};
 use crate::pipeline::spec::{EventVersion, Publish};
 use crate::pipeline::{Pipeline, Projection, paths};
 use crate::store::formats::outbox::{self, Event};
-use crate::store::formats::registration::Roster;
+use crate::store::formats::registration::TopicList;
 use crate::store::formats::row::{self, Version};
 use crate::store::{self, Session};
 
@@ -138,7 +138,7 @@ impl<'a> Events<'a> {
         if value.len() > MAX_BYTES {
             let (collection, bytes) = (self.collection, value.len());
             return Err(EVENT_TOO_LARGE
-                .about(key, |key| format!("the event for the key{key} of {collection} has {bytes} bytes")));
+                .for_row(key, |key| format!("the event for the key{key} of {collection} has {bytes} bytes")));
         }
         self.events.push(Event { key: key.into_bytes().into(), value: value.into_bytes().into(), headers });
         Ok(())
@@ -146,12 +146,13 @@ impl<'a> Events<'a> {
 
     pub async fn store(mut self, session: &mut dyn Session) -> Attempt<()> {
         let Some(publish) = self.publish.filter(|_| self.events.len() + self.drafts.len() > 0) else { return Ok(()) };
-        let (source, mut roster) = (self.source, None);
+        let (source, mut topic_list) = (self.source, None);
         if self.drafts.iter().any(|(_, at)| source.topic.is_empty() || slot_of(at.partition) > 0) {
-            roster = Roster::load(session, self.pipeline).await?.into_iter().find(|own| own.projection == source.name);
+            topic_list =
+                TopicList::load(session, self.pipeline).await?.into_iter().find(|own| own.projection == source.name);
         }
         for (mut draft, at) in std::mem::take(&mut self.drafts) {
-            let member = roster.as_ref().and_then(|roster| roster.member(at.partition));
+            let member = topic_list.as_ref().and_then(|topic_list| topic_list.member(at.partition));
             let (topic, partition) =
                 (member.map_or(&source.topic, |member| &member.topic), number_in_kafka(at.partition));
             let sent = time(DateTime::from_millis(at.time));

@@ -14,14 +14,14 @@ use crate::decode::Snapshot;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::{After, Doubt};
 use crate::store::formats::row::Version;
-use crate::store::formats::snapshot::{Marks, Span, State, Sweep, table_of};
+use crate::store::formats::snapshot::{SnapshotMarks, SnapshotSpan, State, Sweep, table_of};
 
 /// Rows without a start marker count as an open snapshot while they arrive less than this many milliseconds apart.
-const STILL_COMING: i64 = 10_000;
+const MAX_ROW_INTERVAL_MS: i64 = 10_000;
 /// A row's Kafka time may be later than that of the end marker sent after it, but by less than this many milliseconds.
-const OVERTAKEN_BY: i64 = 1_000;
+const MAX_REORDER_MS: i64 = 1_000;
 /// Retention is assumed not to have reached a snapshot that began less than this many milliseconds ago.
-const TOO_YOUNG_TO_EXPIRE: i64 = 3_600_000;
+const MIN_RETENTION_MS: i64 = 3_600_000;
 
 fn is_start(row: &Version) -> bool {
     matches!(row.source.snapshot, Some(Snapshot::First | Snapshot::FirstOfTable))
@@ -32,16 +32,22 @@ fn is_end(row: &Version) -> bool {
 }
 
 /// Adds a row to its partition's notes. `streamed` is the offset of the last streamed change before it.
-pub fn note(marks: Option<Marks>, of: &Checkpoint, row: Version, streamed: Option<i64>, now: DateTime) -> Marks {
+pub fn note(
+    marks: Option<SnapshotMarks>,
+    of: &Checkpoint,
+    row: Version,
+    streamed: Option<i64>,
+    now: DateTime,
+) -> SnapshotMarks {
     let mut marks = match marks.filter(|marks| marks.pass == of.pass) {
         // A replay.
         Some(marks) if row.offset <= marks.last.offset => return marks,
         Some(marks) if is_start(&row) || is_end(&marks.last) || streamed > Some(marks.last.offset) => {
-            Marks { first: row, ..marks }
+            SnapshotMarks { first: row, ..marks }
         }
         Some(marks) => marks,
-        None => Marks {
-            id: Marks::id(&of.stream, &row),
+        None => SnapshotMarks {
+            id: SnapshotMarks::id(&of.stream, &row),
             pipeline: of.pipeline.clone(),
             stream: of.stream.clone(),
             pass: of.pass,
@@ -85,7 +91,7 @@ impl Connector<'_> {
     fn has_sent(&self, row: &Version, wanted: impl Fn(&Version) -> bool) -> bool {
         let is_later = |other: &Version| match by_source(&other.source, &row.source) {
             Some(Equal) => true,
-            _ => order::across(other, row).is_ge(),
+            _ => order::across_partitions(other, row).is_ge(),
         };
         self.records
             .iter()
@@ -109,7 +115,7 @@ impl Connector<'_> {
         let is_earlier = |end: &&Version| match (end.source.table, end.partition) == (last.source.table, last.partition)
         {
             true => end.offset < last.offset,
-            false => end.time + OVERTAKEN_BY < last.time,
+            false => end.time + MAX_REORDER_MS < last.time,
         };
         let ends = self.snapshot_rows(last).filter(|row| row.source.snapshot == Some(Snapshot::Last));
         ends.filter(is_earlier).max_by_key(|end| end.time).copied()
@@ -117,7 +123,7 @@ impl Connector<'_> {
 }
 
 /// The latest snapshot of one table, given all its partitions' notes. `None` if they show no usable snapshot.
-pub fn span(marks: &[&Marks], connector: &Connector<'_>) -> Option<Span> {
+pub fn span(marks: &[&SnapshotMarks], connector: &Connector<'_>) -> Option<SnapshotSpan> {
     let extent = Extent::of(marks, connector)?;
     let state = extent.state(marks, connector)?;
     let Extent { begun, start, last, rows, former_end, has_own_position, .. } = extent;
@@ -126,14 +132,14 @@ pub fn span(marks: &[&Marks], connector: &Connector<'_>) -> Option<Span> {
     let is_placed = begun.is_none()
         && has_own_position
         && after.is_none_or(|end| by_position(&end.source, &start.source) != Some(Equal));
-    Some(Span { state, start, rows, after, is_placed })
+    Some(SnapshotSpan { state, start, rows, after, is_placed })
 }
 
 /// Which of the noted rows belong to a table's latest snapshot.
 struct Extent {
     /// The snapshot's start marker.
     begun: Option<Version>,
-    /// `start` and `rows` are as in `Span`.
+    /// `start` and `rows` are as in `SnapshotSpan`.
     start: Version,
     rows: Vec<Version>,
     /// The row that was sent last.
@@ -147,17 +153,17 @@ struct Extent {
 }
 
 impl Extent {
-    fn of(marks: &[&Marks], connector: &Connector<'_>) -> Option<Self> {
+    fn of(marks: &[&SnapshotMarks], connector: &Connector<'_>) -> Option<Self> {
         let ends = || marks.iter().flat_map(|marks| &marks.ended).copied();
         let begun = marks.iter().filter_map(|marks| marks.begun).max_by(sent);
         let last = marks.iter().map(|marks| marks.last).max_by(sent)?;
 
         // Rows that were read in parallel differ in their times, so only a position shows that one follows the end.
-        let follows = |row: &Version, end: &Version| match by_position(&row.source, &end.source) {
+        let began_after = |row: &Version, end: &Version| match by_position(&row.source, &end.source) {
             Some(Equal) if row.partition != end.partition => false,
             _ => sent(row, end) == Greater,
         };
-        let is_own = |end: &Version| begun.is_none_or(|start| sent(&start, end) != Greater) && !follows(&last, end);
+        let is_own = |end: &Version| begun.is_none_or(|start| sent(&start, end) != Greater) && !began_after(&last, end);
         let (ended, former_end) = match ends().max_by(sent) {
             Some(end) if is_own(&end) => (Some(end), ends().filter(|other| sent(other, &end) == Less).max_by(sent)),
             former_end => (None, former_end),
@@ -170,7 +176,7 @@ impl Extent {
         };
         let begun = begun.filter(is_current);
         // A partition's run of rows may reach back into an earlier snapshot, which ended in another partition.
-        let earliest = |marks: &&Marks| [marks.first, marks.last].into_iter().find(is_current);
+        let earliest = |marks: &&SnapshotMarks| [marks.first, marks.last].into_iter().find(is_current);
         let start = begun.or_else(|| marks.iter().filter_map(earliest).min_by(sent))?;
         let rows = marks.iter().map(|marks| marks.last).filter(|row| is_current(row) && sent(row, &start) != Less);
         let (is_ended, has_own_position) = (ended.is_some(), telling_end.is_some());
@@ -178,7 +184,7 @@ impl Extent {
     }
 
     /// How far the snapshot has got. `None` if its rows cannot be treated as a snapshot.
-    fn state(&self, marks: &[&Marks], connector: &Connector<'_>) -> Option<State> {
+    fn state(&self, marks: &[&SnapshotMarks], connector: &Connector<'_>) -> Option<State> {
         let Self { begun, start, ref rows, last, is_ended, .. } = *self;
         let seen_at = marks.iter().map(|marks| marks.seen_at).max()?;
         let is_one_row = *rows == [start] && (begun.is_some() || marks.iter().any(|marks| marks.first == start));
@@ -207,14 +213,14 @@ impl Extent {
             Some(_) => Some(State::Open),
             None if is_of_documents && connector.has_sent(&last, is_last_of_all) => Some(State::Whole),
             None if has_gone_on => is_of_documents.then_some(State::Over),
-            None => (millis_between(seen_at, connector.now) < STILL_COMING).then_some(State::Open),
+            None => (millis_between(seen_at, connector.now) < MAX_ROW_INTERVAL_MS).then_some(State::Open),
         }
     }
 }
 
-impl Span {
+impl SnapshotSpan {
     /// Whether a record was sent before the snapshot began.
-    pub fn follows(&self, record: &Version) -> bool {
+    pub fn began_after(&self, record: &Version) -> bool {
         let start = &self.start;
         let by_source = by_source(&record.source, &start.source);
         let is_own_row = record.source.snapshot.is_some() && by_source == Some(Equal);
@@ -233,7 +239,7 @@ impl Span {
                 let is_earlier_snapshot = record.source.snapshot.is_some()
                     && by_source == Some(Less)
                     && by_position(&record.source, &start.source) == Some(Less);
-                let is_earlier = is_earlier_snapshot || order::shows(&start.source, &record.source);
+                let is_earlier = is_earlier_snapshot || order::reflects(&start.source, &record.source);
                 !is_own_row && by_source != Some(Greater) && (is_earlier || record.time < start.time)
             }
         }
@@ -251,7 +257,7 @@ impl Span {
     }
 
     /// Whether the snapshot is whole and began after the doubt's cause. `checkpoints` are all of the topic's.
-    pub fn answers(&self, doubt: &Doubt, checkpoints: &[Checkpoint]) -> bool {
+    pub fn resolves(&self, doubt: &Doubt, checkpoints: &[Checkpoint]) -> bool {
         let start = &self.start;
         let own = checkpoints.iter().find(|checkpoint| checkpoint.partition == start.partition);
         let is_since_notice = own.is_some_and(|own| start.offset >= own.evidence.noticed);
@@ -263,7 +269,7 @@ impl Span {
         self.state == State::Whole
             && match &doubt.after {
                 After::Notice | After::Restore => is_since_notice,
-                After::Record(record) => self.follows(record),
+                After::Record(record) => self.began_after(record),
                 After::Hole { offset, next, found } => {
                     // Retention trims each partition separately, so a start marker proves nothing about the others,
                     // unless trimming stopped exactly at the marker and the snapshot is too young to have expired.
@@ -273,8 +279,8 @@ impl Span {
                     *offset == 0
                         || is_since_notice
                         || age < 0
-                        || next.is_some_and(|next| self.follows(&next) || is_start(start) && next == *start)
-                        || is_start(start) && is_spared && age < TOO_YOUNG_TO_EXPIRE
+                        || next.is_some_and(|next| self.began_after(&next) || is_start(start) && next == *start)
+                        || is_start(start) && is_spared && age < MIN_RETENTION_MS
                 }
             }
     }
@@ -283,8 +289,9 @@ impl Span {
 impl Sweep {
     /// The index in `spans` of the snapshot that should have included a row.
     pub fn span_of(&self, row: &Version) -> Option<usize> {
-        let is_of_table =
-            |span: &Span| table_of(&span.start) == table_of(row) || row.source.table.is_none() && self.one_table;
+        let is_of_table = |span: &SnapshotSpan| {
+            table_of(&span.start) == table_of(row) || row.source.table.is_none() && self.one_table
+        };
         self.spans.iter().position(is_of_table)
     }
 }

@@ -5,27 +5,27 @@ use std::collections::BTreeMap;
 use crate::base::error::Attempt;
 use crate::kafka::Record;
 use crate::pipeline::Projection;
-use crate::projection::records::Reading;
+use crate::projection::records::DecodeState;
 use crate::projection::snapshots;
 use crate::projection::stage::Context;
 use crate::store::Session;
 use crate::store::formats::checkpoint::Checkpoint;
-use crate::store::formats::snapshot::Marks;
+use crate::store::formats::snapshot::SnapshotMarks;
 
 pub async fn save(
     context: &Context,
     session: &mut dyn Session,
-    readings: impl Iterator<Item = (&Checkpoint, &Reading)> + Send,
+    readings: impl Iterator<Item = (&Checkpoint, &DecodeState)> + Send,
 ) -> Attempt<()> {
     let mut runs = Vec::new();
     for (checkpoint, reading) in readings {
         let tables = reading.snapshot_rows.chunk_by(|(a, _), (b, _)| a.source.table == b.source.table);
-        runs.extend(tables.map(|rows| (Marks::id(&checkpoint.stream, &rows[0].0), checkpoint, rows)));
+        runs.extend(tables.map(|rows| (SnapshotMarks::id(&checkpoint.stream, &rows[0].0), checkpoint, rows)));
     }
     if runs.is_empty() {
         return Ok(());
     }
-    let stored = Marks::load(session, &Vec::from_iter(runs.iter().map(|(id, ..)| id.as_str()))).await?;
+    let stored = SnapshotMarks::load(session, &Vec::from_iter(runs.iter().map(|(id, ..)| id.as_str()))).await?;
     let now = context.deps.store.now().await?;
     let mut all: BTreeMap<_, _> = stored.iter().map(|marks| (marks.id.as_str(), marks.clone())).collect();
     for (id, checkpoint, rows) in &runs {
@@ -34,7 +34,7 @@ pub async fn save(
             all.insert(id, marks);
         }
     }
-    Marks::save(session, &stored, all.into_values().collect()).await
+    SnapshotMarks::save(session, &stored, all.into_values().collect()).await
 }
 
 /// Stores any snapshot marker on the record that halted a partition, which is skipped without being read again.
@@ -44,7 +44,7 @@ pub async fn save_skipped(
     projection: &Projection,
     (checkpoint, record): (&Checkpoint, &Record),
 ) -> Attempt<()> {
-    let mut reading = Reading::new(checkpoint);
+    let mut reading = DecodeState::new(checkpoint);
     reading.pass(&mut context.deps.decoder.clone(), projection, record).await?;
     save(context, session, [(checkpoint, &reading)].into_iter()).await
 }

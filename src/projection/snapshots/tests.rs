@@ -34,7 +34,7 @@ impl Topics {
     }
 
     /// As seen `later` milliseconds after the last record.
-    fn span(&self, table: i64, later: i64) -> Option<Span> {
+    fn span(&self, table: i64, later: i64) -> Option<SnapshotSpan> {
         let notes = |partition| {
             let (mut marks, mut streamed) = (None, None);
             for record in self.records.iter().filter(|it| (it.source.table, it.partition) == (Some(table), partition)) {
@@ -98,8 +98,8 @@ fn a_second_snapshot_follows_what_came_before_it_and_nothing_else() {
     let span = topics.span(1, 0).unwrap();
     // Kafka's times have no say.
     for shift in [0, -1_000, 1_000] {
-        let follows = |record: &Version| span.follows(&Version { time: record.time + shift, ..*record });
-        assert!(before.iter().all(follows) && !after.iter().any(follows), "{shift}");
+        let began_after = |record: &Version| span.began_after(&Version { time: record.time + shift, ..*record });
+        assert!(before.iter().all(began_after) && !after.iter().any(began_after), "{shift}");
     }
 }
 
@@ -110,7 +110,7 @@ fn the_start_of_one_snapshot_and_the_end_of_another_are_not_one() {
     let only = topics.snapshot(&[(1, 1, Last)]);
     let span = topics.span(1, 0).unwrap();
     assert_eq!((span.state, &span.rows), (State::Whole, &only));
-    assert!(broken_off.iter().all(|row| span.follows(row)));
+    assert!(broken_off.iter().all(|row| span.began_after(row)));
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn an_end_marker_without_a_start_shows_older_rows_but_is_not_whole() {
     let rows = topics.snapshot(&[(1, 0, First), (1, 1, Row), (1, 0, Row), (1, 0, Last)]);
     topics.records.retain(|record| *record != rows[0]);
     let span = topics.span(1, 0).unwrap();
-    assert!(span.state == State::Over && span.follows(&older) && !rows.iter().any(|row| span.follows(row)));
+    assert!(span.state == State::Over && span.began_after(&older) && !rows.iter().any(|row| span.began_after(row)));
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn the_mongodb_connector_marks_only_the_end_of_its_last_collection() {
     let mut topics = Topics::default();
     topics.snapshot(&[(1, 0, Document), (1, 1, Document), (2, 0, Document)]);
     assert_eq!([1, 2].map(|table| topics.state(table)), [Some(State::Open); 2]);
-    assert_eq!(topics.span(1, STILL_COMING), None);
+    assert_eq!(topics.span(1, MAX_ROW_INTERVAL_MS), None);
     topics.send(2, 1, Some(Last));
     assert_eq!([1, 2].map(|table| topics.state(table)), [Some(State::Whole); 2]);
 }
@@ -145,7 +145,7 @@ fn a_mongodb_snapshot_is_told_from_the_one_before_by_that_ones_end() {
     }
     for (place, record) in topics.records.iter().enumerate() {
         let span = topics.span(record.source.table.unwrap(), 0).unwrap();
-        assert_eq!((span.state, span.follows(record)), (State::Whole, place < rows.len()), "{place}");
+        assert_eq!((span.state, span.began_after(record)), (State::Whole, place < rows.len()), "{place}");
     }
 }
 
@@ -154,7 +154,7 @@ fn rows_that_each_have_a_position_of_their_own_are_still_one_snapshot() {
     let mut topics = Topics::default();
     let rows = [(1, 0, First), (1, 1, Row), (1, 2, Last)].map(|row| topics.snapshot(&[row])[0]);
     let span = topics.span(1, 0).unwrap();
-    assert!(span.state == State::Whole && !rows.iter().any(|row| span.follows(row)));
+    assert!(span.state == State::Whole && !rows.iter().any(|row| span.began_after(row)));
 }
 
 #[test]

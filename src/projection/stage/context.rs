@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Feeds, Listing, Members, Stream, stream};
+use super::{Feeds, MatchedTopics, Members, Stream, stream};
 use crate::base::error::{Attempt, BAD_REQUEST, Fault, Result};
 use crate::base::settings::Tuning;
 use crate::decode::Decoder;
@@ -14,7 +14,7 @@ use crate::kafka::{Broker, Topic};
 use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::store::formats::checkpoint::Checkpoint;
-use crate::store::formats::registration::{PIPELINES, Registration, Roster};
+use crate::store::formats::registration::{PIPELINES, Registration, TopicList};
 
 /// The connections and settings that do not depend on the pipeline.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ pub struct Context {
     pub streams: Vec<Stream>,
     /// The streams that have several topics. `deps.broker` already translates their names and partitions.
     pub unions: Unions,
-    pub(super) listing: Arc<Mutex<Option<Listing>>>,
+    pub(super) listing: Arc<Mutex<Option<MatchedTopics>>>,
 }
 
 impl Context {
@@ -50,14 +50,15 @@ impl Context {
         identities: &BTreeMap<String, String>,
     ) -> Result<Self> {
         let sources = pipeline.projections().iter().enumerate().map(|(index, projection)| {
-            let unregistered = Roster::default();
-            let roster = registration.rosters.iter().find(|roster| roster.projection == projection.name);
-            let roster = roster.or(projection.topic.is_empty().then_some(&unregistered));
+            let unregistered = TopicList::default();
+            let topic_list = registration.rosters.iter().find(|topic_list| topic_list.projection == projection.name);
+            let topic_list = topic_list.or(projection.topic.is_empty().then_some(&unregistered));
             Ok(Stream {
                 name: projection.name.clone(),
-                topic: if roster.is_some() { stream::union_name(projection) } else { projection.topic.clone() },
+                topic: if topic_list.is_some() { stream::union_name(projection) } else { projection.topic.clone() },
                 feeds: Feeds::Projection(index),
-                members: roster.map(|roster| Arc::new(Members::new(&pipeline, index, &registration, roster))),
+                members: topic_list
+                    .map(|topic_list| Arc::new(Members::new(&pipeline, index, &registration, topic_list))),
                 named: None,
             })
         });
@@ -122,7 +123,7 @@ impl Context {
     }
 
     /// Describes the stream's topic. Fails with `TopicChanged` if it is missing, or is not the checkpoints' topic.
-    pub async fn describe_as_read<'a>(
+    pub async fn describe_unchanged<'a>(
         &self,
         stream: &Stream,
         mut checkpoints: impl Iterator<Item = &'a Checkpoint> + Send,

@@ -37,20 +37,20 @@ impl GracePeriod {
     }
 
     /// The Kafka time from which a record cannot have been in flight together with the failing record.
-    pub fn landed(context: &Context, part: &mut PartitionBatch) -> i64 {
+    pub fn in_flight_until(context: &Context, part: &mut PartitionBatch) -> i64 {
         Self::of(part).written.saturating_add(context.deps.tuning.grace.as_millis() as i64)
     }
 
-    /// Whether a connector's topics have no record since `landed`, so the connector may have crashed.
+    /// Whether a connector's topics have no record since `in_flight_until`, so the connector may have crashed.
     pub async fn is_silent(context: &Context, part: &mut PartitionBatch, topics: Vec<String>) -> Attempt<bool> {
         let broker = context.deps.broker.as_ref();
         let partitions = partitions_of(broker, topics).await?;
-        Ok(broker.offsets_at(partitions, Self::landed(context, part)).await?.is_empty())
+        Ok(broker.offsets_at(partitions, Self::in_flight_until(context, part)).await?.is_empty())
     }
 
     /// Returns `error` if the record has halted before, or has failed for `grace` without waiting for the connector.
-    /// Otherwise returns `NotYet`, and the record is retried.
-    pub fn verdict(context: &Context, part: &mut PartitionBatch, error: Error, awaits_connector: bool) -> Fault {
+    /// Otherwise returns `RetryLater`, and the record is retried.
+    pub fn retry_or_halt(context: &Context, part: &mut PartitionBatch, error: Error, awaits_connector: bool) -> Fault {
         let (grace, stream) = (context.deps.tuning.grace, &context.streams[part.stream]);
         let partition = part.partition(context);
         let has_halted = part.checkpoint.halt.as_ref().is_some_and(|halt| halt.offset == part.offset());
@@ -65,6 +65,6 @@ impl GracePeriod {
             let notice = CONNECTOR_AWAITED.error(format_args!("waiting for the connector, as {}", error.message));
             telemetry::report(&stream.in_kafka_terms(notice), partition.place(grace_period.offset));
         }
-        Fault::NotYet
+        Fault::RetryLater
     }
 }

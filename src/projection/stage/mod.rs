@@ -17,12 +17,12 @@ use async_trait::async_trait;
 use crate::base::error::Attempt;
 use crate::kafka::{Partition, Record};
 use crate::store::Session;
-use crate::store::formats::audit::Amendments;
+use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::Fingerprint;
 pub use context::{Context, Dependencies};
 pub use grace::GracePeriod;
-pub use members::{Listing, Members};
+pub use members::{MatchedTopics, Members};
 pub use stream::{Feeds, Stream};
 
 #[async_trait]
@@ -50,7 +50,7 @@ pub struct PartitionBatch {
     /// Whether the stored checkpoint still has pending keys that `checkpoint` has dropped.
     pub unsaved: bool,
     pub records: Vec<Record>,
-    pub amendments: Arc<Amendments>,
+    pub overrides: Arc<Overrides>,
     /// The partition's position once this batch is applied.
     pub next: i64,
     /// How many ids of the partition's backfill, fan-out or sweep to process. 0 in a batch of records.

@@ -9,7 +9,7 @@ use crate::base::error::Error;
 use crate::kafka::union::Slots;
 use crate::kafka::{Partition, Topic, number_in_kafka, slot_of};
 use crate::pipeline::Projection;
-use crate::store::formats::registration::Standing;
+use crate::store::formats::registration::MemberState;
 
 /// A source topic, a union of source topics, or a trigger topic. `name` is the collection that it feeds.
 #[derive(Debug, Clone)]
@@ -72,8 +72,8 @@ impl Stream {
     }
 
     /// The state of the topic that a union's partition belongs to.
-    pub fn standing(&self, partition: i32) -> Option<Standing> {
-        Some(self.members.as_ref()?.roster().member(partition)?.standing.clone())
+    pub fn standing(&self, partition: i32) -> Option<MemberState> {
+        Some(self.members.as_ref()?.topic_list().member(partition)?.standing.clone())
     }
 
     /// The topic that a command is about.

@@ -16,16 +16,16 @@ use tokio::time::{Instant, Sleep, sleep};
 /// More connections wait in the kernel's queue. Of the usual 1,024 file descriptors, the spool and Kafka get the rest.
 const MAX_CONNECTIONS: usize = 512;
 /// The time allowed from a request's first byte to its response, and from a response to the next request.
-const TURN: Duration = Duration::from_secs(75);
+const IO_TIMEOUT: Duration = Duration::from_secs(75);
 
 pub struct Connections {
     listener: TcpListener,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Connections {
     pub fn new(listener: TcpListener) -> Self {
-        Self { listener, places: Arc::new(Semaphore::new(MAX_CONNECTIONS)) }
+        Self { listener, permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)) }
     }
 }
 
@@ -34,10 +34,10 @@ impl Listener for Connections {
     type Addr = SocketAddr;
 
     async fn accept(&mut self) -> (Connection, SocketAddr) {
-        let place = self.places.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let permit = self.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
         let (stream, address) = Listener::accept(&mut self.listener).await;
         let _ = stream.set_nodelay(true);
-        (Connection { stream, deadline: Box::pin(sleep(TURN)), in_request: false, _place: place }, address)
+        (Connection { stream, deadline: Box::pin(sleep(IO_TIMEOUT)), in_request: false, _permit: permit }, address)
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -49,7 +49,7 @@ pub struct Connection {
     stream: TcpStream,
     deadline: Pin<Box<Sleep>>,
     in_request: bool,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Connection {
@@ -59,7 +59,7 @@ impl Connection {
             return self.deadline.as_mut().poll(cx).map(|()| Err(ErrorKind::TimedOut.into()));
         }
         if std::mem::replace(&mut self.in_request, reading) != reading {
-            self.deadline.as_mut().reset(Instant::now() + TURN);
+            self.deadline.as_mut().reset(Instant::now() + IO_TIMEOUT);
         }
         poll
     }
@@ -105,9 +105,9 @@ mod tests {
         read().await.unwrap();
         tokio::time::pause();
         let began = Instant::now();
-        tokio::time::advance(TURN / 2).await;
+        tokio::time::advance(IO_TIMEOUT / 2).await;
         read().await.unwrap();
         assert_eq!(read().await.unwrap_err().kind(), ErrorKind::TimedOut);
-        assert!(began.elapsed() < TURN + TURN / 4);
+        assert!(began.elapsed() < IO_TIMEOUT + IO_TIMEOUT / 4);
     }
 }

@@ -13,7 +13,7 @@ use super::Gateway;
 use super::spool::Entry;
 use crate::base::error::{KAFKA_UNREACHABLE, Result};
 use crate::base::settings::BatchLimit;
-use crate::base::telemetry::{self, Place};
+use crate::base::telemetry::{self, KafkaLocation};
 use crate::kafka::Message;
 
 const ROUND: BatchLimit = BatchLimit { records: 5_000, bytes: 1 << 20 };
@@ -39,7 +39,7 @@ pub async fn run(gateway: Arc<Gateway>, topic: String) {
         let messages: Vec<_> = entries.into_iter().map(Entry::into_message).collect();
         match send(&gateway, &topic, &messages).await {
             Ok(()) => {
-                topics.note_refusal(&topic, None);
+                topics.set_rejection(&topic, None);
                 gateway.counters.forwarded(&topic, messages.len());
                 while spool.remove_through(&topic, last).await.is_err() {
                     sleep(RETRY_AFTER).await;
@@ -49,8 +49,8 @@ pub async fn run(gateway: Arc<Gateway>, topic: String) {
             // Retry one at a time: records before the rejected one get through, and later ones are not re-sent.
             Err(_) if messages.len() > 1 => records = 1,
             Err(error) => {
-                telemetry::report(&error, Place::topic(&topic));
-                topics.note_refusal(&topic, Some(error));
+                telemetry::report(&error, KafkaLocation::topic(&topic));
+                topics.set_rejection(&topic, Some(error));
                 records = 1;
                 sleep(RETRY_AFTER).await;
             }
@@ -66,7 +66,7 @@ async fn send(gateway: &Gateway, topic: &str, messages: &[Message]) -> Result<()
             Ok(outcome) => return outcome,
             Err(_) if gateway.topics.kafka_is_up() => {
                 let why = "records are not being acknowledged; check the topic's leaders and in-sync replicas";
-                telemetry::report(&KAFKA_UNREACHABLE.error(why), Place::topic(topic));
+                telemetry::report(&KAFKA_UNREACHABLE.error(why), KafkaLocation::topic(topic));
             }
             Err(_) => {}
         }

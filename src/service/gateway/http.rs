@@ -21,7 +21,7 @@ use super::{Gateway, body, metrics, records};
 use crate::base::error::{
     INTERNAL, POST_FORBIDDEN, POST_TO_AVRO, POST_TOO_SLOW, POST_TOPIC_UNKNOWN, POST_UNAUTHENTICATED, ROUTE_UNKNOWN,
 };
-use crate::service::verdict;
+use crate::service::probe_response;
 
 /// The liveness limit. The spool's thread reports every few seconds, unless it is checking the file after a failure.
 const STUCK_AFTER: Duration = Duration::from_secs(600);
@@ -81,7 +81,7 @@ async fn accept(
     headers: &HeaderMap,
     body: &mut BodyDataStream,
 ) -> Result<usize, Rejection> {
-    let arrival = gateway.arrivals.now();
+    let arrival = gateway.clock.now();
     let token = bearer(headers).ok_or_else(|| POST_UNAUTHENTICATED.error("the request has no bearer token"))?;
     let sender = gateway.tokens.find(token).ok_or_else(|| POST_UNAUTHENTICATED.error("the token is not known"))?;
     let projection = gateway.projection(&topic);
@@ -104,7 +104,7 @@ async fn accept(
     });
     let (entries, _share) = checked.await.map_err(|error| INTERNAL.error(error))??;
     // A topic that Kafka rejects would otherwise fill the spool, which all topics share.
-    gateway.topics.blockage(&topic).map_or(Ok(()), Err)?;
+    gateway.topics.blocking_error(&topic).map_or(Ok(()), Err)?;
     let count = entries.len();
     gateway.spool.append(&topic, entries).await?;
     gateway.counters.accepted(&topic, count);
@@ -113,23 +113,23 @@ async fn accept(
 }
 
 async fn healthz(State(gateway): Shared) -> impl IntoResponse {
-    match gateway.spool.state().turned.elapsed() > STUCK_AFTER {
-        true => verdict(false, &["the spool's disk has stopped answering".to_owned()]),
-        false => verdict(true, &[]),
+    match gateway.spool.state().last_progress.elapsed() > STUCK_AFTER {
+        true => probe_response(false, &["the spool's disk has stopped answering".to_owned()]),
+        false => probe_response(true, &[]),
     }
 }
 
 /// Readiness ignores Kafka: the gateway exists to accept records while Kafka is unreachable.
 async fn ready(State(gateway): Shared) -> impl IntoResponse {
     let problem = gateway.spool.problem().map(|error| error.to_string());
-    verdict(problem.is_none(), problem.as_slice())
+    probe_response(problem.is_none(), problem.as_slice())
 }
 
 async fn check_up(State(gateway): Shared) -> impl IntoResponse {
     let kafka = gateway.topics.problems(&gateway.topics_in_use());
     let problems = gateway.spool.problem().into_iter().chain(kafka).chain(gateway.tokens.problem());
     let problems: Vec<_> = problems.map(|error| error.to_string()).collect();
-    verdict(problems.is_empty(), &problems)
+    probe_response(problems.is_empty(), &problems)
 }
 
 async fn prometheus(State(gateway): Shared) -> impl IntoResponse {

@@ -40,7 +40,7 @@ fn json(value: RawBsonRef<'_>) -> Option<String> {
 
 /// The posted key as compact JSON, with sorted names and whole numbers as integers. This is the fallback for casts that
 /// cannot read their own output, such as `time` and `bits`.
-pub fn tidied(posted: &str) -> Option<String> {
+pub fn compact_json(posted: &str) -> Option<String> {
     let mut members: Map<String, Value> = serde_json::from_str(posted).ok()?;
     members.sort_keys();
     for value in members.values_mut().filter(|value| value.is_f64()) {

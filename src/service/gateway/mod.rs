@@ -29,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::base::error::{INTERNAL, Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
-use crate::kafka::client::{KafkaSender, KafkaSettings};
+use crate::kafka::client::{GatewayProducer, KafkaSettings};
 use crate::pipeline::Pipeline;
 use crate::service;
 use spool::Spool;
@@ -38,9 +38,9 @@ struct Gateway {
     pipeline: Arc<Pipeline>,
     tokens: tokens::Tokens,
     bodies: body::Budget,
-    arrivals: records::Arrivals,
+    clock: records::ArrivalClock,
     spool: Spool,
-    kafka: KafkaSender,
+    kafka: GatewayProducer,
     topics: topics::Topics,
     counters: metrics::Counters,
 }
@@ -57,7 +57,7 @@ impl Gateway {
     /// The topics that a token may post to, or that have records waiting. The gateway needs no ACL on any other topic.
     fn topics_in_use(&self) -> Vec<String> {
         let (waiting, mut names) = (self.spool.state().backlogs, self.topics.names());
-        names.retain(|name| waiting.contains_key(name) || self.tokens.grant(name));
+        names.retain(|name| waiting.contains_key(name) || self.tokens.any_allows(name));
         names
     }
 }
@@ -68,8 +68,8 @@ pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
     let tokens = tokens::Tokens::load(Path::new(required("GATEWAY_TOKENS_FILE")?))?;
     let directory = Path::new(required("GATEWAY_SPOOL_DIR")?);
     let max_bytes = env.number("GATEWAY_SPOOL_MAX_BYTES", 1 << 30, 1 << 16..=1 << 40)?;
-    let patience = Duration::from_millis(env.number("SHUTDOWN_TIMEOUT_MS", 20_000, 100..=86_400_000)?);
-    let kafka = KafkaSender::new(&KafkaSettings::from_env(env, &pipeline.name)?)?;
+    let shutdown_timeout = Duration::from_millis(env.number("SHUTDOWN_TIMEOUT_MS", 20_000, 100..=86_400_000)?);
+    let kafka = GatewayProducer::new(&KafkaSettings::from_env(env, &pipeline.name)?)?;
     let spool = tokio::task::block_in_place(|| Spool::open(directory, max_bytes))?;
 
     // Spooled records are forwarded even if their topic has since been removed from the pipeline.
@@ -80,8 +80,8 @@ pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
     let names = listed.chain(tokens.topics()).filter(is_posted_to).chain(spool.state().backlogs.into_keys());
     let topics = topics::Topics::new(names);
     let counters = metrics::Counters::new(&topics.names());
-    let (bodies, arrivals) = Default::default();
-    let gateway = Arc::new(Gateway { pipeline, tokens, bodies, arrivals, spool, kafka, topics, counters });
+    let (bodies, clock) = Default::default();
+    let gateway = Arc::new(Gateway { pipeline, tokens, bodies, clock, spool, kafka, topics, counters });
 
     let listen = |kind| signal(kind).map_err(|error| INTERNAL.error(format_args!("cannot handle signals: {error}")));
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
@@ -94,8 +94,8 @@ pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
     let stop = CancellationToken::new();
     let server = tokio::spawn(http::serve(service::listen(env).await?, gateway.clone(), stop.clone()));
     let mut tasks = JoinSet::new();
-    tasks.spawn(tokens::follow(gateway.clone()));
-    tasks.spawn(topics::follow(gateway.clone()));
+    tasks.spawn(tokens::keep_updated(gateway.clone()));
+    tasks.spawn(topics::keep_updated(gateway.clone()));
     for topic in gateway.topics.names() {
         tasks.spawn(forward::run(gateway.clone(), topic));
     }
@@ -109,12 +109,12 @@ pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
     stop.cancel();
     let drain = async {
         let _ = server.await;
-        while gateway.spool.state().backlogs.keys().any(|topic| gateway.topics.is_flowing(topic)) {
+        while gateway.spool.state().backlogs.keys().any(|topic| gateway.topics.can_drain(topic)) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
     tokio::select! {
-        _ = tokio::time::timeout(patience, drain) => {}
+        _ = tokio::time::timeout(shutdown_timeout, drain) => {}
         () = signalled() => return Ok(()),
     }
     tasks.shutdown().await;

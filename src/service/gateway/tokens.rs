@@ -43,7 +43,7 @@ impl Tokens {
     }
 
     /// Whether any token may post to the topic.
-    pub fn grant(&self, topic: &str) -> bool {
+    pub fn any_allows(&self, topic: &str) -> bool {
         self.senders.lock().iter().any(|sender| sender.topics.iter().any(|granted| granted == topic))
     }
 
@@ -71,7 +71,7 @@ impl Tokens {
     }
 }
 
-pub async fn follow(gateway: Arc<Gateway>) {
+pub async fn keep_updated(gateway: Arc<Gateway>) {
     loop {
         tokio::time::sleep(RELOAD_EVERY).await;
         tokio::task::block_in_place(|| gateway.tokens.reload());

@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 
 use super::Gateway;
 use crate::base::error::{Action, Error, FORWARDING_BLOCKED, KAFKA_UNREACHABLE, Result};
-use crate::base::telemetry::{self, Place};
+use crate::base::telemetry::{self, KafkaLocation};
 
 /// Kafka's default `max.message.bytes`, assumed until the topic's own value has been read.
 const DEFAULT_SIZE_LIMIT: usize = 1_048_588;
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_EVERY: Duration = Duration::from_secs(1);
 const LIMITS_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl Topics {
     }
 
     /// Why Kafka will not accept this topic's records until an operator acts. An outage does not count.
-    pub fn blockage(&self, topic: &str) -> Option<Error> {
+    pub fn blocking_error(&self, topic: &str) -> Option<Error> {
         self.topics.lock().get(topic).and_then(|topic| topic.absent.clone().or_else(|| topic.refused.clone()))
     }
 
@@ -58,18 +58,18 @@ impl Topics {
     }
 
     /// Whether this topic's records can drain now, so that a shutdown should wait for them.
-    pub fn is_flowing(&self, topic: &str) -> bool {
-        let is_away = matches!(*self.kafka.lock(), Some(Err(_)));
-        !is_away && self.blockage(topic).is_none()
+    pub fn can_drain(&self, topic: &str) -> bool {
+        let is_unreachable = matches!(*self.kafka.lock(), Some(Err(_)));
+        !is_unreachable && self.blocking_error(topic).is_none()
     }
 
     pub fn problems(&self, in_use: &[String]) -> Vec<Error> {
         let kafka = self.kafka.lock().clone();
         let kafka = kafka.unwrap_or_else(|| Err(KAFKA_UNREACHABLE.error("Kafka has not answered yet")));
-        kafka.err().into_iter().chain(in_use.iter().filter_map(|topic| self.blockage(topic))).collect()
+        kafka.err().into_iter().chain(in_use.iter().filter_map(|topic| self.blocking_error(topic))).collect()
     }
 
-    pub fn note_refusal(&self, topic: &str, refusal: Option<Error>) {
+    pub fn set_rejection(&self, topic: &str, refusal: Option<Error>) {
         self.change(topic, |topic| topic.refused = refusal);
     }
 
@@ -79,13 +79,13 @@ impl Topics {
 }
 
 /// Polls Kafka for the topics' metadata and size limits. During an outage, the last answers stay in use.
-pub async fn follow(gateway: Arc<Gateway>) {
+pub async fn keep_updated(gateway: Arc<Gateway>) {
     let topics = &gateway.topics;
     // The topics whose size limits were last requested, and when.
     let mut asked = (Vec::new(), Instant::now());
     loop {
         let names = gateway.topics_in_use();
-        let found = if names.is_empty() { Ok(BTreeMap::new()) } else { gateway.kafka.look_up(names).await };
+        let found = if names.is_empty() { Ok(BTreeMap::new()) } else { gateway.kafka.check_topics(names).await };
         // The updater exits if Kafka rejects its credentials. The gateway keeps running, as it can still spool records.
         let found = found.map_err(|error| match error.code.action {
             Action::Wait => error,
@@ -104,13 +104,13 @@ pub async fn follow(gateway: Arc<Gateway>) {
                 for (name, verdict) in found {
                     topics.change(name, |topic| topic.absent = verdict.clone().err());
                     if let Err(error) = verdict {
-                        telemetry::report(error, Place::topic(name));
+                        telemetry::report(error, KafkaLocation::topic(name));
                     }
                 }
             }
             Err(error) => telemetry::report(error, None),
         }
         *topics.kafka.lock() = Some(found.map(drop));
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_EVERY).await;
     }
 }

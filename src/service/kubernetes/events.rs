@@ -5,14 +5,14 @@
 use super::resource::{Report, SPEC_APPLIED, TopicReport};
 
 #[derive(Debug, PartialEq)]
-pub struct Notice {
+pub struct NewEvent {
     pub warning: bool,
     pub reason: &'static str,
     pub note: String,
 }
 
-pub fn between(before: &Report, after: &Report) -> Vec<Notice> {
-    let mut notices = Vec::from_iter(verdict(before, after));
+pub fn between(before: &Report, after: &Report) -> Vec<NewEvent> {
+    let mut notices = Vec::from_iter(spec_event(before, after));
     for topic in &after.topics {
         let before = before.topic(&topic.topic);
         notices.extend(before.and_then(|before| reset(before, topic)));
@@ -21,7 +21,7 @@ pub fn between(before: &Report, after: &Report) -> Vec<Notice> {
     notices
 }
 
-fn verdict(before: &Report, after: &Report) -> Option<Notice> {
+fn spec_event(before: &Report, after: &Report) -> Option<NewEvent> {
     let now = after.condition(SPEC_APPLIED)?;
     let then = before.condition(SPEC_APPLIED);
     if then.is_some_and(|then| then.status == now.status && then.observed_generation == now.observed_generation) {
@@ -29,34 +29,42 @@ fn verdict(before: &Report, after: &Report) -> Option<Notice> {
     }
     let generation = now.observed_generation?;
     match now.status.as_str() {
-        "True" => Some(Notice { warning: false, reason: "SpecApplied", note: format!("Generation {generation} runs") }),
+        "True" => {
+            Some(NewEvent { warning: false, reason: "SpecApplied", note: format!("Generation {generation} runs") })
+        }
         "False" => {
             let note = format!("{}: generation {generation}: {}", now.reason, now.message);
-            Some(Notice { warning: true, reason: "SpecRefused", note })
+            Some(NewEvent { warning: true, reason: "SpecRefused", note })
         }
         _ => None,
     }
 }
 
-fn reset(before: &TopicReport, after: &TopicReport) -> Option<Notice> {
+fn reset(before: &TopicReport, after: &TopicReport) -> Option<NewEvent> {
     let reset = after.last_reset.as_ref().filter(|&reset| before.last_reset.as_ref() != Some(reset))?;
     let place = format!("{} partition {}", after.topic, reset.partition);
     let note = format!("{place}: {} from offset {} to {}", reset.action, reset.from, reset.to);
-    Some(Notice { warning: false, reason: "OffsetReset", note })
+    Some(NewEvent { warning: false, reason: "OffsetReset", note })
 }
 
-fn state(before: Option<&TopicReport>, after: &TopicReport) -> Option<Notice> {
+fn state(before: Option<&TopicReport>, after: &TopicReport) -> Option<NewEvent> {
     let topic = &after.topic;
     let was = before.map_or("running", |before| before.state.as_str());
     if after.halt.is_some() {
-        let changed = before.is_none_or(|before| before.halt_place() != after.halt_place());
-        return after.describe_halt().filter(|_| changed).map(|note| Notice { warning: true, reason: "Halted", note });
+        let changed = before.is_none_or(|before| before.halt_identity() != after.halt_identity());
+        return after.describe_halt().filter(|_| changed).map(|note| NewEvent {
+            warning: true,
+            reason: "Halted",
+            note,
+        });
     }
     match (was, after.state.as_str()) {
         ("paused", "paused") => None,
-        (_, "paused") => Some(Notice { warning: false, reason: "Paused", note: format!("An operator paused {topic}") }),
+        (_, "paused") => {
+            Some(NewEvent { warning: false, reason: "Paused", note: format!("An operator paused {topic}") })
+        }
         ("halted" | "paused", "running") => {
-            Some(Notice { warning: false, reason: "Resumed", note: format!("{topic} runs again") })
+            Some(NewEvent { warning: false, reason: "Resumed", note: format!("{topic} runs again") })
         }
         _ => None,
     }

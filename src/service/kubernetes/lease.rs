@@ -21,7 +21,7 @@ use crate::base::error::Result;
 
 const DURATION_SECONDS: u16 = 15;
 const RENEW_EVERY: Duration = Duration::from_secs(5);
-const LOOK_EVERY: Duration = Duration::from_secs(3);
+const POLL_EVERY: Duration = Duration::from_secs(3);
 
 pub struct Election {
     api: Api<Lease>,
@@ -54,18 +54,18 @@ impl Election {
     }
 
     /// Whether this replica holds the Lease. Also renews the Lease or tries to acquire it, when that is due.
-    pub async fn leads(&mut self, owner: &Resource) -> Result<bool> {
+    pub async fn is_leader(&mut self, owner: &Resource) -> Result<bool> {
         if self.held_within(RENEW_EVERY) {
             return Ok(true);
         }
-        if self.checked.is_some_and(|at| at.elapsed() < LOOK_EVERY) {
+        if self.checked.is_some_and(|at| at.elapsed() < POLL_EVERY) {
             return Ok(false);
         }
-        self.contend(owner).await
+        self.try_acquire(owner).await
     }
 
     /// Takes or renews the Lease now, unless another replica holds it.
-    pub async fn contend(&mut self, owner: &Resource) -> Result<bool> {
+    pub async fn try_acquire(&mut self, owner: &Resource) -> Result<bool> {
         self.checked = Some(Instant::now());
         let found = match request("reading the Lease", self.api.get_opt(&self.name)).await?.flatten() {
             Some(lease) => Some(lease),
@@ -99,7 +99,7 @@ impl Election {
     }
 
     /// Releases the Lease, so that another replica can take over without waiting for it to expire.
-    pub async fn resign(&mut self) -> Result<()> {
+    pub async fn release(&mut self) -> Result<()> {
         if let Some((lease, _)) = self.observed.take().filter(|(lease, _)| holder(lease) == Some(&self.identity)) {
             self.write(&Lease { spec: Some(LeaseSpec::default()), ..lease }).await?;
         }

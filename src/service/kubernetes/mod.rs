@@ -31,7 +31,7 @@ use report::Phase;
 use reporter::Reporter;
 use resource::Resource;
 pub use resource::definition;
-use select::Seen;
+use select::Observed;
 
 const TERMINATION_LOG: &str = "/dev/termination-log";
 
@@ -60,7 +60,7 @@ pub async fn run(env: &Env, name: &str) -> Result<()> {
         let _ = write!(file, "{}: {}", error.code.id, error.message);
     }
     let last = health.borrow().clone();
-    reporter.farewell(&last, outcome.as_ref().map_or_else(Phase::Failed, |()| Phase::Stopped)).await;
+    reporter.write_final_status(&last, outcome.as_ref().map_or_else(Phase::Failed, |()| Phase::Stopped)).await;
     outcome
 }
 
@@ -71,5 +71,5 @@ pub async fn load(name: &str) -> Result<Arc<Pipeline>> {
     let resources = Api::<Resource>::default_namespaced(client);
     let found = api::request("reading the Pipeline", resources.get_opt(name)).await?.flatten();
     let missing = || RESOURCE_MISSING.error(format_args!("namespace {namespace} has no Pipeline named {name}"));
-    Ok(Seen::new(found.ok_or_else(missing)?).first()?.pipeline)
+    Ok(Observed::new(found.ok_or_else(missing)?).first()?.pipeline)
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use super::resource::{Applied, HALTED, READY, Report, SPEC_APPLIED, VIEWS_UP_TO_DATE};
-use super::select::Seen;
+use super::select::Observed;
 use super::summary;
 use crate::base::error::{COLLECTION_TAKEN, Code, Error, INDEX_FAILED, KEY_CHANGED};
 use crate::service::Health;
@@ -15,7 +15,7 @@ use crate::service::Health;
 /// Kubernetes's limit on an Event's note. Condition messages are cut to the same length.
 const MAX_MESSAGE_BYTES: usize = 1024;
 /// The start-up errors that mean the spec is rejected.
-const REFUSALS: [&Code; 3] = [KEY_CHANGED, COLLECTION_TAKEN, INDEX_FAILED];
+const SPEC_ERRORS: [&Code; 3] = [KEY_CHANGED, COLLECTION_TAKEN, INDEX_FAILED];
 
 #[derive(Clone, Copy)]
 pub enum Phase<'a> {
@@ -26,10 +26,10 @@ pub enum Phase<'a> {
 
 /// A condition's status (`None` is Unknown), reason and message.
 #[derive(Clone)]
-struct Verdict(Option<bool>, String, String);
+struct ConditionState(Option<bool>, String, String);
 
-fn verdict(status: impl Into<Option<bool>>, reason: &str, message: impl Into<String>) -> Verdict {
-    Verdict(status.into(), reason.to_owned(), message.into())
+fn condition_state(status: impl Into<Option<bool>>, reason: &str, message: impl Into<String>) -> ConditionState {
+    ConditionState(status.into(), reason.to_owned(), message.into())
 }
 
 pub fn shorten(mut text: String) -> String {
@@ -41,7 +41,7 @@ pub fn shorten(mut text: String) -> String {
 }
 
 /// Leaves `updated_at` unchanged, so that the result equals the stored status when nothing has changed.
-pub fn compose(seen: &Seen, health: &Health, phase: Phase, now: Timestamp) -> Report {
+pub fn compose(seen: &Observed, health: &Health, phase: Phase, now: Timestamp) -> Report {
     let mut report = Report { observed_generation: Some(seen.generation), ..seen.report.clone() };
     if let Some(status) = &health.status {
         summary::copy(status, &mut report);
@@ -59,7 +59,7 @@ pub fn compose(seen: &Seen, health: &Health, phase: Phase, now: Timestamp) -> Re
         (SPEC_APPLIED, spec),
         (HALTED, halted),
     ];
-    let condition = |(name, Verdict(status, reason, message)): (&str, Verdict)| {
+    let condition = |(name, ConditionState(status, reason, message)): (&str, ConditionState)| {
         let status = status.map_or("Unknown", |holds| if holds { "True" } else { "False" });
         let unchanged = seen.report.condition(name).filter(|before| before.status == status);
         Condition {
@@ -75,54 +75,68 @@ pub fn compose(seen: &Seen, health: &Health, phase: Phase, now: Timestamp) -> Re
     report
 }
 
-fn spec_applied(seen: &Seen, health: &Health, phase: Phase, runs: bool) -> Verdict {
+fn spec_applied(seen: &Observed, health: &Health, phase: Phase, runs: bool) -> ConditionState {
     let refused = match phase {
         // With no earlier pipeline running, a replica exits on a rejected spec. Recording the rejection lets its next
         // start fall back to the last applied spec.
-        Phase::Failed(error) if health.running.is_none() => Some(error).filter(|error| REFUSALS.contains(&error.code)),
+        Phase::Failed(error) if health.running.is_none() => {
+            Some(error).filter(|error| SPEC_ERRORS.contains(&error.code))
+        }
         _ => health.refused.as_ref().filter(|(pipeline, _)| seen.wants(pipeline)).map(|(_, error)| error),
     };
     if runs {
-        return verdict(true, "Applied", "The spec runs");
+        return condition_state(true, "Applied", "The spec runs");
     }
     if let Some(error) = seen.wanted.as_ref().err().or(refused) {
-        return verdict(false, error.code.id, &error.message);
+        return condition_state(false, error.code.id, &error.message);
     }
     match seen.report.condition(SPEC_APPLIED).filter(|before| before.observed_generation == Some(seen.generation)) {
-        Some(before) if before.status != "Unknown" => verdict(before.status == "True", &before.reason, &before.message),
-        _ => verdict(None, "Applying", "The spec is valid, and does not run yet"),
+        Some(before) if before.status != "Unknown" => {
+            condition_state(before.status == "True", &before.reason, &before.message)
+        }
+        _ => condition_state(None, "Applying", "The spec is valid, and does not run yet"),
     }
 }
 
-fn halted(report: &Report) -> Verdict {
+fn halted(report: &Report) -> ConditionState {
     let Some(first) = report.topics.iter().find_map(|topic| topic.halt.as_ref()) else {
-        return verdict(false, "NoHalt", "No topic is halted");
+        return condition_state(false, "NoHalt", "No topic is halted");
     };
     let halts: Vec<_> = report.topics.iter().filter_map(|topic| topic.describe_halt()).collect();
-    verdict(true, &first.code, halts.join("; "))
+    condition_state(true, &first.code, halts.join("; "))
 }
 
-fn ready(report: &Report, health: &Health, phase: Phase, spec: &Verdict, halted: &Verdict) -> Verdict {
+fn ready(
+    report: &Report,
+    health: &Health,
+    phase: Phase,
+    spec: &ConditionState,
+    halted: &ConditionState,
+) -> ConditionState {
     let topics = |state: &str| {
         let names = report.topics.iter().filter(|topic| topic.state == state).map(|topic| topic.topic.as_str());
         names.collect::<Vec<_>>().join(", ")
     };
     let (paused, waiting) = (topics("paused"), topics("waiting"));
     match phase {
-        _ if halted.0 == Some(true) => verdict(false, &halted.1, &halted.2),
-        Phase::Failed(error) => verdict(false, error.code.id, &error.message),
+        _ if halted.0 == Some(true) => condition_state(false, &halted.1, &halted.2),
+        Phase::Failed(error) => condition_state(false, error.code.id, &error.message),
         _ if spec.0 == Some(false) => spec.clone(),
         Phase::Stopped => not_reporting(),
-        _ if !health.ready || health.status.is_none() => verdict(false, "Unavailable", health.problems.join("; ")),
-        _ if spec.0.is_none() => verdict(false, &spec.1, &spec.2),
-        _ if !paused.is_empty() => verdict(false, "Paused", format!("An operator paused {paused}")),
+        _ if !health.ready || health.status.is_none() => {
+            condition_state(false, "Unavailable", health.problems.join("; "))
+        }
+        _ if spec.0.is_none() => condition_state(false, &spec.1, &spec.2),
+        _ if !paused.is_empty() => condition_state(false, "Paused", format!("An operator paused {paused}")),
         // A missing topic leaves `Ready` true. Its effect on the views shows in `ViewsUpToDate`.
-        _ if !waiting.is_empty() => verdict(true, "Running", format!("These topics do not exist yet: {waiting}")),
-        _ => verdict(true, "Running", "Every topic is being read"),
+        _ if !waiting.is_empty() => {
+            condition_state(true, "Running", format!("These topics do not exist yet: {waiting}"))
+        }
+        _ => condition_state(true, "Running", "Every topic is being read"),
     }
 }
 
-fn views_up_to_date(report: &Report, health: &Health, phase: Phase, spec: &Verdict) -> Verdict {
+fn views_up_to_date(report: &Report, health: &Health, phase: Phase, spec: &ConditionState) -> ConditionState {
     let behind = report.views.iter().filter(|view| !view.up_to_date);
     let mut reasons: Vec<_> =
         behind.map(|view| format!("{}: {}", view.view, view.reason.as_deref().unwrap_or("behind"))).collect();
@@ -130,28 +144,30 @@ fn views_up_to_date(report: &Report, health: &Health, phase: Phase, spec: &Verdi
     let unreported = declared.filter(|view| !report.views.iter().any(|reported| reported.view == view.name));
     reasons.extend(unreported.map(|view| format!("{}: not built yet", view.name)));
     match phase {
-        _ if !reasons.is_empty() => verdict(false, "Behind", reasons.join("; ")),
+        _ if !reasons.is_empty() => condition_state(false, "Behind", reasons.join("; ")),
         Phase::Stopped | Phase::Failed(_) => not_reporting(),
-        _ if !health.ready || health.status.is_none() => verdict(None, "Unavailable", health.problems.join("; ")),
+        _ if !health.ready || health.status.is_none() => {
+            condition_state(None, "Unavailable", health.problems.join("; "))
+        }
         _ if spec.0.is_none() => spec.clone(),
-        _ => verdict(true, "UpToDate", "Every view is up to date"),
+        _ => condition_state(true, "UpToDate", "Every view is up to date"),
     }
 }
 
-fn not_reporting() -> Verdict {
-    verdict(None, "NotReporting", "The replica that wrote this status has ended, and no other has taken over")
+fn not_reporting() -> ConditionState {
+    condition_state(None, "NotReporting", "The replica that wrote this status has ended, and no other has taken over")
 }
 
 /// Whether the statuses differ in more than numbers and messages. Such a change is written immediately.
-pub fn is_news(before: &Report, after: &Report) -> bool {
-    fn gist(report: &Report) -> impl PartialEq {
+pub fn is_significant_change(before: &Report, after: &Report) -> bool {
+    fn essentials(report: &Report) -> impl PartialEq {
         let conditions: Vec<_> = report.conditions.iter().map(|it| (&it.status, &it.reason)).collect();
         let topics: Vec<_> =
-            report.topics.iter().map(|it| (&it.topic, &it.state, it.halt_place(), &it.last_reset)).collect();
+            report.topics.iter().map(|it| (&it.topic, &it.state, it.halt_identity(), &it.last_reset)).collect();
         let views: Vec<_> = report.views.iter().map(|it| &it.view).collect();
         (report.observed_generation, conditions, topics, views, report.lag.is_some())
     }
-    gist(before) != gist(after)
+    essentials(before) != essentials(after)
 }
 
 #[cfg(test)]
@@ -163,7 +179,7 @@ mod tests {
     use crate::service::kubernetes::events;
     use crate::service::kubernetes::select::tests::{seen, spec};
 
-    fn composed(seen: &Seen, health: &Health, phase: Phase) -> Report {
+    fn composed(seen: &Observed, health: &Health, phase: Phase) -> Report {
         compose(seen, health, phase, Timestamp::UNIX_EPOCH)
     }
 
@@ -207,7 +223,7 @@ mod tests {
     #[test]
     fn figures_alone_are_not_news() {
         let before = Report { lag: Some(1), ..Report::default() };
-        assert!(!is_news(&before, &Report { lag: Some(2), ..before.clone() }));
-        assert!(is_news(&before, &Report { observed_generation: Some(2), ..before.clone() }));
+        assert!(!is_significant_change(&before, &Report { lag: Some(2), ..before.clone() }));
+        assert!(is_significant_change(&before, &Report { observed_generation: Some(2), ..before.clone() }));
     }
 }

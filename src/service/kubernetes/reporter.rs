@@ -11,18 +11,18 @@ use kube::{Api, Client, Resource as _};
 use tokio::sync::watch;
 
 use super::api::request;
-use super::events::{self, Notice};
+use super::events::{self, NewEvent};
 use super::lease::Election;
 use super::report::{self, Phase, shorten};
 use super::resource::Resource;
-use super::select::Seen;
+use super::select::Observed;
 use crate::base::error::{API_UNREACHABLE, Result};
 use crate::base::telemetry;
 use crate::service::Health;
 
 const TICK: Duration = Duration::from_secs(1);
 /// How often the status is written if only numbers and messages have changed.
-const FIGURES_EVERY: Duration = Duration::from_secs(15);
+const NUMBERS_EVERY: Duration = Duration::from_secs(15);
 /// Fits in the ten seconds that the chart's termination grace period adds to the shutdown timeout.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -47,11 +47,11 @@ impl Reporter {
         }
     }
 
-    pub async fn run(&mut self, latest: watch::Receiver<Option<Arc<Seen>>>, health: watch::Receiver<Health>) {
+    pub async fn run(&mut self, latest: watch::Receiver<Option<Arc<Observed>>>, health: watch::Receiver<Health>) {
         loop {
             tokio::time::sleep(TICK).await;
             let Some(seen) = latest.borrow().clone() else { continue };
-            let outcome = match self.election.leads(&seen.resource).await {
+            let outcome = match self.election.is_leader(&seen.resource).await {
                 Ok(true) => {
                     let health = health.borrow().clone();
                     self.publish(&seen, &health, Phase::Running).await
@@ -65,27 +65,27 @@ impl Reporter {
     }
 
     /// Writes a final status and releases the Lease, so that the last replica to exit does not leave `Ready` true.
-    pub async fn farewell(mut self, health: &Health, phase: Phase<'_>) {
-        let last_word = async {
+    pub async fn write_final_status(mut self, health: &Health, phase: Phase<'_>) {
+        let final_write = async {
             let resource = request("reading the Pipeline", self.pipelines.get_opt(&self.name)).await?.flatten();
-            if let Some(seen) = resource.map(Seen::new)
-                && self.election.contend(&seen.resource).await?
+            if let Some(seen) = resource.map(Observed::new)
+                && self.election.try_acquire(&seen.resource).await?
             {
                 self.publish(&seen, health, phase).await?;
             }
-            self.election.resign().await
+            self.election.release().await
         };
         let late = |_| Err(API_UNREACHABLE.error("writing the last status: no answer in time"));
-        if let Err(error) = tokio::time::timeout(FAREWELL_TIMEOUT, last_word).await.unwrap_or_else(late) {
+        if let Err(error) = tokio::time::timeout(FAREWELL_TIMEOUT, final_write).await.unwrap_or_else(late) {
             telemetry::report(&error, None);
         }
     }
 
-    async fn publish(&mut self, seen: &Seen, health: &Health, phase: Phase<'_>) -> Result<()> {
+    async fn publish(&mut self, seen: &Observed, health: &Health, phase: Phase<'_>) -> Result<()> {
         let now = Timestamp::now();
         let mut report = report::compose(seen, health, phase, now);
-        let rested = self.written.is_none_or(|at| at.elapsed() >= FIGURES_EVERY);
-        if report == seen.report || !(rested || report::is_news(&seen.report, &report)) {
+        let is_due = self.written.is_none_or(|at| at.elapsed() >= NUMBERS_EVERY);
+        if report == seen.report || !(is_due || report::is_significant_change(&seen.report, &report)) {
             return Ok(());
         }
         // Create the Events first: once the new status is stored, the difference that they come from is gone.
@@ -109,7 +109,7 @@ impl Reporter {
         Ok(())
     }
 
-    fn event(&self, seen: &Seen, Notice { warning, reason, note }: Notice) -> Event {
+    fn event(&self, seen: &Observed, NewEvent { warning, reason, note }: NewEvent) -> Event {
         // The same change from the same status gets the same name, so a retry creates no duplicate.
         let since = seen.report.updated_at.as_ref().map_or(0, |time| time.0.as_second());
         let change = crc32fast::hash(format!("{:?}{reason}{note}", seen.resource.metadata.uid).as_bytes());

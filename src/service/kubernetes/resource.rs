@@ -155,7 +155,7 @@ impl Report {
 
 impl TopicReport {
     /// Identifies a halt by code, partition and offset. The message may differ between retries.
-    pub fn halt_place(&self) -> Option<(&str, i32, Option<i64>)> {
+    pub fn halt_identity(&self) -> Option<(&str, i32, Option<i64>)> {
         self.halt.as_ref().map(|halt| (halt.code.as_str(), halt.partition, halt.offset))
     }
 

@@ -19,7 +19,7 @@ pub struct Candidate {
 
 /// One version of the resource: `wanted` is its spec after validation, and `report` is its stored status.
 #[derive(Debug)]
-pub struct Seen {
+pub struct Observed {
     pub resource: Resource,
     pub generation: i64,
     pub wanted: Result<Arc<Pipeline>>,
@@ -44,7 +44,7 @@ fn is_part_of(part: &Value, whole: &Value) -> bool {
     }
 }
 
-impl Seen {
+impl Observed {
     pub fn new(mut resource: Resource) -> Self {
         let generation = resource.metadata.generation.unwrap_or_default();
         let report = resource.status.take().unwrap_or_default();
@@ -103,9 +103,9 @@ pub mod tests {
         json!({"projections": [{"name": name, "topic": "t", "key": ["id"]}]})
     }
 
-    pub fn seen(generation: i64, spec: Value, status: Value) -> Seen {
+    pub fn seen(generation: i64, spec: Value, status: Value) -> Observed {
         let metadata = json!({"name": "shop", "generation": generation});
-        Seen::new(serde_json::from_value(json!({"metadata": metadata, "spec": spec, "status": status})).unwrap())
+        Observed::new(serde_json::from_value(json!({"metadata": metadata, "spec": spec, "status": status})).unwrap())
     }
 
     fn status(applied: i64, refused: i64) -> Value {

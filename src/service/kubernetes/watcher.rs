@@ -12,19 +12,19 @@ use tokio::sync::watch;
 
 use super::api::classify;
 use super::resource::Resource;
-use super::select::{Candidate, Seen};
+use super::select::{Candidate, Observed};
 use crate::base::error::{API_UNREACHABLE, RESOURCE_MISSING};
 use crate::base::telemetry;
 use crate::pipeline::Pipeline;
 use crate::service::Health;
 
 /// Publishes each version of the resource to `latest`, or `None` if the resource does not exist.
-pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Option<Arc<Seen>>>) {
+pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Option<Arc<Observed>>>) {
     let mut changes = pin!(watch_object(api, name));
     while let Some(change) = changes.next().await {
         let error = match change {
             Ok(Some(resource)) => {
-                let seen = Arc::new(Seen::new(resource));
+                let seen = Arc::new(Observed::new(resource));
                 let before = latest.send_replace(Some(seen.clone()));
                 if let Err(error) = &seen.wanted
                     && before.is_none_or(|before| before.generation != seen.generation)
@@ -54,7 +54,7 @@ pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Opti
 
 /// Publishes to `pipelines` the pipeline that the service should run, whenever that choice changes.
 pub async fn spec(
-    mut latest: watch::Receiver<Option<Arc<Seen>>>,
+    mut latest: watch::Receiver<Option<Arc<Observed>>>,
     mut health: watch::Receiver<Health>,
     pipelines: &watch::Sender<Option<Arc<Pipeline>>>,
 ) {

@@ -11,7 +11,7 @@ use bson::oid::ObjectId;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Checkpoint;
-use super::{Bytes, FORMAT, about, is_default};
+use super::{Bytes, FORMAT, by_streams, is_default};
 use crate::base::error::Attempt;
 use crate::kafka::{Message, Record, number_in_kafka, number_in_union, slot_of};
 use crate::store::{Fields, Query, Session, Store};
@@ -22,7 +22,7 @@ pub const MAX_BYTES: usize = 7 * 1024 * 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Intervention {
+pub enum AuditAction {
     Skip,
     Replace,
     Rewind,
@@ -32,7 +32,7 @@ pub enum Intervention {
     Accept,
 }
 
-impl Intervention {
+impl AuditAction {
     pub fn name(self) -> &'static str {
         match self {
             Self::Skip => "skip",
@@ -52,7 +52,7 @@ pub struct Entry {
     pub id: ObjectId,
     pub pipeline: String,
     pub stream: String,
-    pub action: Intervention,
+    pub action: AuditAction,
     /// The real Kafka topic and partition, not those of a union.
     pub topic: String,
     pub partition: i32,
@@ -67,7 +67,7 @@ pub struct Entry {
     /// The error code that this action resolved.
     pub code: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub record: Option<Original>,
+    pub record: Option<FailedRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Bytes>,
     /// For `prune --assume-whole`: its `--before` time. For an accept: that time, if it kept the pruned rows.
@@ -85,7 +85,7 @@ pub struct Entry {
 
 /// A copy of the record that failed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Original {
+pub struct FailedRecord {
     pub offset: i64,
     pub key: Option<Bytes>,
     pub value: Option<Bytes>,
@@ -94,7 +94,7 @@ pub struct Original {
     pub cut: bool,
 }
 
-impl From<Record> for Original {
+impl From<Record> for FailedRecord {
     fn from(record: Record) -> Self {
         let mut cut = false;
         let mut keep = |mut bytes: Vec<u8>, most: usize| {
@@ -112,7 +112,7 @@ impl From<Record> for Original {
 
 impl Entry {
     /// `checkpoint` is the state before the action. `moved` goes from the old position to the new one.
-    pub fn new(action: Intervention, topic: &str, checkpoint: &Checkpoint, moved: Range<i64>) -> Self {
+    pub fn new(action: AuditAction, topic: &str, checkpoint: &Checkpoint, moved: Range<i64>) -> Self {
         Self {
             id: ObjectId::new(),
             pipeline: checkpoint.pipeline.clone(),
@@ -144,10 +144,10 @@ impl Entry {
     pub fn of_move(topic: &str, checkpoint: &Checkpoint, target: i64) -> Self {
         let moved = checkpoint.position..target;
         if moved.is_empty() {
-            return Self::new(Intervention::Rewind, topic, checkpoint, moved);
+            return Self::new(AuditAction::Rewind, topic, checkpoint, moved);
         }
         let unapplied = Some(if checkpoint.halt.is_none() { checkpoint.offset.min(target) } else { moved.start });
-        Self { unapplied, ..Self::new(Intervention::Skip, topic, checkpoint, moved) }
+        Self { unapplied, ..Self::new(AuditAction::Skip, topic, checkpoint, moved) }
     }
 }
 
@@ -167,7 +167,7 @@ pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
     for entry in history.iter().filter(|entry| entry.epoch == epoch) {
         let replayed = replayed.entry(entry.number()).or_insert(0);
         match entry.action {
-            Intervention::Skip => {
+            AuditAction::Skip => {
                 // Format 1 has no `unapplied`, but its earlier rewinds show how far records had been applied.
                 let start = entry.unapplied.unwrap_or(if entry.code.is_some() {
                     entry.from
@@ -176,14 +176,14 @@ pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
                 });
                 skips.push(Skip { entry: entry.id, at: entry.at, partition: entry.number(), offsets: start..entry.to });
             }
-            Intervention::Rewind => {
+            AuditAction::Rewind => {
                 *replayed = entry.from.max(*replayed);
                 // In format 1, a rewind applied the skipped records after all, unless they halted the topic again.
                 for skip in skips.iter_mut().filter(|skip| entry.format == 1 && skip.partition == entry.number()) {
                     skip.offsets.end = skip.offsets.end.min(entry.to);
                 }
             }
-            Intervention::Reload if entry.with_skipped => skips.clear(),
+            AuditAction::Reload if entry.with_skipped => skips.clear(),
             _ => {}
         }
     }
@@ -195,7 +195,7 @@ pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
 /// operator has asserted that no live row is older.
 pub fn pruned_before(history: &[Entry]) -> Option<DateTime> {
     let timed = history.iter().rev().filter(|entry| entry.before.is_some());
-    timed.take_while(|entry| entry.action == Intervention::Prune).filter_map(|entry| entry.before).max()
+    timed.take_while(|entry| entry.action == AuditAction::Prune).filter_map(|entry| entry.before).max()
 }
 
 /// Stores entries with MongoDB's time, not the operator's, because their order decides which skips are in force.
@@ -232,23 +232,28 @@ pub async fn history(session: &mut dyn Session, pipeline: &str, streams: &[&str]
         "unapplied",
         "withSkipped",
     ];
-    oldest_first(session, about(COLLECTION, pipeline, streams).fields(Fields::Only(fields.map(str::to_owned).into())))
-        .await
+    oldest_first(
+        session,
+        by_streams(COLLECTION, pipeline, streams).fields(Fields::Only(fields.map(str::to_owned).into())),
+    )
+    .await
 }
 
 /// The skips and replacement values that operators have set for one stream's records.
 #[derive(Debug, Default)]
-pub struct Amendments {
+pub struct Overrides {
     /// Replacement values, by partition and offset.
     values: BTreeMap<(i32, i64), Bytes>,
     skips: Vec<Skip>,
 }
 
-impl Amendments {
+impl Overrides {
     pub async fn load(session: &mut dyn Session, of: &Checkpoint) -> Attempt<Self> {
-        let entries =
-            oldest_first(session, about(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without("record")))
-                .await?;
+        let entries = oldest_first(
+            session,
+            by_streams(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without("record")),
+        )
+        .await?;
         let skips = skips(&entries, of.epoch);
         let current = entries.into_iter().filter(|entry| entry.epoch == of.epoch);
         Ok(Self {

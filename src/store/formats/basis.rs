@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::reload::Request;
-use super::snapshot::{Census, Span};
+use super::snapshot::{Census, SnapshotSpan};
 use super::{find_named, insert, new_token, put};
 use crate::base::error::Attempt;
 use crate::store::Session;
@@ -32,7 +32,7 @@ pub struct Basis {
     pub wanted: Option<Request>,
     pub census: Option<Census>,
     /// The snapshots, open or ended, for which an operator has accepted the rows as they are.
-    pub accepted: Vec<Span>,
+    pub accepted: Vec<SnapshotSpan>,
 }
 
 impl Basis {
@@ -66,7 +66,7 @@ impl Basis {
         self.census.iter_mut().for_each(|census| census.is_outdated = true);
     }
 
-    pub fn want(&mut self, request: Request) {
+    pub fn request_reload(&mut self, request: Request) {
         self.wanted = Some(request.and(self.wanted.take()));
     }
 }

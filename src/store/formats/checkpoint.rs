@@ -12,11 +12,11 @@ use super::evidence::{After, Evidence, Fingerprint};
 use super::reload::Reload;
 use super::snapshot::Sweep;
 use super::tables::{Tables, Truncates};
-use super::{Bytes, about, is_default, new_token};
+use super::{Bytes, by_streams, is_default, new_token};
 use crate::base::clock;
 use crate::base::error::{
-    Attempt, DELETE_UNCLAIMED, DOCUMENT_NOT_UNIQUE, DOCUMENT_TOO_LARGE, EVENT_TOO_LARGE, EXPRESSION_FAILED, Error,
-    INTERNAL, LOG_TRIMMED, Result,
+    Attempt, DELETE_FROM_OTHER_TABLE, DOCUMENT_NOT_UNIQUE, DOCUMENT_TOO_LARGE, EVENT_TOO_LARGE, EXPRESSION_FAILED,
+    Error, INTERNAL, Result, TOPIC_TRIMMED,
 };
 use crate::base::value::Key;
 use crate::store::{Fields, Query, Session, Writes, finish};
@@ -194,23 +194,23 @@ impl Checkpoint {
             (self.evidence.gaps, self.evidence.superseded, self.evidence.noticed) = (None, 0, bounds.end);
             if !reload.trimmed {
                 // The reload reports this again if it is still true.
-                self.evidence.settle(DELETE_UNCLAIMED);
+                self.evidence.clear_doubt(DELETE_FROM_OTHER_TABLE);
             }
             if reload.request.lost {
                 // The rows that an operator accepted are now lost, so the acceptance no longer counts.
                 self.evidence.doubts.iter_mut().for_each(|doubt| doubt.accepted = false);
-                self.doubt_start(bounds.start, reload.since);
+                self.note_trimmed_start(bounds.start, reload.since);
             }
         }
         self.reload = Some(reload);
     }
 
     /// Marks the projection incomplete if reading began at `start` > 0, with no rows stored from earlier records.
-    pub fn doubt_start(&mut self, start: i64, now: DateTime) {
+    pub fn note_trimmed_start(&mut self, start: i64, now: DateTime) {
         if start > 0 {
             let message =
                 format!("partition {} starts at offset {start}, and no whole snapshot follows", self.partition);
-            self.evidence.doubt(LOG_TRIMMED.error(message), After::hole(start, now));
+            self.evidence.doubt(TOPIC_TRIMMED.error(message), After::hole(start, now));
         }
     }
 
@@ -258,7 +258,8 @@ async fn load_with(
     streams: &[&str],
     fields: Fields,
 ) -> Attempt<Vec<Checkpoint>> {
-    let mut found: Vec<Checkpoint> = super::find(session, about(COLLECTION, pipeline, streams).fields(fields)).await?;
+    let mut found: Vec<Checkpoint> =
+        super::find(session, by_streams(COLLECTION, pipeline, streams).fields(fields)).await?;
     found.sort_by(|a, b| (&a.stream, a.partition).cmp(&(&b.stream, b.partition)));
     Ok(found)
 }

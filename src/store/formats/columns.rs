@@ -66,7 +66,7 @@ pub struct Column {
     pub successor: Option<String>,
     /// Each warning, with the Kafka time at which its cause last occurred.
     #[serde(skip_serializing_if = "is_default")]
-    pub mishaps: BTreeMap<Mishap, i64>,
+    pub mishaps: BTreeMap<ColumnWarning, i64>,
     /// With format 1 rows: a reload has been requested to get this column's sub-millisecond digits.
     #[serde(skip_serializing_if = "is_default")]
     pub is_refined: bool,
@@ -75,7 +75,7 @@ pub struct Column {
 /// An event that may have left a column wrong in some rows, until a snapshot sends those rows again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Mishap {
+pub enum ColumnWarning {
     /// The column stopped arriving.
     Stopped,
     /// A large value became null in an update that had no old row.
@@ -160,12 +160,12 @@ impl Column {
     }
 
     /// Adds what one record shows of the column. `at` is the record's Kafka time.
-    pub fn see(&mut self, sighting: &SeenColumn, at: i64) {
-        self.kinds.extend(sighting.kind);
-        self.traits |= sighting.traits;
-        self.add_width(sighting.width.map(Width::Fixed));
-        if let Some(declared) = &sighting.labels {
-            self.add_labels(declared, at, sighting.unlisted.iter());
+    pub fn see(&mut self, seen_column: &SeenColumn, at: i64) {
+        self.kinds.extend(seen_column.kind);
+        self.traits |= seen_column.traits;
+        self.add_width(seen_column.width.map(Width::Fixed));
+        if let Some(declared) = &seen_column.labels {
+            self.add_labels(declared, at, seen_column.unlisted.iter());
         }
     }
 
@@ -178,11 +178,11 @@ impl Column {
         }
         self.gone = later.gone.filter(|(at, _)| self.gone.is_none_or(|(own, _)| *at >= own)).or(self.gone);
         self.successor = later.successor.clone().or(self.successor.take());
-        later.mishaps.iter().for_each(|(mishap, at)| self.suffer(*mishap, *at));
+        later.mishaps.iter().for_each(|(warning, at)| self.add_warning(*warning, *at));
     }
 
-    fn suffer(&mut self, mishap: Mishap, at: i64) {
-        self.mishaps.entry(mishap).and_modify(|last| *last = at.max(*last)).or_insert(at);
+    fn add_warning(&mut self, warning: ColumnWarning, at: i64) {
+        self.mishaps.entry(warning).and_modify(|last| *last = at.max(*last)).or_insert(at);
     }
 }
 
@@ -200,20 +200,20 @@ impl Catalogue {
     }
 
     /// Drops the warnings about records from before `end`.
-    fn mend_before(&mut self, end: i64) {
+    fn clear_warnings_before(&mut self, end: i64) {
         self.columns.values_mut().for_each(|column| column.mishaps.retain(|_, at| *at >= end));
     }
 
     pub fn note_snapshot(&mut self, at: i64) {
         self.snapshot_at = self.snapshot_at.max(Some(at));
-        self.mend_before(at.saturating_add(1));
+        self.clear_warnings_before(at.saturating_add(1));
     }
 
     pub fn note_nulled(&mut self, column: &str, at: i64) {
         // Debezium sends a placeholder for an unchanged JSON value, so a null there is real.
         let column = self.columns.get_mut(column).filter(|column| !column.traits.contains(Traits::JSON));
         if let Some(column) = column.filter(|_| self.snapshot_at <= Some(at)) {
-            column.suffer(Mishap::Nulled, at);
+            column.add_warning(ColumnWarning::Nulled, at);
         }
     }
 
@@ -223,7 +223,7 @@ impl Catalogue {
         for (name, column) in &later.columns {
             self.entry(projection, name).into_iter().for_each(|own| own.merge(column));
         }
-        self.mend_before(self.snapshot_at.unwrap_or(i64::MIN));
+        self.clear_warnings_before(self.snapshot_at.unwrap_or(i64::MIN));
         self.has_rows |= later.has_rows;
         self.is_full |= later.is_full;
         self.ignores_padding |= later.ignores_padding;
@@ -231,7 +231,7 @@ impl Catalogue {
 
     /// Resets the catalogue when a reload has begun a new pass. Keeps the traits and labels, which order the rows that
     /// the reload may not reach. Keeps `gone` too, if retention may have deleted the record that showed it.
-    pub fn follow(&mut self, checkpoint: &Checkpoint) {
+    pub fn reset_for_pass(&mut self, checkpoint: &Checkpoint) {
         if std::mem::replace(&mut self.pass, checkpoint.pass) == checkpoint.pass {
             return;
         }
@@ -269,7 +269,7 @@ impl Catalogue {
                     column.merge(&former);
                 }
                 (column.gone, column.successor) = (None, None);
-                column.mishaps.retain(|mishap, _| *mishap == Mishap::Nulled);
+                column.mishaps.retain(|warning, _| *warning == ColumnWarning::Nulled);
             }
         }
         self

@@ -142,12 +142,12 @@ impl After {
 
 impl Evidence {
     pub fn doubt(&mut self, error: Error, after: After) {
-        self.settle(error.code);
+        self.clear_doubt(error.code);
         self.doubts.push(Doubt { code: error.code.id.to_owned(), message: error.message, after, accepted: false });
     }
 
     /// Drops the doubt with this code, and returns whether there was one.
-    pub fn settle(&mut self, code: &Code) -> bool {
+    pub fn clear_doubt(&mut self, code: &Code) -> bool {
         self.doubts.extract_if(.., |doubt| doubt.code == code.id).count() > 0
     }
 }

@@ -78,18 +78,18 @@ impl Marker {
 
 /// Marks views as not up to date, in the transaction that causes it. The new token fences a monitor that has not yet
 /// seen the cause.
-pub async fn outdate(session: &mut dyn Session, views: &[&str], reason: Reason) -> Attempt<()> {
+pub async fn mark_not_up_to_date(session: &mut dyn Session, views: &[&str], reason: Reason) -> Attempt<()> {
     for stored in load(session, views).await? {
         save(session, Some(&stored), &stored.clone().with(Some(reason.clone()))).await?;
     }
     Ok(())
 }
 
-/// Calls `outdate` for the views of a projection whose reload has been requested.
+/// Calls `mark_not_up_to_date` for the views of a projection whose reload has been requested.
 pub async fn outdate_for_reload(session: &mut dyn Session, pipeline: &Pipeline, projection: usize) -> Attempt<()> {
     let name = &pipeline.projections()[projection].name;
     let reason = RELOADING.error(format_args!("the projection {name} is to be reloaded"));
-    outdate(session, &pipeline.readers(projection), (&reason).into()).await
+    mark_not_up_to_date(session, &pipeline.readers(projection), (&reason).into()).await
 }
 
 pub async fn load(session: &mut dyn Session, views: &[&str]) -> Attempt<Vec<Marker>> {

@@ -111,7 +111,7 @@ async fn put(
 }
 
 /// The query for a pipeline's documents about some of its streams.
-fn about(collection: &str, pipeline: &str, streams: &[&str]) -> Query {
+fn by_streams(collection: &str, pipeline: &str, streams: &[&str]) -> Query {
     let keys = streams.iter().filter_map(|stream| Key::new([RawBsonRef::String(pipeline), RawBsonRef::String(stream)]));
     Query::by_keys(collection, &BY_STREAM, keys.collect())
 }

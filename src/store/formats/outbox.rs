@@ -14,7 +14,7 @@ pub const COLLECTION: &str = "_viewkeeper_outbox";
 pub const PUBLISHERS: &str = "_viewkeeper_publishers";
 pub const IN_ORDER: [&str; 2] = ["pipeline", "sequence"];
 /// Events are packed into documents of about this size. A larger event gets a document of its own.
-const PARCEL_BYTES: usize = 256 * 1024;
+const BATCH_BYTES: usize = 256 * 1024;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Event {
@@ -58,7 +58,7 @@ pub async fn add(session: &mut dyn Session, pipeline: &str, topic: &str, events:
     for event in events {
         bytes += event.key.len() + event.value.len();
         match event_batches.last_mut() {
-            Some(event_batch) if bytes <= PARCEL_BYTES => event_batch.events.push(event),
+            Some(event_batch) if bytes <= BATCH_BYTES => event_batch.events.push(event),
             _ => {
                 bytes = event.key.len() + event.value.len();
                 let (pipeline, topic) = (pipeline.to_owned(), topic.to_owned());

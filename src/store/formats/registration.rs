@@ -27,7 +27,7 @@ pub struct Registration {
     pub views: Vec<ViewEntry>,
     /// One for each projection that has or had `topics` or `topicPattern`. Can change within a generation.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub rosters: Vec<Roster>,
+    pub rosters: Vec<TopicList>,
     /// The format of the release that stored this document.
     #[serde(skip_serializing)]
     pub format: i32,
@@ -49,7 +49,7 @@ pub struct ViewEntry {
 
 /// Every topic that has fed a projection. A topic's index in `members` is its slot, which rows and checkpoints use.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Roster {
+pub struct TopicList {
     pub projection: String,
     /// Goes up with every change.
     pub revision: i64,
@@ -59,12 +59,12 @@ pub struct Roster {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub topic: String,
-    pub standing: Standing,
+    pub standing: MemberState,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Standing {
+pub enum MemberState {
     /// The topic is read, as long as it exists and the projection's settings include it.
     Open,
     /// The topic has left the projection, and an operator has kept its rows. Holds the topic's id.
@@ -84,12 +84,12 @@ pub struct Claim {
     pub key: Option<Vec<String>>,
 }
 
-impl Roster {
+impl TopicList {
     pub async fn load(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<Self>> {
         #[derive(Deserialize)]
         struct Part {
             #[serde(default)]
-            rosters: Vec<Roster>,
+            rosters: Vec<TopicList>,
         }
         let query = Query::by_id(PIPELINES, vec![pipeline.into()]).fields(Fields::Only(vec!["rosters".into()]));
         Ok(super::find::<Part>(session, query).await?.pop().map(|part| part.rosters).unwrap_or_default())
@@ -97,14 +97,14 @@ impl Roster {
 
     /// The topics that are `Open`, each with its slot.
     pub fn open(&self) -> impl Iterator<Item = (i32, &str)> {
-        let open = (0..).zip(&self.members).filter(|(_, member)| member.standing == Standing::Open);
+        let open = (0..).zip(&self.members).filter(|(_, member)| member.standing == MemberState::Open);
         open.map(|(slot, member)| (slot, member.topic.as_str()))
     }
 
     /// Returns false if there is no slot left.
     pub fn add(&mut self, topic: &str) -> bool {
         let has_room = self.members.len() <= slot_of(i32::MAX) as usize;
-        self.members.extend(has_room.then(|| Member { topic: topic.to_owned(), standing: Standing::Open }));
+        self.members.extend(has_room.then(|| Member { topic: topic.to_owned(), standing: MemberState::Open }));
         has_room
     }
 
@@ -113,7 +113,7 @@ impl Roster {
         self.members.get(usize::try_from(slot_of(partition)).ok()?)
     }
 
-    pub fn set(&mut self, slot: i32, standing: Standing) {
+    pub fn set(&mut self, slot: i32, standing: MemberState) {
         if let Some(member) = self.members.get_mut(slot as usize) {
             member.standing = standing;
         }
@@ -147,22 +147,22 @@ impl Registration {
     }
 
     /// Like `check_current`, but writes, so the transaction conflicts with one that starts a new generation.
-    pub async fn hold_current(&self, session: &mut dyn Session) -> Attempt<()> {
+    pub async fn lock_current(&self, session: &mut dyn Session) -> Attempt<()> {
         self.rewrite(session, |_| {}).await
     }
 
     /// Changes a projection's stored topic list. Needs a transaction, and fails if this generation is superseded.
-    pub async fn change_roster(
+    pub async fn change_topic_list(
         &self,
         session: &mut dyn Session,
         projection: &str,
-        change: impl FnOnce(&mut Roster) + Send,
+        change: impl FnOnce(&mut TopicList) + Send,
     ) -> Attempt<()> {
         let change = |stored: &mut Self| {
-            if let Some(roster) = stored.rosters.iter_mut().find(|roster| roster.projection == projection) {
-                let before = roster.members.clone();
-                change(roster);
-                roster.revision += i64::from(roster.members != before);
+            if let Some(topic_list) = stored.rosters.iter_mut().find(|topic_list| topic_list.projection == projection) {
+                let before = topic_list.members.clone();
+                change(topic_list);
+                topic_list.revision += i64::from(topic_list.members != before);
             }
         };
         self.rewrite(session, change).await

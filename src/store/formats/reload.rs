@@ -85,7 +85,7 @@ impl Request {
     }
 
     /// For columns whose timestamps format 1 cut to milliseconds.
-    pub fn refining(projection: &Projection, columns: BTreeSet<String>) -> Self {
+    pub fn for_coarse_timestamps(projection: &Projection, columns: BTreeSet<String>) -> Self {
         Self::recasting(
             projection,
             columns,
@@ -121,9 +121,9 @@ impl Request {
     /// record can be read. Nor does a new topic, which halts until an operator resets the offsets.
     pub fn between(old: &Projection, new: &Projection) -> Option<Self> {
         // A new alias only renames stored columns. A removed alias cannot be undone without reading the topic.
-        let is_renamed = new.former_names().any(|(name, former)| old.present_name(former) != name);
+        let is_renamed = new.former_names().any(|(name, former)| old.current_name(former) != name);
         let old = &old.renamed(new);
-        let unaliased = old.former_names().filter(|(name, former)| new.present_name(former) != *name);
+        let unaliased = old.former_names().filter(|(name, former)| new.current_name(former) != *name);
         let unaliased = unaliased.flat_map(|(name, former)| [name, former]);
         // Adding `or null` changes nothing, because every stored value fitted the cast without it.
         let is_recast = |column: &&String| match (old.types.get(*column), new.types.get(*column)) {

@@ -10,7 +10,7 @@ use super::{FORMAT, check_format};
 use crate::base::error::{INTERNAL, Result};
 use crate::base::value::{Key, Typed, field, fields, put, replaced, shown, shown_document};
 use crate::decode::{Snapshot, Source};
-use crate::pipeline::paths::{META, STATE, escape, is_awkward, is_reserved, path};
+use crate::pipeline::paths::{META, STATE, escape, is_reserved, needs_escape, path};
 use crate::pipeline::{Node, Projection};
 use crate::store::{Fields, Query};
 
@@ -97,7 +97,7 @@ pub struct Row {
     /// `None` is a delete marker.
     pub columns: Option<RawDocumentBuf>,
     /// For a delete marker under `deletes: soft`: the row's last columns, and the record that supplied them.
-    pub remains: Option<(Version, RawDocumentBuf)>,
+    pub soft_deleted: Option<(Version, RawDocumentBuf)>,
     pub kept: Option<Kept>,
     /// The `Checkpoint::pass` that wrote the row.
     pub pass: i32,
@@ -172,7 +172,7 @@ pub fn query(projection: &Projection, columns: &[String], keys: Vec<Key>, wanted
         keys.dedup();
         Query::by_keys(&projection.name, &columns.iter().map(|column| path(column)).collect::<Vec<_>>(), keys)
     };
-    match wanted.filter(|wanted| !wanted.iter().any(|column| is_awkward(column))) {
+    match wanted.filter(|wanted| !wanted.iter().any(|column| needs_escape(column))) {
         Some(wanted) => {
             query.fields(Fields::Only(wanted.iter().cloned().chain([STATE, NANOS].map(str::to_owned)).collect()))
         }
@@ -235,7 +235,7 @@ fn split(document: &RawDocument) -> (RawDocumentBuf, bool) {
 }
 
 /// Selects a stored document's `_meta` and `__STATE__`, without its columns.
-pub fn bookkeeping() -> Fields {
+pub fn meta_fields() -> Fields {
     Fields::Only(vec![META.to_owned(), STATE.to_owned()])
 }
 
@@ -243,34 +243,34 @@ impl Row {
     pub fn from_document(document: &RawDocument, projection: &Projection) -> Result<Self> {
         let foreign =
             || INTERNAL.error(format_args!("{} holds a document that viewkeeper did not write", projection.name));
-        Self::unless_foreign(document)?.ok_or_else(foreign)
+        Self::from_document_if_ours(document)?.ok_or_else(foreign)
     }
 
     /// `None` for a document that viewkeeper did not write.
-    pub fn unless_foreign(document: &RawDocument) -> Result<Option<Self>> {
+    pub fn from_document_if_ours(document: &RawDocument) -> Result<Option<Self>> {
         let Some(meta) = field(document, META).and_then(RawBsonRef::as_document) else { return Ok(None) };
         check_format(meta, "a row")?;
         let Some(version) = Version::read(meta) else { return Ok(None) };
         let part = |name| field(meta, name).and_then(RawBsonRef::as_document);
-        let (columns, remains) = match split(document) {
+        let (columns, soft_deleted) = match split(document) {
             (columns, true) => (Some(columns), None),
             (columns, false) => (None, part("last").and_then(Version::read).map(|last| (last, columns))),
         };
         let pass = field(meta, "pass").and_then(RawBsonRef::as_i32).unwrap_or_default();
         let others = field(meta, "others").and_then(RawBsonRef::as_array).into_iter().flatten();
-        let others = others.filter_map(|other| Self::read_aside(other.ok()?.as_document()?)).collect();
-        let (kept, displaced) = (part("kept").and_then(Kept::read), part("displaced").and_then(Self::read_aside));
+        let others = others.filter_map(|other| Self::read_nested(other.ok()?.as_document()?)).collect();
+        let (kept, displaced) = (part("kept").and_then(Kept::read), part("displaced").and_then(Self::read_nested));
         let (birth, displaced) = (Birth::read(meta), displaced.map(Box::new));
-        Ok(Some(Self { version, columns, remains, kept, pass, birth, others, displaced }))
+        Ok(Some(Self { version, columns, soft_deleted, kept, pass, birth, others, displaced }))
     }
 
     /// Reads a row that is nested in another row's `_meta`, under `others` or `displaced`.
-    fn read_aside(aside: &RawDocument) -> Option<Self> {
+    fn read_nested(aside: &RawDocument) -> Option<Self> {
         let columns = field(aside, "columns").and_then(RawBsonRef::as_document).map(RawDocument::to_owned);
         Some(Self { version: Version::read(aside)?, columns, birth: Birth::read(aside), ..Self::default() })
     }
 
-    fn write_aside(&self) -> RawDocumentBuf {
+    fn write_nested(&self) -> RawDocumentBuf {
         let mut aside = self.version.write(RawDocumentBuf::new());
         self.birth.write(&mut aside);
         self.columns.iter().for_each(|columns| aside.append(cstr!("columns"), RawBsonRef::Document(columns)));
@@ -283,12 +283,12 @@ impl Row {
 
     /// The holder that a record is about: this row, or one of `others`.
     pub fn holder(&self, record: &Version) -> Option<&Self> {
-        [self].into_iter().chain(&self.others).find(|holder| holder.version.is_of_row(record))
+        [self].into_iter().chain(&self.others).find(|holder| holder.version.is_same_row(record))
     }
 
     /// The row's last columns and their record, which a soft delete would keep.
     pub fn last(&self) -> Option<(Version, RawDocumentBuf)> {
-        self.columns.clone().map(|columns| (self.version, columns)).or_else(|| self.remains.clone())
+        self.columns.clone().map(|columns| (self.version, columns)).or_else(|| self.soft_deleted.clone())
     }
 
     pub fn to_document(&self, id: RawBson) -> RawDocumentBuf {
@@ -297,14 +297,14 @@ impl Row {
         for (name, value) in self
             .columns
             .iter()
-            .chain(self.remains.iter().map(|(_, columns)| columns))
+            .chain(self.soft_deleted.iter().map(|(_, columns)| columns))
             .flat_map(|columns| fields(columns))
         {
             if let Some(Typed::Instant { nanos: rest, .. }) = Typed::of(value) {
                 put(&mut nanos, &escape(name.as_str()), RawBsonRef::Int32(rest));
             }
             let value = shown(value);
-            if is_awkward(name.as_str()) {
+            if needs_escape(name.as_str()) {
                 put(&mut aside, &escape(name.as_str()), value);
             }
             if !is_reserved(name.as_str()) {
@@ -312,7 +312,7 @@ impl Row {
             }
         }
         let mut meta = self.version.write(rawdoc! {"format": FORMAT});
-        if let Some((last, _)) = &self.remains {
+        if let Some((last, _)) = &self.soft_deleted {
             meta.append(cstr!("last"), last.write(RawDocumentBuf::new()));
         }
         if let Some(kept) = &self.kept {
@@ -323,10 +323,10 @@ impl Row {
         }
         self.birth.write(&mut meta);
         if !self.others.is_empty() {
-            meta.append(cstr!("others"), self.others.iter().map(Self::write_aside).collect::<RawArrayBuf>());
+            meta.append(cstr!("others"), self.others.iter().map(Self::write_nested).collect::<RawArrayBuf>());
         }
         if let Some(displaced) = &self.displaced {
-            meta.append(cstr!("displaced"), displaced.write_aside());
+            meta.append(cstr!("displaced"), displaced.write_nested());
         }
         if !aside.is_empty() {
             meta.append(cstr!("columns"), aside);
@@ -356,7 +356,7 @@ mod tests {
         let others = vec![Row { version: Version { source, ..version }, birth: Birth::Unseen, ..Row::default() }];
         let displaced = Some(Box::new(Row { columns: Some(columns.clone()), ..Row::default() }));
         let (columns, birth) = (Some(columns), Birth::Inherited);
-        let row = Row { version, columns, remains: None, kept, pass: 8, birth, others, displaced };
+        let row = Row { version, columns, soft_deleted: None, kept, pass: 8, birth, others, displaced };
         let document = row.to_document(key.to_id(&projection.key));
         assert_eq!(Row::from_document(&document, &projection).unwrap(), row);
         assert_eq!(document.get_i32("_id").unwrap(), 1);

@@ -69,7 +69,7 @@ pub async fn records(
 
 /// A projection's count of skipped rows. Stored in the same collection, with the projection's name as `_id`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct SkippedCount {
     #[serde(rename = "_id")]
     pub projection: String,
     /// `None` until it is stored.
@@ -79,7 +79,7 @@ pub struct Tally {
     counted: Vec<(ObjectId, i64)>,
 }
 
-impl Tally {
+impl SkippedCount {
     pub fn new(projection: &str) -> Self {
         Self { projection: projection.to_owned(), ..Self::default() }
     }

@@ -5,7 +5,7 @@ use bson::{DateTime, RawDocumentBuf};
 use serde::{Deserialize, Serialize};
 
 use super::row::Version;
-use super::{Bytes, about, find, find_named};
+use super::{Bytes, by_streams, find, find_named};
 use crate::base::error::{Attempt, Result};
 use crate::kafka::slot_of;
 use crate::store::{Session, Writes};
@@ -15,7 +15,7 @@ pub const COLLECTION: &str = "_viewkeeper_snapshots";
 /// Summarises one table's snapshot rows in one partition. The partition's owner writes it with the rows.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Marks {
+pub struct SnapshotMarks {
     #[serde(rename = "_id")]
     pub id: String,
     pub pipeline: String,
@@ -32,10 +32,10 @@ pub struct Marks {
     pub seen_at: DateTime,
 }
 
-/// The extent of one table's latest snapshot, combined from the `Marks` of all partitions.
+/// The extent of one table's latest snapshot, combined from the `SnapshotMarks` of all partitions.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Span {
+pub struct SnapshotSpan {
     pub state: State,
     /// The start marker, or else the earliest known row. It also identifies the table.
     pub start: Version,
@@ -62,7 +62,7 @@ pub enum State {
 #[serde(rename_all = "camelCase")]
 pub struct Sweep {
     /// The snapshots that have ended.
-    pub spans: Vec<Span>,
+    pub spans: Vec<SnapshotSpan>,
     /// Whether the topic has only ever had one table. Rows that name no table then belong to that one.
     pub one_table: bool,
     /// Each partition, in order, with its log start offset.
@@ -87,7 +87,7 @@ pub struct Sweep {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Census {
-    pub spans: Vec<Span>,
+    pub spans: Vec<SnapshotSpan>,
     /// How many live rows the snapshots left out, not counting rows that an operator has accepted.
     pub left_out: i64,
     /// `Sweep::offsets`, to tell whether rows may have changed since the count.
@@ -103,7 +103,7 @@ pub fn table_of(record: &Version) -> (Option<i64>, i32) {
     (record.source.table, if record.source.table.is_some() { 0 } else { slot_of(record.partition) })
 }
 
-impl Span {
+impl SnapshotSpan {
     /// Whether the snapshot has rows in the topic that this partition belongs to.
     pub fn is_in_topic_of(&self, partition: i32) -> bool {
         self.rows.iter().chain([&self.start]).any(|row| slot_of(row.partition) == slot_of(partition))
@@ -118,7 +118,7 @@ impl Sweep {
     }
 }
 
-impl Marks {
+impl SnapshotMarks {
     pub fn id(stream: &str, row: &Version) -> String {
         format!("{stream}/{}/{:x}", row.partition, row.source.table.unwrap_or_default())
     }
@@ -128,7 +128,7 @@ impl Marks {
     }
 
     pub async fn of_streams(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Self>> {
-        let mut all: Vec<Self> = find(session, about(COLLECTION, pipeline, streams)).await?;
+        let mut all: Vec<Self> = find(session, by_streams(COLLECTION, pipeline, streams)).await?;
         all.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(all)
     }

@@ -18,7 +18,7 @@ impl Version {
         slot_of(self.partition)
     }
 
-    pub fn is_of_table(&self, other: &Self) -> bool {
+    pub fn is_same_table(&self, other: &Self) -> bool {
         let agree = |a: Option<i64>, b: Option<i64>| a.zip(b).is_none_or(|(a, b)| a == b);
         self.topic() == other.topic()
             && agree(self.source.table, other.source.table)
@@ -27,14 +27,14 @@ impl Version {
 
     /// Whether the record keys agree in the columns that the projection's key lacks. Record keys with different
     /// columns, as after a change of the primary key, cannot be compared and count as equal.
-    pub fn is_of_key(&self, other: &Self) -> bool {
+    pub fn is_same_record_key(&self, other: &Self) -> bool {
         let both = self.source.rest.zip(other.source.rest);
         both.is_none_or(|(a, b)| a == b || Source::split(a).0 != Source::split(b).0)
     }
 
     /// Whether two records with one projection key are about the same source row. Always true across epochs.
-    pub fn is_of_row(&self, other: &Self) -> bool {
-        self.is_of_table(other) && self.is_of_key(other) || self.epoch != other.epoch
+    pub fn is_same_row(&self, other: &Self) -> bool {
+        self.is_same_table(other) && self.is_same_record_key(other) || self.epoch != other.epoch
     }
 }
 
@@ -154,7 +154,7 @@ pub struct Truncate {
 impl Truncate {
     /// Whether the record is of the truncated table.
     pub fn concerns(&self, record: &Version) -> bool {
-        self.at.is_of_table(record) || record.source.table.is_some_and(|table| self.formerly.contains(&table))
+        self.at.is_same_table(record) || record.source.table.is_some_and(|table| self.formerly.contains(&table))
     }
 }
 

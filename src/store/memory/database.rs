@@ -6,17 +6,17 @@ use std::ops::Bound;
 
 use bson::{RawBsonRef, RawDocumentBuf};
 
-use super::table::{Moment, Table, keys};
+use super::table::{CommitNumber, Table, keys};
 use crate::base::error::{Attempt, Duplicate, Fault, INTERNAL};
 use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, fields, index_order};
 use crate::store::entries::Entries;
-use crate::store::{Fields, Filter, Query, Writes, counts, id};
+use crate::store::{Fields, Filter, Query, Writes, id, is_indexed};
 
 pub type SessionId = u64;
 
 #[derive(Clone, Default)]
 struct Transaction {
-    snapshot: Moment,
+    snapshot: CommitNumber,
     written: BTreeMap<String, BTreeMap<Key, Option<RawDocumentBuf>>>,
 }
 
@@ -24,7 +24,7 @@ struct Transaction {
 pub struct Database {
     pub tables: BTreeMap<String, Table>,
     open: BTreeMap<SessionId, Transaction>,
-    now: Moment,
+    now: CommitNumber,
     #[cfg(test)]
     pub journal: Vec<super::inspect::Written>,
 }
@@ -174,7 +174,7 @@ impl Database {
     }
 
     /// Whether another session has written this document since this session's snapshot, committed or not.
-    fn contested(&self, session: SessionId, collection: &str, id: &Key) -> Attempt<bool> {
+    fn has_write_conflict(&self, session: SessionId, collection: &str, id: &Key) -> Attempt<bool> {
         let snapshot = self.transaction(session)?.snapshot;
         let mut others = self.open.iter().filter(|(other, _)| **other != session);
         Ok(self.tables.get(collection).is_some_and(|table| table.changed_after(id, snapshot))
@@ -186,7 +186,7 @@ impl Database {
         if self.get(self.transaction(session)?, collection, &id) == document.as_ref() {
             return Ok(());
         }
-        if self.contested(session, collection, &id)? {
+        if self.has_write_conflict(session, collection, &id)? {
             return Err(Fault::Conflict);
         }
         if let Some(document) = &document {
@@ -209,7 +209,7 @@ impl Database {
         document: &RawDocumentBuf,
     ) -> Attempt<()> {
         for (paths, live_only) in self.tables.get(collection).map(|table| table.unique.clone()).unwrap_or_default() {
-            let claims = |document: &RawDocumentBuf| match counts(document, live_only) {
+            let claims = |document: &RawDocumentBuf| match is_indexed(document, live_only) {
                 true => Entries::of(document, &paths).keys,
                 false => Vec::new(),
             };
@@ -217,7 +217,7 @@ impl Database {
                 for other in
                     self.candidates(collection, &paths, std::slice::from_ref(&key)).iter().filter(|other| *other != id)
                 {
-                    if self.contested(session, collection, other)? {
+                    if self.has_write_conflict(session, collection, other)? {
                         return Err(Fault::Conflict);
                     }
                     let held = self.get(self.transaction(session)?, collection, other);

@@ -4,7 +4,7 @@ use bson::{RawBsonRef, RawDocumentBuf};
 
 use super::MemoryStore;
 use super::database::Database;
-use super::table::Moment;
+use super::table::CommitNumber;
 use crate::base::value::Key;
 
 /// One committed write.
@@ -21,11 +21,11 @@ impl MemoryStore {
     pub fn documents(&self, collection: &str) -> Vec<RawDocumentBuf> {
         let database = self.database.lock();
         let Some(table) = database.tables.get(collection) else { return Vec::new() };
-        table.versions.keys().filter_map(|id| table.at(id, Moment::MAX).cloned()).collect()
+        table.versions.keys().filter_map(|id| table.at(id, CommitNumber::MAX).cloned()).collect()
     }
 
     pub fn document(&self, collection: &str, id: RawBsonRef<'_>) -> Option<RawDocumentBuf> {
-        self.database.lock().tables.get(collection)?.at(&Key::new([id])?, Moment::MAX).cloned()
+        self.database.lock().tables.get(collection)?.at(&Key::new([id])?, CommitNumber::MAX).cloned()
     }
 
     /// The writes committed since the last call.

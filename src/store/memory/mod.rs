@@ -66,7 +66,7 @@ impl Store for MemoryStore {
         Ok(self.database.lock().tables.get(collection).map_or(0, |table| table.versions.len() as i64))
     }
 
-    async fn evict(&self, session: &[u8]) -> Attempt<()> {
+    async fn kill_session(&self, session: &[u8]) -> Attempt<()> {
         if let Ok(bytes) = session.try_into() {
             self.database.lock().abort(SessionId::from_be_bytes(bytes));
         }

@@ -7,7 +7,7 @@ use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 use crate::base::value::{Key, field};
 
 /// The number of the commit that wrote a version.
-pub type Moment = u64;
+pub type CommitNumber = u64;
 
 /// Stands in for a collection's UUID: random for each new table.
 #[derive(Clone)]
@@ -23,36 +23,36 @@ impl Default for Identity {
 pub struct Table {
     pub identity: Identity,
     /// Each document's versions by `_id`, oldest first. `None` is a deletion.
-    pub versions: BTreeMap<Key, Vec<(Moment, Option<RawDocumentBuf>)>>,
+    pub versions: BTreeMap<Key, Vec<(CommitNumber, Option<RawDocumentBuf>)>>,
     /// The paths of each unique index, and whether deleted rows are exempt.
     pub unique: BTreeSet<(Vec<String>, bool)>,
     /// Indexes built on demand: for each list of paths queried, the ids of the documents that have ever had each key.
-    holders: BTreeMap<Vec<String>, BTreeMap<Key, BTreeSet<Key>>>,
+    ids_by_key: BTreeMap<Vec<String>, BTreeMap<Key, BTreeSet<Key>>>,
 }
 
 impl Table {
-    pub fn at(&self, id: &Key, moment: Moment) -> Option<&RawDocumentBuf> {
-        self.versions.get(id)?.iter().rev().find(|(written, _)| *written <= moment)?.1.as_ref()
+    pub fn at(&self, id: &Key, commit_number: CommitNumber) -> Option<&RawDocumentBuf> {
+        self.versions.get(id)?.iter().rev().find(|(written, _)| *written <= commit_number)?.1.as_ref()
     }
 
-    pub fn changed_after(&self, id: &Key, moment: Moment) -> bool {
-        self.versions.get(id).and_then(|versions| versions.last()).is_some_and(|(written, _)| *written > moment)
+    pub fn changed_after(&self, id: &Key, commit_number: CommitNumber) -> bool {
+        self.versions.get(id).and_then(|versions| versions.last()).is_some_and(|(written, _)| *written > commit_number)
     }
 
-    /// Adds a version. `alone` means that no transaction is open, so the earlier versions can be discarded.
-    pub fn commit(&mut self, id: Key, moment: Moment, document: Option<RawDocumentBuf>, alone: bool) {
+    /// Adds a version. `drop_older` means that no transaction is open, so the earlier versions can be discarded.
+    pub fn commit(&mut self, id: Key, commit_number: CommitNumber, document: Option<RawDocumentBuf>, drop_older: bool) {
         let versions = self.versions.entry(id).or_default();
-        if alone {
+        if drop_older {
             versions.clear();
         }
-        versions.push((moment, document));
+        versions.push((commit_number, document));
     }
 
     /// Adds a document to the indexes. This happens when a transaction writes the document, before the commit.
     pub fn index(&mut self, id: &Key, document: &RawDocument) {
-        for (paths, holders) in &mut self.holders {
+        for (paths, ids_by_key) in &mut self.ids_by_key {
             for key in keys(document, paths) {
-                holders.entry(key).or_default().insert(id.clone());
+                ids_by_key.entry(key).or_default().insert(id.clone());
             }
         }
     }
@@ -65,20 +65,20 @@ impl Table {
         wanted: &[Key],
         uncommitted: impl Iterator<Item = (&'a Key, &'a RawDocumentBuf)>,
     ) -> BTreeSet<Key> {
-        let holders = self.holders.entry(paths.to_vec()).or_insert_with(|| {
-            let mut holders = BTreeMap::<Key, BTreeSet<Key>>::new();
+        let ids_by_key = self.ids_by_key.entry(paths.to_vec()).or_insert_with(|| {
+            let mut ids_by_key = BTreeMap::<Key, BTreeSet<Key>>::new();
             let mut add = |id: &Key, document: &RawDocument| {
                 for key in keys(document, paths) {
-                    holders.entry(key).or_default().insert(id.clone());
+                    ids_by_key.entry(key).or_default().insert(id.clone());
                 }
             };
             for (id, versions) in &self.versions {
                 versions.iter().flat_map(|(_, document)| document).for_each(|document| add(id, document));
             }
             uncommitted.for_each(|(id, document)| add(id, document));
-            holders
+            ids_by_key
         });
-        wanted.iter().filter_map(|key| holders.get(key)).flatten().cloned().collect()
+        wanted.iter().filter_map(|key| ids_by_key.get(key)).flatten().cloned().collect()
     }
 }
 
@@ -87,20 +87,20 @@ pub fn keys(document: &RawDocument, paths: &[String]) -> Vec<Key> {
     let mut tuples = vec![Vec::new()];
     for path in paths {
         let mut values = Vec::new();
-        reach(RawBsonRef::Document(document), Some(path), &mut values);
+        collect_values(RawBsonRef::Document(document), Some(path), &mut values);
         tuples = tuples.iter().flat_map(|tuple| values.iter().map(|value| [&tuple[..], &[*value]].concat())).collect();
     }
     tuples.into_iter().filter_map(Key::new).collect()
 }
 
-fn reach<'a>(value: RawBsonRef<'a>, path: Option<&str>, found: &mut Vec<RawBsonRef<'a>>) {
+fn collect_values<'a>(value: RawBsonRef<'a>, path: Option<&str>, found: &mut Vec<RawBsonRef<'a>>) {
     match (value, path) {
-        (RawBsonRef::Array(items), _) => items.into_iter().flatten().for_each(|item| reach(item, path, found)),
+        (RawBsonRef::Array(items), _) => items.into_iter().flatten().for_each(|item| collect_values(item, path, found)),
         (_, None) => found.push(value),
         (RawBsonRef::Document(document), Some(path)) => {
             let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
             if let Some(inner) = field(document, name) {
-                reach(inner, rest, found);
+                collect_values(inner, rest, found);
             }
         }
         _ => {}

@@ -23,31 +23,31 @@ const MIN_WIRE_VERSION: i32 = 17;
 pub struct MongoSettings {
     url: Url,
     database: Option<String>,
-    authority: Option<PemFile>,
-    identity: Option<PemFile>,
+    ca_file: Option<PemFile>,
+    client_certificate: Option<PemFile>,
 }
 
 impl MongoSettings {
     pub fn from_env(env: &Env) -> Result<Self> {
         let missing = || VARIABLE_INVALID.error("MONGODB_URL is not set; it looks like mongodb://host:27017/database");
         let url = env.secret("MONGODB_URL")?.ok_or_else(missing)?;
-        let identity = PemFile::from_env(env, "MONGODB_CLIENT_CERT_PATH", &[CERTIFICATE, PRIVATE_KEY])?;
+        let client_certificate = PemFile::from_env(env, "MONGODB_CLIENT_CERT_PATH", &[CERTIFICATE, PRIVATE_KEY])?;
         // OpenSSL would ask the terminal for the password.
-        if identity.as_ref().is_some_and(PemFile::is_encrypted) {
+        if client_certificate.as_ref().is_some_and(PemFile::is_encrypted) {
             return Err(VARIABLE_INVALID.error("MONGODB_CLIENT_CERT_PATH: the key must not be encrypted"));
         }
         Ok(Self {
             url: Url::parse(url.trim())?,
             database: env.text("PROJECTIONS_DATABASE_NAME").map(str::to_owned),
-            authority: PemFile::from_env(env, "MONGODB_CA_CERT_PATH", &[CERTIFICATE])?,
-            identity,
+            ca_file: PemFile::from_env(env, "MONGODB_CA_CERT_PATH", &[CERTIFICATE])?,
+            client_certificate,
         })
     }
 
     /// A certificate path in a variable turns TLS on, and overrides the path in the URL.
     fn tls(&self, of_url: Option<Tls>) -> Result<Option<Tls>> {
         let mut tls = match of_url {
-            _ if self.authority.is_none() && self.identity.is_none() => return Ok(of_url),
+            _ if self.ca_file.is_none() && self.client_certificate.is_none() => return Ok(of_url),
             Some(Tls::Disabled) => {
                 return Err(VARIABLE_INVALID
                     .error("MONGODB_URL turns TLS off, yet MONGODB_CA_CERT_PATH or MONGODB_CLIENT_CERT_PATH is set"));
@@ -56,8 +56,8 @@ impl MongoSettings {
             None => TlsOptions::default(),
         };
         let path = |file: &Option<PemFile>| file.as_ref().map(|file| file.path.clone().into());
-        tls.ca_file_path = path(&self.authority).or(tls.ca_file_path);
-        tls.cert_key_file_path = path(&self.identity).or(tls.cert_key_file_path);
+        tls.ca_file_path = path(&self.ca_file).or(tls.ca_file_path);
+        tls.cert_key_file_path = path(&self.client_certificate).or(tls.cert_key_file_path);
         Ok(Some(Tls::Enabled(tls)))
     }
 
@@ -96,8 +96,8 @@ impl MongoSettings {
             VARIABLE_INVALID.error(format_args!("the MongoDB settings are not usable: {}", error.kind))
         })?;
         let database = client.database(&name);
-        let delays = ConstantBuilder::new().with_delay(access::DOUBT / 2).without_max_times();
-        let checked = (|| check(&database)).retry(delays).when(access::is_in_doubt).await;
+        let delays = ConstantBuilder::new().with_delay(access::CONFIRM_AFTER / 2).without_max_times();
+        let checked = (|| check(&database)).retry(delays).when(access::is_unconfirmed_refusal).await;
         match checked {
             // With `replicaSet` in the URL the driver drops a standalone server, which then looks like an outage.
             Err(crate::base::error::Fault::Failed(outage))

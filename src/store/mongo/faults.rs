@@ -67,7 +67,7 @@ fn unconfirmed(code: i32) -> Fault {
 }
 
 /// Finds a failure in a write command's reply, which says `ok: 1` even if a write failed or was not confirmed.
-pub fn in_reply(reply: &RawDocument) -> Option<Fault> {
+pub fn fault_in_reply(reply: &RawDocument) -> Option<Fault> {
     let code = |error: &RawDocument| field(error, "code").and_then(RawBsonRef::as_i32).unwrap_or_default();
     let errors = field(reply, "writeErrors").and_then(RawBsonRef::as_array);
     if let Some(error) = errors.and_then(|errors| errors.get_document(0).ok()) {
@@ -77,13 +77,13 @@ pub fn in_reply(reply: &RawDocument) -> Option<Fault> {
 }
 
 fn duplicate(error: &RawDocument) -> Fault {
-    let contested = || field(error, "keyValue").and_then(RawBsonRef::as_document).into_iter().flat_map(fields);
-    let paths: Vec<String> = contested().map(|(path, _)| path.as_str().to_owned()).collect();
+    let key_value = || field(error, "keyValue").and_then(RawBsonRef::as_document).into_iter().flat_map(fields);
+    let paths: Vec<String> = key_value().map(|(path, _)| path.as_str().to_owned()).collect();
     if paths == ["_id"] {
         // Another writer inserted this `_id` after this attempt found no such document.
         return Fault::Fenced;
     }
-    let values = Key::new(contested().map(|(_, value)| value)).filter(|_| !paths.is_empty());
+    let values = Key::new(key_value().map(|(_, value)| value)).filter(|_| !paths.is_empty());
     Fault::Duplicate(Duplicate { paths, values })
 }
 
@@ -95,18 +95,18 @@ mod tests {
 
     #[test]
     fn an_ok_reply_can_still_be_a_failure() {
-        assert_eq!(in_reply(&rawdoc! {"ok": 1.0, "n": 1}), None);
-        let unconfirmed = in_reply(&rawdoc! {"ok": 1.0, "n": 1, "writeConcernError": {"code": 64}});
+        assert_eq!(fault_in_reply(&rawdoc! {"ok": 1.0, "n": 1}), None);
+        let unconfirmed = fault_in_reply(&rawdoc! {"ok": 1.0, "n": 1, "writeConcernError": {"code": 64}});
         assert!(matches!(unconfirmed, Some(Fault::Failed(error)) if error.is(MONGODB_UNREACHABLE)));
-        let invalid = in_reply(&rawdoc! {"ok": 1.0, "writeErrors": [{"code": 121, "errmsg": "secret"}]});
+        let invalid = fault_in_reply(&rawdoc! {"ok": 1.0, "writeErrors": [{"code": 121, "errmsg": "secret"}]});
         assert!(matches!(invalid, Some(Fault::Failed(e)) if e.is(WRITE_REFUSED) && !e.message.contains("secret")));
     }
 
     #[test]
     fn a_duplicate_id_is_a_race_and_not_a_data_error() {
-        let reply = |contested| rawdoc! {"ok": 1.0, "writeErrors": [{"code": 11000, "keyValue": contested}]};
-        assert_eq!(in_reply(&reply(rawdoc! {"_id": 1})), Some(Fault::Fenced));
+        let reply = |key_value| rawdoc! {"ok": 1.0, "writeErrors": [{"code": 11000, "keyValue": key_value}]};
+        assert_eq!(fault_in_reply(&reply(rawdoc! {"_id": 1})), Some(Fault::Fenced));
         let expected = Duplicate { paths: vec!["email".into()], values: Key::new([RawBsonRef::String("a")]) };
-        assert_eq!(in_reply(&reply(rawdoc! {"email": "a"})), Some(Fault::Duplicate(expected)));
+        assert_eq!(fault_in_reply(&reply(rawdoc! {"email": "a"})), Some(Fault::Duplicate(expected)));
     }
 }

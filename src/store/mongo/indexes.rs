@@ -5,8 +5,8 @@ use mongodb::Database;
 use mongodb::error::{Error as DriverError, ErrorKind};
 
 use super::MongoStore;
-use super::faults::{DUPLICATE_KEY, classify, in_reply};
-use super::unique::{Claims, flag};
+use super::faults::{DUPLICATE_KEY, classify, fault_in_reply};
+use super::unique::{ArrayKeys, flag};
 use crate::base::error::{Attempt, Fault, INDEX_FAILED};
 use crate::base::value::put;
 use crate::pipeline::indexes::{Index, MAX_INDEXES};
@@ -118,18 +118,18 @@ pub async fn create(store: &MongoStore, collection: &str, indexes: &[Index]) -> 
 async fn flag_stored(store: &MongoStore, collection: &str, index: &Index) -> Attempt<()> {
     let (mut session, mut after) = (store.session().await?, None);
     loop {
-        let (mut claims, mut ids) = (Claims::new(index), RawArrayBuf::new());
-        let page = session.page(collection, after, PAGE, claims.fields()).await?;
+        let (mut array_keys, mut ids) = (ArrayKeys::new(index), RawArrayBuf::new());
+        let page = session.page(collection, after, PAGE, array_keys.fields()).await?;
         let Some(last) = page.last() else { return Ok(()) };
         after = Some(id(last).into());
-        page.iter().filter(|document| claims.add(document)).for_each(|document| ids.push(id(document)));
-        claims.check(session.as_mut(), collection).await?;
+        page.iter().filter(|document| array_keys.add(document)).for_each(|document| ids.push(id(document)));
+        array_keys.check(session.as_mut(), collection).await?;
         if !ids.is_empty() {
             let mut set = RawDocumentBuf::new();
             put(&mut set, &format!("{META}.{}", flag(index)), true.into());
             let update = rawdoc! {"q": {"_id": {"$in": ids}}, "u": {"$set": set}, "multi": true};
             let reply = store.database.run_raw_command(rawdoc! {"update": collection, "updates": [update]}).as_raw();
-            in_reply(&reply.await.map_err(classify)?).map_or(Ok(()), Err)?;
+            fault_in_reply(&reply.await.map_err(classify)?).map_or(Ok(()), Err)?;
         }
     }
 }

@@ -30,14 +30,14 @@ use session::MongoSession;
 pub struct MongoStore {
     database: Database,
     is_sharded: bool,
-    unique: unique::Known,
+    unique: unique::UniqueIndexes,
 }
 
 impl MongoStore {
     pub async fn connect(settings: &MongoSettings) -> Attempt<Self> {
         let database = settings.open().await?;
         let is_sharded = connect::is_router(&connect::hello(&database).await?);
-        Ok(Self { database, is_sharded, unique: unique::Known::default() })
+        Ok(Self { database, is_sharded, unique: unique::UniqueIndexes::default() })
     }
 }
 
@@ -90,7 +90,7 @@ impl Store for MongoStore {
         Ok(self.database.collection::<Document>(collection).estimated_document_count().await.map_err(classify)? as i64)
     }
 
-    async fn evict(&self, session: &[u8]) -> Attempt<()> {
+    async fn kill_session(&self, session: &[u8]) -> Attempt<()> {
         if let Ok(id) = Document::from_reader(session) {
             // An account may kill its own sessions. If a hosted MongoDB forbids that, the transaction expires instead.
             let _ = self.database.client().database("admin").run_command(doc! {"killSessions": [id]}).await;

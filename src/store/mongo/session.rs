@@ -10,8 +10,8 @@ use mongodb::error::Error as DriverError;
 use mongodb::options::{ReadConcern, ReadPreference, SelectionCriteria, WriteConcern};
 use mongodb::{ClientSession, Database};
 
-use super::faults::{classify, in_reply};
-use super::unique::{self, Claims};
+use super::faults::{classify, fault_in_reply};
+use super::unique::{self, ArrayKeys};
 use super::{causality, commands, documents};
 use crate::base::error::{Attempt, Fault};
 use crate::base::value::{Key, field};
@@ -24,9 +24,9 @@ const SLOW: Duration = Duration::from_secs(30);
 pub struct MongoSession {
     database: Database,
     session: ClientSession,
-    watch: Stopwatch,
+    stopwatch: Stopwatch,
     is_sharded: bool,
-    unique: unique::Known,
+    unique: unique::UniqueIndexes,
 }
 
 /// Tells a transaction that is too slow from one that lost a race, or whose process was frozen once.
@@ -39,7 +39,7 @@ struct Stopwatch {
 }
 
 impl Stopwatch {
-    fn judge(&mut self, error: DriverError) -> Fault {
+    fn to_fault(&mut self, error: DriverError) -> Fault {
         let fault = classify(error);
         let is_slow = fault == Fault::Conflict && self.began.is_some_and(|began| began.elapsed() > SLOW);
         if std::mem::replace(&mut self.was_slow, is_slow) && is_slow { Fault::TooLarge } else { fault }
@@ -47,8 +47,8 @@ impl Stopwatch {
 }
 
 impl MongoSession {
-    pub fn new(database: Database, session: ClientSession, is_sharded: bool, unique: unique::Known) -> Self {
-        Self { database, session, watch: Stopwatch::default(), is_sharded, unique }
+    pub fn new(database: Database, session: ClientSession, is_sharded: bool, unique: unique::UniqueIndexes) -> Self {
+        Self { database, session, stopwatch: Stopwatch::default(), is_sharded, unique }
     }
 
     async fn synchronise(&mut self) -> Attempt<()> {
@@ -58,15 +58,15 @@ impl MongoSession {
     async fn read(&mut self, commands: Vec<RawDocumentBuf>, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
         let (mut found, mut bytes) = (Vec::new(), 0);
         for mut command in commands {
-            if self.watch.began.is_none() {
+            if self.stopwatch.began.is_none() {
                 let after = self.is_sharded.then_some(&self.session);
                 command.append(cstr!("readConcern"), causality::read_concern("majority", after));
             }
             let run = self.database.run_raw_cursor_command(command).session(&mut self.session);
-            let mut cursor = run.batch().await.map_err(|error| self.watch.judge(error))?;
+            let mut cursor = run.batch().await.map_err(|error| self.stopwatch.to_fault(error))?;
             let mut batches = cursor.stream(&mut self.session);
             while let Some(batch) = batches.next().await {
-                let batch = documents(&batch.map_err(|error| self.watch.judge(error))?)?;
+                let batch = documents(&batch.map_err(|error| self.stopwatch.to_fault(error))?)?;
                 bytes += batch.iter().map(|document| document.as_bytes().len()).sum::<usize>();
                 if bytes > max_bytes {
                     return Err(Fault::TooLarge);
@@ -81,12 +81,12 @@ impl MongoSession {
     async fn send(&mut self, commands: Vec<RawDocumentBuf>) -> Attempt<usize> {
         let mut matched = 0;
         for mut command in commands {
-            if self.watch.began.is_none() {
+            if self.stopwatch.began.is_none() {
                 command.append(cstr!("writeConcern"), rawdoc! {"w": "majority"});
             }
             let reply = self.database.run_raw_command(command).session(&mut self.session).as_raw().await;
-            let reply = reply.map_err(|error| self.watch.judge(error))?;
-            if let Some(fault) = in_reply(&reply) {
+            let reply = reply.map_err(|error| self.stopwatch.to_fault(error))?;
+            if let Some(fault) = fault_in_reply(&reply) {
                 return Err(fault);
             }
             matched += field(&reply, "n").and_then(RawBsonRef::as_i32).unwrap_or_default() as usize;
@@ -106,13 +106,13 @@ impl Session for MongoSession {
         let start = self.session.start_transaction().read_concern(ReadConcern::snapshot());
         let start = start.selection_criteria(SelectionCriteria::ReadPreference(ReadPreference::Primary));
         start.write_concern(WriteConcern::majority()).await.map_err(classify)?;
-        self.watch.began = Some(Instant::now());
+        self.stopwatch.began = Some(Instant::now());
         Ok(())
     }
 
     async fn commit(&mut self) -> Attempt<()> {
-        let outcome = self.session.commit_transaction().await.map_err(|error| self.watch.judge(error));
-        self.watch = Stopwatch { began: None, was_slow: self.watch.was_slow && outcome.is_err() };
+        let outcome = self.session.commit_transaction().await.map_err(|error| self.stopwatch.to_fault(error));
+        self.stopwatch = Stopwatch { began: None, was_slow: self.stopwatch.was_slow && outcome.is_err() };
         outcome?;
         // The commit succeeded. A failure here must not look like a conflict, or the caller would apply it again.
         self.synchronise()
@@ -121,7 +121,7 @@ impl Session for MongoSession {
     }
 
     async fn abort(&mut self) {
-        if self.watch.began.take().is_some() {
+        if self.stopwatch.began.take().is_some() {
             // If the abort fails, the next owner kills the session or the transaction expires.
             let _ = self.session.abort_transaction().await;
         }
@@ -150,13 +150,13 @@ impl Session for MongoSession {
 
     async fn write(&mut self, collection: &str, mut writes: Writes) -> Attempt<()> {
         let unique = self.unique.lock().get(collection).cloned().unwrap_or_default();
-        let mut claims: Vec<_> = unique.iter().map(Claims::new).collect();
+        let mut array_keys: Vec<_> = unique.iter().map(ArrayKeys::new).collect();
         for document in writes.replace.iter_mut().chain(&mut writes.insert) {
-            claims.iter_mut().for_each(|claims| claims.prepare(document));
+            array_keys.iter_mut().for_each(|array_keys| array_keys.prepare(document));
         }
         self.send(commands::writes(collection, writes)).await?;
-        for claims in claims {
-            claims.check(self, collection).await?;
+        for array_keys in array_keys {
+            array_keys.check(self, collection).await?;
         }
         Ok(())
     }

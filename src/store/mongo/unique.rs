@@ -16,12 +16,12 @@ use crate::base::value::{Key, field, fields, put, replaced};
 use crate::pipeline::indexes::Index;
 use crate::pipeline::paths::{META, STATE};
 use crate::store::entries::Entries;
-use crate::store::{Fields, Query, Session, counts, id};
+use crate::store::{Fields, Query, Session, id, is_indexed};
 
 const FLAG_PREFIX: &str = "nullsIn";
 
 /// The unique indexes that this process has created or found, by collection.
-pub type Known = Arc<Mutex<BTreeMap<String, BTreeSet<Index>>>>;
+pub type UniqueIndexes = Arc<Mutex<BTreeMap<String, BTreeSet<Index>>>>;
 
 /// The name of an index's flag in `_meta`.
 pub fn flag(index: &Index) -> String {
@@ -42,13 +42,13 @@ pub fn without_flags(document: &RawDocument) -> RawDocumentBuf {
 }
 
 /// Collects the keys that documents have through arrays in one unique index, to check them for duplicates.
-pub struct Claims<'a> {
+pub struct ArrayKeys<'a> {
     index: &'a Index,
     paths: Vec<String>,
     keys: BTreeSet<Key>,
 }
 
-impl<'a> Claims<'a> {
+impl<'a> ArrayKeys<'a> {
     pub fn new(index: &'a Index) -> Self {
         Self { index, paths: index.names(), keys: BTreeSet::new() }
     }
@@ -62,9 +62,9 @@ impl<'a> Claims<'a> {
     /// Collects the document's keys. Returns whether the document needs the flag.
     pub fn add(&mut self, document: &RawDocument) -> bool {
         let entries = Entries::of(document, &self.paths);
-        let is_claim = entries.spans_array && counts(document, self.index.live_only);
-        self.keys.extend(entries.keys.into_iter().filter(|_| is_claim));
-        is_claim && entries.mixes_nulls
+        let has_array_keys = entries.spans_array && is_indexed(document, self.index.live_only);
+        self.keys.extend(entries.keys.into_iter().filter(|_| has_array_keys));
+        has_array_keys && entries.mixes_nulls
     }
 
     /// Adds a document that is about to be written, and flags it if need be.
@@ -86,7 +86,7 @@ impl<'a> Claims<'a> {
         let query = Query::by_keys(collection, &self.paths, self.keys.iter().cloned().collect()).fields(self.fields());
         let found = session.find(query, usize::MAX).await?;
         let mut holders = BTreeMap::new();
-        for document in found.iter().filter(|document| counts(document, self.index.live_only)) {
+        for document in found.iter().filter(|document| is_indexed(document, self.index.live_only)) {
             for key in Entries::of(document, &self.paths).keys.into_iter().filter(|key| self.keys.contains(key)) {
                 if holders.insert(key.clone(), id(document)).is_some_and(|other| other != id(document)) {
                     return Err(Fault::Duplicate(Duplicate { paths: self.paths, values: Some(key) }));

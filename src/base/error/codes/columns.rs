@@ -10,14 +10,14 @@ codes! {
     KEY_RETYPED = "5032", Halt, "A key column has changed its type",
         "The same row would have different keys before and after the change, so an update would add a second row and a delete would miss the row.",
         "Add a cast to `types` that makes a row's old and new keys equal, as the message says. The service then reloads the projection.";
-    TYPES_CLASH = "6005", Halt, "A join, comparison or sort cannot work on its columns' types",
+    TYPES_CONFLICT = "6005", Halt, "A join, comparison or sort cannot work on its columns' types",
         "Values of different types are never equal and have no useful order, so the view would be wrong. The message names both sides.",
         "Add the cast that the message names to the projection's `types`, or change the view, and deploy.";
 }
 
 pub(super) mod warnings {
     codes! { "W":
-        NAME_UNSEEN = "5001", Warn, "No row has a column that the pipeline names",
+        COLUMN_UNSEEN = "5001", Warn, "No row has a column that the pipeline names",
             "The pipeline names a column that no record has had, so the column counts as null. It may be misspelt, or not yet added to the table.",
             "Fix the name. The warning clears when a record has the column.";
         COLUMN_STOPPED = "5002", Warn, "A column has stopped arriving",
@@ -29,7 +29,7 @@ pub(super) mod warnings {
         DEFAULT_MISSED = "5004", Warn, "A column was added with a default",
             "ADD COLUMN ... DEFAULT gives every row of the table that value, but sends no records. The projection's older rows lack the column, so it counts as null in them.",
             "Take a snapshot of the table.";
-        TYPES_MAY_CLASH = "6001", Warn, "A key, join, comparison or sort may not work on its columns' types",
+        TYPES_MAY_CONFLICT = "6001", Warn, "A key, join, comparison or sort may not work on its columns' types",
             "Values of different types are never equal, and nor are strings with different padding. Such data can be valid, as in a schemaless source or a JSON column.",
             "If the values are meant to match, add the cast that the message names to the projection's `types`.";
         ORDER_UNSURE = "6002", Warn, "A column's order may not be the source's",

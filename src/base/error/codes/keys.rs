@@ -7,7 +7,7 @@ codes! {
     KEY_SHIFT_UNCLEAR = "5021", Halt, "A change may be about either of two rows",
         "A transaction moved a row onto a key that another row still had. The key's next record lacks the old values that would show which of the two rows it changes.",
         "Make the source send whole old rows: REPLICA IDENTITY FULL on PostgreSQL, or uncompressed updates and deletes in GoldenGate. Supply this record's `before` with `resume --replace-value`.";
-    DELETE_UNCLAIMED = "5022", Doubt, "A delete and its row come from different tables",
+    DELETE_FROM_OTHER_TABLE = "5022", NotUpToDate, "A delete and its row come from different tables",
         "One table deleted a key that it was never seen to have, and the stored row with that key came from another table. The service kept the row, which is wrong if the table was only renamed.",
         "If these really are two tables, run `accept`. If one table was renamed, take a snapshot under the new name.";
     TRUNCATE_UNCLEAR = "5023", Halt, "A truncate cannot tell which rows are its table's",

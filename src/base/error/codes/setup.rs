@@ -34,7 +34,7 @@ codes! {
     SUPERSEDED = "1004", Wait, "Another version of the pipeline took over",
         "A replica with a different pipeline started after this one, as in a rolling update. This replica has stopped writing and left the consumer group.",
         "Nothing to do during a rollout. Otherwise, give every replica the same pipeline.";
-    SERVICE_STOPPED = "1005", Doubt, "The service is not running",
+    SERVICE_STOPPED = "1005", NotUpToDate, "The service is not running",
         "The last replica has stopped, or no replica has confirmed the view's freshness marker for 30 seconds.",
         "Start the service. It continues from its checkpoints.";
     INTERNAL = "7001", Exit, "Internal error",

@@ -16,7 +16,7 @@ codes! {
     INDEX_FAILED = "4005", Exit, "An index cannot be built",
         "MongoDB rejected an index. Either the stored documents violate it, or the collection has too many indexes.",
         "Remove the index from the pipeline, or first fix the data in the source database.";
-    COLLECTION_REPLACED = "4006", Doubt, "A collection was dropped or replaced",
+    COLLECTION_REPLACED = "4006", NotUpToDate, "A collection was dropped or replaced",
         "The collection is no longer the one that the service wrote. The service reloads a projection from its topic, and rebuilds a view.",
         "Nothing to do. To remove a collection permanently, first remove it from the pipeline.";
     INDEX_MISSING = "4007", Warn, "An index was missing",

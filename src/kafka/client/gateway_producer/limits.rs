@@ -12,7 +12,7 @@ use rdkafka::util::cstr_to_owned;
 use rdkafka::{ClientContext, bindings as c};
 
 /// Blocks. A topic is left out if Kafka gives no limit for it, as when the account lacks the DescribeConfigs ACL.
-pub fn ask<C: ClientContext>(client: &Client<C>, topics: &[String], timeout: Duration) -> Vec<(String, usize)> {
+pub fn fetch<C: ClientContext>(client: &Client<C>, topics: &[String], timeout: Duration) -> Vec<(String, usize)> {
     let names: Vec<_> = topics.iter().filter_map(|topic| CString::new(topic.as_str()).ok()).collect();
     let (handle, timeout) = (client.native_ptr(), timeout.as_millis() as c_int);
     // SAFETY: librdkafka copies the names, the resources and the options. Each object is destroyed once, after its last

@@ -12,8 +12,8 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer, PurgeConfig};
 
-use super::shared::{Connection, misconfigured};
-use super::{KafkaSettings, Lingering, TIMEOUT, admin};
+use super::shared::{SharedContext, misconfigured};
+use super::{BackgroundDrop, KafkaSettings, TIMEOUT, admin};
 use crate::base::error::{FORWARDING_BLOCKED, INTERNAL, KAFKA_UNREACHABLE, Result};
 use crate::kafka::Message;
 
@@ -39,27 +39,27 @@ const RULES: [(&str, &str); 10] = [
     ("allow.auto.create.topics", "false"),
 ];
 
-pub struct KafkaSender {
+pub struct GatewayProducer {
     config: ClientConfig,
-    connection: Connection,
-    producer: Mutex<Lingering<FutureProducer<Connection>>>,
+    connection: SharedContext,
+    producer: Mutex<BackgroundDrop<FutureProducer<SharedContext>>>,
 }
 
-impl KafkaSender {
+impl GatewayProducer {
     /// Connects in the background, so an outage does not make this call fail.
     pub fn new(settings: &KafkaSettings) -> Result<Self> {
-        let (config, connection) = (settings.config(&DEFAULTS, &RULES), Connection::new(settings));
+        let (config, connection) = (settings.config(&DEFAULTS, &RULES), SharedContext::new(settings));
         let producer: FutureProducer<_> = config.create_with_context(connection.clone()).map_err(misconfigured)?;
-        Ok(Self { config, connection, producer: Lingering::new(Arc::new(producer)).into() })
+        Ok(Self { config, connection, producer: BackgroundDrop::new(Arc::new(producer)).into() })
     }
 
     /// Replaces the producer after a fatal error, as when an idempotent producer loses track of its sequence numbers.
-    fn producer(&self) -> Result<Arc<FutureProducer<Connection>>> {
+    fn producer(&self) -> Result<Arc<FutureProducer<SharedContext>>> {
         let mut producer = self.producer.lock();
         if producer.client().fatal_error().is_some() {
             let fresh: FutureProducer<_> =
                 self.config.create_with_context(self.connection.clone()).map_err(misconfigured)?;
-            *producer = Lingering::new(Arc::new(fresh));
+            *producer = BackgroundDrop::new(Arc::new(fresh));
         }
         Ok(Arc::clone(&producer))
     }
@@ -98,13 +98,13 @@ impl KafkaSender {
     }
 
     /// For each topic, `Ok` or why it cannot be written to. Fails if Kafka is unreachable or rejects the login.
-    pub async fn look_up(&self, topics: Vec<String>) -> Result<BTreeMap<String, Result<()>>> {
+    pub async fn check_topics(&self, topics: Vec<String>) -> Result<BTreeMap<String, Result<()>>> {
         let producer = self.producer()?;
         let described = tokio::task::spawn_blocking(move || admin::describe(producer.client(), &topics, TIMEOUT));
         let described = described.await.map_err(|error| INTERNAL.error(error))?;
         let described =
             described.map_err(|code| self.connection.fault("describing topics", Some(code)).into_error())?;
-        self.connection.answered()?;
+        self.connection.record_success()?;
         let judge = |(name, topic): (String, std::result::Result<_, Code>)| {
             let verdict = match topic {
                 Ok(_) => Ok(()),
@@ -124,6 +124,8 @@ impl KafkaSender {
     /// Each topic's `max.message.bytes`. A topic is left out if Kafka does not give its limit.
     pub async fn size_limits(&self, topics: Vec<String>) -> Vec<(String, usize)> {
         let Ok(producer) = self.producer() else { return Vec::new() };
-        tokio::task::spawn_blocking(move || limits::ask(producer.client(), &topics, TIMEOUT)).await.unwrap_or_default()
+        tokio::task::spawn_blocking(move || limits::fetch(producer.client(), &topics, TIMEOUT))
+            .await
+            .unwrap_or_default()
     }
 }

@@ -10,7 +10,7 @@ mod tests;
 
 use std::cmp::Ordering::{Greater, Less};
 
-use super::{Fold, Item, Remark};
+use super::{Anomaly, Fold, Item};
 use crate::base::error::{Error, KEY_COLLISION, Result};
 use crate::base::value::{Key, field, fields};
 use crate::decode::{Kind, Operation, Source};
@@ -48,9 +48,9 @@ fn names(version: &Version) -> Option<(i64, i64)> {
 
 impl Fold {
     /// Applies a change to the holder that it is about. On failure, changes nothing but `awaited` and `collision`.
-    pub(super) fn apply_one(&mut self, item: &Item) -> Result<()> {
+    pub(super) fn apply_to_key(&mut self, item: &Item) -> Result<()> {
         let key = &item.change.key;
-        let is_shared = |row: &Row| !row.others.is_empty() || !row.version.is_of_row(&item.version);
+        let is_shared = |row: &Row| !row.others.is_empty() || !row.version.is_same_row(&item.version);
         if !self.rows.get(key).is_some_and(is_shared) {
             return self.apply_to_holder(item);
         }
@@ -69,7 +69,7 @@ impl Fold {
         let version = &item.version;
         if item.is_truncate() {
             let is_emptied =
-                |row: &Row| row.version.is_of_row(version) || self.tables.is_renamed(&row.version, version);
+                |row: &Row| row.version.is_same_row(version) || self.tables.is_renamed(&row.version, version);
             let places = Vec::from_iter((0..holders.len()).filter(|place| is_emptied(&holders[*place])));
             if places.is_empty() {
                 return self.apply_at(holders, holders.len(), item);
@@ -82,11 +82,11 @@ impl Fold {
                 && row.version.offset > version.offset
         };
         let is_forgotten = own.is_none() && holders.len() > MAX_OTHERS && holders.iter().any(is_passed);
-        if is_forgotten || holders.iter().any(|marker| self.is_echo(item, marker)) {
+        if is_forgotten || holders.iter().any(|marker| self.is_tombstone_of(item, marker)) {
             self.stale += 1;
             return Ok(false);
         }
-        if let Some(place) = holders.iter().position(|heir| self.is_bequeathed(item, heir)) {
+        if let Some(place) = holders.iter().position(|heir| self.predates_rename(item, heir)) {
             self.note_rename(item, version, &holders[place].version);
             self.stale += 1;
             return Ok(false);
@@ -106,7 +106,7 @@ impl Fold {
         let had_values = self.apply_at(holders, place, item)?;
         match holders.get(place).map(Row::is_live) {
             Some(true) => {
-                self.succeed(holders, place);
+                self.replace_renamed(holders, place);
                 self.scratch.contested.insert(item.change.key.clone(), item.clone());
                 if !was_live {
                     self.note_overlap(holders, item);
@@ -132,13 +132,13 @@ impl Fold {
             let is_near = row.version.partition == version.partition;
             (is_exact && version.source.table.is_some(), is_near, row.is_live() && is_delete, -row.version.offset)
         };
-        let own = holders.iter().enumerate().filter(|(_, row)| row.version.is_of_row(version));
+        let own = holders.iter().enumerate().filter(|(_, row)| row.version.is_same_row(version));
         own.max_by_key(|(_, row)| fit(row)).map(|(place, _)| place)
     }
 
     /// Applies the change to the holder at `place`, or to a new holder if `place` is past the end.
     fn apply_at(&mut self, holders: &mut Vec<Row>, place: usize, item: &Item) -> Result<bool> {
-        let has_values = |row: &Row| row.is_live() || row.remains.is_some();
+        let has_values = |row: &Row| row.is_live() || row.soft_deleted.is_some();
         let (key, before) = (&item.change.key, (place < holders.len()).then(|| holders.remove(place)));
         let had_values = before.as_ref().is_some_and(has_values);
         self.rows.extend(before.map(|row| (key.clone(), row)));
@@ -157,7 +157,7 @@ impl Fold {
         let later =
             |a: usize, b: usize| if self.order.is_before(&holders[a].version, &holders[b].version) { b } else { a };
         let place = (places().filter(|place| holders[*place].is_live()).reduce(later))
-            .or_else(|| places().find(|place| !has_changed && holders[*place].version.is_of_row(shown)))
+            .or_else(|| places().find(|place| !has_changed && holders[*place].version.is_same_row(shown)))
             .or_else(|| places().filter(|place| holders[*place].birth != Birth::Unseen).reduce(later));
         let mut row = holders.remove(place.or(holders.len().checked_sub(1))?);
         let mut surplus = holders.len().saturating_sub(MAX_OTHERS);
@@ -168,12 +168,12 @@ impl Fold {
 
     /// Whether the item is the tombstone that Debezium sends after the delete that left this marker. Only after a gap
     /// in the offsets can the tombstone stand for another delete, which compaction has removed.
-    pub(super) fn is_echo(&self, item: &Item, marker: &Row) -> bool {
+    pub(super) fn is_tombstone_of(&self, item: &Item, marker: &Row) -> bool {
         let (own, delete) = (&item.version, &marker.version);
-        self.has_echoes
+        self.sends_tombstones
             && item.is_tombstone()
             && !marker.is_live()
-            && delete.is_of_row(own)
+            && delete.is_same_row(own)
             && (delete.epoch, delete.partition) == (own.epoch, own.partition)
             && delete.offset < own.offset
             && (delete.offset + 1 == own.offset
@@ -202,8 +202,8 @@ impl Fold {
             own.topic() == former.topic() || before.columns.is_none() || is_alike(&before, old)
         };
         old.is_live()
-            && former.is_of_key(own)
-            && !former.is_of_row(own)
+            && former.is_same_record_key(own)
+            && !former.is_same_row(own)
             && self.order.compare(own, former).is_none_or(|age| age == Greater)
             && is_continued()
             && was_alike()
@@ -211,7 +211,7 @@ impl Fold {
 
     /// Like `inherits`, with the records read in the other order: the change is from before its table was renamed to
     /// that of `heir`.
-    fn is_bequeathed(&self, item: &Item, heir: &Row) -> bool {
+    fn predates_rename(&self, item: &Item, heir: &Row) -> bool {
         let (own, new) = (&item.version, &heir.version);
         let is_continued = || match heir.birth {
             Birth::Created => false,
@@ -219,8 +219,8 @@ impl Fold {
             Birth::Unseen => self.tables.is_renamed(own, new),
         };
         item.change.kind != Kind::Delete
-            && new.is_of_key(own)
-            && !new.is_of_row(own)
+            && new.is_same_record_key(own)
+            && !new.is_same_row(own)
             && self.order.is_before(own, new)
             && is_continued()
     }
@@ -231,12 +231,12 @@ impl Fold {
             old.partition == new.partition || old.topic() != new.topic() || old.source.shard != new.source.shard;
         if let Some((old, new)) = old.source.table.zip(new.source.table).filter(|(old, new)| is_sure && old != new) {
             self.tables.note_rename(old, new);
-            self.remark(item, Remark::Renamed { old, new });
+            self.anomaly(item, Anomaly::Renamed { old, new });
         }
     }
 
     /// Lets a snapshot row replace a live row that was stored under its table's former name. Either may be at `place`.
-    fn succeed(&self, holders: &mut [Row], place: usize) {
+    fn replace_renamed(&self, holders: &mut [Row], place: usize) {
         let succeeds = |new: &Row, old: &Row| {
             let (own, former) = (&new.version, &old.version);
             let (connector, table) =
@@ -248,7 +248,7 @@ impl Fold {
                 && (connector || table)
                 && !self.tables.overlap(former.source.table, own.source.table);
             own.source.snapshot.is_some()
-                && own.is_of_key(former)
+                && own.is_same_record_key(former)
                 && !self.order.is_before(own, former)
                 && !is_one_snapshot
                 && (may_be_one_table || is_alike(new, old))
@@ -282,12 +282,12 @@ impl Fold {
     fn end_overlap(&mut self, item: &Item) -> Result<()> {
         let Some(collision) = self.scratch.overlaps.get(&item.change.key) else { return Ok(()) };
         let ([old, new], own) = (&collision.rows, &item.version);
-        let is_one_key = old.is_of_key(new) && old.source.shard == new.source.shard;
-        let is_move = old.is_of_row(own) && (is_one_key || in_one_transaction(&own.source, &new.source));
+        let is_one_key = old.is_same_record_key(new) && old.source.shard == new.source.shard;
+        let is_move = old.is_same_row(own) && (is_one_key || in_one_transaction(&own.source, &new.source));
         // A connector's crash may have lost the first row's delete, which then comes after later changes.
         let is_late = |(key, delete): &(Key, Version)| {
             *key == item.change.key
-                && delete.is_of_row(old)
+                && delete.is_same_row(old)
                 && by_source(&delete.source, &old.source) == Some(Greater)
                 && by_source(&delete.source, &own.source) == Some(Less)
         };
@@ -312,10 +312,10 @@ impl Fold {
             let is_later = |other: &&Row| {
                 self.order.is_before(&own, &other.version) && !in_one_transaction(&own.source, &other.version.source)
             };
-            let is_unclaimed = |other: &Row| other.birth == Birth::Unseen && other.version.is_of_key(&own);
+            let is_unclaimed = |other: &Row| other.birth == Birth::Unseen && other.version.is_same_record_key(&own);
             let is_unread = |other: &&Row| {
-                let is_passed = self.looked_until.is_some_and(|until| until > other.version.time);
-                !self.has_looked && (is_unclaimed(other) || other.version.partition != own.partition && !is_passed)
+                let is_passed = self.read_ahead_until.is_some_and(|until| until > other.version.time);
+                !self.read_ahead_done && (is_unclaimed(other) || other.version.partition != own.partition && !is_passed)
             };
             let later = row.others.iter().filter(is_later).find(is_unread);
             if let Some(other) = row.others.iter().find(|other| other.is_live()).or(later) {
@@ -323,7 +323,7 @@ impl Fold {
                 return Err(self.collide(Collision { rows, extra: item.change.extra }));
             }
             if row.others.iter().filter(is_later).any(is_unclaimed) {
-                self.remark(&item, Remark::Unclaimed);
+                self.anomaly(&item, Anomaly::Unclaimed);
             }
         }
         Ok(())

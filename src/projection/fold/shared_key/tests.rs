@@ -35,7 +35,7 @@ fn with(mut item: Item, change: impl Fn(&mut Source)) -> Item {
 }
 
 fn fold() -> Fold {
-    Fold { is_spread: true, has_looked: true, ..Fold::default() }
+    Fold { has_several_topics: true, read_ahead_done: true, ..Fold::default() }
 }
 
 fn text(fold: &Fold) -> Option<&str> {

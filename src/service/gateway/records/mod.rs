@@ -23,9 +23,9 @@ const MAX_RECORDS: usize = 10_000;
 
 /// The clock for arrival times. Unlike the system clock it never goes backwards, so a later request is never older.
 #[derive(Default)]
-pub struct Arrivals(AtomicI64);
+pub struct ArrivalClock(AtomicI64);
 
-impl Arrivals {
+impl ArrivalClock {
     /// In microseconds since 1970.
     pub fn now(&self) -> i64 {
         let now = Timestamp::now().as_microsecond();
@@ -75,8 +75,8 @@ pub async fn read(
         let text = text.map_err(|error| refuse(POST_MALFORMED.error(format_args!("not valid JSON: {error}"))))?;
         let entry = unpack(text.get(), arrival).map_err(refuse)?;
         let change = change_of(&mut decoder, projection, &entry).await.map_err(refuse)?;
-        foresee(projection, &change, &mut deleted).map_err(|why| refuse(POST_RECORD_UNUSABLE.error(why)))?;
-        let entry = respell(&mut decoder, projection, entry, &change.key).await.map_err(refuse)?;
+        check_for_halt(projection, &change, &mut deleted).map_err(|why| refuse(POST_RECORD_UNUSABLE.error(why)))?;
+        let entry = normalise_key(&mut decoder, projection, entry, &change.key).await.map_err(refuse)?;
         if entry.size() > size_limit {
             let why = format!("the record takes {} bytes, and its topic's limit is {size_limit}", entry.size());
             return Err(refuse(POST_RECORD_TOO_LARGE.error(why)));
@@ -113,7 +113,7 @@ fn unpack(text: &str, arrival: i64) -> Result<Entry> {
 
 /// Rejects a change that decodes but would halt the topic later, where that shows without the stored row. `deleted`
 /// holds the keys that this request has deleted so far and not written again.
-fn foresee(projection: &Projection, change: &Change, deleted: &mut BTreeSet<Key>) -> Result<(), String> {
+fn check_for_halt(projection: &Projection, change: &Change, deleted: &mut BTreeSet<Key>) -> Result<(), String> {
     let Kind::Upsert { columns, unchanged } = &change.kind else {
         deleted.insert(change.key.clone());
         return Ok(());
@@ -147,10 +147,10 @@ fn foresee(projection: &Projection, change: &Change, deleted: &mut BTreeSet<Key>
 }
 
 /// Normalises the entry's key. A changed key is decoded again, to check that it still identifies the same row.
-async fn respell(decoder: &mut Decoder, projection: &Projection, mut entry: Entry, row: &Key) -> Result<Entry> {
+async fn normalise_key(decoder: &mut Decoder, projection: &Projection, mut entry: Entry, row: &Key) -> Result<Entry> {
     let posted = std::mem::take(&mut entry.key);
     let spellings = key::canonical(&projection.key, row).into_iter();
-    for spelling in spellings.chain(std::iter::once_with(|| key::tidied(&posted)).flatten()) {
+    for spelling in spellings.chain(std::iter::once_with(|| key::compact_json(&posted)).flatten()) {
         entry.key = spelling;
         if entry.key == posted || change_of(decoder, projection, &entry).await.is_ok_and(|same| same.key == *row) {
             return Ok(entry);

@@ -68,7 +68,7 @@ pub struct State {
     /// The disk error, if any, that keeps the spool from accepting records.
     pub failure: Option<Error>,
     /// When the writer thread last published this state, for the liveness probe.
-    pub turned: Instant,
+    pub last_progress: Instant,
 }
 
 impl State {

@@ -49,7 +49,7 @@ impl Writer {
         directory.release_reserve();
         let records = Records::open(&directory, 0).map_err(|error| unusable(&directory.records(), error))?;
         let (state, published) =
-            watch::channel(State { backlogs: [].into(), file_bytes: 0, failure: None, turned: Instant::now() });
+            watch::channel(State { backlogs: [].into(), file_bytes: 0, failure: None, last_progress: Instant::now() });
         let mut writer = Self { records: Some(records), next: 0, failure: None, directory, max_bytes, state };
         writer.make_reserve();
         writer.publish();
@@ -58,9 +58,9 @@ impl Writer {
     }
 
     pub fn run(mut self, inbox: &Receiver<Command>) {
-        let (mut upkept, mut closing) = (Instant::now(), false);
+        let (mut last_upkeep, mut closing) = (Instant::now(), false);
         while !closing {
-            let first = match inbox.recv_timeout(UPKEEP_EVERY.saturating_sub(upkept.elapsed())) {
+            let first = match inbox.recv_timeout(UPKEEP_EVERY.saturating_sub(last_upkeep.elapsed())) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
@@ -87,10 +87,10 @@ impl Writer {
                 self.publish();
                 changes.into_iter().for_each(|(_, reply)| drop(reply.send(outcome.clone())));
             }
-            if closing || upkept.elapsed() >= UPKEEP_EVERY {
+            if closing || last_upkeep.elapsed() >= UPKEEP_EVERY {
                 self.upkeep();
                 self.publish();
-                upkept = Instant::now();
+                last_upkeep = Instant::now();
             }
         }
     }
@@ -168,7 +168,7 @@ impl Writer {
             if let Some(records) = &self.records {
                 state.backlogs.clone_from(&records.backlogs);
             }
-            (state.file_bytes, state.failure, state.turned) = (file_bytes, self.failure.clone(), Instant::now());
+            (state.file_bytes, state.failure, state.last_progress) = (file_bytes, self.failure.clone(), Instant::now());
         });
     }
 }
