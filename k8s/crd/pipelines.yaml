@@ -46,10 +46,14 @@ spec:
         description: Kafka topics kept as MongoDB collections, and the nested views joined from them.
         properties:
           spec:
-            description: Which topics to keep as projections, and which views to join from them.
+            description: >-
+              The Kafka topics to store as projections, and the views to build from those
+              projections.
             properties:
               projections:
-                description: Each projection keeps the latest state of one topic's rows in one collection.
+                description: >-
+                  A projection is a MongoDB collection with the latest state of each row of a
+                  topic.
                 items:
                   oneOf:
                   - required:
@@ -64,33 +68,33 @@ spec:
                         items:
                           type: string
                         type: array
-                      description: "Renamed columns, as column: [former names]. A value under a former name is stored under the present one."
+                      description: "Renamed columns, as column: [former names]. A value with a former name is stored under the current name."
                       type: object
                     allowMissingTopic:
                       description: >-
-                        Count the table as empty while its topic does not exist. Debezium creates no
+                        Treat the table as empty while its topic does not exist. Debezium creates no
                         topic for an empty table.
                       type: boolean
                     columns:
-                      description: "The only columns to store, the key's among them. Omitted: all of them."
+                      description: "The columns to store, which must include the key. Default: all columns."
                       items:
                         type: string
                       nullable: true
                       type: array
                     deletes:
-                      description: "What is left of a deleted row: only its key (hard), or its last columns too (soft)."
+                      description: "What a deleted row keeps: only its key (hard, the default), or also its last column values (soft)."
                       enum:
                       - hard
                       - soft
                       type: string
                     encoding:
-                      description: How values are written. Avro needs a schema registry.
+                      description: "The encoding of the records' values. Avro needs a schema registry. Default: json."
                       enum:
                       - json
                       - avro
                       type: string
                     eventTime:
-                      description: "With orderBy: eventTime, where that time is. Omitted: in the header that the gateway adds."
+                      description: "Where orderBy: eventTime finds the time. Default: the viewkeeper.eventTime header, which the gateway adds."
                       nullable: true
                       properties:
                         column:
@@ -98,7 +102,7 @@ spec:
                           nullable: true
                           type: string
                         source:
-                          description: "What the connector says of the change: when it was made, or its position in the source's log."
+                          description: "Use the connector's metadata: the time of the change (timestamp), or its place in the database's log (position)."
                           enum:
                           - timestamp
                           - position
@@ -107,7 +111,7 @@ spec:
                           type: string
                       type: object
                     format:
-                      description: The shape of the topic's records.
+                      description: "The format of the topic's records. Default: debezium."
                       enum:
                       - debezium
                       - debezium-flat
@@ -116,11 +120,13 @@ spec:
                       - db2
                       type: string
                     indexes:
-                      description: Indexes for your own queries. Those that joins need are made without asking.
+                      description: >-
+                        Indexes for your own queries. The service creates the indexes that joins need
+                        automatically.
                       items:
                         properties:
                           columns:
-                            description: The columns, in order. "-column" descends.
+                            description: The columns to index, in order. A leading "-" means descending.
                             items:
                               type: string
                             type: array
@@ -132,12 +138,14 @@ spec:
                         type: object
                       type: array
                     key:
-                      description: The columns that identify a row. They cannot be changed later.
+                      description: >-
+                        The columns that identify a row. To change the key later, give the projection a
+                        new name.
                       items:
                         type: string
                       type: array
                     keyEncoding:
-                      description: "How keys are written. Omitted: like the values."
+                      description: "The encoding of the records' keys. Default: the same as encoding."
                       enum:
                       - json
                       - avro
@@ -148,39 +156,41 @@ spec:
                       description: The name of the projection and of its collection.
                       type: string
                     onEnvelope:
-                      description: "What to do with a record that is another tool's change event: halt, or store it as a row."
+                      description: "What to do with a record that is another tool's change event: halt (the default), or store it as a row."
                       enum:
                       - halt
                       - store
                       type: string
                     onTruncate:
-                      description: "What a truncate does: halt the topic, or remove the rows older than it."
+                      description: "What a truncate does: halt the topic (the default), or apply it, which removes the table's older rows."
                       enum:
                       - halt
                       - apply
                       type: string
                     orderBy:
-                      description: "Which of a key's records wins: the last in the log (offset), or the one with the latest eventTime."
+                      description: "Which record wins for a key: the last in Kafka (offset, the default), or the one with the latest eventTime."
                       enum:
                       - offset
                       - eventTime
                       type: string
                     publish:
-                      description: Send a pr-update event for each change of a row.
+                      description: Publish a pr-update event to Kafka for each change of a row.
                       nullable: true
                       properties:
                         keysOnly:
-                          description: Leave out "before" and "after", so that an event only says what changed.
+                          description: >-
+                            Omit "before" and "after", so that an event says only which row or document
+                            changed.
                           type: boolean
                         source:
-                          description: "The events' \"source\". Omitted: the pipeline's name."
+                          description: "The value of the \"source\" field in each event. Default: the pipeline's name."
                           nullable: true
                           type: string
                         topic:
-                          description: The Kafka topic for the events. It must exist.
+                          description: The Kafka topic for the events. The topic must already exist.
                           type: string
                         version:
-                          description: Which of Fast Data's two shapes the events have.
+                          description: "The version of Fast Data's event format. Default: v1.0.0."
                           enum:
                           - v1.0.0
                           - v2.0.0
@@ -189,31 +199,33 @@ spec:
                       - topic
                       type: object
                     source:
-                      description: Which of the sources writes the topic. It may be omitted when there is only one.
+                      description: >-
+                        The name of the source that writes the topic. Required if the pipeline has
+                        several sources.
                       nullable: true
                       type: string
                     topic:
-                      description: The Kafka topic to read. Give one of topic, topics and topicPattern.
+                      description: The Kafka topic to read. Set exactly one of topic, topics and topicPattern.
                       type: string
                     topicPattern:
                       description: >-
-                        A regular expression for the whole names of such topics. New ones are picked up
+                        A regular expression that matches whole topic names. New topics are picked up
                         while the service runs.
                       nullable: true
                       type: string
                     topics:
                       description: >-
-                        Several topics that feed this projection, as the partitions of a table or its
-                        shards do.
+                        Several topics that feed this projection, such as one for each partition or
+                        shard of a table.
                       items:
                         type: string
                       type: array
                     types:
                       additionalProperties:
                         pattern: >-
-                          ^(string|char|int|long|double|decimal|bool|date|timestamp|json|binary|bits|decimal\(-?[0-9]{1,4}\)|(timestamp|time)\((s|ms|us|ns)\))( or null)?$
+                          ^(string|char|int|long|double|decimal|bool|date|timestamp|json|binary|bits|decimal\([-+]?[0-9]{1,5}\)|(timestamp|time)\((s|ms|us|ns)\))( or null)?$
                         type: string
-                      description: "Casts, as column: type. Records that carry a schema need none."
+                      description: "Casts, as column: type, such as total: decimal(2). Records that carry a schema need no casts."
                       type: object
                     unavailableValuePlaceholder:
                       description: The connector's unavailable.value.placeholder, if it is not Debezium's default.
@@ -221,8 +233,8 @@ spec:
                       type: string
                     updates:
                       description: >-
-                        Whether an update carries the whole row, or a column that it leaves out keeps
-                        its value (partial).
+                        With whole (the default), an update has the whole row. With partial, an omitted
+                        column keeps its value.
                       enum:
                       - whole
                       - partial
@@ -234,115 +246,121 @@ spec:
                 type: array
               sources:
                 description: >-
-                  The connectors that write the topics. While one is silent, its views are not up
-                  to date.
+                  The connectors that write the topics. While a connector's heartbeats are
+                  missing, its views are not up to date.
                 items:
                   properties:
                     heartbeatTopic:
-                      description: "The topic of the connector's heartbeats, such as __debezium-heartbeat.shop. Omitted: nothing watches it."
+                      description: >-
+                        The connector's heartbeat topic, such as __debezium-heartbeat.shop. If omitted,
+                        the connector is not monitored.
                       nullable: true
                       type: string
                     maxSilenceSeconds:
-                      description: "How long that topic may go without a record. Omitted: 60."
+                      description: "How long the heartbeat topic may go without a record before the views are not up to date. Default: 60."
                       format: uint32
                       minimum: 0.0
                       nullable: true
                       type: integer
                     name:
-                      description: What a projection's source calls it.
+                      description: The name that projections give in their source field.
                       type: string
                   required:
                   - name
                   type: object
                 type: array
               views:
-                description: Each view keeps one nested document for each row of a projection.
+                description: >-
+                  A view is a MongoDB collection with one nested document for each row of its
+                  root projection.
                 items:
                   properties:
                     computed:
                       additionalProperties:
                         type: string
-                      description: "Further fields, as name: CEL expression. It sees the row's columns, and this level's embeds and aggregates."
+                      description: "Computed fields, as name: CEL expression. An expression can read this level's columns, embeds and aggregates."
                       type: object
                     constants:
                       additionalProperties:
                         nullable: true
                         x-kubernetes-preserve-unknown-fields: true
-                      description: "Further fields, as name: value."
+                      description: "Fields with a fixed value, as name: value."
                       type: object
                     embed:
-                      description: The rows to nest, as a flat list with dotted paths.
+                      description: "The rows of other projections to nest in each document. The list is flat: the dots in \"as\" give the nesting."
                       items:
                         properties:
                           aggregates:
                             additionalProperties:
                               type: string
-                            description: "For a many: fields of the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD)."
+                            description: "With many: fields to add to the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD)."
                             type: object
                           as:
                             description: >-
-                              Where the rows go. "invoices.lines" is the field "lines" of each element of the
+                              Where the rows go. "invoices.lines" is the field "lines" in each row of the
                               embed "invoices".
                             type: string
                           computed:
                             additionalProperties:
                               type: string
-                            description: "Further fields, as name: CEL expression. It sees the row's columns, and this level's embeds and aggregates."
+                            description: "Computed fields, as name: CEL expression. An expression can read this level's columns, embeds and aggregates."
                             type: object
                           constants:
                             additionalProperties:
                               nullable: true
                               x-kubernetes-preserve-unknown-fields: true
-                            description: "Further fields, as name: value."
+                            description: "Fields with a fixed value, as name: value."
                             type: object
                           fields:
-                            description: "The columns to keep. Omitted: all of them."
+                            description: "The columns to show. Default: all columns."
                             items:
                               type: string
                             nullable: true
                             type: array
                           flatten:
-                            description: "For a one: put its fields in the parent itself."
+                            description: "With one: put the row's fields directly in the parent, instead of in a nested object."
                             type: boolean
                           hidden:
                             description: >-
-                              Leave the embed out of the document. Aggregates and computed fields still see
-                              it.
+                              Leave the embed out of the document. Aggregates and computed fields can still
+                              read it.
                             type: boolean
                           includeDeleted:
-                            description: "Match deleted rows too, as they last were. The projection needs deletes: soft."
+                            description: "Also embed deleted rows, with their last values. The projection must have deletes: soft."
                             type: boolean
                           into:
-                            description: "The embed's name in its parent, which may be nested, such as \"address.country\". Omitted: the last part of \"as\"."
+                            description: "The embed's field name in its parent. Dots nest it, as in \"address.country\". Default: the last part of \"as\"."
                             nullable: true
                             type: string
                           limit:
-                            description: "For a many: keep only the first so many rows, by sort."
+                            description: "With many: the most rows to embed. The first rows in sort order are kept."
                             format: uint32
                             minimum: 0.0
                             nullable: true
                             type: integer
                           many:
-                            description: "The projection to take all matching rows from: an array."
+                            description: A projection. Embeds all its matching rows as an array. Set either one or many.
                             nullable: true
                             type: string
                           match:
                             additionalProperties:
                               type: string
-                            description: "The join, as embedded row's column: parent's column. Null matches nothing."
+                            description: "The join, as embedded row's column: parent's column. All pairs must be equal, and null matches nothing."
                             type: object
                           one:
-                            description: "The projection to take one row from: an object, or null when nothing matches."
+                            description: >-
+                              A projection. Embeds its first matching row as an object, or null if no row
+                              matches. Set either one or many.
                             nullable: true
                             type: string
                           rename:
                             additionalProperties:
                               type: string
-                            description: "Output names for columns, as column: name. A name with dots, such as \"address.city\", is nested."
+                            description: "Output names for columns, as column: name. Dots nest the field, as in city: address.city."
                             type: object
                           sort:
                             description: >-
-                              The columns to order by. "-column" descends, "column nulls last" moves the
+                              The columns to sort by. "-column" sorts descending, "column nulls last" moves
                               nulls, and the key breaks ties.
                             items:
                               type: string
@@ -353,8 +371,8 @@ spec:
                             type: string
                           where:
                             description: >-
-                              A CEL expression over the row's columns and, as parent.NAME, its parent's. Rows
-                              for which it is false are left out.
+                              A CEL expression that must be true for a row to be embedded. It can read the
+                              row's columns and parent.COLUMN.
                             nullable: true
                             type: string
                         required:
@@ -363,20 +381,20 @@ spec:
                         type: object
                       type: array
                     fields:
-                      description: "The root's columns to keep. Omitted: all of them."
+                      description: "The root's columns to show. Default: all columns."
                       items:
                         type: string
                       nullable: true
                       type: array
                     from:
-                      description: "The projection whose rows are the roots: one document each."
+                      description: The root projection. The view has one document for each of its rows.
                       type: string
                     indexes:
                       description: Indexes for your own queries.
                       items:
                         properties:
                           fields:
-                            description: Dotted paths in the document, in order. "-path" descends.
+                            description: The dotted paths to index, in order. A leading "-" means descending.
                             items:
                               type: string
                             type: array
@@ -393,21 +411,23 @@ spec:
                       description: The name of the view and of its collection.
                       type: string
                     publish:
-                      description: Send an sv-update event for each change of a document.
+                      description: Publish an sv-update event to Kafka for each change of a document.
                       nullable: true
                       properties:
                         keysOnly:
-                          description: Leave out "before" and "after", so that an event only says what changed.
+                          description: >-
+                            Omit "before" and "after", so that an event says only which row or document
+                            changed.
                           type: boolean
                         source:
-                          description: "The events' \"source\". Omitted: the pipeline's name."
+                          description: "The value of the \"source\" field in each event. Default: the pipeline's name."
                           nullable: true
                           type: string
                         topic:
-                          description: The Kafka topic for the events. It must exist.
+                          description: The Kafka topic for the events. The topic must already exist.
                           type: string
                         version:
-                          description: Which of Fast Data's two shapes the events have.
+                          description: "The version of Fast Data's event format. Default: v1.0.0."
                           enum:
                           - v1.0.0
                           - v2.0.0
@@ -418,15 +438,15 @@ spec:
                     rename:
                       additionalProperties:
                         type: string
-                      description: "Output names for columns, as column: name. A name with dots, such as \"address.city\", is nested."
+                      description: "Output names for columns, as column: name. Dots nest the field, as in city: address.city."
                       type: object
                     timestamps:
-                      description: "Give each document createdAt and updatedAt: when it was first written, and last changed."
+                      description: "Add createdAt and updatedAt to each document: when it was first written, and when it last changed."
                       type: boolean
                     where:
                       description: >-
-                        A CEL expression over the row's columns. Rows for which it is false are left
-                        out.
+                        A CEL expression over the root row's columns. Only rows for which it is true
+                        get a document.
                       nullable: true
                       type: string
                   required:
@@ -438,13 +458,13 @@ spec:
             - projections
             type: object
           status:
-            description: What the pipeline is doing, as one of its replicas last reported it.
+            description: The state of the pipeline, as one of its replicas last reported it.
             nullable: true
             properties:
               applied:
                 description: >-
-                  The last spec that ran. A pod that starts while the resource's spec is refused
-                  runs this one.
+                  The last spec that ran. If the current spec is rejected, a new pod runs this
+                  one.
                 nullable: true
                 properties:
                   generation:
@@ -460,8 +480,8 @@ spec:
                 type: object
               conditions:
                 description: >-
-                  Ready, SpecApplied, Halted and ViewsUpToDate. Where an error is the cause, the
-                  reason is its code.
+                  Ready, SpecApplied, Halted and ViewsUpToDate. If an error is the cause, the
+                  reason is its error code.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -509,7 +529,7 @@ spec:
                   type: object
                 type: array
               lag:
-                description: Records not yet applied, in all topics.
+                description: The number of records not yet applied, across all topics.
                 format: int64
                 nullable: true
                 type: integer
@@ -519,7 +539,7 @@ spec:
                 nullable: true
                 type: integer
               stalenessSeconds:
-                description: The staleness of the stalest view.
+                description: How far behind the stalest view is, in seconds.
                 format: int64
                 nullable: true
                 type: integer
@@ -532,18 +552,18 @@ spec:
                       nullable: true
                       properties:
                         code:
-                          description: The error's code, for `viewkeeper explain`.
+                          description: The error code, which `viewkeeper explain` describes.
                           type: string
                         message:
                           description: What went wrong.
                           type: string
                         offset:
-                          description: The first offset that is not applied.
+                          description: The first offset that has not been applied.
                           format: int64
                           nullable: true
                           type: integer
                         partition:
-                          description: The partition that cannot go on.
+                          description: The halted partition.
                           format: int32
                           type: integer
                       required:
@@ -552,7 +572,7 @@ spec:
                       - partition
                       type: object
                     lag:
-                      description: Records not yet applied. Absent until Kafka has answered.
+                      description: The number of records not yet applied. Absent until Kafka has answered.
                       format: int64
                       nullable: true
                       type: integer
@@ -561,21 +581,21 @@ spec:
                       nullable: true
                       properties:
                         action:
-                          description: One of skip, replace, rewind, new-epoch, prune, reload and accept.
+                          description: One of skip, replace, rewind, new-epoch, prune, reload or accept.
                           type: string
                         from:
-                          description: The offset before.
+                          description: The offset before the action.
                           format: int64
                           type: integer
                         id:
-                          description: The entry's _id.
+                          description: The audit entry's _id.
                           type: string
                         partition:
                           description: The partition whose offset moved.
                           format: int32
                           type: integer
                         to:
-                          description: The offset after.
+                          description: The offset after the action.
                           format: int64
                           type: integer
                       required:
@@ -588,7 +608,7 @@ spec:
                     state:
                       description: >-
                         One of running, waiting (the topic does not exist yet), paused (by an operator)
-                        and halted.
+                        or halted.
                       type: string
                     topic:
                       description: The topic's name.
@@ -604,15 +624,15 @@ spec:
                 nullable: true
                 type: string
               views:
-                description: The views.
+                description: The state of each view.
                 items:
                   properties:
                     reason:
-                      description: Why it is not up to date.
+                      description: Why the view is not up to date.
                       nullable: true
                       type: string
                     stalenessSeconds:
-                      description: How far behind the view is; 0 while it is up to date.
+                      description: How far behind the view is, in seconds; 0 while it is up to date.
                       format: int64
                       type: integer
                     upToDate:
@@ -632,10 +652,10 @@ spec:
                 items:
                   properties:
                     code:
-                      description: Such as FD_RTVU_W5001. "viewkeeper explain" knows it.
+                      description: The warning code, such as FD_RTVU_W5001, which `viewkeeper explain` describes.
                       type: string
                     message:
-                      description: It names the projection and the column.
+                      description: What is probably wrong, with the projection and the column.
                       type: string
                   required:
                   - code

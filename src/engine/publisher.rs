@@ -16,7 +16,7 @@ use crate::base::telemetry::{self, metrics};
 use crate::kafka::EventProducer;
 use crate::projection::stage::Context;
 use crate::store::formats::outbox::{self, Lease};
-use crate::store::{Session, finish};
+use crate::store::{Session, transaction};
 
 const POLL: Duration = Duration::from_millis(50);
 const WATCH: Duration = Duration::from_millis(500);
@@ -117,9 +117,7 @@ impl Sender {
         // Read in a transaction: a scan without a snapshot could miss an earlier event and find a later one.
         let mut limit = MAX_EVENT_BATCHES;
         let event_batches = loop {
-            session.begin().await?;
-            let found = outbox::oldest(session, context.name(), limit, MAX_BYTES).await;
-            match finish(session, found).await {
+            match transaction!(session, outbox::oldest(session, context.name(), limit, MAX_BYTES)) {
                 Err(Fault::TooLarge) if limit > 1 => limit = 1,
                 found => break found?,
             }
@@ -145,12 +143,9 @@ impl Sender {
         });
         self.event_producer.as_mut().ok_or(Fault::Fenced)?.send(events.collect()).await?;
 
-        session.begin().await?;
-        let body = async {
+        transaction!(session, async {
             self.renew(session).await?;
             outbox::remove(session, ids).await
-        };
-        let body = body.await;
-        finish(session, body).await
+        })
     }
 }

@@ -127,7 +127,7 @@ impl JsonSchema for Cast {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         let bare = BARE.map(|(name, _)| name).join("|");
-        let pattern = format!(r"^({bare}|decimal\(-?[0-9]{{1,4}}\)|(timestamp|time)\((s|ms|us|ns)\))( or null)?$");
+        let pattern = format!(r"^({bare}|decimal\([-+]?[0-9]{{1,5}}\)|(timestamp|time)\((s|ms|us|ns)\))( or null)?$");
         json_schema!({"type": "string", "pattern": pattern})
     }
 }

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::pipeline::paths;
 use crate::pipeline::spec::direction;
-use crate::pipeline::{Pipeline, Place};
+use crate::pipeline::{Pipeline, Place, paths};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Index {

@@ -20,7 +20,7 @@ use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::tables::{Tables, Truncate, Truncates};
 use crate::store::retry::retry_on_conflict;
-use crate::store::{self, Session, finish};
+use crate::store::{self, Session, transaction};
 
 impl Ingest {
     pub(super) async fn truncate(
@@ -99,8 +99,7 @@ async fn note(
     truncate: &Truncate,
     order: Order,
 ) -> Attempt<Option<Checkpoint>> {
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let mut all = checkpoint::load(session, &own.pipeline, &[&own.stream]).await?;
         let Some(place) = all.iter().position(|stored| stored.token == own.token) else { return Ok(None) };
         all[place] = own.clone();
@@ -110,7 +109,5 @@ async fn note(
         }
         checkpoint::save(session, &mut all).await?;
         Ok(Some(all.swap_remove(place)))
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }

@@ -185,3 +185,14 @@ pub async fn finish<T>(session: &mut dyn Session, body: Attempt<T>) -> Attempt<T
         }
     }
 }
+
+/// Awaits the body in a transaction, and gives the result of [`finish`]. If the transaction cannot begin, the calling
+/// function returns that fault. It is a macro so that the body can borrow the session too.
+macro_rules! transaction {
+    ($session:expr, $body:expr) => {{
+        $session.begin().await?;
+        let outcome = $body.await;
+        $crate::store::finish($session, outcome).await
+    }};
+}
+pub(crate) use transaction;

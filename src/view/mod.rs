@@ -34,7 +34,7 @@ use crate::base::value::Key;
 use crate::projection::stage::{Context, PartitionBatch, Stage};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::pending::Times;
-use crate::store::{Session, finish};
+use crate::store::{Session, transaction};
 use documents::{Built, Roots};
 use lookups::LookupCache;
 use plan::{PartitionState, Plan};
@@ -92,9 +92,10 @@ impl Build {
         let partitions = parts.iter().filter(|_| is_backlog).map(|part| part.partition(context));
         let bounds = context.deps.broker.bounds(partitions.collect()).await?;
 
-        session.begin().await?;
-        let body = write(session, context, parts, &mut plans, holders, &mut self.lookups, is_unsplittable).await;
-        let (checkpoints, built) = finish(session, body).await?;
+        let (checkpoints, built) = transaction!(
+            session,
+            write(session, context, parts, &mut plans, holders, &mut self.lookups, is_unsplittable)
+        )?;
 
         for ((part, plan), checkpoint) in parts.iter_mut().zip(&plans).zip(checkpoints) {
             let end = bounds.get(&part.partition(context)).map(|bounds| bounds.end);

@@ -14,7 +14,7 @@ use crate::store::formats::evidence::After;
 use crate::store::formats::indexes;
 use crate::store::formats::reload::{Reload, Request};
 use crate::store::formats::snapshot::{Census, State, Sweep};
-use crate::store::{Session, finish};
+use crate::store::{Session, transaction};
 
 /// A census that found rows is repeated after this many milliseconds, or this multiple of its duration if longer.
 const CENSUS_INTERVAL: (i64, i64) = (5_000, 10);
@@ -158,9 +158,7 @@ pub async fn take(context: &Context, sample: &Sample, stream: &Stream, step: &St
         return store.create_indexes(&stream.name, &wanted).await.map(drop);
     };
     let mut session = store.session().await?;
-    session.begin().await?;
-    let body = write(session.as_mut(), context, sample, stream, step, identity).await;
-    if !finish(session.as_mut(), body).await? {
+    if !transaction!(session.as_mut(), write(session.as_mut(), context, sample, stream, step, identity))? {
         return Ok(());
     }
     let (name, place) = (&stream.name, KafkaLocation::topic(&stream.topic));

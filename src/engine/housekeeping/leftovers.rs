@@ -13,7 +13,7 @@ use crate::store::formats::handoff::{self, Handoff, Move};
 use crate::store::formats::reload::DRAFTS;
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::scope_of;
-use crate::store::{self, Fields, Session, Writes};
+use crate::store::{self, Fields, Session, Writes, transaction};
 
 fn move_of(document: &RawDocument) -> Option<(Move, i32)> {
     Move::from_id(scope_of(store::id(document))?.1)
@@ -96,13 +96,10 @@ impl Housekeeping {
         if writes.delete.is_empty() {
             return Ok(());
         }
-        session.begin().await?;
-        let body = async {
+        transaction!(session, async {
             let now = checkpoint::load_without_pending(session, &seen.pipeline, &[&seen.stream]).await?.pop();
             let is_same = now.is_some_and(|now| now.pass == seen.pass && now.offset >= seen.offset);
             session.write(collection, if is_same { writes } else { Writes::default() }).await
-        };
-        let body = body.await;
-        store::finish(session, body).await
+        })
     }
 }

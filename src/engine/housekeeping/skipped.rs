@@ -19,7 +19,7 @@ use crate::store::formats::registration::MemberState;
 use crate::store::formats::row::{Row, Version};
 use crate::store::formats::skipped::{self, Skipped, SkippedCount};
 use crate::store::formats::snapshot::State;
-use crate::store::{Fields, Query, Session, Writes, finish};
+use crate::store::{Fields, Query, Session, Writes, transaction};
 
 /// The most fetches for one skipped range in one round.
 const MAX_BATCHES: usize = 20;
@@ -137,8 +137,7 @@ impl Housekeeping {
         (skip, offsets): (&Skip, Range<i64>),
     ) -> Attempt<()> {
         let order = Order::of(projection);
-        session.begin().await?;
-        let body = async {
+        transaction!(session, async {
             let mut tally = SkippedCount::load(session, &[&projection.name])
                 .await?
                 .pop()
@@ -169,9 +168,7 @@ impl Housekeeping {
             tally.counted(skip, offsets.end);
             session.write(skipped::COLLECTION, writes).await?;
             tally.save(session).await
-        };
-        let body = body.await;
-        finish(session, body).await
+        })
     }
 
     pub(super) async fn forget_skipped(&mut self, session: &mut dyn Session) -> Attempt<()> {
@@ -206,9 +203,7 @@ impl Housekeeping {
             };
             let over: Vec<_> = entries.into_iter().filter(is_obsolete).collect();
             if !over.is_empty() {
-                session.begin().await?;
-                let body = forget(session, &projection.name, &over).await;
-                finish(session, body).await?;
+                transaction!(session, forget(session, &projection.name, &over))?;
             }
         }
         Ok(())

@@ -10,8 +10,8 @@ use super::sample::Sample;
 use crate::base::clock;
 use crate::base::error::Attempt;
 use crate::projection::stage::{Context, Stream};
-use crate::store::finish;
 use crate::store::formats::checkpoint::{self, Backfill, Checkpoint, Silence};
+use crate::store::transaction;
 
 /// How far a view's load or backfill has got.
 #[derive(Debug, Clone, Serialize)]
@@ -80,8 +80,7 @@ pub async fn take_step(context: &Context, view: usize, step: Step) -> Attempt<()
     let streams: Vec<_> =
         sources(context, view).into_iter().map(|stream| stream.name.as_str()).chain([name.as_str()]).collect();
     let mut session = context.deps.store.session().await?;
-    session.begin().await?;
-    let body = async {
+    if transaction!(session.as_mut(), async {
         let before = checkpoint::load(session.as_mut(), context.name(), &streams).await?;
         let is_under_way = before.iter().any(|checkpoint| checkpoint.is_silent_for(name));
         let mut after = before.clone();
@@ -107,9 +106,7 @@ pub async fn take_step(context: &Context, view: usize, step: Step) -> Attempt<()
         after.retain(|checkpoint| !before.contains(checkpoint));
         checkpoint::save(session.as_mut(), &mut after).await?;
         Ok(step != Step::Abandon && !is_under_way)
-    };
-    let body = body.await;
-    if finish(session.as_mut(), body).await? {
+    })? {
         tracing::info!(view = name, "far behind: the projections are loaded first, and then the view is built");
     }
     Ok(())

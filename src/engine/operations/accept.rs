@@ -9,7 +9,7 @@ use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::checkpoint;
 use crate::store::formats::snapshot::{SnapshotSpan, State};
 use crate::store::retry::retry_on_conflict;
-use crate::store::{Session, finish};
+use crate::store::{Session, transaction};
 
 /// Returns the reasons for incompleteness that it clears. Without `execute` it only lists them.
 pub async fn accept(context: &Context, stream: &Stream, execute: bool) -> Attempt<Vec<Error>> {
@@ -29,8 +29,7 @@ async fn attempt(
     spans: &[SnapshotSpan],
     execute: bool,
 ) -> Attempt<Vec<Error>> {
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let (mut basis, mut checkpoints) = super::stored(context, stream, session).await?;
         let open: Vec<_> =
             spans.iter().filter(|span| span.state == State::Open && !basis.accepted.contains(span)).cloned().collect();
@@ -79,7 +78,5 @@ async fn attempt(
             basis.save(session).await?;
         }
         Ok(doubts)
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }

@@ -21,7 +21,7 @@ use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::retry::retry_on_conflict;
-use crate::store::{Session, finish};
+use crate::store::{Session, transaction};
 
 async fn draft(context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<StartPlan> {
     let missing = || BAD_REQUEST.error(format_args!("the topic {} does not exist", stream.subject()));
@@ -93,16 +93,13 @@ async fn edit(
     if checkpoint::load_without_pending(session, context.name(), &[&stream.name]).await?.is_empty() {
         draft(context, stream, session).await?.commit(context, stream, session).await?;
     }
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let before = checkpoint::load(session, context.name(), &[&stream.name]).await?;
         let mut after = before.clone();
         after.iter_mut().for_each(change);
         checkpoint::save(session, &mut after).await?;
         Ok(before)
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }
 
 /// The checkpoint of the partition that has halted at a record, and that record's offset. If several have halted,
@@ -184,7 +181,7 @@ async fn write_replacement(
     value: &[u8],
 ) -> Attempt<(i32, i64)> {
     let Feeds::Projection(index) = stream.feeds else {
-        return Err(BAD_REQUEST.error("a view's triggers cannot be replaced; mend the rows at the source").into());
+        return Err(BAD_REQUEST.error("a view's triggers cannot be replaced; fix the rows at the source").into());
     };
     let mut start_plan = draft(context, stream, session).await?;
     let (checkpoint, offset) = halted(stream, &start_plan.wanted.checkpoints, partition, false)?;

@@ -25,7 +25,7 @@ use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::snapshot::{State, Sweep};
 use crate::store::formats::{checkpoint, skipped};
 use crate::store::retry::retry_on_conflict;
-use crate::store::{self, Fields, Session, finish};
+use crate::store::{self, Fields, Session, transaction};
 
 const PAGE: usize = 2_000;
 /// How many times to wait, 200 ms each, for the topic to be read to its end.
@@ -197,8 +197,7 @@ async fn request_recount(
     session: &mut dyn Session,
     repruned_pass: Option<i32>,
 ) -> Attempt<()> {
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let Some(mut basis) = Basis::load(session, &[&stream.name]).await?.pop() else { return Ok(()) };
         let mut counting = checkpoint::load(session, context.name(), &[&stream.name]).await?;
         counting.retain_mut(|checkpoint| {
@@ -208,9 +207,7 @@ async fn request_recount(
         checkpoint::save(session, &mut counting).await?;
         basis.outdate_census();
         basis.save(session).await
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }
 
 struct Removal<'a> {
@@ -232,8 +229,7 @@ impl Removal<'_> {
     /// Removes the rows that are still older than the cutoff, and returns their number.
     async fn remove(&mut self, session: &mut dyn Session, keys: &BTreeSet<Key>) -> Attempt<usize> {
         let (context, projection) = (self.context, self.projection);
-        session.begin().await?;
-        let body = async {
+        let removed = transaction!(session, async {
             context.registration.lock_current(session).await?;
             // Write the checkpoints first. Otherwise busy workers would always have changed them in the meantime.
             checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(self.index)).await?;
@@ -259,9 +255,7 @@ impl Removal<'_> {
             writer.store(session, false).await?;
             audit::record(self.context.deps.store.as_ref(), session, self.entry.as_slice()).await?;
             Ok(removed)
-        };
-        let body = body.await;
-        let removed = finish(session, body).await?;
+        })?;
         self.entry = None;
         Ok(removed)
     }

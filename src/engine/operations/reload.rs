@@ -11,7 +11,7 @@ use crate::store::formats::marker;
 use crate::store::formats::reload::Request;
 use crate::store::formats::row::{self, Row};
 use crate::store::retry::retry_on_conflict;
-use crate::store::{self, Session, finish};
+use crate::store::{self, Session, transaction};
 
 const PAGE: usize = 2_000;
 
@@ -100,8 +100,7 @@ async fn request(
     session: &mut dyn Session,
     with_skipped: bool,
 ) -> Attempt<()> {
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let (mut basis, checkpoints) = super::stored(context, stream, session).await?;
         basis.request_reload(Request { exact: true, lost: true, ..Request::reading("an operator asked") });
         basis.save(session).await?;
@@ -112,7 +111,5 @@ async fn request(
             &[Entry { with_skipped, ..super::entry(AuditAction::Reload, stream, &checkpoints)? }],
         )
         .await
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }

@@ -17,7 +17,7 @@ use crate::store::formats::evidence::{After, Doubt};
 use crate::store::formats::registration::{MemberState, TopicList};
 use crate::store::formats::row::{self, Row};
 use crate::store::retry::retry_on_conflict;
-use crate::store::{self, Query, Session, Writes, finish};
+use crate::store::{self, Query, Session, Writes, transaction};
 
 /// A small page, because rows are read whole to make their events.
 const PAGE: usize = 500;
@@ -92,8 +92,7 @@ async fn retire(
     execute: bool,
 ) -> Attempt<()> {
     let readers = context.pipeline.readers(super::projection_of(stream)?);
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let (mut basis, all) = super::stored(context, stream, session).await?;
         let (mut own, mut others): (Vec<_>, Vec<_>) = all.into_iter().partition(|at| slot_of(at.partition) == slot);
         let Some(first) = own.first().cloned() else { return Ok(()) };
@@ -138,15 +137,12 @@ async fn retire(
             .await?;
         let entry = Entry { code: Some(TOPIC_REMOVED.id.to_owned()), ..Entry::new(action, &topic, &first, 0..0) };
         audit::record(context.deps.store.as_ref(), session, &[entry]).await
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }
 
 /// Marks a topic for pruning after an earlier `accept` had kept its rows.
 async fn prune_kept_topic(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let (mut basis, checkpoints) = super::stored(context, stream, session).await?;
         basis.outdate_census();
         basis.save(session).await?;
@@ -157,16 +153,13 @@ async fn prune_kept_topic(context: &Context, stream: &Stream, session: &mut dyn 
         let own = Checkpoint { partition: number_in_union(slot, 0), ..checkpoints[0].clone() };
         let entry = Entry::new(AuditAction::Prune, stream.subject(), &own, 0..0);
         audit::record(context.deps.store.as_ref(), session, &[entry]).await
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }
 
 /// Removes the given rows, except any that another topic has changed meanwhile.
 async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot: i32, ids: &[RawBson]) -> Attempt<()> {
     let pipeline = &context.pipeline;
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         context.registration.lock_current(session).await?;
         checkpoint::start_backfills(session, context.name(), &pipeline.readers(index)).await?;
         let mut writer = Writer::new(pipeline, index);
@@ -182,16 +175,14 @@ async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot
         }
         writer.writes = Writes { delete, ..Writes::default() };
         writer.store(session, false).await
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }
 
 async fn mark_pruned(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
-    session.begin().await?;
-    let body = context
-        .registration
-        .change_topic_list(session, &stream.name, |topic_list| topic_list.set(slot, MemberState::Pruned))
-        .await;
-    finish(session, body).await
+    transaction!(
+        session,
+        context
+            .registration
+            .change_topic_list(session, &stream.name, |topic_list| topic_list.set(slot, MemberState::Pruned))
+    )
 }

@@ -70,7 +70,7 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
     if is_new_topic {
         if let Target::Shift(_) = request.target {
             return Err(BAD_REQUEST
-                .error("the topic is another log, so there is no offset to shift from; use --to-earliest")
+                .error("the topic was recreated or restored, so there is no offset to shift from; use --to-earliest")
                 .into());
         }
         super::reject_removed_topics(stream, &start_plan)?;
@@ -135,7 +135,7 @@ fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, r
         pending.merge(Pending::from_bytes(bytes, &context.pipeline)?);
     }
     let mut pending = pending.to_bytes(&context.pipeline)?;
-    let request = Request { new_log: true, renamed, ..Request::reading("its topic is another log now") };
+    let request = Request { new_log: true, renamed, ..Request::reading("its topic was recreated or restored") };
     let reload = Reload {
         request: request.and(old.iter().find_map(|checkpoint| Some(checkpoint.reload.as_ref()?.request.clone()))),
         since: observed.at,

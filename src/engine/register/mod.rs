@@ -20,7 +20,7 @@ use crate::projection::stage::{Context, Dependencies};
 use crate::store::formats::registration::{self, Claim, Registration, ViewEntry};
 use crate::store::formats::{FORMAT, checkpoint, indexes, marker, new_token};
 use crate::store::retry::retry_on_conflict;
-use crate::store::{Fields, Session, finish};
+use crate::store::{Fields, Session, transaction};
 
 const COLLECTIONS_AT_ONCE: usize = 8;
 
@@ -105,8 +105,7 @@ async fn publish(
     identities: &BTreeMap<String, String>,
     format_1: &upgrade::Format1Data,
 ) -> Attempt<Registration> {
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let stored = Registration::load(session, &pipeline.name).await?;
         let spec = spec_text(pipeline)?;
         if let Some(current) = stored.as_ref().filter(|stored| stored.spec == spec)
@@ -121,9 +120,7 @@ async fn publish(
         bases::update(session, pipeline, (stored.as_ref(), &mut registration.rosters), identities, format_1).await?;
         registration.save(session, stored.as_ref()).await?;
         Ok(registration)
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }
 
 fn next_generation(
@@ -184,13 +181,10 @@ async fn mark_outdated(session: &mut dyn Session, registration: &Registration) -
 /// Stamps every checkpoint with the generation. From then on no older replica can write, so a backfill that starts
 /// afterwards misses nothing.
 async fn stamp(session: &mut dyn Session, registration: &Registration) -> Attempt<()> {
-    session.begin().await?;
-    let body = async {
+    transaction!(session, async {
         let mut older = checkpoint::load_all(session, &registration.pipeline).await?;
         older.retain(|checkpoint| checkpoint.generation < registration.generation);
         older.iter_mut().for_each(|checkpoint| checkpoint.generation = registration.generation);
         checkpoint::save(session, &mut older).await
-    };
-    let body = body.await;
-    finish(session, body).await
+    })
 }

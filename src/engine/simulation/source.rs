@@ -44,6 +44,7 @@ pub struct Event {
     pub message: Message,
 }
 
+#[derive(Default)]
 pub struct Source {
     pub tables: Vec<Table>,
     /// Every event so far, in order, like a write-ahead log.
@@ -109,17 +110,7 @@ impl Source {
             rows: Vec::new(),
             deleted: Vec::new(),
         });
-        Self {
-            tables: tables.collect(),
-            events: Vec::new(),
-            serial: 0,
-            source_block: Value::Null,
-            lsn_shift: 0,
-            time_shift: 0,
-            overlaps: false,
-            is_blackout: false,
-            resend_floor: 0,
-        }
+        Self { tables: tables.collect(), ..Self::default() }
     }
 
     /// Begins a transaction. As in Debezium's PostgreSQL connector, `sequence` starts with the previous commit's LSN.

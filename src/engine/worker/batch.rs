@@ -11,8 +11,8 @@ use crate::base::error::{Action, Attempt, Error, Fault};
 use crate::base::telemetry::{self, metrics};
 use crate::kafka::{Fetched, Partition};
 use crate::projection::stage::PartitionBatch;
-use crate::store::finish;
 use crate::store::formats::checkpoint::{self, Checkpoint, Halt};
+use crate::store::transaction;
 
 /// After this many write conflicts in a row the partitions restart, which aborts a former owner's open transaction.
 const MAX_CONFLICTS: u64 = 8;
@@ -187,9 +187,7 @@ impl Worker {
         checkpoint.halt = Some(Halt { code, message, detail: Some(error.detailed().to_owned()), offset, since, group });
 
         let session = connections.session.as_mut();
-        session.begin().await?;
-        let saved = checkpoint::save(session, &mut halted).await;
-        match finish(session, saved).await {
+        match transaction!(session, checkpoint::save(session, &mut halted)) {
             // The checkpoint has been written by someone else, which may be the only cause of the error.
             Err(fault) if fault.is_retryable() => return self.stop(connections, partition),
             saved => saved?,

@@ -10,9 +10,9 @@ use super::start_offset::DIVERGED;
 use super::{Connections, Worker};
 use crate::base::error::Attempt;
 use crate::kafka::{Compaction, Fetched, Partition};
-use crate::store::finish;
 use crate::store::formats::checkpoint;
 use crate::store::formats::evidence::{Fingerprint, Gaps};
+use crate::store::transaction;
 
 impl Worker {
     /// Returns the fetched records that are not yet applied. Stops any partition that fails the check.
@@ -81,9 +81,8 @@ impl Worker {
     async fn mark_diverged(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
         let mut diverged = Vec::from_iter(self.active(partition).map(|active| active.checkpoint.clone()));
         diverged.iter_mut().for_each(|checkpoint| checkpoint.topic_id = DIVERGED.to_owned());
-        connections.session.begin().await?;
-        let saved = checkpoint::save(connections.session.as_mut(), &mut diverged).await;
-        match finish(connections.session.as_mut(), saved).await {
+        match transaction!(connections.session.as_mut(), checkpoint::save(connections.session.as_mut(), &mut diverged))
+        {
             Err(fault) if !fault.is_retryable() => Err(fault),
             _ => self.stop(connections, partition),
         }

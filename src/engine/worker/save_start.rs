@@ -8,7 +8,7 @@ use crate::projection::snapshots::save;
 use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::audit::{self, AuditAction};
 use crate::store::formats::checkpoint::{self, Checkpoint};
-use crate::store::{Session, finish};
+use crate::store::{Session, transaction};
 
 /// Planned changes to a stream's checkpoints. A new owner or an operator's command edits `wanted`, then commits.
 pub struct StartPlan {
@@ -62,8 +62,7 @@ impl StartPlan {
             _ => Vec::new(),
         };
 
-        session.begin().await?;
-        let body = async {
+        transaction!(session, async {
             checkpoint::start_backfills(session, context.name(), &readers).await?;
             checkpoint::save(session, &mut changed).await?;
             checkpoint::save(session, &mut removed.clone()).await?;
@@ -80,9 +79,7 @@ impl StartPlan {
                 }
             }
             audit::record(context.deps.store.as_ref(), session, &entries).await
-        };
-        let body = body.await;
-        finish(session, body).await?;
+        })?;
 
         self.wanted.checkpoints = [changed, same, created].concat();
         for (partition, notice) in self.wanted.notices.drain(..) {

@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
-use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
+use rdkafka::producer::{FutureProducer, Producer};
 
 use super::shared::{SharedContext, misconfigured};
-use super::{BackgroundDrop, KafkaSettings, TIMEOUT};
+use super::{BackgroundDrop, KafkaSettings, TIMEOUT, to_record};
 use crate::base::error::{Attempt, EVENTS_UNSENT, Fault, INTERNAL};
 use crate::kafka::{EventProducer, Message};
 
@@ -51,14 +50,10 @@ impl EventProducer for KafkaEventProducer {
         for chunk in messages.chunks(IN_FLIGHT) {
             let mut deliveries = Vec::new();
             for (topic, message) in chunk {
-                let header = |all: OwnedHeaders, (key, value): &(String, Vec<u8>)| {
-                    all.insert(Header { key, value: Some(value) })
-                };
-                let mut record = FutureRecord::<[u8], [u8]>::to(topic)
-                    .headers(message.headers.iter().fold(OwnedHeaders::new(), header));
-                (record.key, record.payload) = (message.key.as_deref(), message.value.as_deref());
-                let queued =
-                    self.0.send_result(record).map_err(|(error, _)| send_fault(&format!("writing to {topic}"), &error));
+                let queued = self
+                    .0
+                    .send_result(to_record(topic, message))
+                    .map_err(|(error, _)| send_fault(&format!("writing to {topic}"), &error));
                 deliveries.push((topic, queued?));
             }
             for (topic, delivery) in deliveries {

@@ -22,6 +22,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
@@ -67,6 +68,12 @@ impl<T: Send + Sync + 'static> Drop for BackgroundDrop<T> {
         let client = self.0.take();
         std::thread::spawn(move || drop(client));
     }
+}
+
+fn to_record<'a>(topic: &'a str, message: &'a Message) -> FutureRecord<'a, [u8], [u8]> {
+    let add = |all: OwnedHeaders, (key, value): &(String, Vec<u8>)| all.insert(Header { key, value: Some(value) });
+    let headers = (!message.headers.is_empty()).then(|| message.headers.iter().fold(OwnedHeaders::new(), add));
+    FutureRecord { key: message.key.as_deref(), payload: message.value.as_deref(), headers, ..FutureRecord::to(topic) }
 }
 
 fn partition_list<'a>(partitions: impl IntoIterator<Item = &'a Partition>, offset: Offset) -> TopicPartitionList {
@@ -254,8 +261,7 @@ impl Broker for KafkaBroker {
     async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()> {
         for chunk in messages.chunks(TRIGGERS_IN_FLIGHT) {
             let sends = chunk.iter().map(|(partition, message)| async {
-                let mut record = FutureRecord::<[u8], [u8]>::to(&partition.topic).partition(partition.number);
-                (record.key, record.payload) = (message.key.as_deref(), message.value.as_deref());
+                let record = to_record(&partition.topic, message).partition(partition.number);
                 let failed = |(error, _): (KafkaError, _)| {
                     self.send_fault(format!("writing to {}", partition.topic), error.rdkafka_error_code())
                 };

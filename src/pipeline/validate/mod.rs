@@ -130,8 +130,8 @@ fn check_projection(projection: &Projection, place: &Place, problems: &mut Probl
             if let Some(other) = old_names.insert(name, column).filter(|other| *other != column) {
                 problems.add(&place.item(number), format_args!("{name:?} is an alias of {other:?} too; keep one"));
             } else if is_in_use {
-                let mend = format!("write {column:?} there, or turn the alias round");
-                problems.add(&place.item(number), format_args!("the projection also names {name:?} itself; {mend}"));
+                let fix = format!("write {column:?} there, or turn the alias round");
+                problems.add(&place.item(number), format_args!("the projection also names {name:?} itself; {fix}"));
             }
         }
     }

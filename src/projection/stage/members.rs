@@ -15,7 +15,7 @@ use crate::base::error::{Attempt, SUPERSEDED};
 use crate::kafka::union::Slots;
 use crate::pipeline::Pipeline;
 use crate::store::formats::registration::{MemberState, Registration, TopicList};
-use crate::store::{Session, finish};
+use crate::store::{Session, transaction};
 
 /// In milliseconds: how often the cluster's topics are listed for a pattern. The list can be long.
 const LIST_INTERVAL_MS: i64 = 2_000;
@@ -153,12 +153,12 @@ impl Context {
         let topics = self.deps.broker.describe(topics).await?;
         let mut session = self.deps.store.session().await?;
         let mut enrolled = Vec::new();
-        session.begin().await?;
-        let body = self.registration.change_topic_list(session.as_mut(), &stream.name, |topic_list| {
-            enrolled.extend(topics.iter().filter(|(name, topic)| topic_list.add_to_union(name, topic.id_of(0))));
-        });
-        let body = body.await;
-        finish(session.as_mut(), body).await?;
+        transaction!(
+            session.as_mut(),
+            self.registration.change_topic_list(session.as_mut(), &stream.name, |topic_list| {
+                enrolled.extend(topics.iter().filter(|(name, topic)| topic_list.add_to_union(name, topic.id_of(0))));
+            })
+        )?;
         for (topic, _) in enrolled {
             tracing::info!(topic, projection = stream.name, "the topic now feeds the projection");
         }

@@ -215,28 +215,10 @@ async fn oldest_first(session: &mut dyn Session, query: Query) -> Attempt<Vec<En
 
 /// The streams' entries, oldest first, without the stored records and replacement values.
 pub async fn history(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Vec<Entry>> {
-    let fields = [
-        "format",
-        "pipeline",
-        "stream",
-        "action",
-        "topic",
-        "partition",
-        "slot",
-        "epoch",
-        "from",
-        "to",
-        "at",
-        "code",
-        "before",
-        "unapplied",
-        "withSkipped",
-    ];
-    oldest_first(
-        session,
-        by_streams(COLLECTION, pipeline, streams).fields(Fields::Only(fields.map(str::to_owned).into())),
-    )
-    .await
+    let fields =
+        "format pipeline stream action topic partition slot epoch from to at code before unapplied withSkipped";
+    let fields = Fields::Only(fields.split(' ').map(str::to_owned).collect());
+    oldest_first(session, by_streams(COLLECTION, pipeline, streams).fields(fields)).await
 }
 
 /// The skips and replacement values that operators have set for one stream's records.

@@ -19,7 +19,7 @@ use crate::base::error::{
     Error, INTERNAL, Result, TOPIC_TRIMMED,
 };
 use crate::base::value::Key;
-use crate::store::{Fields, Query, Session, Writes, finish};
+use crate::store::{Fields, Query, Session, Writes, transaction};
 
 pub const COLLECTION: &str = "_viewkeeper_checkpoints";
 
@@ -319,7 +319,5 @@ pub async fn save(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> 
 
 /// Writes checkpoints whose pending keys were dropped once their triggers had been sent.
 pub async fn clear_pending(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
-    session.begin().await?;
-    let saved = save(session, checkpoints).await;
-    finish(session, saved).await
+    transaction!(session, save(session, checkpoints))
 }

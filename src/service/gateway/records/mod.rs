@@ -166,7 +166,7 @@ async fn change_of(decoder: &mut Decoder, projection: &Projection, entry: &Entry
         // A key change concerns two keys, and one Kafka record is ordered with the records of only one key.
         Event::Changes(_) => "the record changes its row's key; send a delete and then the new row".to_owned(),
         Event::Truncate { .. } => "the record is a truncate; send a delete for each row".to_owned(),
-        Event::NotARow(kind) => format!("the record changes no row: it would be passed over as a {kind}"),
+        Event::NotARow(kind) => format!("the record changes no row: it would be ignored as a {kind}"),
     };
     Err(POST_RECORD_UNUSABLE.error(why))
 }

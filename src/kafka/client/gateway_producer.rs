@@ -1,19 +1,16 @@
 //! The gateway's Kafka producer. It never times out a record, so once it has reported a record's result, that record
 //! cannot still be on its way to the topic.
 
-mod limits;
-
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{FutureProducer, FutureRecord, Producer, PurgeConfig};
+use rdkafka::producer::{FutureProducer, Producer, PurgeConfig};
 
 use super::shared::{SharedContext, misconfigured};
-use super::{BackgroundDrop, KafkaSettings, TIMEOUT, admin};
+use super::{BackgroundDrop, KafkaSettings, TIMEOUT, admin, to_record};
 use crate::base::error::{FORWARDING_BLOCKED, INTERNAL, KAFKA_UNREACHABLE, Result};
 use crate::kafka::Message;
 
@@ -68,14 +65,7 @@ impl GatewayProducer {
     /// may be in the topic.
     pub async fn send(&self, topic: &str, messages: &[Message]) -> Result<()> {
         let producer = self.producer()?;
-        let enqueue = |message: &Message| {
-            let add =
-                |all: OwnedHeaders, (key, value): &(String, Vec<u8>)| all.insert(Header { key, value: Some(value) });
-            let headers = message.headers.iter().fold(OwnedHeaders::new(), add);
-            let mut record = FutureRecord::<[u8], [u8]>::to(topic).headers(headers);
-            (record.key, record.payload) = (message.key.as_deref(), message.value.as_deref());
-            producer.send_result(record).map_err(|(error, _)| error)
-        };
+        let enqueue = |message: &Message| producer.send_result(to_record(topic, message)).map_err(|(error, _)| error);
         let mut deliveries = Vec::with_capacity(messages.len());
         let mut outcome = messages.iter().try_for_each(|message| enqueue(message).map(|sent| deliveries.push(sent)));
         for mut delivery in deliveries {
@@ -124,8 +114,14 @@ impl GatewayProducer {
     /// Each topic's `max.message.bytes`. A topic is left out if Kafka does not give its limit.
     pub async fn size_limits(&self, topics: Vec<String>) -> Vec<(String, usize)> {
         let Ok(producer) = self.producer() else { return Vec::new() };
-        tokio::task::spawn_blocking(move || limits::fetch(producer.client(), &topics, TIMEOUT))
-            .await
-            .unwrap_or_default()
+        let limits =
+            topics.into_iter().map_while(move |topic| match admin::settings(producer.client(), &topic, TIMEOUT) {
+                // Each further topic would take as long to fail.
+                Err(Code::OperationTimedOut) => None,
+                settings => {
+                    Some(settings.ok().and_then(|all| Some((topic, all.get("max.message.bytes")?.parse().ok()?))))
+                }
+            });
+        tokio::task::spawn_blocking(|| limits.flatten().collect()).await.unwrap_or_default()
     }
 }
