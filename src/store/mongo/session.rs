@@ -39,7 +39,7 @@ struct Stopwatch {
 }
 
 impl Stopwatch {
-    fn to_fault(&mut self, error: DriverError) -> Fault {
+    fn fault_of(&mut self, error: DriverError) -> Fault {
         let fault = classify(error);
         let is_slow = fault == Fault::Conflict && self.began.is_some_and(|began| began.elapsed() > SLOW);
         if std::mem::replace(&mut self.was_slow, is_slow) && is_slow { Fault::TooLarge } else { fault }
@@ -63,10 +63,10 @@ impl MongoSession {
                 command.append(cstr!("readConcern"), causality::read_concern("majority", after));
             }
             let run = self.database.run_raw_cursor_command(command).session(&mut self.session);
-            let mut cursor = run.batch().await.map_err(|error| self.stopwatch.to_fault(error))?;
+            let mut cursor = run.batch().await.map_err(|error| self.stopwatch.fault_of(error))?;
             let mut batches = cursor.stream(&mut self.session);
             while let Some(batch) = batches.next().await {
-                let batch = documents(&batch.map_err(|error| self.stopwatch.to_fault(error))?)?;
+                let batch = documents(&batch.map_err(|error| self.stopwatch.fault_of(error))?)?;
                 bytes += batch.iter().map(|document| document.as_bytes().len()).sum::<usize>();
                 if bytes > max_bytes {
                     return Err(Fault::TooLarge);
@@ -85,7 +85,7 @@ impl MongoSession {
                 command.append(cstr!("writeConcern"), rawdoc! {"w": "majority"});
             }
             let reply = self.database.run_raw_command(command).session(&mut self.session).as_raw().await;
-            let reply = reply.map_err(|error| self.stopwatch.to_fault(error))?;
+            let reply = reply.map_err(|error| self.stopwatch.fault_of(error))?;
             if let Some(fault) = fault_in_reply(&reply) {
                 return Err(fault);
             }
@@ -111,7 +111,7 @@ impl Session for MongoSession {
     }
 
     async fn commit(&mut self) -> Attempt<()> {
-        let outcome = self.session.commit_transaction().await.map_err(|error| self.stopwatch.to_fault(error));
+        let outcome = self.session.commit_transaction().await.map_err(|error| self.stopwatch.fault_of(error));
         self.stopwatch = Stopwatch { began: None, was_slow: self.stopwatch.was_slow && outcome.is_err() };
         outcome?;
         // The commit succeeded. A failure here must not look like a conflict, or the caller would apply it again.
