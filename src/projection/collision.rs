@@ -11,10 +11,8 @@ use crate::store::formats::tables::Tables;
 
 /// Adds to `tables` the source tables from all of the projection's checkpoints.
 pub async fn load_tables(session: &mut dyn Session, pipeline: &str, stream: &str, tables: &mut Tables) -> Attempt<()> {
-    checkpoint::load_without_pending(session, pipeline, &[stream])
-        .await?
-        .iter()
-        .for_each(|at| tables.merge(&at.tables));
+    let checkpoints = checkpoint::load_without_pending(session, pipeline, &[stream]).await?;
+    checkpoints.iter().for_each(|at| tables.merge(&at.tables));
     Ok(())
 }
 

@@ -23,7 +23,7 @@ use crate::pipeline::spec::OnTruncate;
 use crate::projection::stage::{GracePeriod, PartitionBatch};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::row::{self, Row, Version};
-use crate::store::{self, Query, Session};
+use crate::store::{Query, Session};
 
 /// How many offsets of each partition are read ahead at first. The window grows fourfold, up to the end.
 const FIRST_WINDOW: i64 = 4_096;
@@ -64,14 +64,11 @@ impl Ingest {
                     for holder in session.find(query.fields(row::meta_fields()), usize::MAX).await? {
                         let is_unreached =
                             may_evict && Row::from_document_if_ours(&holder)?.is_some_and(|row| row.pass != own.pass);
-                        let key = Key::from_id(store::id(&holder), projection.key.len());
+                        let key = row::key_of(projection, &holder);
                         if is_unreached { &mut own.evicted } else { &mut involved }.extend(key);
                     }
-                    ROW_NOT_UNIQUE.error(format_args!(
-                        "another row of {} has the same {}",
-                        projection.name,
-                        paths.join(", ")
-                    ))
+                    let paths = paths.join(", ");
+                    ROW_NOT_UNIQUE.error(format_args!("another row of {} has the same {paths}", projection.name))
                 }
                 Fault::Failed(error) if error.is(KEY_COLLISION) => (findings.collision.take())
                     .map_or(error, |(rows, tables)| collision::describe(&context, part, &rows, &tables)),
@@ -90,9 +87,9 @@ impl Ingest {
                     return Ok(());
                 }
                 let snapshot = if is_lost { self.next_snapshot(part).await? } else { None };
-                let Some((offset, reading)) = snapshot
-                    .zip(readings.first_mut())
-                    .filter(|(offset, reading)| *offset > reading.evidence.superseded)
+                let snapshot = snapshot.zip(readings.first_mut());
+                let Some((offset, reading)) =
+                    snapshot.filter(|(offset, reading)| *offset > reading.evidence.superseded)
                 else {
                     if has_nothing_to_await {
                         return Err(error.into());
@@ -119,10 +116,8 @@ impl Ingest {
                 Err(again) => fault = again,
                 done => return done,
             }
-            seen = ReadAhead {
-                items: changes.into_values().flat_map(|changes| changes.items).collect(),
-                last_streamed: streamed,
-            };
+            let items = changes.into_values().flat_map(|changes| changes.items).collect();
+            seen = ReadAhead { items, last_streamed: streamed };
         }
     }
 
@@ -186,10 +181,8 @@ impl Ingest {
                 position,
                 ..stored.cloned().unwrap_or_default()
             };
-            readings.insert(
-                partition.number,
-                own.first().filter(|_| is_own).cloned().unwrap_or_else(|| DecodeState::new(&start())),
-            );
+            let reading = own.first().filter(|_| is_own).cloned().unwrap_or_else(|| DecodeState::new(&start()));
+            readings.insert(partition.number, reading);
             // If retention has deleted a partition's next records, nothing after them may be applied.
             if bounds.contains(&from) {
                 reader.start(&partition, from)?;
@@ -210,16 +203,15 @@ impl Ingest {
                 let mut blocked = false;
                 for record in &run.records {
                     unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
-                    let items = match reading.read(&mut self.decoder, projection, &part.overrides, record).await {
+                    let items: Vec<_> = match reading.read(&mut self.decoder, projection, &part.overrides, record).await
+                    {
                         Ok(DecodedRecord::Changes(items)) => {
                             items.into_iter().map(|item| Item { origin: Origin::Ahead, ..item }).collect()
                         }
                         Ok(DecodedRecord::Ignored(_)) => continue,
                         Ok(DecodedRecord::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
                             let delete = |key: &Key| Change::new(key.clone(), version.source, Kind::Delete);
-                            Vec::from_iter(
-                                keys.iter().map(|key| Item::new(delete(key), version, Origin::TruncateAhead)),
-                            )
+                            keys.iter().map(|key| Item::new(delete(key), version, Origin::TruncateAhead)).collect()
                         }
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
                         // That partition will halt here, so nothing after it may be applied.

@@ -44,6 +44,7 @@ use crate::store::formats::pending::Pending;
 use crate::store::formats::row::Version;
 use crate::store::{Session, finish};
 use columns::Catalogues;
+use columns::save::update_catalogue;
 use evidence::GapChecks;
 use fold::{Anomaly, Item};
 use records::{DecodeState, DecodedRecord};
@@ -90,18 +91,16 @@ async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part
                     decoded.truncate = Some(at)
                 }
                 DecodedRecord::Truncate(_) => {
-                    return Err(TRUNCATE
-                        .error(format_args!("the table behind {} was truncated", projection.name))
-                        .into());
+                    let error = TRUNCATE.error(format_args!("the table behind {} was truncated", projection.name));
+                    return Err(error.into());
                 }
             }
         }
         reading.reach(part.next);
         changes.merge_state(&reading);
         changes.seen.merge(projection, &reading.seen);
-        changes
-            .ambiguous_nulls
-            .extend(reading.ambiguous_nulls.iter().map(|offset| (part.checkpoint.partition, *offset)));
+        let partition = part.checkpoint.partition;
+        changes.ambiguous_nulls.extend(reading.ambiguous_nulls.iter().map(|offset| (partition, *offset)));
         decoded.readings.push(reading);
     }
     Ok(decoded)
@@ -151,15 +150,8 @@ impl Ingest {
                 // Prefer a partition that is on its first load, whose records may predate a change of the columns.
                 let own = parts.iter().filter(|part| part.stream == projection).map(|part| &part.checkpoint);
                 if let Some(checkpoint) = own.max_by_key(|checkpoint| checkpoint.is_on_first_load()) {
-                    let known = self.catalogues.get(&projection);
-                    let new = columns::save::update_catalogue(
-                        session,
-                        pipeline,
-                        (projection, checkpoint),
-                        known,
-                        (&changes.seen, nulled),
-                    )
-                    .await?;
+                    let (known, seen) = (self.catalogues.get(&projection), (&changes.seen, nulled));
+                    let new = update_catalogue(session, pipeline, (projection, checkpoint), known, seen).await?;
                     new_catalogues.extend(new.map(|catalogue| (projection, catalogue)));
                 }
             }
@@ -176,17 +168,14 @@ impl Ingest {
                 if let Some(reading) = readings.get(place) {
                     (checkpoint.evidence, checkpoint.tables) = (reading.evidence.clone(), reading.tables.clone());
                 }
-                for (.., anomaly) in findings.anomalies.iter().filter(|(of, ..)| *of == place) {
+                let anomalies = findings.anomalies.iter().filter(|(of, ..)| *of == place);
+                let anomalies: Vec<_> = anomalies.map(|(_, record, anomaly)| (*record, *anomaly)).collect();
+                for (_, anomaly) in &anomalies {
                     if let Anomaly::Renamed { old, new } = *anomaly {
                         checkpoint.tables.note_rename(old, new);
                     }
                 }
-                let anomalies = findings
-                    .anomalies
-                    .iter()
-                    .filter(|(of, ..)| *of == place)
-                    .map(|(_, record, anomaly)| (*record, *anomaly));
-                evidence::record_anomalies(&self.context, part, anomalies.collect(), &mut checkpoint.evidence).await?;
+                evidence::record_anomalies(&self.context, part, anomalies, &mut checkpoint.evidence).await?;
                 checkpoints.push(checkpoint);
             }
             // Last, so that an operator's write to a checkpoint seldom has to wait for ours.
@@ -201,10 +190,9 @@ impl Ingest {
         let checkpoints = finish(session, body).await?;
 
         self.catalogues.append(&mut new_catalogues);
-        checkpoints
-            .iter()
-            .zip(readings)
-            .for_each(|(checkpoint, reading)| self.gap_checks.committed(checkpoint, reading));
+        for (checkpoint, reading) in checkpoints.iter().zip(readings) {
+            self.gap_checks.committed(checkpoint, reading);
+        }
         let mut pending = Pending::default();
         std::mem::take(&mut findings.pending).into_values().for_each(|each| pending.merge(each));
         // The batch is committed, so it must not be retried or halved. Only restarting the partitions can finish it.

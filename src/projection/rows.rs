@@ -123,10 +123,7 @@ async fn read(
     keys: Vec<Key>,
 ) -> Attempt<BTreeMap<Key, RawDocumentBuf>> {
     let found = session.find(row::query(projection, &projection.key, keys, None), MAX_READ_BYTES).await?;
-    Ok(found
-        .into_iter()
-        .filter_map(|document| Some((Key::from_id(store::id(&document), projection.key.len())?, document)))
-        .collect())
+    Ok(found.into_iter().filter_map(|document| Some((row::key_of(projection, &document)?, document))).collect())
 }
 
 /// Reads rows without their columns.
@@ -138,9 +135,7 @@ pub async fn versions(
     let query = Query::by_id(&projection.name, keys.map(|key| key.to_id(&projection.key)).collect());
     let mut rows = BTreeMap::new();
     for document in session.find(query.fields(row::meta_fields()), usize::MAX).await? {
-        rows.extend(
-            Key::from_id(store::id(&document), projection.key.len()).zip(Row::from_document_if_ours(&document)?),
-        );
+        rows.extend(row::key_of(projection, &document).zip(Row::from_document_if_ours(&document)?));
     }
     Ok(rows)
 }
@@ -200,11 +195,8 @@ pub async fn apply(
             fold.rows.insert(key.clone(), draft);
         }
     }
-    let moves = changes
-        .items
-        .iter()
-        .filter_map(Item::key_update)
-        .map(|moved| (moved.clone(), moved.id(&projection.name, pass)));
+    let moves = changes.items.iter().filter_map(Item::key_update);
+    let moves = moves.map(|moved| (moved.clone(), moved.id(&projection.name, pass)));
     let handoffs = Stored::read(session, handoff::COLLECTION, moves.collect()).await?;
     for (moved, document) in handoffs.documents() {
         fold.handoffs.insert(moved.clone(), Handoff::from_document(document)?);
@@ -339,11 +331,9 @@ fn check_size(document: RawDocumentBuf) -> Result<RawDocumentBuf> {
 
 /// The nodes that read a projection, as (view index, node index, node).
 fn readers(pipeline: &Pipeline, projection: usize) -> Vec<(usize, usize, &Node)> {
-    let nodes = pipeline
-        .views
-        .iter()
-        .enumerate()
-        .flat_map(|(index, view)| view.nodes.iter().enumerate().map(move |(place, node)| (index, place, node)));
+    let views = pipeline.views.iter().enumerate();
+    let nodes =
+        views.flat_map(|(index, view)| view.nodes.iter().enumerate().map(move |(place, node)| (index, place, node)));
     nodes.filter(|(_, _, node)| node.projection == projection).collect()
 }
 

@@ -59,12 +59,9 @@ fn sweep_action(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, 
     }
     let whole = |place: &usize| sweep.spans[*place].state == State::Whole;
     let is_left_out = sweep.span_of(version).filter(whole).is_some_and(|place| sweep.spans[place].began_after(version));
+    let has_whole_snapshot = || (0..sweep.spans.len()).any(|place| whole(&place));
     match draft {
-        None if request.new_log
-            && (is_left_out || request.renamed && (0..sweep.spans.len()).any(|place| whole(&place))) =>
-        {
-            SweepAction::Removed
-        }
+        None if request.new_log && (is_left_out || request.renamed && has_whole_snapshot()) => SweepAction::Removed,
         // The row's record is gone, and so is any later one: a tombstone compacted them away. Or its key changed.
         None if is_in_range && (reload.compacted || request.rekeyed) => SweepAction::Removed,
         // The count after the snapshot reports this row, for `prune`.
@@ -131,7 +128,7 @@ impl Ingest {
         for document in &page {
             match (Row::from_document_if_ours(document)?, &reload) {
                 (Some(row), None) => {
-                    let key = |place| Some((Key::from_id(store::id(document), projection.key.len())?, place));
+                    let key = |place| Some((row::key_of(projection, document)?, place));
                     older.extend(count(sweep, &row).and_then(key));
                 }
                 (Some(row), Some(reload)) if reload.request.reads && row.pass == *pass => count_revived(sweep, &row),
@@ -166,10 +163,8 @@ impl Ingest {
                 continue;
             };
             let draft: Option<&&RawDocument> = key(id).and_then(|id| drafts.get(&Key::new([id.as_raw_bson_ref()])));
-            let draft = draft
-                .map(|draft| Row::from_document(draft, projection))
-                .transpose()?
-                .filter(|draft| draft.pass == *pass);
+            let draft = draft.map(|draft| Row::from_document(draft, projection)).transpose()?;
+            let draft = draft.filter(|draft| draft.pass == *pass);
             let (stored, sweep_action) = (row.clone(), sweep_action(&row, draft.as_ref(), reload, sweep, *epoch));
             sweep.unconfirmed += i64::from(sweep_action == SweepAction::Unconfirmed);
             match (&sweep_action, draft) {

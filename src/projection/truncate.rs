@@ -13,7 +13,6 @@ use super::order::{Order, by_source};
 use super::records::DecodeState;
 use super::rows::{Changes, Findings};
 use crate::base::error::{Attempt, Fault, TRUNCATE_UNCLEAR};
-use crate::base::value::Key;
 use crate::decode::{Change, Kind};
 use crate::projection::stage::PartitionBatch;
 use crate::store::formats::checkpoint::{self, Checkpoint};
@@ -57,7 +56,7 @@ impl Ingest {
             let mut items = Vec::new();
             for document in &page {
                 let Some(row) = Row::from_document_if_ours(document)? else { continue };
-                let Some(key) = Key::from_id(store::id(document), projection.key.len()) else { continue };
+                let Some(key) = row::key_of(projection, document) else { continue };
                 let delete = |version| Item::new(Change::new(key, at.source, Kind::Delete), version, Origin::Truncate);
                 let Some((last, _)) = row.last().filter(|(last, _)| truncate.concerns(last)) else { continue };
                 if order.decide(&last, &at)?.is_lt() {

@@ -85,9 +85,8 @@ async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> 
     }
     for keys in fan_outs {
         let message = keys.to_bytes(pipeline)?.map(|bytes| Trigger::FanOut(bytes).to_message());
-        messages.extend(
-            Partition::all(topic, partitions).into_iter().filter_map(|partition| Some((partition, message.clone()?))),
-        );
+        let all = Partition::all(topic, partitions);
+        messages.extend(all.into_iter().filter_map(|partition| Some((partition, message.clone()?))));
     }
     context.deps.broker.produce(messages).await
 }

@@ -61,20 +61,17 @@ pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, colu
 pub fn mishaps(projection: &Projection, catalogue: &Catalogue) -> Vec<Error> {
     let mut found = Vec::new();
     for (name, column) in catalogue.columns.iter().filter(|(name, _)| projection.stores(name)) {
-        let path = || format!("{}.{name}", projection.name);
+        let table = &projection.name;
         found.extend(column.mishaps.keys().map(|warning| match warning {
             ColumnWarning::Stopped => COLUMN_STOPPED.error(format_args!(
-                "{} has stopped arriving, so rows that change lose it while the others keep it",
-                path()
+                "{table}.{name} has stopped arriving, so rows that change lose it while the others keep it"
             )),
             ColumnWarning::Nulled => VALUE_NULLED.error(format_args!(
-                "a large value of {} became null in an update that may not have changed it; give the table REPLICA \
-                 IDENTITY FULL",
-                path()
+                "a large value of {table}.{name} became null in an update that may not have changed it; give the table \
+                 REPLICA IDENTITY FULL"
             )),
             ColumnWarning::Added => DEFAULT_MISSED.error(format_args!(
-                "{} was added with a default, which older rows lack until they change; take a snapshot",
-                path()
+                "{table}.{name} was added with a default, which older rows lack until they change; take a snapshot"
             )),
         }));
     }

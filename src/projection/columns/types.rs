@@ -41,10 +41,8 @@ fn cast_advice(sides: &[Side<'_>], kinds: &BTreeSet<Kind>) -> String {
     match Vec::from_iter(odd.map(|side| side.path())).join(" and ") {
         odd if !odd.is_empty() => format!("under `types`, give {odd} the cast {cast}"),
         _ if kind == Kind::Date => "write the other side as timestamp('2030-01-31T00:00:00Z')".to_owned(),
-        _ => format!(
-            "write the other side as {}",
-            if kind == Kind::Bool { "true or false" } else { "a value of that type" }
-        ),
+        _ if kind == Kind::Bool => "write the other side as true or false".to_owned(),
+        _ => "write the other side as a value of that type".to_owned(),
     }
 }
 
@@ -205,9 +203,8 @@ fn check_numeric_text(side: Side<'_>) -> Option<Error> {
     let (Column { kinds, traits, labels, .. }, path) = (side.column, side.path());
     let advice = "so 95.00 would outrank 120.00; give it the cast `decimal` under `types`";
     if traits.contains(Traits::NUMERIC_TEXT) {
-        return Some(
-            TYPES_CONFLICT.error(format_args!("it orders or adds {path}, a number that arrives as text, {advice}")),
-        );
+        let message = format!("it orders or adds {path}, a number that arrives as text, {advice}");
+        return Some(TYPES_CONFLICT.error(message));
     }
     (kinds.contains(&Kind::Text) && labels.is_none() && !traits.intersects(Traits::WORDS | Traits::TIME)).then(|| {
         ORDER_UNSURE.error(format_args!(

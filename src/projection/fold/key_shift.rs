@@ -139,9 +139,8 @@ impl Fold {
             && is_later_change(self.order, &gone.version, own)
             && is_later_change(self.order, own, &row.version);
         if !row.is_live() && is_late {
-            return Ok(self
-                .applied(item, None)?
-                .map_or((Some(row.clone()), None), |new| (Some(new), Some(marker(&row)))));
+            let arrived = self.applied(item, None)?;
+            return Ok(arrived.map_or((Some(row.clone()), None), |new| (Some(new), Some(marker(&row)))));
         }
         let is_repeat = self.order.compare(own, &gone.version).is_some_and(|age| age != Greater)
             || source.snapshot.is_none() && reflects(&gone.version.source, source)

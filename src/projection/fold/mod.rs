@@ -309,11 +309,9 @@ impl Fold {
             // The holder's next changes cannot be completed either, and no checkpoint has the truncate yet. So store
             // the truncate's delete marker now.
             let is_later = |at: &&Version| at.is_same_table(&item.version) && self.order.is_before(&item.version, at);
-            let is_behind = |at: &&Version| {
-                self.rows
-                    .get(&item.change.key)
-                    .is_none_or(|row| !row.is_live() && self.order.is_before(&row.version, at))
-            };
+            let row = self.rows.get(&item.change.key);
+            let is_behind =
+                |at: &&Version| row.is_none_or(|row| !row.is_live() && self.order.is_before(&row.version, at));
             if let Some(mut version) = self.scratch.truncates.iter().filter(is_later).find(is_behind).copied() {
                 (version.source.rest, version.source.shard) = (item.version.source.rest, item.version.source.shard);
                 self.rows.insert(item.change.key.clone(), Row { version, ..Row::default() });
@@ -345,13 +343,11 @@ impl Fold {
         let before = row.clone();
 
         // With soft deletes, this change may hold the last values that the deleted row had.
+        let last = row.soft_deleted.as_ref();
         if self.is_soft
             && row.columns.is_none()
-            && row
-                .soft_deleted
-                .as_ref()
-                .is_none_or(|(last, _)| order.compare(version, last).is_some_and(Ordering::is_ge))
-            && let Ok(whole) = complete(columns, unchanged, row.soft_deleted.as_ref().map(|(_, columns)| &**columns))
+            && last.is_none_or(|(last, _)| order.compare(version, last).is_some_and(Ordering::is_ge))
+            && let Ok(whole) = complete(columns, unchanged, last.map(|(_, columns)| &**columns))
         {
             row.soft_deleted = Some((*version, whole));
         }
@@ -368,12 +364,8 @@ impl Fold {
         if let Some(kept) = row.kept.as_mut().filter(|kept| is_elsewhere && is_later_change(order, &kept.from, version))
         {
             let is_plain = change.moved.is_none() || !item.is_partial();
-            match row
-                .columns
-                .as_deref()
-                .filter(|_| is_plain)
-                .and_then(|own| partial::repair(own, kept, columns, unchanged))
-            {
+            let own = row.columns.as_deref().filter(|_| is_plain);
+            match own.and_then(|own| partial::repair(own, kept, columns, unchanged)) {
                 Some(Some(repaired)) => (row.columns, kept.from) = (Some(repaired), *version),
                 Some(None) => {}
                 None => is_missed = true,

@@ -33,12 +33,9 @@ impl Fold {
         let is_compacted = reload.compacted && !gaps.is_empty();
         let is_lossy = reload.trimmed || reload.request.new_log || is_compacted;
         // Compaction may have taken a change between the draft's record and this one.
-        if is_compacted
-            && self
-                .rows
-                .get(key)
-                .is_some_and(|draft| gaps.get(&draft.version.partition).is_some_and(|end| draft.version.offset < *end))
-        {
+        let precedes_gap =
+            |draft: &Row| gaps.get(&draft.version.partition).is_some_and(|end| draft.version.offset < *end);
+        if is_compacted && self.rows.get(key).is_some_and(precedes_gap) {
             self.rows.remove(key);
         }
 

@@ -93,9 +93,8 @@ impl Connector<'_> {
             Some(Equal) => true,
             _ => order::across_partitions(other, row).is_ge(),
         };
-        self.records
-            .iter()
-            .any(|other| other.source.connector == row.source.connector && wanted(other) && is_later(other))
+        let connector = row.source.connector;
+        self.records.iter().any(|other| other.source.connector == connector && wanted(other) && is_later(other))
     }
 
     fn snapshot_rows(&self, like: &Version) -> impl Iterator<Item = &Version> + Clone {

@@ -209,10 +209,8 @@ mod tests {
         topic_list.members[0].standing = MemberState::Kept("first".into());
         topic_list.members[1].standing = MemberState::Kept("another".into());
         topic_list.members[2].standing = MemberState::Pruned;
-        assert_eq!(
-            ["a", "b", "c", "d"].map(|topic| topic_list.add_to_union(topic, Some("first"))),
-            [true, true, true, false]
-        );
+        let added = ["a", "b", "c", "d"].map(|topic| topic_list.add_to_union(topic, Some("first")));
+        assert_eq!(added, [true, true, true, false]);
         assert_eq!(Vec::from_iter(topic_list.open()), [(0, "a"), (3, "d"), (4, "b"), (5, "c")]);
     }
 

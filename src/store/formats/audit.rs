@@ -20,8 +20,9 @@ pub const COLLECTION: &str = "_viewkeeper_audit";
 /// The most bytes kept of a record's value. The entry must fit in one document together with a replacement value.
 pub const MAX_BYTES: usize = 7 * 1024 * 1024;
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum AuditAction {
     Skip,
     Replace,
@@ -34,15 +35,7 @@ pub enum AuditAction {
 
 impl AuditAction {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Skip => "skip",
-            Self::Replace => "replace",
-            Self::Rewind => "rewind",
-            Self::NewEpoch => "new-epoch",
-            Self::Prune => "prune",
-            Self::Reload => "reload",
-            Self::Accept => "accept",
-        }
+        self.into()
     }
 }
 
@@ -169,11 +162,8 @@ pub fn skips(history: &[Entry], epoch: i32) -> Vec<Skip> {
         match entry.action {
             AuditAction::Skip => {
                 // Format 1 has no `unapplied`, but its earlier rewinds show how far records had been applied.
-                let start = entry.unapplied.unwrap_or(if entry.code.is_some() {
-                    entry.from
-                } else {
-                    entry.from.max(*replayed)
-                });
+                let inferred = if entry.code.is_some() { entry.from } else { entry.from.max(*replayed) };
+                let start = entry.unapplied.unwrap_or(inferred);
                 skips.push(Skip { entry: entry.id, at: entry.at, partition: entry.number(), offsets: start..entry.to });
             }
             AuditAction::Rewind => {
@@ -231,17 +221,12 @@ pub struct Overrides {
 
 impl Overrides {
     pub async fn load(session: &mut dyn Session, of: &Checkpoint) -> Attempt<Self> {
-        let entries = oldest_first(
-            session,
-            by_streams(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without("record")),
-        )
-        .await?;
+        let query = by_streams(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without("record"));
+        let entries = oldest_first(session, query).await?;
         let skips = skips(&entries, of.epoch);
         let current = entries.into_iter().filter(|entry| entry.epoch == of.epoch);
-        Ok(Self {
-            values: current.filter_map(|entry| Some(((entry.number(), entry.from), entry.replacement?))).collect(),
-            skips,
-        })
+        let values = current.filter_map(|entry| Some(((entry.number(), entry.from), entry.replacement?))).collect();
+        Ok(Self { values, skips })
     }
 
     /// The message to apply for a record, with any replacement value. `None` if the record was skipped.

@@ -54,12 +54,8 @@ impl Basis {
         for basis in known {
             basis.save(session).await?;
         }
-        insert(
-            session,
-            COLLECTION,
-            &Vec::from_iter(new.into_iter().map(|basis| Self { token: Some(new_token()), ..basis })),
-        )
-        .await
+        let new = Vec::from_iter(new.into_iter().map(|basis| Self { token: Some(new_token()), ..basis }));
+        insert(session, COLLECTION, &new).await
     }
 
     pub fn outdate_census(&mut self) {

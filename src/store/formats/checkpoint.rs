@@ -137,14 +137,8 @@ impl Halt {
 impl Checkpoint {
     pub fn new(pipeline: &str, stream: &str, partition: i32) -> Self {
         let id = format!("{pipeline}/{stream}/{partition}");
-        Self {
-            id,
-            token: new_token(),
-            pipeline: pipeline.to_owned(),
-            stream: stream.to_owned(),
-            partition,
-            ..Self::default()
-        }
+        let (pipeline, stream) = (pipeline.to_owned(), stream.to_owned());
+        Self { id, token: new_token(), pipeline, stream, partition, ..Self::default() }
     }
 
     /// The position up to which records are applied and their triggers sent.

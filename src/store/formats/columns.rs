@@ -45,30 +45,24 @@ pub struct Catalogue {
     pub snapshot_at: Option<i64>,
 }
 
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Column {
+    #[serde_with(skip_apply)]
     pub kinds: BTreeSet<Kind>,
-    #[serde(skip_serializing_if = "is_default")]
     pub traits: Traits,
     /// The cast that was configured when the values were seen.
-    #[serde(skip_serializing_if = "is_default")]
     pub cast: Option<Cast>,
-    #[serde(skip_serializing_if = "is_default")]
     pub width: Option<Width>,
-    #[serde(skip_serializing_if = "is_default")]
     pub labels: Option<Labels>,
     /// The Kafka time at which the column last disappeared from its table (`true`) or appeared in it (`false`).
-    #[serde(skip_serializing_if = "is_default")]
     pub gone: Option<(i64, bool)>,
     /// The column that appeared in the same position when this one disappeared, which suggests a rename.
-    #[serde(skip_serializing_if = "is_default")]
     pub successor: Option<String>,
     /// Each warning, with the Kafka time at which its cause last occurred.
-    #[serde(skip_serializing_if = "is_default")]
     pub mishaps: BTreeMap<ColumnWarning, i64>,
     /// With format 1 rows: a reload has been requested to get this column's sub-millisecond digits.
-    #[serde(skip_serializing_if = "is_default")]
     pub is_refined: bool,
 }
 

@@ -27,36 +27,27 @@ impl Fingerprint {
     }
 }
 
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Evidence {
     /// If the last record was a delete: its offset and a hash of its key, so that its tombstone can be ignored.
-    #[serde(skip_serializing_if = "is_default")]
     pub deleted: Option<(i64, u32)>,
     /// The first change that was ever read.
-    #[serde(skip_serializing_if = "is_default")]
     pub opening: Option<Version>,
     /// The last change that was not a snapshot's row.
-    #[serde(skip_serializing_if = "is_default")]
     pub streamed: Option<Version>,
     /// The first two tables that records came from.
-    #[serde(skip_serializing_if = "is_default")]
     pub tables: Vec<i64>,
-    #[serde(skip_serializing_if = "is_default")]
     pub gaps: Option<Gaps>,
-    #[serde(skip_serializing_if = "is_default")]
     pub drops: Option<Drops>,
     /// The offset at which a snapshot follows. An earlier partial update that cannot be completed may be dropped.
-    #[serde(skip_serializing_if = "is_default")]
     pub superseded: i64,
     /// The partition's end offset when lost records were last noticed. A snapshot that starts later has lost none.
-    #[serde(skip_serializing_if = "is_default")]
     pub noticed: i64,
     /// The columns of the most recently read tables, latest first.
-    #[serde(skip_serializing_if = "is_default")]
     pub layouts: Vec<Layout>,
     /// At most one for each code.
-    #[serde(skip_serializing_if = "is_default")]
     pub doubts: Vec<Doubt>,
 }
 

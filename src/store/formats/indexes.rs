@@ -25,17 +25,15 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     }
     // A TTL index, because no replica is left to clear a freshness marker when all have been killed.
     let expiry = Some(("upToDate", marker::EXPIRES_AFTER_SECONDS));
-    all.entry(marker::VIEWS.to_owned())
-        .or_default()
-        .push(Index { expiry, ..ascending(["checkedAt".to_owned()].into_iter()) });
+    let by_check = Index { expiry, ..ascending(["checkedAt".to_owned()].into_iter()) };
+    all.entry(marker::VIEWS.to_owned()).or_default().push(by_check);
     for collection in [checkpoint::COLLECTION, audit::COLLECTION, snapshot::COLLECTION] {
         all.entry(collection.to_owned()).or_default().push(ascending(BY_STREAM.into_iter().map(str::to_owned)));
     }
     if pipeline.publishes() {
         all.entry(outbox::PUBLISHERS.to_owned()).or_default();
-        all.entry(outbox::COLLECTION.to_owned())
-            .or_default()
-            .push(ascending(outbox::IN_ORDER.into_iter().map(str::to_owned)));
+        let in_order = ascending(outbox::IN_ORDER.into_iter().map(str::to_owned));
+        all.entry(outbox::COLLECTION.to_owned()).or_default().push(in_order);
     }
     all
 }

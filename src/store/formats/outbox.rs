@@ -62,14 +62,8 @@ pub async fn add(session: &mut dyn Session, pipeline: &str, topic: &str, events:
             _ => {
                 bytes = event.key.len() + event.value.len();
                 let (pipeline, topic) = (pipeline.to_owned(), topic.to_owned());
-                event_batches.push(EventBatch {
-                    id: new_token(),
-                    pipeline,
-                    sequence,
-                    at: clock::now(),
-                    topic,
-                    events: vec![event],
-                });
+                let (id, at) = (new_token(), clock::now());
+                event_batches.push(EventBatch { id, pipeline, sequence, at, topic, events: vec![event] });
             }
         }
     }

@@ -70,9 +70,8 @@ impl Pending {
 
     /// One view's keys, with a set for each of its nodes.
     pub fn by_node(&self, pipeline: &Pipeline, view: usize) -> Vec<BTreeSet<Key>> {
-        (0..pipeline.views[view].nodes.len())
-            .map(|node| self.keys.get(&(view, node)).cloned().unwrap_or_default())
-            .collect()
+        let nodes = 0..pipeline.views[view].nodes.len();
+        nodes.map(|node| self.keys.get(&(view, node)).cloned().unwrap_or_default()).collect()
     }
 
     /// `None` when there are no keys.

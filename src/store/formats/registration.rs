@@ -139,11 +139,8 @@ impl Registration {
         let query =
             Query::by_id(PIPELINES, vec![self.pipeline.as_str().into()]).fields(Fields::Only(vec!["stamp".into()]));
         let stored = session.find(query, usize::MAX).await?.pop();
-        if stored.is_some_and(|stored| stored.get_i64("stamp").is_ok_and(|stamp| stamp == self.stamp)) {
-            Ok(())
-        } else {
-            Err(self.superseded())
-        }
+        let stamp = stored.and_then(|stored| stored.get_i64("stamp").ok());
+        if stamp == Some(self.stamp) { Ok(()) } else { Err(self.superseded()) }
     }
 
     /// Like `check_current`, but writes, so the transaction conflicts with one that starts a new generation.

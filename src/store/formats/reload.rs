@@ -86,11 +86,8 @@ impl Request {
 
     /// For columns whose timestamps format 1 cut to milliseconds.
     pub fn for_coarse_timestamps(projection: &Projection, columns: BTreeSet<String>) -> Self {
-        Self::recasting(
-            projection,
-            columns,
-            "the pipeline compares timestamps that the earlier release cut to milliseconds",
-        )
+        let cause = "the pipeline compares timestamps that the earlier release cut to milliseconds";
+        Self::recasting(projection, columns, cause)
     }
 
     /// For columns whose stored values differ from what their records now decode to.

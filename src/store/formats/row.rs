@@ -12,7 +12,7 @@ use crate::base::value::{Key, Typed, field, fields, put, replaced, shown, shown_
 use crate::decode::{Snapshot, Source};
 use crate::pipeline::paths::{META, STATE, escape, is_reserved, needs_escape, path};
 use crate::pipeline::{Node, Projection};
-use crate::store::{Fields, Query};
+use crate::store::{self, Fields, Query};
 
 pub const LIVE: &str = "PUBLIC";
 /// By column: a timestamp's digits below the millisecond.
@@ -180,6 +180,11 @@ pub fn query(projection: &Projection, columns: &[String], keys: Vec<Key>, wanted
     }
 }
 
+/// The key of a stored row or delete marker.
+pub fn key_of(projection: &Projection, document: &RawDocument) -> Option<Key> {
+    Key::from_id(store::id(document), projection.key.len())
+}
+
 /// The columns of a stored row or delete marker, with timestamps at their full precision.
 pub fn cells(document: &RawDocument) -> RawDocumentBuf {
     split(document).0
@@ -294,12 +299,8 @@ impl Row {
     pub fn to_document(&self, id: RawBson) -> RawDocumentBuf {
         let mut document = rawdoc! {"_id": id};
         let (mut aside, mut nanos) = (RawDocumentBuf::new(), RawDocumentBuf::new());
-        for (name, value) in self
-            .columns
-            .iter()
-            .chain(self.soft_deleted.iter().map(|(_, columns)| columns))
-            .flat_map(|columns| fields(columns))
-        {
+        let soft_deleted = self.soft_deleted.iter().map(|(_, columns)| columns);
+        for (name, value) in self.columns.iter().chain(soft_deleted).flat_map(|columns| fields(columns)) {
             if let Some(Typed::Instant { nanos: rest, .. }) = Typed::of(value) {
                 put(&mut nanos, &escape(name.as_str()), RawBsonRef::Int32(rest));
             }
@@ -361,9 +362,7 @@ mod tests {
         assert_eq!(Row::from_document(&document, &projection).unwrap(), row);
         assert_eq!(document.get_i32("_id").unwrap(), 1);
         assert_eq!(path("a.b"), "_meta.columns.a%2Eb");
-        assert_eq!(
-            document.get_document("_meta").unwrap().get_document("columns").unwrap().get_i32("a%2Eb").unwrap(),
-            2
-        );
+        let aside = document.get_document("_meta").unwrap().get_document("columns").unwrap();
+        assert_eq!(aside.get_i32("a%2Eb").unwrap(), 2);
     }
 }

@@ -136,8 +136,7 @@ impl SnapshotMarks {
     pub async fn save(session: &mut dyn Session, stored: &[Self], wanted: Vec<Self>) -> Attempt<()> {
         let (replace, insert) = wanted.into_iter().partition(|marks| stored.iter().any(|old| old.id == marks.id));
         let documents = |all: Vec<Self>| all.iter().map(super::write).collect::<Result<Vec<RawDocumentBuf>>>();
-        session
-            .write(COLLECTION, Writes { replace: documents(replace)?, insert: documents(insert)?, ..Writes::default() })
-            .await
+        let writes = Writes { replace: documents(replace)?, insert: documents(insert)?, ..Writes::default() };
+        session.write(COLLECTION, writes).await
     }
 }

@@ -132,11 +132,8 @@ impl Database {
     ) -> Attempt<Vec<RawDocumentBuf>> {
         let reader = self.transaction(session)?;
         let from = after.map(identity).transpose()?.map_or(Bound::Unbounded, Bound::Excluded);
-        let ids = self
-            .tables
-            .get(collection)
-            .into_iter()
-            .flat_map(|table| table.versions.range((from.clone(), Bound::Unbounded)));
+        let Some(table) = self.tables.get(collection) else { return Ok(Vec::new()) };
+        let ids = table.versions.range((from, Bound::Unbounded));
         let documents = ids.filter_map(|(id, _)| self.get(reader, collection, id));
         Ok(documents.take(limit).map(|document| project(document, wanted)).collect())
     }
@@ -214,9 +211,8 @@ impl Database {
                 false => Vec::new(),
             };
             for key in claims(document) {
-                for other in
-                    self.candidates(collection, &paths, std::slice::from_ref(&key)).iter().filter(|other| *other != id)
-                {
+                let candidates = self.candidates(collection, &paths, std::slice::from_ref(&key));
+                for other in candidates.iter().filter(|other| *other != id) {
                     if self.has_write_conflict(session, collection, other)? {
                         return Err(Fault::Conflict);
                     }

@@ -53,13 +53,8 @@ impl Store for MemoryStore {
     }
 
     async fn identities(&self) -> Attempt<BTreeMap<String, String>> {
-        Ok(self
-            .database
-            .lock()
-            .tables
-            .iter()
-            .map(|(name, table)| (name.clone(), table.identity.0.to_string()))
-            .collect())
+        let database = self.database.lock();
+        Ok(database.tables.iter().map(|(name, table)| (name.clone(), table.identity.0.to_string())).collect())
     }
 
     async fn count(&self, collection: &str) -> Attempt<i64> {

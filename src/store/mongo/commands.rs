@@ -3,6 +3,7 @@
 
 use bson::raw::cstr;
 use bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
+use itertools::Itertools;
 
 use crate::base::value::{Key, fields, index_order, put};
 use crate::store::{Fields, Filter, Query, Writes, id};
@@ -44,9 +45,8 @@ fn one_of(path: &str, values: impl Iterator<Item = RawBson>) -> Vec<RawDocumentB
         filter
     };
     // MongoDB would sort an unsorted `$in` list itself, at greater cost.
-    let mut values: Vec<_> = values.collect();
-    values.sort_unstable_by(|a, b| index_order(a.as_raw_bson_ref(), b.as_raw_bson_ref()));
-    chunks(values.into_iter(), MAX_ITEMS).into_iter().map(filter).collect()
+    let values = values.sorted_unstable_by(|a, b| index_order(a.as_raw_bson_ref(), b.as_raw_bson_ref()));
+    chunks(values, MAX_ITEMS).into_iter().map(filter).collect()
 }
 
 fn filters(filter: Filter) -> Vec<RawDocumentBuf> {
@@ -91,10 +91,9 @@ pub fn finds(query: Query, batch: i32) -> Vec<RawDocumentBuf> {
         let mut command = find(&query.collection, filter, &query.fields, batch);
         if let Some(limit) = query.limit {
             let mut sort = RawDocumentBuf::new();
-            query
-                .sort
-                .iter()
-                .for_each(|(path, descends)| put(&mut sort, path, RawBsonRef::Int32(if *descends { -1 } else { 1 })));
+            for (path, descends) in &query.sort {
+                put(&mut sort, path, RawBsonRef::Int32(if *descends { -1 } else { 1 }));
+            }
             command.append(cstr!("sort"), sort);
             command.append(cstr!("limit"), i64::try_from(limit).unwrap_or(i64::MAX));
         }

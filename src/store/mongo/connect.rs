@@ -11,7 +11,7 @@ use mongodb::{Client, Database};
 use super::access;
 use super::faults::classify;
 use super::url::Url;
-use crate::base::error::{Attempt, MONGODB_UNREACHABLE, NOT_REPLICA_SET, Result, VARIABLE_INVALID};
+use crate::base::error::{Attempt, Error, Fault, MONGODB_UNREACHABLE, NOT_REPLICA_SET, Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
 use crate::base::tls::{CERTIFICATE, PRIVATE_KEY, PemFile};
 
@@ -88,21 +88,17 @@ impl MongoSettings {
                 .error("no database is named: end MONGODB_URL's path with one, or set PROJECTIONS_DATABASE_NAME")
         })?;
         if name.len() > 63 || name.contains(['/', '\\', '.', ' ', '"', '$', '\0']) {
-            return Err(VARIABLE_INVALID
-                .error(format_args!("MongoDB does not allow the database name {name:?}"))
-                .into());
+            let message = format!("MongoDB does not allow the database name {name:?}");
+            return Err(VARIABLE_INVALID.error(message).into());
         }
         let client = Client::with_options(options.clone()).map_err(|error| {
             VARIABLE_INVALID.error(format_args!("the MongoDB settings are not usable: {}", error.kind))
         })?;
         let database = client.database(&name);
         let delays = ConstantBuilder::new().with_delay(access::CONFIRM_AFTER / 2).without_max_times();
-        let checked = (|| check(&database)).retry(delays).when(access::is_unconfirmed_refusal).await;
-        match checked {
+        match (|| check(&database)).retry(delays).when(access::is_unconfirmed_refusal).await {
             // With `replicaSet` in the URL the driver drops a standalone server, which then looks like an outage.
-            Err(crate::base::error::Fault::Failed(outage))
-                if outage.is(MONGODB_UNREACHABLE) && is_standalone(options).await =>
-            {
+            Err(Fault::Failed(outage)) if outage.is(MONGODB_UNREACHABLE) && is_standalone(options).await => {
                 Err(standalone().into())
             }
             checked => checked.map(|()| database),
@@ -110,7 +106,7 @@ impl MongoSettings {
     }
 }
 
-fn standalone() -> crate::base::error::Error {
+fn standalone() -> Error {
     NOT_REPLICA_SET.error("MongoDB is a standalone server, not a replica set")
 }
 

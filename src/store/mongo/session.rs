@@ -115,9 +115,8 @@ impl Session for MongoSession {
         self.stopwatch = Stopwatch { began: None, was_slow: self.stopwatch.was_slow && outcome.is_err() };
         outcome?;
         // The commit succeeded. A failure here must not look like a conflict, or the caller would apply it again.
-        self.synchronise()
-            .await
-            .map_err(|fault| if matches!(fault, Fault::Failed(_)) { fault } else { Fault::Unfinished })
+        let synchronised = self.synchronise().await;
+        synchronised.map_err(|fault| if matches!(fault, Fault::Failed(_)) { fault } else { Fault::Unfinished })
     }
 
     async fn abort(&mut self) {
