@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -122,12 +123,8 @@ impl Sender {
                 found => break found?,
             }
         };
-        let (ids, mut topics) = (
-            outbox::ids(&event_batches),
-            Vec::from_iter(event_batches.iter().map(|event_batch| event_batch.topic.clone())),
-        );
-        topics.sort();
-        topics.dedup();
+        let ids = outbox::ids(&event_batches);
+        let topics = event_batches.iter().map(|event_batch| event_batch.topic.clone()).sorted().dedup().collect_vec();
         let existing = context.deps.broker.describe(topics.clone()).await.map_err(|fault| match fault {
             // Not fatal: projections and views need no access to the event topics, and keep running.
             Fault::Failed(error) if error.is(ACCESS_DENIED) => EVENTS_UNSENT.error(error.message).into(),

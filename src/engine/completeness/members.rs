@@ -3,11 +3,14 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
+
 use super::missing;
 use crate::base::error::{Error, TOPIC_AMBIGUOUS, TOPIC_REMOVED};
 use crate::engine::monitor::sample::Sample;
 use crate::kafka::slot_of;
 use crate::projection::stage::{Context, Feeds, Stream};
+use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::registration::MemberState;
 
 /// A topic that has fed the projection and no longer does, and whose rows an operator has yet to remove or keep.
@@ -70,8 +73,8 @@ pub fn pattern_conflict(context: &Context, sample: &Sample, stream: &Stream) -> 
     let Feeds::Projection(index) = stream.feeds else { return None };
     let mut topics = sample.kafka.as_ref()?.listing.as_ref()?.topics.iter();
     let (topic, claimants) = topics.find(|(_, claimants)| claimants.len() > 1 && claimants.contains(&index))?;
-    let names: Vec<_> = claimants.iter().map(|&index| context.streams[index].name.as_str()).collect();
-    Some(TOPIC_AMBIGUOUS.error(format_args!("the topic {topic} matches the patterns of {}", names.join(" and "))))
+    let names = claimants.iter().map(|&index| &context.streams[index].name).join(" and ");
+    Some(TOPIC_AMBIGUOUS.error(format_args!("the topic {topic} matches the patterns of {names}")))
 }
 
 /// The listed topics that do not exist.
@@ -88,10 +91,7 @@ pub fn absence(sample: &Sample, stream: &Stream) -> Option<Error> {
 /// A topic of the union that has not yet been read up to the end offsets that it had when it was found.
 pub fn unread(sample: &Sample, stream: &Stream) -> Option<String> {
     let kafka = sample.kafka.as_ref().filter(|_| stream.members.is_some())?;
-    let is_unread = |partition: &i32| match sample.checkpoint(stream, *partition) {
-        Some(checkpoint) => checkpoint.is_on_first_load(),
-        None => true,
-    };
+    let is_unread = |partition: &i32| sample.checkpoint(stream, *partition).is_none_or(Checkpoint::is_on_first_load);
     let enrolled = || kafka.bounds_of(stream).map(|(partition, _)| partition).find(is_unread);
     kafka.new_topics_of(stream).first().cloned().or_else(|| Some(stream.in_kafka(enrolled()?).topic))
 }

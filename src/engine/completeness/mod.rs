@@ -8,6 +8,8 @@
 pub mod members;
 pub mod steps;
 
+use itertools::{Itertools, chain};
+
 use crate::base::clock::millis_between;
 use crate::base::error::{
     COLLECTION_REPLACED, Error, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED, SNAPSHOT_OPEN, TOPIC_MISSING,
@@ -83,16 +85,12 @@ pub fn sweep(sample: &Sample, stream: &Stream, spans: Vec<SnapshotSpan>) -> Swee
     let mut tables = sample.stored.of(stream).iter().flat_map(|checkpoint| &checkpoint.evidence.tables);
     let first = tables.next();
     let is_one_topic = stream.members.as_ref().is_none_or(|members| members.topic_list().members.len() <= 1);
+    let bounds = sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream));
     Sweep {
         left_out: vec![0; spans.len()],
         spans,
         one_table: is_one_topic && tables.all(|table| Some(table) == first),
-        starts: sample
-            .kafka
-            .iter()
-            .flat_map(|kafka| kafka.bounds_of(stream))
-            .map(|(partition, bounds)| (partition, bounds.start))
-            .collect(),
+        starts: bounds.map(|(partition, bounds)| (partition, bounds.start)).collect(),
         pruned_before: sample.stored.pruned_before(stream),
         ..Sweep::default()
     }
@@ -101,26 +99,29 @@ pub fn sweep(sample: &Sample, stream: &Stream, spans: Vec<SnapshotSpan>) -> Swee
 /// Whether `judge` must know if the topic is compacted.
 pub fn needs_compaction(sample: &Sample, stream: &Stream) -> bool {
     let (basis, checkpoints) = (sample.stored.bases.get(&stream.name), sample.stored.of(stream));
-    let is_wanted = is_replaced(sample, stream, basis) || basis.is_some_and(|basis| basis.wanted.is_some());
-    let is_overtaken = checkpoints.iter().flat_map(|checkpoint| &checkpoint.reload).any(|reload| reload.is_overtaken);
-    stream.is_source() && !checkpoints.is_empty() && (is_wanted || is_overtaken || absence(checkpoints) > 0)
+    let may_reload = is_reload_wanted(sample, stream, basis) || is_overtaken(checkpoints) || absence(checkpoints) > 0;
+    stream.is_source() && !checkpoints.is_empty() && may_reload
 }
 
 fn latest_records(context: &Context, sample: &Sample) -> Vec<Version> {
     let of = |stream| {
         let streamed = sample.stored.of(stream).iter().filter_map(|checkpoint| checkpoint.evidence.streamed);
-        streamed.chain(
-            sample
-                .stored
-                .marks(stream)
-                .flat_map(|marks| marks.ended.iter().chain(&marks.begun).copied().chain([marks.first, marks.last])),
-        )
+        let marks = sample.stored.marks(stream);
+        streamed.chain(marks.flat_map(|marks| chain!(&marks.ended, &marks.begun, [&marks.first, &marks.last])).copied())
     };
     context.streams.iter().flat_map(of).collect()
 }
 
 fn is_replaced(sample: &Sample, stream: &Stream, basis: Option<&Basis>) -> bool {
     basis.is_none_or(|basis| sample.stored.identities.get(&stream.name) != Some(&basis.identity))
+}
+
+fn is_reload_wanted(sample: &Sample, stream: &Stream, basis: Option<&Basis>) -> bool {
+    is_replaced(sample, stream, basis) || basis.is_some_and(|basis| basis.wanted.is_some())
+}
+
+fn is_overtaken(checkpoints: &[Checkpoint]) -> bool {
+    checkpoints.iter().flat_map(|checkpoint| &checkpoint.reload).any(|reload| reload.is_overtaken)
 }
 
 fn absence(checkpoints: &[Checkpoint]) -> i64 {
@@ -131,9 +132,8 @@ fn absence(checkpoints: &[Checkpoint]) -> i64 {
 fn similar(missing: &str, names: &[String]) -> Vec<String> {
     let table = |name: &str| name.rsplit('.').next().unwrap_or_default().to_lowercase();
     let distance = |name: &str| strsim::osa_distance(&missing.to_lowercase(), &name.to_lowercase());
-    let mut near: Vec<_> = names.iter().filter(|name| distance(name) <= 3 || table(name) == table(missing)).collect();
-    near.sort_by_cached_key(|name| distance(name));
-    near.into_iter().take(MAX_SIMILAR).cloned().collect()
+    let near = names.iter().filter(|name| distance(name) <= 3 || table(name) == table(missing));
+    near.sorted_by_cached_key(|name| distance(name)).take(MAX_SIMILAR).cloned().collect()
 }
 
 fn missing(sample: &Sample, topic: &str) -> Error {
@@ -162,14 +162,9 @@ impl ProjectionCheck<'_> {
             return finding(obstacle, None);
         }
         let is_new = self.checkpoints.is_empty();
-        if is_new
-            && (is_replaced(self.sample, self.stream, self.basis)
-                || self.basis.is_some_and(|basis| basis.wanted.is_some()))
-        {
-            return finding(
-                RELOADING.error(format_args!("the projection {name} has yet to read its topic")),
-                Step::UpdateBasis,
-            );
+        if is_new && is_reload_wanted(self.sample, self.stream, self.basis) {
+            let problem = RELOADING.error(format_args!("the projection {name} has yet to read its topic"));
+            return finding(problem, Step::UpdateBasis);
         }
         if let Some(kafka) = self.sample.kafka.as_ref().filter(|_| self.sample.topic(self.stream).is_none()) {
             let is_awaited =
@@ -189,10 +184,8 @@ impl ProjectionCheck<'_> {
         };
         let other = self.checkpoints.iter().find(is_another_topic).map(|at| self.stream.in_kafka(at.partition).topic);
         if let Some(topic) = other.or_else(|| self.sample.ends_before_checkpoint(self.stream).then(|| topic.clone())) {
-            return finding(
-                TOPIC_RECREATED.error(format_args!("the topic {topic} is not the log that was read")),
-                None,
-            );
+            let problem = TOPIC_RECREATED.error(format_args!("the topic {topic} is not the log that was read"));
+            return finding(problem, None);
         }
         self.reload().unwrap_or_else(|| self.compare())
     }
@@ -243,6 +236,10 @@ impl ProjectionCheck<'_> {
         Ok(ended)
     }
 
+    fn may_have_missed_tombstones(&self, compaction: Option<Compaction>) -> bool {
+        matches!(compaction, Some(Compaction::On(retention)) if absence(self.checkpoints) > retention)
+    }
+
     /// The request for a reload, if one must begin or begin again.
     fn request(&self, compaction: Option<Compaction>) -> Option<Request> {
         let under_way = self.checkpoints.iter().find_map(|checkpoint| checkpoint.reload.as_ref());
@@ -259,18 +256,14 @@ impl ProjectionCheck<'_> {
             request = Some(if is_restored { Request::reading("the database was restored") } else { lost }.and(request));
         }
         let is_rereading = under_way.is_some_and(|reload| reload.request.reads);
-        if !is_rereading
-            && matches!(compaction, Some(Compaction::On(retention)) if absence(self.checkpoints) > retention)
-        {
+        if !is_rereading && self.may_have_missed_tombstones(compaction) {
             let cause = "compaction may have taken records of its topic unread";
             request = Some(Request { lost: true, ..Request::reading(cause) }.and(request));
         }
         let under_way = under_way.map(|reload| reload.request.clone());
         match request {
             Some(request) => Some(request.and(under_way)),
-            None => under_way.filter(|_| {
-                self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.reload).any(|reload| reload.is_overtaken)
-            }),
+            None => under_way.filter(|_| is_overtaken(self.checkpoints)),
         }
     }
 
@@ -282,14 +275,10 @@ impl ProjectionCheck<'_> {
         let compaction = self.sample.source_facts.compaction(topic);
         let request = self.request(compaction);
         let needs_it = request.as_ref().is_some_and(|request| request.reads) || absence(self.checkpoints) > 0;
-        if needs_it
-            && self.sample.kafka.is_some()
-            && compaction.is_none_or(|compaction| compaction == Compaction::Hidden)
-        {
-            return Some(finding(
-                TOPIC_SETTINGS_HIDDEN.error(format_args!("it is not known whether {topic} is compacted")),
-                None,
-            ));
+        let is_unknown = compaction.is_none_or(|compaction| compaction == Compaction::Hidden);
+        if needs_it && self.sample.kafka.is_some() && is_unknown {
+            let problem = TOPIC_SETTINGS_HIDDEN.error(format_args!("it is not known whether {topic} is compacted"));
+            return Some(finding(problem, None));
         }
         if let Some(request) = request {
             let compacted = matches!(compaction, Some(Compaction::On(_)));
@@ -303,9 +292,7 @@ impl ProjectionCheck<'_> {
         };
         Some(match &first.sweep {
             Some(sweep) if sweep.is_done => {
-                let is_too_slow =
-                    matches!(compaction, Some(Compaction::On(retention)) if absence(self.checkpoints) > retention);
-                finding(problem, Step::Finish { is_too_slow })
+                finding(problem, Step::Finish { is_too_slow: self.may_have_missed_tombstones(compaction) })
             }
             None if self.checkpoints.iter().all(is_read) => match self.ended() {
                 Ok(spans) => finding(problem, Step::Sweep(sweep(self.sample, self.stream, spans))),

@@ -59,26 +59,19 @@ impl Step {
                 let bounds: Vec<_> =
                     sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream)).map(|(_, bounds)| bounds).collect();
                 // If retention has deleted unread records, an operator must deal with that first.
-                if bounds.len() != all.len()
-                    || all.iter().zip(&bounds).any(|(checkpoint, bounds)| checkpoint.offset < bounds.start)
-                {
+                let has_lost = all.iter().zip(&bounds).any(|(checkpoint, bounds)| checkpoint.offset < bounds.start);
+                if bounds.len() != all.len() || has_lost {
                     return false;
                 }
                 let trimmed = bounds.iter().any(|bounds| bounds.start > 0);
-                let reload = Reload {
-                    request: request.clone(),
-                    since: now,
-                    until: 0,
-                    trimmed,
-                    compacted: *compacted,
-                    is_overtaken: false,
-                };
+                let (request, compacted) = (request.clone(), *compacted);
+                let reload = Reload { request, since: now, until: 0, trimmed, compacted, is_overtaken: false };
                 let pass = checkpoint::new_pass();
-                all.iter_mut()
-                    .zip(bounds)
-                    .for_each(|(checkpoint, bounds)| checkpoint.begin_reload(pass, reload.clone(), bounds));
+                for (checkpoint, bounds) in all.iter_mut().zip(bounds) {
+                    checkpoint.begin_reload(pass, reload.clone(), bounds);
+                }
                 basis.wanted = None;
-                if request.exact || !request.outdated.is_empty() {
+                if reload.request.exact || !reload.request.outdated.is_empty() {
                     basis.accepted.clear();
                 }
             }

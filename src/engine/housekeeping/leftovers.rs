@@ -47,7 +47,7 @@ fn is_obsolete(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic
 
 impl Housekeeping {
     /// Call this after reading the page, so that a reload that wrote one of the page's documents is seen.
-    async fn checkpoint(&self, session: &mut dyn Session, projection: usize) -> Attempt<Option<Checkpoint>> {
+    pub(super) async fn checkpoint(&self, session: &mut dyn Session, projection: usize) -> Attempt<Option<Checkpoint>> {
         let name = &self.context.streams[projection].name;
         Ok(checkpoint::load_without_pending(session, self.context.name(), &[name]).await?.pop())
     }

@@ -15,7 +15,7 @@ use crate::base::error::{Action, Attempt, Fault, INDEX_FAILED, INDEX_MISSING, Re
 use crate::base::telemetry;
 use crate::pipeline::indexes::Index;
 use crate::projection::stage::Context;
-use crate::store::formats::indexes;
+use crate::store::formats::{indexes, scope_of};
 use crate::store::{self, Fields, Session};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -70,19 +70,16 @@ impl Housekeeping {
         for (collection, wanted) in self.indexes.iter().skip(self.round % INDEX_ROUNDS).step_by(INDEX_ROUNDS) {
             // A later generation may have dropped the index on purpose.
             self.context.registration.check_current(session).await?;
-            match self.context.deps.store.create_indexes(collection, wanted).await {
-                Ok(0) => {}
-                Ok(_) => telemetry::report(
-                    &INDEX_MISSING.error(format_args!("an index on {collection} was missing, and is back")),
-                    None,
-                ),
+            let message = match self.context.deps.store.create_indexes(collection, wanted).await {
+                Ok(0) => continue,
+                Ok(_) => format!("an index on {collection} was missing, and is back"),
                 // During a reload, rows from different moments may hold the same value of a unique index.
-                Err(Fault::Failed(error)) if error.is(INDEX_FAILED) => telemetry::report(
-                    &INDEX_MISSING.error(format_args!("it cannot be created yet: {}", error.message)),
-                    None,
-                ),
+                Err(Fault::Failed(error)) if error.is(INDEX_FAILED) => {
+                    format!("it cannot be created yet: {}", error.message)
+                }
                 Err(fault) => return Err(fault),
-            }
+            };
+            telemetry::report(&INDEX_MISSING.error(message), None);
         }
         Ok(())
     }
@@ -97,11 +94,10 @@ impl Housekeeping {
         let page = session.page(collection, self.cursors.remove(collection), PAGE, fields).await?;
         self.cursors.extend(page.get(PAGE - 1).map(|last| (collection, store::id(last).into())));
         let mut own = BTreeMap::<usize, Vec<RawDocumentBuf>>::new();
+        let projections = self.context.pipeline.projections();
         for document in page {
-            let name = crate::store::formats::scope_of(store::id(&document)).map(|(name, _)| name);
-            if let Some(index) =
-                self.context.pipeline.projections().iter().position(|projection| Some(projection.name.as_str()) == name)
-            {
+            let name = scope_of(store::id(&document)).map(|(name, _)| name);
+            if let Some(index) = projections.iter().position(|projection| Some(projection.name.as_str()) == name) {
                 own.entry(index).or_default().push(document);
             }
         }

@@ -14,7 +14,7 @@ use crate::projection::order::Order;
 use crate::projection::rows::versions;
 use crate::store::formats::audit::{self, AuditAction, Skip};
 use crate::store::formats::basis::Basis;
-use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::registration::MemberState;
 use crate::store::formats::row::{Row, Version};
 use crate::store::formats::skipped::{self, Skipped, SkippedCount};
@@ -80,10 +80,7 @@ impl Housekeeping {
         let (deps, stream) = (&self.context.deps, &self.context.streams[index]);
         let (projection, partition) =
             (&self.context.pipeline.projections()[index], Partition::new(&stream.topic, skip.partition));
-        let topic = checkpoint::load_without_pending(session, self.context.name(), &[&stream.name])
-            .await?
-            .pop()
-            .ok_or(Fault::Fenced)?;
+        let topic = self.checkpoint(session, index).await?.ok_or(Fault::Fenced)?;
         let has_left = stream.members.is_some()
             && self.context.describe(stream).await?.is_none_or(|union| union.id_of(skip.partition).is_none());
         let bounds = match has_left {
@@ -110,11 +107,9 @@ impl Housekeeping {
                         time: record.time,
                         ..Version::default()
                     };
-                    let rows = rows_of(&mut decoder, projection, record, place).await?;
-                    entries.extend(
-                        rows.iter()
-                            .map(|(key, version)| Skipped::new(&projection.name, key.as_ref(), *version, skip.at)),
-                    );
+                    for (key, version) in rows_of(&mut decoder, projection, record, place).await? {
+                        entries.push(Skipped::new(&projection.name, key.as_ref(), version, skip.at));
+                    }
                 }
                 let next = if run.next >= end { skip.offsets.end } else { run.next };
                 self.store(session, projection, &topic, entries, (skip, std::mem::replace(&mut from, next)..next))
@@ -138,17 +133,13 @@ impl Housekeeping {
     ) -> Attempt<()> {
         let order = Order::of(projection);
         transaction!(session, async {
-            let mut tally = SkippedCount::load(session, &[&projection.name])
-                .await?
-                .pop()
-                .unwrap_or_else(|| SkippedCount::new(&projection.name));
+            let tally = SkippedCount::load(session, &[&projection.name]).await?.pop();
+            let mut tally = tally.unwrap_or_else(|| SkippedCount::new(&projection.name));
             if tally.uncounted(skip) != offsets.start {
                 return Err(Fault::Fenced);
             }
             let rows = versions(session, projection, entries.iter().filter_map(Skipped::key)).await?;
-            let stored = session
-                .find(Query::by_id(skipped::COLLECTION, entries.iter().map(Skipped::id).collect()), usize::MAX)
-                .await?;
+            let stored = session.find(query(&entries), usize::MAX).await?;
             let mut latest = BTreeMap::new();
             for document in &stored {
                 let entry = Skipped::from_document(document)?;
@@ -175,19 +166,14 @@ impl Housekeeping {
         for (index, page) in self.next_page(session, skipped::COLLECTION, Fields::All).await? {
             let (pipeline, projection) = (self.context.name(), &self.context.pipeline.projections()[index]);
             let entries = page.iter().map(|document| Skipped::from_document(document)).collect::<Result<Vec<_>>>()?;
-            let Some(topic) = checkpoint::load_without_pending(session, pipeline, &[&projection.name]).await?.pop()
-            else {
-                continue;
-            };
+            let Some(topic) = self.checkpoint(session, index).await? else { continue };
             let rows = versions(session, projection, entries.iter().filter_map(Skipped::key)).await?;
             let history = audit::history(session, pipeline, &[&projection.name]).await?;
             let accepted =
                 history.iter().filter(|entry| entry.action == AuditAction::Accept).map(|entry| entry.at).max();
             let census = Basis::load(session, &[&projection.name]).await?.pop().and_then(|basis| basis.census);
-            let spans = census
-                .filter(|census| census.left_out == 0 && !census.is_outdated)
-                .map(|census| census.spans)
-                .unwrap_or_default();
+            let census = census.filter(|census| census.left_out == 0 && !census.is_outdated);
+            let spans = census.map(|census| census.spans).unwrap_or_default();
             let is_taken_back = |Version { epoch, partition, offset, .. }: Version| {
                 let covers = |skip: &Skip| skip.partition == partition && skip.offsets.contains(&offset);
                 !audit::skips(&history, epoch).iter().any(covers)
@@ -210,12 +196,14 @@ impl Housekeeping {
     }
 }
 
+fn query(entries: &[Skipped]) -> Query {
+    Query::by_id(skipped::COLLECTION, entries.iter().map(Skipped::id).collect())
+}
+
 /// Removes the entries that have not been written since they were read.
 async fn forget(session: &mut dyn Session, projection: &str, over: &[Skipped]) -> Attempt<()> {
     let mut delete = Vec::new();
-    for document in
-        session.find(Query::by_id(skipped::COLLECTION, over.iter().map(Skipped::id).collect()), usize::MAX).await?
-    {
+    for document in session.find(query(over), usize::MAX).await? {
         let stored = Skipped::from_document(&document)?;
         delete.extend(over.contains(&stored).then(|| stored.id()));
     }

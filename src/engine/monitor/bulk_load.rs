@@ -39,8 +39,7 @@ fn sources(context: &Context, view: usize) -> Vec<&Stream> {
 
 /// Each source partition's checkpoint and end offset.
 fn checkpoints_with_ends<'a>(sources: &[&'a Stream], sample: &'a Sample) -> Vec<(&'a Checkpoint, i64)> {
-    let of = |stream: &&'a Stream| {
-        let stream = *stream;
+    let of = |&stream: &&'a Stream| {
         let bounds = sample.kafka.iter().flat_map(move |kafka| kafka.bounds_of(stream));
         bounds.filter_map(move |(partition, bounds)| Some((sample.checkpoint(stream, partition)?, bounds.end)))
     };

@@ -125,10 +125,8 @@ pub fn stop_reason(context: &Context, view: usize, sample: &Sample) -> Option<Re
 
 /// Why a view could be wrong even with a lag of 0, such as an incomplete projection. `freshAsOf` then stands still.
 pub fn doubt<'a>(context: &Context, view: usize, sample: &'a Sample) -> Option<&'a Error> {
-    let silence = |index: usize| {
-        let source = context.pipeline.spec.source_of(context.pipeline.projections().get(index)?)?;
-        sample.source_facts.heartbeat_states.get(&source.name)?.silence.as_ref()
-    };
+    let source_of = |index: usize| context.pipeline.spec.source_of(context.pipeline.projections().get(index)?);
+    let silence = |index| sample.source_facts.silence(source_of(index)?);
     let problem = || inputs(context, view).find_map(|index| sample.problem(index));
     sample.obstacle.as_ref().or_else(problem).or_else(|| inputs(context, view).find_map(silence))
 }
@@ -142,10 +140,8 @@ pub fn open_transaction(stream: &Stream, sample: &Sample) -> Option<Error> {
     };
     let ((partition, bounds), _) = kafka.bounds_of(stream).zip(kafka.ends_of(stream)).find(is_blocked)?;
     let (Partition { topic, number }, offset) = (stream.in_kafka(partition), bounds.end);
-    Some(
-        TRANSACTION_OPEN
-            .error(format_args!("an open transaction blocks partition {number} of {topic} at offset {offset}")),
-    )
+    let message = format!("an open transaction blocks partition {number} of {topic} at offset {offset}");
+    Some(TRANSACTION_OPEN.error(message))
 }
 
 /// Why a view is not up to date however recent its `freshAsOf` is.
@@ -168,10 +164,9 @@ pub fn delay(context: &Context, view: usize, sample: &Sample, fresh_as_of: Optio
         return None;
     }
     let blocked = inputs(context, view).find_map(|index| open_transaction(&context.streams[index], sample));
-    let behind = if fresh_as_of.is_some() {
-        "the view is behind its sources"
-    } else {
-        "the view has not yet caught up with its sources"
+    let behind = match fresh_as_of {
+        Some(_) => "the view is behind its sources",
+        None => "the view has not yet caught up with its sources",
     };
     Some(blocked.as_ref().map_or(behind.into(), Reason::from))
 }

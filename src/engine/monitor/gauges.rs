@@ -66,14 +66,13 @@ pub fn render(status: &Status) -> String {
         &["view"],
     );
     for view in &status.views {
-        progress.with_label_values(&[&view.view]).set(view.progress.as_ref().map_or(1.0, |progress| progress.ratio));
-        remaining
-            .with_label_values(&[&view.view])
-            .set(view.progress.as_ref().map_or(0.0, |progress| progress.remaining_seconds.unwrap_or(f64::NAN)));
+        let (labels, load) = ([&view.view], view.progress.as_ref());
+        progress.with_label_values(&labels).set(load.map_or(1.0, |load| load.ratio));
+        remaining.with_label_values(&labels).set(load.map_or(0.0, |load| load.remaining_seconds.unwrap_or(f64::NAN)));
         built(&view.view, &[], 0);
-        staleness.with_label_values(&[&view.view]).set(view.staleness_seconds);
-        up_to_date.with_label_values(&[&view.view]).set(f64::from(view.up_to_date));
-        size.with_label_values(&[&view.view]).set(largest(&view.view, 0) as f64);
+        staleness.with_label_values(&labels).set(view.staleness_seconds);
+        up_to_date.with_label_values(&labels).set(f64::from(view.up_to_date));
+        size.with_label_values(&labels).set(largest(&view.view, 0) as f64);
     }
     let age = family.gauge("viewkeeper_lag_sample_age_seconds", "Time since Kafka's end offsets were last read.", &[]);
     age.with_label_values::<&str>(&[]).set(status.sample_age_seconds);

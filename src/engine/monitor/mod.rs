@@ -80,11 +80,8 @@ async fn with_timeout<T: Send + 'static>(
     work: impl Future<Output = Attempt<T>> + Send + 'static,
     silence: Error,
 ) -> Attempt<T> {
-    tokio::time::timeout(SERVER_TIMEOUT, tokio::spawn(work))
-        .await
-        .ok()
-        .and_then(Result::ok)
-        .unwrap_or(Err(silence.into()))
+    let answer = tokio::time::timeout(SERVER_TIMEOUT, tokio::spawn(work)).await;
+    answer.ok().and_then(Result::ok).unwrap_or(Err(silence.into()))
 }
 
 impl Monitor {
@@ -190,35 +187,23 @@ impl Monitor {
     /// Logs each warning when it begins.
     fn report_warnings(&mut self) {
         let warnings = columns::warnings(&self.context.pipeline, &self.sample.stored.catalogues);
-        warnings
-            .iter()
-            .filter(|warning| !self.logged_warnings.contains(warning))
-            .for_each(|new| telemetry::report(new, None));
+        for new in warnings.iter().filter(|warning| !self.logged_warnings.contains(warning)) {
+            telemetry::report(new, None);
+        }
         self.logged_warnings = warnings;
     }
 
     /// Logs an incomplete projection or a silent source once. A reload is logged by the replica that begins it.
     fn report_problems(&mut self) {
         let (context, sample) = (&self.context, &self.sample);
-        let problems = context
-            .streams
-            .iter()
-            .enumerate()
-            .filter_map(|(index, stream)| Some((sample.problem(index)?, &stream.topic)));
-        let silences = context.pipeline.spec.sources.iter().filter_map(|source| {
-            sample
-                .source_facts
-                .heartbeat_states
-                .get(&source.name)?
-                .silence
-                .as_ref()
-                .zip(source.heartbeat_topic.as_ref())
-        });
+        let streams = context.streams.iter().enumerate();
+        let problems = streams.filter_map(|(index, stream)| Some((sample.problem(index)?, &stream.topic)));
+        let sources = context.pipeline.spec.sources.iter();
+        let silences =
+            sources.filter_map(|source| sample.source_facts.silence(source).zip(source.heartbeat_topic.as_ref()));
         let logged_problems = std::mem::take(&mut self.logged_problems);
-        for (error, topic) in problems
-            .chain(silences)
-            .filter(|(error, _)| error.code.action == Action::NotUpToDate && !error.is(RELOADING))
-        {
+        let is_logged_here = |error: &Error| error.code.action == Action::NotUpToDate && !error.is(RELOADING);
+        for (error, topic) in problems.chain(silences).filter(|(error, _)| is_logged_here(error)) {
             let doubt = (error.code.id, topic.clone());
             if !logged_problems.contains(&doubt) {
                 telemetry::report(error, KafkaLocation::topic(topic));
@@ -278,12 +263,14 @@ impl Monitor {
                 Some(stored) => stored.why(),
                 None => Some("the view has not yet caught up with its sources".into()),
             };
-            let reason = (self.outages[1]
-                .as_ref()
-                .map(|_| Reason { code: Some(KAFKA_UNREACHABLE.id.to_owned()), .."Kafka is unreachable".into() }))
-            .or_else(|| freshness::not_fresh_reason(context, index, sample))
-            .or_else(|| freshness::delay(context, index, sample, fresh_as_of))
-            .or_else(unproven);
+            let unreachable =
+                || Reason { code: Some(KAFKA_UNREACHABLE.id.to_owned()), .."Kafka is unreachable".into() };
+            let reason = self.outages[1]
+                .is_some()
+                .then(unreachable)
+                .or_else(|| freshness::not_fresh_reason(context, index, sample))
+                .or_else(|| freshness::delay(context, index, sample, fresh_as_of))
+                .or_else(unproven);
             let skipped_rows =
                 view.sources().into_iter().map(|source| sample.stored.skipped_rows(&context.streams[source])).sum();
             let is_known = |stored: &Marker| {
@@ -316,10 +303,8 @@ async fn write_store(context: Arc<Context>, sample: Sample, writes: Writes) -> A
         ignore_lost_race(marker::save(session.as_mut(), stored.as_ref(), &marker).await)?;
     }
     if let Some(reached) = writes.reached {
-        let stored = &sample.stored;
-        ignore_lost_race(
-            marker::beat(session.as_mut(), context.name(), stored.heartbeat.as_ref(), stored.now, reached).await,
-        )?;
+        let (last, now) = (sample.stored.heartbeat.as_ref(), sample.stored.now);
+        ignore_lost_race(marker::beat(session.as_mut(), context.name(), last, now, reached).await)?;
     }
     let deadline = Instant::now() + STEP_TIME_LIMIT;
     for (stream, step) in writes.steps.iter().take_while(|_| Instant::now() < deadline) {

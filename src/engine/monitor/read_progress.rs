@@ -42,10 +42,9 @@ impl ReadProgress {
         let (Some(kafka), mut steps) = (&sample.kafka, Vec::new()) else { return Vec::new() };
         let mut waiting = BTreeMap::new();
         for (index, (stream, finding)) in context.streams.iter().zip(&sample.findings).enumerate() {
-            let probe = self
-                .probes
-                .remove(&index)
-                .filter(|probe| ends(context, kafka, index).is_some_and(|now| probe.ends.are_reachable_in(&now)));
+            let is_reachable =
+                |probe: &Probe| ends(context, kafka, index).is_some_and(|now| probe.ends.are_reachable_in(&now));
+            let probe = self.probes.remove(&index).filter(is_reachable);
             let (passed, probe) = match probe {
                 Some(probe) if has_reached(context, sample, &probe.ends) => (Some(probe), None),
                 probe => (None, probe),
@@ -65,17 +64,16 @@ impl ReadProgress {
             let is_unread = checkpoints.iter().all(|checkpoint| checkpoint.offset == checkpoint.first_seen.start);
             self.reached.extend(passed.map(|probe| probe.at).or(is_unread.then_some(kafka.at)).map(|at| (index, at)));
 
-            for (partition, end) in
-                kafka.ends_of(stream).filter(|_| !checkpoints.iter().any(|checkpoint| checkpoint.is_stopped()))
-            {
+            let is_stopped = checkpoints.iter().any(|checkpoint| checkpoint.is_stopped());
+            for (partition, end) in kafka.ends_of(stream).filter(|_| !is_stopped) {
                 let offset = sample.checkpoint(stream, partition).map_or(-1, |checkpoint| checkpoint.position);
                 let before = self.waiting.get(&(index, partition)).filter(|(before, _)| *before == offset);
                 if before.is_none() && offset >= 0 && end - offset >= context.deps.tuning.batch.records as i64 {
                     self.busy = Some(kafka.at);
                 }
-                waiting.extend(
-                    (offset.max(0) < end).then(|| ((index, partition), before.copied().unwrap_or((offset, kafka.at)))),
-                );
+                if offset.max(0) < end {
+                    waiting.insert((index, partition), before.copied().unwrap_or((offset, kafka.at)));
+                }
             }
         }
         self.waiting = waiting;
@@ -90,13 +88,8 @@ impl ReadProgress {
         for (index, stream) in context.streams.iter().enumerate() {
             // Format 1 did not store this time. Use a view's `freshAsOf`, since a view is no fresher than its topics.
             let inherited = || {
-                context
-                    .pipeline
-                    .readers(index)
-                    .into_iter()
-                    .filter_map(|view| stored.fresh_as_of(view))
-                    .max()
-                    .or(beat.map(|beat| beat.at))
+                let views = context.pipeline.readers(index).into_iter();
+                views.filter_map(|view| stored.fresh_as_of(view)).max().or(beat.map(|beat| beat.at))
             };
             let known = all.remove(&stream.name).filter(|time| *time <= stored.now);
             let time = match stream.is_source() {

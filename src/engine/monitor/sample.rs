@@ -117,9 +117,7 @@ impl StoreState {
         let session = session.as_mut();
         let markers = named(marker::load(session, views).await?, |marker| &marker.view);
         let bases = named(Basis::load(session, &streams).await?, |basis| &basis.collection);
-        let checkpoints = grouped(checkpoint::load_without_pending(session, pipeline, &streams).await?, |checkpoint| {
-            &checkpoint.stream
-        });
+        let checkpoints = checkpoint::load_without_pending(session, pipeline, &streams).await?;
         context.refresh_members(session).await?;
         let marks = grouped(SnapshotMarks::of_streams(session, pipeline, projections).await?, |marks| &marks.stream);
         let history = audit::history(session, pipeline, &streams).await?;
@@ -127,7 +125,7 @@ impl StoreState {
         Ok(Self {
             markers,
             bases,
-            checkpoints,
+            checkpoints: grouped(checkpoints, |checkpoint| &checkpoint.stream),
             marks,
             audit: grouped(history, |entry| &entry.stream),
             tallies: named(tallies, |tally| &tally.projection),

@@ -45,9 +45,8 @@ impl Monitor {
         for (index, view) in self.context.pipeline.views.iter().enumerate() {
             let Some(stored) = self.sample.stored.markers.get(&view.name) else { continue };
             let stopped = || Reason::from(&SERVICE_STOPPED.error("the service has stopped"));
-            let cleared = stored
-                .clone()
-                .with(Some(freshness::stop_reason(&self.context, index, &self.sample).unwrap_or_else(stopped)));
+            let reason = freshness::stop_reason(&self.context, index, &self.sample).unwrap_or_else(stopped);
+            let cleared = stored.clone().with(Some(reason));
             marker::save(session.as_mut(), Some(stored), &cleared).await?;
             self.sample.stored.markers.insert(view.name.clone(), cleared);
         }

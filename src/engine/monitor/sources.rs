@@ -53,6 +53,10 @@ impl SourceFacts {
         self.compaction.get(topic).map(|(compaction, _)| *compaction)
     }
 
+    pub fn silence(&self, source: &Source) -> Option<&Error> {
+        self.heartbeat_states.get(&source.name)?.silence.as_ref()
+    }
+
     /// Fetches the facts that are needed to judge this sample.
     pub async fn fetch_missing(mut self, context: &Context, sample: &Sample) -> Attempt<Self> {
         let (broker, now) = (&context.deps.broker, sample.stored.now);
@@ -129,13 +133,11 @@ impl HeartbeatState {
             is_alive = !since(-most).await?.is_empty() && since(MAX_CHECK_GAP_MS).await?.is_empty();
         }
         let (name, seconds) = (&source.name, source.max_silence());
-        pulse.silence = (!is_alive).then(|| match ends {
-            Some(_) => SOURCE_SILENT
-                .error(format_args!("the source {name} has sent no heartbeat to {topic} for {seconds} seconds")),
-            None => {
-                SOURCE_SILENT.error(format_args!("the heartbeat topic {topic} of the source {name} does not exist"))
-            }
-        });
+        let message = || match ends {
+            Some(_) => format!("the source {name} has sent no heartbeat to {topic} for {seconds} seconds"),
+            None => format!("the heartbeat topic {topic} of the source {name} does not exist"),
+        };
+        pulse.silence = (!is_alive).then(|| SOURCE_SILENT.error(message()));
         Ok(pulse)
     }
 }

@@ -36,8 +36,9 @@ pub struct Status {
     pub sample_age_seconds: f64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum TopicState {
     Running,
     /// The topic does not exist.
@@ -149,12 +150,7 @@ impl TopicState {
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Running => "running",
-            Self::Waiting => "waiting",
-            Self::Paused => "paused",
-            Self::Halted => "halted",
-        }
+        self.into()
     }
 }
 
@@ -191,11 +187,8 @@ impl Status {
             }
         });
         let heartbeat_states = &sample.source_facts.heartbeat_states;
-        let problems = sample
-            .findings
-            .iter()
-            .flat_map(|finding| &finding.problem)
-            .filter(|error| error.code.action != Action::Halt);
+        let problems = sample.findings.iter().flat_map(|finding| &finding.problem);
+        let problems = problems.filter(|error| error.code.action != Action::Halt);
         let silences = heartbeat_states.values().flat_map(|pulse| &pulse.silence);
         Self {
             sources: heartbeat_states
@@ -223,9 +216,9 @@ impl Status {
                 format!("{} is halted{}: {}: {}", topic.topic, halt.place(), halt.code, halt.message)
             };
             lines.extend(topic.halts.iter().map(halted));
-            lines.extend(
-                (topic.state == TopicState::Paused).then(|| format!("{} is paused by an operator", topic.topic)),
-            );
+            if topic.state == TopicState::Paused {
+                lines.push(format!("{} is paused by an operator", topic.topic));
+            }
         }
         lines.extend(self.other_problems.iter().map(|trouble| Reason::from(trouble).text));
         lines
@@ -261,11 +254,8 @@ fn reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
 
 impl HaltStatus {
     pub fn place(&self) -> String {
-        format!(
-            " at partition {}{}",
-            self.partition,
-            self.offset.map(|offset| format!(", offset {offset}")).unwrap_or_default()
-        )
+        let offset = self.offset.map(|offset| format!(", offset {offset}")).unwrap_or_default();
+        format!(" at partition {}{offset}", self.partition)
     }
 }
 
@@ -278,9 +268,8 @@ fn shown(stream: &Stream, sample: &Sample) -> Vec<(String, Option<i32>)> {
     shown.extend(members.listed().iter().chain(new_topics).map(|topic| (topic.clone(), None)));
     let is_there =
         |slot: i32| started.contains(&slot) || sample.topic(stream).is_some_and(|topic| topic.has_slot(slot));
-    shown.extend(
-        topic_list.open().filter(|(slot, _)| is_there(*slot)).map(|(slot, topic)| (topic.to_owned(), Some(slot))),
-    );
+    let open = topic_list.open().filter(|(slot, _)| is_there(*slot));
+    shown.extend(open.map(|(slot, topic)| (topic.to_owned(), Some(slot))));
     if shown.is_empty() { vec![(stream.topic.clone(), None)] } else { shown.into_iter().collect() }
 }
 
@@ -289,9 +278,8 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
     let (stream, arguments) = (&context.streams[index], &context.deps.arguments);
     let checkpoints = sample.stored.of(stream);
     let (mut partitions, mut halts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-    for ((number, bounds), (_, end)) in
-        sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream).zip(kafka.ends_of(stream)))
-    {
+    let offsets = sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream).zip(kafka.ends_of(stream)));
+    for ((number, bounds), (_, end)) in offsets {
         let offset = sample.checkpoint(stream, number).map_or(bounds.start, |checkpoint| checkpoint.settled());
         let partition = stream.in_kafka(number).number;
         let status = PartitionStatus { partition, offset, start: bounds.start, end, lag: (end - offset).max(0) };

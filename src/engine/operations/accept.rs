@@ -35,9 +35,8 @@ async fn attempt(
             spans.iter().filter(|span| span.state == State::Open && !basis.accepted.contains(span)).cloned().collect();
         let is_reloading = basis.wanted.is_some() || checkpoints[0].reload.is_some();
         if is_reloading && open.is_empty() {
-            return Err(Fault::from(
-                BAD_REQUEST.error(format_args!("{} is being reloaded; wait until that has ended", stream.name)),
-            ));
+            let message = format!("{} is being reloaded; wait until that has ended", stream.name);
+            return Err(Fault::from(BAD_REQUEST.error(message)));
         }
 
         let mut doubts =
@@ -49,18 +48,16 @@ async fn attempt(
         let mut before = None;
         if !is_reloading {
             for doubt in checkpoints.iter_mut().flat_map(|checkpoint| &mut checkpoint.evidence.doubts) {
-                doubts.extend(
-                    (!std::mem::replace(&mut doubt.accepted, true)).then(|| stream.in_kafka_terms(doubt.error())),
-                );
+                if !std::mem::replace(&mut doubt.accepted, true) {
+                    doubts.push(stream.in_kafka_terms(doubt.error()));
+                }
             }
             if checkpoints[0].evidence.clear_doubt(ROWS_LEFT_OUT) {
                 before = audit::pruned_before(&audit::history(session, context.name(), &[&stream.name]).await?);
             }
             if let Some(census) = basis.census.as_mut().filter(|census| census.left_out > 0) {
-                doubts.push(ROWS_LEFT_OUT.error(format_args!(
-                    "the last snapshot left out {} of the rows",
-                    std::mem::take(&mut census.left_out)
-                )));
+                let left_out = std::mem::take(&mut census.left_out);
+                doubts.push(ROWS_LEFT_OUT.error(format_args!("the last snapshot left out {left_out} of the rows")));
                 basis.accepted.extend(census.spans.iter().cloned());
             }
         }
@@ -69,12 +66,8 @@ async fn attempt(
         if execute {
             checkpoint::save(session, &mut checkpoints).await?;
             let code = doubts.first().map(|doubt| doubt.code.id.to_owned());
-            audit::record(
-                context.deps.store.as_ref(),
-                session,
-                &[Entry { code, before, ..super::entry(AuditAction::Accept, stream, &checkpoints)? }],
-            )
-            .await?;
+            let entry = Entry { code, before, ..super::entry(AuditAction::Accept, stream, &checkpoints)? };
+            audit::record(context.deps.store.as_ref(), session, &[entry]).await?;
             basis.save(session).await?;
         }
         Ok(doubts)

@@ -12,8 +12,9 @@ pub mod verify;
 
 use std::sync::Arc;
 
-use crate::base::error::{Action, Attempt, BAD_REQUEST, Fault, RECORDS_LOST, Result, TOPIC_RECREATED};
+use crate::base::error::{Action, Attempt, BAD_REQUEST, Fault, Result};
 use crate::engine::worker::save_start::StartPlan;
+use crate::engine::worker::start_offset::is_about_topic;
 use crate::kafka::{Message, Partition, Record, read_one};
 use crate::projection;
 use crate::projection::stage::{Context, Feeds, PartitionBatch, Stream};
@@ -116,12 +117,10 @@ fn halted<'a>(
     match halts[..] {
         [] => Err(refuse(if partition.is_some() { "has not halted in that partition" } else { "has not halted" })),
         [_, _, ..] if !any => Err(refuse("has halted in several partitions; name one with --partition")),
-        [(checkpoint, halt), ..] => {
-            match halt.offset.filter(|_| ![RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str())) {
-                Some(offset) => Ok((checkpoint, offset)),
-                None => Err(refuse(&format!("has halted with {}, which is not about one record", halt.code))),
-            }
-        }
+        [(checkpoint, halt), ..] => match halt.offset.filter(|_| !is_about_topic(halt)) {
+            Some(offset) => Ok((checkpoint, offset)),
+            None => Err(refuse(&format!("has halted with {}, which is not about one record", halt.code))),
+        },
     }
 }
 
@@ -149,9 +148,8 @@ pub async fn replace_value(
     value: &[u8],
 ) -> Attempt<(i32, i64)> {
     if value.len() > audit::MAX_BYTES {
-        return Err(BAD_REQUEST
-            .error(format_args!("a replacement may have at most {} bytes", audit::MAX_BYTES))
-            .into());
+        let message = format!("a replacement may have at most {} bytes", audit::MAX_BYTES);
+        return Err(BAD_REQUEST.error(message).into());
     }
     let mut session = context.deps.store.session().await?;
     retry_on_conflict!(write_replacement(context, stream, session.as_mut(), partition, value))
@@ -165,9 +163,8 @@ fn replacement_value(given: &[u8], stream: &Stream, original: &Message) -> Resul
         return Ok(given.to_vec());
     };
     if line.key.is_some() && line.key != original.key {
-        return Err(
-            BAD_REQUEST.error("the line has another key than the halted record; only the value can be replaced")
-        );
+        let message = "the line has another key than the halted record; only the value can be replaced";
+        return Err(BAD_REQUEST.error(message));
     }
     let empty = || BAD_REQUEST.error("the line has no value; to delete the row, give the format's delete message");
     line.value.filter(|value| !value.is_empty()).ok_or_else(empty)
@@ -200,19 +197,15 @@ async fn write_replacement(
     };
     match projection::dry_run(Arc::new(context.clone()), session, part).await {
         Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
-            return Err(stream
-                .in_kafka_terms(error)
-                .within("nothing was changed, because the replacement would halt too")
-                .into());
+            let error = stream.in_kafka_terms(error);
+            return Err(error.within("nothing was changed, because the replacement would halt too").into());
         }
         rehearsed => rehearsed?,
     }
 
     let entry = Entry::new(AuditAction::Replace, &partition.topic, checkpoint, offset..offset + 1);
-    start_plan
-        .wanted
-        .audit
-        .push((Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry }, None));
+    let entry = Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry };
+    start_plan.wanted.audit.push((entry, None));
     start_plan.wanted.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.paused = false);
     start_plan.force_fence.push(number);
     start_plan.commit(context, stream, session).await?;

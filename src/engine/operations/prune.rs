@@ -15,6 +15,7 @@ use crate::base::value::Key;
 use crate::engine::completeness;
 use crate::engine::monitor::freshness::{ends, has_reached};
 use crate::engine::monitor::sample::Sample;
+use crate::kafka::Partition;
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Deletes;
 use crate::projection::rows::Writer;
@@ -119,15 +120,10 @@ async fn check_every_topic_resent(context: &Context, stream: &Stream, sample: &S
     let used = kafka.bounds_of(stream).filter(|(_, bounds)| bounds.end > 0).map(|(number, _)| stream.in_kafka(number));
     let used: Vec<_> = used.collect();
     let sent = context.deps.broker.offsets_at(used.clone(), before).await?;
-    match used.iter().find(|partition| sent.keys().all(|other| other.topic != partition.topic)) {
-        Some(quiet) => Err(BAD_REQUEST
-            .error(format_args!(
-                "{} has no record at or after that time, and this prunes all of {}",
-                quiet.topic, stream.name
-            ))
-            .into()),
-        None => Ok(()),
-    }
+    let quiet = used.iter().find(|partition| sent.keys().all(|other| other.topic != partition.topic));
+    let Some(Partition { topic, .. }) = quiet else { return Ok(()) };
+    let message = format!("{topic} has no record at or after that time, and this prunes all of {}", stream.name);
+    Err(BAD_REQUEST.error(message).into())
 }
 
 fn needs_columns(projection: &Projection) -> bool {
@@ -170,12 +166,10 @@ async fn cutoff(context: &Context, index: usize, sample: &Sample, request: Prune
     }
     if let Some(before) = request.before.filter(|_| request.assume_whole) {
         let partitions = sample.topic(stream).map(|topic| stream.partitions(topic)).unwrap_or_default();
-        let is_empty = context.deps.broker.offsets_at(partitions, before).await?.is_empty();
-        return if is_empty {
-            Err(refuse(stream, "has no record at or after that time, so no snapshot"))
-        } else {
-            Ok(Cutoff::Time(before))
-        };
+        if context.deps.broker.offsets_at(partitions, before).await?.is_empty() {
+            return Err(refuse(stream, "has no record at or after that time, so no snapshot"));
+        }
+        return Ok(Cutoff::Time(before));
     }
     spans.retain(|span| {
         span.state == State::Whole && span.rows.iter().any(|last| request.before.is_none_or(|time| last.time >= time))
@@ -233,11 +227,8 @@ impl Removal<'_> {
             context.registration.lock_current(session).await?;
             // Write the checkpoints first. Otherwise busy workers would always have changed them in the meantime.
             checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(self.index)).await?;
-            if checkpoint::load_without_pending(session, context.name(), &[&projection.name])
-                .await?
-                .iter()
-                .any(|now| now.pass != self.pass)
-            {
+            let checkpoints = checkpoint::load_without_pending(session, context.name(), &[&projection.name]).await?;
+            if checkpoints.iter().any(|now| now.pass != self.pass) {
                 return Err(refuse(&context.streams[self.index], "is being reloaded; run this again afterwards"));
             }
 

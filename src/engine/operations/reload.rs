@@ -105,11 +105,7 @@ async fn request(
         basis.request_reload(Request { exact: true, lost: true, ..Request::reading("an operator asked") });
         basis.save(session).await?;
         marker::outdate_for_reload(session, &context.pipeline, index).await?;
-        audit::record(
-            context.deps.store.as_ref(),
-            session,
-            &[Entry { with_skipped, ..super::entry(AuditAction::Reload, stream, &checkpoints)? }],
-        )
-        .await
+        let entry = Entry { with_skipped, ..super::entry(AuditAction::Reload, stream, &checkpoints)? };
+        audit::record(context.deps.store.as_ref(), session, &[entry]).await
     })
 }

@@ -103,10 +103,9 @@ async fn retire(
         let keeps_rows = action == AuditAction::Accept || stream.members.iter().any(|all| is_kept(&all.topic_list()));
         // Kept rows need a checkpoint, which records from which topic and under which settings rows were read.
         if others.is_empty() && keeps_rows {
-            let message = format!(
-                "{topic} is the last topic of {}, and rows would stay; wait until another is read",
-                stream.name
-            );
+            let name = &stream.name;
+            let message =
+                format!("{topic} is the last topic of {name}, and rows would stay; wait until another is read");
             return Err(BAD_REQUEST.error(message).into());
         }
         if !execute {
@@ -131,10 +130,8 @@ async fn retire(
         checkpoint::start_backfills(session, context.name(), &readers).await?;
         let standing =
             if action == AuditAction::Prune { MemberState::Pruning } else { MemberState::Kept(first.topic_id.clone()) };
-        context
-            .registration
-            .change_topic_list(session, &stream.name, |topic_list| topic_list.set(slot, standing))
-            .await?;
+        let mark = |topic_list: &mut TopicList| topic_list.set(slot, standing);
+        context.registration.change_topic_list(session, &stream.name, mark).await?;
         let entry = Entry { code: Some(TOPIC_REMOVED.id.to_owned()), ..Entry::new(action, &topic, &first, 0..0) };
         audit::record(context.deps.store.as_ref(), session, &[entry]).await
     })
@@ -146,10 +143,8 @@ async fn prune_kept_topic(context: &Context, stream: &Stream, session: &mut dyn 
         let (mut basis, checkpoints) = super::stored(context, stream, session).await?;
         basis.outdate_census();
         basis.save(session).await?;
-        context
-            .registration
-            .change_topic_list(session, &stream.name, |topic_list| topic_list.set(slot, MemberState::Pruning))
-            .await?;
+        let mark = |topic_list: &mut TopicList| topic_list.set(slot, MemberState::Pruning);
+        context.registration.change_topic_list(session, &stream.name, mark).await?;
         let own = Checkpoint { partition: number_in_union(slot, 0), ..checkpoints[0].clone() };
         let entry = Entry::new(AuditAction::Prune, stream.subject(), &own, 0..0);
         audit::record(context.deps.store.as_ref(), session, &[entry]).await
@@ -166,9 +161,8 @@ async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot
         let query = Query::by_id(&pipeline.projections()[index].name, ids.to_vec());
         let mut delete = Vec::new();
         for document in session.find(query, store::MAX_READ_BYTES).await? {
-            if let Some(row) =
-                Row::from_document_if_ours(&document)?.filter(|row| slot_of(row.version.partition) == slot)
-            {
+            let row = Row::from_document_if_ours(&document)?;
+            if let Some(row) = row.filter(|row| slot_of(row.version.partition) == slot) {
                 writer.remove(&document, &row, row.version)?;
                 delete.push(store::id(&document).into());
             }
@@ -179,10 +173,6 @@ async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot
 }
 
 async fn mark_pruned(context: &Context, stream: &Stream, session: &mut dyn Session, slot: i32) -> Attempt<()> {
-    transaction!(
-        session,
-        context
-            .registration
-            .change_topic_list(session, &stream.name, |topic_list| topic_list.set(slot, MemberState::Pruned))
-    )
+    let mark = |topic_list: &mut TopicList| topic_list.set(slot, MemberState::Pruned);
+    transaction!(session, context.registration.change_topic_list(session, &stream.name, mark))
 }

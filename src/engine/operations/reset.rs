@@ -69,9 +69,8 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
     let is_new_topic = stream.is_source() && start_plan.observed.is_another_topic(&before);
     if is_new_topic {
         if let Target::Shift(_) = request.target {
-            return Err(BAD_REQUEST
-                .error("the topic was recreated or restored, so there is no offset to shift from; use --to-earliest")
-                .into());
+            let message = "the topic was recreated or restored, so there is no offset to shift from; use --to-earliest";
+            return Err(BAD_REQUEST.error(message).into());
         }
         super::reject_removed_topics(stream, &start_plan)?;
         let basis = Basis::load(session, &[&stream.name]).await?.pop().filter(|_| stream.members.is_none());
@@ -100,19 +99,13 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
         let entry = if is_new_topic {
             let old = before.iter().find(|old| old.partition == partition);
             let code = old.and_then(|old| Some(old.halt.as_ref()?.code.clone()));
-            Some(Entry {
-                code,
-                ..Entry::new(AuditAction::NewEpoch, &real.topic, checkpoint, old.map_or(0, |old| old.position)..to)
-            })
+            let offsets = old.map_or(0, |old| old.position)..to;
+            Some(Entry { code, ..Entry::new(AuditAction::NewEpoch, &real.topic, checkpoint, offsets) })
         } else {
             (to != from).then(|| Entry::of_move(&real.topic, checkpoint, to))
         };
-        moves.push(Move {
-            partition: real,
-            from: entry.as_ref().map_or(from, |entry| entry.from),
-            to,
-            action: entry.as_ref().map(|entry| entry.action),
-        });
+        let (from, action) = entry.as_ref().map_or((from, None), |entry| (entry.from, Some(entry.action)));
+        moves.push(Move { partition: real, from, to, action });
         if let Some(entry) = entry {
             start_plan.wanted.audit.push((entry, checkpoint.halted_before(to)));
             move_to(stream, checkpoint, to, &start_plan.observed);
@@ -151,12 +144,8 @@ fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, r
         let known = old.iter().find(|checkpoint| checkpoint.partition == partition).cloned();
         let base = known.unwrap_or_else(|| first(context, stream, &old, partition, observed));
         let pending = pending.take();
-        let mut checkpoint = Checkpoint {
-            pending_from: pending.as_ref().map(|_| 0),
-            pending,
-            stray: observed.external_offset(partition),
-            ..base
-        };
+        let pending_from = pending.as_ref().map(|_| 0);
+        let mut checkpoint = Checkpoint { pending, pending_from, stray: observed.external_offset(partition), ..base };
         checkpoint.begin_epoch(epoch, observed.id_of(partition), bounds.clone());
         checkpoint.begin_reload(pass, reload.clone(), bounds);
         let mut of_topic = old.iter().filter(|other| slot_of(other.partition) == slot_of(partition));

@@ -83,10 +83,8 @@ pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Rep
             if *collection == planned.name {
                 // Documents whose root has a row or a delete marker were compared in the scan of the projection.
                 let ids = roots.keys().map(|root| root.to_id(&source.key)).collect();
-                let known = verification
-                    .session
-                    .find(Query::by_id(&source.name, ids).fields(Fields::Only(Vec::new())), usize::MAX)
-                    .await?;
+                let query = Query::by_id(&source.name, ids).fields(Fields::Only(Vec::new()));
+                let known = verification.session.find(query, usize::MAX).await?;
                 for root in known.iter().filter_map(|row| root_of(row, &source.key)) {
                     roots.remove(&root);
                 }
@@ -146,17 +144,10 @@ impl Verification<'_> {
     }
 
     async fn in_one_snapshot(&mut self, roots: &Roots) -> Attempt<Vec<Comparison>> {
-        self.session.begin().await?;
-        let compared = compare(
-            self.session.as_mut(),
-            &self.context.pipeline,
-            self.view,
-            roots,
-            &mut LookupCache::none(),
-            roots.len() == 1,
-        )
-        .await;
-        self.session.abort().await;
+        let (session, pipeline) = (self.session.as_mut(), &self.context.pipeline);
+        session.begin().await?;
+        let compared = compare(session, pipeline, self.view, roots, &mut LookupCache::none(), roots.len() == 1).await;
+        session.abort().await;
         compared
     }
 
@@ -178,10 +169,8 @@ impl Verification<'_> {
             let (topic, partitions) =
                 (&context.streams[context.triggers_of(self.view)].topic, context.trigger_partitions(self.view));
             let trigger = |root: &Key| {
-                (
-                    Partition::new(topic, trigger::partition(root, partitions)),
-                    Trigger::Root(root.clone(), Times::default()).to_message(),
-                )
+                let partition = Partition::new(topic, trigger::partition(root, partitions));
+                (partition, Trigger::Root(root.clone(), Times::default()).to_message())
             };
             context.deps.broker.produce(suspects.keys().map(trigger).collect()).await?;
         }

@@ -91,15 +91,14 @@ pub async fn update(
             let own: Vec<_> = checkpoints.iter().filter(|checkpoint| checkpoint.stream == name).collect();
             let old = last_settings(&basis, former.as_ref());
             update_basis(&mut basis, projection, old.as_ref(), &own)?;
-            let mut has_roster = rosters.iter().any(|topic_list| topic_list.projection == name);
-            if !has_roster && projection.topic.is_empty() {
+            let has_roster = |rosters: &[TopicList]| rosters.iter().any(|topic_list| topic_list.projection == name);
+            if !has_roster(rosters) && projection.topic.is_empty() {
                 rosters.push(first_roster(projection, old.as_ref(), &own));
-                has_roster = true;
             }
             let is_changed = |old: &Projection| {
                 (old.listed_topics(), &old.topic_pattern) != (projection.listed_topics(), &projection.topic_pattern)
             };
-            if has_roster && old.as_ref().is_some_and(is_changed) {
+            if has_roster(rosters) && old.as_ref().is_some_and(is_changed) {
                 let reason = format!("the topics of {name} have changed");
                 marker::mark_not_up_to_date(session, &pipeline.readers(index), reason.as_str().into()).await?;
             }

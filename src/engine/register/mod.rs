@@ -61,9 +61,8 @@ async fn unclaimed(session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Ve
     let projections =
         pipeline.projections().iter().map(|projection| claim(&projection.name, Some(projection.key.clone())));
     let wanted: Vec<_> = projections.chain(pipeline.views.iter().map(|view| claim(&view.name, None))).collect();
-    let stored =
-        registration::claims(session, &wanted.iter().map(|claim| claim.collection.as_str()).collect::<Vec<_>>())
-            .await?;
+    let names: Vec<_> = wanted.iter().map(|claim| claim.collection.as_str()).collect();
+    let stored = registration::claims(session, &names).await?;
 
     let mut missing = Vec::new();
     for claim in wanted {

@@ -3,13 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
 use tokio::time::Instant;
 
-use super::source::Source;
+use super::source::{Event, Source};
 use crate::base::clock;
+use crate::kafka::Partition;
 use crate::kafka::memory::State;
-use crate::kafka::{Message, Partition};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Poison {
@@ -19,19 +18,11 @@ pub enum Poison {
     Garbled(Vec<u8>),
 }
 
-#[derive(Debug, Clone)]
 pub struct Sent {
-    /// As in `Event`. A re-sent change keeps its original serial.
-    pub serial: usize,
+    /// Has the message as it was sent, so with `poison` its value is unreadable. A re-sent change keeps its serial.
+    pub event: Event,
     /// When the record was really sent, in milliseconds, regardless of `Connector::skew`.
     pub at: i64,
-    /// These five are as in `Event`.
-    pub id: Value,
-    pub old_id: Value,
-    pub home: Option<i64>,
-    pub holder: Option<i64>,
-    pub snapshot: Option<&'static str>,
-    pub is_tombstone: bool,
     pub poison: Option<Poison>,
 }
 
@@ -101,27 +92,16 @@ impl Connector {
 
         let poison = poisoned.then(|| event.message.value.clone().filter(|_| fastrand::bool()));
         let poison = poison.map(|value| value.map_or(Poison::Junk, Poison::Garbled));
-        let value = if poisoned { Some(b"{\"op\":".to_vec()) } else { event.message.value.clone() };
-        let at = clock::exact().timestamp_millis();
-        let offset = broker.append(&partition, at + self.skew, Message { value, ..event.message.clone() }).unwrap();
+        let (mut event, at) = (event.clone(), clock::exact().timestamp_millis());
+        if poisoned {
+            event.message.value = Some(b"{\"op\":".to_vec());
+        }
+        let offset = broker.append(&partition, at + self.skew, event.message.clone()).unwrap();
         if poison != Some(Poison::Junk) {
             self.next += 1;
         }
-        let (is_tombstone, place) = (event.message.value.is_none(), (event.table, partition.number, offset));
-        self.sent.insert(
-            place,
-            Sent {
-                serial: event.serial,
-                at,
-                id: event.id.clone(),
-                old_id: event.old_id.clone(),
-                home: event.home,
-                holder: event.holder,
-                snapshot: event.snapshot,
-                is_tombstone,
-                poison,
-            },
-        );
+        let place = (event.table, partition.number, offset);
+        self.sent.insert(place, Sent { event, at, poison });
         self.last_sent_at = at;
         let has_tombstone = source.events.get(self.next).is_some_and(|next| next.message.value.is_none());
         [vec![place], if has_tombstone { self.send(source, broker, false) } else { Vec::new() }].concat()

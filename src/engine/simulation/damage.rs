@@ -56,18 +56,14 @@ impl State {
                 // can a gap on a compacted topic.
                 let last = at.last.filter(|last| segment.bounds.contains(&last.offset) && at.topic_id != DIVERGED)?;
                 let end = fastrand::i64(segment.bounds.start..=last.offset);
-                if self
-                    .hazards
-                    .iter()
-                    .any(|hazard| matches!(hazard, Hazard::Compaction | Hazard::Retention | Hazard::LostRecords))
-                {
+                let causes_gaps = [Hazard::Compaction, Hazard::Retention, Hazard::LostRecords];
+                if causes_gaps.iter().any(|hazard| self.hazards.contains(hazard)) {
                     return None;
                 }
                 segment.records.retain(|record| record.offset < end);
                 segment.bounds.end = end;
-                self.connector
-                    .sent
-                    .retain(|&(of, number, offset), _| (of, number) != (table, at.partition) || offset < end);
+                let restored = (table, at.partition);
+                self.connector.sent.retain(|&(of, number, offset), _| (of, number) != restored || offset < end);
                 broker.restarts += 1;
                 // Later records reuse the removed offsets.
                 drop(broker);

@@ -12,10 +12,9 @@ use crate::store::formats::outbox;
 
 /// Removes the timestamps and `_meta` before a comparison, because an event has dates as text.
 fn without_times(mut document: Value) -> Value {
-    document
-        .as_object_mut()
-        .into_iter()
-        .for_each(|fields| fields.retain(|name, _| !name.ends_with("At") && name != "_meta"));
+    if let Some(fields) = document.as_object_mut() {
+        fields.retain(|name, _| !name.ends_with("At") && name != "_meta");
+    }
     document
 }
 
@@ -31,10 +30,8 @@ impl State {
         for record in &self.broker.0.lock().segments[&Partition::new(EVENTS, 0)].records {
             let event: Value = serde_json::from_slice(record.message.value.as_ref().unwrap()).unwrap();
             let (before, after) = (&event["before"], &event["after"]);
-            let id = (
-                event["storageNamespace"].as_str().unwrap().to_owned(),
-                if after.is_null() { before } else { after }["_id"].to_string(),
-            );
+            let document = if after.is_null() { before } else { after };
+            let id = (event["storageNamespace"].as_str().unwrap().to_owned(), document["_id"].to_string());
             if before == after {
                 return Some(format!("an event tells of no change: {event}"));
             }

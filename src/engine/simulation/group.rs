@@ -34,13 +34,8 @@ pub struct Member {
 
 impl Member {
     pub fn new(topics: Vec<String>) -> Self {
-        Self {
-            topics,
-            heard_at: Instant::now(),
-            generation: 0,
-            owned: BTreeSet::new(),
-            pending_commits: BTreeMap::new(),
-        }
+        let (owned, pending_commits) = Default::default();
+        Self { topics, heard_at: Instant::now(), generation: 0, owned, pending_commits }
     }
 }
 
@@ -109,12 +104,9 @@ impl Group for Handle {
     }
 
     async fn flush(&self) {
+        let is_flushed = |member: &Member| member.pending_commits.is_empty();
         for _ in 0..10 {
-            if self.world.state().processes[self.id]
-                .member
-                .as_ref()
-                .is_none_or(|member| member.pending_commits.is_empty())
-            {
+            if self.world.state().processes[self.id].member.as_ref().is_none_or(is_flushed) {
                 return;
             }
             tokio::time::sleep(Duration::from_millis(25)).await;

@@ -1,22 +1,12 @@
 //! Hazards: the faults and awkward events that a run may contain. Each seed enables only some of them, because one can
 //! hide the damage of another: a snapshot, for example, repairs a row that was wrongly skipped.
 
+use strum::VariantArray;
+
 use super::dice::one_in;
 
-macro_rules! hazards {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Hazard {
-            $($(#[$doc])* $name,)*
-        }
-
-        impl Hazard {
-            pub const ALL: &[Self] = &[$(Self::$name,)*];
-        }
-    };
-}
-
-hazards! {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
+pub enum Hazard {
     // At the source.
     /// Updates have Debezium's placeholder in place of an unchanged large column.
     Toast,
@@ -105,7 +95,7 @@ pub fn is_lossy(hazards: &[Hazard]) -> bool {
 
 pub fn draw() -> Vec<Hazard> {
     let rarity = fastrand::u32(2..=5);
-    let mut hazards: Vec<_> = Hazard::ALL.iter().copied().filter(|_| one_in(rarity)).collect();
+    let mut hazards: Vec<_> = Hazard::VARIANTS.iter().copied().filter(|_| one_in(rarity)).collect();
     // At least half of all runs lose nothing, so that an incomplete projection in them counts as a failure.
     if one_in(2) {
         hazards.retain(|hazard| !is_lossy(&[*hazard]));

@@ -57,10 +57,10 @@ impl Source {
         let is_created_first = one_in(3);
         for creates in [is_created_first, !is_created_first] {
             if creates {
-                self.emit(table, Some(&new), Some(("c", Value::Null, after_image(old, &new, false))), None);
+                self.emit(table, &new, Some(("c", Value::Null, after_image(old, &new, false))), None);
             } else {
-                self.emit(table, Some(old), Some(("d", self.tables[table].key(old), Value::Null)), None);
-                self.emit(table, Some(old), None, None);
+                self.emit(table, old, Some(("d", self.tables[table].key(old), Value::Null)), None);
+                self.emit(table, old, None, None);
             }
             self.step();
         }
@@ -88,26 +88,22 @@ impl Source {
             let mut new = with(&old, json!({"id": shifted(old["id"].as_i64().unwrap())}));
             let [from, to] = [&old, &new].map(|row| self.tables[table].primary_key(row));
             if is_one_record {
-                self.emit(table, Some(&new), Some(("u", old.clone().into(), new.clone().into())), None);
+                self.emit(table, &new, Some(("u", old.clone().into(), new.clone().into())), None);
                 let old_id = self.tables[table].id(&old);
                 self.events.last_mut().unwrap().old_id = old_id;
             } else {
                 let header = Some(("__debezium.newkey", to));
-                self.emit(table, Some(&old), Some(("d", old.clone().into(), Value::Null)), header.clone());
-                self.emit(table, Some(&old), None, header);
-                self.emit(
-                    table,
-                    Some(&new),
-                    Some(("c", Value::Null, new.clone().into())),
-                    Some(("__debezium.oldkey", from)),
-                );
+                self.emit(table, &old, Some(("d", old.clone().into(), Value::Null)), header.clone());
+                self.emit(table, &old, None, header);
+                let header = Some(("__debezium.oldkey", from));
+                self.emit(table, &new, Some(("c", Value::Null, new.clone().into())), header);
             }
             self.step();
             // Sometimes updates the shifted row, while another row may still have the same key.
             if one_in(4) {
                 let before = new.clone();
                 new = with(&new, json!({"note": fastrand::i64(0..1_000)}));
-                self.emit(table, Some(&new), Some(("u", before.into(), new.clone().into())), None);
+                self.emit(table, &new, Some(("u", before.into(), new.clone().into())), None);
                 self.step();
             }
             self.tables[table].add(new);

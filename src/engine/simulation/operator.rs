@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::connector::Poison;
 use super::dice::one_in;
-use super::world::{State, World, parse};
+use super::world::{State, World};
 use crate::base::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED, VALUE_UNAVAILABLE};
 use crate::engine::operations::prune::{Prune, prune};
 use crate::engine::operations::reload::reload;
@@ -38,6 +39,13 @@ impl State {
         self.processes.iter().any(|process| process.alive && process.pipeline.is_none())
     }
 
+    /// Whether a source partition's group offset was last committed by Kafka's tool, not by the service.
+    pub fn has_external_offset(&self) -> bool {
+        let broker = self.broker.0.lock();
+        let mut sources = broker.segments.iter().filter(|(partition, _)| partition.topic.starts_with("source."));
+        sources.any(|(_, segment)| segment.commit.is_some_and(|commit| !commit.ours))
+    }
+
     /// Sets an offset as `kafka-consumer-groups` does. That needs an empty group, so every process is killed first.
     pub fn set_group_offset(&mut self, partition: &Partition, offset: i64) {
         self.note(format_args!("the group is set to {offset} in {partition:?}"));
@@ -57,9 +65,8 @@ impl State {
         stopped.retain(|at| {
             self.table_of(&at.stream).is_some() || pipeline.views.iter().any(|view| view.name == at.stream)
         });
-        let Some(at) =
-            fastrand::choice(Vec::from_iter(stopped.iter().filter(|at| at.paused || at.halt.is_some()))).cloned()
-        else {
+        let candidates = stopped.iter().filter(|at| at.paused || at.halt.is_some()).collect_vec();
+        let Some(at) = fastrand::choice(candidates).cloned() else {
             return self.repair_incomplete(&stopped);
         };
         match at.halt.as_ref().filter(|_| !at.paused).map(|halt| halt.error()) {
@@ -99,8 +106,7 @@ impl State {
 
     /// Repairs an incomplete projection as the runbook says: with `prune`, or with a snapshot.
     fn repair_incomplete(&mut self, checkpoints: &[Checkpoint]) -> Option<(String, Command)> {
-        let bases: Vec<Basis> =
-            self.store.documents(basis::COLLECTION).iter().map(|document| parse(document)).collect();
+        let bases: Vec<Basis> = self.documents(basis::COLLECTION);
         let is_left_out =
             |basis: &&Basis| basis.census.as_ref().is_some_and(|census| census.left_out > 0 && !census.is_outdated);
         if let Some(basis) = bases.iter().find(is_left_out).filter(|_| !one_in(8)) {
@@ -108,7 +114,7 @@ impl State {
         }
         // Another snapshot is also needed if the last one's final record was lost or is in a table that is not read:
         // that snapshot then never ends, or does not prove the projection complete.
-        let markers: Vec<Marker> = self.store.documents(marker::VIEWS).iter().map(|document| parse(document)).collect();
+        let markers: Vec<Marker> = self.documents(marker::VIEWS);
         let is_named = |at: &&Checkpoint| {
             let is_open = |marker: &Marker| {
                 marker.reason.as_ref().is_some_and(|reason| reason.contains(&format!("source.{} has begun", at.stream)))
@@ -116,13 +122,9 @@ impl State {
             self.is_lossy && markers.iter().any(is_open)
                 || bases.iter().filter(is_left_out).any(|basis| basis.collection == at.stream)
         };
-        let has_skipped = |at: &&Checkpoint| self.skipped.contains(&at.stream);
-        let at = fastrand::choice(
-            checkpoints
-                .iter()
-                .filter(|at| !at.evidence.doubts.is_empty() || is_named(at) || has_skipped(at))
-                .collect::<Vec<_>>(),
-        )?;
+        let needs_snapshot =
+            |at: &&Checkpoint| !at.evidence.doubts.is_empty() || is_named(at) || self.skipped.contains(&at.stream);
+        let at = fastrand::choice(checkpoints.iter().filter(needs_snapshot).collect_vec())?;
         self.request_snapshot(&at.stream)
     }
 
@@ -198,14 +200,5 @@ impl World {
         if let Some((stream, command)) = next_command {
             self.run_command(stream, command);
         }
-    }
-}
-
-impl State {
-    /// Whether a source partition's group offset was last committed by Kafka's tool, not by the service.
-    pub fn has_external_offset(&self) -> bool {
-        let broker = self.broker.0.lock();
-        let mut sources = broker.segments.iter().filter(|(partition, _)| partition.topic.starts_with("source."));
-        sources.any(|(_, segment)| segment.commit.is_some_and(|commit| !commit.ours))
     }
 }

@@ -84,16 +84,9 @@ impl World {
 
 impl Handle {
     pub fn deps(&self) -> Dependencies {
-        let (store, broker, tuning) =
-            (Arc::new(self.clone()), Arc::new(self.clone()), self.world.state().tuning.clone());
-        Dependencies {
-            store,
-            broker,
-            group: NAME.to_owned(),
-            decoder: Decoder::default(),
-            tuning,
-            arguments: String::new(),
-        }
+        let (store, broker) = (Arc::new(self.clone()), Arc::new(self.clone()));
+        let (group, tuning) = (NAME.to_owned(), self.world.state().tuning.clone());
+        Dependencies { store, broker, group, decoder: Decoder::default(), tuning, arguments: String::new() }
     }
 
     async fn serve(&self, pipeline: Arc<Pipeline>) -> Result<()> {

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::connector::{Poison, Sent};
 use super::hazard::Hazard;
 use super::keys::Layout;
-use super::source::Row;
+use super::source::{Event, Row};
 use super::world::{NAME, State, Symptom, parse};
 use crate::base::clock;
 use crate::base::error::{
@@ -61,8 +61,8 @@ impl State {
         self.fail(Symptom::BrokenPromise, what);
     }
 
-    fn sent(&self, table: usize, (partition, offset): (i32, i64)) -> &Sent {
-        &self.connector.sent[&(table, partition, offset)]
+    fn event(&self, table: usize, (partition, offset): (i32, i64)) -> &Event {
+        &self.connector.sent[&(table, partition, offset)].event
     }
 
     /// The partition and offset of the record that last changed a row. `prune` stores that offset plus one.
@@ -73,17 +73,16 @@ impl State {
     fn position_in(&self, table: usize, row: &RawDocument, meta: &RawDocument) -> (i32, i64) {
         let (partition, offset) = (meta.get_i32("partition").unwrap(), meta.get_i64("offset").unwrap());
         let sent = self.connector.sent.get(&(table, partition, offset));
-        let is_own = sent.is_some_and(|sent| {
-            sent.poison != Some(Poison::Junk)
-                && (sent.id.is_null() || [&sent.id, &sent.old_id].contains(&&json(row)["_id"]))
+        let is_own = sent.is_some_and(|Sent { event, poison, .. }| {
+            *poison != Some(Poison::Junk)
+                && (event.id.is_null() || [&event.id, &event.old_id].contains(&&json(row)["_id"]))
         });
         (partition, offset - i64::from(!is_own))
     }
 
     /// The epochs in which the audit trail records `action` for the record at this offset.
     pub fn audited(&self, table: usize, (partition, offset): (i32, i64), action: AuditAction) -> Vec<i32> {
-        let entries = self.store.documents(audit::COLLECTION);
-        let own = entries.iter().map(|document| parse::<Entry>(document)).filter(|entry| {
+        let own = self.documents::<Entry>(audit::COLLECTION).into_iter().filter(|entry| {
             (self.table_of(&entry.stream), entry.partition, entry.action) == (Some(table), partition, action)
                 && (entry.from..entry.to).contains(&offset)
         });
@@ -96,7 +95,7 @@ impl State {
 
     /// Whether the record is unreadable, and the operator has not yet skipped or replaced it.
     fn is_unresolved_poison(&self, table: usize, place: (i32, i64)) -> bool {
-        match self.sent(table, place).poison {
+        match self.connector.sent[&(table, place.0, place.1)].poison {
             None => false,
             Some(Poison::Junk) => !self.is_audited(table, place, AuditAction::Skip),
             Some(Poison::Garbled(_)) if self.is_lossy && self.is_audited(table, place, AuditAction::Skip) => false,
@@ -108,11 +107,11 @@ impl State {
         if self.damaged.contains(&table) && self.is_lossy {
             return;
         }
-        let (partition, offset) = self.position(table, after);
+        let place @ (partition, offset) = self.position(table, after);
         // Two cases are exempt from P3. A truncate does not order another table's rows. And after a move, the service
         // cannot read ahead past an unreadable record to find the old table's delete.
-        let is_of_another_table = |before: &Sent| {
-            let after = self.sent(table, (partition, offset));
+        let is_of_another_table = |before: &Event| {
+            let after = self.event(table, place);
             if before.id.is_null() {
                 before.home != after.home
             } else {
@@ -126,17 +125,14 @@ impl State {
         // In a lossy run delete markers are exempt, because a reload brings back pruned rows.
         if let Some(before) =
             before.filter(|before| is_live(before) || !self.is_lossy).map(|before| self.position(table, before))
-            && !is_of_another_table(self.sent(table, before))
-            && self.sent(table, before).serial > self.sent(table, (partition, offset)).serial
+            && !is_of_another_table(self.event(table, before))
+            && self.event(table, before).serial > self.event(table, place).serial
         {
             // A connector crash can lose a move's delete, so the old table's row reappears until the delete is re-sent.
-            let (old, new) = (self.sent(table, before), self.sent(table, (partition, offset)));
+            let (old, new) = (self.event(table, before), self.event(table, place));
             let is_cut = old.holder != new.holder && self.happened.contains(&Hazard::ConnectorCrash);
             let symptom = if is_cut { Symptom::KnownLimit } else { Symptom::BrokenPromise };
-            self.fail(
-                symptom,
-                format_args!("P3: a row of t{table} went back from {before:?} to {:?}", (partition, offset)),
-            );
+            self.fail(symptom, format_args!("P3: a row of t{table} went back from {before:?} to {place:?}"));
         }
         let mut earlier = self.connector.sent.range((table, partition, 0)..=(table, partition, offset));
         if let Some((&(.., poison), _)) =
@@ -179,12 +175,8 @@ impl State {
             doubt.code == OUT_OF_ORDER.id && self.happened.contains(&Hazard::AddedPartition)
                 || doubt.code == ROWS_UNCONFIRMED.id && table.is_some_and(|table| self.damaged.contains(&table))
         };
-        if let Some(doubt) = after
-            .evidence
-            .doubts
-            .iter()
-            .find(|doubt| !self.is_lossy && !is_excused(doubt) && self.snapshot_requested_at.is_none())
-        {
+        let expects_no_doubt = !self.is_lossy && self.snapshot_requested_at.is_none();
+        if let Some(doubt) = after.evidence.doubts.iter().find(|doubt| expects_no_doubt && !is_excused(doubt)) {
             let is_known = doubt.code == ROWS_UNCONFIRMED.id
                 && table.is_some_and(|table| self.is_known_limit(table, VALUE_UNAVAILABLE.id));
             let symptom = if is_known { Symptom::KnownLimit } else { Symptom::Halted };
@@ -219,21 +211,22 @@ impl State {
         if self.is_unresolved_poison(table, (checkpoint.partition, offset)) {
             return false;
         }
-        let covers = |place| self.sent(table, place).serial >= sent.serial;
+        let covers = |place| self.event(table, place).serial >= sent.event.serial;
         if sent.poison == Some(Poison::Junk) {
             return true;
         }
-        let (is_own, any_table) = (|place| self.sent(table, place).home == sent.home, Version::default());
+        let (is_own, any_table) = (|place| self.event(table, place).home == sent.event.home, Version::default());
         let mut truncates = checkpoint.truncated.of(&any_table).map(|at| (at.partition, at.offset));
         let is_truncated = truncates.any(|place| is_own(place) && covers(place));
-        if sent.id.is_null() {
+        if sent.event.id.is_null() {
             let rows = self.store.documents(&checkpoint.stream);
             let mut live = rows.iter().filter(|row| is_live(row)).map(|row| self.position(table, row));
             return is_truncated && live.all(|place| covers(place) || !is_own(place));
         }
-        let id = RawBson::try_from(Bson::try_from(sent.id.clone()).unwrap()).unwrap();
+        let is_tombstone = sent.event.message.value.is_none();
+        let id = RawBson::try_from(Bson::try_from(sent.event.id.clone()).unwrap()).unwrap();
         let Some(row) = self.store.document(&checkpoint.stream, id.as_raw_bson_ref()) else {
-            return is_truncated || sent.is_tombstone;
+            return is_truncated || is_tombstone;
         };
         // Earlier rows with this key have their versions in `_meta`: the stored row's, or its draft's during a reload.
         let key = Key::from_id(id.as_raw_bson_ref(), self.source.tables[table].projection.key.len()).unwrap();
@@ -247,7 +240,7 @@ impl State {
         };
         let is_shared = self.source.tables[table].layout != Layout::Plain;
         is_truncated
-            || sent.is_tombstone && !is_live(&row)
+            || is_tombstone && !is_live(&row)
             || is_covered(&row)
             || is_shared && draft.is_some_and(|draft| is_covered(&draft))
     }
@@ -263,8 +256,8 @@ impl State {
     fn check_marker(&mut self, before: Option<Marker>, after: &Marker) {
         let moved = after.fresh_as_of.filter(|_| before.is_none_or(|before| before.fresh_as_of != after.fresh_as_of));
         let Some(fresh) = moved.map(|fresh| fresh.timestamp_millis()) else { return };
-        let Some(registration) = self.store.document(registration::PIPELINES, NAME.into()) else { return };
-        let spec: Spec = serde_json::from_str(&parse::<Registration>(&registration).spec).unwrap();
+        let Some(registration) = self.document::<Registration>(registration::PIPELINES, NAME) else { return };
+        let spec: Spec = serde_json::from_str(&registration.spec).unwrap();
         let Some(view) = spec.views.iter().find(|view| view.name == after.view) else { return };
 
         let embedded = view.embed.iter().flat_map(|embed| embed.one.iter().chain(&embed.many));
@@ -282,31 +275,21 @@ impl State {
             && relevant.clone().all(|(_, sent)| sent.at < fresh)
             && self.damaged_at < fresh
             && self.skipped.is_empty();
-        let is_unfinished = |(_, start): &(_, &Sent)| {
-            let is_end = |sent: &Sent| {
-                sent.serial == start.serial && sent.snapshot.is_some_and(|marker| marker.starts_with("last"))
+        let is_unfinished = |(_, Sent { event: start, at, .. }): &(_, &Sent)| {
+            let same_snapshot = self.connector.sent.values().filter(|sent| sent.event.serial == start.serial);
+            let is_end = |marker: &str| {
+                marker.starts_with("last") || marker == "first_in_data_collection" && start.snapshot == Some("first")
             };
-            start.at < fresh
+            *at < fresh
                 && start.snapshot.is_some_and(|marker| marker.starts_with("first"))
-                && !self.connector.sent.values().any(is_end)
-                && !self.connector.sent.values().any(|sent| {
-                    sent.serial == start.serial
-                        && sent.snapshot == Some("first_in_data_collection")
-                        && start.snapshot == Some("first")
-                })
+                && !same_snapshot.filter_map(|sent| sent.event.snapshot).any(is_end)
         };
-        let half = relevant
-            .clone()
-            .find(is_unfinished)
-            .filter(|_| !self.is_lossy)
-            .map(|(place, _)| format!("the snapshot from {place:?} has not ended"));
-        let unread = relevant.find(|(place, sent)| sent.at < fresh && !is_read(place));
-        let early = (fresh > clock::exact().timestamp_millis()).then(|| "that is in the future".to_owned());
+        let unfinished = relevant.clone().find(is_unfinished).filter(|_| !self.is_lossy);
+        let unread = relevant.find(|(place, sent)| sent.at < fresh && !is_read(place) && self.damaged_at < fresh);
         let fault = unread
-            .filter(|_| self.damaged_at < fresh)
             .map(|(place, _)| format!("the record {place:?} is unread"))
-            .or(half)
-            .or(early);
+            .or(unfinished.map(|(place, _)| format!("the snapshot from {place:?} has not ended")))
+            .or((fresh > clock::exact().timestamp_millis()).then(|| "that is in the future".to_owned()));
         // The view can be compared with the oracle only if nothing has changed since `fresh`.
         if let Some(fault) = fault.or_else(|| is_quiet.then(|| self.view_difference(&spec, view))?) {
             self.broken(format_args!("P6: {} is marked fresh as of {fresh}, but {fault}", view.name));

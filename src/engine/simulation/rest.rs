@@ -3,7 +3,7 @@
 
 use super::oracle::{self, Documents};
 use super::promises::json;
-use super::world::{Failure, NAME, State, Symptom, parse};
+use super::world::{Failure, NAME, State, Symptom};
 use crate::pipeline::spec::{Spec, View};
 use crate::store::formats::marker::{self, Marker};
 use crate::store::formats::registration::{self, Registration};
@@ -24,13 +24,9 @@ impl State {
 
     fn backlog(&self) -> Option<String> {
         let (pipeline, checkpoints) = (self.pipeline(), self.checkpoints());
-        let registration = self
-            .store
-            .document(registration::PIPELINES, NAME.into())
-            .map(|registration| parse::<Registration>(&registration));
-        let Some(registration) =
-            registration.filter(|registration| registration.spec == serde_json::to_string(&pipeline.spec).unwrap())
-        else {
+        let spec = serde_json::to_string(&pipeline.spec).unwrap();
+        let registration = self.document::<Registration>(registration::PIPELINES, NAME);
+        let Some(registration) = registration.filter(|registration| registration.spec == spec) else {
             return Some("the pipeline is not registered".to_owned());
         };
         let broker = self.broker.0.lock();
@@ -72,8 +68,7 @@ impl State {
 
     fn stale_marker(&self) -> Option<String> {
         self.pipeline().views.iter().find_map(|view| {
-            let marker =
-                self.store.document(marker::VIEWS, view.name.as_str().into()).map(|found| parse::<Marker>(&found));
+            let marker = self.document::<Marker>(marker::VIEWS, &view.name);
             let fresh = marker.as_ref().and_then(|marker| marker.fresh_as_of.filter(|_| marker.up_to_date));
             let is_fresh = fresh.is_some_and(|fresh| fresh.timestamp_millis() > self.connector.last_sent_at);
             (!is_fresh).then(|| format!("the marker of {} is {marker:?}", view.name))

@@ -50,11 +50,8 @@ pub fn play(seed: u64, options: RunOptions<'_>, scenario: impl AsyncFnOnce(RunOp
     clock::EPOCH.set(None);
     clock::SKEW.set(0);
     let mut state = world.state();
-    Outcome {
-        failure: state.failure.take(),
-        happened: state.happened.clone(),
-        trace: state.trace.take().unwrap_or_default(),
-    }
+    let trace = state.trace.take().unwrap_or_default();
+    Outcome { failure: state.failure.take(), happened: state.happened.clone(), trace }
 }
 
 pub fn tuning() -> Tuning {
@@ -157,12 +154,8 @@ pub async fn random(options: RunOptions<'_>) -> World {
         (state.hazards, state.fault_rarity) = (hazards.clone(), pick(&[20, 50, 150]));
         state.is_lossy = hazard::is_lossy(&hazards);
         if hazards.contains(&Hazard::Compaction) {
-            let topics = state
-                .source
-                .tables
-                .iter()
-                .map(|table| (table.projection.topic.clone(), Compaction::On(DELETE_RETENTION_MS)));
-            state.broker.0.lock().compaction.extend(topics);
+            let topics = state.source.tables.iter().map(|table| table.projection.topic.clone());
+            state.broker.0.lock().compaction.extend(topics.map(|topic| (topic, Compaction::On(DELETE_RETENTION_MS))));
         }
         for table in state.source.tables.iter_mut().filter(|_| hazards.contains(&Hazard::Move)) {
             table.layout = pick(&[Layout::Tables, Layout::Routed, Layout::Routed, Layout::WideKey]);

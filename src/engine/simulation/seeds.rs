@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use strum::VariantArray;
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
@@ -67,7 +68,7 @@ fn every_seed_keeps_the_promises() {
     println!("{cut_short} of {count} seeds ended at a known limit");
     assert!(cut_short as u64 <= count / 50 + 1, "the known limits are hiding something");
     let happened: BTreeSet<_> = outcomes.iter().flat_map(|(_, outcome)| &outcome.happened).collect();
-    let missed: Vec<_> = Hazard::ALL.iter().filter(|hazard| !happened.contains(hazard)).collect();
+    let missed: Vec<_> = Hazard::VARIANTS.iter().filter(|hazard| !happened.contains(hazard)).collect();
     assert!(missed.is_empty() || count < SEEDS, "no seed brought about {missed:?}");
 }
 

@@ -131,8 +131,9 @@ impl Source {
     }
 
     pub fn fail_over(&mut self) {
-        (self.lsn_shift, self.time_shift, self.resend_floor) =
-            (self.lsn_shift + 500_000, self.time_shift + 1_000, self.events.len());
+        self.lsn_shift += 500_000;
+        self.time_shift += 1_000;
+        self.resend_floor = self.events.len();
     }
 
     /// Emits every row of these tables, with Debezium's snapshot markers. Returns false if the tables are empty.
@@ -141,10 +142,8 @@ impl Source {
         self.time_shift += 1;
         self.begin();
         (self.overlaps, self.time_shift) = (overlaps, self.time_shift + 1);
-        let mut rows: Vec<_> = tables
-            .iter()
-            .flat_map(|&table| self.tables[table].rows.iter().map(move |row| (table, row.clone())))
-            .collect();
+        let rows_of = |&table: &usize| self.tables[table].rows.iter().map(move |row| (table, row.clone()));
+        let mut rows: Vec<_> = tables.iter().flat_map(rows_of).collect();
         let homes = self.tables.clone();
         let name = |(table, row): &(usize, Row)| (*table, homes[*table].home(row));
         rows.sort_by_key(name);
@@ -158,7 +157,7 @@ impl Source {
                 () => "true",
             };
             self.source_block["snapshot"] = marker.into();
-            self.emit(*table, Some(row), Some(("r", Value::Null, row.clone().into())), None);
+            self.emit(*table, row, Some(("r", Value::Null, row.clone().into())), None);
             self.events.last_mut().unwrap().snapshot = Some(marker);
         }
         self.resend_floor = self.events.len();
@@ -216,7 +215,7 @@ impl Source {
                 self.tables[table].rows.retain(|row| of.home(row) != of.home(&old));
                 self.tables[table].deleted.retain(|row| of.home(row) != of.home(&old));
                 self.begin();
-                self.emit(table, Some(&old), Some(("t", Value::Null, Value::Null)), None);
+                self.emit(table, &old, Some(("t", Value::Null, Value::Null)), None);
                 return Some(Hazard::Truncate);
             }
             5 | 6 => {
@@ -252,7 +251,7 @@ impl Source {
 
     pub fn insert(&mut self, table: usize, row: Row) {
         self.begin();
-        self.emit(table, Some(&row), Some(("c", Value::Null, row.clone().into())), None);
+        self.emit(table, &row, Some(("c", Value::Null, row.clone().into())), None);
         self.tables[table].add(row);
     }
 
@@ -260,7 +259,7 @@ impl Source {
         let place = self.tables[table].place(&row).unwrap();
         let old = std::mem::replace(&mut self.tables[table].rows[place], row.clone());
         self.begin();
-        self.emit(table, Some(&row), Some(("u", Value::Null, after_image(&old, &row, toast))), None);
+        self.emit(table, &row, Some(("u", Value::Null, after_image(&old, &row, toast))), None);
     }
 
     /// A delete and a tombstone. `before` has the key and made-up values, as under the default replica identity.
@@ -271,33 +270,27 @@ impl Source {
         self.begin();
         let before = with(&with(&Row::new(), json!({"a": 0, "b": 0, "text": ""})), self.tables[table].key(row));
         let header = new_key.map(|key| ("__debezium.newkey", key));
-        self.emit(table, Some(row), Some(("d", before.into(), Value::Null)), header.clone());
-        self.emit(table, Some(row), None, header);
+        self.emit(table, row, Some(("d", before.into(), Value::Null)), header.clone());
+        self.emit(table, row, None, header);
     }
 
     pub fn update_key(&mut self, table: usize, old: &Row, new: Row, toast: bool) {
         self.delete(table, old, Some(self.tables[table].primary_key(&new)));
         let header = ("__debezium.oldkey", self.tables[table].primary_key(old));
-        self.emit(table, Some(&new), Some(("c", Value::Null, after_image(old, &new, toast))), Some(header));
+        self.emit(table, &new, Some(("c", Value::Null, after_image(old, &new, toast))), Some(header));
         self.tables[table].add(new);
     }
 
     /// Appends an event. `body` is Debezium's `op`, `before` and `after`, or `None` for a tombstone.
-    pub fn emit(
-        &mut self,
-        table: usize,
-        row: Option<&Row>,
-        body: Option<(&str, Value, Value)>,
-        header: Option<(&str, Value)>,
-    ) {
+    pub fn emit(&mut self, table: usize, row: &Row, body: Option<(&str, Value, Value)>, header: Option<(&str, Value)>) {
         if self.is_blackout {
             return;
         }
         let (of, mut source) = (&self.tables[table], self.source_block.clone());
-        let home = row.and_then(|row| of.home(row));
+        let home = of.home(row);
         source["table"] = format!("{}_{}", of.projection.name, home.unwrap_or(0)).into();
         // For a truncate, `row` only identifies the table. The record has no key.
-        let row = row.filter(|_| !matches!(body, Some(("t", ..))));
+        let row = Some(row).filter(|_| !matches!(body, Some(("t", ..))));
         let envelope = |(op, before, after)| json!({"before": before, "after": after, "source": source, "op": op});
         let message = Message {
             key: row.map(|row| bytes(&of.record_key(row))),

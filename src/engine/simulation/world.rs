@@ -6,6 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
+use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::connector::Connector;
@@ -129,7 +130,7 @@ impl World {
     }
 }
 
-pub fn parse<T: serde::de::DeserializeOwned>(document: &bson::RawDocument) -> T {
+pub fn parse<T: DeserializeOwned>(document: &bson::RawDocument) -> T {
     bson::deserialize_from_slice(document.as_bytes()).unwrap()
 }
 
@@ -174,8 +175,16 @@ impl State {
         self.faults_until = self.faults_until.max(until);
     }
 
+    pub fn documents<T: DeserializeOwned>(&self, collection: &str) -> Vec<T> {
+        self.store.documents(collection).iter().map(|document| parse(document)).collect()
+    }
+
+    pub fn document<T: DeserializeOwned>(&self, collection: &str, id: &str) -> Option<T> {
+        self.store.document(collection, id.into()).map(|document| parse(&document))
+    }
+
     pub fn checkpoints(&self) -> Vec<Checkpoint> {
-        self.store.documents(checkpoint::COLLECTION).iter().map(|document| parse(document)).collect()
+        self.documents(checkpoint::COLLECTION)
     }
 
     /// The source's tables, without the columns that the projections of `spec` omit.
@@ -211,15 +220,11 @@ impl State {
     }
 
     pub fn note_sent(&mut self, places: Vec<(usize, i32, i64)>) {
-        for (table, number, offset) in places.into_iter().filter(|_| self.trace.is_some()).collect::<Vec<_>>() {
-            let partition = Partition::new(&self.source.tables[table].projection.topic, number);
-            let message = self.broker.0.lock().segments[&partition]
-                .records
-                .iter()
-                .rfind(|record| record.offset == offset)
-                .unwrap()
-                .message
-                .clone();
+        if self.trace.is_none() {
+            return;
+        }
+        for place @ (table, number, offset) in places {
+            let message = self.connector.sent[&place].event.message.clone();
             let parts = [message.key, message.value, message.headers.into_iter().next().map(|(_, value)| value)];
             let text = parts.map(|part| String::from_utf8(part.unwrap_or_default()).unwrap()).join(" ");
             self.note(format_args!("sent t{table}/{number}@{offset} {text}"));

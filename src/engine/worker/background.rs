@@ -66,11 +66,7 @@ impl Page {
 
 impl Worker {
     fn with_background(&self) -> impl Iterator<Item = (&Partition, &Active)> {
-        let active = self
-            .assignments
-            .iter()
-            .filter_map(|(partition, assignment)| Some((partition, assignment.active.as_ref()?)));
-        active.filter(|(_, Active { checkpoint, .. })| {
+        self.all_active().filter(|(_, Active { checkpoint, .. })| {
             // While the partition is halted at a trigger, its background work waits too.
             let is_paused = checkpoint.halt.as_ref().is_some_and(|halt| halt.offset.is_some());
             !is_paused && checkpoint.has_background()
@@ -138,9 +134,8 @@ mod tests {
     fn a_page_takes_as_long_as_three_live_batches_within_bounds() {
         let after = |millis| {
             let last_live = Some((Instant::now(), Duration::from_millis(millis)));
-            BackgroundPace { last_live, overhead: Duration::from_millis(5), ..BackgroundPace::new() }
-                .page_time()
-                .as_millis()
+            let pace = BackgroundPace { last_live, overhead: Duration::from_millis(5), ..BackgroundPace::new() };
+            pace.page_time().as_millis()
         };
         assert_eq!([8, 40, 3_000].map(after), [50, 120, 250]);
     }

@@ -1,6 +1,7 @@
 //! Has the stage apply fetched records, and handles the outcome. A batch that fails is halved until the failing record
 //! is alone. If offset 7 of 0 to 9 fails, then 0 to 6 are applied and the partition halts at 7.
 
+use std::iter::zip;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -58,11 +59,8 @@ impl Worker {
             let began = Instant::now();
             let outcome = self.stage.apply(connections.session.as_mut(), &mut parts).await;
             let (is_indivisible, built) = (PartitionBatch::only(&mut parts).is_some(), parts[0].built);
-            let batch: Vec<_> = partitions
-                .into_iter()
-                .zip(parts)
-                .map(|(partition, part)| self.restore_work(partition, part, began))
-                .collect();
+            let batch: Vec<_> =
+                zip(partitions, parts).map(|(partition, part)| self.restore_work(partition, part, began)).collect();
             match outcome {
                 Ok(()) => {
                     conflicts = 0;
@@ -102,14 +100,8 @@ impl Worker {
                     let Some(checkpoint) = self.active(&run.partition).map(|active| active.checkpoint.clone()) else {
                         continue;
                     };
-                    self.halt(
-                        connections,
-                        &run.partition,
-                        checkpoint,
-                        run.records.first().map(|record| record.offset),
-                        fault.into_error(),
-                    )
-                    .await?;
+                    let offset = run.records.first().map(|record| record.offset);
+                    self.halt(connections, &run.partition, checkpoint, offset, fault.into_error()).await?;
                 }
             }
         }
@@ -154,12 +146,9 @@ impl Worker {
         let Some(active) = &mut assignment.active else { return };
         // A fan-out restarts with each attempt, so its early pages do not show that a waiting root can now be built.
         let is_in_fan_out = active.checkpoint.backfill.is_none() && active.checkpoint.pending.is_some();
-        assignment.grace_period.take_if(|grace_period| {
-            if *ids > 0 {
-                grace_period.is_about_background() && !is_in_fan_out
-            } else {
-                !grace_period.is_about_background()
-            }
+        assignment.grace_period.take_if(|grace_period| match *ids {
+            0 => !grace_period.is_about_background(),
+            _ => grace_period.is_about_background() && !is_in_fan_out,
         });
         if active.checkpoint.halt.is_none() && assignment.backoff.take().is_some() {
             tracing::info!(topic, partition = number, "the halt is over");

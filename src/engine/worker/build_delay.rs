@@ -77,16 +77,12 @@ impl Worker {
         if !is_needed || !is_behind {
             return;
         }
-        let read: Vec<_> = (self.assignments.iter())
-            .filter_map(|(partition, assignment)| {
-                Some((partition, assignment.stream, assignment.active.as_ref()?.checkpoint.position))
-            })
-            .collect();
         // Ignore an outage here: the next batch reports it.
-        let bounds = deps.broker.bounds(read.iter().map(|(partition, ..)| (*partition).clone()).collect()).await;
+        let bounds = deps.broker.bounds(self.all_active().map(|(partition, _)| partition.clone()).collect()).await;
         let (bounds, mut by_stream) = (bounds.unwrap_or_default(), BTreeMap::new());
-        for (partition, stream, position) in read {
-            *by_stream.entry(stream).or_default() += bounds.get(partition).map_or(0, |all| (all.end - position).max(0));
+        for (partition, active) in self.all_active() {
+            let unread = bounds.get(partition).map_or(0, |all| (all.end - active.checkpoint.position).max(0));
+            *by_stream.entry(self.assignments[partition].stream).or_default() += unread;
         }
         let mut counts = self.ingest_lag.0.lock();
         if by_stream.values().sum::<i64>() * 2 < deps.tuning.batch.records as i64 {

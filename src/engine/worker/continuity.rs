@@ -22,10 +22,7 @@ impl Worker {
         runs: Vec<Fetched>,
     ) -> Attempt<Vec<Fetched>> {
         if connections.reader.was_interrupted() {
-            let read = self
-                .assignments
-                .keys()
-                .filter(|partition| self.position(partition).is_some() && !self.fairness.is_suspended(partition));
+            let read = self.being_read().filter(|partition| !self.fairness.is_suspended(partition));
             for (partition, bounds) in self.context.deps.broker.bounds(read.cloned().collect()).await? {
                 match self.active(&partition) {
                     // The partition now ends before its checkpoint. The next start deals with that.
@@ -81,8 +78,8 @@ impl Worker {
     async fn mark_diverged(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
         let mut diverged = Vec::from_iter(self.active(partition).map(|active| active.checkpoint.clone()));
         diverged.iter_mut().for_each(|checkpoint| checkpoint.topic_id = DIVERGED.to_owned());
-        match transaction!(connections.session.as_mut(), checkpoint::save(connections.session.as_mut(), &mut diverged))
-        {
+        let session = connections.session.as_mut();
+        match transaction!(session, checkpoint::save(session, &mut diverged)) {
             Err(fault) if !fault.is_retryable() => Err(fault),
             _ => self.stop(connections, partition),
         }

@@ -84,11 +84,15 @@ impl Worker {
         matches!(active.read_state, ReadState::Reading { .. }).then_some(active.checkpoint.position)
     }
 
+    /// The partitions that have a `position`.
+    pub(super) fn being_read(&self) -> impl Iterator<Item = &Partition> {
+        self.assignments.keys().filter(|partition| self.position(partition).is_some())
+    }
+
     /// Suspends busy partitions at the end of a turn, and resumes them when it can. Runs after each batch.
     pub(super) async fn rotate_partitions(&mut self, connections: &mut Connections) -> Attempt<()> {
         if Instant::now() >= self.fairness.ends {
-            let read = self.assignments.keys().filter(|partition| self.position(partition).is_some());
-            let (read, mut waiting) = (Vec::from_iter(read.cloned()), Offsets::new());
+            let (read, mut waiting) = (Vec::from_iter(self.being_read().cloned()), Offsets::new());
             if self.fairness.is_busy && read.iter().any(|partition| !self.fairness.read_this_turn.contains(partition)) {
                 // Ignore an outage here: the next batch reports it.
                 let bounds = self.context.deps.broker.bounds(read).await.unwrap_or_default();
@@ -98,12 +102,9 @@ impl Worker {
             (self.fairness.ends, self.fairness.is_busy) = (Instant::now() + TURN, false);
             self.fairness.end_turn(waiting).iter().try_for_each(|partition| connections.reader.stop(partition))?;
         }
-        let positions: Offsets = self
-            .fairness
-            .catch_up_offsets
-            .keys()
-            .filter_map(|catch_up_offsets| Some((catch_up_offsets.clone(), self.position(catch_up_offsets)?)))
-            .collect();
+        let starved = self.fairness.catch_up_offsets.keys();
+        let positions: Offsets =
+            starved.filter_map(|partition| Some((partition.clone(), self.position(partition)?))).collect();
         for partition in self.fairness.take_resumable(|partition| positions.get(partition).copied()) {
             if self.position(&partition).is_some() {
                 self.active(&partition).map(|active| active.read(connections, &partition)).transpose()?;

@@ -128,14 +128,12 @@ impl Worker {
         let (ingest_lag, group) = (IngestLag::default(), context.unions.group(group.clone()));
         let worker = |number, is_ingest| {
             let streams = context.streams.iter().enumerate().filter(|(_, stream)| stream.is_source() == is_ingest);
+            let stage: Box<dyn Stage> =
+                if is_ingest { Box::new(Ingest::new(context.clone())) } else { Box::new(Build::new(context.clone())) };
             Self {
                 context: context.clone(),
                 group: group.clone(),
-                stage: if is_ingest {
-                    Box::new(Ingest::new(context.clone()))
-                } else {
-                    Box::new(Build::new(context.clone()))
-                },
+                stage,
                 streams: streams.map(|(index, stream)| (stream.topic.clone(), index)).collect(),
                 number,
                 assignments: BTreeMap::new(),
@@ -232,36 +230,21 @@ impl Worker {
         for (partition, _) in self.assignments.extract_if(.., |partition, _| !mine.contains_key(partition)) {
             connections.reader.stop(&partition)?;
         }
+        let due = Instant::now();
         for (partition, stream) in mine {
-            let new = Assignment {
-                stream,
-                active: None,
-                due: Instant::now(),
-                seen_token: None,
-                backoff: None,
-                grace_period: None,
-            };
+            let new = Assignment { stream, active: None, due, seen_token: None, backoff: None, grace_period: None };
             self.assignments.entry(partition).or_insert(new);
         }
-        self.stage.retain(
-            &self
-                .assignments
-                .values()
-                .flat_map(|assignment| &assignment.active)
-                .map(|active| active.checkpoint.id.as_str())
-                .collect(),
-        );
+        let active = self.assignments.values().flat_map(|assignment| &assignment.active);
+        self.stage.retain(&active.map(|active| active.checkpoint.id.as_str()).collect());
         Ok(())
     }
 
     /// Removes pending keys from the stored checkpoints, if their triggers have been sent and their batch is `idle`
     /// old. A busy partition needs no such write, because its next batch saves the checkpoint anyway.
     async fn clear_pending_keys(&mut self, connections: &mut Connections, idle: Duration) -> Attempt<()> {
-        let is_due = |active: &&Active| active.unsaved.is_some_and(|since| since.elapsed() >= idle);
-        let unsaved = self
-            .assignments
-            .iter()
-            .filter_map(|(partition, assignment)| Some((partition, assignment.active.as_ref().filter(is_due)?)));
+        let unsaved =
+            self.all_active().filter(|(_, active)| active.unsaved.is_some_and(|since| since.elapsed() >= idle));
         let (partitions, mut checkpoints): (Vec<_>, Vec<_>) =
             unsaved.map(|(partition, active)| (partition.clone(), active.checkpoint.clone())).unzip();
         if partitions.is_empty() {
@@ -287,9 +270,8 @@ impl Worker {
         context.registration.check_current(connections.session.as_mut()).await?;
         let names: BTreeSet<_> =
             self.assignments.values().map(|assignment| context.streams[assignment.stream].name.as_str()).collect();
-        let stored =
-            checkpoint::load_without_pending(connections.session.as_mut(), context.name(), &Vec::from_iter(names))
-                .await?;
+        let session = connections.session.as_mut();
+        let stored = checkpoint::load_without_pending(session, context.name(), &Vec::from_iter(names)).await?;
         let halted: BTreeSet<_> =
             stored.iter().filter(|stored| stored.halt.is_some()).map(|stored| &stored.stream).collect();
         let stored: BTreeMap<_, _> = stored.iter().map(|stored| ((&stored.stream, stored.partition), stored)).collect();
@@ -335,6 +317,10 @@ impl Worker {
     /// Translates a partition to Kafka's own topic name and partition number, which differ in a union.
     fn in_kafka(&self, partition: &Partition) -> Partition {
         self.context.streams[self.streams[&partition.topic]].in_kafka(partition.number)
+    }
+
+    fn all_active(&self) -> impl Iterator<Item = (&Partition, &Active)> {
+        self.assignments.iter().filter_map(|(partition, assignment)| Some((partition, assignment.active.as_ref()?)))
     }
 
     fn active(&mut self, partition: &Partition) -> Option<&mut Active> {

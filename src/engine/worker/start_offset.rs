@@ -13,10 +13,10 @@ use bson::DateTime;
 use crate::base::error::{
     Attempt, CHANGES_MISSING, Error, GROUP_OFFSET_AHEAD, RECORDS_LOST, RECORDS_SKIPPED, TOPIC_RECREATED, TRIGGERS_LOST,
 };
-use crate::kafka::{Commit, Topic, slot_of};
+use crate::kafka::{Commit, Partition, Topic, slot_of};
 use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::audit::Entry;
-use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::checkpoint::{Checkpoint, Halt};
 use crate::store::formats::evidence::After;
 use crate::store::formats::reload::Reload;
 
@@ -33,23 +33,18 @@ pub struct TopicOffsets {
     pub at: DateTime,
 }
 
+fn by_number<T>(all: BTreeMap<Partition, T>) -> BTreeMap<i32, T> {
+    all.into_iter().map(|(partition, value)| (partition.number, value)).collect()
+}
+
 impl TopicOffsets {
     /// `None` while the topic does not exist.
     pub async fn read(context: &Context, stream: &Stream) -> Attempt<Option<Self>> {
         let Some(topic) = context.describe(stream).await? else { return Ok(None) };
         let (broker, partitions) = (&context.deps.broker, stream.partitions(&topic));
-        let commits = broker
-            .committed(partitions.clone())
-            .await?
-            .into_iter()
-            .map(|(partition, commit)| (partition.number, commit));
-        let bounds = broker.bounds(partitions).await?.into_iter().map(|(partition, bounds)| (partition.number, bounds));
-        Ok(Some(Self {
-            topic,
-            bounds: bounds.collect(),
-            commits: commits.collect(),
-            at: context.deps.store.now().await?,
-        }))
+        let commits = by_number(broker.committed(partitions.clone()).await?);
+        let bounds = by_number(broker.bounds(partitions).await?);
+        Ok(Some(Self { topic, bounds, commits, at: context.deps.store.now().await? }))
     }
 
     /// The group's offset, if something other than the service committed it.
@@ -74,15 +69,10 @@ impl TopicOffsets {
     pub fn obstacle(&self, checkpoint: &Checkpoint) -> Option<Error> {
         let bounds = self.bounds.get(&checkpoint.partition).filter(|_| self.is_topic_of(checkpoint));
         let Some(Range { start, .. }) = bounds else {
-            let what = if checkpoint.topic_id == DIVERGED {
-                "was cut short or restored from a backup"
-            } else {
-                "has another id now"
-            };
-            return Some(
-                TOPIC_RECREATED
-                    .error(format_args!("the topic {what}; the checkpoint is at offset {}", checkpoint.offset)),
-            );
+            let is_diverged = checkpoint.topic_id == DIVERGED;
+            let what = if is_diverged { "was cut short or restored from a backup" } else { "has another id now" };
+            let message = format!("the topic {what}; the checkpoint is at offset {}", checkpoint.offset);
+            return Some(TOPIC_RECREATED.error(message));
         };
         let (first, last) = (checkpoint.offset, start - 1);
         (first <= last).then(|| {
@@ -90,6 +80,11 @@ impl TopicOffsets {
                 .error(format_args!("offsets {first} to {last} were deleted unread; a new initial load is needed"))
         })
     }
+}
+
+/// Whether a halt comes from `TopicOffsets::obstacle`, and so concerns the topic rather than one record.
+pub fn is_about_topic(halt: &Halt) -> bool {
+    [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str())
 }
 
 /// What a stream's checkpoints should become, and the audit entries and warnings that go with the change.
@@ -124,11 +119,8 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
                     let passed = checkpoint.halted_before(target);
                     result.audit.push((Entry::of_move(&stream.in_kafka(partition).topic, &checkpoint, target), passed));
                     if target > checkpoint.offset {
-                        notices.push(RECORDS_SKIPPED.error(format_args!(
-                            "offsets {} to {} were passed",
-                            checkpoint.offset,
-                            target - 1
-                        )));
+                        let message = format!("offsets {} to {} were passed", checkpoint.offset, target - 1);
+                        notices.push(RECORDS_SKIPPED.error(message));
                     }
                     move_to(stream, &mut checkpoint, target, observed);
                 }
@@ -142,9 +134,8 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
                 let in_log =
                     observed.is_topic_of(&checkpoint) && (bounds.start..=bounds.end).contains(&checkpoint.offset);
                 if !in_log {
-                    notices.push(
-                        TRIGGERS_LOST.error(format_args!("the triggers from offset {} on are gone", checkpoint.offset)),
-                    );
+                    let message = format!("the triggers from offset {} on are gone", checkpoint.offset);
+                    notices.push(TRIGGERS_LOST.error(message));
                     checkpoint.begin_epoch(checkpoint.epoch + 1, observed.id_of(partition), bounds.end..bounds.end);
                 }
                 if !in_log || checkpoint.view_since != Some(since) {
@@ -189,10 +180,8 @@ pub fn record_ends_after_loss(before: &[Checkpoint], after: &mut [Checkpoint], o
 
 /// Moves a checkpoint for an operator. Skipping triggers would leave documents stale, so that starts a backfill.
 pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observed: &TopicOffsets) {
-    let (partition, lost) = (
-        checkpoint.partition,
-        checkpoint.offset..observed.bounds.get(&checkpoint.partition).map_or(0, |bounds| bounds.start),
-    );
+    let partition = checkpoint.partition;
+    let lost = checkpoint.offset..observed.bounds.get(&partition).map_or(0, |bounds| bounds.start);
     if target > checkpoint.offset && !stream.is_source() {
         checkpoint.start_backfill();
     } else if target > checkpoint.offset && !lost.is_empty() {

@@ -8,9 +8,9 @@ use tokio::time::Instant;
 use super::background::Page;
 use super::build_delay::ReadState;
 use super::save_start::StartPlan;
-use super::start_offset::ignored_offset;
+use super::start_offset::{ignored_offset, is_about_topic};
 use super::{Active, Connections, Worker};
-use crate::base::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED};
+use crate::base::error::{Attempt, Fault};
 use crate::base::telemetry;
 use crate::kafka::Partition;
 use crate::store::formats::audit::Overrides;
@@ -35,31 +35,23 @@ impl Worker {
 
         let own_id = session.id();
         let mut evicted = vec![own_id.clone()];
-        for checkpoint in
-            start_plan.wanted.checkpoints.iter_mut().filter(|checkpoint| partition_of(checkpoint).is_some())
-        {
-            if let Some(owner) = checkpoint
-                .owner
-                .replace(own_id.clone().into())
-                .map(|owner| owner.to_vec())
-                .filter(|owner| !evicted.contains(owner))
-            {
+        let is_claimed = |checkpoint: &Checkpoint| partition_of(checkpoint).is_some();
+        for checkpoint in start_plan.wanted.checkpoints.iter_mut().filter(|checkpoint| is_claimed(checkpoint)) {
+            let former = checkpoint.owner.replace(own_id.clone().into()).map(|owner| owner.to_vec());
+            if let Some(owner) = former.filter(|owner| !evicted.contains(owner)) {
                 context.deps.store.kill_session(&owner).await?;
                 evicted.push(owner);
             }
-            // These two halts concern the topic, not a record. Once their cause is gone, there is nothing to retry.
+            // Once the cause of a halt about the topic is gone, there is no record to retry.
             let is_clear = start_plan.observed.obstacle(checkpoint).is_none();
-            checkpoint
-                .halt
-                .take_if(|halt| is_clear && [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str()));
+            checkpoint.halt.take_if(|halt| is_clear && is_about_topic(halt));
             start_plan.force_fence.push(checkpoint.partition);
         }
         start_plan.commit(&context, stream, session).await?;
 
         let StartPlan { observed, wanted, .. } = start_plan;
         let topic_halted = wanted.checkpoints.iter().any(|checkpoint| checkpoint.halt.is_some());
-        let mut claimed: Vec<_> =
-            wanted.checkpoints.into_iter().filter(|checkpoint| partition_of(checkpoint).is_some()).collect();
+        let mut claimed: Vec<_> = wanted.checkpoints.into_iter().filter(is_claimed).collect();
         let Some(any) = claimed.first() else { return Ok(()) };
         let overrides = Arc::new(Overrides::load(session, any).await?);
 
@@ -103,14 +95,8 @@ impl Worker {
                 self.halt(connections, &partition, checkpoint.clone(), Some(checkpoint.offset), obstacle).await?;
             } else if checkpoint.halt.is_some() || !topic_halted {
                 let (page, overrides) = (Page::first(context.deps.tuning.batch.records), overrides.clone());
-                let active = Active {
-                    checkpoint,
-                    unsaved: None,
-                    overrides,
-                    page,
-                    read_state: ReadState::first(),
-                    unverified_record: None,
-                };
+                let read_state = ReadState::first();
+                let active = Active { checkpoint, unsaved: None, overrides, page, read_state, unverified_record: None };
                 assignment.active.insert(active).read(connections, &partition)?;
                 assignment.due = Instant::now();
             }
