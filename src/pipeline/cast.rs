@@ -7,12 +7,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde_with::SerializeDisplay;
 
 use super::problem::nearest;
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, SerializeDisplay, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Cast {
     pub target: Target,
     /// Store null, and do not halt, when a value cannot be cast.
@@ -111,12 +112,6 @@ impl TryFrom<String> for Cast {
 
     fn try_from(text: String) -> Result<Self, String> {
         text.parse()
-    }
-}
-
-impl From<Cast> for String {
-    fn from(cast: Cast) -> Self {
-        cast.to_string()
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
+
 use crate::pipeline::spec::direction;
 use crate::pipeline::{Pipeline, Place, paths};
 
@@ -34,12 +36,9 @@ pub fn ascending(paths: impl Iterator<Item = String>) -> Index {
 /// Without `unique`, the two returned indexes are equal.
 fn declared(terms: &[String], unique: bool, of_rows: bool) -> [Index; 2] {
     let path = if of_rows { paths::path } else { str::to_owned };
-    let paths: Vec<_> =
-        terms.iter().map(|term| direction(term)).map(|(name, descends)| (path(name), descends)).collect();
-    [
-        Index { paths: paths.clone(), ..Index::default() },
-        Index { paths, unique, live_only: unique && of_rows, expiry: None },
-    ]
+    let paths = terms.iter().map(|term| direction(term)).map(|(name, descends)| (path(name), descends)).collect_vec();
+    let plain = Index { paths, ..Index::default() };
+    [plain.clone(), Index { unique, live_only: unique && of_rows, ..plain }]
 }
 
 /// The indexes that each collection should have, by the name of its projection or view.
@@ -61,9 +60,7 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
             for (holder, columns) in [(node, &node.columns)].into_iter().chain(upward) {
                 let projection = pipeline.source(holder);
                 if *columns != projection.key {
-                    let mut seen = BTreeSet::new();
-                    let paths = columns.iter().filter(|column| seen.insert(*column)).map(|column| paths::path(column));
-                    let mut index = ascending(paths);
+                    let mut index = ascending(columns.iter().unique().map(|column| paths::path(column)));
                     if std::ptr::eq(holder, node) && node.limits_by_index {
                         index.paths.extend(paths::order(node));
                     }

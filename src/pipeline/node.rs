@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bson::RawBson;
+use itertools::Itertools;
 
 use super::Aggregate;
 use super::spec::{self, Constant, sort_term};
@@ -83,9 +84,8 @@ impl Node {
 
     pub fn embed(embed: &spec::Embed, parent: usize, projection: usize, key: &[String]) -> Result<Self, String> {
         // Put the join columns in the key's order, so that a join on the whole key is a look-up by `_id`.
-        let mut pairs: Vec<_> = embed.matches.clone().into_iter().collect();
-        pairs.sort_by_key(|(own, _)| key.iter().position(|column| column == own));
-        let (columns, parent_columns): (Vec<_>, _) = pairs.into_iter().unzip();
+        let place_in_key = |(own, _): &(String, String)| key.iter().position(|column| column == own);
+        let (columns, parent_columns) = embed.matches.clone().into_iter().sorted_by_key(place_in_key).unzip();
         let declared = embed.sort.iter().map(|term| sort_term(term));
         let nulls_greatest =
             declared.clone().filter(|(.., is_high)| *is_high).map(|(column, ..)| column.into()).collect();

@@ -6,6 +6,8 @@ use bson::{Bson, RawBson};
 
 use super::spec::Constant;
 
+const GRAMMAR: &str = "write count, sum(FIELD), min(FIELD) or max(FIELD); for a formula, name a computed field";
+
 /// An entry of `aggregates`. The argument names a field of the embed's objects, or else a column of the embedded rows.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Aggregate {
@@ -32,15 +34,12 @@ impl FromStr for Aggregate {
         let (function, field) = call.map_or((text.trim(), ""), |(function, field)| (function.trim(), field.trim()));
         match (function.to_ascii_lowercase().as_str(), field) {
             ("count", "" | "*") => Ok(Self::Count),
-            (_, _) if field.is_empty() || field.contains(['*', '+', '/', '(', '\0']) => Err(()),
+            (_, _) if field.is_empty() || field.contains(['*', '+', '/', '(', '\0']) => Err(GRAMMAR.to_owned()),
             ("sum", _) => Ok(Self::Sum(field.to_owned())),
             ("min", _) => Ok(Self::Min(field.to_owned())),
             ("max", _) => Ok(Self::Max(field.to_owned())),
-            _ => Err(()),
+            _ => Err(GRAMMAR.to_owned()),
         }
-        .map_err(|()| {
-            "write count, sum(FIELD), min(FIELD) or max(FIELD); for a formula, name a computed field".to_owned()
-        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use regex::Regex;
 
 use super::spec::{self, Projection, Spec};
@@ -110,9 +111,7 @@ impl View {
         let root = find(&view.from)?;
         let mut nodes = vec![Node::root(view, root, &projections[root].key)?];
 
-        let mut embeds: Vec<&spec::Embed> = view.embed.iter().collect();
-        embeds.sort_by_key(|embed| embed.path.matches('.').count());
-        for embed in embeds {
+        for embed in view.embed.iter().sorted_by_key(|embed| embed.path.matches('.').count()) {
             let above = embed.path.rsplit_once('.').map_or("", |(above, _)| above);
             let parent = nodes.iter().position(|node| node.path == above).ok_or_else(|| unknown(above))?;
             let projection = find(embed.many.as_deref().or(embed.one.as_deref()).unwrap_or_default())?;
@@ -133,10 +132,8 @@ impl View {
             // Reject a computed field that reads a field which this embed does not show: it would always be null.
             let is_missing =
                 |name: &&str| !node.taken.contains(*name) && Self::column_shown_as(&nodes, index, name).is_none();
-            if let Some(name) = Self::read_by_parent(&nodes, index)
-                .find(is_missing)
-                .filter(|_| !Self::has_unlisted_flattened_columns(&nodes, index))
-            {
+            let missing = Self::read_by_parent(&nodes, index).find(is_missing);
+            if let Some(name) = missing.filter(|_| !Self::has_unlisted_flattened_columns(&nodes, index)) {
                 let shown = Vec::from_iter(node.taken.iter().map(String::as_str));
                 return Err(format!("the embed {} shows no field {name:?}; {}", node.path, suggestion(name, &shown)));
             }
@@ -175,11 +172,9 @@ impl View {
     pub fn named_columns(nodes: &[Node], index: usize) -> Vec<String> {
         let node = &nodes[index];
         let children = || node.children.iter().map(|&child| &nodes[child]);
-        let mut named: BTreeSet<_> =
-            node.fields.iter().flatten().chain(node.rename.keys()).chain(&node.columns).collect();
-        named.extend(
-            node.sort.iter().map(|(column, _)| column).chain(children().flat_map(|child| &child.parent_columns)),
-        );
+        let mut named = node.fields.iter().flatten().chain(node.rename.keys()).chain(&node.columns).collect_vec();
+        named.extend(node.sort.iter().map(|(column, _)| column));
+        named.extend(children().flat_map(|child| &child.parent_columns));
 
         let picked = node.aggregates.iter().filter_map(|(_, aggregate)| aggregate.field()).chain(&node.value);
         let is_output = |name: &str| node.taken.contains(name.split('.').next().unwrap_or_default());
@@ -194,14 +189,7 @@ impl View {
         named.extend(from_below.filter_map(|input| if let Input::Parent(name) = input { Some(name) } else { None }));
         let read_by_parent =
             Self::read_by_parent(nodes, index).filter_map(|name| Self::column_shown_as(nodes, index, name));
-        named
-            .into_iter()
-            .map(String::as_str)
-            .chain(read_by_parent)
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .map(Into::into)
-            .collect()
+        named.into_iter().map(String::as_str).chain(read_by_parent).sorted().dedup().map_into().collect()
     }
 
     /// The fields of a node's objects that its parent's computed fields read.

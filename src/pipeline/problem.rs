@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use itertools::Itertools;
+
 use crate::base::error::{PIPELINE_INVALID, Result};
 
 const MAX_SHOWN: usize = 20;
@@ -52,22 +54,20 @@ impl Problems {
 
     /// Fails if there are any problems. `locate` gives a place's line and column, if the pipeline came from a file.
     pub fn finish(self, locate: impl Fn(&Place) -> Option<(u64, u64)>) -> Result<()> {
-        let mut found: Vec<_> = self.0.iter().map(|(place, message)| (locate(place), place, message)).collect();
-        found.sort_by_key(|(position, ..)| *position);
-        let lines = found.iter().take(MAX_SHOWN).map(|(position, place, message)| match position {
+        let found = self.0.iter().map(|(place, message)| (locate(place), place, message));
+        let shown = found.sorted_by_key(|(position, ..)| *position).take(MAX_SHOWN);
+        let mut lines = shown.map(|(position, place, message)| match position {
             Some((line, column)) if place.0.is_empty() => format!("line {line}, column {column}: {message}"),
             Some((line, column)) => format!("line {line}, column {column}, {place}: {message}"),
             None => format!("{place}: {message}"),
         });
-        let lines = lines.collect::<Vec<_>>().join("\n  ");
-        match found.len() {
-            0 => Ok(()),
-            1 => Err(PIPELINE_INVALID.error(lines)),
-            _ if self.is_full() => {
-                Err(PIPELINE_INVALID.error(format_args!("the first {MAX_SHOWN} problems:\n  {lines}")))
-            }
-            count => Err(PIPELINE_INVALID.error(format_args!("{count} problems:\n  {lines}"))),
-        }
+        let lines = lines.join("\n  ");
+        Err(PIPELINE_INVALID.error(match self.0.len() {
+            0 => return Ok(()),
+            1 => lines,
+            _ if self.is_full() => format!("the first {MAX_SHOWN} problems:\n  {lines}"),
+            count => format!("{count} problems:\n  {lines}"),
+        }))
     }
 }
 
@@ -76,10 +76,8 @@ pub fn nearest<'a>(wrong: &str, valid: &[&'a str]) -> Option<&'a str> {
     let plain = |name: &str| name.chars().take(128).collect::<String>().to_lowercase().replace(['_', '-'], "");
     let wrong = plain(wrong);
     let distances = valid.iter().map(|name| (strsim::osa_distance(&wrong, &plain(name)), *name));
-    distances
-        .min_by_key(|(distance, _)| *distance)
-        .filter(|(distance, _)| *distance <= wrong.len().div_ceil(3))
-        .map(|(_, name)| name)
+    let (distance, name) = distances.min_by_key(|(distance, _)| *distance)?;
+    (distance <= wrong.len().div_ceil(3)).then_some(name)
 }
 
 /// Advice for a message: "did you mean" with the nearest valid name, or else a list of the valid names.

@@ -1,7 +1,8 @@
 //! The pipeline as users write it. The doc comments on its fields become the descriptions in the Kubernetes CRD.
 //!
 //! Defaults are omitted when serialising. The service compares the serialised text to detect a changed pipeline or
-//! view, so a field added in a later release must not change that text.
+//! view, so a field added in a later release must not change that text. In a struct with `serde_with::apply`, every
+//! field is optional and omitted in this way, except the required ones, which are marked `skip_apply`.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -58,73 +59,56 @@ impl Spec {
     }
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[schemars(extend("oneOf" = [{"required": ["topic"]}, {"required": ["topics"]}, {"required": ["topicPattern"]}]))]
 pub struct Projection {
     /// The name of the projection and of its collection.
+    #[serde_with(skip_apply)]
     pub name: String,
     /// The Kafka topic to read. Set exactly one of topic, topics and topicPattern.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub topic: String,
     /// Several topics that feed this projection, such as one for each partition or shard of a table.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub topics: Vec<String>,
     /// A regular expression that matches whole topic names. New topics are picked up while the service runs.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub topic_pattern: Option<String>,
     /// The name of the source that writes the topic. Required if the pipeline has several sources.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<String>,
     /// Treat the table as empty while its topic does not exist. Debezium creates no topic for an empty table.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub allow_missing_topic: bool,
     /// The columns that identify a row. To change the key later, give the projection a new name.
+    #[serde_with(skip_apply)]
     pub key: Vec<String>,
     /// The format of the topic's records. Default: debezium.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub format: Format,
     /// The encoding of the records' values. Avro needs a schema registry. Default: json.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub encoding: Encoding,
     /// The encoding of the records' keys. Default: the same as encoding.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub key_encoding: Option<Encoding>,
     /// The columns to store, which must include the key. Default: all columns.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub columns: Option<Vec<String>>,
     /// Renamed columns, as column: [former names]. A value with a former name is stored under the current name.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub aliases: BTreeMap<String, Vec<String>>,
     /// With whole (the default), an update has the whole row. With partial, an omitted column keeps its value.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub updates: Updates,
     /// What to do with a record that is another tool's change event: halt (the default), or store it as a row.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub on_envelope: OnEnvelope,
     /// Casts, as column: type, such as total: decimal(2). Records that carry a schema need no casts.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub types: BTreeMap<String, Cast>,
     /// The connector's unavailable.value.placeholder, if it is not Debezium's default.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub unavailable_value_placeholder: Option<String>,
     /// What a truncate does: halt the topic (the default), or apply it, which removes the table's older rows.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub on_truncate: OnTruncate,
     /// Indexes for your own queries. The service creates the indexes that joins need automatically.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub indexes: Vec<ProjectionIndex>,
     /// What a deleted row keeps: only its key (hard, the default), or also its last column values (soft).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub deletes: Deletes,
     /// Which record wins for a key: the last in Kafka (offset, the default), or the one with the latest eventTime.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub order_by: OrderBy,
     /// Where orderBy: eventTime finds the time. Default: the viewkeeper.eventTime header, which the gateway adds.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub event_time: Option<EventTime>,
     /// Publish a pr-update event to Kafka for each change of a row.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub publish: Option<Publish>,
 }
 
@@ -248,39 +232,34 @@ pub struct ProjectionIndex {
     pub unique: bool,
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct View {
     /// The name of the view and of its collection.
+    #[serde_with(skip_apply)]
     pub name: String,
     /// The root projection. The view has one document for each of its rows.
+    #[serde_with(skip_apply)]
     pub from: String,
     /// The root's columns to show. Default: all columns.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub fields: Option<Vec<String>>,
     /// Output names for columns, as column: name. Dots nest the field, as in city: address.city.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub rename: BTreeMap<String, String>,
     /// A CEL expression over the root row's columns. Only rows for which it is true get a document.
-    #[serde(rename = "where", default, skip_serializing_if = "is_default")]
+    #[serde(rename = "where")]
     pub filter: Option<String>,
     /// Computed fields, as name: CEL expression. An expression can read this level's columns, embeds and aggregates.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub computed: BTreeMap<String, String>,
     /// Fields with a fixed value, as name: value.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub constants: BTreeMap<String, Constant>,
     /// The rows of other projections to nest in each document. The list is flat: the dots in "as" give the nesting.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub embed: Vec<Embed>,
     /// Indexes for your own queries.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub indexes: Vec<ViewIndex>,
     /// Add createdAt and updatedAt to each document: when it was first written, and when it last changed.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub timestamps: bool,
     /// Publish an sv-update event to Kafka for each change of a document.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub publish: Option<Publish>,
 }
 
@@ -303,59 +282,48 @@ impl JsonSchema for Constant {
     }
 }
 
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Embed {
     /// Where the rows go. "invoices.lines" is the field "lines" in each row of the embed "invoices".
     #[serde(rename = "as")]
+    #[serde_with(skip_apply)]
     pub path: String,
     /// A projection. Embeds its first matching row as an object, or null if no row matches. Set either one or many.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub one: Option<String>,
     /// A projection. Embeds all its matching rows as an array. Set either one or many.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub many: Option<String>,
     /// The join, as embedded row's column: parent's column. All pairs must be equal, and null matches nothing.
     #[serde(rename = "match")]
+    #[serde_with(skip_apply)]
     pub matches: BTreeMap<String, String>,
     /// The columns to show. Default: all columns.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub fields: Option<Vec<String>>,
     /// Output names for columns, as column: name. Dots nest the field, as in city: address.city.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub rename: BTreeMap<String, String>,
     /// A CEL expression that must be true for a row to be embedded. It can read the row's columns and parent.COLUMN.
-    #[serde(rename = "where", default, skip_serializing_if = "is_default")]
+    #[serde(rename = "where")]
     pub filter: Option<String>,
     /// Computed fields, as name: CEL expression. An expression can read this level's columns, embeds and aggregates.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub computed: BTreeMap<String, String>,
     /// Fields with a fixed value, as name: value.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub constants: BTreeMap<String, Constant>,
     /// The columns to sort by. "-column" sorts descending, "column nulls last" moves nulls, and the key breaks ties.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub sort: Vec<String>,
     /// With many: the most rows to embed. The first rows in sort order are kept.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub limit: Option<u32>,
     /// With many: fields to add to the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD).
-    #[serde(default, skip_serializing_if = "is_default")]
     pub aggregates: BTreeMap<String, String>,
     /// Leave the embed out of the document. Aggregates and computed fields can still read it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub hidden: bool,
     /// With one: put the row's fields directly in the parent, instead of in a nested object.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub flatten: bool,
     /// Show only this field of each row, as a plain value.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub value: Option<String>,
     /// The embed's field name in its parent. Dots nest it, as in "address.country". Default: the last part of "as".
-    #[serde(default, skip_serializing_if = "is_default")]
     pub into: Option<String>,
     /// Also embed deleted rows, with their last values. The projection must have deletes: soft.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub include_deleted: bool,
 }
 

@@ -122,10 +122,8 @@ impl<'a> Assembly<'a> {
                 let failed = |why: String| {
                     scope.failure(node, row.unwrap_or(&RawDocumentBuf::new()), &format!("the aggregate {name}"), &why)
                 };
-                totals.push((
-                    name.as_str(),
-                    aggregate(function, &elements).map_err(failed).map_err(AssemblyError::Failed)?,
-                ));
+                let total = aggregate(function, &elements).map_err(failed).map_err(AssemblyError::Failed)?;
+                totals.push((name.as_str(), total));
             }
             let value = embedded(child, elements);
             if let Placement::Field(name) = &child.placement {

@@ -93,11 +93,8 @@ pub async fn next_page(
     let is_mine = |root: &Option<Key>| {
         root.as_ref().map_or(0, |root| trigger::partition(root, partitions)) == checkpoint.partition
     };
-    let mine: Vec<_> = page
-        .iter()
-        .map(|document| (root_of(document, &source.key), store::id(document)))
-        .filter(|(root, _)| is_mine(root))
-        .collect();
+    let ids = page.iter().map(|document| (root_of(document, &source.key), store::id(document)));
+    let mine: Vec<_> = ids.filter(|(root, _)| is_mine(root)).collect();
     let roots = mine.iter().filter_map(|(root, _)| root.clone());
     if !sweeping {
         return Ok(roots.map(|root| (root, Times::default())).collect());

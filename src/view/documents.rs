@@ -55,9 +55,8 @@ pub async fn build(
 ) -> Attempt<Built> {
     let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
     let (mut writes, mut built) = (Writes::default(), Built::default());
-    for (Comparison { stored, wanted }, time) in
-        compare(session, pipeline, index, roots, lookups, is_unsplittable).await?.into_iter().zip(roots.values())
-    {
+    let comparisons = compare(session, pipeline, index, roots, lookups, is_unsplittable).await?;
+    for (Comparison { stored, wanted }, time) in comparisons.into_iter().zip(roots.values()) {
         built.largest_bytes = built.largest_bytes.max(wanted.as_ref().map_or(0, |document| document.as_bytes().len()));
         if stored != wanted {
             let wanted =
@@ -112,11 +111,9 @@ pub async fn compare(
             "" => "its own columns take the most room".to_owned(),
             path => format!("the embed {path} takes the most room"),
         };
-        DOCUMENT_TOO_LARGE
-            .for_row(root, |root| {
-                format!("in the view {}, the document of the root{root} is over 16 MiB; {culprit}", view.name)
-            })
-            .into()
+        Fault::Failed(DOCUMENT_TOO_LARGE.for_row(root, |root| {
+            format!("in the view {}, the document of the root{root} is over 16 MiB; {culprit}", view.name)
+        }))
     };
 
     let (mut rows, mut room) = (Vec::<Rows>::new(), max_bytes);

@@ -121,9 +121,8 @@ impl FanOut {
             if self.seen.len() >= MAX_SEEN {
                 self.seen.clear();
             }
-            let mine = std::mem::take(&mut self.frontier[0])
-                .into_iter()
-                .filter(|root| trigger::partition(root, partitions) == self.partition);
+            let reached = std::mem::take(&mut self.frontier[0]);
+            let mine = reached.into_iter().filter(|root| trigger::partition(root, partitions) == self.partition);
             for root in mine.filter(|root| self.seen.insert(root.clone())) {
                 self.found += 1;
                 self.ready.insert(root);

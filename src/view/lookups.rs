@@ -66,9 +66,8 @@ impl LookupCache {
         if keys.len() < self.min_keys || !is_lookup(scope, node) {
             return read::level(session, scope, node, keys, bytes_left).await;
         }
-        let checkpoints =
-            checkpoint::load_without_pending(session, &scope.pipeline.name, &[&scope.pipeline.source(node).name])
-                .await?;
+        let source = scope.pipeline.source(node);
+        let checkpoints = checkpoint::load_without_pending(session, &scope.pipeline.name, &[&source.name]).await?;
         let tokens: Vec<_> = checkpoints.iter().map(|checkpoint| checkpoint.token).collect();
         let name = (scope.view.name.clone(), node.path.clone());
         let kept = self.tables.remove(&name).filter(|table| table.tokens == tokens);

@@ -54,11 +54,8 @@ fn view_of(context: &Context, part: &PartitionBatch) -> usize {
 
 impl Build {
     pub fn new(context: Arc<Context>) -> Self {
-        Self {
-            lookups: LookupCache::new(context.deps.tuning.batch.records),
-            context,
-            partitions_state: BTreeMap::new(),
-        }
+        let lookups = LookupCache::new(context.deps.tuning.batch.records);
+        Self { context, partitions_state: BTreeMap::new(), lookups }
     }
 
     /// Plans the batch and builds it in one transaction. `holders` are extra roots to build, whose documents hold a
@@ -77,13 +74,8 @@ impl Build {
             if backfill_waits && part.background > 0 {
                 return Ok(());
             }
-            plans.push(
-                self.partitions_state
-                    .entry(part.checkpoint.id.clone())
-                    .or_default()
-                    .plan(context, part, backfill_waits)
-                    .await?,
-            );
+            let state = self.partitions_state.entry(part.checkpoint.id.clone()).or_default();
+            plans.push(state.plan(context, part, backfill_waits).await?);
         }
         // Under a backlog, note where the partitions end before the snapshot starts. This build also covers the unread
         // triggers for its roots up to there.
@@ -123,8 +115,8 @@ async fn write(
     let mut views = BTreeMap::<usize, Roots>::new();
     for (part, plan) in parts.iter().zip(&mut *plans) {
         if part.background > 0 {
-            plan.roots
-                .extend(backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.background).await?);
+            let page = backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.background).await?;
+            plan.roots.extend(page);
         }
         let holders = holders.iter().map(|holder| (holder.clone(), Times::default()));
         views.entry(plan.view).or_default().extend(holders.chain(plan.roots.clone()));
@@ -167,10 +159,8 @@ impl Stage for Build {
                     unique::add_holder(session, &self.context, part, duplicate, &mut holders).await?
                 }
                 (Err(Fault::TooLarge), Some(part)) => {
-                    let view = &part.checkpoint.stream;
-                    return Err(DOCUMENT_TOO_LARGE
-                        .error(format_args!("a document of {view} does not fit in a transaction"))
-                        .into());
+                    let why = format!("a document of {} does not fit in a transaction", part.checkpoint.stream);
+                    return Err(DOCUMENT_TOO_LARGE.error(why).into());
                 }
                 (outcome, _) => return outcome,
             }

@@ -43,17 +43,13 @@ impl PartitionState {
 
     /// `backfill_waits` means that the view's backfill cannot begin yet. Triggers are then dropped, as the backfill covers them.
     pub async fn plan(&mut self, context: &Context, part: &PartitionBatch, backfill_waits: bool) -> Attempt<Plan> {
-        let mut plan = Plan {
-            view: view_of(context, part),
-            roots: Roots::new(),
-            checkpoint: part.advanced(),
-            fan_out_progress: None,
-        };
+        let view = view_of(context, part);
+        let mut plan = Plan { view, roots: Roots::new(), checkpoint: part.advanced(), fan_out_progress: None };
         match &part.checkpoint.backfill {
             _ if backfill_waits => {}
             _ if part.background == 0 => self.read_triggers(context, part, &mut plan).await?,
             Some(backfill) if backfill.cursor.is_none() => {
-                backfill::begin(context, plan.view, &mut plan.checkpoint).await?;
+                backfill::begin(context, view, &mut plan.checkpoint).await?;
                 self.fan_out = None;
             }
             Some(_) => {}
@@ -105,10 +101,8 @@ impl PartitionState {
             None => FanOut::new(context, plan.view, &plan.checkpoint, &Pending::from_bytes(bytes, &context.pipeline)?),
         };
         // A failure drops the walk, and a smaller page would not help. Ask for a retry, which restarts the walk.
-        plan.roots = fan_out
-            .next_roots(context, limit)
-            .await
-            .map_err(|fault| if fault == Fault::TooLarge { Fault::Conflict } else { fault })?;
+        let roots = fan_out.next_roots(context, limit).await;
+        plan.roots = roots.map_err(|fault| if fault == Fault::TooLarge { Fault::Conflict } else { fault })?;
         if fan_out.is_worth_a_backfill(context).await? {
             let (view, partition) = (&plan.checkpoint.stream, plan.checkpoint.partition);
             tracing::info!(view, partition, "a change reaches much of the view, so all its documents are built");

@@ -2,7 +2,7 @@
 
 use bson::{DateTime, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::base::value::{field, fields, put};
+use crate::base::value::{field, put, replaced};
 use crate::pipeline::TIMESTAMPS;
 
 /// Copies the stored times, so that an unchanged document equals the stored one. A missing time becomes `MIN`.
@@ -16,8 +16,8 @@ pub fn carry_over(stored: Option<&RawDocument>, wanted: &mut RawDocumentBuf) {
 /// The document to write: `updatedAt` is `now`, and so is `createdAt` if there was none to carry over.
 pub fn stamp(wanted: &RawDocument, now: DateTime) -> RawDocumentBuf {
     let [created, updated] = TIMESTAMPS;
-    let is_due = |name: &str, value| name == updated || name == created && value == RawBsonRef::DateTime(DateTime::MIN);
-    fields(wanted)
-        .map(|(name, value)| (name, if is_due(name.as_str(), value) { RawBsonRef::DateTime(now) } else { value }))
-        .collect()
+    replaced(wanted, |name, value| {
+        let is_due = name == updated || name == created && value == RawBsonRef::DateTime(DateTime::MIN);
+        is_due.then(|| now.into())
+    })
 }

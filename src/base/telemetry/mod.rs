@@ -33,23 +33,22 @@ impl<'a> KafkaLocation<'a> {
 
 /// Logs to standard error: JSON lines, or text on a terminal. An invalid `LOG_LEVEL` is an error, but logging starts.
 pub fn start_logging(env: &Env) -> Result<()> {
-    let level =
-        match env.text("LOG_LEVEL").unwrap_or("info").to_ascii_lowercase().as_str() {
-            "trace" => Ok(LevelFilter::TRACE),
-            "debug" => Ok(LevelFilter::DEBUG),
-            "info" => Ok(LevelFilter::INFO),
-            "warn" | "warning" => Ok(LevelFilter::WARN),
-            "error" | "fatal" => Ok(LevelFilter::ERROR),
-            other => Err(VARIABLE_INVALID
-                .error(format_args!("LOG_LEVEL is {other:?}; it takes trace, debug, info, warn or error"))),
-        };
+    let name = env.text("LOG_LEVEL").unwrap_or("info").to_ascii_lowercase();
+    let level = match name.as_str() {
+        "trace" => Ok(LevelFilter::TRACE),
+        "debug" => Ok(LevelFilter::DEBUG),
+        "info" => Ok(LevelFilter::INFO),
+        "warn" | "warning" => Ok(LevelFilter::WARN),
+        "error" | "fatal" => Ok(LevelFilter::ERROR),
+        _ => Err(format!("LOG_LEVEL is {name:?}; it takes trace, debug, info, warn or error")),
+    };
     // Libraries are not logged: their lines have no error codes, and may contain row data or secrets.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), *level.as_ref().unwrap_or(&LevelFilter::INFO));
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let lines = if std::io::stderr().is_terminal() { lines.boxed() } else { lines.json().flatten_event(true).boxed() };
     // Filter globally. With a per-layer filter, a thread loses its next line after rdkafka asks if a level is enabled.
     tracing_subscriber::registry().with(lines).with(filter).init();
-    level.map(drop)
+    level.map(drop).map_err(|why| VARIABLE_INVALID.error(why))
 }
 
 fn is_due(error: &Error, topic: Option<&str>) -> bool {

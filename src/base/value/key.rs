@@ -4,7 +4,8 @@
 use std::fmt;
 
 use bson::raw::cstr;
-use bson::{Bson, DateTime, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
+use bson::{Bson, DateTime, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
+use itertools::Itertools;
 
 use super::order::is_number;
 use super::{Typed, field, fields, number, put, relaxed, shown};
@@ -118,11 +119,7 @@ fn canonical(value: RawBsonRef<'_>) -> Option<RawBson> {
                 RawBson::Document(out)
             }
             RawBsonRef::Array(items) => {
-                let mut out = RawArrayBuf::new();
-                for item in items {
-                    out.push(nested(item.ok()?, deeper)?);
-                }
-                RawBson::Array(out)
+                RawBson::Array(items.into_iter().map(|item| nested(item.ok()?, deeper)).collect::<Option<_>>()?)
             }
             _ if is_number(value) => number::canonical(value),
             _ => value.into(),
@@ -135,7 +132,7 @@ fn canonical(value: RawBsonRef<'_>) -> Option<RawBson> {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let json = |value: RawBsonRef<'_>| relaxed(Bson::try_from(value).unwrap_or_default()).to_string();
-        f.write_str(&self.values().map(json).collect::<Vec<_>>().join(", "))
+        f.write_str(&self.values().map(json).join(", "))
     }
 }
 
@@ -147,8 +144,6 @@ impl fmt::Debug for Key {
 
 #[cfg(test)]
 mod tests {
-    use bson::rawdoc;
-
     use super::*;
 
     fn names(columns: &[&str]) -> Vec<String> {

@@ -4,7 +4,7 @@
 use cel::IdedExpr;
 use cel::common::ast::{Expr, LiteralValue, operators as op};
 
-use super::rewrite::{descendants, place};
+use super::rewrite::{descendants, parts, place};
 use super::{Input, functions};
 use crate::base::value::Kind;
 
@@ -57,9 +57,7 @@ pub fn fields(tree: &IdedExpr, inputs: &[Input]) -> Vec<(Input, String)> {
 
 /// Matches `row.?x.orValue(default)` in the form that `rewrite` produces, and returns the value and the default.
 fn defaulted(tree: &IdedExpr) -> Option<(&IdedExpr, &IdedExpr)> {
-    fn arguments<'a>(tree: &'a IdedExpr, function: &str) -> Option<&'a [IdedExpr]> {
-        if let Expr::Call(call) = &tree.expr { (call.func_name == function).then_some(&call.args[..]) } else { None }
-    }
+    let arguments = |tree, function| parts(tree).filter(|(name, _)| *name == function).map(|(_, args)| args);
     let (default, Expr::Call(call)) = (arguments(tree, "orValue")?.first()?, &tree.expr) else { return None };
     let present = arguments(call.target.as_deref()?, op::CONDITIONAL)?.get(1)?;
     Some((arguments(present, "optional.of")?.first()?, default))
@@ -76,10 +74,9 @@ fn read(whole: &IdedExpr, tree: &IdedExpr, inputs: &[Input]) -> Option<Operand> 
 /// The inputs and fields that the expression compares with `<`, `<=`, `>` or `>=`, or adds to each other.
 pub fn ordered(tree: &IdedExpr, inputs: &[Input]) -> Vec<Operand> {
     let mut found = Vec::new();
-    for node in descendants(tree) {
-        let Expr::Call(call) = &node.expr else { continue };
-        let sides = Vec::from_iter(call.args.iter().filter_map(|side| read(tree, side, inputs)));
-        if COMPARING[2..].contains(&call.func_name.as_str()) || call.func_name == op::ADD && sides.len() == 2 {
+    for (name, arguments) in descendants(tree).filter_map(parts) {
+        let sides = Vec::from_iter(arguments.iter().filter_map(|side| read(tree, side, inputs)));
+        if COMPARING[2..].contains(&name) || name == op::ADD && sides.len() == 2 {
             found.extend(sides);
         }
     }
@@ -87,18 +84,16 @@ pub fn ordered(tree: &IdedExpr, inputs: &[Input]) -> Vec<Operand> {
 }
 
 pub fn find(tree: &IdedExpr, inputs: &[Input]) -> Vec<[Operand; 2]> {
-    let calls =
-        || descendants(tree).filter_map(|node| if let Expr::Call(call) = &node.expr { Some(call) } else { None });
+    let calls = || descendants(tree).filter_map(parts);
     let read = |node| read(tree, node, inputs);
-    let guarded: Vec<_> =
-        calls().filter(|call| call.func_name == "type").filter_map(|of| read(of.args.first()?)).collect();
+    let guarded: Vec<_> = calls().filter(|(name, _)| *name == "type").filter_map(|(_, of)| read(of.first()?)).collect();
     let input = |node| read(node).filter(|operand| !guarded.contains(operand));
     let operand = |tree| input(tree).or_else(|| known(tree).map(Operand::Known));
     let pair = |a, b| Some([operand(a)?, operand(b)?]);
     let condition = |tree| Some([input(tree)?, Operand::Known(Kind::Bool)]);
     let mut found = Vec::new();
     for call in calls() {
-        match (call.func_name.as_str(), &call.args[..]) {
+        match call {
             (name, [a, b]) if COMPARING.contains(&name) => found.extend(pair(a, b)),
             (op::IN, [needle, IdedExpr { expr: Expr::List(list), .. }]) => {
                 found.extend(list.elements.iter().filter_map(|item| pair(needle, item)));

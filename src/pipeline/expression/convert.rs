@@ -9,6 +9,7 @@ use bson::spec::BinarySubtype;
 use bson::{Binary, RawBson, RawBsonRef, RawDocumentBuf};
 use cel::Value;
 use cel::objects::{Opaque, OptionalValue};
+use itertools::Itertools;
 
 use super::numbers;
 use super::time::Infinite;
@@ -137,10 +138,8 @@ pub fn to_bson(value: &Value) -> Result<RawBson, String> {
         Value::Duration(duration) => RawBson::Int64(duration.num_milliseconds()),
         Value::List(items) => RawBson::Array(items.iter().map(to_bson).collect::<Result<_, _>>()?),
         Value::Map(map) => {
-            let mut entries: Vec<_> = map.map.iter().collect();
-            entries.sort_by_key(|(key, _)| *key);
             let mut document = RawDocumentBuf::new();
-            for (key, value) in entries {
+            for (key, value) in map.map.iter().sorted_by_key(|(key, _)| *key) {
                 let key = key.to_string();
                 document.append(<&CStr>::try_from(key.as_str()).map_err(|_| "a map's key holds NUL")?, to_bson(value)?);
             }

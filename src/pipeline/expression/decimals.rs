@@ -50,14 +50,11 @@ pub fn arithmetic(name: &str, a: &Value, b: &Value) -> Option<Result<Value, Stri
         return Some(library::call(name, false, &[double(a)?, double(b)?]));
     };
     // Set the scale explicitly, because bigdecimal's operators may drop trailing zeros.
-    let (wider, total) = (
-        x.fractional_digit_count().max(y.fractional_digit_count()),
-        x.fractional_digit_count() + y.fractional_digit_count(),
-    );
+    let (x_scale, y_scale) = (x.fractional_digit_count(), y.fractional_digit_count());
     let result = match name {
-        op::ADD => (x + y).with_scale(wider),
-        op::SUBSTRACT => (x - y).with_scale(wider),
-        op::MULTIPLY => (x * y).with_scale(total),
+        op::ADD => (x + y).with_scale(x_scale.max(y_scale)),
+        op::SUBSTRACT => (x - y).with_scale(x_scale.max(y_scale)),
+        op::MULTIPLY => (x * y).with_scale(x_scale + y_scale),
         _ if y.is_zero() => return Some(Err(library::DIVISION_BY_ZERO.to_owned())),
         op::DIVIDE => numbers::rounded(x / y),
         _ => x % y,

@@ -6,9 +6,10 @@ use std::collections::HashMap;
 use cel::common::ast::{CallExpr, ComprehensionExpr, Expr, ListExpr, MapExpr, operators as op};
 use cel::objects::{Key, OptionalValue};
 use cel::{IdedExpr, Value};
+use itertools::Itertools;
 
 use super::convert::{self, kind};
-use super::rewrite::{self, descendants};
+use super::rewrite::{self, descendants, parts};
 use super::{library, operators};
 
 pub struct Failure<'a> {
@@ -140,12 +141,8 @@ impl<'a> Scope<'a> {
         let items = match self.value(source)? {
             Value::Null => return Ok(Value::Null),
             Value::List(items) => items.to_vec(),
-            Value::Map(map) => {
-                // Sort the keys, because a hash map's order differs from run to run.
-                let mut keys: Vec<_> = map.map.keys().collect();
-                keys.sort();
-                keys.into_iter().map(Value::from).collect()
-            }
+            // Sort the keys, because a hash map's order differs from run to run.
+            Value::Map(map) => map.map.keys().sorted().map(Value::from).collect(),
             other => return Err(blame(source)(format!("a macro needs a list or a map, not {}", kind(&other)))),
         };
         let items = items.into_iter().map(|item| (each.iter_var.as_str(), item));
@@ -174,10 +171,6 @@ impl<'a> Scope<'a> {
         let only = |added| if let Value::List(list) = added { list.first().cloned() } else { None };
         Ok(additions.into_iter().filter_map(only).collect::<Vec<_>>().into())
     }
-}
-
-fn parts(tree: &IdedExpr) -> Option<(&str, &[IdedExpr])> {
-    if let Expr::Call(call) = &tree.expr { Some((&call.func_name, &call.args)) } else { None }
 }
 
 /// Evaluates `&&` or `||`. A deciding operand wins over a failure, as in CEL, and over a null, as in SQL: `null &&

@@ -50,6 +50,11 @@ pub fn place(tree: &IdedExpr) -> Option<usize> {
     if let Expr::Ident(name) = &tree.expr { name.strip_prefix(INPUT)?.parse().ok() } else { None }
 }
 
+/// The function's name and the arguments, if this node is a call.
+pub fn parts(tree: &IdedExpr) -> Option<(&str, &[IdedExpr])> {
+    if let Expr::Call(call) = &tree.expr { Some((&call.func_name, &call.args)) } else { None }
+}
+
 /// A node and all its descendants, in source order.
 pub fn descendants(tree: &IdedExpr) -> impl Iterator<Item = &IdedExpr> {
     let mut pending = vec![tree];
@@ -103,17 +108,14 @@ impl Rewrite {
         match &tree.expr {
             Expr::Select(select) => self.column(&select.operand, &select.field),
             Expr::Call(call) if [op::INDEX, op::OPT_INDEX, op::OPT_SELECT].contains(&call.func_name.as_str()) => {
-                match &call.args[..] {
-                    [holder, IdedExpr { expr: Expr::Literal(LiteralValue::String(column)), .. }] => {
-                        self.column(holder, column.inner())
-                    }
-                    _ => None,
-                }
+                let [holder, index] = &call.args[..] else { return None };
+                let Expr::Literal(LiteralValue::String(column)) = &index.expr else { return None };
+                self.column(holder, column.inner())
             }
-            _ => self
-                .free(tree)
-                .filter(|name| !(may_be_type && TYPES.contains(name)))
-                .map(|name| Input::Name(name.into())),
+            _ => {
+                let name = self.free(tree).filter(|name| !(may_be_type && TYPES.contains(name)))?;
+                Some(Input::Name(name.into()))
+            }
         }
     }
 
@@ -169,11 +171,8 @@ impl Rewrite {
 
     fn visit_call(&mut self, call: &mut CallExpr, depth: usize) -> Result<(), String> {
         // `math.abs(x)` is parsed as a method of `math`.
-        let qualified = call
-            .target
-            .as_deref()
-            .and_then(|target| self.free(target))
-            .map(|space| format!("{space}.{}", call.func_name));
+        let space = call.target.as_deref().and_then(|target| self.free(target));
+        let qualified = space.map(|space| format!("{space}.{}", call.func_name));
         if let Some(name) = qualified.filter(|name| functions::find(name, false).is_some()) {
             (call.func_name, call.target) = (name, None);
         }
@@ -183,7 +182,7 @@ impl Rewrite {
             functions::check(&call.func_name, call.target.is_some(), call.args.len())?;
         }
         call.target.iter_mut().try_for_each(|target| self.visit(target, depth, false))?;
-        let is_about_types = call.args.iter().any(|arg| matches!(&arg.expr, Expr::Call(of) if of.func_name == "type"));
+        let is_about_types = call.args.iter().any(|arg| matches!(parts(arg), Some(("type", _))));
         if let (op::INDEX, [_, IdedExpr { expr: Expr::Literal(LiteralValue::Int(place)), .. }]) =
             (call.func_name.as_str(), &call.args[..])
             && *place.inner() < 0

@@ -28,8 +28,8 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
     let mut found = Problems::default();
     let problems = &mut found;
     kafka_name(name, MAX_PIPELINE_NAME_LENGTH, &Place::default().key("metadata").key("name"), problems);
-    let (projections, views) =
-        (Place::default().key("spec").key("projections"), Place::default().key("spec").key("views"));
+    let list = |name| Place::default().key("spec").key(name);
+    let (projections, views) = (list("projections"), list("views"));
     if spec.projections.is_empty() {
         problems.add(&projections, "the list is empty; add a projection for each topic");
     }
@@ -38,16 +38,14 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
         return found;
     }
 
-    check_sources(spec, problems);
+    check_sources(spec, &list("sources"), problems);
     topics::check(spec, &projections, problems);
     let mut collections = HashMap::new();
     let mut collection = |name: &str, place: &Place, problems: &mut Problems| {
         collection_name(name, &place.key("name"), problems);
         if let Some(first) = collections.insert(name.to_owned(), place.clone()) {
-            problems.add(
-                &place.key("name"),
-                format_args!("{first} is also named {name:?}; each needs a collection of its own"),
-            );
+            let why = format!("{first} is also named {name:?}; each needs a collection of its own");
+            problems.add(&place.key("name"), why);
         }
     };
     for (index, projection) in spec.projections.iter().enumerate() {
@@ -55,16 +53,11 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
         collection(&projection.name, &place, problems);
         if spec.source_of(projection).is_none() {
             let names: Vec<_> = spec.sources.iter().map(|source| source.name.as_str()).collect();
+            let advice = suggestion(projection.source.as_deref().unwrap_or_default(), &names);
             match &projection.source {
-                Some(name) => problems.add(
-                    &place.key("source"),
-                    format_args!("no source is named {name:?}; {}", suggestion(name, &names)),
-                ),
+                Some(name) => problems.add(&place.key("source"), format_args!("no source is named {name:?}; {advice}")),
                 None if names.is_empty() => {}
-                None => problems.add(
-                    &place,
-                    format_args!("there are several sources, so add `source`: {}", suggestion("", &names)),
-                ),
+                None => problems.add(&place, format_args!("there are several sources, so add `source`: {advice}")),
             }
         }
         check_projection(projection, &place, problems);
@@ -74,9 +67,8 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
     for (index, view) in spec.views.iter().enumerate() {
         let place = views.item(index);
         collection(&view.name, &place, problems);
-        if let Some(first) =
-            triggers.insert(view.name.replace('.', "_"), &view.name).filter(|first| **first != view.name)
-        {
+        let earlier = triggers.insert(view.name.replace('.', "_"), &view.name);
+        if let Some(first) = earlier.filter(|first| **first != view.name) {
             let why = "Kafka does not tell \".\" from \"_\" in the views' trigger topics";
             problems.add(&place.key("name"), format_args!("too like {first:?}: {why}; rename one"));
         }
@@ -86,9 +78,8 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
     found
 }
 
-fn check_sources(spec: &Spec, problems: &mut Problems) {
-    let sources = Place::default().key("spec").key("sources");
-    if !at_most(spec.sources.len(), MAX_PROJECTIONS, &sources, problems) {
+fn check_sources(spec: &Spec, sources: &Place, problems: &mut Problems) {
+    if !at_most(spec.sources.len(), MAX_PROJECTIONS, sources, problems) {
         return;
     }
     for (index, source) in spec.sources.iter().enumerate() {
@@ -187,18 +178,13 @@ fn index_width(columns: usize, place: &Place, problems: &mut Problems) {
 
 fn kafka_name(name: &str, longest: usize, place: &Place, problems: &mut Problems) -> bool {
     let allowed = |letter: &char| letter.is_ascii_alphanumeric() || "._-".contains(*letter);
-    match name.chars().find(|letter| !allowed(letter)) {
-        Some(letter) => {
-            problems.add(place, format_args!("{letter:?} is not allowed; use A-Z, a-z, 0-9, \".\", \"_\" and \"-\""))
-        }
-        None if matches!(name, "" | "." | "..") => {
-            problems.add(place, format_args!("{name:?} is not a name; give it one"))
-        }
-        None if name.len() > longest => {
-            problems.add(place, format_args!("it is over {longest} characters; shorten it"))
-        }
+    let why = match name.chars().find(|letter| !allowed(letter)) {
+        Some(letter) => format!("{letter:?} is not allowed; use A-Z, a-z, 0-9, \".\", \"_\" and \"-\""),
+        None if matches!(name, "" | "." | "..") => format!("{name:?} is not a name; give it one"),
+        None if name.len() > longest => format!("it is over {longest} characters; shorten it"),
         None => return true,
-    }
+    };
+    problems.add(place, why);
     false
 }
 

@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
+
 use super::columns::Columns;
 use crate::pipeline::paths::STATE;
 use crate::pipeline::problem::{Place, Problems, suggestion};
@@ -49,37 +51,17 @@ pub fn is_plain(name: &str) -> bool {
 
 impl<'a> Level<'a> {
     pub fn root(view: &'a View, place: Place, columns: Columns<'a>) -> Self {
-        let View { fields, rename, filter, computed, constants, timestamps, .. } = view;
+        let View { fields, rename, filter, computed, constants, .. } = view;
         let (fields, filter) = (fields.as_deref(), filter.as_deref());
-        Self {
-            path: "",
-            embed: None,
-            place,
-            columns,
-            fields,
-            rename,
-            filter,
-            computed,
-            constants,
-            timestamps: *timestamps,
-        }
+        let timestamps = view.timestamps;
+        Self { path: "", embed: None, place, columns, fields, rename, filter, computed, constants, timestamps }
     }
 
     pub fn embed(embed: &'a Embed, place: Place, columns: Columns<'a>) -> Self {
         let Embed { path, fields, rename, filter, computed, constants, .. } = embed;
         let (fields, filter) = (fields.as_deref(), filter.as_deref());
-        Self {
-            path,
-            embed: Some(embed),
-            place,
-            columns,
-            fields,
-            rename,
-            filter,
-            computed,
-            constants,
-            timestamps: false,
-        }
+        let timestamps = false;
+        Self { path, embed: Some(embed), place, columns, fields, rename, filter, computed, constants, timestamps }
     }
 
     pub fn children<'l>(&self, levels: &'l [Level<'a>]) -> impl Iterator<Item = &'l Level<'a>> {
@@ -111,30 +93,21 @@ impl<'a> Level<'a> {
         let given =
             |name: &'a str, place| Name { parts: name.split('.').collect(), place, is_column: false, holds: None };
         let under = |key: &str, name: &str| self.place.key(key).key(name);
-        let mut names = Vec::from_iter(
-            TIMESTAMPS.into_iter().filter(|_| self.timestamps).map(|name| given(name, self.place.key("timestamps"))),
-        );
+        let timestamps = TIMESTAMPS.into_iter().filter(|_| self.timestamps);
+        let mut names = timestamps.map(|name| given(name, self.place.key("timestamps"))).collect_vec();
         let listed = self.fields.unwrap_or_default();
         for (index, column) in listed.iter().enumerate() {
             if !self.rename.contains_key(column) && !listed[..index].contains(column) {
-                names.push(Name {
-                    parts: vec![column],
-                    place: self.place.key("fields").item(index),
-                    is_column: true,
-                    holds: None,
-                });
+                let place = self.place.key("fields").item(index);
+                names.push(Name { parts: vec![column], place, is_column: true, holds: None });
             }
         }
         names.extend(self.rename.iter().map(|(column, name)| given(name, under("rename", column))));
         names.extend(self.computed.keys().map(|name| given(name, under("computed", name))));
         names.extend(self.constants.keys().map(|name| given(name, under("constants", name))));
-        let mut seen = Vec::new();
-        for (child, embed) in self.children(levels).filter_map(|child| Some((child, child.embed?))) {
-            // `check_embed` already reports a second embed with the same path.
-            if seen.contains(&child.path) {
-                continue;
-            }
-            seen.push(child.path);
+        // `check_embed` already reports a second embed with the same path.
+        let children = self.children(levels).unique_by(|child| child.path);
+        for (child, embed) in children.filter_map(|child| Some((child, child.embed?))) {
             match &embed.into {
                 _ if embed.hidden => {}
                 _ if embed.flatten => names.extend(child.names(levels)),
@@ -166,11 +139,10 @@ pub fn check<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut P
     let Level { place, fields, rename, .. } = level;
     let listed: Vec<_> = fields.unwrap_or_default().iter().map(String::as_str).collect();
     for (index, column) in listed.iter().enumerate() {
+        let place = place.key("fields").item(index);
         match listed[..index].contains(column) {
-            true => {
-                problems.add(&place.key("fields").item(index), format_args!("{column:?} is listed twice; remove one"))
-            }
-            false => level.check_column(column, &place.key("fields").item(index), problems),
+            true => problems.add(&place, format_args!("{column:?} is listed twice; remove one")),
+            false => level.check_column(column, &place, problems),
         }
     }
     for column in rename.keys() {
@@ -197,10 +169,8 @@ pub fn check<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut P
             let advice = if *is_column { "rename it or leave it out" } else { "choose another name" };
             problems.add(place, format_args!("{:?} is reserved at a document's root; {advice}", parts[0]));
         } else if let Some(other) = names[..index].iter().find(overlaps) {
-            problems.add(
-                place,
-                format_args!("{} is already shown as {:?}; rename one of the two", other.place, other.parts.join(".")),
-            );
+            let shown = other.parts.join(".");
+            problems.add(place, format_args!("{} is already shown as {shown:?}; rename one of the two", other.place));
         }
     }
     let Some(embed) = level.embed else { return };
@@ -233,12 +203,8 @@ pub fn check_indexed<'a>(path: &str, levels: &'a [Level<'a>], place: &Place, pro
         }
         let Some(implicit_columns) = level.implicit_columns(levels).filter(|_| !problems.is_full()) else { return };
         let named: Vec<_> = names.iter().map(|name| name.parts.join(".")).collect();
-        let all: Vec<_> = named
-            .iter()
-            .map(String::as_str)
-            .chain(implicit_columns)
-            .chain(level.embed.is_none().then_some("_id"))
-            .collect();
+        let id = level.embed.is_none().then_some("_id");
+        let all: Vec<_> = named.iter().map(String::as_str).chain(implicit_columns).chain(id).collect();
         if !all.contains(first) {
             problems
                 .add(place, format_args!("the documents have no field {first:?} there; {}", suggestion(first, &all)));

@@ -30,8 +30,8 @@ pub fn check(spec: &Spec, projections: &Place, problems: &mut Problems) {
                 Some(first) if first == index => problems.add(&place, "it is listed twice; remove one"),
                 Some(first) => {
                     let first = &spec.projections[first].name;
-                    problems
-                        .add(&place, format_args!("the projection {first:?} already reads this topic; {ONE_IS_ENOUGH}"))
+                    let why = format!("the projection {first:?} already reads this topic; {ONE_IS_ENOUGH}");
+                    problems.add(&place, why)
                 }
                 None => {}
             }

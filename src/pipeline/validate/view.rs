@@ -89,13 +89,12 @@ fn check_embed<'a>(embed: &Embed, index: usize, levels: &'a [Level<'a>], problem
         parent.map_or(&Columns::of(None), |parent| &parent.columns).one(parents, &place, problems);
     }
     let sorted = embed.sort.iter().map(|term| sort_term(term).0);
-    let given = sorted.clone().filter(|name| !reads_itself(&levels[index], name));
-    match given.filter_map(|name| Some((name, levels[index].given(name, levels)?))).next() {
-        Some((name, given)) => problems.add(
-            &place.key("sort"),
-            format_args!("{name:?} comes from {given}, and `sort` takes the row's own columns"),
-        ),
-        None => columns.list(sorted, &place.key("sort"), problems),
+    let (level, place) = (&levels[index], place.key("sort"));
+    let mut suspects = sorted.clone().filter(|name| !reads_itself(level, name));
+    if let Some((name, given)) = suspects.find_map(|name| Some((name, level.given(name, levels)?))) {
+        problems.add(&place, format_args!("{name:?} comes from {given}, and `sort` takes the row's own columns"));
+    } else {
+        columns.list(sorted, &place, problems);
     }
 }
 
@@ -104,41 +103,35 @@ fn check_options(embed: &Embed, spec: &Spec, place: &Place, problems: &mut Probl
     let source =
         spec.projections.iter().find(|source| Some(&source.name) == embed.one.as_ref().or(embed.many.as_ref()));
     let keeps_nothing = source.is_some_and(|source| source.deletes == Deletes::Hard);
-    for (is_wrong, key, why) in [
-        (embed.limit.is_some() && is_one, "limit", "a `one` takes only the first row anyway; remove it, or use `many`"),
-        (embed.limit == Some(0), "limit", "it must be at least 1"),
-        (!embed.aggregates.is_empty() && is_one, "aggregates", "they go over an array; use `many`"),
-        (
-            embed.flatten && is_many,
-            "flatten",
-            "only a `one` can be flattened; for an array of plain values use `value`",
-        ),
-        (embed.flatten && embed.hidden, "flatten", "a hidden embed shows nothing; remove one of the two"),
-        (
-            embed.flatten && embed.value.is_some(),
-            "value",
-            "a plain value has no fields to flatten; remove one of the two",
-        ),
-        (
-            embed.into.is_some() && (embed.flatten || embed.hidden),
-            "into",
-            "a hidden or flattened embed has no name in its parent",
-        ),
-        (
-            embed.include_deleted && keeps_nothing,
-            "includeDeleted",
-            "the projection keeps nothing of a deleted row; give it `deletes: soft`",
-        ),
-    ] {
-        if is_wrong {
-            problems.add(&place.key(key), why);
-        }
+    let mut reject = |key, why| problems.add(&place.key(key), why);
+    if embed.limit.is_some() && is_one {
+        reject("limit", "a `one` takes only the first row anyway; remove it, or use `many`");
+    }
+    if embed.limit == Some(0) {
+        reject("limit", "it must be at least 1");
+    }
+    if !embed.aggregates.is_empty() && is_one {
+        reject("aggregates", "they go over an array; use `many`");
+    }
+    if embed.flatten && is_many {
+        reject("flatten", "only a `one` can be flattened; for an array of plain values use `value`");
+    }
+    if embed.flatten && embed.hidden {
+        reject("flatten", "a hidden embed shows nothing; remove one of the two");
+    }
+    if embed.flatten && embed.value.is_some() {
+        reject("value", "a plain value has no fields to flatten; remove one of the two");
+    }
+    if embed.into.is_some() && (embed.flatten || embed.hidden) {
+        reject("into", "a hidden or flattened embed has no name in its parent");
+    }
+    if embed.include_deleted && keeps_nothing {
+        reject("includeDeleted", "the projection keeps nothing of a deleted row; give it `deletes: soft`");
     }
     for (name, text) in &embed.aggregates {
-        text.parse::<Aggregate>()
-            .err()
-            .into_iter()
-            .for_each(|why| problems.add(&place.key("aggregates").key(name), why));
+        if let Err(why) = text.parse::<Aggregate>() {
+            problems.add(&place.key("aggregates").key(name), why);
+        }
     }
 }
 
@@ -169,23 +162,18 @@ fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems
         };
         for input in &expression.inputs {
             match input {
-                Input::Name(name) if is_embed_or_aggregate(name) && is_filter => problems.add(
-                    &place,
-                    format_args!(
-                        "`where` sees no embeds or aggregates; if {name:?} is also a column, write row.{name}"
-                    ),
-                ),
+                Input::Name(name) if is_embed_or_aggregate(name) && is_filter => {
+                    let advice = format!("if {name:?} is also a column, write row.{name}");
+                    problems.add(&place, format_args!("`where` sees no embeds or aggregates; {advice}"))
+                }
                 Input::Name(name) if is_embed_or_aggregate(name) => {}
                 // At run time, this name would be read as a missing column, which is null.
                 Input::Name(name)
                     if !reads_itself(level, name)
                         && let Some(given) = level.given(name, levels) =>
                 {
-                    let advice = format!("if it is also a column, write row.{name}");
-                    problems.add(
-                        &place,
-                        format_args!("{name:?} comes from {given}, which an expression cannot read; {advice}"),
-                    )
+                    let why = format!("{name:?} comes from {given}, which an expression cannot read");
+                    problems.add(&place, format_args!("{why}; if it is also a column, write row.{name}"))
                 }
                 Input::Name(name) | Input::Column(name) => level.check_column(name, &place, problems),
                 Input::Parent(name) => {

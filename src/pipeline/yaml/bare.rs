@@ -66,9 +66,8 @@ impl UnquotedScalars {
             }
             Node::Map(entries) => {
                 // A value under a top-level `x-` key is checked where an alias uses it.
-                for (key, value) in
-                    entries.iter().filter(|(key, _)| !place.0.is_empty() || !key.value.starts_with("x-"))
-                {
+                let is_checked = |key: &str| !place.0.is_empty() || !key.starts_with("x-");
+                for (key, value) in entries.iter().filter(|(key, _)| is_checked(&key.value)) {
                     let place = place.key(&key.value);
                     if let Some(text) = self.0.get(&position(&key.defined)) {
                         let theirs = resolve(text);

@@ -59,14 +59,15 @@ impl Node {
         }
     }
 
-    fn get(&self, name: &str) -> Option<&Self> {
+    fn entry(&self, name: &str) -> Option<&(Spanned<String>, Spanned<Self>)> {
         let Self::Map(entries) = self else { return None };
-        entries.iter().find(|(key, _)| key.value == name).map(|(_, value)| &value.value)
+        entries.iter().find(|(key, _)| key.value == name)
     }
 
     /// The items of a Kubernetes list, such as `kubectl get` prints. `None` for any other resource.
     pub fn listed(&self) -> Option<&[Spanned<Self>]> {
-        match (self.get("kind")?, self.get("items")?) {
+        let get = |name| self.entry(name).map(|(_, value)| &value.value);
+        match (get("kind")?, get("items")?) {
             (Self::Scalar(Value::String(kind)), Self::List(items)) if kind.ends_with("List") => Some(items),
             _ => None,
         }
@@ -76,17 +77,12 @@ impl Node {
     pub fn locate(&self, place: &Place) -> Option<(u64, u64)> {
         let mut node = self;
         let found = place.0.iter().map_while(|step| {
-            let location;
-            (location, node) = match (node, step) {
-                (Self::List(items), Step::Item(index)) => {
-                    items.get(*index).map(|item| (&item.referenced, &item.value))?
-                }
-                (Self::Map(entries), Step::Key(name)) => entries
-                    .iter()
-                    .find(|(key, _)| key.value == *name)
-                    .map(|(key, value)| (&key.referenced, &value.value))?,
+            let (location, inner) = match (node, step) {
+                (Self::List(items), Step::Item(index)) => items.get(*index).map(|item| (&item.referenced, item))?,
+                (_, Step::Key(name)) => node.entry(name).map(|(key, value)| (&key.referenced, value))?,
                 _ => return None,
             };
+            node = &inner.value;
             Some(position(location))
         });
         found.last()
