@@ -83,25 +83,21 @@ fn check(mut decoder: Decoder, projection: &Projection, message: &Message) -> bo
     let outcome = decode();
     // As text, since NaN equals nothing.
     assert_eq!(format!("{:?}", decode()), format!("{outcome:?}"), "a cached schema changed the outcome");
-    match &outcome {
-        Err(error) => assert!(error.code.action == Action::Halt || error.is(VARIABLE_INVALID), "{error}"),
-        Ok(Event::Changes(changes)) => {
-            for change in changes {
-                if let Kind::Upsert { columns, unchanged } = &change.kind {
-                    if let Unchanged::Edited(edits) = unchanged {
-                        let stored = bson::rawdoc! {"a": {"b": [1, {"c": 2}], "c.d": 3}, "b": [[], 4]};
-                        let edited = edit::apply(&stored, edits);
-                        edited
-                            .iter()
-                            .for_each(|row| drop(Document::try_from(row.as_ref()).expect("it is well-formed")));
-                    }
-                    let row = Document::try_from(columns.as_ref()).expect("the row is well-formed");
-                    assert_eq!(row.len(), columns.iter().count(), "a column came twice");
-                    assert_eq!(Key::of(columns, &projection.key).as_ref(), Some(&change.key));
-                }
-            }
-        }
-        Ok(_) => {}
+    if let Err(error) = &outcome {
+        assert!(error.code.action == Action::Halt || error.is(VARIABLE_INVALID), "{error}");
     }
-    matches!(outcome, Ok(Event::Changes(_)))
+    let Ok(Event::Changes(changes)) = outcome else { return false };
+    let stored = bson::rawdoc! {"a": {"b": [1, {"c": 2}], "c.d": 3}, "b": [[], 4]};
+    for change in changes {
+        let Kind::Upsert { columns, unchanged } = &change.kind else { continue };
+        if let Unchanged::Edited(edits) = unchanged
+            && let Some(edited) = edit::apply(&stored, edits)
+        {
+            Document::try_from(edited.as_ref()).expect("it is well-formed");
+        }
+        let row = Document::try_from(columns.as_ref()).expect("the row is well-formed");
+        assert_eq!(row.len(), columns.iter().count(), "a column came twice");
+        assert_eq!(Key::of(columns, &projection.key).as_ref(), Some(&change.key));
+    }
+    true
 }

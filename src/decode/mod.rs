@@ -109,10 +109,7 @@ impl Decoder {
 
     /// The name of a record's table, for error messages. Fails only in an outage.
     pub async fn table(&mut self, projection: &Projection, message: &Message) -> Result<String> {
-        self.read_metadata(projection, message, |format, value, origin| {
-            source::table_names(format, value, origin).join(".")
-        })
-        .await
+        self.read_metadata(projection, message, source::table_name).await
     }
 
     async fn read_metadata<T: Default>(

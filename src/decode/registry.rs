@@ -25,20 +25,13 @@ pub struct Registry {
     login: Option<(String, Option<String>)>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
 pub enum SchemaId {
+    #[strum(transparent)]
     Number(u32),
     /// Only a record's header can name a schema by GUID.
-    Guid([u8; 16]),
-}
-
-impl std::fmt::Display for SchemaId {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Number(number) => number.fmt(f),
-            Self::Guid(bytes) => bson::Uuid::from_bytes(*bytes).fmt(f),
-        }
-    }
+    #[strum(transparent)]
+    Guid(bson::Uuid),
 }
 
 /// A schema's text, and the texts of all the schemas that it refers to, directly or indirectly.
@@ -141,9 +134,8 @@ impl Registry {
         while let Some(chunk) = response.chunk().await.map_err(failure)? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_ANSWER_BYTES {
-                return Err(
-                    SCHEMA_UNUSABLE.error(format_args!("the registry's answer has over {MAX_ANSWER_BYTES} bytes"))
-                );
+                let why = format!("the registry's answer has over {MAX_ANSWER_BYTES} bytes");
+                return Err(SCHEMA_UNUSABLE.error(why));
             }
         }
         let status = response.status();

@@ -121,10 +121,8 @@ impl SeenColumn {
             RawBsonRef::String(text) => {
                 traits.set(Traits::WORDS, cast.is_some() || !is_decimal_text(text));
                 // The cast `string` keeps digits below the millisecond only in a key column.
-                traits.set(
-                    Traits::FINE,
-                    matches!(of, Type::Timestamp(_)) && text.len() > "1970-01-01T00:00:00.001Z".len(),
-                );
+                let is_long = text.len() > "1970-01-01T00:00:00.001Z".len();
+                traits.set(Traits::FINE, matches!(of, Type::Timestamp(_)) && is_long);
                 traits.set(Traits::PADDED, text.ends_with(' '));
                 seen.width = Some(text.chars().count() as u32);
                 if let (Type::Enum(labels), None) = (of, cast) {

@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 
+use itertools::Itertools;
 use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
 
@@ -10,43 +11,38 @@ use super::event_time;
 use super::wire::{Json, Object, Payload};
 use crate::pipeline::spec::Format;
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Source {
     /// The LSN, SCN or binlog position, as one number.
     #[serde(rename = "source")]
+    #[serialize_always]
     pub position: Option<i64>,
     /// Always grows from one transaction to the next, which `position` may not. On PostgreSQL it is the LSN of the
     /// commit before this one.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<i64>,
     /// PostgreSQL's transaction id.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub transaction: Option<i64>,
     /// When the change was made or the row was read, in microseconds since 1970.
-    #[serde(rename = "sourceTime", skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "sourceTime")]
     pub time: Option<i64>,
     /// A hash of the server's name in a MySQL GTID.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub server: Option<i64>,
     /// Two hashes, packed by `join`: of the connector's name, and of the database, schema and table names.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub table: Option<i64>,
     /// Identifies the columns of the record's key that the projection's key lacks, if there are any. Two hashes, packed
     /// by `join`: of their names, and of their values.
-    #[serde(rename = "recordKey", skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "recordKey")]
     pub rest: Option<i64>,
     /// A hash of `SHARD_COLUMN`, if Debezium's topic router added that to the record's key. It is not part of `rest`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<i64>,
     /// Set only during decoding, which moves it to `Change::operation`.
     #[serde(skip)]
     pub operation: Option<Operation>,
     /// A hash of the connector's name. Rows do not store it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub connector: Option<i64>,
     /// Set for a snapshot row. A stored row keeps only whether it is set.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<Snapshot>,
 }
 
@@ -100,17 +96,15 @@ fn flattened<'a>(members: &Object<'a>, name: &str) -> Option<Json<'a>> {
     members.get(&format!("__source_{name}")).or_else(bare)
 }
 
-/// The names that `Source::table` is a hash of.
-pub(super) fn table_names(format: Format, value: &Payload<'_>, origin: &Object<'_>) -> Vec<String> {
-    let Payload::Object(value) = value else { return Vec::new() };
+/// The names that `Source::table` is a hash of, joined with dots.
+pub(super) fn table_name(format: Format, value: &Payload<'_>, origin: &Object<'_>) -> String {
+    let Payload::Object(value) = value else { return String::new() };
     let text = |name| match format {
         Format::Debezium => origin.text(name),
         Format::GoldenGate => value.members.text(name).filter(|_| name == "table"),
-        _ => {
-            flattened(&value.members, name).and_then(|json| if let Json::Text(text) = json { Some(text) } else { None })
-        }
+        _ => flattened(&value.members, name)?.into_text(),
     };
-    ["name"].into_iter().chain(TABLE_NAMES).filter_map(text).map(Cow::into_owned).collect()
+    ["name"].into_iter().chain(TABLE_NAMES).filter_map(text).join(".")
 }
 
 impl Source {
@@ -154,7 +148,7 @@ impl Source {
 
     fn of_debezium<'a>(operation: Option<Cow<'_, str>>, field: impl Fn(&str) -> Option<Json<'a>>) -> Self {
         let number = |name| field(name)?.integer();
-        let text = |name| if let Json::Text(text) = field(name)? { Some(text) } else { None };
+        let text = |name| field(name)?.into_text();
 
         // Such as `["1050","1100"]`. An incremental snapshot's rows have their position only here.
         let sequence = text("sequence");
@@ -178,9 +172,8 @@ impl Source {
             Some("true") => Some(Snapshot::Row),
             Some("last_in_data_collection") => Some(Snapshot::LastOfTable),
             Some("last") => Some(Snapshot::Last),
-            marker => {
-                (marker == Some("incremental") || operation.as_deref() == Some("r")).then_some(Snapshot::Unmarked)
-            }
+            Some("incremental") => Some(Snapshot::Unmarked),
+            _ => (operation.as_deref() == Some("r")).then_some(Snapshot::Unmarked),
         };
         let server = text("gtid").and_then(|gtid| Some(gtid.split_once(':')?.0.to_owned().into()));
         let (connector, table) = (hash([text("name")]), hash(TABLE_NAMES.map(text)));

@@ -8,10 +8,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::{Broker, Commit, Compaction, EventProducer, Fetched, Group, Partition, Reader, Record, Topic};
+use super::{Broker, Commit, Compaction, EventProducer, Fetched, Group, Message, Partition, Reader, Record, Topic};
 use crate::base::error::{Attempt, Fault, TRIGGERS_UNSENT};
 use crate::base::settings::BatchLimit;
-use crate::kafka::Message;
 
 #[derive(Default)]
 pub struct PartitionLog {
@@ -77,9 +76,8 @@ impl MemoryBroker {
         let state = self.0.lock();
         let mut found = BTreeMap::new();
         for partition in partitions {
-            found.extend(
-                value(state.segments.get(&partition).ok_or(Fault::TopicChanged)?).map(|value| (partition, value)),
-            );
+            let segment = state.segments.get(&partition).ok_or(Fault::TopicChanged)?;
+            found.extend(value(segment).map(|value| (partition, value)));
         }
         Ok(found)
     }
@@ -154,9 +152,8 @@ impl EventProducer for MemoryEventProducer {
         if self.broker.0.lock().event_producers != self.number {
             return Err(Fault::Fenced);
         }
-        self.broker
-            .produce(messages.into_iter().map(|(topic, message)| (Partition::new(&topic, 0), message)).collect())
-            .await
+        let placed = messages.into_iter().map(|(topic, message)| (Partition::new(&topic, 0), message));
+        self.broker.produce(placed.collect()).await
     }
 }
 

@@ -10,14 +10,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use itertools::Itertools;
 
 use super::{
-    Broker, Commit, Compaction, EventProducer, Fetched, Group, Partition, Reader, Topic, number_in_kafka,
+    Broker, Commit, Compaction, EventProducer, Fetched, Group, Message, Partition, Reader, Topic, number_in_kafka,
     number_in_union, slot_of,
 };
 use crate::base::error::{Attempt, Fault};
 use crate::base::settings::BatchLimit;
-use crate::kafka::Message;
 
 /// A union's member topics, which may change from one call to the next.
 pub trait Slots: Send + Sync {
@@ -61,8 +61,8 @@ impl Unions {
         asked: Vec<Partition>,
         request: impl FnOnce(Vec<Partition>) -> F,
     ) -> Attempt<BTreeMap<Partition, T>> {
-        let real = asked.iter().map(|partition| self.in_kafka(partition)).collect::<Attempt<Vec<_>>>()?;
-        let answers = request(Vec::from_iter(BTreeSet::from_iter(real.iter().cloned()))).await?;
+        let real: Vec<_> = asked.iter().map(|partition| self.in_kafka(partition)).try_collect()?;
+        let answers = request(real.iter().sorted().dedup().cloned().collect()).await?;
         Ok(asked.into_iter().zip(real).filter_map(|(asked, real)| Some((asked, answers.get(&real)?.clone()))).collect())
     }
 }
@@ -78,13 +78,9 @@ impl Broker for UnionAdapter<Arc<dyn Broker>> {
         }
         let found = self.inner.describe(names.into_iter().cloned().collect()).await?;
         let describe = |(name, members): (String, Option<BTreeMap<i32, String>>)| {
-            let topic = match members {
-                Some(members) => {
-                    Topic::union(members.iter().filter_map(|(slot, name)| Some((*slot, found.get(name)?))))
-                }
-                None => found.get(&name).cloned(),
-            };
-            Some((name, topic?))
+            let Some(members) = members else { return found.get(&name).map(|topic| (name, topic.clone())) };
+            let existing = members.iter().filter_map(|(slot, name)| Some((*slot, found.get(name)?)));
+            Some((name, Topic::union(existing)?))
         };
         Ok(topics.into_iter().zip(asked).filter_map(describe).collect())
     }

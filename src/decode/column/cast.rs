@@ -26,10 +26,9 @@ pub fn cast(json: &Json<'_>, of: &Type, target: Target, depth: usize) -> Result 
         (Type::VariableDecimal, ..) => plain(&Json::Number(&number::decimal_text(json, None)?), target, depth),
         (_, _, Target::Date | Target::Timestamp(_)) if temporal => convert(json, of, depth),
         (Type::Time(_), _, Target::Time(_) | Target::String) => convert(json, of, depth),
-        (Type::Date | Type::Timestamp(_), _, Target::String) | (Type::Extended, Json::Object(_), _) => {
-            recast(convert(json, of, depth)?, json, target, depth)
-        }
-        (Type::Bits, _, Target::Int | Target::Long | Target::Decimal(_) | Target::String) => {
+        (Type::Date | Type::Timestamp(_), _, Target::String)
+        | (Type::Extended, Json::Object(_), _)
+        | (Type::Bits, _, Target::Int | Target::Long | Target::Decimal(_) | Target::String) => {
             recast(convert(json, of, depth)?, json, target, depth)
         }
         (Type::Json, _, Target::Json) | (_, Json::Array(_) | Json::Object(_), Target::Json) => convert(json, of, depth),
@@ -93,7 +92,7 @@ fn plain(json: &Json<'_>, target: Target, depth: usize) -> Result {
         }
         (Target::Timestamp(Some(unit)), _) => temporal::timestamp(whole("a whole number")?, unit),
         (Target::Timestamp(None), _) => Err(Mismatch::Not("text; a number needs timestamp(UNIT)")),
-        (Target::Time(unit), _) => Ok(temporal::time(whole("a whole number")?, unit)),
+        (Target::Time(unit), _) => Ok(RawBson::String(temporal::time(whole("a whole number")?, unit))),
         (Target::Json, Json::Text(text)) => convert(&Json::parse(text)?, &Type::Any, depth),
         (Target::Json, _) => convert(json, &Type::Any, depth),
         (Target::Binary, _) => binary(json),

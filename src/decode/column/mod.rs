@@ -59,7 +59,7 @@ pub fn convert(json: &Json<'_>, of: &Type, depth: usize) -> Result {
         (Type::Bits, _) => number::bits(json)?,
         (Type::Date, _) => temporal::date(whole("a number of days")?)?,
         (Type::Timestamp(unit), _) => temporal::timestamp(whole("a whole number")?, *unit)?,
-        (Type::Time(unit), _) => temporal::time(whole("a whole number")?, *unit),
+        (Type::Time(unit), _) => RawBson::String(temporal::time(whole("a whole number")?, *unit)),
         (Type::IsoTimestamp, Json::Text(text)) => temporal::iso(text)?,
         (Type::Structured, _) => structured::read(json, |plain, of| convert(plain, of, depth))?,
         (Type::Json, Json::Text(text)) => convert(&Json::parse(text)?, &Type::Any, depth)?,
@@ -128,11 +128,8 @@ fn branch<'a, 't>(json: &Json<'a>, branches: &'t [Type]) -> Result<(Json<'a>, &'
 }
 
 fn bytes(json: &Json<'_>) -> Result<Vec<u8>> {
-    match json {
-        Json::Text(text) => BASE64_STANDARD.decode(text.as_bytes()).ok(),
-        _ => None,
-    }
-    .ok_or(Mismatch::Not("base64"))
+    let Json::Text(text) = json else { return Err(Mismatch::Not("base64")) };
+    BASE64_STANDARD.decode(text.as_bytes()).map_err(|_| Mismatch::Not("base64"))
 }
 
 fn binary(json: &Json<'_>) -> Result {

@@ -41,11 +41,8 @@ impl Exact {
         }
         let negative = bytes[0] >= 0x80;
         let digits = if bytes.len() <= size_of::<i128>() {
-            bytes
-                .iter()
-                .fold(-i128::from(negative), |sum, &byte| sum << 8 | i128::from(byte))
-                .unsigned_abs()
-                .to_string()
+            let number = bytes.iter().fold(-i128::from(negative), |sum, &byte| sum << 8 | i128::from(byte));
+            number.unsigned_abs().to_string()
         } else {
             BigInt::from_signed_bytes_be(bytes).magnitude().to_string()
         };

@@ -1,6 +1,6 @@
 //! Reads Debezium's `time.precision.mode=structured`, in which a date or a time is a struct of its parts.
 
-use super::{Mismatch, Result};
+use super::{Mismatch, Result, temporal};
 use crate::decode::wire::{Json, Object, Type};
 use crate::pipeline::spec::Unit;
 
@@ -25,15 +25,8 @@ pub fn read(json: &Json<'_>, then: impl FnOnce(&Json<'_>, &Type) -> Result) -> R
     let picoseconds = part("picoseconds", 0..=999_999_999_999)?;
     let nanos = part("nanos", 0..=999_999_999)?.or(picoseconds.map(|count| count / 1000)).unwrap_or(0);
     let offset = part("offsetSeconds", -86_399..=86_399)?;
-    let time = || {
-        let fraction = format!(".{nanos:09}");
-        format!(
-            "{}{}{}",
-            clock(seconds),
-            fraction.trim_end_matches('0').trim_end_matches('.'),
-            zone(offset.unwrap_or(0))
-        )
-    };
+    let since_midnight = seconds * 1_000_000_000 + nanos;
+    let time = || format!("{}{}", temporal::time(since_midnight, Unit::Nanos), zone(offset.unwrap_or(0)));
     match (part("year", -9_999_999..=9_999_999)?, part("month", 0..=12)?, part("day", 0..=31)?) {
         // MySQL's zero dates are null in the other modes too.
         (Some(_), Some(0), Some(_)) | (Some(_), Some(_), Some(0)) => then(&Json::Null, &Type::IsoTimestamp),
@@ -44,18 +37,15 @@ pub fn read(json: &Json<'_>, then: impl FnOnce(&Json<'_>, &Type) -> Result) -> R
         }
         (None, None, None) if hour.is_some() && offset.is_some() => then(&Json::Text(time().into()), &Type::Text),
         (None, None, None) if hour.is_some() => {
-            then(&Json::Number(&(seconds * 1_000_000_000 + nanos).to_string()), &Type::Time(Unit::Nanos))
+            then(&Json::Number(&since_midnight.to_string()), &Type::Time(Unit::Nanos))
         }
         _ => Err(mismatch()),
     }
 }
 
-fn clock(seconds: i64) -> String {
-    format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
-}
-
 fn zone(offset: i64) -> String {
-    let clock = clock(offset.abs());
+    let seconds = offset.abs();
+    let clock = format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
     match offset {
         0 => "Z".to_owned(),
         _ => format!("{}{}", if offset < 0 { '-' } else { '+' }, clock.strip_suffix(":00").unwrap_or(&clock)),

@@ -56,13 +56,13 @@ fn from_nanos(nanos: i128) -> Result {
 }
 
 /// BSON has no time of day, so it is text. MySQL's may be negative, or over 24 hours.
-pub fn time(count: i64, unit: Unit) -> RawBson {
+pub fn time(count: i64, unit: Unit) -> String {
     let per_second = per_second(unit).unsigned_abs();
     let (seconds, rest) = (count.unsigned_abs() / per_second, count.unsigned_abs() % per_second);
     let fraction = format!(".{:09}", rest * (1_000_000_000 / per_second));
     let fraction = fraction.trim_end_matches('0').trim_end_matches('.');
     let sign = if count < 0 { "-" } else { "" };
-    RawBson::String(format!("{sign}{:02}:{:02}:{:02}{fraction}", seconds / 3600, seconds / 60 % 60, seconds % 60))
+    format!("{sign}{:02}:{:02}:{:02}{fraction}", seconds / 3600, seconds / 60 % 60, seconds % 60)
 }
 
 /// Parses ISO 8601, also with the space or colon that SQL and GoldenGate put before the time. No offset means UTC. The

@@ -37,6 +37,8 @@ enum Fix {
 const IMAGES: &[&str] = &["before", "after"];
 const ORACLE_OPERATIONS: Expected = Expected::OneOf(&["I", "U", "D", "T", "R"]);
 const DEBEZIUM_OPERATIONS: Expected = Expected::OneOf(&["c", "r", "u", "d", "t"]);
+const MAXWELL_OPERATIONS: Expected =
+    Expected::OneOf(&["insert", "update", "delete", "bootstrap-start", "bootstrap-insert", "bootstrap-complete"]);
 const DEBEZIUM: Fix = Fix::Format(Format::Debezium, "debezium");
 const GOLDEN_GATE: Fix = Fix::Format(Format::GoldenGate, "golden-gate");
 const CLOUD_EVENTS: Fix = Fix::Source(
@@ -98,17 +100,7 @@ const SIGNATURES: [Signature; 11] = [
         members: &[
             (&["database"], Expected::Text),
             (&["table"], Expected::Text),
-            (
-                &["type"],
-                Expected::OneOf(&[
-                    "insert",
-                    "update",
-                    "delete",
-                    "bootstrap-start",
-                    "bootstrap-insert",
-                    "bootstrap-complete",
-                ]),
-            ),
+            (&["type"], MAXWELL_OPERATIONS),
             (&["ts"], Expected::Number),
             (&["data"], Expected::Object),
         ],

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::no_row;
@@ -31,8 +32,7 @@ pub fn id_in_key(record: &Record<'_>, value: &Payload<'_>, source: &Object<'_>) 
     let is_ours = || matches!(value, Payload::Object(envelope) if is_mongodb(&envelope.members, source));
     let id = match record.key.as_ref().ok()? {
         Payload::Object(Image { members, .. }) if members.iter().next()?.0.starts_with('$') => {
-            let members: Vec<_> = members.iter().map(|(name, raw)| format!("{}:{raw}", Value::from(name))).collect();
-            format!("{{{}}}", members.join(","))
+            format!("{{{}}}", members.iter().map(|(name, raw)| format!("{}:{raw}", Value::from(name))).format(","))
         }
         Payload::Other(Json::Text(text), _) if text.starts_with("Struct{") => {
             text.strip_prefix("Struct{id=")?.strip_suffix('}')?.to_owned()
@@ -84,7 +84,8 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
         Some(Json::Array(raw)) => Json::items(raw).map_err(|error| BAD_VALUE.error(format_args!("`{name}`: {error}"))),
         _ => Ok(Vec::new()),
     };
-    let is_stored = |path: &str| record.projection.stores(record.projection.current_name(column_of(path)));
+    let projection = record.projection;
+    let is_stored = |path: &str| projection.stores(projection.current_name(column_of(path)));
     let mut edits = Vec::new();
     for truncated in list("truncatedArrays")? {
         let parts = if let Json::Object(raw) = truncated { Object::parse(raw).ok() } else { None }.unwrap_or_default();
@@ -109,15 +110,10 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
     edits.retain(|(path, _)| is_stored(path));
     for (path, _) in &mut edits {
         let column = column_of(path);
-        *path = [record.projection.current_name(column), &path[column.len()..]].concat();
+        *path = [projection.current_name(column), &path[column.len()..]].concat();
     }
     // A cast changes the stored value, so a path into the source's value cannot be applied to it.
-    match record
-        .projection
-        .types
-        .keys()
-        .find(|column| edits.iter().any(|(path, _)| strip_field(path, column).is_some()))
-    {
+    match projection.types.keys().find(|column| edits.iter().any(|(path, _)| strip_field(path, column).is_some())) {
         Some(column) => Err(UNKNOWN_SHAPE.error(format_args!(
             "the update has no `after`, and changes part of {column:?}, which has a cast; {FIX_CAPTURE}"
         ))),

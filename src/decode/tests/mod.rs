@@ -17,11 +17,15 @@ use crate::base::value::{field, shown};
 use crate::kafka::Message;
 use crate::pipeline::Projection;
 
+/// The object `base`, with the members of `more` on top.
+fn with(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}
+
 /// A projection keyed by `id`, with these settings on top.
 fn projection(settings: Value) -> Projection {
-    let mut all = json!({"name": "t", "topic": "t", "key": ["id"]});
-    all.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
-    serde_json::from_value(all).unwrap()
+    serde_json::from_value(with(json!({"name": "t", "topic": "t", "key": ["id"]}), settings)).unwrap()
 }
 
 /// Empty text stands for no key, or a tombstone.

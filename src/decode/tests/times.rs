@@ -3,7 +3,7 @@
 use bson::{Bson, DateTime};
 use serde_json::{Value, json};
 
-use super::column;
+use super::{column, with};
 
 fn named(plain: &str, name: &str) -> Value {
     json!({"type": plain, "name": format!("io.debezium.time.{name}")})
@@ -11,10 +11,6 @@ fn named(plain: &str, name: &str) -> Value {
 
 #[test]
 fn structured_types_are_dates_and_times() {
-    let with = |mut base: Value, more: Value| {
-        base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-        base
-    };
     let day = json!({"year": 2024, "month": 2, "day": 29, "specialValue": null});
     let clock = json!({"hour": 23, "minute": 5, "second": 9});
     let both = with(day.clone(), clock.clone());

@@ -34,6 +34,7 @@ fn bits(length: i32) -> Value {
 #[test]
 fn a_schema_gives_each_value_its_natural_type() {
     let connect = |plain, name| json!({"type": plain, "name": format!("org.apache.kafka.connect.data.{name}")});
+    let zoned = || logical("string", "time.ZonedTimestamp");
     let cases = [
         (json!({"type": "int16"}), "-7", bson!(-7)),
         (json!({"type": "int64"}), "7", bson!(7_i64)),
@@ -60,22 +61,10 @@ fn a_schema_gives_each_value_its_natural_type() {
         (logical("int64", "time.MicroTimestamp"), "-1", date("1969-12-31T23:59:59.999Z")),
         (logical("int64", "time.MicroTimestamp"), "-9223372036832400000", DateTime::MIN.into()),
         (logical("int64", "time.NanoTimestamp"), "1999999999", date("1970-01-01T00:00:01.999Z")),
-        (
-            logical("string", "time.ZonedTimestamp"),
-            r#""2024-02-29T12:34:56.789012+05:30""#,
-            date("2024-02-29T07:04:56.789Z"),
-        ),
-        (
-            logical("string", "time.ZonedTimestamp"),
-            r#""-0043-03-15T12:00:00Z""#,
-            DateTime::from_millis(-63517780800000).into(),
-        ),
-        (
-            logical("string", "time.ZonedTimestamp"),
-            r#""+10000-01-01T00:00:00Z""#,
-            DateTime::from_millis(253402300800000).into(),
-        ),
-        (logical("string", "time.ZonedTimestamp"), r#""infinity""#, DateTime::MAX.into()),
+        (zoned(), r#""2024-02-29T12:34:56.789012+05:30""#, date("2024-02-29T07:04:56.789Z")),
+        (zoned(), r#""-0043-03-15T12:00:00Z""#, DateTime::from_millis(-63517780800000).into()),
+        (zoned(), r#""+10000-01-01T00:00:00Z""#, DateTime::from_millis(253402300800000).into()),
+        (zoned(), r#""infinity""#, DateTime::MAX.into()),
         (logical("string", "time.IsoDate"), r#""2024-02-29Z""#, date("2024-02-29T00:00:00Z")),
         (connect("int32", "Time"), "45296780", bson!("12:34:56.78")),
         (logical("int64", "time.MicroTime"), "-3020399000000", bson!("-838:59:59")),

@@ -8,6 +8,7 @@ use apache_avro::reader::datum::GenericDatumReader;
 use apache_avro::types::Value;
 use apache_avro::validator::{self, EnumSymbolNameValidator, RecordFieldNameValidator};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use itertools::Itertools;
 
 use super::{Part, Payload, Type, avro_schema};
 use crate::base::error::{Result, SCHEMA_UNUSABLE};
@@ -103,12 +104,8 @@ fn write(value: &Value, of: &Type, out: &mut String) -> Option<()> {
             out.push(']');
         }
         (Value::Record(fields), _) => write_object(fields.iter().map(|(name, value)| (name, value)), of, out)?,
-        (Value::Map(entries), _) => {
-            // The library's order is random, and a replay must give the same document.
-            let mut entries: Vec<_> = entries.iter().collect();
-            entries.sort_by_key(|(name, _)| *name);
-            write_object(entries.into_iter(), of, out)?;
-        }
+        // The library's order is random, and a replay must give the same document.
+        (Value::Map(entries), _) => write_object(entries.iter().sorted_by_key(|(name, _)| *name), of, out)?,
         _ => return None,
     }
     Some(())

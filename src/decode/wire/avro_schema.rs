@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::types::{Fields, Type, parameter};
@@ -18,7 +19,7 @@ const MAX_DEPTH: usize = 128;
 
 pub fn read(text: &str, references: &[String]) -> Result<(Value, Type)> {
     let parse = |text: &str| serde_json::from_str::<Value>(text).map_err(|error| error.to_string());
-    let references = references.iter().map(|text| parse(text)).collect::<Result<Vec<_>>>()?;
+    let references: Vec<_> = references.iter().map(|text| parse(text)).try_collect()?;
     let mut reader = Reader::default();
     references.iter().for_each(|schema| reader.collect_named(schema, ""));
     reader.read(&parse(text)?, "", MAX_DEPTH)
@@ -104,11 +105,8 @@ impl<'a> Reader<'a> {
     fn union(&mut self, branches: &[Value], outer_namespace: &str, depth: usize) -> Result<(Value, Type)> {
         let read = branches.iter().map(|branch| self.read(branch, outer_namespace, depth));
         let (layout, types): (Vec<Value>, Vec<Type>) = read.collect::<Result<_>>()?;
-        let mut present = layout.iter().zip(&types).filter(|(branch, _)| *branch != "null");
-        let of = match (present.next(), present.next()) {
-            (Some((_, only)), None) => only.clone(),
-            _ => Type::Union(types.into()),
-        };
+        let only = layout.iter().positions(|branch| branch != "null").exactly_one().ok();
+        let of = only.map(|place| types[place].clone()).unwrap_or_else(|| Type::Union(types.into()));
         Ok((layout.into(), of))
     }
 
@@ -121,8 +119,7 @@ impl<'a> Reader<'a> {
         let alias = format!("t{}", self.defined.len());
         let (layout, plain) = match schema["type"].as_str() {
             Some("enum") => {
-                let symbols = schema["symbols"].as_array().into_iter().flatten().filter_map(Value::as_str);
-                let labels = Vec::from_iter(symbols).join("\0");
+                let labels = schema["symbols"].as_array().into_iter().flatten().filter_map(Value::as_str).join("\0");
                 (json!({"type": "enum", "name": alias, "symbols": schema["symbols"]}), Type::Enum(labels.into()))
             }
             Some("fixed") => (json!({"type": "fixed", "name": alias, "size": schema["size"]}), Type::Bytes),

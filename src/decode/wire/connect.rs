@@ -64,10 +64,8 @@ fn read(schema: &Value) -> Result<Type, String> {
         "map" => Type::Map(Arc::new((read(&schema["keys"])?, read(&schema["values"])?))),
         "struct" => {
             let fields = schema["fields"].as_array().into_iter().flatten().map(|field| {
-                Ok((
-                    field["field"].as_str().ok_or("a field has no name")?.to_owned(),
-                    read(field)?.with_default_of(field),
-                ))
+                let name = field["field"].as_str().ok_or("a field has no name")?;
+                Ok((name.to_owned(), read(field)?.with_default_of(field)))
             });
             Type::Struct(Arc::new(fields.collect::<Result<_, String>>()?))
         }

@@ -1,6 +1,8 @@
 //! Finds a record's schema id in Confluent's framing. Also recognises Apicurio's framing and Protobuf, which are not
 //! supported, so that the error can say what to change.
 
+use bson::Uuid;
+
 use super::Part;
 use crate::base::error::{Error, FOREIGN_ENCODING};
 use crate::decode::registry::SchemaId;
@@ -15,7 +17,7 @@ pub struct Frame<'a> {
 fn split(bytes: &[u8]) -> Option<(SchemaId, &[u8])> {
     match bytes.split_first()? {
         (0, rest) => rest.split_first_chunk().map(|(id, rest)| (SchemaId::Number(u32::from_be_bytes(*id)), rest)),
-        (1, rest) => rest.split_first_chunk().map(|(id, rest)| (SchemaId::Guid(*id), rest)),
+        (1, rest) => rest.split_first_chunk().map(|(id, rest)| (SchemaId::Guid(Uuid::from_bytes(*id)), rest)),
         _ => None,
     }
 }
@@ -32,7 +34,7 @@ pub fn frame<'a>(part: Part, bytes: &'a [u8], headers: &[(String, Vec<u8>)]) -> 
 /// Whether a header says that Apicurio wrote these bytes, and they are not JSON, which needs no schema.
 pub fn has_apicurio_header(part: Part, bytes: &[u8], headers: &[(String, Vec<u8>)]) -> bool {
     let names_schema = |name: &str| {
-        let id = name.strip_prefix("apicurio.").and_then(|rest| rest.strip_prefix(part.name()));
+        let id = name.strip_prefix("apicurio.").and_then(|rest| rest.strip_prefix(part.as_ref()));
         matches!(id, Some(".globalId" | ".contentId"))
     };
     !bytes.is_empty() && headers.iter().any(|(name, _)| names_schema(name)) && !is_json(bytes)
@@ -44,18 +46,16 @@ pub fn is_json(bytes: &[u8]) -> bool {
 
 pub fn apicurio(part: Part, place: &str) -> Error {
     FOREIGN_ENCODING.error(format_args!(
-        "the {} has Apicurio's framing, with its schema's id {place}; for Confluent's, set the converter's \
+        "the {part} has Apicurio's framing, with its schema's id {place}; for Confluent's, set the converter's \
          apicurio.registry.headers.enabled=false, apicurio.registry.use-id=contentId and, before Apicurio 3, \
-         apicurio.registry.as-confluent=true, and point SCHEMA_REGISTRY_URL at /apis/ccompat/v7",
-        part.name()
+         apicurio.registry.as-confluent=true, and point SCHEMA_REGISTRY_URL at /apis/ccompat/v7"
     ))
 }
 
 pub fn protobuf(part: Part, is: &str) -> Error {
     FOREIGN_ENCODING.error(format_args!(
         "the {part} {is} Protobuf, which is not read; set the connector's {part}.converter to AvroConverter or \
-         JsonConverter",
-        part = part.name()
+         JsonConverter"
     ))
 }
 

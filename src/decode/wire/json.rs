@@ -68,6 +68,10 @@ impl<'a> Json<'a> {
         serde_json::Deserializer::from_str(array).deserialize_seq(Items)?.into_iter().map(Self::of).collect()
     }
 
+    pub fn into_text(self) -> Option<Cow<'a, str>> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
     /// A whole number, bare or in quotes.
     pub fn integer(&self) -> Option<i64> {
         match self {
@@ -124,10 +128,7 @@ impl<'a> Object<'a> {
     }
 
     pub fn text(&self, name: &str) -> Option<Cow<'a, str>> {
-        match self.get(name)? {
-            Json::Text(text) => Some(text),
-            _ => None,
-        }
+        self.get(name)?.into_text()
     }
 
     pub fn object(&self, name: &str) -> Option<Self> {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::types::Type;
@@ -10,8 +11,7 @@ use super::types::Type;
 /// serde_json has already bounded the depth.
 pub fn read(schema: &Value) -> Result<Type, String> {
     if let Some(branches) = schema["oneOf"].as_array() {
-        let present: Vec<_> = branches.iter().filter(|branch| branch["type"] != "null").collect();
-        return if let [only] = present[..] { read(only) } else { Ok(Type::Any) };
+        return branches.iter().filter(|branch| branch["type"] != "null").exactly_one().map_or(Ok(Type::Any), read);
     }
     let plain = match (schema["connect.type"].as_str(), schema["type"].as_str()) {
         (Some("int8" | "int16" | "int32"), _) => Type::Int,
@@ -23,11 +23,10 @@ pub fn read(schema: &Value) -> Result<Type, String> {
         (_, Some("string")) => Type::Text,
         (_, Some("array")) => Type::Array(Arc::new(read(&schema["items"])?)),
         (_, Some("object")) => {
-            let mut fields: Vec<_> = schema["properties"].as_object().into_iter().flatten().collect();
+            let fields = schema["properties"].as_object().into_iter().flatten();
             // Put the fields in column order, so that `Type::member` finds each without a search.
-            fields.sort_by_key(|(_, field)| field["connect.index"].as_u64());
-            let fields =
-                fields.into_iter().map(|(name, field)| Ok((name.clone(), read(field)?.with_default_of(field))));
+            let fields = fields.sorted_by_key(|(_, field)| field["connect.index"].as_u64());
+            let fields = fields.map(|(name, field)| Ok((name.clone(), read(field)?.with_default_of(field))));
             Type::Struct(Arc::new(fields.collect::<Result<_, String>>()?))
         }
         _ => Type::Any,

@@ -17,28 +17,22 @@ use crate::pipeline::spec::Encoding;
 pub use json::{Json, Object};
 pub use types::Type;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, strum::AsRefStr, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Part {
     Key,
     Value,
 }
 
 impl Part {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Key => "key",
-            Self::Value => "value",
-        }
-    }
-
     fn malformed(self, why: impl std::fmt::Display) -> Error {
         let code = if self == Self::Key { BAD_KEY } else { BAD_VALUE };
-        code.error(format_args!("the {} {why}", self.name()))
+        code.error(format_args!("the {self} {why}"))
     }
 
     pub fn mismatch(self, is: &str, wanted: &str) -> Error {
         let field = if self == Self::Key { "keyEncoding" } else { "encoding" };
-        WRONG_ENCODING.error(format_args!("the {} is {is}; set `{field}: {wanted}` on the projection", self.name()))
+        WRONG_ENCODING.error(format_args!("the {self} is {is}; set `{field}: {wanted}` on the projection"))
     }
 }
 

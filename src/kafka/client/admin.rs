@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
-use std::time::Duration;
 
 use rdkafka::ClientContext;
 use rdkafka::bindings as c;
@@ -15,6 +14,8 @@ use rdkafka::types::{RDKafkaAdminOp, RDKafkaResourceType, RDKafkaRespErr};
 use rdkafka::util::cstr_to_owned;
 
 use crate::kafka::Topic;
+
+const TIMEOUT_MS: c_int = super::TIMEOUT.as_millis() as c_int;
 
 /// A librdkafka object, destroyed on drop.
 struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
@@ -43,26 +44,22 @@ fn text(name: &str) -> Result<CString, Code> {
 }
 
 /// Sends one request on a queue of its own and waits for the reply.
-fn request<C: ClientContext>(
-    client: &Client<C>,
+fn request(
+    client: &Client<impl ClientContext>,
     operation: RDKafkaAdminOp,
-    timeout: Duration,
     send: impl FnOnce(*mut c::rd_kafka_t, *const c::rd_kafka_AdminOptions_t, *mut c::rd_kafka_queue_t),
 ) -> Result<Owned<c::rd_kafka_event_t>, Code> {
-    let (handle, timeout) = (client.native_ptr(), timeout.as_millis() as c_int);
+    let handle = client.native_ptr();
     let mut why = [0 as c_char; 256];
     // SAFETY: `client` outlives the queue and the options, and each object is paired with its own destructor.
     unsafe {
         let queue = Owned::new(c::rd_kafka_queue_new(handle), c::rd_kafka_queue_destroy, Code::Fail)?;
         let options = c::rd_kafka_AdminOptions_new(handle, operation);
         let options = Owned::new(options, c::rd_kafka_AdminOptions_destroy, Code::Fail)?;
-        checked(c::rd_kafka_AdminOptions_set_request_timeout(options.0, timeout, why.as_mut_ptr(), why.len()))?;
+        checked(c::rd_kafka_AdminOptions_set_request_timeout(options.0, TIMEOUT_MS, why.as_mut_ptr(), why.len()))?;
         send(handle, options.0, queue.0);
-        let reply = Owned::new(
-            c::rd_kafka_queue_poll(queue.0, timeout + 1000),
-            c::rd_kafka_event_destroy,
-            Code::OperationTimedOut,
-        )?;
+        let reply = c::rd_kafka_queue_poll(queue.0, TIMEOUT_MS + 1000);
+        let reply = Owned::new(reply, c::rd_kafka_event_destroy, Code::OperationTimedOut)?;
         checked(c::rd_kafka_event_error(reply.0))?;
         Ok(reply)
     }
@@ -80,17 +77,16 @@ unsafe fn items<'a, T>(list: impl FnOnce(*mut usize) -> *mut *const T) -> &'a [*
 /// Each topic's name with its description or error.
 pub type Described = Vec<(String, Result<Topic, Code>)>;
 
-pub fn describe<C: ClientContext>(client: &Client<C>, topics: &[String], timeout: Duration) -> Result<Described, Code> {
+pub fn describe(client: &Client<impl ClientContext>, topics: &[String]) -> Result<Described, Code> {
     let names = topics.iter().map(|name| text(name)).collect::<Result<Vec<_>, _>>()?;
     let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
     // SAFETY: the collection copies the names, and all that is read from the reply is copied while it lives.
     unsafe {
         let collection = c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
         let collection = Owned::new(collection, c::rd_kafka_TopicCollection_destroy, Code::InvalidArgument)?;
-        let reply =
-            request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS, timeout, |handle, options, queue| {
-                c::rd_kafka_DescribeTopics(handle, collection.0, options, queue)
-            })?;
+        let reply = request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS, |handle, options, queue| {
+            c::rd_kafka_DescribeTopics(handle, collection.0, options, queue)
+        })?;
         let result = c::rd_kafka_event_DescribeTopics_result(reply.0);
         let described = items(|count| c::rd_kafka_DescribeTopics_result_topics(result, count)).iter().map(|&topic| {
             let name = cstr_to_owned(c::rd_kafka_TopicDescription_name(topic));
@@ -110,20 +106,15 @@ pub fn describe<C: ClientContext>(client: &Client<C>, topics: &[String], timeout
 }
 
 /// A topic's settings, the broker's defaults included.
-pub fn settings<C: ClientContext>(
-    client: &Client<C>,
-    topic: &str,
-    timeout: Duration,
-) -> Result<BTreeMap<String, String>, Code> {
+pub fn settings(client: &Client<impl ClientContext>, topic: &str) -> Result<BTreeMap<String, String>, Code> {
     let (name, mut settings) = (text(topic)?, BTreeMap::new());
     // SAFETY: librdkafka copies the resource, and the entries are copied while the reply lives.
     unsafe {
         let resource = c::rd_kafka_ConfigResource_new(RDKafkaResourceType::RD_KAFKA_RESOURCE_TOPIC, name.as_ptr());
         let mut resource = Owned::new(resource, c::rd_kafka_ConfigResource_destroy, Code::InvalidArgument)?;
-        let reply =
-            request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS, timeout, |handle, options, queue| {
-                c::rd_kafka_DescribeConfigs(handle, &mut resource.0, 1, options, queue)
-            })?;
+        let reply = request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS, |handle, options, queue| {
+            c::rd_kafka_DescribeConfigs(handle, &mut resource.0, 1, options, queue)
+        })?;
         let result = c::rd_kafka_event_DescribeConfigs_result(reply.0);
         for &resource in items(|count| c::rd_kafka_DescribeConfigs_result_resources(result, count)) {
             checked(c::rd_kafka_ConfigResource_error(resource))?;
@@ -141,11 +132,11 @@ pub fn settings<C: ClientContext>(
 /// The client ids of a consumer group's members. A group that cannot be described gives an empty list.
 ///
 /// Avoids `rd_kafka_DescribeConsumerGroups`, which can abort the process when the coordinator's connection breaks.
-pub fn members<C: ClientContext>(client: &Client<C>, group: &str, timeout: Duration) -> Result<Vec<String>, Code> {
+pub fn members(client: &Client<impl ClientContext>, group: &str) -> Result<Vec<String>, Code> {
     let (name, mut list, mut ids) = (text(group)?, ptr::null(), Vec::new());
     // SAFETY: the list is ours to destroy, its arrays have the lengths that it states, and the ids are copied first.
     unsafe {
-        let code = c::rd_kafka_list_groups(client.native_ptr(), name.as_ptr(), &mut list, timeout.as_millis() as c_int);
+        let code = c::rd_kafka_list_groups(client.native_ptr(), name.as_ptr(), &mut list, TIMEOUT_MS);
         // The list can be set even after an error, with the groups of the brokers that did answer.
         let Some(groups) = list.as_ref() else { return checked(code).map(|()| ids) };
         for group in (0..groups.group_cnt).map(|index| &*groups.groups.offset(index as isize)) {
@@ -157,12 +148,12 @@ pub fn members<C: ClientContext>(client: &Client<C>, group: &str, timeout: Durat
     Ok(ids)
 }
 
-pub fn create<C: ClientContext>(
-    client: &Client<C>,
+pub fn create(
+    client: &Client<impl ClientContext>,
     topic: &str,
-    (partitions, replicas): (i32, i32),
+    partitions: i32,
+    replicas: i32,
     settings: &[(&str, &str)],
-    timeout: Duration,
 ) -> Result<(), Code> {
     let name = text(topic)?;
     // SAFETY: librdkafka copies the strings and the new topic; the results are read while the reply lives.
@@ -172,32 +163,24 @@ pub fn create<C: ClientContext>(
         for (setting, value) in settings {
             checked(c::rd_kafka_NewTopic_set_config(new.0, text(setting)?.as_ptr(), text(value)?.as_ptr()))?;
         }
-        let reply =
-            request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_CREATETOPICS, timeout, |handle, options, queue| {
-                c::rd_kafka_CreateTopics(handle, &mut new.0, 1, options, queue)
-            })?;
-        let results = items(|count| {
-            c::rd_kafka_CreateTopics_result_topics(c::rd_kafka_event_CreateTopics_result(reply.0), count)
-        });
+        let reply = request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_CREATETOPICS, |handle, options, queue| {
+            c::rd_kafka_CreateTopics(handle, &mut new.0, 1, options, queue)
+        })?;
+        let result = c::rd_kafka_event_CreateTopics_result(reply.0);
+        let results = items(|count| c::rd_kafka_CreateTopics_result_topics(result, count));
         results.iter().try_for_each(|&result| checked(c::rd_kafka_topic_result_error(result)))
     }
 }
 
-pub fn add_partitions<C: ClientContext>(
-    client: &Client<C>,
-    topic: &str,
-    partitions: i32,
-    timeout: Duration,
-) -> Result<(), Code> {
+pub fn add_partitions(client: &Client<impl ClientContext>, topic: &str, partitions: i32) -> Result<(), Code> {
     let name = text(topic)?;
     // SAFETY: as in `create`.
     unsafe {
         let new = c::rd_kafka_NewPartitions_new(name.as_ptr(), partitions as usize, ptr::null_mut(), 0);
         let mut new = Owned::new(new, c::rd_kafka_NewPartitions_destroy, Code::InvalidArgument)?;
-        let reply =
-            request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_CREATEPARTITIONS, timeout, |handle, options, queue| {
-                c::rd_kafka_CreatePartitions(handle, &mut new.0, 1, options, queue)
-            })?;
+        let reply = request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_CREATEPARTITIONS, |handle, options, queue| {
+            c::rd_kafka_CreatePartitions(handle, &mut new.0, 1, options, queue)
+        })?;
         let result = c::rd_kafka_event_CreatePartitions_result(reply.0);
         let results = items(|count| c::rd_kafka_CreatePartitions_result_topics(result, count));
         results.iter().try_for_each(|&result| checked(c::rd_kafka_topic_result_error(result)))

@@ -1,6 +1,7 @@
 //! Reads the Kafka variables and builds the librdkafka settings of each kind of client. `KAFKA_PROPERTIES` overrides
 //! the defaults but not the rules: a user can change `linger.ms`, but not `acks`.
 
+use itertools::chain;
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 
@@ -105,9 +106,7 @@ impl KafkaSettings {
         let mut config = ClientConfig::new();
         // librdkafka still logs debug lines only for the contexts that the `debug` property names.
         config.set_log_level(RDKafkaLogLevel::Debug);
-        for (name, value) in
-            common.iter().chain(defaults).copied().chain(users).chain(fixed).chain(rules.iter().copied())
-        {
+        for (name, value) in chain!(common, defaults.iter().copied(), users, fixed, rules.iter().copied()) {
             config.set(name, value);
         }
         config

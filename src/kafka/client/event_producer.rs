@@ -1,16 +1,15 @@
 //! Sends the outbox's events in Kafka transactions. All replicas use the same transactional id, so opening a producer
 //! makes the broker fence the previous sender.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::producer::{FutureProducer, Producer};
 
-use super::shared::{SharedContext, misconfigured};
+use super::shared::SharedContext;
 use super::{BackgroundDrop, KafkaSettings, TIMEOUT, to_record};
-use crate::base::error::{Attempt, EVENTS_UNSENT, Fault, INTERNAL};
+use crate::base::error::{Attempt, EVENTS_UNSENT, Fault};
 use crate::kafka::{EventProducer, Message};
 
 /// Small enough to fit the producer's queue.
@@ -27,19 +26,14 @@ fn send_fault(what: &str, error: &KafkaError) -> Fault {
 }
 
 impl KafkaEventProducer {
-    pub async fn open(settings: &KafkaSettings, connection: SharedContext) -> Attempt<Self> {
-        let config = settings.publisher();
-        let event_producer =
-            Self(BackgroundDrop::new(Arc::new(config.create_with_context(connection).map_err(misconfigured)?)));
+    pub async fn open(settings: &KafkaSettings, connection: &SharedContext) -> Attempt<Self> {
+        let event_producer = Self(BackgroundDrop::create(&settings.publisher(), connection)?);
         event_producer.blocking("starting Kafka transactions", |producer| producer.init_transactions(TIMEOUT)).await?;
         Ok(event_producer)
     }
 
     async fn blocking(&self, what: &str, call: fn(&FutureProducer<SharedContext>) -> KafkaResult<()>) -> Attempt<()> {
-        let producer = Arc::clone(&self.0);
-        let outcome =
-            tokio::task::spawn_blocking(move || call(&producer)).await.map_err(|error| INTERNAL.error(error))?;
-        outcome.map_err(|error| send_fault(what, &error))
+        self.0.blocking(call).await?.map_err(|error| send_fault(what, &error))
     }
 }
 
@@ -47,18 +41,16 @@ impl KafkaEventProducer {
 impl EventProducer for KafkaEventProducer {
     async fn send(&mut self, messages: Vec<(String, Message)>) -> Attempt<()> {
         self.blocking("beginning a Kafka transaction", Producer::begin_transaction).await?;
+        let unsent = |topic: &str, error: KafkaError| send_fault(&format!("writing to {topic}"), &error);
         for chunk in messages.chunks(IN_FLIGHT) {
             let mut deliveries = Vec::new();
             for (topic, message) in chunk {
-                let queued = self
-                    .0
-                    .send_result(to_record(topic, message))
-                    .map_err(|(error, _)| send_fault(&format!("writing to {topic}"), &error));
-                deliveries.push((topic, queued?));
+                let queued = self.0.send_result(to_record(topic, message));
+                deliveries.push((topic, queued.map_err(|(error, _)| unsent(topic, error))?));
             }
             for (topic, delivery) in deliveries {
                 let delivered = delivery.await.map_err(|_| Fault::Unfinished)?;
-                delivered.map_err(|(error, _)| send_fault(&format!("writing to {topic}"), &error))?;
+                delivered.map_err(|(error, _)| unsent(topic, error))?;
             }
         }
         self.blocking("committing a Kafka transaction", |producer| producer.commit_transaction(Duration::from_secs(10)))

@@ -9,7 +9,7 @@ use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{FutureProducer, Producer, PurgeConfig};
 
-use super::shared::{SharedContext, misconfigured};
+use super::shared::SharedContext;
 use super::{BackgroundDrop, KafkaSettings, TIMEOUT, admin, to_record};
 use crate::base::error::{FORWARDING_BLOCKED, INTERNAL, KAFKA_UNREACHABLE, Result};
 use crate::kafka::Message;
@@ -46,17 +46,15 @@ impl GatewayProducer {
     /// Connects in the background, so an outage does not make this call fail.
     pub fn new(settings: &KafkaSettings) -> Result<Self> {
         let (config, connection) = (settings.config(&DEFAULTS, &RULES), SharedContext::new(settings));
-        let producer: FutureProducer<_> = config.create_with_context(connection.clone()).map_err(misconfigured)?;
-        Ok(Self { config, connection, producer: BackgroundDrop::new(Arc::new(producer)).into() })
+        let producer = Mutex::new(BackgroundDrop::create(&config, &connection)?);
+        Ok(Self { config, connection, producer })
     }
 
     /// Replaces the producer after a fatal error, as when an idempotent producer loses track of its sequence numbers.
     fn producer(&self) -> Result<Arc<FutureProducer<SharedContext>>> {
         let mut producer = self.producer.lock();
         if producer.client().fatal_error().is_some() {
-            let fresh: FutureProducer<_> =
-                self.config.create_with_context(self.connection.clone()).map_err(misconfigured)?;
-            *producer = BackgroundDrop::new(Arc::new(fresh));
+            *producer = BackgroundDrop::create(&self.config, &self.connection)?;
         }
         Ok(Arc::clone(&producer))
     }
@@ -90,23 +88,19 @@ impl GatewayProducer {
     /// For each topic, `Ok` or why it cannot be written to. Fails if Kafka is unreachable or rejects the login.
     pub async fn check_topics(&self, topics: Vec<String>) -> Result<BTreeMap<String, Result<()>>> {
         let producer = self.producer()?;
-        let described = tokio::task::spawn_blocking(move || admin::describe(producer.client(), &topics, TIMEOUT));
+        let described = tokio::task::spawn_blocking(move || admin::describe(producer.client(), &topics));
         let described = described.await.map_err(|error| INTERNAL.error(error))?;
         let described =
             described.map_err(|code| self.connection.fault("describing topics", Some(code)).into_error())?;
         self.connection.record_success()?;
         let judge = |(name, topic): (String, std::result::Result<_, Code>)| {
-            let verdict = match topic {
-                Ok(_) => Ok(()),
-                Err(Code::UnknownTopicOrPartition) => {
-                    Err(FORWARDING_BLOCKED.error(format_args!("{name} does not exist")))
-                }
-                Err(Code::TopicAuthorizationFailed) => {
-                    Err(FORWARDING_BLOCKED.error(format_args!("Kafka's ACLs do not allow writing to {name}")))
-                }
+            let why = match topic {
+                Ok(_) => return Ok((name, Ok(()))),
+                Err(Code::UnknownTopicOrPartition) => format!("{name} does not exist"),
+                Err(Code::TopicAuthorizationFailed) => format!("Kafka's ACLs do not allow writing to {name}"),
                 Err(code) => return Err(KAFKA_UNREACHABLE.error(format_args!("describing {name} failed: {code}"))),
             };
-            Ok((name, verdict))
+            Ok((name, Err(FORWARDING_BLOCKED.error(why))))
         };
         described.into_iter().map(judge).collect()
     }
@@ -114,14 +108,11 @@ impl GatewayProducer {
     /// Each topic's `max.message.bytes`. A topic is left out if Kafka does not give its limit.
     pub async fn size_limits(&self, topics: Vec<String>) -> Vec<(String, usize)> {
         let Ok(producer) = self.producer() else { return Vec::new() };
-        let limits =
-            topics.into_iter().map_while(move |topic| match admin::settings(producer.client(), &topic, TIMEOUT) {
-                // Each further topic would take as long to fail.
-                Err(Code::OperationTimedOut) => None,
-                settings => {
-                    Some(settings.ok().and_then(|all| Some((topic, all.get("max.message.bytes")?.parse().ok()?))))
-                }
-            });
+        let limits = topics.into_iter().map_while(move |topic| match admin::settings(producer.client(), &topic) {
+            // Each further topic would take as long to fail.
+            Err(Code::OperationTimedOut) => None,
+            settings => Some(settings.ok().and_then(|all| Some((topic, all.get("max.message.bytes")?.parse().ok()?)))),
+        });
         tokio::task::spawn_blocking(|| limits.flatten().collect()).await.unwrap_or_default()
     }
 }

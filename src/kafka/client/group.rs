@@ -85,11 +85,8 @@ impl ConsumerContext for Member {
             changed.elements().iter().map(|e| Partition::new(e.topic(), e.partition())).collect();
         let assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
         if !partitions.is_empty() {
-            tracing::info!(
-                partitions = partitions.len(),
-                "partitions {}",
-                if assigned { "assigned" } else { "revoked" }
-            );
+            let change = if assigned { "assigned" } else { "revoked" };
+            tracing::info!(partitions = partitions.len(), "partitions {change}");
         }
         let outcome = if assigned {
             self.state.lock().owned.extend(partitions);
@@ -208,10 +205,8 @@ impl KafkaGroup {
         if let Some(left) = left
             && tokio::time::timeout(FLUSH_TIMEOUT, left).await.is_err()
         {
-            telemetry::report(
-                &KAFKA_UNREACHABLE.error("could not leave the consumer group; the session will expire"),
-                None,
-            );
+            let error = KAFKA_UNREACHABLE.error("could not leave the consumer group; the session will expire");
+            telemetry::report(&error, None);
         }
     }
 }

@@ -20,6 +20,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use itertools::Itertools;
+use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -27,9 +29,8 @@ use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
-use super::{Broker, Commit, Compaction, EventProducer, Partition, Reader, Topic};
+use super::{Broker, Commit, Compaction, EventProducer, Message, Partition, Reader, Topic};
 use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, KAFKA_UNREACHABLE, Result, TRIGGERS_UNSENT};
-use crate::kafka::Message;
 pub use config::KafkaSettings;
 pub use gateway_producer::GatewayProducer;
 pub use group::KafkaGroup;
@@ -50,8 +51,16 @@ const TRIGGERS_IN_FLIGHT: usize = 2_000;
 struct BackgroundDrop<T: Send + Sync + 'static>(Option<Arc<T>>);
 
 impl<T: Send + Sync + 'static> BackgroundDrop<T> {
-    fn new(client: Arc<T>) -> Self {
-        Self(Some(client))
+    fn create(config: &ClientConfig, connection: &SharedContext) -> Result<Self>
+    where
+        T: FromClientConfigAndContext<SharedContext>,
+    {
+        Ok(Self(Some(Arc::new(config.create_with_context(connection.clone()).map_err(misconfigured)?))))
+    }
+
+    async fn blocking<R: Send + 'static>(&self, call: impl FnOnce(&T) -> R + Send + 'static) -> Result<R> {
+        let client = Arc::clone(self);
+        tokio::task::spawn_blocking(move || call(&client)).await.map_err(|error| INTERNAL.error(error))
     }
 }
 
@@ -87,30 +96,19 @@ fn partition_list<'a>(partitions: impl IntoIterator<Item = &'a Partition>, offse
 }
 
 /// A consumer that is used only to query topics and offsets. It does not join the group.
-struct QueryClient(BackgroundDrop<BaseConsumer<SharedContext>>);
+type QueryClient = BackgroundDrop<BaseConsumer<SharedContext>>;
 
-impl QueryClient {
-    fn new(config: &ClientConfig, connection: &SharedContext) -> Result<Self> {
-        let client: Arc<BaseConsumer<_>> =
-            Arc::new(config.create_with_context(connection.clone()).map_err(misconfigured)?);
-        let (polled, connection) = (Arc::downgrade(&client), connection.clone());
-        // librdkafka runs a client's callbacks only while the client is polled.
-        std::thread::spawn(move || {
-            while let Some(client) = polled.upgrade() {
-                client.poll(Duration::from_millis(200));
-                connection.freeze_count();
-            }
-        });
-        Ok(Self(BackgroundDrop::new(client)))
-    }
-
-    async fn blocking<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&BaseConsumer<SharedContext>) -> T + Send + 'static,
-    ) -> Result<T> {
-        let client = Arc::clone(&self.0);
-        tokio::task::spawn_blocking(move || call(&client)).await.map_err(|error| INTERNAL.error(error))
-    }
+fn query_client(config: &ClientConfig, connection: &SharedContext) -> Result<QueryClient> {
+    let client = QueryClient::create(config, connection)?;
+    let (polled, connection) = (Arc::downgrade(&client), connection.clone());
+    // librdkafka runs a client's callbacks only while the client is polled.
+    std::thread::spawn(move || {
+        while let Some(client) = polled.upgrade() {
+            client.poll(Duration::from_millis(200));
+            connection.freeze_count();
+        }
+    });
+    Ok(client)
 }
 
 pub struct KafkaBroker {
@@ -126,12 +124,10 @@ impl KafkaBroker {
     /// Connects in the background, so an outage does not make this call fail.
     pub fn new(settings: KafkaSettings) -> Result<Self> {
         let connection = SharedContext::new(&settings);
-        let (client, uncommitted) = (
-            QueryClient::new(&settings.consumer(), &connection)?,
-            QueryClient::new(&settings.uncommitted(), &connection)?,
-        );
-        let producer = settings.producer().create_with_context(connection.clone()).map_err(misconfigured)?;
-        Ok(Self { settings, connection, client, uncommitted, producer: BackgroundDrop::new(Arc::new(producer)) })
+        let client = query_client(&settings.consumer(), &connection)?;
+        let uncommitted = query_client(&settings.uncommitted(), &connection)?;
+        let producer = BackgroundDrop::create(&settings.producer(), &connection)?;
+        Ok(Self { settings, connection, client, uncommitted, producer })
     }
 
     /// Joins the consumer group. `database` goes into the member's client id, where `databases_in_group` reads it.
@@ -144,7 +140,7 @@ impl KafkaBroker {
     /// The databases that the consumer group's members write to.
     pub async fn databases_in_group(&self) -> Attempt<BTreeSet<String>> {
         let group = self.settings.group.clone();
-        let members = self.client.blocking(move |client| admin::members(client.client(), &group, TIMEOUT)).await?;
+        let members = self.client.blocking(move |client| admin::members(client.client(), &group)).await?;
         let members = members.map_err(|code| self.connection.fault("describing the consumer group", Some(code)))?;
         Ok(members.iter().filter_map(|id| Some(id.rsplit_once(DATABASE_TAG)?.1.to_owned())).collect())
     }
@@ -164,7 +160,7 @@ impl Broker for KafkaBroker {
         if topics.is_empty() {
             return Ok(found);
         }
-        let described = self.client.blocking(move |client| admin::describe(client.client(), &topics, TIMEOUT)).await?;
+        let described = self.client.blocking(move |client| admin::describe(client.client(), &topics)).await?;
         for (name, topic) in described.map_err(|code| self.connection.fault("describing topics", Some(code)))? {
             match topic {
                 Ok(topic) => drop(found.insert(name, topic)),
@@ -191,26 +187,23 @@ impl Broker for KafkaBroker {
             Ok(ends) => ends,
             // This client may not have heard of a new topic or partition yet.
             Err(_) => {
-                let topics = Vec::from_iter(BTreeSet::from_iter(partitions.iter().map(|it| it.topic.clone())));
-                let _ =
-                    self.uncommitted.blocking(move |client| admin::describe(client.client(), &topics, TIMEOUT)).await?;
+                let topics = partitions.iter().map(|it| it.topic.clone()).sorted().dedup().collect_vec();
+                let _ = self.uncommitted.blocking(move |client| admin::describe(client.client(), &topics)).await?;
                 self.list_offsets(&self.uncommitted, &partitions, Offset::End).await?
             }
         };
-        if ends.len() == partitions.len() {
-            Ok(ends)
-        } else {
-            Err(KAFKA_UNREACHABLE.error("no end offsets came").into())
+        if ends.len() != partitions.len() {
+            return Err(KAFKA_UNREACHABLE.error("no end offsets came").into());
         }
+        Ok(ends)
     }
 
     async fn compaction(&self, topic: &str) -> Attempt<Compaction> {
         let name = topic.to_owned();
-        let settings =
-            match self.client.blocking(move |client| admin::settings(client.client(), &name, TIMEOUT)).await? {
-                Err(Code::TopicAuthorizationFailed) => return Ok(Compaction::Hidden),
-                settings => settings.map_err(|code| self.connection.fault("reading a topic's settings", Some(code)))?,
-            };
+        let settings = match self.client.blocking(move |client| admin::settings(client.client(), &name)).await? {
+            Err(Code::TopicAuthorizationFailed) => return Ok(Compaction::Hidden),
+            settings => settings.map_err(|code| self.connection.fault("reading a topic's settings", Some(code)))?,
+        };
         let retention = settings.get("delete.retention.ms").and_then(|millis| millis.parse().ok());
         Ok(match settings.get("cleanup.policy").map(|policy| policy.contains("compact")) {
             Some(true) => Compaction::On(retention.unwrap_or(0)),
@@ -234,22 +227,16 @@ impl Broker for KafkaBroker {
     async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>> {
         let read =
             |offset, element: &TopicPartitionListElem<'_>| Commit { offset, ours: element.metadata() == COMMIT_MARK };
-        self.offsets(
-            &self.client,
-            "reading the group's offsets",
-            partition_list(&partitions, Offset::Invalid),
-            BaseConsumer::committed_offsets,
-            read,
-        )
-        .await
+        let asked = partition_list(&partitions, Offset::Invalid);
+        self.offsets(&self.client, "reading the group's offsets", asked, BaseConsumer::committed_offsets, read).await
     }
 
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
         let exists = self.describe(vec![topic.to_owned()]).await?.contains_key(topic);
         let (name, replicas) = (topic.to_owned(), self.settings.trigger_replicas);
         let outcome = self.client.blocking(move |client| match exists {
-            true => admin::add_partitions(client.client(), &name, partitions, TIMEOUT),
-            false => admin::create(client.client(), &name, (partitions, replicas), &TRIGGER_TOPIC, TIMEOUT),
+            true => admin::add_partitions(client.client(), &name, partitions),
+            false => admin::create(client.client(), &name, partitions, replicas, &TRIGGER_TOPIC),
         });
         match outcome.await? {
             // The two errors mean that another replica did it first.
@@ -277,6 +264,6 @@ impl Broker for KafkaBroker {
     }
 
     async fn event_producer(&self) -> Attempt<Box<dyn EventProducer>> {
-        Ok(Box::new(event_producer::KafkaEventProducer::open(&self.settings, self.connection.clone()).await?))
+        Ok(Box::new(event_producer::KafkaEventProducer::open(&self.settings, &self.connection).await?))
     }
 }

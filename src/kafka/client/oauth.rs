@@ -139,19 +139,14 @@ fn read_answer(status: u16, answer: &Value, asked: SystemTime) -> Result<Token> 
     let is_bearer = |text: &&str| {
         !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~+/=".contains(&byte))
     };
-    let value = match (status, answer["access_token"].as_str().filter(is_bearer)) {
-        (200, Some(value)) => value,
-        _ if status == 401
-            || matches!(status, 400 | 403) && (refusal.is_some() || answer["error"] == "access_denied") =>
-        {
-            let why = refusal.unwrap_or("denied");
-            let message = format!("the OAuth token endpoint refused the credentials: {why} (HTTP {status})");
-            return Err(ACCESS_DENIED.error(message));
-        }
-        _ => {
-            let message = format!("the OAuth token endpoint answered HTTP {status}, with no usable token");
-            return Err(KAFKA_UNREACHABLE.error(message));
-        }
+    if status == 401 || matches!(status, 400 | 403) && (refusal.is_some() || answer["error"] == "access_denied") {
+        let why = refusal.unwrap_or("denied");
+        let message = format!("the OAuth token endpoint refused the credentials: {why} (HTTP {status})");
+        return Err(ACCESS_DENIED.error(message));
+    }
+    let (200, Some(value)) = (status, answer["access_token"].as_str().filter(is_bearer)) else {
+        let message = format!("the OAuth token endpoint answered HTTP {status}, with no usable token");
+        return Err(KAFKA_UNREACHABLE.error(message));
     };
     let seconds =
         |value: &Value| Duration::try_from_secs_f64(value.as_f64().or_else(|| value.as_str()?.parse().ok())?).ok();

@@ -89,14 +89,8 @@ impl KafkaBroker {
         partitions: &[Partition],
         at: Offset,
     ) -> Attempt<BTreeMap<Partition, i64>> {
-        self.offsets(
-            client,
-            "listing offsets",
-            partition_list(partitions, at),
-            BaseConsumer::offsets_for_times,
-            |offset, _| offset,
-        )
-        .await
+        let asked = partition_list(partitions, at);
+        self.offsets(client, "listing offsets", asked, BaseConsumer::offsets_for_times, |offset, _| offset).await
     }
 }
 

@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::ptr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -15,7 +14,7 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{Message as _, Offset, bindings as c};
 
-use super::shared::{SharedContext, misconfigured};
+use super::shared::SharedContext;
 use super::{BackgroundDrop, KafkaSettings, partition_list};
 use crate::base::error::{Attempt, Fault};
 use crate::base::settings::BatchLimit;
@@ -41,14 +40,13 @@ pub struct KafkaReader {
 /// Kafka lets a header's name be any bytes, and the `rdkafka` crate panics on one that is not UTF-8.
 #[allow(unsafe_code)]
 fn headers(message: &BorrowedMessage<'_>) -> Vec<(String, Vec<u8>)> {
-    let (mut partition_list, mut found) = (ptr::null_mut(), Vec::new());
+    let (mut list, mut found) = (ptr::null_mut(), Vec::new());
     let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
     let no_error = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
     // SAFETY: the list, its names and its values belong to `message`, and are read only after a call has set them.
     unsafe {
-        if c::rd_kafka_message_headers(message.ptr(), &mut partition_list) == no_error {
-            while c::rd_kafka_header_get_all(partition_list, found.len(), &mut name, &mut value, &mut size) == no_error
-            {
+        if c::rd_kafka_message_headers(message.ptr(), &mut list) == no_error {
+            while c::rd_kafka_header_get_all(list, found.len(), &mut name, &mut value, &mut size) == no_error {
                 let bytes = if value.is_null() { &[] } else { std::slice::from_raw_parts(value.cast::<u8>(), size) };
                 found.push((CStr::from_ptr(name).to_string_lossy().into_owned(), bytes.to_vec()));
             }
@@ -69,6 +67,10 @@ fn record(message: &BorrowedMessage<'_>) -> Record {
     }
 }
 
+fn empty_run(partition: &Partition) -> Fetched {
+    Fetched { partition: partition.clone(), records: Vec::new(), next: 0 }
+}
+
 /// Whether this is a connection error, from which librdkafka recovers at the same offset. After any other error, such
 /// as a batch that fails its checksum, librdkafka may skip the records that it could not read.
 fn is_connection_error(error: &KafkaError) -> bool {
@@ -87,17 +89,14 @@ fn is_connection_error(error: &KafkaError) -> bool {
 
 impl KafkaReader {
     pub fn new(settings: &KafkaSettings, connection: SharedContext) -> Attempt<Self> {
-        let consumer = settings.consumer().create_with_context(connection.clone()).map_err(misconfigured)?;
-        let consumer = BackgroundDrop::new(Arc::new(consumer));
-        let (cursors, now, freeze_count) = (BTreeMap::new(), Instant::now(), connection.freeze_count());
         Ok(Self {
-            consumer,
-            connection,
-            cursors,
+            consumer: BackgroundDrop::create(&settings.consumer(), &connection)?,
+            cursors: BTreeMap::new(),
             failure: None,
-            positions_read: now,
-            freeze_count,
+            positions_read: Instant::now(),
+            freeze_count: connection.freeze_count(),
             is_interrupted: false,
+            connection,
         })
     }
 
@@ -115,9 +114,7 @@ impl KafkaReader {
                 && position > *cursor
             {
                 *cursor = position;
-                runs.entry(partition.clone())
-                    .or_insert(Fetched { partition, records: Vec::new(), next: position })
-                    .next = position;
+                runs.entry(partition).or_insert_with_key(empty_run).next = position;
             }
         }
     }
@@ -127,18 +124,16 @@ impl KafkaReader {
 impl Reader for KafkaReader {
     fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()> {
         self.stop(partition)?;
-        self.consumer
-            .incremental_assign(&partition_list([partition], Offset::Offset(offset)))
-            .map_err(|error| self.fault(&error))?;
+        let list = partition_list([partition], Offset::Offset(offset));
+        self.consumer.incremental_assign(&list).map_err(|error| self.fault(&error))?;
         self.cursors.insert(partition.clone(), offset);
         Ok(())
     }
 
     fn stop(&mut self, partition: &Partition) -> Attempt<()> {
         if self.cursors.remove(partition).is_some() {
-            self.consumer
-                .incremental_unassign(&partition_list([partition], Offset::Invalid))
-                .map_err(|error| self.fault(&error))?;
+            let list = partition_list([partition], Offset::Invalid);
+            self.consumer.incremental_unassign(&list).map_err(|error| self.fault(&error))?;
         }
         Ok(())
     }
@@ -169,11 +164,7 @@ impl Reader for KafkaReader {
             };
             let record = record(&message);
             (count, bytes, *cursor) = (count + 1, bytes + record.bytes(), record.offset + 1);
-            let run = runs.entry(partition).or_insert_with_key(|partition| Fetched {
-                partition: partition.clone(),
-                records: Vec::new(),
-                next: 0,
-            });
+            let run = runs.entry(partition).or_insert_with_key(empty_run);
             run.next = *cursor;
             run.records.push(record);
         }

@@ -100,6 +100,8 @@ impl Security {
 
 #[cfg(test)]
 mod tests {
+    use itertools::Itertools;
+
     use super::*;
 
     const USER: &str = "KAFKA_SASL_USERNAME=u KAFKA_SASL_PASSWORD=hunter2";
@@ -112,12 +114,9 @@ mod tests {
         std::fs::write(&pem, "-----BEGIN CERTIFICATE-----\n-----BEGIN ENCRYPTED PRIVATE KEY-----\n").unwrap();
         let variables = variables.replace("PEM", pem.path().to_str().unwrap());
         let env = variables.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
+        let is_shown = |(name, _): &(&str, String)| ["security.protocol", "sasl.mechanisms"].contains(name);
         match Security::from_env(&env, false) {
-            Ok(Security { properties, .. }) => {
-                let shown =
-                    properties.iter().filter(|(name, _)| ["security.protocol", "sasl.mechanisms"].contains(name));
-                shown.map(|(_, value)| value.as_str()).collect::<Vec<_>>().join(" ")
-            }
+            Ok(security) => security.properties.into_iter().filter(is_shown).map(|(_, value)| value).join(" "),
             Err(error) => error.to_string(),
         }
     }

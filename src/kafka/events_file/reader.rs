@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use deko::read::AnyDecoder;
+use itertools::Itertools;
 
 use super::{Entry, line};
 use crate::base::error::{FILE_UNREADABLE, Result};
@@ -13,20 +14,19 @@ use crate::kafka::MAX_MESSAGE_BYTES;
 
 /// JSON escapes can make a record's text longer than the record.
 const MAX_RECORD_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
+const NOT_A_RECORD: &str = r#"expected a record such as {"topic": "...", "key": "...", "value": "..."}"#;
 
 /// The path `-` is standard input. The iterator ends after the first error.
 pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Entry>> + use<>> {
     let name = text::name(path);
     let input = text::open(path).map_err(|error| FILE_UNREADABLE.error(error).within(&name))?;
     let input = Box::new(BufReader::with_capacity(64 * 1024, text::as_utf8(AnyDecoder::new(input))));
-    let mut reader = Some(Reader { input, text: Vec::new(), at: 0, line: 1, in_array: false });
-    Ok(std::iter::from_fn(move || {
-        let next = reader.as_mut()?.next().transpose()?;
-        Some(next.map_err(|why| {
-            let line = reader.take().map_or(0, |reader| reader.line);
-            FILE_UNREADABLE.error(format_args!("{name}, line {line}: {why}"))
-        }))
-    }))
+    let mut reader = Reader { input, text: Vec::new(), at: 0, line: 1, in_array: false };
+    let entries = std::iter::from_fn(move || {
+        let next = reader.next().transpose()?;
+        Some(next.map_err(|why| FILE_UNREADABLE.error(format_args!("{name}, line {}: {why}", reader.line))))
+    });
+    Ok(entries.take_while_inclusive(|entry| entry.is_ok()))
 }
 
 struct Reader {
@@ -40,64 +40,47 @@ struct Reader {
 }
 
 impl Reader {
+    /// Skips what may stand between records, and reads the next one.
     fn next(&mut self) -> Result<Option<Entry>, String> {
-        loop {
-            if self.at == self.text.len() {
-                self.fill()?;
-            }
+        while self.at < self.text.len() || self.fill()? {
             let rest = &self.text[self.at..];
-            let length = match rest {
-                [] if self.in_array => return Err("the file ends inside its array".to_owned()),
-                [] => return Ok(None),
-                [b' ' | b'\t' | b'\r' | b'\n' | b',', ..] => 1,
-                [b'#', ..] | [b'/', b'/', ..] => rest.iter().take_while(|&&byte| byte != b'\n').count(),
+            match rest {
+                [b'{', ..] => return self.record().map(Some),
+                [b'\n', ..] => (self.at, self.line) = (self.at + 1, self.line + 1),
+                [b' ' | b'\t' | b'\r' | b',', ..] => self.at += 1,
+                [b'#', ..] | [b'/', b'/', ..] => self.at += rest.iter().take_while(|&&byte| byte != b'\n').count(),
                 // Concatenated files can each have a byte-order mark.
-                [0xef, 0xbb, 0xbf, ..] => 3,
-                [b'[', ..] | [b']', ..] if self.in_array == (rest[0] == b']') => {
-                    self.in_array = !self.in_array;
-                    1
-                }
-                [b'{', ..] => match self.record()? {
-                    Some(entry) => return Ok(Some(entry)),
-                    None => continue,
-                },
-                _ => {
-                    return Err(
-                        r#"expected a record such as {"topic": "...", "key": "...", "value": "..."}"#.to_owned()
-                    );
-                }
-            };
-            self.advance(length);
+                [0xef, 0xbb, 0xbf, ..] => self.at += 3,
+                [b'[', ..] if !self.in_array => (self.at, self.in_array) = (self.at + 1, true),
+                [b']', ..] if self.in_array => (self.at, self.in_array) = (self.at + 1, false),
+                _ => return Err(NOT_A_RECORD.to_owned()),
+            }
         }
+        if self.in_array { Err("the file ends inside its array".to_owned()) } else { Ok(None) }
     }
 
-    /// Returns `None` if the record was incomplete and more input has been read. The caller then tries again.
-    fn record(&mut self) -> Result<Option<Entry>, String> {
+    /// serde_json finds where the record ends. It parses from the buffer, as it is much slower on a `Read`.
+    fn record(&mut self) -> Result<Entry, String> {
         let mut stream = serde_json::Deserializer::from_slice(&self.text[self.at..]).into_iter::<line::Fields>();
         let error = match stream.next().transpose() {
             Ok(fields) => {
                 let (topic, message) = line::from_json(&fields.unwrap_or_default())?;
-                let (line, length) = (self.line, stream.byte_offset());
-                self.advance(length);
-                return Ok(Some(Entry { line, topic, message }));
+                let entry = Entry { line: self.line, topic, message };
+                let mut parsed = &self.text[self.at..][..stream.byte_offset()];
+                self.at += parsed.len();
+                while parsed.skip_until(b'\n').is_ok() && !parsed.is_empty() {
+                    self.line += 1;
+                }
+                return Ok(entry);
             }
             Err(error) => error,
         };
         if error.is_eof() && self.fill()? {
-            return Ok(None);
+            return self.record();
         }
         let place = |line| format!(" at line {line} column");
         let text = error.to_string().replace(&place(error.line()), &place(self.line + error.line().max(1) - 1));
         Err(format!("the record is not valid JSON: {text}"))
-    }
-
-    fn advance(&mut self, length: usize) {
-        let mut passed = &self.text[self.at..self.at + length];
-        self.line += usize::from(passed.ends_with(b"\n"));
-        while passed.skip_until(b'\n').is_ok() && !passed.is_empty() {
-            self.line += 1;
-        }
-        self.at += length;
     }
 
     /// Reads lines until the unread text has doubled, so that a long record is parsed only a few times.
