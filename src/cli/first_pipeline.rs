@@ -40,8 +40,10 @@ fn whole_name(pattern: &str) -> Result<Regex, String> {
     whole.map_err(|error| format!("{error}\nany text is .* and a dot is \\."))
 }
 
-fn print_notes(notes: &[String]) {
+fn print_draft(yaml: &str, notes: &[String]) -> Result<()> {
+    print(yaml)?;
     notes.iter().for_each(|note| eprintln!("note: {note}"));
+    Ok(())
 }
 
 pub async fn init(env: &Env, args: Init) -> Attempt<()> {
@@ -53,14 +55,11 @@ pub async fn init(env: &Env, args: Init) -> Attempt<()> {
         None => sample::of_kafka(&KafkaBroker::new(KafkaSettings::from_env(env, "viewkeeper-init")?)?, wanted).await?,
     };
     let drafted = init::draft(samples, decoder).await?;
-    print(drafted.yaml)?;
-    print_notes(&drafted.notes);
-    Ok(())
+    Ok(print_draft(&drafted.yaml, &drafted.notes)?)
 }
 
 pub fn import(Import::FastData { folder }: Import) -> Result<()> {
     let imported = import::fast_data(&folder)?;
-    print(imported.yaml)?;
-    print_notes(&imported.notes);
+    print_draft(&imported.yaml, &imported.notes)?;
     imported.incomplete.map_or(Ok(()), Err)
 }

@@ -32,9 +32,8 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
     let context = args.source.attach(env).await?;
     let chosen = args.view.as_deref().map(|name| view(&context, name)).transpose()?;
     let mut total = 0;
-    for (index, view) in
-        context.pipeline.views.iter().enumerate().filter(|(index, _)| chosen.is_none_or(|chosen| chosen == *index))
-    {
+    let views = context.pipeline.views.iter().enumerate();
+    for (index, view) in views.filter(|(index, _)| chosen.is_none_or(|chosen| chosen == *index)) {
         let report = operations::verify::verify(&context, index, args.repair).await?;
         let counts = [Mismatch::Missing, Mismatch::Extra, Mismatch::Different]
             .map(|flaw| format!("{} {}", report.mismatches.get(&flaw).unwrap_or(&0), word(flaw)));

@@ -37,23 +37,18 @@ fn print(text: impl Display) -> Result<()> {
 
 async fn run(env: &Env, source: Source) -> Result<()> {
     telemetry::start_logging(env)?;
-    crate::cli::import::warn_of_variables(env);
+    import::warn_of_variables(env);
     if let Some(name) = &source.pipeline {
         return kubernetes::run(env, name).await;
     }
     let pipeline = source.load().await?;
-    service::run(
-        env,
-        (&pipeline.name, source.arguments()),
-        watch::channel(Some(pipeline.clone())).1,
-        watch::Sender::default(),
-    )
-    .await
+    let (_, pipelines) = watch::channel(Some(pipeline.clone()));
+    service::run(env, (&pipeline.name, source.arguments()), pipelines, watch::Sender::default()).await
 }
 
 async fn gateway(env: &Env, source: Source) -> Result<()> {
     telemetry::start_logging(env)?;
-    crate::service::gateway::run(env, source.load().await?).await
+    service::gateway::run(env, source.load().await?).await
 }
 
 async fn execute(env: &Env, command: Command) -> Attempt<()> {

@@ -44,11 +44,8 @@ impl Source {
             Context::attach(Servers::from_env(env, &pipeline.name, self.arguments())?.deps().await?, pipeline).await?;
         if spec_text(&context.pipeline)? != context.registration.spec {
             let generation = context.registration.generation;
-            return Err(BAD_REQUEST
-                .error(format_args!(
-                    "this pipeline differs from the one last run (generation {generation}); use that one"
-                ))
-                .into());
+            let why = format!("this pipeline differs from the one last run (generation {generation}); use that one");
+            return Err(BAD_REQUEST.error(why).into());
         }
         Ok(context)
     }
@@ -198,15 +195,10 @@ pub async fn resume(env: &Env, args: args::Resume) -> Attempt<()> {
         )
     } else {
         let before = operations::set_paused(&context, stream, false).await?;
-        match (
-            before.iter().find_map(|checkpoint| checkpoint.halt.as_ref()),
-            before.iter().any(|checkpoint| checkpoint.paused),
-        ) {
-            (Some(halt), _) => {
-                format!("is tried again now. It stays halted unless the cause of {} has gone", halt.code)
-            }
-            (None, true) => "is resumed".to_owned(),
-            (None, false) => "was not paused".to_owned(),
+        match before.iter().find_map(|checkpoint| checkpoint.halt.as_ref()) {
+            Some(halt) => format!("is tried again now. It stays halted unless the cause of {} has gone", halt.code),
+            None if before.iter().any(|checkpoint| checkpoint.paused) => "is resumed".to_owned(),
+            None => "was not paused".to_owned(),
         }
     };
     Ok(print(format_args!("{} {outcome}.\n", label(stream)))?)

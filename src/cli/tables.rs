@@ -30,12 +30,8 @@ pub fn status(status: &Status, arguments: &str) -> String {
     if !status.views.is_empty() {
         let views = status.views.iter().map(|view| {
             let up_to_date = if view.up_to_date { "yes" } else { "no" };
-            [
-                view.view.clone(),
-                up_to_date.to_owned(),
-                format!("{:.0}s", view.staleness_seconds),
-                view.reason.clone().unwrap_or_default(),
-            ]
+            let staleness = format!("{:.0}s", view.staleness_seconds);
+            [view.view.clone(), up_to_date.to_owned(), staleness, view.reason.clone().unwrap_or_default()]
         });
         text += &format!("\n{}", table(["VIEW", "UP TO DATE", "STALENESS", "REASON"], views));
     }
@@ -62,11 +58,8 @@ pub fn status(status: &Status, arguments: &str) -> String {
         let (name, read) = if topics.len() > 1 { (projection, "its topics") } else { (&*topic.topic, &*topic.topic) };
         if let Some(Incomplete { code, message, hint, next }) = &topic.incomplete {
             text += &format!("\n{projection} is not known to equal {read}\n  {code}: {message}\n  hint: {hint}\n");
-            let lead = if [ROWS_LEFT_OUT.id, TOPIC_REMOVED.id].contains(&code.as_str()) {
-                "next"
-            } else {
-                "only if the rows are right"
-            };
+            let is_remedy = [ROWS_LEFT_OUT.id, TOPIC_REMOVED.id].contains(&code.as_str());
+            let lead = if is_remedy { "next" } else { "only if the rows are right" };
             text.extend(next.as_ref().map(|next| format!("  {lead}: {next}\n")));
         }
         if topic.skipped_rows > 0 {
@@ -87,15 +80,10 @@ pub fn status(status: &Status, arguments: &str) -> String {
 fn bar(progress: &Progress) -> String {
     const WIDTH: usize = 30;
     let filled = "#".repeat((progress.ratio * WIDTH as f64) as usize);
-    let estimate = progress
-        .remaining_seconds
-        .map(|seconds| format!(", about {:#} left", jiff::SignedDuration::from_secs(seconds as i64)));
-    format!(
-        "{} [{filled:.<WIDTH$}] {:.0}%{}",
-        progress.phase,
-        (progress.ratio * 100.0).floor(),
-        estimate.unwrap_or_default()
-    )
+    let percent = (progress.ratio * 100.0).floor();
+    let remaining = progress.remaining_seconds.map(|seconds| jiff::SignedDuration::from_secs(seconds as i64));
+    let estimate = remaining.map(|time| format!(", about {time:#} left")).unwrap_or_default();
+    format!("{} [{filled:.<WIDTH$}] {percent:.0}%{estimate}", progress.phase)
 }
 
 pub fn moves(moves: &[Move]) -> String {

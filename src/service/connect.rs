@@ -23,14 +23,8 @@ impl Servers {
     pub fn from_env(env: &Env, pipeline: &str, arguments: String) -> Result<Self> {
         let (kafka, mongo) = (KafkaSettings::from_env(env, pipeline)?, MongoSettings::from_env(env)?);
         let (tuning, decoder) = (Tuning::from_env(env)?, Decoder::from_env(env)?);
-        Ok(Self {
-            group: kafka.group.clone(),
-            arguments,
-            kafka: Arc::new(KafkaBroker::new(kafka)?),
-            tuning,
-            mongo,
-            decoder,
-        })
+        let group = kafka.group.clone();
+        Ok(Self { kafka: Arc::new(KafkaBroker::new(kafka)?), tuning, group, arguments, mongo, decoder })
     }
 
     pub async fn deps(&self) -> Attempt<Dependencies> {

@@ -78,13 +78,8 @@ pub async fn run(
 ) -> Result<()> {
     let (mut tasks, topics_ready, mut group) = (JoinSet::new(), CancellationToken::new(), None::<Arc<KafkaGroup>>);
     let (may_join, (report_conflict, obstacle)) = (CancellationToken::new(), watch::channel(None));
-    tasks.spawn(run_monitor(
-        Monitor::new(context.clone()),
-        health.clone(),
-        obstacle,
-        topics_ready.clone(),
-        stop.clone(),
-    ));
+    let monitor = Monitor::new(context.clone());
+    tasks.spawn(run_monitor(monitor, health.clone(), obstacle, topics_ready.clone(), stop.clone()));
     let guard = super::group::guard(context.clone(), kafka.clone(), (topics_ready, may_join.clone()), report_conflict);
     tasks.spawn(stop.clone().run_until_cancelled_owned(guard).map(|ended| ended.unwrap_or(Ok(()))));
     let mut outcome = Ok(());

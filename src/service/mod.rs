@@ -62,11 +62,21 @@ impl Running {
     async fn drain(running: &mut Option<Self>) -> Result<()> {
         let Some(Self { stop, .. }) = running else { return Ok(()) };
         stop.cancel();
-        Self::end(running)
-            .await
-            .1
-            .or_else(|error| if error.is(SUPERSEDED) || error.is(GROUP_SHARED) { Ok(()) } else { Err(error) })
+        let (_, outcome) = Self::end(running).await;
+        outcome.or_else(|error| if error.is(SUPERSEDED) || error.is(GROUP_SHARED) { Ok(()) } else { Err(error) })
     }
+}
+
+/// Installs handlers for SIGTERM and SIGINT. Each call of the result waits for the next of either.
+fn handle_signals() -> Result<impl AsyncFnMut()> {
+    let listen = |kind| signal(kind).map_err(|error| INTERNAL.error(format_args!("cannot handle signals: {error}")));
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    Ok(async move || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
 }
 
 /// Runs the pipeline in `pipelines`, and switches whenever that changes. If a new pipeline conflicts with the stored
@@ -79,8 +89,7 @@ pub async fn run(
     health: watch::Sender<Health>,
 ) -> Result<()> {
     metrics::start();
-    let listen = |kind| signal(kind).map_err(|error| INTERNAL.error(format_args!("cannot handle signals: {error}")));
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut signalled = handle_signals()?;
     let preparer = Preparer::new(Servers::from_env(env, name, arguments)?, health.clone());
     health.send_modify(|health| health.set_unready("starting"));
     tokio::spawn(http::serve(http::listen(env).await?, health.subscribe()));
@@ -96,8 +105,7 @@ pub async fn run(
             preparing = prepare(pipeline, None);
         }
         tokio::select! {
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
+            () = signalled() => break,
             Ok(()) = pipelines.changed() => wanted = pipelines.borrow_and_update().clone(),
             (pipeline, outcome) = &mut preparing => match outcome {
                 Ok(context) => {
@@ -132,7 +140,6 @@ pub async fn run(
     tracing::info!("stopping");
     tokio::select! {
         drained = Running::drain(&mut running) => drained,
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+        () = signalled() => Ok(()),
     }
 }

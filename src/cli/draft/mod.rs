@@ -55,11 +55,10 @@ impl Draft {
                 if list == "sources" { out.item(4, item) } else { self.write_collection(&mut out, item) }
             }
         }
-        let text = out.finish();
-        if pipeline::parse(&text)?.spec != self.spec {
+        if pipeline::parse(&out.text)?.spec != self.spec {
             return Err(INTERNAL.error("the drafted pipeline does not read back as it was written"));
         }
-        Ok(text)
+        Ok(out.text)
     }
 
     fn write_collection(&self, out: &mut Writer, item: &Value) {

@@ -7,15 +7,13 @@ use serde_saphyr::FlowSeq;
 const WIDTH: usize = 116;
 
 #[derive(Default)]
-pub struct Writer(String);
+pub struct Writer {
+    pub text: String,
+}
 
 impl Writer {
-    pub fn finish(self) -> String {
-        self.0
-    }
-
     pub fn line(&mut self, indent: usize, text: &str) {
-        self.0 += &format!("{:indent$}{text}\n", "");
+        self.text += &format!("{:indent$}{text}\n", "");
     }
 
     /// Writes a wrapped comment. If `text` starts with "- ", its later lines are indented.
@@ -36,9 +34,9 @@ impl Writer {
         let Some(entries) = value.as_object().filter(|entries| !entries.is_empty()) else {
             return self.line(indent, &format!("- {}", flow(value)));
         };
-        let dash = self.0.len() + indent;
+        let dash = self.text.len() + indent;
         entries.iter().for_each(|(key, value)| self.entry(indent + 2, key, value));
-        self.0.replace_range(dash..=dash, "-");
+        self.text.replace_range(dash..=dash, "-");
     }
 
     /// An entry of a mapping, on one line if it fits.

@@ -111,9 +111,9 @@ impl<'a> Reader<'a, '_> {
     /// The output of the block `name`, which a mapping refers to at `at`.
     pub fn block(&mut self, name: &'a str, at: &At<'a>, scope: &Scope<'a>) -> Option<Expr> {
         let mut scope = scope.clone();
+        let earlier = scope.blocks.iter().position(|open| *open == name);
         scope.blocks.push(name);
-        if let Some(first) = scope.blocks.iter().position(|open| *open == name).filter(|at| at + 1 < scope.blocks.len())
-        {
+        if let Some(first) = earlier {
             return at.invalid(format_args!("blocks contain each other: {}", scope.blocks[first..].join(" > ")));
         }
         if scope.blocks.len() > MAX_DEPTH {

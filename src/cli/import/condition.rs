@@ -51,8 +51,7 @@ pub fn constant(at: &At<'_>) -> Option<Value> {
 struct Translation<'a> {
     from: &'a Source,
     to: &'a Source,
-    include_deleted: bool,
-    matches: BTreeMap<String, String>,
+    join: Join,
 }
 
 /// Returns `None` if any part cannot be converted, because the remaining parts alone would join too many rows.
@@ -60,12 +59,12 @@ pub fn translate(condition: &At<'_>, from: &Source, to: &Source, include_deleted
     if condition.entries()?.is_empty() {
         return condition.invalid("the condition is empty");
     }
-    let mut translation = Translation { from, to, include_deleted, matches: BTreeMap::new() };
+    let mut translation = Translation { from, to, join: Join { include_deleted, ..Join::default() } };
     let tests = translation.filter(condition, true)?;
-    if translation.matches.is_empty() {
+    if translation.join.matches.is_empty() {
         return condition.lost("a join needs an equality between two fields that always holds, outside any $or");
     }
-    Some(Join { matches: translation.matches, tests, include_deleted })
+    Some(Join { tests, ..translation.join })
 }
 
 fn both(tests: Vec<String>) -> String {
@@ -108,8 +107,8 @@ impl Translation<'_> {
             let (own, other) = (self.to.column(field, at), self.from.column(other, at));
             let (own, other) = (own?, other?);
             let are_alike = (own.kind == Kind::DateAsText) == (other.kind == Kind::DateAsText);
-            if are_alike && !self.matches.contains_key(&own.name) {
-                self.matches.insert(own.name, other.name);
+            if are_alike && !self.join.matches.contains_key(&own.name) {
+                self.join.matches.insert(own.name, other.name);
                 return Some(Vec::new());
             }
         }
@@ -136,7 +135,7 @@ impl Translation<'_> {
 
     fn own(&self, field: &str, at: &At<'_>) -> Option<Term> {
         match field {
-            STATE if self.include_deleted => Some(Term::stored(cel::member("row", STATE), Kind::Text)),
+            STATE if self.join.include_deleted => Some(Term::stored(cel::member("row", STATE), Kind::Text)),
             STATE => Some(Term::constant(&"PUBLIC".into())),
             _ => self.to.column(field, at).map(|column| Term::stored(cel::member("row", &column.name), column.kind)),
         }

@@ -66,11 +66,11 @@ impl<'a> Reader<'a, '_> {
             other => matches!(other, Binding::Lost),
         };
         let alias = body.value["useAlias"].as_str();
-        let mut fitting = scope.names.iter().rev().filter(|(_, binding)| fits(binding)).cloned();
+        let fitting = scope.names.iter().rev().filter(|(_, binding)| fits(binding)).cloned();
         match fitting.clone().find(|(name, _)| *name == alias.unwrap_or(from)) {
             Some(named) => vec![named],
             None if alias.is_some() => Vec::new(),
-            None => fitting.by_ref().filter(|(_, binding)| matches!(binding, Binding::Rows(_))).collect(),
+            None => fitting.filter(|(_, binding)| matches!(binding, Binding::Rows(_))).collect(),
         }
     }
 
@@ -149,17 +149,14 @@ impl<'a> Reader<'a, '_> {
             let known: Vec<_> = relations.iter().filter(|own| own.to == to).map(|own| own.name).collect();
             return on.invalid(format_args!("no condition {wanted:?} leads to {to}; {}", suggestion(wanted, &known)));
         };
-        for relation in self.named(name, body) {
-            let origins = self.origins(relation.from, body, scope);
+        for &Relation { from, is_many, ref condition, .. } in self.named(name, body) {
+            let origins = self.origins(from, body, scope);
             let Some((origin, binding)) = origins.first() else { continue };
             if origins.len() > 1 {
-                on.note(format_args!(
-                    "several dependencies are {}; without useAlias it starts from {origin}",
-                    relation.from
-                ));
+                on.note(format_args!("several dependencies are {from}; without useAlias it starts from {origin}"));
             }
             let Binding::Rows(rows) = binding else { return on.lost(format_args!("left out with {origin}")) };
-            return Some((relation.from, relation.is_many, relation.condition.clone(), rows.clone()));
+            return Some((from, is_many, condition.clone(), rows.clone()));
         }
         if scope.names.iter().any(|(_, binding)| matches!(binding, Binding::Lost)) {
             return on.lost(format_args!("left out, as no dependency on {} was carried over", first.from));

@@ -86,11 +86,8 @@ impl Writer<'_> {
             Expr::Field(node, column, path) => {
                 let whole = Term::stored(self.column(*node, &column.name)?, column.kind);
                 path.iter().fold(whole, |outer, name| {
-                    let name = cel::quote(name);
-                    Term::unknown(format!(
-                        "[{}].map(v, type(v) == map && {name} in v ? v[{name}] : null)[0]",
-                        outer.text
-                    ))
+                    let (outer, name) = (outer.text, cel::quote(name));
+                    Term::unknown(format!("[{outer}].map(v, type(v) == map && {name} in v ? v[{name}] : null)[0]"))
                 })
             }
             Expr::Rows(node) => Term::unknown(self.tree.read(self.level, *node, None, "[]")),

@@ -1,6 +1,7 @@
 //! Finds and parses the configuration's files in a folder and its subfolders, and tells their roles by name or content.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -110,10 +111,8 @@ impl<'a> Files<'a> {
     /// only one. With several views, a singleViewKey.json counts only in the aggregation's own folder.
     pub fn companion(&self, aggregation: &File, role: Role) -> Option<At<'_>> {
         let of_role = |role| self.files.iter().filter(move |file| file.role == role);
-        let is_free = |file: &&File| {
-            let mut others = of_role(Role::Aggregation).filter(|other| other.name != aggregation.name);
-            role != Role::ViewKey || others.next().is_none() || file.folder() == aggregation.folder()
-        };
+        let is_only_view = of_role(Role::Aggregation).all(|other| other.name == aggregation.name);
+        let is_free = |file: &&File| role != Role::ViewKey || is_only_view || file.folder() == aggregation.folder();
         let free: Vec<_> = of_role(role).filter(is_free).collect();
         let nearest =
             aggregation.folder().ancestors().find_map(|folder| free.iter().find(|file| file.folder() == folder));
@@ -132,14 +131,13 @@ impl<'a> Files<'a> {
 
 /// All files below `folder`, sorted. Hidden entries are skipped: a mounted ConfigMap has a hidden copy of each file.
 fn list(folder: &Path) -> Result<Vec<PathBuf>> {
-    let (mut files, mut folders, mut seen) = (Vec::new(), vec![folder.to_owned()], Vec::new());
+    let (mut files, mut folders, mut seen) = (Vec::new(), vec![folder.to_owned()], HashSet::new());
     while let Some(next) = folders.pop() {
         let unreadable = |error| FILE_UNREADABLE.error(error).within(next.display());
         let real = next.canonicalize().map_err(unreadable)?;
-        if seen.contains(&real) {
+        if !seen.insert(real) {
             continue;
         }
-        seen.push(real);
         for entry in next.read_dir().map_err(unreadable)? {
             let entry = entry.map_err(unreadable)?;
             let name = entry.file_name();

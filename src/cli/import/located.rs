@@ -74,12 +74,8 @@ impl<'a> At<'a> {
 
     pub fn entries(&self) -> Option<Vec<(&'a str, Self)>> {
         let entries = self.value.as_object().or_else(|| self.expected("an object"))?;
-        Some(
-            entries
-                .iter()
-                .map(|(key, value)| (key.as_str(), Self { value, place: self.place.key(key), ..*self }))
-                .collect(),
-        )
+        let member = |key, value| Self { value, place: self.place.key(key), ..*self };
+        Some(entries.iter().map(|(key, value)| (key.as_str(), member(key, value))).collect())
     }
 
     /// The entries of a member that may be absent.

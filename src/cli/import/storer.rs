@@ -174,10 +174,8 @@ fn cast(at: &At<'_>, settings: &Settings<'_>) -> Option<&'static DefaultCast> {
 /// Reads kafkaProjectionUpdates.json into each projection's `publish`.
 pub fn read_updates(file: &At<'_>, sources: &mut Sources) {
     for (name, at) in file.entries().unwrap_or_default() {
-        let Some(topic) = at.object(&["updatesTopic", "strategy"]).and_then(|at| at.need("updatesTopic")?.text())
-        else {
-            continue;
-        };
+        let topic = at.object(&["updatesTopic", "strategy"]).and_then(|at| at.need("updatesTopic")?.text());
+        let Some(topic) = topic else { continue };
         if let Some(strategy) = at.get("strategy").filter(|strategy| *strategy.value != "__automatic__") {
             strategy.lose("a manual strategy is user code; a document is built again when a row that it joins changes");
         }

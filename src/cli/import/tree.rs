@@ -95,10 +95,8 @@ impl Tree {
     /// CEL that reads a node below `level`, or one of its columns. It gives `otherwise` if a row on the path is absent.
     pub fn read(&mut self, level: usize, node: usize, column: Option<&str>, otherwise: &str) -> String {
         self.keep(node);
-        let mut names: Vec<_> =
-            self.upwards(node).take_while(|above| *above != level).map(|n| &*self.nodes[n].name).collect();
-        names.reverse();
-        let mut steps = names.into_iter().chain(column);
+        let nodes: Vec<_> = self.upwards(node).take_while(|above| *above != level).collect();
+        let mut steps = nodes.iter().rev().map(|node| self.nodes[*node].name.as_str()).chain(column);
         let (mut path, mut guards) = (steps.next().unwrap_or_default().to_owned(), Vec::new());
         for step in steps {
             guards.push(format!("{path} != null"));
@@ -147,15 +145,7 @@ impl Tree {
         let mut embeds: Vec<_> = (1..self.nodes.len()).filter(|index| self.nodes[*index].is_used).map(embed).collect();
         embeds.sort_by(|a, b| a.path.split('.').cmp(b.path.split('.')));
         let Embed { one, fields, rename, computed, constants, .. } = embed(ROOT);
-        View {
-            name,
-            from: one.unwrap_or_default(),
-            fields,
-            rename,
-            computed,
-            constants,
-            embed: embeds,
-            ..View::default()
-        }
+        let from = one.unwrap_or_default();
+        View { name, from, fields, rename, computed, constants, embed: embeds, ..View::default() }
     }
 }

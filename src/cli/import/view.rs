@@ -109,12 +109,10 @@ impl<'a> Reader<'a, '_> {
             let field = source.fields.iter().flatten().find(|(_, own)| own.name == *column);
             (field.map_or(column, |(field, _)| field).clone(), column.clone())
         };
+        let column_of = |(field, key): &(&str, &str)| Some(((*key).to_owned(), source.column(field, body)?.name));
         self.identifier = match pairs.is_empty() {
             true => own_key.iter().map(field_of).collect(),
-            false => pairs
-                .iter()
-                .filter_map(|(field, key)| Some(((*key).to_owned(), source.column(field, body)?.name)))
-                .collect(),
+            false => pairs.iter().filter_map(column_of).collect(),
         };
         if !own_key.iter().all(|column| self.identifier.iter().any(|(_, own)| own == column)) {
             body.lose(format_args!(

@@ -2,6 +2,7 @@
 //! `customer`. The sampled values can only rule a link out.
 
 use bson::RawBson;
+use itertools::Itertools;
 
 use super::names::{stem, words};
 use super::table::{Column, Table};
@@ -85,12 +86,11 @@ pub fn find(tables: &[Table]) -> Vec<Link> {
                 may_hold(column, target, &target.projection.key[0])
                     .then(|| ((score, shared_prefix_len(table, target)), *to))
             });
-            let mut scored: Vec<_> = scored.collect();
-            scored.sort_unstable();
-            let Some((best, to)) = scored.pop() else { continue };
-            let is_tied = scored.last().is_some_and(|(second, _)| *second == best);
+            let winners = scored.max_set_by_key(|(score, _)| *score);
+            // A tie gives no link.
+            let [(best, to)] = winners[..] else { continue };
             // A table's own key counts as a reference only if it is named after the other table.
-            if !is_tied && (!is_key || to != from && best.0 >= 100) {
+            if !is_key || to != from && best.0 >= 100 {
                 links.push(Link { from, columns: vec![column.name.clone()], to });
             }
         }
@@ -125,9 +125,7 @@ pub fn unexplained(index: usize, tables: &[Table], links: &[Link]) -> Vec<String
             let fits = own.intersection(keys).count() * 10 > own.len() * 9;
             fits.then_some((keys.len(), target.projection.name.as_str()))
         });
-        let mut fitting: Vec<_> = fitting.collect();
-        fitting.sort_unstable();
-        let names: Vec<_> = fitting.iter().take(MAX_CANDIDATES).map(|(_, name)| *name).collect();
+        let names: Vec<_> = fitting.sorted().take(MAX_CANDIDATES).map(|(_, name)| name).collect();
         let fit = if names.is_empty() { String::new() } else { format!(" Its values fit {}.", names.join(", ")) };
         format!("{} looks like a reference, but its name does not say to what.{fit}", column.name)
     };

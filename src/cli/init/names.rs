@@ -1,5 +1,7 @@
 //! Splits table and column names into words, in any style: `customer_id`, `CustomerID` and `CUSTOMERS_ID` are equal.
 
+use itertools::Itertools;
+
 use crate::cli::draft::{collection_name, free_name};
 
 /// Last words that mark a column as an identifier, as in `customer_no`.
@@ -60,12 +62,7 @@ pub fn stem(column: &str) -> Option<Vec<String>> {
 
 /// The pipeline's name: the first part of the topics' names if they all share it, and otherwise empty.
 pub fn pipeline<'a>(topics: &[&'a str]) -> &'a str {
-    let first = |topic: &'a str| topic.split_once('.').map_or("", |(first, _)| first);
-    topics
-        .first()
-        .map(|topic| first(topic))
-        .filter(|name| topics.iter().all(|topic| first(topic) == *name))
-        .unwrap_or("")
+    topics.iter().map(|topic| topic.split_once('.').map_or("", |(first, _)| first)).all_equal_value().unwrap_or("")
 }
 
 /// A projection name for each topic: the last part of its name, or as many parts as make it unique.

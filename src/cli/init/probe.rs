@@ -65,8 +65,8 @@ async fn read_as(decoder: &mut Decoder, format: Format, key: &[String], bytes: &
     decode(decoder, &projection, &Message { value: Some(bytes.to_vec()), ..Message::default() }).await
 }
 
-fn row(event: Event) -> Option<RawDocumentBuf> {
-    let Event::Changes(mut changes) = event else { return None };
+fn row(decoded: Result<Event>) -> Option<RawDocumentBuf> {
+    let Ok(Event::Changes(mut changes)) = decoded else { return None };
     match changes.pop()? {
         Change { kind: Kind::Upsert { columns, .. }, .. } => Some(shown_document(columns)),
         _ => None,
@@ -75,7 +75,7 @@ fn row(event: Event) -> Option<RawDocumentBuf> {
 
 /// Decodes a key or a value as a plain object, in any encoding.
 pub async fn object(decoder: &mut Decoder, bytes: &[u8]) -> Result<Option<RawDocumentBuf>> {
-    Ok(read_as(decoder, Format::Basic, &[], bytes).await?.ok().and_then(row))
+    Ok(row(read_as(decoder, Format::Basic, &[], bytes).await?))
 }
 
 pub async fn value(decoder: &mut Decoder, bytes: &[u8]) -> Result<Probed> {
@@ -108,17 +108,16 @@ pub async fn value(decoder: &mut Decoder, bytes: &[u8]) -> Result<Probed> {
         // Only the MongoDB connector sends a row as text.
         if text("after").or(text("before")).is_some() {
             let key = vec!["_id".to_owned()];
-            let row = read_as(decoder, Format::Debezium, &key, bytes).await?.ok().and_then(row);
-            return Ok(found(Format::Debezium, row, Some(key)));
+            return Ok(found(Format::Debezium, row(read_as(decoder, Format::Debezium, &key, bytes).await?), Some(key)));
         }
-        found(Format::Debezium, enveloped.ok().and_then(row), None)
+        found(Format::Debezium, row(enveloped), None)
     } else if text("op_type").is_some() && has(&["before", "after"]) || is_truncate("op_type", "pos") {
         let listed = field(&whole, "primary_keys").and_then(RawBsonRef::as_array);
         let key =
             listed.map(|names| names.into_iter().filter_map(|name| Some(name.ok()?.as_str()?.to_owned())).collect());
-        found(Format::GoldenGate, read_as(decoder, Format::GoldenGate, &[], bytes).await?.ok().and_then(row), key)
+        found(Format::GoldenGate, row(read_as(decoder, Format::GoldenGate, &[], bytes).await?), key)
     } else if has(&["__deleted", "__op"]) {
-        found(Format::DebeziumFlat, read_as(decoder, Format::DebeziumFlat, &[], bytes).await?.ok().and_then(row), None)
+        found(Format::DebeziumFlat, row(read_as(decoder, Format::DebeziumFlat, &[], bytes).await?), None)
     } else {
         found(Format::Basic, Some(whole), None)
     })

@@ -83,10 +83,8 @@ pub fn of_events(events: impl Iterator<Item = Result<Entry>>, wanted: impl Fn(&s
         }
     }
     let all = Vec::from_iter(samples.keys().cloned());
-    Ok(choose(all.clone(), wanted)?
-        .iter()
-        .filter_map(|topic| Some(samples.remove(topic)?.with_connector(&all)))
-        .collect())
+    let chosen = choose(all.clone(), wanted)?;
+    Ok(chosen.iter().filter_map(|topic| Some(samples.remove(topic)?.with_connector(&all))).collect())
 }
 
 pub async fn of_kafka(broker: &KafkaBroker, wanted: impl Fn(&str) -> bool) -> Attempt<Vec<Sample>> {

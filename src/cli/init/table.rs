@@ -76,14 +76,9 @@ impl Table {
         let key_encoding = commonest(keys.map(probe::encoding)).map(|(of_keys, _)| of_keys);
         let key_encoding = key_encoding.filter(|of_keys| *of_keys != encoding && format != Format::GoldenGate);
         let rows: Vec<_> = changes.iter().filter_map(|(_, found)| found.row.as_deref()).collect();
+        let topic = sample.topic.clone();
         let mut table = Self {
-            projection: Projection {
-                topic: sample.topic.clone(),
-                format,
-                encoding,
-                key_encoding,
-                ..Default::default()
-            },
+            projection: Projection { topic, format, encoding, key_encoding, ..Default::default() },
             columns: columns(&rows),
             is_partial: sample.is_partial,
             remarks: Vec::new(),
@@ -111,9 +106,8 @@ impl Table {
             false => table.cast_columns(),
         }
         let alone = Projection { name: "alone".to_owned(), ..table.projection.clone() };
-        if let Err(error) =
-            pipeline::from_spec(alone.name.clone(), Spec { projections: vec![alone], ..Spec::default() })
-        {
+        let spec = Spec { projections: vec![alone], ..Spec::default() };
+        if let Err(error) = pipeline::from_spec("alone".to_owned(), spec) {
             return Ok(Err(error.message.replace("spec.projections[0].", "its ")));
         }
         table.try_on(sample, decoder).await?;
@@ -167,15 +161,15 @@ impl Table {
     fn cast_columns(&mut self) {
         let mut suggested = Vec::new();
         for column in &self.columns {
-            match types::advise(column).map(|advice| (advice, self.projection.key.contains(&column.name))) {
-                Some((Advice::Cast(target), false)) => {
-                    self.projection.types.insert(column.name.clone(), Cast { target, or_null: false });
-                }
+            match types::advise(column) {
                 // Only suggest a cast on a key column: it can merge two keys, as when it drops microseconds.
-                Some((Advice::Cast(target), true)) => {
+                Some(Advice::Cast(target)) if self.projection.key.contains(&column.name) => {
                     suggested.push(format!("{}: {}", column.name, Cast { target, or_null: false }));
                 }
-                Some((Advice::Suggest(cast), _)) => suggested.push(format!("{}: {cast}", column.name)),
+                Some(Advice::Cast(target)) => {
+                    self.projection.types.insert(column.name.clone(), Cast { target, or_null: false });
+                }
+                Some(Advice::Suggest(cast)) => suggested.push(format!("{}: {cast}", column.name)),
                 None => {}
             }
         }

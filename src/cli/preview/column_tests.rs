@@ -9,20 +9,25 @@ use crate::decode::Decoder;
 use crate::kafka::Message;
 use crate::kafka::events_file::Entry;
 
-/// The topic, key and value of a Debezium change event from PostgreSQL. The Kafka key is null.
-fn change(topic: &str, operation: &str, row: Value) -> (String, Value, Value) {
+/// A topic, a key and a value.
+type Record = (String, Value, Value);
+/// The documents of the view `v` and the warnings, or the error.
+type Outcome = Result<(Value, Vec<String>), String>;
+
+/// A Debezium change event from PostgreSQL. The Kafka key is null.
+fn change(topic: &str, operation: &str, row: Value) -> Record {
     let source = json!({"connector": "postgresql", "table": topic});
     let (before, after) = if operation == "d" { (&row, &Value::Null) } else { (&Value::Null, &row) };
     let value = json!({"op": operation, "before": before, "after": after, "source": source});
     (topic.to_owned(), Value::Null, value)
 }
 
-fn row(topic: &str, row: Value) -> (String, Value, Value) {
+fn row(topic: &str, row: Value) -> Record {
     change(topic, "u", row)
 }
 
 /// An update with a schema, in which `column` has the type `of`.
-fn typed(topic: &str, column: &str, mut of: Value, values: Value) -> (String, Value, Value) {
+fn typed(topic: &str, column: &str, mut of: Value, values: Value) -> Record {
     of["field"] = column.into();
     let (topic, key, payload) = row(topic, values);
     let schema = json!({"type": "struct", "fields": [{"type": "struct", "field": "after", "fields": [of]}]});
@@ -37,12 +42,8 @@ fn micros() -> Value {
     json!({"type": "int64", "name": "io.debezium.time.MicroTimestamp"})
 }
 
-/// The documents of the view `v` and the warnings, or the error. `settings` are those of the projections `a` and `b`.
-fn run(
-    settings: [&str; 2],
-    view: &str,
-    records: impl IntoIterator<Item = (String, Value, Value)>,
-) -> Result<(Value, Vec<String>), String> {
+/// `settings` are those of the projections `a` and `b`.
+fn run(settings: [&str; 2], view: &str, records: impl IntoIterator<Item = Record>) -> Outcome {
     let [a, b] =
         settings.map(|more| if more.contains("key:") { more.to_owned() } else { format!("key: [id], {more}") });
     let text = format!(
@@ -66,7 +67,7 @@ fn run(
 }
 
 #[track_caller]
-fn silent(outcome: Result<(Value, Vec<String>), String>) -> Value {
+fn silent(outcome: Outcome) -> Value {
     let (documents, warnings) = outcome.unwrap();
     assert_eq!(warnings, [""; 0]);
     documents
@@ -78,12 +79,12 @@ fn mentions(text: &str, words: &[&str]) {
 }
 
 #[track_caller]
-fn halts(outcome: Result<(Value, Vec<String>), String>, words: &[&str]) {
+fn halts(outcome: Outcome, words: &[&str]) {
     mentions(&outcome.unwrap_err(), words);
 }
 
 #[track_caller]
-fn warns(outcome: Result<(Value, Vec<String>), String>, words: &[&str]) -> Value {
+fn warns(outcome: Outcome, words: &[&str]) -> Value {
     let (documents, warnings) = outcome.unwrap();
     assert_eq!(warnings.len(), 1, "{warnings:?}");
     mentions(&warnings[0], words);
@@ -92,12 +93,12 @@ fn warns(outcome: Result<(Value, Vec<String>), String>, words: &[&str]) -> Value
 
 const JOIN: &str = "fields: [], embed: [{as: b, one: b, match: {code: ref}, value: id}]";
 
-fn joined(reference: Value, code: Value) -> [(String, Value, Value); 2] {
+fn joined(reference: Value, code: Value) -> [Record; 2] {
     [row("a", json!({"id": 1, "ref": reference})), row("b", json!({"id": 7, "code": code}))]
 }
 
 /// Embeds `rows` of `b`, ordered by `sort`. Returns their ids in that order, and the least and the greatest `x`.
-fn ordered(settings: &str, sort: &str, rows: Vec<(String, Value, Value)>) -> Result<(Value, Vec<String>), String> {
+fn ordered(settings: &str, sort: &str, rows: Vec<Record>) -> Outcome {
     let view = format!(
         "fields: [], embed: [{{as: ids, many: b, match: {{a: id}}, sort: [{sort}], value: id,
          aggregates: {{least: min(x), most: max(x)}}}}]"
@@ -106,7 +107,7 @@ fn ordered(settings: &str, sort: &str, rows: Vec<(String, Value, Value)>) -> Res
     Ok((json!([documents[0]["ids"], documents[0]["least"], documents[0]["most"]]), warnings))
 }
 
-fn column(of: Value, values: Value) -> Vec<(String, Value, Value)> {
+fn column(of: Value, values: Value) -> Vec<Record> {
     let with = |(id, x): (usize, &Value)| typed("b", "x", of.clone(), json!({"id": id, "a": 1, "x": x}));
     values.as_array().unwrap().iter().enumerate().map(with).collect()
 }
@@ -115,10 +116,8 @@ fn column(of: Value, values: Value) -> Vec<(String, Value, Value)> {
 fn a_join_of_different_kinds_halts_until_a_cast_mends_it() {
     for (code, holds) in [(json!("40"), "text"), (json!({"scale": 0, "value": "KA=="}), "objects")] {
         let records = || joined(json!(40), code.clone());
-        halts(
-            run(["", ""], JOIN, records()),
-            &["E6005", &format!("b.code, which holds {holds}"), "a.ref", "`decimal`"],
-        );
+        let column = format!("b.code, which holds {holds}");
+        halts(run(["", ""], JOIN, records()), &["E6005", &column, "a.ref", "`decimal`"]);
         assert_eq!(silent(run(["", "types: {code: decimal}"], JOIN, records())), json!([{"_id": 1, "b": 7}]));
     }
     halts(run(["", ""], JOIN, joined(json!([40]), json!(40))), &["E6005", "a.ref, which holds arrays"]);
@@ -399,10 +398,8 @@ fn a_cast_does_not_make_two_keys_one_in_silence() {
     let long = 1_i64 << 53;
     for (cast, one, other) in [("int", json!("01"), json!("1")), ("double", json!(long), json!(long + 1))] {
         let settings = format!("types: {{id: {cast}}}");
-        halts(
-            run([&settings, ""], "", [keyed("c", one.clone()), keyed("c", other)]),
-            &["E5020", "`id` until it is cast"],
-        );
+        let both = [keyed("c", one.clone()), keyed("c", other)];
+        halts(run([&settings, ""], "", both), &["E5020", "`id` until it is cast"]);
         assert_eq!(silent(run([&settings, ""], "", [keyed("c", one.clone()), keyed("d", one)])), json!([]));
     }
     let retyped = [keyed("c", json!(41)), keyed("u", json!("41.00"))];

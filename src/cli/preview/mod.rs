@@ -61,9 +61,8 @@ pub async fn preview(
     let context = Arc::new(Context::register(deps, Arc::new(pipeline)).await?);
     let Some(stream) = context.streams.iter().find(|stream| stream.name == collection) else {
         let names = context.stream_names().join(", ");
-        return Err(BAD_REQUEST
-            .error(format_args!("the pipeline has no view or projection named {collection:?}; it has {names}"))
-            .into());
+        let why = format!("the pipeline has no view or projection named {collection:?}; it has {names}");
+        return Err(BAD_REQUEST.error(why).into());
     };
 
     // For each topic, the line in the events file of each offset.

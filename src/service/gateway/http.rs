@@ -84,9 +84,8 @@ async fn accept(
     let arrival = gateway.clock.now();
     let token = bearer(headers).ok_or_else(|| POST_UNAUTHENTICATED.error("the request has no bearer token"))?;
     let sender = gateway.tokens.find(token).ok_or_else(|| POST_UNAUTHENTICATED.error("the token is not known"))?;
-    let projection = gateway.projection(&topic);
     let unknown = || POST_TOPIC_UNKNOWN.error(format_args!("no projection reads the topic {topic:?}"));
-    let projection = projection.ok_or_else(unknown)?;
+    let projection = gateway.projection(&topic).ok_or_else(unknown)?;
     if !sender.topics.contains(&topic) {
         return Err(POST_FORBIDDEN.error(format_args!("the token of {} may not post to {topic}", sender.name)).into());
     }

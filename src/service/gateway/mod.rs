@@ -23,7 +23,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -83,14 +82,7 @@ pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
     let (bodies, clock) = Default::default();
     let gateway = Arc::new(Gateway { pipeline, tokens, bodies, clock, spool, kafka, topics, counters });
 
-    let listen = |kind| signal(kind).map_err(|error| INTERNAL.error(format_args!("cannot handle signals: {error}")));
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-    let mut signalled = async || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
+    let mut signalled = service::handle_signals()?;
     let stop = CancellationToken::new();
     let server = tokio::spawn(http::serve(service::listen(env).await?, gateway.clone(), stop.clone()));
     let mut tasks = JoinSet::new();

@@ -100,9 +100,8 @@ fn parse(text: &str) -> Result<Vec<Sender>, String> {
     // Reject an empty file, which an editor can leave for a moment while it saves.
     for (number, Entry { name, token, topics }) in (1..).zip(entries.ok_or(SHAPE)?) {
         if token.len() < MIN_TOKEN_CHARACTERS || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(format!(
-                "entry {number}: a token is {MIN_TOKEN_CHARACTERS} or more ASCII characters, with no space"
-            ));
+            let rule = format!("a token is {MIN_TOKEN_CHARACTERS} or more ASCII characters, with no space");
+            return Err(format!("entry {number}: {rule}"));
         }
         let digest = openssl::sha::sha256(token.as_bytes());
         if senders.iter().any(|sender| sender.digest == digest) {

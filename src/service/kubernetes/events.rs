@@ -28,16 +28,12 @@ fn spec_event(before: &Report, after: &Report) -> Option<NewEvent> {
         return None;
     }
     let generation = now.observed_generation?;
-    match now.status.as_str() {
-        "True" => {
-            Some(NewEvent { warning: false, reason: "SpecApplied", note: format!("Generation {generation} runs") })
-        }
-        "False" => {
-            let note = format!("{}: generation {generation}: {}", now.reason, now.message);
-            Some(NewEvent { warning: true, reason: "SpecRefused", note })
-        }
-        _ => None,
-    }
+    let (warning, reason, note) = match now.status.as_str() {
+        "True" => (false, "SpecApplied", format!("Generation {generation} runs")),
+        "False" => (true, "SpecRefused", format!("{}: generation {generation}: {}", now.reason, now.message)),
+        _ => return None,
+    };
+    Some(NewEvent { warning, reason, note })
 }
 
 fn reset(before: &TopicReport, after: &TopicReport) -> Option<NewEvent> {
@@ -52,22 +48,16 @@ fn state(before: Option<&TopicReport>, after: &TopicReport) -> Option<NewEvent> 
     let was = before.map_or("running", |before| before.state.as_str());
     if after.halt.is_some() {
         let changed = before.is_none_or(|before| before.halt_identity() != after.halt_identity());
-        return after.describe_halt().filter(|_| changed).map(|note| NewEvent {
-            warning: true,
-            reason: "Halted",
-            note,
-        });
+        let note = after.describe_halt().filter(|_| changed)?;
+        return Some(NewEvent { warning: true, reason: "Halted", note });
     }
-    match (was, after.state.as_str()) {
-        ("paused", "paused") => None,
-        (_, "paused") => {
-            Some(NewEvent { warning: false, reason: "Paused", note: format!("An operator paused {topic}") })
-        }
-        ("halted" | "paused", "running") => {
-            Some(NewEvent { warning: false, reason: "Resumed", note: format!("{topic} runs again") })
-        }
-        _ => None,
-    }
+    let (reason, note) = match (was, after.state.as_str()) {
+        ("paused", "paused") => return None,
+        (_, "paused") => ("Paused", format!("An operator paused {topic}")),
+        ("halted" | "paused", "running") => ("Resumed", format!("{topic} runs again")),
+        _ => return None,
+    };
+    Some(NewEvent { warning: false, reason, note })
 }
 
 #[cfg(test)]
@@ -76,12 +66,7 @@ mod tests {
     use crate::service::kubernetes::resource::{HaltReport, ResetReport};
 
     fn report(state: &str, offset: Option<i64>, reset: Option<&str>) -> Report {
-        let halt = offset.map(|offset| HaltReport {
-            code: "E".into(),
-            message: "m".into(),
-            partition: 0,
-            offset: Some(offset),
-        });
+        let halt = offset.map(|_| HaltReport { code: "E".into(), message: "m".into(), partition: 0, offset });
         let last_reset =
             reset.map(|id| ResetReport { id: id.into(), action: "skip".into(), partition: 0, from: 4, to: 5 });
         let topic = TopicReport { topic: "t".into(), state: state.into(), lag: None, halt, last_reset };

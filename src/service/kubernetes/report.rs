@@ -3,6 +3,7 @@
 //! What a replica does not know yet keeps its stored value. For example, a halt stays in the status while a replica
 //! starts, so that a restart does not look like a resume.
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
@@ -102,8 +103,7 @@ fn halted(report: &Report) -> ConditionState {
     let Some(first) = report.topics.iter().find_map(|topic| topic.halt.as_ref()) else {
         return condition_state(false, "NoHalt", "No topic is halted");
     };
-    let halts: Vec<_> = report.topics.iter().filter_map(|topic| topic.describe_halt()).collect();
-    condition_state(true, &first.code, halts.join("; "))
+    condition_state(true, &first.code, report.topics.iter().filter_map(|topic| topic.describe_halt()).join("; "))
 }
 
 fn ready(
@@ -113,19 +113,14 @@ fn ready(
     spec: &ConditionState,
     halted: &ConditionState,
 ) -> ConditionState {
-    let topics = |state: &str| {
-        let names = report.topics.iter().filter(|topic| topic.state == state).map(|topic| topic.topic.as_str());
-        names.collect::<Vec<_>>().join(", ")
-    };
+    let topics = |state: &str| report.topics.iter().filter(|it| it.state == state).map(|it| &it.topic).join(", ");
     let (paused, waiting) = (topics("paused"), topics("waiting"));
     match phase {
         _ if halted.0 == Some(true) => condition_state(false, &halted.1, &halted.2),
         Phase::Failed(error) => condition_state(false, error.code.id, &error.message),
         _ if spec.0 == Some(false) => spec.clone(),
         Phase::Stopped => not_reporting(),
-        _ if !health.ready || health.status.is_none() => {
-            condition_state(false, "Unavailable", health.problems.join("; "))
-        }
+        _ if is_unavailable(health) => condition_state(false, "Unavailable", health.problems.join("; ")),
         _ if spec.0.is_none() => condition_state(false, &spec.1, &spec.2),
         _ if !paused.is_empty() => condition_state(false, "Paused", format!("An operator paused {paused}")),
         // A missing topic leaves `Ready` true. Its effect on the views shows in `ViewsUpToDate`.
@@ -146,12 +141,14 @@ fn views_up_to_date(report: &Report, health: &Health, phase: Phase, spec: &Condi
     match phase {
         _ if !reasons.is_empty() => condition_state(false, "Behind", reasons.join("; ")),
         Phase::Stopped | Phase::Failed(_) => not_reporting(),
-        _ if !health.ready || health.status.is_none() => {
-            condition_state(None, "Unavailable", health.problems.join("; "))
-        }
+        _ if is_unavailable(health) => condition_state(None, "Unavailable", health.problems.join("; ")),
         _ if spec.0.is_none() => spec.clone(),
         _ => condition_state(true, "UpToDate", "Every view is up to date"),
     }
+}
+
+fn is_unavailable(health: &Health) -> bool {
+    !health.ready || health.status.is_none()
 }
 
 fn not_reporting() -> ConditionState {

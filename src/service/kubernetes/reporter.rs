@@ -88,11 +88,10 @@ impl Reporter {
         if report == seen.report || !(is_due || report::is_significant_change(&seen.report, &report)) {
             return Ok(());
         }
+        let params = PostParams::default();
         // Create the Events first: once the new status is stored, the difference that they come from is gone.
         for notice in events::between(&seen.report, &report) {
-            match request("creating an Event", self.events.create(&PostParams::default(), &self.event(seen, notice)))
-                .await
-            {
+            match request("creating an Event", self.events.create(&params, &self.event(seen, notice))).await {
                 Err(error) if error.is(API_UNREACHABLE) => return Err(error),
                 // A rejected Event, as under a quota, must not block the status.
                 Err(error) => telemetry::report(&error, None),
@@ -101,7 +100,6 @@ impl Reporter {
         }
         report.updated_at = Some(Time(now));
         let resource = Resource { status: Some(report), ..seen.resource.clone() };
-        let params = PostParams::default();
         if request("writing the status", self.pipelines.replace_status(&self.name, &params, &resource)).await?.is_some()
         {
             self.written = Some(Instant::now());

@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::{CustomResource, CustomResourceExt, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::base::error::{INTERNAL, Result};
 use crate::pipeline::spec::Spec;
@@ -33,38 +34,32 @@ pub const VIEWS_UP_TO_DATE: &str = "ViewsUpToDate";
 pub struct RawSpec(#[schemars(with = "Spec")] pub serde_json::Value);
 
 /// The state of the pipeline, as one of its replicas last reported it.
+#[serde_with::apply(Vec => #[serde(default, skip_serializing_if = "Vec::is_empty")])]
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     /// The generation of the resource that this status describes.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// When this status was written. It is not written while nothing changes.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub updated_at: Option<Time>,
     /// Ready, SpecApplied, Halted and ViewsUpToDate. If an error is the cause, the reason is its error code.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The number of records not yet applied, across all topics.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub lag: Option<i64>,
     /// How far behind the stalest view is, in seconds.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub staleness_seconds: Option<i64>,
     /// The source topics, and each view's trigger topic.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub topics: Vec<TopicReport>,
     /// The state of each view.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub views: Vec<ViewReport>,
     /// The first 50 warnings about data that is probably wrong.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<WarningReport>,
     /// The last spec that ran. If the current spec is rejected, a new pod runs this one.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub applied: Option<Applied>,
 }
 
+#[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TopicReport {
@@ -73,13 +68,10 @@ pub struct TopicReport {
     /// One of running, waiting (the topic does not exist yet), paused (by an operator) or halted.
     pub state: String,
     /// The number of records not yet applied. Absent until Kafka has answered.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub lag: Option<i64>,
     /// Why the topic is halted.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub halt: Option<HaltReport>,
     /// The topic's latest entry in the collection _viewkeeper_audit.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_reset: Option<ResetReport>,
 }
 

@@ -7,22 +7,24 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use kube::Api;
-use kube::runtime::watcher::{self, watch_object};
+use kube::runtime::watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
+use kube::runtime::watcher::watch_object;
 use tokio::sync::watch;
 
 use super::api::classify;
 use super::resource::Resource;
 use super::select::{Candidate, Observed};
-use crate::base::error::{API_UNREACHABLE, RESOURCE_MISSING};
+use crate::base::error::{API_UNREACHABLE, Error, RESOURCE_MISSING};
 use crate::base::telemetry;
 use crate::pipeline::Pipeline;
 use crate::service::Health;
 
 /// Publishes each version of the resource to `latest`, or `None` if the resource does not exist.
 pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Option<Arc<Observed>>>) {
+    let report = |error: Error| telemetry::report(&error.within("watching the Pipeline"), None);
     let mut changes = pin!(watch_object(api, name));
     while let Some(change) = changes.next().await {
-        let error = match change {
+        match change {
             Ok(Some(resource)) => {
                 let seen = Arc::new(Observed::new(resource));
                 let before = latest.send_replace(Some(seen.clone()));
@@ -39,14 +41,9 @@ pub async fn resource(api: Api<Resource>, name: &str, latest: watch::Sender<Opti
                 continue;
             }
             // 410 Gone is routine: the watch has fallen behind the server's history, and lists again.
-            Err(watcher::Error::WatchError(status)) if status.code == 410 => None,
-            Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
-                Some(classify(&error))
-            }
-            Err(error) => Some(API_UNREACHABLE.error(error)),
-        };
-        if let Some(error) = error {
-            telemetry::report(&error.within("watching the Pipeline"), None);
+            Err(WatchError(status)) if status.code == 410 => {}
+            Err(InitialListFailed(error) | WatchStartFailed(error)) => report(classify(&error)),
+            Err(error) => report(API_UNREACHABLE.error(error)),
         }
         tokio::time::sleep(Duration::from_millis(fastrand::u64(1000..3000))).await;
     }

@@ -120,9 +120,7 @@ fn check_for_halt(projection: &Projection, change: &Change, deleted: &mut BTreeS
     };
     // With `orderBy: eventTime` the delete may be newer than this change, or older than the stored row.
     if deleted.remove(&change.key) && unchanged.needs_row() && projection.order_by != OrderBy::EventTime {
-        return Err(
-            "the record leaves out values of a row that this request has deleted; send the whole row".to_owned()
-        );
+        return Err("the record leaves out values of a row that this request has deleted; send the whole row".into());
     }
     let is_plain = matches!(projection.format, Format::Basic | Format::Db2);
     if is_plain && unchanged.needs_row() && projection.unavailable_value_placeholder.is_none() {

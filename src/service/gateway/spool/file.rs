@@ -127,12 +127,8 @@ impl Records {
             if !keys.insert(key.to_owned()) || bytes > limit.bytes && last.is_some() {
                 break;
             }
-            entries.push(Entry {
-                arrival,
-                event_time: event_time.into(),
-                key: key.into(),
-                value: value.map(Into::into),
-            });
+            let value = value.map(Into::into);
+            entries.push(Entry { arrival, event_time: event_time.into(), key: key.into(), value });
             last = Some(number.value());
         }
         Ok(last.map(|last| (last, entries)))
