@@ -46,7 +46,8 @@ pub struct Changes {
     pub is_retry: bool,
     /// Rows that a reload has not reached, and that are deleted because another row needs their unique value.
     pub evicted: BTreeSet<Key>,
-    /// `seen` and `ambiguous_nulls` are collected from each `DecodeState`. `ambiguous_nulls` holds partition and offset.
+    /// `seen` and `ambiguous_nulls` are collected from each `DecodeState`. `ambiguous_nulls` holds partition and
+    /// offset.
     pub seen: Catalogue,
     pub ambiguous_nulls: BTreeSet<(i32, i64)>,
 }

@@ -15,8 +15,8 @@ use crate::projection::stage::Context;
 /// Time between checks: during a conflict, and otherwise. Each check makes the brokers list their groups.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(15)];
 
-/// Waits for `topics_ready`, then cancels `may_join` to signal that the replica may join. If two deployments have joined at
-/// the same moment, returns an error in the one whose database identifier sorts later.
+/// Waits for `topics_ready`, then cancels `may_join` to signal that the replica may join. If two deployments have
+/// joined at the same moment, returns an error in the one whose database identifier sorts later.
 pub async fn guard(
     context: Arc<Context>,
     kafka: Arc<KafkaBroker>,

@@ -85,8 +85,9 @@ fn embedded(node: &Node, elements: Vec<Element<'_>>) -> RawBson {
 }
 
 impl<'a> Assembly<'a> {
-    /// Adds to `object` the fields of the node at `node_index`: columns, embeds and aggregates, computed fields, constants.
-    /// `object` belongs to the node `host`: an ancestor if this node is flattened, and only then can `row` be `None`.
+    /// Adds to `object` the fields of the node at `node_index`: columns, embeds and aggregates, computed fields,
+    /// constants. `object` belongs to the node `host`: an ancestor if this node is flattened, and only then can `row`
+    /// be `None`.
     fn fill(
         &mut self,
         node_index: usize,

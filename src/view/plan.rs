@@ -41,7 +41,8 @@ impl PartitionState {
         self.covered_until.get(root).is_some_and(|end| offset < *end)
     }
 
-    /// `backfill_waits` means that the view's backfill cannot begin yet. Triggers are then dropped, as the backfill covers them.
+    /// `backfill_waits` means that the view's backfill cannot begin yet. Triggers are then dropped, as the backfill
+    /// covers them.
     pub async fn plan(&mut self, context: &Context, part: &PartitionBatch, backfill_waits: bool) -> Attempt<Plan> {
         let view = view_of(context, part);
         let mut plan = Plan { view, roots: Roots::new(), checkpoint: part.advanced(), fan_out_progress: None };

@@ -6,7 +6,8 @@ use regex::Regex;
 
 use crate::support::{files_below, repository};
 
-/// The paths in a file that lead to one of `later`. `depth` is the number of `super`s from the file to the crate's root.
+/// The paths in a file that lead to one of `later`. `depth` is the number of `super`s from the file to the crate's
+/// root.
 fn wrong_imports(source: &str, depth: usize, later: &[&str]) -> Vec<String> {
     let code = Regex::new("//.*").unwrap().replace_all(source, "");
     // Braces or a glob at the root could hide any folder, so they count as wrong too.

@@ -1,5 +1,5 @@
-//! The Prometheus metrics for this replica's own work, and `MetricSet`, with which the monitor declares its gauges. Users
-//! depend on the names and labels, which `docs/monitoring.md` lists.
+//! The Prometheus metrics for this replica's own work, and `MetricSet`, with which the monitor declares its gauges.
+//! Users depend on the names and labels, which `docs/monitoring.md` lists.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;

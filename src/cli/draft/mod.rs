@@ -100,37 +100,10 @@ mod tests {
 
     #[test]
     fn any_name_and_any_comment_reads_back() {
-        let names = [
-            "no",
-            "Y",
-            "null",
-            "~",
-            "1",
-            "1e3",
-            "0x1F",
-            ".inf",
-            "-a",
-            "a: b",
-            "a #b",
-            "a, b",
-            "[a]",
-            "it's",
-            "\"a\"",
-            "<<",
-            "*a",
-            " a ",
-            "a\nb",
-            "a\tb",
-            "a\\b",
-            "東京",
-            "a\u{85}b",
-            "a\u{2028}b",
-            "\u{feff}a",
-            "a\u{7f}",
-            "🎸",
-        ];
+        let names = "no|Y|null|~|1|1e3|0x1F|.inf|-a|a: b|a #b|a, b|[a]|it's|\"a\"|<<|*a| a |a\nb|a\tb|a\\b|東京|a?b|\
+            a\u{85}b|a\u{2028}b|\u{feff}a|a\u{7f}|🎸";
         let mut draft = Draft::new("My Shop!");
-        for (number, name) in names.into_iter().enumerate() {
+        for (number, name) in names.split('|').enumerate() {
             let (collection, key) = (format!("p{number}"), vec![name.to_owned()]);
             let types = [(name.to_owned(), "decimal(2) or null".parse().unwrap())].into();
             draft.comment(Subject::Collection(collection.clone()), format!("{name}\r\nkind: x {}", name.repeat(200)));
@@ -140,5 +113,6 @@ mod tests {
         let text = draft.to_yaml().unwrap();
         // kubectl reads YAML 1.1, where these are booleans.
         assert!(text.contains("name: my-shop\n") && text.contains("[\"no\"]") && text.contains("[\"Y\"]"), "{text}");
+        assert!(text.contains("[\"a?b\"]"), "{text}");
     }
 }

@@ -1,8 +1,9 @@
 //! Writes YAML with comments, which the YAML libraries cannot. The output means the same in YAML 1.2 and in YAML 1.1,
 //! which kubectl reads.
 
+use itertools::Itertools;
 use serde_json::Value;
-use serde_saphyr::FlowSeq;
+use serde_saphyr::{DoubleQuoted, FlowSeq, to_string};
 
 const WIDTH: usize = 116;
 
@@ -41,7 +42,7 @@ impl Writer {
 
     /// An entry of a mapping, on one line if it fits.
     pub fn entry(&mut self, indent: usize, key: &str, value: &Value) {
-        let (key, inline) = (flow(&key.into()), flow(value));
+        let (key, inline) = (scalar(key), flow(value));
         let fits = indent + key.len() + inline.len() + 2 <= WIDTH;
         match value {
             Value::Object(entries) if !fits && !entries.is_empty() => {
@@ -57,10 +58,26 @@ impl Writer {
     }
 }
 
-/// The value in flow style, on one line. The library quotes any text that some YAML version would misread.
+/// The value in flow style, on one line.
 fn flow(value: &Value) -> String {
-    let list = serde_saphyr::to_string(&FlowSeq([value])).unwrap_or_default();
-    list.trim_end().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or_default().to_owned()
+    match value {
+        Value::String(text) => scalar(text),
+        Value::Array(items) => format!("[{}]", items.iter().map(flow).join(", ")),
+        Value::Object(entries) => {
+            format!("{{{}}}", entries.iter().map(|(key, value)| format!("{}: {}", scalar(key), flow(value))).join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
+/// The library quotes words such as `no`. Other punctuation is always quoted: in a flow list, kubectl stumbles over a
+/// `?`.
+fn scalar(text: &str) -> String {
+    let is_simple = text.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-.() ".contains(letter));
+    let list = if is_simple { to_string(&FlowSeq([text])) } else { to_string(&FlowSeq([DoubleQuoted(text)])) };
+    list.ok()
+        .and_then(|list| Some(list.trim_end().strip_prefix('[')?.strip_suffix(']')?.to_owned()))
+        .unwrap_or_default()
 }
 
 /// Whether YAML forbids the character, or some version of YAML reads it as a line break.

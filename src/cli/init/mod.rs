@@ -18,6 +18,7 @@ mod views;
 use crate::base::error::{NOTHING_TO_DRAFT, Result};
 use crate::cli::draft::{Draft, Subject};
 use crate::decode::Decoder;
+use crate::pipeline::Projection;
 use sample::Sample;
 use table::Table;
 
@@ -62,8 +63,10 @@ pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted
     let mut links = links::find(&tables);
     links.retain(|link| !tables[link.from].has_secret_key && !tables[link.to].has_secret_key);
     for link in &links {
-        // Drop casts on referring columns: keys are not cast, and a join needs the same type on both sides.
-        link.columns.iter().for_each(|column| _ = tables[link.from].projection.types.remove(column));
+        // A join needs the same type on both sides, so a referring column is not cast on the strength of its values.
+        // A cast on a key column stays: it makes a record's key, which has no schema, agree with the row.
+        let Projection { key, types, .. } = &mut tables[link.from].projection;
+        types.retain(|column, _| key.contains(column) || !link.columns.contains(column));
     }
     for (index, table) in tables.iter().enumerate() {
         let Table { projection, columns, remarks, warnings, .. } = table;

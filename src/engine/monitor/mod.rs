@@ -75,7 +75,8 @@ struct Writes {
     new_topics: Vec<(usize, Vec<String>)>,
 }
 
-/// Stops waiting after `SERVER_TIMEOUT` but lets the future run on, because the MongoDB driver's futures must not be dropped.
+/// Stops waiting after `SERVER_TIMEOUT` but lets the future run on, because the MongoDB driver's futures must not be
+/// dropped.
 async fn with_timeout<T: Send + 'static>(
     work: impl Future<Output = Attempt<T>> + Send + 'static,
     silence: Error,

@@ -183,8 +183,8 @@ async fn cutoff(context: &Context, index: usize, sample: &Sample, request: Prune
     Ok(Cutoff::Snapshots(completeness::sweep(sample, stream, spans)))
 }
 
-/// Has the service compare the rows with the snapshot again, in place of any comparison under way. `repruned_pass` is the
-/// checkpoints' `pass`, given if this prune covers every row that an earlier prune had removed.
+/// Has the service compare the rows with the snapshot again, in place of any comparison under way. `repruned_pass` is
+/// the checkpoints' `pass`, given if this prune covers every row that an earlier prune had removed.
 async fn request_recount(
     context: &Context,
     stream: &Stream,

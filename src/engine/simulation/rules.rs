@@ -41,8 +41,8 @@ fn prevents(symptom: Symptom, hazards: &[Hazard], scenario: impl AsyncFn(RunOpti
     }
 }
 
-/// A batch writes its checkpoint only if the token is the one last seen. Otherwise a former owner overwrites the pending
-/// keys of the next owner, whose triggers are lost.
+/// A batch writes its checkpoint only if the token is the one last seen. Otherwise a former owner overwrites the
+/// pending keys of the next owner, whose triggers are lost.
 #[test]
 fn a_batch_is_fenced() {
     prevents(Symptom::WrongData, &[], scripts::a_former_owner_writes_its_batch);

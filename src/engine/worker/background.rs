@@ -9,8 +9,8 @@ use super::{Active, Connections, FETCH_WAIT, Worker};
 use crate::base::error::Attempt;
 use crate::kafka::{Fetched, Partition};
 
-/// A page's target duration, with and without live traffic: the given time, or the given multiple of `BackgroundPace::overhead`
-/// if MongoDB is so slow that this is longer. Longer pages are more efficient.
+/// A page's target duration, with and without live traffic: the given time, or the given multiple of
+/// `BackgroundPace::overhead` if MongoDB is so slow that this is longer. Longer pages are more efficient.
 const PAGE_WHILE_LIVE: (Duration, u32) = (Duration::from_millis(50), 2);
 const PAGE_OTHERWISE: (Duration, u32) = (Duration::from_millis(250), 6);
 /// A live batch is mostly overhead, so a page as short as one live batch would get little done.

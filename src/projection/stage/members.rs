@@ -1,7 +1,7 @@
 //! Tracks which topics feed a projection that has `topics` or `topicPattern`.
 //!
-//! The projection's `TopicList`, in the registration, gives each topic a slot once it exists. Any replica's monitor adds
-//! new topics. Each replica refreshes its cached copy after reading checkpoints, so the copy has all their slots.
+//! The projection's `TopicList`, in the registration, gives each topic a slot once it exists. Any replica's monitor
+//! adds new topics. Each replica refreshes its cached copy after reading checkpoints, so the copy has all their slots.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -186,6 +186,23 @@ fn references_are_found_in_any_style_and_cycles_end() {
 }
 
 #[test]
+fn a_key_column_that_refers_to_another_table_keeps_its_cast() {
+    let row = |topic: &str, day: &str, row: Value| {
+        let date = json!({"field": day, "type": "int32", "name": "io.debezium.time.Date"});
+        let after = json!({"field": "after", "type": "struct", "fields": [date, {"field": "n", "type": "int32"}]});
+        let schema = json!({"type": "struct", "fields": [after, {"field": "op", "type": "string"}]});
+        let key = if topic == "day" { json!({day: row[day]}) } else { row.clone() };
+        event(topic, key, json!({"schema": schema, "payload": {"op": "c", "after": row}}))
+    };
+    let events =
+        [row("day", "id", json!({"id": 19000, "n": 0})), row("sale", "day_id", json!({"day_id": 19000, "n": 1}))];
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, json!(events).to_string()).unwrap();
+    let days = preview(&init(file.path()).success(), file.path(), "day_view");
+    assert_eq!(days[0]["sales"], json!([{"day_id": {"$date": "2022-01-08T00:00:00Z"}, "n": 1}]));
+}
+
+#[test]
 fn avro_is_read_through_the_registry() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

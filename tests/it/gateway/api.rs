@@ -11,7 +11,7 @@ use super::{Answer, Gateway, ROWS, TOKEN, ids_in, padded, row};
 use crate::support::{Fixture, eventually, eventually_some, now_ms, patience, repository, run};
 
 fn description() -> Value {
-    serde_json::from_str(&std::fs::read_to_string(repository("src/gateway/openapi.json")).unwrap()).unwrap()
+    serde_json::from_str(&std::fs::read_to_string(repository("src/service/gateway/openapi.json")).unwrap()).unwrap()
 }
 
 fn operation(description: &Value) -> &Value {

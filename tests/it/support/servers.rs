@@ -81,8 +81,8 @@ impl KafkaServer {
         kafka
     }
 
-    /// Two running brokers, with ids 1 and 2, that both hold every partition. The first is also the controller. A broker
-    /// that returns is soon given its partitions back.
+    /// Two running brokers, with ids 1 and 2, that both hold every partition. The first is also the controller. A
+    /// broker that returns is soon given its partitions back.
     pub fn pair() -> [Self; 2] {
         let (mut first, mut second) = (Self::stopped(), Self::stopped());
         second.set("node.id", "2");

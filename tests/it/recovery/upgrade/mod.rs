@@ -39,7 +39,8 @@ struct Recording {
     triggers: Vec<(String, i32, String, String)>,
 }
 
-/// A snapshot, a key update with a large value, two deletes, two bad records, two keys within a millisecond and an enum.
+/// A snapshot, a key update with a large value, two deletes, two bad records, two keys within a millisecond and an
+/// enum.
 fn changes() -> Vec<Record> {
     let person = |id, bio| Record::row("person", json!({"id": id, "bio": bio}));
     let half = |record: Record, name: &str, id: i64| Record {
