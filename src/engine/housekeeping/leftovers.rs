@@ -6,6 +6,7 @@ use bson::RawDocument;
 use super::Housekeeping;
 use crate::base::error::Attempt;
 use crate::decode::Source;
+use crate::kafka::partitions_of;
 use crate::projection::order::{by_position, by_source, reflects};
 use crate::projection::rows::versions;
 use crate::store::formats::checkpoint::{self, Checkpoint};
@@ -69,9 +70,26 @@ impl Housekeeping {
                     writes.delete.push(store::id(document).into());
                 }
             }
-            self.remove_unless_reloading(session, handoff::COLLECTION, writes, &topic).await?;
+            // A newer row does not prove that the create has been read. If record keys have more columns than the
+            // projection's key, that row can come from another partition, and the create still needs its handoff.
+            let newest = rows.values().map(|row| row.version.time).max();
+            if !writes.delete.is_empty() && self.is_applied_until(session, index, newest).await? {
+                self.remove_unless_reloading(session, handoff::COLLECTION, writes, &topic).await?;
+            }
         }
         Ok(())
+    }
+
+    /// Whether every partition of the projection has been applied up to this Kafka time, if one is given.
+    async fn is_applied_until(&self, session: &mut dyn Session, projection: usize, time: Option<i64>) -> Attempt<bool> {
+        let Some(time) = time else { return Ok(true) };
+        let (stream, broker) = (&self.context.streams[projection], self.context.deps.broker.as_ref());
+        let partitions = partitions_of(broker, vec![stream.topic.clone()]).await?;
+        let mut ends = broker.high_watermarks(partitions.clone()).await?;
+        ends.extend(broker.offsets_at(partitions, time.saturating_add(1)).await?);
+        let checkpoints = checkpoint::load_without_pending(session, self.context.name(), &[&stream.name]).await?;
+        let offset_of = |number| checkpoints.iter().find(|at| at.partition == number).map_or(0, |at| at.offset);
+        Ok(ends.iter().all(|(partition, end)| offset_of(partition.number) >= *end))
     }
 
     pub(super) async fn remove_drafts(&mut self, session: &mut dyn Session) -> Attempt<()> {

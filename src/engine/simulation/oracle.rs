@@ -88,7 +88,8 @@ fn aggregate(text: &str, rows: &[Row]) -> Value {
     match function {
         "sum" => values.reduce(|a, b| a + b).into(),
         "min" => values.min().into(),
-        _ => values.max().into(),
+        "max" => values.max().into(),
+        _ => unimplemented!("the oracle has no {function}"),
     }
 }
 

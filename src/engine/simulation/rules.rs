@@ -142,3 +142,9 @@ fn rows_that_share_a_key_are_folded_apart() {
 fn a_displaced_row_is_kept() {
     prevents(Symptom::WrongData, &[Hazard::KeyShift], random);
 }
+
+/// A key update's old values are kept until every partition has caught up. Otherwise the create that needs them halts.
+#[test]
+fn a_handoff_outlasts_a_slow_partition() {
+    prevents(Symptom::Halted, &[], scripts::a_key_updates_create_is_read_late);
+}

@@ -115,9 +115,7 @@ impl World {
                 self.tick().await;
             }
             let mut state = self.state();
-            while state.connector.can_send(&state.source) {
-                state.send(false);
-            }
+            state.send_all();
             let is_overdue = Instant::now() > deadline;
             // Stalled processes and late writes must have had time to take effect before the checks run.
             let faults_are_over = Instant::now() > state.faults_until + 8 * TICK

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::faults::Trap;
+use super::keys::Layout;
 use super::pipelines::table;
 use super::run::{RunOptions, tuning};
 use super::source::{Row, with};
@@ -189,6 +190,41 @@ pub async fn a_connector_stops_while_it_repeats_itself(options: RunOptions<'_>) 
             (with(&state.source.tables[0].rows[0], json!({"note": "new"})), state.source.events[0].clone());
         state.source.update(0, row, false);
         state.source.events.push(insert);
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// A key update changes only a column that the projection's key lacks. After a failover the row is deleted, and its
+/// first record key is used again. The update's create, which leaves out unchanged values, is read seconds later.
+pub async fn a_key_updates_create_is_read_late(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let first = {
+        let mut state = world.state();
+        let topic = state.topic_of("t1");
+        state.broker.0.lock().create_topic(&topic, 3);
+        state.source.tables[1].layout = Layout::WideKey;
+        state.insert(1, json!({"id": fastrand::i32(2..100), "a": 1}));
+        // An open transaction hides the other partitions' records.
+        for (partition, records) in &mut state.broker.0.lock().segments {
+            records.open = (partition.topic == topic && records.bounds.end == 0).then_some(0);
+        }
+        let first = state.source.tables[1].rows[0].clone();
+        state.source.move_home(1, &first, true);
+        state.send_all();
+        first
+    };
+    world.tick().await;
+    {
+        let mut state = world.state();
+        state.source.fail_over();
+        let moved = state.source.tables[1].rows[0].clone();
+        state.source.delete(1, &moved, None);
+        state.source.insert(1, first);
+        state.send_all();
+    }
+    for _ in 0..120 {
+        world.tick().await;
     }
     world.run_until_caught_up(1).await;
     world

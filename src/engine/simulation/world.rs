@@ -219,6 +219,12 @@ impl State {
         self.note_sent(places);
     }
 
+    pub fn send_all(&mut self) {
+        while self.connector.can_send(&self.source) {
+            self.send(false);
+        }
+    }
+
     pub fn note_sent(&mut self, places: Vec<(usize, i32, i64)>) {
         if self.trace.is_none() {
             return;
