@@ -18,8 +18,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let document = documents.find_one(doc! {"_id": id.parse::<i64>()?}).projection(doc! {"_meta": 0}).await?;
     println!("{:#}", Bson::from(document).into_relaxed_extjson());
 
-    // MongoDB deletes a marker that no replica confirms.
-    let marker = database.collection::<Document>("_viewkeeper_views").find_one(doc! {"_id": view}).await?;
+    // If every replica is killed, nobody updates the marker. So one that claims to be up to date must also be recent.
+    let is_recent = doc! {"$expr": {"$gt": ["$freshAsOf", {"$subtract": ["$$NOW", 15_000]}]}};
+    let filter = doc! {"_id": view, "$or": [{"upToDate": false}, is_recent]};
+    let marker = database.collection::<Document>("_viewkeeper_views").find_one(filter).await?;
     let marker = marker.unwrap_or_default();
     match (marker.get_bool("upToDate"), marker.get_datetime("freshAsOf")) {
         (Ok(true), Ok(time)) => println!("Up to date as of {}", time.try_to_rfc3339_string()?),

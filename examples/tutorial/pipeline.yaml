@@ -5,7 +5,7 @@ spec:
   sources:
     - {name: shop, heartbeatTopic: __debezium-heartbeat.shop}
   projections:
-    - {name: customer, topic: shop.public.customer, key: [id]}
+    - {name: customer, topic: shop.public.customer, key: [id], columns: [id, name]}
     - {name: orders, topic: shop.public.orders, key: [id]}
   views:
     - name: customer_view

@@ -50,14 +50,14 @@ impl GapChecks {
         session: &mut dyn Session,
         context: &Context,
         part: &PartitionBatch,
-        reading: &mut DecodeState,
+        decode_state: &mut DecodeState,
     ) -> Attempt<()> {
         let checkpoint = &part.checkpoint;
         let is_new = part.next > checkpoint.offset || checkpoint.reload.is_some();
-        let Some(gap_check) = self.0.get_mut(&checkpoint.id).filter(|_| reading.has_gap && is_new) else {
+        let Some(gap_check) = self.0.get_mut(&checkpoint.id).filter(|_| decode_state.has_gap && is_new) else {
             return Ok(());
         };
-        let Some(gaps) = &mut reading.evidence.gaps else { return Ok(()) };
+        let Some(gaps) = &mut decode_state.evidence.gaps else { return Ok(()) };
         if gap_check.checked_at.is_none_or(|at| at.elapsed() >= GAP_CHECK_INTERVAL) {
             let heartbeat = marker::heartbeat(session, context.name()).await?;
             let reached = heartbeat.and_then(|beat| beat.reached(&checkpoint.stream));
@@ -69,15 +69,15 @@ impl GapChecks {
             if absence > ABSENT_AFTER_MS || !is_loading && absence > gap_check.started_at.elapsed().as_millis() as i64 {
                 gaps.absence = gaps.absence.max(absence);
             }
-            (gap_check.end, reading.is_gap_checked) = (end_of(context, part).await?, true);
+            (gap_check.end, decode_state.is_gap_checked) = (end_of(context, part).await?, true);
         }
         gaps.suspect = gap_check.end;
         Ok(())
     }
 
     /// Called after the commit. Only then is the check in `check_gap` stored, so that it can be cached.
-    pub fn committed(&mut self, checkpoint: &Checkpoint, reading: &DecodeState) {
-        if let Some(gap_check) = self.0.get_mut(&checkpoint.id).filter(|_| reading.is_gap_checked) {
+    pub fn committed(&mut self, checkpoint: &Checkpoint, decode_state: &DecodeState) {
+        if let Some(gap_check) = self.0.get_mut(&checkpoint.id).filter(|_| decode_state.is_gap_checked) {
             gap_check.checked_at = Some(Instant::now());
         }
     }
@@ -88,7 +88,7 @@ async fn end_of(context: &Context, part: &PartitionBatch) -> Attempt<i64> {
     Ok(bounds.into_values().next().map_or(0, |bounds| bounds.end))
 }
 
-/// Turns the fold's remarks into reasons for being incomplete. `evidence` belongs to the checkpoint being written.
+/// Turns the fold's anomalies into reasons for being incomplete. `evidence` belongs to the checkpoint being written.
 pub async fn record_anomalies(
     context: &Context,
     part: &PartitionBatch,

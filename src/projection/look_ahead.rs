@@ -47,7 +47,7 @@ impl Ingest {
         &mut self,
         session: &mut dyn Session,
         part: &mut PartitionBatch,
-        (mut own, mut readings): (Changes, Vec<DecodeState>),
+        (mut own, mut decode_states): (Changes, Vec<DecodeState>),
         (mut fault, mut findings): (Fault, Findings),
     ) -> Attempt<()> {
         let context = self.context.clone();
@@ -87,9 +87,9 @@ impl Ingest {
                     return Ok(());
                 }
                 let snapshot = if is_lost { self.next_snapshot(part).await? } else { None };
-                let snapshot = snapshot.zip(readings.first_mut());
-                let Some((offset, reading)) =
-                    snapshot.filter(|(offset, reading)| *offset > reading.evidence.superseded)
+                let snapshot = snapshot.zip(decode_states.first_mut());
+                let Some((offset, decode_state)) =
+                    snapshot.filter(|(offset, decode_state)| *offset > decode_state.evidence.superseded)
                 else {
                     if has_nothing_to_await {
                         return Err(error.into());
@@ -98,21 +98,21 @@ impl Ingest {
                         saw_all && connector_crash::awaits_resend(&context, session, part, &error, &seen).await?;
                     return Err(GracePeriod::retry_or_halt(&context, part, error, awaits_connector));
                 };
-                reading.evidence.superseded = offset;
-                own.merge_state(reading);
+                decode_state.evidence.superseded = offset;
+                own.merge_state(decode_state);
             } else if is_stuck {
                 window = window.saturating_mul(4);
             }
 
             let mut changes = Changes { is_retry: true, ..own.clone() };
             let Found { items, complete_until, is_last, streamed } =
-                self.later_changes(session, part, &readings, &involved, window, &mut changes).await?;
+                self.later_changes(session, part, &decode_states, &involved, window, &mut changes).await?;
             (saw_the_end, saw_all) = (is_last, complete_until == i64::MAX);
             changes.items = in_source_order(own.items.iter().cloned().chain(items));
             (changes.complete_until, changes.read_ahead_done) = (Some(complete_until), is_last);
             findings = Findings::default();
             let changes = BTreeMap::from([(part.stream, changes)]);
-            match self.commit(session, std::slice::from_mut(part), (&changes, &readings), &mut findings).await {
+            match self.commit(session, std::slice::from_mut(part), (&changes, &decode_states), &mut findings).await {
                 Err(again) => fault = again,
                 done => return done,
             }
@@ -134,14 +134,14 @@ impl Ingest {
         if searched.end >= end {
             return Ok(None);
         }
-        let (mut reader, mut reading) = (context.deps.broker.reader()?, DecodeState::new(&part.checkpoint));
+        let (mut reader, mut decode_state) = (context.deps.broker.reader()?, DecodeState::new(&part.checkpoint));
         reader.start(&partition, searched.end)?;
         while searched.end < end {
             for run in fetch_expected(reader.as_mut(), context.deps.tuning.batch).await? {
                 for record in &run.records {
-                    match reading.read(&mut self.decoder, projection, &part.overrides, record).await {
+                    match decode_state.read(&mut self.decoder, projection, &part.overrides, record).await {
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
-                        _ if reading.snapshot_rows.is_empty() => {}
+                        _ if decode_state.snapshot_rows.is_empty() => {}
                         _ => return Ok(Some(record.offset)),
                     }
                 }
@@ -169,7 +169,7 @@ impl Ingest {
         let (mut reader, mut stops, mut ended) =
             (context.deps.broker.reader()?, BTreeMap::<Partition, i64>::new(), true);
         // `unfinished` has each partition not yet read to its end, with that end and the latest record time seen.
-        let (mut unfinished, mut readings) = (BTreeMap::new(), BTreeMap::new());
+        let (mut unfinished, mut decode_states) = (BTreeMap::new(), BTreeMap::new());
         for (partition, bounds) in context.deps.broker.bounds(stream.partitions(&topic)).await? {
             let stored = checkpoints.iter().find(|checkpoint| checkpoint.partition == partition.number);
             let position = stored.map_or(0, |c| c.position.max(bounds.start.min(c.offset)));
@@ -181,8 +181,8 @@ impl Ingest {
                 position,
                 ..stored.cloned().unwrap_or_default()
             };
-            let reading = own.first().filter(|_| is_own).cloned().unwrap_or_else(|| DecodeState::new(&start()));
-            readings.insert(partition.number, reading);
+            let decode_state = own.first().filter(|_| is_own).cloned().unwrap_or_else(|| DecodeState::new(&start()));
+            decode_states.insert(partition.number, decode_state);
             // If retention has deleted a partition's next records, nothing after them may be applied.
             if bounds.contains(&from) {
                 reader.start(&partition, from)?;
@@ -196,37 +196,38 @@ impl Ingest {
         let (mut found, mut bytes) = (Vec::new(), 0);
         while !stops.is_empty() {
             for run in fetch_expected(reader.as_mut(), context.deps.tuning.batch).await? {
-                let Some((&stop, reading)) = stops.get(&run.partition).zip(readings.get_mut(&run.partition.number))
+                let Some((&stop, decode_state)) =
+                    stops.get(&run.partition).zip(decode_states.get_mut(&run.partition.number))
                 else {
                     continue;
                 };
                 let mut blocked = false;
                 for record in &run.records {
                     unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
-                    let items: Vec<_> = match reading.read(&mut self.decoder, projection, &part.overrides, record).await
-                    {
-                        Ok(DecodedRecord::Changes(items)) => {
-                            items.into_iter().map(|item| Item { origin: Origin::Ahead, ..item }).collect()
-                        }
-                        Ok(DecodedRecord::Ignored(_)) => continue,
-                        Ok(DecodedRecord::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
-                            let delete = |key: &Key| Change::new(key.clone(), version.source, Kind::Delete);
-                            keys.iter().map(|key| Item::new(delete(key), version, Origin::TruncateAhead)).collect()
-                        }
-                        Err(error) if error.code.action != Action::Halt => return Err(error.into()),
-                        // That partition will halt here, so nothing after it may be applied.
-                        _ => {
-                            blocked = true;
-                            break;
-                        }
-                    };
+                    let items: Vec<_> =
+                        match decode_state.read(&mut self.decoder, projection, &part.overrides, record).await {
+                            Ok(DecodedRecord::Changes(items)) => {
+                                items.into_iter().map(|item| Item { origin: Origin::Ahead, ..item }).collect()
+                            }
+                            Ok(DecodedRecord::Ignored(_)) => continue,
+                            Ok(DecodedRecord::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
+                                let delete = |key: &Key| Change::new(key.clone(), version.source, Kind::Delete);
+                                keys.iter().map(|key| Item::new(delete(key), version, Origin::TruncateAhead)).collect()
+                            }
+                            Err(error) if error.code.action != Action::Halt => return Err(error.into()),
+                            // That partition will halt here, so nothing after it may be applied.
+                            _ => {
+                                blocked = true;
+                                break;
+                            }
+                        };
                     for item in items.into_iter().filter(|item| keys.contains(&item.change.key)) {
                         bytes += record.bytes();
                         found.push(item);
                     }
                 }
-                reading.snapshot_rows.clear();
-                changes.merge_state(reading);
+                decode_state.snapshot_rows.clear();
+                changes.merge_state(decode_state);
                 unfinished.retain(|number, (end, _)| *number != run.partition.number || blocked || run.next < *end);
                 if blocked || run.next >= stop {
                     stops.remove(&run.partition);
@@ -239,7 +240,7 @@ impl Ingest {
             }
         }
         let complete_until = unfinished.into_values().map(|(_, time)| time).min().unwrap_or(i64::MAX);
-        let streamed = readings.into_values().map(|reading| reading.evidence.streamed).collect();
+        let streamed = decode_states.into_values().map(|decode_state| decode_state.evidence.streamed).collect();
         Ok(Found { items: found, complete_until, is_last: ended, streamed })
     }
 }

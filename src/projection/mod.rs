@@ -71,7 +71,7 @@ pub struct Ingest {
 struct DecodedBatch {
     changes: BTreeMap<usize, Changes>,
     /// One for each partition batch, in order.
-    readings: Vec<DecodeState>,
+    decode_states: Vec<DecodeState>,
     ignored: BTreeMap<(usize, &'static str), usize>,
     truncate: Option<Version>,
 }
@@ -79,10 +79,10 @@ struct DecodedBatch {
 async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[PartitionBatch]) -> Attempt<DecodedBatch> {
     let mut decoded = DecodedBatch::default();
     for (place, part) in parts.iter().enumerate() {
-        let (projection, mut reading) = (&projections[part.stream], DecodeState::new(&part.checkpoint));
+        let (projection, mut decode_state) = (&projections[part.stream], DecodeState::new(&part.checkpoint));
         let changes = decoded.changes.entry(part.stream).or_insert_with(|| Changes::under(&part.checkpoint));
         for record in &part.records {
-            match reading.read(decoder, projection, &part.overrides, record).await? {
+            match decode_state.read(decoder, projection, &part.overrides, record).await? {
                 DecodedRecord::Changes(items) => {
                     changes.items.extend(items.into_iter().map(|item| Item { part: place, ..item }))
                 }
@@ -96,12 +96,12 @@ async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part
                 }
             }
         }
-        reading.reach(part.next);
-        changes.merge_state(&reading);
-        changes.seen.merge(projection, &reading.seen);
+        decode_state.reach(part.next);
+        changes.merge_state(&decode_state);
+        changes.seen.merge(projection, &decode_state.seen);
         let partition = part.checkpoint.partition;
-        changes.ambiguous_nulls.extend(reading.ambiguous_nulls.iter().map(|offset| (partition, *offset)));
-        decoded.readings.push(reading);
+        changes.ambiguous_nulls.extend(decode_state.ambiguous_nulls.iter().map(|offset| (partition, *offset)));
+        decoded.decode_states.push(decode_state);
     }
     Ok(decoded)
 }
@@ -126,12 +126,12 @@ impl Ingest {
     }
 
     /// Writes the changes and advances the checkpoints in one transaction, then sends the triggers. A partition batch
-    /// with no entry in `readings` keeps its stored evidence.
+    /// with no entry in `decode_states` keeps its stored evidence.
     async fn commit(
         &mut self,
         session: &mut dyn Session,
         parts: &mut [PartitionBatch],
-        (changes, readings): (&BTreeMap<usize, Changes>, &[DecodeState]),
+        (changes, decode_states): (&BTreeMap<usize, Changes>, &[DecodeState]),
         findings: &mut Findings,
     ) -> Attempt<()> {
         let pipeline = &self.context.pipeline;
@@ -158,15 +158,16 @@ impl Ingest {
             if self.is_dry_run {
                 return Ok(Vec::new());
             }
-            snapshots::save::save(&self.context, session, parts.iter().map(|part| &part.checkpoint).zip(readings))
+            snapshots::save::save(&self.context, session, parts.iter().map(|part| &part.checkpoint).zip(decode_states))
                 .await?;
             let mut checkpoints = Vec::new();
             for (place, part) in parts.iter().enumerate() {
                 let (mut checkpoint, pending) = (part.advanced(), findings.pending.entry(place).or_default());
                 checkpoint.pending = pending.to_bytes(pipeline)?;
                 checkpoint.pending_from = checkpoint.pending.as_ref().map(|_| part.checkpoint.position);
-                if let Some(reading) = readings.get(place) {
-                    (checkpoint.evidence, checkpoint.tables) = (reading.evidence.clone(), reading.tables.clone());
+                if let Some(decode_state) = decode_states.get(place) {
+                    (checkpoint.evidence, checkpoint.tables) =
+                        (decode_state.evidence.clone(), decode_state.tables.clone());
                 }
                 let anomalies = findings.anomalies.iter().filter(|(of, ..)| *of == place);
                 let anomalies: Vec<_> = anomalies.map(|(_, record, anomaly)| (*record, *anomaly)).collect();
@@ -190,8 +191,8 @@ impl Ingest {
         let checkpoints = finish(session, body).await?;
 
         self.catalogues.append(&mut new_catalogues);
-        for (checkpoint, reading) in checkpoints.iter().zip(readings) {
-            self.gap_checks.committed(checkpoint, reading);
+        for (checkpoint, decode_state) in checkpoints.iter().zip(decode_states) {
+            self.gap_checks.committed(checkpoint, decode_state);
         }
         let mut pending = Pending::default();
         std::mem::take(&mut findings.pending).into_values().for_each(|each| pending.merge(each));
@@ -228,16 +229,16 @@ impl Stage for Ingest {
         if let [part @ PartitionBatch { background: 1.., .. }] = parts {
             return self.sweep(session, part).await;
         }
-        let DecodedBatch { mut changes, mut readings, ignored, truncate } =
+        let DecodedBatch { mut changes, mut decode_states, ignored, truncate } =
             decode(&mut self.decoder, self.context.pipeline.projections(), parts).await?;
-        for (part, reading) in parts.iter().zip(&mut readings) {
-            self.gap_checks.check_gap(session, &self.context, part, reading).await?;
+        for (part, decode_state) in parts.iter().zip(&mut decode_states) {
+            self.gap_checks.check_gap(session, &self.context, part, decode_state).await?;
         }
         let mut findings = Findings::default();
         // A truncate must be alone in its batch.
         match (PartitionBatch::only(parts), truncate) {
             (Some(_), Some(_)) if self.is_dry_run => return Ok(()),
-            (Some(part), Some(at)) => return self.truncate(session, part, at, &readings).await,
+            (Some(part), Some(at)) => return self.truncate(session, part, at, &decode_states).await,
             (None, Some(_)) => return Err(Fault::NeedsOwnBatch),
             (_, None) => {}
         }
@@ -245,7 +246,10 @@ impl Stage for Ingest {
             changes.complete_until = self.is_past_repartition(session, stream).await?.then_some(i64::MAX);
         }
         // The worker halves a failed batch. Once a single record fails, `look_ahead` may still get it applied.
-        match (self.commit(session, parts, (&changes, &readings), &mut findings).await, PartitionBatch::only(parts)) {
+        match (
+            self.commit(session, parts, (&changes, &decode_states), &mut findings).await,
+            PartitionBatch::only(parts),
+        ) {
             (Ok(()), _) => {}
             (Err(fault), None) => return Err(fault),
             (Err(Fault::TooLarge), Some(_)) => {
@@ -256,7 +260,7 @@ impl Stage for Ingest {
                 if own.items.iter().any(|item| findings.awaited.contains(&item.change.key)) {
                     self.note_repartition(part.stream).await?;
                 }
-                return self.look_ahead(session, part, (own, readings), (fault, findings)).await;
+                return self.look_ahead(session, part, (own, decode_states), (fault, findings)).await;
             }
         }
         let stale = findings.stale.into_iter().map(|(stream, count)| ((stream, "stale"), count));

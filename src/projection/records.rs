@@ -84,7 +84,7 @@ impl DecodeState {
         self.next += 1;
         let deleted = self.evidence.deleted.take();
         let Some(message) = overrides.message(self.partition, record) else {
-            self.pass(decoder, projection, record).await?;
+            self.note_skipped(decoder, projection, record).await?;
             return Ok(DecodedRecord::Ignored("skipped"));
         };
         let place = self.place(record);
@@ -139,7 +139,12 @@ impl DecodeState {
     }
 
     /// Handles a record that an operator skipped, which may still be a snapshot's start or end marker.
-    pub async fn pass(&mut self, decoder: &mut Decoder, projection: &Projection, record: &Record) -> Result<()> {
+    pub async fn note_skipped(
+        &mut self,
+        decoder: &mut Decoder,
+        projection: &Projection,
+        record: &Record,
+    ) -> Result<()> {
         let source = decoder.source(projection, &record.message).await?;
         if source.snapshot.is_some() {
             self.note(Version { source, ..self.place(record) });

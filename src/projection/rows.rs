@@ -75,9 +75,9 @@ impl Changes {
         }
     }
 
-    pub fn merge_state(&mut self, reading: &DecodeState) {
-        let (partition, evidence) = (reading.partition, &reading.evidence);
-        self.tables.merge(&reading.tables);
+    pub fn merge_state(&mut self, decode_state: &DecodeState) {
+        let (partition, evidence) = (decode_state.partition, &decode_state.evidence);
+        self.tables.merge(&decode_state.tables);
         self.gaps.extend(evidence.gaps.as_ref().map(|gaps| (partition, gaps.end)));
         self.superseded.insert(partition, evidence.superseded);
     }
@@ -142,7 +142,7 @@ pub async fn versions(
 }
 
 /// Applies the changes of the projection at `index`, inside the caller's transaction. Collects pending keys only for
-/// `views`. Returns the result of `observe::nulled`.
+/// `views`. Returns the columns whose large value may have been nulled by mistake, each with the record's time.
 pub async fn apply(
     session: &mut dyn Session,
     pipeline: &Pipeline,

@@ -27,7 +27,7 @@ impl Ingest {
         session: &mut dyn Session,
         part: &mut PartitionBatch,
         at: Version,
-        readings: &[DecodeState],
+        decode_states: &[DecodeState],
     ) -> Attempt<()> {
         let context = self.context.clone();
         let projection = &context.pipeline.projections()[part.stream];
@@ -40,7 +40,7 @@ impl Ingest {
         };
         let at = *part.checkpoint.truncated.of(&at).find(is_same).unwrap_or(&at);
         let mut tables = Tables::default();
-        readings.iter().for_each(|reading| tables.merge(&reading.tables));
+        decode_states.iter().for_each(|decode_state| tables.merge(&decode_state.tables));
         load_tables(session, context.name(), &projection.name, &mut tables).await?;
         let truncate = Truncate { at, formerly: tables.formerly(at.source.table) };
         // A reload of the untrimmed topic brings back any row of another table that is deleted by mistake.
@@ -71,8 +71,8 @@ impl Ingest {
                     items.push(delete(at));
                 }
             }
-            let (mut step, readings) = match page.is_empty() {
-                true => ([part.clone()], readings),
+            let (mut step, decode_states) = match page.is_empty() {
+                true => ([part.clone()], decode_states),
                 false => {
                     ([PartitionBatch { next: part.checkpoint.position, records: Vec::new(), ..part.clone() }], &[][..])
                 }
@@ -80,7 +80,7 @@ impl Ingest {
             let (truncated, tables) = (Truncates::default(), tables.clone());
             let changes = Changes { items, truncated, tables, ..Changes::under(&part.checkpoint) };
             let changes = BTreeMap::from([(part.stream, changes)]);
-            let outcome = self.commit(session, &mut step, (&changes, readings), &mut Findings::default()).await;
+            let outcome = self.commit(session, &mut step, (&changes, decode_states), &mut Findings::default()).await;
             [PartitionBatch { checkpoint: part.checkpoint, .. }] = step;
             match (outcome, page.last()) {
                 (Err(Fault::TooLarge), _) if limit > 1 => limit /= 2,

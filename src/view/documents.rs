@@ -124,7 +124,7 @@ pub async fn compare(
                 rows[parent].values().flatten().filter_map(|row| Key::of(row, &node.parent_columns)).collect()
             }
         };
-        let found = lookups.level(session, scope, node, keys, &mut room).await;
+        let found = lookups.read_node(session, scope, node, keys, &mut room).await;
         rows.push(found.map_err(|fault| match (fault, roots.keys().next()) {
             (Fault::TooLarge, Some(root)) if is_unsplittable => oversize(root, node_index),
             (fault, _) => fault,

@@ -54,8 +54,8 @@ impl LookupCache {
         self.tables.clear();
     }
 
-    /// `read::level` through the cache. Call it in a transaction, so that tokens and rows come from one snapshot.
-    pub(super) async fn level(
+    /// `read::read_node` through the cache. Call it in a transaction, so that tokens and rows come from one snapshot.
+    pub(super) async fn read_node(
         &mut self,
         session: &mut dyn Session,
         scope: Scope<'_>,
@@ -64,7 +64,7 @@ impl LookupCache {
         bytes_left: &mut usize,
     ) -> Attempt<Rows> {
         if keys.len() < self.min_keys || !is_lookup(scope, node) {
-            return read::level(session, scope, node, keys, bytes_left).await;
+            return read::read_node(session, scope, node, keys, bytes_left).await;
         }
         let source = scope.pipeline.source(node);
         let checkpoints = checkpoint::load_without_pending(session, &scope.pipeline.name, &[&source.name]).await?;
@@ -80,7 +80,7 @@ impl LookupCache {
             *bytes_left = bytes_left.checked_sub(read::bytes(&group)).ok_or(Fault::TooLarge)?;
             rows.insert(key, group);
         }
-        let found = read::level(session, scope, node, keys.clone(), bytes_left).await?;
+        let found = read::read_node(session, scope, node, keys.clone(), bytes_left).await?;
         for key in keys {
             let group = found.get(&key).map_or(&[][..], Vec::as_slice);
             let bytes = BYTES_PER_KEY + key.as_bytes().len() + read::bytes(group);

@@ -58,13 +58,13 @@ impl Build {
         Self { context, partitions_state: BTreeMap::new(), lookups }
     }
 
-    /// Plans the batch and builds it in one transaction. `holders` are extra roots to build, whose documents hold a
-    /// unique value that the batch needs. They belong to the first part's view, but to any of its partitions.
+    /// Plans the batch and builds it in one transaction. `conflicting_roots` are extra roots to build, whose documents
+    /// hold a unique value that the batch needs. They belong to the first part's view, but to any of its partitions.
     async fn commit(
         &mut self,
         session: &mut dyn Session,
         parts: &mut [PartitionBatch],
-        holders: &BTreeSet<Key>,
+        conflicting_roots: &BTreeSet<Key>,
     ) -> Attempt<()> {
         let (context, is_unsplittable) = (&*self.context, PartitionBatch::only(parts).is_some());
         let mut plans = Vec::new();
@@ -86,7 +86,7 @@ impl Build {
 
         let (checkpoints, built) = transaction!(
             session,
-            write(session, context, parts, &mut plans, holders, &mut self.lookups, is_unsplittable)
+            write(session, context, parts, &mut plans, conflicting_roots, &mut self.lookups, is_unsplittable)
         )?;
 
         for ((part, plan), checkpoint) in parts.iter_mut().zip(&plans).zip(checkpoints) {
@@ -108,7 +108,7 @@ async fn write(
     context: &Context,
     parts: &[PartitionBatch],
     plans: &mut [Plan],
-    holders: &BTreeSet<Key>,
+    conflicting_roots: &BTreeSet<Key>,
     lookups: &mut LookupCache,
     is_unsplittable: bool,
 ) -> Attempt<(Vec<Checkpoint>, Vec<(usize, Built)>)> {
@@ -118,14 +118,15 @@ async fn write(
             let page = backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.background).await?;
             plan.roots.extend(page);
         }
-        let holders = holders.iter().map(|holder| (holder.clone(), Times::default()));
-        views.entry(plan.view).or_default().extend(holders.chain(plan.roots.clone()));
+        let conflicting_roots =
+            conflicting_roots.iter().map(|conflicting_root| (conflicting_root.clone(), Times::default()));
+        views.entry(plan.view).or_default().extend(conflicting_roots.chain(plan.roots.clone()));
     }
     let mut built = Vec::new();
     for (&view, roots) in &views {
         built.push((view, documents::build(session, &context.pipeline, view, roots, lookups, is_unsplittable).await?));
     }
-    unique::fence_owners(session, context, &parts[0], holders).await?;
+    unique::fence_owners(session, context, &parts[0], conflicting_roots).await?;
 
     let mut checkpoints: Vec<_> = plans.iter().map(|plan| plan.checkpoint.clone()).collect();
     // Change the tokens even if no document differs. Otherwise a former owner could still write a document from an
@@ -152,11 +153,12 @@ impl Stage for Build {
     }
 
     async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()> {
-        let mut holders = BTreeSet::new();
+        let mut conflicting_roots = BTreeSet::new();
         loop {
-            match (self.commit(session, parts, &holders).await, PartitionBatch::only(parts)) {
+            match (self.commit(session, parts, &conflicting_roots).await, PartitionBatch::only(parts)) {
                 (Err(Fault::Duplicate(duplicate)), Some(part)) => {
-                    unique::add_holder(session, &self.context, part, duplicate, &mut holders).await?
+                    unique::add_conflicting_root(session, &self.context, part, duplicate, &mut conflicting_roots)
+                        .await?
                 }
                 (Err(Fault::TooLarge), Some(part)) => {
                     let why = format!("a document of {} does not fit in a transaction", part.checkpoint.stream);

@@ -41,7 +41,7 @@ pub fn bytes(documents: &[RawDocumentBuf]) -> usize {
 }
 
 /// Reads the groups of `keys`. Subtracts their size from the byte budget `bytes_left`, or fails with `TooLarge`.
-pub async fn level(
+pub async fn read_node(
     session: &mut dyn Session,
     scope: Scope<'_>,
     node: &Node,

@@ -34,10 +34,11 @@ impl<'a> Scope<'a> {
     pub fn failure(self, node: &Node, row: &RawDocument, what: &str, why: &str) -> Error {
         let source = self.pipeline.source(node);
         let key = Key::of(row, &source.key).map_or(String::new(), |key| key.to_string());
-        let level = if node.path.is_empty() { String::new() } else { format!(" of the embed {}", node.path) };
+        let read_node = if node.path.is_empty() { String::new() } else { format!(" of the embed {}", node.path) };
         let (view, source) = (&self.view.name, &source.name);
-        EXPRESSION_FAILED
-            .for_row(key, |key| format!("in the view {view}, {what}{level} fails on the row{key} of {source}: {why}"))
+        EXPRESSION_FAILED.for_row(key, |key| {
+            format!("in the view {view}, {what}{read_node} fails on the row{key} of {source}: {why}")
+        })
     }
 
     /// Applies `where` and `limit`. Stops at the limit, so a later row that happened to be read cannot fail the build.

@@ -1,8 +1,8 @@
 //! Handles a view document that a unique index rejects, since the conflict may be temporary.
 //!
-//! The other document that holds the value (the *holder*) may be outdated, so it is rebuilt in the same transaction. Or
-//! one source topic or partition may be behind another, so the projections get time to catch up. Only a conflict that
-//! outlasts both halts the view.
+//! The other document that holds the value (a *conflicting root*) may be outdated, so it is rebuilt in the same
+//! transaction. Or one source topic or partition may be behind another, so the projections get time to catch up. Only a
+//! conflict that outlasts both halts the view.
 
 use std::collections::BTreeSet;
 
@@ -15,32 +15,32 @@ use crate::projection::stage::{Context, GracePeriod, PartitionBatch};
 use crate::store::formats::{checkpoint, trigger};
 use crate::store::{self, Fields, Query, Session};
 
-/// Adds the root of the document that holds the duplicate value to `holders`, so that the caller can retry. If that was
-/// already tried, fails with `RetryLater` until the grace period is over, and then with the error.
-pub async fn add_holder(
+/// Adds the root of the document that holds the duplicate value to `conflicting_roots`, so that the caller can retry.
+/// If that was already tried, fails with `RetryLater` until the grace period is over, and then with the error.
+pub async fn add_conflicting_root(
     session: &mut dyn Session,
     context: &Context,
     part: &mut PartitionBatch,
     duplicate: Duplicate,
-    holders: &mut BTreeSet<Key>,
+    conflicting_roots: &mut BTreeSet<Key>,
 ) -> Attempt<()> {
     let view = &context.pipeline.views[view_of(context, part)];
     let query = Query::by_keys(&view.name, &duplicate.paths, duplicate.values.into_iter().collect());
     let found = session.find(query.fields(Fields::Only(Vec::new())), usize::MAX).await?;
-    let known = holders.len();
+    let known = conflicting_roots.len();
     let mut leftovers = Vec::new();
     for document in &found {
         match root_of(document, &view.root().columns) {
-            Some(root) => drop(holders.insert(root)),
+            Some(root) => drop(conflicting_roots.insert(root)),
             None => leftovers.push(store::id(document).into()),
         }
     }
     // These are left from an earlier definition of the view. No build would ever update them, so delete them.
     documents::remove(session, &context.pipeline, view_of(context, part), leftovers.clone()).await?;
-    if holders.len() > known || !leftovers.is_empty() {
+    if conflicting_roots.len() > known || !leftovers.is_empty() {
         return Ok(());
     }
-    let roots = holders.iter().take(3).map(Key::to_string).collect::<Vec<_>>().join("; ");
+    let roots = conflicting_roots.iter().take(3).map(Key::to_string).collect::<Vec<_>>().join("; ");
     let error = DOCUMENT_NOT_UNIQUE.for_row(roots, |roots| {
         let held = if roots.trim().is_empty() { String::new() } else { format!(" (the value is held by root{roots})") };
         format!("two documents of {} have the same {}{held}", view.name, duplicate.paths.join(", "))
@@ -89,13 +89,13 @@ pub async fn fence_owners(
     session: &mut dyn Session,
     context: &Context,
     part: &PartitionBatch,
-    holders: &BTreeSet<Key>,
+    conflicting_roots: &BTreeSet<Key>,
 ) -> Attempt<()> {
-    if holders.is_empty() {
+    if conflicting_roots.is_empty() {
         return Ok(());
     }
     let partitions = context.trigger_partitions(view_of(context, part));
-    let owners: BTreeSet<_> = holders.iter().map(|root| trigger::partition(root, partitions)).collect();
+    let owners: BTreeSet<_> = conflicting_roots.iter().map(|root| trigger::partition(root, partitions)).collect();
     let own = &part.checkpoint;
     let mut others = checkpoint::load(session, &own.pipeline, &[&own.stream]).await?;
     others.retain(|other| other.partition != own.partition && owners.contains(&other.partition));

@@ -1,7 +1,7 @@
 //! The commands that an operator runs. Most write a topic's checkpoints, which changes their tokens and so fences the
 //! owning worker. The worker then reads the change: within a moment if it is running, or else at its next start.
 //!
-//! This file has `pause`, `resume`, `rebuild` and the replacement of a halted record. The rest have a file each.
+//! This file has pausing, resuming, `rebuild` and the replacement of a halted record. The rest have a file each.
 
 pub mod accept;
 pub mod prune;

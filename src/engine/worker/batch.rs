@@ -18,7 +18,7 @@ use crate::store::transaction;
 /// After this many write conflicts in a row the partitions restart, which aborts a former owner's open transaction.
 const MAX_CONFLICTS: u64 = 8;
 /// How soon a record is retried after `Fault::RetryLater`, which means that it waits for other records.
-const NOT_YET_RETRY: Duration = Duration::from_millis(500);
+const RETRY_LATER_DELAY: Duration = Duration::from_millis(500);
 
 /// One partition's share of a batch: either fetched records, or the number of ids in a page of background work.
 type Work = (Fetched, usize);
@@ -93,7 +93,7 @@ impl Worker {
                     self.stop(connections, &batch[0].0.partition)?;
                     self.assignments
                         .entry(batch[0].0.partition.clone())
-                        .and_modify(|assignment| assignment.due = Instant::now() + NOT_YET_RETRY);
+                        .and_modify(|assignment| assignment.due = Instant::now() + RETRY_LATER_DELAY);
                 }
                 Err(fault) => {
                     let run = &batch[0].0;
@@ -131,7 +131,7 @@ impl Worker {
         if let Some(assignment) = self.assignments.get_mut(&partition) {
             assignment.grace_period = part.grace_period;
             if let Some(active) = assignment.active.as_mut().filter(|active| active.checkpoint != part.checkpoint) {
-                (active.checkpoint, active.unsaved) = (part.checkpoint, part.unsaved.then_some(began));
+                (active.checkpoint, active.unsaved_since) = (part.checkpoint, part.unsaved.then_some(began));
             }
         }
         (Fetched { partition, records: part.records, next: part.next }, part.background)

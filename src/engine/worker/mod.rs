@@ -92,7 +92,7 @@ struct Assignment {
 struct Active {
     checkpoint: Checkpoint,
     /// Set while the stored checkpoint still has pending keys that `checkpoint` has dropped: when their batch began.
-    unsaved: Option<Instant>,
+    unsaved_since: Option<Instant>,
     overrides: Arc<Overrides>,
     page: Page,
     read_state: ReadState,
@@ -244,7 +244,7 @@ impl Worker {
     /// old. A busy partition needs no such write, because its next batch saves the checkpoint anyway.
     async fn clear_pending_keys(&mut self, connections: &mut Connections, idle: Duration) -> Attempt<()> {
         let unsaved =
-            self.all_active().filter(|(_, active)| active.unsaved.is_some_and(|since| since.elapsed() >= idle));
+            self.all_active().filter(|(_, active)| active.unsaved_since.is_some_and(|since| since.elapsed() >= idle));
         let (partitions, mut checkpoints): (Vec<_>, Vec<_>) =
             unsaved.map(|(partition, active)| (partition.clone(), active.checkpoint.clone())).unzip();
         if partitions.is_empty() {
@@ -258,7 +258,7 @@ impl Worker {
         }
         for (partition, checkpoint) in partitions.iter().zip(checkpoints) {
             if let Some(active) = self.active(partition) {
-                (active.checkpoint, active.unsaved) = (checkpoint, None);
+                (active.checkpoint, active.unsaved_since) = (checkpoint, None);
             }
         }
         Ok(())

@@ -96,7 +96,8 @@ impl Worker {
             } else if checkpoint.halt.is_some() || !topic_halted {
                 let (page, overrides) = (Page::first(context.deps.tuning.batch.records), overrides.clone());
                 let read_state = ReadState::first();
-                let active = Active { checkpoint, unsaved: None, overrides, page, read_state, unverified_record: None };
+                let active =
+                    Active { checkpoint, unsaved_since: None, overrides, page, read_state, unverified_record: None };
                 assignment.active.insert(active).read(connections, &partition)?;
                 assignment.due = Instant::now();
             }

@@ -69,7 +69,7 @@ pub struct Fold {
     pub stale: usize,
     /// The keys to read ahead for, because a waiting change needs their other changes.
     pub awaited: BTreeSet<Key>,
-    /// Each remark, with its change's `part` and version.
+    /// Each anomaly, with its change's `part` and version.
     pub anomalies: Vec<(usize, Version, Anomaly)>,
     /// Set if the fold failed with a key collision.
     pub collision: Option<Collision>,
@@ -145,28 +145,28 @@ impl Fold {
         let tie = if is_live { Ordering::Greater } else { Ordering::Less };
         let against = |other: Option<Version>, is_removal: bool| {
             let Some(other) = other else { return Ok(Ok(Ordering::Greater)) };
-            let age = match is_removal && item.change.kind == Kind::Delete {
+            let ordering = match is_removal && item.change.kind == Kind::Delete {
                 true => self.order.compare(&item.version, &other).unwrap_or(tie),
                 false => self.order.decide(&item.version, &other)?,
             };
-            Ok(if age.is_lt() { Err(other) } else { Ok(age) })
+            Ok(if ordering.is_lt() { Err(other) } else { Ok(ordering) })
         };
-        let mut age = against(row.map(|row| row.version), !is_live)?;
+        let mut ordering = against(row.map(|row| row.version), !is_live)?;
         // A tombstone names no table either, so use the row's table to find the truncates.
         let named = row.filter(|_| item.version.source.table.is_none()).map_or(&item.version, |row| &row.version);
         for truncate in self.truncated.of(named) {
-            if let Ok(own) = age {
-                age = against(Some(*truncate), true)?.map(|_| own);
+            if let Ok(own) = ordering {
+                ordering = against(Some(*truncate), true)?.map(|_| own);
             }
         }
-        Ok(age)
+        Ok(ordering)
     }
 
     /// Applies one change to one row. On failure, changes nothing but `awaited`.
     fn apply_to_row(&mut self, item: &Item) -> Result<()> {
         let Item { change, version, .. } = item;
-        let age = match self.rank(item)? {
-            Ok(age) => age,
+        let ordering = match self.rank(item)? {
+            Ok(ordering) => ordering,
             Err(winner) => {
                 self.apply_stale(item, &winner);
                 return Ok(());
@@ -175,13 +175,13 @@ impl Fold {
         let row = self.rows.get(&change.key);
         let live = row.filter(|row| row.columns.is_some());
         // On a replay, the two halves of a key update have already met, so no handoff is needed.
-        let moved = item.key_update().filter(|_| age.is_gt());
+        let moved = item.key_update().filter(|_| ordering.is_gt());
         let met = moved.as_ref().and_then(|moved| self.handoffs.get(moved));
-        let left = met.and_then(|met| met.columns.as_deref());
+        let old_values = met.and_then(|met| met.columns.as_deref());
 
         let builds_on_earlier = match &change.kind {
             Kind::Delete => moved.is_some() && met.is_none(),
-            Kind::Upsert { .. } => item.is_partial() && left.is_none(),
+            Kind::Upsert { .. } => item.is_partial() && old_values.is_none(),
         };
         // Adding partitions moves keys, and this key's former partition may still hold older changes. A delete marker
         // from a truncate does not tell which partition the key was in.
@@ -191,7 +191,7 @@ impl Fold {
         // Waiting for every new key would make a load very slow. `apply_stale` notices if such a row began too early.
         let starts = row.is_none() && item.may_be_insert();
         let is_unsure = match item.is_one_record_delete {
-            true if age.is_eq() || !may_have_moved && live.is_some() => false,
+            true if ordering.is_eq() || !may_have_moved && live.is_some() => false,
             true => self.read_ahead_until.is_none_or(|until| version.time > until),
             false => {
                 // The row that this key update displaces may also be unread in the former partition.
@@ -210,7 +210,7 @@ impl Fold {
         let (mut next, mut base) = (Row { version: *version, ..Row::default() }, None);
         let handoff = match (&change.kind, live) {
             // The key update's create came first, and needed no old values.
-            (Kind::Delete, _) if met.is_some() && left.is_none() => None,
+            (Kind::Delete, _) if met.is_some() && old_values.is_none() => None,
             // A re-sent delete. The old key may belong to another row by now, so keep the stored handoff.
             (Kind::Delete, _) if met.is_some() && change.source.position.is_some() => met.cloned(),
             (Kind::Delete, Some(live)) if moved.is_some() && !order::reflects(&live.version.source, &change.source) => {
@@ -236,13 +236,13 @@ impl Fold {
                     self.awaited.insert(moved.from.clone());
                     return Err(VALUE_UNAVAILABLE.error("the row's earlier values may be under its old key"));
                 }
-                match complete(columns, unchanged, left.or(earlier.and_then(|row| row.columns.as_deref()))) {
+                match complete(columns, unchanged, old_values.or(earlier.and_then(|row| row.columns.as_deref()))) {
                     Ok(whole) => next.columns = Some(whole),
                     Err(error) => return self.handle_incomplete(item, moved, error),
                 }
                 base = earlier.filter(|_| builds_on_earlier);
                 next.kept = base.and_then(|base| {
-                    if age.is_eq() { base.kept.clone() } else { Some(partial::kept(base, unchanged, version)) }
+                    if ordering.is_eq() { base.kept.clone() } else { Some(partial::kept(base, unchanged, version)) }
                 });
                 if met.is_none() && earlier.is_none() { half(None) } else { None }
             }
@@ -276,7 +276,8 @@ impl Fold {
         let keeps = self.is_soft && next.columns.is_none() && matches!(item.origin, Origin::Batch | Origin::Ahead);
         next.soft_deleted = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
 
-        if let Some(base) = base.map(|base| base.version).filter(|base| age.is_gt() && base.epoch == version.epoch) {
+        if let Some(base) = base.map(|base| base.version).filter(|base| ordering.is_gt() && base.epoch == version.epoch)
+        {
             let from = (base.partition == version.partition).then_some(base.offset);
             self.anomaly(item, Anomaly::Inherited { from });
         }

@@ -15,11 +15,11 @@ use crate::store::formats::snapshot::SnapshotMarks;
 pub async fn save(
     context: &Context,
     session: &mut dyn Session,
-    readings: impl Iterator<Item = (&Checkpoint, &DecodeState)> + Send,
+    decode_states: impl Iterator<Item = (&Checkpoint, &DecodeState)> + Send,
 ) -> Attempt<()> {
     let mut runs = Vec::new();
-    for (checkpoint, reading) in readings {
-        let tables = reading.snapshot_rows.chunk_by(|(a, _), (b, _)| a.source.table == b.source.table);
+    for (checkpoint, decode_state) in decode_states {
+        let tables = decode_state.snapshot_rows.chunk_by(|(a, _), (b, _)| a.source.table == b.source.table);
         runs.extend(tables.map(|rows| (SnapshotMarks::id(&checkpoint.stream, &rows[0].0), checkpoint, rows)));
     }
     if runs.is_empty() {
@@ -44,7 +44,7 @@ pub async fn save_skipped(
     projection: &Projection,
     (checkpoint, record): (&Checkpoint, &Record),
 ) -> Attempt<()> {
-    let mut reading = DecodeState::new(checkpoint);
-    reading.pass(&mut context.deps.decoder.clone(), projection, record).await?;
-    save(context, session, [(checkpoint, &reading)].into_iter()).await
+    let mut decode_state = DecodeState::new(checkpoint);
+    decode_state.note_skipped(&mut context.deps.decoder.clone(), projection, record).await?;
+    save(context, session, [(checkpoint, &decode_state)].into_iter()).await
 }

@@ -12,7 +12,7 @@ codes! {
         "The projection needs a new initial load. Skip the gap with `offsets reset --to-earliest`, then take a new snapshot of the table.";
     TOPIC_RECREATED = "2004", Halt, "A topic was recreated or restored",
         "The stored offsets no longer refer to the same records. The topic was deleted and created again, lost its latest records or was restored from a backup, or the projection now names a different topic.",
-        "Run `offsets reset --to-earliest`, which starts a new epoch and reloads the projection. Then take a snapshot, unless the new topic already holds a whole one.";
+        "Run `offsets reset --to-earliest`, which discards the old offsets and reloads the projection. Then take a snapshot, unless the new topic already holds a whole one.";
     GROUP_OFFSET_AHEAD = "2005", Warn, "The group's offset is ahead of the checkpoint",
         "MongoDB was restored, or another application used the consumer group. Starting at the group's offset would skip records, so the service reads from its checkpoint.",
         "To skip those records on purpose, use `offsets reset`.";
