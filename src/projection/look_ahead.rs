@@ -202,7 +202,9 @@ impl Ingest {
                     continue;
                 };
                 let mut blocked = false;
-                for record in &run.records {
+                // A record past the noted end may follow changes in other partitions that this read does not see.
+                let end = unfinished.get(&run.partition.number).map_or(stop, |(end, _)| *end);
+                for record in run.records.iter().take_while(|record| record.offset < end) {
                     unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
                     let items: Vec<_> =
                         match decode_state.read(&mut self.decoder, projection, &part.overrides, record).await {

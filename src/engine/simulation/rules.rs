@@ -24,8 +24,9 @@ fn play(
 ) -> Vec<(u64, Outcome)> {
     let options = RunOptions { hazards: Some(hazards), ..RunOptions::default() };
     if variable("VIEWKEEPER_SIMULATION_MUTATED").is_none() {
-        let seeds = variable("VIEWKEEPER_SIMULATION_SEED").map_or(0..SEEDS, |seed| seed..seed + 1);
-        return search(seeds, options, scenario, |_, _| false);
+        let only = variable("VIEWKEEPER_SIMULATION_SEED");
+        let seeds = only.map_or(0..variable("VIEWKEEPER_SIMULATION_SEEDS").unwrap_or(SEEDS), |seed| seed..seed + 1);
+        return search(seeds, RunOptions { traced: only.is_some(), ..options }, scenario, |_, _| false);
     }
     let shows = |outcome: &Outcome| outcome.failure.as_ref().is_some_and(|failure| failure.symptom == symptom);
     let outcomes = search(0..MAX_SEEDS, RunOptions { lenient: true, ..options }, scenario, |_, outcome| shows(outcome));
@@ -36,8 +37,8 @@ fn play(
 }
 
 fn prevents(symptom: Symptom, hazards: &[Hazard], scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) {
-    for (seed, Outcome { failure, .. }) in play(symptom, hazards, scenario) {
-        assert!(failure.is_none(), "seed {seed}: {failure:?}");
+    for (seed, Outcome { failure, trace, .. }) in play(symptom, hazards, scenario) {
+        assert!(failure.is_none(), "{}\nseed {seed}: {failure:?}", trace.join("\n"));
     }
 }
 
@@ -147,4 +148,11 @@ fn a_displaced_row_is_kept() {
 #[test]
 fn a_handoff_outlasts_a_slow_partition() {
     prevents(Symptom::Halted, &[], scripts::a_key_updates_create_is_read_late);
+}
+
+/// Reading ahead ignores records that arrive meanwhile. Otherwise such a record can overtake an earlier change of its
+/// row, in a partition that has been read already, and a valid projection is called incomplete.
+#[test]
+fn reading_ahead_stops_at_the_noted_ends() {
+    prevents(Symptom::Halted, &[Hazard::KeyShift], random);
 }
