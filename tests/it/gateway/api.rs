@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::harness::lines;
 use super::{Answer, Gateway, ROWS, TOKEN, ids_in, padded, row};
-use crate::support::{Fixture, eventually, eventually_some, now_ms, patience, repository, run};
+use crate::support::{Fixture, eventually, now_ms, patience, repository, run};
 
 fn description() -> Value {
     serde_json::from_str(&std::fs::read_to_string(repository("src/service/gateway/openapi.json")).unwrap()).unwrap()
@@ -113,14 +113,20 @@ fn each_refusal_has_its_code_takes_nothing_and_is_as_described() {
         assert!(gateway.process.await_route(route, status).contains("FD_RTVU_E3117"));
     }
 
-    // Senders that stall hold all the memory for bodies, until their time is up.
-    let body = format!("{}{}", row(2), " ".repeat((8 << 20) - 100));
-    let stalled = [(); 4].map(|()| begin(&gateway, &fixture.topic("item"), &body, 1));
-    let blank = || post(Some(TOKEN), " ".repeat(1000));
-    refused(eventually_some("it is busy", || Some(blank()).filter(|answer| answer.status != 400)), 503, "E3110", None);
+    // Five senders stall one byte short. Together they exceed the memory for bodies, so whichever is read last is
+    // refused as busy. The others hold their memory until their time is up.
+    let large = format!("{}{}", row(2), " ".repeat((8 << 20) - 100));
+    let small = " ".repeat(1000);
+    let stalled = [&large, &large, &large, &large, &small].map(|body| begin(&gateway, &fixture.topic("item"), body, 1));
+    gateway.process.await_metric_above("viewkeeper_gateway_requests_refused_total", &[("code", "FD_RTVU_E3110")], 0.0);
     gateway.process.await_ready();
-    for stream in stalled {
-        refused(answer_on(stream), 408, "E3109", None);
+    let (busy, late): (Vec<_>, Vec<_>) = stalled.map(answer_on).into_iter().partition(|answer| answer.status == 503);
+    assert!(!busy.is_empty() && !late.is_empty(), "{busy:?} {late:?}");
+    for answer in busy {
+        refused(answer, 503, "E3110", None);
+    }
+    for answer in late {
+        refused(answer, 408, "E3109", None);
     }
 
     gateway.send("item", [row(9)]);
