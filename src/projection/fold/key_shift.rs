@@ -125,9 +125,14 @@ impl Fold {
 
     /// Whether a key update's new row matches its old values, which shows that the old values are real.
     fn keeps_its_values(&self, item: &Item) -> bool {
-        let arrival = item.key_update().and_then(|moved| self.scratch.arrivals.get(&moved));
-        arrival
-            .is_some_and(|values| self.matches_before(item, &Row { columns: Some(values.clone()), ..Row::default() }))
+        let Some(moved) = item.key_update() else { return false };
+        // The create may have been applied in an earlier batch.
+        let stored = || {
+            let new = self.rows.get(&moved.to).filter(|new| reflects(&new.version.source, &item.change.source));
+            new?.columns.as_ref()
+        };
+        let values = self.scratch.arrivals.get(&moved).or_else(stored);
+        self.matches_before(item, &Row { columns: values.cloned(), ..Row::default() })
     }
 
     /// Applies a change to a key that a displaced row has left. `gone` is that row's last change if the key is free,

@@ -3,7 +3,7 @@
 use bson::{RawBsonRef, rawdoc};
 
 use super::*;
-use crate::decode::{Change, Source};
+use crate::decode::{Before, Change, Source};
 use crate::store::formats::tables::Truncate;
 
 fn key(id: i32) -> Key {
@@ -134,4 +134,20 @@ fn a_key_that_moves_to_the_partition_of_a_truncate_is_looked_for_in_the_one_it_l
     assert_eq!(text(&fold, 1), Some("big"));
     // Compaction may have taken a change in between.
     assert!(fold.anomalies.iter().any(|(.., anomaly)| *anomaly == Anomaly::Inherited { from: None }));
+}
+
+/// Rows 1 and 2 swap keys. Key 2's old row is still unread, in the partition that the key had before others were added.
+#[test]
+fn a_swap_keeps_the_arrived_row_when_the_other_create_was_applied_earlier() {
+    let in_swap = |mut item: Item, before: Option<&str>| {
+        item.change.before = before.map(|text| Before { columns: rawdoc! {"text": text}, is_difference: false });
+        item.change.source.transaction = Some(7);
+        item.version.source = item.change.source;
+        item
+    };
+    let mut fold = Fold { complete_until: i64::MAX, ..Fold::default() };
+    fold.apply(&[in_swap(item(2, 0, 10, Some(1), with("first")), None)]).unwrap();
+    fold.apply(&[in_swap(item(1, 0, 11, Some(2), with("second")), None)]).unwrap();
+    fold.apply(&[in_swap(item(2, 1, 11, Some(1), Kind::Delete), Some("second"))]).unwrap();
+    assert_eq!([1, 2].map(|id| text(&fold, id)), [Some("second"), Some("first")]);
 }
