@@ -37,6 +37,8 @@ struct Found {
     complete_until: i64,
     /// Whether a larger window could find nothing more.
     is_last: bool,
+    /// Whether an open Kafka transaction hides records that were written before the search began.
+    has_hidden: bool,
     /// The last streamed change seen in each partition.
     streamed: Vec<Option<Version>>,
 }
@@ -55,7 +57,7 @@ impl Ingest {
         // Such a reload may never reach the row that has the unique value: that row has a new key now, or is gone.
         let may_evict = own.reload.as_ref().is_some_and(|reload| reload.request.rekeyed || reload.request.new_log);
         let (mut involved, mut seen) = (BTreeSet::new(), ReadAhead::default());
-        let (mut window, mut saw_the_end, mut saw_all) = (FIRST_WINDOW, false, false);
+        let (mut window, mut saw_the_end, mut saw_all, mut awaits_commit) = (FIRST_WINDOW, false, false, false);
         loop {
             let known = involved.len() + own.evicted.len();
             let error = match fault {
@@ -86,6 +88,9 @@ impl Ingest {
                 if self.is_dry_run && !has_nothing_to_await && !saw_all {
                     return Ok(());
                 }
+                if awaits_commit && !has_nothing_to_await {
+                    return Err(GracePeriod::await_transaction(&context, part, &error));
+                }
                 let snapshot = if is_lost { self.next_snapshot(part).await? } else { None };
                 let snapshot = snapshot.zip(decode_states.first_mut());
                 let Some((offset, decode_state)) =
@@ -105,11 +110,11 @@ impl Ingest {
             }
 
             let mut changes = Changes { is_retry: true, ..own.clone() };
-            let Found { items, complete_until, is_last, streamed } =
+            let Found { items, complete_until, is_last, has_hidden, streamed } =
                 self.later_changes(session, part, &decode_states, &involved, window, &mut changes).await?;
-            (saw_the_end, saw_all) = (is_last, complete_until == i64::MAX);
+            (saw_the_end, saw_all, awaits_commit) = (is_last, complete_until == i64::MAX, has_hidden);
             changes.items = in_source_order(own.items.iter().cloned().chain(items));
-            (changes.complete_until, changes.read_ahead_done) = (Some(complete_until), is_last);
+            (changes.complete_until, changes.read_ahead_done) = (Some(complete_until), is_last && !has_hidden);
             findings = Findings::default();
             let changes = BTreeMap::from([(part.stream, changes)]);
             match self.commit(session, std::slice::from_mut(part), (&changes, &decode_states), &mut findings).await {
@@ -155,7 +160,7 @@ impl Ingest {
     async fn later_changes(
         &mut self,
         session: &mut dyn Session,
-        part: &PartitionBatch,
+        part: &mut PartitionBatch,
         own: &[DecodeState],
         keys: &BTreeSet<Key>,
         window: i64,
@@ -170,7 +175,12 @@ impl Ingest {
             (context.deps.broker.reader()?, BTreeMap::<Partition, i64>::new(), true);
         // `unfinished` has each partition not yet read to its end, with that end and the latest record time seen.
         let (mut unfinished, mut decode_states) = (BTreeMap::new(), BTreeMap::new());
-        for (partition, bounds) in context.deps.broker.bounds(stream.partitions(&topic)).await? {
+        let ends = GracePeriod::fix_ends(part, context.deps.broker.high_watermarks(stream.partitions(&topic)).await?);
+        let mut has_hidden = false;
+        for (partition, stable) in context.deps.broker.bounds(stream.partitions(&topic)).await? {
+            let end = *ends.get(&partition).ok_or(Fault::TopicChanged)?;
+            let bounds = stable.start..stable.end.min(end);
+            has_hidden |= stable.end < end;
             let stored = checkpoints.iter().find(|checkpoint| checkpoint.partition == partition.number);
             let position = stored.map_or(0, |c| c.position.max(bounds.start.min(c.offset)));
             let is_own = partition.number == part.checkpoint.partition;
@@ -184,11 +194,13 @@ impl Ingest {
             let decode_state = own.first().filter(|_| is_own).cloned().unwrap_or_else(|| DecodeState::new(&start()));
             decode_states.insert(partition.number, decode_state);
             // If retention has deleted a partition's next records, nothing after them may be applied.
+            if (bounds.start..end).contains(&from) {
+                let own = part.records.first().filter(|_| is_own);
+                unfinished.insert(partition.number, (end, own.map_or(i64::MIN, |record| record.time)));
+            }
             if bounds.contains(&from) {
                 reader.start(&partition, from)?;
                 ended &= from.saturating_add(window) >= bounds.end;
-                let own = part.records.first().filter(|_| is_own);
-                unfinished.insert(partition.number, (bounds.end, own.map_or(i64::MIN, |record| record.time)));
                 stops.insert(partition, bounds.end.min(from.saturating_add(window)));
             }
         }
@@ -243,7 +255,7 @@ impl Ingest {
         }
         let complete_until = unfinished.into_values().map(|(_, time)| time).min().unwrap_or(i64::MAX);
         let streamed = decode_states.into_values().map(|decode_state| decode_state.evidence.streamed).collect();
-        Ok(Found { items: found, complete_until, is_last: ended, streamed })
+        Ok(Found { items: found, complete_until, is_last: ended, has_hidden, streamed })
     }
 }
 

@@ -19,13 +19,13 @@ pub struct OldPartitionEnds {
 }
 
 impl Ingest {
-    /// Notes the partitions' end offsets, unless that has been done under this partition count.
+    /// Notes the partitions' high watermarks, unless that has been done under this partition count.
     pub(super) async fn note_repartition(&mut self, index: usize) -> Attempt<()> {
         if !self.old_partition_ends.contains_key(&index) {
             let stream = &self.context.streams[index];
             let topic = self.context.describe(stream).await?.ok_or(Fault::TopicChanged)?;
-            let bounds = self.context.deps.broker.bounds(stream.partitions(&topic)).await?;
-            let ends = bounds.into_iter().map(|(partition, bounds)| (partition.number, bounds.end)).collect();
+            let ends = self.context.deps.broker.high_watermarks(stream.partitions(&topic)).await?;
+            let ends = ends.into_iter().map(|(partition, end)| (partition.number, end)).collect();
             self.old_partition_ends.insert(index, OldPartitionEnds { topic, ends });
         }
         Ok(())

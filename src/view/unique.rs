@@ -68,8 +68,7 @@ async fn sources_caught_up(session: &mut dyn Session, context: &Context, part: &
         None => {
             let broker = context.deps.broker.as_ref();
             let partitions = partitions_of(broker, streams.iter().map(|stream| stream.topic.clone()).collect()).await?;
-            let bounds = broker.bounds(partitions).await?;
-            grace_period.awaited.insert(bounds.into_iter().map(|(partition, bounds)| (partition, bounds.end)).collect())
+            grace_period.awaited.insert(broker.high_watermarks(partitions).await?)
         }
     };
     for stream in streams {

@@ -156,3 +156,10 @@ fn a_handoff_outlasts_a_slow_partition() {
 fn reading_ahead_stops_at_the_noted_ends() {
     prevents(Symptom::Halted, &[Hazard::KeyShift], random);
 }
+
+/// Reading ahead has not seen a whole partition until it has reached the high watermark. Otherwise a key update's
+/// delete is applied before the row that an open transaction hides, and the wrong row is removed.
+#[test]
+fn reading_ahead_waits_for_open_transactions() {
+    prevents(Symptom::WrongData, &[], scripts::keys_shift_behind_an_open_transaction);
+}

@@ -9,10 +9,11 @@ use super::faults::Trap;
 use super::keys::Layout;
 use super::pipelines::table;
 use super::run::{RunOptions, tuning};
-use super::source::{Row, with};
+use super::source::{IDS, Row, with};
 use super::world::{State, World};
 use crate::base::settings::Tuning;
 use crate::base::value::field;
+use crate::kafka::Partition;
 use crate::pipeline::spec::{Embed, Spec, View};
 
 /// One replica at rest, with a view of `t0` that holds `t1`, which holds `t2`, and one row in `t0`.
@@ -224,6 +225,28 @@ pub async fn a_key_updates_create_is_read_late(options: RunOptions<'_>) -> World
         state.send_all();
     }
     for _ in 0..120 {
+        world.tick().await;
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// Keys shift again and again, each update sent as one record, while an open transaction hides one partition's records.
+pub async fn keys_shift_behind_an_open_transaction(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let topic = world.state().topic_of("t1");
+    world.state().broker.0.lock().create_topic(&topic, 3);
+    (1..=IDS).for_each(|id| world.state().insert(1, json!({"id": id, "a": 1})));
+    world.run_until_caught_up(1).await;
+    {
+        let mut state = world.state();
+        let hidden = Partition::new(&topic, fastrand::i32(0..3));
+        state.broker.0.lock().segments.entry(hidden).and_modify(|records| records.open = Some(records.bounds.end));
+        (0..4).for_each(|_| state.source.shift(1, true));
+        state.send_all();
+    }
+    // The transaction outlasts the grace period.
+    for _ in 0..300 {
         world.tick().await;
     }
     world.run_until_caught_up(1).await;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use tokio::time::Instant;
 
 use super::{Context, PartitionBatch};
-use crate::base::error::{Attempt, CONNECTOR_AWAITED, Error, Fault};
+use crate::base::error::{Attempt, CONNECTOR_AWAITED, Error, Fault, TRANSACTION_AWAITED};
 use crate::base::{clock, telemetry};
 use crate::kafka::{Partition, partitions_of};
 
@@ -22,6 +22,8 @@ pub struct GracePeriod {
     since: Instant,
     /// The source offsets that have yet to be reached, once they are known.
     pub awaited: Option<BTreeMap<Partition, i64>>,
+    /// The high watermarks that reading ahead has to reach, and when they were noted.
+    noted_ends: Option<(Instant, BTreeMap<Partition, i64>)>,
 }
 
 impl GracePeriod {
@@ -29,7 +31,25 @@ impl GracePeriod {
         let (offset, now) = (part.offset(), Instant::now());
         let written = part.records.first().map_or_else(|| clock::now().timestamp_millis(), |record| record.time);
         part.grace_period.take_if(|grace_period| grace_period.offset != offset);
-        part.grace_period.get_or_insert(Self { offset, written, began: now, since: now, awaited: None })
+        part.grace_period.get_or_insert(Self {
+            offset,
+            written,
+            began: now,
+            since: now,
+            awaited: None,
+            noted_ends: None,
+        })
+    }
+
+    /// Limits the present high watermarks to those noted first for this record. A transactional producer may always
+    /// have a transaction open, so ends that kept moving would never be reached.
+    pub fn fix_ends(part: &mut PartitionBatch, present: BTreeMap<Partition, i64>) -> BTreeMap<Partition, i64> {
+        let (_, noted) = Self::of(part).noted_ends.get_or_insert_with(|| (Instant::now(), present.clone()));
+        let fixed = |(partition, end): (Partition, i64)| {
+            let noted = noted.get(&partition).copied().unwrap_or(0);
+            (partition, end.min(noted))
+        };
+        present.into_iter().map(fixed).collect()
     }
 
     pub fn is_about_background(&self) -> bool {
@@ -48,6 +68,16 @@ impl GracePeriod {
         Ok(broker.offsets_at(partitions, Self::in_flight_until(context, part)).await?.is_empty())
     }
 
+    /// Retries a record that cannot be judged until an open Kafka transaction ends. Kafka times such a transaction out.
+    pub fn await_transaction(context: &Context, part: &mut PartitionBatch, error: &Error) -> Fault {
+        if Self::of(part).began.elapsed() >= context.deps.tuning.grace {
+            let notice = format_args!("waiting for an open Kafka transaction, as {}", error.message);
+            let notice = context.streams[part.stream].in_kafka_terms(TRANSACTION_AWAITED.error(notice));
+            telemetry::report(&notice, part.partition(context).place(part.offset()));
+        }
+        Fault::RetryLater
+    }
+
     /// Returns `error` if the record has halted before, or has failed for `grace` without waiting for the connector.
     /// Otherwise returns `RetryLater`, and the record is retried.
     pub fn retry_or_halt(context: &Context, part: &mut PartitionBatch, error: Error, awaits_connector: bool) -> Fault {
@@ -58,7 +88,9 @@ impl GracePeriod {
         if awaits_connector {
             (grace_period.since, grace_period.awaited) = (Instant::now(), None);
         }
-        if has_halted || grace_period.since.elapsed() >= grace {
+        // The failure shows nothing about records that were written after the ends were noted.
+        let seen_until = grace_period.noted_ends.take().map_or_else(Instant::now, |(at, _)| at);
+        if has_halted || seen_until.saturating_duration_since(grace_period.since) >= grace {
             return error.into();
         }
         if awaits_connector && grace_period.began.elapsed() >= grace {

@@ -280,6 +280,24 @@ fn golden_gates_shift_ends_right_across_partitions() {
 }
 
 #[test]
+fn a_shift_waits_for_the_records_that_an_open_transaction_hides() {
+    // Key 2 is left by "b", taken by "a", taken by "c", and then left by "a". Only the arrivals are in partition 0.
+    let records = golden_gate(&[(2, 9, "b"), (1, 2, "a"), (3, 2, "c"), (2, 7, "a")], true);
+    let fixture = fixture("hidden", "key: [id], format: golden-gate");
+    fixture.create_topics(&["item"], 2);
+    let replica = fixture.start();
+    assert_gives(&fixture, records[..3].to_vec(), &[(1, "a"), (2, "b"), (3, "c")]);
+
+    let producer = fixture.kafka.producer(&[("transactional.id", &fixture.name)]);
+    producer.init_transactions();
+    producer.send_uncommitted(fixture.addressed(records[4..6].to_vec()));
+    fixture.send([records[3].clone(), records[6].clone()]);
+    replica.await_log("FD_RTVU_E2022");
+    producer.commit();
+    assert_gives(&fixture, [], &[(2, "c"), (7, "a"), (9, "b")]);
+}
+
+#[test]
 fn a_truncate_of_one_of_several_tables_halts_over_rows_that_name_none() {
     let unnamed = of("a", "c", 1, "x", 1).with(|value| value["source"] = json!({}));
     assert_previews([unnamed.clone(), of("a", "t", 0, "", 3)], &[]);

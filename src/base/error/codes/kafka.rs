@@ -64,6 +64,9 @@ codes! {
     TOPIC_AMBIGUOUS = "2021", NotUpToDate, "A topic matches two patterns",
         "A topic can feed only one projection. While it matches the `topicPattern` of several projections, none of them reads it.",
         "Narrow all but one of the patterns, and deploy.";
+    TRANSACTION_AWAITED = "2022", Wait, "A record waits for an open Kafka transaction",
+        "The record may depend on changes in another partition, such as the other half of a primary key update. An open Kafka transaction hides that partition's latest records.",
+        "Nothing, if the producer commits soon. Otherwise restart the producer, or find the transaction with `kafka-transactions.sh find-hanging`.";
     TRIGGERS_UNSENT = "3001", Wait, "Triggers cannot be sent",
         "The service cannot create or write to a view's trigger topic, the internal topic that lists the documents to rebuild. It stores the changes as pending, and sends their triggers when it can.",
         "If this continues while Kafka is up, check the topic's in-sync replicas and TRIGGER_TOPIC_REPLICATION_FACTOR.";
