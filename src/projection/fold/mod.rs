@@ -5,13 +5,14 @@
 //!
 //! Read `Fold::apply` and `apply_to_row` first. Between the two, a change goes through three layers that usually just
 //! pass it on: `reload` (drafts), `shared_key` (several source rows with one key) and `key_shift` (displaced rows).
-//! `partial` fills in omitted values.
+//! `partial` fills in omitted values, and `soft_delete` those of a row that is already deleted.
 
 mod item;
 mod key_shift;
 mod partial;
 mod reload;
 mod shared_key;
+mod soft_delete;
 #[cfg(test)]
 mod tests;
 
@@ -23,7 +24,7 @@ use bson::RawDocumentBuf;
 use super::order::{self, Order};
 use crate::base::error::{Result, VALUE_UNAVAILABLE};
 use crate::base::value::Key;
-use crate::decode::{Kind, Operation, Unchanged};
+use crate::decode::{Kind, Operation, Source, Unchanged};
 use crate::store::formats::handoff::{Handoff, Move};
 use crate::store::formats::pending::Times;
 use crate::store::formats::row::{Birth, Kept, Row, Version};
@@ -168,7 +169,8 @@ impl Fold {
         let ordering = match self.rank(item)? {
             Ok(ordering) => ordering,
             Err(winner) => {
-                self.apply_stale(item, &winner);
+                let last_values = self.last_values(item)?;
+                self.apply_stale(item, &winner, last_values);
                 return Ok(());
             }
         };
@@ -221,13 +223,7 @@ impl Fold {
             (Kind::Delete, _) => met.cloned(),
             (Kind::Upsert { columns, unchanged }, _) => {
                 // A key update's new key was free, so an older row there only awaits a truncate in another partition.
-                let is_older = |row: &&Row| {
-                    let (own, new) = (&row.version.source, &change.source);
-                    own.snapshot.is_none()
-                        && own.position.and(new.position).is_some()
-                        && order::by_source(own, new).is_none_or(Ordering::is_lt)
-                };
-                let earlier = live.filter(|row| moved.is_none() || !is_older(row));
+                let earlier = live.filter(|row| moved.is_none() || !is_older_row(&row.version.source, &change.source));
                 // A snapshot row under the new key is this row if the update raced the snapshot. Otherwise it is a row
                 // that this one displaces.
                 if let Some(moved) = moved.as_ref().filter(|_| builds_on_earlier && !self.read_ahead_done)
@@ -328,7 +324,7 @@ impl Fold {
     }
 
     /// Handles a change that is older than its row or than a truncate. Such a change may still supply some values.
-    fn apply_stale(&mut self, item: &Item, winner: &Version) {
+    fn apply_stale(&mut self, item: &Item, winner: &Version, last_values: Option<RawDocumentBuf>) {
         self.stale += 1;
         let Item { change, version, .. } = item;
         let Kind::Upsert { columns, unchanged } = &change.kind else {
@@ -344,12 +340,7 @@ impl Fold {
         let before = row.clone();
 
         // With soft deletes, this change may hold the last values that the deleted row had.
-        let last = row.soft_deleted.as_ref();
-        if self.is_soft
-            && row.columns.is_none()
-            && last.is_none_or(|(last, _)| order.compare(version, last).is_some_and(Ordering::is_ge))
-            && let Ok(whole) = complete(columns, unchanged, last.map(|(_, columns)| &**columns))
-        {
+        if let Some(whole) = last_values {
             row.soft_deleted = Some((*version, whole));
         }
         // Record that a snapshot included the row, even if the stored event time is later.
@@ -397,6 +388,13 @@ impl Fold {
     fn touch(&mut self, item: &Item) {
         self.touched.entry(item.change.key.clone()).or_insert((item.part, Times::of(&item.version))).0 = item.part;
     }
+}
+
+/// Whether a row under a key update's new key was there before the update, and so is another row.
+fn is_older_row(row: &Source, update: &Source) -> bool {
+    row.snapshot.is_none()
+        && row.position.and(update.position).is_some()
+        && order::by_source(row, update).is_none_or(Ordering::is_lt)
 }
 
 /// Whether `change` is later than `from`, and not the same change re-sent.

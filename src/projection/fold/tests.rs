@@ -151,3 +151,57 @@ fn a_swap_keeps_the_arrived_row_when_the_other_create_was_applied_earlier() {
     fold.apply(&[in_swap(item(2, 1, 11, Some(1), Kind::Delete), Some("second"))]).unwrap();
     assert_eq!([1, 2].map(|id| text(&fold, id)), [Some("second"), Some("first")]);
 }
+
+fn in_partition(partition: i32, mut item: Item) -> Item {
+    item.version.partition = partition;
+    item
+}
+
+fn deleted_text(fold: &Fold, id: i32) -> Option<&str> {
+    fold.rows[&key(id)].soft_deleted.as_ref().map(|(_, columns)| columns.get_str("text").unwrap())
+}
+
+#[test]
+fn a_soft_delete_that_overtakes_a_key_update_gets_the_old_keys_values() {
+    let earlier_row = [item(2, 0, 1, None, with("other")), item(2, 1, 2, None, Kind::Delete)];
+    let old_key = [item(1, 0, 3, None, with("big")), item(1, 1, 4, Some(2), Kind::Delete)];
+    let new_key = [item(2, 2, 4, Some(1), toasted()), item(2, 3, 5, None, toasted())];
+    for earlier in [&[][..], &earlier_row] {
+        let mut fold = Fold { is_soft: true, ..Fold::default() };
+        fold.apply(&[in_partition(3, item(2, 0, 6, None, Kind::Delete))]).unwrap();
+        fold.apply(earlier).unwrap();
+        assert!(fold.apply(&new_key).unwrap_err().is(VALUE_UNAVAILABLE));
+        assert!(fold.awaited.contains(&key(1)));
+
+        fold.apply(&old_key).unwrap();
+        for _replay in 0..2 {
+            fold.apply(&new_key).unwrap();
+            assert_eq!((text(&fold, 2), deleted_text(&fold, 2)), (None, Some("big")));
+            fold.handoffs.clear();
+        }
+    }
+}
+
+#[test]
+fn a_soft_deleted_rows_unchanged_value_is_looked_for_in_every_partition() {
+    let mut fold = Fold { is_soft: true, complete_until: i64::MIN, ..Fold::default() };
+    fold.apply(&[item(1, 0, 1, None, with("old")), in_partition(4, item(1, 0, 4, None, Kind::Delete))]).unwrap();
+    let update = in_partition(3, item(1, 0, 3, None, toasted()));
+    assert!(fold.apply(std::slice::from_ref(&update)).unwrap_err().is(VALUE_UNAVAILABLE));
+    assert_eq!(fold.awaited, [key(1)].into());
+
+    fold.complete_until = i64::MAX;
+    fold.apply(&[in_partition(2, item(1, 0, 2, None, with("new"))), update]).unwrap();
+    assert_eq!(deleted_text(&fold, 1), Some("new"));
+}
+
+#[test]
+fn a_change_before_a_soft_delete_waits_for_nothing_if_it_is_replayed_or_truncated() {
+    let (update, delete) = (item(1, 0, 1, None, toasted()), item(1, 1, 3, None, Kind::Delete));
+    let truncate = Item { origin: Origin::TruncateAhead, ..in_partition(0, item(1, 0, 2, None, Kind::Delete)) };
+    for items in [vec![delete.clone(), update.clone()], vec![in_partition(2, delete), update, truncate]] {
+        let mut fold = Fold { is_soft: true, ..Fold::default() };
+        fold.apply(&items).unwrap();
+        assert_eq!(deleted_text(&fold, 1), None);
+    }
+}

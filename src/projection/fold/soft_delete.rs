@@ -1,0 +1,57 @@
+//! The values of a soft-deleted row whose delete was read before its last changes, as after partitions were added.
+
+use std::cmp::Ordering;
+
+use bson::RawDocumentBuf;
+
+use super::partial::complete;
+use super::{Fold, Item, is_older_row};
+use crate::base::error::{Result, VALUE_UNAVAILABLE};
+use crate::decode::Kind;
+use crate::store::formats::row::Version;
+
+impl Fold {
+    /// For a change that is older than its row's delete: the whole row, if it is the latest that the marker has seen.
+    /// Omitted values come from where they would for a live row, and the change waits for them in the same way.
+    pub(super) fn last_values(&mut self, item: &Item) -> Result<Option<RawDocumentBuf>> {
+        let Item { change, version, .. } = item;
+        let marker = self.rows.get(&change.key).filter(|row| self.is_soft && !row.is_live());
+        let (Kind::Upsert { columns, unchanged }, Some(marker)) = (&change.kind, marker) else { return Ok(None) };
+        let last = marker.soft_deleted.as_ref();
+        let is_latest = last.is_none_or(|(last, _)| self.order.compare(version, last).is_some_and(Ordering::is_ge));
+        if !is_latest || self.is_truncated(version) {
+            return Ok(None);
+        }
+
+        let moved = item.key_update();
+        let old_values = moved.as_ref().and_then(|moved| self.handoffs.get(moved)?.columns.as_deref());
+        let earlier = last.filter(|(last, _)| moved.is_none() || !is_older_row(&last.source, &change.source));
+        let whole = complete(columns, unchanged, old_values.or(earlier.map(|(_, columns)| &**columns)));
+        if !self.may_be_shown(version, &marker.version) {
+            return Ok(whole.ok());
+        }
+        let may_be_outdated = |(base, _): &(Version, _)| {
+            base.partition != version.partition && base.epoch == version.epoch && version.time > self.complete_until
+                || moved.is_some() && base.source.snapshot.is_some() && !self.read_ahead_done
+        };
+        let whole = match item.is_partial() && old_values.is_none() && earlier.is_some_and(may_be_outdated) {
+            true => Err(VALUE_UNAVAILABLE.error("the row's earlier values may be in a partition that cannot be read")),
+            false => whole,
+        };
+        if whole.is_err() {
+            self.awaited.extend(moved.map(|moved| moved.from).into_iter().chain([change.key.clone()]));
+        }
+        whole.map(Some)
+    }
+
+    /// Whether readers may need the values of a change that is older than `delete`. In the delete's own partition, the
+    /// change has been read before. A later truncate, or a later holder of the key, leaves nothing of it to show.
+    fn may_be_shown(&self, change: &Version, delete: &Version) -> bool {
+        let is_later = |other: &Version| self.order.is_before(change, other);
+        let is_successor = |other: &Version| is_later(other) && other.source.position != change.source.position;
+        change.epoch == delete.epoch
+            && change.partition != delete.partition
+            && !self.scratch.truncates.iter().any(|at| at.is_same_table(change) && is_later(at))
+            && !self.scratch.neighbours.iter().any(is_successor)
+    }
+}
