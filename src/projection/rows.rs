@@ -297,7 +297,8 @@ impl<'a> Writer<'a> {
 
 fn values(row: &mut Row) -> impl Iterator<Item = &mut RawDocumentBuf> {
     let displaced = row.displaced.iter_mut().flat_map(|displaced| &mut displaced.columns);
-    row.columns.iter_mut().chain(row.soft_deleted.iter_mut().map(|(_, columns)| columns)).chain(displaced)
+    let others = row.others.iter_mut().flat_map(|other| &mut other.soft_deleted);
+    row.columns.iter_mut().chain(row.soft_deleted.iter_mut().chain(others).map(|(_, columns)| columns)).chain(displaced)
 }
 
 /// Renames a row's columns according to `aliases`. If the row has both names, they are two columns and both stay.
@@ -316,7 +317,10 @@ fn rename(row: &mut Row, projection: &Projection) {
 /// Converts a row to the present settings: renames its columns, and drops the values that are no longer kept.
 pub fn apply_settings(row: &mut Row, projection: &Projection) {
     rename(row, projection);
-    row.soft_deleted.take_if(|_| projection.deletes == Deletes::Hard);
+    if projection.deletes == Deletes::Hard {
+        row.soft_deleted = None;
+        row.others.iter_mut().for_each(|other| other.soft_deleted = None);
+    }
     let Some(wanted) = &projection.columns else { return };
     for columns in values(row) {
         *columns = fields(columns).filter(|(name, _)| wanted.iter().any(|column| column == name.as_str())).collect();

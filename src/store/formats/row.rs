@@ -103,7 +103,8 @@ pub struct Row {
     pub pass: i32,
     pub birth: Birth,
     /// The key's other *holders*: source rows from other tables, or with other record keys, that have had this
-    /// projection key. They are stored as delete markers.
+    /// projection key. They are stored as delete markers. One that was deleted after this row's last change may have
+    /// `soft_deleted`.
     pub others: Vec<Row>,
     /// In a key shift: the row that still had this key when this row arrived, or its delete marker once it has left.
     pub displaced: Option<Box<Row>>,
@@ -263,7 +264,7 @@ impl Row {
         };
         let pass = field(meta, "pass").and_then(RawBsonRef::as_i32).unwrap_or_default();
         let others = field(meta, "others").and_then(RawBsonRef::as_array).into_iter().flatten();
-        let others = others.filter_map(|other| Self::read_nested(other.ok()?.as_document()?)).collect();
+        let others = others.filter_map(|other| Self::read_other(other.ok()?.as_document()?)).collect();
         let (kept, displaced) = (part("kept").and_then(Kept::read), part("displaced").and_then(Self::read_nested));
         let (birth, displaced) = (Birth::read(meta), displaced.map(Box::new));
         Ok(Some(Self { version, columns, soft_deleted, kept, pass, birth, others, displaced }))
@@ -279,6 +280,20 @@ impl Row {
         let mut aside = self.version.write(RawDocumentBuf::new());
         self.birth.write(&mut aside);
         self.columns.iter().for_each(|columns| aside.append(cstr!("columns"), RawBsonRef::Document(columns)));
+        aside
+    }
+
+    /// A soft delete's values are under `last`, because `columns` would make the holder live.
+    fn read_other(aside: &RawDocument) -> Option<Self> {
+        let last = field(aside, "last").and_then(RawBsonRef::as_document).and_then(Self::read_nested);
+        Some(Self { soft_deleted: last.and_then(|last| last.last()), ..Self::read_nested(aside)? })
+    }
+
+    fn write_other(&self) -> RawDocumentBuf {
+        let mut aside = self.write_nested();
+        if let Some((version, columns)) = self.soft_deleted.clone() {
+            aside.append(cstr!("last"), Self { version, columns: Some(columns), ..Self::default() }.write_nested());
+        }
         aside
     }
 
@@ -324,7 +339,7 @@ impl Row {
         }
         self.birth.write(&mut meta);
         if !self.others.is_empty() {
-            meta.append(cstr!("others"), self.others.iter().map(Self::write_nested).collect::<RawArrayBuf>());
+            meta.append(cstr!("others"), self.others.iter().map(Self::write_other).collect::<RawArrayBuf>());
         }
         if let Some(displaced) = &self.displaced {
             meta.append(cstr!("displaced"), displaced.write_nested());

@@ -153,13 +153,24 @@ impl Fold {
 
     /// The reverse of `split`. Readers get the live holder, or else the last one deleted. `shown` is the one they had.
     fn join(&self, mut holders: Vec<Row>, shown: &Version, has_changed: bool) -> Option<Row> {
+        for holder in &mut holders {
+            holder.soft_deleted.take_if(|(last, _)| self.is_truncated(last));
+        }
         let places = || (0..holders.len()).rev();
+        let had_key = |place: &usize| holders[*place].birth != Birth::Unseen || holders[*place].soft_deleted.is_some();
         let later =
             |a: usize, b: usize| if self.order.is_before(&holders[a].version, &holders[b].version) { b } else { a };
         let place = (places().filter(|place| holders[*place].is_live()).reduce(later))
             .or_else(|| places().find(|place| !has_changed && holders[*place].version.is_same_row(shown)))
-            .or_else(|| places().filter(|place| holders[*place].birth != Birth::Unseen).reduce(later));
-        let mut row = holders.remove(place.or(holders.len().checked_sub(1))?);
+            .or_else(|| places().filter(had_key).reduce(later));
+        let last_deleted = places().filter(|place| holders[*place].soft_deleted.is_some()).reduce(later);
+        let place = place.or(holders.len().checked_sub(1))?;
+        // If the shown row is older than a soft delete, its own delete is unread. Readers then need that one's values.
+        let next = last_deleted.filter(|last| self.order.is_before(&holders[place].version, &holders[*last].version));
+        for other in places().filter(|other| *other != place && Some(*other) != next).collect::<Vec<_>>() {
+            holders[other].soft_deleted = None;
+        }
+        let mut row = holders.remove(place);
         let mut surplus = holders.len().saturating_sub(MAX_OTHERS);
         holders.retain(|holder| holder.is_live() || surplus.checked_sub(1).map(|left| surplus = left).is_none());
         row.others = holders;

@@ -99,3 +99,41 @@ fn a_row_remembers_few_holders_and_a_replay_revives_none() {
     fold.apply(&life(0)[..1]).unwrap();
     assert_eq!((text(&fold), fold.rows[&key()].others.len()), (None, super::MAX_OTHERS));
 }
+
+/// Applies each batch to the row as it is read back from its document.
+fn apply_stored(fold: &mut Fold, batches: &[&[Item]]) {
+    for batch in batches {
+        fold.apply(batch).unwrap();
+        let document = fold.rows[&key()].to_document(1.into());
+        fold.rows.insert(key(), Row::from_document_if_ours(&document).unwrap().unwrap());
+    }
+}
+
+fn deleted_text(row: &Row) -> Option<&str> {
+    row.soft_deleted.as_ref().map(|(_, columns)| columns.get_str("text").unwrap())
+}
+
+#[test]
+fn a_soft_delete_keeps_its_values_while_an_older_holder_is_shown() {
+    let mut fold = Fold { is_soft: true, ..fold() };
+    apply_stored(&mut fold, &[&[create(1, 3, "last"), delete(1, 4)], &[create(0, 1, "first")], &[delete(0, 2)]]);
+    let row = &fold.rows[&key()];
+    assert_eq!((deleted_text(row), deleted_text(&row.others[0])), (Some("last"), None));
+}
+
+#[test]
+fn a_truncate_takes_the_values_of_a_soft_delete_that_is_not_shown() {
+    let mut fold = Fold { is_soft: true, ..fold() };
+    apply_stored(&mut fold, &[&[create(1, 3, "last"), delete(1, 4)], &[create(0, 1, "first")]]);
+    fold.truncated.note(Truncate { at: delete(1, 5).version, formerly: Vec::new() }, |_| false);
+    apply_stored(&mut fold, &[&[delete(0, 2)]]);
+    assert_eq!(deleted_text(&fold.rows[&key()]), None);
+}
+
+#[test]
+fn the_last_soft_delete_is_shown_even_if_it_is_read_before_its_create() {
+    let (mut fold, mut overtaking) = (Fold { is_soft: true, ..fold() }, delete(1, 4));
+    overtaking.version.partition += 1;
+    apply_stored(&mut fold, &[&[create(0, 1, "first"), delete(0, 2)], &[overtaking], &[create(1, 3, "last")]]);
+    assert_eq!(deleted_text(&fold.rows[&key()]), Some("last"));
+}
