@@ -225,16 +225,18 @@ pub async fn apply(
     findings.stale.insert(index, fold.stale);
     folded?;
 
-    let shown = fold.reloading.map(|reloading| reloading.shown).unwrap_or_default();
+    let mut shown = fold.reloading.map(|reloading| reloading.shown).unwrap_or_default();
     fold.rows.values_mut().for_each(|row| row.pass = pass);
     // Write the rows that the fold changed, and collect their old and new join keys.
     let mut readers = readers(pipeline, index);
     readers.retain(|(view, ..)| views.contains(view));
     let mut writer = Writer::new(pipeline, index);
-    for (key, (part, time)) in fold.touched.iter().filter(|(key, _)| !shown.contains_key(key)) {
-        let (before, Some(row)) = (stored.get(key).map(|document| &**document), fold.rows.get_mut(key)) else {
-            continue;
+    for (key, (part, time)) in &fold.touched {
+        let row = match shown.get_mut(key) {
+            Some(row) => fold.emptied.contains(key).then_some(row),
+            None => fold.rows.get_mut(key),
         };
+        let (before, Some(row)) = (stored.get(key).map(|document| &**document), row) else { continue };
         if changes.reload.is_some() {
             apply_settings(row, projection);
         }
@@ -247,7 +249,7 @@ pub async fn apply(
         }
         writer.put(before, after, &row.version)?;
     }
-    for (key, row) in shown.iter().filter(|(key, _)| changes.evicted.contains(key)) {
+    for (key, row) in shown.iter().filter(|(key, _)| changes.evicted.contains(key) && !fold.emptied.contains(key)) {
         let marker = Row { version: row.version, pass: row.pass, ..Row::default() };
         writer.put(Some(&stored[key]), marker.to_document(key.to_id(&projection.key)), &row.version)?;
     }

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use bson::{RawBson, RawBsonRef, RawDocument};
 
 use super::Ingest;
+use super::order::Order;
 use super::rows::{Writer, apply_settings};
 use crate::base::error::{Attempt, Fault, ROW_NOT_UNIQUE};
 use crate::base::value::{Key, field};
@@ -17,6 +18,7 @@ use crate::store::formats::reload::{self, Reload};
 use crate::store::formats::row::{self, Row};
 use crate::store::formats::skipped;
 use crate::store::formats::snapshot::{State, Sweep};
+use crate::store::formats::tables::Truncates;
 use crate::store::{self, MAX_READ_BYTES, Query, Session, finish};
 
 /// What becomes of a row that a reload did not reach.
@@ -71,6 +73,19 @@ fn sweep_action(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, 
     }
 }
 
+/// Decides about a delete marker that a truncate covers. Its draft is another table's row, which the fold kept hidden.
+/// `None` if the usual rules apply.
+fn action_after_truncate(row: &Row, draft: &Row, truncated: &Truncates, order: Order) -> Option<SweepAction> {
+    let is_truncated = |row: &Row| truncated.of(&row.version).any(|at| order.is_before(&row.version, at));
+    if row.is_live() || row.soft_deleted.is_some() || !is_truncated(row) {
+        return None;
+    }
+    // A live draft is outdated only by its own table's delete. Of two delete markers, the later one stays.
+    let rival = if draft.is_live() { row.holder(&draft.version) } else { Some(row) };
+    let is_outdated = is_truncated(draft) || rival.is_some_and(|rival| order.is_before(&draft.version, &rival.version));
+    Some(if is_outdated { SweepAction::Stays } else { SweepAction::Replaced })
+}
+
 /// If the row is live and older than its table's snapshot, returns that snapshot's index in `spans`. Also counts a live
 /// row as unconfirmed if its table has no whole snapshot.
 fn count(sweep: &mut Sweep, row: &Row) -> Option<usize> {
@@ -114,7 +129,7 @@ impl Ingest {
         part: &PartitionBatch,
         checkpoint: &mut Checkpoint,
     ) -> Attempt<usize> {
-        let Checkpoint { sweep: Some(sweep), reload, pass, epoch, .. } = checkpoint else { return Ok(0) };
+        let Checkpoint { sweep: Some(sweep), reload, pass, epoch, truncated, .. } = checkpoint else { return Ok(0) };
         let (pipeline, limit) = (&self.context.pipeline, part.background);
         let projection = &pipeline.projections()[part.stream];
         let after =
@@ -165,7 +180,10 @@ impl Ingest {
             let draft: Option<&&RawDocument> = key(id).and_then(|id| drafts.get(&Key::new([id.as_raw_bson_ref()])));
             let draft = draft.map(|draft| Row::from_document(draft, projection)).transpose()?;
             let draft = draft.filter(|draft| draft.pass == *pass);
-            let (stored, sweep_action) = (row.clone(), sweep_action(&row, draft.as_ref(), reload, sweep, *epoch));
+            let sweep_action = (draft.as_ref())
+                .and_then(|draft| action_after_truncate(&row, draft, truncated, Order::of(projection)))
+                .unwrap_or_else(|| sweep_action(&row, draft.as_ref(), reload, sweep, *epoch));
+            let stored = row.clone();
             sweep.unconfirmed += i64::from(sweep_action == SweepAction::Unconfirmed);
             match (&sweep_action, draft) {
                 (SweepAction::Replaced, Some(draft)) => {
@@ -201,6 +219,29 @@ mod tests {
     use super::*;
     use crate::store::formats::reload::Request;
     use crate::store::formats::row::Version;
+    use crate::store::formats::tables::Truncate;
+
+    #[test]
+    fn a_truncated_row_gives_way_to_another_tables_draft_unless_that_is_outdated() {
+        let marker = |table, offset| {
+            let mut version = Version { offset, ..Version::default() };
+            version.source.table = Some(table);
+            Row { version, ..Row::default() }
+        };
+        let live = |table, offset| Row { columns: Some(rawdoc! {"id": 1}), ..marker(table, offset) };
+        let mut truncated = Truncates::default();
+        for table in [1, 3] {
+            truncated.note(Truncate { at: marker(table, 9).version, formerly: Vec::new() }, |_| false);
+        }
+        let row = Row { others: vec![marker(2, 3)], ..marker(1, 6) };
+        let action = |row: &Row, draft| action_after_truncate(row, &draft, &truncated, Order::default());
+        assert_eq!(action(&row, live(2, 5)), Some(SweepAction::Replaced));
+        assert_eq!(action(&row, marker(2, 7)), Some(SweepAction::Replaced));
+        for outdated in [live(2, 2), marker(2, 3), live(3, 5)] {
+            assert_eq!(action(&row, outdated), Some(SweepAction::Stays));
+        }
+        assert_eq!(action(&marker(1, 10), live(2, 5)), None);
+    }
 
     #[test]
     fn an_exact_reload_takes_no_row_back_to_before_a_record_that_retention_has_taken() {

@@ -64,6 +64,8 @@ pub struct Fold {
     pub gaps: BTreeMap<i32, i64>,
     /// Set during a reload that reads the topic.
     pub reloading: Option<ReloadFold>,
+    /// The keys in `ReloadFold::shown` whose rows a truncate has turned into delete markers.
+    pub emptied: BTreeSet<Key>,
     /// For each row that a change was applied to: the last such change's `part`, and the times of the first.
     pub touched: BTreeMap<Key, (usize, Times)>,
     /// How many changes were older than their row.

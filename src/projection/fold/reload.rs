@@ -47,11 +47,31 @@ impl Fold {
             _ if age.is_lt() => drop(self.rows.remove(key)),
             _ => self.apply_to_stored(item, age)?,
         }
-        if age.is_ge() && self.rows.contains_key(key) {
+        if age.is_ge() && self.rows.contains_key(key) && !self.keeps_draft_hidden(item) {
             self.reloading.as_mut().map(|reloading| reloading.shown.remove(key));
             self.touch(item);
         }
         Ok(())
+    }
+
+    /// Whether the draft must stay hidden although the change has reached the stored row. A truncate, or a change that
+    /// it covers, leaves no row of its own, so the draft may still be an earlier holder whose delete is unread. A
+    /// truncate then empties the stored row instead.
+    fn keeps_draft_hidden(&mut self, item: &Item) -> bool {
+        let key = &item.change.key;
+        let leaves_no_row = item.is_truncate() || self.is_truncated(&item.version);
+        let shown = self.reloading.as_mut().and_then(|reloading| reloading.shown.get_mut(key));
+        let Some((shown, draft)) = shown.zip(self.rows.get(key)).filter(|_| leaves_no_row) else { return false };
+        if self.order.ignoring_event_time(&draft.version, &shown.version) != Some(Ordering::Less) {
+            return false;
+        }
+        if item.is_truncate() {
+            let others = std::mem::take(&mut shown.others);
+            *shown = Row { version: shown.version, pass: shown.pass, others, ..Row::default() };
+            self.emptied.insert(key.clone());
+            self.touch(item);
+        }
+        true
     }
 
     /// Compares a change with the stored row. Another holder's change catches up with the row only by replacing it.

@@ -1,10 +1,11 @@
 //! Tests of the fold for source rows that share a projection key.
 
-use bson::{RawBsonRef, rawdoc};
+use bson::{DateTime, RawBsonRef, rawdoc};
 
 use crate::base::error::KEY_COLLISION;
 use crate::decode::{Change, Snapshot, Source};
 use crate::projection::fold::*;
+use crate::store::formats::reload::{Reload, Request};
 use crate::store::formats::tables::Truncate;
 
 fn key() -> Key {
@@ -81,6 +82,44 @@ fn a_truncate_keeps_out_only_its_own_topics_records() {
     fold.truncated.note(Truncate { at: delete(1, 9).version, formerly: Vec::new() }, |_| false);
     fold.apply(&[create(0, 1, "kept"), create(1, 2, "truncated")]).unwrap();
     assert_eq!((text(&fold), fold.stale), (Some("kept"), 1));
+}
+
+/// A reload of a row that moved from topic 0 to topic 1, which has read only the first create.
+fn reload_of_a_moved_row() -> Fold {
+    let mut before = fold();
+    before.apply(&[create(0, 1, "old"), delete(0, 2), create(1, 3, "new")]).unwrap();
+    let request = Request::reading("an operator asked");
+    let reload =
+        Reload { request, since: DateTime::MIN, until: 0, trimmed: false, compacted: false, is_overtaken: false };
+    let mut fold = Fold { reloading: Some(ReloadFold { reload, shown: before.rows }), ..fold() };
+    fold.apply(&[create(0, 1, "old")]).unwrap();
+    fold
+}
+
+/// The text that readers see during a reload.
+fn shown(fold: &Fold) -> Option<&str> {
+    let row = fold.reloading.as_ref().unwrap().shown.get(&key()).unwrap_or(&fold.rows[&key()]);
+    row.columns.as_ref().map(|columns| columns.get_str("text").unwrap())
+}
+
+#[test]
+fn a_truncate_in_a_reload_does_not_uncover_the_row_of_a_former_table() {
+    let mut fold = reload_of_a_moved_row();
+    fold.apply(&[Item { origin: Origin::Truncate, ..delete(1, 4) }]).unwrap();
+    assert_eq!((shown(&fold), fold.emptied.contains(&key())), (None, true));
+    fold.apply(&[delete(0, 2), create(0, 5, "newest")]).unwrap();
+    assert_eq!(shown(&fold), Some("newest"));
+}
+
+#[test]
+fn a_truncated_change_in_a_reload_does_not_uncover_the_row_of_a_former_table() {
+    for change in [create(1, 3, "new"), create(2, 5, "of a third table")] {
+        let mut fold = reload_of_a_moved_row();
+        let at = Version { offset: 9, ..change.version };
+        fold.truncated.note(Truncate { at, formerly: Vec::new() }, |_| false);
+        fold.apply(&[change]).unwrap();
+        assert_eq!(shown(&fold), Some("new"));
+    }
 }
 
 #[test]
