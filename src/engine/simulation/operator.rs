@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::connector::Poison;
 use super::dice::one_in;
 use super::world::{State, World};
-use crate::base::error::{Attempt, Fault, RECORDS_LOST, TOPIC_RECREATED, VALUE_UNAVAILABLE};
+use crate::base::error::{Attempt, Fault, OUT_OF_ORDER, RECORDS_LOST, TOPIC_RECREATED, VALUE_UNAVAILABLE};
 use crate::engine::operations::prune::{Prune, prune};
 use crate::engine::operations::reload::reload;
 use crate::engine::operations::reset::{Reset, Target, reset};
@@ -104,7 +104,7 @@ impl State {
         Some((at.stream, command))
     }
 
-    /// Repairs an incomplete projection as the runbook says: with `prune`, or with a snapshot.
+    /// Repairs an incomplete projection as the runbook says: with `prune`, or with a snapshot under a correct clock.
     fn repair_incomplete(&mut self, checkpoints: &[Checkpoint]) -> Option<(String, Command)> {
         let bases: Vec<Basis> = self.documents(basis::COLLECTION);
         let is_left_out =
@@ -125,6 +125,10 @@ impl State {
         let needs_snapshot =
             |at: &&Checkpoint| !at.evidence.doubts.is_empty() || is_named(at) || self.skipped.contains(&at.stream);
         let at = fastrand::choice(checkpoints.iter().filter(needs_snapshot).collect_vec())?;
+        // Otherwise the snapshot's rows lose on their timestamps too.
+        if at.evidence.doubts.iter().any(|doubt| doubt.code == OUT_OF_ORDER.id) {
+            self.connector.skew = 0;
+        }
         self.request_snapshot(&at.stream)
     }
 

@@ -11,6 +11,7 @@ use super::pipelines::table;
 use super::run::{RunOptions, tuning};
 use super::source::{IDS, Row, with};
 use super::world::{State, World};
+use crate::base::error::OUT_OF_ORDER;
 use crate::base::settings::Tuning;
 use crate::base::value::field;
 use crate::kafka::Partition;
@@ -249,6 +250,117 @@ pub async fn keys_shift_behind_an_open_transaction(options: RunOptions<'_>) -> W
     for _ in 0..300 {
         world.tick().await;
     }
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// A row moves to another table, and may be deleted there. Only then is its first insert read, while an open
+/// transaction hides the move's delete for longer than the grace period.
+pub async fn an_open_transaction_hides_a_moves_delete(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let first = {
+        let mut state = world.state();
+        let topic = state.topic_of("t1");
+        state.broker.0.lock().create_topic(&topic, 3);
+        state.source.tables[1].layout = Layout::Routed;
+        state.insert(1, json!({"id": fastrand::i32(2..100), "a": 1}));
+        let first = {
+            let mut broker = state.broker.0.lock();
+            let mut segments = broker.segments.iter_mut();
+            let (first, records) = segments.find(|(at, records)| at.topic == topic && records.bounds.end > 0).unwrap();
+            records.open = Some(0);
+            first.clone()
+        };
+        let row = state.source.tables[1].rows[0].clone();
+        state.source.move_home(1, &row, false);
+        if fastrand::bool() {
+            let moved = state.source.tables[1].rows[0].clone();
+            state.source.delete(1, &moved, None);
+        }
+        state.send_all();
+        first
+    };
+    for (open, ticks) in [(0, 80), (1, 280)] {
+        world.state().broker.0.lock().segments.get_mut(&first).unwrap().open = Some(open);
+        for _ in 0..ticks {
+            world.tick().await;
+        }
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// The story's setting, with one row in `t1`, whose topic has three partitions. Returns that row too. An open
+/// transaction hides all further records of the row's partition.
+async fn a_row_behind_an_open_transaction(options: RunOptions<'_>) -> (World, Row) {
+    let world = setting(options).await;
+    let topic = world.state().topic_of("t1");
+    world.state().broker.0.lock().create_topic(&topic, 3);
+    world.state().insert(1, json!({"id": fastrand::i64(1..=IDS), "a": 1}));
+    world.run_until_caught_up(1).await;
+    for (partition, records) in &mut world.state().broker.0.lock().segments {
+        records.open = Some(records.bounds.end).filter(|end| partition.topic == topic && *end > 0);
+    }
+    let row = world.state().source.tables[1].rows[0].clone();
+    (world, row)
+}
+
+impl World {
+    /// Sends the source's changes, and lets more than the grace period pass.
+    async fn send_and_outlast_grace(&self) {
+        self.state().send_all();
+        let end = Instant::now() + tuning().grace + Duration::from_secs(2);
+        self.until(|state| Instant::now() >= end || state.failure.is_some()).await;
+    }
+}
+
+/// An open transaction hides a key update's delete. Its create leaves out unchanged values, and a snapshot follows.
+pub async fn a_transaction_hides_a_key_updates_delete(options: RunOptions<'_>) -> World {
+    let (world, row) = a_row_behind_an_open_transaction(options).await;
+    world.state().source.update_key(1, &row, with(&row, json!({"id": fastrand::i32(10..100)})), true);
+    world.state().source.snapshot(&[1]);
+    world.send_and_outlast_grace().await;
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// An open transaction hides a row's update. The row then changes its key, with one record in the new key's partition.
+pub async fn a_transaction_hides_a_change_before_a_key_update(options: RunOptions<'_>) -> World {
+    let (world, row) = a_row_behind_an_open_transaction(options).await;
+    world.state().update(1, with(&row, json!({"note": "new"})));
+    world.state().source.shift(1, true);
+    world.send_and_outlast_grace().await;
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// Compaction leaves only a row's tombstone, which has no source position. The row comes back in a new partition, from
+/// a producer whose clock is an hour behind, so its records lose to the tombstone until the clock is corrected.
+pub async fn a_slow_clock_loses_to_a_tombstone(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let topic = world.state().topic_of("t2");
+    let row = with(&world.state().source.row(2), json!({"id": fastrand::i32(1..100), "a": null}));
+    {
+        let mut state = world.state();
+        state.is_lossy = true;
+        state.source.insert(2, row.clone());
+        state.source.delete(2, &row, None);
+        state.send_all();
+        let mut broker = state.broker.0.lock();
+        let records = &mut broker.segments.get_mut(&Partition::new(&topic, 0)).unwrap().records;
+        records.retain(|record| record.message.value.is_none());
+    }
+    world.run_until_caught_up(1).await;
+    world.state().broker.0.lock().create_topic(&topic, 3);
+    world.state().connector.skew = -3_600_000;
+    world.state().source.insert(2, row.clone());
+    world.send_and_outlast_grace().await;
+    world.state().source.update(2, with(&row, json!({"note": "new"})), false);
+    world.send_and_outlast_grace().await;
+
+    let has_moved = world.state().connector.sent.keys().any(|&(table, partition, _)| table == 2 && partition > 0);
+    let mut doubts = world.state().checkpoints().into_iter().flat_map(|at| at.evidence.doubts);
+    assert_eq!(doubts.any(|doubt| doubt.code == OUT_OF_ORDER.id), has_moved);
     world.run_until_caught_up(1).await;
     world
 }

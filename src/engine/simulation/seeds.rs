@@ -10,6 +10,7 @@ use strum::VariantArray;
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
+use super::scripts;
 use super::world::{Symptom, World};
 
 const SEEDS: u64 = 2_000;
@@ -116,4 +117,30 @@ fn rows_that_move_or_shift_end_right() {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+fn ends_well(scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) {
+    for (seed, outcome) in search(0..10, RunOptions::default(), scenario, |_, _| false) {
+        assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
+    }
+}
+
+#[test]
+fn values_behind_an_open_transaction_are_not_lost() {
+    ends_well(scripts::a_transaction_hides_a_key_updates_delete);
+}
+
+#[test]
+fn a_key_update_does_not_overtake_an_open_transaction() {
+    ends_well(scripts::a_transaction_hides_a_change_before_a_key_update);
+}
+
+#[test]
+fn a_corrected_clock_and_a_snapshot_restore_dropped_rows() {
+    ends_well(scripts::a_slow_clock_loses_to_a_tombstone);
+}
+
+#[test]
+fn a_moved_row_waits_for_its_delete_in_an_open_transaction() {
+    ends_well(scripts::an_open_transaction_hides_a_moves_delete);
 }
