@@ -118,7 +118,6 @@ impl Fold {
     fn is_of_another(&self, item: &Item, row: &Row) -> bool {
         item.change.kind == Kind::Delete
             && item.change.moved.is_some()
-            && !item.is_one_record_delete
             && same_transaction(&row.version.source, &item.change.source) == Some(true)
             && item.earlier().is_some_and(|values| self.matching_columns(&values, row).is_none())
     }
@@ -175,7 +174,8 @@ impl Fold {
         // The delete of a one-record key update may be about a row that was displaced before `old`.
         let is_of_another = item.is_one_record_delete
             && item.earlier().is_some_and(|values| self.matching_columns(&values, &old).is_none());
-        let is_later_change = is_elsewhere && !is_of_another && self.order.is_before(&old.version, &item.version);
+        let is_later_change =
+            is_elsewhere && !is_of_another && is_later_change(self.order, &old.version, &item.version);
         match self.order.compare(&item.version, &row.version) {
             // The change is from another partition, and was made while the old row was alone under the key.
             Some(Less) if is_later_change && !item.arrives() => {

@@ -139,16 +139,10 @@ fn a_key_that_moves_to_the_partition_of_a_truncate_is_looked_for_in_the_one_it_l
 /// Rows 1 and 2 swap keys. Key 2's old row is still unread, in the partition that the key had before others were added.
 #[test]
 fn a_swap_keeps_the_arrived_row_when_the_other_create_was_applied_earlier() {
-    let in_swap = |mut item: Item, before: Option<&str>| {
-        item.change.before = before.map(|text| Before { columns: rawdoc! {"text": text}, is_difference: false });
-        item.change.source.transaction = Some(7);
-        item.version.source = item.change.source;
-        item
-    };
     let mut fold = Fold { complete_until: i64::MAX, ..Fold::default() };
-    fold.apply(&[in_swap(item(2, 0, 10, Some(1), with("first")), None)]).unwrap();
-    fold.apply(&[in_swap(item(1, 0, 11, Some(2), with("second")), None)]).unwrap();
-    fold.apply(&[in_swap(item(2, 1, 11, Some(1), Kind::Delete), Some("second"))]).unwrap();
+    fold.apply(&[in_shift(item(2, 0, 10, Some(1), with("first")), None)]).unwrap();
+    fold.apply(&[in_shift(item(1, 0, 11, Some(2), with("second")), None)]).unwrap();
+    fold.apply(&[in_shift(item(2, 1, 11, Some(1), Kind::Delete), Some("second"))]).unwrap();
     assert_eq!([1, 2].map(|id| text(&fold, id)), [Some("second"), Some("first")]);
 }
 
@@ -204,4 +198,35 @@ fn a_change_before_a_soft_delete_waits_for_nothing_if_it_is_replayed_or_truncate
         fold.apply(&items).unwrap();
         assert_eq!(deleted_text(&fold, 1), None);
     }
+}
+
+/// A change of transaction 7, with the row's old text.
+fn in_shift(mut item: Item, before: Option<&str>) -> Item {
+    item.change.before = before.map(|text| Before { columns: rawdoc! {"text": text}, is_difference: false });
+    item.change.source.transaction = Some(7);
+    item.version.source = item.change.source;
+    item
+}
+
+/// Key 2's old row was never read. It leaves with one record, after another row has taken its key.
+#[test]
+fn a_one_record_key_update_of_an_unread_row_keeps_the_arrived_row() {
+    let mut fold = Fold { complete_until: i64::MAX, read_ahead_until: Some(i64::MAX), ..Fold::default() };
+    fold.apply(&[in_shift(item(2, 0, 10, Some(1), with("arrived")), None)]).unwrap();
+    let delete = in_partition(3, in_shift(item(2, 0, 11, Some(3), Kind::Delete), Some("old")));
+    let create = in_shift(item(3, 0, 11, Some(2), with("old")), None);
+    fold.apply(&[Item { is_one_record_delete: true, ..delete }, create]).unwrap();
+    assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("old")]);
+}
+
+#[test]
+fn a_displaced_row_outlasts_its_insert_being_resent_to_another_partition() {
+    let mut insert = in_shift(item(2, 0, 5, None, with("old")), None);
+    insert.change.operation = Some(Operation::Create);
+    let mut resent = in_partition(3, insert.clone());
+    resent.version.time += 1;
+    let mut fold = Fold::default();
+    fold.apply(&[insert, in_shift(item(2, 1, 10, Some(1), with("arrived")), None), resent]).unwrap();
+    fold.apply(&[in_shift(item(2, 2, 11, Some(3), Kind::Delete), Some("old"))]).unwrap();
+    assert_eq!(text(&fold, 2), Some("arrived"));
 }
