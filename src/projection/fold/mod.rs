@@ -304,10 +304,12 @@ impl Fold {
         let ahead = self.scratch.truncates.iter().filter(|at| at.is_same_table(&item.version));
         let is_repeat = (marker.iter().chain(self.truncated.of(&item.version)).chain(ahead).chain(successors))
             .any(|removal| order::reflects(&removal.source, &item.change.source));
-        if is_repeat && (moved.is_none() || self.read_to_end) {
+        // Positions cannot be compared across a failover, but a later truncate removes the row all the same.
+        let is_later = |at: &&Version| at.is_same_table(&item.version) && self.order.is_before(&item.version, at);
+        let truncate = self.scratch.truncates.iter().find(is_later).copied().filter(|_| !is_repeat);
+        if (is_repeat || truncate.is_some()) && (moved.is_none() || self.read_to_end) {
             // The holder's next changes cannot be completed either, and no checkpoint has the truncate yet. So store
             // the truncate's delete marker now.
-            let is_later = |at: &&Version| at.is_same_table(&item.version) && self.order.is_before(&item.version, at);
             let row = self.rows.get(&item.change.key);
             let is_behind =
                 |at: &&Version| row.is_none_or(|row| !row.is_live() && self.order.is_before(&row.version, at));
@@ -316,6 +318,7 @@ impl Fold {
                 self.rows.insert(item.change.key.clone(), Row { version, ..Row::default() });
                 self.touch(item);
             }
+            truncate.iter().for_each(|truncate| self.note_if_unexplained(item, truncate));
             self.stale += 1;
             return Ok(());
         }

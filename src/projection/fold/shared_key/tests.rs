@@ -176,3 +176,34 @@ fn the_last_soft_delete_is_shown_even_if_it_is_read_before_its_create() {
     apply_stored(&mut fold, &[&[create(0, 1, "first"), delete(0, 2)], &[overtaking], &[create(1, 3, "last")]]);
     assert_eq!(deleted_text(&fold.rows[&key()]), Some("last"));
 }
+
+/// A row changes a column of its record key, and its unchanged values are gone. A failover comes before the truncate.
+#[test]
+fn a_truncate_after_a_failover_frees_a_new_holder_that_cannot_be_completed() {
+    let of = |item: Item, holder: i64| with(item, |source| (source.table, source.rest) = (Some(1), Some(holder)));
+    let mut arrival = of(create(0, 20, "unused"), 2);
+    arrival.change.moved = Some(key());
+    arrival.change.kind =
+        Kind::Upsert { columns: rawdoc! {"text": null}, unchanged: Unchanged::Named(vec!["text".into()]) };
+    let truncate = |table: i64, at: i64| {
+        let item = with(delete(0, at), |source| (source.table, source.position) = (Some(table), Some(5)));
+        Item { origin: Origin::TruncateAhead, ..item }
+    };
+    let apply = |items: &[Item]| {
+        let mut fold = Fold { read_to_end: true, complete_until: i64::MAX, ..fold() };
+        fold.apply(&[of(create(0, 10, "a"), 1), of(delete(0, 11), 1)]).unwrap();
+        fold.apply(items).map(|()| fold)
+    };
+
+    let mut fold = apply(&[arrival.clone(), truncate(1, 30)]).unwrap();
+    assert_eq!(text(&fold), None);
+    let mut update = of(item(0, 21, Some(Operation::Update), None), 2);
+    update.change.kind = arrival.change.kind.clone();
+    fold.apply(&[update, of(create(0, 31, "b"), 2)]).unwrap();
+    assert_eq!(text(&fold), Some("b"));
+
+    // An earlier truncate frees nothing, nor does another table's.
+    for other in [truncate(1, 15), truncate(2, 30)] {
+        assert!(apply(&[arrival.clone(), other]).unwrap_err().is(VALUE_UNAVAILABLE));
+    }
+}
