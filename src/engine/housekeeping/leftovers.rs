@@ -20,6 +20,11 @@ fn move_of(document: &RawDocument) -> Option<(Move, i32)> {
     Move::from_id(scope_of(store::id(document))?.1)
 }
 
+/// Every holder of a key. The one that readers see need not be the latest, if a delete was read before its create.
+fn holders(row: &Row) -> impl Iterator<Item = &Row> {
+    [row].into_iter().chain(&row.others)
+}
+
 /// Whether a handoff can go: the key update's new row has arrived, or would be ignored as outdated if it did.
 fn is_obsolete(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &Checkpoint) -> bool {
     let source = half.map_or(Source { position: moved.position, ..Source::default() }, |half| half.source);
@@ -34,15 +39,16 @@ fn is_obsolete(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic
         };
     let is_this_log = |version: &Version| version.epoch == topic.epoch;
     let record = half.unwrap_or_default();
-    // If only an extra column of the record's key has changed, the old row's marker is under the new key too.
-    let new_row = new_row.and_then(|row| match half {
-        Some(half) if moved.from == moved.to => Some(row).filter(|row| {
+    let may_be_new = |row: &&Row| match half {
+        // If only an extra column of the record's key has changed, the old row's marker is under the new key too.
+        Some(half) if moved.from == moved.to => {
             !row.version.is_at(&half) && (row.is_live() || row.version.source.position != moved.position)
-        }),
-        Some(half) if half.source.rest.is_none() => row.holder(&half),
-        _ => Some(row),
-    });
-    new_row.is_some_and(|row| is_this_log(&row.version) && is_past(&row.version, row.columns.is_some()))
+        }
+        Some(half) if half.source.rest.is_none() => row.version.is_same_row(&half),
+        _ => true,
+    };
+    let mut new_rows = new_row.into_iter().flat_map(holders).filter(may_be_new);
+    new_rows.any(|row| is_this_log(&row.version) && is_past(&row.version, row.columns.is_some()))
         || topic.truncated.of(&record).any(|truncate| is_this_log(truncate) && is_past(truncate, false))
 }
 
@@ -72,7 +78,7 @@ impl Housekeeping {
             }
             // A newer row does not prove that the create has been read. If record keys have more columns than the
             // projection's key, that row can come from another partition, and the create still needs its handoff.
-            let newest = rows.values().map(|row| row.version.time).max();
+            let newest = rows.values().flat_map(holders).map(|row| row.version.time).max();
             if !writes.delete.is_empty() && self.is_applied_until(session, index, newest).await? {
                 self.remove_unless_reloading(session, handoff::COLLECTION, writes, &topic).await?;
             }
@@ -119,5 +125,32 @@ impl Housekeeping {
             let is_same = now.is_some_and(|now| now.pass == seen.pass && now.offset >= seen.offset);
             session.write(collection, if is_same { writes } else { Writes::default() }).await
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::RawBsonRef;
+
+    use super::*;
+    use crate::base::value::Key;
+
+    fn marker(holder: i64, at: i64) -> Row {
+        let source = Source { position: Some(at), time: Some(at), rest: Some(holder), ..Source::default() };
+        Row { version: Version { offset: at, time: at, source, ..Version::default() }, ..Row::default() }
+    }
+
+    /// The new row's own delete was read before its create, so the create is ignored and never takes the handoff.
+    #[test]
+    fn a_later_delete_that_readers_do_not_see_makes_a_handoff_obsolete() {
+        let key = |id| Key::new([RawBsonRef::Int32(id)]).unwrap();
+        let half = marker(1, 20);
+        for (from, shown) in [(1, half.clone()), (2, marker(1, 5))] {
+            let moved = Move { from: key(from), to: key(1), position: Some(20) };
+            for (deleted_at, expected) in [(10, false), (30, true)] {
+                let row = Row { others: vec![marker(2, deleted_at)], ..shown.clone() };
+                assert_eq!(is_obsolete(&moved, Some(half.version), Some(&row), &Checkpoint::default()), expected);
+            }
+        }
     }
 }
