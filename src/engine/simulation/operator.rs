@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::connector::Poison;
 use super::dice::one_in;
 use super::world::{State, World};
+use crate::base::clock;
 use crate::base::error::{Attempt, Fault, OUT_OF_ORDER, RECORDS_LOST, TOPIC_RECREATED, VALUE_UNAVAILABLE};
 use crate::engine::operations::prune::{Prune, prune};
 use crate::engine::operations::reload::reload;
@@ -23,6 +24,8 @@ use crate::store::formats::marker::{self, Marker};
 
 /// How long the operator waits to see what a snapshot does.
 const SNAPSHOT_WAIT: Duration = Duration::from_secs(3);
+/// How long a record waits for a silent connector before the operator steps in, in milliseconds.
+const SILENCE_MS: i64 = 20_000;
 
 #[derive(Debug, Clone)]
 pub enum Command {
@@ -130,6 +133,29 @@ impl State {
             self.connector.skew = 0;
         }
         self.request_snapshot(&at.stream)
+    }
+
+    /// A key update whose old values are gone looks like one that a connector crash has cut in half, so it waits while
+    /// its topic is silent. As the runbook says, the table's next change turns that wait into a halt. This makes such a
+    /// change, but only where the halt would be no failure.
+    pub fn end_silence(&mut self) {
+        if clock::exact().timestamp_millis() < self.connector.last_sent_at + SILENCE_MS {
+            return;
+        }
+        let waiting_table = |at: &Checkpoint| {
+            let table = self.table_of(&at.stream).filter(|_| at.halt.is_none() && !at.paused)?;
+            let unread = self.connector.sent.range((table, at.partition, at.position)..(table, at.partition, i64::MAX));
+            let mut headers = unread.flat_map(|(_, sent)| &sent.event.message.headers);
+            let may_halt = self.is_lossy || self.is_known_limit(table, VALUE_UNAVAILABLE.id);
+            (may_halt && headers.any(|(name, _)| name == "__debezium.oldkey")).then_some(table)
+        };
+        for table in self.checkpoints().iter().filter_map(waiting_table).unique().collect_vec() {
+            self.note(format_args!("t{table} is changed, to end a wait for the connector"));
+            match self.source.tables[table].rows.first().cloned() {
+                Some(row) => self.source.update(table, row, false),
+                None => self.source.fill(table),
+            }
+        }
     }
 
     /// Requests a blocking snapshot of one table, unless a snapshot was requested recently. Always returns `None`.

@@ -194,7 +194,7 @@ impl State {
     }
 
     /// Whether a halt with this code is one of the two known halts on valid data.
-    fn is_known_limit(&self, table: usize, code: &str) -> bool {
+    pub fn is_known_limit(&self, table: usize, code: &str) -> bool {
         // Reading ahead stops at an unreadable record, so it misses the change that frees a unique value or a key, or
         // that supplies a TOAST value.
         let has_unresolved_poison = self.has_unresolved_poison(table);

@@ -115,6 +115,7 @@ impl World {
                 self.tick().await;
             }
             let mut state = self.state();
+            state.end_silence();
             state.send_all();
             let is_overdue = Instant::now() > deadline;
             // Stalled processes and late writes must have had time to take effect before the checks run.
