@@ -116,11 +116,9 @@ impl Fold {
                     waiting.push(*item);
                     continue;
                 }
-                let is_superseded =
-                    self.superseded.get(&item.version.partition).is_some_and(|until| item.version.offset < *until);
                 match self.apply_to_draft(item) {
                     Ok(()) => {}
-                    Err(error) if error.is(VALUE_UNAVAILABLE) && is_superseded => {
+                    Err(error) if error.is(VALUE_UNAVAILABLE) && self.is_superseded(item) => {
                         self.anomaly(item, Anomaly::Superseded)
                     }
                     Err(error) if error.is(VALUE_UNAVAILABLE) && self.is_obsolete(item, items) => self.stale += 1,
@@ -131,6 +129,14 @@ impl Fold {
                     }
                 }
             }
+            // A change cannot be completed either if it waits behind one that cannot, as in the key's former partition.
+            if waiting.len() == queue.len() && failure.as_ref().is_some_and(|error| error.is(VALUE_UNAVAILABLE)) {
+                let is_lost =
+                    |item: &&Item| item.origin == Origin::Batch && item.is_partial() && self.is_superseded(item);
+                if let Some(place) = waiting.iter().position(is_lost) {
+                    self.anomaly(waiting.remove(place), Anomaly::Superseded);
+                }
+            }
             if waiting.is_empty() || waiting.len() == queue.len() {
                 return failure
                     .filter(|_| waiting.iter().any(|item| matches!(item.origin, Origin::Batch | Origin::Truncate)))
@@ -138,6 +144,10 @@ impl Fold {
             }
             queue = waiting;
         }
+    }
+
+    fn is_superseded(&self, item: &Item) -> bool {
+        self.superseded.get(&item.version.partition).is_some_and(|until| item.version.offset < *until)
     }
 
     /// Compares a change with its row and its table's truncates. The inner `Err` is the version that it loses to.

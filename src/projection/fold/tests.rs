@@ -230,3 +230,17 @@ fn a_displaced_row_outlasts_its_insert_being_resent_to_another_partition() {
     fold.apply(&[in_shift(item(2, 2, 11, Some(3), Kind::Delete), Some("old"))]).unwrap();
     assert_eq!(text(&fold, 2), Some("arrived"));
 }
+
+#[test]
+fn a_snapshot_supersedes_a_change_that_waits_behind_one_in_the_keys_former_partition() {
+    let former = in_partition(0, item(1, 0, 1, None, toasted()));
+    let items = [Item { origin: Origin::Ahead, ..former.clone() }, item(1, 0, 2, None, toasted())];
+    let mut fold = Fold { complete_until: i64::MAX, ..Fold::default() };
+    assert!(fold.apply(&items).unwrap_err().is(VALUE_UNAVAILABLE));
+
+    fold.superseded.insert(1, 1);
+    fold.apply(&items).unwrap();
+    assert_eq!(fold.anomalies, [(0, items[1].version, Anomaly::Superseded)]);
+    fold.apply(&[item(1, 1, 3, None, with("whole")), former]).unwrap();
+    assert_eq!(text(&fold, 1), Some("whole"));
+}
