@@ -249,10 +249,18 @@ impl SnapshotSpan {
         if let Some(position) = by_position(&row.source, &self.start.source).filter(|_| self.is_placed) {
             return position.is_ne() && sent(row, &self.start) == Less;
         }
-        self.after.is_some_and(|end| match (end.source.table, end.partition) == (row.source.table, row.partition) {
-            true => row.offset <= end.offset,
-            false => row.time <= end.time,
-        })
+        let (Some(end), start) = (&self.after, &self.start) else { return false };
+        let is_beside = |other: &Version| (other.source.table, other.partition) == (row.source.table, row.partition);
+        let is_known_apart = by_source(&end.source, &start.source) == Some(Less);
+        // Kafka's times come last, because a producer's clock may have been set back between the two snapshots.
+        match (by_source(&row.source, &end.source), by_source(&row.source, &start.source)) {
+            _ if is_beside(end) => row.offset <= end.offset,
+            // Only an end marker is certainly this snapshot's own: an unmarked `start` may be of the one before.
+            _ if is_end(start) && is_beside(start) && row.offset >= start.offset => false,
+            (Some(Less | Equal), _) if is_known_apart => true,
+            (_, Some(Equal | Greater)) if is_known_apart => false,
+            _ => row.time <= end.time,
+        }
     }
 
     /// Whether the snapshot is whole and began after the doubt's cause. `checkpoints` are all of the topic's.

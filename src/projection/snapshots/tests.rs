@@ -114,6 +114,32 @@ fn the_start_of_one_snapshot_and_the_end_of_another_are_not_one() {
 }
 
 #[test]
+fn a_clock_that_was_set_back_does_not_make_a_snapshots_only_row_older_than_itself() {
+    for has_positions in [true, false] {
+        let mut topics = Topics::default();
+        topics.snapshot(&[(1, 0, Last)]);
+        topics.snapshot(&[(1, 1, Last)]);
+        let mut span = topics.span(1, 0).unwrap();
+        span.start.time -= 3_600_000;
+        span.start.source.position.take_if(|_| !has_positions);
+        assert_eq!((span.state, span.after), (State::Whole, Some(topics.records[0])));
+        assert!(span.began_after(&topics.records[0]) && !span.began_after(&span.start), "{has_positions}");
+    }
+}
+
+#[test]
+fn the_source_tells_a_snapshot_without_a_start_from_the_one_before_whatever_kafkas_times() {
+    let mut topics = Topics::default();
+    let older = topics.snapshot(&[(1, 2, First), (1, 0, Last)]);
+    let only = topics.snapshot(&[(1, 1, Last)])[0];
+    let span = SnapshotSpan { is_placed: false, ..topics.span(1, 0).unwrap() };
+    for time in [-3_600_000, 3_600_000] {
+        assert!(span.began_after(&Version { time, ..older[0] }), "{time}");
+        assert!(!span.began_after(&Version { time, partition: 2, offset: 1, ..only }), "{time}");
+    }
+}
+
+#[test]
 fn an_end_marker_without_a_start_shows_older_rows_but_is_not_whole() {
     let mut topics = Topics::default();
     let older = topics.change(1, 0);
