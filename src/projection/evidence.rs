@@ -58,20 +58,23 @@ impl GapChecks {
             return Ok(());
         };
         let Some(gaps) = &mut decode_state.evidence.gaps else { return Ok(()) };
+        let reload = checkpoint.reload.as_ref().filter(|reload| reload.request.reads);
+        let is_loading = reload.is_some() || checkpoint.is_on_first_load();
         if gap_check.checked_at.is_none_or(|at| at.elapsed() >= GAP_CHECK_INTERVAL) {
             let heartbeat = marker::heartbeat(session, context.name()).await?;
             let reached = heartbeat.and_then(|beat| beat.reached(&checkpoint.stream));
-            let reload = checkpoint.reload.as_ref().filter(|reload| reload.request.reads);
             let now = context.deps.store.now().await?;
             let last_read = reached.max(reload.map(|reload| reload.since));
             let absence = last_read.map_or(Gaps::UNKNOWN_ABSENCE, |at| millis_between(at, now));
-            let is_loading = reload.is_some() || checkpoint.is_on_first_load();
             if absence > ABSENT_AFTER_MS || !is_loading && absence > gap_check.started_at.elapsed().as_millis() as i64 {
                 gaps.absence = gaps.absence.max(absence);
             }
             (gap_check.end, decode_state.is_gap_checked) = (end_of(context, part).await?, true);
         }
         gaps.suspect = gap_check.end;
+        if is_loading {
+            gaps.suspect_in_load = gap_check.end;
+        }
         Ok(())
     }
 
@@ -110,7 +113,8 @@ pub async fn record_anomalies(
                     record.offset < gaps.suspect && from.is_none_or(|from| from < gaps.end && from + 1 < record.offset)
                 };
                 let Some(gaps) = evidence.gaps.as_mut().filter(is_suspect) else { continue };
-                let was_absent = gaps.absence > 0 || part.checkpoint.reload.is_some();
+                let was_absent =
+                    gaps.absence > 0 || part.checkpoint.reload.is_some() || record.offset < gaps.suspect_in_load;
                 if !is_compacted {
                     match has_been_compacted(context, &part.partition(context), from).await? {
                         Some(false) => gaps.suspect = 0,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::chaos::trim;
 use super::faults::Trap;
 use super::keys::Layout;
 use super::pipelines::table;
@@ -12,9 +13,9 @@ use super::run::{RunOptions, tuning};
 use super::source::{IDS, Row, with};
 use super::world::{State, World};
 use crate::base::error::OUT_OF_ORDER;
-use crate::base::settings::Tuning;
+use crate::base::settings::{BatchLimit, Tuning};
 use crate::base::value::field;
-use crate::kafka::Partition;
+use crate::kafka::{Compaction, Partition};
 use crate::pipeline::spec::{Embed, Spec, View};
 
 /// One replica at rest, with a view of `t0` that holds `t1`, which holds `t2`, and one row in `t0`.
@@ -330,6 +331,56 @@ pub async fn a_transaction_hides_a_change_before_a_key_update(options: RunOption
     world.state().update(1, with(&row, json!({"note": "new"})));
     world.state().source.shift(1, true);
     world.send_and_outlast_grace().await;
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// A first load halts just after a row's insert. Retention deletes that insert, and compaction takes the row's unread
+/// update. The next update omits the changed value, and is read either during the load or just after it.
+pub async fn compaction_and_retention_overtake_a_first_load(options: RunOptions<'_>) -> World {
+    let view = View { name: "v0".into(), from: "t0".into(), ..View::default() };
+    let spec = Spec { projections: vec![table(0, &["id"])], views: vec![view], ..Spec::default() };
+    let batch = BatchLimit { records: 1, bytes: usize::MAX };
+    let world = World::create(options, spec, Tuning { batch, ..tuning() }, || 1);
+    let (partition, lost, pipeline) = {
+        let mut state = world.state();
+        let topic = state.topic_of("t0");
+        state.broker.0.lock().compaction.insert(topic.clone(), Compaction::On(86_400_000));
+        state.is_lossy = true;
+        state.damaged.insert(0);
+        state.insert(0, json!({"id": 1}));
+        let other = with(&state.source.row(0), json!({"id": 2}));
+        state.source.insert(0, other);
+        state.send(true);
+        state.send_all();
+        let row = with(&state.source.tables[0].rows[0], json!({"text": "new"}));
+        state.source.update(0, row, true);
+        state.send_all();
+        let lost = state.connector.sent.keys().last().unwrap().2;
+        state.insert(0, json!({"id": 3}));
+        (Partition::new(&topic, 0), lost, state.pipeline())
+    };
+    let update = |state: &mut State| {
+        let row = with(&state.source.tables[0].rows[0], json!({"note": "new"}));
+        state.source.update(0, row, true);
+        state.send_all();
+    };
+    let is_in_load = fastrand::bool();
+    if is_in_load {
+        update(&mut world.state());
+    }
+    world.start_replica(pipeline);
+    world.until(|state| state.checkpoints().iter().any(|at| at.halt.is_some())).await;
+    {
+        let mut state = world.state();
+        if !is_in_load {
+            update(&mut state);
+        }
+        let mut broker = state.broker.0.lock();
+        let segment = broker.segments.get_mut(&partition).unwrap();
+        trim(segment, 1);
+        segment.records.retain(|record| record.offset != lost);
+    }
     world.run_until_caught_up(1).await;
     world
 }

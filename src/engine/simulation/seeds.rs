@@ -136,6 +136,11 @@ fn a_key_update_does_not_overtake_an_open_transaction() {
 }
 
 #[test]
+fn a_first_load_does_not_keep_a_value_whose_change_was_compacted() {
+    ends_well(scripts::compaction_and_retention_overtake_a_first_load);
+}
+
+#[test]
 fn a_corrected_clock_and_a_snapshot_restore_dropped_rows() {
     ends_well(scripts::a_slow_clock_loses_to_a_tombstone);
 }

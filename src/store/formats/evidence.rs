@@ -69,6 +69,9 @@ pub struct Gaps {
     pub absence: i64,
     /// The partition's end offset when a gap was found. An earlier partial update may depend on a removed record.
     pub suspect: i64,
+    /// Like `suspect`, for a gap found during a first load or a reload, when compaction may overtake the reader.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub suspect_in_load: i64,
 }
 
 /// Records that were ignored as older, going only by a timestamp or only by a source position.
