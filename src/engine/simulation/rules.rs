@@ -6,7 +6,7 @@
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, random};
-use super::scripts;
+use super::scripts::{connector, open_transactions, workers};
 use super::seeds::{search, variable};
 use super::world::{Symptom, World};
 use crate::base::error::ORDER_UNKNOWN;
@@ -46,20 +46,20 @@ fn prevents(symptom: Symptom, hazards: &[Hazard], scenario: impl AsyncFn(RunOpti
 /// pending keys of the next owner, whose triggers are lost.
 #[test]
 fn a_batch_is_fenced() {
-    prevents(Symptom::WrongData, &[], scripts::a_former_owner_writes_its_batch);
+    prevents(Symptom::WrongData, &[], workers::a_former_owner_writes_its_batch);
 }
 
 /// The same goes for the write that clears pending keys.
 #[test]
 fn clearing_pending_keys_is_fenced() {
-    prevents(Symptom::WrongData, &[], scripts::a_former_owner_clears_its_pending_keys);
+    prevents(Symptom::WrongData, &[], workers::a_former_owner_clears_its_pending_keys);
 }
 
 /// A build saves its position under the token even if no document differs. Otherwise a former owner passes the trigger
 /// that would correct what the present owner is about to write.
 #[test]
 fn a_build_that_changes_nothing_is_fenced() {
-    prevents(Symptom::WrongData, &[], scripts::a_former_owner_finds_nothing_to_build);
+    prevents(Symptom::WrongData, &[], workers::a_former_owner_finds_nothing_to_build);
 }
 
 /// Otherwise a restored database goes unnoticed while no records arrive.
@@ -77,7 +77,7 @@ fn a_checkpoints_offset_never_decreases() {
 /// Otherwise an old replica goes on ingesting, and sends no triggers for a view that it does not know.
 #[test]
 fn a_new_generation_stops_older_replicas() {
-    prevents(Symptom::WrongData, &[], scripts::a_root_is_inserted_during_a_rollout);
+    prevents(Symptom::WrongData, &[], workers::a_root_is_inserted_during_a_rollout);
 }
 
 /// Otherwise a crash after the commit loses the triggers.
@@ -89,13 +89,13 @@ fn pending_keys_are_stored_with_the_rows() {
 /// Inside their transactions, a line and its invoice that are inserted at once would not see each other.
 #[test]
 fn the_walk_follows_the_commit() {
-    prevents(Symptom::WrongData, &[], scripts::a_line_and_its_invoice_at_once);
+    prevents(Symptom::WrongData, &[], workers::a_line_and_its_invoice_at_once);
 }
 
 /// If it followed the broker's count, a document would have two writers while the topic grows.
 #[test]
 fn the_trigger_partition_count_is_fixed() {
-    prevents(Symptom::WrongData, &[], scripts::a_root_is_deleted_as_the_trigger_topic_grows);
+    prevents(Symptom::WrongData, &[], workers::a_root_is_deleted_as_the_trigger_topic_grows);
 }
 
 /// Rows from an earlier build are used only while their projection's tokens are unchanged.
@@ -107,7 +107,7 @@ fn cached_lookup_rows_are_checked() {
 /// A guess would keep the older row half of the time.
 #[test]
 fn two_changes_with_no_order_halt() {
-    let outcomes = play(Symptom::WrongData, &[], scripts::two_changes_with_no_order);
+    let outcomes = play(Symptom::WrongData, &[], connector::two_changes_with_no_order);
     // With some seeds the key stays in its partition, where the offsets decide.
     let halts: Vec<_> = outcomes.iter().flat_map(|(_, outcome)| &outcome.failure).collect();
     assert!(halts.iter().all(|halt| halt.what.contains(ORDER_UNKNOWN.id)), "{halts:?}");
@@ -123,7 +123,7 @@ fn a_stray_group_offset_is_ignored() {
 /// Otherwise a change that the connector sends again moves its row back.
 #[test]
 fn a_resent_change_is_recognised() {
-    prevents(Symptom::WrongData, &[], scripts::a_connector_stops_while_it_repeats_itself);
+    prevents(Symptom::WrongData, &[], connector::a_connector_stops_while_it_repeats_itself);
 }
 
 /// Otherwise a topic that was restored from a backup goes unnoticed, and its new records at old offsets are lost.
@@ -147,7 +147,7 @@ fn a_displaced_row_is_kept() {
 /// A key update's old values are kept until every partition has caught up. Otherwise the create that needs them halts.
 #[test]
 fn a_handoff_outlasts_a_slow_partition() {
-    prevents(Symptom::Halted, &[], scripts::a_key_updates_create_is_read_late);
+    prevents(Symptom::Halted, &[], open_transactions::a_key_updates_create_is_read_late);
 }
 
 /// Reading ahead ignores records that arrive meanwhile. Otherwise such a record can overtake an earlier change of its
@@ -161,5 +161,5 @@ fn reading_ahead_stops_at_the_noted_ends() {
 /// delete is applied before the row that an open transaction hides, and the wrong row is removed.
 #[test]
 fn reading_ahead_waits_for_open_transactions() {
-    prevents(Symptom::WrongData, &[], scripts::keys_shift_behind_an_open_transaction);
+    prevents(Symptom::WrongData, &[], open_transactions::keys_shift_behind_an_open_transaction);
 }

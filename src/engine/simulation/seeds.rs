@@ -10,7 +10,7 @@ use strum::VariantArray;
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
-use super::scripts;
+use super::scripts::{lost_records, open_transactions};
 use super::world::{Symptom, World};
 
 const SEEDS: u64 = 2_000;
@@ -127,30 +127,30 @@ fn ends_well(scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) {
 
 #[test]
 fn values_behind_an_open_transaction_are_not_lost() {
-    ends_well(scripts::a_transaction_hides_a_key_updates_delete);
+    ends_well(open_transactions::a_transaction_hides_a_key_updates_delete);
 }
 
 #[test]
 fn a_key_update_does_not_overtake_an_open_transaction() {
-    ends_well(scripts::a_transaction_hides_a_change_before_a_key_update);
+    ends_well(open_transactions::a_transaction_hides_a_change_before_a_key_update);
 }
 
 #[test]
 fn a_first_load_does_not_keep_a_value_whose_change_was_compacted() {
-    ends_well(scripts::compaction_and_retention_overtake_a_first_load);
+    ends_well(lost_records::compaction_and_retention_overtake_a_first_load);
 }
 
 #[test]
 fn a_corrected_clock_and_a_snapshot_restore_dropped_rows() {
-    ends_well(scripts::a_slow_clock_loses_to_a_tombstone);
+    ends_well(lost_records::a_slow_clock_loses_to_a_tombstone);
 }
 
 #[test]
 fn a_moved_row_waits_for_its_delete_in_an_open_transaction() {
-    ends_well(scripts::an_open_transaction_hides_a_moves_delete);
+    ends_well(open_transactions::an_open_transaction_hides_a_moves_delete);
 }
 
 #[test]
 fn the_next_change_ends_a_wait_for_a_delete_that_is_gone() {
-    ends_well(scripts::a_key_updates_delete_is_compacted_away);
+    ends_well(lost_records::a_key_updates_delete_is_compacted_away);
 }

@@ -1,0 +1,39 @@
+//! A connector's records whose order is unknown, or that repeat earlier ones.
+
+use serde_json::json;
+
+use super::setting;
+use crate::engine::simulation::run::RunOptions;
+use crate::engine::simulation::source::with;
+use crate::engine::simulation::world::World;
+
+/// Within one millisecond a row changes, its key moves to a new partition, and it changes again. The messages have no
+/// source position.
+pub async fn two_changes_with_no_order(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    for (note, partitions) in [("first", 1), ("second", fastrand::i32(2..=4))] {
+        let mut state = world.state();
+        let row = with(&state.source.tables[0].rows[0], json!({"note": note}));
+        state.source.update(0, row.clone(), false);
+        state.source.events.last_mut().unwrap().message.value =
+            Some(json!({"op": "u", "after": row}).to_string().into());
+        state.broker.0.lock().create_topic(&state.topic_of("t0"), partitions);
+        state.send(false);
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// A row changes. The connector then sends the row's insert again, and nothing more.
+pub async fn a_connector_stops_while_it_repeats_itself(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    {
+        let mut state = world.state();
+        let (row, insert) =
+            (with(&state.source.tables[0].rows[0], json!({"note": "new"})), state.source.events[0].clone());
+        state.source.update(0, row, false);
+        state.source.events.push(insert);
+    }
+    world.run_until_caught_up(1).await;
+    world
+}

@@ -1,0 +1,134 @@
+//! Compaction or retention removes records before the service has read them.
+
+use serde_json::json;
+
+use super::setting;
+use crate::base::error::OUT_OF_ORDER;
+use crate::base::settings::{BatchLimit, Tuning};
+use crate::engine::simulation::chaos::trim;
+use crate::engine::simulation::pipelines::table;
+use crate::engine::simulation::run::{RunOptions, tuning};
+use crate::engine::simulation::source::{Row, with};
+use crate::engine::simulation::world::{State, World};
+use crate::kafka::{Compaction, Partition};
+use crate::pipeline::spec::{Spec, View};
+
+/// A first load halts just after a row's insert. Retention deletes that insert, and compaction takes the row's unread
+/// update. The next update omits the changed value, and is read either during the load or just after it.
+pub async fn compaction_and_retention_overtake_a_first_load(options: RunOptions<'_>) -> World {
+    let view = View { name: "v0".into(), from: "t0".into(), ..View::default() };
+    let spec = Spec { projections: vec![table(0, &["id"])], views: vec![view], ..Spec::default() };
+    let batch = BatchLimit { records: 1, bytes: usize::MAX };
+    let world = World::create(options, spec, Tuning { batch, ..tuning() }, || 1);
+    let (partition, lost, pipeline) = {
+        let mut state = world.state();
+        let topic = state.topic_of("t0");
+        state.broker.0.lock().compaction.insert(topic.clone(), Compaction::On(86_400_000));
+        state.is_lossy = true;
+        state.damaged.insert(0);
+        state.insert(0, json!({"id": 1}));
+        let other = with(&state.source.row(0), json!({"id": 2}));
+        state.source.insert(0, other);
+        state.send(true);
+        state.send_all();
+        let row = with(&state.source.tables[0].rows[0], json!({"text": "new"}));
+        state.source.update(0, row, true);
+        state.send_all();
+        let lost = state.connector.sent.keys().last().unwrap().2;
+        state.insert(0, json!({"id": 3}));
+        (Partition::new(&topic, 0), lost, state.pipeline())
+    };
+    let update = |state: &mut State| {
+        let row = with(&state.source.tables[0].rows[0], json!({"note": "new"}));
+        state.source.update(0, row, true);
+        state.send_all();
+    };
+    let is_in_load = fastrand::bool();
+    if is_in_load {
+        update(&mut world.state());
+    }
+    world.start_replica(pipeline);
+    world.until(|state| state.checkpoints().iter().any(|at| at.halt.is_some())).await;
+    {
+        let mut state = world.state();
+        if !is_in_load {
+            update(&mut state);
+        }
+        let mut broker = state.broker.0.lock();
+        let segment = broker.segments.get_mut(&partition).unwrap();
+        trim(segment, 1);
+        segment.records.retain(|record| record.offset != lost);
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// Compaction leaves only a row's tombstone, which has no source position. The row comes back in a new partition, from
+/// a producer whose clock is an hour behind, so its records lose to the tombstone until the clock is corrected.
+pub async fn a_slow_clock_loses_to_a_tombstone(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let topic = world.state().topic_of("t2");
+    let row = with(&world.state().source.row(2), json!({"id": fastrand::i32(1..100), "a": null}));
+    {
+        let mut state = world.state();
+        state.is_lossy = true;
+        state.source.insert(2, row.clone());
+        state.source.delete(2, &row, None);
+        state.send_all();
+        let mut broker = state.broker.0.lock();
+        let records = &mut broker.segments.get_mut(&Partition::new(&topic, 0)).unwrap().records;
+        records.retain(|record| record.message.value.is_none());
+    }
+    world.run_until_caught_up(1).await;
+    world.state().broker.0.lock().create_topic(&topic, 3);
+    world.state().connector.skew = -3_600_000;
+    world.state().source.insert(2, row.clone());
+    world.send_and_outlast_grace().await;
+    world.state().source.update(2, with(&row, json!({"note": "new"})), false);
+    world.send_and_outlast_grace().await;
+
+    let has_moved = world.state().connector.sent.keys().any(|&(table, partition, _)| table == 2 && partition > 0);
+    let mut doubts = world.state().checkpoints().into_iter().flat_map(|at| at.evidence.doubts);
+    assert_eq!(doubts.any(|doubt| doubt.code == OUT_OF_ORDER.id), has_moved);
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// The story's setting, with one row in `t2` whose insert is lost before it is read. `change` then changes the row.
+async fn a_row_whose_values_are_lost(
+    options: RunOptions<'_>,
+    partitions: i32,
+    change: impl FnOnce(&mut State, Row),
+) -> World {
+    let world = setting(options).await;
+    let mut state = world.state();
+    let topic = state.topic_of("t2");
+    state.is_lossy = true;
+    state.broker.0.lock().create_topic(&topic, partitions);
+    state.insert(2, json!({"id": fastrand::i32(1..100), "a": null}));
+    let row = state.source.tables[2].rows[0].clone();
+    for (_, segment) in state.broker.0.lock().segments.iter_mut().filter(|(at, _)| at.topic == topic) {
+        segment.records.clear();
+    }
+    change(&mut state, row);
+    drop(state);
+    world
+}
+
+/// Compaction leaves of a key update's old row only the tombstone, and the table never changes again by itself.
+pub async fn a_key_updates_delete_is_compacted_away(options: RunOptions<'_>) -> World {
+    let world = a_row_whose_values_are_lost(options, 2, |state, row| {
+        state.source.update_key(2, &row, with(&row, json!({"id": 100})), true);
+        state.send_all();
+        let topic = state.topic_of("t2");
+        for (_, segment) in state.broker.0.lock().segments.iter_mut().filter(|(at, _)| at.topic == topic) {
+            segment.records.retain(|record| {
+                record.message.value.is_none()
+                    || record.message.headers.iter().any(|(name, _)| name == "__debezium.oldkey")
+            });
+        }
+    })
+    .await;
+    world.run_until_caught_up(1).await;
+    world
+}
