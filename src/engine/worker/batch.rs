@@ -11,7 +11,7 @@ use crate::base::clock;
 use crate::base::error::{Action, Attempt, Error, Fault};
 use crate::base::telemetry::{self, metrics};
 use crate::kafka::{Fetched, Partition};
-use crate::projection::stage::PartitionBatch;
+use crate::projection::stage::{GracePeriods, PartitionBatch};
 use crate::store::formats::checkpoint::{self, Checkpoint, Halt};
 use crate::store::transaction;
 
@@ -121,15 +121,15 @@ impl Worker {
             next: run.next,
             background,
             built: None,
-            grace_period: assignment.grace_period.take(),
+            grace_periods: std::mem::take(&mut assignment.grace_periods),
         };
         Some((run.partition, part))
     }
 
-    /// The reverse of `part`: keeps the checkpoint and grace period as the stage left them, and returns the work.
+    /// The reverse of `part`: keeps the checkpoint and grace periods as the stage left them, and returns the work.
     fn restore_work(&mut self, partition: Partition, part: PartitionBatch, began: Instant) -> Work {
         if let Some(assignment) = self.assignments.get_mut(&partition) {
-            assignment.grace_period = part.grace_period;
+            assignment.grace_periods = part.grace_periods;
             if let Some(active) = assignment.active.as_mut().filter(|active| active.checkpoint != part.checkpoint) {
                 (active.checkpoint, active.unsaved_since) = (part.checkpoint, part.unsaved.then_some(began));
             }
@@ -146,10 +146,11 @@ impl Worker {
         let Some(active) = &mut assignment.active else { return };
         // A fan-out restarts with each attempt, so its early pages do not show that a waiting root can now be built.
         let is_in_fan_out = active.checkpoint.backfill.is_none() && active.checkpoint.pending.is_some();
-        assignment.grace_period.take_if(|grace_period| match *ids {
-            0 => !grace_period.is_about_background(),
-            _ => grace_period.is_about_background() && !is_in_fan_out,
-        });
+        if *ids == 0 {
+            assignment.grace_periods.record = None;
+        } else if !is_in_fan_out {
+            assignment.grace_periods.background = None;
+        }
         if active.checkpoint.halt.is_none() && assignment.backoff.take().is_some() {
             tracing::info!(topic, partition = number, "the halt is over");
         }
@@ -196,8 +197,8 @@ impl Worker {
         let (least, most) = context.deps.tuning.retry;
         if let Some(assignment) = self.assignments.get_mut(partition) {
             let backoff = assignment.backoff.map_or(least, |last| (last * 2).min(most));
-            (assignment.backoff, assignment.due, assignment.seen_token, assignment.grace_period) =
-                (Some(backoff), Instant::now() + backoff, Some(halted[0].token), None);
+            (assignment.backoff, assignment.due, assignment.seen_token, assignment.grace_periods) =
+                (Some(backoff), Instant::now() + backoff, Some(halted[0].token), GracePeriods::default());
         }
         if context.deps.tuning.pause_on_error { Ok(()) } else { Err(error.into()) }
     }

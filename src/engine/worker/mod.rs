@@ -27,7 +27,7 @@ use crate::base::error::{Action, Attempt, Fault, Result, SUPERSEDED};
 use crate::base::telemetry;
 use crate::kafka::{Group, Partition, Reader, number_in_kafka, slot_of};
 use crate::projection::Ingest;
-use crate::projection::stage::{Context, GracePeriod, Stage};
+use crate::projection::stage::{Context, GracePeriods, Stage};
 use crate::store::Session;
 use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::{self, Checkpoint};
@@ -85,7 +85,7 @@ struct Assignment {
     seen_token: Option<i64>,
     /// The last delay before retrying a halt.
     backoff: Option<Duration>,
-    grace_period: Option<GracePeriod>,
+    grace_periods: GracePeriods,
 }
 
 /// The state of a partition that is being read.
@@ -232,7 +232,8 @@ impl Worker {
         }
         let due = Instant::now();
         for (partition, stream) in mine {
-            let new = Assignment { stream, active: None, due, seen_token: None, backoff: None, grace_period: None };
+            let grace_periods = GracePeriods::default();
+            let new = Assignment { stream, active: None, due, seen_token: None, backoff: None, grace_periods };
             self.assignments.entry(partition).or_insert(new);
         }
         let active = self.assignments.values().flat_map(|assignment| &assignment.active);

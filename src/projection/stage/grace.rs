@@ -12,6 +12,14 @@ use crate::base::error::{Attempt, CONNECTOR_AWAITED, Error, Fault, TRANSACTION_A
 use crate::base::{clock, telemetry};
 use crate::kafka::{Partition, partitions_of};
 
+/// A partition's records and its background work take turns, and both may be failing. Each has its own grace period,
+/// or they would keep restarting each other's and the partition would never halt.
+#[derive(Debug, Clone, Default)]
+pub struct GracePeriods {
+    pub record: Option<GracePeriod>,
+    pub background: Option<GracePeriod>,
+}
+
 #[derive(Debug, Clone)]
 pub struct GracePeriod {
     offset: Option<i64>,
@@ -30,15 +38,10 @@ impl GracePeriod {
     pub fn of(part: &mut PartitionBatch) -> &mut Self {
         let (offset, now) = (part.offset(), Instant::now());
         let written = part.records.first().map_or_else(|| clock::now().timestamp_millis(), |record| record.time);
-        part.grace_period.take_if(|grace_period| grace_period.offset != offset);
-        part.grace_period.get_or_insert(Self {
-            offset,
-            written,
-            began: now,
-            since: now,
-            awaited: None,
-            noted_ends: None,
-        })
+        let GracePeriods { record, background } = &mut part.grace_periods;
+        let own = if offset.is_some() { record } else { background };
+        own.take_if(|grace_period| grace_period.offset != offset);
+        own.get_or_insert(Self { offset, written, began: now, since: now, awaited: None, noted_ends: None })
     }
 
     /// Limits the present high watermarks to those noted first for this record. A transactional producer may always
@@ -50,10 +53,6 @@ impl GracePeriod {
             (partition, end.min(noted))
         };
         present.into_iter().map(fixed).collect()
-    }
-
-    pub fn is_about_background(&self) -> bool {
-        self.offset.is_none()
     }
 
     /// The Kafka time from which a record cannot have been in flight together with the failing record.
@@ -98,5 +97,24 @@ impl GracePeriod {
             telemetry::report(&stream.in_kafka_terms(notice), partition.place(grace_period.offset));
         }
         Fault::RetryLater
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::kafka::{Message, Record};
+
+    #[tokio::test(start_paused = true)]
+    async fn only_another_record_restarts_a_grace_period() {
+        let (mut part, mut waited) = (PartitionBatch::default(), Vec::new());
+        for offset in [Some(7), None, Some(7), None, Some(8), None] {
+            part.records = Vec::from_iter(offset.map(|offset| Record { offset, time: 0, message: Message::default() }));
+            waited.push(GracePeriod::of(&mut part).since.elapsed().as_secs());
+            tokio::time::advance(Duration::from_secs(1)).await;
+        }
+        assert_eq!(waited, [0, 0, 2, 2, 0, 4]);
     }
 }

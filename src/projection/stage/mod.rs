@@ -21,7 +21,7 @@ use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::Fingerprint;
 pub use context::{Context, Dependencies};
-pub use grace::GracePeriod;
+pub use grace::{GracePeriod, GracePeriods};
 pub use members::{MatchedTopics, Members};
 pub use stream::{Feeds, Stream};
 
@@ -57,7 +57,7 @@ pub struct PartitionBatch {
     pub background: usize,
     /// Set by the stage: how many roots it built or rows it swept. `None` if the background work was held back.
     pub built: Option<usize>,
-    pub grace_period: Option<GracePeriod>,
+    pub grace_periods: GracePeriods,
 }
 
 impl PartitionBatch {

@@ -148,6 +148,25 @@ fn a_duplicate_document_halts_the_view_while_its_projection_flows() {
 }
 
 #[test]
+fn a_duplicate_that_both_a_trigger_and_a_rebuild_meet_halts_the_view() {
+    let fixture = fixture(ON_VIEW).pausing();
+    let replica = fixture.start();
+    fixture.send([user(1, "a")]);
+    fixture.await_ids("users", [1]);
+    fixture.await_fresh(&["users"]);
+
+    // The rebuild reaches user 2 while that user's trigger is still in its grace period.
+    fixture.send([user(2, "a")]);
+    fixture.await_ids("user", [1, 2]);
+    fixture.cli(&["rebuild", "--view", "users"]).success();
+    fixture.await_halt(&fixture.trigger_topic("users"), "FD_RTVU_E6002");
+
+    fixture.send([user(2, "b")]);
+    await_users(&fixture, &replica, &[(1, Some("a")), (2, Some("b"))]);
+    fixture.await_fresh(&["users"]);
+}
+
+#[test]
 fn an_index_that_the_stored_rows_break_is_refused_at_the_start() {
     let fixture = fixture("projections: [{name: user, topic: user, key: [id]}]");
     fixture.send([user(1, "secret@example.com"), user(2, "secret@example.com")]);
