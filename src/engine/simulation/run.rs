@@ -88,6 +88,12 @@ impl World {
         state.heartbeat();
     }
 
+    pub async fn ticks(&self, count: usize) {
+        for _ in 0..count {
+            self.tick().await;
+        }
+    }
+
     /// One step of a Kubernetes rollout: starts a missing replica of the current pipeline, or may stop a surplus one.
     fn supervise(&self, wanted: usize) {
         let state = self.state();
@@ -111,9 +117,7 @@ impl World {
         while self.state().failure.is_none() {
             self.supervise(replicas);
             self.run_operator();
-            for _ in 0..6 {
-                self.tick().await;
-            }
+            self.ticks(6).await;
             let mut state = self.state();
             state.end_silence();
             state.send_all();

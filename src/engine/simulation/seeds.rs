@@ -14,6 +14,7 @@ use super::scripts::{lost_records, open_transactions};
 use super::world::{Symptom, World};
 
 const SEEDS: u64 = 2_000;
+const STORY_SEEDS: u64 = 10;
 const MAX_FAILURES: usize = 10;
 
 pub fn variable(name: &str) -> Option<u64> {
@@ -43,6 +44,12 @@ pub fn search(
     let mut outcomes = outcomes.into_inner();
     outcomes.sort_by_key(|(seed, _)| *seed);
     outcomes
+}
+
+fn ends_well(seeds: u64, options: RunOptions<'_>, scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) {
+    for (seed, outcome) in search(0..seeds, options, scenario, |_, _| false) {
+        assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
+    }
 }
 
 #[test]
@@ -88,9 +95,7 @@ fn a_seed_gives_the_same_trace_twice() {
 #[test]
 fn a_key_update_that_a_connector_crash_cuts_in_half_halts_nothing() {
     let hazards = Some(&[Hazard::Toast, Hazard::KeyUpdate, Hazard::ConnectorCrash][..]);
-    for (seed, outcome) in search(0..100, RunOptions { hazards, ..RunOptions::default() }, random, |_, _| false) {
-        assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
-    }
+    ends_well(100, RunOptions { hazards, ..RunOptions::default() }, random);
 }
 
 /// Too few random seeds put many rows under one key.
@@ -119,38 +124,32 @@ fn rows_that_move_or_shift_end_right() {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
-fn ends_well(scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) {
-    for (seed, outcome) in search(0..10, RunOptions::default(), scenario, |_, _| false) {
-        assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
-    }
-}
-
 #[test]
 fn values_behind_an_open_transaction_are_not_lost() {
-    ends_well(open_transactions::a_transaction_hides_a_key_updates_delete);
+    ends_well(STORY_SEEDS, RunOptions::default(), open_transactions::a_transaction_hides_a_key_updates_delete);
 }
 
 #[test]
 fn a_key_update_does_not_overtake_an_open_transaction() {
-    ends_well(open_transactions::a_transaction_hides_a_change_before_a_key_update);
+    ends_well(STORY_SEEDS, RunOptions::default(), open_transactions::a_transaction_hides_a_change_before_a_key_update);
 }
 
 #[test]
 fn a_first_load_does_not_keep_a_value_whose_change_was_compacted() {
-    ends_well(lost_records::compaction_and_retention_overtake_a_first_load);
+    ends_well(STORY_SEEDS, RunOptions::default(), lost_records::compaction_and_retention_overtake_a_first_load);
 }
 
 #[test]
 fn a_corrected_clock_and_a_snapshot_restore_dropped_rows() {
-    ends_well(lost_records::a_slow_clock_loses_to_a_tombstone);
+    ends_well(STORY_SEEDS, RunOptions::default(), lost_records::a_slow_clock_loses_to_a_tombstone);
 }
 
 #[test]
 fn a_moved_row_waits_for_its_delete_in_an_open_transaction() {
-    ends_well(open_transactions::an_open_transaction_hides_a_moves_delete);
+    ends_well(STORY_SEEDS, RunOptions::default(), open_transactions::an_open_transaction_hides_a_moves_delete);
 }
 
 #[test]
 fn the_next_change_ends_a_wait_for_a_delete_that_is_gone() {
-    ends_well(lost_records::a_key_updates_delete_is_compacted_away);
+    ends_well(STORY_SEEDS, RunOptions::default(), lost_records::a_key_updates_delete_is_compacted_away);
 }

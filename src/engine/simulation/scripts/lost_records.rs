@@ -8,7 +8,7 @@ use crate::base::settings::{BatchLimit, Tuning};
 use crate::engine::simulation::chaos::trim;
 use crate::engine::simulation::pipelines::table;
 use crate::engine::simulation::run::{RunOptions, tuning};
-use crate::engine::simulation::source::{Row, with};
+use crate::engine::simulation::source::with;
 use crate::engine::simulation::world::{State, World};
 use crate::kafka::{Compaction, Partition};
 use crate::pipeline::spec::{Spec, View};
@@ -94,41 +94,26 @@ pub async fn a_slow_clock_loses_to_a_tombstone(options: RunOptions<'_>) -> World
     world
 }
 
-/// The story's setting, with one row in `t2` whose insert is lost before it is read. `change` then changes the row.
-async fn a_row_whose_values_are_lost(
-    options: RunOptions<'_>,
-    partitions: i32,
-    change: impl FnOnce(&mut State, Row),
-) -> World {
-    let world = setting(options).await;
-    let mut state = world.state();
-    let topic = state.topic_of("t2");
-    state.is_lossy = true;
-    state.broker.0.lock().create_topic(&topic, partitions);
-    state.insert(2, json!({"id": fastrand::i32(1..100), "a": null}));
-    let row = state.source.tables[2].rows[0].clone();
-    for (_, segment) in state.broker.0.lock().segments.iter_mut().filter(|(at, _)| at.topic == topic) {
-        segment.records.clear();
-    }
-    change(&mut state, row);
-    drop(state);
-    world
-}
-
-/// Compaction leaves of a key update's old row only the tombstone, and the table never changes again by itself.
+/// A row's insert is lost before it is read, and the row then changes its key. Compaction leaves of the old row only
+/// the tombstone, and the table never changes again by itself.
 pub async fn a_key_updates_delete_is_compacted_away(options: RunOptions<'_>) -> World {
-    let world = a_row_whose_values_are_lost(options, 2, |state, row| {
+    let world = setting(options).await;
+    {
+        let mut state = world.state();
+        let topic = state.topic_of("t2");
+        state.is_lossy = true;
+        state.broker.0.lock().create_topic(&topic, 2);
+        state.insert(2, json!({"id": fastrand::i32(1..100), "a": null}));
+        let row = state.source.tables[2].rows[0].clone();
         state.source.update_key(2, &row, with(&row, json!({"id": 100})), true);
         state.send_all();
-        let topic = state.topic_of("t2");
         for (_, segment) in state.broker.0.lock().segments.iter_mut().filter(|(at, _)| at.topic == topic) {
             segment.records.retain(|record| {
                 record.message.value.is_none()
                     || record.message.headers.iter().any(|(name, _)| name == "__debezium.oldkey")
             });
         }
-    })
-    .await;
+    }
     world.run_until_caught_up(1).await;
     world
 }

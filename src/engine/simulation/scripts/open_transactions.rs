@@ -37,9 +37,7 @@ pub async fn a_key_updates_create_is_read_late(options: RunOptions<'_>) -> World
         state.source.insert(1, first);
         state.send_all();
     }
-    for _ in 0..120 {
-        world.tick().await;
-    }
+    world.ticks(120).await;
     world.run_until_caught_up(1).await;
     world
 }
@@ -59,9 +57,7 @@ pub async fn keys_shift_behind_an_open_transaction(options: RunOptions<'_>) -> W
         state.send_all();
     }
     // The transaction outlasts the grace period.
-    for _ in 0..300 {
-        world.tick().await;
-    }
+    world.ticks(300).await;
     world.run_until_caught_up(1).await;
     world
 }
@@ -94,9 +90,7 @@ pub async fn an_open_transaction_hides_a_moves_delete(options: RunOptions<'_>) -
     };
     for (open, ticks) in [(0, 80), (1, 280)] {
         world.state().broker.0.lock().segments.get_mut(&first).unwrap().open = Some(open);
-        for _ in 0..ticks {
-            world.tick().await;
-        }
+        world.ticks(ticks).await;
     }
     world.run_until_caught_up(1).await;
     world

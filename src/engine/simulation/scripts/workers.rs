@@ -73,9 +73,7 @@ pub async fn a_root_is_deleted_as_the_trigger_topic_grows(options: RunOptions<'_
     world.state().insert(0, json!({"id": fastrand::i32(2..100)}));
     world.until(|state| state.store.documents("t0").len() == 2).await;
     world.state().set_trap(0, "commit", true);
-    for _ in 0..8 {
-        world.tick().await;
-    }
+    world.ticks(8).await;
     {
         let mut state = world.state();
         state.broker.0.lock().create_topic(&state.topic_of("v0"), 3);
@@ -98,9 +96,7 @@ pub async fn a_root_is_inserted_during_a_rollout(options: RunOptions<'_>) -> Wor
     let pipeline = world.state().pipeline();
     world.start_replica(pipeline);
     world.until(|state| state.store.documents("v1").len() == 1).await;
-    for _ in 0..4 {
-        world.tick().await;
-    }
+    world.ticks(4).await;
     world.state().insert(0, json!({"id": 2}));
     world.until(|state| state.store.documents("t0").len() == 2).await;
     world.run_until_caught_up(1).await;
