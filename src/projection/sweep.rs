@@ -76,7 +76,7 @@ fn sweep_action(row: &Row, draft: Option<&Row>, reload: &Reload, sweep: &Sweep, 
 /// Decides about a delete marker that a truncate covers. Its draft is another table's row, which the fold kept hidden.
 /// `None` if the usual rules apply.
 fn action_after_truncate(row: &Row, draft: &Row, truncated: &Truncates, order: Order) -> Option<SweepAction> {
-    let is_truncated = |row: &Row| truncated.of(&row.version).any(|at| order.is_before(&row.version, at));
+    let is_truncated = |row: &Row| order.is_truncated(&row.version, truncated);
     if row.is_live() || row.soft_deleted.is_some() || !is_truncated(row) {
         return None;
     }

@@ -20,11 +20,6 @@ fn move_of(document: &RawDocument) -> Option<(Move, i32)> {
     Move::from_id(scope_of(store::id(document))?.1)
 }
 
-/// Every holder of a key. The one that readers see need not be the latest, if a delete was read before its create.
-fn holders(row: &Row) -> impl Iterator<Item = &Row> {
-    [row].into_iter().chain(&row.others)
-}
-
 /// Whether a handoff can go: the key update's new row has arrived, or would be ignored as outdated if it did.
 fn is_obsolete(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic: &Checkpoint) -> bool {
     let source = half.map_or(Source { position: moved.position, ..Source::default() }, |half| half.source);
@@ -47,7 +42,7 @@ fn is_obsolete(moved: &Move, half: Option<Version>, new_row: Option<&Row>, topic
         Some(half) if half.source.rest.is_none() => row.version.is_same_row(&half),
         _ => true,
     };
-    let mut new_rows = new_row.into_iter().flat_map(holders).filter(may_be_new);
+    let mut new_rows = new_row.into_iter().flat_map(Row::holders).filter(may_be_new);
     new_rows.any(|row| is_this_log(&row.version) && is_past(&row.version, row.columns.is_some()))
         || topic.truncated.of(&record).any(|truncate| is_this_log(truncate) && is_past(truncate, false))
 }
@@ -78,7 +73,7 @@ impl Housekeeping {
             }
             // A newer row does not prove that the create has been read. If record keys have more columns than the
             // projection's key, that row can come from another partition, and the create still needs its handoff.
-            let newest = rows.values().flat_map(holders).map(|row| row.version.time).max();
+            let newest = rows.values().flat_map(Row::holders).map(|row| row.version.time).max();
             if !writes.delete.is_empty() && self.is_applied_until(session, index, newest).await? {
                 self.remove_unless_reloading(session, handoff::COLLECTION, writes, &topic).await?;
             }

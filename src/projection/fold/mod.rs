@@ -34,6 +34,8 @@ use partial::complete;
 pub use reload::ReloadFold;
 pub use shared_key::Collision;
 
+const MAY_BE_ELSEWHERE: &str = "the row's earlier values may be in a partition that cannot be read";
+
 /// The state of one fold. `rows` and `handoffs` start as what is stored, and end as what should be stored.
 #[derive(Debug, Default)]
 pub struct Fold {
@@ -215,7 +217,7 @@ impl Fold {
         };
         if is_unsure {
             self.awaited.insert(change.key.clone());
-            return Err(VALUE_UNAVAILABLE.error("the row's earlier values may be in a partition that cannot be read"));
+            return Err(VALUE_UNAVAILABLE.error(MAY_BE_ELSEWHERE));
         }
 
         // Build the row's next state, and the handoff if the change is half of a key update. `base` is the stored row,
@@ -315,15 +317,15 @@ impl Fold {
         let is_repeat = (marker.iter().chain(self.truncated.of(&item.version)).chain(ahead).chain(successors))
             .any(|removal| order::reflects(&removal.source, &item.change.source));
         // Positions cannot be compared across a failover, but a later truncate removes the row all the same.
-        let is_later = |at: &&Version| at.is_same_table(&item.version) && self.order.is_before(&item.version, at);
-        let truncate = self.scratch.truncates.iter().find(is_later).copied().filter(|_| !is_repeat);
+        let truncate = self.later_truncates(&item.version).next().filter(|_| !is_repeat);
         if (is_repeat || truncate.is_some()) && (moved.is_none() || self.read_to_end) {
             // The holder's next changes cannot be completed either, and no checkpoint has the truncate yet. So store
             // the truncate's delete marker now.
             let row = self.rows.get(&item.change.key);
             let is_behind =
-                |at: &&Version| row.is_none_or(|row| !row.is_live() && self.order.is_before(&row.version, at));
-            if let Some(mut version) = self.scratch.truncates.iter().filter(is_later).find(is_behind).copied() {
+                |at: &Version| row.is_none_or(|row| !row.is_live() && self.order.is_before(&row.version, at));
+            let unstored = self.later_truncates(&item.version).find(is_behind);
+            if let Some(mut version) = unstored {
                 (version.source.rest, version.source.shard) = (item.version.source.rest, item.version.source.shard);
                 self.rows.insert(item.change.key.clone(), Row { version, ..Row::default() });
                 self.touch(item);
@@ -397,7 +399,13 @@ impl Fold {
     }
 
     pub fn is_truncated(&self, version: &Version) -> bool {
-        self.truncated.of(version).any(|truncate| self.order.is_before(version, truncate))
+        self.order.is_truncated(version, &self.truncated)
+    }
+
+    /// The truncates of a change's table that were read ahead and are later than the change.
+    fn later_truncates(&self, change: &Version) -> impl Iterator<Item = Version> {
+        let is_later = |at: &Version| at.is_same_table(change) && self.order.is_before(change, at);
+        self.scratch.truncates.iter().copied().filter(is_later)
     }
 
     fn touch(&mut self, item: &Item) {

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use bson::RawDocumentBuf;
 
 use super::partial::complete;
-use super::{Fold, Item, is_older_row};
+use super::{Fold, Item, MAY_BE_ELSEWHERE, is_older_row};
 use crate::base::error::{Result, VALUE_UNAVAILABLE};
 use crate::decode::Kind;
 use crate::store::formats::row::Version;
@@ -35,7 +35,7 @@ impl Fold {
                 || moved.is_some() && base.source.snapshot.is_some() && !self.read_ahead_done
         };
         let whole = match item.is_partial() && old_values.is_none() && earlier.is_some_and(may_be_outdated) {
-            true => Err(VALUE_UNAVAILABLE.error("the row's earlier values may be in a partition that cannot be read")),
+            true => Err(VALUE_UNAVAILABLE.error(MAY_BE_ELSEWHERE)),
             false => whole,
         };
         if whole.is_err() {
@@ -47,11 +47,11 @@ impl Fold {
     /// Whether readers may need the values of a change that is older than `delete`. In the delete's own partition, the
     /// change has been read before. A later truncate, or a later holder of the key, leaves nothing of it to show.
     fn may_be_shown(&self, change: &Version, delete: &Version) -> bool {
-        let is_later = |other: &Version| self.order.is_before(change, other);
-        let is_successor = |other: &Version| is_later(other) && other.source.position != change.source.position;
+        let is_successor =
+            |other: &Version| self.order.is_before(change, other) && other.source.position != change.source.position;
         change.epoch == delete.epoch
             && change.partition != delete.partition
-            && !self.scratch.truncates.iter().any(|at| at.is_same_table(change) && is_later(at))
+            && self.later_truncates(change).next().is_none()
             && !self.scratch.neighbours.iter().any(is_successor)
     }
 }

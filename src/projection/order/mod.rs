@@ -12,6 +12,7 @@ use crate::decode::Source;
 use crate::pipeline::Projection;
 use crate::pipeline::spec::SourceOrder;
 use crate::store::formats::row::Version;
+use crate::store::formats::tables::Truncates;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Order {
@@ -120,6 +121,11 @@ impl Order {
 
     pub fn is_before(self, a: &Version, b: &Version) -> bool {
         self.compare(a, b) == Some(Less)
+    }
+
+    /// Whether a record is before a truncate of its table.
+    pub fn is_truncated(self, version: &Version, truncates: &Truncates) -> bool {
+        truncates.of(version).any(|truncate| self.is_before(version, truncate))
     }
 
     /// Like `compare`, but fails with `ORDER_UNKNOWN` instead of returning `None`.

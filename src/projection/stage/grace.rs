@@ -69,19 +69,15 @@ impl GracePeriod {
 
     /// Retries a record that cannot be judged until an open Kafka transaction ends. Kafka times such a transaction out.
     pub fn await_transaction(context: &Context, part: &mut PartitionBatch, error: &Error) -> Fault {
-        if Self::of(part).began.elapsed() >= context.deps.tuning.grace {
-            let notice = format_args!("waiting for an open Kafka transaction, as {}", error.message);
-            let notice = context.streams[part.stream].in_kafka_terms(TRANSACTION_AWAITED.error(notice));
-            telemetry::report(&notice, part.partition(context).place(part.offset()));
-        }
+        let notice = format_args!("waiting for an open Kafka transaction, as {}", error.message);
+        Self::report_long_wait(context, part, TRANSACTION_AWAITED.error(notice));
         Fault::RetryLater
     }
 
     /// Returns `error` if the record has halted before, or has failed for `grace` without waiting for the connector.
     /// Otherwise returns `RetryLater`, and the record is retried.
     pub fn retry_or_halt(context: &Context, part: &mut PartitionBatch, error: Error, awaits_connector: bool) -> Fault {
-        let (grace, stream) = (context.deps.tuning.grace, &context.streams[part.stream]);
-        let partition = part.partition(context);
+        let grace = context.deps.tuning.grace;
         let has_halted = part.checkpoint.halt.as_ref().is_some_and(|halt| halt.offset == part.offset());
         let grace_period = Self::of(part);
         if awaits_connector {
@@ -92,11 +88,19 @@ impl GracePeriod {
         if has_halted || seen_until.saturating_duration_since(grace_period.since) >= grace {
             return error.into();
         }
-        if awaits_connector && grace_period.began.elapsed() >= grace {
-            let notice = CONNECTOR_AWAITED.error(format_args!("waiting for the connector, as {}", error.message));
-            telemetry::report(&stream.in_kafka_terms(notice), partition.place(grace_period.offset));
+        if awaits_connector {
+            let notice = format_args!("waiting for the connector, as {}", error.message);
+            Self::report_long_wait(context, part, CONNECTOR_AWAITED.error(notice));
         }
         Fault::RetryLater
+    }
+
+    /// Logs what the record waits for, once it has waited for longer than the grace period.
+    fn report_long_wait(context: &Context, part: &mut PartitionBatch, notice: Error) {
+        if Self::of(part).began.elapsed() >= context.deps.tuning.grace {
+            let notice = context.streams[part.stream].in_kafka_terms(notice);
+            telemetry::report(&notice, part.partition(context).place(part.offset()));
+        }
     }
 }
 

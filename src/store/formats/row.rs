@@ -301,9 +301,14 @@ impl Row {
         self.columns.is_some()
     }
 
+    /// Every holder of the key. The one that readers see need not be the latest, if a delete was read before its create.
+    pub fn holders(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.others)
+    }
+
     /// The holder that a record is about: this row, or one of `others`.
     pub fn holder(&self, record: &Version) -> Option<&Self> {
-        [self].into_iter().chain(&self.others).find(|holder| holder.version.is_same_row(record))
+        self.holders().find(|holder| holder.version.is_same_row(record))
     }
 
     /// The row's last columns and their record, which a soft delete would keep.
