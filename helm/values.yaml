@@ -77,8 +77,12 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Replicas divide the partitions between them. A replica with no partition is a standby. Ignored with keda.enabled.
+# Ignored with keda.enabled.
 replicas: 1
+# What several replicas do:
+#   shared: they divide the partitions between them, for a pipeline that has outgrown one machine.
+#   standby: one reads every partition, with the lowest latency, and the others wait to take over.
+replicaMode: shared
 
 resources:
   requests: {cpu: 250m, memory: 256Mi}

@@ -38,6 +38,7 @@
   "LOG_LEVEL" .Values.logLevel
   "MONGODB_URL" .Values.mongodb.url
   "PAUSE_TOPIC_CONSUMPTION_ON_ERROR" (eq .Values.onError "pause" | toString)
+  "REPLICA_MODE" .Values.replicaMode
   "SCHEMA_REGISTRY_URL" .Values.schemaRegistry.url
   "SHUTDOWN_TIMEOUT_MS" (mul .Values.shutdownTimeoutSeconds 1000 | toString)
 }}

@@ -1,4 +1,7 @@
 {{- if .Values.keda.enabled }}
+{{- if eq .Values.replicaMode "standby" }}
+{{- fail "keda.enabled needs replicaMode: shared, since more standbys would not reduce lag" }}
+{{- end }}
 {{- $keda := .Values.keda }}
 {{- $series := include "viewkeeper.series" . }}
 {{- if gt (int $keda.minReplicas) (int $keda.maxReplicas) }}

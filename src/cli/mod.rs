@@ -79,7 +79,10 @@ pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     let is_service = matches!(command, Command::Run(_) | Command::Gateway(_));
     // Expressions are evaluated recursively, and need more than the default stack.
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(16 << 20).build();
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    // More threads than the default lanes, so that batches that compute leave one for the probes and for live changes.
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).max(5);
+    let runtime = runtime.enable_all().worker_threads(threads).thread_stack_size(16 << 20).build();
     let runtime = runtime.map_err(|error| Fault::Failed(INTERNAL.error(error)));
     let outcome = runtime.and_then(|runtime| {
         let outcome = runtime.block_on(execute(&Env::of_process(), command));

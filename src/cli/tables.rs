@@ -6,7 +6,7 @@ use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 
 use crate::base::error::{self, ROWS_LEFT_OUT, TOPIC_REMOVED};
-use crate::engine::monitor::bulk_load::Progress;
+use crate::engine::monitor::progress::Progress;
 use crate::engine::monitor::status::{Incomplete, Status, TopicState, Warning};
 use crate::engine::operations::reset::Move;
 use crate::store::formats::audit::AuditAction;

@@ -23,6 +23,10 @@ pub struct Registry {
     client: Client,
     url: Url,
     login: Option<(String, Option<String>)>,
+    /// The last request's error, if that was an outage.
+    outage: parking_lot::Mutex<Option<Error>>,
+    /// Held by one of the requests in progress.
+    probe: tokio::sync::Mutex<()>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
@@ -84,12 +88,19 @@ impl Registry {
             client = client.tls_certs_merge(certificates.ok_or_else(|| bad(&"it holds no PEM certificate"))?);
         }
         let client = client.build().map_err(|error| VARIABLE_INVALID.error(error).within("SCHEMA_REGISTRY_URL"))?;
-        Ok(Some(Self { client, url, login }))
+        Ok(Some(Self { client, url, login, outage: Default::default(), probe: Default::default() }))
     }
 
+    /// During an outage only one caller at a time waits for the registry. The others fail at once, and do other work.
     pub async fn schema(&self, id: SchemaId) -> Result<FetchedSchema> {
-        let found = self.with_references(id).await;
-        metrics::dependency("schema-registry", !found.as_ref().is_err_and(|error| error.is(REGISTRY_UNREACHABLE)));
+        let (probe, outage) = (self.probe.try_lock(), self.outage.lock().clone());
+        let found = match outage.filter(|_| probe.is_err()) {
+            Some(outage) => Err(outage),
+            None => self.with_references(id).await,
+        };
+        let outage = found.as_ref().err().filter(|error| error.is(REGISTRY_UNREACHABLE));
+        metrics::dependency("schema-registry", outage.is_none());
+        *self.outage.lock() = outage.cloned();
         found.map_err(|error| error.within(format_args!("schema {id}")))
     }
 

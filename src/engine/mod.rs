@@ -1,7 +1,7 @@
 //! Runs the ingest and build stages. Every replica runs the same tasks, which coordinate through MongoDB.
 //!
-//! - `worker` fetches records and has a stage apply them. Read it first.
-//! - `register` makes the pipeline the current generation, before any worker starts.
+//! - `worker` fetches records and schedules the stages that apply them. Read it first.
+//! - `register` makes the pipeline the current generation, before the worker starts.
 //! - `monitor` decides whether each view is up to date, and asks `completeness` whether each projection is complete.
 //! - `publisher` sends the outbox's events to Kafka, and `housekeeping` cleans up in the background.
 //! - `operations` carries out an operator's commands, and `simulation` tests the whole engine in memory.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::{Broker, Commit, Compaction, EventProducer, Fetched, Group, Message, Partition, Reader, Record, Topic};
+use super::{Broker, Commit, Compaction, EventProducer, Fetched, Message, Partition, Reader, Record, Topic};
 use crate::base::error::{Attempt, Fault, TRIGGERS_UNSENT};
 use crate::base::settings::BatchLimit;
 
@@ -63,11 +63,21 @@ impl State {
     }
 }
 
-/// Also implements `Group`, as the only member, which owns every partition.
 #[derive(Clone, Default)]
 pub struct MemoryBroker(pub Arc<Mutex<State>>);
 
 impl MemoryBroker {
+    pub fn partitions(&self) -> BTreeSet<Partition> {
+        self.0.lock().segments.keys().cloned().collect()
+    }
+
+    /// Sets the group's offset, with viewkeeper's mark.
+    pub fn commit(&self, partition: &Partition, offset: i64) {
+        if let Some(segment) = self.0.lock().segments.get_mut(partition) {
+            segment.commit = Some(Commit { offset, ours: true });
+        }
+    }
+
     fn each<T>(
         &self,
         partitions: Vec<Partition>,
@@ -157,21 +167,6 @@ impl EventProducer for MemoryEventProducer {
     }
 }
 
-#[async_trait]
-impl Group for MemoryBroker {
-    fn owned(&self) -> BTreeSet<Partition> {
-        self.0.lock().segments.keys().cloned().collect()
-    }
-
-    fn commit(&self, partition: &Partition, offset: i64) {
-        if let Some(segment) = self.0.lock().segments.get_mut(partition) {
-            segment.commit = Some(Commit { offset, ours: true });
-        }
-    }
-
-    async fn flush(&self) {}
-}
-
 struct MemoryReader {
     broker: MemoryBroker,
     cursors: VecDeque<(Partition, i64)>,
@@ -191,7 +186,8 @@ impl MemoryReader {
             if *cursor < segment.bounds.start || *cursor > segment.bounds.end {
                 return Err(Fault::TopicChanged);
             }
-            let mut run = Fetched { partition: partition.clone(), records: Vec::new(), next: segment.stable().end };
+            let (next, end) = (segment.stable().end, segment.bounds.end);
+            let mut run = Fetched { partition: partition.clone(), records: Vec::new(), next, end };
             for record in segment.records.range(segment.records.partition_point(|record| record.offset < *cursor)..) {
                 if room.records == 0 || room.bytes == 0 || record.offset >= run.next {
                     run.next = run.next.min(record.offset);

@@ -153,6 +153,8 @@ pub struct Fetched {
     pub partition: Partition,
     pub records: Vec<Record>,
     pub next: i64,
+    /// Where the partition ended at about the time of the fetch, and never later than the end when `fetch` returned.
+    pub end: i64,
 }
 
 #[async_trait]
@@ -192,7 +194,7 @@ pub trait Reader: Send {
     fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()>;
     fn stop(&mut self, partition: &Partition) -> Attempt<()>;
     /// Waits up to `wait` for a first record, then takes what has arrived. Fails with `TopicChanged` if an offset is
-    /// out of range.
+    /// out of range. Dropping the future loses no record.
     async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>>;
     /// Whether the reader may have lost a broker's connection since the last call. If so, the last fetch and all later
     /// fetches may come from a topic that was restored from a backup.
@@ -203,7 +205,8 @@ pub trait Reader: Send {
 #[async_trait]
 pub trait Group: Send + Sync {
     fn owned(&self) -> BTreeSet<Partition>;
-    /// Queues a commit that carries viewkeeper's mark. Does nothing unless this replica owns the partition.
+    /// Queues a commit that carries viewkeeper's mark. Does nothing unless this replica owns the partition, or is
+    /// the active one in standby mode.
     fn commit(&self, partition: &Partition, offset: i64);
     /// Waits for the commits queued so far. Gives up after a few seconds, since a committed offset that lags is safe.
     async fn flush(&self);
@@ -226,7 +229,7 @@ pub async fn read_ranges(
     let mut reader = broker.reader()?;
     unread.iter().try_for_each(|(partition, offsets)| reader.start(partition, offsets.start))?;
     while !unread.is_empty() {
-        for Fetched { partition, records, next } in fetch_expected(reader.as_mut(), limit).await? {
+        for Fetched { partition, records, next, .. } in fetch_expected(reader.as_mut(), limit).await? {
             let Some(end) = unread.get(&partition).map(|offsets| offsets.end) else { continue };
             records.into_iter().filter(|record| record.offset < end).for_each(|record| visit(&partition, record));
             if next >= end {

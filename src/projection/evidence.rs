@@ -1,7 +1,6 @@
 //! Records in the checkpoints the signs that a projection may be incomplete: offset gaps after the topic went unread,
 //! new records that keep losing to stored rows, and partial updates that depend on records that are gone.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -13,7 +12,6 @@ use crate::base::error::{Attempt, DELETE_FROM_OTHER_TABLE, OUT_OF_ORDER, ROWS_UN
 use crate::kafka::{Compaction, Partition, read_one};
 use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::Session;
-use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::{After, Drops, Evidence, Gaps};
 use crate::store::formats::marker;
 use crate::store::formats::row::Version;
@@ -27,61 +25,59 @@ const MAX_LOSING_MS: i64 = 5_000;
 /// A record's timestamp is wrong if it is more than this many milliseconds ahead of MongoDB's clock.
 const MAX_CLOCK_SKEW_MS: i64 = 60_000;
 
-/// Measures how long a partition had gone unread when a gap appears in its offsets. Keyed by checkpoint id.
-#[derive(Default)]
-pub struct GapChecks(BTreeMap<String, GapCheck>);
-
-struct GapCheck {
-    started_at: Instant,
+/// Measures how long a partition had gone unread when a gap appears in its offsets.
+#[derive(Debug, Clone, Default)]
+pub struct GapCheck {
+    /// When the worker took the partition over. `None` in a dry run.
+    started_at: Option<Instant>,
     /// When a gap was last checked, and the partition's end offset at that time.
     checked_at: Option<Instant>,
     end: i64,
 }
 
-impl GapChecks {
-    pub fn start_partition(&mut self, checkpoint: &Checkpoint) {
-        self.0.insert(checkpoint.id.clone(), GapCheck { started_at: Instant::now(), checked_at: None, end: 0 });
+impl GapCheck {
+    pub fn start() -> Self {
+        Self { started_at: Some(Instant::now()), ..Self::default() }
     }
 
     /// If the records had a gap, notes how long the topic had gone unread. In that time, compaction may have removed a
     /// tombstone that was never read.
     pub async fn check_gap(
-        &mut self,
         session: &mut dyn Session,
         context: &Context,
-        part: &PartitionBatch,
+        part: &mut PartitionBatch,
         decode_state: &mut DecodeState,
     ) -> Attempt<()> {
         let checkpoint = &part.checkpoint;
         let is_new = part.next > checkpoint.offset || checkpoint.reload.is_some();
-        let Some(gap_check) = self.0.get_mut(&checkpoint.id).filter(|_| decode_state.has_gap && is_new) else {
+        let Some(started_at) = part.progress.gap_check.started_at.filter(|_| decode_state.has_gap && is_new) else {
             return Ok(());
         };
         let Some(gaps) = &mut decode_state.evidence.gaps else { return Ok(()) };
         let reload = checkpoint.reload.as_ref().filter(|reload| reload.request.reads);
         let is_loading = reload.is_some() || checkpoint.is_on_first_load();
-        if gap_check.checked_at.is_none_or(|at| at.elapsed() >= GAP_CHECK_INTERVAL) {
+        if part.progress.gap_check.checked_at.is_none_or(|at| at.elapsed() >= GAP_CHECK_INTERVAL) {
             let heartbeat = marker::heartbeat(session, context.name()).await?;
             let reached = heartbeat.and_then(|beat| beat.reached(&checkpoint.stream));
             let now = context.deps.store.now().await?;
             let last_read = reached.max(reload.map(|reload| reload.since));
             let absence = last_read.map_or(Gaps::UNKNOWN_ABSENCE, |at| millis_between(at, now));
-            if absence > ABSENT_AFTER_MS || !is_loading && absence > gap_check.started_at.elapsed().as_millis() as i64 {
+            if absence > ABSENT_AFTER_MS || !is_loading && absence > started_at.elapsed().as_millis() as i64 {
                 gaps.absence = gaps.absence.max(absence);
             }
-            (gap_check.end, decode_state.is_gap_checked) = (end_of(context, part).await?, true);
+            (part.progress.gap_check.end, decode_state.is_gap_checked) = (end_of(context, part).await?, true);
         }
-        gaps.suspect = gap_check.end;
+        gaps.suspect = part.progress.gap_check.end;
         if is_loading {
-            gaps.suspect_in_load = gap_check.end;
+            gaps.suspect_in_load = part.progress.gap_check.end;
         }
         Ok(())
     }
 
     /// Called after the commit. Only then is the check in `check_gap` stored, so that it can be cached.
-    pub fn committed(&mut self, checkpoint: &Checkpoint, decode_state: &DecodeState) {
-        if let Some(gap_check) = self.0.get_mut(&checkpoint.id).filter(|_| decode_state.is_gap_checked) {
-            gap_check.checked_at = Some(Instant::now());
+    pub fn committed(&mut self, decode_state: &DecodeState) {
+        if decode_state.is_gap_checked {
+            self.checked_at = Some(Instant::now());
         }
     }
 }

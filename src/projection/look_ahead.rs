@@ -117,7 +117,10 @@ impl Ingest {
             (changes.complete_until, changes.read_ahead_done) = (Some(complete_until), is_last && !has_hidden);
             findings = Findings::default();
             let changes = BTreeMap::from([(part.stream, changes)]);
-            match self.commit(session, std::slice::from_mut(part), (&changes, &decode_states), &mut findings).await {
+            match self
+                .commit(session, std::slice::from_mut(part), (&changes, &decode_states), &mut findings, None)
+                .await
+            {
                 Err(again) => fault = again,
                 done => return done,
             }
@@ -127,12 +130,12 @@ impl Ingest {
     }
 
     /// The offset of the partition's next row from a snapshot that has markers. Such a snapshot sends every row whole.
-    async fn next_snapshot(&mut self, part: &PartitionBatch) -> Attempt<Option<i64>> {
+    async fn next_snapshot(&mut self, part: &mut PartitionBatch) -> Attempt<Option<i64>> {
         let context = self.context.clone();
         let (projection, partition) = (&context.pipeline.projections()[part.stream], part.partition(&context));
         let end =
             context.deps.broker.bounds(vec![partition.clone()]).await?.get(&partition).ok_or(Fault::TopicChanged)?.end;
-        let searched = self.searched.entry(part.checkpoint.id.clone()).or_default();
+        let searched = &mut part.progress.searched;
         if searched.start != part.next {
             *searched = part.next..part.next;
         }

@@ -7,6 +7,8 @@
 //! 3. `walk` follows the pending keys to the roots, and sends the triggers. The keys stay in the checkpoint until Kafka
 //!    has acknowledged the triggers, so the next owner can finish after a crash.
 //!
+//! A sole owner builds the `Documents` in the same transaction, and has pending keys only for what is left over.
+//!
 //! `look_ahead`, `collision`, `connector_crash` and `repartition` handle a record that cannot be applied on its own.
 //! `evidence`, `snapshots` and `sweep` track whether the projection is complete. `columns` checks column names and
 //! types, `truncate` applies truncates, `publish` writes events, and `stage` is shared with the build stage.
@@ -28,42 +30,68 @@ mod sweep;
 mod truncate;
 pub mod walk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
+use bson::RawBson;
 
 use crate::base::error::{Attempt, Fault, ROW_TOO_LARGE, TRUNCATE};
 use crate::base::telemetry::metrics;
-use crate::decode::Decoder;
+use crate::decode::{Decoder, Kind};
 use crate::pipeline::spec::OnTruncate;
 use crate::pipeline::{Projection, View};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::pending::Pending;
 use crate::store::formats::row::Version;
-use crate::store::{Session, finish};
+use crate::store::{MAX_BATCH_READ_BYTES, Session, finish};
 use columns::Catalogues;
 use columns::save::update_catalogue;
-use evidence::GapChecks;
+use evidence::GapCheck;
 use fold::{Anomaly, Item};
 use records::{DecodeState, DecodedRecord};
 use repartition::OldPartitionEnds;
 use rows::{Changes, Findings};
-use stage::{Context, PartitionBatch, Stage};
+use stage::{Context, PartitionBatch};
 
+/// How long a batch that is not a retry waits for the schema registry, so that other topics' records do not.
+const REGISTRY_PATIENCE: Duration = Duration::from_millis(200);
+
+/// One lane's ingest stage.
 pub struct Ingest {
     context: Arc<Context>,
     decoder: Decoder,
     /// By stream.
     old_partition_ends: BTreeMap<usize, OldPartitionEnds>,
-    gap_checks: GapChecks,
-    /// By checkpoint id: the offsets that `next_snapshot` has searched without finding a snapshot row.
-    searched: BTreeMap<String, Range<i64>>,
     /// By stream: the cached column catalogue, which may be older than the stored one.
     catalogues: Catalogues,
     /// If set, every transaction is rolled back.
     is_dry_run: bool,
+}
+
+/// What ingest remembers about a partition between batches. It is dropped when the partition is stopped.
+#[derive(Debug, Clone, Default)]
+pub struct Progress {
+    gap_check: GapCheck,
+    /// The offsets that `next_snapshot` has searched without finding a snapshot row.
+    searched: Range<i64>,
+    /// The offset of a truncate that is under way, and the last `_id` that it has reached.
+    truncated_to: Option<(i64, RawBson)>,
+}
+
+impl Progress {
+    pub fn start() -> Self {
+        Self { gap_check: GapCheck::start(), ..Self::default() }
+    }
+}
+
+/// Builds view documents inside the ingest transaction, after its rows are written.
+#[async_trait]
+pub trait Documents: Send {
+    /// Returns the nodes, as (view, node), whose pending keys need no triggers any more.
+    async fn build(&mut self, session: &mut dyn Session, pending: &Pending) -> Attempt<BTreeSet<(usize, usize)>>;
 }
 
 /// A decoded batch. The maps are keyed by stream index, which for a source stream is also its projection's index.
@@ -76,24 +104,34 @@ struct DecodedBatch {
     truncate: Option<Version>,
 }
 
-async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[PartitionBatch]) -> Attempt<DecodedBatch> {
-    let mut decoded = DecodedBatch::default();
-    for (place, part) in parts.iter().enumerate() {
-        let (projection, mut decode_state) = (&projections[part.stream], DecodeState::new(&part.checkpoint));
-        let changes = decoded.changes.entry(part.stream).or_insert_with(|| Changes::under(&part.checkpoint));
+impl DecodedBatch {
+    /// Adds the records of the partition batch at `place`. Fails with `TooLarge` once their rows exceed `room`.
+    async fn add(
+        &mut self,
+        decoder: &mut Decoder,
+        projection: &Projection,
+        (place, part): (usize, &PartitionBatch),
+        room: &mut usize,
+    ) -> Attempt<()> {
+        let mut decode_state = DecodeState::new(&part.checkpoint);
+        let changes = self.changes.entry(part.stream).or_insert_with(|| Changes::under(&part.checkpoint));
         for record in &part.records {
             match decode_state.read(decoder, projection, &part.overrides, record).await? {
                 DecodedRecord::Changes(items) => {
-                    changes.items.extend(items.into_iter().map(|item| Item { part: place, ..item }))
+                    for item in items {
+                        if let Kind::Upsert { columns, .. } = &item.change.kind {
+                            *room = room.checked_sub(columns.as_bytes().len()).ok_or(Fault::TooLarge)?;
+                        }
+                        changes.items.push(Item { part: place, ..item });
+                    }
                 }
-                DecodedRecord::Ignored(reason) => *decoded.ignored.entry((part.stream, reason)).or_default() += 1,
-                DecodedRecord::Truncate(at) if projection.on_truncate == OnTruncate::Apply => {
-                    decoded.truncate = Some(at)
-                }
-                DecodedRecord::Truncate(_) => {
+                DecodedRecord::Ignored(reason) => *self.ignored.entry((part.stream, reason)).or_default() += 1,
+                DecodedRecord::Truncate(_) if projection.on_truncate != OnTruncate::Apply => {
                     let error = TRUNCATE.error(format_args!("the table behind {} was truncated", projection.name));
                     return Err(error.into());
                 }
+                DecodedRecord::Truncate(at) if part.is_retry && part.records.len() == 1 => self.truncate = Some(at),
+                DecodedRecord::Truncate(_) => return Err(Fault::NeedsOwnBatch),
             }
         }
         decode_state.reach(part.next);
@@ -101,28 +139,101 @@ async fn decode(decoder: &mut Decoder, projections: &[Projection], parts: &[Part
         changes.seen.merge(projection, &decode_state.seen);
         let partition = part.checkpoint.partition;
         changes.ambiguous_nulls.extend(decode_state.ambiguous_nulls.iter().map(|offset| (partition, *offset)));
-        decoded.decode_states.push(decode_state);
+        self.decode_states.push(decode_state);
+        Ok(())
     }
-    Ok(decoded)
 }
 
 /// Tries a batch of one record, and returns the error that applying it would give. Writes nothing.
 pub async fn dry_run(context: Arc<Context>, session: &mut dyn Session, part: PartitionBatch) -> Attempt<()> {
-    Ingest { is_dry_run: true, ..Ingest::new(context) }.apply(session, &mut [part]).await
+    let part = PartitionBatch { is_retry: true, ..part };
+    Ingest { is_dry_run: true, ..Ingest::new(context) }.apply(session, &mut [part], None).await
+}
+
+/// Sends the triggers for the pending keys that a partition's former owner has left, and drops the keys.
+pub async fn finish_pending(context: &Context, checkpoint: &mut Checkpoint) -> Attempt<()> {
+    let Some(bytes) = &checkpoint.pending else { return Ok(()) };
+    walk::send_triggers(context, &Pending::from_bytes(bytes, &context.pipeline)?).await?;
+    (checkpoint.pending, checkpoint.pending_from) = (None, None);
+    Ok(())
 }
 
 impl Ingest {
     pub fn new(context: Arc<Context>) -> Self {
-        let (old_partition_ends, gap_checks, searched, catalogues) = Default::default();
-        Self {
-            decoder: context.deps.decoder.clone(),
-            context,
-            old_partition_ends,
-            gap_checks,
-            searched,
-            catalogues,
-            is_dry_run: false,
+        let (old_partition_ends, catalogues) = Default::default();
+        Self { decoder: context.deps.decoder.clone(), context, old_partition_ends, catalogues, is_dry_run: false }
+    }
+
+    /// Call when a partition has been taken over, since MongoDB may have been restored.
+    pub fn forget_catalogues(&mut self) {
+        self.catalogues.clear();
+    }
+
+    /// Applies the batch. With `documents`, the transaction builds the views too, as far as it can.
+    pub async fn apply(
+        &mut self,
+        session: &mut dyn Session,
+        parts: &mut [PartitionBatch],
+        documents: Option<&mut dyn Documents>,
+    ) -> Attempt<()> {
+        // Ingest's only background work is the sweep.
+        if let [part @ PartitionBatch { is_background: true, .. }] = parts {
+            return self.sweep(session, part).await;
         }
+        let is_unsplittable = PartitionBatch::only(parts).is_some();
+        let DecodedBatch { mut changes, mut decode_states, ignored, truncate } = self.decode(parts).await?;
+        for (part, decode_state) in parts.iter_mut().zip(&mut decode_states) {
+            GapCheck::check_gap(session, &self.context, part, decode_state).await?;
+        }
+        match truncate {
+            Some(_) if self.is_dry_run => return Ok(()),
+            Some(at) => return self.truncate(session, &mut parts[0], at, &decode_states).await,
+            None => {}
+        }
+        for (&stream, changes) in &mut changes {
+            changes.complete_until = self.is_past_repartition(session, stream).await?.then_some(i64::MAX);
+            changes.is_unsplittable = is_unsplittable;
+        }
+        // The worker halves a failed batch. Once a single record fails, `look_ahead` may still get it applied.
+        let mut findings = Findings::default();
+        let outcome = self.commit(session, parts, (&changes, &decode_states), &mut findings, documents).await;
+        match (outcome, PartitionBatch::only(parts)) {
+            (Ok(()), _) => {}
+            (Err(fault), None) => return Err(fault),
+            (Err(Fault::TooLarge), Some(_)) => {
+                return Err(ROW_TOO_LARGE.error("the row does not fit in a transaction").into());
+            }
+            (Err(fault), Some(part)) => {
+                let own = changes.remove(&part.stream).unwrap_or_default();
+                if own.items.iter().any(|item| findings.awaited.contains(&item.change.key)) {
+                    self.note_repartition(part.stream).await?;
+                }
+                return self.look_ahead(session, part, (own, decode_states), (fault, findings)).await;
+            }
+        }
+        let stale = findings.stale.into_iter().map(|(stream, count)| ((stream, "stale"), count));
+        for ((stream, reason), count) in ignored.into_iter().chain(stale) {
+            metrics::ignored(&self.context.streams[stream].topic, reason, count);
+        }
+        Ok(())
+    }
+
+    async fn decode(&mut self, parts: &mut [PartitionBatch]) -> Attempt<DecodedBatch> {
+        // A row can be several times as large as its record, as with an array of small numbers.
+        let most = MAX_BATCH_READ_BYTES.max(self.context.deps.tuning.batch.bytes);
+        let mut room = if PartitionBatch::only(parts).is_some() { usize::MAX } else { most };
+        let mut decoded = DecodedBatch::default();
+        for (place, part) in parts.iter_mut().enumerate() {
+            let projection = &self.context.pipeline.projections()[part.stream];
+            let adding = decoded.add(&mut self.decoder, projection, (place, part), &mut room);
+            let added = match part.is_retry {
+                true => adding.await,
+                false => tokio::time::timeout(REGISTRY_PATIENCE, adding).await.unwrap_or(Err(Fault::NeedsOwnBatch)),
+            };
+            part.is_to_blame = added.is_err();
+            added?;
+        }
+        Ok(decoded)
     }
 
     /// Writes the changes and advances the checkpoints in one transaction, then sends the triggers. A partition batch
@@ -133,15 +244,16 @@ impl Ingest {
         parts: &mut [PartitionBatch],
         (changes, decode_states): (&BTreeMap<usize, Changes>, &[DecodeState]),
         findings: &mut Findings,
+        documents: Option<&mut dyn Documents>,
     ) -> Attempt<()> {
         let pipeline = &self.context.pipeline;
         // If any of these checkpoints holds back a view, its backfill cannot begin before this transaction commits. So
         // the view needs no triggers for the whole batch.
-        let is_silenced = |view: &View| {
+        let is_held_back = |view: &View| {
             parts.iter().any(|part| part.checkpoint.holds_back(&view.name) && view.sources().contains(&part.stream))
         };
         let triggered_views: Vec<_> =
-            (0..pipeline.views.len()).filter(|&view| !is_silenced(&pipeline.views[view])).collect();
+            (0..pipeline.views.len()).filter(|&view| !is_held_back(&pipeline.views[view])).collect();
         let mut new_catalogues = Catalogues::new();
         session.begin().await?;
         let body = async {
@@ -157,6 +269,10 @@ impl Ingest {
             }
             if self.is_dry_run {
                 return Ok(Vec::new());
+            }
+            if let Some(documents) = documents {
+                let built = documents.build(session, &Pending::merged(findings.pending.values().cloned())).await?;
+                findings.pending.values_mut().for_each(|pending| pending.keys.retain(|node, _| !built.contains(node)));
             }
             snapshots::save::save(&self.context, session, parts.iter().map(|part| &part.checkpoint).zip(decode_states))
                 .await?;
@@ -191,11 +307,10 @@ impl Ingest {
         let checkpoints = finish(session, body).await?;
 
         self.catalogues.append(&mut new_catalogues);
-        for (checkpoint, decode_state) in checkpoints.iter().zip(decode_states) {
-            self.gap_checks.committed(checkpoint, decode_state);
+        for (part, decode_state) in parts.iter_mut().zip(decode_states) {
+            part.progress.gap_check.committed(decode_state);
         }
-        let mut pending = Pending::default();
-        std::mem::take(&mut findings.pending).into_values().for_each(|each| pending.merge(each));
+        let pending = Pending::merged(std::mem::take(&mut findings.pending).into_values());
         // The batch is committed, so it must not be retried or halved. Only restarting the partitions can finish it.
         walk::send_triggers(&self.context, &pending).await.map_err(|fault| match fault {
             Fault::Failed(error) if error.code.action != crate::base::error::Action::Halt => Fault::Failed(error),
@@ -204,68 +319,6 @@ impl Ingest {
         for (part, checkpoint) in parts.iter_mut().zip(checkpoints) {
             part.unsaved = checkpoint.pending.is_some();
             part.checkpoint = Checkpoint { pending: None, pending_from: None, ..checkpoint };
-        }
-        Ok(())
-    }
-}
-
-#[async_trait]
-impl Stage for Ingest {
-    fn name(&self) -> &'static str {
-        "ingest"
-    }
-
-    async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
-        self.gap_checks.start_partition(checkpoint);
-        self.catalogues.retain(|_, catalogue| catalogue.projection != checkpoint.stream);
-        let Some(bytes) = &checkpoint.pending else { return Ok(()) };
-        walk::send_triggers(&self.context, &Pending::from_bytes(bytes, &self.context.pipeline)?).await?;
-        (checkpoint.pending, checkpoint.pending_from) = (None, None);
-        Ok(())
-    }
-
-    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()> {
-        // Ingest's only background work is the sweep.
-        if let [part @ PartitionBatch { background: 1.., .. }] = parts {
-            return self.sweep(session, part).await;
-        }
-        let DecodedBatch { mut changes, mut decode_states, ignored, truncate } =
-            decode(&mut self.decoder, self.context.pipeline.projections(), parts).await?;
-        for (part, decode_state) in parts.iter().zip(&mut decode_states) {
-            self.gap_checks.check_gap(session, &self.context, part, decode_state).await?;
-        }
-        let mut findings = Findings::default();
-        // A truncate must be alone in its batch.
-        match (PartitionBatch::only(parts), truncate) {
-            (Some(_), Some(_)) if self.is_dry_run => return Ok(()),
-            (Some(part), Some(at)) => return self.truncate(session, part, at, &decode_states).await,
-            (None, Some(_)) => return Err(Fault::NeedsOwnBatch),
-            (_, None) => {}
-        }
-        for (&stream, changes) in &mut changes {
-            changes.complete_until = self.is_past_repartition(session, stream).await?.then_some(i64::MAX);
-        }
-        // The worker halves a failed batch. Once a single record fails, `look_ahead` may still get it applied.
-        match (
-            self.commit(session, parts, (&changes, &decode_states), &mut findings).await,
-            PartitionBatch::only(parts),
-        ) {
-            (Ok(()), _) => {}
-            (Err(fault), None) => return Err(fault),
-            (Err(Fault::TooLarge), Some(_)) => {
-                return Err(ROW_TOO_LARGE.error("the row does not fit in a transaction").into());
-            }
-            (Err(fault), Some(part)) => {
-                let own = changes.remove(&part.stream).unwrap_or_default();
-                if own.items.iter().any(|item| findings.awaited.contains(&item.change.key)) {
-                    self.note_repartition(part.stream).await?;
-                }
-                return self.look_ahead(session, part, (own, decode_states), (fault, findings)).await;
-            }
-        }
-        let stale = findings.stale.into_iter().map(|(stream, count)| ((stream, "stale"), count));
-        for ((stream, reason), count) in ignored.into_iter().chain(stale) {
-            metrics::ignored(&self.context.streams[stream].topic, reason, count);
         }
         Ok(())
     }

@@ -29,7 +29,7 @@ pub struct DecodeState {
     pub tables: Tables,
     /// Whether these records had a gap in their offsets.
     pub has_gap: bool,
-    /// Whether `GapChecks::check_gap` has recorded in `evidence` how long the topic had gone unread at that gap.
+    /// Whether `GapCheck::check_gap` has recorded in `evidence` how long the topic had gone unread at that gap.
     pub is_gap_checked: bool,
     /// The rows of snapshots that have markers, each with the offset of the last streamed change before it.
     pub snapshot_rows: Vec<(Version, Option<i64>)>,

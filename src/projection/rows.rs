@@ -23,7 +23,7 @@ use crate::store::formats::pending::Pending;
 use crate::store::formats::reload::{self, Reload};
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::tables::{Tables, Truncates};
-use crate::store::{self, MAX_READ_BYTES, Query, Session, Writes};
+use crate::store::{self, MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Query, Session, Writes};
 
 /// One projection's share of a batch.
 #[derive(Debug, Clone, Default)]
@@ -50,6 +50,8 @@ pub struct Changes {
     /// offset.
     pub seen: Catalogue,
     pub ambiguous_nulls: BTreeSet<(i32, i64)>,
+    /// Whether the batch cannot be halved, and so may read more.
+    pub is_unsplittable: bool,
 }
 
 /// What the transaction has found so far, across projections.
@@ -111,7 +113,7 @@ impl<T: Ord> Stored<T> {
     fn writes(self, wanted: impl Fn(&T, RawBson) -> Option<RawDocumentBuf>) -> Result<Writes> {
         let mut writes = Writes::default();
         for (about, (id, before)) in self.0 {
-            writes.change(before.as_deref(), wanted(&about, id).map(check_size).transpose()?);
+            writes.change(before, wanted(&about, id).map(check_size).transpose()?);
         }
         Ok(writes)
     }
@@ -122,8 +124,9 @@ async fn read(
     session: &mut dyn Session,
     projection: &Projection,
     keys: Vec<Key>,
+    max_bytes: usize,
 ) -> Attempt<BTreeMap<Key, RawDocumentBuf>> {
-    let found = session.find(row::query(projection, &projection.key, keys, None), MAX_READ_BYTES).await?;
+    let found = session.find(row::query(projection, &projection.key, keys, None), max_bytes).await?;
     Ok(found.into_iter().filter_map(|document| Some((row::key_of(projection, &document)?, document))).collect())
 }
 
@@ -175,7 +178,8 @@ pub async fn apply(
     let new_keys = deletes.filter_map(|item| item.change.moved.as_ref());
     let keys: BTreeSet<_> =
         changes.items.iter().map(|item| &item.change.key).chain(&changes.evicted).chain(new_keys).collect();
-    let stored = read(session, projection, keys.into_iter().cloned().collect()).await?;
+    let max_bytes = if changes.is_unsplittable { MAX_READ_BYTES } else { MAX_BATCH_READ_BYTES };
+    let stored = read(session, projection, keys.into_iter().cloned().collect(), max_bytes).await?;
     for (key, document) in &stored {
         match &mut fold.reloading {
             None => drop(fold.rows.insert(key.clone(), Row::from_document(document, projection)?)),
@@ -277,7 +281,7 @@ impl<'a> Writer<'a> {
     /// Writes a row if it differs. `record` is the record that the event names as its cause.
     pub fn put(&mut self, before: Option<&RawDocument>, after: RawDocumentBuf, record: &Version) -> Result<()> {
         self.events.row(before, &after, record)?;
-        self.writes.change(before, Some(after));
+        self.writes.change(before.map(ToOwned::to_owned), Some(after));
         Ok(())
     }
 
@@ -290,9 +294,7 @@ impl<'a> Writer<'a> {
 
     pub async fn store(mut self, session: &mut dyn Session, is_retry: bool) -> Attempt<()> {
         self.events.store(session).await?;
-        if is_retry || self.projection.indexes.iter().any(|index| index.unique) {
-            self.writes.reinsert(|_| true);
-        }
+        self.writes.reinserts = is_retry || self.projection.indexes.iter().any(|index| index.unique);
         session.write(&self.projection.name, self.writes).await
     }
 }

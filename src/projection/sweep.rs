@@ -130,7 +130,7 @@ impl Ingest {
         checkpoint: &mut Checkpoint,
     ) -> Attempt<usize> {
         let Checkpoint { sweep: Some(sweep), reload, pass, epoch, truncated, .. } = checkpoint else { return Ok(0) };
-        let (pipeline, limit) = (&self.context.pipeline, part.background);
+        let (pipeline, limit) = (&self.context.pipeline, part.page);
         let projection = &pipeline.projections()[part.stream];
         let after =
             sweep.after.as_deref().and_then(Key::from_bytes).and_then(|key| key.values().next().map(Into::into));

@@ -1,7 +1,8 @@
 //! Applies a truncate. The record is in one partition, but removes its table's older rows from all of them.
 //!
 //! First the truncate is noted in every checkpoint of the topic, so that older records read later are ignored. Then the
-//! older rows are deleted, one page per transaction. The checkpoint advances last, so a crash repeats the work.
+//! older rows are deleted, one page for each call, so that other work can go in between. The checkpoint advances
+//! with the last page, so a crash repeats the work.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -47,12 +48,18 @@ impl Ingest {
         let will_be_reloaded =
             part.checkpoint.reload.as_ref().is_some_and(|reload| reload.request.reads && !reload.trimmed);
         let other_table = tables.other_than(at.source.table).filter(|_| at.source.table.is_some() && !will_be_reloaded);
-        part.checkpoint =
-            retry_on_conflict!(note(session, &part.checkpoint, &truncate, order))?.ok_or(Fault::Fenced)?;
+        let offset = part.offset();
+        let after = match part.progress.truncated_to.clone().filter(|(of, _)| Some(*of) == offset) {
+            Some((_, after)) => Some(after),
+            None => {
+                let noted = retry_on_conflict!(note(session, &part.checkpoint, &truncate, order))?;
+                part.checkpoint = noted.ok_or(Fault::Fenced)?;
+                None
+            }
+        };
 
-        let (mut after, mut limit) = (None, context.deps.tuning.batch.records);
         loop {
-            let page = session.page(&projection.name, after.clone(), limit, row::meta_fields()).await?;
+            let page = session.page(&projection.name, after.clone(), part.page, row::meta_fields()).await?;
             let mut items = Vec::new();
             for document in &page {
                 let Some(row) = Row::from_document_if_ours(document)? else { continue };
@@ -71,21 +78,25 @@ impl Ingest {
                     items.push(delete(at));
                 }
             }
-            let (mut step, decode_states) = match page.is_empty() {
-                true => ([part.clone()], decode_states),
-                false => {
+            let last = page.last().filter(|_| page.len() == part.page);
+            let (mut step, decode_states) = match last {
+                None => ([part.clone()], decode_states),
+                Some(_) => {
                     ([PartitionBatch { next: part.checkpoint.position, records: Vec::new(), ..part.clone() }], &[][..])
                 }
             };
-            let (truncated, tables) = (Truncates::default(), tables.clone());
-            let changes = Changes { items, truncated, tables, ..Changes::under(&part.checkpoint) };
+            let (truncated, tables, is_unsplittable) = (Truncates::default(), tables.clone(), part.page == 1);
+            let changes = Changes { items, truncated, tables, is_unsplittable, ..Changes::under(&part.checkpoint) };
             let changes = BTreeMap::from([(part.stream, changes)]);
-            let outcome = self.commit(session, &mut step, (&changes, decode_states), &mut Findings::default()).await;
-            [PartitionBatch { checkpoint: part.checkpoint, .. }] = step;
-            match (outcome, page.last()) {
-                (Err(Fault::TooLarge), _) if limit > 1 => limit /= 2,
-                (Ok(()), Some(last)) => after = Some(store::id(last).into()),
-                (outcome, _) => return outcome,
+            match self.commit(session, &mut step, (&changes, decode_states), &mut Findings::default(), None).await {
+                Err(Fault::TooLarge) if part.page > 1 => part.page /= 2,
+                outcome => {
+                    outcome?;
+                    [PartitionBatch { checkpoint: part.checkpoint, unsaved: part.unsaved, .. }] = step;
+                    part.progress.truncated_to = offset.zip(last.map(|last| store::id(last).into()));
+                    part.built = Some(page.len());
+                    return Ok(());
+                }
             }
         }
     }
@@ -102,11 +113,15 @@ async fn note(
         let mut all = checkpoint::load(session, &own.pipeline, &[&own.stream]).await?;
         let Some(place) = all.iter().position(|stored| stored.token == own.token) else { return Ok(None) };
         all[place] = own.clone();
+        let before = all.clone();
         for checkpoint in &mut all {
             // Of two truncates with no order between them, either will do.
             checkpoint.truncated.note(truncate.clone(), |known| order.is_before(&truncate.at, known));
         }
-        checkpoint::save(session, &mut all).await?;
+        // Two partitions that each have a truncate must not keep fencing each other back to their first page.
+        if all != before {
+            checkpoint::save(session, &mut all).await?;
+        }
         Ok(Some(all.swap_remove(place)))
     })
 }

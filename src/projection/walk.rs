@@ -2,9 +2,10 @@
 //! example, a changed line leads to its invoice, and the invoice to the customer whose document is rebuilt.
 //!
 //! The walk runs after the commit. Inside the transaction, a line and its invoice that two replicas insert at once
-//! would each miss the other. After it, at least one of the two walks sees both.
+//! would each miss the other. After it, at least one of the two walks sees both. Only a sole owner, which
+//! writes alone, walks inside the transaction: see `view::step`.
 //!
-//! A step that finds many rows is a fan-out. Its keys go to every trigger partition, whose owners continue the walk as
+//! A hop that finds many rows is a fan-out. Its keys go to every trigger partition, whose owners continue the walk as
 //! background work.
 
 use std::collections::BTreeSet;
@@ -25,15 +26,15 @@ use crate::store::formats::trigger::{self, Trigger};
 /// The size at which a fan-out's keys are split into another trigger. Well below Kafka's default record limit.
 const MAX_TRIGGER_BYTES: usize = 256 * 1024;
 
-/// One step of a walk: from a node's keys to its parent's.
-pub struct Step<'a> {
+/// One hop of a walk: from a node's keys to its parent's.
+pub struct Hop<'a> {
     pipeline: &'a Pipeline,
     view: &'a View,
     node: usize,
     pub parent: usize,
 }
 
-impl<'a> Step<'a> {
+impl<'a> Hop<'a> {
     /// `None` for the root.
     pub fn from(pipeline: &'a Pipeline, view: usize, node: usize) -> Option<Self> {
         let view = &pipeline.views[view];
@@ -68,10 +69,10 @@ async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> 
     let (mut frontier, mut fan_outs) = (pending.by_node(pipeline, view), Vec::new());
     // Children come after their parents in `nodes`, so in reverse order each node has all its keys when it is reached.
     for node in (0..frontier.len()).rev() {
-        let Some(step) = Step::from(pipeline, view, node).filter(|_| !frontier[node].is_empty()) else { continue };
+        let Some(hop) = Hop::from(pipeline, view, node).filter(|_| !frontier[node].is_empty()) else { continue };
         let keys = std::mem::take(&mut frontier[node]);
-        match parent_keys(context, &step, &keys).await? {
-            Some(reached) => frontier[step.parent].extend(reached),
+        match parent_keys(context, &hop, &keys).await? {
+            Some(reached) => frontier[hop.parent].extend(reached),
             None => fan_outs.extend(split_fan_out(view, node, keys, pending.time)),
         }
     }
@@ -91,9 +92,9 @@ async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> 
     context.deps.broker.produce(messages).await
 }
 
-/// Takes one step, and returns the parent's keys. `None` for a fan-out: over `fan_out_threshold` more rows than keys.
-async fn parent_keys(context: &Context, step: &Step<'_>, keys: &BTreeSet<Key>) -> Attempt<Option<BTreeSet<Key>>> {
-    let Some(query) = step.query(keys) else { return Ok(Some(keys.clone())) };
+/// Takes one hop, and returns the parent's keys. `None` for a fan-out: over `fan_out_threshold` more rows than keys.
+async fn parent_keys(context: &Context, hop: &Hop<'_>, keys: &BTreeSet<Key>) -> Attempt<Option<BTreeSet<Key>>> {
+    let Some(query) = hop.query(keys) else { return Ok(Some(keys.clone())) };
     // Keys that are too large for a trigger are walked here, however many rows they find.
     let can_be_sent = keys.iter().all(|key| key.as_bytes().len() <= MAX_KEY_BYTES);
     let (mut pages, mut reached, mut rows) = (context.deps.store.scan(query).await?, BTreeSet::new(), 0);
@@ -102,7 +103,7 @@ async fn parent_keys(context: &Context, step: &Step<'_>, keys: &BTreeSet<Key>) -
         if can_be_sent && rows > keys.len() + context.deps.tuning.fan_out_threshold {
             return Ok(None);
         }
-        reached.extend(step.keys(&page));
+        reached.extend(hop.keys(&page));
     }
     Ok(Some(reached))
 }

@@ -1,5 +1,5 @@
 //! Runs one generation of a pipeline. The monitor starts first. Once the trigger topics exist and `group::guard` allows
-//! it, the replica joins the consumer group and starts the workers, the event publisher and housekeeping.
+//! it, the replica joins the consumer group and starts the worker, the event publisher and housekeeping.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Health;
 use crate::base::error::{Error, INTERNAL, Result};
+use crate::base::pulse::Pulse;
 use crate::engine::housekeeping::Housekeeping;
 use crate::engine::monitor::Monitor;
 use crate::engine::publisher::Sender;
@@ -21,6 +22,8 @@ use crate::projection::stage::Context;
 
 const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
 const LIVENESS_INTERVAL: Duration = Duration::from_secs(1);
+/// The worker may wait this long for one call before the time counts against the liveness limit.
+const WORKER_ALLOWANCE: Duration = Duration::from_secs(60);
 
 fn joined(outcome: Result<Result<()>, JoinError>) -> Result<()> {
     outcome.map_err(|error| INTERNAL.error(error))?
@@ -82,23 +85,22 @@ pub async fn run(
     tasks.spawn(run_monitor(monitor, health.clone(), obstacle, topics_ready.clone(), stop.clone()));
     let guard = super::group::guard(context.clone(), kafka.clone(), (topics_ready, may_join.clone()), report_conflict);
     tasks.spawn(stop.clone().run_until_cancelled_owned(guard).map(|ended| ended.unwrap_or(Ok(()))));
-    let mut outcome = Ok(());
+    let (mut outcome, pulse) = (Ok(()), Pulse::default());
     while outcome.is_ok() && !stop.is_cancelled() {
         outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),
             Some(ended) = tasks.join_next() => joined(ended),
-            () = may_join.cancelled(), if group.is_none() => kafka.join(&context.topics(), &context.database).map(|member| {
+            () = may_join.cancelled(), if group.is_none() => kafka.join(&context.subscriptions(), &context.database, context.deps.tuning.is_standby).map(|member| {
                 let member: Arc<dyn Group> = group.insert(Arc::new(member)).clone();
-                for worker in Worker::all(&context, &member) {
-                    tasks.spawn(worker.run(stop.clone()));
-                }
+                tasks.spawn(Worker::new(context.clone(), member, pulse.clone()).run(stop.clone()));
                 tasks.spawn(Sender::new(context.clone()).run(stop.clone()));
                 tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
             }),
             () = tokio::time::sleep(LIVENESS_INTERVAL) => {
                 let since_last_poll = group.as_ref().map_or(Duration::ZERO, |group| group.since_last_poll());
-                health.send_modify(|health| health.last_progress = Instant::now().checked_sub(since_last_poll));
-                group.iter().for_each(|group| group.subscribe(context.topics()));
+                let silence = since_last_poll.max(pulse.silence().saturating_sub(WORKER_ALLOWANCE));
+                health.send_modify(|health| health.last_progress = Instant::now().checked_sub(silence));
+                group.iter().for_each(|group| group.subscribe(context.subscriptions()));
                 group.as_ref().map_or(Ok(()), |group| group.check())
             }
         };

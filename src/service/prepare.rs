@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::{OnceCell, watch};
 
 use super::{Health, Servers};
-use crate::base::error::{Action, Attempt, Fault, Result};
+use crate::base::error::{Action, Attempt, Fault, MONGODB_ERROR, NO_PROGRESS, Result};
 use crate::base::telemetry::{self, metrics};
+use crate::engine::worker::ERROR_PATIENCE;
 use crate::pipeline::Pipeline;
 use crate::projection::stage::{Context, Dependencies};
 use crate::store::formats::marker;
@@ -32,6 +33,7 @@ impl Preparer {
 
     /// `superseded` is the generation that this replica last ran, if it had to stop that generation and stand by.
     pub async fn prepare(&self, pipeline: Arc<Pipeline>, superseded: Option<Registration>) -> Result<Context> {
+        let mut refused_since = None;
         loop {
             let attempt = async {
                 let deps = self.deps.get_or_try_init(|| self.servers.deps()).await?;
@@ -40,8 +42,16 @@ impl Preparer {
                 }
                 Context::register(deps.clone(), pipeline.clone()).await
             };
-            match attempt.await {
+            let outcome = attempt.await;
+            let is_refused = matches!(&outcome, Err(Fault::Failed(error)) if error.is(MONGODB_ERROR));
+            refused_since = is_refused.then(|| refused_since.unwrap_or_else(Instant::now));
+            match outcome {
                 Ok(context) => return Ok(context),
+                Err(Fault::Failed(error)) if refused_since.is_some_and(|since| since.elapsed() > ERROR_PATIENCE) => {
+                    let error = NO_PROGRESS.error(format_args!("cannot register the pipeline: {}", error.message));
+                    telemetry::report(&error, None);
+                    return Err(error);
+                }
                 Err(Fault::Failed(outage)) if outage.code.action == Action::Wait => {
                     telemetry::report(&outage, None);
                     metrics::dependency("mongodb", false);

@@ -1,4 +1,4 @@
-//! Computes a document's entries in an index by MongoDB's multikey rules, for the checks of unique indexes. For
+//! Computes a document's entries in an index by MongoDB's multikey rules, for unique indexes and for queries. For
 //! example, `{k: 9, a: [1, 2]}` has the entries `(9, 1)` and `(9, 2)` in an index on `k` and `a`.
 
 use std::collections::BTreeMap;
@@ -63,6 +63,31 @@ fn descend<'a>(value: RawBsonRef<'a>, paths: &[(usize, Option<&str>)], spans_arr
         entries = entries.iter().flat_map(|entry| parts.iter().map(|part| [&entry[..], part].concat())).collect();
     }
     entries
+}
+
+/// The keys by which a query on these paths finds a document. Each path matches by any element of an array.
+pub fn query_keys(document: &RawDocument, paths: &[String]) -> Vec<Key> {
+    let mut tuples = vec![Vec::new()];
+    for path in paths {
+        let mut values = Vec::new();
+        collect_values(RawBsonRef::Document(document), Some(path), &mut values);
+        tuples = tuples.iter().flat_map(|tuple| values.iter().map(|value| [&tuple[..], &[*value]].concat())).collect();
+    }
+    tuples.into_iter().filter_map(Key::new).collect()
+}
+
+fn collect_values<'a>(value: RawBsonRef<'a>, path: Option<&str>, found: &mut Vec<RawBsonRef<'a>>) {
+    match (value, path) {
+        (RawBsonRef::Array(items), _) => items.into_iter().flatten().for_each(|item| collect_values(item, path, found)),
+        (_, None) => found.push(value),
+        (RawBsonRef::Document(document), Some(path)) => {
+            let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
+            if let Some(inner) = field(document, name) {
+                collect_values(inner, rest, found);
+            }
+        }
+        _ => {}
+    }
 }
 
 #[cfg(test)]

@@ -1,23 +1,28 @@
 //! MongoDB behind the traits `Store` and `Session`. Read this file first. `mongo` implements the traits with the
 //! driver, and `memory` implements them for `preview` and the simulation. `formats` defines what is stored, `retry`
-//! retries after a conflict, and `entries` computes a document's index entries for both implementations.
+//! retries after a conflict, and `entries` computes a document's index entries. `sole` is the session of a replica that
+//! writes alone, and so can read from a `cache`.
 
+pub mod cache;
 mod entries;
 pub mod formats;
 pub mod memory;
 pub mod mongo;
 pub mod retry;
+pub mod sole;
+mod writes;
 
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use bson::{DateTime, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::base::error::Attempt;
-use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field};
+use crate::base::error::{Attempt, Fault};
+use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, fields};
 use crate::pipeline::indexes::Index;
 use crate::pipeline::paths::STATE;
 use formats::row::LIVE;
+pub use writes::{Replace, Writes};
 
 #[derive(Debug, Clone)]
 pub enum Filter {
@@ -29,12 +34,26 @@ pub enum Filter {
     },
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Fields {
     All,
     /// `_id` and these fields. For a dotted path such as `a.b`, the result may include the rest of `a` too.
     Only(Vec<String>),
     Without(&'static str),
+}
+
+impl Fields {
+    pub fn project(&self, document: &RawDocument) -> RawDocumentBuf {
+        let is_kept = |name: &str| match self {
+            Self::All => true,
+            Self::Only(names) => name == "_id" || names.iter().any(|only| only.split('.').next() == Some(name)),
+            Self::Without(other) => name != *other,
+        };
+        match self {
+            Self::All => document.to_owned(),
+            _ => fields(document).filter(|(name, _)| is_kept(name.as_str())).collect(),
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -71,37 +90,13 @@ impl Query {
     }
 }
 
-/// Writes to one collection. The deletes are applied first, then the replaces, then the inserts.
-#[derive(Debug, Clone, Default)]
-pub struct Writes {
-    pub delete: Vec<RawBson>,
-    pub replace: Vec<RawDocumentBuf>,
-    pub insert: Vec<RawDocumentBuf>,
-}
+/// Takes each document that a query finds. An error ends the query, and leaves the transaction open.
+pub type Visit<'a> = &'a mut (dyn FnMut(&RawDocument) -> Attempt<()> + Send);
 
-impl Writes {
-    /// Queues the write that turns `stored` into `wanted`. Returns false, and queues nothing, if they are equal.
-    pub fn change(&mut self, stored: Option<&RawDocument>, wanted: Option<RawDocumentBuf>) -> bool {
-        match (stored, wanted) {
-            (None, Some(wanted)) => self.insert.push(wanted),
-            (Some(stored), Some(wanted)) if stored.as_bytes() != wanted.as_bytes() => self.replace.push(wanted),
-            (Some(stored), None) => self.delete.push(id(stored).into()),
-            _ => return false,
-        }
-        true
-    }
-
-    /// Turns the chosen replaces into a delete and an insert. Two documents can swap a unique value only that way.
-    pub fn reinsert(&mut self, chosen: impl Fn(&RawDocument) -> bool) {
-        for document in self.replace.extract_if(.., |document| chosen(document)) {
-            self.delete.push(id(&document).into());
-            self.insert.push(document);
-        }
-    }
-}
-
-/// A byte limit for `Session::find`. A read that exceeds it fails with `TooLarge`, so that the batch can be halved.
-pub const MAX_READ_BYTES: usize = 4 * MAX_DOCUMENT_BYTES;
+/// How many bytes of rows or documents a batch may read before it is halved.
+pub const MAX_BATCH_READ_BYTES: usize = MAX_DOCUMENT_BYTES / 2;
+/// The same for a batch that cannot be halved.
+pub const MAX_READ_BYTES: usize = 3 * MAX_DOCUMENT_BYTES;
 
 pub fn id(document: &RawDocument) -> RawBsonRef<'_> {
     field(document, "_id").unwrap_or(RawBsonRef::Null)
@@ -129,9 +124,9 @@ pub trait Store: Send + Sync {
     /// The estimated number of documents in a collection.
     async fn count(&self, collection: &str) -> Attempt<i64>;
 
-    /// Aborts the open transaction, if any, of the session with this id. A killed process leaves its transaction open,
-    /// which would block the next owner's writes until the transaction expires.
-    async fn kill_session(&self, session: &[u8]) -> Attempt<()>;
+    /// Aborts the open transactions of some sessions, given their ids one after another. A killed process leaves its
+    /// transactions open, which would block the next owner's writes until they expire.
+    async fn kill_sessions(&self, sessions: &[u8]) -> Attempt<()>;
 
     /// Creates the collection and the indexes, where they are missing. Returns how many indexes were created.
     async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize>;
@@ -156,8 +151,19 @@ pub trait Session: Send {
     /// Does nothing outside a transaction.
     async fn abort(&mut self);
 
+    async fn find_each(&mut self, query: Query, visit: Visit<'_>) -> Attempt<()>;
+
     /// Fails with `TooLarge` once the documents exceed `max_bytes`.
-    async fn find(&mut self, query: Query, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>>;
+    async fn find(&mut self, query: Query, mut max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
+        let mut found = Vec::new();
+        let mut keep = |document: &RawDocument| {
+            max_bytes = max_bytes.checked_sub(document.as_bytes().len()).ok_or(Fault::TooLarge)?;
+            found.push(document.to_owned());
+            Ok(())
+        };
+        self.find_each(query, &mut keep).await?;
+        Ok(found)
+    }
 
     /// Up to `limit` documents that follow `after` in `_id` order.
     async fn page(
@@ -168,11 +174,12 @@ pub trait Session: Send {
         fields: Fields,
     ) -> Attempt<Vec<RawDocumentBuf>>;
 
-    async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()>;
+    /// Writes to each collection in turn. No `Writes` is empty. Several writes are atomic only inside a transaction.
+    async fn write_all(&mut self, all: Vec<(String, Writes)>) -> Attempt<()>;
 
-    /// Replaces each document if its stored `token` is the given token, and otherwise fails with `Fenced`. Replacing
-    /// several documents is atomic only inside a transaction.
-    async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()>;
+    async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()> {
+        if writes.is_empty() { Ok(()) } else { self.write_all(vec![(collection.to_owned(), writes)]).await }
+    }
 }
 
 /// Commits the transaction if `body` is `Ok`, and aborts it otherwise.

@@ -22,15 +22,19 @@ pub enum AssemblyError {
 
 type Result<T> = std::result::Result<T, AssemblyError>;
 
-/// The size limit during assembly, if hidden embeds or enums' label lists add bytes that will not be stored.
-const MAX_HIDDEN_BYTES: usize = 16 * MAX_DOCUMENT_BYTES;
-
-/// Assembles the document of one root row. `rows` is indexed by node.
-pub fn document(scope: Scope<'_>, rows: &[Rows], id: RawBson, root: &RawDocument) -> Result<RawDocumentBuf> {
+/// Assembles the document of one root row. `rows` is indexed by node. `max_bytes` limits the work in progress, in which
+/// hidden embeds and enums' label lists take room that the document does not.
+pub fn document(
+    scope: Scope<'_>,
+    rows: &[Rows],
+    id: RawBson,
+    root: &RawDocument,
+    max_bytes: usize,
+) -> Result<RawDocumentBuf> {
     let nodes = &scope.view.nodes;
     let hides = nodes[1..].iter().any(|node| node.placement == Placement::Hidden || node.value.is_some());
     let is_typed = scope.orders.values().any(|order| !order.is_plain());
-    let bytes_left = if hides || is_typed { MAX_HIDDEN_BYTES } else { MAX_DOCUMENT_BYTES };
+    let bytes_left = if hides || is_typed { max_bytes } else { max_bytes.min(MAX_DOCUMENT_BYTES) };
     let (mut assembly, mut object) =
         (Assembly { scope, rows, bytes: vec![0; nodes.len()], bytes_left }, Object::root(id));
     assembly.fill(0, 0, Some(root), None, &mut object)?;
@@ -41,6 +45,15 @@ pub fn document(scope: Scope<'_>, rows: &[Rows], id: RawBson, root: &RawDocument
     put(&mut document, META, RawBsonRef::Document(&meta));
     let document = value::shown_document(document);
     if document.as_bytes().len() > MAX_DOCUMENT_BYTES { Err(assembly.oversize()) } else { Ok(document) }
+}
+
+/// What a parent with this join key shows for the embed at `node_index`, as the only field of a document. The embed's
+/// expressions must not read the parent.
+pub fn embed(scope: Scope<'_>, rows: &[Rows], node_index: usize, key: &Key) -> Result<RawDocumentBuf> {
+    let mut assembly = Assembly { scope, rows, bytes: vec![0; rows.len()], bytes_left: MAX_DOCUMENT_BYTES };
+    let own = rows[node_index].get(key).into_iter().flatten().map(|row| &**row);
+    let elements = assembly.elements(node_index, own.collect(), None)?;
+    Ok(value::shown_document(rawdoc! {"": embedded(&scope.view.nodes[node_index], elements)}))
 }
 
 struct Assembly<'a> {
@@ -112,12 +125,7 @@ impl<'a> Assembly<'a> {
                     continue;
                 }
             }
-            let mut elements = Vec::with_capacity(rows.len());
-            for own in rows {
-                let mut element = Object::default();
-                self.fill(below, below, Some(own), row, &mut element)?;
-                elements.push((own, element.finish().0));
-            }
+            let elements = self.elements(below, rows, row)?;
             let mut totals = Vec::new();
             for (name, function) in &child.aggregates {
                 let failed = |why: String| {
@@ -126,7 +134,8 @@ impl<'a> Assembly<'a> {
                 let total = aggregate(function, &elements).map_err(failed).map_err(AssemblyError::Failed)?;
                 totals.push((name.as_str(), total));
             }
-            let value = embedded(child, elements);
+            let is_needed = is_read || matches!(child.placement, Placement::Field(_));
+            let value = if is_needed { embedded(child, elements) } else { RawBson::Null };
             if let Placement::Field(name) = &child.placement {
                 object.named(name, value.as_raw_bson_ref());
             }
@@ -151,6 +160,20 @@ impl<'a> Assembly<'a> {
             object.named(name, row.map_or(RawBsonRef::Null, |_| value.as_raw_bson_ref()));
         }
         self.count_bytes(node_index, object.bytes() - before)
+    }
+
+    fn elements(
+        &mut self,
+        node_index: usize,
+        rows: Vec<&'a RawDocument>,
+        parent: Option<&'a RawDocument>,
+    ) -> Result<Vec<Element<'a>>> {
+        let element = |row| {
+            let mut element = Object::default();
+            self.fill(node_index, node_index, Some(row), parent, &mut element)?;
+            Ok((row, element.finish().0))
+        };
+        rows.into_iter().map(element).collect()
     }
 
     fn add_columns(&self, node_index: usize, host: usize, row: Option<&RawDocument>, object: &mut Object<'a>) {

@@ -3,6 +3,8 @@
 //!
 //! A first pass over the root projection replaces documents in place. Only then does a second pass (`sweeping`), over
 //! the view, delete those with no root row. So readers never see an emptied collection.
+//!
+//! For changed lookup rows that much of the view shows, one pass over the view patches the documents instead.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +18,7 @@ use crate::projection::stage::Context;
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Backfill, Checkpoint, Cursor};
 use crate::store::formats::pending::Times;
-use crate::store::formats::{marker, row, trigger};
+use crate::store::formats::{Bytes, marker, row, trigger};
 use crate::store::{self, Fields, Session};
 
 /// The root key in the `_id` of a projection's or a view's document. `None` if the `_id` does not fit the `key`
@@ -56,8 +58,8 @@ pub async fn size(context: &Context, index: usize) -> Attempt<i64> {
 }
 
 /// Sets the cursor at the start. The backfill covers every earlier trigger, so a pending fan-out is dropped.
-pub async fn begin(context: &Context, index: usize, checkpoint: &mut Checkpoint) -> Attempt<()> {
-    let cursor = Cursor { total: size(context, index).await?, ..Cursor::default() };
+pub async fn begin(context: &Context, index: usize, checkpoint: &mut Checkpoint, patch: Option<Bytes>) -> Attempt<()> {
+    let cursor = Cursor { total: size(context, index).await?, patch, ..Cursor::default() };
     checkpoint.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: Some(cursor) });
     (checkpoint.pending, checkpoint.pending_from) = (None, None);
     Ok(())
@@ -78,14 +80,15 @@ pub async fn next_page(
     let view = &context.pipeline.views[index];
     let (source, sweeping) = (context.pipeline.source(view.root()), cursor.sweeping);
     let after = cursor.after.as_deref().and_then(Key::from_bytes).and_then(|key| key.values().next().map(Into::into));
-    let page =
-        session.page(if sweeping { &view.name } else { &source.name }, after, limit, Fields::Only(Vec::new())).await?;
+    let is_over_view = sweeping || cursor.patch.is_some();
+    let collection = if is_over_view { &view.name } else { &source.name };
+    let page = session.page(collection, after, limit, Fields::Only(Vec::new())).await?;
 
     let last = page.last().filter(|_| page.len() == limit);
     cursor.after = last.and_then(|last| Key::new([store::id(last)])).map(|key| key.as_bytes().to_vec().into());
     cursor.sweeping |= last.is_none();
     cursor.done += page.len() as i64;
-    checkpoint.backfill.take_if(|_| sweeping && last.is_none());
+    checkpoint.backfill.take_if(|_| is_over_view && last.is_none());
     checkpoint.halt.take_if(|halt| halt.offset.is_none());
 
     // An `_id` that is not a valid root key belongs to partition 0.

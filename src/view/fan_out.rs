@@ -8,10 +8,11 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::backfill;
 use super::documents::Roots;
+use super::patch::{self, Changed};
 use crate::base::error::Attempt;
 use crate::base::value::Key;
 use crate::projection::stage::Context;
-use crate::projection::walk::Step;
+use crate::projection::walk::Hop;
 use crate::store::Pages;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::pending::{Pending, Times};
@@ -34,6 +35,8 @@ pub struct FanOut {
     time: Times,
     /// Every trigger that this walk covers is before this offset.
     pub before: i64,
+    /// The changed rows' keys, if they are all lookups that can be patched into the documents.
+    pub patch: Option<Changed>,
     /// By node: the keys to walk up from. Those of node 0 are roots. `scans` has each node's running query.
     frontier: Vec<BTreeSet<Key>>,
     scans: Vec<Option<Box<dyn Pages>>>,
@@ -56,6 +59,7 @@ impl FanOut {
             partition: checkpoint.partition,
             time: keys.time,
             before: checkpoint.position,
+            patch: patch::covers(&context.pipeline, &context.pipeline.views[view], &frontier).then(|| frontier.clone()),
             scans: frontier.iter().map(|_| None).collect(),
             frontier,
             seen: HashSet::new(),
@@ -104,17 +108,17 @@ impl FanOut {
             let Some(node) = self.next_node().filter(|_| self.is_gathering() || self.ready.len() < limit) else {
                 break;
             };
-            let Some(step) = Step::from(&context.pipeline, self.view, node) else { break };
+            let Some(hop) = Hop::from(&context.pipeline, self.view, node) else { break };
             if self.scans[node].is_none() {
                 let keys = std::mem::take(&mut self.frontier[node]);
-                match step.query(&keys) {
+                match hop.query(&keys) {
                     Some(query) => self.scans[node] = Some(context.deps.store.scan(query).await?),
-                    None => self.frontier[step.parent].extend(keys),
+                    None => self.frontier[hop.parent].extend(keys),
                 }
             }
             if let Some(scan) = &mut self.scans[node] {
                 match scan.next().await? {
-                    Some(page) => self.frontier[step.parent].extend(step.keys(&page)),
+                    Some(page) => self.frontier[hop.parent].extend(hop.keys(&page)),
                     None => self.scans[node] = None,
                 }
             }

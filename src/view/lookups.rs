@@ -2,19 +2,19 @@
 //!
 //! A projection's rows change only in a transaction that also writes one of its checkpoints. So cached rows are valid
 //! while a build's snapshot shows the same tokens. `prune` is the exception: it writes the view's checkpoints instead,
-//! which makes the worker resume those partitions, and resuming clears the cache.
+//! which makes the worker take those partitions over again, and that clears the cache.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::read::{self, Rows};
+use super::read::{self, Room, Rows};
 use super::select::Scope;
-use crate::base::error::{Attempt, Fault};
+use crate::base::error::Attempt;
 use crate::base::value::Key;
-use crate::pipeline::Node;
+use crate::pipeline::{Node, Pipeline, View};
 use crate::store::Session;
 use crate::store::formats::checkpoint;
 
-/// The cache's size for one worker, over all its views.
+/// The cache's size for one lane, over all its views.
 const MAX_BYTES: usize = 8 << 20;
 /// The approximate overhead of a cached key, besides its own bytes and its rows.
 const BYTES_PER_KEY: usize = 160;
@@ -35,8 +35,8 @@ struct Table {
 }
 
 /// Whether many parents may share one of the node's rows: it is a `one` that is not joined on its parent's whole key.
-fn is_lookup(scope: Scope<'_>, node: &Node) -> bool {
-    let parent = node.parent.map(|parent| scope.pipeline.source(&scope.view.nodes[parent]));
+pub fn is_lookup(pipeline: &Pipeline, view: &View, node: &Node) -> bool {
+    let parent = node.parent.map(|parent| pipeline.source(&view.nodes[parent]));
     !node.many && parent.is_some_and(|parent| !parent.key.iter().all(|column| node.parent_columns.contains(column)))
 }
 
@@ -50,10 +50,6 @@ impl LookupCache {
         Self::new(usize::MAX)
     }
 
-    pub fn clear(&mut self) {
-        self.tables.clear();
-    }
-
     /// `read::read_node` through the cache. Call it in a transaction, so that tokens and rows come from one snapshot.
     pub(super) async fn read_node(
         &mut self,
@@ -61,10 +57,10 @@ impl LookupCache {
         scope: Scope<'_>,
         node: &Node,
         mut keys: BTreeSet<Key>,
-        bytes_left: &mut usize,
+        room: &mut Room,
     ) -> Attempt<Rows> {
-        if keys.len() < self.min_keys || !is_lookup(scope, node) {
-            return read::read_node(session, scope, node, keys, bytes_left).await;
+        if keys.len() < self.min_keys || !is_lookup(scope.pipeline, scope.view, node) {
+            return read::read_node(session, scope, node, keys, room).await;
         }
         let source = scope.pipeline.source(node);
         let checkpoints = checkpoint::load_without_pending(session, &scope.pipeline.name, &[&source.name]).await?;
@@ -77,10 +73,10 @@ impl LookupCache {
         let mut rows = Rows::with_capacity(keys.len());
         for key in keys.extract_if(.., |key| table.rows.contains_key(key)) {
             let group = table.rows[&key].clone();
-            *bytes_left = bytes_left.checked_sub(read::bytes(&group)).ok_or(Fault::TooLarge)?;
+            room.take(&group)?;
             rows.insert(key, group);
         }
-        let found = read::read_node(session, scope, node, keys.clone(), bytes_left).await?;
+        let found = read::read_node(session, scope, node, keys.clone(), room).await?;
         for key in keys {
             let group = found.get(&key).map_or(&[][..], Vec::as_slice);
             let bytes = BYTES_PER_KEY + key.as_bytes().len() + read::bytes(group);

@@ -5,7 +5,8 @@
 //!
 //! Start at `Build::commit` below. It calls `plan` to pick the roots (from triggers, a `backfill` or a `fan_out`), then
 //! `documents` to build them: `read` fetches the rows, `assemble` nests them, and only changed documents are written.
-//! `lookups` caches shared rows, and `unique` handles a document that a unique index rejects.
+//! `lookups` caches shared rows, `patch` replaces such rows in stored documents, and `unique` handles a document that a
+//! unique index rejects. `step` builds documents inside a sole owner's ingest transaction, with no trigger.
 //!
 //! Sorting is evaluated in `order`, `where` and `limit` in `select`, and aggregates and computed fields in `assemble`.
 //! All of these run in Rust. MongoDB sorts only so that `read` can fetch just the first rows of a large group.
@@ -17,33 +18,32 @@ mod fan_out;
 pub mod lookups;
 mod object;
 mod order;
+mod patch;
 mod plan;
 mod read;
 mod select;
+mod step;
 mod timestamps;
 mod unique;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use async_trait::async_trait;
-
 use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
-use crate::base::telemetry::metrics;
 use crate::base::value::Key;
-use crate::projection::stage::{Context, PartitionBatch, Stage};
+use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::pending::Times;
 use crate::store::{Session, transaction};
 use documents::{Built, Roots};
 use lookups::LookupCache;
-use plan::{PartitionState, Plan};
+pub use plan::PartitionState;
+use plan::Plan;
+pub use step::Step;
 
-/// One worker's build stage.
+/// One lane's build stage.
 pub struct Build {
     context: Arc<Context>,
-    /// By checkpoint id.
-    partitions_state: BTreeMap<String, PartitionState>,
     lookups: LookupCache,
 }
 
@@ -54,8 +54,33 @@ fn view_of(context: &Context, part: &PartitionBatch) -> usize {
 
 impl Build {
     pub fn new(context: Arc<Context>) -> Self {
-        let lookups = LookupCache::new(context.deps.tuning.batch.records);
-        Self { context, partitions_state: BTreeMap::new(), lookups }
+        Self { lookups: LookupCache::new(context.deps.tuning.batch.records), context }
+    }
+
+    /// Applies the batch and advances its checkpoints, all or nothing. `states` has one entry for each part.
+    pub async fn apply(
+        &mut self,
+        session: &mut dyn Session,
+        parts: &mut [PartitionBatch],
+        states: &mut [PartitionState],
+    ) -> Attempt<()> {
+        let (context, mut conflicting_roots, mut large) = (self.context.clone(), BTreeSet::new(), None);
+        loop {
+            let outcome = self.commit(session, parts, states, &conflicting_roots, large.is_some()).await;
+            match (outcome, PartitionBatch::only(parts)) {
+                (Err(Fault::Duplicate(_) | Fault::TooLarge), Some(_)) if large.is_none() => {
+                    large = Some(context.large_batch.try_lock().map_err(|_| Fault::RetryLater)?)
+                }
+                (Err(Fault::Duplicate(duplicate)), Some(part)) => {
+                    unique::add_conflicting_root(session, &context, part, duplicate, &mut conflicting_roots).await?
+                }
+                (Err(Fault::TooLarge), Some(part)) => {
+                    let why = format!("a document of {} does not fit in a transaction", part.checkpoint.stream);
+                    return Err(DOCUMENT_TOO_LARGE.error(why).into());
+                }
+                (outcome, _) => return outcome,
+            }
+        }
     }
 
     /// Plans the batch and builds it in one transaction. `conflicting_roots` are extra roots to build, whose documents
@@ -64,40 +89,30 @@ impl Build {
         &mut self,
         session: &mut dyn Session,
         parts: &mut [PartitionBatch],
+        states: &mut [PartitionState],
         conflicting_roots: &BTreeSet<Key>,
+        is_unsplittable: bool,
     ) -> Attempt<()> {
-        let (context, is_unsplittable) = (&*self.context, PartitionBatch::only(parts).is_some());
-        let mut plans = Vec::new();
-        for part in &*parts {
-            let is_waiting = part.checkpoint.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_none());
-            let backfill_waits = is_waiting && backfill::must_wait(session, context, view_of(context, part)).await?;
-            if backfill_waits && part.background > 0 {
+        let (context, mut plans) = (&*self.context, Vec::new());
+        for (part, state) in parts.iter().zip(&mut *states) {
+            let backfill_waits = part.checkpoint.awaits_backfill()
+                && backfill::must_wait(session, context, view_of(context, part)).await?;
+            if backfill_waits && part.is_background {
                 return Ok(());
             }
-            let state = self.partitions_state.entry(part.checkpoint.id.clone()).or_default();
             plans.push(state.plan(context, part, backfill_waits).await?);
         }
-        // Under a backlog, note where the partitions end before the snapshot starts. This build also covers the unread
-        // triggers for its roots up to there.
-        let is_backlog =
-            2 * parts.iter().map(|part| part.records.len()).sum::<usize>() >= context.deps.tuning.batch.records;
-        let partitions = parts.iter().filter(|_| is_backlog).map(|part| part.partition(context));
-        let bounds = context.deps.broker.bounds(partitions.collect()).await?;
-
         let (checkpoints, built) = transaction!(
             session,
             write(session, context, parts, &mut plans, conflicting_roots, &mut self.lookups, is_unsplittable)
         )?;
 
-        for ((part, plan), checkpoint) in parts.iter_mut().zip(&plans).zip(checkpoints) {
-            let end = bounds.get(&part.partition(context)).map(|bounds| bounds.end);
-            self.partitions_state.entry(checkpoint.id.clone()).or_default().committed(plan, end);
+        for (((part, state), plan), checkpoint) in parts.iter_mut().zip(states).zip(&plans).zip(checkpoints) {
+            // The partition's end was noted before the snapshot, so this build covers its roots' triggers up to there.
+            state.committed(plan, Some(part.end).filter(|end| !part.is_background && *end > part.next));
             (part.checkpoint, part.built) = (checkpoint, Some(plan.roots.len()));
         }
-        for (view, built) in built {
-            let times: Vec<_> = built.written.iter().map(|times| (times.record, times.commit)).collect();
-            metrics::built(&context.pipeline.views[view].name, &times, built.largest_bytes);
-        }
+        built.iter().for_each(|(view, built)| built.report(&context.pipeline.views[*view].name));
         Ok(())
     }
 }
@@ -114,17 +129,22 @@ async fn write(
 ) -> Attempt<(Vec<Checkpoint>, Vec<(usize, Built)>)> {
     let mut views = BTreeMap::<usize, Roots>::new();
     for (part, plan) in parts.iter().zip(&mut *plans) {
-        if part.background > 0 {
-            let page = backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.background).await?;
+        // A backfill that begins in this transaction has its first page in the next, with the plan that fits it.
+        if part.is_background && part.checkpoint.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_some()) {
+            let page = backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.page).await?;
             plan.roots.extend(page);
         }
         let conflicting_roots =
             conflicting_roots.iter().map(|conflicting_root| (conflicting_root.clone(), Times::default()));
         views.entry(plan.view).or_default().extend(conflicting_roots.chain(plan.roots.clone()));
     }
-    let mut built = Vec::new();
+    // Only background work patches, and it has one plan.
+    let (pipeline, mut built) = (&context.pipeline, Vec::new());
+    let patch = plans[0].patch.as_ref().filter(|_| !is_unsplittable);
     for (&view, roots) in &views {
-        built.push((view, documents::build(session, &context.pipeline, view, roots, lookups, is_unsplittable).await?));
+        let compared =
+            documents::patch_or_compare(session, pipeline, view, roots, patch, lookups, is_unsplittable).await?;
+        built.push((view, documents::write(session, pipeline, view, roots, compared, is_unsplittable).await?));
     }
     unique::fence_owners(session, context, &parts[0], conflicting_roots).await?;
 
@@ -133,39 +153,4 @@ async fn write(
     // older snapshot, after the trigger that would correct that document has been consumed.
     checkpoint::save(session, &mut checkpoints).await?;
     Ok((checkpoints, built))
-}
-
-#[async_trait]
-impl Stage for Build {
-    fn name(&self) -> &'static str {
-        "build"
-    }
-
-    /// Leaves the pending keys in the checkpoint: they are a fan-out, which is done as background work.
-    async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()> {
-        self.partitions_state.remove(&checkpoint.id);
-        self.lookups.clear();
-        Ok(())
-    }
-
-    fn retain(&mut self, checkpoints: &BTreeSet<&str>) {
-        self.partitions_state.retain(|id, _| checkpoints.contains(id.as_str()));
-    }
-
-    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()> {
-        let mut conflicting_roots = BTreeSet::new();
-        loop {
-            match (self.commit(session, parts, &conflicting_roots).await, PartitionBatch::only(parts)) {
-                (Err(Fault::Duplicate(duplicate)), Some(part)) => {
-                    unique::add_conflicting_root(session, &self.context, part, duplicate, &mut conflicting_roots)
-                        .await?
-                }
-                (Err(Fault::TooLarge), Some(part)) => {
-                    let why = format!("a document of {} does not fit in a transaction", part.checkpoint.stream);
-                    return Err(DOCUMENT_TOO_LARGE.error(why).into());
-                }
-                (outcome, _) => return outcome,
-            }
-        }
-    }
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use super::documents::Roots;
 use super::fan_out::FanOut;
+use super::patch::{self, Changed};
 use super::{backfill, view_of};
 use crate::base::error::{Attempt, Fault};
 use crate::base::value::Key;
@@ -16,7 +17,7 @@ use crate::store::formats::trigger::{self, Trigger};
 /// `covered_until` is cleared when it holds more roots than this.
 const MAX_COVERED: usize = 50_000;
 
-/// What a worker remembers about a trigger partition between batches. Dropped when the partition is resumed.
+/// What a worker remembers about a trigger partition between batches. Dropped when the partition is stopped.
 #[derive(Default)]
 pub struct PartitionState {
     fan_out: Option<FanOut>,
@@ -30,6 +31,8 @@ pub struct PartitionState {
 pub struct Plan {
     pub view: usize,
     pub roots: Roots,
+    /// If set, the roots' documents need only these lookup rows patched in.
+    pub patch: Option<Changed>,
     /// The checkpoint to save. The transaction may still move its backfill cursor.
     pub checkpoint: Checkpoint,
     /// How many roots this plan takes from the fan-out, and whether they are the last.
@@ -45,16 +48,21 @@ impl PartitionState {
     /// covers them.
     pub async fn plan(&mut self, context: &Context, part: &PartitionBatch, backfill_waits: bool) -> Attempt<Plan> {
         let view = view_of(context, part);
-        let mut plan = Plan { view, roots: Roots::new(), checkpoint: part.advanced(), fan_out_progress: None };
+        let mut plan =
+            Plan { view, roots: Roots::new(), patch: None, checkpoint: part.advanced(), fan_out_progress: None };
         match &part.checkpoint.backfill {
             _ if backfill_waits => {}
-            _ if part.background == 0 => self.read_triggers(context, part, &mut plan).await?,
+            _ if !part.is_background => self.read_triggers(context, part, &mut plan).await?,
             Some(backfill) if backfill.cursor.is_none() => {
-                backfill::begin(context, view, &mut plan.checkpoint).await?;
+                backfill::begin(context, view, &mut plan.checkpoint, None).await?;
                 self.fan_out = None;
             }
-            Some(_) => {}
-            None => self.continue_fan_out(context, part.background, &mut plan).await?,
+            Some(backfill) => {
+                let patch = backfill.cursor.as_ref().and_then(|cursor| cursor.patch.as_ref());
+                let patch = patch.map(|keys| Pending::from_bytes(keys, &context.pipeline)).transpose()?;
+                plan.patch = patch.map(|keys| keys.by_node(&context.pipeline, view));
+            }
+            None => self.continue_fan_out(context, part.page, &mut plan).await?,
         }
         Ok(plan)
     }
@@ -96,10 +104,10 @@ impl PartitionState {
 
     /// Continues or starts the walk from the checkpoint's pending keys, and plans up to `limit` of the roots found.
     async fn continue_fan_out(&mut self, context: &Context, limit: usize, plan: &mut Plan) -> Attempt<()> {
-        let Some(bytes) = &plan.checkpoint.pending else { return Ok(()) };
+        let (Some(bytes), pipeline) = (plan.checkpoint.pending.clone(), &context.pipeline) else { return Ok(()) };
         let mut fan_out = match self.fan_out.take() {
             Some(fan_out) => fan_out,
-            None => FanOut::new(context, plan.view, &plan.checkpoint, &Pending::from_bytes(bytes, &context.pipeline)?),
+            None => FanOut::new(context, plan.view, &plan.checkpoint, &Pending::from_bytes(&bytes, pipeline)?),
         };
         // A failure drops the walk, and a smaller page would not help. Ask for a retry, which restarts the walk.
         let roots = fan_out.next_roots(context, limit).await;
@@ -108,11 +116,15 @@ impl PartitionState {
             let (view, partition) = (&plan.checkpoint.stream, plan.checkpoint.partition);
             tracing::info!(view, partition, "a change reaches much of the view, so all its documents are built");
             plan.roots.clear();
-            return backfill::begin(context, plan.view, &mut plan.checkpoint).await;
+            // The pending keys include those that arrived after the walk began.
+            let changed = Pending::from_bytes(&bytes, pipeline)?.by_node(pipeline, plan.view);
+            let patch = patch::covers(pipeline, &pipeline.views[plan.view], &changed).then_some(bytes);
+            return backfill::begin(context, plan.view, &mut plan.checkpoint, patch).await;
         }
         plan.fan_out_progress =
             Some((plan.roots.len(), fan_out.finish_if_done(context, plan.roots.len(), &mut plan.checkpoint)?));
         plan.roots.retain(|root, _| !self.is_covered(root, fan_out.before - 1));
+        plan.patch.clone_from(&fan_out.patch);
         self.fan_out = Some(fan_out);
         Ok(())
     }

@@ -3,68 +3,121 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use bson::{RawBsonRef, RawDocumentBuf};
+use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
-use super::select::Scope;
-use crate::base::error::Attempt;
+use super::select::{Scope, column};
+use crate::base::error::{Attempt, Fault};
 use crate::base::value::{Key, field};
 use crate::pipeline::{Node, paths};
 use crate::store::formats::row;
-use crate::store::{Query, Session};
+use crate::store::{MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Query, Session};
 
 /// A query costs about as much as reading this many rows.
 const ROWS_PER_QUERY: usize = 32;
+/// The memory that a row takes besides its bytes.
+const BYTES_PER_ROW: usize = 64;
 
 /// One node's groups, by the value of the node's join `columns`. Each has been through `Scope::sort_and_select`.
 pub type Rows = HashMap<Key, Vec<RawDocumentBuf>>;
 
-fn grouped(scope: Scope<'_>, node: &Node, documents: &[RawDocumentBuf]) -> Attempt<Rows> {
-    let mut rows = Rows::new();
-    for columns in documents.iter().filter_map(|document| row::seen_by(node, document)) {
-        if let Some(key) = Key::of(&columns, &node.columns) {
-            rows.entry(key).or_default().push(scope.order(node).typed(columns));
+/// The memory that a build may still take for rows.
+#[derive(Clone, Copy)]
+pub struct Room {
+    bytes: usize,
+    /// Whether rows that fail `where` are dropped as they arrive, at the price of evaluating it twice for the others.
+    is_thrifty: bool,
+}
+
+impl Room {
+    pub fn new(bytes: usize) -> Self {
+        Self { bytes, is_thrifty: bytes > MAX_BATCH_READ_BYTES }
+    }
+
+    pub fn take(&mut self, rows: &[RawDocumentBuf]) -> Attempt<()> {
+        self.bytes = self.bytes.checked_sub(bytes(rows)).ok_or(Fault::TooLarge)?;
+        Ok(())
+    }
+}
+
+pub fn bytes(rows: &[RawDocumentBuf]) -> usize {
+    rows.iter().map(|row| BYTES_PER_ROW + row.as_bytes().len()).sum()
+}
+
+/// What a query has found.
+#[derive(Default)]
+struct Found {
+    rows: Rows,
+    /// How many documents MongoDB returned, and the columns of the last if the query has a limit.
+    count: usize,
+    last: Option<RawDocumentBuf>,
+}
+
+impl Found {
+    async fn read(
+        session: &mut dyn Session,
+        scope: Scope<'_>,
+        node: &Node,
+        query: Query,
+        mut room: Room,
+    ) -> Attempt<Self> {
+        let (mut found, order, has_limit) = (Self::default(), scope.order(node), query.limit.is_some());
+        let filter = node.filter.as_ref().filter(|_| room.is_thrifty && !node.is_filtered_by_parent());
+        let mut keep = |document: &RawDocument| {
+            found.count += 1;
+            found.last = has_limit.then(|| row::cells(document));
+            let Some(row) = row::seen_by(node, document) else { return Ok(()) };
+            let Some(key) = Key::of(&row, &node.columns) else { return Ok(()) };
+            let row = order.typed(row);
+            if filter.is_none_or(|filter| filter.holds(|input| column(input, &row, None)) != Ok(false)) {
+                room.take(std::slice::from_ref(&row))?;
+                found.rows.entry(key).or_default().push(row);
+            }
+            Ok(())
+        };
+        session.find_each(query, &mut keep).await?;
+        Ok(found)
+    }
+
+    fn selected(mut self, scope: Scope<'_>, node: &Node) -> Attempt<Rows> {
+        // A `where` can fail. Go through the groups in key order, so that every attempt reports the same failure.
+        let mut groups: Vec<_> = self.rows.iter_mut().collect();
+        if node.filter.is_some() {
+            groups.sort_by_key(|(key, _)| *key);
         }
+        for (_, group) in groups {
+            *group = scope.sort_and_select(node, std::mem::take(group))?;
+        }
+        Ok(self.rows)
     }
-    // A `where` can fail. Go through the groups in key order, so that every attempt reports the same failure.
-    let mut groups: Vec<_> = rows.iter_mut().collect();
-    if node.filter.is_some() {
-        groups.sort_by_key(|(key, _)| *key);
-    }
-    for (_, group) in groups {
-        *group = scope.sort_and_select(node, std::mem::take(group))?;
-    }
-    Ok(rows)
 }
 
-pub fn bytes(documents: &[RawDocumentBuf]) -> usize {
-    documents.iter().map(|document| document.as_bytes().len()).sum()
-}
-
-/// Reads the groups of `keys`. Subtracts their size from the byte budget `bytes_left`, or fails with `TooLarge`.
+/// Reads the groups of `keys`. Takes their size from `room`, or fails with `TooLarge`.
 pub async fn read_node(
     session: &mut dyn Session,
     scope: Scope<'_>,
     node: &Node,
     keys: BTreeSet<Key>,
-    bytes_left: &mut usize,
+    room: &mut Room,
 ) -> Attempt<Rows> {
     let (source, order) = (scope.pipeline.source(node), scope.order(node));
     let limit = node.limit.filter(|_| node.limits_by_index);
+    if keys.is_empty() {
+        return Ok(Rows::new());
+    }
     // Most groups are small, so try one query for all keys. If it reaches its cap, read each group on its own below.
     if limit.is_none() || keys.len() > 1 || !order.is_exact() {
         let mut all = row::query(source, &node.columns, keys.iter().cloned().collect(), node.used.as_deref());
         all.limit = limit.map(|limit| keys.len().saturating_mul(ROWS_PER_QUERY.max(limit.saturating_mul(2))));
-        let (most, documents) = (all.limit, session.find(all, *bytes_left).await?);
-        if most.is_none_or(|most| documents.len() < most) {
-            *bytes_left -= bytes(&documents);
-            return grouped(scope, node, &documents);
+        let (most, found) = (all.limit, Found::read(session, scope, node, all, *room).await?);
+        if most.is_none_or(|most| found.count < most) {
+            let rows = found.selected(scope, node)?;
+            return rows.values().try_for_each(|group| room.take(group)).map(|()| rows);
         }
     }
     let mut rows = Rows::new();
     for key in keys {
-        let group =
-            Group { scope, node, key: &key, bytes_left: *bytes_left }.first(session, limit.unwrap_or_default()).await?;
-        *bytes_left = bytes_left.saturating_sub(bytes(&group));
+        let group = Group { scope, node, key: &key, room: *room }.first(session, limit.unwrap_or_default()).await?;
+        room.take(&group)?;
         rows.insert(key, group);
     }
     Ok(rows)
@@ -76,7 +129,7 @@ struct Group<'a> {
     scope: Scope<'a>,
     node: &'a Node,
     key: &'a Key,
-    bytes_left: usize,
+    room: Room,
 }
 
 impl Group<'_> {
@@ -88,8 +141,8 @@ impl Group<'_> {
         row::query(self.scope.pipeline.source(self.node), &columns, Vec::from_iter(key), self.node.used.as_deref())
     }
 
-    fn chosen(self, documents: &[RawDocumentBuf]) -> Attempt<Vec<RawDocumentBuf>> {
-        Ok(grouped(self.scope, self.node, documents)?.remove(self.key).unwrap_or_default())
+    fn chosen(self, found: Found) -> Attempt<Vec<RawDocumentBuf>> {
+        Ok(found.selected(self.scope, self.node)?.remove(self.key).unwrap_or_default())
     }
 
     /// The group's first `limit` rows. An index sorts an enum's labels as text, not in their declared order, so if the
@@ -99,8 +152,7 @@ impl Group<'_> {
         let Some((column, descends)) = self.node.order().next().filter(|_| !labels.is_empty()) else {
             return self.first_by_index(session, None, limit).await;
         };
-        let least =
-            session.find(self.query(None).first(1, vec![(paths::path(column), false)]), self.bytes_left).await?;
+        let least = session.find(self.query(None).first(1, vec![(paths::path(column), false)]), MAX_READ_BYTES).await?;
         let has_nulls = least.iter().any(|row| field(row, column).is_none_or(|value| value == RawBsonRef::Null));
         let (mut rows, nulls_lead) = (Vec::new(), descends == self.node.nulls_greatest.contains(column));
         for label in labels.iter().filter(|_| !(has_nulls && nulls_lead)) {
@@ -122,17 +174,18 @@ impl Group<'_> {
     ) -> Attempt<Vec<RawDocumentBuf>> {
         let (node, order, fixed) = (self.node, self.scope.order(self.node), usize::from(label.is_some()));
         if !order.can_read_by_index(fixed) {
-            return self.chosen(&session.find(self.query(label), self.bytes_left).await?);
+            return self.chosen(Found::read(session, self.scope, node, self.query(label), self.room).await?);
         }
         // Read more and more rows until the result is certain: some may be deleted, filtered out or tied in the index.
         let mut read_limit = limit + usize::from(!order.is_exact());
         loop {
             let query = self.query(label).first(read_limit, paths::order(node).split_off(fixed));
-            let documents = session.find(query, self.bytes_left).await?;
-            let (group, read) = (self.chosen(&documents)?, documents.last().map(|last| row::cells(last)));
+            let mut found = Found::read(session, self.scope, node, query, self.room).await?;
+            let (count, read) = (found.count, found.last.take());
+            let group = self.chosen(found)?;
             let can_stop_reading =
                 |(chosen, read): (&RawDocumentBuf, _)| order.can_stop_reading(node, chosen, read, fixed);
-            if documents.len() < read_limit
+            if count < read_limit
                 || group.len() == limit && group.last().zip(read.as_deref()).is_some_and(can_stop_reading)
             {
                 return Ok(group);

@@ -17,7 +17,7 @@ pub enum Fault {
     TopicChanged,
     /// The write was or may have been made, and then something failed. A blind retry could apply the write twice.
     Unfinished,
-    /// The batch contains a truncate, which must be applied in a batch of its own.
+    /// The batch has a record that would hold up the others: a truncate, or one that waits for the schema registry.
     NeedsOwnBatch,
     /// The batch is too large or too slow for one transaction. Half of the batch may succeed.
     TooLarge,

@@ -5,7 +5,7 @@ mod env;
 
 use std::time::Duration;
 
-use crate::base::error::Result;
+use crate::base::error::{Result, VARIABLE_INVALID};
 pub use env::Env;
 
 /// A fetch ends when it reaches either limit.
@@ -20,8 +20,12 @@ pub struct BatchLimit {
 pub struct Tuning {
     /// Pause the topic on a processing error, rather than exit.
     pub pause_on_error: bool,
-    /// The number of workers in each stage.
-    pub workers: usize,
+    /// One replica reads every partition, and the others wait.
+    pub is_standby: bool,
+    /// How many batches a replica works on at once: at least 2.
+    pub lanes: usize,
+    /// The size of a sole owner's cache. With `None`, which only tests and `preview` use, no replica becomes sole owner.
+    pub cache_bytes: Option<usize>,
     pub batch: BatchLimit,
     /// The minimum and maximum backoff before a halted partition is retried.
     pub retry: (Duration, Duration),
@@ -32,13 +36,11 @@ pub struct Tuning {
     pub shutdown_timeout: Duration,
     /// The most documents per second that a replica builds for backfills and fan-outs.
     pub background_rate: Option<u32>,
-    /// A walk becomes a background fan-out when one step finds over this many more rows than it has keys.
+    /// A walk becomes a background fan-out when one of its queries finds over this many more rows than it has keys.
     pub fan_out_threshold: usize,
-    /// The smallest backlog that can start a bulk load or delay builds. A fan-out must also reach this many keys before
-    /// a backfill may replace it.
+    /// The smallest backlog that can start a bulk load or slow a view's builds down. A fan-out must also reach this many
+    /// keys before a backfill may replace it.
     pub backlog_threshold: i64,
-    /// The longest that the build stage waits for the ingest stage to clear a backlog.
-    pub build_delay: Duration,
     /// How long the replica that publishes events may go without renewing its lease before another takes over.
     pub sender_lease: Duration,
 }
@@ -49,10 +51,19 @@ impl Tuning {
         let min_retry = millis("RETRY_BACKOFF_MIN_MS", 1_000, 10)?;
         Ok(Self {
             pause_on_error: env.flag("PAUSE_TOPIC_CONSUMPTION_ON_ERROR", false)?,
-            workers: env.number("WORKERS", 2, 1..=32)?,
+            is_standby: match env.text("REPLICA_MODE").map(str::to_ascii_lowercase).as_deref() {
+                None | Some("shared") => false,
+                Some("standby") => true,
+                Some(other) => {
+                    let message = format!("REPLICA_MODE is {other:?}; it takes shared or standby");
+                    return Err(VARIABLE_INVALID.error(message));
+                }
+            },
+            lanes: 2 * env.number("WORKERS", 2, 1..=32)?,
+            cache_bytes: Some(env.number("CACHE_MAX_BYTES", 64 << 20, 0..=1 << 40)?),
             batch: BatchLimit {
                 records: env.number("BATCH_MAX_RECORDS", 2_000, 1..=100_000)?,
-                bytes: env.number("BATCH_MAX_BYTES", 8 << 20, 1024..=1 << 30)?,
+                bytes: env.number("BATCH_MAX_BYTES", 4 << 20, 1024..=1 << 30)?,
             },
             retry: (min_retry, millis("RETRY_BACKOFF_MAX_MS", 60_000, 10)?.max(min_retry)),
             grace: Duration::from_secs(5),
@@ -60,7 +71,6 @@ impl Tuning {
                 .filter(|rate| *rate > 0),
             fan_out_threshold: 500,
             backlog_threshold: 10_000,
-            build_delay: millis("BUILD_DELAY_MAX_MS", 30_000, 0)?,
             sender_lease: Duration::from_secs(6),
             trigger_partitions: env.number("TRIGGER_TOPIC_PARTITIONS", 4, 1..=1024)?,
             shutdown_timeout: millis("SHUTDOWN_TIMEOUT_MS", 20_000, 100)?,

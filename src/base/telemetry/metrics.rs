@@ -58,6 +58,7 @@ struct ReplicaMetrics {
     since_commit: HistogramVec,
     dependencies: GaugeVec,
     events_waiting: GaugeVec,
+    sole_owner: GaugeVec,
     /// For each view: when the current window began, and the largest document size in the previous and current windows.
     sizes: Mutex<BTreeMap<String, (Instant, [usize; 2])>>,
 }
@@ -103,6 +104,7 @@ static METRICS: LazyLock<ReplicaMetrics> = LazyLock::new(|| {
             "How long the oldest unsent event of a publish has waited.",
             &[],
         ),
+        sole_owner: family.gauge("viewkeeper_sole_owner", "1 while this replica is the pipeline's sole owner.", &[]),
         sizes: Mutex::default(),
         family,
     }
@@ -126,6 +128,10 @@ pub fn batch(stage: &str, took: Duration) {
 
 pub fn events_waiting(milliseconds: i64) {
     METRICS.events_waiting.with_label_values::<&str>(&[]).set(milliseconds.max(0) as f64 / 1e3);
+}
+
+pub fn sole_owner(is_sole_owner: bool) {
+    METRICS.sole_owner.with_label_values::<&str>(&[]).set(f64::from(is_sole_owner));
 }
 
 pub fn dependency(name: &str, up: bool) {

@@ -1,4 +1,4 @@
-//! Runs a pipeline over recorded events with no servers. It uses the service's own workers, on the in-memory
+//! Runs a pipeline over recorded events with no servers. It uses the service's own worker, on the in-memory
 //! implementations of Kafka and MongoDB.
 
 #[cfg(test)]
@@ -8,9 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use bson::{RawBsonRef, RawDocumentBuf};
 
 use crate::base::error::{Action, Attempt, BAD_REQUEST, Error, Fault, Result};
+use crate::base::pulse::Pulse;
 use crate::base::settings::{Env, Tuning};
 use crate::base::value::{field, index_order};
 use crate::decode::Decoder;
@@ -35,6 +37,22 @@ pub struct Preview {
     pub warnings: Vec<Error>,
 }
 
+/// A consumer group whose only member owns the partitions of these topics.
+struct Owning(MemoryBroker, BTreeSet<String>);
+
+#[async_trait]
+impl Group for Owning {
+    fn owned(&self) -> BTreeSet<Partition> {
+        self.0.partitions().into_iter().filter(|partition| self.1.contains(&partition.topic)).collect()
+    }
+
+    fn commit(&self, partition: &Partition, offset: i64) {
+        self.0.commit(partition, offset);
+    }
+
+    async fn flush(&self) {}
+}
+
 /// `collection` names a view, or a projection, whose live rows are returned.
 pub async fn preview(
     pipeline: Pipeline,
@@ -44,10 +62,10 @@ pub async fn preview(
 ) -> Attempt<Preview> {
     let broker = MemoryBroker::default();
     let tuning = Tuning {
-        workers: 1,
+        lanes: 2,
+        cache_bytes: None,
         trigger_partitions: 1,
         grace: Duration::ZERO,
-        build_delay: Duration::ZERO,
         ..Tuning::from_env(&Env::default())?
     };
     let deps = Dependencies {
@@ -96,9 +114,11 @@ pub async fn preview(
         }
     }
 
-    let mut workers = Worker::all(&context, &(Arc::new(broker) as Arc<dyn Group>));
     // Finish the ingest stage first, so that each document is built only once.
-    for (worker, is_ingest) in workers.iter_mut().zip([true, false]) {
+    for is_ingest in [true, false] {
+        let topics = context.streams.iter().filter(|it| it.is_source() == is_ingest).flat_map(|it| it.topics());
+        let group = Arc::new(Owning(broker.clone(), topics.collect()));
+        let mut worker = Worker::new(context.clone(), group, Pulse::default());
         while !has_finished(&context, is_ingest).await? {
             match worker.turn().await {
                 Err(Fault::Failed(error)) if error.code.action == Action::Halt => {

@@ -153,7 +153,7 @@ impl Housekeeping {
             }
             let mut writes = Writes::default();
             for (before, entry) in latest.into_values() {
-                writes.change(before, Some(entry.to_document()?));
+                writes.change(before.map(ToOwned::to_owned), Some(entry.to_document()?));
             }
             tally.rows += writes.insert.len() as i64;
             tally.counted(skip, offsets.end);

@@ -2,11 +2,11 @@
 //! workers, so lag, halts and freshness stay current while a topic is paused or a server is unreachable.
 //!
 //! Start at `Monitor::tick`. It reads a `sample` and checks the `sources`, from which `freshness` computes the markers.
-//! `read_progress` and `bulk_load` choose steps to take, and `status` and `gauges` report the state.
+//! `read_progress` chooses steps to take, and `status`, `progress` and `gauges` report the state.
 
-pub mod bulk_load;
 pub mod freshness;
 pub mod gauges;
+pub mod progress;
 mod read_progress;
 pub mod sample;
 mod shutdown;
@@ -69,14 +69,12 @@ struct Writes {
     /// Each new marker comes after the stored marker that it replaces.
     markers: Vec<(Option<Marker>, Marker)>,
     reached: Option<Vec<(String, bson::DateTime)>>,
-    /// `loads` is by view. The two fields after it are by stream.
-    loads: Vec<(usize, bulk_load::Step)>,
+    /// `steps` and `new_topics` are by stream.
     steps: Vec<(usize, Step)>,
     new_topics: Vec<(usize, Vec<String>)>,
 }
 
-/// Stops waiting after `SERVER_TIMEOUT` but lets the future run on, because the MongoDB driver's futures must not be
-/// dropped.
+/// Stops waiting after `SERVER_TIMEOUT` but lets the future run on, so that a slow server still finishes its writes.
 async fn with_timeout<T: Send + 'static>(
     work: impl Future<Output = Attempt<T>> + Send + 'static,
     silence: Error,
@@ -157,8 +155,6 @@ impl Monitor {
                 let all = self.context.streams.iter().map(|stream| kafka.new_topics_of(stream).to_vec());
                 writes.new_topics = all.enumerate().filter(|(_, topics)| !topics.is_empty()).collect();
             }
-            let load = |view| Some((view, bulk_load::next_step(&self.context, view, &self.sample)?));
-            writes.loads = (0..self.probes.len()).filter_map(load).collect();
         }
         if Instant::now() >= self.heartbeat_due {
             // Due on every tick until Kafka has been seen, so that such a heartbeat is stored before any worker starts.
@@ -313,9 +309,6 @@ async fn write_store(context: Arc<Context>, sample: Sample, writes: Writes) -> A
     }
     for (stream, topics) in &writes.new_topics {
         with_retries(|| context.add_to_union(&context.streams[*stream], topics.clone())).await?;
-    }
-    for (view, step) in &writes.loads {
-        with_retries(|| bulk_load::take_step(&context, *view, step.clone())).await?;
     }
     Ok(())
 }

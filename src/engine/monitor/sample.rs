@@ -203,7 +203,8 @@ impl BrokerState {
         let broker = &context.deps.broker;
         let heartbeats = || context.pipeline.spec.sources.iter().filter_map(|source| source.heartbeat_topic.as_ref());
         let listing = context.list_topics(at).await?;
-        let (mut names, mut new_topics) = (BTreeSet::from_iter(heartbeats().cloned()), BTreeMap::new());
+        let mut names = BTreeSet::from_iter(heartbeats().cloned().chain(context.standby_topic()));
+        let mut new_topics = BTreeMap::new();
         for stream in &context.streams {
             names.insert(stream.topic.clone());
             if let Some(members) = &stream.members {
@@ -228,7 +229,7 @@ impl BrokerState {
         self.new_topics.get(&stream.name).map_or(&[], Vec::as_slice)
     }
 
-    /// Like `read`, but creates missing trigger topics or partitions, and then fails with `TopicChanged`.
+    /// Like `read`, but creates the missing ones of the service's own topics, and then fails with `TopicChanged`.
     pub async fn read_or_create_topics(context: &Context, at: DateTime) -> Attempt<Self> {
         let (kafka, mut created_any) = (Self::read(context, at).await?, false);
         for stream in &context.streams {
@@ -239,6 +240,10 @@ impl BrokerState {
                 tracing::info!(topic = stream.topic, partitions, "created the trigger topic of {}", stream.name);
                 created_any = true;
             }
+        }
+        if let Some(topic) = context.standby_topic().filter(|topic| !kafka.topics.contains_key(topic)) {
+            context.deps.broker.create_topic(&topic, 1).await?;
+            created_any = true;
         }
         if created_any { Err(Fault::TopicChanged) } else { Ok(kafka) }
     }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::DateTime;
 use serde::Serialize;
 
-use super::bulk_load::{self, Progress};
 use super::freshness;
+use super::progress::{Progress, progress};
 use super::sample::Sample;
 use crate::base::error::{self, Action, Error};
 use crate::engine::completeness::members;
@@ -183,7 +183,7 @@ impl Status {
                 code,
                 skipped_rows: view.sources().into_iter().map(|source| topics[source][0].skipped_rows).sum(),
                 lag: triggers.lag,
-                progress: bulk_load::progress(context, index, sample, now),
+                progress: progress(context, index, sample, now),
             }
         });
         let heartbeat_states = &sample.source_facts.heartbeat_states;

@@ -21,6 +21,7 @@ use crate::projection::stage::{Context, Feeds, PartitionBatch, Stream};
 use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::owner;
 use crate::store::retry::retry_on_conflict;
 use crate::store::{Session, transaction};
 
@@ -95,6 +96,7 @@ async fn edit(
         draft(context, stream, session).await?.commit(context, stream, session).await?;
     }
     transaction!(session, async {
+        owner::depose(session, context.name()).await?;
         let before = checkpoint::load(session, context.name(), &[&stream.name]).await?;
         let mut after = before.clone();
         after.iter_mut().for_each(change);

@@ -24,7 +24,7 @@ use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::formats::snapshot::{State, Sweep};
-use crate::store::formats::{checkpoint, skipped};
+use crate::store::formats::{checkpoint, owner, skipped};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Fields, Session, transaction};
 
@@ -224,6 +224,7 @@ impl Removal<'_> {
     async fn remove(&mut self, session: &mut dyn Session, keys: &BTreeSet<Key>) -> Attempt<usize> {
         let (context, projection) = (self.context, self.projection);
         let removed = transaction!(session, async {
+            owner::depose(session, context.name()).await?;
             context.registration.lock_current(session).await?;
             // Write the checkpoints first. Otherwise busy workers would always have changed them in the meantime.
             checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(self.index)).await?;

@@ -14,6 +14,7 @@ use crate::projection::stage::{Context, Stream};
 use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::{After, Doubt};
+use crate::store::formats::owner;
 use crate::store::formats::registration::{MemberState, TopicList};
 use crate::store::formats::row::{self, Row};
 use crate::store::retry::retry_on_conflict;
@@ -155,6 +156,7 @@ async fn prune_kept_topic(context: &Context, stream: &Stream, session: &mut dyn 
 async fn remove(context: &Context, index: usize, session: &mut dyn Session, slot: i32, ids: &[RawBson]) -> Attempt<()> {
     let pipeline = &context.pipeline;
     transaction!(session, async {
+        owner::depose(session, context.name()).await?;
         context.registration.lock_current(session).await?;
         checkpoint::start_backfills(session, context.name(), &pipeline.readers(index)).await?;
         let mut writer = Writer::new(pipeline, index);

@@ -17,6 +17,7 @@ use crate::engine::monitor::freshness::{Probes, stop_reason};
 use crate::engine::monitor::sample::Sample;
 use crate::kafka::Partition;
 use crate::projection::stage::Context;
+use crate::store::formats::owner;
 use crate::store::formats::pending::Times;
 use crate::store::formats::trigger::{self, Trigger};
 use crate::store::retry::retry_on_conflict;
@@ -166,6 +167,8 @@ impl Verification<'_> {
         }
         if self.repair {
             let context = self.context;
+            // A sole owner would compare with the documents in its cache, and find nothing to repair.
+            owner::depose(self.session.as_mut(), context.name()).await?;
             let (topic, partitions) =
                 (&context.streams[context.triggers_of(self.view)].topic, context.trigger_partitions(self.view));
             let trigger = |root: &Key| {

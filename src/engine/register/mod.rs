@@ -16,7 +16,7 @@ use futures::{StreamExt, TryStreamExt};
 use crate::base::clock;
 use crate::base::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
 use crate::pipeline::Pipeline;
-use crate::projection::stage::{Context, Dependencies};
+use crate::projection::stage::{Context, Dependencies, own_topic};
 use crate::store::formats::registration::{self, Claim, Registration, ViewEntry};
 use crate::store::formats::{FORMAT, checkpoint, indexes, marker, new_token};
 use crate::store::retry::retry_on_conflict;
@@ -134,7 +134,7 @@ fn next_generation(
         if views.iter().all(|entry| entry.name != view.name) {
             views.push(ViewEntry {
                 name: view.name.clone(),
-                topic: trigger_topic(&deps.group, &view.name),
+                topic: own_topic(&deps.group, &view.name),
                 partitions: deps.tuning.trigger_partitions,
                 definition: None,
                 since: generation,
@@ -158,13 +158,6 @@ fn next_generation(
         rosters: stored.map(|stored| stored.rosters.clone()).unwrap_or_default(),
         format: FORMAT,
     }
-}
-
-/// The name includes the consumer group, so two deployments of a pipeline on one Kafka cluster do not share a topic.
-fn trigger_topic(group: &str, view: &str) -> String {
-    let legal = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '-' };
-    let room = 249_usize.saturating_sub("viewkeeper..".len() + view.len());
-    format!("viewkeeper.{}.{view}", group.chars().map(legal).take(room).collect::<String>())
 }
 
 /// Marks changed and removed views as not up to date, in the transaction that stores the new generation.

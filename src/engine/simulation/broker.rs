@@ -124,10 +124,11 @@ impl Reader for Remote {
     }
 
     async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>> {
-        let runs = self.handle.call(call("fetch"), self.reader.fetch(limit, Duration::ZERO)).await?;
         // Always sleep, or a busy loop would stop the virtual clock and no other task would run.
-        sleep(Duration::from_millis(1).max(if runs.is_empty() { wait } else { Duration::ZERO })).await;
-        Ok(runs)
+        sleep(Duration::from_millis(1)).await;
+        self.handle.before(call("fetch")).await?;
+        // Nothing may be awaited once records have been taken, since the caller may drop this future.
+        self.reader.fetch(limit, wait).await
     }
 
     fn was_interrupted(&mut self) -> bool {

@@ -98,6 +98,7 @@ impl Chaos {
                 state.extend_faults(until);
             }
             Hazard::Scaling => self.replicas = fastrand::usize(1..=3),
+            Hazard::ReplicaMode => state.tuning.is_standby ^= true,
             // An old pod may restart in the middle of a rollout.
             Hazard::Rollout if state.pipelines.len() > 1 && one_in(4) => return Some(FollowUp::OldReplica),
             Hazard::Rollout => {

@@ -57,7 +57,9 @@ impl State {
                 } else {
                     let owners = self.coordinator.owners.iter();
                     member.owned = owners.filter(|(_, owner)| **owner == id).map(|(own, _)| own.clone()).collect();
-                    member.pending_commits.retain(|partition, _| member.owned.contains(partition));
+                    member
+                        .pending_commits
+                        .retain(|partition, _| process.is_standby || member.owned.contains(partition));
                     member.generation = self.coordinator.generation;
                 }
             }
@@ -74,7 +76,7 @@ impl State {
 
     fn rebalance(&mut self) {
         let before = std::mem::take(&mut self.coordinator.owners);
-        for partition in self.broker.owned() {
+        for partition in self.broker.partitions() {
             let reads = |id: &usize| self.processes[*id].member.as_ref().unwrap().topics.contains(&partition.topic);
             let readers: Vec<_> = self.coordinator.members.iter().copied().filter(reads).collect();
             if !readers.is_empty() {
@@ -97,8 +99,10 @@ impl Group for Handle {
     fn commit(&self, partition: &Partition, offset: i64) {
         let mut state = self.world.state();
         state.check_commit(partition, offset);
-        if let Some(member) = state.processes[self.id].member.as_mut().filter(|member| member.owned.contains(partition))
-        {
+        let is_standby = state.processes[self.id].is_standby;
+        let may_commit =
+            |member: &&mut Member| member.owned.contains(partition) || is_standby && !member.owned.is_empty();
+        if let Some(member) = state.processes[self.id].member.as_mut().filter(may_commit) {
             member.pending_commits.insert(partition.clone(), offset);
         }
     }

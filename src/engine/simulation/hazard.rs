@@ -75,6 +75,8 @@ pub enum Hazard {
     Restore,
     Scaling,
     Rollout,
+    /// New replicas start in the other `REPLICA_MODE`, beside those that are running.
+    ReplicaMode,
     Rewind,
     Pause,
     /// A projection's or view's collection is dropped, or replaced by an earlier copy.

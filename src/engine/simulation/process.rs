@@ -1,4 +1,4 @@
-//! A simulated process. A replica starts as in `service`: register, monitor, join the group, run the workers.
+//! A simulated process. A replica starts as in `service`: register, monitor, join the group, run the worker.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,8 @@ use super::faults::Trap;
 use super::group::Member;
 use super::world::{NAME, State, Symptom, World};
 use crate::base::error::{Action, Fault, Result, SUPERSEDED};
+use crate::base::pulse::Pulse;
+use crate::base::settings::Tuning;
 use crate::decode::Decoder;
 use crate::engine::housekeeping::Housekeeping;
 use crate::engine::monitor::Monitor;
@@ -29,6 +31,8 @@ pub struct Process {
     pub pipeline: Option<Arc<Pipeline>>,
     /// A crashed process's tasks are not dropped: they hang at their next call, and keep their MongoDB sessions open.
     pub alive: bool,
+    /// `Tuning::is_standby` when the process started.
+    pub is_standby: bool,
     pub stalled_until: Instant,
     pub stop: CancellationToken,
     pub member: Option<Member>,
@@ -59,7 +63,8 @@ impl State {
 impl World {
     pub fn process(&self, pipeline: Option<Arc<Pipeline>>) -> Handle {
         let (mut state, stop) = (self.state(), CancellationToken::new());
-        let process = Process { pipeline, alive: true, stalled_until: Instant::now(), stop, member: None, trap: None };
+        let (is_standby, stalled_until) = (state.tuning.is_standby, Instant::now());
+        let process = Process { pipeline, alive: true, is_standby, stalled_until, stop, member: None, trap: None };
         state.processes.push(process);
         Handle { world: self.clone(), id: state.processes.len() - 1 }
     }
@@ -85,7 +90,9 @@ impl World {
 impl Handle {
     pub fn deps(&self) -> Dependencies {
         let (store, broker) = (Arc::new(self.clone()), Arc::new(self.clone()));
-        let (group, tuning) = (NAME.to_owned(), self.world.state().tuning.clone());
+        let state = self.world.state();
+        let (group, tuning) =
+            (NAME.to_owned(), Tuning { is_standby: state.processes[self.id].is_standby, ..state.tuning.clone() });
         Dependencies { store, broker, group, decoder: Decoder::default(), tuning, arguments: String::new() }
     }
 
@@ -105,11 +112,9 @@ impl Handle {
             sleep(START_RETRY).await;
         }
 
-        self.world.state().processes[self.id].member = Some(Member::new(context.topics()));
+        self.world.state().processes[self.id].member = Some(Member::new(context.subscriptions()));
         let mut tasks = JoinSet::new();
-        for worker in Worker::all(&context, &(Arc::new(self.clone()) as Arc<dyn Group>)) {
-            tasks.spawn(worker.run(stop.clone()));
-        }
+        tasks.spawn(Worker::new(context.clone(), Arc::new(self.clone()), Pulse::default()).run(stop.clone()));
         tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
         let (sender, stopped) = (Sender::new(context.clone()), stop.clone());
         // The sender returns at once if nothing is published, and that must not stop the process.

@@ -6,7 +6,7 @@
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, random};
-use super::scripts::{connector, open_transactions, workers};
+use super::scripts::{connector, open_transactions, sole_owner, workers};
 use super::seeds::{search, variable};
 use super::world::{Symptom, World};
 use crate::base::error::ORDER_UNKNOWN;
@@ -90,6 +90,36 @@ fn pending_keys_are_stored_with_the_rows() {
 #[test]
 fn the_walk_follows_the_commit() {
     prevents(Symptom::WrongData, &[], workers::a_line_and_its_invoice_at_once);
+}
+
+/// A step walks inside its transaction, so no other lane may write meanwhile.
+#[test]
+fn a_step_runs_alone() {
+    prevents(Symptom::WrongData, &[], sole_owner::an_invoice_arrives_during_its_lines_step);
+}
+
+/// A step writes only its own checkpoints. Without the owner document it would put outdated rows into a document.
+#[test]
+fn taking_a_partition_over_deposes_the_sole_owner() {
+    prevents(Symptom::WrongData, &[], sole_owner::a_replica_joins_during_a_step);
+}
+
+/// A step builds only the documents that its own rows affect.
+#[test]
+fn a_sole_owner_finishes_inherited_pending_keys() {
+    prevents(Symptom::WrongData, &[], sole_owner::a_sole_owner_inherits_pending_keys);
+}
+
+/// Otherwise a step after a backlog builds documents from the rows as they were before it.
+#[test]
+fn other_jobs_clear_the_cache() {
+    prevents(Symptom::WrongData, &[], random);
+}
+
+/// Otherwise a change that reaches too many documents for a step reaches none.
+#[test]
+fn what_a_step_leaves_becomes_triggers() {
+    prevents(Symptom::WrongData, &[], random);
 }
 
 /// If it followed the broker's count, a document would have two writers while the topic grows.

@@ -57,11 +57,10 @@ pub fn play(seed: u64, options: RunOptions<'_>, scenario: impl AsyncFnOnce(RunOp
 pub fn tuning() -> Tuning {
     let retry = (Duration::from_millis(300), Duration::from_secs(1));
     Tuning {
-        workers: 1,
+        lanes: 2,
         trigger_partitions: 1,
         pause_on_error: true,
         sender_lease: Duration::from_millis(400),
-        build_delay: Duration::from_millis(300),
         retry,
         ..Tuning::from_env(&Env::default()).unwrap()
     }
@@ -98,8 +97,10 @@ impl World {
     fn supervise(&self, wanted: usize) {
         let state = self.state();
         let pipeline = state.pipeline();
-        let is_current =
-            |id: &usize| state.processes[*id].pipeline.as_ref().is_some_and(|own| Arc::ptr_eq(own, &pipeline));
+        let is_current = |id: &usize| {
+            state.processes[*id].pipeline.as_ref().is_some_and(|own| Arc::ptr_eq(own, &pipeline))
+                && state.processes[*id].is_standby == state.tuning.is_standby
+        };
         let (current, old): (Vec<_>, Vec<_>) = state.replicas().into_iter().partition(is_current);
         if current.len() < wanted {
             drop(state);
@@ -139,7 +140,10 @@ impl World {
 pub async fn random(options: RunOptions<'_>) -> World {
     let hazards = options.hazards.map_or_else(hazard::draw, <[Hazard]>::to_vec);
     let tuning = Tuning {
-        workers: pick(&[1, 1, 1, 2]),
+        is_standby: one_in(4),
+        lanes: pick(&[2, 2, 4]),
+        // From a cache that holds nothing to one that holds everything.
+        cache_bytes: Some(pick(&[0, 2_000, 10_000, 1 << 20, 1 << 20])),
         trigger_partitions: pick(&[1, 2, 2, 3]),
         batch: BatchLimit { records: pick(&[1, 2, 3, 8, 100, 100]), bytes: usize::MAX },
         pause_on_error: !one_in(3),
@@ -150,7 +154,7 @@ pub async fn random(options: RunOptions<'_>) -> World {
         ..tuning()
     };
     let world = World::create(options, pipelines::draw(&hazards), tuning, || pick(&[1, 2, 2, 3]));
-    let mut chaos = Chaos::new(pick(&[1, 2, 2, 3]));
+    let mut chaos = Chaos::new(pick(&[1, 1, 2, 2, 3]));
     {
         let mut state = world.state();
         state.note(format_args!("{hazards:?}"));

@@ -10,7 +10,7 @@ use strum::VariantArray;
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
-use super::scripts::{lost_records, open_transactions};
+use super::scripts::{lost_records, open_transactions, sole_owner};
 use super::world::{Symptom, World};
 
 const SEEDS: u64 = 2_000;
@@ -122,6 +122,11 @@ fn rows_that_move_or_shift_end_right() {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_backfill_leaves_no_document_for_a_root_that_is_deleted_meanwhile() {
+    ends_well(STORY_SEEDS, RunOptions::default(), sole_owner::a_root_is_deleted_during_a_backfill);
 }
 
 #[test]

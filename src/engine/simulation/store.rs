@@ -14,7 +14,7 @@ use super::world::{Server, State};
 use crate::base::error::Attempt;
 use crate::pipeline::indexes::Index;
 use crate::store::memory::MemoryStore;
-use crate::store::{Fields, Pages, Query, Session, Store, Writes};
+use crate::store::{Fields, Pages, Query, Session, Store, Visit, Writes};
 
 /// MongoDB aborts a transaction after a minute. Here the limit only needs to be longer than a stall.
 const TRANSACTION_LIFETIME: Duration = Duration::from_secs(2);
@@ -26,7 +26,7 @@ fn call(name: &'static str, is_work: bool) -> Call {
 impl State {
     pub fn expire_transactions(&mut self) {
         for (session, _) in self.transactions.extract_if(.., |_, began| began.elapsed() > TRANSACTION_LIFETIME) {
-            self.store.kill_session(&session).now_or_never();
+            self.store.kill_sessions(&session).now_or_never();
         }
     }
 }
@@ -61,8 +61,8 @@ impl Store for Handle {
         self.call(call("count", false), self.store().count(collection)).await
     }
 
-    async fn kill_session(&self, session: &[u8]) -> Attempt<()> {
-        self.call(call("kill_session", false), self.store().kill_session(session)).await
+    async fn kill_sessions(&self, sessions: &[u8]) -> Attempt<()> {
+        self.call(call("kill_sessions", false), self.store().kill_sessions(sessions)).await
     }
 
     async fn create_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<usize> {
@@ -153,8 +153,8 @@ impl Session for Remote {
         self.session.abort().await;
     }
 
-    async fn find(&mut self, query: Query, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
-        self.handle.call(call("find", self.in_transaction), self.session.find(query, max_bytes)).await
+    async fn find_each(&mut self, query: Query, visit: Visit<'_>) -> Attempt<()> {
+        self.handle.call(call("find", self.in_transaction), self.session.find_each(query, visit)).await
     }
 
     async fn page(
@@ -167,18 +167,7 @@ impl Session for Remote {
         self.handle.call(call("page", self.in_transaction), self.session.page(collection, after, limit, fields)).await
     }
 
-    async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()> {
-        // An empty write makes no call to MongoDB, so it cannot fail.
-        if writes.delete.is_empty() && writes.replace.is_empty() && writes.insert.is_empty() {
-            return Ok(());
-        }
-        self.handle.call(call("write", self.in_transaction), self.session.write(collection, writes)).await
-    }
-
-    async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()> {
-        if documents.is_empty() {
-            return Ok(());
-        }
-        self.handle.call(call("swap", self.in_transaction), self.session.swap(collection, documents)).await
+    async fn write_all(&mut self, all: Vec<(String, Writes)>) -> Attempt<()> {
+        self.handle.call(call("write", self.in_transaction), self.session.write_all(all)).await
     }
 }

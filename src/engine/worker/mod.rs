@@ -1,21 +1,29 @@
-//! The loop that both stages share: fetch a batch from the partitions that the consumer group gave this replica, apply
-//! it in one MongoDB transaction with their checkpoints, then commit the offsets to Kafka. After any failure, the
+//! A replica's worker: fetches the records of its partitions, has them applied in MongoDB transactions that also write
+//! the checkpoints, and then commits the offsets to Kafka. After a fault that leaves a partition's state in doubt, the
 //! worker drops what it knows of the partition and starts again from the stored checkpoint.
 //!
-//! Read `Worker::work` first, then `batch`, which applies the records. `take_over` starts a partition, with
-//! `start_offset` and `save_start`. `continuity` detects a recreated or restored topic. `fairness`, `build_delay` and
-//! `background` only decide when work is done.
+//! Read `Worker::work` first. Each part that it uses has its own file and state:
+//!
+//! ```text
+//! ownership --> partitions --> inbox --> jobs, scheduler --> lanes --> failure
+//! ```
+//!
+//! `control` takes partitions over and halts them, with `start_offset` and `save_start`. `continuity` detects a
+//! recreated or restored topic, and `bulk_load` spares a large backlog its triggers.
 
-mod background;
-mod batch;
-mod build_delay;
+mod bulk_load;
 mod continuity;
-mod fairness;
+mod control;
+mod failure;
+mod inbox;
+mod jobs;
+mod lanes;
+mod ownership;
+mod partitions;
 pub mod save_start;
+mod scheduler;
 pub mod start_offset;
-mod take_over;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,308 +31,330 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::base::error::{Action, Attempt, Fault, Result, SUPERSEDED};
-use crate::base::telemetry;
-use crate::kafka::{Group, Partition, Reader, number_in_kafka, slot_of};
-use crate::projection::Ingest;
-use crate::projection::stage::{Context, GracePeriods, Stage};
-use crate::store::Session;
-use crate::store::formats::audit::Overrides;
-use crate::store::formats::checkpoint::{self, Checkpoint};
-use crate::store::formats::evidence::Fingerprint;
-use crate::view::Build;
-use background::{BackgroundPace, Page};
-use build_delay::{IngestLag, ReadState};
-use fairness::Fairness;
+use crate::base::error::{Action, Attempt, Fault, MONGODB_ERROR, Result, SUPERSEDED};
+use crate::base::pulse::Pulse;
+use crate::base::telemetry::{self, metrics};
+use crate::kafka::{Group, Partition};
+use crate::projection::stage::{Context, Feeds};
+use crate::store::formats::checkpoint;
+use continuity::TopicIds;
+use control::Control;
+pub use failure::ERROR_PATIENCE;
+use failure::Remedy;
+use inbox::Inbox;
+use jobs::Lag;
+use lanes::{Done, Lanes};
+use ownership::Ownership;
+use partitions::{Claim, Partitions};
+use scheduler::{Running, Scheduler, Work};
 
 /// How often the stored checkpoints are read, to notice a pause, a halt elsewhere, an operator's request or a restore.
+/// Each checkpoint adds to the interval, so that a large pipeline costs little more than a small one.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a fetch waits for a first record.
-const FETCH_WAIT: Duration = Duration::from_millis(100);
-/// How soon a partition that could not be started is retried.
-const START_RETRY: Duration = Duration::from_millis(500);
+const WATCH_INTERVAL_PER_CHECKPOINT: Duration = Duration::from_micros(1_500);
+const MAX_WATCH_INTERVAL: Duration = Duration::from_secs(2);
+/// How long the worker waits for records, or for a job to end, before it looks at what has become due.
+const WAIT: Duration = Duration::from_millis(100);
+/// How soon a backfill that could not begin is retried.
+const HELD_BACK_RETRY: Duration = Duration::from_millis(200);
 /// The waits between attempts during an outage.
 const OUTAGE_RETRY: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(100))
     .with_max_delay(Duration::from_secs(2))
     .without_max_times();
 
-/// Runs one stage, ingest or build, on a share of this replica's partitions.
 pub struct Worker {
     context: Arc<Context>,
     group: Arc<dyn Group>,
-    stage: Box<dyn Stage>,
-    /// This stage's topics, each with its index in `Context::streams`.
-    streams: BTreeMap<String, usize>,
-    /// This worker's index among the stage's workers, which decides its share of the partitions.
-    number: usize,
-    assignments: BTreeMap<Partition, Assignment>,
+    pulse: Pulse,
+    ownership: Ownership,
+    partitions: Partitions,
+    scheduler: Scheduler,
     connections: Option<Connections>,
     watch_due: Instant,
-    pace: BackgroundPace,
-    fairness: Fairness,
-    /// Shared by the replica's workers.
-    ingest_lag: IngestLag,
 }
 
 /// Dropped and opened again whenever a turn fails.
 struct Connections {
-    session: Box<dyn Session>,
-    reader: Box<dyn Reader>,
-}
-
-/// A partition that is assigned to this worker.
-struct Assignment {
-    stream: usize,
-    /// Present while the partition is being read.
-    active: Option<Active>,
-    /// The earliest time to start the partition, while it is idle.
-    due: Instant,
-    /// The checkpoint's token after this worker last started or halted the partition. If `None`, the worker takes the
-    /// partition over even though its topic is paused or halted.
-    seen_token: Option<i64>,
-    /// The last delay before retrying a halt.
-    backoff: Option<Duration>,
-    grace_periods: GracePeriods,
-}
-
-/// The state of a partition that is being read.
-struct Active {
-    checkpoint: Checkpoint,
-    /// Set while the stored checkpoint still has pending keys that `checkpoint` has dropped: when their batch began.
-    unsaved_since: Option<Instant>,
-    overrides: Arc<Overrides>,
-    page: Page,
-    read_state: ReadState,
-    /// The last record applied, until it has been fetched again and compared. See `continuity`.
-    unverified_record: Option<Fingerprint>,
-}
-
-impl Active {
-    fn read(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
-        self.unverified_record = self.checkpoint.last;
-        connections.reader.start(partition, self.checkpoint.reads_from())
-    }
-}
-
-impl Assignment {
-    /// Whether to start this idle partition now, given its stored checkpoint and whether its topic has halted.
-    fn should_start(&self, stored: Option<&Checkpoint>, topic_halted: bool) -> bool {
-        let is_due = Instant::now() >= self.due;
-        match stored {
-            // Retry a halt after its backoff, or at once if the token has changed, as after an operator's `resume`.
-            Some(stored) if stored.halt.is_some() && self.seen_token.is_some() => {
-                !stored.paused && (is_due || self.seen_token != Some(stored.token))
-            }
-            Some(stored) if stored.paused || topic_halted => is_due && self.seen_token != Some(stored.token),
-            _ => is_due || self.backoff.is_some(),
-        }
-    }
+    control: Control,
+    inbox: Inbox,
+    topic_ids: TopicIds,
+    lanes: Lanes,
 }
 
 impl Worker {
-    /// Creates a replica's workers: `tuning.workers` for each stage that has topics.
-    pub fn all(context: &Arc<Context>, group: &Arc<dyn Group>) -> Vec<Self> {
-        let (ingest_lag, group) = (IngestLag::default(), context.unions.group(group.clone()));
-        let worker = |number, is_ingest| {
-            let streams = context.streams.iter().enumerate().filter(|(_, stream)| stream.is_source() == is_ingest);
-            let stage: Box<dyn Stage> =
-                if is_ingest { Box::new(Ingest::new(context.clone())) } else { Box::new(Build::new(context.clone())) };
-            Self {
-                context: context.clone(),
-                group: group.clone(),
-                stage,
-                streams: streams.map(|(index, stream)| (stream.topic.clone(), index)).collect(),
-                number,
-                assignments: BTreeMap::new(),
-                connections: None,
-                watch_due: Instant::now(),
-                pace: BackgroundPace::new(),
-                fairness: Fairness::new(),
-                ingest_lag: ingest_lag.clone(),
-            }
-        };
-        let workers = (0..context.deps.tuning.workers).flat_map(|number| [worker(number, true), worker(number, false)]);
-        workers.filter(|worker| !worker.streams.is_empty()).collect()
+    pub fn new(context: Arc<Context>, group: Arc<dyn Group>, pulse: Pulse) -> Self {
+        Self {
+            group: context.unions.group(group),
+            pulse,
+            ownership: Ownership::new(context.clone()),
+            partitions: Partitions::default(),
+            scheduler: Scheduler::new(&context.deps.tuning),
+            connections: None,
+            watch_due: Instant::now(),
+            context,
+        }
     }
 
     /// Runs until `stop`, and retries through outages. Fails on a processing error in crash mode (already logged), on
     /// an error that calls for an exit, and with `SUPERSEDED` once this replica's generation is no longer current.
     pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
-        let mut delays = OUTAGE_RETRY.build();
-        while !stop.is_cancelled() {
-            match self.turn().await {
-                Ok(()) => {
-                    delays = OUTAGE_RETRY.build();
-                    continue;
+        let (pulse, mut delays) = (self.pulse.clone(), OUTAGE_RETRY.build());
+        let run = async {
+            while !stop.is_cancelled() {
+                match self.turn().await {
+                    Ok(()) => {
+                        delays = OUTAGE_RETRY.build();
+                        continue;
+                    }
+                    Err(Fault::Failed(error)) if error.code.action != Action::Wait || error.is(SUPERSEDED) => {
+                        return Err(error);
+                    }
+                    Err(Fault::Failed(outage)) => telemetry::report(&outage, None),
+                    Err(routine) => tracing::debug!("starting again: {}", routine.into_error().message),
                 }
-                Err(Fault::Failed(error)) if error.code.action != Action::Wait || error.is(SUPERSEDED) => {
-                    return Err(error);
-                }
-                Err(Fault::Failed(outage)) => telemetry::report(&outage, None),
-                Err(routine) => {
-                    tracing::debug!(stage = self.stage.name(), "starting again: {}", routine.into_error().message)
-                }
+                stop.run_until_cancelled(tokio::time::sleep(delays.next().unwrap_or_default())).await;
             }
-            stop.run_until_cancelled(tokio::time::sleep(delays.next().unwrap_or_default())).await;
-        }
-        if let Some(mut connections) = self.connections.take() {
-            // If this fails, the partition's next owner re-sends a few triggers.
-            let _ = self.clear_pending_keys(&mut connections, Duration::ZERO).await;
-        }
-        Ok(())
+            // If this fails, the partitions' next owners repeat a batch or a few triggers.
+            let _ = self.drain().await;
+            Ok(())
+        };
+        pulse.watch(run).await
     }
 
-    /// Runs one round of the loop. If the round fails, every active partition must start again from its checkpoint.
+    async fn drain(&mut self) -> Attempt<()> {
+        let Some(mut connections) = self.connections.take() else { return Ok(()) };
+        while let Some(done) = connections.lanes.next().await {
+            self.settle(&mut connections, done?).await?;
+        }
+        connections.control.clear_pending_keys(&mut self.partitions, Duration::ZERO).await
+    }
+
+    /// Runs one round of the loop. If the round fails, every partition must start again from its checkpoint.
     pub async fn turn(&mut self) -> Attempt<()> {
-        let deps = &self.context.deps;
         let mut connections = match self.connections.take() {
             Some(connections) => connections,
-            None => Connections { session: deps.store.session().await?, reader: deps.broker.reader()? },
+            None => self.connect().await?,
         };
-        match self.work(&mut connections).await {
-            Ok(()) => self.connections = Some(connections),
-            Err(fault) => {
-                for assignment in self.assignments.values_mut().filter(|assignment| assignment.active.is_some()) {
-                    (assignment.active, assignment.seen_token) = (None, None);
-                }
-                self.watch_due = Instant::now();
-                return Err(fault);
-            }
+        let outcome = self.work(&mut connections).await;
+        if outcome.is_ok() {
+            self.connections = Some(connections);
+        } else {
+            connections.lanes.abandon();
+            self.partitions.stop_all();
+            self.ownership.resign();
+            self.watch_due = Instant::now();
         }
-        Ok(())
+        outcome
+    }
+
+    async fn connect(&mut self) -> Attempt<Connections> {
+        let (context, group) = (self.context.clone(), self.group.clone());
+        let (session, lanes) = (context.deps.store.session().await?, Lanes::open(&context, self.pulse.clone()).await?);
+        let inbox = Inbox::new(context.deps.broker.reader()?, context.deps.tuning.batch);
+        let session_ids = session.id().into_iter().chain(lanes.session_ids()).collect();
+        Ok(Connections {
+            control: Control { context, group, session, session_ids },
+            inbox,
+            topic_ids: TopicIds::default(),
+            lanes,
+        })
     }
 
     async fn work(&mut self, connections: &mut Connections) -> Attempt<()> {
+        self.take_over(connections).await?;
+        self.start_jobs(connections).await?;
         if Instant::now() >= self.watch_due {
-            self.sync_assignments(connections)?;
-            self.clear_pending_keys(connections, WATCH_INTERVAL).await?;
-            self.watch_checkpoints(connections).await?;
-            self.watch_due = Instant::now() + WATCH_INTERVAL;
+            self.watch(connections).await?;
         }
-        self.delay_builds(connections)?;
-        if self.has_too_many_pending_keys() {
-            tokio::time::sleep(self.fetch_timeout()).await;
+        let Connections { inbox, lanes, .. } = connections;
+        let wait = if self.partitions.starts.is_empty() || lanes.has_job_alone() { WAIT } else { Duration::ZERO };
+        tokio::select! {
+            biased;
+            Some(done) = lanes.next() => self.settle(connections, done?).await,
+            is_connected = inbox.fetch(wait) => match is_connected? {
+                true => Ok(()),
+                false => continuity::check_ends(&self.context, &mut self.partitions).await,
+            },
+        }
+    }
+
+    /// Follows the consumer group and the stored checkpoints.
+    async fn watch(&mut self, Connections { control, inbox, .. }: &mut Connections) -> Attempt<()> {
+        let context = &self.context;
+        self.partitions.assign(context, self.ownership.assigned(self.group.as_ref()).await?);
+        let revoked = inbox.queues.keys().filter(|partition| !self.partitions.slots.contains_key(partition));
+        Vec::from_iter(revoked.cloned()).iter().try_for_each(|partition| inbox.close(partition))?;
+        control.clear_pending_keys(&mut self.partitions, WATCH_INTERVAL).await?;
+
+        let (session, mut stored) = (control.session.as_mut(), Vec::new());
+        context.registration.check_current(session).await?;
+        if !self.partitions.slots.is_empty() {
+            stored = checkpoint::load_without_pending(session, context.name(), &context.stream_names()).await?;
+        }
+        self.partitions.compare(context, &stored);
+        self.ownership.review(&self.partitions, &stored);
+        let interval = WATCH_INTERVAL + WATCH_INTERVAL_PER_CHECKPOINT * stored.len() as u32;
+        self.watch_due = Instant::now() + interval.min(MAX_WATCH_INTERVAL);
+        Ok(())
+    }
+
+    /// Takes over one stream's waiting partitions. Views come first, since a bulk load needs their checkpoints.
+    async fn take_over(&mut self, Connections { control, inbox, lanes, .. }: &mut Connections) -> Attempt<()> {
+        // Taking over deposes the sole owner, even if that is this replica.
+        let starts = (!lanes.has_job_alone()).then(|| self.partitions.starts.pop_last());
+        let Some((stream, partitions)) = starts.flatten() else { return Ok(()) };
+        partitions.iter().try_for_each(|partition| inbox.close(partition))?;
+        match control.take_over(&mut self.partitions, stream, &partitions).await {
+            Ok(false) => return Ok(()),
+            // For example, another replica wrote the same topic's checkpoints at the same time.
+            Err(fault) if fault.is_retryable() => self
+                .partitions
+                .slots
+                .iter_mut()
+                .filter(|(own, _)| partitions.contains(own))
+                .for_each(|(_, slot)| slot.stop()),
+            taken => taken.map(drop)?,
+        }
+        lanes.take_overs += 1;
+        self.ownership.resign();
+        Ok(())
+    }
+
+    async fn start_jobs(&mut self, connections: &mut Connections) -> Attempt<()> {
+        let (Connections { control, inbox, topic_ids, lanes }, context) = (connections, &*self.context);
+        while !lanes.has_job_alone() {
+            topic_ids.confirm(context, &inbox.queues, &mut self.partitions, false).await?;
+            let lag = Lag::of(context, &self.partitions, inbox);
+            self.scheduler.wake(|view| lag.of_view(context, view).is_some());
+            let offers = jobs::offers(context, &mut self.partitions, inbox, &self.scheduler)?;
+            let may_run_alone = self.ownership.owns_all && self.partitions.starts.is_empty() && !lag.is_backlog;
+            let Some(mut choice) = self.scheduler.choose(offers, &lanes.running, may_run_alone) else { break };
+
+            let session = control.session.as_mut();
+            let tenure = if choice.is_alone { self.ownership.lend(session, &mut self.partitions).await? } else { None };
+            choice.is_alone = tenure.is_some();
+            let queues = (&mut self.partitions, &mut *inbox);
+            let job = jobs::prepare(context, session, queues, (&choice, self.scheduler.max_page()), &lag).await?;
+            if job.shares.is_empty() {
+                tenure.into_iter().for_each(|tenure| self.ownership.keep(tenure));
+            } else {
+                self.ownership.clear_cache();
+                lanes.start(choice.offers.swap_remove(0), lanes::Job { tenure, ..job });
+            }
+        }
+        match lanes.running.is_empty() {
+            true => Ok(()),
+            false => topic_ids.confirm(context, &inbox.queues, &mut self.partitions, true).await,
+        }
+    }
+
+    /// Acts on the outcome of a job, for each of its partitions.
+    async fn settle(&mut self, connections: &mut Connections, Done { job, running, outcome }: Done) -> Attempt<()> {
+        match job.tenure {
+            Some(tenure) if outcome.is_ok() => self.ownership.keep(tenure),
+            Some(_) => self.ownership.resign(),
+            None => {}
+        }
+        let has_culprit = job.shares.iter().any(|(_, claim)| claim.part.is_to_blame);
+        let mut settled = Ok(());
+        for (place, (partition, claim)) in job.shares.into_iter().enumerate() {
+            if let Feeds::View { index, .. } = self.context.streams[claim.part.stream].feeds {
+                self.scheduler.rest(index, &running);
+            }
+            match &outcome {
+                Ok(()) => {
+                    if place == 0 {
+                        self.scheduler.finished(&running, claim.part.built.unwrap_or_default());
+                    }
+                    self.succeeded(&mut connections.inbox, &partition, claim, &running)
+                }
+                Err(fault) => {
+                    let fault = (claim.part.is_to_blame || !has_culprit).then(|| fault.clone());
+                    settled = settled.and(self.failed(connections, &partition, claim, fault, &running).await);
+                }
+            }
+        }
+        settled
+    }
+
+    /// Commits the offset to Kafka, sets the queue's pace, and ends the grace period and the backoff.
+    fn succeeded(&mut self, inbox: &mut Inbox, partition: &Partition, mut claim: Box<Claim>, running: &Running) {
+        let Some(slot) = self.partitions.slots.get_mut(partition) else { return };
+        let (part, took) = (&mut claim.part, running.began.elapsed());
+        let (Partition { topic, number }, records) = (part.partition(&self.context), std::mem::take(&mut part.records));
+        slot.trouble.succeeded(part);
+        if part.is_background && part.built.is_none() {
+            slot.pages.due = Instant::now() + HELD_BACK_RETRY;
+        } else if part.is_background {
+            // A page that only walked, or that ended the work, does not show how many documents fit in a page.
+            let is_typical =
+                part.built != Some(0) && part.checkpoint.has_background() || part.checkpoint.backfill.is_some();
+            slot.pages.succeeded(Some(if is_typical { (part.page, took) } else { (1, Duration::ZERO) }));
+            // A fan-out restarts with each attempt, so its early pages do not show that a waiting root can now be built.
+            part.grace_periods
+                .background
+                .take_if(|_| part.checkpoint.backfill.is_some() || part.checkpoint.pending.is_none());
+        } else if part.checkpoint.position < part.next {
+            // A truncate has more pages to go.
+            slot.pages.succeeded(Some((part.page, took)));
+            inbox.put_back(partition, records, part.checkpoint.position);
         } else {
-            let runs = connections.reader.fetch(self.context.deps.tuning.batch, self.fetch_timeout()).await?;
-            let runs = self.check_continuity(connections, runs).await?;
-            let fetched = runs.iter().map(|run| run.records.len()).sum();
-            self.fairness.note_fetched(&runs, self.context.deps.tuning.batch);
-            self.apply_fetched(connections, runs).await?;
-            self.count_ingest_lag(fetched).await;
+            slot.records.succeeded((running.offer.work == Work::Backlog).then_some((records.len(), took)));
+            part.grace_periods.record = None;
+            metrics::applied(&topic, records.len());
+            self.group.commit(partition, part.next);
         }
-        self.rotate_partitions(connections).await?;
-        self.work_in_background(connections).await
+        if part.checkpoint.halt.is_none() && slot.backoff.take().is_some() {
+            tracing::info!(topic, partition = number, "the halt is over");
+        }
+        claim.unsaved_since = running.began;
+        slot.give_back(claim);
     }
 
-    /// Updates `assignments` to this worker's share of the partitions that the consumer group gave the replica.
-    fn sync_assignments(&mut self, connections: &mut Connections) -> Attempt<()> {
-        let workers = self.context.deps.tuning.workers;
-        let share = |partition: Partition| {
-            let stream = *self.streams.get(&partition.topic)?;
-            // Add the slot, or partition 0 of every topic in a union would go to the same worker.
-            let place = slot_of(partition.number) + number_in_kafka(partition.number);
-            ((stream + place as usize) % workers == self.number).then_some((partition, stream))
-        };
-        let mine: BTreeMap<_, _> = self.group.owned().into_iter().filter_map(share).collect();
-        for (partition, _) in self.assignments.extract_if(.., |partition, _| !mine.contains_key(partition)) {
-            connections.reader.stop(&partition)?;
+    /// Carries out the remedy. With no `fault`, another partition has caused the job to fail.
+    async fn failed(
+        &mut self,
+        Connections { control, inbox, .. }: &mut Connections,
+        partition: &Partition,
+        mut claim: Box<Claim>,
+        fault: Option<Fault>,
+        running: &Running,
+    ) -> Attempt<()> {
+        let Some(slot) = self.partitions.slots.get_mut(partition) else { return Ok(()) };
+        let part = &mut claim.part;
+        if let Some(Fault::Failed(error)) =
+            fault.as_ref().filter(|fault| matches!(fault, Fault::Failed(it) if it.is(MONGODB_ERROR)))
+        {
+            telemetry::report(error, None);
         }
-        let due = Instant::now();
-        for (partition, stream) in mine {
-            let grace_periods = GracePeriods::default();
-            let new = Assignment { stream, active: None, due, seen_token: None, backoff: None, grace_periods };
-            self.assignments.entry(partition).or_insert(new);
-        }
-        let active = self.assignments.values().flat_map(|assignment| &assignment.active);
-        self.stage.retain(&active.map(|active| active.checkpoint.id.as_str()).collect());
-        Ok(())
-    }
-
-    /// Removes pending keys from the stored checkpoints, if their triggers have been sent and their batch is `idle`
-    /// old. A busy partition needs no such write, because its next batch saves the checkpoint anyway.
-    async fn clear_pending_keys(&mut self, connections: &mut Connections, idle: Duration) -> Attempt<()> {
-        let unsaved =
-            self.all_active().filter(|(_, active)| active.unsaved_since.is_some_and(|since| since.elapsed() >= idle));
-        let (partitions, mut checkpoints): (Vec<_>, Vec<_>) =
-            unsaved.map(|(partition, active)| (partition.clone(), active.checkpoint.clone())).unzip();
-        if partitions.is_empty() {
-            return Ok(());
-        }
-        match checkpoint::clear_pending(connections.session.as_mut(), &mut checkpoints).await {
-            Err(fault) if fault.is_retryable() => {
-                return partitions.iter().try_for_each(|partition| self.stop(connections, partition));
-            }
-            saved => saved?,
-        }
-        for (partition, checkpoint) in partitions.iter().zip(checkpoints) {
-            if let Some(active) = self.active(partition) {
-                (active.checkpoint, active.unsaved_since) = (checkpoint, None);
+        let is_too_large = fault == Some(Fault::TooLarge);
+        let remedy = fault.map_or(Remedy::Repeat, |fault| slot.trouble.remedy(fault, part, running.is_alone));
+        let pace = if part.is_background { &mut slot.pages } else { &mut slot.records };
+        if remedy == Remedy::Split || slot.trouble.is_stubborn() {
+            slot.trouble.split(part);
+            if part.is_retry && (part.is_background || is_too_large) {
+                pace.halve(part.size());
             }
         }
-        Ok(())
-    }
-
-    /// Reads the stored checkpoints, stops partitions that are fenced or whose topic has halted, and starts idle ones.
-    async fn watch_checkpoints(&mut self, connections: &mut Connections) -> Attempt<()> {
-        let context = self.context.clone();
-        context.registration.check_current(connections.session.as_mut()).await?;
-        let names: BTreeSet<_> =
-            self.assignments.values().map(|assignment| context.streams[assignment.stream].name.as_str()).collect();
-        let session = connections.session.as_mut();
-        let stored = checkpoint::load_without_pending(session, context.name(), &Vec::from_iter(names)).await?;
-        let halted: BTreeSet<_> =
-            stored.iter().filter(|stored| stored.halt.is_some()).map(|stored| &stored.stream).collect();
-        let stored: BTreeMap<_, _> = stored.iter().map(|stored| ((&stored.stream, stored.partition), stored)).collect();
-
-        let mut wanted = BTreeMap::<usize, Vec<Partition>>::new();
-        for (partition, assignment) in &mut self.assignments {
-            let name = &context.streams[assignment.stream].name;
-            let (stored, topic_halted) = (stored.get(&(name, partition.number)).copied(), halted.contains(name));
-            if let Some(Active { checkpoint, .. }) = &assignment.active {
-                let is_fenced = stored.is_none_or(|stored| stored.token != checkpoint.token);
-                if is_fenced || topic_halted && checkpoint.halt.is_none() {
-                    (assignment.active, assignment.seen_token) = (None, None);
-                    connections.reader.stop(partition)?;
-                }
-            }
-            if assignment.active.is_none() && assignment.should_start(stored, topic_halted) {
-                assignment.due = Instant::now() + START_RETRY;
-                assignment.seen_token = None;
-                assignment.backoff = assignment.backoff.filter(|_| stored.is_some_and(|stored| stored.halt.is_some()));
-                wanted.entry(assignment.stream).or_default().push(partition.clone());
-            }
+        if let Remedy::Wait(delay, _) = &remedy {
+            pace.due = Instant::now() + *delay;
         }
-        for (stream, partitions) in wanted {
-            match self.start(connections, stream, &partitions).await {
-                // For example, another worker wrote the same topic's checkpoints at the same time.
-                Err(fault) if fault.is_retryable() => {
-                    partitions.iter().try_for_each(|partition| self.stop(connections, partition))?
-                }
-                started => started?,
+        let (offset, checkpoint) = (part.offset(), part.checkpoint.clone());
+        if !part.is_background {
+            inbox.put_back(partition, std::mem::take(&mut part.records), checkpoint.position);
+        }
+        slot.give_back(claim);
+        match remedy {
+            Remedy::Repeat | Remedy::Split | Remedy::Wait(_, None) => {}
+            Remedy::Wait(_, Some(outage)) => telemetry::report(&outage, None),
+            Remedy::Restart => slot.stop(),
+            Remedy::Halt(error) if slot.claim().is_some() => {
+                control.halt(&mut self.partitions, partition, checkpoint, offset, error).await?
             }
+            Remedy::Halt(_) => {}
+            Remedy::Reconnect(error) => return Err(error.into()),
         }
         Ok(())
-    }
-
-    /// Stops reading a partition and drops its state. The next `watch_checkpoints` starts it again, if it may be read.
-    fn stop(&mut self, connections: &mut Connections, partition: &Partition) -> Attempt<()> {
-        if let Some(assignment) = self.assignments.get_mut(partition) {
-            (assignment.active, assignment.seen_token, assignment.due) = (None, None, Instant::now());
-        }
-        connections.reader.stop(partition)
-    }
-
-    /// Translates a partition to Kafka's own topic name and partition number, which differ in a union.
-    fn in_kafka(&self, partition: &Partition) -> Partition {
-        self.context.streams[self.streams[&partition.topic]].in_kafka(partition.number)
-    }
-
-    fn all_active(&self) -> impl Iterator<Item = (&Partition, &Active)> {
-        self.assignments.iter().filter_map(|(partition, assignment)| Some((partition, assignment.active.as_ref()?)))
-    }
-
-    fn active(&mut self, partition: &Partition) -> Option<&mut Active> {
-        self.assignments.get_mut(partition)?.active.as_mut()
     }
 }

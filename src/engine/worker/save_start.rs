@@ -8,6 +8,7 @@ use crate::projection::snapshots::save;
 use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::audit::{self, AuditAction};
 use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::owner;
 use crate::store::{Session, transaction};
 
 /// Planned changes to a stream's checkpoints. A new owner or an operator's command edits `wanted`, then commits.
@@ -63,6 +64,7 @@ impl StartPlan {
         };
 
         transaction!(session, async {
+            owner::depose(session, context.name()).await?;
             checkpoint::start_backfills(session, context.name(), &readers).await?;
             checkpoint::save(session, &mut changed).await?;
             checkpoint::save(session, &mut removed.clone()).await?;

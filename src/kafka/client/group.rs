@@ -32,6 +32,8 @@ struct State {
     /// The topics to subscribe to.
     topics: Vec<String>,
     owned: BTreeSet<Partition>,
+    /// In standby mode, the member that owns a partition commits the offsets of every topic.
+    is_standby: bool,
     /// The offsets that the broker has not confirmed yet.
     unconfirmed: BTreeMap<Partition, i64>,
     /// Set by `flush`: commit now, without waiting for `COMMIT_INTERVAL`.
@@ -163,11 +165,16 @@ fn keep_committing(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leavin
 }
 
 impl KafkaGroup {
-    pub(super) fn join(config: &ClientConfig, connection: SharedContext, topics: &[String]) -> Result<Self> {
+    pub(super) fn join(
+        config: &ClientConfig,
+        connection: SharedContext,
+        topics: &[String],
+        is_standby: bool,
+    ) -> Result<Self> {
         let (state, leaving) = (Arc::<Mutex<State>>::default(), Arc::<AtomicBool>::default());
         let member = Member { connection, state: state.clone() };
         let consumer: BaseConsumer<Member> = config.create_with_context(member).map_err(misconfigured)?;
-        state.lock().topics = topics.to_vec();
+        *state.lock() = State { topics: topics.to_vec(), is_standby, ..State::default() };
         let (done, left) = oneshot::channel();
         let group = Self { state: state.clone(), leaving: leaving.clone(), left: Mutex::new(Some(left)) };
         std::thread::spawn(move || {
@@ -225,7 +232,7 @@ impl Group for KafkaGroup {
 
     fn commit(&self, partition: &Partition, offset: i64) {
         let mut state = self.state.lock();
-        if state.owned.contains(partition) {
+        if state.owned.contains(partition) || state.is_standby && !state.owned.is_empty() {
             state.unconfirmed.insert(partition.clone(), offset);
         }
     }

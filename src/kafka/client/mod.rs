@@ -131,10 +131,10 @@ impl KafkaBroker {
     }
 
     /// Joins the consumer group. `database` goes into the member's client id, where `databases_in_group` reads it.
-    pub fn join(&self, topics: &[String], database: &str) -> Result<KafkaGroup> {
+    pub fn join(&self, topics: &[String], database: &str, is_standby: bool) -> Result<KafkaGroup> {
         let mut config = self.settings.consumer();
         let id = format!("{}{DATABASE_TAG}{database}", config.get("client.id").unwrap_or_default());
-        KafkaGroup::join(config.set("client.id", id), self.connection.clone(), topics)
+        KafkaGroup::join(config.set("client.id", id), self.connection.clone(), topics, is_standby)
     }
 
     /// The databases that the consumer group's members write to.

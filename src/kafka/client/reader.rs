@@ -2,7 +2,7 @@
 //! group and never commits.
 
 use std::collections::BTreeMap;
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::ptr;
 use std::time::{Duration, Instant};
 
@@ -68,7 +68,7 @@ fn record(message: &BorrowedMessage<'_>) -> Record {
 }
 
 fn empty_run(partition: &Partition) -> Fetched {
-    Fetched { partition: partition.clone(), records: Vec::new(), next: 0 }
+    Fetched { partition: partition.clone(), records: Vec::new(), next: 0, end: 0 }
 }
 
 /// Whether this is a connection error, from which librdkafka recovers at the same offset. After any other error, such
@@ -102,6 +102,16 @@ impl KafkaReader {
 
     fn fault(&self, error: &KafkaError) -> Fault {
         self.connection.fault("fetching records", error.rdkafka_error_code())
+    }
+
+    /// The high watermark from the partition's last fetch response, or a negative number. This makes no request.
+    #[allow(unsafe_code)]
+    fn end(&self, partition: &Partition) -> i64 {
+        let (client, mut start, mut end) = (self.consumer.client().native_ptr(), -1, -1);
+        let topic = CString::new(&*partition.topic).unwrap_or_default();
+        // SAFETY: the client and the name outlive the call, which writes only to the two integers.
+        unsafe { c::rd_kafka_get_watermark_offsets(client, topic.as_ptr(), partition.number, &mut start, &mut end) };
+        end
     }
 
     /// Advances each cursor to the consumer's position, past transaction markers. This skips no record: the position
@@ -173,7 +183,7 @@ impl Reader for KafkaReader {
             None if self.positions_read.elapsed() >= POSITION_INTERVAL => self.skip_markers(&mut runs),
             _ => {}
         }
-        Ok(runs.into_values().collect())
+        Ok(runs.into_values().map(|run| Fetched { end: self.end(&run.partition).max(run.next), ..run }).collect())
     }
 
     fn was_interrupted(&mut self) -> bool {

@@ -1,4 +1,4 @@
-//! The `Context` that workers, the monitor and commands share: one generation of a pipeline, with its connections.
+//! The `Context` that the worker, the monitor and commands share: one generation of a pipeline, with its connections.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,6 +28,14 @@ pub struct Dependencies {
     pub arguments: String,
 }
 
+/// The name of a topic that the service creates. It includes the consumer group, so that two deployments of a pipeline
+/// on one Kafka cluster do not share a topic.
+pub fn own_topic(group: &str, name: &str) -> String {
+    let legal = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '-' };
+    let room = 249_usize.saturating_sub("viewkeeper..".len() + name.len());
+    format!("viewkeeper.{}.{name}", group.chars().map(legal).take(room).collect::<String>())
+}
+
 #[derive(Clone)]
 pub struct Context {
     pub deps: Dependencies,
@@ -39,6 +47,8 @@ pub struct Context {
     pub streams: Vec<Stream>,
     /// The streams that have several topics. `deps.broker` already translates their names and partitions.
     pub unions: Unions,
+    /// Held by the one batch that may exceed `MAX_BATCH_READ_BYTES`.
+    pub large_batch: Arc<tokio::sync::Mutex<()>>,
     pub(super) listing: Arc<Mutex<Option<MatchedTopics>>>,
 }
 
@@ -74,7 +84,16 @@ impl Context {
         let unions = Unions::new(streams.iter().filter_map(union));
         deps.broker = unions.broker(deps.broker);
         let database = identities.get(PIPELINES).cloned().unwrap_or_default();
-        Ok(Self { deps, pipeline, registration, database, streams, unions, listing: Arc::default() })
+        Ok(Self {
+            deps,
+            pipeline,
+            registration,
+            database,
+            streams,
+            unions,
+            large_batch: Arc::default(),
+            listing: Arc::default(),
+        })
     }
 
     /// Uses the stored generation without starting a new one, for commands that inspect or operate on a pipeline.
@@ -99,9 +118,14 @@ impl Context {
         self.streams.iter().map(|stream| stream.name.as_str()).collect()
     }
 
-    /// The Kafka topics that the pipeline reads.
-    pub fn topics(&self) -> Vec<String> {
-        self.streams.iter().flat_map(Stream::topics).collect()
+    /// In standby mode: an empty topic of one partition, whose owner in the consumer group is the active replica.
+    pub fn standby_topic(&self) -> Option<String> {
+        self.deps.tuning.is_standby.then(|| own_topic(&self.deps.group, "standby"))
+    }
+
+    /// The Kafka topics whose partitions the consumer group shares out.
+    pub fn subscriptions(&self) -> Vec<String> {
+        self.standby_topic().map_or_else(|| self.streams.iter().flat_map(Stream::topics).collect(), |topic| vec![topic])
     }
 
     /// The index of a view's trigger stream.

@@ -1,5 +1,6 @@
-//! What the ingest and build stages share. Read this file first: a worker passes each batch to a `Stage`, as one
-//! `PartitionBatch` for each partition.
+//! What the ingest and build stages share. Read this file first: the worker passes each batch to a stage, as one
+//! `PartitionBatch` for each partition. The stage applies it and advances the checkpoints, all or nothing. After a fault
+//! that is not `Unfinished` or an outage, the checkpoints in the parts are still valid.
 //!
 //! `context` has the pipeline and the connections. `stream` and `members` tell which topics feed each collection.
 //! `grace` has the grace period for which a failing record is retried.
@@ -9,39 +10,20 @@ mod grace;
 mod members;
 mod stream;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use async_trait::async_trait;
-
-use crate::base::error::Attempt;
+use super::Progress;
 use crate::kafka::{Partition, Record};
-use crate::store::Session;
 use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::Fingerprint;
-pub use context::{Context, Dependencies};
+pub use context::{Context, Dependencies, own_topic};
 pub use grace::{GracePeriod, GracePeriods};
 pub use members::{MatchedTopics, Members};
 pub use stream::{Feeds, Stream};
 
-#[async_trait]
-pub trait Stage: Send {
-    fn name(&self) -> &'static str;
-
-    /// Called when a worker starts or restarts a partition. Drops the pending keys that it finishes.
-    async fn resume(&mut self, checkpoint: &mut Checkpoint) -> Attempt<()>;
-
-    /// Tells the stage the ids of the checkpoints that the worker still has, so that it can forget the others.
-    fn retain(&mut self, _checkpoints: &BTreeSet<&str>) {}
-
-    /// Applies the batch and advances its checkpoints, all or nothing. After a fault that calls for retrying or halving
-    /// the batch, the checkpoints in `parts` are still valid. A processing error identifies its record only in a batch
-    /// of one, so the worker halves larger batches.
-    async fn apply(&mut self, session: &mut dyn Session, parts: &mut [PartitionBatch]) -> Attempt<()>;
-}
-
-/// One partition's share of a batch: either records or a page of background work.
+/// One partition's share of a batch: either records or a page of background work. The worker keeps it, without the
+/// records, from one batch to the next.
 #[derive(Debug, Clone, Default)]
 pub struct PartitionBatch {
     /// An index into `Context::streams`.
@@ -51,22 +33,37 @@ pub struct PartitionBatch {
     pub unsaved: bool,
     pub records: Vec<Record>,
     pub overrides: Arc<Overrides>,
-    /// The partition's position once this batch is applied.
+    /// The partition's position once this batch is applied. A truncate takes several batches to get there.
     pub next: i64,
-    /// How many ids of the partition's backfill, fan-out or sweep to process. 0 in a batch of records.
-    pub background: usize,
-    /// Set by the stage: how many roots it built or rows it swept. `None` if the background work was held back.
+    /// Where the partition ended when the records were fetched.
+    pub end: i64,
+    /// Whether to work on the partition's backfill, fan-out or sweep.
+    pub is_background: bool,
+    /// How many ids to process, in background work or in a truncate.
+    pub page: usize,
+    /// Whether this is the retry of work that has failed. Only then may the stage take long, as by reading ahead.
+    pub is_retry: bool,
+    /// Set by the stage if it knows that this part has caused the batch's fault.
+    pub is_to_blame: bool,
+    /// Set by the stage: how many roots it built or rows it went through. `None` if background work was held back.
     pub built: Option<usize>,
     pub grace_periods: GracePeriods,
+    pub progress: Progress,
 }
 
 impl PartitionBatch {
-    /// The only element of `parts`, if the batch cannot be halved any further.
+    /// The only element of `parts`, if the batch is a retry that cannot be halved any further. A processing error
+    /// identifies its record only in such a batch.
     pub fn only(parts: &mut [Self]) -> Option<&mut Self> {
         match parts {
-            [part] if part.records.len() + part.background <= 1 => Some(part),
+            [part] if part.is_retry && part.size() <= 1 => Some(part),
             _ => None,
         }
+    }
+
+    /// How many records, or ids of background work, there are.
+    pub fn size(&self) -> usize {
+        if self.is_background { self.page } else { self.records.len() }
     }
 
     /// The real Kafka topic and partition, not those of a union.

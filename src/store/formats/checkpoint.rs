@@ -41,7 +41,7 @@ pub struct Checkpoint {
     pub offset: i64,
     /// The next record to read. Below `offset` during a replay.
     pub position: i64,
-    /// The last owner's MongoDB session, which the next owner ends so that no open transaction blocks it.
+    /// The last owner's MongoDB sessions, which the next owner ends so that no open transaction blocks it.
     pub owner: Option<Bytes>,
     /// A group offset that the service did not commit, and has already handled. Cleared after its own next commit.
     pub stray: Option<i64>,
@@ -51,7 +51,8 @@ pub struct Checkpoint {
     /// The partition's start and end offsets when reading began in this epoch.
     pub first_seen: Range<i64>,
     /// For a source partition: the views that get no triggers for now, because a backfill will follow.
-    pub silences: Vec<Silence>,
+    #[serde(rename = "silences")]
+    pub loads: Vec<Load>,
     /// The offset of the first record whose keys are still in `pending`.
     pub pending_from: Option<i64>,
     /// The pending keys, as `Pending::to_bytes` writes them. A source partition keeps its last batch's keys until their
@@ -95,11 +96,11 @@ pub struct Halt {
     pub group: String,
 }
 
-/// A period during a bulk load in which ingest sends a view no triggers, because a backfill will follow.
+/// A bulk load: a stretch of records for which ingest sends a view no triggers, because a backfill will follow.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Silence {
+pub struct Load {
     pub view: String,
-    /// The silence ends with the batch that reaches this offset.
+    /// The load ends with the batch that reaches this offset.
     pub until: i64,
 }
 
@@ -123,6 +124,9 @@ pub struct Cursor {
     /// How many ids are done, and about how many roots there are.
     pub done: i64,
     pub total: i64,
+    /// If set, the documents are only patched for these changed lookup rows, given as `Pending::to_bytes` writes them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub patch: Option<Bytes>,
 }
 
 impl Halt {
@@ -154,7 +158,7 @@ impl Checkpoint {
     /// Moves past applied records. A halt at one of those records ends.
     pub fn advance(&mut self, next: i64) {
         self.halt.take_if(|halt| halt.offset.is_some_and(|offset| offset < next));
-        self.silences.retain(|silence| silence.until > next);
+        self.loads.retain(|load| load.until > next);
         self.position = next;
         self.offset = self.offset.max(next);
     }
@@ -162,7 +166,7 @@ impl Checkpoint {
     /// Moves to the position that an operator asked for, in either direction.
     pub fn reset(&mut self, position: i64) {
         self.halt = None;
-        self.silences.clear();
+        self.loads.clear();
         self.position = position;
         self.offset = self.offset.max(position);
     }
@@ -170,7 +174,7 @@ impl Checkpoint {
     /// Starts on a new or restored topic, to which the old offsets do not apply.
     pub fn begin_epoch(&mut self, epoch: i32, topic_id: &str, unread: Range<i64>) {
         let start = unread.start;
-        (self.first_seen, self.silences) = (unread, Vec::new());
+        (self.first_seen, self.loads) = (unread, Vec::new());
         (self.epoch, self.offset, self.position, self.halt) = (epoch, start, start, None);
         self.pending_from = self.pending_from.map(|_| start - 1);
         self.tables = Tables::default();
@@ -227,6 +231,11 @@ impl Checkpoint {
         self.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: None });
     }
 
+    /// Whether a backfill has been asked for, and has not begun.
+    pub fn awaits_backfill(&self) -> bool {
+        self.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_none())
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.paused || self.halt.is_some()
     }
@@ -236,13 +245,13 @@ impl Checkpoint {
         self.offset < self.first_seen.end
     }
 
-    pub fn is_silent_for(&self, view: &str) -> bool {
-        self.silences.iter().any(|silence| silence.view == view)
+    pub fn is_loading_for(&self, view: &str) -> bool {
+        self.loads.iter().any(|load| load.view == view)
     }
 
     /// Whether a view of this projection gets no triggers and must not be built yet, because of a reload or a load.
     pub fn holds_back(&self, view: &str) -> bool {
-        self.reload.is_some() || self.is_silent_for(view)
+        self.reload.is_some() || self.is_loading_for(view)
     }
 }
 
@@ -308,7 +317,7 @@ pub async fn save(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> 
         Ok((seen, super::write(checkpoint)?))
     };
     let documents: Vec<_> = checkpoints.iter_mut().map(renew).collect::<Result<_>>()?;
-    session.swap(COLLECTION, documents).await
+    session.write(COLLECTION, Writes::swaps(documents)).await
 }
 
 /// Writes checkpoints whose pending keys were dropped once their triggers had been sent.

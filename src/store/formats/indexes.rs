@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    BY_STREAM, audit, basis, checkpoint, columns, handoff, marker, outbox, registration, reload, skipped, snapshot,
+    BY_STREAM, audit, basis, checkpoint, columns, handoff, marker, outbox, owner, registration, reload, skipped,
+    snapshot,
 };
 use crate::pipeline::Pipeline;
 use crate::pipeline::indexes::{self, Index, ascending};
@@ -17,6 +18,7 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
         basis::COLLECTION,
         columns::COLLECTION,
         marker::HEARTBEATS,
+        owner::COLLECTION,
         handoff::COLLECTION,
         reload::DRAFTS,
         skipped::COLLECTION,

@@ -13,6 +13,7 @@ pub mod handoff;
 pub mod indexes;
 pub mod marker;
 pub mod outbox;
+pub mod owner;
 pub mod pending;
 pub mod registration;
 pub mod reload;
@@ -105,7 +106,7 @@ async fn put(
     value: &(impl Serialize + Sync),
 ) -> Attempt<()> {
     match read_with {
-        Some(token) => session.swap(collection, vec![(token, write(value)?)]).await,
+        Some(token) => session.write(collection, Writes::swaps(vec![(token, write(value)?)])).await,
         None => insert(session, collection, &[value]).await,
     }
 }

@@ -68,6 +68,12 @@ impl Pending {
         self.time = self.time.earliest(other.time);
     }
 
+    pub fn merged(all: impl Iterator<Item = Self>) -> Self {
+        let mut merged = Self::default();
+        all.for_each(|each| merged.merge(each));
+        merged
+    }
+
     /// One view's keys, with a set for each of its nodes.
     pub fn by_node(&self, pipeline: &Pipeline, view: usize) -> Vec<BTreeSet<Key>> {
         let nodes = 0..pipeline.views[view].nodes.len();

@@ -136,7 +136,8 @@ impl SnapshotMarks {
     pub async fn save(session: &mut dyn Session, stored: &[Self], wanted: Vec<Self>) -> Attempt<()> {
         let (replace, insert) = wanted.into_iter().partition(|marks| stored.iter().any(|old| old.id == marks.id));
         let documents = |all: Vec<Self>| all.iter().map(super::write).collect::<Result<Vec<RawDocumentBuf>>>();
-        let writes = Writes { replace: documents(replace)?, insert: documents(insert)?, ..Writes::default() };
+        let replace = documents(replace)?.into_iter().map(Into::into).collect();
+        let writes = Writes { replace, insert: documents(insert)?, ..Writes::default() };
         session.write(COLLECTION, writes).await
     }
 }

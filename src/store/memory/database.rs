@@ -6,11 +6,11 @@ use std::ops::Bound;
 
 use bson::{RawBsonRef, RawDocumentBuf};
 
-use super::table::{CommitNumber, Table, keys};
+use super::table::{CommitNumber, Table};
 use crate::base::error::{Attempt, Duplicate, Fault, INTERNAL};
-use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, fields, index_order};
-use crate::store::entries::Entries;
-use crate::store::{Fields, Filter, Query, Writes, id, is_indexed};
+use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, index_order};
+use crate::store::entries::{Entries, query_keys};
+use crate::store::{Fields, Filter, Query, Replace, Writes, id, is_indexed};
 
 pub type SessionId = u64;
 
@@ -36,18 +36,6 @@ fn identity(id: RawBsonRef<'_>) -> Attempt<Key> {
 fn at<'a>(document: &'a RawDocumentBuf, path: &str) -> RawBsonRef<'a> {
     let inner = |value: RawBsonRef<'a>, name| field(value.as_document()?, name);
     path.split('.').try_fold(RawBsonRef::Document(document), inner).unwrap_or(RawBsonRef::Null)
-}
-
-fn project(document: &RawDocumentBuf, wanted: &Fields) -> RawDocumentBuf {
-    if matches!(wanted, Fields::All) {
-        return document.clone();
-    }
-    let kept = |name: &str| match wanted {
-        Fields::All => true,
-        Fields::Only(names) => name == "_id" || names.iter().any(|only| only.split('.').next() == Some(name)),
-        Fields::Without(other) => name != *other,
-    };
-    fields(document).filter(|(name, _)| kept(name.as_str())).collect()
 }
 
 impl Database {
@@ -109,7 +97,7 @@ impl Database {
         let mut found: Vec<_> = ids.iter().filter_map(|id| self.get(reader, &query.collection, id)).collect();
         if let Filter::Keys { paths, keys: wanted } = &query.filter {
             let wanted: BTreeSet<_> = wanted.iter().collect();
-            found.retain(|document| keys(document, paths).iter().any(|key| wanted.contains(key)));
+            found.retain(|document| query_keys(document, paths).iter().any(|key| wanted.contains(key)));
         }
         found.sort_by(|a, b| {
             let by = |(path, descends): &(String, bool)| {
@@ -119,7 +107,7 @@ impl Database {
             query.sort.iter().map(by).fold(Ordering::Equal, Ordering::then)
         });
         found.truncate(query.limit.unwrap_or(usize::MAX));
-        Ok(found.into_iter().map(|document| project(document, &query.fields)).collect())
+        Ok(found.into_iter().map(|document| query.fields.project(document)).collect())
     }
 
     pub fn page(
@@ -135,34 +123,25 @@ impl Database {
         let Some(table) = self.tables.get(collection) else { return Ok(Vec::new()) };
         let ids = table.versions.range((from, Bound::Unbounded));
         let documents = ids.filter_map(|(id, _)| self.get(reader, collection, id));
-        Ok(documents.take(limit).map(|document| project(document, wanted)).collect())
+        Ok(documents.take(limit).map(|document| wanted.project(document)).collect())
     }
 
-    pub fn write(&mut self, session: SessionId, collection: &str, writes: Writes) -> Attempt<()> {
+    pub fn write(&mut self, session: SessionId, collection: &str, mut writes: Writes) -> Attempt<()> {
+        writes.reinsert(|_| false);
         for id in writes.delete {
             self.put(session, collection, identity(id.as_raw_bson_ref())?, None)?;
         }
-        for document in writes.replace {
-            let id = identity(id(&document))?;
-            if self.get(self.transaction(session)?, collection, &id).is_some() {
-                self.put(session, collection, id, Some(document))?;
+        for Replace { after, token, .. } in writes.replace {
+            let id = identity(id(&after))?;
+            let stored = self.get(self.transaction(session)?, collection, &id).ok_or(Fault::Fenced)?;
+            if token.is_some_and(|token| field(stored, "token") != Some(RawBsonRef::Int64(token))) {
+                return Err(Fault::Fenced);
             }
+            self.put(session, collection, id, Some(after))?;
         }
         for document in writes.insert {
             let id = identity(id(&document))?;
             if self.get(self.transaction(session)?, collection, &id).is_some() {
-                return Err(Fault::Fenced);
-            }
-            self.put(session, collection, id, Some(document))?;
-        }
-        Ok(())
-    }
-
-    pub fn swap(&mut self, session: SessionId, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()> {
-        for (token, document) in documents {
-            let id = identity(id(&document))?;
-            let stored = self.get(self.transaction(session)?, collection, &id);
-            if stored.and_then(|stored| field(stored, "token")) != Some(RawBsonRef::Int64(token)) {
                 return Err(Fault::Fenced);
             }
             self.put(session, collection, id, Some(document))?;

@@ -14,8 +14,8 @@ use async_trait::async_trait;
 use bson::{DateTime, RawBson, RawDocumentBuf};
 use parking_lot::Mutex;
 
-use super::{Fields, Pages, Query, Session, Store, Writes};
-use crate::base::error::{Attempt, Fault};
+use super::{Fields, Pages, Query, Session, Store, Visit, Writes};
+use crate::base::error::Attempt;
 use crate::pipeline::indexes::Index;
 use database::{Database, SessionId};
 
@@ -61,10 +61,8 @@ impl Store for MemoryStore {
         Ok(self.database.lock().tables.get(collection).map_or(0, |table| table.versions.len() as i64))
     }
 
-    async fn kill_session(&self, session: &[u8]) -> Attempt<()> {
-        if let Ok(bytes) = session.try_into() {
-            self.database.lock().abort(SessionId::from_be_bytes(bytes));
-        }
+    async fn kill_sessions(&self, sessions: &[u8]) -> Attempt<()> {
+        sessions.as_chunks().0.iter().for_each(|id| self.database.lock().abort(SessionId::from_be_bytes(*id)));
         Ok(())
     }
 
@@ -126,10 +124,8 @@ impl Session for MemorySession {
         self.database.lock().abort(self.id);
     }
 
-    async fn find(&mut self, query: Query, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
-        let found = self.run(|database, session| database.find(session, &query))?;
-        let bytes: usize = found.iter().map(|document| document.as_bytes().len()).sum();
-        if bytes > max_bytes { Err(Fault::TooLarge) } else { Ok(found) }
+    async fn find_each(&mut self, query: Query, visit: Visit<'_>) -> Attempt<()> {
+        self.run(|database, session| database.find(session, &query))?.iter().try_for_each(|document| visit(document))
     }
 
     async fn page(
@@ -143,12 +139,10 @@ impl Session for MemorySession {
         self.run(|database, session| database.page(session, collection, after, limit, &fields))
     }
 
-    async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()> {
-        self.run(|database, session| database.write(session, collection, writes))
-    }
-
-    async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()> {
-        self.run(|database, session| database.swap(session, collection, documents))
+    async fn write_all(&mut self, all: Vec<(String, Writes)>) -> Attempt<()> {
+        self.run(|database, session| {
+            all.into_iter().try_for_each(|(name, writes)| database.write(session, &name, writes))
+        })
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+use bson::{RawDocument, RawDocumentBuf};
 
-use crate::base::value::{Key, field};
+use crate::base::value::Key;
+use crate::store::entries::query_keys;
 
 /// The number of the commit that wrote a version.
 pub type CommitNumber = u64;
@@ -51,7 +52,7 @@ impl Table {
     /// Adds a document to the indexes. This happens when a transaction writes the document, before the commit.
     pub fn index(&mut self, id: &Key, document: &RawDocument) {
         for (paths, ids_by_key) in &mut self.ids_by_key {
-            for key in keys(document, paths) {
+            for key in query_keys(document, paths) {
                 ids_by_key.entry(key).or_default().insert(id.clone());
             }
         }
@@ -68,7 +69,7 @@ impl Table {
         let ids_by_key = self.ids_by_key.entry(paths.to_vec()).or_insert_with(|| {
             let mut ids_by_key = BTreeMap::<Key, BTreeSet<Key>>::new();
             let mut add = |id: &Key, document: &RawDocument| {
-                for key in keys(document, paths) {
+                for key in query_keys(document, paths) {
                     ids_by_key.entry(key).or_default().insert(id.clone());
                 }
             };
@@ -79,30 +80,5 @@ impl Table {
             ids_by_key
         });
         wanted.iter().filter_map(|key| ids_by_key.get(key)).flatten().cloned().collect()
-    }
-}
-
-/// The keys by which a query on these paths finds a document. Each path matches by any element of an array.
-pub fn keys(document: &RawDocument, paths: &[String]) -> Vec<Key> {
-    let mut tuples = vec![Vec::new()];
-    for path in paths {
-        let mut values = Vec::new();
-        collect_values(RawBsonRef::Document(document), Some(path), &mut values);
-        tuples = tuples.iter().flat_map(|tuple| values.iter().map(|value| [&tuple[..], &[*value]].concat())).collect();
-    }
-    tuples.into_iter().filter_map(Key::new).collect()
-}
-
-fn collect_values<'a>(value: RawBsonRef<'a>, path: Option<&str>, found: &mut Vec<RawBsonRef<'a>>) {
-    match (value, path) {
-        (RawBsonRef::Array(items), _) => items.into_iter().flatten().for_each(|item| collect_values(item, path, found)),
-        (_, None) => found.push(value),
-        (RawBsonRef::Document(document), Some(path)) => {
-            let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
-            if let Some(inner) = field(document, name) {
-                collect_values(inner, rest, found);
-            }
-        }
-        _ => {}
     }
 }

@@ -9,16 +9,15 @@
 use bson::{RawDocumentBuf, doc, rawdoc};
 use mongodb::{ClientSession, Database};
 
-use super::faults::classify;
-use crate::base::error::Attempt;
+use super::deadline::in_time;
 use crate::store::formats::checkpoint;
 
-pub async fn synchronise(database: &Database, session: &mut ClientSession) -> Attempt<()> {
+pub async fn synchronise(database: &Database, session: &mut ClientSession) -> mongodb::error::Result<()> {
     let mut concern = doc! {"level": "majority"};
     concern.extend(session.operation_time().map(|time| ("afterClusterTime".to_owned(), time.into())));
     let find =
         doc! {"find": checkpoint::COLLECTION, "filter": {"_id": ""}, "singleBatch": true, "readConcern": concern};
-    database.run_command(find).session(session).await.map(drop).map_err(classify)
+    in_time(database.run_command(find).session(session)).await.map(drop)
 }
 
 /// Given a session, the read waits until the server has caught up with the session's last operation.

@@ -1,12 +1,13 @@
 //! Turns queries and writes into raw MongoDB commands, split so that each is small enough to send. The driver's bulk
-//! API is not used because it would parse every document into a tree, and needs MongoDB 8.
+//! API is not used because it would parse every document into a tree.
 
 use bson::raw::cstr;
-use bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
+use bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocumentBuf, rawdoc};
 use itertools::Itertools;
 
+use super::difference;
 use crate::base::value::{Key, fields, index_order, put};
-use crate::store::{Fields, Filter, Query, Writes, id};
+use crate::store::{Fields, Filter, Query, Replace, Writes, id};
 
 /// The size at which a command is split, since it must fit in one BSON document. A larger item gets its own command.
 const MAX_BYTES: usize = 4 * 1024 * 1024;
@@ -94,7 +95,11 @@ pub fn finds(query: Query, batch: i32) -> Vec<RawDocumentBuf> {
             for (path, descends) in &query.sort {
                 put(&mut sort, path, RawBsonRef::Int32(if *descends { -1 } else { 1 }));
             }
-            command.append(cstr!("sort"), sort);
+            if !query.sort.is_empty() {
+                command.append(cstr!("sort"), sort);
+                // Under the collection's own collation, the first rows by text could be other rows.
+                command.append(cstr!("collation"), rawdoc! {"locale": "simple"});
+            }
             command.append(cstr!("limit"), i64::try_from(limit).unwrap_or(i64::MAX));
         }
         command
@@ -124,29 +129,83 @@ fn has_dollar_name(value: RawBsonRef<'_>) -> bool {
     }
 }
 
-fn updates(collection: &str, pairs: impl Iterator<Item = (RawDocumentBuf, RawDocumentBuf)>) -> Vec<RawDocumentBuf> {
-    let statements = pairs.map(|(filter, document)| rawdoc! {"q": filter, "u": document});
-    chunks(statements, MAX_ITEMS).into_iter().map(|chunk| rawdoc! {"update": collection, "updates": chunk}).collect()
+/// One write, in the form that both MongoDB's single-collection commands and `bulkWrite` need.
+enum Statement {
+    Delete(RawDocumentBuf),
+    /// A filter, and a document or a `$set`.
+    Update(RawDocumentBuf, RawDocumentBuf),
+    Insert(RawDocumentBuf),
 }
 
-pub fn writes(collection: &str, mut writes: Writes) -> Vec<RawDocumentBuf> {
-    // An insert accepts a field name that starts with `$`, but a replace does not.
-    writes.reinsert(|document| document.as_bytes().contains(&b'$') && has_dollar_name(RawBsonRef::Document(document)));
-    // Sorted by `_id`, neighbours in the index are written together, and new documents are stored in reading order.
-    for documents in [&mut writes.replace, &mut writes.insert] {
-        documents.sort_by(|a, b| index_order(id(a), id(b)));
+/// One collection's statements: deletes, then updates, then inserts.
+pub struct Statements {
+    collection: String,
+    all: Vec<Statement>,
+}
+
+impl Statements {
+    pub fn new(collection: String, mut writes: Writes) -> Self {
+        // An insert accepts a field name that starts with `$`, but an update does not.
+        writes.reinsert(|document| {
+            document.as_bytes().contains(&b'$') && has_dollar_name(RawBsonRef::Document(document))
+        });
+        // Sorted by `_id`, neighbours in the index are written together, and new documents are stored in reading order.
+        writes.replace.sort_by(|a, b| index_order(id(&a.after), id(&b.after)));
+        writes.insert.sort_by(|a, b| index_order(id(a), id(b)));
+        let update = |Replace { before, after, token }| {
+            let mut filter = rawdoc! {"_id": RawBson::from(id(&after))};
+            token.into_iter().for_each(|token| filter.append(cstr!("token"), token));
+            Statement::Update(filter, before.and_then(|before| difference::update(&before, &after)).unwrap_or(after))
+        };
+        let deletes = one_of("_id", writes.delete.into_iter()).into_iter().map(Statement::Delete);
+        let inserts = writes.insert.into_iter().map(Statement::Insert);
+        Self { collection, all: deletes.chain(writes.replace.into_iter().map(update)).chain(inserts).collect() }
     }
-    let by_id = |document: &RawDocument| rawdoc! {"_id": RawBson::from(id(document))};
-    let delete = |filter: RawDocumentBuf| rawdoc! {"delete": collection, "deletes": [{"q": filter, "limit": 0}]};
-    let insert = |chunk: RawArrayBuf| rawdoc! {"insert": collection, "documents": chunk};
-    let deletes = one_of("_id", writes.delete.into_iter()).into_iter().map(delete);
-    let replaces = updates(collection, writes.replace.into_iter().map(|document| (by_id(&document), document)));
-    deletes.chain(replaces).chain(chunks(writes.insert.into_iter(), MAX_ITEMS).into_iter().map(insert)).collect()
+
+    /// How many documents the updates must match.
+    pub fn updates(&self) -> usize {
+        self.all.iter().filter(|statement| matches!(statement, Statement::Update(..))).count()
+    }
+
+    pub fn into_commands(self) -> Vec<RawDocumentBuf> {
+        let (collection, mut kinds) = (self.collection.as_str(), [Vec::new(), Vec::new(), Vec::new()]);
+        for statement in self.all {
+            match statement {
+                Statement::Delete(filter) => kinds[0].push(rawdoc! {"q": filter, "limit": 0}),
+                Statement::Update(filter, change) => kinds[1].push(rawdoc! {"q": filter, "u": change}),
+                Statement::Insert(document) => kinds[2].push(document),
+            }
+        }
+        let [deletes, updates, inserts] = kinds.map(|kind| chunks(kind.into_iter(), MAX_ITEMS).into_iter());
+        (deletes.map(|chunk| rawdoc! {"delete": collection, "deletes": chunk}))
+            .chain(updates.map(|chunk| rawdoc! {"update": collection, "updates": chunk}))
+            .chain(inserts.map(|chunk| rawdoc! {"insert": collection, "documents": chunk}))
+            .collect()
+    }
 }
 
-pub fn swaps(collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Vec<RawDocumentBuf> {
-    let guarded = |(token, document): (i64, RawDocumentBuf)| {
-        (rawdoc! {"_id": RawBson::from(id(&document)), "token": token}, document)
+/// Whether the statements are for several collections, and small enough for one `bulk_write`.
+pub fn fit_one_bulk_write(all: &[Statements]) -> bool {
+    let statements = || all.iter().flat_map(|statements| &statements.all);
+    let bytes = |statement: &Statement| match statement {
+        Statement::Delete(one) | Statement::Insert(one) => one.as_bytes().len(),
+        Statement::Update(filter, change) => filter.as_bytes().len() + change.as_bytes().len(),
     };
-    updates(collection, documents.into_iter().map(guarded))
+    all.len() > 1 && statements().count() <= MAX_ITEMS && statements().map(bytes).sum::<usize>() <= MAX_BYTES
+}
+
+/// One command for the `admin` database of MongoDB 8.0 or later.
+pub fn bulk_write(database: &str, all: Vec<Statements>) -> RawDocumentBuf {
+    let (mut operations, mut namespaces) = (RawArrayBuf::new(), RawArrayBuf::new());
+    for (index, Statements { collection, all }) in (0_i32..).zip(all) {
+        namespaces.push(rawdoc! {"ns": format!("{database}.{collection}")});
+        for statement in all {
+            operations.push(match statement {
+                Statement::Delete(filter) => rawdoc! {"delete": index, "filter": filter, "multi": true},
+                Statement::Update(filter, change) => rawdoc! {"update": index, "filter": filter, "updateMods": change},
+                Statement::Insert(document) => rawdoc! {"insert": index, "document": document},
+            });
+        }
+    }
+    rawdoc! {"bulkWrite": 1, "errorsOnly": true, "ops": operations, "nsInfo": namespaces}
 }

@@ -9,6 +9,7 @@ use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, Tls, Tl
 use mongodb::{Client, Database};
 
 use super::access;
+use super::deadline::{DEADLINE, in_time};
 use super::faults::classify;
 use super::url::Url;
 use crate::base::error::{Attempt, Error, Fault, MONGODB_UNREACHABLE, NOT_REPLICA_SET, Result, VARIABLE_INVALID};
@@ -17,6 +18,8 @@ use crate::base::tls::{CERTIFICATE, PRIVATE_KEY, PemFile};
 
 /// MongoDB 6.0.
 const MIN_WIRE_VERSION: i32 = 17;
+/// MongoDB 8.0.
+const BULK_WRITE_WIRE_VERSION: i32 = 25;
 
 /// No `Debug`: the URL may hold a password.
 #[derive(Clone)]
@@ -77,6 +80,8 @@ impl MongoSettings {
         options.server_selection_timeout.get_or_insert(Duration::from_secs(5));
         options.connect_timeout.get_or_insert(Duration::from_secs(5));
         options.heartbeat_freq.get_or_insert(Duration::from_secs(2));
+        // What silences one connection often silences the idle ones too. They must not each cost another deadline.
+        options.max_idle_time.get_or_insert(DEADLINE - Duration::from_secs(5));
         options.app_name.get_or_insert_with(|| "viewkeeper".to_owned());
         Ok(options)
     }
@@ -111,11 +116,15 @@ fn standalone() -> Error {
 }
 
 pub(super) async fn hello(database: &Database) -> Attempt<Document> {
-    database.run_command(doc! {"isMaster": 1}).await.map_err(classify)
+    in_time(database.run_command(doc! {"isMaster": 1})).await.map_err(classify)
 }
 
 pub(super) fn is_router(hello: &Document) -> bool {
     hello.get_str("msg").ok() == Some("isdbgrid")
+}
+
+pub(super) fn has_bulk_write(hello: &Document) -> bool {
+    hello.get_i32("maxWireVersion").is_ok_and(|version| version >= BULK_WRITE_WIRE_VERSION)
 }
 
 async fn check(database: &Database) -> Attempt<()> {

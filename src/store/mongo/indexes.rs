@@ -1,14 +1,16 @@
 //! Creates and drops viewkeeper's own indexes, whose names start with `viewkeeper_`. Other indexes are left alone.
 
 use bson::{Bson, Document, RawArrayBuf, RawDocumentBuf, doc, rawdoc};
+use futures::TryStreamExt;
 use mongodb::Database;
 use mongodb::error::{Error as DriverError, ErrorKind};
 
 use super::MongoStore;
+use super::deadline::{self, in_time};
 use super::faults::{DUPLICATE_KEY, classify, fault_in_reply};
 use super::unique::{ArrayKeys, flag};
 use crate::base::error::{Attempt, Fault, INDEX_FAILED};
-use crate::base::value::put;
+use crate::base::value::{Key, put};
 use crate::pipeline::indexes::{Index, MAX_INDEXES};
 use crate::pipeline::paths::{META, STATE};
 use crate::store::formats::row::LIVE;
@@ -18,7 +20,7 @@ const PREFIX: &str = "viewkeeper_";
 const NAMESPACE_NOT_FOUND: i32 = 26;
 const INDEX_NOT_FOUND: i32 = 27;
 const NAMESPACE_EXISTS: i32 = 48;
-/// The same index already exists under another name.
+/// An index on the same keys exists under another name, perhaps with other options.
 const INDEX_OPTIONS_CONFLICT: i32 = 85;
 const PAGE: usize = 100;
 /// Every type that a column can have, except null. An array matches by its elements, so an empty array never matches.
@@ -63,52 +65,93 @@ fn definition(index: &Index) -> Document {
     definition
 }
 
-/// The names of a collection's indexes, or `None` if the collection does not exist.
-async fn existing(database: &Database, collection: &str) -> Attempt<Option<Vec<String>>> {
-    match database.collection::<Document>(collection).list_index_names().await {
-        Ok(names) => Ok(Some(names)),
+/// A collection's indexes, or `None` if the collection does not exist.
+async fn existing(database: &Database, collection: &str) -> Attempt<Option<Vec<Document>>> {
+    match in_time(async { database.run_cursor_command(doc! {"listIndexes": collection}).await?.try_collect().await })
+        .await
+    {
+        Ok(indexes) => Ok(Some(indexes)),
         Err(error) if server_code(&error) == Some(NAMESPACE_NOT_FOUND) => Ok(None),
         Err(error) => Err(classify(error)),
     }
 }
 
+fn name_of(stored: &Document) -> &str {
+    stored.get_str("name").unwrap_or_default()
+}
+
 /// Runs the command. Returns `false`, instead of an error, if it fails with the code `harmless`.
 async fn run_allowing(database: &Database, command: Document, harmless: i32) -> Result<bool, DriverError> {
-    match database.run_command(command).await {
+    match in_time(database.run_command(command)).await {
         Err(error) if server_code(&error) != Some(harmless) => Err(error),
         outcome => Ok(outcome.is_ok()),
     }
 }
 
+/// Builds an index. Returns `false` if the collection has an index on the same keys under another name.
+async fn build(database: &Database, collection: &str, index: &Index) -> Result<bool, DriverError> {
+    // By default a build waits for every voting member, and so for ever while one is down.
+    let command = doc! {"createIndexes": collection, "indexes": [definition(index)], "commitQuorum": "majority"};
+    loop {
+        match run_allowing(database, command.clone(), INDEX_OPTIONS_CONFLICT).await {
+            // A build may take hours. It outlives its connection, and the same command waits for it again.
+            Err(error) if deadline::has_passed(&error) => drop(in_time(database.run_command(doc! {"ping": 1})).await?),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Why another index on the same keys cannot stand in for this one, if it cannot.
+fn flaw(stored: &Document, index: &Index) -> Option<String> {
+    let wanted = definition(index);
+    // As a `Key`, since the shell writes a direction as 1.0.
+    let keys = |of: &Document| Key::new([(&RawDocumentBuf::try_from(of.get_document("key").ok()?).ok()?).into()]);
+    let filter = |of: &Document| of.contains_key("partialFilterExpression");
+    if keys(stored) != keys(&wanted) || filter(stored) != filter(&wanted) {
+        return None;
+    }
+    let why = match () {
+        () if stored.get_bool("hidden").is_ok_and(|is_hidden| is_hidden) => {
+            "is hidden, so queries would scan the collection"
+        }
+        () if stored.contains_key("expireAfterSeconds") != index.expiry.is_some() => "differs in its TTL",
+        () => return None,
+    };
+    Some(format!("the index {} has the same keys but {why}; drop it, or change it with collMod", name_of(stored)))
+}
+
 pub async fn create(store: &MongoStore, collection: &str, indexes: &[Index]) -> Attempt<usize> {
     let database = &store.database;
-    let names = existing(database, collection).await?;
+    let stored = existing(database, collection).await?;
     // Creating an index creates its collection.
-    if names.is_none() && indexes.is_empty() {
+    if stored.is_none() && indexes.is_empty() {
         run_allowing(database, doc! {"create": collection}, NAMESPACE_EXISTS).await.map_err(classify)?;
     }
-    let (names, mut created) = (names.unwrap_or_default(), 0);
-    for index in indexes.iter().filter(|index| !names.contains(&name(index))) {
+    let (stored, mut created) = (stored.unwrap_or_default(), 0);
+    for index in indexes {
         let failed =
             |why: &str| -> Fault { INDEX_FAILED.error(format_args!("{} on {collection}: {why}", name(index))).into() };
+        let own = stored.iter().find(|stored| name_of(stored) == name(index));
+        let mut outcome = if own.is_some() { Ok(false) } else { build(database, collection, index).await };
         let duplicate = || failed("two stored documents have the same value");
-        let command = doc! {"createIndexes": collection, "indexes": [definition(index)]};
-        let mut outcome = run_allowing(database, command.clone(), INDEX_OPTIONS_CONFLICT).await;
         if outcome.as_ref().is_err_and(|error| server_code(error) == Some(DUPLICATE_KEY)) {
             let flagged = flag_stored(store, collection, index).await;
             flagged.map_err(|fault| if matches!(fault, Fault::Duplicate(_)) { duplicate() } else { fault })?;
-            outcome = run_allowing(database, command, INDEX_OPTIONS_CONFLICT).await;
+            outcome = build(database, collection, index).await;
         }
-        created += usize::from(outcome.map_err(|error| match server_code(&error) {
+        let is_new = outcome.map_err(|error| match server_code(&error) {
             Some(DUPLICATE_KEY) => duplicate(),
-            Some(67) if names.len() + created >= MAX_INDEXES => failed(
+            Some(67) if stored.len() + created >= MAX_INDEXES => failed(
                 "the collection has all the 64 indexes that MongoDB allows, as those of an earlier pipeline are \
                  dropped only afterwards; remove indexes in one change, and add others in the next",
             ),
             // BadValue, CannotCreateIndex, IndexKeySpecsConflict, CannotIndexParallelArrays.
             Some(code @ (2 | 67 | 86 | 171)) => failed(&format!("MongoDB refused it with error {code}")),
             _ => classify(error),
-        })?);
+        })?;
+        let mut others = stored.iter().filter(|_| !is_new && own.is_none());
+        others.find_map(|other| flaw(other, index)).map_or(Ok(()), |why| Err(failed(&why)))?;
+        created += usize::from(is_new);
     }
     Ok(created)
 }
@@ -129,13 +172,13 @@ async fn flag_stored(store: &MongoStore, collection: &str, index: &Index) -> Att
             put(&mut set, &format!("{META}.{}", flag(index)), true.into());
             let update = rawdoc! {"q": {"_id": {"$in": ids}}, "u": {"$set": set}, "multi": true};
             let reply = store.database.run_raw_command(rawdoc! {"update": collection, "updates": [update]}).as_raw();
-            fault_in_reply(&reply.await.map_err(classify)?).map_or(Ok(()), Err)?;
+            fault_in_reply(&in_time(reply).await.map_err(classify)?).map_or(Ok(()), Err)?;
         }
     }
 }
 
 pub async fn retain(database: &Database, collection: &str, indexes: &[Index]) -> Attempt<()> {
-    for found in existing(database, collection).await?.unwrap_or_default() {
+    for found in existing(database, collection).await?.unwrap_or_default().iter().map(name_of) {
         if found.starts_with(PREFIX) && indexes.iter().all(|index| name(index) != found) {
             let command = doc! {"dropIndexes": collection, "index": found};
             run_allowing(database, command, INDEX_NOT_FOUND).await.map_err(classify)?;

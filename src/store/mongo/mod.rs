@@ -1,11 +1,14 @@
 //! Implements `Store` with the MongoDB driver. Read `session` (transactions) next, then `commands` (the raw commands).
-//! `connect` and `url` open the client, `faults` and `access` classify errors, `indexes` and `unique` manage indexes,
-//! and `causality` prevents stale reads on a sharded cluster.
+//! `connect` and `url` open the client, `faults` and `access` classify errors, and `deadline` limits each call.
+//! `indexes` and `unique` manage indexes, `difference` shortens the write of a large document, and `causality` prevents
+//! stale reads on a sharded cluster.
 
 mod access;
 mod causality;
 mod commands;
 mod connect;
+mod deadline;
+mod difference;
 mod faults;
 mod indexes;
 mod session;
@@ -15,50 +18,62 @@ mod url;
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use bson::{Bson, DateTime, Document, RawBsonRef, RawDocumentBuf, doc};
+use bson::{Bson, DateTime, Document, RawBsonRef, RawDocument, RawDocumentBuf, doc};
 use futures::{StreamExt, TryStreamExt};
-use mongodb::Database;
 use mongodb::raw_batch_cursor::{RawBatch, RawBatchCursor};
+use mongodb::{ClientSession, Database};
 
-use super::{Pages, Query, Session, Store};
+use super::{Pages, Query, Session, Store, Visit};
 use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL};
 use crate::pipeline::indexes::Index;
 pub use connect::MongoSettings;
+use deadline::in_time;
 use faults::classify;
 use session::MongoSession;
 
+#[derive(Clone)]
 pub struct MongoStore {
     database: Database,
+    admin: Database,
     is_sharded: bool,
+    /// Whether one command can write to several collections.
+    has_bulk_write: bool,
     unique: unique::UniqueIndexes,
 }
 
 impl MongoStore {
     pub async fn connect(settings: &MongoSettings) -> Attempt<Self> {
         let database = settings.open().await?;
-        let is_sharded = connect::is_router(&connect::hello(&database).await?);
-        Ok(Self { database, is_sharded, unique: unique::UniqueIndexes::default() })
+        let (hello, admin) = (connect::hello(&database).await?, database.client().database("admin"));
+        let (is_sharded, has_bulk_write) = (connect::is_router(&hello), connect::has_bulk_write(&hello));
+        Ok(Self { database, admin, is_sharded, has_bulk_write, unique: unique::UniqueIndexes::default() })
+    }
+
+    async fn start_session(&self) -> Attempt<ClientSession> {
+        in_time(self.database.client().start_session()).await.map_err(classify)
     }
 }
 
-fn documents(batch: &RawBatch) -> Attempt<Vec<RawDocumentBuf>> {
-    let owned = |item: bson::error::Result<RawBsonRef<'_>>| Some(unique::without_flags(item.ok()?.as_document()?));
-    let all: Option<Vec<_>> = batch.doc_slices().map_err(classify)?.into_iter().map(owned).collect();
-    Ok(all.ok_or_else(|| INTERNAL.error("MongoDB sent a batch that is not BSON documents"))?)
+fn visit_batch(batch: &RawBatch, visit: Visit<'_>) -> Attempt<()> {
+    for item in batch.doc_slices().map_err(classify)? {
+        let document = item.ok().and_then(RawBsonRef::as_document);
+        let document = document.ok_or_else(|| INTERNAL.error("MongoDB sent a batch that is not BSON documents"))?;
+        visit(&unique::without_flags(document))?;
+    }
+    Ok(())
 }
 
 #[async_trait]
 impl Store for MongoStore {
     async fn session(&self) -> Attempt<Box<dyn Session>> {
-        let session = self.database.client().start_session().await.map_err(classify)?;
-        Ok(Box::new(MongoSession::new(self.database.clone(), session, self.is_sharded, self.unique.clone())))
+        Ok(Box::new(MongoSession::new(self.clone(), self.start_session().await?)))
     }
 
     async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>> {
         let mut session = None;
         if self.is_sharded {
-            let session = session.insert(self.database.client().start_session().await.map_err(classify)?);
-            causality::synchronise(&self.database, session).await?;
+            let session = session.insert(self.start_session().await?);
+            causality::synchronise(&self.database, session).await.map_err(classify)?;
         }
         Ok(Box::new(Scan {
             concern: causality::read_concern("local", session.as_ref()),
@@ -75,7 +90,7 @@ impl Store for MongoStore {
 
     async fn identities(&self) -> Attempt<BTreeMap<String, String>> {
         let listed = async { self.database.run_cursor_command(doc! {"listCollections": 1}).await?.try_collect().await };
-        let listed: Vec<Document> = listed.await.map_err(|error| match classify(error) {
+        let listed: Vec<Document> = in_time(listed).await.map_err(|error| match classify(error) {
             Fault::Failed(error) if error.is(ACCESS_DENIED) => error.within("listCollections").into(),
             fault => fault,
         })?;
@@ -87,13 +102,16 @@ impl Store for MongoStore {
     }
 
     async fn count(&self, collection: &str) -> Attempt<i64> {
-        Ok(self.database.collection::<Document>(collection).estimated_document_count().await.map_err(classify)? as i64)
+        let collection = self.database.collection::<Document>(collection);
+        Ok(in_time(collection.estimated_document_count()).await.map_err(classify)? as i64)
     }
 
-    async fn kill_session(&self, session: &[u8]) -> Attempt<()> {
-        if let Ok(id) = Document::from_reader(session) {
-            // An account may kill its own sessions. If a hosted MongoDB forbids that, the transaction expires instead.
-            let _ = self.database.client().database("admin").run_command(doc! {"killSessions": [id]}).await;
+    async fn kill_sessions(&self, mut sessions: &[u8]) -> Attempt<()> {
+        let ids = Vec::from_iter(std::iter::from_fn(|| Document::from_reader(&mut sessions).ok()));
+        // An empty list would kill every session of the account.
+        if !ids.is_empty() {
+            // An account may kill its own sessions. If a hosted MongoDB forbids that, the transactions expire instead.
+            let _ = in_time(self.admin.run_command(doc! {"killSessions": ids})).await;
         }
         Ok(())
     }
@@ -125,14 +143,19 @@ impl Pages for Scan {
     async fn next(&mut self) -> Attempt<Option<Vec<RawDocumentBuf>>> {
         loop {
             if let Some(cursor) = &mut self.cursor
-                && let Some(batch) = cursor.next().await
+                && let Some(batch) = in_time(async { cursor.next().await.transpose() }).await.map_err(classify)?
             {
-                return documents(&batch.map_err(classify)?).map(Some);
+                let mut page = Vec::new();
+                let mut keep = |document: &RawDocument| {
+                    page.push(document.to_owned());
+                    Ok(())
+                };
+                return visit_batch(&batch, &mut keep).map(|()| Some(page));
             }
             let Some(mut command) = self.commands.pop() else { return Ok(None) };
             command.append(bson::raw::cstr!("readConcern"), self.concern.clone());
             let run = self.database.run_raw_cursor_command(command).batch_size(commands::SCAN_PAGE as u32);
-            self.cursor = Some(run.batch().await.map_err(classify)?);
+            self.cursor = Some(in_time(run.batch()).await.map_err(classify)?);
         }
     }
 }

@@ -4,29 +4,29 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bson::raw::cstr;
-use bson::{RawBson, RawBsonRef, RawDocumentBuf, rawdoc};
+use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 use futures::StreamExt;
+use mongodb::ClientSession;
 use mongodb::error::Error as DriverError;
 use mongodb::options::{ReadConcern, ReadPreference, SelectionCriteria, WriteConcern};
-use mongodb::{ClientSession, Database};
 
-use super::faults::{classify, fault_in_reply};
-use super::unique::{self, ArrayKeys};
-use super::{causality, commands, documents};
+use super::commands::{self, Statements};
+use super::deadline::{self, in_time};
+use super::faults::{classify, fault_in_reply, silence};
+use super::unique::ArrayKeys;
+use super::{MongoStore, causality, visit_batch};
 use crate::base::error::{Attempt, Fault};
 use crate::base::value::{Key, field};
-use crate::store::{Fields, Query, Session, Writes, id};
+use crate::store::{Fields, Query, Session, Visit, Writes, id};
 
 /// MongoDB aborts a transaction after a minute, and then gives the same error as after a conflict. So two conflicts in
 /// a row, each in a transaction older than this, are reported as `TooLarge`, and the batch is halved.
 const SLOW: Duration = Duration::from_secs(30);
 
 pub struct MongoSession {
-    database: Database,
+    store: MongoStore,
     session: ClientSession,
     stopwatch: Stopwatch,
-    is_sharded: bool,
-    unique: unique::UniqueIndexes,
 }
 
 /// Tells a transaction that is too slow from one that lost a race, or whose process was frozen once.
@@ -36,62 +36,70 @@ struct Stopwatch {
     began: Option<Instant>,
     /// Whether the previous transaction failed with a conflict after more than `SLOW`.
     was_slow: bool,
+    /// Whether a call has missed its deadline. The session's state is then unknown, so every later call fails.
+    is_abandoned: bool,
 }
 
 impl Stopwatch {
     fn fault_of(&mut self, error: DriverError) -> Fault {
+        self.is_abandoned |= deadline::has_passed(&error);
         let fault = classify(error);
         let is_slow = fault == Fault::Conflict && self.began.is_some_and(|began| began.elapsed() > SLOW);
         if std::mem::replace(&mut self.was_slow, is_slow) && is_slow { Fault::TooLarge } else { fault }
     }
+
+    fn check(&self) -> Attempt<()> {
+        if self.is_abandoned { Err(silence()) } else { Ok(()) }
+    }
 }
 
 impl MongoSession {
-    pub fn new(database: Database, session: ClientSession, is_sharded: bool, unique: unique::UniqueIndexes) -> Self {
-        Self { database, session, stopwatch: Stopwatch::default(), is_sharded, unique }
+    pub fn new(store: MongoStore, session: ClientSession) -> Self {
+        Self { store, session, stopwatch: Stopwatch::default() }
     }
 
     async fn synchronise(&mut self) -> Attempt<()> {
-        if self.is_sharded { causality::synchronise(&self.database, &mut self.session).await } else { Ok(()) }
+        if !self.store.is_sharded {
+            return Ok(());
+        }
+        let outcome = causality::synchronise(&self.store.database, &mut self.session).await;
+        outcome.map_err(|error| self.stopwatch.fault_of(error))
     }
 
-    async fn read(&mut self, commands: Vec<RawDocumentBuf>, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
-        let (mut found, mut bytes) = (Vec::new(), 0);
+    async fn read(&mut self, commands: Vec<RawDocumentBuf>, visit: Visit<'_>) -> Attempt<()> {
+        self.stopwatch.check()?;
         for mut command in commands {
             if self.stopwatch.began.is_none() {
-                let after = self.is_sharded.then_some(&self.session);
+                let after = self.store.is_sharded.then_some(&self.session);
                 command.append(cstr!("readConcern"), causality::read_concern("majority", after));
             }
-            let run = self.database.run_raw_cursor_command(command).session(&mut self.session);
-            let mut cursor = run.batch().await.map_err(|error| self.stopwatch.fault_of(error))?;
+            let run = self.store.database.run_raw_cursor_command(command).session(&mut self.session);
+            let mut cursor = in_time(run.batch()).await.map_err(|error| self.stopwatch.fault_of(error))?;
             let mut batches = cursor.stream(&mut self.session);
-            while let Some(batch) = batches.next().await {
-                let batch = documents(&batch.map_err(|error| self.stopwatch.fault_of(error))?)?;
-                bytes += batch.iter().map(|document| document.as_bytes().len()).sum::<usize>();
-                if bytes > max_bytes {
-                    return Err(Fault::TooLarge);
-                }
-                found.extend(batch);
+            while let Some(batch) =
+                in_time(async { batches.next().await.transpose() }).await.map_err(|it| self.stopwatch.fault_of(it))?
+            {
+                visit_batch(&batch, visit)?;
             }
         }
-        Ok(found)
+        Ok(())
     }
 
-    /// Returns the number of documents that the commands matched.
-    async fn send(&mut self, commands: Vec<RawDocumentBuf>) -> Attempt<usize> {
-        let mut matched = 0;
-        for mut command in commands {
-            if self.stopwatch.began.is_none() {
-                command.append(cstr!("writeConcern"), rawdoc! {"w": "majority"});
-            }
-            let reply = self.database.run_raw_command(command).session(&mut self.session).as_raw().await;
-            let reply = reply.map_err(|error| self.stopwatch.fault_of(error))?;
-            if let Some(fault) = fault_in_reply(&reply) {
-                return Err(fault);
-            }
-            matched += field(&reply, "n").and_then(RawBsonRef::as_i32).unwrap_or_default() as usize;
+    /// Returns the number of documents that the command's updates matched.
+    async fn send(&mut self, mut command: RawDocumentBuf) -> Attempt<usize> {
+        self.stopwatch.check()?;
+        if self.stopwatch.began.is_none() {
+            command.append(cstr!("writeConcern"), rawdoc! {"w": "majority"});
         }
-        Ok(matched)
+        let (database, count) = match command.iter().next().and_then(Result::ok).map(|(name, _)| name.as_str()) {
+            Some("bulkWrite") => (&self.store.admin, "nMatched"),
+            Some("update") => (&self.store.database, "n"),
+            _ => (&self.store.database, ""),
+        };
+        let reply = in_time(database.run_raw_command(command).session(&mut self.session).as_raw()).await;
+        let reply = reply.map_err(|error| self.stopwatch.fault_of(error))?;
+        let matched = field(&reply, count).and_then(RawBsonRef::as_i32).unwrap_or_default();
+        fault_in_reply(&reply).map_or(Ok(matched as usize), Err)
     }
 }
 
@@ -102,17 +110,20 @@ impl Session for MongoSession {
     }
 
     async fn begin(&mut self) -> Attempt<()> {
+        self.stopwatch.check()?;
         self.synchronise().await?;
         let start = self.session.start_transaction().read_concern(ReadConcern::snapshot());
         let start = start.selection_criteria(SelectionCriteria::ReadPreference(ReadPreference::Primary));
-        start.write_concern(WriteConcern::majority()).await.map_err(classify)?;
+        in_time(start.write_concern(WriteConcern::majority())).await.map_err(|it| self.stopwatch.fault_of(it))?;
         self.stopwatch.began = Some(Instant::now());
         Ok(())
     }
 
     async fn commit(&mut self) -> Attempt<()> {
-        let outcome = self.session.commit_transaction().await.map_err(|error| self.stopwatch.fault_of(error));
-        self.stopwatch = Stopwatch { began: None, was_slow: self.stopwatch.was_slow && outcome.is_err() };
+        self.stopwatch.check()?;
+        let outcome = in_time(self.session.commit_transaction()).await.map_err(|it| self.stopwatch.fault_of(it));
+        self.stopwatch.began = None;
+        self.stopwatch.was_slow &= outcome.is_err();
         outcome?;
         // The commit succeeded. A failure here must not look like a conflict, or the caller would apply it again.
         let synchronised = self.synchronise().await;
@@ -120,14 +131,15 @@ impl Session for MongoSession {
     }
 
     async fn abort(&mut self) {
-        if self.stopwatch.began.take().is_some() {
+        if self.stopwatch.began.take().is_some() && !self.stopwatch.is_abandoned {
             // If the abort fails, the next owner kills the session or the transaction expires.
-            let _ = self.session.abort_transaction().await;
+            let outcome = in_time(self.session.abort_transaction()).await;
+            self.stopwatch.is_abandoned = outcome.is_err_and(|error| deadline::has_passed(&error));
         }
     }
 
-    async fn find(&mut self, query: Query, max_bytes: usize) -> Attempt<Vec<RawDocumentBuf>> {
-        self.read(commands::finds(query, commands::CURSOR_BATCH), max_bytes).await
+    async fn find_each(&mut self, query: Query, visit: Visit<'_>) -> Attempt<()> {
+        self.read(commands::finds(query, commands::CURSOR_BATCH), visit).await
     }
 
     async fn page(
@@ -138,8 +150,12 @@ impl Session for MongoSession {
         fields: Fields,
     ) -> Attempt<Vec<RawDocumentBuf>> {
         let seen = after.as_ref().map(|after| Key::new([after.as_raw_bson_ref()]));
-        let command = commands::page(collection, after, limit + 1, &fields);
-        let mut page = self.read(vec![command], usize::MAX).await?;
+        let (command, mut page) = (commands::page(collection, after, limit + 1, &fields), Vec::new());
+        let mut keep = |document: &RawDocument| {
+            page.push(document.to_owned());
+            Ok(())
+        };
+        self.read(vec![command], &mut keep).await?;
         if page.first().is_some_and(|first| Some(Key::new([id(first)])) == seen) {
             page.remove(0);
         }
@@ -147,21 +163,34 @@ impl Session for MongoSession {
         Ok(page)
     }
 
-    async fn write(&mut self, collection: &str, mut writes: Writes) -> Attempt<()> {
-        let unique = self.unique.lock().get(collection).cloned().unwrap_or_default();
-        let mut array_keys: Vec<_> = unique.iter().map(ArrayKeys::new).collect();
-        for document in writes.replace.iter_mut().chain(&mut writes.insert) {
-            array_keys.iter_mut().for_each(|array_keys| array_keys.prepare(document));
+    async fn write_all(&mut self, all: Vec<(String, Writes)>) -> Attempt<()> {
+        let indexes = |(collection, _): &(String, _)| self.store.unique.lock().get(collection).cloned();
+        let unique: Vec<_> = all.iter().map(indexes).collect();
+        let (mut statements, mut checks) = (Vec::new(), Vec::new());
+        for ((collection, mut writes), unique) in all.into_iter().zip(&unique) {
+            for mut array_keys in unique.iter().flatten().map(ArrayKeys::new) {
+                // `before` lacks the stored document's flags, so it does not show what differs.
+                writes.replace.iter_mut().for_each(|replace| replace.before = None);
+                let replaced = writes.replace.iter_mut().map(|replace| &mut replace.after);
+                replaced.chain(&mut writes.insert).for_each(|document| array_keys.prepare(document));
+                checks.push((collection.clone(), array_keys));
+            }
+            statements.push(Statements::new(collection, writes));
         }
-        self.send(commands::writes(collection, writes)).await?;
-        for array_keys in array_keys {
-            array_keys.check(self, collection).await?;
+        let (expected, mut matched) = (statements.iter().map(Statements::updates).sum::<usize>(), 0);
+        if self.store.has_bulk_write && commands::fit_one_bulk_write(&statements) {
+            matched = self.send(commands::bulk_write(self.store.database.name(), statements)).await?;
+        } else {
+            for command in statements.into_iter().flat_map(Statements::into_commands) {
+                matched += self.send(command).await?;
+            }
+        }
+        if matched != expected {
+            return Err(Fault::Fenced);
+        }
+        for (collection, array_keys) in checks {
+            array_keys.check(self, &collection).await?;
         }
         Ok(())
-    }
-
-    async fn swap(&mut self, collection: &str, documents: Vec<(i64, RawDocumentBuf)>) -> Attempt<()> {
-        let expected = documents.len();
-        if self.send(commands::swaps(collection, documents)).await? == expected { Ok(()) } else { Err(Fault::Fenced) }
     }
 }

@@ -5,6 +5,7 @@
 //! index. Reads remove the flag. To make up for the index, each write of arrays is followed by a query for other
 //! documents with the same values. That query cannot see a concurrent transaction's writes.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -33,12 +34,12 @@ fn with_meta(document: &RawDocument, meta: &RawDocument) -> RawDocumentBuf {
 }
 
 /// A stored document with its flags removed, as the caller originally wrote it.
-pub fn without_flags(document: &RawDocument) -> RawDocumentBuf {
+pub fn without_flags(document: &RawDocument) -> Cow<'_, RawDocument> {
     // `_meta` is the last field and flags come last in it, so a flagged document ends with `true` and two terminators.
     let meta = document.as_bytes().ends_with(&[1, 0, 0]).then(|| field(document, META)?.as_document()).flatten();
-    let Some(meta) = meta else { return document.to_owned() };
+    let Some(meta) = meta else { return Cow::Borrowed(document) };
     let meta: RawDocumentBuf = fields(meta).filter(|(name, _)| !name.as_str().starts_with(FLAG_PREFIX)).collect();
-    with_meta(document, &meta)
+    Cow::Owned(with_meta(document, &meta))
 }
 
 /// Collects the keys that documents have through arrays in one unique index, to check them for duplicates.

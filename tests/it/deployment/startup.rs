@@ -40,6 +40,7 @@ fn a_missing_or_invalid_variable() {
         ("PAUSE_TOPIC_CONSUMPTION_ON_ERROR", "perhaps"),
         ("LOG_LEVEL", "loud"),
         ("WORKERS", "0"),
+        ("REPLICA_MODE", "active"),
         ("MONGODB_URL", "postgres://127.0.0.1"),
         ("MONGODB_URL", server),
     ];

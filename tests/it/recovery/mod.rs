@@ -5,5 +5,6 @@ mod faults;
 pub mod halts;
 mod outages;
 mod skips;
+mod stalls;
 mod start_offsets;
 mod upgrade;

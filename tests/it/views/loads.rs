@@ -87,7 +87,6 @@ fn a_backlog_is_ingested_before_its_documents_are_built() {
     // Fewer records than have been applied, so this is no load. Each of its 80 batches changes most towns.
     fixture.send((20_000..36_000).map(|id| Record::row("street", json!({"id": id, "town_id": id % 200}))));
     fixture.set_env("BATCH_MAX_RECORDS", "200");
-    fixture.set_env("BUILD_DELAY_MAX_MS", "600000");
     let replica = fixture.start();
     eventually("every town has its new streets", || count(&fixture, doc! {"streets": {"$size": 180}}) == 200);
     let written = replica.metrics().sum(WRITTEN, &VIEW).unwrap();

@@ -3,6 +3,7 @@
 pub mod connector;
 pub mod lost_records;
 pub mod open_transactions;
+pub mod sole_owner;
 pub mod workers;
 
 use std::time::Duration;
@@ -18,8 +19,13 @@ use super::world::{State, World};
 use crate::base::settings::Tuning;
 use crate::pipeline::spec::{Embed, Spec, View};
 
-/// One replica at rest, with a view of `t0` that holds `t1`, which holds `t2`, and one row in `t0`.
+/// Like `setting_with`, for replicas that never become sole owners.
 async fn setting(options: RunOptions<'_>) -> World {
+    setting_with(options, Tuning { cache_bytes: None, ..tuning() }).await
+}
+
+/// One replica at rest, with a view of `t0` that holds `t1`, which holds `t2`, and one row in `t0`.
+async fn setting_with(options: RunOptions<'_>, tuning: Tuning) -> World {
     let embed = |path: &str, from: &str| Embed {
         path: path.into(),
         many: Some(from.into()),
@@ -33,7 +39,7 @@ async fn setting(options: RunOptions<'_>) -> World {
         views: vec![view],
         ..Spec::default()
     };
-    let world = World::create(options, spec, Tuning { workers: 2, trigger_partitions: 2, ..tuning() }, || 1);
+    let world = World::create(options, spec, Tuning { lanes: 4, trigger_partitions: 2, ..tuning }, || 1);
     world.state().insert(0, json!({"id": 1}));
     world.run_until_caught_up(1).await;
     world

@@ -44,6 +44,8 @@ fn mistakes_in_the_values_are_refused_by_name() {
         (json!({"kafka": {"sasl": {"password": "hunter2"}}}), "password"),
         (json!({"alerts": {"rules": {"lagHigh": {"record": 5}}}}), "record"),
         (json!({"onError": "skip"}), "onError"),
+        (json!({"replicaMode": "active"}), "replicaMode"),
+        (json!({"replicaMode": "standby", "keda": {"enabled": true, "prometheusUrl": "http://p"}}), "replicaMode"),
         (json!({"kafka": {"brokers": ""}}), "set kafka.brokers"),
         (json!({"mongodb": {"urlSecret": {"name": ""}}}), "set mongodb.urlSecret.name"),
         (json!({"mongodb": {"url": "mongodb://db/a"}}), "not both"),

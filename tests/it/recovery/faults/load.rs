@@ -77,7 +77,7 @@ impl Load {
 fn watch_revisions(fixture: &Fixture, ended: &AtomicBool) -> usize {
     let pipeline = [
         doc! {"$match": {"ns.coll": {"$in": ["customer", "customer_view", "product", "product_view"]}}},
-        doc! {"$project": {"ns": 1, "documentKey": 1, "fullDocument.revision": 1}},
+        doc! {"$project": {"ns": 1, "documentKey": 1, "fullDocument.revision": 1, "updateDescription": 1}},
     ];
     let (mut latest, mut seen, mut token) = (HashMap::new(), 0, None);
     // An outage breaks the stream, which is then resumed where it was.
@@ -107,7 +107,15 @@ fn watch_revisions(fixture: &Fixture, ended: &AtomicBool) -> usize {
 }
 
 fn revision(event: &Document) -> Option<(String, i64)> {
-    let revision = event.get_document("fullDocument").ok()?.get("revision")?.clone().into_relaxed_extjson().as_i64()?;
+    let updated = |_| event.get_document("updateDescription")?.get_document("updatedFields");
+    let revision = event
+        .get_document("fullDocument")
+        .or_else(updated)
+        .ok()?
+        .get("revision")?
+        .clone()
+        .into_relaxed_extjson()
+        .as_i64()?;
     Some((format!("{} {}", event.get("ns")?, event.get("documentKey")?), revision))
 }
 

@@ -65,6 +65,46 @@ fn kill_9_again_and_again() {
 }
 
 #[test]
+fn a_sole_owner_is_killed_and_is_joined_by_a_replica_that_is_killed() {
+    let fixture = impatient(Fixture::new("sole-kills"));
+    light(20).run(&fixture, |_| {
+        let (mut replicas, mut random) = (start(&fixture, 1), fastrand::Rng::with_seed(20));
+        for _ in 0..3 {
+            replicas[0].await_metric("viewkeeper_sole_owner", &[], 1.0);
+            await_progress(&fixture);
+            kill_one(&fixture, &mut replicas, &mut random);
+            replicas[0].await_metric_above("viewkeeper_batch_duration_seconds_count", &[("stage", "step")], 0.0);
+            replicas.push(fixture.start());
+            fixture.await_members(2);
+            pick_busy(&mut replicas, &mut random).kill();
+        }
+        replicas
+    });
+}
+
+#[test]
+fn a_standby_takes_over_after_a_kill_a_freeze_and_a_stop() {
+    let mut fixture = impatient(Fixture::new("standby"));
+    fixture.set_env("REPLICA_MODE", "standby");
+    light(21).run(&fixture, |_| {
+        let (mut replicas, mut random) = (start(&fixture, 1), fastrand::Rng::with_seed(21));
+        replicas.push(fixture.start());
+        fixture.await_members(2);
+        await_progress(&fixture);
+        replicas[1].await_ready();
+        assert_eq!(applied(&replicas[1]), 0.0);
+        replicas[0].await_metric("viewkeeper_sole_owner", &[], 1.0);
+
+        kill_one(&fixture, &mut replicas, &mut random);
+        freeze_one(&fixture, &mut replicas, &mut random);
+        pick_busy(&mut replicas, &mut random).stop();
+        replicas[0].await_metric("viewkeeper_sole_owner", &[], 1.0);
+        replicas
+    });
+    assert!(fixture.committed("customer", 0) > Some(0));
+}
+
+#[test]
 fn a_replica_frozen_past_its_session_wakes_up() {
     let fixture = impatient(Fixture::new("frozen"));
     light(11).run(&fixture, |_| {

@@ -34,7 +34,8 @@ public final class Main {
         try (Servers servers = new Servers()) {
             Scenarios scenarios = new Scenarios(servers, options, results);
             scenarios.warmUpServers();
-            rounds(List.of(scenarios::view, scenarios::tenth, scenarios::floor, scenarios::projections), options);
+            rounds(List.of(scenarios::view, scenarios::small, scenarios::tenth, scenarios::floor, scenarios::projections,
+                    scenarios::idle), options);
         }
         System.out.print(results.writeReport());
         System.exit(results.hasFailure() ? 1 : 0);

@@ -18,8 +18,14 @@ import java.util.Map;
 import org.apache.kafka.common.TopicPartition;
 import org.bson.Document;
 
-/** One replica of the binary that VIEWKEEPER names, with one worker a stage when the goal is latency. It is timed from its launch. */
+/** viewkeeper with its default settings. It is timed from its launch. */
 public final class Viewkeeper implements Contender {
+    public static final String OURS = "viewkeeper";
+    /** One replica of the release that the present code is compared with. */
+    public static final String EARLIER = "earlier";
+    /** Two replicas that share the partitions. */
+    public static final String PAIR = "pair";
+
     private static final String VIEWS = """
               views:
                 - name: %s
@@ -32,33 +38,46 @@ public final class Viewkeeper implements Contender {
             """.formatted(Shop.VIEW);
 
     private final Site site;
+    private final String name;
     private final List<Child> processes = new ArrayList<>();
     private int port;
 
-    public Viewkeeper(Site site) {
+    /** `name` is OURS, EARLIER or PAIR. */
+    public Viewkeeper(Site site, String name) {
         this.site = site;
+        this.name = name;
+    }
+
+    /** The program that a contender of this name runs. */
+    public static String binary(String name) {
+        return System.getenv(name.equals(EARLIER) ? "VIEWKEEPER_EARLIER" : "VIEWKEEPER");
     }
 
     @Override
     public String name() {
-        return "viewkeeper";
+        return name;
     }
 
+    /** The settings are the same for every goal, so a running replica is left alone. */
     @Override
     public void start(Goal goal) throws IOException {
-        Path pipeline = Files.writeString(site.folder().resolve("pipeline.yaml"), pipeline());
-        port = Child.freePort();
-        // The Java clients' session timeout, so that it keeps its partitions while it is frozen, as the peers do.
-        Map<String, String> environment = new HashMap<>(Map.of("MONGODB_URL", site.servers().mongoUrl(site.name()),
-                "KAFKA_GROUP_ID", site.name(), "KAFKA_SESSION_TIMEOUT_MS", "45000",
-                "HTTP_HOST", "127.0.0.1", "HTTP_PORT", Integer.toString(port)));
-        if (goal == Goal.LATENCY && System.getenv("WORKERS") == null) {
-            environment.put("WORKERS", "1");
+        if (processes.isEmpty()) {
+            start(spec());
         }
-        stop();
-        processes.clear();
-        processes.add(new Child(List.of(System.getenv("VIEWKEEPER"), "run", "-f", pipeline.toString()), environment,
-                site.folder().resolve("viewkeeper-" + goal + ".log")));
+    }
+
+    public void start(String spec) throws IOException {
+        Path pipeline = Files.writeString(site.folder().resolve("pipeline.yaml"),
+                "apiVersion: viewkeeper.dev/v1alpha1\nkind: Pipeline\nmetadata: {name: bench}\nspec:\n" + spec);
+        for (int replica = 1; replica <= (name.equals(PAIR) ? 2 : 1); replica++) {
+            port = Child.freePort();
+            // The Java clients' session timeout, so that it keeps its partitions while it is frozen, as the peers do.
+            Map<String, String> environment = Map.of("MONGODB_URL", site.servers().mongoUrl(site.name()),
+                    "KAFKA_GROUP_ID", site.name(), "KAFKA_SESSION_TIMEOUT_MS", "45000",
+                    "HTTP_HOST", "127.0.0.1", "HTTP_PORT", Integer.toString(port));
+            processes.add(new Child(List.of(binary(name), "run", "-f", pipeline.toString()), environment,
+                    site.folder().resolve("viewkeeper-" + replica + ".log")));
+        }
     }
 
     @Override
@@ -77,9 +96,8 @@ public final class Viewkeeper implements Contender {
         return site.servers().mongo.getDatabase(site.name()).getCollection("_viewkeeper_views").find(fresh).first() != null;
     }
 
-    private String pipeline() {
-        StringBuilder yaml = new StringBuilder("apiVersion: viewkeeper.dev/v1alpha1\nkind: Pipeline\n");
-        yaml.append("metadata: {name: bench}\nspec:\n  projections:\n");
+    private String spec() {
+        StringBuilder yaml = new StringBuilder("  projections:\n");
         for (Table table : Table.values()) {
             yaml.append("    - {name: %s, topic: %s, key: [id]}\n".formatted(table.label, table.topic(site.name())));
         }

@@ -1,11 +1,16 @@
 package bench.measure;
 
+import static bench.contender.Viewkeeper.EARLIER;
+import static bench.contender.Viewkeeper.OURS;
+import static bench.contender.Viewkeeper.PAIR;
+
 import bench.Options;
 import bench.contender.Contender;
 import bench.contender.Contender.Goal;
 import bench.contender.Sink;
 import bench.contender.Site;
 import bench.contender.StreamsAndSink;
+import bench.contender.Upserts;
 import bench.contender.Viewkeeper;
 import bench.report.Results;
 import bench.servers.Servers;
@@ -13,14 +18,15 @@ import bench.shop.Change;
 import bench.shop.Generator;
 import java.io.IOException;
 import java.nio.file.Files;
-import java.nio.file.Path;
 import java.util.List;
 import java.util.function.Function;
-import java.util.stream.Stream;
-import org.bson.Document;
 
 /** What is run, and in which order. Within each part of a round, its contenders take turns. */
 public final class Scenarios {
+    private static final int SMALL_ROWS = 50_000;
+    private static final int SLOW_RATE = 40;
+    private static final int WARM_UP_CHANGES = 10_000;
+
     private final Servers servers;
     private final Options options;
     private final Results results;
@@ -33,38 +39,72 @@ public final class Scenarios {
 
     /** The broker is a JVM too, and the first contender should not pay for its compiler. The report leaves this run out. */
     public void warmUpServers() throws IOException {
-        if (options.runs() > 0 && options.has("viewkeeper")) {
-            try (Trial ours = trial("viewkeeper", true, options.rows() / 10, Viewkeeper::new)) {
+        if (options.runs() > 0 && options.has(OURS)) {
+            try (Trial ours = trial(OURS, true, options.rows() / 10, site -> new Viewkeeper(site, OURS))) {
                 ours.record("warm-up", () -> ours.load(ours.generator.snapshot()));
             }
         }
     }
 
-    /** The live rate depends on both contenders, so viewkeeper is stopped and waits for the peer before its live steps. */
     public void view() throws IOException {
-        if (Stream.of("load", "backlog", "latency", "fan-out").noneMatch(options::wants)) {
-            return;
-        } else if (!options.has("viewkeeper")) {
-            peerView();
+        view(OURS, List.of("load", "backlog", "latency", "fan-out"), site -> new Viewkeeper(site, OURS));
+        view(EARLIER, List.of("fan-out"), site -> new Viewkeeper(site, EARLIER));
+        view(PAIR, List.of("backlog"), site -> new Viewkeeper(site, PAIR));
+        view("streams", List.of("load", "backlog", "latency"), site -> new StreamsAndSink(site, options.commitMs()));
+    }
+
+    /** Takes a contender through those of its scenarios that are wanted. All of them begin with the load. */
+    private void view(String contender, List<String> scenarios, Function<Site, Contender> create) throws IOException {
+        List<String> wanted = scenarios.stream().filter(options::wants).toList();
+        if (wanted.isEmpty() || !options.has(contender)) {
             return;
         }
-        boolean isLive = options.wants("latency") || options.wants("fan-out");
-        try (Trial ours = trial("viewkeeper", true, options.rows(), Viewkeeper::new)) {
-            loadAndBacklogs(ours);
-            if (isLive) {
-                ours.record("sustained", () -> sustained(ours));
+        try (Trial trial = trial(contender, true, options.rows(), create)) {
+            trial.record("load", () -> trial.load(trial.generator.snapshot()));
+            if (wanted.contains("backlog")) {
+                trial.record("uniform", () -> trial.backlog(trial.generator.mixed(options.rows() / 10, false)));
+                trial.record("skewed", () -> trial.backlog(trial.generator.mixed(options.rows() / 10, true)));
             }
-            ours.contender.stop();
-            peerView();
-            if (isLive) {
-                ours.record("latency", () -> {
-                    ours.contender.start(Goal.LATENCY);
-                    ours.warmUp(List.of());
-                    return new Live(ours, rate()).quiet(options.latencySeconds());
-                });
+            if (wanted.contains("latency")) {
+                latencies(trial, "latency");
             }
-            if (options.wants("fan-out")) {
-                ours.record("fan-out", () -> new Live(ours, rate()).duringFanOut());
+            if (wanted.contains("fan-out")) {
+                trial.record("fan-out", () -> new Live(trial, options.rate()).duringFanOut());
+            }
+        }
+    }
+
+    /** Latency on a table that is small enough for MongoDB to have time to spare, beside the floor. */
+    public void small() throws IOException {
+        if (options.wants("small") && options.has(OURS)) {
+            try (Trial ours = trial(OURS, true, SMALL_ROWS, site -> new Viewkeeper(site, OURS))) {
+                ours.record("small-load", () -> ours.load(ours.generator.snapshot()));
+                latencies(ours, "small");
+            }
+        }
+        if (options.wants("small") && options.has("floor")) {
+            try (Trial floor = trial("floor", false, SMALL_ROWS, Upserts::new)) {
+                new Floor(servers, floor.site.name(), floor.generator.shop).projections();
+                latencies(floor, "small");
+            }
+        }
+    }
+
+    /** A short backlog comes first, so that a JVM has compiled its code. */
+    private void latencies(Trial trial, String scenario) throws IOException {
+        trial.record(scenario + "-slow", () -> {
+            trial.contender.start(Goal.LATENCY);
+            trial.warmUp(trial.generator.mixed(WARM_UP_CHANGES, false));
+            return new Live(trial, SLOW_RATE).quiet(options.latencySeconds());
+        });
+        trial.record(scenario, () -> new Live(trial, options.rate()).quiet(options.latencySeconds()));
+    }
+
+    public void idle() throws IOException {
+        for (String contender : List.of(OURS, EARLIER)) {
+            if (options.wants("idle") && options.has(contender)) {
+                Site site = site(contender, true);
+                results.add("idle", contender, Idle.measure(site, new Viewkeeper(site, contender)));
             }
         }
     }
@@ -80,15 +120,15 @@ public final class Scenarios {
     }
 
     public void tenth() throws IOException {
-        if (options.wants("tenth") && options.has("viewkeeper")) {
-            try (Trial ours = trial("viewkeeper", true, options.rows() / 10, Viewkeeper::new)) {
+        if (options.wants("tenth") && options.has(OURS)) {
+            try (Trial ours = trial(OURS, true, options.rows() / 10, site -> new Viewkeeper(site, OURS))) {
                 ours.record("tenth", () -> ours.load(ours.generator.snapshot()));
             }
         }
     }
 
     public void projections() throws IOException {
-        projections("viewkeeper", Viewkeeper::new);
+        projections(OURS, site -> new Viewkeeper(site, OURS));
         projections("sink", Sink::new);
     }
 
@@ -107,51 +147,14 @@ public final class Scenarios {
         }
     }
 
-    private void peerView() throws IOException {
-        if (!options.has("streams") || Stream.of("load", "backlog", "latency").noneMatch(options::wants)) {
-            return;
-        }
-        try (Trial peer = trial("streams", true, options.rows(), site -> new StreamsAndSink(site, options.commitMs()))) {
-            loadAndBacklogs(peer);
-            if (options.wants("latency")) {
-                peer.record("sustained", () -> sustained(peer));
-                peer.record("latency", () -> new Live(peer, rate()).quiet(options.latencySeconds()));
-            }
-        }
-    }
-
-    private void loadAndBacklogs(Trial trial) throws IOException {
-        trial.record("load", () -> trial.load(trial.generator.snapshot()));
-        if (options.wants("backlog")) {
-            trial.record("uniform", () -> trial.backlog(trial.generator.mixed(options.rows() / 10, false)));
-            trial.record("skewed", () -> trial.backlog(trial.generator.mixed(options.rows() / 10, true)));
-        }
-    }
-
-    /** The rate at which a contender clears a short backlog, with the settings that its latency is measured with. */
-    private Document sustained(Trial trial) throws IOException {
-        trial.contender.start(Goal.LATENCY);
-        trial.warmUp(trial.generator.mixed(options.rows() / 40, false));
-        return trial.backlog(trial.generator.mixed(options.rows() / 50, false));
-    }
-
-    /** Fixed by the first live run, so that all of them can be compared. */
-    private int rate() {
-        if (options.rate() > 0) {
-            return options.rate();
-        }
-        double earlier = Stream.of("streams", "viewkeeper").mapToDouble(name -> results.median("latency", name, "rate"))
-                .filter(Double::isFinite).findFirst().orElse(0);
-        double slower = Stream.of("streams", "viewkeeper").mapToDouble(name -> results.median("sustained", name, "perSecond"))
-                .filter(Double::isFinite).min().orElseThrow();
-        return (int) (earlier > 0 ? earlier : Math.max(1, slower / 2));
-    }
-
     private Trial trial(String contender, boolean hasView, int rows, Function<Site, Contender> create) throws IOException {
-        String name = uniqueName(contender);
-        Path folder = Files.createDirectories(options.out().toAbsolutePath().resolve(name));
-        Site site = new Site(servers, name, folder, hasView);
+        Site site = site(contender, hasView);
         return new Trial(site, create.apply(site), rows, options, results);
+    }
+
+    private Site site(String contender, boolean hasView) throws IOException {
+        String name = uniqueName(contender);
+        return new Site(servers, name, Files.createDirectories(options.out().toAbsolutePath().resolve(name)), hasView);
     }
 
     private static String uniqueName(String contender) {

@@ -1,5 +1,9 @@
 package bench.report;
 
+import static bench.contender.Viewkeeper.EARLIER;
+import static bench.contender.Viewkeeper.OURS;
+import static bench.contender.Viewkeeper.PAIR;
+
 import java.util.DoubleSummaryStatistics;
 import java.util.List;
 import java.util.Locale;
@@ -15,13 +19,15 @@ final class Report {
 
     private record Target(String text, DoublePredicate isMet) {}
 
-    private static final String OURS = "viewkeeper";
+    private static final Target NO_TARGET = new Target("none", ratio -> true);
     private static final List<List<String>> SCENARIOS = List.of(
             List.of("inserts", "Projections, inserts"), List.of("updates", "Projections, updates"),
             List.of("load", "Initial load"), List.of("load-rows", "Initial load, the projections' rows"),
             List.of("tenth", "Initial load of a tenth"), List.of("uniform", "Backlog, uniform"),
-            List.of("skewed", "Backlog, skewed"), List.of("sustained", "Short backlog, tuned for latency"),
-            List.of("latency", "Steady changes"), List.of("fan-out", "Steady changes and a fan-out"));
+            List.of("skewed", "Backlog, skewed"), List.of("small-slow", "Few changes, 50,000 rows"),
+            List.of("small", "Steady changes, 50,000 rows"), List.of("latency-slow", "Few changes"),
+            List.of("latency", "Steady changes"), List.of("fan-out", "Steady changes and a fan-out"),
+            List.of("idle", "Idle, 200 projections and 50 views"));
 
     private final Results results;
     private final StringBuilder text = new StringBuilder();
@@ -40,7 +46,7 @@ final class Report {
         text.append('\n');
         header("Scenario", "Contender", "Runs", "Changes", "Seconds (range)", "p50, p99 ms", "CPU s", "mongod CPU s", "Kafka CPU s", "Peak MiB");
         for (List<String> scenario : SCENARIOS) {
-            for (String contender : List.of(OURS, "sink", "streams", "floor")) {
+            for (String contender : List.of(OURS, PAIR, EARLIER, "sink", "streams", "floor")) {
                 costs(scenario.get(0), scenario.get(1), contender);
             }
         }
@@ -48,26 +54,36 @@ final class Report {
     }
 
     private void rates() {
-        faster("Projections, inserts", "inserts", "sink", 3);
-        faster("Projections, updates", "updates", "sink", 2);
-        faster("Initial load", "load", "streams", 5);
-        Figure load = figure("load", OURS, "seconds", " s");
+        faster("Projections, inserts", "inserts", "sink", 6);
+        faster("Projections, updates", "updates", "sink", 3);
+        faster("Initial load", "load", "streams", 8);
         Figure floor = figure("load", "floor", "seconds", " s");
         Figure rows = figure("load-rows", "floor", "seconds", " s");
-        compare("Initial load", load, "floor, the view alone", floor, atMost(2));
-        compare("Initial load", load, "floor, the view and projections",
+        compare("Initial load", figure("load", OURS, "seconds", " s"), "floor, the view and projections",
                 new Figure(floor.value() + rows.value(), floor.text() + " + " + rows.text()), atMost(2));
-        faster("Backlog, uniform", "uniform", "streams", 2);
+        faster("Backlog, uniform", "uniform", "streams", 4);
         faster("Backlog, skewed", "skewed", "streams", 2);
+        for (String backlog : List.of("uniform", "skewed")) {
+            compare("Backlog, " + backlog + ", two replicas", figure(backlog, PAIR, "perSecond", "/s"), "one replica",
+                    figure(backlog, OURS, "perSecond", "/s"), NO_TARGET);
+        }
     }
 
     private void latencies() {
-        String work = "Record to view, p99 at " + number(results.median("latency", OURS, "rate")) + " changes/s";
-        Figure quiet = figure("latency", OURS, "p99Ms", " ms");
-        compare(work, quiet, title("streams"), figure("latency", "streams", "p99Ms", " ms"), atMost(0.5));
-        compare(work, quiet, "the aim", new Figure(100, "100 ms"), new Target("under 1", ratio -> ratio < 1));
+        for (String suffix : List.of("-slow", "")) {
+            String small = "Record to view at " + number(results.median("small" + suffix, OURS, "rate")) + " changes/s, 50,000 rows, ";
+            lower(small + "p50", "small" + suffix, "floor", "p50Ms", " ms", 3);
+            lower(small + "p99", "small" + suffix, "floor", "p99Ms", " ms", 5);
+            lower("Record to view at " + number(results.median("latency" + suffix, OURS, "rate")) + " changes/s, p99",
+                    "latency" + suffix, "streams", "p99Ms", " ms", 0.2);
+        }
         compare("p99 while one change rewrites " + number(results.rows / 10) + " documents",
-                figure("fan-out", OURS, "p99Ms", " ms"), "itself, quiet", quiet, atMost(10));
+                figure("fan-out", OURS, "p99Ms", " ms"), "itself, quiet", figure("latency", OURS, "p99Ms", " ms"), atMost(3));
+        lower("The time of that fan-out", "fan-out", EARLIER, "seconds", " s", 0.25);
+    }
+
+    private void lower(String work, String scenario, String peer, String name, String unit, double limit) {
+        compare(work, figure(scenario, OURS, name, unit), title(peer), figure(scenario, peer, name, unit), atMost(limit));
     }
 
     private void sizes() {
@@ -79,6 +95,7 @@ final class Report {
                 "itself, a tenth of the data", figure("tenth", OURS, "peakMib", " MiB"), atMost(1.25));
         compare("Initial load", figure("load", OURS, "seconds", " s"),
                 "itself, a tenth of the data", figure("tenth", OURS, "seconds", " s"), atMost(12));
+        lower("CPU time when idle", "idle", EARLIER, "cpuSeconds", " s", 0.1);
     }
 
     private void faster(String work, String scenario, String peer, int times) {
@@ -94,7 +111,7 @@ final class Report {
         double ratio = ours.value() / other.value();
         boolean isKnown = Double.isFinite(ratio);
         row(work, ours.text(), name + ": " + other.text(), isKnown ? String.format(Locale.ROOT, "%.2f", ratio) : "-", target.text(),
-                !isKnown ? "not measured" : target.isMet().test(ratio) ? "met" : "**missed**");
+                !isKnown ? "not measured" : target == NO_TARGET ? "-" : target.isMet().test(ratio) ? "met" : "**missed**");
     }
 
     /** A run that gave no figure withholds the median of the others, which would flatter the contender. */
@@ -109,7 +126,7 @@ final class Report {
 
     /** The highest of the scenarios on the full view. */
     private Figure peak(String contender) {
-        return Stream.of("uniform", "skewed", "sustained", "latency", "fan-out")
+        return Stream.of("uniform", "skewed", "latency-slow", "latency", "fan-out")
                 .map(scenario -> figure(scenario, contender, "peakMib", " MiB"))
                 .reduce(figure("load", contender, "peakMib", " MiB"), (most, next) -> next.value() > most.value() ? next : most);
     }
@@ -135,7 +152,12 @@ final class Report {
     }
 
     private static String title(String contender) {
-        return contender.equals("streams") ? "Streams and sink" : contender;
+        return switch (contender) {
+            case "streams" -> "Streams and sink";
+            case EARLIER -> "the earlier release";
+            case PAIR -> "two replicas";
+            default -> contender;
+        };
     }
 
     private static String number(double value) {

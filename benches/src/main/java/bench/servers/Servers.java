@@ -38,7 +38,11 @@ public final class Servers implements AutoCloseable {
     }
 
     public void createTopics(List<String> names) {
-        get(admin.createTopics(names.stream().map(name -> new NewTopic(name, PARTITIONS, (short) 1)).toList()).all());
+        createTopics(names, PARTITIONS);
+    }
+
+    public void createTopics(List<String> names, int partitions) {
+        get(admin.createTopics(names.stream().map(name -> new NewTopic(name, partitions, (short) 1)).toList()).all());
     }
 
     public List<String> topicsContaining(String text) {

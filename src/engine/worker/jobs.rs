@@ -1,0 +1,164 @@
+//! Goes between the partitions' queues and the scheduler: lists the work that waits, and turns a choice into a job.
+
+use std::collections::BTreeMap;
+
+use tokio::time::Instant;
+
+use super::continuity;
+use super::inbox::Inbox;
+use super::lanes::Job;
+use super::partitions::{Partitions, Slot, State};
+use super::scheduler::{Choice, Offer, Scheduler, Work};
+use crate::base::error::Attempt;
+use crate::base::settings::BatchLimit;
+use crate::projection::stage::{Context, Feeds};
+use crate::store::Session;
+use crate::store::formats::checkpoint::Checkpoint;
+
+/// While a checkpoint has more bytes of pending keys than this, its partition reads no records and works them off.
+const MAX_PENDING_BYTES: usize = 512 * 1024;
+
+/// By projection: about how many records this replica has yet to apply. A partition that is failing does not count.
+pub struct Lag {
+    waiting: Vec<i64>,
+    /// Whether that is too much for one live batch.
+    pub is_backlog: bool,
+}
+
+impl Lag {
+    pub fn of(context: &Context, partitions: &Partitions, inbox: &Inbox) -> Self {
+        let mut lag = Self { waiting: vec![0; context.pipeline.projections().len()], is_backlog: false };
+        for (partition, queue) in inbox.queues.iter().filter(|(_, queue)| queue.waiting() > 0) {
+            let slot = partitions.slots.get(partition).filter(|slot| slot.trouble.bound().is_none());
+            if let Some(waiting) = slot.and_then(|slot| lag.waiting.get_mut(slot.stream)) {
+                *waiting += queue.waiting();
+                lag.is_backlog |= queue.is_backlog;
+            }
+        }
+        lag.is_backlog |= lag.waiting.iter().sum::<i64>() > context.deps.tuning.batch.records as i64;
+        lag
+    }
+
+    /// How many records of a view's sources wait, if they are a large backlog.
+    pub fn of_view(&self, context: &Context, view: usize) -> Option<i64> {
+        let waiting = context.pipeline.views[view].sources().into_iter().map(|source| self.waiting[source]).sum();
+        Some(waiting).filter(|waiting| *waiting >= context.deps.tuning.backlog_threshold)
+    }
+}
+
+fn has_pages(checkpoint: &Checkpoint) -> bool {
+    // While the partition is halted at a trigger, its background work waits too.
+    checkpoint.has_background() && checkpoint.halt.as_ref().is_none_or(|halt| halt.offset.is_none())
+}
+
+/// Lists the queues that have work. Opens the inbox to the partitions that may be read now, and closes it to the others.
+pub fn offers(
+    context: &Context,
+    partitions: &mut Partitions,
+    inbox: &mut Inbox,
+    scheduler: &Scheduler,
+) -> Attempt<Vec<Offer>> {
+    let (mut offers, now) = (Vec::new(), Instant::now());
+    for (partition, Slot { stream, state, records, pages, trouble, .. }) in &mut partitions.slots {
+        let claim = match state {
+            State::Ready(claim) => claim,
+            State::Busy { .. } => continue,
+            State::Stopped { .. } => {
+                inbox.close(partition)?;
+                continue;
+            }
+        };
+        let (stream, checkpoint) = (&context.streams[*stream], &claim.part.checkpoint);
+        let is_resting = matches!(stream.feeds, Feeds::View { index, .. } if scheduler.is_resting(index));
+        let is_swamped =
+            has_pages(checkpoint) && checkpoint.pending.as_ref().is_some_and(|keys| keys.len() > MAX_PENDING_BYTES);
+        let mut offer = |work, is_retry, since| {
+            offers.push(Offer { partition: partition.clone(), work, is_source: stream.is_source(), is_retry, since })
+        };
+        if has_pages(checkpoint) && !is_resting && now >= pages.due {
+            offer(Work::Page, trouble.has_page_failed, pages.due);
+        }
+        match inbox.queues.get(partition) {
+            // Records that cannot be applied now would only take the room of those that can.
+            _ if is_resting || is_swamped || now < records.due => inbox.close(partition)?,
+            Some(queue) if queue.is_empty() => {}
+            Some(queue) => {
+                offer(if queue.is_backlog { Work::Backlog } else { Work::Live }, trouble.bound().is_some(), queue.since)
+            }
+            None => {
+                claim.unverified_record = checkpoint.last;
+                inbox.open(partition, checkpoint, claim.part.end);
+            }
+        }
+    }
+    Ok(offers)
+}
+
+/// The views that a step may build, each with whether it may patch their documents. A view that is stopped, or that
+/// waits for a backfill, gets triggers instead.
+fn buildable_views(context: &Context, partitions: &mut Partitions, job: &Job) -> BTreeMap<usize, bool> {
+    let mut views = BTreeMap::new();
+    for (index, view) in context.pipeline.views.iter().enumerate() {
+        if !view.nodes.iter().any(|node| job.shares.iter().any(|(_, claim)| claim.part.stream == node.projection)) {
+            continue;
+        }
+        let (mut ready, mut may_patch) = (0, true);
+        for (_, slot) in partitions.of_topic(&context.streams[context.triggers_of(index)].topic) {
+            let Some(own) = slot.checkpoint().filter(|own| own.halt.is_none() && !own.awaits_backfill()) else {
+                continue;
+            };
+            ready += 1;
+            // During a backfill a stored document may be of an earlier definition.
+            may_patch &= own.backfill.iter().flat_map(|it| &it.cursor).all(|cursor| cursor.patch.is_some());
+        }
+        views.extend((ready == context.trigger_partitions(index)).then_some((index, may_patch)));
+    }
+    views
+}
+
+/// Takes the chosen work out of its queues. The job has no shares if all the records turn out to be applied already.
+pub async fn prepare(
+    context: &Context,
+    session: &mut dyn Session,
+    (partitions, inbox): (&mut Partitions, &mut Inbox),
+    (choice, max_page): (&Choice, usize),
+    lag: &Lag,
+) -> Attempt<Job> {
+    let (mut job, mut room) = (Job::default(), context.deps.tuning.batch);
+    for Offer { partition, work, is_retry, .. } in &choice.offers {
+        let Some(slot) = partitions.slots.get_mut(partition).filter(|_| room.records > 0 && room.bytes > 0) else {
+            continue;
+        };
+        let Some(mut claim) = slot.lend() else { continue };
+        let part = &mut claim.part;
+        (part.is_background, part.is_retry, part.is_to_blame, part.built) =
+            (*work == Work::Page, *is_retry, false, None);
+        (part.next, part.page) = (part.checkpoint.position, slot.pages.size(choice.slice).min(max_page));
+        if !part.is_background {
+            let most = if *work == Work::Live { slot.records.limit() } else { slot.records.size(choice.slice) };
+            let mut own = BatchLimit { records: most.min(room.records), ..room };
+            let taken = inbox.take(partition, &mut own, slot.trouble.bound().unwrap_or(i64::MAX));
+            (part.records, part.next) = taken.unwrap_or((Vec::new(), part.next));
+            part.end = inbox.queues.get(partition).map_or(part.next, |queue| queue.end);
+            room = BatchLimit { records: room.records.saturating_sub(part.records.len()), ..own };
+            if !continuity::verify(context, session, &mut claim).await? {
+                slot.give_back(claim);
+                slot.stop();
+                continue;
+            } else if claim.part.next <= claim.part.checkpoint.position {
+                slot.give_back(claim);
+                continue;
+            }
+        }
+        job.shares.push((partition.clone(), claim));
+    }
+    let (first, stream) = (&choice.offers[0], job.shares.first().map(|(_, claim)| claim.part.stream));
+    if choice.is_alone && first.is_source {
+        job.views = buildable_views(context, partitions, &job);
+    } else if let Some(stream) = stream.filter(|_| first.is_source && first.work == Work::Backlog && !first.is_retry) {
+        let views =
+            (0..context.pipeline.views.len()).filter(|&view| context.pipeline.views[view].sources().contains(&stream));
+        job.far_behind = views.filter_map(|view| Some((view, lag.of_view(context, view)?))).collect();
+    }
+    Ok(job)
+}
