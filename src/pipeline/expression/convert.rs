@@ -1,6 +1,7 @@
 //! Converts BSON values to CEL values and back.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use bigdecimal::BigDecimal;
@@ -8,9 +9,10 @@ use bson::raw::CStr;
 use bson::spec::BinarySubtype;
 use bson::{Binary, RawBson, RawBsonRef, RawDocumentBuf};
 use cel::Value;
-use cel::objects::{Opaque, OptionalValue};
+use cel::objects::{Key, Opaque, OptionalValue};
 use itertools::Itertools;
 
+use super::budget::{Budget, HEAP_BYTES, SLOT_BYTES, map_bytes};
 use super::numbers;
 use super::time::Infinite;
 use crate::base::value::{Typed, fields};
@@ -52,7 +54,7 @@ pub fn opaque<T: Opaque>(value: &Value) -> Option<&T> {
 
 /// The name of a value's type.
 pub fn kind(value: &Value) -> String {
-    match plain(value) {
+    match if opaque::<OpaqueBson>(value).is_some() { plain(value) } else { value.clone() } {
         Value::Opaque(opaque) => opaque.runtime_type_name().to_owned(),
         other => other.type_of().to_string(),
     }
@@ -96,7 +98,49 @@ fn timestamp(millis: i64, nanos: i32) -> Option<Value> {
     Some(Value::Timestamp((time + chrono::TimeDelta::nanoseconds(nanos.into())).fixed_offset()))
 }
 
-pub fn to_cel(value: RawBsonRef<'_>) -> Value {
+/// Converts an expression's inputs, and pays for their memory as it goes.
+pub fn inputs<'a>(values: impl Iterator<Item = RawBsonRef<'a>>, budget: &mut Budget) -> Result<Vec<Value>, String> {
+    let mut names = HashMap::new();
+    values.map(|value| input(value, &mut names, budget)).collect()
+}
+
+/// The objects in a list mostly have the same field names, so they share them through `names`.
+fn input<'a>(value: RawBsonRef<'a>, names: &mut HashMap<&'a str, Key>, budget: &mut Budget) -> Result<Value, String> {
+    match value {
+        RawBsonRef::Array(items) => {
+            let count = items.iter_elements().count();
+            budget.hold(HEAP_BYTES + count * SLOT_BYTES)?;
+            let mut list = Vec::with_capacity(count);
+            for item in items.into_iter().flatten() {
+                list.push(input(item, names, budget)?);
+            }
+            Ok(Value::List(Arc::new(list)))
+        }
+        RawBsonRef::Document(document) => {
+            let count = document.iter_elements().count();
+            budget.hold(map_bytes(count))?;
+            let mut map = HashMap::with_capacity(count);
+            for (name, value) in fields(document).map(|(name, value)| (name.as_str(), value)) {
+                let key = match names.entry(name) {
+                    Entry::Occupied(known) => known.get().clone(),
+                    Entry::Vacant(new) => {
+                        budget.hold(2 * HEAP_BYTES + name.len())?;
+                        new.insert(name.into()).clone()
+                    }
+                };
+                map.insert(key, input(value, names, budget)?);
+            }
+            Ok(map.into())
+        }
+        _ => {
+            let value = scalar(value);
+            budget.hold_new(&value).map(|()| value)
+        }
+    }
+}
+
+/// Converts a value that is neither an array nor an object.
+pub fn scalar(value: RawBsonRef<'_>) -> Value {
     let as_it_is = || Value::Opaque(Arc::new(OpaqueBson(value.into())));
     match value {
         RawBsonRef::Null => Value::Null,
@@ -110,10 +154,6 @@ pub fn to_cel(value: RawBsonRef<'_>) -> Value {
             Value::Bytes(Arc::new(binary.bytes.to_vec()))
         }
         RawBsonRef::DateTime(time) => timestamp(time.timestamp_millis(), 0).unwrap_or_else(as_it_is),
-        RawBsonRef::Array(items) => Value::List(Arc::new(items.into_iter().flatten().map(to_cel).collect())),
-        RawBsonRef::Document(document) => {
-            fields(document).map(|(name, value)| (name.as_str(), to_cel(value))).collect::<HashMap<_, _>>().into()
-        }
         _ => match Typed::of(value) {
             Some(Typed::Instant { millis, nanos }) => timestamp(millis, nanos).unwrap_or_else(as_it_is),
             _ => as_it_is(),

@@ -2,13 +2,16 @@
 //! caused a failure. So this file walks the tree, and hands the crate only single calls, through `operators`.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use cel::common::ast::{CallExpr, ComprehensionExpr, Expr, ListExpr, MapExpr, operators as op};
 use cel::objects::{Key, OptionalValue};
 use cel::{IdedExpr, Value};
 use itertools::Itertools;
 
+use super::budget::{Budget, FAILURE_STEPS, HEAP_BYTES, SLOT_BYTES, map_bytes};
 use super::convert::{self, kind};
+use super::patterns::Patterns;
 use super::rewrite::{self, descendants, parts};
 use super::{library, operators};
 
@@ -18,24 +21,41 @@ pub struct Failure<'a> {
     pub causes: Vec<&'a IdedExpr>,
 }
 
+/// A limit of the budget, which is the fault of the whole expression.
+impl From<String> for Failure<'_> {
+    fn from(why: String) -> Self {
+        Self { why, causes: Vec::new() }
+    }
+}
+
 type Outcome<'a, T = Value> = Result<T, Failure<'a>>;
 
 fn blame<'a>(cause: &'a IdedExpr) -> impl FnOnce(String) -> Failure<'a> {
     move |why| Failure { why, causes: vec![cause] }
 }
 
-pub struct Scope<'a> {
+pub struct Scope<'a, 'b> {
     inputs: Vec<Value>,
     /// The variables of the enclosing macros, innermost last.
     bound: Vec<(&'a str, Value)>,
+    budget: &'b mut Budget,
+    patterns: Patterns,
 }
 
-impl<'a> Scope<'a> {
-    pub fn new(inputs: Vec<Value>) -> Self {
-        Self { inputs, bound: Vec::new() }
+impl<'a, 'b> Scope<'a, 'b> {
+    pub fn new(inputs: Vec<Value>, budget: &'b mut Budget) -> Self {
+        Self { inputs, bound: Vec::new(), budget, patterns: Patterns::default() }
     }
 
     pub fn value(&mut self, tree: &'a IdedExpr) -> Outcome<'a> {
+        self.budget.step(1)?;
+        let mark = self.budget.held();
+        let outcome = self.node(tree);
+        self.budget.release(mark, outcome.as_ref().ok());
+        outcome
+    }
+
+    fn node(&mut self, tree: &'a IdedExpr) -> Outcome<'a> {
         match &tree.expr {
             Expr::Ident(name) => {
                 let input = rewrite::place(tree).and_then(|place| self.inputs.get(place));
@@ -44,14 +64,18 @@ impl<'a> Scope<'a> {
                 input.or_else(bound).cloned().map_or_else(|| library::constant(tree), Ok).map_err(blame(tree))
             }
             Expr::Select(select) => {
-                let (holder, access) = (self.value(&select.operand)?, if select.test { has } else { field });
-                access(holder, &select.field).map_err(blame(tree))
+                let (holder, name) = (self.value(&select.operand)?, &select.field);
+                if select.test { has(holder, name) } else { field(holder, name, self.budget) }.map_err(blame(tree))
             }
             Expr::Call(call) => self.call(tree, call),
             Expr::List(list) => self.list(list),
             Expr::Map(map) => self.map(map),
             Expr::Comprehension(each) => self.expanded_macro(each),
-            _ => library::constant(tree).map_err(blame(tree)),
+            _ => {
+                let value = library::constant(tree).map_err(blame(tree))?;
+                self.budget.hold_new(&value)?;
+                Ok(value)
+            }
         }
     }
 
@@ -79,7 +103,7 @@ impl<'a> Scope<'a> {
             (name, arguments) => {
                 let operands = call.target.as_deref().into_iter().chain(arguments);
                 let values = operands.map(|operand| self.value(operand)).collect::<Result<Vec<_>, _>>()?;
-                operators::apply(name, call.target.is_some(), &values).map_err(|why| {
+                operators::apply(name, call.target.is_some(), &values, self.budget, &mut self.patterns).map_err(|why| {
                     let divisor = arguments.last().filter(|_| why == library::DIVISION_BY_ZERO);
                     blame(divisor.unwrap_or(tree))(why)
                 })
@@ -88,7 +112,8 @@ impl<'a> Scope<'a> {
     }
 
     fn list(&mut self, list: &'a ListExpr) -> Outcome<'a> {
-        let mut items = Vec::new();
+        self.budget.hold(HEAP_BYTES + list.elements.len() * SLOT_BYTES)?;
+        let mut items = Vec::with_capacity(list.elements.len());
         for (place, item) in list.elements.iter().enumerate() {
             items.extend(present(self.value(item)?, list.optional_indices.contains(&place)));
         }
@@ -96,9 +121,12 @@ impl<'a> Scope<'a> {
     }
 
     fn map(&mut self, map: &'a MapExpr) -> Outcome<'a> {
+        self.budget.hold(map_bytes(map.entries.len()))?;
         let mut entries = HashMap::<Key, Value>::new();
         for entry in rewrite::entries(map) {
-            let key = match convert::plain(&self.value(&entry.key)?) {
+            let key = self.value(&entry.key)?;
+            self.budget.read(std::slice::from_ref(&key))?;
+            let key = match convert::plain(&key) {
                 Value::Null => return Ok(Value::Null),
                 key => key.try_into().map_err(|key| format!("a map's key cannot be {}", kind(&key))),
             };
@@ -121,6 +149,7 @@ impl<'a> Scope<'a> {
         self.bound.push((name, value));
         let outcome = body(self);
         self.bound.pop();
+        self.budget.step(if outcome.is_err() { FAILURE_STEPS } else { 0 })?;
         outcome.map_err(|mut failure| {
             let is_variable = |node: &IdedExpr| matches!(&node.expr, Expr::Ident(known) if known == name);
             if failure.causes.iter().any(|cause| descendants(cause).any(is_variable)) {
@@ -140,12 +169,17 @@ impl<'a> Scope<'a> {
         let source = &each.iter_range;
         let items = match self.value(source)? {
             Value::Null => return Ok(Value::Null),
-            Value::List(items) => items.to_vec(),
+            Value::List(items) => items,
             // Sort the keys, because a hash map's order differs from run to run.
-            Value::Map(map) => map.map.keys().sorted().map(Value::from).collect(),
+            Value::Map(map) => {
+                self.budget.hold(map.map.len() * SLOT_BYTES)?;
+                let keys = Vec::from_iter(map.map.keys().sorted().map(Value::from));
+                self.budget.read(&keys)?;
+                Arc::new(keys)
+            }
             other => return Err(blame(source)(format!("a macro needs a list or a map, not {}", kind(&other)))),
         };
-        let items = items.into_iter().map(|item| (each.iter_var.as_str(), item));
+        let items = items.iter().map(|item| (each.iter_var.as_str(), item.clone()));
         let (guard, step) = match (name, operands) {
             // `all` and `exists`
             (op::LOGICAL_AND | op::LOGICAL_OR, [_, test]) => {
@@ -157,19 +191,22 @@ impl<'a> Scope<'a> {
         let Some((op::ADD, [_, addition])) = parts(step) else {
             return Err(blame(source)("this macro is not supported".to_owned()));
         };
+        // `map` and `filter` add a list of one for each item that passes; `exists_one` adds 1.
+        let element = if let Expr::List(list) = &addition.expr { list.elements.first() } else { None };
         let mut additions = Vec::new();
         for item in items {
-            additions.extend(self.with(item, source, |scope| {
+            let added = self.with(item, source, |scope| {
                 let passes = guard.map_or(Ok(Some(true)), |guard| scope.truth(guard))? == Some(true);
-                passes.then(|| scope.value(addition)).transpose()
-            })?);
+                passes.then(|| scope.value(element.unwrap_or(addition))).transpose()
+            })?;
+            if let Some(added) = added {
+                self.budget.hold(SLOT_BYTES)?;
+                additions.push(added);
+            }
         }
-        // `exists_one` adds 1 for each item that passes; `map` and `filter` add a list of one.
-        if !matches!(addition.expr, Expr::List(_)) {
-            return Ok((additions.len() == 1).into());
-        }
-        let only = |added| if let Value::List(list) = added { list.first().cloned() } else { None };
-        Ok(additions.into_iter().filter_map(only).collect::<Vec<_>>().into())
+        self.budget.hold(HEAP_BYTES)?;
+        additions.shrink_to_fit();
+        Ok(if element.is_some() { Value::List(Arc::new(additions)) } else { (additions.len() == 1).into() })
     }
 }
 
@@ -197,12 +234,15 @@ fn present(value: Value, is_optional: bool) -> Option<Value> {
     }
 }
 
-fn field(holder: Value, name: &str) -> Result<Value, String> {
+fn field(holder: Value, name: &str, budget: &mut Budget) -> Result<Value, String> {
     match &holder {
         Value::Null => Ok(Value::Null),
         Value::Map(map) => Ok(map.map.get(&Key::from(name)).cloned().unwrap_or(Value::Null)),
         _ if convert::opaque::<OptionalValue>(&holder).is_some() => {
-            library::call(op::OPT_SELECT, false, &[holder, name.into()])
+            let values = [holder, name.into()];
+            budget.call(op::OPT_SELECT, &values)?;
+            let value = library::call(op::OPT_SELECT, false, &values)?;
+            budget.hold_new(&value).map(|()| value)
         }
         _ => Err(no_fields(&holder, name)),
     }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use cel::common::ast::{CallExpr, Expr};
+use cel::common::ast::{CallExpr, Expr, LiteralValue};
 use cel::{Context, Env, ExecutionError, IdedExpr, Value, extensions};
 
 use super::convert::kind;
@@ -22,16 +22,26 @@ static CONTEXT: LazyLock<Context<'static, 'static>> = LazyLock::new(|| Context::
 
 /// Evaluates a literal, or the name of a type.
 pub fn constant(tree: &IdedExpr) -> Result<Value, String> {
-    CONTEXT.resolve(tree).map_err(|_| "a name is neither a column nor a type".to_owned())
+    match &tree.expr {
+        Expr::Literal(LiteralValue::Int(number)) => Ok(Value::Int(*number.inner())),
+        Expr::Literal(LiteralValue::Boolean(flag)) => Ok(Value::Bool(*flag.inner())),
+        _ => CONTEXT.resolve(tree).map_err(|_| "a name is neither a column nor a type".to_owned()),
+    }
 }
 
 /// For a method, the target is the first of `values`. A missing list index or map key gives null.
 pub fn call(name: &str, is_method: bool, values: &[Value]) -> Result<Value, String> {
     let mut scope = CONTEXT.new_inner_scope();
-    for (place, value) in values.iter().enumerate() {
-        scope.add_variable_from_value(rewrite::variable(place), value.clone());
-    }
-    let mut operands = (0..values.len()).map(|place| rewrite::name(rewrite::variable(place)));
+    // A literal is much cheaper than a variable.
+    let mut operands = values.iter().enumerate().map(|(place, value)| match value {
+        Value::Int(number) => rewrite::node(Expr::Literal(LiteralValue::Int((*number).into()))),
+        Value::Float(number) => rewrite::node(Expr::Literal(LiteralValue::Double((*number).into()))),
+        _ => {
+            let name = rewrite::variable(place);
+            scope.add_variable_from_value(name.clone(), value.clone());
+            rewrite::name(name)
+        }
+    });
     let target = if is_method { operands.next().map(Box::new) } else { None };
     let call = CallExpr { func_name: name.to_owned(), target, args: operands.collect() };
     match scope.resolve(&rewrite::node(Expr::Call(call))) {

@@ -2,7 +2,9 @@
 //!
 //! The cel crate parses the text, `rewrite` replaces column references with inputs, and `evaluate` walks the tree.
 //! `operators` routes each call to viewkeeper's own rules (`decimals`, `order`, `time`) or to the crate (`library`).
+//! `budget` limits what an evaluation may cost.
 
+mod budget;
 mod comparisons;
 mod convert;
 mod decimals;
@@ -12,6 +14,7 @@ mod library;
 mod numbers;
 mod operators;
 mod order;
+mod patterns;
 mod rewrite;
 #[cfg(test)]
 mod tests;
@@ -23,6 +26,7 @@ use bson::{RawBson, RawBsonRef};
 use cel::IdedExpr;
 use cel::common::ast::Expr;
 
+use budget::Budget;
 pub use comparisons::Operand;
 pub use numbers::sum;
 
@@ -87,15 +91,25 @@ impl Expression {
 
     /// Evaluates with the inputs from `read`; a missing input is null. An error names inputs but never quotes a value.
     pub fn evaluate<'a>(&self, read: impl Fn(&Input) -> Option<RawBsonRef<'a>>) -> Result<RawBson, String> {
+        self.evaluate_within(Budget::default(), read)
+    }
+
+    fn evaluate_within<'a>(
+        &self,
+        mut budget: Budget,
+        read: impl Fn(&Input) -> Option<RawBsonRef<'a>>,
+    ) -> Result<RawBson, String> {
         let read = |input| read(input).unwrap_or(RawBsonRef::Null);
         // Copy a lone input directly. Conversion to CEL would lose an integer's width and the order of fields.
         if let (Expr::Ident(_), [only]) = (&self.tree.expr, &self.inputs[..]) {
             return Ok(read(only).into());
         }
-        let inputs = self.inputs.iter().map(|input| convert::to_cel(read(input))).collect();
-        let value = evaluate::Scope::new(inputs).value(&self.tree);
+        let of_whole = |why: String| self.explain(&why, &[&self.tree]);
+        let inputs = convert::inputs(self.inputs.iter().map(read), &mut budget).map_err(of_whole)?;
+        let value = evaluate::Scope::new(inputs, &mut budget).value(&self.tree);
+        budget.check().map_err(of_whole)?;
         let value = value.map_err(|failure| self.explain(&failure.why, &failure.causes))?;
-        convert::to_bson(&value).map_err(|why| self.explain(&why, &[&self.tree]))
+        budget.store(&value).and_then(|()| convert::to_bson(&value)).map_err(of_whole)
     }
 
     /// Evaluates the expression as a filter. As in SQL, a null result counts as false.

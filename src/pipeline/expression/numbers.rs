@@ -8,6 +8,9 @@ use bson::{RawBson, RawBsonRef};
 use crate::base::value::{Kind, Typed};
 
 const DECIMAL_DIGITS: NonZeroU64 = NonZeroU64::new(34).expect("it is not zero");
+/// Adding writes out the zeros that an exponent stands for. PostgreSQL's longest number has 147,455 digits.
+const MAX_SUMMED_SCALE: u64 = 1_000_000;
+const OUT_OF_RANGE: &str = "the result is too large or too small for a decimal";
 
 pub fn rounded(number: BigDecimal) -> BigDecimal {
     if number.digits() <= DECIMAL_DIGITS.get() {
@@ -21,7 +24,7 @@ pub fn stored(number: BigDecimal) -> Result<RawBson, String> {
     // Rounding up can add a digit, as from 99.9 to 100.0. The second rounding removes that digit.
     let (digits, scale) = rounded(rounded(number)).into_bigint_and_scale();
     let parsed = format!("{digits}E{}", -scale).parse().map(RawBson::Decimal128);
-    parsed.map_err(|_| "the result is too large or too small for a decimal".to_owned())
+    parsed.map_err(|_| OUT_OF_RANGE.to_owned())
 }
 
 /// As in SQL, nulls are ignored and the sum of no values is null. Integers and decimals are added exactly and only the
@@ -45,7 +48,11 @@ pub fn sum<'a>(values: impl Iterator<Item = RawBsonRef<'a>>) -> Result<RawBson, 
                     let kind = Kind::of(value).unwrap_or(Kind::Other).plural();
                     format!("sum() needs numbers, not {kind}; give the column a type under `types`")
                 };
-                decimal = Some(plus(decimal, long.ok_or_else(why)?));
+                let long: BigDecimal = long.ok_or_else(why)?;
+                if long.fractional_digit_count().unsigned_abs() > MAX_SUMMED_SCALE {
+                    return Err(OUT_OF_RANGE.to_owned());
+                }
+                decimal = Some(plus(decimal, long));
             }
         }
     }

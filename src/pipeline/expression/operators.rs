@@ -1,13 +1,16 @@
 //! Applies an operator, function or method to values: by viewkeeper's rule if there is one, or else by the cel crate's.
 
 use std::cmp::Ordering;
+use std::sync::Arc;
 
 use bson::RawBson;
 use cel::Value;
 use cel::common::ast::operators as op;
-use cel::objects::Key;
+use cel::objects::{Key, OptionalValue};
 
+use super::budget::{Budget, HEAP_BYTES, SLOT_BYTES};
 use super::convert::{self, OpaqueBson, plain};
+use super::patterns::Patterns;
 use super::{decimals, library, order, time};
 
 /// These calls return a value unchanged, so their arguments are not made plain: an enum stays an enum.
@@ -19,7 +22,23 @@ const LIST_AS_ARGUMENTS: [&str; 2] = ["join", "format"];
 ///
 /// A call that fails on a null argument gives null. A call that accepts null, such as `==`, `type()` or `orValue()`,
 /// keeps its meaning.
-pub fn apply(name: &str, is_method: bool, values: &[Value]) -> Result<Value, String> {
+pub fn apply(
+    name: &str,
+    is_method: bool,
+    values: &[Value],
+    budget: &mut Budget,
+    patterns: &mut Patterns,
+) -> Result<Value, String> {
+    if let Some(outcome) = without_copying(name, values, budget) {
+        return outcome;
+    }
+    if let ("matches", [text @ (Value::String(_) | Value::Opaque(_)), pattern @ Value::String(_)]) = (name, values) {
+        budget.read(values)?;
+        if let (Value::String(text), Value::String(pattern)) = (plain(text), pattern) {
+            return patterns.matches(&text, pattern, budget).map(Value::Bool);
+        }
+    }
+    budget.call(name, values)?;
     let is_null = |value: &Value| matches!(value, Value::Null);
     let holds_null = |value: &Value| match value {
         Value::List(items) => LIST_AS_ARGUMENTS.contains(&name) && items.iter().any(is_null),
@@ -29,21 +48,54 @@ pub fn apply(name: &str, is_method: bool, values: &[Value]) -> Result<Value, Str
         let values: Vec<_> = values.iter().map(plain).collect();
         on_plain(name, &values).unwrap_or_else(|| library::call(name, is_method, &values))
     });
-    outcome.or_else(|why| if values.iter().any(holds_null) { Ok(Value::Null) } else { Err(why) })
+    let value = outcome.or_else(|why| if values.iter().any(holds_null) { Ok(Value::Null) } else { Err(why) })?;
+    budget.hold_new(&value).map(|()| value)
 }
 
-/// Handles the calls that depend on a value's column type, such as an enum's order, or that must preserve the type.
-fn on_typed(name: &str, is_method: bool, values: &[Value]) -> Option<Result<Value, String>> {
+/// Handles calls for which the cel crate would needlessly copy a whole list or map, and in a macro do so for each item.
+fn without_copying(name: &str, values: &[Value], budget: &mut Budget) -> Option<Result<Value, String>> {
+    fn text(value: &Value) -> Option<&str> {
+        if let Value::String(text) = value { Some(text) } else { None }
+    }
+    let optional = |value| convert::opaque::<OptionalValue>(value).map(|optional| optional.value());
     Some(match (name, values) {
-        // The cel crate would copy the whole list or map for these calls, and in a macro would do so for each item.
         ("size", [Value::List(items)]) => Ok(Value::Int(items.len() as i64)),
         ("size", [Value::Map(map)]) => Ok(Value::Int(map.map.len() as i64)),
         (op::INDEX, [Value::List(items), Value::Int(place)]) => {
             Ok(usize::try_from(*place).ok().and_then(|place| items.get(place)).cloned().into())
         }
-        (op::INDEX, [Value::Map(map), Value::String(key)]) => Ok(map.map.get(&Key::from(key.clone())).cloned().into()),
+        (op::INDEX, [Value::Map(map), Value::String(key)]) => {
+            budget.borrow(key.len()).map(|()| map.map.get(&Key::from(key.clone())).cloned().into())
+        }
+        (op::IN, [Value::String(key), Value::Map(map)]) => {
+            budget.borrow(key.len()).map(|()| map.map.contains_key(&Key::from(key.clone())).into())
+        }
+        (op::ADD, [Value::List(a), Value::List(b)]) => budget
+            .hold(HEAP_BYTES + (a.len() + b.len()) * SLOT_BYTES)
+            .map(|()| Value::List(Arc::new([&a[..], &b[..]].concat()))),
+        ("join", [Value::List(items), separator @ ..]) => {
+            let separator = separator.first().map_or(Some(""), text)?;
+            let texts: Vec<_> = items.iter().map(text).collect::<Option<_>>()?;
+            let bytes: usize = texts.iter().map(|text| text.len() + separator.len()).sum();
+            budget
+                .step(texts.len())
+                .and_then(|()| budget.hold(HEAP_BYTES + bytes))
+                .map(|()| texts.join(separator).into())
+        }
+        // `has(row.x)` and `row.?x.orValue(y)` are made of the next three.
+        (op::EQUALS | op::NOT_EQUALS, [Value::List(_) | Value::Map(_), Value::Null]) => Ok((name != op::EQUALS).into()),
+        ("optional.of", [value]) => {
+            budget.hold(HEAP_BYTES).map(|()| Value::Opaque(Arc::new(OptionalValue::of(value.clone()))))
+        }
+        ("orValue", [value, default]) => Ok(optional(value)?.unwrap_or(default).clone()),
+        _ => return None,
+    })
+}
+
+/// Handles the calls that depend on a value's column type, such as an enum's order, or that must preserve the type.
+fn on_typed(name: &str, is_method: bool, values: &[Value]) -> Option<Result<Value, String>> {
+    Some(match (name, values) {
         (op::INDEX | op::OPT_INDEX, [holder, index]) => library::call(name, false, &[holder.clone(), plain(index)]),
-        (op::ADD, [Value::List(_), Value::List(_)]) => library::call(name, false, values),
         ("math.@max", _) => order::extreme(op::GREATER, values),
         ("math.@min", _) => order::extreme(op::LESS, values),
         _ if PASS_THROUGH.contains(&name) => library::call(name, is_method, values),

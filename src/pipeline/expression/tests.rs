@@ -286,3 +286,68 @@ fn sums_are_exact_up_to_34_digits() {
     assert_eq!(sum(&[long, 2.into(), less]), Ok(decimal("2.0")));
     assert!(sum(&["1".into()]).is_err());
 }
+
+/// Evaluates over inputs of 30,000 items each, with fewer steps than the service allows, to be quick in a debug build.
+fn evaluate_long(text: &str) -> Result<String, String> {
+    let numbers = || 0..30_000;
+    let name = |number: i32| bson::raw::CString::try_from(format!("k{number}")).unwrap();
+    let row = rawdoc! {
+        "xs": numbers().collect::<bson::RawArrayBuf>(), "text": "x".repeat(30_000), "price": decimal("19.90"),
+        "names": numbers().map(|number| format!("k{number}")).collect::<bson::RawArrayBuf>(),
+        "table": numbers().map(|number| (name(number), number)).collect::<RawDocumentBuf>(),
+        "vast": Typed::Decimal("1E+2000000000").to_bson(),
+    };
+    let value = Expression::compile(text, false)?.evaluate_within(Budget::new(5_000_000), |input| match input {
+        Input::Name(name) | Input::Column(name) | Input::Parent(name) => field(&row, name),
+    })?;
+    Ok(relaxed(Bson::try_from(value).unwrap()).to_string())
+}
+
+#[test]
+fn linear_expressions_stay_within_the_budget() {
+    for (text, expected) in [
+        ("size(xs.filter(x, x % 2 == 0).map(x, x * 2 + 1))", "15000"),
+        ("xs.exists_one(x, x in [-1, 7, 30000])", "true"),
+        ("xs.all(x, has(row.xs) && row.?xs.orValue([])[x] == x && x < size(xs))", "true"),
+        ("names.all(name, name in table && table[name] >= 0)", "true"),
+        (r"size(names.filter(name, name.matches('^\\w1[0-9]$') || name.matches('^k2$')))", "11"),
+        ("size(names.join(',').split(',') + xs)", "60000"),
+        ("size(table.map(key, key))", "30000"),
+        ("[text.indexOf('y'), size(text.replace('x', text, 2)), vast > 1]", "[-1,89998,true]"),
+    ] {
+        assert_eq!(evaluate_long(text).as_deref(), Ok(expected), "{text}");
+    }
+}
+
+#[test]
+fn costly_expressions_fail_at_a_limit() {
+    let doubled = |start: &str, step: &str| format!("size([{start}]{}) > 0", format!(".map(a, {step})").repeat(40));
+    let (steps, memory) = ("the limit of 5000000 steps", "the limit of 128 MiB of memory");
+    for (text, limit) in [
+        ("xs.all(a, xs.all(b, true))", steps),
+        ("xs.exists(a, xs.exists(b, false)) || true", steps),
+        ("xs.exists_one(a, xs.exists_one(b, false))", steps),
+        ("xs.map(a, xs.filter(b, false))", steps),
+        ("xs.filter(a, a in xs)", steps),
+        ("xs.all(a, size(xs + xs) > 0)", steps),
+        ("xs.all(a, text.contains('x'))", steps),
+        ("xs.all(a, table.exists(key, true))", steps),
+        ("xs in xs.map(a, price)", steps),
+        ("(text + text + text + text + text + text).indexOf(text + text + 'y')", steps),
+        ("vast + 1", steps),
+        (&doubled("price", "a * a"), steps),
+        ("xs.map(a, xs)", memory),
+        ("xs.map(a, text)", memory),
+        ("xs.map(a, xs) == []", memory),
+        ("{xs.map(a, xs): 1}", memory),
+        ("size(xs.map(a, xs + xs))", memory),
+        ("names.join(text)", memory),
+        ("text.replace('', text)", memory),
+        (&doubled("text", "a + a"), memory),
+        (&doubled("xs", "a + a"), memory),
+    ] {
+        let error = evaluate_long(text).unwrap_err();
+        assert!(error.contains(limit), "{text}: {error}");
+    }
+    assert!(sum([Typed::Decimal("1E+2000000000").to_bson().as_raw_bson_ref()].into_iter()).is_err());
+}

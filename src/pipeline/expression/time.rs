@@ -70,7 +70,7 @@ fn to_date(span: Span) -> Option<Value> {
         Span::Nanos(nanos) => split(nanos).map(|(millis, rest)| Typed::instant(millis, rest))?,
         Span::Infinite(sign) => if sign > 0 { DateTime::MAX } else { DateTime::MIN }.into(),
     };
-    Some(convert::to_cel(stored.as_raw_bson_ref()))
+    Some(convert::scalar(stored.as_raw_bson_ref()))
 }
 
 fn to_duration(span: Span) -> Option<Value> {

@@ -29,7 +29,7 @@ codes! {
         "Two root rows give the same value in the index, even though the projections have caught up.",
         "Change one of the two rows in the source database, or drop the index. If the service pauses on errors, the projections continue and the view recovers at the next retry.";
     EXPRESSION_FAILED = "6004", Halt, "An expression or aggregate fails on a row",
-        "A `where`, a computed field or an aggregate got a value that it cannot use, such as text instead of a number, or a divisor of zero.",
+        "A `where`, a computed field or an aggregate got a value that it cannot use, such as text instead of a number, or a divisor of zero. Or an expression passed its limit of steps or memory.",
         "Change the expression or cast the column in `types`, and deploy. Or fix the row in the source database, and the view recovers at the next retry.";
     VIEW_DIFFERS = "6003", Exit, "A view differs from its projections",
         "`verify` found missing, extra or different documents, and no change in progress explains them. Or the view was too far behind to be verified.",
