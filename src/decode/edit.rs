@@ -1,7 +1,8 @@
 //! Applies a MongoDB source's update description, such as "set `address.city`", to the stored row. Ingest needs this
 //! when an update does not carry the whole document. Applying the same edits twice changes nothing.
 
-use bson::{RawArray, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
+use bson::{RawArray, RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
+use itertools::Itertools;
 
 use super::column::MAX_DEPTH;
 use super::kind::Edit;
@@ -27,12 +28,6 @@ pub fn column_of(path: &str) -> &str {
     path.split('.').next().unwrap_or(path)
 }
 
-/// Strips `name` from a path. For the name `a`, `a.b` gives `Some(Some("b"))`, `a` gives `Some(None)` and `x` `None`.
-pub fn strip_field<'a>(path: &'a str, name: &str) -> Option<Option<&'a str>> {
-    let rest = path.strip_prefix(name)?;
-    if rest.is_empty() { Some(None) } else { rest.strip_prefix('.').map(Some) }
-}
-
 fn in_document(
     document: &RawDocument,
     edits: &[PathEdit<'_>],
@@ -40,15 +35,24 @@ fn in_document(
     room: &mut usize,
 ) -> Option<RawDocumentBuf> {
     let (mut out, mut is_placed) = (RawDocumentBuf::new(), vec![false; edits.len()]);
+    let mut by_path = Vec::from_iter(edits.iter().map(|(path, _)| *path).zip(0_usize..));
+    by_path.sort_unstable();
+    let between = |from: &str, to: &str| {
+        let [from, to] = [from, to].map(|bound| by_path.partition_point(|(path, _)| *path < Some(bound)));
+        by_path[from..to].iter().map(|(_, place)| *place)
+    };
     for (name, old) in fields(document) {
+        // An edit that has reached this document cannot be applied along with others.
+        by_path.first().map_or(Some(""), |(path, _)| *path)?;
+        // The paths that are the name, and those that go on with a dot. The next character after `.` is `/`.
+        let [next, inside, past] = ["\0", ".", "/"].map(|end| [name.as_str(), end].concat());
         let mut own = Vec::new();
-        for ((path, edit), is_placed) in edits.iter().zip(&mut is_placed) {
-            if let Some(rest) = strip_field((*path)?, name.as_str()) {
-                if std::mem::replace(is_placed, true) {
-                    return None;
-                }
-                own.push((rest, *edit));
+        for place in between(name.as_str(), &next).chain(between(&inside, &past)).sorted_unstable() {
+            if std::mem::replace(&mut is_placed[place], true) {
+                return None;
             }
+            let (path, edit) = edits[place];
+            own.push((path?.get(inside.len()..), edit));
         }
         match &own[..] {
             [] => out.append(name, old),
@@ -69,11 +73,11 @@ fn in_document(
 }
 
 fn in_array(array: &RawArray, edits: &[PathEdit<'_>], depth: usize, room: &mut usize) -> Option<RawBson> {
-    let mut items: Vec<RawBson> = array.into_iter().flatten().map(RawBson::from).collect();
+    let mut length = array.into_iter().flatten().count();
     let mut by_place = std::collections::BTreeMap::<usize, Vec<PathEdit<'_>>>::new();
     for &(path, edit) in edits {
         match (path, edit) {
-            (None, Edit::Truncate(length)) if *length <= items.len() => items.truncate(*length),
+            (None, Edit::Truncate(shorter)) if *shorter <= length => length = *shorter,
             (None, _) => return None,
             (Some(path), _) => {
                 let (place, rest) = path.split_once('.').map_or((path, None), |(place, rest)| (place, Some(rest)));
@@ -81,14 +85,15 @@ fn in_array(array: &RawArray, edits: &[PathEdit<'_>], depth: usize, room: &mut u
             }
         }
     }
+    let (mut old, mut out, mut done) = (array.into_iter().flatten().take(length), RawArrayBuf::new(), 0);
     for (place, own) in by_place {
-        if place >= items.len() {
-            *room = room.checked_sub(place - items.len())?;
-            items.resize(place + 1, RawBson::Null);
-        }
-        items[place] = in_value(items[place].as_raw_bson_ref(), &own, depth, room)?;
+        *room = room.checked_sub(place.saturating_sub(length.max(done)))?;
+        (done..place).for_each(|_| out.push(old.next().unwrap_or(RawBsonRef::Null)));
+        out.push(in_value(old.next().unwrap_or(RawBsonRef::Null), &own, depth, room)?);
+        done = place + 1;
     }
-    Some(RawBson::Array(items.into_iter().collect()))
+    old.for_each(|item| out.push(item));
+    Some(RawBson::Array(out))
 }
 
 fn in_value(old: RawBsonRef<'_>, edits: &[PathEdit<'_>], depth: usize, room: &mut usize) -> Option<RawBson> {

@@ -7,7 +7,7 @@ use super::row::Record;
 use super::source::hash;
 use super::wire::{self, Image, Json, Object, Part, Payload};
 use super::{Change, Kind, Source, Unchanged};
-use crate::base::value::{Key, field, fields, put};
+use crate::base::value::{Key, Lookup, fields, put, trimmed};
 use crate::pipeline::spec::{Encoding, Target};
 
 /// Debezium's topic router adds this column to a record's key. It holds the table's original topic.
@@ -25,10 +25,9 @@ impl Before {
     /// If `columns` has only what changed, fills in the other columns from the change.
     pub fn whole(mut self, change: &Kind) -> Self {
         let after = change.stated().filter(|_| self.is_difference).unwrap_or_default();
-        for (name, value) in fields(&after) {
-            if field(&self.columns, name.as_str()).is_none() {
-                self.columns.append(name, value);
-            }
+        let own = Lookup::fields(&self.columns);
+        for (name, value) in Vec::from_iter(fields(&after).filter(|(name, _)| !own.has(name.as_str()))) {
+            self.columns.append(name, value);
         }
         Self { is_difference: false, ..self }
     }
@@ -38,9 +37,8 @@ impl Kind {
     /// The columns whose values the change carries.
     pub fn stated(&self) -> Option<RawDocumentBuf> {
         let Self::Upsert { columns, unchanged } = self else { return None };
-        let is_left_out =
-            |name: &str| matches!(unchanged, Unchanged::Named(names) if names.iter().any(|it| it == name));
-        Some(fields(columns).filter(|(name, _)| !is_left_out(name.as_str())).collect())
+        let left_out = Lookup::names(if let Unchanged::Named(names) = unchanged { &names[..] } else { &[] });
+        Some(trimmed(fields(columns).filter(|(name, _)| !left_out.has(name.as_str())).collect()))
     }
 }
 
@@ -108,8 +106,8 @@ impl Record<'_> {
     /// For a key update that keeps the projection's key: whether only the spelling changed, as from 1.0 to 1.00.
     pub fn is_respelled(&self, header: &str) -> bool {
         let (Some(other), Ok(Payload::Object(key))) = (self.header(header), &self.key) else { return true };
-        let differs =
-            |(name, own): (&str, &str)| other.members.raw(name).is_some_and(|raw| spelling(raw) != spelling(own));
+        let other = other.members.lookup();
+        let differs = |(name, own): (&str, &str)| other.get(name).is_some_and(|raw| spelling(raw) != spelling(own));
         key.members.iter().any(differs) && !self.extra().any(differs)
     }
 
@@ -127,10 +125,10 @@ impl Record<'_> {
         let names = |image| Object::iter(image).map(|(name, _)| name);
         let after = after.filter(|after| names(&after.members).eq(names(&before.members)));
         let (mut news, mut is_difference) = (after.map(|after| after.members.iter()), after.is_some());
-        let mut columns = RawDocumentBuf::new();
+        let (mut columns, stores) = (RawDocumentBuf::new(), self.projection.stored());
         for (place, (column, raw)) in before.members.iter().enumerate() {
             let is_same = news.as_mut().and_then(Iterator::next).is_some_and(|(_, new)| new == raw);
-            if is_same || self.projection.key.iter().any(|name| name == column) || !self.projection.stores(column) {
+            if is_same || self.projection.key.iter().any(|name| name == column) || !stores(column) {
                 continue;
             }
             let json = Json::of(raw).ok().filter(|json| !self.placeholder.is(json) && !column.contains('\0'));
@@ -139,6 +137,6 @@ impl Record<'_> {
                 None => is_difference = false,
             }
         }
-        Before { columns, is_difference }
+        Before { columns: trimmed(columns), is_difference }
     }
 }

@@ -1,7 +1,7 @@
 //! Converts a row image, such as Debezium's `after`, into BSON columns. Applies the projection's `columns` and casts,
 //! and notes which columns the record left unchanged.
 
-use bson::{RawBson, RawBsonRef, RawDocumentBuf};
+use bson::{RawBson, RawBsonRef};
 
 use super::column::{self, MAX_DEPTH, Mismatch};
 use super::edit::column_of;
@@ -9,9 +9,12 @@ use super::row::Record;
 use super::wire::{Image, Json, Payload, Type};
 use super::{Kind, SeenColumn, Unchanged};
 use crate::base::error::{BAD_VALUE, CAST_FAILED, Error, OVER_LIMIT, ROW_TOO_LARGE, Result};
-use crate::base::value::{Key, field, put};
+use crate::base::value::{Key, Lookup, field, put, trimmed, with_capacity};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Target;
+
+/// The room that a row starts with.
+const USUAL_ROW_BYTES: usize = 256;
 
 /// Whether an image has all of its row's columns.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,11 +41,12 @@ impl Record<'_> {
 
     pub fn columns(&self, image: &Image<'_>, key: &Key, mut extent: Extent) -> Result<Kind> {
         let Projection { key: key_columns, columns: wanted, types, .. } = self.projection;
-        let (mut row, mut unavailable) = (RawDocumentBuf::new(), Vec::new());
+        let (mut row, mut unavailable) = (with_capacity(USUAL_ROW_BYTES), Vec::new());
+        let stores = self.projection.stored();
         let (mut keys_found, mut shape) = (0, self.shape.borrow_mut());
         shape.is_whole = matches!(extent, Extent::Inserted | Extent::Whole);
         for (place, (column, raw)) in image.members.iter().enumerate() {
-            if !self.projection.stores(column) {
+            if !stores(column) {
                 shape.push(column.split('\0').next().unwrap_or_default(), SeenColumn::default());
                 continue;
             }
@@ -84,13 +88,16 @@ impl Record<'_> {
                 }
             }
         }
-        let has_all = |wanted: &Vec<String>| wanted.iter().all(|column| field(&row, column).is_some());
+        let has_all = |wanted: &Vec<String>| {
+            let row = Lookup::fields(&row);
+            wanted.iter().all(|column| row.has(column))
+        };
         let unchanged = match extent {
             Extent::Changed if !wanted.as_ref().is_some_and(has_all) => Unchanged::Absent,
             Extent::ChangedOrInserted if !wanted.as_ref().is_some_and(has_all) => Unchanged::AbsentIfAny,
             _ => Unchanged::Named(unavailable),
         };
-        Ok(Kind::Upsert { columns: row, unchanged })
+        Ok(Kind::Upsert { columns: trimmed(row), unchanged })
     }
 
     /// Whether a value that looks like the placeholder is real data: text in a new row, or part of a MongoDB document.

@@ -1,6 +1,7 @@
 //! Queries on a projection's settings: which columns it stores, which it names, and what their former names are.
 
 use super::spec::{Format, Projection, direction};
+use crate::base::value::Lookup;
 
 impl Projection {
     /// Whether rows may differ in their columns and column types. The key `_id` implies that the source is MongoDB.
@@ -10,6 +11,12 @@ impl Projection {
 
     pub fn stores(&self, column: &str) -> bool {
         self.columns.as_ref().is_none_or(|columns| columns.iter().any(|name| name == column))
+    }
+
+    /// Like `stores`, for testing all the columns of a row.
+    pub fn stored(&self) -> impl Fn(&str) -> bool {
+        let listed = self.columns.as_ref().map(Lookup::names);
+        move |column| listed.as_ref().is_none_or(|listed| listed.has(column))
     }
 
     /// The columns that the settings name, as (setting, column). Key columns are not listed for `key` or `columns`,
@@ -27,6 +34,11 @@ impl Projection {
     /// Each alias, as (current name, former name).
     pub fn former_names(&self) -> impl Iterator<Item = (&String, &String)> {
         self.aliases.iter().flat_map(|(name, old_names)| old_names.iter().map(move |former| (name, former)))
+    }
+
+    /// The present name for each former one.
+    pub fn current_names(&self) -> Lookup<'_, &str> {
+        self.former_names().map(|(name, former)| (former.as_str(), name.as_str())).collect()
     }
 
     pub fn current_name<'a>(&'a self, name: &'a str) -> &'a str {

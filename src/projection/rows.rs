@@ -11,7 +11,7 @@ use super::fold::{Anomaly, Collision, Fold, Item, ReloadFold};
 use super::order::Order;
 use super::records::DecodeState;
 use crate::base::error::{Attempt, ROW_TOO_LARGE, Result};
-use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, fields, put};
+use crate::base::value::{Key, Lookup, MAX_DOCUMENT_BYTES, fields, put, trimmed};
 use crate::decode::Kind;
 use crate::pipeline::spec::{Deletes, Format};
 use crate::pipeline::{Node, Pipeline, Projection};
@@ -305,14 +305,14 @@ fn values(row: &mut Row) -> impl Iterator<Item = &mut RawDocumentBuf> {
 
 /// Renames a row's columns according to `aliases`. If the row has both names, they are two columns and both stay.
 fn rename(row: &mut Row, projection: &Projection) {
+    let current = projection.current_names();
     for columns in values(row).filter(|_| !projection.aliases.is_empty()) {
-        let mut renamed = RawDocumentBuf::new();
+        let (own, mut taken, mut renamed) = (Lookup::fields(columns), BTreeSet::new(), RawDocumentBuf::new());
         for (name, value) in fields(columns) {
-            let present = projection.current_name(name.as_str());
-            let is_free = field(columns, present).is_none() && field(&renamed, present).is_none();
-            put(&mut renamed, if is_free { present } else { name.as_str() }, value);
+            let present = current.get(name.as_str()).filter(|present| !own.has(present) && taken.insert(*present));
+            put(&mut renamed, present.unwrap_or(name.as_str()), value);
         }
-        *columns = renamed;
+        *columns = trimmed(renamed);
     }
 }
 
@@ -323,9 +323,9 @@ pub fn apply_settings(row: &mut Row, projection: &Projection) {
         row.soft_deleted = None;
         row.others.iter_mut().for_each(|other| other.soft_deleted = None);
     }
-    let Some(wanted) = &projection.columns else { return };
-    for columns in values(row) {
-        *columns = fields(columns).filter(|(name, _)| wanted.iter().any(|column| column == name.as_str())).collect();
+    let stores = projection.stored();
+    for columns in values(row).filter(|_| projection.columns.is_some()) {
+        *columns = trimmed(fields(columns).filter(|(name, _)| stores(name.as_str())).collect());
     }
 }
 
@@ -353,7 +353,8 @@ fn affected<'a>(
 ) -> impl Iterator<Item = Key> + 'a {
     let same = match (before, after, &node.used) {
         (Some(before), Some(after), Some(used)) => {
-            used.iter().all(|column| field(before, column) == field(after, column))
+            let (before, after) = (Lookup::fields(before), Lookup::fields(after));
+            used.iter().all(|column| before.get(column) == after.get(column))
         }
         _ => before == after,
     };

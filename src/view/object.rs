@@ -1,14 +1,23 @@
 //! Builds one object of a view document, field by field: the document itself, or an embedded element. A dotted name
 //! that the view defines is nested: `address.city` becomes `{"address": {"city": …}}`.
 
+use std::collections::HashSet;
+
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::base::value::{field, put};
+use crate::base::value::{field, fields, put};
 use crate::pipeline::paths::META;
+
+/// Up to this many fields, `has` scans them.
+const FEW_FIELDS: usize = 32;
 
 #[derive(Default)]
 pub struct Object<'a> {
     flat: RawDocumentBuf,
+    /// How many fields `push` has added to `flat`.
+    count: usize,
+    /// The names in `flat`, once `has` has been asked about a wide object.
+    names: Option<HashSet<String>>,
     /// The fields with dotted names. `finish` groups them into objects.
     nested: Vec<(&'a str, RawBson)>,
     /// Only in the root: columns named `_id` or `_meta`. The document uses those names, so they go in `_meta.columns`.
@@ -17,7 +26,7 @@ pub struct Object<'a> {
 
 impl<'a> Object<'a> {
     pub fn root(id: RawBson) -> Self {
-        Self { flat: bson::rawdoc! {"_id": id}, nested: Vec::new(), reserved: Some(RawDocumentBuf::new()) }
+        Self { flat: bson::rawdoc! {"_id": id}, reserved: Some(RawDocumentBuf::new()), ..Self::default() }
     }
 
     /// Adds a field under its column's name. A dot in that name does not nest.
@@ -28,17 +37,29 @@ impl<'a> Object<'a> {
                     put(reserved, name, value);
                 }
             }
-            _ => put(&mut self.flat, name, value),
+            _ => self.push(name, value),
         }
     }
 
     /// Adds a field under a name that the view defines. Dots in that name nest.
     pub fn named(&mut self, name: &'a str, value: RawBsonRef<'_>) {
-        if name.contains('.') { self.nested.push((name, value.into())) } else { put(&mut self.flat, name, value) }
+        if name.contains('.') { self.nested.push((name, value.into())) } else { self.push(name, value) }
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        field(&self.flat, name).is_some()
+    fn push(&mut self, name: &str, value: RawBsonRef<'_>) {
+        put(&mut self.flat, name, value);
+        self.count += 1;
+        if let Some(names) = &mut self.names {
+            names.insert(name.to_owned());
+        }
+    }
+
+    pub fn has(&mut self, name: &str) -> bool {
+        if self.count <= FEW_FIELDS {
+            return field(&self.flat, name).is_some();
+        }
+        let names = || fields(&self.flat).map(|(name, _)| name.as_str().to_owned()).collect();
+        self.names.get_or_insert_with(names).contains(name)
     }
 
     pub fn bytes(&self) -> usize {

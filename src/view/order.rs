@@ -2,6 +2,7 @@
 //! `read` how far a MongoDB index agrees with that order, and so when it may stop reading a group. Does no I/O.
 
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
@@ -33,7 +34,7 @@ pub enum IndexOrder {
 #[derive(Debug, Default)]
 pub struct Order {
     /// The columns whose text must be compared as another type.
-    text_types: Vec<(String, TextType)>,
+    text_types: BTreeMap<String, TextType>,
     /// For each term of `Node::order`.
     fits: Vec<IndexOrder>,
     /// If the first sort column is an enum: all its labels, in the sort's direction.
@@ -108,7 +109,7 @@ impl Order {
         }
         replaced(&row, |name, value| -> Option<RawBson> {
             let text = value.as_str()?;
-            Some(match &self.text_types.iter().find(|(column, _)| column == name)?.1 {
+            Some(match self.text_types.get(name)? {
                 TextType::Time => Typed::Time(text).to_bson(),
                 TextType::Decimal => Typed::Decimal(text).to_bson(),
                 TextType::Enum(labels) if labels.split('\0').any(|label| label == text) => {

@@ -1,11 +1,12 @@
 //! BSON values by MongoDB's rules: equality, sort order and keys.
 //!
 //! Read `key` first. `order` and `number` compare values, and `kind` says which values are comparable. `typed` carries
-//! what BSON cannot hold, such as microseconds, and `json` prints values.
+//! what BSON cannot hold, such as microseconds, `json` prints values, and `lookup` finds them by name.
 
 mod json;
 mod key;
 mod kind;
+mod lookup;
 mod number;
 mod order;
 mod typed;
@@ -16,6 +17,7 @@ use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 pub use json::relaxed;
 pub use key::Key;
 pub use kind::Kind;
+pub use lookup::Lookup;
 pub use number::is_nan;
 pub use order::{compare, index_order, is_number};
 pub use typed::{Typed, shown, shown_document};
@@ -28,18 +30,35 @@ pub fn fields(document: &RawDocument) -> impl Iterator<Item = (&CStr, RawBsonRef
     document.iter().map_while(Result::ok)
 }
 
-/// A field by its exact name: a dot is not a path.
+/// A field by its exact name: a dot is not a path. This scans the document, so use `Lookup` to find many fields.
 pub fn field<'a>(document: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>> {
     document.get(name).ok().flatten()
 }
 
+/// An empty document with room for this many bytes. A document that outgrows its room doubles it.
+pub fn with_capacity(bytes: usize) -> RawDocumentBuf {
+    const EMPTY: [u8; 5] = [5, 0, 0, 0, 0];
+    let mut buffer = Vec::with_capacity(bytes.max(EMPTY.len()));
+    buffer.extend(EMPTY);
+    RawDocumentBuf::from_bytes(buffer).expect("it is a document")
+}
+
+/// Frees a document's unused room, if that is worth a reallocation.
+pub fn trimmed(document: RawDocumentBuf) -> RawDocumentBuf {
+    let mut buffer = document.into_bytes();
+    if buffer.capacity() - buffer.len() > 256 {
+        buffer.shrink_to_fit();
+    }
+    RawDocumentBuf::from_bytes(buffer).expect("it was a document")
+}
+
 /// Copies a document. Where `new` returns a value for a field, that value replaces the field's own.
 pub fn replaced(document: &RawDocument, new: impl Fn(&str, RawBsonRef<'_>) -> Option<RawBson>) -> RawDocumentBuf {
-    let mut copy = RawDocumentBuf::new();
+    let mut copy = with_capacity(document.as_bytes().len());
     for (name, value) in fields(document) {
         copy.append(name, new(name.as_str(), value).as_ref().map_or(value, RawBson::as_raw_bson_ref));
     }
-    copy
+    trimmed(copy)
 }
 
 /// Appends a field. Panics if the name contains NUL, which validation rules out for the names in a pipeline.

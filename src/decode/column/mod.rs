@@ -103,10 +103,10 @@ fn document(members: &Object<'_>, of: &Type, depth: usize) -> Result {
 fn array(raw: &str, depth: usize, mut each: impl FnMut(&Json<'_>, usize) -> Result) -> Result {
     let depth = depth.checked_sub(1).ok_or(Mismatch::TooDeep)?;
     let mut out = RawArrayBuf::new();
-    for item in Json::items(raw)? {
+    Json::each_item(raw, |item| {
         out.push(shown(each(&item, depth)?.as_raw_bson_ref()));
-        fits(out.as_bytes())?;
-    }
+        fits(out.as_bytes())
+    })?;
     Ok(RawBson::Array(out))
 }
 

@@ -35,8 +35,9 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
                     }
                 }
                 // A column that only `before` has did not change. Copying it may complete the projection's `columns`.
-                for column in record.projection.columns.iter().flatten() {
-                    before.members.raw(column).into_iter().for_each(|raw| after.members.insert_if_absent(column, raw));
+                if let Some(columns) = &record.projection.columns {
+                    let old = before.members.lookup();
+                    after.members.extend_if_absent(columns.iter().filter_map(|name| Some((&**name, old.get(name)?))));
                 }
                 before
             });

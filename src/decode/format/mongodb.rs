@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::no_row;
 use crate::base::error::{BAD_KEY, BAD_VALUE, Result, UNKNOWN_SHAPE};
-use crate::decode::edit::{FIX_CAPTURE, column_of, strip_field};
+use crate::decode::edit::{FIX_CAPTURE, column_of};
 use crate::decode::image::Extent;
 use crate::decode::row::Record;
 use crate::decode::wire::{Image, Json, Object, Payload, Type};
@@ -85,7 +85,8 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
         _ => Ok(Vec::new()),
     };
     let projection = record.projection;
-    let is_stored = |path: &str| projection.stores(projection.current_name(column_of(path)));
+    let (stores, current) = (projection.stored(), projection.current_names());
+    let is_stored = |path: &str| stores(current.get(column_of(path)).unwrap_or(column_of(path)));
     let mut edits = Vec::new();
     for truncated in list("truncatedArrays")? {
         let parts = if let Json::Object(raw) = truncated { Object::parse(raw).ok() } else { None }.unwrap_or_default();
@@ -100,20 +101,24 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
         edits.push((path.to_owned(), Edit::Set(record.inner_value(path, &json)?)));
     }
     changed.members.retain(|path| !path.contains('.'));
+    let mut nulled = Vec::new();
     for removed in list("removedFields")? {
         match removed {
             Json::Text(path) if path.contains('.') => edits.push((path.into_owned(), Edit::Remove)),
-            Json::Text(name) => changed.members.insert_if_absent(&name, "null"),
+            Json::Text(name) => nulled.push(name),
             _ => return Err(BAD_VALUE.error("`removedFields` holds more than names")),
         }
     }
+    changed.members.extend_if_absent(nulled.iter().map(|name| (&**name, "null")));
     edits.retain(|(path, _)| is_stored(path));
     for (path, _) in &mut edits {
         let column = column_of(path);
-        *path = [projection.current_name(column), &path[column.len()..]].concat();
+        *path = [current.get(column).unwrap_or(column), &path[column.len()..]].concat();
     }
     // A cast changes the stored value, so a path into the source's value cannot be applied to it.
-    match projection.types.keys().find(|column| edits.iter().any(|(path, _)| strip_field(path, column).is_some())) {
+    let prefixes =
+        edits.iter().flat_map(|(path, _)| path.match_indices('.').map(|(end, _)| &path[..end]).chain([&**path]));
+    match prefixes.filter(|column| projection.types.contains_key(*column)).min() {
         Some(column) => Err(UNKNOWN_SHAPE.error(format_args!(
             "the update has no `after`, and changes part of {column:?}, which has a cast; {FIX_CAPTURE}"
         ))),

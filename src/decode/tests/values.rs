@@ -220,3 +220,14 @@ fn what_mongodb_cannot_hold_halts_and_can_be_kept_as_text() {
         assert_eq!(column(None, Some("string"), &wire), Ok(Bson::String(wire)));
     }
 }
+
+#[test]
+fn a_decoded_row_holds_no_more_than_its_bson() {
+    let row = format!(r#"{{"id":1,"xs":[{}],"last":true}}"#, vec!["7"; 450_000].join(","));
+    let event = super::decode(&super::projection(json!({"format": "basic"})), &super::message("", &row)).unwrap();
+    let super::Event::Changes(mut changes) = event else { panic!("it is not a row") };
+    let super::Kind::Upsert { columns, .. } = changes.remove(0).kind else { panic!("it is a delete") };
+    assert_eq!(columns.get_array("xs").unwrap().get_i32(449_999).unwrap(), 7);
+    let bytes = columns.into_bytes();
+    assert_eq!((bytes.len(), bytes.capacity()), (5_288_919, 5_288_919));
+}

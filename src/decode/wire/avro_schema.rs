@@ -127,9 +127,9 @@ impl<'a> Reader<'a> {
                 let mut layout = Ok(Vec::new());
                 let fields = Arc::new_cyclic(|own| {
                     self.defined.insert(name.clone(), (alias.clone(), Type::Enclosing(own.clone())));
-                    let mut fields = Fields::new();
+                    let mut fields = Vec::new();
                     layout = self.fields(schema, &namespace, depth, &mut fields);
-                    fields
+                    Fields::from_iter(fields)
                 });
                 (json!({"type": "record", "name": alias, "fields": layout?}), Type::Struct(fields))
             }
@@ -139,7 +139,13 @@ impl<'a> Reader<'a> {
         Ok((layout, of))
     }
 
-    fn fields(&mut self, record: &Value, namespace: &str, depth: usize, types: &mut Fields) -> Result<Vec<Value>> {
+    fn fields(
+        &mut self,
+        record: &Value,
+        namespace: &str,
+        depth: usize,
+        types: &mut Vec<(String, Type)>,
+    ) -> Result<Vec<Value>> {
         let read = |field: &Value| {
             let name = field["name"].as_str().ok_or("a field has no name")?;
             let (layout, of) = self.read(&field["type"], namespace, depth)?;

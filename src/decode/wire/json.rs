@@ -1,19 +1,21 @@
 //! Parses JSON one level at a time, without copying. Numbers stay text, so no digit is lost before their type is known.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
+use itertools::Itertools;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::Result;
 use serde_json::value::RawValue;
 
+use crate::base::value::Lookup;
+
 /// The most entries in an array or object. More would not fit in BSON, and listing them takes many times their size.
 const MAX_ENTRIES: usize = 2_000_000;
 
-fn push<T, E: Error>(entries: &mut Vec<T>, entry: T) -> std::result::Result<(), E> {
-    entries.push(entry);
-    if entries.len() > MAX_ENTRIES { Err(E::custom(format_args!("over {MAX_ENTRIES} entries"))) } else { Ok(()) }
+fn check_count<E: Error>(entries: usize) -> std::result::Result<(), E> {
+    if entries > MAX_ENTRIES { Err(E::custom(format_args!("over {MAX_ENTRIES} entries"))) } else { Ok(()) }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -47,25 +49,40 @@ impl<'a> Json<'a> {
     }
 
     pub fn items(array: &'a str) -> Result<Vec<Self>> {
-        struct Items;
+        let mut items = Vec::new();
+        Self::each_item(array, |item| {
+            items.push(item);
+            Ok(())
+        })
+        .map(|()| items)
+    }
 
-        impl<'de> Visitor<'de> for Items {
-            type Value = Vec<&'de str>;
+    /// Calls `each` with an array's items until it fails, without listing them.
+    pub fn each_item<E: From<serde_json::Error>>(
+        array: &'a str,
+        mut each: impl FnMut(Self) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        struct Items<F>(F);
+
+        impl<'de, E, F: FnMut(&'de str) -> std::result::Result<(), E>> Visitor<'de> for Items<F> {
+            type Value = std::result::Result<(), E>;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("an array")
             }
 
-            fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> std::result::Result<Self::Value, A::Error> {
-                let mut items = Vec::new();
+            fn visit_seq<A: SeqAccess<'de>>(mut self, mut array: A) -> std::result::Result<Self::Value, A::Error> {
+                let (mut count, mut outcome) = (0, Ok(()));
                 while let Some(item) = array.next_element::<&RawValue>()? {
-                    push(&mut items, item.get())?;
+                    count += 1;
+                    check_count(count)?;
+                    outcome = outcome.and_then(|()| self.0(item.get()));
                 }
-                Ok(items)
+                Ok(outcome)
             }
         }
 
-        serde_json::Deserializer::from_str(array).deserialize_seq(Items)?.into_iter().map(Self::of).collect()
+        serde_json::Deserializer::from_str(array).deserialize_seq(Items(|raw| each(Self::of(raw)?)))?
     }
 
     pub fn into_text(self) -> Option<Cow<'a, str>> {
@@ -119,6 +136,11 @@ impl<'a> Object<'a> {
         self.members.iter().find(|member| member.0 == name).map(|member| member.1)
     }
 
+    /// For finding many members. `raw` scans them all.
+    pub fn lookup(&self) -> Lookup<'_, &'a str> {
+        self.iter().collect()
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.raw(name).is_some()
     }
@@ -142,14 +164,36 @@ impl<'a> Object<'a> {
         }
     }
 
+    /// Like `insert_if_absent`, for many members.
+    pub fn extend_if_absent<'n>(&mut self, members: impl IntoIterator<Item = (&'n str, &'a str)>) {
+        let mut members = members.into_iter().peekable();
+        if members.peek().is_none() {
+            return;
+        }
+        let (own, mut added) = (self.lookup(), HashSet::new());
+        let absent = members.filter(|(name, _)| !own.has(name) && added.insert(*name));
+        let absent = Vec::from_iter(absent.map(|(name, raw)| (name.to_owned().into(), raw)));
+        self.members.extend(absent);
+    }
+
+    /// A copy in which members have the names that `new` gives them. No member may have such a name already.
+    pub fn renamed<'n>(&self, new: impl Fn(&str) -> Option<&'n str>) -> Self {
+        let name = |old: &Cow<'a, str>| new(old).map_or_else(|| old.clone(), |new| new.to_owned().into());
+        Self { members: self.members.iter().map(|(old, raw)| (name(old), *raw)).collect(), ..*self }
+    }
+
     pub fn retain(&mut self, mut keep: impl FnMut(&str) -> bool) {
         self.members.retain(|(name, _)| keep(name));
     }
 
     fn from_members(members: Vec<(Cow<'a, str>, &'a str)>) -> Self {
-        // For the few members of most objects, comparing each pair is quicker than hashing.
+        // For the few members of most objects, comparing each pair is quicker than sorting.
         let distinct = |(at, member): (usize, &(Cow<'a, str>, _))| members[..at].iter().all(|m| m.0 != member.0);
-        if members.len() <= 64 && members.iter().enumerate().all(distinct) {
+        let is_distinct = match members.len() {
+            ..=64 => members.iter().enumerate().all(distinct),
+            _ => members.iter().map(|member| &member.0).sorted_unstable().tuple_windows().all(|(a, b)| a != b),
+        };
+        if is_distinct {
             return Self { members, has_duplicates: false };
         }
         let mut object = Self::default();
@@ -182,7 +226,8 @@ impl<'de> Deserialize<'de> for Object<'de> {
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<Object<'de>, A::Error> {
                 let mut members = Vec::with_capacity(16);
                 while let Some((Name(name), value)) = map.next_entry::<Name, &RawValue>()? {
-                    push(&mut members, (name, value.get()))?;
+                    members.push((name, value.get()));
+                    check_count(members.len())?;
                 }
                 Ok(Object::from_members(members))
             }

@@ -6,7 +6,34 @@ use serde_json::Value;
 
 use crate::pipeline::spec::Unit;
 
-pub type Fields = Vec<(String, Type)>;
+/// A struct's fields.
+#[derive(Debug)]
+pub struct Fields {
+    in_order: Vec<(String, Type)>,
+    /// Indexes into `in_order`, sorted by name.
+    by_name: Vec<usize>,
+}
+
+impl FromIterator<(String, Type)> for Fields {
+    fn from_iter<I: IntoIterator<Item = (String, Type)>>(fields: I) -> Self {
+        let in_order = Vec::from_iter(fields);
+        let mut by_name = Vec::from_iter(0..in_order.len());
+        by_name.sort_by_key(|&place| &in_order[place].0);
+        Self { in_order, by_name }
+    }
+}
+
+impl Fields {
+    pub fn iter(&self) -> impl Iterator<Item = &(String, Type)> {
+        self.in_order.iter()
+    }
+
+    fn get(&self, name: &str, place: usize) -> Option<&Type> {
+        let at = |place: usize| self.in_order.get(place).filter(|field| field.0 == name).map(|field| &field.1);
+        let sorted = || self.by_name.partition_point(|&place| self.in_order[place].0.as_str() < name);
+        at(place).or_else(|| at(*self.by_name.get(sorted())?))
+    }
+}
 
 const STRUCTURED: [&str; 3] = ["StructuredDate", "StructuredTime", "StructuredZonedTime"];
 
@@ -70,10 +97,7 @@ impl Type {
 
     fn field(&self, name: &str, place: usize) -> &Self {
         match self {
-            Self::Struct(fields) => {
-                let expected = fields.get(place).filter(|field| field.0 == name);
-                expected.or_else(|| fields.iter().find(|field| field.0 == name)).map_or(&Self::Any, |field| &field.1)
-            }
+            Self::Struct(fields) => fields.get(name, place).unwrap_or(&Self::Any),
             Self::Map(entry) => &entry.1,
             Self::Extended => self,
             _ => &Self::Any,

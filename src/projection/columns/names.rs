@@ -59,8 +59,8 @@ pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, colu
 
 /// The warnings about stored columns that have stopped, been nulled or been added since the last snapshot.
 pub fn mishaps(projection: &Projection, catalogue: &Catalogue) -> Vec<Error> {
-    let mut found = Vec::new();
-    for (name, column) in catalogue.columns.iter().filter(|(name, _)| projection.stores(name)) {
+    let (mut found, stores) = (Vec::new(), projection.stored());
+    for (name, column) in catalogue.columns.iter().filter(|(name, _)| stores(name)) {
         let table = &projection.name;
         found.extend(column.mishaps.keys().map(|warning| match warning {
             ColumnWarning::Stopped => COLUMN_STOPPED.error(format_args!(

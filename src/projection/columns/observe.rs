@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bson::{RawBsonRef, RawDocument};
 
-use crate::base::value::{self, Key, field, fields};
+use crate::base::value::{self, Key, Lookup, fields};
 use crate::decode::{Change, Kind, Shape, Snapshot, Source, Unchanged, has_placeholder};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Format;
@@ -85,9 +85,14 @@ fn compare_layout(
         return;
     }
     let names = std::mem::replace(&mut layout.names, shape.names.clone());
-    let before: Vec<_> = names.split_terminator('\0').map(|name| projection.current_name(name)).collect();
+    if shape.names.len() > MAX_LAYOUT_BYTES {
+        layouts.remove(0);
+    }
+    let current = projection.current_names();
+    let before: Vec<_> = names.split_terminator('\0').map(|name| current.get(name).unwrap_or(name)).collect();
     let now: Vec<_> = shape.names.split_terminator('\0').collect();
-    for (name, seen_column) in shape.iter().filter(|(name, _)| !before.contains(name)) {
+    let (had, has) = (Lookup::names(&before), Lookup::names(&now));
+    for (name, seen_column) in shape.iter().filter(|(name, _)| !had.has(name)) {
         let Some(column) = seen.entry(projection, name) else { continue };
         column.gone = Some((record.time, false));
         if seen_column.has_default {
@@ -95,8 +100,8 @@ fn compare_layout(
         }
     }
     // Formats other than Debezium's can omit a column that still exists. A rename keeps the column's position.
-    let is_renamed = |place: usize| before.len() == now.len() && !before.contains(&now[place]);
-    for (place, name) in before.iter().enumerate().filter(|(_, name)| !now.contains(name)) {
+    let is_renamed = |place: usize| before.len() == now.len() && !had.has(now[place]);
+    for (place, name) in before.iter().enumerate().filter(|(_, name)| !has.has(name)) {
         let Some(column) = seen.entry(projection, name) else { continue };
         column.mishaps.insert(ColumnWarning::Stopped, record.time);
         column.successor = is_renamed(place).then(|| now[place].to_owned());
@@ -135,9 +140,10 @@ pub fn nulled<'a>(
         let Some((_, earlier)) = earlier.filter(|(at, _)| has_ambiguous_null(version) && is_earlier(at)) else {
             continue;
         };
+        let (columns, left_out) = (Lookup::fields(columns), Lookup::names(left_out));
         for (name, _) in fields(earlier).filter(|(_, value)| is_at_risk(*value)) {
             let name = name.as_str();
-            if field(columns, name) == Some(RawBsonRef::Null) && left_out.iter().all(|other| other != name) {
+            if columns.get(name) == Some(RawBsonRef::Null) && !left_out.has(name) {
                 found.push((name.to_owned(), version.time));
             }
         }

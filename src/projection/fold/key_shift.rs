@@ -10,7 +10,7 @@ use bson::{RawDocument, RawDocumentBuf};
 
 use super::{Fold, Item, is_later_change};
 use crate::base::error::{KEY_SHIFT_UNCLEAR, Result};
-use crate::base::value::{field, fields};
+use crate::base::value::{Lookup, fields};
 use crate::decode::{Kind, Operation};
 use crate::projection::order::{in_one_transaction, reflects, same_transaction};
 use crate::store::formats::row::Row;
@@ -248,9 +248,9 @@ impl Fold {
 
     /// The number of non-key columns in which the row has these values. `None` if any shared column differs.
     fn matching_columns(&self, values: &RawDocument, row: &Row) -> Option<usize> {
-        let columns = row.columns.as_ref()?;
+        let columns = Lookup::fields(row.columns.as_ref()?);
         let values = fields(values).filter(|(name, _)| !self.key.iter().any(|column| column == name.as_str()));
-        let mut shared = values.filter_map(|(name, value)| Some(field(columns, name.as_str())? == value));
+        let mut shared = values.filter_map(|(name, value)| Some(columns.get(name.as_str())? == value));
         shared.try_fold(0, |count, is_same| is_same.then_some(count + 1))
     }
 }

@@ -1,10 +1,10 @@
 //! Partial updates, which omit unchanged values: filling those in, and repairing a row that was filled in too early.
 
-use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+use bson::{RawDocument, RawDocumentBuf};
 
 use super::{Fold, Item};
 use crate::base::error::{Error, Result, VALUE_UNAVAILABLE};
-use crate::base::value::{field, fields};
+use crate::base::value::{Lookup, fields, trimmed};
 use crate::decode::edit::{self, FIX_CAPTURE};
 use crate::decode::{Kind, Unchanged};
 use crate::store::formats::row::{Kept, Row, Version};
@@ -22,14 +22,14 @@ pub fn complete(
     match (unchanged, earlier) {
         (Unchanged::Named(names), _) if names.is_empty() => Ok(columns.clone()),
         (Unchanged::Named(names), _) => {
+            let (left_out, old) = (Lookup::names(names), earlier.map(Lookup::fields));
             let mut whole = RawDocumentBuf::new();
             for (name, value) in fields(columns) {
                 let unknown = || unknown_value(name.as_str(), columns, earlier);
-                let kept = || earlier.and_then(|earlier| field(earlier, name.as_str())).ok_or_else(unknown);
-                whole
-                    .append(name, if names.iter().any(|left_out| left_out == name.as_str()) { kept()? } else { value });
+                let kept = || old.as_ref().and_then(|old| old.get(name.as_str())).ok_or_else(unknown);
+                whole.append(name, if left_out.has(name.as_str()) { kept()? } else { value });
             }
-            Ok(whole)
+            Ok(trimmed(whole))
         }
         (Unchanged::AbsentIfAny, None) => Ok(columns.clone()),
         (Unchanged::Absent, None) => Err(not_stored("it counts as whole if it has all of the projection's `columns`")),
@@ -47,14 +47,16 @@ pub fn complete(
 }
 
 fn overlay(earlier: &RawDocument, columns: &RawDocument) -> RawDocumentBuf {
-    let kept = fields(earlier).map(|(name, old)| (name, field(columns, name.as_str()).unwrap_or(old)));
-    kept.chain(fields(columns).filter(|(name, _)| field(earlier, name.as_str()).is_none())).collect()
+    let (old, new) = (Lookup::fields(earlier), Lookup::fields(columns));
+    let kept = fields(earlier).map(|(name, old)| (name, new.get(name.as_str()).unwrap_or(old)));
+    trimmed(kept.chain(fields(columns).filter(|(name, _)| !old.has(name.as_str()))).collect())
 }
 
 /// The halt for an unchanged value that is not stored.
 fn unknown_value(column: &str, columns: &RawDocument, earlier: Option<&RawDocument>) -> Error {
     let stored = earlier.into_iter().flat_map(fields).map(|(name, _)| name.as_str());
-    let gone: Vec<_> = stored.filter(|name| field(columns, name).is_none()).take(8).collect();
+    let sent = Lookup::fields(columns);
+    let gone: Vec<_> = stored.filter(|name| !sent.has(name)).take(8).collect();
     let repair = match (earlier, &gone[..]) {
         (None, _) => "on PostgreSQL, REPLICA IDENTITY FULL prevents this".to_owned(),
         (_, []) => "the column is newer than the row, so take a snapshot or use `resume --replace-value`".to_owned(),
@@ -79,7 +81,8 @@ impl Item {
     /// For an older change from another partition: whether the row lacks its columns, having been created too early.
     pub(super) fn was_missed_by(&self, row: &Row) -> bool {
         let (Kind::Upsert { columns, .. }, Some(own)) = (&self.change.kind, &row.columns) else { return false };
-        self.may_be_insert() && fields(columns).any(|(name, _)| field(own, name.as_str()).is_none())
+        let own = Lookup::fields(own);
+        self.may_be_insert() && fields(columns).any(|(name, _)| !own.has(name.as_str()))
     }
 }
 
@@ -100,12 +103,11 @@ impl Fold {
 /// The origin of the values that `record` takes over from the row `earlier`.
 pub fn kept(earlier: &Row, unchanged: &Unchanged, record: &Version) -> Kept {
     let names = if let Unchanged::Named(names) = unchanged { &names[..] } else { &[] };
+    let inherited = Lookup::names(earlier.kept.iter().flat_map(|kept| &kept.columns));
     // If the key has just changed partition, all partitions were searched for it, so `earlier` has its latest values.
     match earlier.kept.as_ref().filter(|_| earlier.version.partition == record.partition) {
-        Some(kept) if names.iter().all(|name| kept.columns.contains(name)) => {
-            Kept { from: kept.from, columns: names.to_vec() }
-        }
-        Some(kept) if kept.columns.is_empty() || names.iter().any(|name| kept.columns.contains(name)) => {
+        Some(kept) if names.iter().all(|name| inherited.has(name)) => Kept { from: kept.from, columns: names.to_vec() },
+        Some(kept) if kept.columns.is_empty() || names.iter().any(|name| inherited.has(name)) => {
             Kept { from: kept.from, columns: Vec::new() }
         }
         _ => Kept { from: earlier.version, columns: names.to_vec() },
@@ -121,13 +123,14 @@ pub fn repair(
     unchanged: &Unchanged,
 ) -> Option<Option<RawDocumentBuf>> {
     let Unchanged::Named(left_out) = unchanged else { return None };
-    let given = |name: &str| field(between, name).filter(|_| !left_out.iter().any(|other| other == name));
-    let newer = |name: &str| given(name).filter(|_| kept.columns.iter().any(|kept| kept == name));
-    let pick = |name: &str, old: RawBsonRef<'_>| bson::RawBson::from(newer(name).unwrap_or(old));
+    let (between, left_out, inherited) =
+        (Lookup::fields(between), Lookup::names(left_out), Lookup::names(&kept.columns));
+    let given = |name: &str| between.get(name).filter(|_| !left_out.has(name));
+    let newer = |name: &str| given(name).filter(|_| inherited.has(name));
     match kept.columns.iter().filter(|name| given(name).is_some()).count() {
         _ if kept.columns.is_empty() => None,
         0 => Some(None),
         count if count < kept.columns.len() => None,
-        _ => Some(Some(fields(row).map(|(name, old)| (name, pick(name.as_str(), old))).collect())),
+        _ => Some(Some(fields(row).map(|(name, old)| (name, newer(name.as_str()).unwrap_or(old))).collect())),
     }
 }

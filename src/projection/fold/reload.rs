@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::{Anomaly, Fold, Item};
 use crate::base::error::{Result, VALUE_UNAVAILABLE};
-use crate::base::value::{Key, field};
+use crate::base::value::{Key, Lookup};
 use crate::decode::{Kind, Unchanged};
 use crate::store::formats::reload::Reload;
 use crate::store::formats::row::Row;
@@ -96,7 +96,10 @@ impl Fold {
             Kind::Upsert { unchanged: Unchanged::Named(names), .. } => {
                 !names.is_empty() && outdated.any(|column| names.iter().any(|name| name == column))
             }
-            Kind::Upsert { columns, .. } => outdated.any(|column| field(columns, column).is_none()),
+            Kind::Upsert { columns, .. } => {
+                let columns = Lookup::fields(columns);
+                outdated.any(|column| !columns.has(column))
+            }
             Kind::Delete => !outdated.is_empty() && (self.is_soft || item.change.moved.is_some()),
         };
         let draft = reloading.shown.get(key).cloned().and_then(|shown| self.rows.insert(key.clone(), shown));

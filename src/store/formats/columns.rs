@@ -115,15 +115,18 @@ impl Labels {
         }
         // One partition may still be reading records from before an `ALTER`, so the later record decides.
         let (later, earlier) = if at >= self.at { (declared, &*self.declared) } else { (&*self.declared, declared) };
-        let (mut merged, mut place) = (Vec::from_iter(later.split('\0')), 0);
+        // A label that only `earlier` has stays after the label that it followed there.
+        let mut groups = Vec::from_iter([Vec::new()].into_iter().chain(later.split('\0').map(|label| vec![label])));
+        let (mut places, mut place) = (BTreeMap::new(), 0);
+        later.split('\0').zip(1..).for_each(|(label, place)| _ = places.entry(label).or_insert(place));
         for label in earlier.split('\0') {
-            place = 1 + merged.iter().position(|known| *known == label).unwrap_or_else(|| {
-                merged.insert(place, label);
+            place = *places.entry(label).or_insert_with(|| {
+                groups[place].push(label);
                 place
             });
         }
-        self.unlisted.retain(|label| !merged.contains(&label.as_str()));
-        let merged = merged.join("\0");
+        self.unlisted.retain(|label| !places.contains_key(label.as_str()));
+        let merged = groups.concat().join("\0");
         if merged != self.declared {
             (self.declared, self.at) = (merged, at.max(self.at));
         }

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{FORMAT, check_format};
 use crate::base::error::{INTERNAL, Result};
-use crate::base::value::{Key, Typed, field, fields, put, replaced, shown, shown_document};
+use crate::base::value::{
+    Key, Lookup, Typed, field, fields, put, replaced, shown, shown_document, trimmed, with_capacity,
+};
 use crate::decode::{Snapshot, Source};
 use crate::pipeline::paths::{META, STATE, escape, is_reserved, needs_escape, path};
 use crate::pipeline::{Node, Projection};
@@ -18,6 +20,8 @@ pub const LIVE: &str = "PUBLIC";
 /// By column: a timestamp's digits below the millisecond.
 const NANOS: &str = "_meta.nanos";
 const DELETED: &str = "DELETED";
+/// Room for what most documents have besides their columns.
+const USUAL_META_BYTES: usize = 288;
 
 /// A record's position in Kafka and in the source database. `projection::order` compares two versions.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -211,7 +215,7 @@ pub fn seen_by(node: &Node, document: &RawDocument) -> Option<RawDocumentBuf> {
 
 /// The columns, and whether the row is live.
 fn split(document: &RawDocument) -> (RawDocumentBuf, bool) {
-    let (mut columns, mut live, mut aside, mut nanos) = (RawDocumentBuf::new(), false, None, None);
+    let (mut columns, mut live, mut aside, mut nanos) = (with_capacity(document.as_bytes().len()), false, None, None);
     for (name, value) in fields(document) {
         match name.as_str() {
             "_id" => {}
@@ -231,13 +235,13 @@ fn split(document: &RawDocument) -> (RawDocumentBuf, bool) {
     for (name, value) in aside.into_iter().flat_map(fields).filter(|(name, _)| is_reserved(name.as_str())) {
         columns.append(name, value);
     }
-    if let Some(nanos) = nanos {
+    if let Some(nanos) = nanos.map(Lookup::fields) {
         columns = replaced(&columns, |name, value| {
             let millis = value.as_datetime()?.timestamp_millis();
-            Some(Typed::instant(millis, field(nanos, &escape(name))?.as_i32()?))
+            Some(Typed::instant(millis, nanos.get(&escape(name))?.as_i32()?))
         });
     }
-    (columns, live)
+    (trimmed(columns), live)
 }
 
 /// Selects a stored document's `_meta` and `__STATE__`, without its columns.
@@ -317,10 +321,13 @@ impl Row {
     }
 
     pub fn to_document(&self, id: RawBson) -> RawDocumentBuf {
-        let mut document = rawdoc! {"_id": id};
         let (mut aside, mut nanos) = (RawDocumentBuf::new(), RawDocumentBuf::new());
         let soft_deleted = self.soft_deleted.iter().map(|(_, columns)| columns);
-        for (name, value) in self.columns.iter().chain(soft_deleted).flat_map(|columns| fields(columns)) {
+        let shown_columns = self.columns.iter().chain(soft_deleted);
+        let bytes: usize = shown_columns.clone().map(|columns| columns.as_bytes().len()).sum();
+        let mut document = with_capacity(bytes + USUAL_META_BYTES);
+        document.append(cstr!("_id"), id);
+        for (name, value) in shown_columns.flat_map(|columns| fields(columns)) {
             if let Some(Typed::Instant { nanos: rest, .. }) = Typed::of(value) {
                 put(&mut nanos, &escape(name.as_str()), RawBsonRef::Int32(rest));
             }
@@ -332,7 +339,9 @@ impl Row {
                 document.append(name, value);
             }
         }
-        let mut meta = self.version.write(rawdoc! {"format": FORMAT});
+        let mut meta = with_capacity(USUAL_META_BYTES);
+        meta.append(cstr!("format"), FORMAT);
+        let mut meta = self.version.write(meta);
         if let Some((last, _)) = &self.soft_deleted {
             meta.append(cstr!("last"), last.write(RawDocumentBuf::new()));
         }
@@ -357,7 +366,7 @@ impl Row {
         }
         put(&mut document, STATE, RawBsonRef::String(if self.columns.is_some() { LIVE } else { DELETED }));
         put(&mut document, META, RawBsonRef::Document(&meta));
-        document
+        trimmed(document)
     }
 }
 

@@ -6,6 +6,7 @@ mod expressions;
 mod freshness;
 mod large_documents;
 mod leaks;
+mod limits;
 mod loads;
 mod pipeline_changes;
 mod shaping;

@@ -12,7 +12,7 @@ use std::cmp::Ordering::{Greater, Less};
 
 use super::{Anomaly, Fold, Item};
 use crate::base::error::{Error, KEY_COLLISION, Result};
-use crate::base::value::{Key, field, fields};
+use crate::base::value::{Key, Lookup, fields};
 use crate::decode::{Kind, Operation, Source};
 use crate::projection::order::{by_position, by_source, in_one_transaction};
 use crate::store::formats::row::{Birth, Row, Version};
@@ -37,8 +37,8 @@ fn split(mut row: Row) -> Vec<Row> {
 
 /// Whether two live rows agree in the columns that both have.
 fn is_alike(a: &Row, b: &Row) -> bool {
-    let both = a.columns.as_ref().zip(b.columns.as_ref());
-    both.is_some_and(|(a, b)| fields(a).all(|(name, own)| field(b, name.as_str()).is_none_or(|other| other == own)))
+    let both = a.columns.as_ref().zip(b.columns.as_deref().map(Lookup::fields));
+    both.is_some_and(|(a, b)| fields(a).all(|(name, own)| b.get(name.as_str()).is_none_or(|other| other == own)))
 }
 
 /// A hash of the connector's name, and a hash of the table's name.
