@@ -6,6 +6,7 @@ mod expressions;
 mod freshness;
 mod large_documents;
 mod leaks;
+mod limits;
 mod live;
 mod loads;
 mod memory;
