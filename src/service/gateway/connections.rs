@@ -1,31 +1,95 @@
-//! A TCP listener that limits the number of connections, and closes those that are idle or too slow.
+//! A TCP listener that limits the number of connections, and closes those that are idle or too slow. At the limit, a
+//! new connection takes the place of the one that has kept the gateway waiting longest.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use axum::serve::Listener;
+use axum::extract::connect_info::Connected;
+use axum::serve::{IncomingStream, Listener};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-/// More connections wait in the kernel's queue. Of the usual 1,024 file descriptors, the spool and Kafka get the rest.
+use super::pace::Pace;
+
+/// Of the usual 1,024 file descriptors, the spool and Kafka get the rest.
 const MAX_CONNECTIONS: usize = 512;
 /// The time allowed from a request's first byte to its response, and from a response to the next request.
 const IO_TIMEOUT: Duration = Duration::from_secs(75);
+/// A connection keeps its place for this long without progress, so that a new one has time to send its request.
+const GRACE: Duration = Duration::from_millis(100);
+const RECHECK_AFTER: Duration = Duration::from_millis(10);
+
+struct Standing {
+    pace: Pace,
+    /// The client is waiting for the gateway, and not the other way round.
+    is_served: bool,
+    /// The gateway has accepted records on this connection.
+    is_sender: bool,
+    evicted: CancellationToken,
+}
+
+/// A connection, as its requests see it.
+#[derive(Clone)]
+pub struct Peer(Arc<Mutex<Standing>>);
+
+impl Peer {
+    /// The connection keeps its place until the guard is dropped.
+    pub fn serve(&self) -> Serving<'_> {
+        self.0.lock().is_served = true;
+        Serving(self)
+    }
+
+    pub fn count_as_sender(&self) {
+        self.0.lock().is_sender = true;
+    }
+}
+
+impl Connected<IncomingStream<'_, Connections>> for Peer {
+    fn connect_info(stream: IncomingStream<'_, Connections>) -> Self {
+        stream.io().peer.clone()
+    }
+}
+
+pub struct Serving<'a>(&'a Peer);
+
+impl Drop for Serving<'_> {
+    fn drop(&mut self) {
+        let mut standing = self.0.0.lock();
+        (standing.is_served, standing.pace) = (false, Pace::new());
+    }
+}
 
 pub struct Connections {
     listener: TcpListener,
     permits: Arc<Semaphore>,
+    open: Vec<Weak<Mutex<Standing>>>,
 }
 
 impl Connections {
     pub fn new(listener: TcpListener) -> Self {
-        Self { listener, permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)) }
+        Self { listener, permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)), open: Vec::new() }
+    }
+
+    /// Picks among the senders or among the other connections, whichever are more. So a flood of either kind leaves
+    /// the other kind half of the places.
+    fn evict_slowest(&self) {
+        let open = self.open.iter().filter_map(Weak::upgrade);
+        let (senders, others): (Vec<_>, Vec<_>) = open.partition(|standing| standing.lock().is_sender);
+        let crowd = if senders.len() > others.len() { senders } else { others };
+        let waited_for = crowd.iter().map(|standing| standing.lock()).filter(|standing| !standing.is_served);
+        if let Some(slowest) = waited_for.min_by_key(|standing| standing.pace.since())
+            && slowest.pace.since().elapsed() > GRACE
+        {
+            slowest.evicted.cancel();
+        }
     }
 }
 
@@ -34,10 +98,23 @@ impl Listener for Connections {
     type Addr = SocketAddr;
 
     async fn accept(&mut self) -> (Connection, SocketAddr) {
-        let permit = self.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
         let (stream, address) = Listener::accept(&mut self.listener).await;
         let _ = stream.set_nodelay(true);
-        (Connection { stream, deadline: Box::pin(sleep(IO_TIMEOUT)), in_request: false, _permit: permit }, address)
+        let _permit = loop {
+            if self.permits.available_permits() == 0 {
+                self.evict_slowest();
+            }
+            if let Ok(permit) = timeout(RECHECK_AFTER, self.permits.clone().acquire_owned()).await {
+                break permit.expect("the semaphore is never closed");
+            }
+        };
+        let token = CancellationToken::new();
+        let standing = Standing { pace: Pace::new(), is_served: false, is_sender: false, evicted: token.clone() };
+        let peer = Peer(Arc::new(Mutex::new(standing)));
+        self.open.retain(|standing| standing.strong_count() > 0);
+        self.open.push(Arc::downgrade(&peer.0));
+        let (deadline, evicted) = (Box::pin(sleep(IO_TIMEOUT)), Box::pin(token.cancelled_owned()));
+        (Connection { stream, peer, deadline, evicted, in_request: false, _permit }, address)
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -47,7 +124,9 @@ impl Listener for Connections {
 
 pub struct Connection {
     stream: TcpStream,
+    peer: Peer,
     deadline: Pin<Box<Sleep>>,
+    evicted: Pin<Box<WaitForCancellationFutureOwned>>,
     in_request: bool,
     _permit: OwnedSemaphorePermit,
 }
@@ -56,10 +135,12 @@ impl Connection {
     /// Resets the deadline only on a switch between reading and writing, so a trickle of bytes cannot extend it.
     fn timed<T>(&mut self, cx: &mut Context<'_>, reading: bool, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         if poll.is_pending() {
-            return self.deadline.as_mut().poll(cx).map(|()| Err(ErrorKind::TimedOut.into()));
+            let is_over = self.evicted.as_mut().poll(cx).is_ready() || self.deadline.as_mut().poll(cx).is_ready();
+            return if is_over { Poll::Ready(Err(ErrorKind::TimedOut.into())) } else { Poll::Pending };
         }
         if std::mem::replace(&mut self.in_request, reading) != reading {
             self.deadline.as_mut().reset(Instant::now() + IO_TIMEOUT);
+            self.peer.0.lock().pace = Pace::new();
         }
         poll
     }
@@ -67,7 +148,9 @@ impl Connection {
 
 impl AsyncRead for Connection {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
         let poll = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        self.peer.0.lock().pace.advance(buffer.filled().len() - before);
         self.timed(cx, true, poll)
     }
 }

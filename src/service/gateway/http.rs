@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream};
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::{ConnectInfo, Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use super::connections::Connections;
+use super::connections::{Connections, Peer};
 use super::rejection::Rejection;
 use super::{Gateway, body, metrics, records};
 use crate::base::error::{
@@ -40,7 +40,8 @@ pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>, stop: Cancellat
         .route("/-/metrics", get(prometheus))
         .fallback(|| no_route(StatusCode::NOT_FOUND, "there is no such path"))
         .method_not_allowed_fallback(|| no_route(StatusCode::METHOD_NOT_ALLOWED, "the path does not take this method"));
-    let server = axum::serve(Connections::new(listener), routes.with_state(gateway));
+    let service = routes.with_state(gateway).into_make_service_with_connect_info::<Peer>();
+    let server = axum::serve(Connections::new(listener), service);
     // Cannot fail: axum retries a failed accept.
     let _ = server.with_graceful_shutdown(stop.cancelled_owned()).await;
 }
@@ -51,12 +52,13 @@ async fn no_route(status: StatusCode, why: &'static str) -> Response {
 
 async fn receive(
     State(gateway): Shared,
+    ConnectInfo(peer): ConnectInfo<Peer>,
     topic: Result<Path<String>, PathRejection>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
     let (topic, mut body) = (topic.map(|Path(topic)| topic).unwrap_or_default(), body.into_data_stream());
-    match accept(&gateway, topic, &headers, &mut body).await {
+    match accept(&gateway, &peer, topic, &headers, &mut body).await {
         Ok(records) => (StatusCode::ACCEPTED, Json(json!({"accepted": records}))).into_response(),
         Err(refusal) => {
             gateway.counters.refused(refusal.error.code);
@@ -77,6 +79,7 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
 /// If the client disconnects, this future is dropped, and the records are stored only if the write had already begun.
 async fn accept(
     gateway: &Arc<Gateway>,
+    peer: &Peer,
     topic: String,
     headers: &HeaderMap,
     body: &mut BodyDataStream,
@@ -94,6 +97,7 @@ async fn accept(
     }
 
     let (text, share) = gateway.bodies.receive(body).await?;
+    let _serving = peer.serve();
     let (pipeline, limit) = (gateway.pipeline.clone(), gateway.topics.size_limit(&topic));
     // Decoding megabytes on an async thread would delay the probes. The memory permit moves with the body, so that it
     // is held even if this future is dropped.
@@ -106,6 +110,7 @@ async fn accept(
     gateway.topics.blocking_error(&topic).map_or(Ok(()), Err)?;
     let count = entries.len();
     gateway.spool.append(&topic, entries).await?;
+    peer.count_as_sender();
     gateway.counters.accepted(&topic, count);
     tracing::debug!(sender = sender.name, topic, records = count, "accepted a request");
     Ok(count)

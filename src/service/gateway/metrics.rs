@@ -74,12 +74,14 @@ pub fn render(gateway: &Gateway) -> String {
     let records = gauge("spool_records", "Records waiting for Kafka.", &["topic"]);
     let age = gauge("spool_age_seconds", "How long the oldest of them has waited.", &["topic"]);
     let blocked = gauge("topic_blocked", "1 while the topic is missing or Kafka refuses its records.", &["topic"]);
+    let readable = gauge("topic_readable", "1 if the gateway may read the topic back.", &["topic"]);
     let now = gateway.clock.now();
     for topic in gateway.topics_in_use() {
         let backlog = spool.backlogs.get(&topic);
         records.with_label_values(&[&topic]).set(backlog.map_or(0, |backlog| backlog.records) as f64);
         age.with_label_values(&[&topic]).set(backlog.map_or(0, |backlog| (now - backlog.oldest).max(0)) as f64 / 1e6);
         blocked.with_label_values(&[&topic]).set(f64::from(gateway.topics.blocking_error(&topic).is_some()));
+        readable.with_label_values(&[&topic]).set(f64::from(gateway.topics.may_read(&topic)));
     }
     TextEncoder::new().encode_to_string(&registry.gather()).unwrap_or_default()
 }

@@ -13,6 +13,7 @@ mod forward;
 mod http;
 mod key;
 mod metrics;
+mod pace;
 mod records;
 mod rejection;
 mod spool;
@@ -88,6 +89,7 @@ pub async fn run(env: &Env, pipeline: Arc<Pipeline>) -> Result<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(tokens::keep_updated(gateway.clone()));
     tasks.spawn(topics::keep_updated(gateway.clone()));
+    tasks.spawn(topics::keep_read_access_updated(gateway.clone()));
     for topic in gateway.topics.names() {
         tasks.spawn(forward::run(gateway.clone(), topic));
     }

@@ -1,5 +1,5 @@
 //! Tracks whether Kafka is reachable, and each topic's existence and size limit, so that the gateway can reject a
-//! request at once if Kafka would reject its records.
+//! request at once if Kafka would reject its records. Also tracks which topics the gateway may read.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use crate::base::telemetry::{self, KafkaLocation};
 const DEFAULT_SIZE_LIMIT: usize = 1_048_588;
 const POLL_EVERY: Duration = Duration::from_secs(1);
 const LIMITS_EVERY: Duration = Duration::from_secs(30);
+const READ_ACCESS_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct Topic {
@@ -23,6 +24,7 @@ struct Topic {
     absent: Option<Error>,
     /// Why Kafka rejected the last send.
     refused: Option<Error>,
+    may_read: bool,
 }
 
 pub struct Topics {
@@ -53,6 +55,11 @@ impl Topics {
         self.topics.lock().get(topic).is_some_and(|topic| topic.absent.is_some())
     }
 
+    /// False until Kafka has allowed a read.
+    pub fn may_read(&self, topic: &str) -> bool {
+        self.topics.lock().get(topic).is_some_and(|topic| topic.may_read)
+    }
+
     pub fn kafka_is_up(&self) -> bool {
         matches!(*self.kafka.lock(), Some(Ok(())))
     }
@@ -75,6 +82,24 @@ impl Topics {
 
     fn change(&self, topic: &str, change: impl FnOnce(&mut Topic)) {
         self.topics.lock().get_mut(topic).map(change);
+    }
+}
+
+/// Tries a read of each topic now and then. It has a task of its own, because a try can take seconds.
+pub async fn keep_read_access_updated(gateway: Arc<Gateway>) {
+    let mut answered = BTreeMap::<String, Instant>::new();
+    loop {
+        for name in gateway.topics_in_use() {
+            let is_due = answered.get(&name).is_none_or(|last| last.elapsed() > READ_ACCESS_EVERY);
+            if is_due
+                && gateway.topics.can_drain(&name)
+                && let Ok(may_read) = gateway.kafka.may_read(&name).await
+            {
+                gateway.topics.change(&name, |topic| topic.may_read = may_read);
+                answered.insert(name, Instant::now());
+            }
+        }
+        tokio::time::sleep(POLL_EVERY).await;
     }
 }
 

@@ -51,7 +51,7 @@ pub fn assert_described(answer: &Answer) {
 }
 
 /// Sends a request whose body lacks its last `missing` bytes.
-fn begin(gateway: &Gateway, topic: &str, body: &str, missing: usize) -> TcpStream {
+pub fn begin(gateway: &Gateway, topic: &str, body: &str, missing: usize) -> TcpStream {
     let mut stream = TcpStream::connect(("127.0.0.1", gateway.process.port)).unwrap();
     stream.set_read_timeout(Some(patience())).unwrap();
     let head = format!("POST /v1/topics/{topic} HTTP/1.1\r\nHost: gateway\r\nConnection: close\r\n");
@@ -60,7 +60,7 @@ fn begin(gateway: &Gateway, topic: &str, body: &str, missing: usize) -> TcpStrea
     stream
 }
 
-fn answer_on(mut stream: TcpStream) -> Answer {
+pub fn answer_on(mut stream: TcpStream) -> Answer {
     let mut text = String::new();
     stream.read_to_string(&mut text).unwrap();
     let (head, body) = text.split_once("\r\n\r\n").unwrap();
@@ -113,7 +113,7 @@ fn each_refusal_has_its_code_takes_nothing_and_is_as_described() {
         assert!(gateway.process.await_route(route, status).contains("FD_RTVU_E3117"));
     }
 
-    // Five senders stall one byte short. Together they exceed the memory for bodies, so whichever is read last is
+    // Five senders stall one byte short. Together they exceed the memory for bodies, so one of them is
     // refused as busy. The others hold their memory until their time is up.
     let large = format!("{}{}", row(2), " ".repeat((8 << 20) - 100));
     let small = " ".repeat(1000);
@@ -197,7 +197,7 @@ fn it_does_not_start_without_tokens_or_a_spool_of_its_own() {
     let first = Gateway::start(&fixture);
     run(&mut command()).failure("FD_RTVU_E3115");
     first.process.stop();
-    fixture.write("spool/format", "2\n");
+    fixture.write("spool/format", "3\n");
     run(&mut command()).failure("FD_RTVU_E1003");
 }
 

@@ -70,12 +70,12 @@ fn the_event_time_is_fixed_on_arrival_and_travels_in_a_header() {
 }
 
 /// A gateway for which Kafka is away.
-fn cut_off(fixture: &Fixture) -> Gateway {
+pub fn cut_off(fixture: &Fixture) -> Gateway {
     Gateway::spawn(fixture, Gateway::command(fixture).env("KAFKA_BROKERS", format!("127.0.0.1:{}", free_port())))
 }
 
 #[track_caller]
-fn await_blocked(fixture: &Fixture, gateway: &Gateway, short: &str, why: &str) {
+pub fn await_blocked(fixture: &Fixture, gateway: &Gateway, short: &str, why: &str) {
     gateway.process.await_metric("viewkeeper_gateway_topic_blocked", &[("topic", &fixture.topic(short))], 1.0);
     let answer = gateway.post(short, [row(99)]);
     assert!(answer.refused(503, "E3113").contains(why), "{answer:?}");
@@ -157,4 +157,15 @@ fn without_the_right_to_write_records_wait_and_the_documented_rights_suffice() {
     gateway.send("item", [row(3)]);
     gateway.await_drained();
     assert_eq!(ids_in(&fixture, "item"), [1, 2, 3]);
+
+    // Without the right to read, each change of a key has a round of its own, and other keys go with the first.
+    gateway.send("item", [4, 4, 4, 5].map(row));
+    gateway.await_drained();
+    assert_eq!(ids_in(&fixture, "item"), [1, 2, 3, 4, 5, 4, 4]);
+    assert!(consume(&fixture, "item").iter().all(|record| record.headers().unwrap().count() == 1));
+    gateway.process.stop();
+
+    // Reading back needs no right on a group.
+    allow("Read");
+    super::hot_keys::await_readable(&fixture, &Gateway::spawn(&fixture, &mut command));
 }

@@ -3,9 +3,11 @@
 mod api;
 mod durability;
 mod harness;
+mod hot_keys;
 mod kafka;
 mod order;
 mod room;
+mod slow_clients;
 
 use std::time::Duration;
 

@@ -29,7 +29,7 @@ codes! {
         "The whole body did not arrive in time. The gateway answers 408 and accepts none of the request's records.",
         "Send the request again, with fewer records if the connection is slow.";
     GATEWAY_BUSY = "3110", Wait, "The gateway is busy",
-        "Requests in progress are using all the memory reserved for request bodies. The gateway answers 503.",
+        "Requests in progress are using all the memory reserved for request bodies. The gateway drops the unfinished upload that wastes the most of it, and answers that request with 503.",
         "Retry after the number of seconds in Retry-After.";
     SPOOL_FULL = "3111", Wait, "The spool is at its size limit",
         "Records have arrived faster than Kafka accepted them, and have filled the spool, the gateway's queue on disk. The gateway answers 503 and keeps every record that it has accepted.",

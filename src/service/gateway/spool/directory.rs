@@ -2,12 +2,13 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 
 use crate::base::error::{Error, FORMAT_NEWER, Result, SPOOL_IN_USE, SPOOL_UNUSABLE};
 
-const FORMAT: u32 = 1;
+/// Format 2 adds the table of unconfirmed sends, which a reader of format 1 would not heed. Nothing else differs.
+const FORMAT: u32 = 2;
 /// Removing records needs a write too. Deleting a reserve file of this size lets a spool on a full disk drain.
 const RESERVE_BYTES: usize = 4 << 20;
 
@@ -26,7 +27,7 @@ impl Directory {
         let failed = |error: io::Error| unusable(path, error);
         DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
         let stamp = File::options().read(true).write(true).create(true).truncate(false).open(path.join("format"));
-        let mut stamp = stamp.map_err(failed)?;
+        let stamp = stamp.map_err(failed)?;
         stamp.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => SPOOL_IN_USE.error(format_args!("{} is locked", path.display())),
             TryLockError::Error(error) => failed(error),
@@ -38,8 +39,9 @@ impl Directory {
                 let why = format!("the spool in {} has format {format}; this release reads {FORMAT}", path.display());
                 return Err(FORMAT_NEWER.error(why));
             }
-            _ if text.is_empty() => {
-                stamp.write_all(format!("{FORMAT}\n").as_bytes()).and_then(|()| stamp.sync_all()).map_err(failed)?;
+            older if older == Ok(1) || text.is_empty() => {
+                let written = stamp.write_all_at(format!("{FORMAT}\n").as_bytes(), 0);
+                written.and_then(|()| stamp.sync_all()).map_err(failed)?;
             }
             _ => return Err(unusable(path, "the file `format` does not hold a format's number")),
         }

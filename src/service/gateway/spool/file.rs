@@ -1,14 +1,15 @@
 //! The spool's file: a redb database with a table for each topic, from sequence number to record. After any error the
 //! database must be reopened.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use redb::{
     CompactionMode, Database, Error, ReadableDatabase, ReadableTable, TableDefinition, TableError, TableHandle,
 };
 
 use super::directory::Directory;
-use super::{Entry, Round, Unsent, size_of};
+use super::lanes::Lanes;
+use super::{Entry, Next, Note, Round, Unsent, size_of};
 use crate::base::settings::BatchLimit;
 
 const CACHE_BYTES: usize = 16 << 20;
@@ -18,9 +19,11 @@ const LONG_BACKLOG_BYTES: u64 = 1 << 20;
 const BRANCH_BYTES: usize = 128 << 10;
 /// A table that exists only within a transaction. Its name is not a legal topic name.
 const SCRATCH: TableDefinition<'_, (), &[u8]> = TableDefinition::new("(scratch)");
+/// Each topic's unconfirmed send, as JSON.
+const UNCONFIRMED: TableDefinition<'_, &str, &[u8]> = TableDefinition::new("(unconfirmed)");
 
 /// Arrival, event time, key and value.
-type Stored = (i64, &'static str, &'static str, Option<&'static str>);
+pub type Stored = (i64, &'static str, &'static str, Option<&'static str>);
 
 fn queue(topic: &str) -> TableDefinition<'_, u64, Stored> {
     TableDefinition::new(topic)
@@ -28,7 +31,7 @@ fn queue(topic: &str) -> TableDefinition<'_, u64, Stored> {
 
 pub enum Change {
     Append(String, Vec<Entry>),
-    RemoveThrough(String, u64),
+    Remove(String, Vec<u64>, Note),
 }
 
 pub struct Records {
@@ -38,6 +41,7 @@ pub struct Records {
     pub next: u64,
     /// The size of the largest record since the spool was last empty.
     largest: usize,
+    lanes: BTreeMap<String, Lanes>,
 }
 
 impl Records {
@@ -55,7 +59,7 @@ impl Records {
         let database = Database::builder().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(path)?;
         let (reading, mut backlogs) = (database.begin_read()?, BTreeMap::new());
         let mut largest = 0;
-        for table in reading.list_tables()? {
+        for table in reading.list_tables()?.filter(|table| table.name() != UNCONFIRMED.name()) {
             for record in reading.open_table(queue(table.name()))?.iter()? {
                 let (number, stored) = record?;
                 let (arrival, _, key, value) = stored.value();
@@ -65,7 +69,7 @@ impl Records {
             }
         }
         drop(reading);
-        Ok(Self { database, backlogs, next, largest })
+        Ok(Self { database, backlogs, next, largest, lanes: BTreeMap::new() })
     }
 
     /// Applies all the changes in one transaction, and returns once it is on disk.
@@ -84,14 +88,26 @@ impl Records {
                         count(&mut backlogs, topic, entry.arrival, entry.size());
                     }
                 }
-                Change::RemoveThrough(topic, last) => {
+                Change::Remove(topic, numbers, note) => {
+                    match note {
+                        Note::Keep => {}
+                        Note::Set(send) => {
+                            let text = serde_json::to_vec(send).map_err(std::io::Error::from)?;
+                            writing.open_table(UNCONFIRMED)?.insert(topic.as_str(), text.as_slice())?;
+                        }
+                        Note::Clear => drop(writing.open_table(UNCONFIRMED)?.remove(topic.as_str())?),
+                    }
                     let Some(mut backlog) = backlogs.remove(topic) else { continue };
-                    let mut table = writing.open_table(queue(topic))?;
-                    table.retain_in(..=*last, |_, (_, _, key, value)| {
-                        backlog.records -= 1;
-                        backlog.bytes -= size_of(key, value) as u64;
-                        false
-                    })?;
+                    let (mut table, lanes) =
+                        (writing.open_table(queue(topic))?, self.lanes.entry(topic.clone()).or_default());
+                    for run in numbers.chunk_by(|number, next| number + 1 == *next) {
+                        table.retain_in(run[0]..=run[run.len() - 1], |number, (_, _, key, value)| {
+                            lanes.remove(key, number);
+                            backlog.records -= 1;
+                            backlog.bytes -= size_of(key, value) as u64;
+                            false
+                        })?;
+                    }
                     if let Some((_, first)) = table.first()? {
                         backlogs.insert(topic.clone(), Unsent { oldest: first.value().0, ..backlog });
                     }
@@ -114,30 +130,30 @@ impl Records {
         Ok(())
     }
 
-    pub fn next_round(&self, topic: &str, limit: BatchLimit) -> Result<Option<Round>, Error> {
-        let table = match self.database.begin_read()?.open_table(queue(topic)) {
-            Err(TableError::TableDoesNotExist(_)) => return Ok(None),
-            table => table?,
-        };
-        let (mut last, mut entries, mut keys, mut bytes) = (None, Vec::new(), HashSet::new(), 0);
-        for record in table.iter()?.take(limit.records) {
-            let (number, stored) = record?;
-            let (arrival, event_time, key, value) = stored.value();
-            bytes += size_of(key, value);
-            if !keys.insert(key.to_owned()) || bytes > limit.bytes && last.is_some() {
-                break;
-            }
-            let value = value.map(Into::into);
-            entries.push(Entry { arrival, event_time: event_time.into(), key: key.into(), value });
-            last = Some(number.value());
+    pub fn next(&mut self, topic: &str, limit: BatchLimit, with_repeats: bool) -> Result<Next, Error> {
+        let reading = self.database.begin_read()?;
+        if let Some(notes) = if_present(reading.open_table(UNCONFIRMED))?
+            && let Some(text) = notes.get(topic)?
+        {
+            return Ok(Next::Confirm(serde_json::from_slice(text.value()).map_err(std::io::Error::from)?));
         }
-        Ok(last.map(|last| (last, entries)))
+        let Some(table) = if_present(reading.open_table(queue(topic)))? else {
+            return Ok(Next::Send(Round::default()));
+        };
+        self.lanes.entry(topic.to_owned()).or_default().round(&table, limit, with_repeats).map(Next::Send)
     }
 
     /// Gives the free pages back to the file system.
     pub fn shrink(&mut self) -> Result<(), Error> {
         self.database.compact(CompactionMode::Balanced)?;
         Ok(())
+    }
+}
+
+fn if_present<T>(table: Result<T, TableError>) -> Result<Option<T>, TableError> {
+    match table {
+        Err(TableError::TableDoesNotExist(_)) => Ok(None),
+        table => table.map(Some),
     }
 }
 

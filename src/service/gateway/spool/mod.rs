@@ -1,8 +1,10 @@
 //! The spool: a durable queue for each topic, all in one file. `Spool` is the async handle. It sends commands to the
 //! thread in `writer`, which owns the database in `file` and the lock and disk reserve in `directory`.
+//! `lanes` picks the records to forward next.
 
 mod directory;
 mod file;
+mod lanes;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -12,6 +14,7 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};
 
 use crate::base::error::{Error, INTERNAL, Result, SPOOL_FULL, SPOOL_UNWRITABLE};
@@ -49,8 +52,36 @@ impl Entry {
     }
 }
 
-/// The next batch to forward: the sequence number of its last record, and the records.
-pub type Round = (u64, Vec<Entry>);
+/// The next records to forward, each with its sequence number.
+#[derive(Debug, Default)]
+pub struct Round {
+    /// The oldest record of each key.
+    pub firsts: Vec<(u64, Entry)>,
+    /// The records that follow those, oldest first, each with the index in `firsts` of its key.
+    pub repeats: Vec<(u64, Entry, usize)>,
+}
+
+/// A send of which any beginning may be in each partition. Its records must not be sent again until that is known.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Unconfirmed {
+    /// Tells this send's records from all others in the topic.
+    pub id: u64,
+    /// By partition, an offset that the records cannot precede, and their sequence numbers in order.
+    pub partitions: BTreeMap<i32, (i64, Vec<u64>)>,
+}
+
+#[derive(Debug)]
+pub enum Next {
+    Send(Round),
+    Confirm(Unconfirmed),
+}
+
+/// What a removal does to the topic's note of an unconfirmed send.
+pub enum Note {
+    Keep,
+    Set(Unconfirmed),
+    Clear,
+}
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Unsent {
@@ -110,14 +141,15 @@ impl Spool {
         self.ask(|reply| Command::Append(topic.to_owned(), entries, reply)).await
     }
 
-    /// The topic's oldest records, up to `limit` or to the first repeated key. The first record may exceed `limit`.
-    pub async fn next_round(&self, topic: &str, limit: BatchLimit) -> Result<Option<Round>> {
-        self.ask(|reply| Command::Read(topic.to_owned(), limit, reply)).await
+    /// The topic's unconfirmed send, or else a round within `limit`. The first record may exceed `limit`.
+    pub async fn next(&self, topic: &str, limit: BatchLimit, with_repeats: bool) -> Result<Next> {
+        self.ask(|reply| Command::Read(topic.to_owned(), limit, with_repeats, reply)).await
     }
 
-    /// Removes the records up to and including number `last`. Returns once that is on disk, and is safe to retry.
-    pub async fn remove_through(&self, topic: &str, last: u64) -> Result<()> {
-        self.ask(|reply| Command::Remove(topic.to_owned(), last, reply)).await
+    /// Removes records, by ascending sequence number, and changes the note in the same write. A key's records must be
+    /// removed oldest first. Returns once that is on disk, and is safe to retry.
+    pub async fn remove(&self, topic: &str, numbers: &[u64], note: Note) -> Result<()> {
+        self.ask(|reply| Command::Remove(topic.to_owned(), numbers.to_vec(), note, reply)).await
     }
 
     pub async fn await_records(&self, topic: &str) {

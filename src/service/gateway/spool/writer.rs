@@ -9,7 +9,7 @@ use tokio::sync::{oneshot, watch};
 
 use super::directory::{Directory, unusable};
 use super::file::{Change, Records};
-use super::{Entry, Round, State, full};
+use super::{Entry, Next, Note, State, full};
 use crate::base::error::{Error, POST_TOO_LARGE, Result, SPOOL_UNWRITABLE};
 use crate::base::settings::BatchLimit;
 use crate::base::telemetry;
@@ -20,13 +20,16 @@ const UPKEEP_EVERY: Duration = Duration::from_secs(2);
 const SLACK_BYTES: u64 = 1 << 20;
 /// Shrinking moves the remaining records and blocks all requests meanwhile, so it waits for a backlog this small.
 const MAX_BYTES_TO_MOVE: u64 = 16 << 20;
+/// How long a removal waits to share the fsync of the next append, while appends are this frequent. A removal with an
+/// fsync of its own would make that append wait for two.
+const SHARE_WITHIN: Duration = Duration::from_millis(3);
 
 type Reply<T> = oneshot::Sender<Result<T>>;
 
 pub enum Command {
     Append(String, Vec<Entry>, Reply<()>),
-    Remove(String, u64, Reply<()>),
-    Read(String, BatchLimit, Reply<Option<Round>>),
+    Remove(String, Vec<u64>, Note, Reply<()>),
+    Read(String, BatchLimit, bool, Reply<Next>),
     Close,
 }
 
@@ -58,14 +61,18 @@ impl Writer {
     }
 
     pub fn run(mut self, inbox: &Receiver<Command>) {
-        let (mut last_upkeep, mut closing) = (Instant::now(), false);
+        let (mut last_upkeep, mut last_append, mut closing) = (Instant::now(), Instant::now(), false);
         while !closing {
             let first = match inbox.recv_timeout(UPKEEP_EVERY.saturating_sub(last_upkeep.elapsed())) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
+            let mut commands: Vec<_> = first.into_iter().chain(inbox.try_iter()).collect();
+            if commands.iter().all(|command| matches!(command, Command::Remove(..))) {
+                commands.extend(inbox.recv_timeout(SHARE_WITHIN.saturating_sub(last_append.elapsed())));
+            }
             let (mut changes, mut reads, mut bytes) = (Vec::new(), Vec::new(), self.state.borrow().bytes());
-            for command in first.into_iter().chain(inbox.try_iter()).collect::<Vec<_>>() {
+            for command in commands {
                 match command {
                     // The client has given up, and may already have re-sent these records, followed by newer ones.
                     Command::Append(_, _, reply) if reply.is_closed() => {}
@@ -73,18 +80,23 @@ impl Writer {
                         Ok(()) => changes.push((Change::Append(topic, entries), reply)),
                         Err(error) => drop(reply.send(Err(error))),
                     },
-                    Command::Remove(topic, last, reply) => changes.push((Change::RemoveThrough(topic, last), reply)),
-                    Command::Read(topic, limit, reply) => reads.push((topic, limit, reply)),
+                    Command::Remove(topic, numbers, note, reply) => {
+                        changes.push((Change::Remove(topic, numbers, note), reply))
+                    }
+                    Command::Read(topic, limit, with_repeats, reply) => reads.push((topic, limit, with_repeats, reply)),
                     Command::Close => closing = true,
                 }
             }
             // Answer reads first, so that records are sent to Kafka while the commit waits for the disk.
-            for (topic, limit, reply) in reads {
-                let _ = reply.send(self.attempt(|records| records.next_round(&topic, limit)));
+            for (topic, limit, with_repeats, reply) in reads {
+                let _ = reply.send(self.attempt(|records| records.next(&topic, limit, with_repeats)));
             }
             if !changes.is_empty() {
                 let outcome = self.attempt(|records| records.commit(changes.iter().map(|(change, _)| change)));
                 self.publish();
+                if changes.iter().any(|(change, _)| matches!(change, Change::Append(..))) {
+                    last_append = Instant::now();
+                }
                 changes.into_iter().for_each(|(_, reply)| drop(reply.send(outcome.clone())));
             }
             if closing || last_upkeep.elapsed() >= UPKEEP_EVERY {
