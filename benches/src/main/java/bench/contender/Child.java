@@ -24,7 +24,7 @@ public final class Child {
     private final Process process;
     private final Path log;
 
-    Child(List<String> command, Map<String, String> environment, Path log) throws IOException {
+    public Child(List<String> command, Map<String, String> environment, Path log) throws IOException {
         ProcessBuilder builder = new ProcessBuilder(command).redirectErrorStream(true).redirectOutput(log.toFile());
         builder.environment().putAll(environment);
         this.log = log;
@@ -39,7 +39,7 @@ public final class Child {
         return new Child(command, Map.of("CLASSPATH", System.getProperty("java.class.path")), log);
     }
 
-    static int freePort() throws IOException {
+    public static int freePort() throws IOException {
         try (ServerSocket socket = new ServerSocket(0, 1, InetAddress.getLoopbackAddress())) {
             return socket.getLocalPort();
         }
@@ -72,7 +72,7 @@ public final class Child {
         return Files.readString(log).contains(text);
     }
 
-    void awaitStart(Condition started) throws IOException {
+    public void awaitStart(Condition started) throws IOException {
         long deadline = System.currentTimeMillis() + 1000L * START_PATIENCE_SECONDS;
         while (!started.holds()) {
             checkAlive();
@@ -83,7 +83,7 @@ public final class Child {
         }
     }
 
-    void stop() {
+    public void stop() {
         process.destroy();
         process.onExit().completeOnTimeout(process, STOP_PATIENCE_SECONDS, TimeUnit.SECONDS).join();
         process.destroyForcibly().onExit().join();
