@@ -196,8 +196,8 @@ pub async fn apply(
     let drafts = Stored::read(session, reload::DRAFTS, drafts).await?;
     for (key, document) in drafts.documents() {
         let draft = Row::from_document(document, projection)?;
-        if draft.pass == pass && !fold.is_truncated(&draft.version) {
-            fold.rows.insert(key.clone(), draft);
+        if draft.pass == pass {
+            fold.rows.extend(fold.without_truncated(draft).map(|draft| (key.clone(), draft)));
         }
     }
     let moves = changes.items.iter().filter_map(Item::key_update);
@@ -252,6 +252,9 @@ pub async fn apply(
             }
         }
         writer.put(before, after, &row.version)?;
+        if !shown.contains_key(key) {
+            fold.rows.remove(key);
+        }
     }
     for (key, row) in shown.iter().filter(|(key, _)| changes.evicted.contains(key) && !fold.emptied.contains(key)) {
         let marker = Row { version: row.version, pass: row.pass, ..Row::default() };

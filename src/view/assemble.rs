@@ -8,7 +8,7 @@ use super::object::{Object, pick};
 use super::read::Rows;
 use super::select::{Scope, column};
 use crate::base::error::Error;
-use crate::base::value::{self, Key, MAX_DOCUMENT_BYTES, field, fields, put};
+use crate::base::value::{self, Key, Lookup, MAX_DOCUMENT_BYTES, field, fields, put};
 use crate::pipeline::expression::{self, Input};
 use crate::pipeline::paths::META;
 use crate::pipeline::{Aggregate, Node, Placement};
@@ -178,12 +178,17 @@ impl<'a> Assembly<'a> {
 
     fn add_columns(&self, node_index: usize, host: usize, row: Option<&RawDocument>, object: &mut Object<'a>) {
         let (node, taken) = (&self.scope.view.nodes[node_index], &self.scope.view.nodes[host].taken);
-        let value = |column: &str| row.and_then(|row| field(row, column)).unwrap_or(RawBsonRef::Null);
         match (&node.fields, row) {
-            (Some(listed), _) => listed.iter().for_each(|column| match node.rename.get(column) {
-                Some(name) => object.named(name, value(column)),
-                None => object.column(column, value(column)),
-            }),
+            (Some(listed), _) => {
+                let columns = row.map(Lookup::fields);
+                for column in listed {
+                    let value = columns.as_ref().and_then(|columns| columns.get(column)).unwrap_or(RawBsonRef::Null);
+                    match node.rename.get(column) {
+                        Some(name) => object.named(name, value),
+                        None => object.column(column, value),
+                    }
+                }
+            }
             (None, None) => node.rename.values().for_each(|name| object.named(name, RawBsonRef::Null)),
             (None, Some(row)) => {
                 for (column, value) in fields(row).map(|(column, value)| (column.as_str(), value)) {

@@ -47,6 +47,14 @@ fn names(version: &Version) -> Option<(i64, i64)> {
 }
 
 impl Fold {
+    /// Drops the holders of a key that a truncate covers. The others stay: another table's delete may be among them.
+    pub fn without_truncated(&self, row: Row) -> Option<Row> {
+        let mut holders = split(row);
+        holders.retain(|holder| !self.is_truncated(&holder.version));
+        let shown = holders.pop()?;
+        Some(Row { others: holders, ..shown })
+    }
+
     /// Applies a change to the holder that it is about. On failure, changes nothing but `awaited` and `collision`.
     pub(super) fn apply_to_key(&mut self, item: &Item) -> Result<()> {
         let key = &item.change.key;

@@ -123,6 +123,17 @@ fn a_truncated_change_in_a_reload_does_not_uncover_the_row_of_a_former_table() {
 }
 
 #[test]
+fn a_truncated_draft_keeps_the_delete_of_another_table() {
+    let mut fold = fold();
+    fold.apply(&[create(0, 1, "truncated"), delete(1, 8)]).unwrap();
+    fold.truncated.note(Truncate { at: delete(0, 3).version, formerly: Vec::new() }, |_| false);
+    let draft = fold.without_truncated(fold.rows[&key()].clone()).unwrap();
+    fold.rows.insert(key(), draft);
+    fold.apply(&[create(1, 5, "deleted later")]).unwrap();
+    assert_eq!(text(&fold), None);
+}
+
+#[test]
 fn a_row_of_format_1_is_any_tables_and_any_record_keys() {
     let named = |item, rest| with(item, |source| (source.table, source.rest) = (Some(7), Some(rest)));
     let mut fold = fold();
