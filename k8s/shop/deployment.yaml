@@ -51,6 +51,8 @@ spec:
               value: "info"
             - name: PAUSE_TOPIC_CONSUMPTION_ON_ERROR
               value: "false"
+            - name: REPLICA_MODE
+              value: "shared"
             - name: SHUTDOWN_TIMEOUT_MS
               value: "20000"
             - name: MONGODB_URL

@@ -137,7 +137,7 @@ pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
 }
 
 async fn report(context: &Context, args: &args::Status) -> Attempt<()> {
-    let mut sample = Sample { stored: StoreState::read(context).await?, ..Sample::default() };
+    let mut sample = Sample { stored: StoreState::read(context, Default::default()).await?, ..Sample::default() };
     // A Kafka error is reported last: halts and staleness are in MongoDB, and are worth showing without Kafka.
     let kafka = async {
         sample.kafka = Some(retry_on_conflict!(BrokerState::read(context, sample.stored.now))?);

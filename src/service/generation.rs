@@ -20,7 +20,6 @@ use crate::kafka::Group;
 use crate::kafka::client::{KafkaBroker, KafkaGroup};
 use crate::projection::stage::Context;
 
-const MONITOR_INTERVAL: Duration = Duration::from_millis(500);
 const LIVENESS_INTERVAL: Duration = Duration::from_secs(1);
 /// The worker may wait this long for one call before the time counts against the liveness limit.
 const WORKER_ALLOWANCE: Duration = Duration::from_secs(60);
@@ -62,7 +61,7 @@ async fn run_monitor(
             if monitor.has_seen_kafka() {
                 topics_ready.cancel();
             }
-            stop.run_until_cancelled(tokio::time::sleep(MONITOR_INTERVAL)).await;
+            stop.run_until_cancelled(tokio::time::sleep(monitor.interval())).await;
         }
     }
     if monitor.shut_down().await.is_ok() && outcome.is_ok() {

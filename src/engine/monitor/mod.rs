@@ -27,6 +27,7 @@ use crate::base::telemetry::{self, KafkaLocation, metrics};
 use crate::engine::completeness::steps::{self, Step};
 use crate::projection::columns;
 use crate::projection::stage::Context;
+use crate::store::formats::audit::Trail;
 use crate::store::formats::marker::{self, Marker, Reason};
 use crate::store::formats::registration::PIPELINES;
 use freshness::Probes;
@@ -40,6 +41,10 @@ const SERVER_TIMEOUT: Duration = Duration::from_secs(12);
 const STEP_RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(10)).with_max_times(9);
 /// A tick begins no more steps after this long, so that the markers are kept current.
 const STEP_TIME_LIMIT: Duration = Duration::from_secs(4);
+/// The pause between ticks. It grows with the partitions, so that a large pipeline costs little more than a small one.
+const INTERVAL: Duration = Duration::from_millis(500);
+const INTERVAL_PER_PARTITION: Duration = Duration::from_millis(3);
+const MAX_INTERVAL: Duration = Duration::from_secs(2);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// An unchanged marker is written again after this many milliseconds, to show that it is still being checked.
 const RECHECK_AFTER: i64 = 5_000;
@@ -107,6 +112,11 @@ impl Monitor {
         status
     }
 
+    pub fn interval(&self) -> Duration {
+        let partitions = self.sample.kafka.as_ref().map_or(0, |kafka| kafka.bounds.len());
+        (INTERVAL_PER_PARTITION * partitions as u32).clamp(INTERVAL, MAX_INTERVAL)
+    }
+
     /// Sets or clears the error that keeps this replica from doing any work.
     pub fn set_obstacle(&mut self, obstacle: Option<Error>) {
         self.sample.obstacle = obstacle;
@@ -170,7 +180,7 @@ impl Monitor {
     /// Reads MongoDB's part of the sample. Returns whether MongoDB answered.
     async fn refresh_store_state(&mut self) -> Result<bool> {
         let silence = MONGODB_UNREACHABLE.error("MongoDB does not answer");
-        let stored = with_timeout(read_store(self.context.clone()), silence).await;
+        let stored = with_timeout(read_store(self.context.clone(), self.sample.stored.audit.clone()), silence).await;
         let Some(stored) = self.note_outcome(0, "mongodb", stored)? else { return Ok(false) };
         let known = &self.sample.stored.markers;
         if stored.markers.iter().any(|(view, marker)| known.get(view).is_some_and(|known| known.token != marker.token))
@@ -284,8 +294,8 @@ impl Monitor {
     }
 }
 
-async fn read_store(context: Arc<Context>) -> Attempt<StoreState> {
-    let stored = StoreState::read(&context).await?;
+async fn read_store(context: Arc<Context>, audit: Trail) -> Attempt<StoreState> {
+    let stored = StoreState::read(&context, audit).await?;
     // Check after reading the markers: a newer generation changes their tokens in the commit that makes it current.
     context.registration.check_current(context.deps.store.session().await?.as_mut()).await?;
     if stored.identities.get(PIPELINES) != Some(&context.database) {
@@ -296,9 +306,7 @@ async fn read_store(context: Arc<Context>) -> Attempt<StoreState> {
 
 async fn write_store(context: Arc<Context>, sample: Sample, writes: Writes) -> Attempt<()> {
     let mut session = context.deps.store.session().await?;
-    for (stored, marker) in writes.markers {
-        ignore_lost_race(marker::save(session.as_mut(), stored.as_ref(), &marker).await)?;
-    }
+    ignore_lost_race(marker::save(session.as_mut(), &writes.markers).await)?;
     if let Some(reached) = writes.reached {
         let (last, now) = (sample.stored.heartbeat.as_ref(), sample.stored.now);
         ignore_lost_race(marker::beat(session.as_mut(), context.name(), last, now, reached).await)?;

@@ -15,7 +15,7 @@ use crate::engine::completeness::{self, Finding};
 use crate::kafka::{Partition, Topic};
 use crate::projection::columns::{self, Catalogues};
 use crate::projection::stage::{Context, Feeds, MatchedTopics, Stream};
-use crate::store::formats::audit::{self, Entry, Skip};
+use crate::store::formats::audit::{self, Skip, Trail};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::columns::Catalogue;
@@ -35,8 +35,7 @@ pub struct StoreState {
     pub markers: BTreeMap<String, Marker>,
     pub bases: BTreeMap<String, Basis>,
     marks: BTreeMap<String, Vec<SnapshotMarks>>,
-    /// Oldest first.
-    pub audit: BTreeMap<String, Vec<Entry>>,
+    pub audit: Trail,
     pub tallies: BTreeMap<String, SkippedCount>,
     pub catalogues: Catalogues,
     pub identities: BTreeMap<String, String>,
@@ -110,7 +109,7 @@ impl StoreState {
     /// The reads share no snapshot, so their order matters. A step writes a basis and checkpoints together, so reading
     /// the basis first shows either that the step is due or that it was taken. The snapshot markers and the
     /// collections' UUIDs are read after the checkpoints, so they cover every record that the checkpoints have passed.
-    pub async fn read(context: &Context) -> Attempt<Self> {
+    pub async fn read(context: &Context, audit: Trail) -> Attempt<Self> {
         let (store, pipeline, streams) = (&context.deps.store, context.name(), context.stream_names());
         let (projections, views) = streams.split_at(context.triggers_of(0));
         let (began, mut session) = (Instant::now(), store.session().await?);
@@ -120,14 +119,15 @@ impl StoreState {
         let checkpoints = checkpoint::load_without_pending(session, pipeline, &streams).await?;
         context.refresh_members(session).await?;
         let marks = grouped(SnapshotMarks::of_streams(session, pipeline, projections).await?, |marks| &marks.stream);
-        let history = audit::history(session, pipeline, &streams).await?;
-        let tallies = if history.is_empty() { Vec::new() } else { SkippedCount::load(session, projections).await? };
+        let audit = audit.refresh(session, pipeline, &streams).await?;
+        let tallies =
+            if audit.entries.is_empty() { Vec::new() } else { SkippedCount::load(session, projections).await? };
         Ok(Self {
             markers,
             bases,
             checkpoints: grouped(checkpoints, |checkpoint| &checkpoint.stream),
             marks,
-            audit: grouped(history, |entry| &entry.stream),
+            audit,
             tallies: named(tallies, |tally| &tally.projection),
             catalogues: Catalogue::load(session, context.pipeline.projections(), (0..projections.len()).collect())
                 .await?,
@@ -164,7 +164,7 @@ impl StoreState {
     }
 
     fn skips(&self, stream: &Stream) -> Vec<Skip> {
-        let history = self.audit.get(&stream.name).zip(self.of(stream).first()).filter(|_| stream.is_source());
+        let history = self.audit.entries.get(&stream.name).zip(self.of(stream).first()).filter(|_| stream.is_source());
         history.map(|(history, checkpoint)| audit::skips(history, checkpoint.epoch)).unwrap_or_default()
     }
 
@@ -175,7 +175,7 @@ impl StoreState {
     }
 
     pub fn pruned_before(&self, stream: &Stream) -> Option<DateTime> {
-        audit::pruned_before(self.audit.get(&stream.name)?)
+        audit::pruned_before(self.audit.entries.get(&stream.name)?)
     }
 
     /// How many of a projection's rows had their last change skipped.
@@ -264,7 +264,7 @@ impl BrokerState {
 
 impl Sample {
     pub async fn read(context: &Context) -> Attempt<Self> {
-        let stored = StoreState::read(context).await?;
+        let stored = StoreState::read(context, Trail::default()).await?;
         Ok(Self { kafka: Some(BrokerState::read(context, stored.now).await?), stored, ..Self::default() })
     }
 

@@ -302,7 +302,8 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
             () if sample.kafka.is_some() && partitions.is_empty() && !is_new => TopicState::Waiting,
             () => TopicState::Running,
         };
-        let last = sample.stored.audit.get(&stream.name).into_iter().flatten().rfind(|entry| Some(entry.slot) == slot);
+        let last =
+            sample.stored.audit.entries.get(&stream.name).into_iter().flatten().rfind(|entry| Some(entry.slot) == slot);
         TopicStatus {
             topic,
             projection: stream.is_source().then(|| stream.name.clone()),

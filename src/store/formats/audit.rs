@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bson::DateTime;
 use bson::oid::ObjectId;
@@ -14,9 +15,10 @@ use super::checkpoint::Checkpoint;
 use super::{Bytes, FORMAT, by_streams, is_default};
 use crate::base::error::Attempt;
 use crate::kafka::{Message, Record, number_in_kafka, number_in_union, slot_of};
-use crate::store::{Fields, Query, Session, Store};
+use crate::store::{Fields, Query, Session, Store, Writes};
 
 pub const COLLECTION: &str = "_viewkeeper_audit";
+pub const HEADS: &str = "_viewkeeper_audit_heads";
 /// The most bytes kept of a record's value. The entry must fit in one document together with a replacement value.
 pub const MAX_BYTES: usize = 7 * 1024 * 1024;
 
@@ -190,9 +192,10 @@ pub fn pruned_before(history: &[Entry]) -> Option<DateTime> {
 
 /// Stores entries with MongoDB's time, not the operator's, because their order decides which skips are in force.
 pub async fn record(store: &dyn Store, session: &mut dyn Session, entries: &[Entry]) -> Attempt<()> {
-    if entries.is_empty() {
-        return Ok(());
-    }
+    let Some(last) = entries.last() else { return Ok(()) };
+    let head = super::write(&Head { pipeline: last.pipeline.clone(), entry: last.id })?;
+    let writes = Writes { delete: vec![last.pipeline.as_str().into()], insert: vec![head], ..Writes::default() };
+    session.write(HEADS, writes).await?;
     let at = store.now().await?;
     super::insert(session, COLLECTION, &Vec::from_iter(entries.iter().map(|entry| Entry { at, ..entry.clone() }))).await
 }
@@ -201,6 +204,37 @@ async fn oldest_first(session: &mut dyn Session, query: Query) -> Attempt<Vec<En
     let mut entries: Vec<Entry> = super::find(session, query).await?;
     entries.sort_by_key(|entry| (entry.at, entry.id));
     Ok(entries)
+}
+
+/// Names a pipeline's latest entry, so that a reader can tell whether the trail has grown without reading it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Head {
+    #[serde(rename = "_id")]
+    pipeline: String,
+    entry: ObjectId,
+}
+
+/// A pipeline's `history`, by stream.
+#[derive(Debug, Clone, Default)]
+pub struct Trail {
+    /// `None` until the trail has been read.
+    head: Option<Option<Head>>,
+    pub entries: Arc<BTreeMap<String, Vec<Entry>>>,
+}
+
+impl Trail {
+    /// Reads the entries again if there are new ones.
+    pub async fn refresh(self, session: &mut dyn Session, pipeline: &str, streams: &[&str]) -> Attempt<Self> {
+        let head = Some(super::find_named(session, HEADS, &[pipeline]).await?.pop());
+        if head == self.head {
+            return Ok(self);
+        }
+        let mut entries = BTreeMap::<String, Vec<Entry>>::new();
+        for entry in history(session, pipeline, streams).await? {
+            entries.entry(entry.stream.clone()).or_default().push(entry);
+        }
+        Ok(Self { head, entries: Arc::new(entries) })
+    }
 }
 
 /// The streams' entries, oldest first, without the stored records and replacement values.

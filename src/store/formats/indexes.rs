@@ -15,6 +15,7 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     for collection in [
         registration::PIPELINES,
         registration::CLAIMS,
+        audit::HEADS,
         basis::COLLECTION,
         columns::COLLECTION,
         marker::HEARTBEATS,

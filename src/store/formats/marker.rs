@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{find_named, new_token, put};
 use crate::base::error::{Attempt, Error, RELOADING};
 use crate::pipeline::Pipeline;
-use crate::store::Session;
+use crate::store::{Replace, Session, Writes};
 
 pub const VIEWS: &str = "_viewkeeper_views";
 pub const HEARTBEATS: &str = "_viewkeeper_heartbeats";
@@ -80,7 +80,7 @@ impl Marker {
 /// seen the cause.
 pub async fn mark_not_up_to_date(session: &mut dyn Session, views: &[&str], reason: Reason) -> Attempt<()> {
     for stored in load(session, views).await? {
-        save(session, Some(&stored), &stored.clone().with(Some(reason.clone()))).await?;
+        save(session, &[(Some(stored.clone()), stored.with(Some(reason.clone())))]).await?;
     }
     Ok(())
 }
@@ -96,9 +96,16 @@ pub async fn load(session: &mut dyn Session, views: &[&str]) -> Attempt<Vec<Mark
     find_named(session, VIEWS, views).await
 }
 
-/// Fails unless the stored marker is still `stored`.
-pub async fn save(session: &mut dyn Session, stored: Option<&Marker>, marker: &Marker) -> Attempt<()> {
-    put(session, VIEWS, stored.map(|stored| stored.token), marker).await
+/// Takes pairs of the stored marker and the new one. Fails if a stored marker has changed, but may save the others.
+pub async fn save(session: &mut dyn Session, markers: &[(Option<Marker>, Marker)]) -> Attempt<()> {
+    let mut writes = Writes::default();
+    for (stored, marker) in markers {
+        match (stored, super::write(marker)?) {
+            (Some(stored), new) => writes.replace.push(Replace { token: Some(stored.token), ..new.into() }),
+            (None, new) => writes.insert.push(new),
+        }
+    }
+    session.write(VIEWS, writes).await
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
