@@ -9,7 +9,7 @@ import java.util.TreeSet;
 /** The command line. docs/performance.md describes each option. A `minutes` of 0 means that none was given. */
 public record Options(List<String> scenarios, List<String> contenders, int rows, int projectionRows, int runs, int seed,
         int capSeconds, int minutes, int rate, int latencySeconds, int commitMs, Path out) {
-    private static final List<String> SCENARIOS = 
+    private static final List<String> SCENARIOS =
             List.of("load", "backlog", "latency", "fan-out", "small", "tenth", "projections", "idle", "gateway");
     private static final List<String> CONTENDERS = List.of("viewkeeper", "earlier", "pair", "streams", "sink", "floor");
     /** A tenth of this still gives the generator a product in the wide category. */

@@ -109,6 +109,14 @@ public final class Scenarios {
         }
     }
 
+    public void gateway() throws IOException {
+        for (String contender : List.of(OURS, EARLIER)) {
+            if (options.wants("gateway") && options.has(contender)) {
+                Gateway.run(servers, options, results, contender, Viewkeeper.binary(contender));
+            }
+        }
+    }
+
     public void floor() throws IOException {
         if (options.wants("load") && options.has("floor")) {
             String name = uniqueName("floor");

@@ -43,6 +43,7 @@ final class Report {
         rates();
         latencies();
         sizes();
+        gateway();
         text.append('\n');
         header("Scenario", "Contender", "Runs", "Changes", "Seconds (range)", "p50, p99 ms", "CPU s", "mongod CPU s", "Kafka CPU s", "Peak MiB");
         for (List<String> scenario : SCENARIOS) {
@@ -96,6 +97,18 @@ final class Report {
         compare("Initial load", figure("load", OURS, "seconds", " s"),
                 "itself, a tenth of the data", figure("tenth", OURS, "seconds", " s"), atMost(12));
         lower("CPU time when idle", "idle", EARLIER, "cpuSeconds", " s", 0.1);
+    }
+
+    private void gateway() {
+        faster("Gateway, one key, 1,000 changes in a post", "gateway-hot", EARLIER, 10);
+        faster("Gateway, one key, single posts", "gateway-single", EARLIER, 10);
+        faster("Gateway, one key, single posts of 16 senders", "gateway-senders", EARLIER, 10);
+        for (List<String> load : List.of(List.of("keys", "1,000 changes in a post"), List.of("single-keys", "single posts"),
+                List.of("senders-keys", "single posts of 16 senders"))) {
+            String scenario = "gateway-" + load.get(0);
+            compare("Gateway, many keys, " + load.get(1), figure(scenario, OURS, "perSecond", "/s"), title(EARLIER),
+                    figure(scenario, EARLIER, "perSecond", "/s"), NO_TARGET);
+        }
     }
 
     private void faster(String work, String scenario, String peer, int times) {
