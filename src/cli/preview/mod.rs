@@ -129,7 +129,7 @@ pub async fn preview(
                     });
                     return Err(place.map_or(error.clone(), |place| error.within(place)).into());
                 }
-                turned => turned?,
+                turned => turned?.map_or(Ok(()), Err)?,
             }
         }
     }

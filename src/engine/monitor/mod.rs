@@ -43,7 +43,7 @@ const STEP_RETRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration
 const STEP_TIME_LIMIT: Duration = Duration::from_secs(4);
 /// The pause between ticks. It grows with the partitions, so that a large pipeline costs little more than a small one.
 const INTERVAL: Duration = Duration::from_millis(500);
-const INTERVAL_PER_PARTITION: Duration = Duration::from_millis(3);
+const INTERVAL_PER_PARTITION: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_secs(2);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// An unchanged marker is written again after this many milliseconds, to show that it is still being checked.

@@ -31,7 +31,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::base::error::{Action, Attempt, Fault, MONGODB_ERROR, Result, SUPERSEDED};
+use crate::base::error::{Action, Attempt, Error, Fault, MONGODB_ERROR, Result, SUPERSEDED};
 use crate::base::pulse::Pulse;
 use crate::base::telemetry::{self, metrics};
 use crate::kafka::{Group, Partition};
@@ -49,12 +49,15 @@ use partitions::{Claim, Partitions};
 use scheduler::{Running, Scheduler, Work};
 
 /// How often the stored checkpoints are read, to notice a pause, a halt elsewhere, an operator's request or a restore.
-/// Each checkpoint adds to the interval, so that a large pipeline costs little more than a small one.
+/// It grows with the checkpoints, so that a large pipeline costs little more than a small one.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-const WATCH_INTERVAL_PER_CHECKPOINT: Duration = Duration::from_micros(1_500);
+const WATCH_INTERVAL_PER_CHECKPOINT: Duration = Duration::from_millis(5);
 const MAX_WATCH_INTERVAL: Duration = Duration::from_secs(2);
 /// How long the worker waits for records, or for a job to end, before it looks at what has become due.
 const WAIT: Duration = Duration::from_millis(100);
+/// After this long without a job, the worker waits until the next reading of the checkpoints, but at most `IDLE_WAIT`.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+const IDLE_WAIT: Duration = Duration::from_millis(500);
 /// How soon a backfill that could not begin is retried.
 const HELD_BACK_RETRY: Duration = Duration::from_millis(200);
 /// The waits between attempts during an outage.
@@ -72,6 +75,10 @@ pub struct Worker {
     scheduler: Scheduler,
     connections: Option<Connections>,
     watch_due: Instant,
+    /// When a job last ended.
+    busy_at: Instant,
+    /// An outage that has held up one partition during this turn.
+    outage: Option<Error>,
 }
 
 /// Dropped and opened again whenever a turn fails.
@@ -92,6 +99,8 @@ impl Worker {
             scheduler: Scheduler::new(&context.deps.tuning),
             connections: None,
             watch_due: Instant::now(),
+            busy_at: Instant::now(),
+            outage: None,
             context,
         }
     }
@@ -103,7 +112,8 @@ impl Worker {
         let run = async {
             while !stop.is_cancelled() {
                 match self.turn().await {
-                    Ok(()) => {
+                    Ok(outage) => {
+                        outage.inspect(|outage| telemetry::report(outage, None));
                         delays = OUTAGE_RETRY.build();
                         continue;
                     }
@@ -130,8 +140,9 @@ impl Worker {
         connections.control.clear_pending_keys(&mut self.partitions, Duration::ZERO).await
     }
 
-    /// Runs one round of the loop. If the round fails, every partition must start again from its checkpoint.
-    pub async fn turn(&mut self) -> Attempt<()> {
+    /// Runs one round of the loop, and returns any outage that only some partitions wait for. If the round fails, every
+    /// partition must start again from its checkpoint.
+    pub async fn turn(&mut self) -> Attempt<Option<Error>> {
         let mut connections = match self.connections.take() {
             Some(connections) => connections,
             None => self.connect().await?,
@@ -145,7 +156,7 @@ impl Worker {
             self.ownership.resign();
             self.watch_due = Instant::now();
         }
-        outcome
+        outcome.map(|()| self.outage.take())
     }
 
     async fn connect(&mut self) -> Attempt<Connections> {
@@ -168,7 +179,11 @@ impl Worker {
             self.watch(connections).await?;
         }
         let Connections { inbox, lanes, .. } = connections;
-        let wait = if self.partitions.starts.is_empty() || lanes.has_job_alone() { WAIT } else { Duration::ZERO };
+        let wait = match self.partitions.starts.is_empty() || lanes.has_job_alone() {
+            true if self.busy_at.elapsed() < IDLE_AFTER => WAIT,
+            true => self.watch_due.duration_since(Instant::now()).clamp(WAIT, IDLE_WAIT),
+            false => Duration::ZERO,
+        };
         tokio::select! {
             biased;
             Some(done) = lanes.next() => self.settle(connections, done?).await,
@@ -194,8 +209,8 @@ impl Worker {
         }
         self.partitions.compare(context, &stored);
         self.ownership.review(&self.partitions, &stored);
-        let interval = WATCH_INTERVAL + WATCH_INTERVAL_PER_CHECKPOINT * stored.len() as u32;
-        self.watch_due = Instant::now() + interval.min(MAX_WATCH_INTERVAL);
+        let interval = WATCH_INTERVAL_PER_CHECKPOINT * stored.len() as u32;
+        self.watch_due = Instant::now() + interval.clamp(WATCH_INTERVAL, MAX_WATCH_INTERVAL);
         Ok(())
     }
 
@@ -251,6 +266,7 @@ impl Worker {
 
     /// Acts on the outcome of a job, for each of its partitions.
     async fn settle(&mut self, connections: &mut Connections, Done { job, running, outcome }: Done) -> Attempt<()> {
+        self.busy_at = Instant::now();
         match job.tenure {
             Some(tenure) if outcome.is_ok() => self.ownership.keep(tenure),
             Some(_) => self.ownership.resign(),
@@ -347,7 +363,7 @@ impl Worker {
         slot.give_back(claim);
         match remedy {
             Remedy::Repeat | Remedy::Split | Remedy::Wait(_, None) => {}
-            Remedy::Wait(_, Some(outage)) => telemetry::report(&outage, None),
+            Remedy::Wait(_, Some(outage)) => self.outage = Some(outage),
             Remedy::Restart => slot.stop(),
             Remedy::Halt(error) if slot.claim().is_some() => {
                 control.halt(&mut self.partitions, partition, checkpoint, offset, error).await?

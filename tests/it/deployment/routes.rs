@@ -27,7 +27,7 @@ fn a_healthy_service_says_so_and_counts_its_work() {
     replica.await_metric("viewkeeper_view_documents_written_total", &of_view, 10.0);
     replica.await_metric("viewkeeper_dependency_up", &[("dependency", "kafka")], 1.0);
     replica.await_metric("viewkeeper_dependency_up", &[("dependency", "mongodb")], 1.0);
-    replica.await_metric_above("viewkeeper_batch_duration_seconds_count", &[("stage", "ingest")], 0.0);
+    replica.await_metric_above("viewkeeper_batch_duration_seconds_count", &[("stage", "step")], 0.0);
     replica.await_metric_above("viewkeeper_batch_duration_seconds_count", &[("stage", "build")], 0.0);
     replica.await_metric_above("viewkeeper_view_document_max_bytes", &of_view, 0.0);
     replica.await_metric_above("viewkeeper_start_time_seconds", &[], started - 1.0);
