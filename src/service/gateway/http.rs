@@ -25,6 +25,8 @@ use crate::service::probe_response;
 
 /// The liveness limit. The spool's thread reports every few seconds, unless it is checking the file after a failure.
 const STUCK_AFTER: Duration = Duration::from_secs(600);
+/// Up to this size, decoding a body takes less time than handing it to another thread.
+const SMALL_BODY_BYTES: usize = 2 << 10;
 
 type Shared = State<Arc<Gateway>>;
 
@@ -99,13 +101,19 @@ async fn accept(
     let (text, share) = gateway.bodies.receive(body).await?;
     let _serving = peer.serve();
     let (pipeline, limit) = (gateway.pipeline.clone(), gateway.topics.size_limit(&topic));
-    // Decoding megabytes on an async thread would delay the probes. The memory permit moves with the body, so that it
-    // is held even if this future is dropped.
-    let checked = tokio::task::spawn_blocking(move || {
-        let entries = records::read(&pipeline.projections()[projection], &text, arrival, limit);
-        Handle::current().block_on(entries).map(|entries| (entries, share))
-    });
-    let (entries, _share) = checked.await.map_err(|error| INTERNAL.error(error))??;
+    let is_small = text.len() <= SMALL_BODY_BYTES;
+    // The memory permit moves with the body, so that it is held even if this future is dropped.
+    let check = async move {
+        let entries = records::read(&pipeline.projections()[projection], &text, arrival, limit).await;
+        entries.map(|entries| (entries, share))
+    };
+    // Decoding megabytes on an async thread would delay the probes.
+    let (entries, _share) = if is_small {
+        check.await?
+    } else {
+        let checked = tokio::task::spawn_blocking(|| Handle::current().block_on(check));
+        checked.await.map_err(|error| INTERNAL.error(error))??
+    };
     // A topic that Kafka rejects would otherwise fill the spool, which all topics share.
     gateway.topics.blocking_error(&topic).map_or(Ok(()), Err)?;
     let count = entries.len();

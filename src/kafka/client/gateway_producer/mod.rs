@@ -160,7 +160,7 @@ impl GatewayProducer {
     }
 
     /// The last value of the header `name` that begins with `prefix`, from the offset `from` on, without the prefix.
-    /// Waits for records that the leader has but its replicas lack. Fails with `FORWARDING_BLOCKED` if an ACL is missing.
+    /// Waits for records that the leader has but its replicas lack. A missing ACL is `FORWARDING_BLOCKED`.
     pub async fn last_header(
         &self,
         topic: &str,

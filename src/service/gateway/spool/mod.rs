@@ -16,6 +16,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::base::error::{Error, INTERNAL, Result, SPOOL_FULL, SPOOL_UNWRITABLE};
 use crate::base::settings::BatchLimit;
@@ -117,6 +118,8 @@ pub struct Spool {
     /// Unbounded, but each caller waits for its reply, so the requests in progress limit the queue's length.
     commands: mpsc::Sender<Command>,
     state: watch::Receiver<State>,
+    /// Cancelled once the file is closed and the lock is free.
+    ended: CancellationToken,
 }
 
 impl Spool {
@@ -125,8 +128,14 @@ impl Spool {
         let (writer, state) = Writer::open(directory, max_bytes)?;
         let (commands, inbox) = mpsc::channel();
         let thread = std::thread::Builder::new().name("spool".to_owned());
-        thread.spawn(move || writer.run(&inbox)).map_err(|error| INTERNAL.error(error))?;
-        Ok(Self { max_bytes, commands, state })
+        let ended = CancellationToken::new();
+        let guard = ended.clone().drop_guard();
+        let run = move || {
+            let _guard = guard;
+            writer.run(&inbox);
+        };
+        thread.spawn(run).map_err(|error| INTERNAL.error(error))?;
+        Ok(Self { max_bytes, commands, state, ended })
     }
 
     async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<Result<T>>) -> Command) -> Result<T> {
@@ -174,7 +183,7 @@ impl Spool {
     }
 
     pub async fn ended(&self) {
-        let _ = self.state.clone().wait_for(|_| false).await;
+        self.ended.cancelled().await;
     }
 }
 

@@ -41,7 +41,6 @@ pub struct Writer {
     failure: Option<Error>,
     directory: Directory,
     max_bytes: u64,
-    // Must be dropped last: closing this channel tells `Spool` that the file is closed and the lock is free.
     state: watch::Sender<State>,
 }
 
