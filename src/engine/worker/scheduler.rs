@@ -16,7 +16,7 @@ use crate::base::settings::Tuning;
 use crate::kafka::Partition;
 
 /// While changes are live, a slice of other work takes as long as two live batches, within these bounds.
-const SLICE: (Duration, Duration) = (Duration::from_millis(40), Duration::from_millis(200));
+const SLICE: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(200));
 /// Smaller slices cost more in commits than they save in waiting.
 const MIN_SLICE_SIZE: usize = 32;
 /// Changes count as live for this long after a live batch.

@@ -155,7 +155,11 @@ final class Live {
                 .append("p99Ms", percentile(latencies, 99)).append("maxMs", percentile(latencies, 100));
     }
 
+    /** The oplog cuts its times to the millisecond, so a percentile is interpolated among the samples of its millisecond. */
     private static double percentile(List<Long> sorted, int percent) {
-        return sorted.get((sorted.size() * percent + 99) / 100 - 1);
+        int rank = (sorted.size() * percent + 99) / 100 - 1;
+        long millis = sorted.get(rank);
+        int first = sorted.indexOf(millis);
+        return millis + (rank - first + 0.5) / (sorted.lastIndexOf(millis) - first + 1);
     }
 }

@@ -8,11 +8,13 @@ import java.util.DoubleSummaryStatistics;
 import java.util.List;
 import java.util.Locale;
 import java.util.function.DoublePredicate;
+import java.util.function.DoubleUnaryOperator;
 import java.util.stream.Collectors;
+import java.util.stream.DoubleStream;
 import java.util.stream.Stream;
 import org.bson.Document;
 
-/** The results as two Markdown tables: each target with its verdict, and each scenario with its costs. */
+/** The results as Markdown tables: each target with its verdict, each scenario with its costs, and MongoDB's profile. */
 final class Report {
     /** A median, NaN if there is none, and how a cell shows it. */
     private record Figure(double value, String text) {}
@@ -51,6 +53,9 @@ final class Report {
                 costs(scenario.get(0), scenario.get(1), contender);
             }
         }
+        text.append('\n');
+        header("MongoDB's time for viewkeeper", "Reading rows", "Writing rows", "Reading the view", "Writing the view", "Checkpoints and other state");
+        SCENARIOS.forEach(scenario -> profile(scenario.get(0), scenario.get(1)));
         return text.toString();
     }
 
@@ -156,6 +161,18 @@ final class Report {
         row(title, title(contender), outcomes(runs), medians.get(0), medians.get(1) + range,
                 medians.get(2).equals("-") ? "-" : medians.get(2) + ", " + medians.get(3),
                 medians.get(4), medians.get(5), medians.get(6), medians.get(7));
+    }
+
+    private void profile(String scenario, String title) {
+        DoubleUnaryOperator known = seconds -> Double.isNaN(seconds) ? 0 : seconds;
+        double[] seconds = Stream.of("readRows", "writeRows", "readView", "writeView", "readState", "writeState")
+                .mapToDouble(kind -> results.median(scenario, OURS, kind + "Seconds")).map(known).toArray();
+        double total = DoubleStream.of(seconds).sum();
+        if (total > 0) {
+            Stream<String> shares = DoubleStream.of(seconds[0], seconds[1], seconds[2], seconds[3], seconds[4] + seconds[5])
+                    .mapToObj(share -> Math.round(100 * share / total) + "%");
+            row(Stream.concat(Stream.of(title), shares).toArray(String[]::new));
+        }
     }
 
     private static String outcomes(List<Document> runs) {
