@@ -122,7 +122,7 @@ impl KafkaSettings {
             // can unpack to a thousand times their size, so a fetch is small.
             ("queued.max.messages.kbytes", "4096"),
             ("queued.min.messages", "8000"),
-            ("fetch.max.bytes", "131072"),
+            ("fetch.max.bytes", "65536"),
             // The default sleeps for a second each time that the prefetch fills.
             ("fetch.queue.backoff.ms", "10"),
             // A newly started partition has to wait for the fetch in progress, so keep fetches short.
@@ -251,6 +251,6 @@ mod tests {
         let settings = settings("message.max.bytes=50000000").unwrap();
         assert_eq!(settings.publisher().get("message.max.bytes"), Some("50000000"));
         let sizes = ["message.max.bytes", "fetch.max.bytes"].map(|name| bytes(&settings.consumer(), name));
-        assert_eq!(sizes, [131_072, 131_072]);
+        assert_eq!(sizes, [65_536, 65_536]);
     }
 }

@@ -35,8 +35,11 @@ fn with_meta(document: &RawDocument, meta: &RawDocument) -> RawDocumentBuf {
 
 /// A stored document with its flags removed, as the caller originally wrote it.
 pub fn without_flags(document: &RawDocument) -> Cow<'_, RawDocument> {
-    // `_meta` is the last field and flags come last in it, so a flagged document ends with `true` and two terminators.
-    let meta = document.as_bytes().ends_with(&[1, 0, 0]).then(|| field(document, META)?.as_document()).flatten();
+    // `_meta` is the last field and flags come last in it. So a flagged document ends with a boolean's type, the flag's
+    // name and its terminator, `true`, and two more terminators.
+    let rest = document.as_bytes().strip_suffix(&[0, 1, 0, 0]).unwrap_or_default();
+    let name = rest.rsplit(|byte| *byte == bson::spec::ElementType::Boolean as u8).next().unwrap_or_default();
+    let meta = name.starts_with(FLAG_PREFIX.as_bytes()).then(|| field(document, META)?.as_document()).flatten();
     let Some(meta) = meta else { return Cow::Borrowed(document) };
     let meta: RawDocumentBuf = fields(meta).filter(|(name, _)| !name.as_str().starts_with(FLAG_PREFIX)).collect();
     Cow::Owned(with_meta(document, &meta))

@@ -7,7 +7,8 @@ use crate::support::{Fixture, Record, Replica, eventually_equal};
 #[track_caller]
 fn assert_bounded(replica: &Replica) {
     let peak = replica.peak_resident_bytes() >> 20;
-    assert!(peak < 256, "the peak was {peak} MiB");
+    println!("the peak was {peak} MiB");
+    assert!(peak < 256);
 }
 
 #[test]
@@ -23,6 +24,20 @@ fn a_highly_compressed_backlog() {
     }
     let replica = fixture.start();
     replica.await_metric("viewkeeper_records_applied_total", &[], 30_000.0);
+    assert_bounded(&replica);
+}
+
+#[test]
+fn rows_that_each_hold_450_000_numbers() {
+    let fixture = Fixture::new("numbers");
+    fixture
+        .set_pipeline("projections: [{name: series, topic: series, key: [id]}]\nviews: [{name: charts, from: series}]");
+    fixture.create_topics(&["series"], 4);
+    for id in 0..24 {
+        fixture.send([Record::row("series", json!({"id": id, "points": vec![7; 450_000]}))]);
+    }
+    let replica = fixture.start();
+    replica.await_metric("viewkeeper_view_documents_written_total", &[], 24.0);
     assert_bounded(&replica);
 }
 
