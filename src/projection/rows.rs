@@ -11,7 +11,7 @@ use super::fold::{Anomaly, Collision, Fold, Item, ReloadFold};
 use super::order::Order;
 use super::records::DecodeState;
 use crate::base::error::{Attempt, ROW_TOO_LARGE, Result};
-use crate::base::value::{Key, Lookup, MAX_DOCUMENT_BYTES, fields, put, trimmed};
+use crate::base::value::{Key, Lookup, MAX_DOCUMENT_BYTES, fields, is_identical, put, trimmed};
 use crate::decode::Kind;
 use crate::pipeline::spec::{Deletes, Format};
 use crate::pipeline::{Node, Pipeline, Projection};
@@ -288,11 +288,15 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Replaces the row with a delete marker at `version`.
+    /// Replaces the row with a delete marker at `version`. `document` may lack columns that are not kept or published.
     pub fn remove(&mut self, document: &RawDocument, row: &Row, version: Version) -> Result<()> {
         let soft_deleted = row.last().filter(|_| self.projection.deletes == Deletes::Soft);
         let marker = Row { version, soft_deleted, pass: row.pass, others: row.others.clone(), ..Row::default() };
-        self.put(Some(document), marker.to_document(store::id(document).into()), &row.version)
+        let marker = marker.to_document(store::id(document).into());
+        self.events.row(Some(document), &marker, &row.version)?;
+        // A whole replace: the difference from a partial `document` would leave the columns in place.
+        self.writes.replace.extend((*marker != *document).then(|| marker.into()));
+        Ok(())
     }
 
     pub async fn store(mut self, session: &mut dyn Session, is_retry: bool) -> Attempt<()> {
@@ -359,7 +363,7 @@ fn affected<'a>(
     let same = match (before, after, &node.used) {
         (Some(before), Some(after), Some(used)) => {
             let (before, after) = (Lookup::fields(before), Lookup::fields(after));
-            used.iter().all(|column| before.get(column) == after.get(column))
+            used.iter().all(|column| is_identical(before.get(column), after.get(column)))
         }
         _ => before == after,
     };

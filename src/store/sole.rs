@@ -12,7 +12,7 @@ use bson::{RawBson, RawDocument, RawDocumentBuf};
 use super::cache::Cache;
 use super::formats::owner::{self, Owner};
 use super::{Fields, Query, Session, Visit, Writes, id};
-use crate::base::error::Attempt;
+use crate::base::error::{Attempt, Fault};
 use crate::base::value::Key;
 
 /// A query that finds more than this is not cached.
@@ -29,17 +29,22 @@ pub struct SoleSession<'a> {
     tenure: &'a mut Tenure,
     /// The open transaction's writes that MongoDB has not seen yet. `None` outside a transaction.
     unsent: Option<Vec<(String, Writes)>>,
+    /// Why some of the open transaction's writes could not be sent. A reader may ignore that, but the commit must not.
+    failure: Option<Fault>,
 }
 
 impl<'a> SoleSession<'a> {
     pub fn new(session: &'a mut dyn Session, tenure: &'a mut Tenure) -> Self {
-        Self { session, tenure, unsent: None }
+        Self { session, tenure, unsent: None, failure: None }
     }
 
     /// Sends the writes so far, if a read of this collection would otherwise miss some.
     async fn flush_for(&mut self, collection: &str) -> Attempt<()> {
         match self.unsent.as_mut().filter(|unsent| unsent.iter().any(|(name, _)| name == collection)) {
-            Some(unsent) => self.session.write_all(std::mem::take(unsent)).await,
+            Some(unsent) => {
+                let written = self.session.write_all(std::mem::take(unsent)).await;
+                written.inspect_err(|fault| self.failure = Some(fault.clone()))
+            }
             None => Ok(()),
         }
     }
@@ -105,14 +110,17 @@ impl Session for SoleSession<'_> {
 
     async fn begin(&mut self) -> Attempt<()> {
         self.session.begin().await?;
-        self.unsent = Some(Vec::new());
+        (self.unsent, self.failure) = (Some(Vec::new()), None);
         Ok(())
     }
 
     async fn commit(&mut self) -> Attempt<()> {
         let mut writes = self.unsent.take().unwrap_or_default();
         writes.push((owner::COLLECTION.to_owned(), self.tenure.owner.renew()?));
-        let written = self.session.write_all(writes).await;
+        let written = match self.failure.take() {
+            Some(fault) => Err(fault),
+            None => self.session.write_all(writes).await,
+        };
         super::finish(self.session, written).await
     }
 

@@ -35,6 +35,14 @@ pub fn field<'a>(document: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>
     document.get(name).ok().flatten()
 }
 
+/// Whether two values have the same bytes. With `==`, 0.0 would equal -0.0, and NaN would not equal itself.
+pub fn is_identical(a: Option<RawBsonRef<'_>>, b: Option<RawBsonRef<'_>>) -> bool {
+    match (a, b) {
+        (Some(RawBsonRef::Double(a)), Some(RawBsonRef::Double(b))) => a.to_bits() == b.to_bits(),
+        _ => a == b,
+    }
+}
+
 /// An empty document with room for this many bytes. A document that outgrows its room doubles it.
 pub fn with_capacity(bytes: usize) -> RawDocumentBuf {
     const EMPTY: [u8; 5] = [5, 0, 0, 0, 0];

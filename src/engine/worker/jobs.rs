@@ -1,6 +1,7 @@
 //! Goes between the partitions' queues and the scheduler: lists the work that waits, and turns a choice into a job.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -17,6 +18,8 @@ use crate::store::formats::checkpoint::Checkpoint;
 
 /// While a checkpoint has more bytes of pending keys than this, its partition reads no records and works them off.
 const MAX_PENDING_BYTES: usize = 512 * 1024;
+/// After a page and the rest that follows it, triggers get this long to arrive. Otherwise the next page would always win.
+const TIME_TO_FETCH: Duration = Duration::from_millis(300);
 
 /// By projection: about how many records this replica has yet to apply. A partition that is failing does not count.
 pub struct Lag {
@@ -75,6 +78,9 @@ pub fn offers(
         let mut offer = |work, is_retry, since| {
             offers.push(Offer { partition: partition.clone(), work, is_source: stream.is_source(), is_retry, since })
         };
+        if is_resting && claim.part.is_background {
+            pages.due = now + TIME_TO_FETCH;
+        }
         if has_pages(checkpoint) && !is_resting && now >= pages.due {
             offer(Work::Page, trouble.has_page_failed, pages.due);
         }

@@ -24,6 +24,7 @@ pub mod save_start;
 mod scheduler;
 pub mod start_offset;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -273,11 +274,13 @@ impl Worker {
             None => {}
         }
         let has_culprit = job.shares.iter().any(|(_, claim)| claim.part.is_to_blame);
-        let mut settled = Ok(());
-        for (place, (partition, claim)) in job.shares.into_iter().enumerate() {
-            if let Feeds::View { index, .. } = self.context.streams[claim.part.stream].feeds {
+        for stream in BTreeSet::from_iter(job.shares.iter().map(|(_, claim)| claim.part.stream)) {
+            if let Feeds::View { index, .. } = self.context.streams[stream].feeds {
                 self.scheduler.rest(index, &running);
             }
+        }
+        let mut settled = Ok(());
+        for (place, (partition, claim)) in job.shares.into_iter().enumerate() {
             match &outcome {
                 Ok(()) => {
                     if place == 0 {

@@ -4,7 +4,7 @@
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 use itertools::{EitherOrBoth, Itertools};
 
-use crate::base::value::{fields, put};
+use crate::base::value::{fields, is_identical, put};
 
 /// A smaller document is replaced as cheaply.
 const MIN_BYTES: usize = 1024;
@@ -48,12 +48,7 @@ fn within<'a>(
             EitherOrBoth::Right(new) if is_array => (None, new),
             _ => return None,
         };
-        // As doubles, 0.0 equals -0.0.
-        let is_same = match (old, new) {
-            (Some(RawBsonRef::Double(old)), RawBsonRef::Double(new)) => old.to_bits() == new.to_bits(),
-            _ => old == Some(new),
-        };
-        if is_same {
+        if is_identical(old, Some(new)) {
             continue;
         }
         let name = Some(name.as_str()).filter(|name| !name.is_empty() && !name.contains(['.', '$']))?;

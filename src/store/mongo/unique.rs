@@ -9,17 +9,21 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use bson::spec::ElementType;
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 use parking_lot::Mutex;
 
 use crate::base::error::{Attempt, Duplicate, Fault};
 use crate::base::value::{Key, field, fields, put, replaced};
+use crate::pipeline::TIMESTAMPS;
 use crate::pipeline::indexes::Index;
 use crate::pipeline::paths::{META, STATE};
 use crate::store::entries::Entries;
 use crate::store::{Fields, Query, Session, id, is_indexed};
 
 const FLAG_PREFIX: &str = "nullsIn";
+/// What `createdAt` and `updatedAt` take: each has a type, a name with its terminator, and eight bytes.
+const TIMESTAMP_BYTES: usize = TIMESTAMPS[0].len() + TIMESTAMPS[1].len() + 2 * 10;
 
 /// The unique indexes that this process has created or found, by collection.
 pub type UniqueIndexes = Arc<Mutex<BTreeMap<String, BTreeSet<Index>>>>;
@@ -35,11 +39,16 @@ fn with_meta(document: &RawDocument, meta: &RawDocument) -> RawDocumentBuf {
 
 /// A stored document with its flags removed, as the caller originally wrote it.
 pub fn without_flags(document: &RawDocument) -> Cow<'_, RawDocument> {
-    // `_meta` is the last field and flags come last in it. So a flagged document ends with a boolean's type, the flag's
-    // name and its terminator, `true`, and two more terminators.
-    let rest = document.as_bytes().strip_suffix(&[0, 1, 0, 0]).unwrap_or_default();
-    let name = rest.rsplit(|byte| *byte == bson::spec::ElementType::Boolean as u8).next().unwrap_or_default();
-    let meta = name.starts_with(FLAG_PREFIX.as_bytes()).then(|| field(document, META)?.as_document()).flatten();
+    // Flags come last in `_meta`, and only a view's timestamps follow that. So a flagged document has this near its end:
+    // a boolean's type, the flag's name and its terminator, `true`, and the terminator of `_meta`.
+    let has_flag_before = |tail: usize| {
+        let bytes = &document.as_bytes()[..document.as_bytes().len().saturating_sub(tail + 1)];
+        let rest = bytes.strip_suffix(&[0, 1, 0]).unwrap_or_default();
+        let name = rest.rsplit(|byte| *byte == ElementType::Boolean as u8).next().unwrap_or_default();
+        name.starts_with(FLAG_PREFIX.as_bytes())
+    };
+    let is_flagged = has_flag_before(0) || has_flag_before(TIMESTAMP_BYTES);
+    let meta = is_flagged.then(|| field(document, META)?.as_document()).flatten();
     let Some(meta) = meta else { return Cow::Borrowed(document) };
     let meta: RawDocumentBuf = fields(meta).filter(|(name, _)| !name.as_str().starts_with(FLAG_PREFIX)).collect();
     Cow::Owned(with_meta(document, &meta))
@@ -98,5 +107,24 @@ impl<'a> ArrayKeys<'a> {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{DateTime, rawdoc};
+
+    use super::*;
+
+    #[test]
+    fn flags_are_removed_with_and_without_timestamps() {
+        let (plain, flagged) = (rawdoc! {"format": 1}, rawdoc! {"format": 1, "nullsIn0a": true, "nullsIn0b": true});
+        let bare = |meta: &RawDocumentBuf| rawdoc! {"_id": 1, "_meta": meta.clone()};
+        let stamped = |meta: &RawDocumentBuf| {
+            rawdoc! {"_id": 1, "_meta": meta.clone(), "createdAt": DateTime::MIN, "updatedAt": DateTime::MAX}
+        };
+        assert_eq!(without_flags(&bare(&flagged)).into_owned(), bare(&plain));
+        assert_eq!(without_flags(&stamped(&flagged)).into_owned(), stamped(&plain));
+        assert!(matches!(without_flags(&rawdoc! {"_meta": {"snapshot": true}}), Cow::Borrowed(_)));
     }
 }
