@@ -17,7 +17,7 @@ use crate::engine::monitor::Monitor;
 use crate::engine::publisher::Sender;
 use crate::engine::worker::Worker;
 use crate::kafka::Group;
-use crate::kafka::client::{KafkaBroker, KafkaGroup};
+use crate::kafka::client::{KafkaBroker, KafkaGroup, Standby};
 use crate::projection::stage::Context;
 
 const LIVENESS_INTERVAL: Duration = Duration::from_secs(1);
@@ -82,16 +82,19 @@ pub async fn run(
     let (may_join, (report_conflict, obstacle)) = (CancellationToken::new(), watch::channel(None));
     let monitor = Monitor::new(context.clone());
     tasks.spawn(run_monitor(monitor, health.clone(), obstacle, topics_ready.clone(), stop.clone()));
-    let guard = super::group::guard(context.clone(), kafka.clone(), (topics_ready, may_join.clone()), report_conflict);
+    let (standby, worker_ended) = (context.deps.tuning.is_standby.then(Standby::default), CancellationToken::new());
+    let signals = (topics_ready, may_join.clone());
+    let guard = super::group::guard(context.clone(), kafka.clone(), signals, report_conflict, standby.clone());
     tasks.spawn(stop.clone().run_until_cancelled_owned(guard).map(|ended| ended.unwrap_or(Ok(()))));
     let (mut outcome, pulse) = (Ok(()), Pulse::default());
     while outcome.is_ok() && !stop.is_cancelled() {
         outcome = tokio::select! {
             () = stop.cancelled() => Ok(()),
             Some(ended) = tasks.join_next() => joined(ended),
-            () = may_join.cancelled(), if group.is_none() => kafka.join(&context.subscriptions(), &context.database, context.deps.tuning.is_standby).map(|member| {
+            () = may_join.cancelled(), if group.is_none() => kafka.join(&context.subscriptions(), &context.database, standby.clone()).map(|member| {
                 let member: Arc<dyn Group> = group.insert(Arc::new(member)).clone();
-                tasks.spawn(Worker::new(context.clone(), member, pulse.clone()).run(stop.clone()));
+                let (worker, ended) = (Worker::new(context.clone(), member, pulse.clone()), worker_ended.clone().drop_guard());
+                tasks.spawn(worker.run(stop.clone()).inspect(|_| drop(ended)));
                 tasks.spawn(Sender::new(context.clone()).run(stop.clone()));
                 tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
             }),
@@ -110,10 +113,16 @@ pub async fn run(
     let timeout = context.deps.tuning.shutdown_timeout;
     let deadline = tokio::time::Instant::now() + timeout;
     // Batches get half of the timeout: an unfinished batch is just rolled back. The rest is to commit and leave.
-    let _ = tokio::time::timeout(timeout / 2, async { while tasks.join_next().await.is_some() {} }).await;
-    tasks.abort_all();
-    if let Some(group) = &group {
-        let _ = tokio::time::timeout_at(deadline, group.leave()).await;
-    }
+    let drain = async {
+        let _ = tokio::time::timeout(timeout / 2, async { while tasks.join_next().await.is_some() {} }).await;
+        tasks.abort_all();
+    };
+    // The partitions move on without waiting for the monitor, which may watch for other replicas for seconds.
+    let leave = async {
+        if let Some(group) = &group {
+            let _ = tokio::time::timeout_at(deadline, worker_ended.cancelled().then(|()| group.leave())).await;
+        }
+    };
+    tokio::join!(drain, leave);
     outcome
 }

@@ -27,13 +27,26 @@ const POLL: Duration = Duration::from_millis(50);
 const COMMIT_INTERVAL: Duration = Duration::from_millis(250);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Marks a member in standby mode. Such a member reads nothing while the group also has members in shared mode, as during
+/// a rolling change of mode, because those have divided all partitions among themselves.
+#[derive(Clone, Default)]
+pub struct Standby(Arc<AtomicBool>);
+
+impl Standby {
+    pub fn give_way(&self, has_shared_members: bool) {
+        if !self.0.swap(has_shared_members, Ordering::Relaxed) && has_shared_members {
+            tracing::info!("this replica waits, because the group has replicas without REPLICA_MODE=standby");
+        }
+    }
+}
+
 #[derive(Default)]
 struct State {
     /// The topics to subscribe to.
     topics: Vec<String>,
     owned: BTreeSet<Partition>,
     /// In standby mode, the member that owns a partition commits the offsets of every topic.
-    is_standby: bool,
+    standby: Option<Standby>,
     /// The offsets that the broker has not confirmed yet.
     unconfirmed: BTreeMap<Partition, i64>,
     /// Set by `flush`: commit now, without waiting for `COMMIT_INTERVAL`.
@@ -86,9 +99,12 @@ impl ConsumerContext for Member {
         let partitions: BTreeSet<_> =
             changed.elements().iter().map(|e| Partition::new(e.topic(), e.partition())).collect();
         let assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
-        if !partitions.is_empty() {
-            let change = if assigned { "assigned" } else { "revoked" };
-            tracing::info!(partitions = partitions.len(), "partitions {change}");
+        match (self.state.lock().standby.is_some(), assigned) {
+            _ if partitions.is_empty() => {}
+            (true, true) => tracing::info!("this replica is now the active one"),
+            (true, false) => tracing::info!("this replica is no longer the active one"),
+            (false, true) => tracing::info!(partitions = partitions.len(), "partitions assigned"),
+            (false, false) => tracing::info!(partitions = partitions.len(), "partitions revoked"),
         }
         let outcome = if assigned {
             self.state.lock().owned.extend(partitions);
@@ -146,6 +162,10 @@ fn keep_polling(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: 
         shared.polled = Some(Instant::now());
         shared.refused = shared.refused.take().or(error.as_ref().and_then(refusal));
     }
+    // When it is closed with no partition to revoke, librdkafka does not tell the broker that it is leaving.
+    if state.lock().owned.is_empty() {
+        consumer.unsubscribe();
+    }
 }
 
 /// Commits synchronously, on its own thread, because rdkafka never reports the result of an asynchronous commit. A
@@ -169,12 +189,12 @@ impl KafkaGroup {
         config: &ClientConfig,
         connection: SharedContext,
         topics: &[String],
-        is_standby: bool,
+        standby: Option<Standby>,
     ) -> Result<Self> {
         let (state, leaving) = (Arc::<Mutex<State>>::default(), Arc::<AtomicBool>::default());
         let member = Member { connection, state: state.clone() };
         let consumer: BaseConsumer<Member> = config.create_with_context(member).map_err(misconfigured)?;
-        *state.lock() = State { topics: topics.to_vec(), is_standby, ..State::default() };
+        *state.lock() = State { topics: topics.to_vec(), standby, ..State::default() };
         let (done, left) = oneshot::channel();
         let group = Self { state: state.clone(), leaving: leaving.clone(), left: Mutex::new(Some(left)) };
         std::thread::spawn(move || {
@@ -227,12 +247,14 @@ impl Drop for KafkaGroup {
 #[async_trait]
 impl Group for KafkaGroup {
     fn owned(&self) -> BTreeSet<Partition> {
-        self.state.lock().owned.clone()
+        let state = self.state.lock();
+        let gives_way = state.standby.as_ref().is_some_and(|standby| standby.0.load(Ordering::Relaxed));
+        if gives_way { BTreeSet::new() } else { state.owned.clone() }
     }
 
     fn commit(&self, partition: &Partition, offset: i64) {
         let mut state = self.state.lock();
-        if state.owned.contains(partition) || state.is_standby && !state.owned.is_empty() {
+        if state.owned.contains(partition) || state.standby.is_some() && !state.owned.is_empty() {
             state.unconfirmed.insert(partition.clone(), offset);
         }
     }

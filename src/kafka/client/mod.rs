@@ -14,7 +14,7 @@ mod reader;
 mod security;
 mod shared;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,13 +33,14 @@ use super::{Broker, Commit, Compaction, EventProducer, Message, Partition, Reade
 use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, KAFKA_UNREACHABLE, Result, TRIGGERS_UNSENT};
 pub use config::KafkaSettings;
 pub use gateway_producer::GatewayProducer;
-pub use group::KafkaGroup;
+pub use group::{KafkaGroup, Standby};
 use reader::KafkaReader;
 use shared::{SharedContext, misconfigured};
 
 /// The metadata of every offset that viewkeeper commits. It tells these commits from an operator's reset.
 const COMMIT_MARK: &str = "viewkeeper";
 const DATABASE_TAG: &str = ".database-";
+const STANDBY_TAG: &str = ".standby";
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Retention is one day: a trigger is useless once read, and a trigger that expires unread only causes a backfill.
 const TRIGGER_TOPIC: [(&str, &str); 3] =
@@ -130,19 +131,21 @@ impl KafkaBroker {
         Ok(Self { settings, connection, client, uncommitted, producer })
     }
 
-    /// Joins the consumer group. `database` goes into the member's client id, where `databases_in_group` reads it.
-    pub fn join(&self, topics: &[String], database: &str, is_standby: bool) -> Result<KafkaGroup> {
-        let mut config = self.settings.consumer();
-        let id = format!("{}{DATABASE_TAG}{database}", config.get("client.id").unwrap_or_default());
-        KafkaGroup::join(config.set("client.id", id), self.connection.clone(), topics, is_standby)
+    /// Joins the consumer group. The database and the mode go into the member's client id, where `members` reads them.
+    pub fn join(&self, topics: &[String], database: &str, standby: Option<Standby>) -> Result<KafkaGroup> {
+        let (mut config, mode) = (self.settings.consumer(), if standby.is_some() { STANDBY_TAG } else { "" });
+        let id = format!("{}{mode}{DATABASE_TAG}{database}", config.get("client.id").unwrap_or_default());
+        KafkaGroup::join(config.set("client.id", id), self.connection.clone(), topics, standby)
     }
 
-    /// The databases that the consumer group's members write to.
-    pub async fn databases_in_group(&self) -> Attempt<BTreeSet<String>> {
+    /// For each of viewkeeper's members of the consumer group: the database that it writes to, and whether it is in
+    /// standby mode.
+    pub async fn members(&self) -> Attempt<Vec<(String, bool)>> {
         let group = self.settings.group.clone();
         let members = self.client.blocking(move |client| admin::members(client.client(), &group)).await?;
         let members = members.map_err(|code| self.connection.fault("describing the consumer group", Some(code)))?;
-        Ok(members.iter().filter_map(|id| Some(id.rsplit_once(DATABASE_TAG)?.1.to_owned())).collect())
+        let tagged = members.iter().filter_map(|id| id.rsplit_once(DATABASE_TAG));
+        Ok(tagged.map(|(name, database)| (database.to_owned(), name.ends_with(STANDBY_TAG))).collect())
     }
 
     fn send_fault(&self, what: String, code: Option<Code>) -> Fault {

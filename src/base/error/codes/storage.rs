@@ -6,7 +6,7 @@ codes! {
         "The service continues automatically when MongoDB is back. If MongoDB is up, check MONGODB_URL and the network.";
     WRITE_REFUSED = "4002", Halt, "MongoDB refused a write",
         "MongoDB rejected a row or a view document, for example because of a collection validator, an index that cannot hold one of its values, a capped collection, or a default collation that makes two keys equal.",
-        "Remove the cause in MongoDB, and the next retry succeeds. Or replace the record with `resume --replace-value`.";
+        "Remove the validator or the index, and the next retry succeeds. Drop a collection that is capped or has a collation, and the service fills it again. If a row is at fault, correct it at the source, or replace its record with `resume --replace-value`.";
     ROW_NOT_UNIQUE = "4003", Halt, "A row breaks a unique index",
         "Another row has the same value, and no later record in the topic changes either row.",
         "Change one of the two rows in the source database, and the next retry succeeds. Or replace the record with `resume --replace-value`, or drop the index.";
@@ -39,7 +39,7 @@ codes! {
         "Change one of the two rows in the source database, or drop the index. If the service pauses on errors, the projections continue and the view recovers at the next retry.";
     EXPRESSION_FAILED = "6004", Halt, "An expression or aggregate fails on a row",
         "A `where`, a computed field or an aggregate got a value that it cannot use, such as text instead of a number, or a divisor of zero. Or an expression passed its limit of steps or memory.",
-        "Change the expression or cast the column in `types`, and deploy. Or fix the row in the source database, and the view recovers at the next retry.";
+        "Change the expression, or cast a column of the wrong type in `types`, and deploy. Or fix the row in the source database, and the view recovers at the next retry.";
     VIEW_DIFFERS = "6003", Exit, "A view differs from its projections",
         "`verify` found missing, extra or different documents, and no change in progress explains them. Or the view was too far behind to be verified.",
         "If `status` shows the view as up to date, another program has written to it. Run `verify --repair` to have those documents rebuilt; `verify` should then find nothing.";

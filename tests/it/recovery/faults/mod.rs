@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bson::doc;
 
-use crate::support::{Fixture, KafkaServer, MongoSet, Mongod, Replica, eventually, eventually_some, relaxed};
+use crate::support::{Fixture, KafkaServer, MongoSet, Mongod, Replica, eventually, eventually_some, items, relaxed};
 use load::{Load, await_progress, light};
 
 /// The group notices a dead replica quickly, and a batch is small enough for a kill to fall between many.
@@ -102,6 +102,29 @@ fn a_standby_takes_over_after_a_kill_a_freeze_and_a_stop() {
         replicas
     });
     assert!(fixture.committed("customer", 0) > Some(0));
+}
+
+#[test]
+fn a_standby_gives_way_to_a_shared_replica_and_leaves_the_group_when_it_stops() {
+    let mut fixture = Fixture::new("modes").with_items(1);
+    // Longer than a test's patience, so that only leaving the group takes a member out of it.
+    fixture.set_env("KAFKA_SESSION_TIMEOUT_MS", "290000");
+    fixture.set_env("REPLICA_MODE", "standby");
+    let active = fixture.start();
+    active.await_metric("viewkeeper_sole_owner", &[], 1.0);
+    let waiting = fixture.start();
+    fixture.await_members(2);
+    waiting.stop();
+    fixture.await_members(1);
+
+    fixture.set_env("REPLICA_MODE", "shared");
+    let shared = fixture.start();
+    active.await_metric("viewkeeper_sole_owner", &[], 0.0);
+    fixture.send(items([1]));
+    shared.await_metric("viewkeeper_records_applied_total", &[("topic", &fixture.topic("item"))], 1.0);
+    shared.stop();
+    fixture.send(items([2]));
+    fixture.await_ids("item_view", [1, 2]);
 }
 
 #[test]
