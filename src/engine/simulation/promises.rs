@@ -305,6 +305,7 @@ fn describe(written: &Written) -> String {
     // An audit entry's id does not come from the seed, so it would make a replay's trace differ.
     document.retain(|name, value| match name.as_str() {
         "_id" => written.collection != audit::COLLECTION,
+        "entry" => written.collection != audit::HEADS,
         "counted" | "pending" | "owner" | "format" | "pipeline" | "stream" | "spec" | "token" => false,
         _ => !value.is_null() || !written.collection.starts_with('_'),
     });
