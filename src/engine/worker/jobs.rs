@@ -44,8 +44,17 @@ impl Lag {
 
     /// How many records of a view's sources wait, if they are a large backlog.
     pub fn of_view(&self, context: &Context, view: usize) -> Option<i64> {
-        let waiting = context.pipeline.views[view].sources().into_iter().map(|source| self.waiting[source]).sum();
-        Some(waiting).filter(|waiting| *waiting >= context.deps.tuning.backlog_threshold)
+        Some(self.waiting_for(context, view)).filter(|waiting| *waiting >= context.deps.tuning.backlog_threshold)
+    }
+
+    /// Whether a view's sources have a large backlog. Once they had one, it lasts until a single batch can clear it.
+    pub fn is_behind(&self, context: &Context, view: usize, was_behind: bool) -> bool {
+        self.of_view(context, view).is_some()
+            || was_behind && self.waiting_for(context, view) > context.deps.tuning.batch.records as i64
+    }
+
+    fn waiting_for(&self, context: &Context, view: usize) -> i64 {
+        context.pipeline.views[view].sources().into_iter().map(|source| self.waiting[source]).sum()
     }
 }
 

@@ -242,7 +242,7 @@ impl Worker {
         while !lanes.has_job_alone() {
             topic_ids.confirm(context, &inbox.queues, &mut self.partitions, false).await?;
             let lag = Lag::of(context, &self.partitions, inbox);
-            self.scheduler.wake(|view| lag.of_view(context, view).is_some());
+            self.scheduler.wake(context.pipeline.views.len(), |view, was| lag.is_behind(context, view, was));
             let offers = jobs::offers(context, &mut self.partitions, inbox, &self.scheduler)?;
             let may_run_alone = self.ownership.owns_all && self.partitions.starts.is_empty() && !lag.is_backlog;
             let Some(mut choice) = self.scheduler.choose(offers, &lanes.running, may_run_alone) else { break };

@@ -117,7 +117,7 @@ pub struct Scheduler {
     last_live: Option<(Instant, Duration)>,
     /// Whether the last job chosen was live.
     was_live: bool,
-    /// By view: when its rest ends.
+    /// For each view whose sources have a large backlog: when its rest ends.
     rests: BTreeMap<usize, Instant>,
 }
 
@@ -175,19 +175,23 @@ impl Scheduler {
         }
     }
 
-    /// Has a view rest after a job. The rest counts only while the view's sources have a large backlog.
+    /// Has a view rest after a job, if its sources have a large backlog.
     pub fn rest(&mut self, view: usize, job: &Running) {
-        let rest = self.rests.entry(view).or_insert(job.began);
-        *rest = Instant::now().max(*rest) + job.began.elapsed() * REST_FACTOR;
+        self.rests.entry(view).and_modify(|rest| *rest = Instant::now().max(*rest) + job.began.elapsed() * REST_FACTOR);
     }
 
-    /// Ends the rests that are over, or whose views no longer have a large backlog.
-    pub fn wake(&mut self, has_backlog: impl Fn(usize) -> bool) {
-        self.rests.retain(|view, until| Instant::now() < *until && has_backlog(*view));
+    /// Notes which views' sources have a large backlog. `is_behind` also gets the view's previous answer.
+    pub fn wake(&mut self, views: usize, is_behind: impl Fn(usize, bool) -> bool) {
+        for view in 0..views {
+            match is_behind(view, self.rests.contains_key(&view)) {
+                true => _ = self.rests.entry(view).or_insert_with(Instant::now),
+                false => _ = self.rests.remove(&view),
+            }
+        }
     }
 
     pub fn is_resting(&self, view: usize) -> bool {
-        self.rests.contains_key(&view)
+        self.rests.get(&view).is_some_and(|until| Instant::now() < *until)
     }
 }
 
