@@ -34,8 +34,7 @@ fn checkpoints_with_ends<'a>(sources: &[&'a Stream], sample: &'a Sample) -> Vec<
 
 /// How many records have been applied, and how many wait.
 fn totals(checkpoints_with_ends: &[(&Checkpoint, i64)]) -> (i64, i64) {
-    let applied =
-        checkpoints_with_ends.iter().map(|(checkpoint, _)| checkpoint.applied() - checkpoint.first_seen.start).sum();
+    let applied = checkpoints_with_ends.iter().map(|(checkpoint, _)| checkpoint.applied_count()).sum();
     (applied, checkpoints_with_ends.iter().map(|(checkpoint, end)| (end - checkpoint.applied()).max(0)).sum())
 }
 

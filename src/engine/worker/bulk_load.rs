@@ -6,10 +6,6 @@ use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::formats::checkpoint::{self, Checkpoint, Load};
 use crate::store::{Session, transaction};
 
-fn applied(checkpoint: &Checkpoint) -> i64 {
-    checkpoint.applied() - checkpoint.first_seen.start
-}
-
 /// Stores the load in the same transaction as the backfill that makes up for it. `waiting` counts the records of all
 /// the view's sources that this replica has yet to apply.
 pub async fn begin_if_cheaper(
@@ -26,9 +22,9 @@ pub async fn begin_if_cheaper(
     let sources = context.pipeline.views[view].sources().into_iter().map(|source| &*context.streams[source].name);
     let sources = checkpoint::load_without_pending(session, context.name(), &Vec::from_iter(sources)).await?;
     let (baseline, is_under_way) =
-        (sources.iter().map(applied).sum(), sources.iter().any(|it| it.is_loading_for(name)));
+        (sources.iter().map(Checkpoint::applied_count).sum(), sources.iter().any(|it| it.is_loading_for(name)));
     // Each load of a partition at least doubles what it has applied, so an endless backlog cannot put the view off.
-    let is_cheaper = waiting >= baseline || is_under_way && part.end - own.position >= applied(own);
+    let is_cheaper = waiting >= baseline || is_under_way && part.end - own.position >= own.applied_count();
     if !is_cheaper || sources.iter().any(|source| source.is_stopped() || source.reload.is_some()) {
         return Ok(());
     }

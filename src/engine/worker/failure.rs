@@ -83,7 +83,7 @@ impl Trouble {
     fn count(&mut self, part: &PartitionBatch, patience: Duration, what: &str) -> Option<Remedy> {
         let (since, failures) = self.streak.get_or_insert((Instant::now(), 0));
         *failures += 1;
-        let is_hopeless = is_indivisible(part) && *failures >= MIN_FAILURES && since.elapsed() >= patience;
+        let is_hopeless = part.is_indivisible() && *failures >= MIN_FAILURES && since.elapsed() >= patience;
         let seconds = since.elapsed().as_secs();
         is_hopeless.then(|| Remedy::Halt(NO_PROGRESS.error(format_args!("for {seconds} seconds, {what}"))))
     }
@@ -109,7 +109,7 @@ impl Trouble {
                 self.streak = None;
                 Remedy::Reconnect(error)
             }
-            _ if !is_indivisible(part) => Remedy::Split,
+            _ if !part.is_indivisible() => Remedy::Split,
             Fault::RetryLater => {
                 self.streak = None;
                 Remedy::Wait(RETRY_DELAY, None)
@@ -117,10 +117,6 @@ impl Trouble {
             fault => Remedy::Halt(fault.into_error()),
         }
     }
-}
-
-fn is_indivisible(part: &PartitionBatch) -> bool {
-    part.is_retry && part.size() <= 1
 }
 
 #[cfg(test)]

@@ -56,9 +56,13 @@ impl PartitionBatch {
     /// identifies its record only in such a batch.
     pub fn only(parts: &mut [Self]) -> Option<&mut Self> {
         match parts {
-            [part] if part.is_retry && part.size() <= 1 => Some(part),
+            [part] if part.is_indivisible() => Some(part),
             _ => None,
         }
+    }
+
+    pub fn is_indivisible(&self) -> bool {
+        self.is_retry && self.size() <= 1
     }
 
     /// How many records, or ids of background work, there are.

@@ -15,7 +15,7 @@ use super::checkpoint::Checkpoint;
 use super::{Bytes, FORMAT, by_streams, is_default};
 use crate::base::error::Attempt;
 use crate::kafka::{Message, Record, number_in_kafka, number_in_union, slot_of};
-use crate::store::{Fields, Query, Session, Store, Writes};
+use crate::store::{Fields, Query, Session, Store};
 
 pub const COLLECTION: &str = "_viewkeeper_audit";
 pub const HEADS: &str = "_viewkeeper_audit_heads";
@@ -193,9 +193,7 @@ pub fn pruned_before(history: &[Entry]) -> Option<DateTime> {
 /// Stores entries with MongoDB's time, not the operator's, because their order decides which skips are in force.
 pub async fn record(store: &dyn Store, session: &mut dyn Session, entries: &[Entry]) -> Attempt<()> {
     let Some(last) = entries.last() else { return Ok(()) };
-    let head = super::write(&Head { pipeline: last.pipeline.clone(), entry: last.id })?;
-    let writes = Writes { delete: vec![last.pipeline.as_str().into()], insert: vec![head], ..Writes::default() };
-    session.write(HEADS, writes).await?;
+    super::overwrite(session, HEADS, &last.pipeline, &Head { pipeline: last.pipeline.clone(), entry: last.id }).await?;
     let at = store.now().await?;
     super::insert(session, COLLECTION, &Vec::from_iter(entries.iter().map(|entry| Entry { at, ..entry.clone() }))).await
 }

@@ -231,6 +231,11 @@ impl Checkpoint {
         self.backfill = Some(Backfill { since: clock::now(), baseline: 0, cursor: None });
     }
 
+    /// About how many of the partition's records have been applied.
+    pub fn applied_count(&self) -> i64 {
+        self.applied() - self.first_seen.start
+    }
+
     /// Whether a backfill has been asked for, and has not begun.
     pub fn awaits_backfill(&self) -> bool {
         self.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_none())

@@ -111,6 +111,17 @@ async fn put(
     }
 }
 
+/// Stores a document whose `_id` is `name`, in place of any that has that `_id`. Call it in a transaction.
+async fn overwrite(
+    session: &mut dyn Session,
+    collection: &str,
+    name: &str,
+    value: &(impl Serialize + Sync),
+) -> Attempt<()> {
+    let writes = Writes { delete: vec![name.into()], insert: vec![write(value)?], ..Writes::default() };
+    session.write(collection, writes).await
+}
+
 /// The query for a pipeline's documents about some of its streams.
 fn by_streams(collection: &str, pipeline: &str, streams: &[&str]) -> Query {
     let keys = streams.iter().filter_map(|stream| Key::new([RawBsonRef::String(pipeline), RawBsonRef::String(stream)]));

@@ -20,8 +20,7 @@ impl Owner {
     /// Stores a new owner document. The transaction must also write all of the pipeline's checkpoints.
     pub async fn create(session: &mut dyn Session, pipeline: &str) -> Attempt<Self> {
         let owner = Self { pipeline: pipeline.to_owned(), token: new_token() };
-        let writes = Writes { delete: vec![pipeline.into()], insert: vec![super::write(&owner)?], ..Writes::default() };
-        session.write(COLLECTION, writes).await.map(|()| owner)
+        super::overwrite(session, COLLECTION, pipeline, &owner).await.map(|()| owner)
     }
 
     /// The write that replaces the token. It fails with `Fenced` once the owner has been deposed.
