@@ -80,7 +80,7 @@ impl Ownership {
             && !stored.is_empty()
             && read.all(|partition| partitions.slots.contains_key(&partition));
         self.tenure.take_if(|_| !self.owns_all);
-        metrics::sole_owner(self.owns_all);
+        metrics::sole_owner(self.owns_all && partitions.starts.is_empty());
     }
 
     /// Ends sole ownership until the next `review`.
