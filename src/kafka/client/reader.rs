@@ -1,9 +1,10 @@
 //! Reads chosen partitions from explicit offsets, for the workers and for one-off reads. This consumer never joins the
 //! group and never commits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString};
 use std::ptr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -15,7 +16,7 @@ use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{Message as _, Offset, bindings as c};
 
 use super::shared::SharedContext;
-use super::{BackgroundDrop, KafkaSettings, partition_list};
+use super::{BackgroundDrop, KafkaSettings, TIMEOUT, partition_list};
 use crate::base::error::{Attempt, Fault};
 use crate::base::settings::BatchLimit;
 use crate::kafka::{Fetched, Message, Partition, Reader, Record};
@@ -28,6 +29,9 @@ pub struct KafkaReader {
     connection: SharedContext,
     /// The next offset to return from each partition.
     cursors: BTreeMap<Partition, i64>,
+    /// Every topic that has been started, and those of them that `look_up_new_topics` has yet to look up.
+    topics: BTreeSet<String>,
+    new_topics: Vec<String>,
     /// An error that is held back until the records before it have been returned.
     failure: Option<Fault>,
     positions_read: Instant,
@@ -92,6 +96,8 @@ impl KafkaReader {
         Ok(Self {
             consumer: BackgroundDrop::create(&settings.consumer(), &connection)?,
             cursors: BTreeMap::new(),
+            topics: BTreeSet::new(),
+            new_topics: Vec::new(),
             failure: None,
             positions_read: Instant::now(),
             freeze_count: connection.freeze_count(),
@@ -102,6 +108,17 @@ impl KafkaReader {
 
     fn fault(&self, error: &KafkaError) -> Fault {
         self.connection.fault("fetching records", error.rdkafka_error_code())
+    }
+
+    /// librdkafka asks for a new topic's leaders only at a timer that runs once a second. This asks at once, in the
+    /// background. If it fails, that timer still works.
+    fn look_up_new_topics(&mut self) {
+        if !self.new_topics.is_empty() {
+            let (consumer, topics) = (Arc::clone(&self.consumer), std::mem::take(&mut self.new_topics));
+            std::thread::spawn(move || {
+                topics.iter().all(|topic| consumer.fetch_metadata(Some(topic), TIMEOUT).is_ok())
+            });
+        }
     }
 
     /// The high watermark from the partition's last fetch response, or a negative number. This makes no request.
@@ -137,6 +154,9 @@ impl Reader for KafkaReader {
         let list = partition_list([partition], Offset::Offset(offset));
         self.consumer.incremental_assign(&list).map_err(|error| self.fault(&error))?;
         self.cursors.insert(partition.clone(), offset);
+        if self.topics.insert(partition.topic.clone()) {
+            self.new_topics.push(partition.topic.clone());
+        }
         Ok(())
     }
 
@@ -149,6 +169,7 @@ impl Reader for KafkaReader {
     }
 
     async fn fetch(&mut self, limit: BatchLimit, wait: Duration) -> Attempt<Vec<Fetched>> {
+        self.look_up_new_topics();
         let mut runs = BTreeMap::<Partition, Fetched>::new();
         let (mut count, mut bytes) = (0, 0);
         while self.failure.is_none() && count < limit.records && bytes < limit.bytes {
