@@ -118,9 +118,10 @@ impl Context {
         self.streams.iter().map(|stream| stream.name.as_str()).collect()
     }
 
-    /// In standby mode: an empty topic of one partition, whose owner in the consumer group is the active replica.
+    /// In standby mode: an empty topic of one partition, whose owner in the consumer group is the active replica. No
+    /// view can have its name.
     pub fn standby_topic(&self) -> Option<String> {
-        self.deps.tuning.is_standby.then(|| own_topic(&self.deps.group, "standby"))
+        self.deps.tuning.is_standby.then(|| own_topic(&self.deps.group, "_viewkeeper_standby"))
     }
 
     /// The Kafka topics whose partitions the consumer group shares out.

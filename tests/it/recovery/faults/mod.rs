@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use bson::doc;
 
-use crate::support::{Fixture, KafkaServer, MongoSet, Mongod, Replica, eventually, eventually_some, items, relaxed};
+use crate::support::{
+    Fixture, ITEMS, KafkaServer, MongoSet, Mongod, Replica, eventually, eventually_some, items, relaxed,
+};
 use load::{Load, await_progress, light};
 
 /// The group notices a dead replica quickly, and a batch is small enough for a kill to fall between many.
@@ -125,6 +127,21 @@ fn a_standby_gives_way_to_a_shared_replica_and_leaves_the_group_when_it_stops() 
     shared.stop();
     fixture.send(items([2]));
     fixture.await_ids("item_view", [1, 2]);
+}
+
+#[test]
+fn a_view_may_be_named_standby() {
+    let mut fixture = Fixture::new("namesake").with_items(1);
+    fixture.set_pipeline(&ITEMS.replace("item_view", "standby"));
+    fixture.set_env("REPLICA_MODE", "standby");
+    let active = fixture.start();
+    active.await_metric("viewkeeper_sole_owner", &[], 1.0);
+    let waiting = fixture.start();
+    fixture.await_members(2);
+    fixture.send(items([1]));
+    fixture.await_fresh(&["standby"]);
+    assert!(!waiting.log_text().contains("now the active one"), "{}", waiting.log_text());
+    active.await_metric("viewkeeper_sole_owner", &[], 1.0);
 }
 
 #[test]
