@@ -79,6 +79,8 @@ pub struct Progress {
     searched: Range<i64>,
     /// The offset of a truncate that is under way, and the last `_id` that it has reached.
     truncated_to: Option<(i64, RawBson)>,
+    /// Whether the last batch was applied, and met no stored row.
+    had_only_new_rows: bool,
 }
 
 impl Progress {
@@ -190,7 +192,14 @@ impl Ingest {
             Some(at) => return self.truncate(session, &mut parts[0], at, &decode_states).await,
             None => {}
         }
+        // A run of inserts, as in a first load, saves itself the reading. A step reads, because that fills its cache.
+        let mut expects_new_rows = documents.is_none() && self.context.deps.store.has_unique_ids();
+        for part in &mut *parts {
+            expects_new_rows &= std::mem::take(&mut part.progress.had_only_new_rows) && !part.is_retry;
+        }
         for (&stream, changes) in &mut changes {
+            changes.presumes_new_rows =
+                expects_new_rows && changes.reload.is_none() && changes.items.iter().all(Item::looks_like_insert);
             changes.complete_until = self.is_past_repartition(session, stream).await?.then_some(i64::MAX);
             changes.is_unsplittable = is_unsplittable;
         }
@@ -199,6 +208,8 @@ impl Ingest {
         let outcome = self.commit(session, parts, (&changes, &decode_states), &mut findings, documents).await;
         match (outcome, PartitionBatch::only(parts)) {
             (Ok(()), _) => {}
+            // The lane tries again, and this time the rows are read.
+            (Err(Fault::Fenced), None) if expects_new_rows => return Err(Fault::Conflict),
             (Err(fault), None) => return Err(fault),
             (Err(Fault::TooLarge), Some(_)) => {
                 return Err(ROW_TOO_LARGE.error("the row does not fit in a transaction").into());
@@ -211,6 +222,7 @@ impl Ingest {
                 return self.look_ahead(session, part, (own, decode_states), (fault, findings)).await;
             }
         }
+        parts.iter_mut().for_each(|part| part.progress.had_only_new_rows = !findings.has_met_stored_rows);
         let stale = findings.stale.into_iter().map(|(stream, count)| ((stream, "stale"), count));
         for ((stream, reason), count) in ignored.into_iter().chain(stale) {
             metrics::ignored(&self.context.streams[stream].topic, reason, count);

@@ -10,7 +10,7 @@ use super::columns::observe;
 use super::fold::{Anomaly, Collision, Fold, Item, ReloadFold};
 use super::order::Order;
 use super::records::DecodeState;
-use crate::base::error::{Attempt, ROW_TOO_LARGE, Result};
+use crate::base::error::{Attempt, Fault, ROW_TOO_LARGE, Result};
 use crate::base::value::{Key, Lookup, MAX_DOCUMENT_BYTES, fields, is_identical, put, trimmed};
 use crate::decode::Kind;
 use crate::pipeline::spec::{Deletes, Format};
@@ -52,6 +52,8 @@ pub struct Changes {
     pub ambiguous_nulls: BTreeSet<(i32, i64)>,
     /// Whether the batch cannot be halved, and so may read more.
     pub is_unsplittable: bool,
+    /// Whether the rows are inserted without being read first. If one exists, its insert fails with `Fenced`.
+    pub presumes_new_rows: bool,
 }
 
 /// What the transaction has found so far, across projections.
@@ -61,6 +63,8 @@ pub struct Findings {
     pub pending: BTreeMap<usize, Pending>,
     /// By projection: how many changes were ignored as older than their rows.
     pub stale: BTreeMap<usize, usize>,
+    /// Whether a changed row was stored already.
+    pub has_met_stored_rows: bool,
     /// For `awaited`, `collision` and `anomalies`, see the fields of `Fold`.
     pub awaited: BTreeSet<Key>,
     pub collision: Option<(Collision, Tables)>,
@@ -179,7 +183,11 @@ pub async fn apply(
     let keys: BTreeSet<_> =
         changes.items.iter().map(|item| &item.change.key).chain(&changes.evicted).chain(new_keys).collect();
     let max_bytes = if changes.is_unsplittable { MAX_READ_BYTES } else { MAX_BATCH_READ_BYTES };
-    let stored = read(session, projection, keys.into_iter().cloned().collect(), max_bytes).await?;
+    let stored = match changes.presumes_new_rows {
+        true => BTreeMap::new(),
+        false => read(session, projection, keys.iter().copied().cloned().collect(), max_bytes).await?,
+    };
+    findings.has_met_stored_rows |= !stored.is_empty();
     for (key, document) in &stored {
         match &mut fold.reloading {
             None => drop(fold.rows.insert(key.clone(), Row::from_document(document, projection)?)),
@@ -259,6 +267,10 @@ pub async fn apply(
     for (key, row) in shown.iter().filter(|(key, _)| changes.evicted.contains(key) && !fold.emptied.contains(key)) {
         let marker = Row { version: row.version, pass: row.pass, ..Row::default() };
         writer.put(Some(&stored[key]), marker.to_document(key.to_id(&projection.key)), &row.version)?;
+    }
+    // Only its insert proves that a row was new.
+    if changes.presumes_new_rows && writer.writes.insert.len() < keys.len() {
+        return Err(Fault::Fenced);
     }
     writer.store(session, changes.is_retry).await?;
 

@@ -111,6 +111,11 @@ fn is_indexed(document: &RawDocument, live_only: bool) -> bool {
 pub trait Store: Send + Sync {
     async fn session(&self) -> Attempt<Box<dyn Session>>;
 
+    /// Whether an insert is certain to fail if its `_id` exists. A sharded collection checks that only within a shard.
+    fn has_unique_ids(&self) -> bool {
+        true
+    }
+
     /// Reads in pages, outside any transaction. The scan sees at least every write confirmed before the call, and every
     /// document that matches from the call until the last page.
     async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>>;

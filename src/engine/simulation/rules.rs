@@ -156,6 +156,12 @@ fn a_resent_change_is_recognised() {
     prevents(Symptom::WrongData, &[], connector::a_connector_stops_while_it_repeats_itself);
 }
 
+/// A run of inserts is written without reading first, so an insert must fail on a stored row and never replace it.
+#[test]
+fn a_row_that_is_presumed_new_is_only_inserted() {
+    prevents(Symptom::WrongData, &[], connector::a_repeated_insert_follows_a_new_row);
+}
+
 /// Otherwise a topic that was restored from a backup goes unnoticed, and its new records at old offsets are lost.
 #[test]
 fn the_last_applied_record_is_checked() {

@@ -1,6 +1,6 @@
 //! The fold's input, `Item`, and the `Anomaly`s that the fold makes about items.
 
-use crate::decode::{Change, Kind, Unchanged};
+use crate::decode::{Change, Kind, Operation, Unchanged};
 use crate::store::formats::handoff::Move;
 use crate::store::formats::row::Version;
 
@@ -50,6 +50,11 @@ impl Item {
     /// An item with `part` 0.
     pub fn new(change: Change, version: Version, origin: Origin) -> Self {
         Self { change, version, part: 0, origin, is_one_record_delete: false }
+    }
+
+    /// Whether the change carries a whole row, and does not call itself an update.
+    pub fn looks_like_insert(&self) -> bool {
+        self.change.kind != Kind::Delete && !self.is_partial() && self.change.operation != Some(Operation::Update)
     }
 
     pub(super) fn is_truncate(&self) -> bool {

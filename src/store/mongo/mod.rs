@@ -69,6 +69,10 @@ impl Store for MongoStore {
         Ok(Box::new(MongoSession::new(self.clone(), self.start_session().await?)))
     }
 
+    fn has_unique_ids(&self) -> bool {
+        !self.is_sharded
+    }
+
     async fn scan(&self, query: Query) -> Attempt<Box<dyn Pages>> {
         let mut session = None;
         if self.is_sharded {

@@ -4,7 +4,7 @@
 use bson::doc;
 use serde_json::json;
 
-use crate::support::{Fixture, KafkaServer, Record, Replica, eventually, eventually_some, now_ms};
+use crate::support::{Fixture, KafkaServer, Record, Replica, eventually, eventually_some, now_ms, relaxed};
 
 const VIEW: [(&str, &str); 1] = [("view", "town_view")];
 const WRITTEN: &str = "viewkeeper_view_documents_written_total";
@@ -91,6 +91,25 @@ fn a_backlog_is_ingested_before_its_documents_are_built() {
     eventually("every town has its new streets", || count(&fixture, doc! {"streets": {"$size": 180}}) == 200);
     let written = replica.metrics().sum(WRITTEN, &VIEW).unwrap();
     assert!(written <= 1_600.0, "200 documents were written {written} times");
+}
+
+#[test]
+fn a_run_of_inserts_is_not_read_first_and_a_repeated_insert_still_loses() {
+    let mut fixture = Fixture::new("inserts");
+    fixture.set_pipeline("projections: [{name: item, topic: item, key: [id]}]");
+    fixture.create_topics(&["item"], 1);
+    fixture.set_env("BATCH_MAX_RECORDS", "10");
+    let insert = |id: i64| Record::change("item", "c", &json!({"id": id}), &json!({"id": id})).committed(id);
+    let update = Record::row("item", json!({"id": 5, "name": "new"})).committed(501);
+    fixture.send((1..=500).map(insert).chain([update]).chain((502..=800).chain([5]).chain(801..=1_000).map(insert)));
+    let _replica = fixture.start();
+    fixture.await_committed("item", 0, 1_001);
+
+    let top = fixture.mongo.admin_command(doc! {"top": 1});
+    let reads = relaxed(top)["totals"][format!("{}.item", fixture.name)]["queries"]["count"].as_i64().unwrap();
+    assert!(reads < 30, "{reads} reads for 100 batches");
+    assert_eq!(fixture.mongo.ids("item").len(), 999);
+    assert_eq!(fixture.mongo.document("item", 5)["name"], "new");
 }
 
 #[test]

@@ -37,3 +37,17 @@ pub async fn a_connector_stops_while_it_repeats_itself(options: RunOptions<'_>) 
     world.run_until_caught_up(1).await;
     world
 }
+
+/// A row changes, and a new row is inserted. The connector then sends the first row's insert again, and nothing more.
+pub async fn a_repeated_insert_follows_a_new_row(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let row = with(&world.state().source.tables[0].rows[0], json!({"note": "new"}));
+    world.state().update(0, row);
+    world.run_until_caught_up(1).await;
+    world.state().insert(0, json!({"id": 2}));
+    world.run_until_caught_up(1).await;
+    let insert = world.state().source.events[0].clone();
+    world.state().source.events.push(insert);
+    world.run_until_caught_up(1).await;
+    world
+}
