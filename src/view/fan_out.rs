@@ -21,7 +21,7 @@ use crate::store::formats::trigger;
 /// Once a node has this many keys waiting, the walk follows them before it reads more below that node.
 const MAX_KEYS: usize = 1_000;
 /// The most pages that one call of `next_roots` reads, so that live changes do not wait for the walk.
-const MAX_PAGES: usize = 4;
+const MAX_PAGES: usize = 2;
 /// The size limit of `seen`, which avoids building a root twice. Beyond it some are built again, which is harmless.
 const MAX_SEEN: usize = 100_000;
 /// Nothing is built until the walk has ended or found this many roots, as a backfill may yet take over.

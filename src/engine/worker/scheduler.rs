@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use crate::base::settings::Tuning;
 use crate::kafka::Partition;
 
-/// While changes are live, a slice of other work takes as long as two live batches, within these bounds.
+/// While changes are live, a slice of other work takes as long as two usual live batches, within these bounds.
 const SLICE: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(200));
 /// Smaller slices cost more in commits than they save in waiting.
 const MIN_SLICE_SIZE: usize = 32;
@@ -113,7 +113,7 @@ pub struct Scheduler {
     rate: Option<u32>,
     /// When the rate allows the next page.
     pages_due: Instant,
-    /// When the last live batch ended, and how long it took.
+    /// When the last live batch ended, and a moving average of how long such batches take.
     last_live: Option<(Instant, Duration)>,
     /// Whether the last job chosen was live.
     was_live: bool,
@@ -154,7 +154,7 @@ impl Scheduler {
 
         // Beside other lanes, only a page holds up live records: those of its own partition.
         let is_in_the_way = is_live && (may_run_alone || first.work == Work::Page);
-        let slice = is_in_the_way.then(|| last_live.map_or(SLICE.0, |(_, took)| (took * 2).clamp(SLICE.0, SLICE.1)));
+        let slice = is_in_the_way.then(|| last_live.map_or(SLICE.0, |(_, usual)| (usual * 2).clamp(SLICE.0, SLICE.1)));
         let is_alone = is_serial && !first.is_retry;
         Some(Choice { offers: if first.is_live() { offers } else { vec![first] }, is_alone, slice })
     }
@@ -167,7 +167,11 @@ impl Scheduler {
     /// Notes a job that has succeeded. `built` counts the documents or rows of a page.
     pub fn finished(&mut self, job: &Running, built: usize) {
         match (job.offer.work, self.rate) {
-            _ if job.offer.is_live() => self.last_live = Some((Instant::now(), job.began.elapsed())),
+            // Averaged, or one slow batch would cause a long slice, and the records that pile up another slow batch.
+            _ if job.offer.is_live() => {
+                let usual = self.last_live.map_or(Duration::ZERO, |(_, usual)| usual);
+                self.last_live = Some((Instant::now(), (usual * 15 + job.began.elapsed()) / 16));
+            }
             (Work::Page, Some(rate)) => {
                 self.pages_due = job.began + Duration::from_secs_f64(built as f64 / f64::from(rate))
             }
@@ -245,6 +249,33 @@ mod tests {
         assert!(!running[0].is_alone && scheduler.choose(vec![offer(2, Work::Live)], &running, true).is_none());
         tokio::time::advance(OVERDUE_AFTER * 2).await;
         assert!(!scheduler.choose(vec![offer(2, Work::Live)], &running, true).unwrap().is_alone);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn slices_follow_the_usual_live_batch_and_not_a_single_slow_one() {
+        let (mut scheduler, mut slices) = (scheduler(), Vec::new());
+        for _ in 0..100 {
+            let choice = scheduler.choose(vec![offer(1, Work::Live)], &[], true).unwrap();
+            let job = started(&choice);
+            tokio::time::advance(Duration::from_millis(80)).await;
+            scheduler.finished(&job, 0);
+            slices.push(choice.slice.unwrap().as_millis());
+        }
+        assert_eq!((slices[1], slices[99]), (20, 159));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_view_rests_only_while_its_sources_are_behind() {
+        let mut scheduler = scheduler();
+        let job = started(&scheduler.choose(vec![offer(1, Work::Backlog)], &[], false).unwrap());
+        tokio::time::advance(Duration::from_millis(100)).await;
+        scheduler.wake(3, |view, _| view < 2);
+        (0..3).for_each(|view| scheduler.rest(view, &job));
+        tokio::time::advance(Duration::from_millis(1_199)).await;
+        scheduler.wake(3, |view, _| view < 1);
+        assert_eq!([0, 1, 2].map(|view| scheduler.is_resting(view)), [true, false, false]);
+        tokio::time::advance(Duration::from_millis(1)).await;
+        assert!(!scheduler.is_resting(0));
     }
 
     #[tokio::test(start_paused = true)]
