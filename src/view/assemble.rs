@@ -14,6 +14,9 @@ use crate::pipeline::paths::META;
 use crate::pipeline::{Aggregate, Node, Placement};
 use crate::store::formats::VIEW_FORMAT;
 
+/// An element begins with room for its row, up to this size: it may show only a few of the columns.
+const USUAL_ELEMENT_BYTES: usize = 512;
+
 pub enum AssemblyError {
     /// The document is too large. Holds the index of the node to blame.
     Oversize(usize),
@@ -168,8 +171,8 @@ impl<'a> Assembly<'a> {
         rows: Vec<&'a RawDocument>,
         parent: Option<&'a RawDocument>,
     ) -> Result<Vec<Element<'a>>> {
-        let element = |row| {
-            let mut element = Object::default();
+        let element = |row: &'a RawDocument| {
+            let mut element = Object::element(row.as_bytes().len().min(USUAL_ELEMENT_BYTES));
             self.fill(node_index, node_index, Some(row), parent, &mut element)?;
             Ok((row, element.finish().0))
         };

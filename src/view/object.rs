@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::base::value::{field, fields, put};
+use crate::base::value::{field, fields, put, with_capacity};
 use crate::pipeline::paths::META;
 
 /// Up to this many fields, `has` scans them.
@@ -27,6 +27,11 @@ pub struct Object<'a> {
 impl<'a> Object<'a> {
     pub fn root(id: RawBson) -> Self {
         Self { flat: bson::rawdoc! {"_id": id}, reserved: Some(RawDocumentBuf::new()), ..Self::default() }
+    }
+
+    /// An embedded element, with room for this many bytes.
+    pub fn element(bytes: usize) -> Self {
+        Self { flat: with_capacity(bytes), ..Self::default() }
     }
 
     /// Adds a field under its column's name. A dot in that name does not nest.

@@ -8,7 +8,10 @@ use bson::{Bson, DateTime, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, raw
 use itertools::Itertools;
 
 use super::order::is_number;
-use super::{Typed, field, fields, number, put, relaxed, shown};
+use super::{Typed, field, fields, number, put, relaxed, shown, with_capacity};
+
+/// Room for a key of one number.
+const USUAL_BYTES: usize = 16;
 
 /// One or more values in canonical form, held as a BSON document whose fields have empty names.
 ///
@@ -21,7 +24,7 @@ pub struct Key(Vec<u8>);
 impl Key {
     /// `None` if a value is null, an array, or anything else that cannot be used as an `_id` or in a join.
     pub fn new<'a>(values: impl IntoIterator<Item = RawBsonRef<'a>>) -> Option<Self> {
-        let mut parts = RawDocumentBuf::new();
+        let mut parts = with_capacity(USUAL_BYTES);
         for value in values {
             match value {
                 RawBsonRef::Null | RawBsonRef::Undefined | RawBsonRef::Array(_) => return None,

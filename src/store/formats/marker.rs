@@ -79,10 +79,9 @@ impl Marker {
 /// Marks views as not up to date, in the transaction that causes it. The new token fences a monitor that has not yet
 /// seen the cause.
 pub async fn mark_not_up_to_date(session: &mut dyn Session, views: &[&str], reason: Reason) -> Attempt<()> {
-    for stored in load(session, views).await? {
-        save(session, &[(Some(stored.clone()), stored.with(Some(reason.clone())))]).await?;
-    }
-    Ok(())
+    let outdate = |stored: Marker| (Some(stored.clone()), stored.with(Some(reason.clone())));
+    let markers = Vec::from_iter(load(session, views).await?.into_iter().map(outdate));
+    save(session, &markers).await
 }
 
 /// Calls `mark_not_up_to_date` for the views of a projection whose reload has been requested.

@@ -129,6 +129,11 @@ fn has_dollar_name(value: RawBsonRef<'_>) -> bool {
     }
 }
 
+fn by_id<T>(items: Vec<T>, document: fn(&T) -> &RawDocumentBuf) -> impl Iterator<Item = T> {
+    let with_ids = items.into_iter().map(move |item| (RawBson::from(id(document(&item))), item));
+    with_ids.sorted_by(|(a, _), (b, _)| index_order(a.as_raw_bson_ref(), b.as_raw_bson_ref())).map(|(_, item)| item)
+}
+
 /// One write, in the form that both MongoDB's single-collection commands and `bulkWrite` need.
 enum Statement {
     Delete(RawDocumentBuf),
@@ -150,16 +155,14 @@ impl Statements {
             document.as_bytes().contains(&b'$') && has_dollar_name(RawBsonRef::Document(document))
         });
         // Sorted by `_id`, neighbours in the index are written together, and new documents are stored in reading order.
-        writes.replace.sort_by(|a, b| index_order(id(&a.after), id(&b.after)));
-        writes.insert.sort_by(|a, b| index_order(id(a), id(b)));
+        let (replaces, inserts) = (by_id(writes.replace, |it| &it.after), by_id(writes.insert, |it| it));
         let update = |Replace { before, after, token }| {
             let mut filter = rawdoc! {"_id": RawBson::from(id(&after))};
             token.into_iter().for_each(|token| filter.append(cstr!("token"), token));
             Statement::Update(filter, before.and_then(|before| difference::update(&before, &after)).unwrap_or(after))
         };
         let deletes = one_of("_id", writes.delete.into_iter()).into_iter().map(Statement::Delete);
-        let inserts = writes.insert.into_iter().map(Statement::Insert);
-        Self { collection, all: deletes.chain(writes.replace.into_iter().map(update)).chain(inserts).collect() }
+        Self { collection, all: deletes.chain(replaces.map(update)).chain(inserts.map(Statement::Insert)).collect() }
     }
 
     /// How many documents the updates must match.
