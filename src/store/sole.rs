@@ -165,3 +165,29 @@ impl Session for SoleSession<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bson::rawdoc;
+
+    use super::*;
+    use crate::store::Store;
+    use crate::store::memory::MemoryStore;
+
+    #[tokio::test]
+    async fn a_commit_reports_a_failed_write_that_a_reader_has_ignored() {
+        let store = MemoryStore::default();
+        let mut inner = store.session().await.unwrap();
+        let owner = Owner::create(inner.as_mut(), "shop").await.unwrap();
+        let mut tenure = Tenure { owner, cache: Cache::new([].into(), 0) };
+        let mut session = SoleSession::new(inner.as_mut(), &mut tenure);
+        let replace_missing = Writes { replace: vec![rawdoc! {"_id": 1}.into()], ..Writes::default() };
+
+        session.begin().await.unwrap();
+        session.write("rows", replace_missing).await.unwrap();
+        assert_eq!(session.find(Query::by_id("rows", vec![1.into()]), usize::MAX).await, Err(Fault::Fenced));
+        session.write("view", Writes { insert: vec![rawdoc! {"_id": 1}], ..Writes::default() }).await.unwrap();
+        assert_eq!(session.commit().await, Err(Fault::Fenced));
+        assert_eq!(store.documents("view"), []);
+    }
+}

@@ -215,3 +215,14 @@ pub fn files_below(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let files = paths.flat_map(|path| if path.is_dir() { files_below(&path, extension) } else { vec![path] });
     files.filter(|file| file.extension().is_some_and(|own| own == extension)).collect()
 }
+
+/// Runs `preview` for one view, on the lines of an events file. `spec` is the pipeline's spec, indented.
+pub fn preview(spec: &str, view: &str, events: impl IntoIterator<Item = Value>) -> Outcome {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let head = "apiVersion: viewkeeper.dev/v1alpha1\nkind: Pipeline\nmetadata: {name: test}\nspec:";
+    std::fs::write(&file, format!("{head}{spec}")).unwrap();
+    let events = String::from_iter(events.into_iter().map(|event| format!("{event}\n")));
+    let mut command = viewkeeper();
+    command.args(["preview", "--events", "-", "--view", view, "-f"]).arg(file.path());
+    run_with_input(&mut command, events.as_bytes())
+}

@@ -2,27 +2,19 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, Record, run_with_input, viewkeeper};
+use crate::support::{self, Fixture, Record};
 
 /// The documents that a view gives of rows of `loan` and `payment`.
 fn preview(view: &str, rows: &[(&str, Value)]) -> Vec<Value> {
-    let pipeline = format!(
-        "apiVersion: viewkeeper.dev/v1alpha1
-kind: Pipeline
-metadata: {{name: bank}}
-spec:
+    let spec = format!(
+        "
   projections:
     - {{name: loan, topic: loan, key: [id], format: basic, types: {{opened: timestamp, due: timestamp}}}}
     - {{name: payment, topic: payment, key: [id], format: basic, types: {{amount: decimal}}}}
   views:
     - {{name: loans, from: loan, fields: [], {view}}}"
     );
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, pipeline).unwrap();
-    let events = rows.iter().map(|(topic, row)| json!({"topic": topic, "value": row}).to_string());
-    let mut command = viewkeeper();
-    command.args(["preview", "--events", "-", "--view", "loans", "-f"]).arg(file.path());
-    run_with_input(&mut command, events.collect::<Vec<_>>().join("\n").as_bytes()).documents()
+    support::preview(&spec, "loans", rows.iter().map(|(topic, row)| json!({"topic": topic, "value": row}))).documents()
 }
 
 #[test]

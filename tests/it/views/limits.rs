@@ -3,29 +3,22 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::support::{Outcome, run_with_input, viewkeeper};
+use crate::support::{self, Outcome};
 
 const WIDTH: usize = 100_000;
 const UNCHANGED: &str = "__debezium_unavailable_value";
 
 /// The view `v` of the projections `a` and `b`. `settings` are those of `a`.
 fn preview(settings: &str, view: &str, events: &[Value]) -> Outcome {
-    let pipeline = format!(
-        "apiVersion: viewkeeper.dev/v1alpha1
-kind: Pipeline
-metadata: {{name: limits}}
-spec:
+    let spec = format!(
+        "
   projections:
     - {{name: a, topic: a, {settings}}}
     - {{name: b, topic: b, key: [id], format: basic}}
   views:
     - {{name: v, from: a, {view}}}"
     );
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, pipeline).unwrap();
-    let mut command = viewkeeper();
-    command.args(["preview", "--events", "-", "--view", "v", "-f"]).arg(file.path());
-    run_with_input(&mut command, Vec::from_iter(events.iter().map(Value::to_string)).join("\n").as_bytes())
+    support::preview(&spec, "v", events.iter().cloned())
 }
 
 /// Asserts that the only document has these fields, besides its `_id`, `id` and `_meta`.

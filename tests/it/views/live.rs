@@ -3,7 +3,7 @@
 use bson::doc;
 use serde_json::json;
 
-use crate::support::{Fixture, Mongo, Record, Replica, eventually, eventually_equal, now_ms};
+use crate::support::{Fixture, ITEMS, Mongo, Record, Replica, eventually, eventually_equal, now_ms};
 
 const CARTS: &str = "
 projections:
@@ -96,6 +96,33 @@ fn a_large_document_gets_only_its_differences_written() {
     assert!(last.len() < 10_000, "{} bytes for a document of 100 kB", last.len());
     assert_eq!(fixture.mongo.document("carts", 1)["lines"][150]["note"], "short");
     fixture.cli(&["verify"]).success();
+}
+
+#[test]
+fn a_zero_that_changes_only_its_sign_reaches_the_view() {
+    let fixture = Fixture::new("zero").with_items(1);
+    fixture.set_pipeline(&ITEMS.replace("from: item", "from: item, fields: [level]"));
+    let _replica = fixture.start();
+    for level in [0.0_f64, -0.0] {
+        fixture.send([Record::row("item", json!({"id": 1, "level": level}))]);
+        fixture.await_fresh(&["item_view"]);
+        let shown = fixture.mongo.find("item_view", doc! {})[0].get_f64("level").unwrap();
+        assert_eq!(shown.to_bits(), level.to_bits());
+    }
+}
+
+#[test]
+fn a_pruned_row_loses_its_columns_even_if_its_delete_marker_is_large() {
+    let (fixture, began) = (Fixture::new("longkey").with_items(1), now_ms() - 60_000);
+    let old = Record::row("item", json!({"id": "k".repeat(2_000), "secret": "s"})).at(began - 1);
+    fixture.send([old, Record::row("item", json!({"id": "kept"}))]);
+    let _replica = fixture.start();
+    fixture.await_fresh(&["item_view"]);
+    let (time, topic) = (bson::DateTime::from_millis(began).try_to_rfc3339_string().unwrap(), fixture.topic("item"));
+    fixture.cli(&["prune", "--topic", &topic, "--before", &time, "--assume-whole", "--execute"]).success();
+    eventually_equal("the documents", 1, || fixture.mongo.find("item_view", doc! {}).len());
+    let markers = fixture.mongo.find("item", doc! {"__STATE__": "DELETED"});
+    assert_eq!(Vec::from_iter(markers.iter().map(|marker| marker.get("secret"))), [None]);
 }
 
 #[test]
