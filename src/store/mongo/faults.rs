@@ -14,13 +14,15 @@ use crate::base::value::{Key, field, fields};
 
 pub const DUPLICATE_KEY: i32 = 11000;
 const ATLAS_ERROR: i32 = 8000;
+/// The session was killed, as a partition's next owner does.
+const INTERRUPTED: i32 = 11601;
 
 /// What a server code means, for the codes that do not depend on the data being written.
 fn by_code(code: i32, name: &str) -> Option<Fault> {
     Some(match code {
         // LockTimeout, CursorNotFound, WriteConflict, QueryPlanKilled, TransactionTooOld, CursorKilled, SnapshotTooOld,
-        // SnapshotUnavailable, NoSuchTransaction, Interrupted (the session was killed).
-        24 | 43 | 112 | 175 | 225 | 237 | 239 | 246 | 251 | 11601 => Fault::Conflict,
+        // SnapshotUnavailable, NoSuchTransaction.
+        24 | 43 | 112 | 175 | 225 | 237 | 239 | 246 | 251 | INTERRUPTED => Fault::Conflict,
         // On a sharded cluster, while data moves: StaleDbVersion, StaleChunkHistory, MigrationConflict, StaleConfig.
         249 | 250 | 272 | 13388 => Fault::Conflict,
         // MaxTimeMSExpired, TransactionTooLarge, TransactionExceededLifetimeLimitSeconds,
@@ -94,6 +96,9 @@ pub fn classify(error: DriverError) -> Fault {
 }
 
 fn unconfirmed(code: i32) -> Fault {
+    if code == INTERRUPTED {
+        return Fault::Unfinished;
+    }
     MONGODB_UNREACHABLE.error(format_args!("a majority did not confirm a write (error {code})")).into()
 }
 
@@ -135,6 +140,8 @@ mod tests {
         assert_eq!(fault_in_reply(&rawdoc! {"ok": 1.0, "n": 1}), None);
         let unconfirmed = fault_in_reply(&rawdoc! {"ok": 1.0, "n": 1, "writeConcernError": {"code": 64}});
         assert!(matches!(unconfirmed, Some(Fault::Failed(error)) if error.is(MONGODB_UNREACHABLE)));
+        let taken_over = fault_in_reply(&rawdoc! {"ok": 1.0, "n": 1, "writeConcernError": {"code": 11601}});
+        assert_eq!(taken_over, Some(Fault::Unfinished));
         let invalid = fault_in_reply(&rawdoc! {"ok": 1.0, "writeErrors": [{"code": 121, "errmsg": "secret"}]});
         assert!(matches!(invalid, Some(Fault::Failed(e)) if e.is(WRITE_REFUSED) && !e.message.contains("secret")));
     }
