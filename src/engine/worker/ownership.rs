@@ -34,6 +34,8 @@ pub struct Ownership {
     listing: Option<(Instant, Vec<Partition>)>,
     /// Whether every partition was this replica's at the last look, and nothing has spoken against that since.
     pub owns_all: bool,
+    /// Whether they have all been taken over too. It stays set when one starts again, as for the retry of a halt.
+    has_taken_all: bool,
     /// Absent while a job has it, and until the first job that runs alone.
     tenure: Option<Tenure>,
 }
@@ -43,7 +45,7 @@ impl Ownership {
         let streams = || context.streams.iter().zip(0..);
         let by_topic = streams().map(|(stream, index)| (stream.topic.clone(), index)).collect();
         let by_name = streams().map(|(stream, index)| (stream.name.clone(), index)).collect();
-        Self { context, by_topic, by_name, listing: None, owns_all: false, tenure: None }
+        Self { context, by_topic, by_name, listing: None, owns_all: false, has_taken_all: false, tenure: None }
     }
 
     /// The partitions to read, each with its stream.
@@ -80,7 +82,8 @@ impl Ownership {
             && !stored.is_empty()
             && read.all(|partition| partitions.slots.contains_key(&partition));
         self.tenure.take_if(|_| !self.owns_all);
-        metrics::sole_owner(self.owns_all && partitions.starts.is_empty());
+        self.has_taken_all = self.owns_all && (self.has_taken_all || partitions.starts.is_empty());
+        metrics::sole_owner(self.has_taken_all);
     }
 
     /// Ends sole ownership until the next `review`.

@@ -55,6 +55,16 @@ struct State {
     polled: Option<Instant>,
 }
 
+impl State {
+    fn gives_way(&self) -> bool {
+        self.standby.as_ref().is_some_and(|standby| standby.0.load(Ordering::Relaxed))
+    }
+
+    fn is_active_standby(&self) -> bool {
+        self.standby.is_some() && !self.owned.is_empty() && !self.gives_way()
+    }
+}
+
 struct Member {
     connection: SharedContext,
     state: Arc<Mutex<State>>,
@@ -99,12 +109,12 @@ impl ConsumerContext for Member {
         let partitions: BTreeSet<_> =
             changed.elements().iter().map(|e| Partition::new(e.topic(), e.partition())).collect();
         let assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
-        match (self.state.lock().standby.is_some(), assigned) {
-            _ if partitions.is_empty() => {}
-            (true, true) => tracing::info!("this replica is now the active one"),
-            (true, false) => tracing::info!("this replica is no longer the active one"),
-            (false, true) => tracing::info!(partitions = partitions.len(), "partitions assigned"),
-            (false, false) => tracing::info!(partitions = partitions.len(), "partitions revoked"),
+        if !partitions.is_empty() && self.state.lock().standby.is_none() {
+            tracing::info!(
+                partitions = partitions.len(),
+                "partitions {}",
+                if assigned { "assigned" } else { "revoked" }
+            );
         }
         let outcome = if assigned {
             self.state.lock().owned.extend(partitions);
@@ -145,7 +155,7 @@ fn refusal(error: &KafkaError) -> Option<Error> {
 }
 
 fn keep_polling(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: &AtomicBool) {
-    let mut subscribed = Vec::new();
+    let (mut subscribed, mut was_active) = (Vec::new(), false);
     while !leaving.load(Ordering::Relaxed) {
         let changed = Some(&state.lock().topics).filter(|topics| **topics != subscribed).cloned();
         if let Some(topics) = changed {
@@ -161,6 +171,10 @@ fn keep_polling(consumer: &BaseConsumer<Member>, state: &Mutex<State>, leaving: 
         let mut shared = state.lock();
         shared.polled = Some(Instant::now());
         shared.refused = shared.refused.take().or(error.as_ref().and_then(refusal));
+        if shared.is_active_standby() != was_active {
+            was_active = !was_active;
+            tracing::info!("this replica is {} the active one", if was_active { "now" } else { "no longer" });
+        }
     }
     // When it is closed with no partition to revoke, librdkafka does not tell the broker that it is leaving.
     if state.lock().owned.is_empty() {
@@ -248,8 +262,7 @@ impl Drop for KafkaGroup {
 impl Group for KafkaGroup {
     fn owned(&self) -> BTreeSet<Partition> {
         let state = self.state.lock();
-        let gives_way = state.standby.as_ref().is_some_and(|standby| standby.0.load(Ordering::Relaxed));
-        if gives_way { BTreeSet::new() } else { state.owned.clone() }
+        if state.gives_way() { BTreeSet::new() } else { state.owned.clone() }
     }
 
     fn commit(&self, partition: &Partition, offset: i64) {

@@ -85,6 +85,19 @@ fn when_pausing_only_that_topic_stops_and_its_lag_grows() {
 }
 
 #[test]
+fn a_replica_stays_sole_owner_while_it_retries_a_halt() {
+    let fixture = Fixture::new("retrying").with_items(1).pausing();
+    let replica = fixture.start();
+    replica.await_metric("viewkeeper_sole_owner", &[], 1.0);
+    send_a_bad_record(&fixture);
+    eventually("the record has failed three times", || {
+        let metrics = replica.metrics();
+        assert_eq!(metrics.sum("viewkeeper_sole_owner", &[]), Some(1.0));
+        metrics.sum("viewkeeper_errors_total", &[("code", MALFORMED)]) >= Some(3.0)
+    });
+}
+
+#[test]
 fn a_pause_holds_on_every_replica_and_through_rebalances() {
     let fixture = Fixture::new("replicas").with_items(4).pausing();
     let topic = fixture.topic("item");

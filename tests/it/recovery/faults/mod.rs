@@ -124,9 +124,12 @@ fn a_standby_gives_way_to_a_shared_replica_and_leaves_the_group_when_it_stops() 
     active.await_metric("viewkeeper_sole_owner", &[], 0.0);
     fixture.send(items([1]));
     shared.await_metric("viewkeeper_records_applied_total", &[("topic", &fixture.topic("item"))], 1.0);
+    let last_role = || active.log_text().lines().rfind(|line| line.contains("the active one")).unwrap().to_owned();
+    eventually("the standby says that it has given way", || last_role().contains("no longer"));
     shared.stop();
     fixture.send(items([2]));
     fixture.await_ids("item_view", [1, 2]);
+    eventually("the standby says that it is back", || last_role().contains("is now"));
 }
 
 #[test]
