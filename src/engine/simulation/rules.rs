@@ -12,8 +12,8 @@ use super::world::{Symptom, World};
 use crate::base::error::ORDER_UNKNOWN;
 
 const SEEDS: u64 = 20;
-/// The search in a mutated copy ends at its first find, which usually comes within a tenth of this.
-const MAX_SEEDS: u64 = 500;
+/// The search in a mutated copy ends at its first find, which for most rules comes within 200 seeds.
+const MAX_SEEDS: u64 = 10_000;
 
 /// Returns how the story ends for each seed. In a mutated copy it instead prints a seed that shows the symptom, and
 /// fails if there is none.
