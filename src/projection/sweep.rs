@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use bson::{RawBson, RawBsonRef, RawDocument};
 
 use super::Ingest;
+use super::fold::Fold;
 use super::order::Order;
 use super::rows::{Writer, apply_settings};
 use crate::base::error::{Attempt, Fault, ROW_NOT_UNIQUE};
@@ -167,6 +168,7 @@ impl Ingest {
         let drafts: BTreeMap<_, _> = drafts.iter().map(|draft| (Key::new([store::id(draft)]), &**draft)).collect();
         let documents = session.find(Query::by_id(&projection.name, unreached), MAX_READ_BYTES).await?;
         let mut writer = Writer::new(pipeline, part.stream);
+        let fold = Fold { order: Order::of(projection), truncated: truncated.clone(), ..Fold::default() };
         for document in &documents {
             let id = store::id(document);
             let Some(mut row) = Row::from_document_if_ours(document)? else {
@@ -179,7 +181,8 @@ impl Ingest {
             };
             let draft: Option<&&RawDocument> = key(id).and_then(|id| drafts.get(&Key::new([id.as_raw_bson_ref()])));
             let draft = draft.map(|draft| Row::from_document(draft, projection)).transpose()?;
-            let draft = draft.filter(|draft| draft.pass == *pass);
+            // A truncate passes over a stored delete marker, and so leaves that key's draft as it was.
+            let draft = draft.filter(|draft| draft.pass == *pass).and_then(|draft| fold.without_truncated(draft));
             let sweep_action = (draft.as_ref())
                 .and_then(|draft| action_after_truncate(&row, draft, truncated, Order::of(projection)))
                 .unwrap_or_else(|| sweep_action(&row, draft.as_ref(), reload, sweep, *epoch));

@@ -221,19 +221,30 @@ impl ProjectionCheck<'_> {
 
     /// The snapshots that have ended, or the error for one that has not.
     fn ended(&self) -> Result<Vec<SnapshotSpan>, Error> {
-        let (open, mut ended): (Vec<_>, Vec<_>) = self.spans().into_iter().partition(|span| span.state == State::Open);
+        let (open, ended): (Vec<_>, Vec<_>) = self.spans().into_iter().partition(|span| span.state == State::Open);
         if let Some(span) = open.iter().find(|span| self.basis.is_none_or(|basis| !basis.accepted.contains(span))) {
             let topic = self.stream.in_kafka(span.start.partition).topic;
             return Err(SNAPSHOT_OPEN.error(format_args!("a snapshot in {topic} has begun and not ended")));
         }
-        // Add the snapshots of the last census. Their markers may be gone, but the rows that they left out remain.
+        Ok(self.with_census(ended))
+    }
+
+    /// The snapshots that a new reload must remember, because compaction or retention may have taken their markers.
+    fn to_remember(&self) -> Vec<SnapshotSpan> {
+        // A reload that is under way has remembered them, and may have read only an earlier snapshot so far.
+        let is_reloading = self.checkpoints.iter().any(|checkpoint| checkpoint.reload.is_some());
+        self.with_census(self.spans().into_iter().filter(|span| span.state != State::Open && !is_reloading).collect())
+    }
+
+    /// Adds the snapshots of the last census. Their markers may be gone, but the rows that they left out remain.
+    fn with_census(&self, mut ended: Vec<SnapshotSpan>) -> Vec<SnapshotSpan> {
         let epoch = self.checkpoints.first().map(|checkpoint| checkpoint.epoch);
         for span in self.basis.iter().flat_map(|basis| &basis.census).flat_map(|census| &census.spans) {
             let is_replaced = ended.iter().any(|later| table_of(&later.start) == table_of(&span.start));
             ended.extend((Some(span.start.epoch) == epoch && !is_replaced).then(|| span.clone()));
         }
         ended.sort_by_key(|span| table_of(&span.start));
-        Ok(ended)
+        ended
     }
 
     fn may_have_missed_tombstones(&self, compaction: Option<Compaction>) -> bool {
@@ -282,7 +293,7 @@ impl ProjectionCheck<'_> {
         }
         if let Some(request) = request {
             let compacted = matches!(compaction, Some(Compaction::On(_)));
-            return Some(finding(reloading(&request), Step::Reload { request, compacted }));
+            return Some(finding(reloading(&request), Step::Reload { request, compacted, spans: self.to_remember() }));
         }
 
         let first = self.checkpoints.first()?;

@@ -13,7 +13,7 @@ use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::After;
 use crate::store::formats::indexes;
 use crate::store::formats::reload::{Reload, Request};
-use crate::store::formats::snapshot::{Census, State, Sweep};
+use crate::store::formats::snapshot::{Census, SnapshotSpan, State, Sweep};
 use crate::store::{Session, transaction};
 
 /// A census that found rows is repeated after this many milliseconds, or this multiple of its duration if longer.
@@ -30,6 +30,8 @@ pub enum Step {
     Reload {
         request: Request,
         compacted: bool,
+        /// The snapshots that have ended, to be compared with the rows afterwards.
+        spans: Vec<SnapshotSpan>,
     },
     Sweep(Sweep),
     /// Ends a reload whose sweep is done.
@@ -55,7 +57,7 @@ impl Step {
             (Self::UpdateBasis, []) => basis.wanted = None,
             (Self::Rebuild | Self::Restart, all) => all.iter_mut().for_each(Checkpoint::start_backfill),
             (Self::UpdateBasis, _) | (_, []) => return false,
-            (Self::Reload { request, compacted }, all) => {
+            (Self::Reload { request, compacted, spans }, all) => {
                 let bounds: Vec<_> =
                     sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream)).map(|(_, bounds)| bounds).collect();
                 // If retention has deleted unread records, an operator must deal with that first.
@@ -71,6 +73,11 @@ impl Step {
                     checkpoint.begin_reload(pass, reload.clone(), bounds);
                 }
                 basis.wanted = None;
+                if !spans.is_empty() {
+                    let left_out = basis.census.as_ref().map_or(0, |census| census.left_out);
+                    basis.census =
+                        Some(Census { spans: spans.clone(), left_out, offsets, again_at: now, is_outdated: true });
+                }
                 if reload.request.exact || !reload.request.outdated.is_empty() {
                     basis.accepted.clear();
                 }
