@@ -145,6 +145,11 @@ fn a_first_load_does_not_keep_a_value_whose_change_was_compacted() {
 }
 
 #[test]
+fn a_reload_remembers_a_snapshot_whose_markers_are_gone() {
+    ends_well(STORY_SEEDS, RunOptions::default(), lost_records::a_reload_follows_a_snapshot_that_is_compacted_away);
+}
+
+#[test]
 fn a_corrected_clock_and_a_snapshot_restore_dropped_rows() {
     ends_well(STORY_SEEDS, RunOptions::default(), lost_records::a_slow_clock_loses_to_a_tombstone);
 }

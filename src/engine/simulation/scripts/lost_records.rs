@@ -6,12 +6,14 @@ use super::setting;
 use crate::base::error::OUT_OF_ORDER;
 use crate::base::settings::{BatchLimit, Tuning};
 use crate::engine::simulation::chaos::trim;
+use crate::engine::simulation::operator::Command;
 use crate::engine::simulation::pipelines::table;
 use crate::engine::simulation::run::{RunOptions, tuning};
 use crate::engine::simulation::source::with;
 use crate::engine::simulation::world::{State, World};
 use crate::kafka::{Compaction, Partition};
 use crate::pipeline::spec::{Spec, View};
+use crate::store::formats::snapshot;
 
 /// A first load halts just after a row's insert. Retention deletes that insert, and compaction takes the row's unread
 /// update. The next update omits the changed value, and is read either during the load or just after it.
@@ -114,6 +116,33 @@ pub async fn a_key_updates_delete_is_compacted_away(options: RunOptions<'_>) -> 
             });
         }
     }
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// A snapshot leaves out a row. Before the rows are counted, compaction takes the snapshot and an operator reloads.
+pub async fn a_reload_follows_a_snapshot_that_is_compacted_away(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let topic = world.state().topic_of("t0");
+    let snapshot = {
+        let mut state = world.state();
+        state.broker.0.lock().compaction.insert(topic.clone(), Compaction::On(86_400_000));
+        state.is_lossy = true;
+        state.damaged.insert(0);
+        state.insert(0, json!({"id": 2}));
+        state.source.tables[0].rows.remove(0);
+        state.source.snapshot(&[0]);
+        state.send_all();
+        let snapshot = state.connector.sent.keys().last().unwrap().2;
+        let row = with(&state.source.tables[0].rows[0], json!({"note": "new"}));
+        state.update(0, row);
+        state.send_all();
+        snapshot
+    };
+    world.until(|state| !state.store.documents(snapshot::COLLECTION).is_empty()).await;
+    let partition = Partition::new(&topic, 0);
+    world.state().broker.0.lock().segments.get_mut(&partition).unwrap().records.retain(|it| it.offset != snapshot);
+    world.run_command("t0".into(), Command::Reload);
     world.run_until_caught_up(1).await;
     world
 }
