@@ -109,7 +109,7 @@ impl Ingest {
                 window = window.saturating_mul(4);
             }
 
-            let mut changes = Changes { is_retry: true, ..own.clone() };
+            let mut changes = Changes { is_retry: true, searched: involved.clone(), ..own.clone() };
             let Found { items, complete_until, is_last, has_hidden, streamed } =
                 self.later_changes(session, part, &decode_states, &involved, window, &mut changes).await?;
             (saw_the_end, saw_all, awaits_commit) = (is_last, complete_until == i64::MAX, has_hidden);

@@ -35,12 +35,13 @@ pub struct Changes {
     pub reload: Option<Reload>,
     /// The source tables known to the batch's partitions.
     pub tables: Tables,
-    /// For `gaps`, `superseded`, `complete_until` and `read_ahead_done`, see the fields of `Fold`.
+    /// For `gaps`, `superseded`, `complete_until`, `read_ahead_done` and `searched`, see the fields of `Fold`.
     pub gaps: BTreeMap<i32, i64>,
     pub superseded: BTreeMap<i32, i64>,
     /// `None` if nothing is known of the other partitions.
     pub complete_until: Option<i64>,
     pub read_ahead_done: bool,
+    pub searched: BTreeSet<Key>,
     /// Set when `look_ahead` retries a record. Rows are then deleted and reinserted, so that a unique index sees no
     /// conflict between old and new values.
     pub is_retry: bool,
@@ -169,6 +170,7 @@ pub async fn apply(
         sends_tombstones: projection.format == Format::Debezium,
         read_ahead_until: changes.complete_until.filter(|_| changes.is_retry),
         read_ahead_done: changes.read_ahead_done,
+        searched: changes.searched.clone(),
         gaps: changes.gaps.clone(),
         is_soft: projection.deletes == Deletes::Soft,
         complete_until: changes.complete_until.unwrap_or(i64::MIN),

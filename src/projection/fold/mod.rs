@@ -60,6 +60,8 @@ pub struct Fold {
     pub read_ahead_done: bool,
     /// Whether reading ahead has reached the end of every partition.
     pub read_to_end: bool,
+    /// The keys that were read ahead for.
+    pub searched: BTreeSet<Key>,
     /// By partition: the offset of a later snapshot. Before it, a change that cannot be completed is dropped.
     pub superseded: BTreeMap<i32, i64>,
     /// By partition: where the last gap in its offsets ended.
@@ -96,6 +98,8 @@ pub struct Scratch {
     deletes: Vec<(Key, Version)>,
     /// The truncates among the items that were read ahead.
     truncates: Vec<Version>,
+    /// Whether no omitted value can turn up any more, so that one change of a replaced holder may be dropped.
+    may_give_up: bool,
 }
 
 impl Fold {
@@ -131,8 +135,15 @@ impl Fold {
                     }
                 }
             }
+            // With no change applied and no key left to read ahead for, the next round may drop one change.
+            let is_stuck = waiting.len() == queue.len();
+            self.scratch.may_give_up =
+                is_stuck && !self.scratch.may_give_up && self.read_to_end && self.awaited.is_subset(&self.searched);
+            if self.scratch.may_give_up {
+                continue;
+            }
             // A change cannot be completed either if it waits behind one that cannot, as in the key's former partition.
-            if waiting.len() == queue.len() && failure.as_ref().is_some_and(|error| error.is(VALUE_UNAVAILABLE)) {
+            if is_stuck && failure.as_ref().is_some_and(|error| error.is(VALUE_UNAVAILABLE)) {
                 let is_lost =
                     |item: &&Item| item.origin == Origin::Batch && item.is_partial() && self.is_superseded(item);
                 if let Some(place) = waiting.iter().position(is_lost) {
@@ -306,12 +317,13 @@ impl Fold {
     /// ignored.
     fn handle_incomplete(&mut self, item: &Item, moved: Option<Move>, error: crate::base::error::Error) -> Result<()> {
         let marker = self.rows.get(&item.change.key).filter(|row| row.columns.is_none()).map(|row| row.version);
-        // If another holder has taken over the key, this holder's row is gone, and its values may be too. Another
-        // table's truncate does not count: it leaves a marker whether or not that table had the key.
+        // If another holder has taken over the key, this holder's row is gone, and its values may be too. But the
+        // row may have moved on to a key that needs them, so dropping the change is the last resort. Another table's
+        // truncate does not count: it leaves a marker whether or not that table had the key.
         let is_truncate =
             |other: &Version| self.scratch.truncates.iter().chain(self.truncated.of(other)).any(|at| at.is_at(other));
         let successors = self.scratch.neighbours.iter().filter(|other| {
-            self.read_to_end && other.source.position != item.change.source.position && !is_truncate(other)
+            self.scratch.may_give_up && other.source.position != item.change.source.position && !is_truncate(other)
         });
         let ahead = self.scratch.truncates.iter().filter(|at| at.is_same_table(&item.version));
         let is_repeat = (marker.iter().chain(self.truncated.of(&item.version)).chain(ahead).chain(successors))
@@ -331,6 +343,8 @@ impl Fold {
                 self.touch(item);
             }
             truncate.iter().for_each(|truncate| self.note_if_unexplained(item, truncate));
+            // The changes that waited behind this one may supply the values that others lack.
+            self.scratch.may_give_up = false;
             self.stale += 1;
             return Ok(());
         }

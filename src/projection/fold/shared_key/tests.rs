@@ -218,3 +218,64 @@ fn a_truncate_after_a_failover_frees_a_new_holder_that_cannot_be_completed() {
         assert!(apply(&[arrival.clone(), other]).unwrap_err().is(VALUE_UNAVAILABLE));
     }
 }
+
+fn key_of(id: i32) -> Key {
+    Key::new([RawBsonRef::Int32(id)]).unwrap()
+}
+
+/// A change that was read ahead, of the row with the record key `{id, holder}`. Each holder has its own partition.
+fn under((id, holder): (i32, i32), item: Item) -> Item {
+    let mut item = with(item, |source| (source.table, source.rest) = (Some(1), Some(holder.into())));
+    (item.change.key, item.version.partition, item.origin) = (key_of(id), holder, Origin::Ahead);
+    item
+}
+
+/// The delete and the create of a key update that omits `text`.
+fn key_update(at: i64, from: (i32, i32), to: (i32, i32)) -> [Item; 2] {
+    let (mut leaves, mut arrives) = (under(from, delete(0, at)), under(to, create(0, at, "unused")));
+    (leaves.change.moved, arrives.change.moved) = (Some(key_of(to.0)), Some(key_of(from.0)));
+    arrives.change.kind =
+        Kind::Upsert { columns: rawdoc! {"text": null}, unchanged: Unchanged::Named(vec!["text".into()]) };
+    [leaves, arrives]
+}
+
+/// A fold that has read ahead for these keys, to the end of the topic. Holder 9 has taken over key 1.
+fn taken_over(searched: &[i32]) -> Fold {
+    let searched = searched.iter().copied().map(key_of).collect();
+    let mut fold = Fold { read_to_end: true, complete_until: i64::MAX, searched, ..fold() };
+    fold.apply(&[under((1, 9), create(0, 90, "successor"))]).unwrap();
+    fold
+}
+
+fn text_of(fold: &Fold, id: i32) -> Option<&str> {
+    fold.rows.get(&key_of(id))?.columns.as_ref().map(|columns| columns.get_str("text").unwrap())
+}
+
+/// A row goes from key 2 through key 1 to key 3.
+#[test]
+fn a_row_that_passes_through_a_key_that_is_taken_over_keeps_its_unchanged_value() {
+    let ([leaves_2, mut arrives_1], [leaves_1, arrives_3]) =
+        (key_update(2, (2, 0), (1, 0)), key_update(3, (1, 0), (3, 0)));
+    arrives_1.origin = Origin::Batch;
+    let mut fold = taken_over(&[1]);
+    assert!(fold.apply(&[arrives_1.clone(), leaves_1.clone()]).unwrap_err().is(VALUE_UNAVAILABLE));
+    assert!(fold.awaited.contains(&key_of(2)));
+
+    let mut fold = taken_over(&[1, 2]);
+    fold.apply(&[under((2, 0), create(0, 1, "big")), arrives_1, leaves_2, leaves_1]).unwrap();
+    fold.apply(&[arrives_3]).unwrap();
+    assert_eq!([1, 2, 3].map(|id| text_of(&fold, id)), [Some("successor"), None, Some("big")]);
+}
+
+/// The first row of holder 0 has lost its value. Its second row goes through holder 1 to key 3.
+#[test]
+fn only_the_change_whose_value_is_lost_is_dropped_from_a_key_that_is_taken_over() {
+    let [_, lost] = key_update(1, (2, 0), (1, 0));
+    let mut items = vec![Item { origin: Origin::Batch, ..lost }];
+    items.extend([delete(0, 2), create(0, 3, "big")].map(|item| under((1, 0), item)));
+    let [leaves, arrives] = key_update(4, (1, 0), (1, 1));
+    items.extend([arrives, leaves].into_iter().chain(key_update(5, (1, 1), (3, 1))));
+    let mut fold = taken_over(&[1, 2, 3]);
+    fold.apply(&items).unwrap();
+    assert_eq!(([1, 3].map(|id| text_of(&fold, id)), fold.stale), ([Some("successor"), Some("big")], 1));
+}
