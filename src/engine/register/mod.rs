@@ -100,13 +100,20 @@ async fn unclaimed(session: &mut dyn Session, pipeline: &Pipeline) -> Attempt<Ve
 /// Creates the topics of the views that are not running yet. A generation does no work until it has all its topics, so
 /// one that the broker refuses would stop every view.
 async fn create_trigger_topics(stored: Option<&Registration>, deps: &Dependencies, pipeline: &Pipeline) -> Attempt<()> {
-    let running = stored.into_iter().flat_map(|stored| &stored.views).filter(|entry| entry.definition.is_some());
-    for entry in next_generation(stored, String::new(), deps, pipeline).views {
-        if entry.definition.is_some() && running.clone().all(|known| known.name != entry.name) {
-            deps.broker.create_topic(&entry.topic, entry.partitions).await?;
-        }
+    for view in &pipeline.views {
+        let (topic, partitions) = match stored.and_then(|stored| stored.views.iter().find(|it| it.name == view.name)) {
+            Some(entry) if entry.definition.is_some() => continue,
+            Some(removed) => (removed.topic.clone(), removed.partitions),
+            None => new_trigger_topic(deps, &view.name),
+        };
+        deps.broker.create_topic(&topic, partitions).await?;
     }
     Ok(())
+}
+
+/// The name and the partition count of a new view's trigger topic.
+fn new_trigger_topic(deps: &Dependencies, view: &str) -> (String, i32) {
+    (own_topic(&deps.group, view), deps.tuning.trigger_partitions)
 }
 
 /// Stores the pipeline as a new generation, unless it is the current one.
@@ -145,10 +152,11 @@ fn next_generation(
     let mut views = stored.map(|stored| stored.views.clone()).unwrap_or_default();
     for view in &pipeline.views {
         if views.iter().all(|entry| entry.name != view.name) {
+            let (topic, partitions) = new_trigger_topic(deps, &view.name);
             views.push(ViewEntry {
                 name: view.name.clone(),
-                topic: own_topic(&deps.group, &view.name),
-                partitions: deps.tuning.trigger_partitions,
+                topic,
+                partitions,
                 definition: None,
                 since: generation,
                 created_at: clock::now(),
