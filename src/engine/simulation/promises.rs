@@ -157,7 +157,7 @@ impl State {
             // Until the service notices a dropped collection, unchanged values seem never to have been stored.
             let is_damaged = table.is_some_and(|table| self.damaged.contains(&table));
             let is_known = table.is_some_and(|table| self.is_known_limit(table, &halt.code));
-            if is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id)
+            if is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id && !is_known)
                 || is_damaged && halt.code == ROW_NOT_UNIQUE.id && !is_known
                 // A restore of the partition has since removed the bad record.
                 || is_damaged && halt.code == BAD_VALUE.id && record.is_none()
