@@ -20,7 +20,7 @@ mod validate;
 mod yaml;
 
 pub use load::{from_spec, load, parse};
-pub use node::{Node, Placement};
+pub use node::{Node, Placement, Table};
 pub use output::Aggregate;
 pub use plan::{Pipeline, TIMESTAMPS, View};
 pub use problem::{Place, nearest, suggestion};

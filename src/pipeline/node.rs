@@ -50,6 +50,11 @@ pub struct Node {
     pub used: Option<Vec<String>>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Table {
+    Projection(usize),
+}
+
 /// Where an embed goes in its parent.
 #[derive(Debug, Default, PartialEq)]
 pub enum Placement {

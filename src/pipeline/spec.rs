@@ -25,7 +25,7 @@ pub struct Spec {
     pub sources: Vec<Source>,
     /// A projection is a MongoDB collection with the latest state of each row of a topic.
     pub projections: Vec<Projection>,
-    /// A view is a MongoDB collection with one nested document for each row of its root projection.
+    /// A view is a MongoDB collection with one nested document for each of its root rows, or for each group of them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub views: Vec<View>,
 }
@@ -87,6 +87,10 @@ pub struct Projection {
     pub key_encoding: Option<Encoding>,
     /// The columns to store, which must include the key. Default: all columns.
     pub columns: Option<Vec<String>>,
+    /// Extra columns, as name: CEL expression over the row's columns. Joins, sorts and indexes can use them.
+    pub computed: BTreeMap<String, String>,
+    /// Columns that are never stored. The projection's computed columns can still read them.
+    pub omit: Vec<String>,
     /// Renamed columns, as column: [former names]. A value with a former name is stored under the current name.
     pub aliases: BTreeMap<String, Vec<String>>,
     /// With whole (the default), an update has the whole row. With partial, an omitted column keeps its value.
@@ -238,7 +242,7 @@ pub struct View {
     /// The name of the view and of its collection.
     #[serde_with(skip_apply)]
     pub name: String,
-    /// The root projection. The view has one document for each of its rows.
+    /// The projection or view whose rows are the roots. The view has one document for each root.
     #[serde_with(skip_apply)]
     pub from: String,
     /// The root's columns to show. Default: all columns.
@@ -252,14 +256,30 @@ pub struct View {
     pub computed: BTreeMap<String, String>,
     /// Fields with a fixed value, as name: value.
     pub constants: BTreeMap<String, Constant>,
-    /// The rows of other projections to nest in each document. The list is flat: the dots in "as" give the nesting.
+    /// The rows to nest in each document. The list is flat: the dots in "as" give the nesting.
     pub embed: Vec<Embed>,
+    /// A CEL expression that can also read embeds, aggregates and computed fields. Rows for which it is not true go.
+    pub having: Option<String>,
+    /// Make one document for each group of rows, instead of one for each row.
+    pub group: Option<Group>,
+    /// Fields to leave out of the documents. Expressions, groups and sorts can still read them.
+    pub omit: Vec<String>,
     /// Indexes for your own queries.
     pub indexes: Vec<ViewIndex>,
     /// Add createdAt and updatedAt to each document: when it was first written, and when it last changed.
     pub timestamps: bool,
     /// Publish an sv-update event to Kafka for each change of a document.
     pub publish: Option<Publish>,
+}
+
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Group {
+    /// The fields whose values form a group. Null is a value like any other. Default: all rows are one group.
+    pub by: Vec<String>,
+    /// The group's other fields, as name: count, or sum, avg, min, max or countDistinct of a field, as in sum(total).
+    pub aggregates: BTreeMap<String, String>,
 }
 
 /// Any value.
@@ -289,14 +309,15 @@ pub struct Embed {
     #[serde(rename = "as")]
     #[serde_with(skip_apply)]
     pub path: String,
-    /// A projection. Embeds its first matching row as an object, or null if no row matches. Set either one or many.
+    /// A projection or view. Embeds its first matching row as an object, or else null. Set either one or many.
     pub one: Option<String>,
-    /// A projection. Embeds all its matching rows as an array. Set either one or many.
+    /// A projection or view. Embeds all its matching rows as an array. Set either one or many.
     pub many: Option<String>,
     /// The join, as embedded row's column: parent's column. All pairs must be equal, and null matches nothing.
     #[serde(rename = "match")]
-    #[serde_with(skip_apply)]
     pub matches: BTreeMap<String, String>,
+    /// One more pair for the join, in which either column may be an array. An array matches by any of its items.
+    pub match_any: BTreeMap<String, String>,
     /// The columns to show. Default: all columns.
     pub fields: Option<Vec<String>>,
     /// Output names for columns, as column: name. Dots nest the field, as in city: address.city.
@@ -308,11 +329,17 @@ pub struct Embed {
     pub computed: BTreeMap<String, String>,
     /// Fields with a fixed value, as name: value.
     pub constants: BTreeMap<String, Constant>,
-    /// The columns to sort by. "-column" sorts descending, "column nulls last" moves nulls, and the key breaks ties.
+    /// A CEL expression that can also read embeds, aggregates and computed fields. Rows for which it is not true go.
+    pub having: Option<String>,
+    /// With many: embed one object for each group of rows, instead of one for each row.
+    pub group: Option<Group>,
+    /// Fields to leave out of the embedded objects. Expressions, groups and sorts can still read them.
+    pub omit: Vec<String>,
+    /// The fields to sort by. "-field" sorts descending, "field nulls last" moves nulls, and the key breaks ties.
     pub sort: Vec<String>,
     /// With many: the most rows to embed. The first rows in sort order are kept.
     pub limit: Option<u32>,
-    /// With many: fields to add to the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD).
+    /// With many: fields to add to the parent, as name: count, or sum, avg, min, max or countDistinct of a field.
     pub aggregates: BTreeMap<String, String>,
     /// Leave the embed out of the document. Aggregates and computed fields can still read it.
     pub hidden: bool,

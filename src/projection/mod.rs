@@ -21,6 +21,7 @@ mod fold;
 mod look_ahead;
 pub mod order;
 pub mod publish;
+pub mod readers;
 mod records;
 mod repartition;
 pub mod rows;

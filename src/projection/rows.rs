@@ -9,12 +9,13 @@ use super::collision::load_tables;
 use super::columns::observe;
 use super::fold::{Anomaly, Collision, Fold, Item, ReloadFold};
 use super::order::Order;
+use super::readers::Readers;
 use super::records::DecodeState;
 use crate::base::error::{Attempt, Fault, ROW_TOO_LARGE, Result};
-use crate::base::value::{Key, Lookup, MAX_DOCUMENT_BYTES, fields, is_identical, put, trimmed};
+use crate::base::value::{Key, Lookup, MAX_DOCUMENT_BYTES, fields, put, trimmed};
 use crate::decode::Kind;
 use crate::pipeline::spec::{Deletes, Format};
-use crate::pipeline::{Node, Pipeline, Projection};
+use crate::pipeline::{Pipeline, Projection, Table};
 use crate::projection::publish::Events;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::columns::Catalogue;
@@ -242,8 +243,7 @@ pub async fn apply(
     let mut shown = fold.reloading.map(|reloading| reloading.shown).unwrap_or_default();
     fold.rows.values_mut().for_each(|row| row.pass = pass);
     // Write the rows that the fold changed, and collect their old and new join keys.
-    let mut readers = readers(pipeline, index);
-    readers.retain(|(view, ..)| views.contains(view));
+    let readers = Readers::of(pipeline, Table::Projection(index), |view| views.contains(&view));
     let mut writer = Writer::new(pipeline, index);
     for (key, (part, time)) in &fold.touched {
         let row = match shown.get_mut(key) {
@@ -255,12 +255,7 @@ pub async fn apply(
             apply_settings(row, projection);
         }
         let after = check_size(row.to_document(key.to_id(&projection.key)))?;
-        for &(view, place, node) in &readers {
-            let [before, after] = [before, Some(&*after)].map(|document| row::seen_by(node, document?));
-            for key in affected(node, before.as_deref(), after.as_deref()) {
-                findings.pending.entry(*part).or_default().add(view, place, key, *time);
-            }
-        }
+        readers.note(before, Some(&after), *time, findings.pending.entry(*part).or_default());
         writer.put(before, after, &row.version)?;
         if !shown.contains_key(key) {
             fold.rows.remove(key);
@@ -357,29 +352,4 @@ fn check_size(document: RawDocumentBuf) -> Result<RawDocumentBuf> {
         bytes if bytes > MAX_DOCUMENT_BYTES => Err(ROW_TOO_LARGE.error(format_args!("the row takes {bytes} bytes"))),
         _ => Ok(document),
     }
-}
-
-/// The nodes that read a projection, as (view index, node index, node).
-fn readers(pipeline: &Pipeline, projection: usize) -> Vec<(usize, usize, &Node)> {
-    let views = pipeline.views.iter().enumerate();
-    let nodes =
-        views.flat_map(|(index, view)| view.nodes.iter().enumerate().map(move |(place, node)| (index, place, node)));
-    nodes.filter(|(_, _, node)| node.projection == projection).collect()
-}
-
-/// A row's old and new join keys for a node, or nothing if no column that the node uses has changed. The old key comes
-/// from the stored row, because a message's `before` is often null or holds dummy values.
-fn affected<'a>(
-    node: &'a Node,
-    before: Option<&'a RawDocument>,
-    after: Option<&'a RawDocument>,
-) -> impl Iterator<Item = Key> + 'a {
-    let same = match (before, after, &node.used) {
-        (Some(before), Some(after), Some(used)) => {
-            let (before, after) = (Lookup::fields(before), Lookup::fields(after));
-            used.iter().all(|column| is_identical(before.get(column), after.get(column)))
-        }
-        _ => before == after,
-    };
-    [before, after].into_iter().flatten().filter(move |_| !same).filter_map(|row| Key::of(row, &node.columns))
 }
