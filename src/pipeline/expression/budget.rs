@@ -130,6 +130,9 @@ fn forecast(name: &str, values: &[Value], size: &Size) -> (usize, usize) {
         }
         ("join", [Value::List(items), Value::String(separator)]) => (size.text + items.len() * separator.len(), 0),
         ("join", _) => (size.text, 0),
+        // A letter can take three times the bytes in its other case.
+        ("lower" | "upper", _) => (3 * size.text, size.text / 16),
+        ("sha256", _) => (HEAP_BYTES, 8 + size.text / 32),
         // A double can have 309 digits before its point, and 100 after it.
         ("format", _) => (size.bytes + size.text + size.doubles * 410, size.values),
         // These compare at each position, with four bytes to a character.

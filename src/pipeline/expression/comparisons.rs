@@ -3,6 +3,7 @@
 
 use cel::IdedExpr;
 use cel::common::ast::{Expr, LiteralValue, operators as op};
+use itertools::Itertools;
 
 use super::rewrite::{descendants, parts, place};
 use super::{Input, functions};
@@ -32,6 +33,30 @@ fn known(tree: &IdedExpr) -> Option<Kind> {
         Expr::Call(call) if call.func_name == op::NEGATE => known(call.args.first()?),
         Expr::Call(call) => functions::find(&call.func_name, call.target.is_some())?.gives,
         _ => None,
+    }
+}
+
+/// Like `known`, but also follows operators and macros.
+pub fn result(tree: &IdedExpr) -> Option<Kind> {
+    let is_null = |tree: &IdedExpr| matches!(tree.expr, Expr::Literal(LiteralValue::Null));
+    match (&tree.expr, parts(tree)) {
+        (Expr::Select(select), _) => select.test.then_some(Kind::Bool),
+        // `map` and `filter` start from a list. `optMap` and `optFlatMap` have no call as their step.
+        (Expr::Comprehension(each), _) => parts(&each.loop_step)
+            .map(|_| if matches!(each.accu_init.expr, Expr::List(_)) { Kind::Array } else { Kind::Bool }),
+        (_, Some((name, _))) if COMPARING.contains(&name) => Some(Kind::Bool),
+        (_, Some((op::IN | op::LOGICAL_NOT | op::LOGICAL_AND | op::LOGICAL_OR, _))) => Some(Kind::Bool),
+        (_, Some((op::MULTIPLY | op::DIVIDE | op::MODULO, _))) => Some(Kind::Number),
+        (_, Some((op::ADD, sides))) => sides.iter().find_map(result),
+        // A date less a value is either a date or a duration.
+        (_, Some((op::SUBSTRACT | op::NEGATE, sides))) => {
+            sides.iter().find_map(result).filter(|it| *it == Kind::Number)
+        }
+        (_, Some((op::CONDITIONAL, [_, branches @ ..]))) => {
+            branches.iter().filter(|branch| !is_null(branch)).map(result).all_equal_value().ok()?
+        }
+        (Expr::Call(call), Some(("reverse", _))) => result(call.target.as_deref()?),
+        _ => known(tree),
     }
 }
 

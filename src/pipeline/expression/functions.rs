@@ -5,10 +5,10 @@ use crate::base::value::Kind::{self, Binary, Bool, Date, Number, Text};
 
 /// Each entry: names, the minimum and maximum number of arguments, and the result's kind if that is fixed. A method's
 /// name starts with a dot, and its target does not count as an argument.
-const FUNCTIONS: &[(&str, usize, usize, Option<Kind>)] = &[
+pub const FUNCTIONS: &[(&str, usize, usize, Option<Kind>)] = &[
     ("int uint double size", 1, 1, Some(Number)),
     ("decimal", 1, 2, Some(Number)),
-    ("string strings.quote base64.encode", 1, 1, Some(Text)),
+    ("string strings.quote base64.encode sha256", 1, 1, Some(Text)),
     ("bytes base64.decode", 1, 1, Some(Binary)),
     ("bool math.isInf math.isNaN math.isFinite", 1, 1, Some(Bool)),
     ("timestamp", 1, 1, Some(Date)),
@@ -21,12 +21,16 @@ const FUNCTIONS: &[(&str, usize, usize, Option<Kind>)] = &[
     (".or .orValue", 1, 1, None),
     (".size", 0, 0, Some(Number)),
     (".contains .startsWith .endsWith .matches", 1, 1, Some(Bool)),
-    (".lowerAscii .upperAscii .trim .reverse", 0, 0, Some(Text)),
+    (".lowerAscii .upperAscii .lower .upper .trim", 0, 0, Some(Text)),
+    (".reverse", 0, 0, None),
     (".charAt .format", 1, 1, Some(Text)),
     (".indexOf .lastIndexOf", 1, 2, Some(Number)),
     (".join", 0, 1, Some(Text)),
     (".replace", 2, 3, Some(Text)),
     (".split", 1, 2, Some(Kind::Array)),
+    (".distinct .sort", 0, 0, Some(Kind::Array)),
+    (".flatten", 0, 1, Some(Kind::Array)),
+    (".slice", 2, 2, Some(Kind::Array)),
     (".substring", 1, 2, Some(Text)),
     (".getFullYear .getMonth .getDayOfYear .getDayOfMonth .getDate .getDayOfWeek", 0, 1, Some(Number)),
     (".getHours .getMinutes .getSeconds .getMilliseconds", 0, 1, Some(Number)),

@@ -81,6 +81,8 @@ pub fn bad_argument(function: &str) -> String {
         "timestamp" => "text such as 2030-01-31T08:00:00Z, or seconds since 1970, within the years 1 to 9999",
         "duration" => "text such as 1h30m, of up to 292 years",
         "substring" | "charAt" | "indexOf" | "lastIndexOf" => "a position within the text",
+        "slice" => "a start and an end within the list, in that order",
+        "flatten" => "a depth of 0 or more",
         "matches" => "a valid regular expression",
         "format" => "a value of the right type for each % clause",
         "base64.decode" => "text in base64",

@@ -1,8 +1,8 @@
 //! CEL expressions over BSON values, for `where` and `computed`. The same inputs always give the same value or failure.
 //!
 //! The cel crate parses the text, `rewrite` replaces column references with inputs, and `evaluate` walks the tree.
-//! `operators` routes each call to viewkeeper's own rules (`decimals`, `order`, `time`) or to the crate (`library`).
-//! `budget` limits what an evaluation may cost.
+//! `operators` routes each call to viewkeeper's own rules (`decimals`, `lists`, `order`, `time`) or to the crate
+//! (`library`). `budget` limits what an evaluation may cost.
 
 mod budget;
 mod comparisons;
@@ -11,6 +11,7 @@ mod decimals;
 mod evaluate;
 mod functions;
 mod library;
+mod lists;
 mod numbers;
 mod operators;
 mod order;
@@ -26,6 +27,7 @@ use bson::{RawBson, RawBsonRef};
 use cel::IdedExpr;
 use cel::common::ast::Expr;
 
+use crate::base::value::Kind;
 use budget::Budget;
 pub use comparisons::Operand;
 pub use numbers::sum;
@@ -45,7 +47,7 @@ pub enum Input {
     Parent(String),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Expression {
     /// The parsed expression, in which `inputs[N]` has been replaced by the variable `@inputN`.
     tree: IdedExpr,
@@ -87,6 +89,11 @@ impl Expression {
     /// compared with a boolean. An input passed to `type()` is omitted, because the author expects several kinds there.
     pub fn comparisons(&self) -> &[[Operand; 2]] {
         &self.comparisons
+    }
+
+    /// The kind of every result other than null, if the expression's text fixes it.
+    pub fn kind(&self) -> Option<Kind> {
+        comparisons::result(&self.tree)
     }
 
     /// Evaluates with the inputs from `read`; a missing input is null. An error names inputs but never quotes a value.

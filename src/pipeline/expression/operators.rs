@@ -7,11 +7,12 @@ use bson::RawBson;
 use cel::Value;
 use cel::common::ast::operators as op;
 use cel::objects::{Key, OptionalValue};
+use sha2::{Digest, Sha256};
 
 use super::budget::{Budget, HEAP_BYTES, SLOT_BYTES};
 use super::convert::{self, OpaqueBson, plain};
 use super::patterns::Patterns;
-use super::{decimals, library, order, time};
+use super::{decimals, library, lists, order, time};
 
 /// These calls return a value unchanged, so their arguments are not made plain: an enum stays an enum.
 const PASS_THROUGH: [&str; 6] = [op::OPT_SELECT, "dyn", "optional.of", "value", "or", "orValue"];
@@ -88,6 +89,7 @@ fn without_copying(name: &str, values: &[Value], budget: &mut Budget) -> Option<
             budget.hold(HEAP_BYTES).map(|()| Value::Opaque(Arc::new(OptionalValue::of(value.clone()))))
         }
         ("orValue", [value, default]) => Ok(optional(value)?.unwrap_or(default).clone()),
+        (_, [Value::List(items), arguments @ ..]) => lists::call(name, items, arguments, budget)?,
         _ => return None,
     })
 }
@@ -107,9 +109,16 @@ fn on_typed(name: &str, is_method: bool, values: &[Value]) -> Option<Result<Valu
 /// viewkeeper's rules for values that `plain` has converted. `None` if CEL's own rule applies.
 fn on_plain(name: &str, values: &[Value]) -> Option<Result<Value, String>> {
     let is_same = |a, b| order::compare_opaque(a, b).map(Ordering::is_eq);
+    let sha256 = |bytes: &[u8]| Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect::<String>();
     match (name, values) {
         ("decimal", _) => Some(decimals::decimal(values)),
+        ("lower", [Value::String(text)]) => Some(Ok(text.to_lowercase().into())),
+        ("upper", [Value::String(text)]) => Some(Ok(text.to_uppercase().into())),
+        ("sha256", [Value::String(text)]) => Some(Ok(sha256(text.as_bytes()).into())),
+        ("sha256", [Value::Bytes(bytes)]) => Some(Ok(sha256(bytes).into())),
         (op::EQUALS | op::NOT_EQUALS, [a, b]) => Some(Ok((is_same(a, b)? == (name == op::EQUALS)).into())),
+        // The cel crate would append the map's keys, in an order that differs from run to run.
+        (op::ADD, [Value::List(_), Value::Map(_)]) => Some(Err("`+` cannot take list and map".to_owned())),
         (op::IN, [needle, Value::List(items)]) => {
             items.iter().any(|item| is_same(needle, item) == Some(true)).then_some(Ok(true.into()))
         }

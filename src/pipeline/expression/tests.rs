@@ -115,6 +115,8 @@ fn null_passes_through_as_in_sql() {
         math.abs(none); math.greatest(1, none); math.least(gaps); math.least(empty); ['a', none].join(); \
         '%d'.format([none]); {none: 1}; none.map(x, x); none.filter(x, true); none.all(x, true); \
         none.exists(x, true); none.exists_one(x, true); gaps.all(x, x > 0); gaps.exists(x, x > 3); \
+        sha256(none); none.lower(); none.upper(); none.distinct(); none.flatten(); gaps.flatten(none); none.sort(); \
+        none.reverse(); none.slice(0, 1); gaps.slice(none, 1); none.join(); ['a'].join(none); \
         !none; none && true; true && none; none || false; false || none; none && none; !(none > 1)";
     assert_values(&nulls.split("; ").map(|text| (text, "null")).collect::<Vec<_>>());
     assert_values(&[
@@ -126,6 +128,105 @@ fn null_passes_through_as_in_sql() {
         ("[gaps.filter(x, x > 1), gaps.map(x, x * 2)]", "[[3],[2,null,6]]"),
         ("[gaps.exists(x, x > 2), gaps.all(x, x > 2), gaps.exists_one(x, x > 2)]", "[true,false,true]"),
     ]);
+}
+
+#[test]
+fn lists_compare_their_items_as_operators_do() {
+    assert_values(&[
+        ("[1, 1.0, 1u, decimal('1.00'), '1', null, null, 0, -0.0, true].distinct()", r#"[1,"1",null,0,true]"#),
+        ("[19.9, price, 9007199254740992, 9007199254740993].distinct()", "[19.9,9007199254740992,9007199254740993]"),
+        ("[[1], [1.0], {'a': 1, 'b': 2}, {'b': 2.0, 'a': 1}].distinct()", r#"[[1],{"a":1,"b":2}]"#),
+        ("[[low, 'low', high], [shift, '100:00'], [long, long + 0]].map(x, size(x.distinct()))", "[2,1,1]"),
+        ("[[at, fine, timestamp('1970-01-02T01:00:00+01:00')], [never, never]].map(x, size(x.distinct()))", "[2,1]"),
+        ("size([nan, nan].distinct())", "2"),
+        ("[nan, price, 20u, null, 3, 0.5].sort().map(x, string(x))", r#"[null,"0.5","3","19.90","20","NaN"]"#),
+        (
+            "[[2, 1.0, 1].sort(), [true, false].sort(), empty.sort(), [null].sort()]",
+            "[[1.0,1,2],[false,true],[],[null]]",
+        ),
+        ("[never, fine, always, at].sort() == [always, at, fine, never]", "true"),
+        ("[b'b', b'ab'].sort() == [b'ab', b'b']", "true"),
+        ("[high, 'normal', low].sort().join(' ')", r#""low normal high""#),
+        ("[shift, '99:00'].sort()[0]", r#""99:00""#),
+        ("[[high], [low, low]].flatten().distinct().sort().reverse().slice(0, 1)[0]", "Enum(high)"),
+        ("[[gaps, null].flatten(), [gaps].flatten(0), gaps.slice(3, 3)]", "[[1,null,3,null],[[1,null,3]],[]]"),
+        ("[sha256(low) == sha256('low'), sha256('é') == sha256(b'\\xc3\\xa9'), low.upper()]", r#"[true,true,"LOW"]"#),
+    ]);
+}
+
+#[test]
+fn the_kind_of_a_result_is_known_only_if_it_is_certain() {
+    for (kind, texts) in [
+        (Some(Kind::Bool), "a > b; a in b; !a; a || b; has(row.a); has(a.b); a.all(x, x); a.exists_one(x, x)"),
+        (Some(Kind::Number), "int(a); a + 1; 1.5 - a; a * b; -(a / b); a == 0 ? null : 1 / a"),
+        (Some(Kind::Text), "a.lower(); sha256(a); a + '-' + b; a ? 'x' : string(b); a.trim().reverse()"),
+        (Some(Kind::Array), "a.map(x, x); a.filter(x, x); a.split(',').reverse(); a.sort(); a + [1]"),
+        (Some(Kind::Date), "timestamp(a); a + timestamp(b)"),
+        (None, "a; a.b; a[0]; null; a + b; -a; timestamp(a) - b; a ? 1 : 'x'; a ? 1 : b; a.reverse()"),
+        (None, "row.?a.orValue(1); a.?b.optMap(x, x); a.?b.optFlatMap(x, x); duration(a)"),
+    ] {
+        for text in texts.split("; ") {
+            assert_eq!(Expression::compile(text, false).unwrap().kind(), kind, "{text}");
+        }
+    }
+    // One side fixes the kind of a sum, because `+` does not mix kinds.
+    let values = ["1", "'a'", "b'a'", "[1]", "{'a': 1}", "at", "true"];
+    for (a, b) in values.iter().flat_map(|a| values.iter().map(move |b| (a, b))).filter(|(a, b)| a != b) {
+        assert!(evaluate(&format!("{a} + {b}")).is_err(), "{a} + {b}");
+    }
+}
+
+/// In a table with a column "Gives", each example gives the result in the same place, or else the row's only result.
+#[test]
+fn the_manual_has_a_true_example_of_every_function() {
+    let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/expressions.md")).unwrap();
+    let spans = |cell: &str| Vec::from_iter(cell.split('`').skip(1).step_by(2).map(|span| span.replace("\\|", "|")));
+    let tables = page.split("\n\n").filter(|block| block.contains("| Gives |"));
+    let (mut called, mut wrong) = (Vec::new(), Vec::new());
+    for line in tables.flat_map(|table| table.lines().skip(2)) {
+        let cells: Vec<_> = line.split(" | ").collect();
+        let (examples, results) = (spans(cells[0]), spans(cells[1]));
+        assert!(!examples.is_empty() && [1, examples.len()].contains(&results.len()), "{line}");
+        for (example, result) in examples.iter().zip(results.iter().cycle()) {
+            let outcome = evaluate(example);
+            if outcome.is_err() || outcome != evaluate(result) {
+                wrong.push(format!("{example} gives {outcome:?}, not {result}"));
+            }
+            called.push(format!(" {example}"));
+        }
+    }
+    let macros = "has .all .exists .exists_one .existsOne .map .filter .optMap .optFlatMap math.greatest math.least";
+    for name in functions::FUNCTIONS.iter().map(|(names, ..)| *names).chain([macros]).flat_map(|it| it.split(' ')) {
+        let start = if name.starts_with('.') { "" } else { r"[^.\w]" };
+        let call = regex::Regex::new(&format!(r"{start}{}\(", regex::escape(name))).unwrap();
+        if !called.iter().any(|example| call.is_match(example)) {
+            wrong.push(format!("{name} has no example"));
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn usual_join_keys_can_be_computed() {
+    let row = rawdoc! {
+        "email": "Zoé@X.org", "code": " a1\t", "text": "042", "attrs": {"owner": {"id": 7}}, "tags": ["A", null],
+        "paid_at": Typed::instant(86_400_000, 250_000), "csv": "1,2",
+    };
+    for (text, expected) in [
+        ("email.lowerAscii()", RawBson::from("zoé@x.org")),
+        ("code.trim()", "a1".into()),
+        ("int(text)", 42_i64.into()),
+        ("decimal(text)", decimal("42")),
+        ("attrs.owner.id", 7_i64.into()),
+        ("string(paid_at).substring(0, 10)", "1970-01-02".into()),
+        ("tags.map(t, t.lowerAscii())", bson::rawbson!(["a", null])),
+        ("csv.split(',').map(x, int(x))", bson::rawbson!([1_i64, 2_i64])),
+    ] {
+        let expression = Expression::compile(text, false).unwrap();
+        let read = |input: &Input| if let Input::Name(name) = input { field(&row, name) } else { None };
+        assert_eq!(expression.evaluate(read), Ok(expected), "{text}");
+        assert_eq!(expression.evaluate(|_| None), Ok(RawBson::Null), "{text}");
+    }
 }
 
 #[test]
@@ -196,7 +297,12 @@ fn a_bad_expression_is_refused_with_the_reason() {
         ("price >", "not CEL"),
         ("type = 'bike'", "not CEL"),
         ("", "not CEL"),
-        ("upper(type)", "no function upper()"),
+        ("upper(type)", "write x.upper()"),
+        ("sha256(type, 1)", "sha256() takes 1 argument, not 2"),
+        ("gaps.slice(1)", "slice() takes 2 arguments, not 1"),
+        ("gaps.flatten(1, 2)", "flatten() takes 0 or 1 arguments, not 2"),
+        ("gaps.sort(1)", "sort() takes no arguments, not 1"),
+        ("gaps.sortBy(x, x)", "no function sortBy()"),
         ("type.toUpperCase()", "no function toUpperCase()"),
         ("size(type, 1)", "size() takes 1 argument, not 2"),
         ("type.substring()", "substring() takes 1 or 2 arguments, not 0"),
@@ -235,6 +341,17 @@ fn a_failure_names_its_cause_and_its_inputs_and_quotes_no_value() {
         ("low < secret", "none of its labels", "values of low and secret"),
         ("shift < 'noon'", "no time", "value of shift"),
         ("low < 1", "`<` cannot take string and int", "value of low"),
+        ("[secret].slice(0, 2)", "within the list", "value of secret"),
+        ("[secret].slice(1, 0)", "within the list", "value of secret"),
+        ("[secret].slice(-1, 1)", "within the list", "value of secret"),
+        ("[secret].slice(0, secret)", "slice() cannot take list and int and string", "value of secret"),
+        ("[secret].flatten(-1)", "0 or more", "value of secret"),
+        ("[1, secret, 2].sort()", "cannot order the items: `>` cannot take", "value of secret"),
+        ("[[secret]].sort()", "cannot order the items", "value of secret"),
+        ("[low, secret].sort()", "none of its labels", "values of low and secret"),
+        ("secret.distinct()", "distinct() cannot take string", "value of secret"),
+        ("[secret, 1].join()", "join() cannot take", "value of secret"),
+        ("sha256(quantity)", "sha256() cannot take int", "value of quantity"),
         ("never - never", "infinity less infinity", "value of never"),
         ("9223372036854775807 + quantity", "out of range", "value of quantity"),
     ] {
@@ -313,6 +430,9 @@ fn linear_expressions_stay_within_the_budget() {
         (r"size(names.filter(name, name.matches('^\\w1[0-9]$') || name.matches('^k2$')))", "11"),
         ("size(names.join(',').split(',') + xs)", "60000"),
         ("size(table.map(key, key))", "30000"),
+        ("[size((xs + xs).distinct()), size(names.distinct()), size([xs, xs].flatten())]", "[30000,30000,60000]"),
+        ("size(xs.map(x, {'id': [x]}).distinct())", "30000"),
+        ("xs.reverse().sort() == xs && xs.all(x, xs.slice(x, x + 1)[0] == x)", "true"),
         ("[text.indexOf('y'), size(text.replace('x', text, 2)), vast > 1]", "[-1,89998,true]"),
     ] {
         assert_eq!(evaluate_long(text).as_deref(), Ok(expected), "{text}");
@@ -335,6 +455,12 @@ fn costly_expressions_fail_at_a_limit() {
         ("xs in xs.map(a, price)", steps),
         ("(text + text + text + text + text + text).indexOf(text + text + 'y')", steps),
         ("vast + 1", steps),
+        ("xs.all(a, size(xs.reverse()) > 0)", steps),
+        ("xs.all(a, sha256(text) != '')", steps),
+        ("xs.map(a, text).sort()", steps),
+        ("xs.slice(0, 500).map(a, [text, double('NaN')]).distinct()", steps),
+        ("xs.map(a, xs).flatten()", memory),
+        ("xs.map(a, xs).distinct()", memory),
         (&doubled("price", "a * a"), steps),
         ("xs.map(a, xs)", memory),
         ("xs.map(a, text)", memory),
