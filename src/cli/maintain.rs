@@ -12,7 +12,7 @@ use crate::engine::operations::verify::Mismatch;
 
 pub async fn rebuild(env: &Env, args: args::Rebuild) -> Attempt<()> {
     let context = args.source.attach(env).await?;
-    operations::rebuild(&context, &context.streams[context.triggers_of(view(&context, &args.view)?)]).await?;
+    operations::rebuild(&context, view(&context, &args.view)?).await?;
     Ok(print(format_args!(
         "The service will rebuild {} in place. `viewkeeper status --watch {}` shows how far it is.\n",
         args.view,
@@ -32,14 +32,24 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
     let context = args.source.attach(env).await?;
     let chosen = args.view.as_deref().map(|name| view(&context, name)).transpose()?;
     let mut total = 0;
-    let views = context.pipeline.views.iter().enumerate();
-    for (index, view) in views.filter(|(index, _)| chosen.is_none_or(|chosen| chosen == *index)) {
+    let views = &context.pipeline.views;
+    // A view is right only if those that it reads are.
+    let is_chosen =
+        |index: &usize| chosen.is_none_or(|chosen| chosen == *index || views[chosen].upstream.contains(index));
+    for (index, view) in (0..views.len()).filter(is_chosen).map(|index| (index, &views[index])) {
         let report = operations::verify::verify(&context, index, args.repair).await?;
+        let wrong = report.mismatches.values().sum::<usize>();
+        total += wrong;
+        if view.is_part() {
+            (wrong > 0)
+                .then(|| print(format_args!("{}: {wrong} wrong among the totals in {}\n", view.owner, view.name)))
+                .transpose()?;
+            continue;
+        }
         let counts = [Mismatch::Missing, Mismatch::Extra, Mismatch::Different]
             .map(|flaw| format!("{} {}", report.mismatches.get(&flaw).unwrap_or(&0), word(flaw)));
         print(format_args!("{}: {} expected, {}\n", view.name, report.expected, counts.join(", ")))?;
         report.examples.iter().try_for_each(|(flaw, root)| print(format_args!("  {}: {root}\n", word(*flaw))))?;
-        total += report.mismatches.values().sum::<usize>();
     }
     let remedy = if args.repair { "; the service has been asked to build them" } else { "" };
     if total == 0 { Ok(()) } else { Err(VIEW_DIFFERS.error(format_args!("wrong documents: {total}{remedy}")).into()) }

@@ -19,7 +19,8 @@ fn count(number: usize, noun: &str) -> String {
 
 pub fn check(file: &Path) -> Result<()> {
     let pipeline = Pipeline::load_strict(file)?;
-    let (projections, views) = (count(pipeline.projections().len(), "projection"), count(pipeline.views.len(), "view"));
+    let (projections, views) =
+        (count(pipeline.projections().len(), "projection"), count(pipeline.spec.views.len(), "view"));
     let (file, name) = (text::name(file), &pipeline.name);
     print(format_args!("{file}: the pipeline {name} is valid, with {projections} and {views}\n"))
 }

@@ -9,6 +9,7 @@ use crate::base::error::{self, ROWS_LEFT_OUT, TOPIC_REMOVED};
 use crate::engine::monitor::progress::Progress;
 use crate::engine::monitor::status::{Incomplete, Status, TopicState, Warning};
 use crate::engine::operations::reset::Move;
+use crate::pipeline::PART_PREFIX;
 use crate::store::formats::audit::AuditAction;
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
@@ -65,7 +66,8 @@ pub fn status(status: &Status, arguments: &str) -> String {
         if topic.skipped_rows > 0 {
             text += &format!("\nRows of {name} whose last change was skipped: {}\n", topic.skipped_rows);
         }
-        if topic.state == TopicState::Paused {
+        // A view's parts are paused with it.
+        if topic.state == TopicState::Paused && !topic.topic.contains(PART_PREFIX) {
             let subject =
                 topic.view.as_ref().map_or(format!("--topic {}", topic.topic), |view| format!("--view {view}"));
             text += &format!("\n{name} is paused by an operator\n  next: viewkeeper resume {arguments} {subject}\n");

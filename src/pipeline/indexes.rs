@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use crate::pipeline::spec::direction;
-use crate::pipeline::{Pipeline, Place, paths};
+use crate::pipeline::{Pipeline, Place, Table, Tally, paths};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Index {
@@ -41,6 +41,13 @@ fn declared(terms: &[String], unique: bool, of_rows: bool) -> [Index; 2] {
     [plain.clone(), Index { unique, live_only: unique && of_rows, ..plain }]
 }
 
+/// A build finds totals by their group. The members of one total are found by its `_id`, in the order of each extreme.
+fn of_tally(tally: &Tally) -> Vec<Index> {
+    let by = |paths: &[&str]| ascending(paths.iter().map(|path| (*path).to_owned()));
+    let ranked = (0..tally.extremes.len()).map(|place| by(&[paths::TOTALS, &paths::extreme(place)]));
+    ranked.chain(tally.extremes.is_empty().then(|| by(&[paths::TOTALS]))).chain([by(&[paths::GROUP])]).collect()
+}
+
 /// The indexes that each collection should have, by the name of its projection or view.
 pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     let mut all = BTreeMap::<&str, BTreeSet<Index>>::new();
@@ -48,23 +55,20 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
         let indexes = projection.indexes.iter().flat_map(|index| declared(&index.columns, index.unique, true));
         all.entry(&projection.name).or_default().extend(indexes);
     }
-    for view in &pipeline.spec.views {
-        let indexes = view.indexes.iter().flat_map(|index| declared(&index.fields, index.unique, false));
-        all.entry(&view.name).or_default().extend(indexes);
-    }
     for view in &pipeline.views {
+        let indexes = view.spec.indexes.iter().flat_map(|index| declared(&index.fields, index.unique, false));
+        all.entry(&view.name).or_default().extend(indexes.chain(view.tally.iter().flat_map(of_tally)));
         for node in &view.nodes {
             let Some(parent) = node.parent.map(|parent| &view.nodes[parent]) else { continue };
             // The build stage finds a node's rows by the node's join columns. The walk finds parents by the parent's.
-            let upward = (node.parent_columns != parent.columns).then_some((parent, &node.parent_columns));
+            let upward = (!node.passes_keys_to(parent)).then_some((parent, &node.parent_columns));
             for (holder, columns) in [(node, &node.columns)].into_iter().chain(upward) {
-                let projection = pipeline.source(holder);
-                if *columns != projection.key {
-                    let mut index = ascending(columns.iter().unique().map(|column| paths::path(column)));
+                if *columns != holder.key && !matches!(holder.table, Table::Totals(_)) {
+                    let mut index = ascending(columns.iter().unique().map(|it| paths::path_in(holder.table, it)));
                     if std::ptr::eq(holder, node) && node.limits_by_index {
                         index.paths.extend(paths::order(node));
                     }
-                    all.entry(&projection.name).or_default().insert(index);
+                    all.entry(pipeline.collection(holder.table)).or_default().insert(index);
                 }
             }
         }

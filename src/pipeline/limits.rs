@@ -2,6 +2,8 @@
 
 pub const MAX_PROJECTIONS: usize = 1000;
 pub const MAX_VIEWS: usize = 200;
+/// Each takes a trigger topic.
+pub const MAX_VIEWS_WITH_PARTS: usize = 1000;
 /// For one view.
 pub const MAX_EMBEDS: usize = 200;
 /// MongoDB allows 100 levels of nesting. An array of objects takes two, and a column's value may take 64 more.

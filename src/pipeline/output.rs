@@ -6,13 +6,16 @@ use bson::{Bson, RawBson};
 
 use super::spec::Constant;
 
-const GRAMMAR: &str = "write count, sum(FIELD), min(FIELD) or max(FIELD); for a formula, name a computed field";
+const GRAMMAR: &str = "write count, or sum, avg, min, max or countDistinct of a field, as in sum(total); for a formula, \
+                       name a computed field";
 
 /// An entry of `aggregates`. The argument names a field of the embed's objects, or else a column of the embedded rows.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Aggregate {
     Count,
+    CountDistinct(String),
     Sum(String),
+    Avg(String),
     Min(String),
     Max(String),
 }
@@ -21,7 +24,9 @@ impl Aggregate {
     pub fn field(&self) -> Option<&String> {
         match self {
             Self::Count => None,
-            Self::Sum(field) | Self::Min(field) | Self::Max(field) => Some(field),
+            Self::CountDistinct(field) | Self::Sum(field) | Self::Avg(field) | Self::Min(field) | Self::Max(field) => {
+                Some(field)
+            }
         }
     }
 }
@@ -36,6 +41,8 @@ impl FromStr for Aggregate {
             ("count", "" | "*") => Ok(Self::Count),
             (_, _) if field.is_empty() || field.contains(['*', '+', '/', '(', '\0']) => Err(GRAMMAR.to_owned()),
             ("sum", _) => Ok(Self::Sum(field.to_owned())),
+            ("avg", _) => Ok(Self::Avg(field.to_owned())),
+            ("countdistinct", _) => Ok(Self::CountDistinct(field.to_owned())),
             ("min", _) => Ok(Self::Min(field.to_owned())),
             ("max", _) => Ok(Self::Max(field.to_owned())),
             _ => Err(GRAMMAR.to_owned()),

@@ -1,7 +1,7 @@
 //! Maps a projection's column to its field path in a MongoDB query or index. Most columns are their own path, but the
 //! column `a.b` is found at `_meta.columns.a%2Eb`.
 
-use super::Node;
+use super::{Node, Table};
 
 pub const STATE: &str = "__STATE__";
 pub const META: &str = "_meta";
@@ -30,5 +30,22 @@ pub fn path(column: &str) -> String {
 
 /// The sort order of the rows that one parent embeds, as (path, descending) pairs for a query or an index.
 pub fn order(node: &Node) -> Vec<(String, bool)> {
-    node.order().map(|(column, descends)| (path(column), descends)).collect()
+    match node.is_ranked() {
+        true => vec![(format!("{META}.ranks.{}", node.rank_name()), false)],
+        false => node.order().map(|term| (path(&term.name), term.descends)).collect(),
+    }
+}
+
+/// Like `path`, for any table. A view's column is a top-level field of its documents.
+pub fn path_in(table: Table, column: &str) -> String {
+    if matches!(table, Table::Projection(_)) { path(column) } else { column.to_owned() }
+}
+
+/// In a tally's collection: a total's group key, and the `_id`s of the totals that a member counts in.
+pub const GROUP: &str = "group";
+pub const TOTALS: &str = "totals";
+
+/// In a tally's collection: a member's rank for the `min` or `max` at this place.
+pub fn extreme(place: usize) -> String {
+    format!("rank{place}")
 }

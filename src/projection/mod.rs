@@ -93,8 +93,13 @@ impl Progress {
 /// Builds view documents inside the ingest transaction, after its rows are written.
 #[async_trait]
 pub trait Documents: Send {
-    /// Returns the nodes, as (view, node), whose pending keys need no triggers any more.
-    async fn build(&mut self, session: &mut dyn Session, pending: &Pending) -> Attempt<BTreeSet<(usize, usize)>>;
+    /// Returns the nodes, as (view, node), whose pending keys need no triggers any more. Also returns the keys that the
+    /// new documents leave pending, for views that read them and were not built.
+    async fn build(
+        &mut self,
+        session: &mut dyn Session,
+        pending: Pending,
+    ) -> Attempt<(BTreeSet<(usize, usize)>, Pending)>;
 }
 
 /// A decoded batch. The maps are keyed by stream index, which for a source stream is also its projection's index.
@@ -157,7 +162,7 @@ pub async fn dry_run(context: Arc<Context>, session: &mut dyn Session, part: Par
 pub async fn finish_pending(context: &Context, checkpoint: &mut Checkpoint) -> Attempt<()> {
     let Some(bytes) = &checkpoint.pending else { return Ok(()) };
     walk::send_triggers(context, &Pending::from_bytes(bytes, &context.pipeline)?).await?;
-    (checkpoint.pending, checkpoint.pending_from) = (None, None);
+    checkpoint.drop_pending();
     Ok(())
 }
 
@@ -283,17 +288,21 @@ impl Ingest {
             if self.is_dry_run {
                 return Ok(Vec::new());
             }
+            let mut pending_for = Vec::new();
             if let Some(documents) = documents {
-                let built = documents.build(session, &Pending::merged(findings.pending.values().cloned())).await?;
+                let (built, left) =
+                    documents.build(session, Pending::merged(findings.pending.values().cloned())).await?;
                 findings.pending.values_mut().for_each(|pending| pending.keys.retain(|node, _| !built.contains(node)));
+                pending_for = left.views(pipeline);
+                findings.pending.entry(0).or_default().merge(left);
             }
             snapshots::save::save(&self.context, session, parts.iter().map(|part| &part.checkpoint).zip(decode_states))
                 .await?;
             let mut checkpoints = Vec::new();
             for (place, part) in parts.iter().enumerate() {
                 let (mut checkpoint, pending) = (part.advanced(), findings.pending.entry(place).or_default());
-                checkpoint.pending = pending.to_bytes(pipeline)?;
-                checkpoint.pending_from = checkpoint.pending.as_ref().map(|_| part.checkpoint.position);
+                checkpoint.set_pending(pending.to_bytes(pipeline)?, part.checkpoint.position);
+                checkpoint.pending_for = std::mem::take(&mut pending_for);
                 if let Some(decode_state) = decode_states.get(place) {
                     (checkpoint.evidence, checkpoint.tables) =
                         (decode_state.evidence.clone(), decode_state.tables.clone());
@@ -324,15 +333,6 @@ impl Ingest {
             part.progress.gap_check.committed(decode_state);
         }
         let pending = Pending::merged(std::mem::take(&mut findings.pending).into_values());
-        // The batch is committed, so it must not be retried or halved. Only restarting the partitions can finish it.
-        walk::send_triggers(&self.context, &pending).await.map_err(|fault| match fault {
-            Fault::Failed(error) if error.code.action != crate::base::error::Action::Halt => Fault::Failed(error),
-            _ => Fault::Unfinished,
-        })?;
-        for (part, checkpoint) in parts.iter_mut().zip(checkpoints) {
-            part.unsaved = checkpoint.pending.is_some();
-            part.checkpoint = Checkpoint { pending: None, pending_from: None, ..checkpoint };
-        }
-        Ok(())
+        walk::hand_on(&self.context, parts, checkpoints, &pending).await
     }
 }

@@ -1,5 +1,6 @@
-//! The last step of ingest: walks from the join keys of changed rows up to the roots, and sends a trigger for each. For
-//! example, a changed line leads to its invoice, and the invoice to the customer whose document is rebuilt.
+//! The last step of a batch: walks from the join keys of changed rows up to the roots, and sends a trigger for each. The
+//! rows are a projection's, or the documents of a view that other views read. For example,
+//! a changed line leads to its invoice, and the invoice to the customer whose document is rebuilt.
 //!
 //! The walk runs after the commit. Inside the transaction, a line and its invoice that two replicas insert at once
 //! would each miss the other. After it, at least one of the two walks sees both. Only a sole owner, which
@@ -12,19 +13,22 @@ use std::collections::BTreeSet;
 
 use bson::RawDocumentBuf;
 
-use crate::base::error::Attempt;
+use crate::base::error::{Action, Attempt, Fault};
 use crate::base::value::Key;
 use crate::decode::MAX_KEY_BYTES;
 use crate::kafka::Partition;
 use crate::pipeline::{Pipeline, View};
-use crate::projection::stage::Context;
+use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::Query;
+use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::pending::{Pending, Times};
-use crate::store::formats::row;
+use crate::store::formats::table;
 use crate::store::formats::trigger::{self, Trigger};
 
 /// The size at which a fan-out's keys are split into another trigger. Well below Kafka's default record limit.
 const MAX_TRIGGER_BYTES: usize = 256 * 1024;
+/// A root that is another view's document has that view's key, with the names of its columns added.
+const MAX_ROOT_BYTES: usize = 2 * MAX_KEY_BYTES;
 
 /// One hop of a walk: from a node's keys to its parent's.
 pub struct Hop<'a> {
@@ -43,17 +47,36 @@ impl<'a> Hop<'a> {
 
     /// The query for the parent rows. `None` if the parent joins upwards on the same columns, so the keys carry over.
     pub fn query(&self, keys: &BTreeSet<Key>) -> Option<Query> {
-        let (joined, parent) = (&self.view.nodes[self.node].parent_columns, &self.view.nodes[self.parent]);
-        let query =
-            || row::query(self.pipeline.source(parent), joined, keys.iter().cloned().collect(), Some(&parent.columns));
-        (*joined != parent.columns).then(query)
+        let (node, parent) = (&self.view.nodes[self.node], &self.view.nodes[self.parent]);
+        let (keys, wanted) = (|| keys.iter().cloned().collect(), Some(&parent.columns[..]));
+        (!node.passes_keys_to(parent))
+            .then(|| table::query(self.pipeline, parent, &node.parent_columns, keys(), wanted))
     }
 
     /// The parent's join keys in one page of that query's results.
     pub fn keys(&self, page: &[RawDocumentBuf]) -> impl Iterator<Item = Key> {
         let parent = &self.view.nodes[self.parent];
-        page.iter().filter_map(|document| Key::of(&row::seen_by(parent, document)?, &parent.columns))
+        page.iter().filter_map(|document| table::seen_by(parent, document)).flat_map(|row| parent.keys(&row))
     }
+}
+
+/// Ends a committed batch: sends the triggers for its pending keys, and gives the parts their saved checkpoints.
+pub async fn hand_on(
+    context: &Context,
+    parts: &mut [PartitionBatch],
+    checkpoints: Vec<Checkpoint>,
+    pending: &Pending,
+) -> Attempt<()> {
+    // The batch must not be retried or halved any more. Only restarting the partitions can finish it.
+    send_triggers(context, pending).await.map_err(|fault| match fault {
+        Fault::Failed(error) if error.code.action != Action::Halt => Fault::Failed(error),
+        _ => Fault::Unfinished,
+    })?;
+    for (part, checkpoint) in parts.iter_mut().zip(checkpoints) {
+        (part.unsaved, part.checkpoint) = (checkpoint.pending.is_some(), checkpoint);
+        part.checkpoint.drop_pending();
+    }
+    Ok(())
 }
 
 /// Walks all the views concurrently, and returns once Kafka has acknowledged their triggers.
@@ -80,7 +103,7 @@ async fn walk(context: &Context, view: usize, pending: &Pending) -> Attempt<()> 
     let (topic, partitions) = (&context.streams[context.triggers_of(view)].topic, context.trigger_partitions(view));
     let mut messages = Vec::new();
     // A join column's value can be too long for a key. No row has such a key, and Kafka might reject the trigger.
-    for root in std::mem::take(&mut frontier[0]).into_iter().filter(|root| root.as_bytes().len() <= MAX_KEY_BYTES) {
+    for root in std::mem::take(&mut frontier[0]).into_iter().filter(|root| root.as_bytes().len() <= MAX_ROOT_BYTES) {
         let partition = Partition::new(topic, trigger::partition(&root, partitions));
         messages.push((partition, Trigger::Root(root, pending.time).to_message()));
     }

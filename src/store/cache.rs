@@ -30,7 +30,11 @@ pub struct Shape {
 impl Shape {
     /// The groups that a document is in.
     pub fn keys(&self, document: &RawDocument) -> Vec<Key> {
-        if self.paths.is_empty() { Vec::from_iter(Key::new([id(document)])) } else { query_keys(document, &self.paths) }
+        if self.paths.is_empty() {
+            Vec::from_iter(Key::whole_id(id(document)))
+        } else {
+            query_keys(document, &self.paths)
+        }
     }
 
     pub fn query(&self, keys: Vec<Key>) -> Query {
@@ -79,7 +83,7 @@ impl Cache {
         }
         let (paths, keys) = match &query.filter {
             Filter::Ids(ids) => {
-                (Vec::new(), ids.iter().map(|id| Key::new([id.as_raw_bson_ref()])).collect::<Option<_>>()?)
+                (Vec::new(), ids.iter().map(|id| Key::whole_id(id.as_raw_bson_ref())).collect::<Option<_>>()?)
             }
             Filter::Keys { paths, keys } => (paths.clone(), keys.iter().cloned().collect()),
         };
@@ -108,16 +112,18 @@ impl Cache {
 
     /// Moves the written documents out of their old groups and into their new ones.
     pub fn apply(&mut self, collection: &str, writes: &Writes) {
-        let knows_old_groups = writes.delete.is_empty() && writes.replace.iter().all(|it| it.before.is_some());
+        let knows_old_groups =
+            writes.delete.len() == writes.deleted.len() && writes.replace.iter().all(|it| it.before.is_some());
         for (index, shape) in self.shapes.iter().enumerate().filter(|(_, shape)| shape.collection == collection) {
             if !shape.paths.is_empty() && !knows_old_groups {
                 self.groups.retain(|(of, _), _| *of != index);
                 continue;
             }
-            let deleted = writes.delete.iter().map(|id| id.as_raw_bson_ref());
-            let deleted = deleted.filter_map(|id| Some((Key::new([id])?, id)));
+            let deleted = writes.delete.iter().filter(|_| shape.paths.is_empty()).map(|id| id.as_raw_bson_ref());
+            let deleted = deleted.filter_map(|id| Some((Key::whole_id(id)?, id)));
             let replaced = writes.replace.iter().map(|replace| replace.before.as_ref().unwrap_or(&replace.after));
-            let replaced = replaced.flat_map(|old| shape.keys(old).into_iter().map(|key| (key, id(old))));
+            let replaced =
+                replaced.chain(&writes.deleted).flat_map(|old| shape.keys(old).into_iter().map(|key| (key, id(old))));
             for (key, old) in deleted.chain(replaced) {
                 if let Some(mut group) = self.groups.peek_mut(&(index, key)) {
                     group.retain(|document| !shape.paths.is_empty() && id(document) != old);

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use bson::{RawBsonRef, RawDocument};
+use itertools::Itertools;
 
 use crate::base::value::{Key, field};
 
@@ -73,7 +74,7 @@ pub fn query_keys(document: &RawDocument, paths: &[String]) -> Vec<Key> {
         collect_values(RawBsonRef::Document(document), Some(path), &mut values);
         tuples = tuples.iter().flat_map(|tuple| values.iter().map(|value| [&tuple[..], &[*value]].concat())).collect();
     }
-    tuples.into_iter().filter_map(Key::new).collect()
+    tuples.into_iter().filter_map(Key::new).sorted_unstable().dedup().collect()
 }
 
 fn collect_values<'a>(value: RawBsonRef<'a>, path: Option<&str>, found: &mut Vec<RawBsonRef<'a>>) {

@@ -39,7 +39,7 @@ pub enum Fields {
     All,
     /// `_id` and these fields. For a dotted path such as `a.b`, the result may include the rest of `a` too.
     Only(Vec<String>),
-    Without(&'static str),
+    Without(&'static [&'static str]),
 }
 
 impl Fields {
@@ -47,7 +47,7 @@ impl Fields {
         let is_kept = |name: &str| match self {
             Self::All => true,
             Self::Only(names) => name == "_id" || names.iter().any(|only| only.split('.').next() == Some(name)),
-            Self::Without(other) => name != *other,
+            Self::Without(others) => !others.contains(&name),
         };
         match self {
             Self::All => document.to_owned(),
@@ -138,6 +138,9 @@ pub trait Store: Send + Sync {
 
     /// Drops the indexes that `create_indexes` created earlier and that are not in `indexes`.
     async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()>;
+
+    /// Does nothing if there is no such collection.
+    async fn drop_collection(&self, collection: &str) -> Attempt<()>;
 }
 
 #[async_trait]

@@ -61,7 +61,7 @@ impl<'a> SoleSession<'a> {
         let query = shape.query(keys.clone());
         let unsent = self.unsent.iter().flatten().filter(|(name, _)| *name == query.collection);
         let unsent: BTreeMap<_, _> =
-            unsent.flat_map(|(_, writes)| writes.outcomes()).map(|(id, new)| (Key::new([id]), new)).collect();
+            unsent.flat_map(|(_, writes)| writes.outcomes()).map(|(id, new)| (Key::whole_id(id), new)).collect();
 
         let mut groups: HashMap<_, _> = keys.iter().map(|key| (key.clone(), Vec::new())).collect();
         let (mut stored, mut bytes) = (0, 0);
@@ -80,7 +80,7 @@ impl<'a> SoleSession<'a> {
         let most = query.limit;
         let mut each = |document: &RawDocument| {
             stored += 1;
-            if !unsent.is_empty() && unsent.contains_key(&Key::new([id(document)])) {
+            if !unsent.is_empty() && unsent.contains_key(&Key::whole_id(id(document))) {
                 return Ok(());
             }
             take(document);

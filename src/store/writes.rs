@@ -8,6 +8,8 @@ use super::id;
 #[derive(Debug, Clone, Default)]
 pub struct Writes {
     pub delete: Vec<RawBson>,
+    /// The stored documents that `delete` removes, where the caller has them. A cache needs them to find their groups.
+    pub deleted: Vec<RawDocumentBuf>,
     pub replace: Vec<Replace>,
     pub insert: Vec<RawDocumentBuf>,
     /// Makes each replace a delete and an insert. Two documents can swap a unique value only that way.
@@ -44,7 +46,10 @@ impl Writes {
             (Some(stored), Some(wanted)) if stored.as_bytes() != wanted.as_bytes() => {
                 self.replace.push(Replace { before: Some(stored), ..wanted.into() })
             }
-            (Some(stored), None) => self.delete.push(id(&stored).into()),
+            (Some(stored), None) => {
+                self.delete.push(id(&stored).into());
+                self.deleted.push(stored);
+            }
             _ => {}
         }
     }

@@ -1,9 +1,9 @@
-//! Builds one view's documents, inside a transaction: `compare` reads the rows node by node from the root down and
-//! assembles each document, and `write` stores those that differ. `verify` calls `compare` alone.
+//! Builds one view's documents, inside a transaction: `compare` reads the rows node by node from the root down,
+//! assembles each document, and reads the stored one. `write` then stores those that differ, and `verify` reports them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bson::{RawBson, RawDocumentBuf};
+use bson::RawDocumentBuf;
 
 use super::assemble::{self, AssemblyError};
 use super::lookups::LookupCache;
@@ -11,80 +11,23 @@ use super::order::Order;
 use super::patch::{self, Changed};
 use super::read::{Room, Rows};
 use super::select::Scope;
-use super::timestamps;
-use crate::base::clock;
-use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
-use crate::base::telemetry::metrics;
+use super::{tally, timestamps};
+use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, EXPRESSION_FAILED, Fault};
 use crate::base::value::{Key, field};
-use crate::pipeline::{Node, Pipeline, View, paths};
+use crate::pipeline::{Node, Pipeline, Table, View, paths};
 use crate::projection::columns;
-use crate::projection::publish::Events;
-use crate::store::formats::check_format;
 use crate::store::formats::columns::Catalogue;
 use crate::store::formats::pending::Times;
-use crate::store::{self, MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Query, Session, Writes};
+use crate::store::formats::{check_format, table};
+use crate::store::{self, MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Query, Session};
 
 /// The roots to build, each with the times of the oldest change that triggered it, for the latency metrics.
 pub type Roots = BTreeMap<Key, Times>;
-
-#[derive(Default)]
-pub struct Built {
-    /// The `Times` of each document that changed.
-    written: Vec<Times>,
-    largest_bytes: usize,
-}
-
-impl Built {
-    /// Updates the metrics. Call after the commit.
-    pub fn report(&self, view: &str) {
-        let times: Vec<_> = self.written.iter().map(|times| (times.record, times.commit)).collect();
-        metrics::built(view, &times, self.largest_bytes);
-    }
-}
 
 /// A root's document as it is stored and as it should be. `None` means no document.
 pub struct Comparison {
     pub stored: Option<RawDocumentBuf>,
     pub wanted: Option<RawDocumentBuf>,
-}
-
-/// Writes the documents that differ to the view at `index`, and an event for each if the view publishes.
-pub async fn write(
-    session: &mut dyn Session,
-    pipeline: &Pipeline,
-    index: usize,
-    roots: &Roots,
-    comparisons: Vec<Comparison>,
-    is_unsplittable: bool,
-) -> Attempt<Built> {
-    let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
-    let reinserts = roots.len() > 1 && (is_unsplittable || view.indexes.iter().any(|index| index.unique));
-    let (mut writes, mut built) = (Writes { reinserts, ..Writes::default() }, Built::default());
-    for (Comparison { stored, wanted }, time) in comparisons.into_iter().zip(roots.values()) {
-        built.largest_bytes = built.largest_bytes.max(wanted.as_ref().map_or(0, |document| document.as_bytes().len()));
-        if stored != wanted {
-            let wanted =
-                wanted.map(|wanted| if view.timestamps { timestamps::stamp(&wanted, clock::now()) } else { wanted });
-            events.document(stored.as_deref(), wanted.as_deref())?;
-            writes.change(stored, wanted);
-            built.written.push(*time);
-        }
-    }
-    events.store(session).await?;
-    session.write(&view.name, writes).await?;
-    Ok(built)
-}
-
-/// Deletes documents that have no root row.
-pub async fn remove(session: &mut dyn Session, pipeline: &Pipeline, index: usize, ids: Vec<RawBson>) -> Attempt<()> {
-    let (view, mut events) = (&pipeline.spec.views[index], Events::of_view(pipeline, index));
-    if view.publish.is_some() {
-        for stored in session.find(Query::by_id(&view.name, ids.clone()), MAX_READ_BYTES).await? {
-            events.document(Some(&stored), None)?;
-        }
-    }
-    events.store(session).await?;
-    session.write(&view.name, Writes { delete: ids, ..Writes::default() }).await
 }
 
 /// Checks the view against its projections' column types, and returns each node's sort order, by its path.
@@ -93,9 +36,10 @@ pub(super) async fn orders(
     pipeline: &Pipeline,
     view: &View,
 ) -> Attempt<BTreeMap<String, Order>> {
-    let catalogues = Catalogue::load(session, pipeline.projections(), view.sources()).await?;
+    let catalogues = Catalogue::load(session, pipeline.projections(), view.projections.clone()).await?;
     columns::check_view(pipeline, view, &catalogues)?;
-    let order = |node: &Node| (node.path.clone(), Order::of(view, node, &catalogues[&node.projection]));
+    let catalogue = |node: &Node| if let Table::Projection(index) = node.table { catalogues.get(&index) } else { None };
+    let order = |node: &Node| (node.path.clone(), Order::of(view, node, catalogue(node)));
     Ok(view.nodes.iter().map(order).collect())
 }
 
@@ -110,7 +54,7 @@ pub(super) async fn read_rows(
     let (mut rows, mut room) = (Vec::<Rows>::new(), Room::new(max_bytes));
     for (index, (node, mut keys)) in scope.view.nodes.iter().zip(keys).enumerate() {
         let parents = node.parent.into_iter().flat_map(|parent| rows[parent].values().flatten());
-        keys.extend(parents.filter_map(|row| Key::of(row, &node.parent_columns)));
+        keys.extend(parents.flat_map(|row| node.parent_keys(row)));
         rows.push(lookups.read_node(session, scope, node, keys, &mut room).await.map_err(|fault| (index, fault))?);
     }
     Ok(rows)
@@ -123,7 +67,7 @@ pub(super) async fn stored(
     roots: &Roots,
     max_bytes: usize,
 ) -> Attempt<Vec<Option<RawDocumentBuf>>> {
-    let (key_columns, mut found) = (&view.root().columns, BTreeMap::new());
+    let (key_columns, mut found) = (&view.key, BTreeMap::new());
     let ids = roots.keys().map(|root| root.to_id(key_columns)).collect();
     for document in session.find(Query::by_id(&view.name, ids), max_bytes).await? {
         field(&document, paths::META)
@@ -167,31 +111,70 @@ pub async fn compare(
         return Ok(Vec::new());
     }
     let orders = &orders(session, pipeline, view).await?;
-    let (scope, key_columns) = (Scope { pipeline, view, orders }, &view.root().columns);
-    let max_bytes = if is_unsplittable { MAX_READ_BYTES } else { MAX_BATCH_READ_BYTES };
+    let (scope, max_bytes) = (Scope { pipeline, view, orders }, max_bytes(is_unsplittable));
+    let (mut wanted, mut batches) = (Vec::new(), vec![Vec::from_iter(roots.keys().cloned())]);
+    while let Some(mut batch) = batches.pop() {
+        // A row that fails under a hidden embed halts only a document that shows its group. There may be none.
+        let keeps_errors = view.tally.as_ref().filter(|tally| tally.by.is_empty());
+        match (assemble_all(session, scope, &batch, lookups, is_unsplittable).await, keeps_errors) {
+            (Err(Fault::Failed(error)), Some(_)) if error.is(EXPRESSION_FAILED) && batch.len() > 1 => {
+                batches.extend([batch.split_off(batch.len() / 2), batch])
+            }
+            (Err(Fault::Failed(error)), Some(tally)) if error.is(EXPRESSION_FAILED) => {
+                let (root, id) = (view.root(), batch[0].to_id(&view.key));
+                let found = session.find(table::query(pipeline, root, &root.key, batch, None), max_bytes).await?;
+                let row = found.first().and_then(|document| table::seen_by(root, document));
+                wanted.push(row.and_then(|row| tally::member::failed(tally, id, &row, &error)));
+            }
+            (documents, _) => wanted.extend(documents?),
+        }
+    }
+
+    let compare = |(stored, mut wanted): (Option<RawDocumentBuf>, Option<RawDocumentBuf>)| {
+        if let Some(wanted) = wanted.as_mut().filter(|_| view.spec.timestamps) {
+            timestamps::carry_over(stored.as_deref(), wanted);
+        }
+        Comparison { stored, wanted }
+    };
+    Ok(stored(session, view, roots, max_bytes).await?.into_iter().zip(wanted).map(compare).collect())
+}
+
+fn max_bytes(is_unsplittable: bool) -> usize {
+    if is_unsplittable { MAX_READ_BYTES } else { MAX_BATCH_READ_BYTES }
+}
+
+/// Each root's document, or `None` if it should have none.
+async fn assemble_all(
+    session: &mut dyn Session,
+    scope: Scope<'_>,
+    roots: &[Key],
+    lookups: &mut LookupCache,
+    is_unsplittable: bool,
+) -> Attempt<Vec<Option<RawDocumentBuf>>> {
+    let (view, max_bytes) = (scope.view, max_bytes(is_unsplittable));
     let oversize = |root: &Key, node_index: usize, what: &str| -> Fault {
         let culprit = match view.nodes[node_index].path.as_str() {
-            "" => "its own columns take the most room".to_owned(),
+            path if path.is_empty() || path.starts_with('$') => "its own columns take the most room".to_owned(),
             path => format!("the embed {path} takes the most room"),
         };
         let message =
-            |root: &str| format!("in the view {}, the document of the root{root} {what}; {culprit}", view.name);
+            |root: &str| format!("in the view {}, the document of the root{root} {what}; {culprit}", view.owner);
         if is_unsplittable { DOCUMENT_TOO_LARGE.for_row(root, message).into() } else { Fault::TooLarge }
     };
 
     let mut keys = vec![BTreeSet::new(); view.nodes.len()];
-    keys[0].extend(roots.keys().cloned());
+    keys[0].extend(roots.iter().cloned());
     let rows = read_rows(session, scope, keys, lookups, max_bytes).await;
-    let rows = rows.map_err(|(node_index, fault)| match (fault, roots.keys().next()) {
+    let rows = rows.map_err(|(node_index, fault)| match (fault, roots.first()) {
         (Fault::TooLarge, Some(root)) => oversize(root, node_index, "needs over 48 MiB of rows"),
         (fault, _) => fault,
     })?;
 
     let (mut wanted, mut total) = (Vec::new(), 0);
-    for root in roots.keys() {
+    for root in roots {
         let row = rows[0].get(root).and_then(|group| group.first());
-        let document = row.map(|row| assemble::document(scope, &rows, root.to_id(key_columns), row, max_bytes));
-        let document = document.transpose().map_err(|cause| match cause {
+        let document = row.map(|row| assemble::document(scope, &rows, root.to_id(&view.key), row, max_bytes));
+        let document = document.unwrap_or(Ok(None)).map_err(|cause| match cause {
             AssemblyError::Oversize(node_index) => oversize(root, node_index, "is over 16 MiB"),
             AssemblyError::Failed(error) => error.into(),
         })?;
@@ -201,13 +184,5 @@ pub async fn compare(
         }
         wanted.push(document);
     }
-    drop(rows);
-
-    let compare = |(stored, mut wanted): (Option<RawDocumentBuf>, Option<RawDocumentBuf>)| {
-        if let Some(wanted) = wanted.as_mut().filter(|_| pipeline.spec.views[index].timestamps) {
-            timestamps::carry_over(stored.as_deref(), wanted);
-        }
-        Comparison { stored, wanted }
-    };
-    Ok(stored(session, view, roots, max_bytes).await?.into_iter().zip(wanted).map(compare).collect())
+    Ok(wanted)
 }

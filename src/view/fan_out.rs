@@ -59,7 +59,7 @@ impl FanOut {
             partition: checkpoint.partition,
             time: keys.time,
             before: checkpoint.position,
-            patch: patch::covers(&context.pipeline, &context.pipeline.views[view], &frontier).then(|| frontier.clone()),
+            patch: patch::covers(&context.pipeline.views[view], &frontier).then(|| frontier.clone()),
             scans: frontier.iter().map(|_| None).collect(),
             frontier,
             seen: HashSet::new(),
@@ -136,13 +136,13 @@ impl FanOut {
         Ok(self.ready.iter().take(limit).map(|root| (root.clone(), self.time)).collect())
     }
 
-    /// Whether building this many roots finishes the fan-out. If so, the deferred keys become the pending keys.
+    /// Whether building this many roots finishes the fan-out. If so, the deferred keys become the next fan-out.
     pub fn finish_if_done(&self, context: &Context, roots: usize, checkpoint: &mut Checkpoint) -> Attempt<bool> {
         let is_over = roots == self.ready.len() && self.next_node().is_none();
         if is_over {
             let later = self.later.as_ref();
-            checkpoint.pending = later.map(|(_, keys)| keys.to_bytes(&context.pipeline)).transpose()?.flatten();
-            checkpoint.pending_from = later.map(|(offset, _)| *offset).filter(|_| checkpoint.pending.is_some());
+            checkpoint.fan_out = later.map(|(_, keys)| keys.to_bytes(&context.pipeline)).transpose()?.flatten();
+            checkpoint.fan_out_from = later.map(|(offset, _)| *offset).filter(|_| checkpoint.fan_out.is_some());
             // Clear a halt only now: a new owner restarts the walk, and its first pages may lack the failing root.
             checkpoint.halt.take_if(|halt| halt.offset.is_none());
         }

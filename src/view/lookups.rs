@@ -10,7 +10,7 @@ use super::read::{self, Room, Rows};
 use super::select::Scope;
 use crate::base::error::Attempt;
 use crate::base::value::Key;
-use crate::pipeline::{Node, Pipeline, View};
+use crate::pipeline::{self, Node, View};
 use crate::store::Session;
 use crate::store::formats::checkpoint;
 
@@ -35,9 +35,11 @@ struct Table {
 }
 
 /// Whether many parents may share one of the node's rows: it is a `one` that is not joined on its parent's whole key.
-pub fn is_lookup(pipeline: &Pipeline, view: &View, node: &Node) -> bool {
-    let parent = node.parent.map(|parent| pipeline.source(&view.nodes[parent]));
-    !node.many && parent.is_some_and(|parent| !parent.key.iter().all(|column| node.parent_columns.contains(column)))
+pub fn is_lookup(view: &View, node: &Node) -> bool {
+    let parent = node.parent.map(|parent| &view.nodes[parent]);
+    let is_shared = parent.is_some_and(|parent| !parent.key.iter().all(|column| node.parent_columns.contains(column)));
+    // A step writes a view's documents without that view's checkpoints, so only a projection's tokens tell of changes.
+    !node.many && is_shared && matches!(node.table, pipeline::Table::Projection(_))
 }
 
 impl LookupCache {
@@ -59,11 +61,11 @@ impl LookupCache {
         mut keys: BTreeSet<Key>,
         room: &mut Room,
     ) -> Attempt<Rows> {
-        if keys.len() < self.min_keys || !is_lookup(scope.pipeline, scope.view, node) {
+        if keys.len() < self.min_keys || !is_lookup(scope.view, node) {
             return read::read_node(session, scope, node, keys, room).await;
         }
-        let source = scope.pipeline.source(node);
-        let checkpoints = checkpoint::load_without_pending(session, &scope.pipeline.name, &[&source.name]).await?;
+        let source = scope.pipeline.collection(node.table);
+        let checkpoints = checkpoint::load_without_pending(session, &scope.pipeline.name, &[source]).await?;
         let tokens: Vec<_> = checkpoints.iter().map(|checkpoint| checkpoint.token).collect();
         let name = (scope.view.name.clone(), node.path.clone());
         let kept = self.tables.remove(&name).filter(|table| table.tokens == tokens);

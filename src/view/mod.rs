@@ -4,15 +4,18 @@
 //! per root. One snapshot transaction reads the rows, writes the documents and saves the checkpoints.
 //!
 //! Start at `Build::commit` below. It calls `plan` to pick the roots (from triggers, a `backfill` or a `fan_out`), then
-//! `documents` to build them: `read` fetches the rows, `assemble` nests them, and only changed documents are written.
+//! `documents` to build them: `read` fetches the rows, `assemble` nests them, and `write` stores those that differ.
 //! `lookups` caches shared rows, `patch` replaces such rows in stored documents, and `unique` handles a document that a
 //! unique index rejects. `step` builds documents inside a sole owner's ingest transaction, with no trigger.
+//! `tally` keeps totals, and `catch_up` makes a failed build wait for the views that it reads.
 //!
-//! Sorting is evaluated in `order`, `where` and `limit` in `select`, and aggregates and computed fields in `assemble`.
+//! Sorting is evaluated in `order`, `where` and `limit` in `select`, groups in `aggregate`, and the rest in `assemble`.
 //! All of these run in Rust. MongoDB sorts only so that `read` can fetch just the first rows of a large group.
 
+mod aggregate;
 mod assemble;
 pub mod backfill;
+mod catch_up;
 pub mod documents;
 mod fan_out;
 pub mod lookups;
@@ -23,23 +26,28 @@ mod plan;
 mod read;
 mod select;
 mod step;
+pub mod tally;
 mod timestamps;
 mod unique;
+mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, Fault};
+use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, EXPRESSION_FAILED, Fault};
 use crate::base::value::Key;
 use crate::projection::stage::{Context, PartitionBatch};
+use crate::projection::walk;
 use crate::store::formats::checkpoint::{self, Checkpoint};
-use crate::store::formats::pending::Times;
+use crate::store::formats::pending::{Pending, Times};
 use crate::store::{Session, transaction};
-use documents::{Built, Roots};
+use catch_up::Until;
+use documents::Roots;
 use lookups::LookupCache;
 pub use plan::PartitionState;
 use plan::Plan;
-pub use step::Step;
+pub use step::{Buildable, Step};
+use write::{Built, Passes};
 
 /// One lane's build stage.
 pub struct Build {
@@ -78,6 +86,12 @@ impl Build {
                     let why = format!("a document of {} does not fit in a transaction", part.checkpoint.stream);
                     return Err(DOCUMENT_TOO_LARGE.error(why).into());
                 }
+                (Err(Fault::Failed(error)), Some(part))
+                    if error.is(EXPRESSION_FAILED) && context.pipeline.views[view_of(&context, part)].depth > 1 =>
+                {
+                    let is_final = catch_up::has_caught_up(session, &context, part, Until::RowsStored).await?;
+                    return Err(if is_final { error.into() } else { Fault::RetryLater });
+                }
                 (outcome, _) => return outcome,
             }
         }
@@ -102,23 +116,23 @@ impl Build {
             }
             plans.push(state.plan(context, part, backfill_waits).await?);
         }
-        let (checkpoints, built) = transaction!(
+        let (checkpoints, built, pending) = transaction!(
             session,
-            write(session, context, parts, &mut plans, conflicting_roots, &mut self.lookups, is_unsplittable)
+            build(session, context, parts, &mut plans, conflicting_roots, &mut self.lookups, is_unsplittable)
         )?;
 
-        for (((part, state), plan), checkpoint) in parts.iter_mut().zip(states).zip(&plans).zip(checkpoints) {
+        built.iter().for_each(|(view, built)| built.report(&context.pipeline.views[*view]));
+        for ((part, state), plan) in parts.iter_mut().zip(states).zip(&plans) {
             // The partition's end was noted before the snapshot, so this build covers its roots' triggers up to there.
             state.committed(plan, Some(part.end).filter(|end| !part.is_background && *end > part.next));
-            (part.checkpoint, part.built) = (checkpoint, Some(plan.roots.len()));
+            part.built = Some(plan.roots.len());
         }
-        built.iter().for_each(|(view, built)| built.report(&context.pipeline.views[*view].name));
-        Ok(())
+        walk::hand_on(context, parts, checkpoints, &pending).await
     }
 }
 
-/// The transaction's body. Returns the saved checkpoints, and what was built for each view.
-async fn write(
+/// The transaction's body. Returns the saved checkpoints, what was built for each view, and all the pending keys.
+async fn build(
     session: &mut dyn Session,
     context: &Context,
     parts: &[PartitionBatch],
@@ -126,31 +140,44 @@ async fn write(
     conflicting_roots: &BTreeSet<Key>,
     lookups: &mut LookupCache,
     is_unsplittable: bool,
-) -> Attempt<(Vec<Checkpoint>, Vec<(usize, Built)>)> {
-    let mut views = BTreeMap::<usize, Roots>::new();
-    for (part, plan) in parts.iter().zip(&mut *plans) {
+) -> Attempt<(Vec<Checkpoint>, BTreeMap<usize, Built>, Pending)> {
+    let (mut views, mut pending) = (BTreeMap::<usize, (Roots, Passes)>::new(), vec![Pending::default(); parts.len()]);
+    for ((part, plan), pending) in parts.iter().zip(&mut *plans).zip(&mut pending) {
         // A backfill that begins in this transaction has its first page in the next, with the plan that fits it.
         if part.is_background && part.checkpoint.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_some()) {
-            let page = backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.page).await?;
+            let (page, keys) =
+                backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.page).await?;
             plan.roots.extend(page);
+            *pending = keys;
         }
         let conflicting_roots =
             conflicting_roots.iter().map(|conflicting_root| (conflicting_root.clone(), Times::default()));
-        views.entry(plan.view).or_default().extend(conflicting_roots.chain(plan.roots.clone()));
+        let (roots, passes) = views.entry(plan.view).or_default();
+        roots.extend(conflicting_roots.chain(plan.roots.clone()));
+        passes.insert(plan.checkpoint.partition, plan.checkpoint.pass);
     }
     // Only background work patches, and it has one plan.
-    let (pipeline, mut built) = (&context.pipeline, Vec::new());
+    let (pipeline, mut built) = (&context.pipeline, BTreeMap::new());
     let patch = plans[0].patch.as_ref().filter(|_| !is_unsplittable);
-    for (&view, roots) in &views {
+    for (&view, (roots, passes)) in &views {
         let compared =
             documents::patch_or_compare(session, pipeline, view, roots, patch, lookups, is_unsplittable).await?;
-        built.push((view, documents::write(session, pipeline, view, roots, compared, is_unsplittable).await?));
+        built.insert(view, write::write(session, context, (view, passes), (roots, compared), is_unsplittable).await?);
     }
     unique::fence_owners(session, context, &parts[0], conflicting_roots).await?;
 
     let mut checkpoints: Vec<_> = plans.iter().map(|plan| plan.checkpoint.clone()).collect();
+    for ((part, checkpoint), pending) in parts.iter().zip(&mut checkpoints).zip(&mut pending) {
+        let Some(all) = built.get_mut(&view_of(context, part)).map(|built| &mut built.pending) else { continue };
+        pending.merge(all.remove(&checkpoint.partition).unwrap_or_default());
+        if !conflicting_roots.is_empty() {
+            pending.merge(Pending::merged(std::mem::take(all).into_values()));
+            checkpoint.pending_for = pending.views(pipeline);
+        }
+        checkpoint.set_pending(pending.to_bytes(pipeline)?, part.checkpoint.settled());
+    }
     // Change the tokens even if no document differs. Otherwise a former owner could still write a document from an
     // older snapshot, after the trigger that would correct that document has been consumed.
     checkpoint::save(session, &mut checkpoints).await?;
-    Ok((checkpoints, built))
+    Ok((checkpoints, built, Pending::merged(pending.into_iter())))
 }

@@ -86,10 +86,19 @@ impl<'a> Object<'a> {
     }
 }
 
-/// Finds a field of a finished object, by its exact name or else by a dotted path.
-pub fn pick<'a>(object: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>> {
-    field(object, name).or_else(|| {
-        let (outer, rest) = name.split_once('.')?;
-        pick(field(object, outer)?.as_document()?, rest)
-    })
+/// A copy of an object without the fields at these dotted paths. A path through an array applies to each item.
+pub fn without(object: &RawDocument, paths: &[&str]) -> RawDocumentBuf {
+    fn within(value: RawBsonRef<'_>, paths: &[&str]) -> RawBson {
+        match value {
+            RawBsonRef::Document(inner) if !paths.is_empty() => without(inner, paths).into(),
+            RawBsonRef::Array(items) if !paths.is_empty() => {
+                RawBson::Array(items.into_iter().flatten().map(|item| within(item, paths)).collect())
+            }
+            _ => value.into(),
+        }
+    }
+    let inside =
+        |name: &str| Vec::from_iter(paths.iter().filter_map(|path| path.strip_prefix(name)?.strip_prefix('.')));
+    let kept = fields(object).filter(|(name, _)| !paths.contains(&name.as_str()));
+    kept.map(|(name, value)| (name, within(value, &inside(name.as_str())))).collect()
 }

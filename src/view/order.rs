@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::base::value::{self, Kind, Typed, field, replaced, shown};
+use super::aggregate::Element;
+use crate::base::value::{self, Kind, Typed, field, pick, replaced, shown};
 use crate::decode::Traits;
-use crate::pipeline::{Node, View};
+use crate::pipeline::{Names, Node, Term, View};
 use crate::store::formats::columns::{Catalogue, Column};
 
 /// The real type of a column's values that are stored as text.
@@ -35,10 +36,12 @@ pub enum IndexOrder {
 pub struct Order {
     /// The columns whose text must be compared as another type.
     text_types: BTreeMap<String, TextType>,
-    /// For each term of `Node::order`.
+    /// For each term of `Node::order`. Empty if the index is on a rank, which is exact.
     fits: Vec<IndexOrder>,
     /// If the first sort column is an enum: all its labels, in the sort's direction.
     pub labels: Vec<String>,
+    /// Whether `sort` and `limit` must wait until the elements are assembled, as with a `having`.
+    pub is_of_elements: bool,
 }
 
 fn text_type(column: &Column) -> Option<TextType> {
@@ -55,47 +58,68 @@ fn cell<'a>(row: &'a RawDocument, column: &str) -> RawBsonRef<'a> {
 }
 
 /// The order of two values under one term of a node's `sort`.
-fn by_term(node: &Node, (column, descends): (&String, bool), a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
+fn by_term(term: &Term, a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
     let is_null = [a, b].contains(&RawBsonRef::Null);
     let order = value::compare(a, b);
-    if descends != (is_null && node.nulls_greatest.contains(column)) { order.reverse() } else { order }
+    if term.descends != (is_null && term.nulls_greatest) { order.reverse() } else { order }
+}
+
+fn by_terms<'a, T: Copy>(node: &Node, a: T, b: T, value: impl Fn(T, &Term) -> RawBsonRef<'a>) -> Ordering {
+    let mut orders = node.sort.iter().map(|term| by_term(term, value(a, term), value(b, term)));
+    orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
 
 pub fn compare(node: &Node, a: &RawDocument, b: &RawDocument) -> Ordering {
-    let by = |(column, descends): &(String, bool)| by_term(node, (column, *descends), cell(a, column), cell(b, column));
-    node.sort.iter().map(by).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    by_terms(node, a, b, |row, term| cell(row, &term.name))
+}
+
+pub fn compare_elements<'a>(node: &Node, a: &'a Element<'_>, b: &'a Element<'_>) -> Ordering {
+    by_terms(node, a, b, |(row, object), Term { name, names, .. }| {
+        let found = match names {
+            Names::Key | Names::Column => field(row, name),
+            Names::Field => pick(object, name),
+            Names::ColumnOrField => field(row, name).or_else(|| pick(object, name)).or_else(|| pick(row, name)),
+        };
+        found.unwrap_or(RawBsonRef::Null)
+    })
 }
 
 impl Order {
-    pub fn of(view: &View, node: &Node, catalogue: &Catalogue) -> Self {
-        let is_compared = |name: &String| view.has_expressions || node.sort.iter().any(|(column, _)| column == name);
+    /// Only a projection has a catalogue. A view's rows come with their types, and its indexes are on ranks.
+    pub fn of(view: &View, node: &Node, catalogue: Option<&Catalogue>) -> Self {
+        let is_column = |name| catalogue.is_some_and(|catalogue| catalogue.columns.contains_key(name));
+        let is_of_elements = node.selects_elements()
+            || node.sort.iter().any(|term| term.names == Names::ColumnOrField && !is_column(&term.name));
+        let Some(catalogue) = catalogue else { return Self { is_of_elements, ..Self::default() } };
+        let compares_any = view.compares_any();
+        let is_compared = |name: &String| compares_any || node.sort.iter().any(|term| term.name == *name);
         let compared = catalogue.columns.iter().filter(|(name, _)| is_compared(name));
         let text_types = compared.filter_map(|(name, column)| Some((name.clone(), text_type(column)?))).collect();
 
         // For rows from stored format 1 only the type is known, so assume the worst values that the type allows.
         let odd = if catalogue.is_inherited { Traits::UNRULY | Traits::WIDE } else { Traits::UNRULY };
-        let fit = |(name, descends): (&String, bool)| {
+        let fit = |Term { name, descends, nulls_greatest, .. }: &Term| {
             let column = catalogue.columns.get(name);
             let has = |traits| column.is_some_and(|column| column.traits.intersects(traits));
-            match node.nulls_greatest.contains(name) {
+            match nulls_greatest {
                 _ if has(odd) || column.map_or(catalogue.is_full, |column| column.labels.is_some()) => IndexOrder::None,
-                true if descends => IndexOrder::None,
+                true if *descends => IndexOrder::None,
                 true => IndexOrder::ExceptNulls,
                 false if has(Traits::FINE) => IndexOrder::ToTheMillisecond,
                 false => IndexOrder::Exact,
             }
         };
         let mut labels = Vec::new();
-        if let Some((first, descends)) = node.order().next().filter(|_| !catalogue.is_inherited)
+        if let Some(Term { name: first, descends, .. }) = node.order().next().filter(|_| !catalogue.is_inherited)
             && let Some(known) = catalogue.columns.get(first).and_then(|column| column.labels.as_ref())
             && catalogue.columns[first].kinds.iter().all(|kind| *kind == Kind::Text)
         {
             labels.extend(known.in_order().map(str::to_owned));
-            if descends {
+            if *descends {
                 labels.reverse();
             }
         }
-        Self { text_types, fits: node.order().map(fit).collect(), labels }
+        Self { text_types, fits: node.order().map(fit).collect(), labels, is_of_elements }
     }
 
     pub fn is_plain(&self) -> bool {
@@ -133,11 +157,11 @@ impl Order {
     /// the index returned.
     pub fn can_stop_reading(&self, node: &Node, chosen: &RawDocument, read: &RawDocument, fixed: usize) -> bool {
         for (term, fit) in node.order().zip(&self.fits).skip(fixed) {
-            let (own, other) = (shown(cell(chosen, term.0)), shown(cell(read, term.0)));
+            let (own, other) = (shown(cell(chosen, &term.name)), shown(cell(read, &term.name)));
             if *fit == IndexOrder::None || *fit == IndexOrder::ExceptNulls && other == RawBsonRef::Null {
                 return false;
             }
-            match by_term(node, term, own, other) {
+            match by_term(term, own, other) {
                 Ordering::Equal if *fit == IndexOrder::Exact => {}
                 order => return order.is_lt(),
             }

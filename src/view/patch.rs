@@ -13,8 +13,8 @@ use super::lookups::{LookupCache, is_lookup};
 use super::select::Scope;
 use crate::base::error::{Action, Attempt, Fault};
 use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, replaced};
-use crate::pipeline::expression::Input;
 use crate::pipeline::paths::META;
+use crate::pipeline::tree::head;
 use crate::pipeline::{Node, Pipeline, Placement, View};
 use crate::store::{MAX_BATCH_READ_BYTES, Session};
 
@@ -31,7 +31,7 @@ fn field_name(node: &Node) -> Option<&str> {
 
 /// Whether changes to the rows that these keys find can be patched in. The stored document must show the parent's join
 /// columns as they are, and nothing outside the embed may depend on it.
-pub fn is_patchable(pipeline: &Pipeline, view: &View, index: usize, keys: &BTreeSet<Key>) -> bool {
+pub fn is_patchable(view: &View, index: usize, keys: &BTreeSet<Key>) -> bool {
     let (nodes, node) = (&view.nodes, &view.nodes[index]);
     let Some(parent) = node.parent.map(|parent| &nodes[parent]) else { return false };
     let is_shown = |column: &String| {
@@ -44,16 +44,18 @@ pub fn is_patchable(pipeline: &Pipeline, view: &View, index: usize, keys: &BTree
     let is_contained = chain.all(|inner| {
         let Some(outer) = inner.parent.map(|outer| &nodes[outer]) else { return true };
         let Some(name) = field_name(inner) else { return false };
-        let mut aggregated = outer.aggregates.iter().filter_map(|(_, aggregate)| aggregate.field());
         outer.value.is_none()
+            && outer.group.is_none()
             && !outer.computes_from(inner.name())
-            && !aggregated.any(|field| field.split('.').next() == Some(name))
+            && !outer.picked().into_iter().any(|field| head(field) == name)
     });
     // A document shows a timestamp only to the millisecond.
     let is_exact = |value: RawBsonRef<'_>| !matches!(value, RawBsonRef::DateTime(_) | RawBsonRef::Document(_));
-    is_lookup(pipeline, view, node)
-        && node.aggregates.is_empty()
-        && !node.inputs().any(|input| matches!(input, Input::Parent(_)))
+    is_lookup(view, node)
+        && !view.stores_types()
+        && view.omitted.is_empty()
+        && node.any.is_none()
+        && !node.reads_parent()
         && node.parent_columns.iter().all(is_shown)
         && !has_flattened
         && is_contained
@@ -61,8 +63,8 @@ pub fn is_patchable(pipeline: &Pipeline, view: &View, index: usize, keys: &BTree
 }
 
 /// Whether all of the changes can be patched in.
-pub fn covers(pipeline: &Pipeline, view: &View, changed: &Changed) -> bool {
-    changed.iter().enumerate().all(|(node, keys)| keys.is_empty() || is_patchable(pipeline, view, node, keys))
+pub fn covers(view: &View, changed: &Changed) -> bool {
+    changed.iter().enumerate().all(|(node, keys)| keys.is_empty() || is_patchable(view, node, keys))
 }
 
 struct Patch<'a> {

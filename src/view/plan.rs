@@ -94,17 +94,17 @@ impl PartitionState {
             fan_out.defer(offset, keys.clone());
         }
         let checkpoint = &mut plan.checkpoint;
-        if let Some(earlier) = &checkpoint.pending {
+        if let Some(earlier) = &checkpoint.fan_out {
             keys.merge(Pending::from_bytes(earlier, pipeline)?);
         }
-        checkpoint.pending = keys.to_bytes(pipeline)?;
-        checkpoint.pending_from = checkpoint.pending.as_ref().map(|_| checkpoint.pending_from.unwrap_or(offset));
+        checkpoint.fan_out = keys.to_bytes(pipeline)?;
+        checkpoint.fan_out_from = checkpoint.fan_out.as_ref().map(|_| checkpoint.fan_out_from.unwrap_or(offset));
         Ok(())
     }
 
-    /// Continues or starts the walk from the checkpoint's pending keys, and plans up to `limit` of the roots found.
+    /// Continues or starts the walk from the checkpoint's fan-out keys, and plans up to `limit` of the roots found.
     async fn continue_fan_out(&mut self, context: &Context, limit: usize, plan: &mut Plan) -> Attempt<()> {
-        let (Some(bytes), pipeline) = (plan.checkpoint.pending.clone(), &context.pipeline) else { return Ok(()) };
+        let (Some(bytes), pipeline) = (plan.checkpoint.fan_out.clone(), &context.pipeline) else { return Ok(()) };
         let mut fan_out = match self.fan_out.take() {
             Some(fan_out) => fan_out,
             None => FanOut::new(context, plan.view, &plan.checkpoint, &Pending::from_bytes(&bytes, pipeline)?),
@@ -116,9 +116,9 @@ impl PartitionState {
             let (view, partition) = (&plan.checkpoint.stream, plan.checkpoint.partition);
             tracing::info!(view, partition, "a change reaches much of the view, so all its documents are built");
             plan.roots.clear();
-            // The pending keys include those that arrived after the walk began.
+            // The stored keys include those that arrived after the walk began.
             let changed = Pending::from_bytes(&bytes, pipeline)?.by_node(pipeline, plan.view);
-            let patch = patch::covers(pipeline, &pipeline.views[plan.view], &changed).then_some(bytes);
+            let patch = patch::covers(&pipeline.views[plan.view], &changed).then_some(bytes);
             return backfill::begin(context, plan.view, &mut plan.checkpoint, patch).await;
         }
         plan.fan_out_progress =

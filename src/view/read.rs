@@ -6,10 +6,11 @@ use std::collections::{BTreeSet, HashMap};
 use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
 use super::select::{Scope, column};
+use super::tally;
 use crate::base::error::{Attempt, Fault};
 use crate::base::value::{Key, field};
-use crate::pipeline::{Node, paths};
-use crate::store::formats::row;
+use crate::pipeline::{Node, Table, Term, paths};
+use crate::store::formats::{row, table};
 use crate::store::{MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Query, Session};
 
 /// A query costs about as much as reading this many rows.
@@ -57,7 +58,7 @@ impl Found {
         session: &mut dyn Session,
         scope: Scope<'_>,
         node: &Node,
-        query: Query,
+        (query, keys): (Query, &BTreeSet<Key>),
         mut room: Room,
     ) -> Attempt<Self> {
         let (mut found, order, has_limit) = (Self::default(), scope.order(node), query.limit.is_some());
@@ -65,12 +66,15 @@ impl Found {
         let mut keep = |document: &RawDocument| {
             found.count += 1;
             found.last = has_limit.then(|| row::cells(document));
-            let Some(row) = row::seen_by(node, document) else { return Ok(()) };
-            let Some(key) = Key::of(&row, &node.columns) else { return Ok(()) };
+            let Some(row) = table::seen_by(node, document) else { return Ok(()) };
+            let own =
+                Vec::from_iter(node.keys(&row).into_iter().filter(|key| node.any.is_none() || keys.contains(key)));
             let row = order.typed(row);
             if filter.is_none_or(|filter| filter.holds(|input| column(input, &row, None)) != Ok(false)) {
-                room.take(std::slice::from_ref(&row))?;
-                found.rows.entry(key).or_default().push(row);
+                for (row, key) in itertools::repeat_n(row, own.len()).zip(own) {
+                    room.take(std::slice::from_ref(&row))?;
+                    found.rows.entry(key).or_default().push(row);
+                }
             }
             Ok(())
         };
@@ -99,16 +103,21 @@ pub async fn read_node(
     keys: BTreeSet<Key>,
     room: &mut Room,
 ) -> Attempt<Rows> {
-    let (source, order) = (scope.pipeline.source(node), scope.order(node));
-    let limit = node.limit.filter(|_| node.limits_by_index);
+    let (order, limit) = (scope.order(node), scope.row_limit(node).filter(|_| node.limits_by_index));
     if keys.is_empty() {
         return Ok(Rows::new());
     }
+    if let Table::Totals(index) = node.table
+        && let Some(tally) = &scope.pipeline.views[index].tally
+    {
+        return tally::read(session, scope, (node, tally), keys, room).await;
+    }
     // Most groups are small, so try one query for all keys. If it reaches its cap, read each group on its own below.
     if limit.is_none() || keys.len() > 1 || !order.is_exact() {
-        let mut all = row::query(source, &node.columns, keys.iter().cloned().collect(), node.used.as_deref());
+        let wanted = keys.iter().cloned().collect();
+        let mut all = table::query(scope.pipeline, node, &node.columns, wanted, node.used.as_deref());
         all.limit = limit.map(|limit| keys.len().saturating_mul(ROWS_PER_QUERY.max(limit.saturating_mul(2))));
-        let (most, found) = (all.limit, Found::read(session, scope, node, all, *room).await?);
+        let (most, found) = (all.limit, Found::read(session, scope, node, (all, &keys), *room).await?);
         if most.is_none_or(|most| found.count < most) {
             let rows = found.selected(scope, node)?;
             return rows.values().try_for_each(|group| room.take(group)).map(|()| rows);
@@ -135,10 +144,14 @@ struct Group<'a> {
 impl Group<'_> {
     /// The query for the whole group, or only for its rows that have `label` in the first sort column.
     fn query(self, label: Option<&str>) -> Query {
-        let first = self.node.order().map(|(column, _)| column).take(usize::from(label.is_some()));
+        let first = self.node.order().map(|term| &term.name).take(usize::from(label.is_some()));
         let columns: Vec<_> = self.node.columns.iter().chain(first).cloned().collect();
         let key = Key::new(self.key.values().chain(label.map(RawBsonRef::String)));
-        row::query(self.scope.pipeline.source(self.node), &columns, Vec::from_iter(key), self.node.used.as_deref())
+        table::query(self.scope.pipeline, self.node, &columns, Vec::from_iter(key), self.node.used.as_deref())
+    }
+
+    async fn find(self, session: &mut dyn Session, query: Query) -> Attempt<Found> {
+        Found::read(session, self.scope, self.node, (query, &BTreeSet::from([self.key.clone()])), self.room).await
     }
 
     fn chosen(self, found: Found) -> Attempt<Vec<RawDocumentBuf>> {
@@ -149,12 +162,13 @@ impl Group<'_> {
     /// first sort column is an enum, the rows are read one label at a time.
     async fn first(self, session: &mut dyn Session, limit: usize) -> Attempt<Vec<RawDocumentBuf>> {
         let labels = &self.scope.order(self.node).labels;
-        let Some((column, descends)) = self.node.order().next().filter(|_| !labels.is_empty()) else {
+        let first = self.node.order().next().filter(|_| !labels.is_empty());
+        let Some(Term { name: column, descends, nulls_greatest, .. }) = first else {
             return self.first_by_index(session, None, limit).await;
         };
         let least = session.find(self.query(None).first(1, vec![(paths::path(column), false)]), MAX_READ_BYTES).await?;
         let has_nulls = least.iter().any(|row| field(row, column).is_none_or(|value| value == RawBsonRef::Null));
-        let (mut rows, nulls_lead) = (Vec::new(), descends == self.node.nulls_greatest.contains(column));
+        let (mut rows, nulls_lead) = (Vec::new(), descends == nulls_greatest);
         for label in labels.iter().filter(|_| !(has_nulls && nulls_lead)) {
             rows.extend(self.first_by_index(session, Some(label), limit).await?);
             if rows.len() >= limit {
@@ -174,13 +188,13 @@ impl Group<'_> {
     ) -> Attempt<Vec<RawDocumentBuf>> {
         let (node, order, fixed) = (self.node, self.scope.order(self.node), usize::from(label.is_some()));
         if !order.can_read_by_index(fixed) {
-            return self.chosen(Found::read(session, self.scope, node, self.query(label), self.room).await?);
+            return self.chosen(self.find(session, self.query(label)).await?);
         }
         // Read more and more rows until the result is certain: some may be deleted, filtered out or tied in the index.
         let mut read_limit = limit + usize::from(!order.is_exact());
         loop {
             let query = self.query(label).first(read_limit, paths::order(node).split_off(fixed));
-            let mut found = Found::read(session, self.scope, node, query, self.room).await?;
+            let mut found = self.find(session, query).await?;
             let (count, read) = (found.count, found.last.take());
             let group = self.chosen(found)?;
             let can_stop_reading =

@@ -9,6 +9,7 @@ use crate::base::error::{EXPRESSION_FAILED, Error, Result};
 use crate::base::value::{Key, field};
 use crate::pipeline::expression::Input;
 use crate::pipeline::{Node, Pipeline, View};
+use crate::store::formats::document;
 
 /// The view being built, with its nodes' sort orders, and the pipeline for looking up their projections.
 #[derive(Clone, Copy)]
@@ -31,11 +32,15 @@ impl<'a> Scope<'a> {
         &self.orders[&node.path]
     }
 
+    /// The node's `limit`, if it can be applied to the rows. Otherwise `assemble` applies it to the elements.
+    pub fn row_limit(self, node: &Node) -> Option<usize> {
+        node.limit.filter(|_| !self.order(node).is_of_elements)
+    }
+
     pub fn failure(self, node: &Node, row: &RawDocument, what: &str, why: &str) -> Error {
-        let source = self.pipeline.source(node);
-        let key = Key::of(row, &source.key).map_or(String::new(), |key| key.to_string());
+        let key = Key::of(row, &node.key).map_or(String::new(), |key| key.to_string());
         let read_node = if node.path.is_empty() { String::new() } else { format!(" of the embed {}", node.path) };
-        let (view, source) = (&self.view.name, &source.name);
+        let (view, source) = (&self.view.owner, self.pipeline.collection(node.table));
         EXPRESSION_FAILED.for_row(key, |key| {
             format!("in the view {view}, {what}{read_node} fails on the row{key} of {source}: {why}")
         })
@@ -55,13 +60,18 @@ impl<'a> Scope<'a> {
         };
         let chosen =
             sorted.into_iter().filter_map(|row| passes(row.as_ref()).map(|passes| passes.then_some(row)).transpose());
-        chosen.take(node.limit.unwrap_or(usize::MAX)).collect()
+        chosen.take(self.row_limit(node).unwrap_or(usize::MAX)).collect()
     }
 
     /// Sorts a group and applies `where` and `limit`. If `where` reads `parent`, only sorts: `assemble` does the rest.
     pub fn sort_and_select(self, node: &Node, mut group: Vec<RawDocumentBuf>) -> Result<Vec<RawDocumentBuf>> {
-        group.sort_by(|a, b| order::compare(node, a, b));
-        let is_whole = node.filter.is_none() && node.limit.is_none_or(|limit| group.len() <= limit);
+        match node.is_ranked() {
+            true => group.sort_by_cached_key(|row| document::rank(node, row)),
+            false => group.sort_by(|a, b| order::compare(node, a, b)),
+        }
+        // A query for several items of an array can return its row for each of them.
+        group.dedup_by(|a, b| node.any.is_some() && a == b);
+        let is_whole = node.filter.is_none() && self.row_limit(node).is_none_or(|limit| group.len() <= limit);
         if is_whole || node.is_filtered_by_parent() { Ok(group) } else { self.filter_and_limit(node, group, None) }
     }
 }

@@ -7,10 +7,10 @@
 use std::collections::BTreeSet;
 
 use super::backfill::root_of;
-use super::{documents, view_of};
+use super::catch_up::{Until, has_caught_up};
+use super::{view_of, write};
 use crate::base::error::{Attempt, DOCUMENT_NOT_UNIQUE, Duplicate, Fault};
 use crate::base::value::Key;
-use crate::kafka::{Partition, partitions_of};
 use crate::projection::stage::{Context, GracePeriod, PartitionBatch};
 use crate::store::formats::{checkpoint, trigger};
 use crate::store::{self, Fields, Query, Session};
@@ -30,13 +30,13 @@ pub async fn add_conflicting_root(
     let known = conflicting_roots.len();
     let mut leftovers = Vec::new();
     for document in &found {
-        match root_of(document, &view.root().columns) {
+        match root_of(document, &view.key) {
             Some(root) => drop(conflicting_roots.insert(root)),
             None => leftovers.push(store::id(document).into()),
         }
     }
     // These are left from an earlier definition of the view. No build would ever update them, so delete them.
-    documents::remove(session, &context.pipeline, view_of(context, part), leftovers.clone()).await?;
+    write::remove_strays(session, &context.pipeline, view_of(context, part), leftovers.clone()).await?;
     if conflicting_roots.len() > known || !leftovers.is_empty() {
         return Ok(());
     }
@@ -45,41 +45,15 @@ pub async fn add_conflicting_root(
         let held = if roots.trim().is_empty() { String::new() } else { format!(" (the value is held by root{roots})") };
         format!("two documents of {} have the same {}{held}", view.name, duplicate.paths.join(", "))
     });
-    if !sources_caught_up(session, context, part).await? {
+    if !has_caught_up(session, context, part, Until::RecordsInKafka).await? {
         return Err(Fault::RetryLater);
     }
-    let heartbeats = view.sources().into_iter().filter_map(|source| context.pipeline.heartbeat_topic(source));
+    let heartbeats = view.projections.iter().filter_map(|&source| context.pipeline.heartbeat_topic(source));
     let mut awaits_connector = false;
     for topic in BTreeSet::from_iter(heartbeats) {
         awaits_connector |= GracePeriod::is_silent(context, part, vec![topic.clone()]).await?;
     }
     Err(GracePeriod::retry_or_halt(context, part, error, awaits_connector))
-}
-
-/// Whether the projections have applied every record that was in their topics when the wait began. True only from the
-/// call after the one that saw this, so that the build has been retried on those rows.
-async fn sources_caught_up(session: &mut dyn Session, context: &Context, part: &mut PartitionBatch) -> Attempt<bool> {
-    let sources = context.pipeline.views[view_of(context, part)].sources();
-    let streams: Vec<_> = sources.into_iter().map(|source| &context.streams[source]).collect();
-    let grace_period = GracePeriod::of(part);
-    let awaited = match &mut grace_period.awaited {
-        Some(awaited) if awaited.is_empty() => return Ok(true),
-        Some(awaited) => awaited,
-        None => {
-            let broker = context.deps.broker.as_ref();
-            let partitions = partitions_of(broker, streams.iter().map(|stream| stream.topic.clone()).collect()).await?;
-            grace_period.awaited.insert(broker.high_watermarks(partitions).await?)
-        }
-    };
-    for stream in streams {
-        for checkpoint in checkpoint::load_without_pending(session, context.name(), &[&stream.name]).await? {
-            let partition = Partition::new(&stream.topic, checkpoint.partition);
-            if awaited.get(&partition).is_some_and(|end| checkpoint.position >= *end) {
-                awaited.remove(&partition);
-            }
-        }
-    }
-    Ok(false)
 }
 
 /// Changes the tokens of the other partitions whose documents this transaction builds. Their owners may be building the

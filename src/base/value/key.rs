@@ -24,9 +24,24 @@ pub struct Key(Vec<u8>);
 impl Key {
     /// `None` if a value is null, an array, or anything else that cannot be used as an `_id` or in a join.
     pub fn new<'a>(values: impl IntoIterator<Item = RawBsonRef<'a>>) -> Option<Self> {
+        Self::build(values, false)
+    }
+
+    /// Like `new`, but null is a value like any other, as in a group's key.
+    pub fn nullable<'a>(values: impl IntoIterator<Item = RawBsonRef<'a>>) -> Option<Self> {
+        Self::build(values, true)
+    }
+
+    /// A document's whole `_id` as one value. It is null for the group whose only key is null.
+    pub fn whole_id(id: RawBsonRef<'_>) -> Option<Self> {
+        Self::nullable([id])
+    }
+
+    fn build<'a>(values: impl IntoIterator<Item = RawBsonRef<'a>>, allows_null: bool) -> Option<Self> {
         let mut parts = with_capacity(USUAL_BYTES);
         for value in values {
             match value {
+                RawBsonRef::Null | RawBsonRef::Undefined if allows_null => parts.append(cstr!(""), RawBsonRef::Null),
                 RawBsonRef::Null | RawBsonRef::Undefined | RawBsonRef::Array(_) => return None,
                 RawBsonRef::RegularExpression(_) => return None,
                 RawBsonRef::Binary(_) => match Typed::of(value) {
@@ -48,18 +63,31 @@ impl Key {
         Self::new(columns.iter().map(|column| field(row, column).unwrap_or(RawBsonRef::Null)))
     }
 
+    /// The distinct keys that these columns of a row form, if the column at `any` may be an array: one for each item.
+    pub fn each(row: &RawDocument, columns: &[String], any: Option<usize>) -> Vec<Self> {
+        let Some((any, items)) = any.and_then(|any| Some((any, field(row, &columns[any])?.as_array()?))) else {
+            return Vec::from_iter(Self::of(row, columns));
+        };
+        let mut values = Vec::from_iter(columns.iter().map(|column| field(row, column).unwrap_or(RawBsonRef::Null)));
+        let with_item = |item| {
+            values[any] = item;
+            Self::new(values.iter().copied())
+        };
+        items.into_iter().flatten().filter_map(with_item).sorted_unstable().dedup().collect()
+    }
+
     /// The key of a document whose `_id` was made by [`Key::to_id`] from this many columns.
     pub fn from_id(id: RawBsonRef<'_>, columns: usize) -> Option<Self> {
         match columns {
-            1 => Self::new([id]),
-            _ => Self::new(fields(id.as_document()?).map(|(_, value)| value)),
+            1 => Self::whole_id(id),
+            _ => Self::nullable(fields(id.as_document()?).map(|(_, value)| value)),
         }
     }
 
     /// The inverse of [`Key::as_bytes`]. `None` unless the bytes are exactly a key in canonical form.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let values = RawDocument::from_bytes(bytes).ok()?.iter().map(|part| part.map(|(_, value)| value));
-        Self::new(values.collect::<Result<Vec<_>, _>>().ok()?).filter(|key| key.0 == bytes)
+        Self::nullable(values.collect::<Result<Vec<_>, _>>().ok()?).filter(|key| key.0 == bytes)
     }
 
     pub fn as_bytes(&self) -> &[u8] {
@@ -86,6 +114,10 @@ impl Key {
         }
         let cells: Vec<_> = self.cells().collect();
         Self::new(cells.iter().map(|cell| shown(cell.as_raw_bson_ref()))).unwrap_or(self)
+    }
+
+    pub fn all_indexed(keys: Vec<Self>) -> Vec<Self> {
+        keys.into_iter().map(Self::indexed).sorted_unstable().dedup().collect()
     }
 
     /// The key as an `_id`: the plain value for one column, or a sub-document in declared order for several.

@@ -1,7 +1,8 @@
 //! BSON values by MongoDB's rules: equality, sort order and keys.
 //!
-//! Read `key` first. `order` and `number` compare values, and `kind` says which values are comparable. `typed` carries
-//! what BSON cannot hold, such as microseconds, `json` prints values, and `lookup` finds them by name.
+//! Read `key` first. `order` and `number` compare values, `rank` lets an index compare them alike, and `kind` says which
+//! values are comparable. `typed` carries what
+//! BSON cannot hold, such as microseconds, `json` prints values, and `lookup` finds them by name.
 
 mod json;
 mod key;
@@ -9,6 +10,7 @@ mod kind;
 mod lookup;
 mod number;
 mod order;
+mod rank;
 mod typed;
 
 use bson::raw::CStr;
@@ -20,10 +22,12 @@ pub use kind::Kind;
 pub use lookup::Lookup;
 pub use number::is_nan;
 pub use order::{compare, index_order, is_number};
-pub use typed::{Typed, shown, shown_document};
+pub use rank::Rank;
+pub use typed::{Typed, may_be_typed, shown, shown_document};
 
 /// MongoDB's limit on one document, in bytes.
 pub const MAX_DOCUMENT_BYTES: usize = 16 * 1024 * 1024;
+const EMPTY: [u8; 5] = [5, 0, 0, 0, 0];
 
 /// Iterates over a well-formed document, such as one from the decoder or from MongoDB. Ends at a malformed field.
 pub fn fields(document: &RawDocument) -> impl Iterator<Item = (&CStr, RawBsonRef<'_>)> {
@@ -35,6 +39,14 @@ pub fn field<'a>(document: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>
     document.get(name).ok().flatten()
 }
 
+/// A field by its exact name, or else by a dotted path.
+pub fn pick<'a>(document: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>> {
+    field(document, name).or_else(|| {
+        let (outer, rest) = name.split_once('.')?;
+        pick(field(document, outer)?.as_document()?, rest)
+    })
+}
+
 /// Whether two values have the same bytes. With `==`, 0.0 would equal -0.0, and NaN would not equal itself.
 pub fn is_identical(a: Option<RawBsonRef<'_>>, b: Option<RawBsonRef<'_>>) -> bool {
     match (a, b) {
@@ -43,9 +55,12 @@ pub fn is_identical(a: Option<RawBsonRef<'_>>, b: Option<RawBsonRef<'_>>) -> boo
     }
 }
 
+pub fn empty() -> &'static RawDocument {
+    RawDocument::from_bytes(&EMPTY).expect("it is a document")
+}
+
 /// An empty document with room for this many bytes. A document that outgrows its room doubles it.
 pub fn with_capacity(bytes: usize) -> RawDocumentBuf {
-    const EMPTY: [u8; 5] = [5, 0, 0, 0, 0];
     let mut buffer = Vec::with_capacity(bytes.max(EMPTY.len()));
     buffer.extend(EMPTY);
     RawDocumentBuf::from_bytes(buffer).expect("it is a document")

@@ -133,6 +133,20 @@ pub fn compare(a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
     }
 }
 
+/// Bytes that sort as the numbers do, with NaN last. `long` is the text of a number that Decimal128 cannot hold.
+pub fn rank(value: RawBsonRef<'_>, long: Option<&str>) -> Vec<u8> {
+    let Some(exact) = long.map_or_else(|| Exact::of(value), |text| Exact::parse(&text.to_ascii_uppercase())) else {
+        let special = double(value);
+        return vec![if special.is_nan() { 5 } else { 4 * u8::from(special > 0.0) }];
+    };
+    let size = [&super::rank::signed(exact.exponent)[..], exact.digits.as_bytes(), &[0]].concat();
+    match exact.sign() {
+        0 => vec![2],
+        1 => [3].into_iter().chain(size).collect(),
+        _ => [1].into_iter().chain(size.into_iter().map(|byte| !byte)).collect(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,7 +9,7 @@ use super::{Typed, fields, is_nan, number, shown};
 
 const NUMBER: u8 = 1;
 
-fn rank(value: RawBsonRef<'_>) -> u8 {
+pub(super) fn type_order(value: RawBsonRef<'_>) -> u8 {
     match value {
         RawBsonRef::Null => 0,
         RawBsonRef::Int32(_) | RawBsonRef::Int64(_) | RawBsonRef::Double(_) | RawBsonRef::Decimal128(_) => NUMBER,
@@ -26,7 +26,7 @@ fn rank(value: RawBsonRef<'_>) -> u8 {
 }
 
 pub fn is_number(value: RawBsonRef<'_>) -> bool {
-    rank(value) == NUMBER
+    type_order(value) == NUMBER
 }
 
 /// The order of `sort`, `min` and `max`. As in PostgreSQL, NaN is above every other number.
@@ -55,7 +55,7 @@ pub fn index_order(a: RawBsonRef<'_>, b: RawBsonRef<'_>) -> Ordering {
         (V::Array(a), V::Array(b)) => {
             lexicographic(a.into_iter().map_while(Result::ok), b.into_iter().map_while(Result::ok))
         }
-        _ => rank(a).cmp(&rank(b)),
+        _ => type_order(a).cmp(&type_order(b)),
     }
 }
 

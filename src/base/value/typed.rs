@@ -100,7 +100,7 @@ impl<'a> Typed<'a> {
 }
 
 /// Converts text such as `-104:12:00.5` or `08:30` to nanoseconds.
-fn length(text: &str) -> Option<i128> {
+pub(super) fn length(text: &str) -> Option<i128> {
     let (sign, text) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
     let (clock, fraction) = text.split_once('.').unwrap_or((text, ""));
     let mut parts = clock.splitn(3, ':').map(|part| part.parse::<u64>().ok().map(i128::from));
@@ -125,7 +125,11 @@ pub fn shown_document(document: RawDocumentBuf) -> RawDocumentBuf {
             _ => shown(value).into(),
         }
     }
+    if may_be_typed(&document) { within(&document) } else { document }
+}
+
+/// A quick test. If it is false, the document holds no `Typed` value at any depth.
+pub fn may_be_typed(document: &RawDocument) -> bool {
     let bytes = document.as_bytes();
-    let is_marked = bytes.contains(&MARK[0]) && bytes.windows(MARK.len()).any(|window| window == MARK);
-    if is_marked { within(&document) } else { document }
+    bytes.contains(&MARK[0]) && bytes.windows(MARK.len()).any(|window| window == MARK)
 }

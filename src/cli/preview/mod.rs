@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bson::{RawBsonRef, RawDocumentBuf};
+use itertools::Itertools;
 
 use crate::base::error::{Action, Attempt, BAD_REQUEST, Error, Fault, Result};
 use crate::base::pulse::Pulse;
@@ -23,9 +24,9 @@ use crate::engine::worker::Worker;
 use crate::kafka::events_file::Entry;
 use crate::kafka::memory::MemoryBroker;
 use crate::kafka::{Group, Partition};
-use crate::pipeline::{Pipeline, paths};
+use crate::pipeline::{PART_PREFIX, Pipeline, paths};
 use crate::projection::columns;
-use crate::projection::stage::{Context, Dependencies};
+use crate::projection::stage::{Context, Dependencies, Feeds, Stream};
 use crate::store::memory::MemoryStore;
 use crate::store::{self, Fields};
 
@@ -77,8 +78,9 @@ pub async fn preview(
         arguments: String::new(),
     };
     let context = Arc::new(Context::register(deps, Arc::new(pipeline)).await?);
-    let Some(stream) = context.streams.iter().find(|stream| stream.name == collection) else {
-        let names = context.stream_names().join(", ");
+    let declared = || context.streams.iter().filter(|stream| !stream.name.starts_with(PART_PREFIX));
+    let Some(stream) = declared().find(|stream| stream.name == collection) else {
+        let names = declared().map(|stream| &stream.name).join(", ");
         let why = format!("the pipeline has no view or projection named {collection:?}; it has {names}");
         return Err(BAD_REQUEST.error(why).into());
     };
@@ -113,12 +115,16 @@ pub async fn preview(
         }
     }
 
-    // Finish the ingest stage first, so that each document is built only once.
-    for is_ingest in [true, false] {
-        let topics = context.streams.iter().filter(|it| it.is_source() == is_ingest).flat_map(|it| it.topics());
+    // Finish the ingest stage first, and then the views by depth, so that each document is built only once.
+    let depth = |stream: &&Stream| match stream.feeds {
+        Feeds::Projection(_) => 0,
+        Feeds::View { index, .. } => context.pipeline.views[index].depth,
+    };
+    for streams in context.streams.iter().sorted_by_key(depth).collect_vec().chunk_by(|a, b| depth(a) == depth(b)) {
+        let topics = streams.iter().flat_map(|stream| stream.topics());
         let group = Arc::new(Owning(broker.clone(), topics.collect()));
         let mut worker = Worker::new(context.clone(), group, Pulse::default());
-        while !has_finished(&context, is_ingest).await? {
+        while !has_finished(&context, streams).await? {
             match worker.turn().await {
                 Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
                     let status = Status::new(&context, &Sample::read(&context).await?);
@@ -146,9 +152,9 @@ pub async fn preview(
     Ok(Preview { documents, warnings: columns::warnings(pipeline, &catalogues), topics_without_events })
 }
 
-async fn has_finished(context: &Context, is_ingest: bool) -> Attempt<bool> {
+async fn has_finished(context: &Context, streams: &[&Stream]) -> Attempt<bool> {
     let sample = Sample::read(context).await?;
-    Ok(context.streams.iter().filter(|stream| stream.is_source() == is_ingest).all(|stream| {
+    Ok(streams.iter().all(|stream| {
         let mut ends = sample.kafka.iter().flat_map(|kafka| kafka.bounds_of(stream));
         let is_read = ends.all(|(partition, bounds)| {
             sample.checkpoint(stream, partition).is_some_and(|at| at.position >= bounds.end)

@@ -197,9 +197,13 @@ async fn write(
     after.retain(|checkpoint| !before.contains(checkpoint));
     checkpoint::save(session, &mut after).await?;
     // Backfill again when the reload ends, for any view that was added meanwhile.
-    if let (Step::Reload { .. } | Step::Finish { .. }, Feeds::Projection(index)) = (step, stream.feeds) {
-        checkpoint::start_backfills(session, context.name(), &context.pipeline.readers(index)).await?;
-    }
+    let readers = match (step, stream.feeds) {
+        (Step::Reload { .. } | Step::Finish { .. }, Feeds::Projection(index)) => context.pipeline.readers(index),
+        // The documents that were dropped have left no keys.
+        (Step::Rebuild, Feeds::View { index, .. }) => context.pipeline.readers_of_view(index),
+        _ => Vec::new(),
+    };
+    checkpoint::start_backfills(session, context.name(), &readers).await?;
     context.registration.lock_current(session).await?;
     Basis { identity: identity.to_owned(), database: context.database.clone(), ..basis }.save(session).await?;
     Ok(true)

@@ -55,7 +55,7 @@ impl Housekeeping {
     }
 
     pub(super) async fn remove_handoffs(&mut self, session: &mut dyn Session) -> Attempt<()> {
-        for (index, page) in self.next_page(session, handoff::COLLECTION, Fields::Without("columns")).await? {
+        for (index, page) in self.next_page(session, handoff::COLLECTION, Fields::Without(&["columns"])).await? {
             // During a reload the stored rows are ahead of the reading, so they do not show which handoffs can go.
             let Some(topic) = self.checkpoint(session, index).await?.filter(|topic| topic.reload.is_none()) else {
                 continue;

@@ -2,7 +2,8 @@
 //!
 //! A probe notes a time and the source topics' end offsets. Once ingest has passed those offsets with no pending keys,
 //! the probe notes the trigger topic's end offsets. Once build has passed those too, the view holds every change that
-//! was in Kafka at the probe's time.
+//! was in Kafka at the probe's time. If the view reads other views, the probe goes through their trigger topics first,
+//! one level at a time.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -38,9 +39,8 @@ impl Ends {
 
 struct Probe {
     at: DateTime,
-    sources: Vec<Ends>,
-    /// Noted once ingest has passed `sources`.
-    triggers: Option<Ends>,
+    /// For each of `Context::levels` so far. A level's ends are noted once those before it have been passed.
+    levels: Vec<Vec<Ends>>,
 }
 
 /// One view's probes, oldest first.
@@ -71,8 +71,8 @@ fn is_deleted(sample: &Sample, stream: &Stream) -> bool {
 impl Probes {
     /// Starts a probe and returns the time of the latest one that has succeeded. Both parts of the sample must be new.
     pub fn advance(&mut self, context: &Context, view: usize, sample: &Sample) -> Option<DateTime> {
-        let (kafka, triggers) = (sample.kafka.as_ref()?, context.triggers_of(view));
-        let sources = context.pipeline.views[view].sources();
+        let (kafka, levels) = (sample.kafka.as_ref()?, context.levels(view));
+        let sources = &levels[0];
         // Drop probes from the future: MongoDB's clock was set back, or another server answered.
         self.0.retain(|probe| probe.at <= kafka.at);
         let has_unknown_ends = |stream: &Stream| is_deleted(sample, stream) || !kafka.new_topics_of(stream).is_empty();
@@ -81,37 +81,57 @@ impl Probes {
             let has_pattern = |source: &usize| context.pipeline.projections()[*source].topic_pattern.is_some();
             let listing = kafka.listing.as_ref().filter(|_| sources.iter().any(has_pattern));
             let at = listing.map_or(kafka.at, |listing| listing.at.min(kafka.at));
-            let sources = sources.into_iter().filter_map(|source| ends(context, kafka, source)).collect();
-            self.0.push_back(Probe { at: at.min(sample.stored.began()), sources, triggers: None });
+            let sources = sources.iter().filter_map(|&source| ends(context, kafka, source)).collect();
+            self.0.push_back(Probe { at: at.min(sample.stored.began()), levels: vec![sources] });
         }
         if self.0.len() > MAX_PROBES {
             // Drop every second probe but keep the oldest, which is the next to succeed under a backlog.
             self.0 = std::mem::take(&mut self.0).into_iter().step_by(2).collect();
         }
 
-        let passed = |ends: &Ends| has_reached(context, sample, ends);
-        for probe in &mut self.0 {
-            // Check again each time, since a restore or a rewind moves ingest back.
-            let is_ingested = probe.sources.iter().all(passed);
-            probe.triggers = probe.triggers.take().or_else(|| ends(context, kafka, triggers)).filter(|_| is_ingested);
+        let has_passed = |level: &Vec<Ends>| {
+            let is_built = |ends: &Ends| !sample.is_backfilling(&context.streams[ends.stream]);
+            level.iter().all(|ends| is_built(ends) && has_reached(context, sample, ends))
+        };
+        let unsent = sample.stored.views_with_pending_keys();
+        let note = |level: &Vec<usize>| {
+            let has_all_triggers = |stream: &&usize| !unsent.contains(&context.streams[**stream].name);
+            level.iter().map(|stream| ends(context, kafka, *Some(stream).filter(has_all_triggers)?)).collect()
+        };
+        let mut proven = None;
+        for (place, Probe { levels: noted, .. }) in self.0.iter_mut().enumerate() {
+            // Check again each time, since a restore or a rewind moves a stage back.
+            let mut passed = 0;
+            while noted.get(passed).is_some_and(has_passed) {
+                passed += 1;
+                noted.extend(levels.get(passed).filter(|_| noted.len() == passed).and_then(note));
+            }
+            noted.truncate(passed + 1);
+            proven = (passed == levels.len()).then_some(place).or(proven);
         }
-        if sample.is_backfilling(&context.streams[triggers]) {
-            return None;
-        }
-        let proven = self.0.iter().rposition(|probe| probe.triggers.as_ref().is_some_and(passed))?;
+        let proven = proven?;
         self.0.drain(..=proven).next_back().map(|probe| probe.at)
     }
 }
 
-/// The streams that a view depends on: its projections, then its trigger topic.
+/// The streams that a view depends on: its projections, the views that it reads, and then its trigger topic.
 fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + use<> {
-    context.pipeline.views[view].sources().into_iter().chain([context.triggers_of(view)])
+    context.levels(view).into_iter().flatten()
+}
+
+/// The name of the user's view that a stream feeds, unless that is `view`.
+fn other_view<'a>(context: &'a Context, view: usize, stream: &Stream) -> Option<&'a String> {
+    context.owner(stream).filter(|owner| **owner != context.pipeline.views[view].owner)
 }
 
 /// The halt or pause that keeps a view from catching up, if any.
 pub fn stop_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
     inputs(context, view).map(|index| &context.streams[index]).find_map(|stream| {
-        let name = |topic: &str| if stream.is_source() { format!("the topic {topic}") } else { "the view".to_owned() };
+        let name = |topic: &str| match other_view(context, view, stream) {
+            Some(other) => format!("the view {other}, which it reads,"),
+            None if stream.is_source() => format!("the topic {topic}"),
+            None => "the view".to_owned(),
+        };
         let checkpoints = sample.stored.of(stream);
         if let Some((partition, halt)) = checkpoints.iter().find_map(|at| Some((at.partition, at.halt.as_ref()?))) {
             let what = name(&stream.in_kafka(partition).topic);
@@ -146,16 +166,19 @@ pub fn open_transaction(stream: &Stream, sample: &Sample) -> Option<Error> {
 
 /// Why a view is not up to date however recent its `freshAsOf` is.
 pub fn not_fresh_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
-    let is_backfilling = sample.kafka.is_some() && sample.is_backfilling(&context.streams[context.triggers_of(view)]);
+    let backfill = || {
+        let mut streams = inputs(context, view).map(|index| &context.streams[index]);
+        let stream = streams.find(|stream| sample.kafka.is_some() && sample.is_backfilling(stream))?;
+        let other =
+            other_view(context, view, stream).map(|other| format!("the view {other}, which it reads, is being built"));
+        Some(other.as_deref().unwrap_or(REBUILDING).into())
+    };
     let doubt = || doubt(context, view, sample).map(Reason::from);
     let unread = || {
         let topic = inputs(context, view).find_map(|index| members::unread(sample, &context.streams[index]))?;
         Some(format!("the topic {topic} is new, and has yet to be read").as_str().into())
     };
-    stop_reason(context, view, sample)
-        .or_else(doubt)
-        .or_else(|| is_backfilling.then(|| REBUILDING.into()))
-        .or_else(unread)
+    stop_reason(context, view, sample).or_else(doubt).or_else(backfill).or_else(unread)
 }
 
 /// Why a `freshAsOf` is not recent enough, if it is not.

@@ -45,6 +45,8 @@ const STEP_TIME_LIMIT: Duration = Duration::from_secs(4);
 const INTERVAL: Duration = Duration::from_millis(500);
 const INTERVAL_PER_PARTITION: Duration = Duration::from_millis(5);
 const MAX_INTERVAL: Duration = Duration::from_secs(2);
+/// A probe can need a tick for each level of a chain of views. The ticks are made short enough to fit in this time.
+const PROBE_TIME: Duration = Duration::from_secs(4);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// An unchanged marker is written again after this many milliseconds, to show that it is still being checked.
 const RECHECK_AFTER: i64 = 5_000;
@@ -114,7 +116,8 @@ impl Monitor {
 
     pub fn interval(&self) -> Duration {
         let partitions = self.sample.kafka.as_ref().map_or(0, |kafka| kafka.bounds.len());
-        (INTERVAL_PER_PARTITION * partitions as u32).clamp(INTERVAL, MAX_INTERVAL)
+        let levels = self.context.pipeline.views.iter().map(|view| view.depth as u32).max().unwrap_or(1) + 1;
+        (INTERVAL_PER_PARTITION * partitions as u32).clamp(INTERVAL, MAX_INTERVAL).min(PROBE_TIME / levels)
     }
 
     /// Sets or clears the error that keeps this replica from doing any work.
@@ -221,8 +224,9 @@ impl Monitor {
 
     /// Logs the end of each load, rebuild or other backfill that lasted long enough to be seen.
     fn report_builds(&mut self) {
-        for (index, building) in self.building.iter_mut().enumerate() {
-            let stream = &self.context.streams[self.context.triggers_of(index)];
+        for (index, _) in self.context.pipeline.declared_views() {
+            let (stream, building) =
+                (&self.context.streams[self.context.triggers_of(index)], &mut self.building[index]);
             if std::mem::replace(building, self.sample.is_backfilling(stream)) && !*building {
                 tracing::info!(view = stream.name, "every document of the view is built");
             }
@@ -253,7 +257,7 @@ impl Monitor {
     /// Computes each view's marker. Returns the markers to write, each after the stored marker that it replaces.
     fn update_markers(&mut self, has_kafka: bool) -> Vec<(Option<Marker>, Marker)> {
         let (context, now, mut changed) = (&self.context, self.sample.stored.now, Vec::new());
-        for (index, view) in context.pipeline.views.iter().enumerate() {
+        for (index, view) in context.pipeline.declared_views() {
             let (sample, probes) = (&self.sample, &mut self.probes[index]);
             let proven = match freshness::doubt(context, index, sample) {
                 Some(_) => {
@@ -276,7 +280,7 @@ impl Monitor {
                 .or_else(|| freshness::delay(context, index, sample, fresh_as_of))
                 .or_else(unproven);
             let skipped_rows =
-                view.sources().into_iter().map(|source| sample.stored.skipped_rows(&context.streams[source])).sum();
+                view.projections.iter().map(|&source| sample.stored.skipped_rows(&context.streams[source])).sum();
             let is_known = |stored: &Marker| {
                 (stored.why(), stored.fresh_as_of, stored.skipped_rows) == (reason.clone(), fresh_as_of, skipped_rows)
                     && (0..RECHECK_AFTER).contains(&millis_between(stored.checked_at, now))

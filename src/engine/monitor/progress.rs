@@ -20,7 +20,7 @@ pub struct Progress {
 }
 
 fn sources(context: &Context, view: usize) -> Vec<&Stream> {
-    context.pipeline.views[view].sources().into_iter().map(|source| &context.streams[source]).collect()
+    context.pipeline.views[view].projections.iter().map(|&source| &context.streams[source]).collect()
 }
 
 /// Each source partition's checkpoint and end offset.
@@ -40,7 +40,9 @@ fn totals(checkpoints_with_ends: &[(&Checkpoint, i64)]) -> (i64, i64) {
 
 /// `None` unless the view is being loaded or backfilled.
 pub fn progress(context: &Context, view: usize, sample: &Sample, now: DateTime) -> Option<Progress> {
-    let checkpoints = sample.stored.of(&context.streams[context.triggers_of(view)]);
+    // Each view before this one takes an equal share, and counts as done if it has no backfill.
+    let streams = context.levels(view).into_iter().skip(1).flatten();
+    let checkpoints = Vec::from_iter(streams.flat_map(|stream| sample.stored.of(&context.streams[stream])));
     let backfills = || checkpoints.iter().flat_map(|checkpoint| &checkpoint.backfill);
     let earliest = backfills().min_by_key(|backfill| (backfill.cursor.is_none(), backfill.since))?;
     let (applied, waiting) = totals(&checkpoints_with_ends(&sources(context, view), sample));
@@ -53,7 +55,7 @@ pub fn progress(context: &Context, view: usize, sample: &Sample, now: DateTime) 
             Some(Some(cursor)) if !cursor.sweeping => (cursor.done as f64 / cursor.total.max(1) as f64).min(1.0),
             _ => 1.0,
         };
-        ("building", checkpoints.iter().map(share).sum::<f64>() / checkpoints.len() as f64)
+        ("building", checkpoints.iter().copied().map(share).sum::<f64>() / checkpoints.len() as f64)
     };
     let elapsed = (now.timestamp_millis() - earliest.since.timestamp_millis()).max(0) as f64 / 1e3;
     Some(Progress { phase, ratio, remaining_seconds: (ratio > 0.0).then(|| (elapsed * (1.0 - ratio) / ratio).round()) })

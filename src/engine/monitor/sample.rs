@@ -153,6 +153,11 @@ impl StoreState {
         self.checkpoints.get(&stream.name).map_or(&[], Vec::as_slice)
     }
 
+    /// The views that any checkpoint names in `pending_for`.
+    pub fn views_with_pending_keys(&self) -> BTreeSet<&String> {
+        self.checkpoints.values().flatten().flat_map(|checkpoint| &checkpoint.pending_for).collect()
+    }
+
     /// The snapshot markers from the current reading of the stream's topic, not from before a reload.
     pub fn marks(&self, stream: &Stream) -> impl Iterator<Item = &SnapshotMarks> + use<'_> {
         let checkpoints = self.of(stream);
@@ -272,7 +277,7 @@ impl Sample {
         self.findings = completeness::judge(context, self);
         // A column conflict halts a view at its next build. Until then the view must not count as up to date.
         let (pipeline, catalogues) = (&context.pipeline, &self.stored.catalogues);
-        for (index, view) in pipeline.views.iter().enumerate() {
+        for (index, view) in pipeline.declared_views() {
             let problem = &mut self.findings[context.triggers_of(index)].problem;
             *problem = problem.take().or_else(|| columns::check_view(pipeline, view, catalogues).err());
         }
@@ -312,7 +317,7 @@ impl Sample {
     /// Whether a view's documents are still to be built under its present definition.
     pub fn is_backfilling(&self, stream: &Stream) -> bool {
         let Feeds::View { partitions, since, .. } = stream.feeds else { return false };
-        let is_built = |checkpoint: &Checkpoint| checkpoint.view_since == Some(since) && checkpoint.backfill.is_none();
+        let is_built = |checkpoint: &Checkpoint| checkpoint.is_built(since);
         !(0..partitions).all(|partition| self.checkpoint(stream, partition).is_some_and(is_built))
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bson::DateTime;
+use itertools::{Either, Itertools};
 use serde::Serialize;
 
 use super::freshness;
@@ -11,6 +12,7 @@ use super::sample::Sample;
 use crate::base::error::{self, Action, Error};
 use crate::engine::completeness::members;
 use crate::kafka::{Partition, slot_of};
+use crate::pipeline::Table;
 use crate::projection::columns;
 use crate::projection::stage::{Context, Stream};
 use crate::store::formats::checkpoint::Halt;
@@ -21,7 +23,7 @@ use crate::store::formats::marker::Reason;
 pub struct Status {
     pub pipeline: String,
     pub generation: i64,
-    /// Source topics first, grouped by projection, then each view's trigger topic.
+    /// Source topics first, grouped by projection, then the trigger topics of each view and its parts.
     pub topics: Vec<TopicStatus>,
     pub views: Vec<ViewStatus>,
     /// The sources whose heartbeats this replica watches.
@@ -131,7 +133,10 @@ pub struct AuditSummary {
 pub struct ViewStatus {
     pub view: String,
     pub topic: String,
+    /// The projections and the views that the view names.
     pub projections: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub views: Vec<String>,
     pub up_to_date: bool,
     pub fresh_as_of: Option<String>,
     pub staleness_seconds: f64,
@@ -166,7 +171,12 @@ impl Status {
     pub fn new(context: &Context, sample: &Sample) -> Self {
         let now = sample.stored.time();
         let topics: Vec<_> = (0..context.streams.len()).map(|index| topics(context, index, sample)).collect();
-        let views = context.pipeline.views.iter().enumerate().map(|(index, view)| {
+        let views = context.pipeline.declared_views().map(|(index, view)| {
+            let tables = BTreeSet::from_iter(view.written.iter().map(|node| node.table)).into_iter();
+            let (projections, views) = tables.partition_map(|table| {
+                let name = context.pipeline.collection(table).to_owned();
+                if let Table::Projection(_) = table { Either::Left(name) } else { Either::Right(name) }
+            });
             let (triggers, fresh_as_of) =
                 (&topics[context.triggers_of(index)][0], sample.stored.fresh_as_of(&view.name));
             let created_at = context.registration.view(&view.name).map_or(now, |entry| entry.created_at);
@@ -175,14 +185,15 @@ impl Status {
             ViewStatus {
                 view: view.name.clone(),
                 topic: triggers.topic.clone(),
-                projections: view.sources().into_iter().map(|source| context.streams[source].name.clone()).collect(),
+                projections,
+                views,
                 up_to_date: reason.is_none(),
                 fresh_as_of: fresh_as_of.map(text),
                 staleness_seconds: seconds_between(fresh_as_of.unwrap_or(created_at), now),
                 reason,
                 code,
-                skipped_rows: view.sources().into_iter().map(|source| topics[source][0].skipped_rows).sum(),
-                lag: triggers.lag,
+                skipped_rows: view.projections.iter().map(|&source| topics[source][0].skipped_rows).sum(),
+                lag: context.pipeline.with_parts(index).map(|own| topics[context.triggers_of(own)][0].lag).sum(),
                 progress: progress(context, index, sample, now),
             }
         });
@@ -286,7 +297,7 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
         partitions.entry(Some(slot_of(number))).or_default().push(status);
     }
     for (number, found) in checkpoints.iter().filter_map(|at| Some((at.partition, at.halt.as_ref()?))) {
-        halts.entry(Some(slot_of(number))).or_default().push(halt(stream, number, found, arguments));
+        halts.entry(Some(slot_of(number))).or_default().push(halt(context, stream, number, found));
     }
     let (is_paused, is_halted) = (checkpoints.iter().any(|checkpoint| checkpoint.paused), !halts.is_empty());
     let problem = sample.problem(index).filter(|error| stream.is_source() && error.code.action == Action::NotUpToDate);
@@ -307,7 +318,7 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
         TopicStatus {
             topic,
             projection: stream.is_source().then(|| stream.name.clone()),
-            view: (!stream.is_source()).then(|| stream.name.clone()),
+            view: context.owner(stream).cloned(),
             state,
             lag: partitions.iter().map(|partition| partition.lag).sum(),
             partitions,
@@ -353,10 +364,11 @@ fn incomplete(stream: &Stream, error: &Error, sample: &Sample, arguments: &str) 
     }
 }
 
-fn halt(stream: &Stream, partition: i32, halt: &Halt, arguments: &str) -> HaltStatus {
+fn halt(context: &Context, stream: &Stream, partition: i32, halt: &Halt) -> HaltStatus {
+    let arguments = &context.deps.arguments;
     let (error, Partition { topic, number: partition }) = (halt.error(), stream.in_kafka(partition));
     let next = match () {
-        () if !stream.is_source() => format!("resume {arguments} --view {}", stream.name),
+        () if let Some(view) = context.owner(stream) => format!("resume {arguments} --view {view}"),
         () if error.is(error::TOPIC_RECREATED) => format!("offsets reset {arguments} --topic {topic} --to-earliest"),
         () if error.is(error::RECORDS_LOST) => {
             format!("offsets reset {arguments} --topic {topic} --partition {partition} --to-earliest")

@@ -72,17 +72,28 @@ fn entry(action: AuditAction, stream: &Stream, checkpoints: &[Checkpoint]) -> At
     Ok(Entry::new(action, &stream.in_kafka(own.partition).topic, own, 0..0))
 }
 
-/// Pauses a topic, or resumes it and has a halted record retried at once. Returns the checkpoints as they were before.
-/// Once the checkpoints exist, this needs only MongoDB.
+/// Pauses a topic, or resumes it and has a halted record retried at once. A view's parts go with it. Returns the
+/// checkpoints as they were before. Once the checkpoints exist, this needs only MongoDB.
 pub async fn set_paused(context: &Context, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
-    let mut session = context.deps.store.session().await?;
-    retry_on_conflict!(edit(context, stream, session.as_mut(), &|checkpoint| checkpoint.paused = paused))
+    let (mut session, mut before) = (context.deps.store.session().await?, Vec::new());
+    let is_part = |other: &&Stream| other.name != stream.name && context.owner(other) == Some(&stream.name);
+    for stream in context.streams.iter().filter(is_part).chain([stream]) {
+        before.extend(retry_on_conflict!(edit(context, stream, session.as_mut(), &|it| it.paused = paused))?);
+    }
+    Ok(before)
 }
 
-/// Starts a backfill of a view, which builds all its documents again in place. Live changes keep priority.
-pub async fn rebuild(context: &Context, stream: &Stream) -> Attempt<()> {
-    let mut session = context.deps.store.session().await?;
-    retry_on_conflict!(edit(context, stream, session.as_mut(), &Checkpoint::start_backfill)).map(drop)
+/// Starts a backfill of a view, which builds all its documents again in place. Live changes keep priority. The views
+/// that it reads are built first, and those that read it afterwards.
+pub async fn rebuild(context: &Context, view: usize) -> Attempt<()> {
+    let (mut session, views) = (context.deps.store.session().await?, &context.pipeline.views);
+    let is_in_chain = |&other: &usize| {
+        other == view || views[view].upstream.contains(&other) || views[other].upstream.contains(&view)
+    };
+    for stream in (0..views.len()).filter(is_in_chain).map(|index| &context.streams[context.triggers_of(index)]) {
+        retry_on_conflict!(edit(context, stream, session.as_mut(), &Checkpoint::start_backfill))?;
+    }
+    Ok(())
 }
 
 /// Makes one change to all of a topic's checkpoints, and returns them as they were.

@@ -128,6 +128,7 @@ fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, r
         pending.merge(Pending::from_bytes(bytes, &context.pipeline)?);
     }
     let mut pending = pending.to_bytes(&context.pipeline)?;
+    let mut pending_for = old.iter().flat_map(|checkpoint| checkpoint.pending_for.clone()).collect();
     let request = Request { new_log: true, renamed, ..Request::reading("its topic was recreated or restored") };
     let reload = Reload {
         request: request.and(old.iter().find_map(|checkpoint| Some(checkpoint.reload.as_ref()?.request.clone()))),
@@ -145,7 +146,8 @@ fn begin_epoch(context: &Context, stream: &Stream, start_plan: &mut StartPlan, r
         let base = known.unwrap_or_else(|| first(context, stream, &old, partition, observed));
         let pending = pending.take();
         let pending_from = pending.as_ref().map(|_| 0);
-        let mut checkpoint = Checkpoint { pending, pending_from, stray: observed.external_offset(partition), ..base };
+        let (pending_for, stray) = (std::mem::take(&mut pending_for), observed.external_offset(partition));
+        let mut checkpoint = Checkpoint { pending, pending_from, pending_for, stray, ..base };
         checkpoint.begin_epoch(epoch, observed.id_of(partition), bounds.clone());
         checkpoint.begin_reload(pass, reload.clone(), bounds);
         let mut of_topic = old.iter().filter(|other| slot_of(other.partition) == slot_of(partition));

@@ -1,14 +1,16 @@
-//! `verify`: recomputes a view from its projections, and compares the result with the stored documents.
+//! `verify`: recomputes a view from the tables that it reads, and compares the result with the stored documents. A
+//! tally's totals are also recounted from its members.
 //!
 //! On a live system some documents are always about to be rebuilt, so a document that differs is only a suspect. It is
 //! compared again once the view has caught up, and is reported if neither the stored nor the expected document has
 //! changed in the meantime.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use bson::RawBson;
+use bson::{RawBson, RawDocumentBuf};
+use itertools::Itertools;
 use tokio::time::Instant;
 
 use crate::base::error::{Attempt, Fault, VIEW_DIFFERS};
@@ -16,15 +18,19 @@ use crate::base::value::Key;
 use crate::engine::monitor::freshness::{Probes, stop_reason};
 use crate::engine::monitor::sample::Sample;
 use crate::kafka::Partition;
+use crate::pipeline::paths::{GROUP, TOTALS};
+use crate::pipeline::{Table, Tally};
 use crate::projection::stage::Context;
 use crate::store::formats::owner;
 use crate::store::formats::pending::Times;
+use crate::store::formats::totals::{Member, group_of};
 use crate::store::formats::trigger::{self, Trigger};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Fields, Query, Session};
-use crate::view::backfill::root_of;
+use crate::view::backfill::{root_fields, root_of, root_of_row};
 use crate::view::documents::{Comparison, Roots, compare};
 use crate::view::lookups::LookupCache;
+use crate::view::tally::recount;
 
 const PAGE: usize = 500;
 /// Once there are this many suspects, they are confirmed before the scan continues.
@@ -55,7 +61,11 @@ type Suspects = BTreeMap<Key, (Mismatch, u64)>;
 struct Verification<'a> {
     context: &'a Context,
     view: usize,
+    /// Set while a tally's totals are compared. A root is then a total's `_id`.
+    recounts: Option<&'a Tally>,
     repair: bool,
+    /// Whether something is wrong that no trigger can name, and that a backfill mends.
+    needs_backfill: bool,
     session: Box<dyn Session>,
     report: Report,
 }
@@ -63,52 +73,84 @@ struct Verification<'a> {
 /// With `repair`, sends a trigger for each wrong document, so that its owner builds it again.
 pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Report> {
     let session = context.deps.store.session().await?;
-    let mut verification = Verification { context, view, repair, session, report: Report::default() };
-    let planned = &context.pipeline.views[view];
-    let source = context.pipeline.source(planned.root());
-    let (mut suspects, mut has_strays) = (Suspects::new(), false);
-
-    for collection in [&source.name, &planned.name] {
-        let mut after = None::<RawBson>;
-        loop {
-            let page = verification.session.page(collection, after, PAGE, Fields::Only(Vec::new())).await?;
-            let mut roots = Roots::new();
-            for document in &page {
-                if let Some(root) = root_of(document, &source.key) {
-                    roots.insert(root, Times::default());
-                } else if let Some(id) = Key::new([store::id(document)]) {
-                    has_strays = true;
-                    verification.note(Mismatch::Extra, id);
-                }
-            }
-            if *collection == planned.name {
-                // Documents whose root has a row or a delete marker were compared in the scan of the projection.
-                let ids = roots.keys().map(|root| root.to_id(&source.key)).collect();
-                let query = Query::by_id(&source.name, ids).fields(Fields::Only(Vec::new()));
-                let known = verification.session.find(query, usize::MAX).await?;
-                for root in known.iter().filter_map(|row| root_of(row, &source.key)) {
-                    roots.remove(&root);
-                }
-            }
-            let (found, expected) = verification.examine(roots).await?;
-            verification.report.expected += expected;
-            suspects.extend(found);
-            if suspects.len() >= MAX_SUSPECTS {
-                verification.confirm(std::mem::take(&mut suspects)).await?;
-            }
-            let Some(last) = page.last() else { break };
-            after = Some(store::id(last).into());
-        }
+    let (planned, report) = (&context.pipeline.views[view], Report::default());
+    let mut verification =
+        Verification { context, view, recounts: None, repair, needs_backfill: false, session, report };
+    verification.scan().await?;
+    verification.recounts = planned.tally.as_ref();
+    if verification.recounts.is_some() {
+        verification.scan().await?;
     }
-    verification.confirm(suspects).await?;
-    if repair && has_strays {
-        // No trigger can name a document whose `_id` is not a root's key, but a backfill removes it.
-        super::rebuild(context, &context.streams[context.triggers_of(view)]).await?;
+    if repair && verification.needs_backfill {
+        super::rebuild(context, view).await?;
+    }
+    if repair && planned.stores_types() && !verification.report.mismatches.is_empty() {
+        // The views that read this one are compared next, with the mended documents if the service is running.
+        let _ = verification.catch_up(0).await;
     }
     Ok(verification.report)
 }
 
 impl Verification<'_> {
+    /// Compares the stored documents, and then those that should be there and are not.
+    async fn scan(&mut self) -> Attempt<()> {
+        let (pipeline, view) = (&self.context.pipeline, &self.context.pipeline.views[self.view]);
+        let source = if self.recounts.is_some() { &view.name } else { pipeline.collection(view.root().table) };
+        let is_of_totals = matches!(view.root().table, Table::Totals(_));
+        let own_fields =
+            Fields::Only(Vec::from_iter(view.tally.iter().flat_map(|_| [GROUP, TOTALS]).map(str::to_owned)));
+        let source_fields = if self.recounts.is_some() { own_fields.clone() } else { root_fields(is_of_totals) };
+        let mut suspects = Suspects::new();
+        for (is_own, collection, fields) in [(true, view.name.as_str(), own_fields), (false, source, source_fields)] {
+            let mut after = None::<RawBson>;
+            loop {
+                let page = self.session.page(collection, after, PAGE, fields.clone()).await?;
+                let mut roots = if is_own { self.stored_roots(&page) } else { self.absent_roots(&page).await? };
+                roots.retain(|root, _| !suspects.contains_key(root));
+                let (found, expected) = self.examine(roots).await?;
+                self.report.expected += expected;
+                suspects.extend(found);
+                if suspects.len() >= MAX_SUSPECTS {
+                    self.confirm(std::mem::take(&mut suspects)).await?;
+                }
+                let Some(last) = page.last() else { break };
+                after = Some(store::id(last).into());
+            }
+        }
+        self.confirm(suspects).await
+    }
+
+    /// The roots of a page of the view's own documents. Reports a document whose `_id` is no root's.
+    fn stored_roots(&mut self, page: &[RawDocumentBuf]) -> Roots {
+        let (view, mut roots) = (&self.context.pipeline.views[self.view], Roots::new());
+        let is_total = |document| view.tally.is_some() && group_of(document).is_some();
+        for document in page.iter().filter(|document| is_total(document) == self.recounts.is_some()).collect_vec() {
+            let id = Key::whole_id(store::id(document));
+            match if self.recounts.is_some() { id.clone() } else { root_of(document, &view.key) } {
+                Some(root) => drop(roots.insert(root, Times::default())),
+                None => {
+                    self.needs_backfill = true;
+                    id.into_iter().for_each(|id| self.note(Mismatch::Extra, id));
+                }
+            }
+        }
+        roots
+    }
+
+    /// The roots that a page of the view's source stands for, and that have no document.
+    async fn absent_roots(&mut self, page: &[RawDocumentBuf]) -> Attempt<Roots> {
+        let (view, total_key) = (&self.context.pipeline.views[self.view], [String::new()]);
+        let (mut roots, key): (BTreeSet<_>, _) = match self.recounts {
+            Some(_) => (page.iter().flat_map(|member| Member(member).total_ids()).collect(), &total_key[..]),
+            None => (page.iter().filter_map(|row| root_of_row(view, row)).collect(), &view.key[..]),
+        };
+        let query = Query::by_id(&view.name, roots.iter().map(|root| root.to_id(key)).collect());
+        for stored in self.session.find(query.fields(Fields::Only(Vec::new())), usize::MAX).await? {
+            root_of(&stored, key).map(|root| roots.remove(&root));
+        }
+        Ok(roots.into_iter().map(|root| (root, Times::default())).collect())
+    }
+
     fn note(&mut self, flaw: Mismatch, root: Key) {
         *self.report.mismatches.entry(flaw).or_default() += 1;
         if self.report.examples.len() < MAX_EXAMPLES {
@@ -147,8 +189,14 @@ impl Verification<'_> {
     async fn in_one_snapshot(&mut self, roots: &Roots) -> Attempt<Vec<Comparison>> {
         let (session, pipeline) = (self.session.as_mut(), &self.context.pipeline);
         session.begin().await?;
-        let compared = compare(session, pipeline, self.view, roots, &mut LookupCache::none(), roots.len() == 1).await;
+        let view = &pipeline.views[self.view];
+        let mut compared = match self.recounts {
+            Some(tally) => recount(session, &view.name, tally, roots.keys().cloned().collect()).await,
+            None => compare(session, pipeline, self.view, roots, &mut LookupCache::none(), roots.len() == 1).await,
+        };
         session.abort().await;
+        let members = compared.iter_mut().flatten().flat_map(|comparison| &mut comparison.stored);
+        members.filter(|_| view.tally.is_some()).for_each(|stored| *stored = Member(stored).uncounted());
         compared
     }
 
@@ -165,7 +213,10 @@ impl Verification<'_> {
             }
             suspects.retain(|root, found| again.get(root) == Some(found));
         }
-        if self.repair {
+        // A member that was changed by hand no longer says what it added to its total.
+        if self.context.pipeline.views[self.view].tally.is_some() {
+            self.needs_backfill |= !suspects.is_empty();
+        } else if self.repair {
             let context = self.context;
             // A sole owner would compare with the documents in its cache, and find nothing to repair.
             owner::depose(self.session.as_mut(), context.name()).await?;
@@ -193,7 +244,7 @@ impl Verification<'_> {
             let late = || (Instant::now() >= deadline).then(|| "the view has not caught up in a minute".to_owned());
             // A halted or paused view cannot catch up. If it had nothing waiting, the check above has returned.
             if let Some(why) = stop_reason(self.context, self.view, &sample).map(|reason| reason.text).or_else(late) {
-                let view = &self.context.pipeline.views[self.view].name;
+                let view = &self.context.pipeline.views[self.view].owner;
                 let message =
                     format!("cannot tell whether the differences in {view} ({suspects}) are only waiting: {why}");
                 return Err(VIEW_DIFFERS.error(message).into());

@@ -15,7 +15,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use crate::base::clock;
 use crate::base::error::{Attempt, COLLECTION_TAKEN, INTERNAL, KEY_CHANGED, Result};
-use crate::pipeline::Pipeline;
+use crate::pipeline::{PART_PREFIX, Pipeline};
 use crate::projection::stage::{Context, Dependencies, own_topic};
 use crate::store::formats::registration::{self, Claim, Registration, ViewEntry};
 use crate::store::formats::{FORMAT, checkpoint, indexes, marker, new_token};
@@ -50,6 +50,12 @@ impl Context {
         if Registration::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == registration.stamp) {
             let drops: Vec<_> = wanted.iter().map(|(name, indexes)| deps.store.retain_indexes(name, indexes)).collect();
             futures::stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
+            // A removed part holds copies of rows, and nobody has a use for it.
+            let removed =
+                registration.views.iter().filter(|it| it.definition.is_none() && identities.contains_key(&it.name));
+            for part in removed.filter(|entry| entry.name.starts_with(PART_PREFIX)) {
+                deps.store.drop_collection(&part.name).await?;
+            }
         }
         Ok(Self::new(deps, pipeline, registration, &identities)?)
     }

@@ -16,7 +16,7 @@ use crate::engine::operations::reload::reload;
 use crate::engine::operations::reset::{Reset, Target, reset};
 use crate::engine::operations::{rebuild, replace_value, set_paused};
 use crate::kafka::{Commit, Partition};
-use crate::projection::stage::Context;
+use crate::projection::stage::{Context, Feeds};
 use crate::store::formats::audit::AuditAction;
 use crate::store::formats::basis::{self, Basis};
 use crate::store::formats::checkpoint::{Checkpoint, Halt};
@@ -186,7 +186,10 @@ impl World {
                     Command::Prune => {
                         prune(&context, stream, Prune { execute: true, ..Prune::default() }).await.map(drop)
                     }
-                    Command::Rebuild => rebuild(&context, stream).await,
+                    Command::Rebuild => match stream.feeds {
+                        Feeds::View { index, .. } => rebuild(&context, index).await,
+                        Feeds::Projection(_) => Ok(()),
+                    },
                     Command::Reset(partition, target) => {
                         reset(&context, stream, Reset { partition, target, execute: true }).await.map(drop)
                     }

@@ -72,6 +72,10 @@ impl Store for Handle {
     async fn retain_indexes(&self, collection: &str, indexes: &[Index]) -> Attempt<()> {
         self.call(call("retain_indexes", false), self.store().retain_indexes(collection, indexes)).await
     }
+
+    async fn drop_collection(&self, collection: &str) -> Attempt<()> {
+        self.call(call("drop_collection", false), self.store().drop_collection(collection)).await
+    }
 }
 
 struct Cursor {

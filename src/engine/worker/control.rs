@@ -66,8 +66,7 @@ impl Control {
         let overrides = Arc::new(Overrides::load(session, &claimed[0]).await?);
 
         let is_same_topic = |checkpoint: &Checkpoint| observed.is_topic_of(checkpoint);
-        // A trigger partition's pending keys are a fan-out, which is done as background work.
-        let has_pending = stream.is_source() && claimed.iter().any(|checkpoint| checkpoint.pending.is_some());
+        let has_pending = claimed.iter().any(|checkpoint| checkpoint.pending.is_some());
         for checkpoint in &mut claimed {
             if has_pending {
                 projection::finish_pending(&context, checkpoint).await?;

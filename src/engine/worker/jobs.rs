@@ -15,9 +15,10 @@ use crate::base::settings::BatchLimit;
 use crate::projection::stage::{Context, Feeds};
 use crate::store::Session;
 use crate::store::formats::checkpoint::Checkpoint;
+use crate::view::Buildable;
 
-/// While a checkpoint has more bytes of pending keys than this, its partition reads no records and works them off.
-const MAX_PENDING_BYTES: usize = 512 * 1024;
+/// While a checkpoint has more bytes of fan-out keys than this, its partition reads no records and works them off.
+const MAX_FAN_OUT_BYTES: usize = 512 * 1024;
 /// After a page and the rest that follows it, triggers get this long to arrive. Otherwise the next page would always win.
 const TIME_TO_FETCH: Duration = Duration::from_millis(300);
 
@@ -83,7 +84,7 @@ pub fn offers(
         let (stream, checkpoint) = (&context.streams[*stream], &claim.part.checkpoint);
         let is_resting = matches!(stream.feeds, Feeds::View { index, .. } if scheduler.is_resting(index));
         let is_swamped =
-            has_pages(checkpoint) && checkpoint.pending.as_ref().is_some_and(|keys| keys.len() > MAX_PENDING_BYTES);
+            has_pages(checkpoint) && checkpoint.fan_out.as_ref().is_some_and(|keys| keys.len() > MAX_FAN_OUT_BYTES);
         let mut offer = |work, is_retry, since| {
             offers.push(Offer { partition: partition.clone(), work, is_source: stream.is_source(), is_retry, since })
         };
@@ -109,24 +110,23 @@ pub fn offers(
     Ok(offers)
 }
 
-/// The views that a step may build, each with whether it may patch their documents. A view that is stopped, or that
-/// waits for a backfill, gets triggers instead.
-fn buildable_views(context: &Context, partitions: &mut Partitions, job: &Job) -> BTreeMap<usize, bool> {
+/// The views that a step may build. A view that is stopped, or that waits for a backfill, gets triggers instead.
+fn buildable_views(context: &Context, partitions: &mut Partitions, job: &Job) -> BTreeMap<usize, Buildable> {
     let mut views = BTreeMap::new();
     for (index, view) in context.pipeline.views.iter().enumerate() {
-        if !view.nodes.iter().any(|node| job.shares.iter().any(|(_, claim)| claim.part.stream == node.projection)) {
+        if !job.shares.iter().any(|(_, claim)| view.projections.contains(&claim.part.stream)) {
             continue;
         }
-        let (mut ready, mut may_patch) = (0, true);
+        let mut ready = Buildable { may_patch: true, ..Buildable::default() };
         for (_, slot) in partitions.of_topic(&context.streams[context.triggers_of(index)].topic) {
             let Some(own) = slot.checkpoint().filter(|own| own.halt.is_none() && !own.awaits_backfill()) else {
                 continue;
             };
-            ready += 1;
+            ready.passes.insert(own.partition, own.pass);
             // During a backfill a stored document may be of an earlier definition.
-            may_patch &= own.backfill.iter().flat_map(|it| &it.cursor).all(|cursor| cursor.patch.is_some());
+            ready.may_patch &= own.backfill.iter().flat_map(|it| &it.cursor).all(|cursor| cursor.patch.is_some());
         }
-        views.extend((ready == context.trigger_partitions(index)).then_some((index, may_patch)));
+        views.extend((ready.passes.len() == context.trigger_partitions(index) as usize).then_some((index, ready)));
     }
     views
 }

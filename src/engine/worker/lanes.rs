@@ -18,7 +18,7 @@ use crate::projection::Ingest;
 use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::Session;
 use crate::store::sole::{SoleSession, Tenure};
-use crate::view::{Build, PartitionState, Step};
+use crate::view::{Build, Buildable, PartitionState, Step};
 
 /// After this many write conflicts in a row the partitions restart, which aborts a former owner's open transaction.
 const MAX_CONFLICTS: u64 = 8;
@@ -30,7 +30,7 @@ pub struct Job {
     /// Present if the job runs alone.
     pub tenure: Option<Tenure>,
     /// The views that such a job builds along with its rows. See `Step`.
-    pub views: BTreeMap<usize, bool>,
+    pub views: BTreeMap<usize, Buildable>,
     /// For a source's backlog: the views that may be better off with a bulk load, each with its waiting records.
     pub far_behind: Vec<(usize, i64)>,
 }

@@ -313,7 +313,7 @@ impl Worker {
             // A fan-out restarts with each attempt, so its early pages do not show that a waiting root can now be built.
             part.grace_periods
                 .background
-                .take_if(|_| part.checkpoint.backfill.is_some() || part.checkpoint.pending.is_none());
+                .take_if(|_| part.checkpoint.backfill.is_some() || part.checkpoint.fan_out.is_none());
         } else if part.checkpoint.position < part.next {
             // A truncate has more pages to go.
             slot.pages.succeeded(Some((part.page, took)));

@@ -17,6 +17,7 @@ mod operators;
 mod order;
 mod patterns;
 mod rewrite;
+mod sum;
 #[cfg(test)]
 mod tests;
 mod time;
@@ -30,7 +31,7 @@ use cel::common::ast::Expr;
 use crate::base::value::Kind;
 use budget::Budget;
 pub use comparisons::Operand;
-pub use numbers::sum;
+pub use sum::Sum;
 
 const MAX_LENGTH: usize = 8 * 1024;
 /// The parser recurses with large stack frames, so it runs on its own thread with a stack of this size.
@@ -108,7 +109,7 @@ impl Expression {
     ) -> Result<RawBson, String> {
         let read = |input| read(input).unwrap_or(RawBsonRef::Null);
         // Copy a lone input directly. Conversion to CEL would lose an integer's width and the order of fields.
-        if let (Expr::Ident(_), [only]) = (&self.tree.expr, &self.inputs[..]) {
+        if let Some(only) = self.lone_input() {
             return Ok(read(only).into());
         }
         let of_whole = |why: String| self.explain(&why, &[&self.tree]);
@@ -117,6 +118,11 @@ impl Expression {
         budget.check().map_err(of_whole)?;
         let value = value.map_err(|failure| self.explain(&failure.why, &failure.causes))?;
         budget.store(&value).and_then(|()| convert::to_bson(&value)).map_err(of_whole)
+    }
+
+    /// The input that the whole expression consists of, if it does.
+    pub fn lone_input(&self) -> Option<&Input> {
+        self.inputs.first().filter(|_| matches!(self.tree.expr, Expr::Ident(_)))
     }
 
     /// Evaluates the expression as a filter. As in SQL, a null result counts as false.

@@ -386,7 +386,7 @@ fn comparisons_are_listed_where_both_sides_are_known() {
 
 #[test]
 fn sums_are_exact_up_to_34_digits() {
-    let sum = |values: &[RawBson]| sum(values.iter().map(RawBson::as_raw_bson_ref));
+    let sum = |values: &[RawBson]| Sum::of(values.iter().map(RawBson::as_raw_bson_ref))?.total();
     assert_eq!(sum(&[RawBson::Null]), Ok(RawBson::Null));
     assert_eq!(sum(&[1.into(), RawBson::Null, 2_i64.into()]), Ok(RawBson::Int64(3)));
     assert_eq!(sum(&[i64::MAX.into(), 1.into()]), Ok(decimal("9223372036854775808")));
@@ -475,5 +475,5 @@ fn costly_expressions_fail_at_a_limit() {
         let error = evaluate_long(text).unwrap_err();
         assert!(error.contains(limit), "{text}: {error}");
     }
-    assert!(sum([Typed::Decimal("1E+2000000000").to_bson().as_raw_bson_ref()].into_iter()).is_err());
+    assert!(Sum::of([Typed::Decimal("1E+2000000000").to_bson().as_raw_bson_ref()].into_iter()).is_err());
 }

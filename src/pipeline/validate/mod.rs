@@ -53,6 +53,7 @@ pub fn check(name: &str, spec: &Spec) -> Problems {
         check_projection(projection, &place, problems);
         check_publish(projection.publish.as_ref(), spec, &place, problems);
     }
+    view::check_circles(spec, &views, problems);
     let mut triggers = HashMap::new();
     for (index, view) in spec.views.iter().enumerate() {
         let place = views.item(index);

@@ -8,7 +8,8 @@ use itertools::Itertools;
 use super::columns::Columns;
 use crate::pipeline::paths::STATE;
 use crate::pipeline::problem::{Place, Problems, suggestion};
-use crate::pipeline::spec::{Constant, Embed, View};
+use crate::pipeline::spec::{Constant, Embed, Group, View};
+use crate::pipeline::tree::head;
 use crate::pipeline::{Aggregate, TIMESTAMPS};
 
 pub const RESERVED_AT_ROOT: [&str; 2] = ["_id", "_meta"];
@@ -24,6 +25,9 @@ pub struct Level<'a> {
     fields: Option<&'a [String]>,
     rename: &'a BTreeMap<String, String>,
     pub filter: Option<&'a str>,
+    pub having: Option<&'a str>,
+    group: Option<&'a Group>,
+    omit: &'a [String],
     pub computed: &'a BTreeMap<String, String>,
     pub constants: &'a BTreeMap<String, Constant>,
     timestamps: bool,
@@ -40,6 +44,13 @@ struct Name<'a> {
     holds: Option<&'a Level<'a>>,
 }
 
+impl<'a> Name<'a> {
+    /// A name that the view gives, in which dots nest.
+    fn given(name: &'a str, place: Place) -> Self {
+        Self { parts: name.split('.').collect(), place, is_column: false, holds: None }
+    }
+}
+
 pub fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('.').unwrap_or(("", path))
 }
@@ -51,17 +62,45 @@ pub fn is_plain(name: &str) -> bool {
 
 impl<'a> Level<'a> {
     pub fn root(view: &'a View, place: Place, columns: Columns<'a>) -> Self {
-        let View { fields, rename, filter, computed, constants, .. } = view;
-        let (fields, filter) = (fields.as_deref(), filter.as_deref());
-        let timestamps = view.timestamps;
-        Self { path: "", embed: None, place, columns, fields, rename, filter, computed, constants, timestamps }
+        let View { fields, rename, filter, having, group, omit, computed, constants, .. } = view;
+        let (fields, filter, having, group) = (fields.as_deref(), filter.as_deref(), having.as_deref(), group.as_ref());
+        let (path, embed, timestamps) = ("", None, view.timestamps);
+        Self {
+            path,
+            embed,
+            place,
+            columns,
+            fields,
+            rename,
+            filter,
+            having,
+            group,
+            omit,
+            computed,
+            constants,
+            timestamps,
+        }
     }
 
-    pub fn embed(embed: &'a Embed, place: Place, columns: Columns<'a>) -> Self {
-        let Embed { path, fields, rename, filter, computed, constants, .. } = embed;
-        let (fields, filter) = (fields.as_deref(), filter.as_deref());
-        let timestamps = false;
-        Self { path, embed: Some(embed), place, columns, fields, rename, filter, computed, constants, timestamps }
+    pub fn embed(own: &'a Embed, place: Place, columns: Columns<'a>) -> Self {
+        let Embed { path, fields, rename, filter, having, group, omit, computed, constants, .. } = own;
+        let (fields, filter, having, group) = (fields.as_deref(), filter.as_deref(), having.as_deref(), group.as_ref());
+        let (embed, timestamps) = (Some(own), false);
+        Self {
+            path,
+            embed,
+            place,
+            columns,
+            fields,
+            rename,
+            filter,
+            having,
+            group,
+            omit,
+            computed,
+            constants,
+            timestamps,
+        }
     }
 
     pub fn children<'l>(&self, levels: &'l [Level<'a>]) -> impl Iterator<Item = &'l Level<'a>> {
@@ -76,12 +115,57 @@ impl<'a> Level<'a> {
 
     /// Where the view defines a field with this name. `None` if it does not, or if the name is also a known column.
     pub fn given(&'a self, name: &str, levels: &'a [Level<'a>]) -> Option<Place> {
-        let matched = self.embed.is_some_and(|embed| embed.matches.contains_key(name));
+        let matched =
+            self.embed.is_some_and(|embed| embed.matches.contains_key(name) || embed.match_any.contains_key(name));
         let mut listed = self.fields.into_iter().chain(self.columns.all()).flatten().chain(self.rename.keys());
         if matched || listed.any(|column| column == name) {
             return None;
         }
         self.names(levels).into_iter().find(|given| given.parts[0] == name).map(|given| given.place)
+    }
+
+    /// Whether the name is one of the group's aggregates, and not also the column that it aggregates or a known one.
+    pub fn is_group_total(&self, name: &str) -> bool {
+        let Some(group) = self.group.filter(|group| group.aggregates.contains_key(name)) else { return false };
+        let aggregated = group.aggregates.values().filter_map(|text| text.parse::<Aggregate>().ok()?.field().cloned());
+        !aggregated.chain(self.fields.into_iter().chain(self.columns.all()).flatten().cloned()).contains(name)
+    }
+
+    /// Checks a `FIELD` of this level's elements, before any grouping.
+    fn check_field(&'a self, field: &str, levels: &'a [Level<'a>], place: &Place, problems: &mut Problems) {
+        let is_named =
+            self.names(levels).iter().any(|name| name.parts.iter().zip(field.split('.')).all(|(a, b)| *a == b));
+        let is_below = |child: &Level<'_>| {
+            child.is_flattened() || field.split_once('.').is_some_and(|(outer, _)| outer == split(child.path).1)
+        };
+        let is_path =
+            field.contains('.') && self.columns.all().is_some_and(|all| all.iter().any(|it| it == head(field)));
+        if field.contains('\0') || !is_named && !is_path && !self.children(levels).any(is_below) {
+            self.check_column(field, place, problems);
+        }
+    }
+
+    /// Checks a `FIELD` of what this level shows, which are its groups if it has any.
+    pub fn check_shown(&'a self, field: &str, levels: &'a [Level<'a>], place: &Place, problems: &mut Problems) {
+        let Some(group) = self.group else { return self.check_field(field, levels, place, problems) };
+        let names = group.by.iter().chain(group.aggregates.keys()).map(String::as_str).collect_vec();
+        if !names.contains(&field) {
+            let advice = suggestion(field, &names);
+            problems
+                .add(place, format_args!("a group shows only its keys and its aggregates, not {field:?}; {advice}"));
+        }
+    }
+
+    /// The fields of this level's groups, if it has any.
+    fn group_names(&'a self) -> Option<Vec<Name<'a>>> {
+        let (group, place) = (self.group?, self.place.key("group"));
+        let keys = group.by.iter().enumerate().map(|(number, name)| Name::given(name, place.key("by").item(number)));
+        let totals = group.aggregates.keys().map(|name| Name::given(name, place.key("aggregates").key(name)));
+        Some(self.timestamp_names().chain(keys).chain(totals).collect())
+    }
+
+    fn timestamp_names(&self) -> impl Iterator<Item = Name<'a>> {
+        TIMESTAMPS.into_iter().filter(|_| self.timestamps).map(|name| Name::given(name, self.place.key("timestamps")))
     }
 
     fn is_flattened(&self) -> bool {
@@ -90,11 +174,9 @@ impl<'a> Level<'a> {
 
     /// The fields that the view names at this level, including those of flattened embeds.
     fn names(&'a self, levels: &'a [Level<'a>]) -> Vec<Name<'a>> {
-        let given =
-            |name: &'a str, place| Name { parts: name.split('.').collect(), place, is_column: false, holds: None };
+        let given = Name::given;
         let under = |key: &str, name: &str| self.place.key(key).key(name);
-        let timestamps = TIMESTAMPS.into_iter().filter(|_| self.timestamps);
-        let mut names = timestamps.map(|name| given(name, self.place.key("timestamps"))).collect_vec();
+        let mut names = self.timestamp_names().filter(|_| self.group.is_none()).collect_vec();
         let listed = self.fields.unwrap_or_default();
         for (index, column) in listed.iter().enumerate() {
             if !self.rename.contains_key(column) && !listed[..index].contains(column) {
@@ -154,10 +236,14 @@ pub fn check<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut P
         }
     }
     // A flattened embed's names are checked together with its parent's.
-    if level.is_flattened() {
-        return;
+    if !level.is_flattened() {
+        check_names(&level.names(levels), level.embed.is_none() && level.group.is_none(), problems);
+        check_names(&level.group_names().unwrap_or_default(), level.embed.is_none(), problems);
     }
-    let names = level.names(levels);
+    check_picks(level, levels, problems);
+}
+
+fn check_names(names: &[Name<'_>], is_at_root: bool, problems: &mut Problems) {
     for (index, Name { parts, place, is_column, .. }) in names.iter().enumerate() {
         if problems.is_full() {
             return;
@@ -165,7 +251,7 @@ pub fn check<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut P
         let overlaps = |other: &&Name<'_>| parts.iter().zip(&other.parts).all(|(a, b)| a == b);
         if !is_column && (parts.len() > MAX_NAME_DEPTH || !parts.iter().all(|part| is_plain(part))) {
             problems.add(place, format_args!("a name has up to {MAX_NAME_DEPTH} parts between dots, and none may be empty, start with \"$\" or hold NUL; choose another"));
-        } else if level.embed.is_none() && RESERVED_AT_ROOT.contains(&parts[0]) {
+        } else if is_at_root && RESERVED_AT_ROOT.contains(&parts[0]) {
             let advice = if *is_column { "rename it or leave it out" } else { "choose another name" };
             problems.add(place, format_args!("{:?} is reserved at a document's root; {advice}", parts[0]));
         } else if let Some(other) = names[..index].iter().find(overlaps) {
@@ -173,14 +259,49 @@ pub fn check<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut P
             problems.add(place, format_args!("{} is already shown as {shown:?}; rename one of the two", other.place));
         }
     }
-    let Some(embed) = level.embed else { return };
-    let fields = embed.aggregates.iter().filter_map(|(name, text)| {
-        Some((text.parse::<Aggregate>().ok()?.field()?.clone(), place.key("aggregates").key(name)))
-    });
-    for (field, place) in fields.chain(embed.value.clone().map(|value| (value, place.key("value")))) {
-        let is_shown = names.iter().any(|name| name.parts.iter().zip(field.split('.')).all(|(a, b)| *a == b));
-        if !is_shown && !level.children(levels).any(Level::is_flattened) {
-            level.check_column(&field, &place, problems);
+}
+
+/// Checks the fields that a level's `group`, `aggregates`, `value` and `omit` name.
+fn check_picks<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems: &mut Problems) {
+    let place = &level.place;
+    let fields = |aggregates: &BTreeMap<String, String>, place: Place, problems: &mut Problems| {
+        let field = |(name, text): (&String, &String)| {
+            let aggregate = text.parse::<Aggregate>().map_err(|why| problems.add(&place.key(name), why)).ok()?;
+            Some((aggregate.field()?.clone(), place.key(name)))
+        };
+        aggregates.iter().filter_map(field).collect_vec()
+    };
+    if let Some(Group { by, aggregates }) = level.group {
+        let place = place.key("group");
+        if by.is_empty() && aggregates.is_empty() {
+            problems.add(&place, "it is empty; give it `by`, `aggregates` or both");
+        }
+        let keys = by.iter().enumerate().map(|(number, name)| (name.clone(), place.key("by").item(number)));
+        for (field, place) in keys.chain(fields(aggregates, place.key("aggregates"), problems)) {
+            level.check_field(&field, levels, &place, problems);
+        }
+    }
+    if let Some(embed) = level.embed {
+        let value = embed.value.clone().map(|value| (value, place.key("value")));
+        for (field, place) in fields(&embed.aggregates, place.key("aggregates"), problems).into_iter().chain(value) {
+            level.check_shown(&field, levels, &place, problems);
+        }
+    }
+    Columns::of(None).list(level.omit.iter().map(String::as_str), &place.key("omit"), problems);
+    for (number, field) in level.omit.iter().enumerate() {
+        let (place, names) = (place.key("omit").item(number), level.names(levels));
+        let is_closed = level.group.is_none() && level.implicit_columns(levels).is_some_and(|all| all.is_empty());
+        let shown = names.iter().map(|name| name.parts[0]).collect_vec();
+        if level.embed.is_none() && RESERVED_AT_ROOT.contains(&head(field))
+            || level.timestamp_names().any(|it| it.parts == [field])
+        {
+            problems.add(&place, format_args!("the service adds {field:?}, so it cannot be omitted"));
+        } else if let Some(shown) = level.rename.get(field).filter(|_| !shown.contains(&field.as_str())) {
+            problems.add(&place, format_args!("`omit` takes the name that is shown; write {shown:?}"));
+        } else if is_closed && !shown.contains(&head(field)) && !shown.contains(&field.as_str()) {
+            problems.add(&place, format_args!("there is no field {field:?} to omit; {}", suggestion(field, &shown)));
+        } else {
+            level.check_shown(field, levels, &place, problems);
         }
     }
 }
@@ -193,7 +314,10 @@ pub fn check_indexed<'a>(path: &str, levels: &'a [Level<'a>], place: &Place, pro
     }
     let (mut level, mut rest) = (&levels[0], &parts[..]);
     while let [first, ..] = rest {
-        let names = level.names(levels);
+        if level.omit.iter().any(|omitted| rest.starts_with(&omitted.split('.').collect_vec())) {
+            return problems.add(place, "`omit` removes this field from the documents");
+        }
+        let names = level.group_names().unwrap_or_else(|| level.names(levels));
         if let Some(name) = names.iter().find(|name| name.parts.iter().zip(rest).all(|(a, b)| a == b)) {
             let Some(inner) = name.holds.filter(|inner| inner.embed.is_some_and(|embed| embed.value.is_none())) else {
                 return;
@@ -201,7 +325,8 @@ pub fn check_indexed<'a>(path: &str, levels: &'a [Level<'a>], place: &Place, pro
             (level, rest) = (inner, rest.get(name.parts.len()..).unwrap_or_default());
             continue;
         }
-        let Some(implicit_columns) = level.implicit_columns(levels).filter(|_| !problems.is_full()) else { return };
+        let implicit_columns = if level.group.is_some() { Some(Vec::new()) } else { level.implicit_columns(levels) };
+        let Some(implicit_columns) = implicit_columns.filter(|_| !problems.is_full()) else { return };
         let named: Vec<_> = names.iter().map(|name| name.parts.join(".")).collect();
         let id = level.embed.is_none().then_some("_id");
         let all: Vec<_> = named.iter().map(String::as_str).chain(implicit_columns).chain(id).collect();

@@ -1,27 +1,40 @@
-//! Checks a view: its embeds must form a tree over known projections, with valid options and expressions.
+//! Checks a view: its embeds must form a tree over known projections and views, with valid options and expressions.
+
+use itertools::Itertools;
 
 use super::columns::Columns;
 use super::names::{self, Level, RESERVED_AT_ROOT, is_plain, split};
 use super::{at_most, index_width};
-use crate::pipeline::Aggregate;
 use crate::pipeline::expression::{Expression, Input};
 use crate::pipeline::limits::{MAX_EMBED_DEPTH, MAX_EMBEDS, MAX_INDEXES};
 use crate::pipeline::problem::{Place, Problems, nearest, suggestion};
 use crate::pipeline::spec::{Deletes, Embed, Spec, View, direction, sort_term};
+use crate::pipeline::{Clause, chain};
+
+/// `place` is the list of views.
+pub fn check_circles(spec: &Spec, place: &Place, problems: &mut Problems) {
+    let Err(circle) = chain::order(spec) else { return };
+    let names = circle.iter().chain(&circle[..1]).map(|&view| &spec.views[view].name).join(" reads ");
+    problems
+        .add(&place.item(circle[0]), format_args!("a view cannot read itself, but {names}; read a projection instead"));
+}
 
 pub fn check(view: &View, spec: &Spec, place: &Place, problems: &mut Problems) {
     if !at_most(view.embed.len(), MAX_EMBEDS, &place.key("embed"), problems) {
         return;
     }
-    let columns = projection(&view.from, spec, &place.key("from"), problems);
+    let columns = table(&view.from, spec, &place.key("from"), problems);
     let mut levels = vec![Level::root(view, place.clone(), columns)];
     for (index, embed) in view.embed.iter().enumerate() {
         let place = place.key("embed").item(index);
         let columns = match (&embed.one, &embed.many) {
-            (Some(name), None) => projection(name, spec, &place.key("one"), problems),
-            (None, Some(name)) => projection(name, spec, &place.key("many"), problems),
+            (Some(name), None) => table(name, spec, &place.key("one"), problems),
+            (None, Some(name)) => table(name, spec, &place.key("many"), problems),
             _ => {
-                problems.add(&place, "name the projection in exactly one of `one` (an object) and `many` (an array)");
+                problems.add(
+                    &place,
+                    "name the projection or view in exactly one of `one` (an object) and `many` (an array)",
+                );
                 Columns::of(None)
             }
         };
@@ -47,15 +60,15 @@ pub fn check(view: &View, spec: &Spec, place: &Place, problems: &mut Problems) {
     }
 }
 
-fn projection<'a>(name: &str, spec: &'a Spec, place: &Place, problems: &mut Problems) -> Columns<'a> {
-    let found = spec.projections.iter().find(|projection| projection.name == name);
-    if found.is_none() && !problems.is_full() {
-        let names: Vec<_> = spec.projections.iter().map(|projection| projection.name.as_str()).collect();
-        let is_view = spec.views.iter().any(|view| view.name == name);
-        let what = if is_view { "is a view, and views are built from projections" } else { "is not a projection" };
-        problems.add(place, format_args!("{name:?} {what}; {}", suggestion(name, &names)));
+/// Only a projection's columns are known here. The plan checks the fields that are read from a view.
+fn table<'a>(name: &str, spec: &'a Spec, place: &Place, problems: &mut Problems) -> Columns<'a> {
+    let names =
+        || spec.projections.iter().map(|it| it.name.as_str()).chain(spec.views.iter().map(|it| it.name.as_str()));
+    if !names().contains(&name) && !problems.is_full() {
+        let advice = suggestion(name, &names().collect_vec());
+        problems.add(place, format_args!("{name:?} is not a projection or a view; {advice}"));
     }
-    Columns::of(found)
+    Columns::of(spec.projections.iter().find(|projection| projection.name == name))
 }
 
 fn check_embed<'a>(embed: &Embed, index: usize, levels: &'a [Level<'a>], problems: &mut Problems) {
@@ -79,26 +92,33 @@ fn check_embed<'a>(embed: &Embed, index: usize, levels: &'a [Level<'a>], problem
         problems.add(&named, format_args!("there is no embed {above:?} to put this in; {advice}"));
     }
 
-    index_width(embed.matches.len(), &place.key("match"), problems);
-    for (own, parents) in &embed.matches {
-        let place = place.key("match").key(own);
-        columns.one(own, &place, problems);
-        parent.map_or(&Columns::of(None), |parent| &parent.columns).one(parents, &place, problems);
+    match embed.matches.len() + embed.match_any.len() {
+        0 => problems.add(place, "`match` is missing or empty; add it, as in `match: {customer_id: id}`"),
+        pairs => index_width(pairs, &place.key("match"), problems),
+    }
+    if embed.match_any.len() > 1 {
+        problems
+            .add(&place.key("matchAny"), "it takes one pair, as an index can hold one array; put the rest in `match`");
+    } else if let Some(own) = embed.match_any.keys().find(|own| embed.matches.contains_key(*own)) {
+        problems.add(&place.key("matchAny").key(own), "`match` has this column too; remove one of the two");
+    }
+    for (key, pairs) in [("match", &embed.matches), ("matchAny", &embed.match_any)] {
+        for (own, parents) in pairs {
+            let place = place.key(key).key(own);
+            columns.one(own, &place, problems);
+            parent.map_or(&Columns::of(None), |parent| &parent.columns).one(parents, &place, problems);
+        }
     }
     let sorted = embed.sort.iter().map(|term| sort_term(term).0);
-    let (level, place) = (&levels[index], place.key("sort"));
-    let mut suspects = sorted.clone().filter(|name| !reads_itself(level, name));
-    if let Some((name, given)) = suspects.find_map(|name| Some((name, level.given(name, levels)?))) {
-        problems.add(&place, format_args!("{name:?} comes from {given}, and `sort` takes the row's own columns"));
-    } else {
-        columns.list(sorted, &place, problems);
+    Columns::of(None).list(sorted.clone(), &place.key("sort"), problems);
+    for (number, name) in sorted.enumerate().filter(|(_, name)| !name.is_empty()) {
+        levels[index].check_shown(name, levels, &place.key("sort").item(number), problems);
     }
 }
 
 fn check_options(embed: &Embed, spec: &Spec, place: &Place, problems: &mut Problems) {
     let (is_one, is_many) = (embed.one.is_some(), embed.many.is_some());
-    let source =
-        spec.projections.iter().find(|source| Some(&source.name) == embed.one.as_ref().or(embed.many.as_ref()));
+    let source = spec.projections.iter().find(|source| source.name == embed.table());
     let keeps_nothing = source.is_some_and(|source| source.deletes == Deletes::Hard);
     let mut reject = |key, why| problems.add(&place.key(key), why);
     if embed.limit.is_some() && is_one {
@@ -109,6 +129,12 @@ fn check_options(embed: &Embed, spec: &Spec, place: &Place, problems: &mut Probl
     }
     if !embed.aggregates.is_empty() && is_one {
         reject("aggregates", "they go over an array; use `many`");
+    }
+    if embed.group.is_some() && is_one {
+        reject("group", "it gives an array of groups; use `many`");
+    }
+    if embed.include_deleted && spec.views.iter().any(|view| view.name == embed.table()) {
+        reject("includeDeleted", "a view keeps nothing of a deleted row; embed the projection instead");
     }
     if embed.flatten && is_many {
         reject("flatten", "only a `one` can be flattened; for an array of plain values use `value`");
@@ -124,11 +150,6 @@ fn check_options(embed: &Embed, spec: &Spec, place: &Place, problems: &mut Probl
     }
     if embed.include_deleted && keeps_nothing {
         reject("includeDeleted", "the projection keeps nothing of a deleted row; give it `deletes: soft`");
-    }
-    for (name, text) in &embed.aggregates {
-        if let Err(why) = text.parse::<Aggregate>() {
-            problems.add(&place.key("aggregates").key(name), why);
-        }
     }
 }
 
@@ -146,10 +167,11 @@ fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems
         let mut embeds = level.children(levels).filter_map(|child| child.embed);
         embeds.any(|embed| split(&embed.path).1 == name || embed.aggregates.contains_key(name))
     };
-    let filter = level.filter.map(|text| (text, level.place.key("where"), true));
+    let filter = level.filter.map(|text| (text, level.place.key("where"), Clause::Where));
+    let having = level.having.map(|text| (text, level.place.key("having"), Clause::Having));
     let computed =
-        level.computed.iter().map(|(name, text)| (text.as_str(), level.place.key("computed").key(name), false));
-    for (text, place, is_filter) in filter.into_iter().chain(computed) {
+        level.computed.iter().map(|(name, text)| (&**text, level.place.key("computed").key(name), Clause::Computed));
+    for (text, place, clause) in filter.into_iter().chain(computed).chain(having) {
         let expression = match Expression::compile(text, level.embed.is_some()) {
             Ok(expression) => expression,
             Err(why) => {
@@ -159,17 +181,24 @@ fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems
         };
         for input in &expression.inputs {
             match input {
-                Input::Name(name) if is_embed_or_aggregate(name) && is_filter => {
-                    let advice = format!("if {name:?} is also a column, write row.{name}");
+                Input::Name(name) if clause == Clause::Having && level.computed.contains_key(name) => {}
+                Input::Name(name) if is_embed_or_aggregate(name) && clause == Clause::Where => {
+                    let advice = format!("use `having`, or if {name:?} is also a column, write row.{name}");
                     problems.add(&place, format_args!("`where` sees no embeds or aggregates; {advice}"))
                 }
                 Input::Name(name) if is_embed_or_aggregate(name) => {}
+                Input::Name(name) if level.is_group_total(name) => {
+                    let advice = "to filter groups, read them from a grouped view, with `where`";
+                    problems.add(&place, format_args!("{name:?} comes from `group`, which is applied later; {advice}"))
+                }
                 // At run time, this name would be read as a missing column, which is null.
                 Input::Name(name)
                     if !reads_itself(level, name)
                         && let Some(given) = level.given(name, levels) =>
                 {
-                    let why = format!("{name:?} comes from {given}, which an expression cannot read");
+                    let is_for_having = clause == Clause::Where && level.computed.contains_key(name);
+                    let reader = if is_for_having { "only `having` can" } else { "an expression cannot" };
+                    let why = format!("{name:?} comes from {given}, which {reader} read");
                     problems.add(&place, format_args!("{why}; if it is also a column, write row.{name}"))
                 }
                 Input::Name(name) | Input::Column(name) => level.check_column(name, &place, problems),
@@ -180,8 +209,11 @@ fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems
         }
         // An expression without inputs always has the same result, so evaluate it now to catch a failure.
         if expression.inputs.is_empty() {
-            let outcome =
-                if is_filter { expression.holds(|_| None).map(drop) } else { expression.evaluate(|_| None).map(drop) };
+            let outcome = if clause != Clause::Computed {
+                expression.holds(|_| None).map(drop)
+            } else {
+                expression.evaluate(|_| None).map(drop)
+            };
             outcome.err().into_iter().for_each(|why| problems.add(&place, why));
         }
     }

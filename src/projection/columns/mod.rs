@@ -12,9 +12,11 @@ mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::base::error::{Action, Error, Result};
+use crate::base::error::{Action, COLUMN_GONE, Error, Result};
 use crate::decode::Traits;
-use crate::pipeline::{Pipeline, Projection, View};
+use crate::pipeline::origin::{self, Origin};
+use crate::pipeline::tree::{self, head};
+use crate::pipeline::{Node, Pipeline, Projection, View};
 use crate::store::formats::columns::Catalogue;
 pub use names::{gone, is_named};
 
@@ -31,23 +33,55 @@ pub fn of_projection(projection: &Projection, catalogue: &Catalogue) -> Vec<Erro
     found
 }
 
-/// The errors and warnings about the columns that a view uses.
-pub fn of_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Vec<Error> {
-    let (subject, mut found) = (format!("the view {}", view.name), Vec::new());
-    for (place, node) in view.nodes.iter().enumerate() {
-        let Some(catalogue) = catalogues.get(&node.projection) else { continue };
-        // `value` and aggregates may also name a flattened embed's column, or a path inside a column of the row.
-        let is_elsewhere = |name: &String| {
-            let mut picked = node.aggregates.iter().filter_map(|(_, aggregate)| aggregate.field()).chain(&node.value);
-            let is_path = name.split_once('.').is_some_and(|(column, _)| catalogue.columns.contains_key(column));
-            picked.any(|it| it == name) && (is_path || View::has_unlisted_flattened_columns(&view.nodes, place))
-        };
-        for column in View::named_columns(&view.nodes, place).iter().filter(|name| !is_elsewhere(name)) {
-            found.extend(names::check(&subject, pipeline.source(node), catalogue, column));
+/// A view as the user wrote it, with what is known of its projections' columns.
+#[derive(Clone, Copy)]
+struct Subject<'a> {
+    pipeline: &'a Pipeline,
+    nodes: &'a [Node],
+    catalogues: &'a Catalogues,
+}
+
+impl<'a> Subject<'a> {
+    /// Follows a name to a projection's column, or to a value that a view makes. Of several candidates it takes the
+    /// first that exists. `None` if that cannot be told yet.
+    fn resolve(self, origins: Vec<Origin<'a>>) -> Option<Origin<'a>> {
+        let traced = self.pipeline.trace(self.nodes, origins);
+        for origin in &traced {
+            let Origin::Column(projection, name) = origin else { return Some(*origin) };
+            let catalogue = self.catalogues.get(projection)?;
+            if catalogue.columns.contains_key(*name) || traced.len() == 1 && !name.contains('.') {
+                return Some(*origin);
+            }
+            // A dotted name may be a path inside a column.
+            catalogue.has_rows.then_some(()).filter(|()| !catalogue.columns.contains_key(head(name)))?;
         }
+        traced.first().copied()
     }
-    let conflicts = (0..view.nodes.len()).flat_map(|place| types::level(pipeline, view, place, catalogues));
-    found.extend(conflicts.map(|conflict| conflict.within(&subject)));
+
+    fn check_name(self, subject: &str, origins: Vec<Origin<'a>>) -> Option<Error> {
+        let Origin::Column(projection, name) = self.resolve(origins)? else { return None };
+        names::check(subject, &self.pipeline.projections()[projection], &self.catalogues[&projection], name)
+    }
+}
+
+/// The errors and warnings about the columns that a view uses. A part is checked as its owner.
+pub fn of_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Vec<Error> {
+    let (name, nodes, mut found) = (format!("the view {}", view.owner), &view.written[..], Vec::new());
+    let subject = Subject { pipeline, nodes, catalogues };
+    for (place, node) in nodes.iter().enumerate() {
+        for column in tree::named_columns(nodes, place) {
+            let mut finding = subject.check_name(&name, origin::named(nodes, place, column));
+            if let Some(finding) = finding.as_mut().filter(|_| node.computed.iter().any(|(own, _)| own == column)) {
+                finding.message += "; a join cannot use a view's own computed field, so compute it in the projection";
+            }
+            found.extend(finding);
+        }
+        // A misspelt `omit` would show what it should hide. A column that is gone does no harm there.
+        let omitted = node.omit.iter().filter(|_| node.group.is_none());
+        let omitted = omitted.filter_map(|field| subject.check_name(&name, origin::picked(nodes, place, field)));
+        found.extend(omitted.filter(|finding| !finding.is(COLUMN_GONE)));
+    }
+    found.extend((0..nodes.len()).flat_map(|place| types::level(subject, place)).map(|it| it.within(&name)));
     found
 }
 
@@ -58,14 +92,16 @@ pub fn first_error(found: impl IntoIterator<Item = Error>) -> Result<()> {
 /// Fails if a view's documents cannot be right.
 pub fn check_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Result<()> {
     let of_source = |index| Some(of_projection(&pipeline.projections()[index], catalogues.get(&index)?));
-    first_error(view.sources().into_iter().filter_map(of_source).flatten().chain(of_view(pipeline, view, catalogues)))
+    first_error(
+        view.projections.iter().copied().filter_map(of_source).flatten().chain(of_view(pipeline, view, catalogues)),
+    )
 }
 
 /// All of a pipeline's warnings, each once.
 pub fn warnings(pipeline: &Pipeline, catalogues: &Catalogues) -> Vec<Error> {
     let own =
         catalogues.iter().flat_map(|(&index, catalogue)| of_projection(&pipeline.projections()[index], catalogue));
-    let all = own.chain(pipeline.views.iter().flat_map(|view| of_view(pipeline, view, catalogues)));
+    let all = own.chain(pipeline.declared_views().flat_map(|(_, view)| of_view(pipeline, view, catalogues)));
     let mut told = BTreeSet::new();
     all.filter(|found| found.code.is_warning() && told.insert(found.message.clone())).collect()
 }
@@ -77,9 +113,11 @@ pub fn mark_coarse_timestamps(pipeline: &Pipeline, index: usize, catalogue: &mut
         return BTreeSet::new();
     }
     let mut compared = BTreeSet::from_iter(pipeline.projections()[index].key.iter().cloned());
-    for view in &pipeline.views {
-        let places = (0..view.nodes.len()).filter(|&place| view.nodes[place].projection == index);
-        compared.extend(places.flat_map(|place| types::compared(view, place)));
+    for nodes in pipeline.declared_views().map(|(_, view)| &view.written) {
+        let origins = (0..nodes.len()).flat_map(|place| types::compared(nodes, place)).collect();
+        for origin in pipeline.trace(nodes, origins) {
+            compared.extend(origin.column_of(index).map(str::to_owned));
+        }
     }
     compared.retain(|name| {
         let fine = catalogue.columns.get_mut(name).filter(|column| column.traits.contains(Traits::FINE));

@@ -4,14 +4,14 @@ use crate::base::error::{
     COLUMN_GONE, COLUMN_MISSPELT, COLUMN_STOPPED, COLUMN_UNSEEN, DEFAULT_MISSED, Error, VALUE_NULLED,
 };
 use crate::pipeline::paths::STATE;
-use crate::pipeline::{Pipeline, Projection, View, nearest};
+use crate::pipeline::{Pipeline, Projection, Table, View, nearest, tree};
 use crate::store::formats::columns::{Catalogue, Column, ColumnWarning};
 
 /// Whether a projection's settings or a view name one of its columns.
 pub fn is_named(pipeline: &Pipeline, index: usize, column: &str) -> bool {
     let in_view = |view: &View| {
-        let mut places = (0..view.nodes.len()).filter(|&place| view.nodes[place].projection == index);
-        places.any(|place| View::named_columns(&view.nodes, place).iter().any(|name| name == column))
+        let mut places = (0..view.written.len()).filter(|&place| view.written[place].table == Table::Projection(index));
+        places.any(|place| tree::named_columns(&view.written, place).contains(&column))
     };
     pipeline.projections()[index].named_columns().any(|(_, name)| name == column) || pipeline.views.iter().any(in_view)
 }

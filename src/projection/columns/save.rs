@@ -2,7 +2,7 @@
 
 use crate::base::error::{Attempt, COLUMN_GONE};
 use crate::decode::Traits;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Names, Pipeline, Table, Term, View};
 use crate::projection::columns;
 use crate::store::Session;
 use crate::store::formats::basis::Basis;
@@ -25,6 +25,25 @@ fn is_reordered(before: &Catalogue, after: &Catalogue) -> bool {
     })
 }
 
+/// Whether a change to the catalogue of the projection at `index` may change documents whose rows have not changed.
+fn is_resorted(view: &View, index: usize, before: &Catalogue, after: &Catalogue) -> bool {
+    let nodes = Vec::from_iter(view.nodes.iter().filter(|node| node.table == Table::Projection(index)));
+    // A stored rank holds a label's place in its enum, so even one more label moves it.
+    let is_relabelled = |(name, new): (&String, &Column)| {
+        let old = before.columns.get(name).and_then(|old| old.labels.as_ref());
+        old.zip(new.labels.as_ref()).is_some_and(|(old, new)| old.in_order().ne(new.in_order()))
+    };
+    let has_become_column = |term: &Term| {
+        term.names == Names::ColumnOrField
+            && before.has_rows
+            && !before.columns.contains_key(&term.name)
+            && after.columns.contains_key(&term.name)
+    };
+    !nodes.is_empty() && view.compares() && is_reordered(before, after)
+        || !nodes.is_empty() && view.stores_types() && after.columns.iter().any(is_relabelled)
+        || nodes.iter().flat_map(|node| &node.sort).any(has_become_column)
+}
+
 /// Merges `seen` into the stored catalogue and returns the result. Returns `None` if `seen` adds nothing to `known`,
 /// the cached catalogue. `nulled` is the result of `observe::nulled`.
 pub async fn update_catalogue(
@@ -44,8 +63,8 @@ pub async fn update_catalogue(
     if seen.columns.is_empty() || known.is_some_and(|known| with_seen(known.clone()) == *known) {
         return Ok(None);
     }
-    let views = || pipeline.views.iter().filter(|view| view.sources().contains(&index));
-    let chosen = views().flat_map(|view| view.sources()).chain([index]).collect();
+    let views = || pipeline.views.iter().filter(|view| view.projections.contains(&index));
+    let chosen = views().flat_map(|view| view.projections.clone()).chain([index]).collect();
     let mut all = Catalogue::load(session, pipeline.projections(), chosen).await?;
     let before = all.remove(&index).unwrap_or_default();
     let mut after = with_seen(before.clone());
@@ -73,11 +92,11 @@ pub async fn update_catalogue(
     after.save(session).await?;
 
     // Backfill the views that are reordered or broken. A broken view halts at its next build, which might never come.
-    let is_reordered = is_reordered(&before, &after);
     all.insert(index, after);
-    let outdated =
-        views().filter(|view| is_reordered && view.compares || columns::check_view(pipeline, view, &all).is_err());
-    let outdated: Vec<_> = outdated.map(|view| view.name.as_str()).collect();
+    let is_outdated = |view: &&View| {
+        is_resorted(view, index, &before, &all[&index]) || columns::check_view(pipeline, view, &all).is_err()
+    };
+    let outdated: Vec<_> = views().filter(is_outdated).map(|view| view.name.as_str()).collect();
     checkpoint::start_backfills(session, &pipeline.name, &outdated).await?;
     Ok(all.remove(&index))
 }

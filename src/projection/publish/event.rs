@@ -11,7 +11,7 @@ use crate::base::error::{Attempt, EVENT_TOO_LARGE, Result};
 use crate::base::value::fields;
 use crate::kafka::{number_in_kafka, slot_of};
 use crate::pipeline::spec::{EventVersion, Publish};
-use crate::pipeline::{Pipeline, Projection, paths};
+use crate::pipeline::{Pipeline, Projection, Table, View, paths};
 use crate::store::formats::outbox::{self, Event};
 use crate::store::formats::registration::TopicList;
 use crate::store::formats::row::{self, Version};
@@ -22,12 +22,15 @@ const MAX_BYTES: usize = 12 * 1024 * 1024;
 const KAFKA_INFO: &str = "__internal__kafkaInfo";
 
 /// The events of one projection or view in one transaction. Does nothing if there is no `publish` setting.
+#[derive(Default)]
 pub struct Events<'a> {
     pipeline: &'a str,
     publish: Option<&'a Publish>,
     collection: &'a str,
-    /// The projection itself, or the view's root.
-    source: &'a Projection,
+    /// `None` for a view.
+    projection: Option<&'a Projection>,
+    /// The names of the values in an `_id`.
+    key: &'a [String],
     rename: Option<&'a BTreeMap<String, String>>,
     events: Vec<Event>,
     /// A projection's events, each with the record that caused it. `store` adds the topic, which may need a lookup.
@@ -48,16 +51,27 @@ fn content(document: &RawDocument) -> Value {
 
 impl<'a> Events<'a> {
     pub fn of_projection(pipeline: &'a Pipeline, index: usize) -> Self {
-        let source = &pipeline.projections()[index];
-        let publish = source.publish.as_ref();
-        let (events, drafts) = Default::default();
-        Self { pipeline: &pipeline.name, publish, collection: &source.name, source, rename: None, events, drafts }
+        let projection = &pipeline.projections()[index];
+        let (publish, collection, key) = (projection.publish.as_ref(), &projection.name, &projection.key);
+        Self { pipeline: &pipeline.name, publish, collection, projection: Some(projection), key, ..Self::default() }
     }
 
     pub fn of_view(pipeline: &'a Pipeline, index: usize) -> Self {
-        let view = &pipeline.spec.views[index];
-        let root = Self::of_projection(pipeline, pipeline.views[index].root().projection);
-        Self { publish: view.publish.as_ref(), collection: &view.name, rename: Some(&view.rename), ..root }
+        let View { name: collection, spec, .. } = &pipeline.views[index];
+        // A view whose root is a view has that view's `_id`.
+        let mut keyed = &pipeline.views[index];
+        while let Table::View(below) = keyed.root().table {
+            keyed = &pipeline.views[below];
+        }
+        let rename = Some(&spec.rename).filter(|_| spec.group.is_none());
+        Self {
+            pipeline: &pipeline.name,
+            publish: spec.publish.as_ref(),
+            collection,
+            key: &keyed.key,
+            rename,
+            ..Self::default()
+        }
     }
 
     /// Adds the event for a row's write, unless the columns are unchanged.
@@ -79,7 +93,7 @@ impl<'a> Events<'a> {
     fn key(&self, id: RawBsonRef<'_>) -> serde_json::Map<String, Value> {
         let name =
             |column: &str| self.rename.and_then(|rename| rename.get(column)).map_or(column, String::as_str).to_owned();
-        match (&self.source.key[..], id) {
+        match (self.key, id) {
             ([_, _, ..], RawBsonRef::Document(parts)) => {
                 fields(parts).map(|(column, value)| (name(column.as_str()), plain(value))).collect()
             }
@@ -102,7 +116,7 @@ impl<'a> Events<'a> {
         };
         let (key, now) = (self.key(id), time(clock::now()));
         let (names, source): (Vec<_>, _) = (key.keys().collect(), publish.source.as_deref().unwrap_or(self.pipeline));
-        let kind = if self.rename.is_some() { "sv-update" } else { "pr-update" };
+        let kind = if self.projection.is_none() { "sv-update" } else { "pr-update" };
         let headers = vec![("messageSchema".to_owned(), json!({"type": kind, "version": publish.version}).to_string())];
         let mut value = match publish.version {
             EventVersion::V1 => {
@@ -146,7 +160,10 @@ impl<'a> Events<'a> {
 
     pub async fn store(mut self, session: &mut dyn Session) -> Attempt<()> {
         let Some(publish) = self.publish.filter(|_| self.events.len() + self.drafts.len() > 0) else { return Ok(()) };
-        let (source, mut topic_list) = (self.source, None);
+        let Some(source) = self.projection else {
+            return outbox::add(session, self.pipeline, &publish.topic, self.events).await;
+        };
+        let mut topic_list = None;
         if self.drafts.iter().any(|(_, at)| source.topic.is_empty() || slot_of(at.partition) > 0) {
             topic_list =
                 TopicList::load(session, self.pipeline).await?.into_iter().find(|own| own.projection == source.name);

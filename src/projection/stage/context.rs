@@ -134,6 +134,24 @@ impl Context {
         self.pipeline.projections().len() + view
     }
 
+    /// The name of the user's view that a trigger stream belongs to. `None` for a source.
+    pub fn owner(&self, stream: &Stream) -> Option<&String> {
+        let Feeds::View { index, .. } = stream.feeds else { return None };
+        Some(&self.pipeline.views[index].owner)
+    }
+
+    /// The streams that a change passes on its way into a view: the projections, then the views by depth, and last the
+    /// view's own.
+    pub fn levels(&self, view: usize) -> Vec<Vec<usize>> {
+        let views = &self.pipeline.views;
+        let mut levels = vec![Vec::new(); views[view].depth + 1];
+        levels[0].extend(&views[view].projections);
+        for &index in views[view].upstream.iter().chain([&view]) {
+            levels[views[index].depth].push(self.triggers_of(index));
+        }
+        levels
+    }
+
     /// The number of partitions that a view's roots are spread over. It comes from MongoDB, not from the broker,
     /// because a document would otherwise have two writers while partitions are added.
     pub fn trigger_partitions(&self, view: usize) -> i32 {

@@ -28,8 +28,8 @@ pub struct GracePeriod {
     began: Instant,
     /// When the grace period last restarted. It keeps restarting while the record waits for the connector.
     since: Instant,
-    /// The source offsets that have yet to be reached, once they are known.
-    pub awaited: Option<BTreeMap<Partition, i64>>,
+    /// For a build: how many levels of its inputs have caught up, and the offsets that the next has yet to reach.
+    pub awaited: Option<(usize, BTreeMap<Partition, i64>)>,
     /// The high watermarks that reading ahead has to reach, and when they were noted.
     noted_ends: Option<(Instant, BTreeMap<Partition, i64>)>,
     /// The high watermarks of a silent connector's partitions, once nothing could be in flight any more.

@@ -30,7 +30,8 @@ fn keywords() -> Vec<(&'static [&'static str], Value)> {
             &["projections.*.key", "projections.*.indexes.*.columns", "views.*.indexes.*.fields"],
             json!({"minItems": 1, "maxItems": MAX_INDEX_FIELDS}),
         ),
-        (&["views.*.embed.*.match"], json!({"minProperties": 1, "maxProperties": MAX_INDEX_FIELDS})),
+        (&["views.*.embed.*.match"], json!({"maxProperties": MAX_INDEX_FIELDS})),
+        (&["views.*.embed.*.matchAny"], json!({"maxProperties": 1})),
         (&["views.*.embed.*.limit", "sources.*.maxSilenceSeconds"], json!({"minimum": 1})),
         (
             &["projections.*.name", "views.*.name", "views.*.from"],
@@ -59,9 +60,9 @@ fn keywords() -> Vec<(&'static [&'static str], Value)> {
             &[""],
             // The first clause keeps the largest pipelines within the API server's limit at run time.
             rules(&[(
-                "!has(self.views) || size(self.views) * size(self.projections) > 20000 \
-                 || self.views.all(v, v.from in self.projections.map(p, p.name))",
-                "each view's `from` must name a projection",
+                "!has(self.views) || size(self.views) * (size(self.projections) + size(self.views)) > 20000 \
+                 || self.views.all(v, v.from in self.projections.map(p, p.name) || v.from in self.views.map(w, w.name))",
+                "each view's `from` must name a projection or a view",
             )]),
         ),
         (
@@ -92,10 +93,15 @@ fn keywords() -> Vec<(&'static [&'static str], Value)> {
         (
             &["views.*.embed.*"],
             rules(&[
-                ("has(self.one) != has(self.many)", "name the projection in exactly one of `one` and `many`"),
+                ("has(self.one) != has(self.many)", "name the projection or view in exactly one of `one` and `many`"),
                 (
-                    "!has(self.one) || !has(self.limit) && (!has(self.aggregates) || size(self.aggregates) == 0)",
-                    "`limit` and `aggregates` need `many`",
+                    "has(self.match) && size(self.match) > 0 || has(self.matchAny) && size(self.matchAny) > 0",
+                    "give a pair of columns in `match` or `matchAny`",
+                ),
+                (
+                    "!has(self.one) || !has(self.limit) && !has(self.group) \
+                     && (!has(self.aggregates) || size(self.aggregates) == 0)",
+                    "`group`, `limit` and `aggregates` need `many`",
                 ),
                 (
                     "!has(self.flatten) || !self.flatten || !(has(self.many) || has(self.value) || has(self.into))",

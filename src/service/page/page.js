@@ -64,14 +64,18 @@ function progressLines({ phase, ratio, remainingSeconds }) {
   return [bar, facts(phase, `${Math.floor(ratio * 100)}%`, ...left)];
 }
 
+// A view that keeps totals has several trigger topics.
+const viewState = (view, topics) =>
+  ["halted", "paused"].find((state) => topics.some((topic) => topic.view === view && topic.state === state)) ?? "running";
+
 function viewNode(view, topics) {
-  const state = topics.find((topic) => topic.view === view.view)?.state;
-  const stopped = state === "halted" || state === "paused";
-  const [tone, badge] = stopped ? [TONES[state], state] : view.upToDate ? ["good", "up to date"] : ["slow", "stale"];
+  const state = viewState(view.view, topics);
+  const [tone, badge] = state !== "running" ? [TONES[state], state] : view.upToDate ? ["good", "up to date"] : ["slow", "stale"];
   const age = view.freshAsOf ? `fresh as of ${duration(view.stalenessSeconds)} ago` : "not yet built";
   const reason = view.reason ? element("p", "reason", view.reason) : null;
   const progress = view.progress ? progressLines(view.progress) : [];
-  const figures = facts(age, `lag ${number(view.lag)}`, ...skipped(view.skippedRows));
+  const reads = view.views ? [`reads ${view.views.join(", ")}`] : [];
+  const figures = facts(age, `lag ${number(view.lag)}`, ...reads, ...skipped(view.skippedRows));
   return node(`view:${view.view}`, tone, view.view, badge, figures, reason, ...progress);
 }
 
@@ -137,10 +141,13 @@ function drawEdges() {
   const origin = byId("graph").getBoundingClientRect();
   fill(byId("edges"), edges.map(([from, to, tone]) => {
     const [a, b] = [from, to].map((id) => byId(id).getBoundingClientRect());
-    const [x1, x2] = [a.right - origin.left, b.left - origin.left];
+    // An edge between two views stays in their column, and bows out to the left.
+    const isLoop = from.startsWith("view:");
+    const [x1, x2] = [(isLoop ? a.left : a.right) - origin.left, b.left - origin.left];
+    const bend = isLoop ? x1 - 40 : (x1 + x2) / 2;
     const [y1, y2] = [a, b].map((box) => box.top + box.height / 2 - origin.top);
     const path = document.createElementNS("http://www.w3.org/2000/svg", "path");
-    path.setAttribute("d", `M${x1},${y1} C${(x1 + x2) / 2},${y1} ${(x1 + x2) / 2},${y2} ${x2},${y2}`);
+    path.setAttribute("d", `M${x1},${y1} C${bend},${y1} ${bend},${y2} ${x2},${y2}`);
     path.classList.add(tone);
     path.classList.toggle("near", [from, to].some((id) => byId(id).matches(":hover")));
     return path;
@@ -164,6 +171,8 @@ function draw(status) {
     ...sources.map(({ topic, projection, state }) => [`topic:${topic}`, `projection:${projection}`, TONES[state]]),
     ...firstTopics(topics).flatMap(({ projection, state }) => views.filter((view) => view.projections.includes(projection))
       .map((view) => [`projection:${projection}`, `view:${view.view}`, TONES[state]])),
+    ...views.flatMap(({ view, views: read = [] }) =>
+      read.map((from) => [`view:${from}`, `view:${view}`, TONES[viewState(from, topics)]])),
   ];
   drawEdges();
 

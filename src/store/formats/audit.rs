@@ -253,7 +253,7 @@ pub struct Overrides {
 
 impl Overrides {
     pub async fn load(session: &mut dyn Session, of: &Checkpoint) -> Attempt<Self> {
-        let query = by_streams(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without("record"));
+        let query = by_streams(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without(&["record"]));
         let entries = oldest_first(session, query).await?;
         let skips = skips(&entries, of.epoch);
         let current = entries.into_iter().filter(|entry| entry.epoch == of.epoch);

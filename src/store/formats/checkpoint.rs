@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use bson::DateTime;
+use bson::{DateTime, RawDocumentBuf};
 use serde::{Deserialize, Serialize};
 
 use super::evidence::{After, Evidence, Fingerprint};
@@ -55,9 +55,18 @@ pub struct Checkpoint {
     pub loads: Vec<Load>,
     /// The offset of the first record whose keys are still in `pending`.
     pub pending_from: Option<i64>,
-    /// The pending keys, as `Pending::to_bytes` writes them. A source partition keeps its last batch's keys until their
-    /// triggers are sent. A trigger partition keeps the keys of fan-outs until their roots are built.
+    /// The join keys of the rows or documents that the last batch changed, as `Pending::to_bytes` writes them. They stay
+    /// until their triggers are sent.
     pub pending: Option<Bytes>,
+    /// The views whose pending keys may also stand for changes from other partitions, so that `pending_from` does not
+    /// bound them. That is so for documents that a step has built.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pending_for: Vec<String>,
+    /// For a trigger partition: the keys of fan-outs whose roots are not all built, and the offset of the first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fan_out: Option<Bytes>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fan_out_from: Option<i64>,
     /// No record that is older than its table's truncate is applied.
     pub truncated: Truncates,
     /// The source tables that this partition's records came from.
@@ -69,7 +78,8 @@ pub struct Checkpoint {
     /// The furthest record that was applied.
     #[serde(default, skip_serializing_if = "is_default")]
     pub last: Option<Fingerprint>,
-    /// Identifies this reading of the topic: 0 for the first, and a random number for each reload.
+    /// Identifies this reading of the topic: 0 for the first, and a random number for each reload. In a trigger
+    /// partition it changes with each backfill.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pass: i32,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -147,7 +157,17 @@ impl Checkpoint {
 
     /// The position up to which records are applied and their triggers sent.
     pub fn settled(&self) -> i64 {
-        self.pending_from.map_or(self.position, |from| from.min(self.position))
+        self.pending_from.into_iter().chain(self.fan_out_from).fold(self.position, i64::min)
+    }
+
+    /// Keeps the keys of a batch that began with this partition settled at `from`.
+    pub fn set_pending(&mut self, keys: Option<Bytes>, from: i64) {
+        (self.pending_from, self.pending) = (keys.as_ref().map(|_| from), keys);
+    }
+
+    /// Call once the triggers for the pending keys are in Kafka.
+    pub fn drop_pending(&mut self) {
+        (self.pending, self.pending_from, self.pending_for) = (None, None, Vec::new());
     }
 
     /// The offset up to which the rows show the records. A reload starts over, and a replay does not.
@@ -177,6 +197,7 @@ impl Checkpoint {
         (self.first_seen, self.loads) = (unread, Vec::new());
         (self.epoch, self.offset, self.position, self.halt) = (epoch, start, start, None);
         self.pending_from = self.pending_from.map(|_| start - 1);
+        self.fan_out_from = self.fan_out_from.map(|_| start - 1);
         self.tables = Tables::default();
         (self.topic_id, self.last, self.evidence) = (topic_id.to_owned(), None, Evidence::default());
     }
@@ -219,7 +240,7 @@ impl Checkpoint {
 
     /// Whether the partition's owner has background work to do between batches.
     pub fn has_background(&self) -> bool {
-        self.backfill.is_some() || self.pending.is_some() || self.sweep.as_ref().is_some_and(|sweep| !sweep.is_done)
+        self.backfill.is_some() || self.fan_out.is_some() || self.sweep.as_ref().is_some_and(|sweep| !sweep.is_done)
     }
 
     /// The offset at which the partition has halted, if a move to `target` skips that offset.
@@ -241,6 +262,11 @@ impl Checkpoint {
         self.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_none())
     }
 
+    /// For a trigger partition: whether its documents are all built, under the definition from the generation `since`.
+    pub fn is_built(&self, since: i64) -> bool {
+        self.view_since == Some(since) && self.backfill.is_none()
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.paused || self.halt.is_some()
     }
@@ -260,14 +286,25 @@ impl Checkpoint {
     }
 }
 
+async fn find(session: &mut dyn Session, query: Query) -> Attempt<Vec<Checkpoint>> {
+    let read = |document: &RawDocumentBuf| {
+        let mut found: Checkpoint = super::read(document, "a checkpoint")?;
+        // Format 1 keeps a trigger partition's fan-outs as its pending keys.
+        if document.get_i32("format").is_ok_and(|format| format == 1) && found.view_since.is_some() {
+            (found.fan_out, found.fan_out_from) = (found.pending.take(), found.pending_from.take());
+        }
+        Ok(found)
+    };
+    session.find(query, usize::MAX).await?.iter().map(read).collect()
+}
+
 async fn load_with(
     session: &mut dyn Session,
     pipeline: &str,
     streams: &[&str],
     fields: Fields,
 ) -> Attempt<Vec<Checkpoint>> {
-    let mut found: Vec<Checkpoint> =
-        super::find(session, by_streams(COLLECTION, pipeline, streams).fields(fields)).await?;
+    let mut found = find(session, by_streams(COLLECTION, pipeline, streams).fields(fields)).await?;
     found.sort_by(|a, b| (&a.stream, a.partition).cmp(&(&b.stream, b.partition)));
     Ok(found)
 }
@@ -280,16 +317,16 @@ pub async fn load(session: &mut dyn Session, pipeline: &str, streams: &[&str]) -
 /// All of a pipeline's checkpoints, including those of removed projections and views.
 pub async fn load_all(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<Checkpoint>> {
     let key = Key::new([bson::RawBsonRef::String(pipeline)]);
-    super::find(session, Query::by_keys(COLLECTION, &["pipeline"], key.into_iter().collect())).await
+    find(session, Query::by_keys(COLLECTION, &["pipeline"], key.into_iter().collect())).await
 }
 
-/// Like `load`, but without the pending keys. The results must not be written back.
+/// Like `load`, but without the keys in `pending` and `fan_out`. The results must not be written back.
 pub async fn load_without_pending(
     session: &mut dyn Session,
     pipeline: &str,
     streams: &[&str],
 ) -> Attempt<Vec<Checkpoint>> {
-    load_with(session, pipeline, streams, Fields::Without("pending")).await
+    load_with(session, pipeline, streams, Fields::Without(&["pending", "fanOut"])).await
 }
 
 /// Starts a backfill in every trigger partition of these views.
@@ -315,7 +352,9 @@ pub async fn remove(session: &mut dyn Session, checkpoints: &[Checkpoint]) -> At
 /// Gives the checkpoints new tokens and writes them. After a failure the checkpoints must not be used again.
 pub async fn save(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
     let renew = |checkpoint: &mut Checkpoint| {
-        if checkpoint.pending_from.is_some() != checkpoint.pending.is_some() {
+        if checkpoint.pending_from.is_some() != checkpoint.pending.is_some()
+            || checkpoint.fan_out_from.is_some() != checkpoint.fan_out.is_some()
+        {
             return Err(INTERNAL.error("a checkpoint was about to lose its pending keys"));
         }
         let seen = std::mem::replace(&mut checkpoint.token, new_token());

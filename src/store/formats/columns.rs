@@ -51,6 +51,8 @@ pub struct Catalogue {
 pub struct Column {
     #[serde_with(skip_apply)]
     pub kinds: BTreeSet<Kind>,
+    /// The kinds of the items in the column's arrays.
+    pub items: BTreeSet<Kind>,
     pub traits: Traits,
     /// The cast that was configured when the values were seen.
     pub cast: Option<Cast>,

@@ -2,12 +2,13 @@
 //!
 //! Read `row` (a projection's document) and `checkpoint` (a partition's progress) first. `pending` and `trigger` carry
 //! changes to the build stage. `basis`, `evidence`, `snapshot` and `reload` track whether a projection is complete.
-//! `docs/storage.md` lists the collections.
+//! `table` reads a row, a view's `document` or a group's `totals` alike. `docs/storage.md` lists the collections.
 
 pub mod audit;
 pub mod basis;
 pub mod checkpoint;
 pub mod columns;
+pub mod document;
 pub mod evidence;
 pub mod handoff;
 pub mod indexes;
@@ -20,7 +21,9 @@ pub mod reload;
 pub mod row;
 pub mod skipped;
 pub mod snapshot;
+pub mod table;
 pub mod tables;
+pub mod totals;
 pub mod trigger;
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
@@ -138,6 +141,12 @@ pub struct Bytes(bson::Binary);
 impl From<Vec<u8>> for Bytes {
     fn from(bytes: Vec<u8>) -> Self {
         Self(bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes })
+    }
+}
+
+impl From<Bytes> for RawBson {
+    fn from(bytes: Bytes) -> Self {
+        bytes.0.into()
     }
 }
 

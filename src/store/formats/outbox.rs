@@ -87,7 +87,7 @@ pub async fn waiting_since(session: &mut dyn Session, pipeline: &str) -> Attempt
     struct Written {
         at: DateTime,
     }
-    let found: Vec<Written> = find(session, first(pipeline, 1, false).fields(Fields::Without("events"))).await?;
+    let found: Vec<Written> = find(session, first(pipeline, 1, false).fields(Fields::Without(&["events"]))).await?;
     Ok(found.first().map(|oldest| oldest.at))
 }
 

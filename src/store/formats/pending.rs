@@ -26,7 +26,7 @@ impl Times {
         Self { record: Some(version.time), commit: commit.map(|micros| micros / 1000) }
     }
 
-    fn earliest(self, other: Self) -> Self {
+    pub fn earliest(self, other: Self) -> Self {
         let earliest = |a: Option<i64>, b| a.into_iter().chain(b).min();
         Self { record: earliest(self.record, other.record), commit: earliest(self.commit, other.commit) }
     }
@@ -72,6 +72,12 @@ impl Pending {
         let mut merged = Self::default();
         all.for_each(|each| merged.merge(each));
         merged
+    }
+
+    /// The names of the views that have keys.
+    pub fn views(&self, pipeline: &Pipeline) -> Vec<String> {
+        let views = BTreeSet::from_iter(self.keys.keys().map(|(view, _)| *view));
+        views.into_iter().map(|view| pipeline.views[view].name.clone()).collect()
     }
 
     /// One view's keys, with a set for each of its nodes.

@@ -172,9 +172,7 @@ pub fn query(projection: &Projection, columns: &[String], keys: Vec<Key>, wanted
     let query = if columns == projection.key {
         Query::by_id(&projection.name, keys.iter().map(|key| key.to_id(columns)).collect())
     } else {
-        let mut keys: Vec<_> = keys.into_iter().map(Key::indexed).collect();
-        keys.sort_unstable();
-        keys.dedup();
+        let keys = Key::all_indexed(keys);
         Query::by_keys(&projection.name, &columns.iter().map(|column| path(column)).collect::<Vec<_>>(), keys)
     };
     match wanted.filter(|wanted| !wanted.iter().any(|column| needs_escape(column))) {

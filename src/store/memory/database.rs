@@ -30,7 +30,7 @@ pub struct Database {
 }
 
 fn identity(id: RawBsonRef<'_>) -> Attempt<Key> {
-    Ok(Key::new([id]).ok_or_else(|| INTERNAL.error("a document has no usable _id"))?)
+    Ok(Key::whole_id(id).ok_or_else(|| INTERNAL.error("a document has no usable _id"))?)
 }
 
 fn at<'a>(document: &'a RawDocumentBuf, path: &str) -> RawBsonRef<'a> {

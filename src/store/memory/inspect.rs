@@ -25,7 +25,7 @@ impl MemoryStore {
     }
 
     pub fn document(&self, collection: &str, id: RawBsonRef<'_>) -> Option<RawDocumentBuf> {
-        self.database.lock().tables.get(collection)?.at(&Key::new([id])?, CommitNumber::MAX).cloned()
+        self.database.lock().tables.get(collection)?.at(&Key::whole_id(id)?, CommitNumber::MAX).cloned()
     }
 
     /// The writes committed since the last call.

@@ -78,6 +78,11 @@ impl Store for MemoryStore {
         }
         Ok(())
     }
+
+    async fn drop_collection(&self, collection: &str) -> Attempt<()> {
+        self.database.lock().tables.remove(collection);
+        Ok(())
+    }
 }
 
 #[async_trait]

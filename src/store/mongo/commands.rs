@@ -82,7 +82,7 @@ fn find(collection: &str, filter: RawDocumentBuf, wanted: &Fields, batch: i32) -
             let names = names.iter().map(String::as_str).filter(|name| *name != "_id");
             names.chain(["_id"]).for_each(|name| put(&mut projection, name, RawBsonRef::Int32(1)));
         }
-        Fields::Without(name) => put(&mut projection, name, RawBsonRef::Int32(0)),
+        Fields::Without(names) => names.iter().for_each(|name| put(&mut projection, name, RawBsonRef::Int32(0))),
     }
     rawdoc! {"find": collection, "filter": filter, "projection": projection, "batchSize": batch}
 }

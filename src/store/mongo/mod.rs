@@ -132,6 +132,10 @@ impl Store for MongoStore {
         self.unique.lock().entry(collection.to_owned()).or_default().retain(|index| indexes.contains(index));
         Ok(())
     }
+
+    async fn drop_collection(&self, collection: &str) -> Attempt<()> {
+        in_time(self.database.collection::<Document>(collection).drop()).await.map_err(classify)
+    }
 }
 
 /// Uses read concern `local` on the primary: just after an election, a majority read could miss a confirmed write.

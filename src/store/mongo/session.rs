@@ -149,14 +149,14 @@ impl Session for MongoSession {
         limit: usize,
         fields: Fields,
     ) -> Attempt<Vec<RawDocumentBuf>> {
-        let seen = after.as_ref().map(|after| Key::new([after.as_raw_bson_ref()]));
+        let seen = after.as_ref().map(|after| Key::whole_id(after.as_raw_bson_ref()));
         let (command, mut page) = (commands::page(collection, after, limit + 1, &fields), Vec::new());
         let mut keep = |document: &RawDocument| {
             page.push(document.to_owned());
             Ok(())
         };
         self.read(vec![command], &mut keep).await?;
-        if page.first().is_some_and(|first| Some(Key::new([id(first)])) == seen) {
+        if page.first().is_some_and(|first| Some(Key::whole_id(id(first))) == seen) {
             page.remove(0);
         }
         page.truncate(limit);
