@@ -28,7 +28,8 @@ fn visit(spec: &Spec, view: usize, path: &mut Vec<usize>, done: &mut Vec<usize>)
     }
     if !done.contains(&view) {
         path.push(view);
-        for read in spec.views[view].tables().filter_map(|name| spec.views.iter().position(|it| it.name == name)) {
+        let names = spec.views[view].tables().filter(|name| spec.projections.iter().all(|it| it.name != *name));
+        for read in names.filter_map(|name| spec.views.iter().position(|it| it.name == name)) {
             visit(spec, read, path, done)?;
         }
         done.extend(path.pop());

@@ -5,14 +5,13 @@
 //! - P5: a bad record halts its partition at its own offset, and nothing after it is applied.
 //! - P6: a freshness marker never claims more than its view contains.
 
-use std::collections::BTreeSet;
-
 use bson::{Bson, RawBson, RawDocument};
 use serde_json::Value;
 
 use super::connector::{Poison, Sent};
 use super::hazard::Hazard;
 use super::keys::Layout;
+use super::oracle;
 use super::source::{Event, Row};
 use super::world::{NAME, State, Symptom, parse};
 use crate::base::clock;
@@ -246,7 +245,8 @@ impl State {
     }
 
     pub fn check_commit(&mut self, partition: &Partition, offset: i64) {
-        let stream = partition.topic.rsplit('.').next().unwrap().to_owned();
+        let stream =
+            partition.topic.trim_start_matches(&format!("viewkeeper.{NAME}.")).trim_start_matches("source.").to_owned();
         if self.reached.get(&(stream, partition.number)).is_none_or(|reached| offset > *reached) {
             self.broken(format_args!("P1: offset {offset} of {partition:?} was committed, beyond its checkpoint"));
         }
@@ -260,8 +260,7 @@ impl State {
         let spec: Spec = serde_json::from_str(&registration.spec).unwrap();
         let Some(view) = spec.views.iter().find(|view| view.name == after.view) else { return };
 
-        let embedded = view.embed.iter().flat_map(|embed| embed.one.iter().chain(&embed.many));
-        let tables: BTreeSet<_> = embedded.chain([&view.from]).filter_map(|name| self.table_of(name)).collect();
+        let tables = oracle::sources(&spec, &view.name);
         let checkpoints = self.checkpoints();
         let is_read = |&(table, partition, offset): &(usize, i32, i64)| {
             checkpoints.iter().any(|checkpoint| {

@@ -67,7 +67,7 @@ impl State {
     }
 
     fn stale_marker(&self) -> Option<String> {
-        self.pipeline().views.iter().find_map(|view| {
+        self.pipeline().spec.views.iter().find_map(|view| {
             let marker = self.document::<Marker>(marker::VIEWS, &view.name);
             let fresh = marker.as_ref().and_then(|marker| marker.fresh_as_of.filter(|_| marker.up_to_date));
             let is_fresh = fresh.is_some_and(|fresh| fresh.timestamp_millis() > self.connector.last_sent_at);
@@ -84,7 +84,7 @@ impl State {
     }
 
     pub fn view_difference(&self, spec: &Spec, view: &View) -> Option<String> {
-        self.compare(&view.name, &oracle::view(view, &self.tables(spec)))
+        self.compare(&view.name, &oracle::view(spec, view, &self.tables(spec)))
     }
 
     fn compare(&self, collection: &str, expected: &Documents) -> Option<String> {

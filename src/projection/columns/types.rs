@@ -205,10 +205,10 @@ fn join(own: &Side<'_>, parents: &Side<'_>) -> Option<Error> {
     (!is_alike || kinds.contains(&Kind::Array)).then(|| {
         let advice = match kinds.contains(&Kind::Array) {
             true => "to join on an array's items, use `matchAny`".to_owned(),
-            false if kinds.contains(&Kind::Object) => {
-                "to join on a value inside it, give the projection a `computed` column".to_owned()
+            false => {
+                cast_advice(&sides, &kinds)
+                    + ", or join on a `computed` column that converts it or picks a value from it"
             }
-            false => cast_advice(&sides, &kinds) + ", or join on a `computed` column that converts it",
         };
         conflict(&sides, format_args!("it joins {}, to {}", own.described(), parents.described()), &advice)
     })

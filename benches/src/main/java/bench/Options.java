@@ -10,7 +10,7 @@ import java.util.TreeSet;
 public record Options(List<String> scenarios, List<String> contenders, int rows, int projectionRows, int runs, int seed,
         int capSeconds, int minutes, int rate, int latencySeconds, int commitMs, Path out) {
     private static final List<String> SCENARIOS =
-            List.of("load", "backlog", "latency", "fan-out", "small", "tenth", "projections", "idle", "gateway");
+            List.of("load", "backlog", "latency", "fan-out", "small", "tenth", "projections", "totals", "idle", "gateway");
     private static final List<String> CONTENDERS = List.of("viewkeeper", "earlier", "pair", "streams", "sink", "floor");
     /** A tenth of this still gives the generator a product in the wide category. */
     private static final int FEWEST_ROWS = 10_000;

@@ -100,6 +100,21 @@ public final class Scenarios {
         trial.record(scenario, () -> new Live(trial, options.rate()).quiet(options.latencySeconds()));
     }
 
+    public void totals() throws IOException {
+        for (String contender : List.of(OURS, PAIR)) {
+            if (options.wants("totals") && options.has(contender)) {
+                Site site = site(contender, true);
+                results.add("totals", contender, Totals.change(site, new Viewkeeper(site, contender)));
+            }
+        }
+        for (String contender : List.of(OURS, EARLIER)) {
+            if (options.wants("totals") && options.has(contender)) {
+                Site site = site(contender, true);
+                results.add("totals-load", contender, Totals.load(site, new Viewkeeper(site, contender), options.rows() / 5));
+            }
+        }
+    }
+
     public void idle() throws IOException {
         for (String contender : List.of(OURS, EARLIER)) {
             if (options.wants("idle") && options.has(contender)) {

@@ -44,6 +44,7 @@ final class Report {
         header("Work", "viewkeeper", "Compared with", "Ratio", "Target", "Verdict");
         rates();
         latencies();
+        totals();
         sizes();
         gateway();
         text.append('\n');
@@ -90,6 +91,15 @@ final class Report {
 
     private void lower(String work, String scenario, String peer, String name, String unit, double limit) {
         compare(work, figure(scenario, OURS, name, unit), title(peer), figure(scenario, peer, name, unit), atMost(limit));
+    }
+
+    private void totals() {
+        for (String contender : List.of(OURS, PAIR)) {
+            compare("Totals, one change in a group of 50,000, p50" + (contender.equals(PAIR) ? ", two replicas" : ""),
+                    figure("totals", contender, "largeMs", " ms"), "itself, a group of 10", figure("totals", contender, "smallMs", " ms"), atMost(3));
+        }
+        compare("Totals, loading groups of 10", figure("totals-load", OURS, "seconds", " s"), title(EARLIER),
+                figure("totals-load", EARLIER, "seconds", " s"), NO_TARGET);
     }
 
     private void sizes() {

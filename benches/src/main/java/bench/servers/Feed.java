@@ -36,7 +36,7 @@ public final class Feed implements AutoCloseable {
         }
     }
 
-    private void send(String topic, byte[] key, byte[] value) {
+    public void send(String topic, byte[] key, byte[] value) {
         producer.send(new ProducerRecord<>(topic, key, value), (sent, error) -> {
             if (error != null) {
                 failure = error;
