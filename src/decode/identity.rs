@@ -125,10 +125,10 @@ impl Record<'_> {
         let names = |image| Object::iter(image).map(|(name, _)| name);
         let after = after.filter(|after| names(&after.members).eq(names(&before.members)));
         let (mut news, mut is_difference) = (after.map(|after| after.members.iter()), after.is_some());
-        let (mut columns, stores) = (RawDocumentBuf::new(), self.projection.stored());
+        let (mut columns, is_needed) = (RawDocumentBuf::new(), self.projection.needed());
         for (place, (column, raw)) in before.members.iter().enumerate() {
             let is_same = news.as_mut().and_then(Iterator::next).is_some_and(|(_, new)| new == raw);
-            if is_same || self.projection.key.iter().any(|name| name == column) || !stores(column) {
+            if is_same || self.projection.key.iter().any(|name| name == column) || !is_needed(column) {
                 continue;
             }
             let json = Json::of(raw).ok().filter(|json| !self.placeholder.is(json) && !column.contains('\0'));

@@ -1,5 +1,5 @@
-//! Converts a row image, such as Debezium's `after`, into BSON columns. Applies the projection's `columns` and casts,
-//! and notes which columns the record left unchanged.
+//! Converts a row image, such as Debezium's `after`, into BSON columns. Keeps the columns that the projection stores or
+//! computes from, applies their casts, and notes which columns the record left unchanged.
 
 use bson::{RawBson, RawBsonRef};
 
@@ -11,6 +11,7 @@ use super::{Kind, SeenColumn, Unchanged};
 use crate::base::error::{BAD_VALUE, CAST_FAILED, Error, OVER_LIMIT, ROW_TOO_LARGE, Result};
 use crate::base::value::{Key, Lookup, field, put, trimmed, with_capacity};
 use crate::pipeline::Projection;
+use crate::pipeline::paths::COMPUTED;
 use crate::pipeline::spec::Target;
 
 /// The room that a row starts with.
@@ -42,13 +43,16 @@ impl Record<'_> {
     pub fn columns(&self, image: &Image<'_>, key: &Key, mut extent: Extent) -> Result<Kind> {
         let Projection { key: key_columns, columns: wanted, types, .. } = self.projection;
         let (mut row, mut unavailable) = (with_capacity(USUAL_ROW_BYTES), Vec::new());
-        let stores = self.projection.stored();
+        let (is_needed, stores) = (self.projection.needed(), self.projection.stored());
         let (mut keys_found, mut shape) = (0, self.shape.borrow_mut());
         shape.is_whole = matches!(extent, Extent::Inserted | Extent::Whole);
         for (place, (column, raw)) in image.members.iter().enumerate() {
-            if !stores(column) {
+            if !is_needed(column) {
                 shape.push(column.split('\0').next().unwrap_or_default(), SeenColumn::default());
                 continue;
+            }
+            if column == COMPUTED {
+                return Err(OVER_LIMIT.error(format_args!("the column name {COMPUTED:?} is reserved")));
             }
             let name = column::field_name(column).map_err(|mismatch| column_error(column, mismatch))?;
             let json = Json::of(raw).map_err(|_| column_error(column, Mismatch::Not("valid Unicode")))?;
@@ -78,7 +82,9 @@ impl Record<'_> {
             };
             row.append(name, value);
             let has_default = image.of.has_default(column, place);
-            shape.push(column, SeenColumn { has_default, ..SeenColumn::of(value, &json, of, cast) });
+            let seen = SeenColumn { has_default, ..SeenColumn::of(value, &json, of, cast) };
+            // The catalogue is stored, and these two tell of the value itself.
+            shape.push(column, if stores(column) { seen } else { SeenColumn { width: None, unlisted: None, ..seen } });
             column::fits(row.as_bytes()).map_err(|mismatch| column_error(column, mismatch))?;
         }
         if keys_found < key_columns.len() {
@@ -90,7 +96,12 @@ impl Record<'_> {
         }
         let has_all = |wanted: &Vec<String>| {
             let row = Lookup::fields(&row);
-            wanted.iter().all(|column| row.has(column))
+            wanted
+                .iter()
+                .map(String::as_str)
+                .filter(|column| stores(column))
+                .chain(self.projection.inputs())
+                .all(|column| row.has(column))
         };
         let unchanged = match extent {
             Extent::Changed if !wanted.as_ref().is_some_and(has_all) => Unchanged::Absent,

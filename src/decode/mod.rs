@@ -3,7 +3,8 @@
 //!
 //! Start at `Decoder::decode`. `unpack` and `wire` turn bytes into JSON and its schema, and `format` finds the
 //! operation and the row images. `row` makes a `Change` (see `event`) from the `key` and an `image`, and `column`
-//! converts each value to BSON. The only I/O is in `registry`, which `unpack` calls to fetch a schema.
+//! converts each value to BSON. The only I/O is in `registry`, which `unpack` calls to fetch a schema. `redact`
+//! removes columns from a record that is to be stored.
 
 mod alias;
 mod column;
@@ -18,6 +19,7 @@ mod image;
 mod key;
 mod kind;
 mod placeholder;
+mod redact;
 pub mod registry;
 mod row;
 mod shape;
@@ -40,6 +42,7 @@ pub use key::MAX_KEY_BYTES;
 pub use kind::{Edit, Kind, Unchanged};
 use placeholder::Placeholder;
 pub use placeholder::has_placeholder;
+pub use redact::redact;
 use row::Record;
 pub use shape::{SeenColumn, Shape, Traits};
 pub use source::{Operation, Snapshot, Source};

@@ -1,6 +1,7 @@
 //! A record's *shape*: the names of its columns, and the kind of value in each. Ingest merges shapes into the
 //! projection's column catalogue, against which the pipeline is checked.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bitflags::bitflags;
@@ -41,6 +42,8 @@ bitflags! {
 pub struct SeenColumn {
     /// `None` for null, and for a value that was not sent or is not stored.
     pub kind: Option<Kind>,
+    /// For an array: the kinds of its items.
+    pub items: BTreeSet<Kind>,
     pub traits: Traits,
     /// Whether the schema gives the column a default.
     pub has_default: bool,
@@ -95,6 +98,13 @@ fn is_decimal_text(text: &str) -> bool {
 }
 
 impl SeenColumn {
+    /// For a computed column's value. Its text is meant as text, as under the cast `string`.
+    pub fn of_computed(value: RawBsonRef<'_>) -> Self {
+        let mut seen = Self::of(value, &Json::Null, &Type::Any, None);
+        seen.traits.set(Traits::WORDS, value.as_str().is_some());
+        seen
+    }
+
     /// `value` is what `json` has become under its type and its cast.
     pub(super) fn of(value: RawBsonRef<'_>, json: &Json<'_>, of: &Type, cast: Option<&Cast>) -> Self {
         let mut traits = match (cast.map(|cast| cast.target), of) {
@@ -129,6 +139,7 @@ impl SeenColumn {
                     seen.unlisted = (!labels.split('\0').any(|label| label == text)).then(|| text.to_owned());
                 }
             }
+            RawBsonRef::Array(items) => seen.items.extend(items.into_iter().flatten().filter_map(Kind::of)),
             RawBsonRef::Double(_) | RawBsonRef::Decimal128(_) => {
                 traits.set(Traits::UNRULY, is_nan(value));
                 traits |= if value.as_f64().is_some() { Traits::WIDE } else { Traits::empty() };

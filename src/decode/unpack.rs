@@ -107,6 +107,7 @@ pub fn without_wrappers<'a>(
     // A `basic` row may omit its key columns, as the gateway's senders may do, so `payload` can be its only column.
     let is_column = || {
         projection.key.iter().chain(projection.columns.iter().flatten()).any(|column| column == "payload")
+            || projection.inputs().chain(projection.withheld()).any(|column| column == "payload")
             || projection.types.contains_key("payload")
             || headers.iter().any(|(name, _)| name == EVENT_TIME_HEADER)
     };

@@ -10,6 +10,8 @@ pub const MAX_EMBEDS: usize = 200;
 pub const MAX_EMBED_DEPTH: usize = 16;
 /// For one projection.
 pub const MAX_TOPICS: usize = 1000;
+/// For one projection.
+pub const MAX_COMPUTED: usize = 200;
 /// The most indexes that one collection may declare. MongoDB allows 64, and joins need some of them.
 pub const MAX_INDEXES: usize = 32;
 /// MongoDB's limit on the fields of one index.

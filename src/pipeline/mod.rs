@@ -7,6 +7,7 @@
 
 mod cast;
 mod chain;
+mod formula;
 pub mod indexes;
 pub mod limits;
 mod load;
@@ -25,6 +26,7 @@ mod validate;
 mod view;
 mod yaml;
 
+pub use formula::Formula;
 pub use load::{from_spec, load, parse};
 pub use node::{Clause, Group, Names, Node, Placement, Table, Term};
 pub use output::Aggregate;

@@ -5,6 +5,8 @@ use super::{Node, Table};
 
 pub const STATE: &str = "__STATE__";
 pub const META: &str = "_meta";
+/// Among a row's columns in memory, and in its stored document: the fingerprint of each computed column.
+pub const COMPUTED: &str = "_meta.computed";
 
 pub fn is_reserved(column: &str) -> bool {
     matches!(column, "_id" | META | STATE)

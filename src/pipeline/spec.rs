@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+use super::Formula;
 pub use super::cast::{Cast, Target, Unit};
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -88,7 +89,7 @@ pub struct Projection {
     /// The columns to store, which must include the key. Default: all columns.
     pub columns: Option<Vec<String>>,
     /// Extra columns, as name: CEL expression over the row's columns. Joins, sorts and indexes can use them.
-    pub computed: BTreeMap<String, String>,
+    pub computed: BTreeMap<String, Formula>,
     /// Columns that are never stored. The projection's computed columns can still read them.
     pub omit: Vec<String>,
     /// Renamed columns, as column: [former names]. A value with a former name is stored under the current name.

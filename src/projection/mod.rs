@@ -10,11 +10,13 @@
 //! A sole owner builds the `Documents` in the same transaction, and has pending keys only for what is left over.
 //!
 //! `look_ahead`, `collision`, `connector_crash` and `repartition` handle a record that cannot be applied on its own.
+//! `computed` adds a projection's computed columns, and `redaction` keeps omitted ones out of the audit trail.
 //! `evidence`, `snapshots` and `sweep` track whether the projection is complete. `columns` checks column names and
 //! types, `truncate` applies truncates, `publish` writes events, and `stage` is shared with the build stage.
 
 mod collision;
 pub mod columns;
+pub mod computed;
 mod connector_crash;
 mod evidence;
 mod fold;
@@ -23,6 +25,7 @@ pub mod order;
 pub mod publish;
 pub mod readers;
 mod records;
+pub mod redaction;
 mod repartition;
 pub mod rows;
 pub mod snapshots;
@@ -276,11 +279,12 @@ impl Ingest {
         session.begin().await?;
         let body = async {
             for (&projection, changes) in changes {
-                let nulled = rows::apply(session, pipeline, projection, changes, &triggered_views, findings).await?;
+                let (seen, nulled) =
+                    rows::apply(session, pipeline, projection, changes, &triggered_views, findings).await?;
                 // Prefer a partition that is on its first load, whose records may predate a change of the columns.
                 let own = parts.iter().filter(|part| part.stream == projection).map(|part| &part.checkpoint);
                 if let Some(checkpoint) = own.max_by_key(|checkpoint| checkpoint.is_on_first_load()) {
-                    let (known, seen) = (self.catalogues.get(&projection), (&changes.seen, nulled));
+                    let (known, seen) = (self.catalogues.get(&projection), (&*seen, nulled));
                     let new = update_catalogue(session, pipeline, (projection, checkpoint), known, seen).await?;
                     new_catalogues.extend(new.map(|catalogue| (projection, catalogue)));
                 }

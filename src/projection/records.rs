@@ -4,6 +4,7 @@
 
 use super::columns::observe;
 use super::fold::{Item, Origin};
+use super::redaction;
 use crate::base::error::Result;
 use crate::decode::{Change, Decoder, Event, Kind, Snapshot, Source};
 use crate::kafka::{Message, Record};
@@ -87,6 +88,8 @@ impl DecodeState {
             self.note_skipped(decoder, projection, record).await?;
             return Ok(DecodedRecord::Ignored("skipped"));
         };
+        let replacement = overrides.replacement(self.partition, record);
+        let results = replacement.map_or(Ok(None), |entry| redaction::results(projection, entry))?;
         let place = self.place(record);
         let version = |source, event| Version { source, event, ..place };
         let changes = match decoder.decode(projection, &message).await? {
@@ -120,7 +123,7 @@ impl DecodeState {
         let item = |change: Change| {
             let (version, is_one_record_delete) =
                 (version(change.source, change.event), is_pair && change.kind == Kind::Delete);
-            Item { is_one_record_delete, ..Item::new(change, version, Origin::Batch) }
+            Item { is_one_record_delete, results: results.clone(), ..Item::new(change, version, Origin::Batch) }
         };
         Ok(DecodedRecord::Changes(changes.into_iter().map(item).collect()))
     }

@@ -1,12 +1,14 @@
 //! The body of an ingest transaction for one projection. `apply` reads the stored rows, folds the changes over them,
 //! writes the rows that differ, and collects the join keys for which the views need triggers.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{RawBson, RawDocument, RawDocumentBuf};
 
 use super::collision::load_tables;
 use super::columns::observe;
+use super::computed;
 use super::fold::{Anomaly, Collision, Fold, Item, ReloadFold};
 use super::order::Order;
 use super::readers::Readers;
@@ -151,20 +153,22 @@ pub async fn versions(
 }
 
 /// Applies the changes of the projection at `index`, inside the caller's transaction. Collects pending keys only for
-/// `views`. Returns the columns whose large value may have been nulled by mistake, each with the record's time.
-pub async fn apply(
+/// `views`. Returns `Changes::seen` with the computed columns added, and the columns whose large value may have been
+/// nulled by mistake, each with the record's time.
+pub async fn apply<'a>(
     session: &mut dyn Session,
     pipeline: &Pipeline,
     index: usize,
-    changes: &Changes,
+    changes: &'a Changes,
     views: &[usize],
     findings: &mut Findings,
-) -> Attempt<Vec<(String, i64)>> {
+) -> Attempt<(Cow<'a, Catalogue>, Vec<(String, i64)>)> {
     let (projection, pass) = (&pipeline.projections()[index], changes.pass);
     let reread = changes.reload.clone().filter(|reload| reload.request.reads);
     let mut fold = Fold {
         order: changes.order(projection),
         key: projection.key.clone(),
+        projection: projection.clone(),
         truncated: changes.truncated.clone(),
         tables: changes.tables.clone(),
         has_several_topics: !projection.topics.is_empty() || projection.topic_pattern.is_some(),
@@ -244,15 +248,18 @@ pub async fn apply(
     fold.rows.values_mut().for_each(|row| row.pass = pass);
     // Write the rows that the fold changed, and collect their old and new join keys.
     let readers = Readers::of(pipeline, Table::Projection(index), |view| views.contains(&view));
-    let mut writer = Writer::new(pipeline, index);
+    let (mut writer, mut seen) = (Writer::new(pipeline, index), Cow::Borrowed(&changes.seen));
     for (key, (part, time)) in &fold.touched {
         let row = match shown.get_mut(key) {
             Some(row) => fold.emptied.contains(key).then_some(row),
             None => fold.rows.get_mut(key),
         };
         let (before, Some(row)) = (stored.get(key).map(|document| &**document), row) else { continue };
-        if changes.reload.is_some() {
-            apply_settings(row, projection);
+        if let Some(reload) = &changes.reload {
+            apply_settings(row, projection, reload)?;
+        }
+        if !projection.computed.is_empty() {
+            observe::note_computed(seen.to_mut(), projection, row);
         }
         let after = check_size(row.to_document(key.to_id(&projection.key)))?;
         readers.note(before, Some(&after), *time, findings.pending.entry(*part).or_default());
@@ -273,8 +280,12 @@ pub async fn apply(
 
     let draft = |key: &Key, id| Some(fold.rows.get(key).filter(|_| shown.contains_key(key))?.to_document(id));
     session.write(reload::DRAFTS, drafts.writes(draft)?).await?;
+    // The old row may not have been converted to the present settings yet.
+    for columns in fold.handoffs.values_mut().flat_map(|half| &mut half.columns) {
+        *columns = computed::convert_aside(projection, columns);
+    }
     let handoffs = handoffs.writes(|moved, id| Some(fold.handoffs.get(moved)?.to_document(id)))?;
-    session.write(handoff::COLLECTION, handoffs).await.map(|()| nulled)
+    session.write(handoff::COLLECTION, handoffs).await.map(|()| (seen, nulled))
 }
 
 /// A transaction's writes to one projection, with their events.
@@ -292,7 +303,7 @@ impl<'a> Writer<'a> {
 
     /// Writes a row if it differs. `record` is the record that the event names as its cause.
     pub fn put(&mut self, before: Option<&RawDocument>, after: RawDocumentBuf, record: &Version) -> Result<()> {
-        self.events.row(before, &after, record)?;
+        self.publish(before, &after, record)?;
         self.writes.change(before.map(ToOwned::to_owned), Some(after));
         Ok(())
     }
@@ -302,10 +313,22 @@ impl<'a> Writer<'a> {
         let soft_deleted = row.last().filter(|_| self.projection.deletes == Deletes::Soft);
         let marker = Row { version, soft_deleted, pass: row.pass, others: row.others.clone(), ..Row::default() };
         let marker = marker.to_document(store::id(document).into());
-        self.events.row(Some(document), &marker, &row.version)?;
+        self.publish(Some(document), &marker, &row.version)?;
         // A whole replace: the difference from a partial `document` would leave the columns in place.
         self.writes.replace.extend((*marker != *document).then(|| marker.into()));
         Ok(())
+    }
+
+    /// Adds a write's event. The stored row may still have a column that the projection has begun to withhold.
+    fn publish(&mut self, before: Option<&RawDocument>, after: &RawDocument, record: &Version) -> Result<()> {
+        let projection = self.projection;
+        let old = before.filter(|_| projection.publish.is_some() && projection.withholds());
+        let Some((old, mut row)) = old.zip(old.map_or(Ok(None), Row::from_document_if_ours)?) else {
+            return self.events.row(before, after, record);
+        };
+        rename(&mut row, projection);
+        values(&mut row).for_each(|columns| *columns = computed::without_unstored(projection, columns));
+        self.events.row(Some(&row.to_document(store::id(old).into())), after, record)
     }
 
     pub async fn store(mut self, session: &mut dyn Session, is_retry: bool) -> Attempt<()> {
@@ -334,17 +357,24 @@ fn rename(row: &mut Row, projection: &Projection) {
     }
 }
 
-/// Converts a row to the present settings: renames its columns, and drops the values that are no longer kept.
-pub fn apply_settings(row: &mut Row, projection: &Projection) {
+/// Converts a row to the present settings: renames its columns, computes the computed ones, and drops the values that
+/// are no longer kept.
+pub fn apply_settings(row: &mut Row, projection: &Projection, reload: &Reload) -> Result<()> {
     rename(row, projection);
     if projection.deletes == Deletes::Hard {
         row.soft_deleted = None;
         row.others.iter_mut().for_each(|other| other.soft_deleted = None);
     }
-    let stores = projection.stored();
-    for columns in values(row).filter(|_| projection.columns.is_some()) {
-        *columns = trimmed(fields(columns).filter(|(name, _)| stores(name.as_str())).collect());
+    let outdated = &reload.request.outdated;
+    let is_whole = !projection.inputs().any(|input| outdated.any(|column| column == input));
+    for columns in values(row) {
+        *columns = match is_whole {
+            true => computed::convert(projection, columns, true)?,
+            // The reload replaces these values or reports the row, so an expression may fail on them.
+            false => computed::convert_aside(projection, columns),
+        };
     }
+    Ok(())
 }
 
 fn check_size(document: RawDocumentBuf) -> Result<RawDocumentBuf> {

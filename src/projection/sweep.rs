@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use bson::{RawBson, RawBsonRef, RawDocument};
 
 use super::Ingest;
+use super::columns::observe;
+use super::columns::save::update_catalogue;
 use super::fold::Fold;
 use super::order::Order;
 use super::rows::{Writer, apply_settings};
@@ -15,6 +17,7 @@ use crate::base::error::{Attempt, Fault, ROW_NOT_UNIQUE};
 use crate::base::value::{Key, field};
 use crate::projection::stage::PartitionBatch;
 use crate::store::formats::checkpoint::{self, Checkpoint};
+use crate::store::formats::columns::Catalogue;
 use crate::store::formats::reload::{self, Reload};
 use crate::store::formats::row::{self, Row};
 use crate::store::formats::skipped;
@@ -167,7 +170,7 @@ impl Ingest {
         let drafts = session.find(Query::by_id(reload::DRAFTS, ids), MAX_READ_BYTES).await?;
         let drafts: BTreeMap<_, _> = drafts.iter().map(|draft| (Key::new([store::id(draft)]), &**draft)).collect();
         let documents = session.find(Query::by_id(&projection.name, unreached), MAX_READ_BYTES).await?;
-        let mut writer = Writer::new(pipeline, part.stream);
+        let (mut writer, mut seen) = (Writer::new(pipeline, part.stream), Catalogue::default());
         let fold = Fold { order: Order::of(projection), truncated: truncated.clone(), ..Fold::default() };
         for document in &documents {
             let id = store::id(document);
@@ -187,7 +190,6 @@ impl Ingest {
                 .and_then(|draft| action_after_truncate(&row, draft, truncated, Order::of(projection)))
                 .unwrap_or_else(|| sweep_action(&row, draft.as_ref(), reload, sweep, *epoch));
             let stored = row.clone();
-            sweep.unconfirmed += i64::from(sweep_action == SweepAction::Unconfirmed);
             match (&sweep_action, draft) {
                 (SweepAction::Replaced, Some(draft)) => {
                     count_revived(sweep, &draft);
@@ -196,7 +198,11 @@ impl Ingest {
                 (SweepAction::Refilled, Some(draft)) => row.soft_deleted = draft.last(),
                 _ => {}
             }
-            apply_settings(&mut row, projection);
+            apply_settings(&mut row, projection, reload)?;
+            let is_computed = observe::note_computed(&mut seen, projection, &row);
+            sweep.unconfirmed += i64::from(
+                sweep_action == SweepAction::Unconfirmed || sweep_action == SweepAction::Stays && !is_computed,
+            );
             if sweep_action == SweepAction::Removed {
                 // A row that moved to another key was never deleted, so not even a soft delete keeps its values.
                 if reload.request.rekeyed {
@@ -211,6 +217,7 @@ impl Ingest {
             }
         }
         writer.store(session, false).await?;
+        update_catalogue(session, pipeline, (part.stream, &part.checkpoint), None, (&seen, Vec::new())).await?;
         Ok(page.len())
     }
 }

@@ -10,40 +10,40 @@ use crate::kafka::Message;
 use crate::kafka::events_file::Entry;
 
 /// A topic, a key and a value.
-type Record = (String, Value, Value);
+pub(super) type Record = (String, Value, Value);
 /// The documents of the view `v` and the warnings, or the error.
-type Outcome = Result<(Value, Vec<String>), String>;
+pub(super) type Outcome = Result<(Value, Vec<String>), String>;
 
 /// A Debezium change event from PostgreSQL. The Kafka key is null.
-fn change(topic: &str, operation: &str, row: Value) -> Record {
+pub(super) fn change(topic: &str, operation: &str, row: Value) -> Record {
     let source = json!({"connector": "postgresql", "table": topic});
     let (before, after) = if operation == "d" { (&row, &Value::Null) } else { (&Value::Null, &row) };
     let value = json!({"op": operation, "before": before, "after": after, "source": source});
     (topic.to_owned(), Value::Null, value)
 }
 
-fn row(topic: &str, row: Value) -> Record {
+pub(super) fn row(topic: &str, row: Value) -> Record {
     change(topic, "u", row)
 }
 
 /// An update with a schema, in which `column` has the type `of`.
-fn typed(topic: &str, column: &str, mut of: Value, values: Value) -> Record {
+pub(super) fn typed(topic: &str, column: &str, mut of: Value, values: Value) -> Record {
     of["field"] = column.into();
     let (topic, key, payload) = row(topic, values);
     let schema = json!({"type": "struct", "fields": [{"type": "struct", "field": "after", "fields": [of]}]});
     (topic, key, json!({"schema": schema, "payload": payload}))
 }
 
-fn enumerated(labels: &str) -> Value {
+pub(super) fn enumerated(labels: &str) -> Value {
     json!({"type": "string", "name": "io.debezium.data.Enum", "parameters": {"allowed": labels}})
 }
 
-fn micros() -> Value {
+pub(super) fn micros() -> Value {
     json!({"type": "int64", "name": "io.debezium.time.MicroTimestamp"})
 }
 
 /// `settings` are those of the projections `a` and `b`.
-fn run(settings: [&str; 2], view: &str, records: impl IntoIterator<Item = Record>) -> Outcome {
+pub(super) fn run(settings: [&str; 2], view: &str, records: impl IntoIterator<Item = Record>) -> Outcome {
     let [a, b] =
         settings.map(|more| if more.contains("key:") { more.to_owned() } else { format!("key: [id], {more}") });
     let text = format!(
@@ -67,7 +67,7 @@ fn run(settings: [&str; 2], view: &str, records: impl IntoIterator<Item = Record
 }
 
 #[track_caller]
-fn silent(outcome: Outcome) -> Value {
+pub(super) fn silent(outcome: Outcome) -> Value {
     let (documents, warnings) = outcome.unwrap();
     assert_eq!(warnings, [""; 0]);
     documents
@@ -79,26 +79,26 @@ fn mentions(text: &str, words: &[&str]) {
 }
 
 #[track_caller]
-fn halts(outcome: Outcome, words: &[&str]) {
+pub(super) fn halts(outcome: Outcome, words: &[&str]) {
     mentions(&outcome.unwrap_err(), words);
 }
 
 #[track_caller]
-fn warns(outcome: Outcome, words: &[&str]) -> Value {
+pub(super) fn warns(outcome: Outcome, words: &[&str]) -> Value {
     let (documents, warnings) = outcome.unwrap();
     assert_eq!(warnings.len(), 1, "{warnings:?}");
     mentions(&warnings[0], words);
     documents
 }
 
-const JOIN: &str = "fields: [], embed: [{as: b, one: b, match: {code: ref}, value: id}]";
+pub(super) const JOIN: &str = "fields: [], embed: [{as: b, one: b, match: {code: ref}, value: id}]";
 
-fn joined(reference: Value, code: Value) -> [Record; 2] {
+pub(super) fn joined(reference: Value, code: Value) -> [Record; 2] {
     [row("a", json!({"id": 1, "ref": reference})), row("b", json!({"id": 7, "code": code}))]
 }
 
 /// Embeds `rows` of `b`, ordered by `sort`. Returns their ids in that order, and the least and the greatest `x`.
-fn ordered(settings: &str, sort: &str, rows: Vec<Record>) -> Outcome {
+pub(super) fn ordered(settings: &str, sort: &str, rows: Vec<Record>) -> Outcome {
     let view = format!(
         "fields: [], embed: [{{as: ids, many: b, match: {{a: id}}, sort: [{sort}], value: id,
          aggregates: {{least: min(x), most: max(x)}}}}]"
@@ -107,7 +107,7 @@ fn ordered(settings: &str, sort: &str, rows: Vec<Record>) -> Outcome {
     Ok((json!([documents[0]["ids"], documents[0]["least"], documents[0]["most"]]), warnings))
 }
 
-fn column(of: Value, values: Value) -> Vec<Record> {
+pub(super) fn column(of: Value, values: Value) -> Vec<Record> {
     let with = |(id, x): (usize, &Value)| typed("b", "x", of.clone(), json!({"id": id, "a": 1, "x": x}));
     values.as_array().unwrap().iter().enumerate().map(with).collect()
 }

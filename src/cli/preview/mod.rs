@@ -3,6 +3,8 @@
 
 #[cfg(test)]
 mod column_tests;
+#[cfg(test)]
+mod computed_tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use itertools::Itertools;
+
 use super::envelope::foreign;
 use super::{image, no_row, unknown_operation, wrong_format};
 use crate::base::error::Result;
@@ -37,7 +39,8 @@ pub fn read(record: &Record<'_>, envelope: &Image<'_>) -> Result<Event> {
                 // A column that only `before` has did not change. Copying it may complete the projection's `columns`.
                 if let Some(columns) = &record.projection.columns {
                     let old = before.members.lookup();
-                    after.members.extend_if_absent(columns.iter().filter_map(|name| Some((&**name, old.get(name)?))));
+                    let names = columns.iter().map(String::as_str).chain(record.projection.inputs()).unique();
+                    after.members.extend_if_absent(names.filter_map(|name| Some((name, old.get(name)?))));
                 }
                 before
             });

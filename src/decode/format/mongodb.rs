@@ -85,8 +85,8 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
         _ => Ok(Vec::new()),
     };
     let projection = record.projection;
-    let (stores, current) = (projection.stored(), projection.current_names());
-    let is_stored = |path: &str| stores(current.get(column_of(path)).unwrap_or(column_of(path)));
+    let (needed, current) = (projection.needed(), projection.current_names());
+    let is_needed = |path: &str| needed(current.get(column_of(path)).unwrap_or(column_of(path)));
     let mut edits = Vec::new();
     for truncated in list("truncatedArrays")? {
         let parts = if let Json::Object(raw) = truncated { Object::parse(raw).ok() } else { None }.unwrap_or_default();
@@ -96,7 +96,7 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
         let (path, length) = parts.text("field").zip(length).ok_or_else(lacking)?;
         edits.push((path.into_owned(), Edit::Truncate(length)));
     }
-    for (path, raw) in changed.members.iter().filter(|(path, _)| path.contains('.') && is_stored(path)) {
+    for (path, raw) in changed.members.iter().filter(|(path, _)| path.contains('.') && is_needed(path)) {
         let json = Json::of(raw).map_err(|_| BAD_VALUE.error("`updatedFields` is not valid Unicode"))?;
         edits.push((path.to_owned(), Edit::Set(record.inner_value(path, &json)?)));
     }
@@ -110,7 +110,7 @@ fn take_edits(record: &Record<'_>, update: &Object<'_>, changed: &mut Image<'_>)
         }
     }
     changed.members.extend_if_absent(nulled.iter().map(|name| (&**name, "null")));
-    edits.retain(|(path, _)| is_stored(path));
+    edits.retain(|(path, _)| is_needed(path));
     for (path, _) in &mut edits {
         let column = column_of(path);
         *path = [current.get(column).unwrap_or(column), &path[column.len()..]].concat();

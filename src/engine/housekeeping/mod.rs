@@ -1,8 +1,9 @@
-//! Background cleanup that no record waits for: restores dropped indexes, removes `leftovers` and counts `skipped`
-//! rows. Every replica does a bounded amount each round, so every task must be safe to do twice.
+//! Background cleanup that no record waits for: restores dropped indexes, removes `leftovers` and `withheld` values,
+//! and counts `skipped` rows. Every replica does a bounded amount each round, so every task must be safe to do twice.
 
 mod leftovers;
 mod skipped;
+mod withheld;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,12 +30,13 @@ pub struct Housekeeping {
     round: usize,
     /// By collection: the last `_id` that was looked at.
     cursors: BTreeMap<&'static str, RawBson>,
+    has_removed_withheld: bool,
 }
 
 impl Housekeeping {
     pub fn new(context: Arc<Context>) -> Self {
         let indexes = indexes::wanted(&context.pipeline).into_iter().filter(|(_, wanted)| !wanted.is_empty()).collect();
-        Self { context, indexes, round: 0, cursors: BTreeMap::new() }
+        Self { context, indexes, round: 0, cursors: BTreeMap::new(), has_removed_withheld: false }
     }
 
     /// Runs until `stop`. Outages are ignored here, because the monitor reports them.
@@ -57,6 +59,7 @@ impl Housekeeping {
         self.round += 1;
         // A task that fails does not keep the others from running.
         let outcomes = [
+            self.remove_withheld(session).await,
             self.remove_handoffs(session).await,
             self.remove_drafts(session).await,
             self.count_skipped(session).await,

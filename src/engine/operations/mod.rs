@@ -16,8 +16,8 @@ use crate::base::error::{Action, Attempt, BAD_REQUEST, Fault, Result};
 use crate::engine::worker::save_start::StartPlan;
 use crate::engine::worker::start_offset::is_about_topic;
 use crate::kafka::{Message, Partition, Record, read_one};
-use crate::projection;
 use crate::projection::stage::{Context, Feeds, PartitionBatch, Stream};
+use crate::projection::{self, redaction};
 use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
@@ -217,7 +217,10 @@ async fn write_replacement(
     }
 
     let entry = Entry::new(AuditAction::Replace, &partition.topic, checkpoint, offset..offset + 1);
-    let entry = Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry };
+    let mut entry = Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry };
+    let settings = &context.pipeline.projections()[index];
+    redaction::redact_entry(&mut context.deps.decoder.clone(), settings, &mut entry).await?;
+    redaction::results(settings, &entry).map_err(|error| error.within("nothing was changed"))?;
     start_plan.wanted.audit.push((entry, None));
     start_plan.wanted.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.paused = false);
     start_plan.force_fence.push(number);

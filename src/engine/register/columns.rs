@@ -86,6 +86,13 @@ pub async fn update(
             basis.request_reload(Request { outdated, ..Request::reading("a renamed column has been given its alias") });
         }
 
+        let uncovered = stored.shadowed.iter().filter(|(name, column)| projection.stores(name) && !column.is_gone());
+        let outdated = Outdated { added: uncovered.map(|(name, _)| name.clone()).collect(), ..Outdated::default() };
+        if !outdated.is_empty() {
+            let cause = "a computed column no longer takes the place of a source column";
+            basis.request_reload(Request { outdated, ..Request::reading(cause) });
+        }
+
         let mut catalogue = stored.clone().under(projection);
         if let Some(sample) = samples.get(&projection.name).filter(|_| stored.token.is_none()) {
             catalogue.is_inherited = true;

@@ -37,11 +37,13 @@ impl StartPlan {
     /// Stores the plan. Fails with `Fenced` if a checkpoint that it changes has been written since the plan was made.
     pub async fn commit(&mut self, context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
         let (mut entries, mut skipped) = (Vec::new(), Vec::new());
+        let projections = context.pipeline.projections();
+        let withholds = matches!(stream.feeds, Feeds::Projection(index) if projections[index].withholds());
         for (mut entry, offending) in std::mem::take(&mut self.wanted.audit) {
             if let Some(offset) = offending {
                 let partition = Partition::new(&stream.topic, entry.number());
                 let record = read_one(context.deps.broker.as_ref(), &partition, offset).await?;
-                entry.record = record.clone().map(Into::into);
+                entry.record = record.clone().filter(|_| !withholds).map(Into::into);
                 let is_own = |old: &&Checkpoint| old.partition == entry.number() && entry.action == AuditAction::Skip;
                 skipped.extend(self.stored.iter().find(is_own).zip(record));
             }

@@ -2,6 +2,7 @@
 //! This file checks sources and projections; `view` and `names` check the views.
 
 mod columns;
+mod computed;
 mod names;
 mod topics;
 mod view;
@@ -95,20 +96,28 @@ fn check_sources(spec: &Spec, sources: &Place, problems: &mut Problems) {
 }
 
 fn check_projection(projection: &Projection, place: &Place, problems: &mut Problems) {
-    let known = Columns::of(Some(projection));
+    let (known, sent) = (Columns::of(Some(projection)), Columns::of_source(projection, []));
     Columns::of(None).list(projection.columns.iter().flatten().map(String::as_str), &place.key("columns"), problems);
     index_width(projection.key.len(), &place.key("key"), problems);
-    known.list(projection.key.iter().map(String::as_str), &place.key("key"), problems);
+    sent.list(projection.key.iter().map(String::as_str), &place.key("key"), problems);
+    computed::check(projection, place, problems);
+    if problems.is_full() || projection.computed.len() > MAX_COMPUTED {
+        return;
+    }
+    let read = Columns::of_source(projection, projection.inputs().chain(projection.withheld()));
     for column in projection.types.keys() {
-        known.one(column, &place.key("types").key(column), problems);
+        read.one(column, &place.key("types").key(column), problems);
     }
     let mut old_names = HashMap::new();
     for (column, names) in &projection.aliases {
         let place = place.key("aliases").key(column);
-        known.one(column, &place, problems);
+        read.one(column, &place, problems);
         Columns::of(None).list(names.iter().map(String::as_str), &place, problems);
         for (number, name) in names.iter().enumerate() {
-            let is_in_use = projection.key.contains(name) || projection.named_columns().any(|(_, used)| used == name);
+            let is_in_use = projection.key.contains(name)
+                || projection.omit.contains(name)
+                || projection.computed.contains_key(name)
+                || projection.named_columns().any(|(_, used)| used == name);
             if let Some(other) = old_names.insert(name, column).filter(|other| *other != column) {
                 problems.add(&place.item(number), format_args!("{name:?} is an alias of {other:?} too; keep one"));
             } else if is_in_use {
@@ -127,7 +136,7 @@ fn check_projection(projection: &Projection, place: &Place, problems: &mut Probl
             _ if projection.order_by != OrderBy::EventTime => {
                 problems.add(&place, "it does nothing without `orderBy: eventTime`; add that")
             }
-            (Some(column), None) => known.one(column, &place.key("column"), problems),
+            (Some(column), None) => sent.one(column, &place.key("column"), problems),
             (None, Some(_)) if matches!(projection.format, Format::Basic | Format::Db2) => {
                 problems.add(&place.key("source"), "this format says nothing of its source; name a `column`")
             }

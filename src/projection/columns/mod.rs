@@ -3,8 +3,9 @@
 //! A relational column has one type, so a join of numbers to text, say, is an error. In a schemaless source or a JSON
 //! column such data may be valid, so the same finding is a warning.
 //!
-//! `names` and `types` hold the checks. `observe` collects columns from records, and `save` stores them.
+//! `names`, `types` and `inputs` hold the checks. `observe` collects columns from records, and `save` stores them.
 
+mod inputs;
 mod names;
 pub mod observe;
 pub mod save;
@@ -26,9 +27,7 @@ pub type Catalogues = BTreeMap<usize, Catalogue>;
 /// The errors and warnings about a projection's own settings and records.
 pub fn of_projection(projection: &Projection, catalogue: &Catalogue) -> Vec<Error> {
     let mut found = Vec::from_iter(types::key(projection, catalogue));
-    for (setting, column) in projection.named_columns() {
-        found.extend(names::check(&format!("`{setting}`"), projection, catalogue, column));
-    }
+    found.extend(names::of_settings(projection, catalogue).chain(inputs::check(projection, catalogue)));
     found.extend(names::mishaps(projection, catalogue));
     found
 }

@@ -1,7 +1,7 @@
 //! Checks that the columns that a pipeline names exist, and warns of columns that may be wrong in some rows.
 
 use crate::base::error::{
-    COLUMN_GONE, COLUMN_MISSPELT, COLUMN_STOPPED, COLUMN_UNSEEN, DEFAULT_MISSED, Error, VALUE_NULLED,
+    COLUMN_GONE, COLUMN_MISSPELT, COLUMN_STOPPED, COLUMN_UNSEEN, DEFAULT_MISSED, Error, OMITTED_RENAMED, VALUE_NULLED,
 };
 use crate::pipeline::paths::STATE;
 use crate::pipeline::{Pipeline, Projection, Table, View, nearest, tree};
@@ -24,12 +24,34 @@ pub fn gone(subject: &str, projection: &Projection, column: &str) -> Error {
     ))
 }
 
-/// `subject` is what names the column, such as "`types`".
+/// Checks the columns that a projection's own settings name.
+pub fn of_settings(projection: &Projection, catalogue: &Catalogue) -> impl Iterator<Item = Error> {
+    let check = move |setting, column| check_source(&format!("`{setting}`"), projection, catalogue, column);
+    let renamed = projection.withheld().filter_map(|column| {
+        let known = catalogue.source(column).filter(|known| known.is_gone())?;
+        let successor = known.successor.as_ref().filter(|name| projection.stores(name))?;
+        Some(OMITTED_RENAMED.error(format_args!(
+            "{}.{column} must not be stored, and `{successor}` has taken its place in the table",
+            projection.name
+        )))
+    });
+    // An omitted column may have been dropped, but a misspelt name would let the real column be stored.
+    let is_present = |column: &&String| !catalogue.source(column).is_some_and(Column::is_gone);
+    let omitted = projection.omit.iter().filter(is_present).filter_map(move |column| check("omit", column));
+    let named = projection.named_columns().filter_map(move |(setting, column)| check(setting, column));
+    renamed.chain(omitted).chain(named)
+}
+
+/// Checks a stored column. `subject` is what names it, such as "the view orders".
 pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, column: &str) -> Option<Error> {
-    if let Some(known) = catalogue.columns.get(column) {
+    if projection.computed.contains_key(column) { None } else { check_source(subject, projection, catalogue, column) }
+}
+
+fn check_source(subject: &str, projection: &Projection, catalogue: &Catalogue, column: &str) -> Option<Error> {
+    if let Some(known) = catalogue.source(column) {
         return known.is_gone().then(|| gone(subject, projection, column)).or_else(|| {
             let is_former = |old: &Column| old.is_gone() && old.mishaps.contains_key(&ColumnWarning::Stopped) && old.successor.as_deref() == Some(column);
-            let (former, _) = catalogue.columns.iter().find(|(_, old)| is_former(old))?;
+            let (former, _) = catalogue.sources().find(|(_, old)| is_former(old))?;
             Some(COLUMN_GONE.error(format_args!(
                 "{subject} names {}.{column}, which took the place of `{former}`, and older rows lack it; if that was a \
                  rename, give the projection `aliases: {{{column}: [{former}]}}`, and if not, take a snapshot first",
@@ -42,7 +64,7 @@ pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, colu
     if !catalogue.has_rows || is_unsure || column == STATE {
         return None;
     }
-    let present = catalogue.columns.iter().filter(|(_, known)| !known.is_gone());
+    let present = catalogue.sources().filter(|(_, known)| !known.is_gone());
     let (names, table) = (Vec::from_iter(present.map(|(name, _)| name.as_str())), &projection.name);
     let twin = names.iter().copied().find(|name| name.to_lowercase() == column.to_lowercase());
     Some(match twin {
@@ -57,10 +79,10 @@ pub fn check(subject: &str, projection: &Projection, catalogue: &Catalogue, colu
     })
 }
 
-/// The warnings about stored columns that have stopped, been nulled or been added since the last snapshot.
+/// The warnings about needed columns that have stopped, been nulled or been added since the last snapshot.
 pub fn mishaps(projection: &Projection, catalogue: &Catalogue) -> Vec<Error> {
-    let (mut found, stores) = (Vec::new(), projection.stored());
-    for (name, column) in catalogue.columns.iter().filter(|(name, _)| stores(name)) {
+    let (mut found, is_needed) = (Vec::new(), projection.needed());
+    for (name, column) in catalogue.sources().filter(|(name, _)| is_needed(name)) {
         let table = &projection.name;
         found.extend(column.mishaps.keys().map(|warning| match warning {
             ColumnWarning::Stopped => COLUMN_STOPPED.error(format_args!(

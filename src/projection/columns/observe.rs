@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 
 use bson::{RawBsonRef, RawDocument};
+use itertools::Itertools;
 
 use crate::base::value::{self, Key, Lookup, fields};
-use crate::decode::{Change, Kind, Shape, Snapshot, Source, Unchanged, has_placeholder};
+use crate::decode::{Change, Kind, SeenColumn, Shape, Snapshot, Source, Unchanged, has_placeholder};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::Format;
+use crate::projection::computed;
 use crate::projection::fold::Item;
 use crate::projection::order::{by_position, by_source};
 use crate::store::formats::columns::{Catalogue, ColumnWarning};
 use crate::store::formats::evidence::Layout;
-use crate::store::formats::row::Version;
+use crate::store::formats::row::{Row, Version};
 
 /// The most bytes that a checkpoint may use for the column lists of its partition's tables.
 const MAX_LAYOUT_BYTES: usize = 64 * 1024;
@@ -53,6 +55,19 @@ pub fn note(
     if matches!(record.source.snapshot, Some(First | FirstOfTable | LastOfTable | Last)) {
         seen.note_snapshot(record.time);
     }
+}
+
+/// Notes the computed columns of a row that is being stored. Returns false if the row has values but lacks one of them.
+pub fn note_computed(seen: &mut Catalogue, projection: &Projection, row: &Row) -> bool {
+    let columns = row.columns.as_ref().or(row.soft_deleted.as_ref().map(|(_, columns)| columns));
+    let mut has_all = true;
+    for (columns, name) in columns.into_iter().cartesian_product(projection.computed.keys()) {
+        match computed::current(projection, columns, name) {
+            Some(value) => seen.computed_entry(projection, name).see(&SeenColumn::of_computed(value), row.version.time),
+            None => has_all = false,
+        }
+    }
+    has_all
 }
 
 /// Finds added and dropped columns by comparing a whole row with its table's previous row. Only the same partition is

@@ -1,5 +1,7 @@
 //! The fold's input, `Item`, and the `Anomaly`s that the fold makes about items.
 
+use bson::RawDocumentBuf;
+
 use crate::decode::{Change, Kind, Operation, Unchanged};
 use crate::store::formats::handoff::Move;
 use crate::store::formats::row::Version;
@@ -14,6 +16,8 @@ pub struct Item {
     pub origin: Origin,
     /// Whether this is the delete of a key update sent as one record. It may not be in the old key's partition.
     pub is_one_record_delete: bool,
+    /// For a replacement that was stored without its withheld columns: the computed columns that read them.
+    pub results: Option<RawDocumentBuf>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -49,7 +53,7 @@ pub enum Anomaly {
 impl Item {
     /// An item with `part` 0.
     pub fn new(change: Change, version: Version, origin: Origin) -> Self {
-        Self { change, version, part: 0, origin, is_one_record_delete: false }
+        Self { change, version, part: 0, origin, is_one_record_delete: false, results: None }
     }
 
     /// Whether the change carries a whole row, and does not call itself an update.

@@ -12,6 +12,7 @@ use super::{Fold, Item, is_later_change};
 use crate::base::error::{KEY_SHIFT_UNCLEAR, Result};
 use crate::base::value::{Lookup, fields};
 use crate::decode::{Kind, Operation};
+use crate::projection::computed::{is_source, without_unstored};
 use crate::projection::order::{in_one_transaction, reflects, same_transaction};
 use crate::store::formats::row::Row;
 
@@ -95,7 +96,8 @@ impl Fold {
         if is_newer && self.is_of_another(item, &row) {
             // After partitions have been added, the row that `row` displaced was in the key's old partition.
             if self.keeps_its_values(item) {
-                let old = Row { columns: item.earlier(), ..marker(&row) };
+                let columns = item.earlier().map(|columns| without_unstored(&self.projection, &columns));
+                let old = Row { columns, ..marker(&row) };
                 return Ok((Some(row), self.applied(item, Some(old))?));
             }
             if item.version.time > self.complete_until {
@@ -246,10 +248,12 @@ impl Fold {
         item.earlier().and_then(|earlier| self.matching_columns(&earlier, row)).is_some_and(|count| count > 0)
     }
 
-    /// The number of non-key columns in which the row has these values. `None` if any shared column differs.
+    /// The number of non-key source columns in which the row has these values. `None` if any shared column differs.
     fn matching_columns(&self, values: &RawDocument, row: &Row) -> Option<usize> {
-        let columns = Lookup::fields(row.columns.as_ref()?);
-        let values = fields(values).filter(|(name, _)| !self.key.iter().any(|column| column == name.as_str()));
+        let columns = row.columns.as_ref()?;
+        let (is_stated, is_stored, columns) = (is_source(values), is_source(columns), Lookup::fields(columns));
+        let values = fields(values).filter(|(name, _)| is_stated(name.as_str()) && is_stored(name.as_str()));
+        let values = values.filter(|(name, _)| !self.key.iter().any(|column| column == name.as_str()));
         let mut shared = values.filter_map(|(name, value)| Some(columns.get(name.as_str())? == value));
         shared.try_fold(0, |count, is_same| is_same.then_some(count + 1))
     }

@@ -25,12 +25,12 @@ use super::order::{self, Order};
 use crate::base::error::{Result, VALUE_UNAVAILABLE};
 use crate::base::value::Key;
 use crate::decode::{Kind, Operation, Source, Unchanged};
+use crate::pipeline::Projection;
 use crate::store::formats::handoff::{Handoff, Move};
 use crate::store::formats::pending::Times;
 use crate::store::formats::row::{Birth, Kept, Row, Version};
 use crate::store::formats::tables::{Tables, Truncates};
 pub use item::{Anomaly, Item, Origin};
-use partial::complete;
 pub use reload::ReloadFold;
 pub use shared_key::Collision;
 
@@ -44,6 +44,8 @@ pub struct Fold {
     pub order: Order,
     /// The projection's key columns.
     pub key: Vec<String>,
+    /// The settings that say which columns are computed and which are stored.
+    pub projection: Projection,
     pub truncated: Truncates,
     pub tables: Tables,
     /// Whether the projection may have several topics.
@@ -257,7 +259,8 @@ impl Fold {
                     self.awaited.insert(moved.from.clone());
                     return Err(VALUE_UNAVAILABLE.error("the row's earlier values may be under its old key"));
                 }
-                match complete(columns, unchanged, old_values.or(earlier.and_then(|row| row.columns.as_deref()))) {
+                let old = old_values.or(earlier.and_then(|row| row.columns.as_deref()));
+                match partial::next_columns(&self.projection, (columns, unchanged), item.results.as_deref(), old) {
                     Ok(whole) => next.columns = Some(whole),
                     Err(error) => return self.handle_incomplete(item, moved, error),
                 }
@@ -386,9 +389,9 @@ impl Fold {
         let mut is_missed = is_elsewhere && item.was_missed_by(row);
         if let Some(kept) = row.kept.as_mut().filter(|kept| is_elsewhere && is_later_change(order, &kept.from, version))
         {
-            let is_plain = change.moved.is_none() || !item.is_partial();
+            let is_plain = (change.moved.is_none() || !item.is_partial()) && item.results.is_none();
             let own = row.columns.as_deref().filter(|_| is_plain);
-            match own.and_then(|own| partial::repair(own, kept, columns, unchanged)) {
+            match own.and_then(|own| partial::repair(&self.projection, own, kept, columns, unchanged)) {
                 Some(Some(repaired)) => (row.columns, kept.from) = (Some(repaired), *version),
                 Some(None) => {}
                 None => is_missed = true,

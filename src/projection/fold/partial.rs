@@ -1,16 +1,53 @@
 //! Partial updates, which omit unchanged values: filling those in, and repairing a row that was filled in too early.
 
-use bson::{RawDocument, RawDocumentBuf};
+use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
 use super::{Fold, Item};
 use crate::base::error::{Error, Result, VALUE_UNAVAILABLE};
-use crate::base::value::{Lookup, fields, trimmed};
+use crate::base::value::{Lookup, field, fields, put, trimmed};
 use crate::decode::edit::{self, FIX_CAPTURE};
 use crate::decode::{Kind, Unchanged};
+use crate::pipeline::Projection;
+use crate::projection::computed;
 use crate::store::formats::row::{Kept, Row, Version};
 
+/// The columns to store after a change, including the computed ones. `results` is that of the change's `Item`.
+pub fn next_columns(
+    projection: &Projection,
+    (columns, unchanged): (&RawDocumentBuf, &Unchanged),
+    results: Option<&RawDocument>,
+    earlier: Option<&RawDocument>,
+) -> Result<RawDocumentBuf> {
+    let is_whole = match unchanged {
+        Unchanged::Named(names) => names.is_empty(),
+        _ => *unchanged == Unchanged::AbsentIfAny && earlier.is_none(),
+    };
+    if is_whole && projection.computed.is_empty() {
+        return Ok(columns.clone());
+    }
+    let old = earlier.filter(|_| !is_whole).map(computed::source_values);
+    let is_lost = |name: &str| !projection.stores(name) && old.as_ref().is_none_or(|old| field(old, name).is_none());
+    let source = match unchanged {
+        Unchanged::Named(names) => {
+            let kept = names.iter().filter(|name| !is_lost(name)).cloned().collect();
+            complete(columns, &Unchanged::Named(kept), old.as_deref())?
+        }
+        Unchanged::Edited(edits) if edits.iter().any(|(path, _)| is_lost(edit::column_of(path))) => {
+            return Err(VALUE_UNAVAILABLE.error(format_args!(
+                "the update has no `after`, and changes part of a column that only `computed` reads; {FIX_CAPTURE}"
+            )));
+        }
+        _ => complete(columns, unchanged, old.as_deref())?,
+    };
+    let is_left_out = |name: &str| match unchanged {
+        Unchanged::Named(names) => names.iter().any(|left_out| left_out == name),
+        _ => !is_whole && field(columns, name).is_none(),
+    };
+    computed::after_change(projection, &source, |name| is_left_out(name) && is_lost(name), earlier, results)
+}
+
 /// The whole row: the message's columns, with those that it left out taken from the earlier state.
-pub fn complete(
+fn complete(
     columns: &RawDocumentBuf,
     unchanged: &Unchanged,
     earlier: Option<&RawDocument>,
@@ -117,6 +154,7 @@ pub fn kept(earlier: &Row, unchanged: &Unchanged, record: &Version) -> Kept {
 /// Repairs a row's kept values from `between`, a change that was read late and is newer than those values. Returns
 /// `Some(None)` if that change omitted them too, and `None` if the right values cannot be known.
 pub fn repair(
+    projection: &Projection,
     row: &RawDocument,
     kept: &Kept,
     between: &RawDocument,
@@ -131,6 +169,17 @@ pub fn repair(
         _ if kept.columns.is_empty() => None,
         0 => Some(None),
         count if count < kept.columns.len() => None,
-        _ => Some(Some(fields(row).map(|(name, old)| (name, newer(name.as_str()).unwrap_or(old))).collect())),
+        _ => {
+            let mut own = computed::source_values(row);
+            for name in &kept.columns {
+                if field(&own, name).is_none() {
+                    put(&mut own, name, RawBsonRef::Null);
+                }
+            }
+            let source: RawDocumentBuf =
+                fields(&own).map(|(name, old)| (name, newer(name.as_str()).unwrap_or(old))).collect();
+            let is_unknown = |name: &str| !projection.stores(name) && field(&source, name).is_none();
+            computed::after_change(projection, &source, is_unknown, Some(row), None).ok().map(Some)
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use bson::RawDocumentBuf;
 
-use super::partial::complete;
+use super::partial::next_columns;
 use super::{Fold, Item, MAY_BE_ELSEWHERE, is_older_row};
 use crate::base::error::{Result, VALUE_UNAVAILABLE};
 use crate::decode::Kind;
@@ -26,7 +26,8 @@ impl Fold {
         let moved = item.key_update();
         let old_values = moved.as_ref().and_then(|moved| self.handoffs.get(moved)?.columns.as_deref());
         let earlier = last.filter(|(last, _)| moved.is_none() || !is_older_row(&last.source, &change.source));
-        let whole = complete(columns, unchanged, old_values.or(earlier.map(|(_, columns)| &**columns)));
+        let old = old_values.or(earlier.map(|(_, columns)| &**columns));
+        let whole = next_columns(&self.projection, (columns, unchanged), item.results.as_deref(), old);
         if !self.may_be_shown(version, &marker.version) {
             return Ok(whole.ok());
         }

@@ -151,6 +151,20 @@ fn in_partition(partition: i32, mut item: Item) -> Item {
     item
 }
 
+#[test]
+fn a_late_change_of_a_kept_value_repairs_the_computed_columns() {
+    use serde_json::json;
+    for (omit, name, stored) in [(json!([]), "x", "late"), (json!(["text"]), "x", ""), (json!([]), "text", "late!")] {
+        let settings = json!({"name": "p", "key": ["id"], "omit": omit, "computed": {name: "text + '!'"}});
+        let projection = serde_json::from_value(settings).unwrap();
+        let mut fold = Fold { projection, complete_until: i64::MAX, ..Fold::default() };
+        let late = in_partition(0, item(1, 0, 2, None, with("late")));
+        fold.apply(&[item(1, 0, 1, None, with("first")), item(1, 1, 3, None, toasted()), late]).unwrap();
+        let columns = fold.rows[&key(1)].columns.as_ref().unwrap();
+        assert_eq!((columns.get_str(name).unwrap(), columns.get_str("text").unwrap_or_default()), ("late!", stored));
+    }
+}
+
 fn deleted_text(fold: &Fold, id: i32) -> Option<&str> {
     fold.rows[&key(id)].soft_deleted.as_ref().map(|(_, columns)| columns.get_str("text").unwrap())
 }

@@ -3,7 +3,7 @@
 //! Skips and replacements are applied from here whenever their offsets are read, so a replay gives the same rows.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 use super::checkpoint::Checkpoint;
 use super::{Bytes, FORMAT, by_streams, is_default};
 use crate::base::error::Attempt;
+use crate::base::value::replaced;
 use crate::kafka::{Message, Record, number_in_kafka, number_in_union, slot_of};
-use crate::store::{Fields, Query, Session, Store};
+use crate::store::{Fields, Query, Session, Store, Writes};
 
 pub const COLLECTION: &str = "_viewkeeper_audit";
 pub const HEADS: &str = "_viewkeeper_audit_heads";
@@ -41,7 +42,7 @@ impl AuditAction {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     #[serde(rename = "_id")]
     pub id: ObjectId,
@@ -65,6 +66,12 @@ pub struct Entry {
     pub record: Option<FailedRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Bytes>,
+    /// The withheld columns whose values have been removed from `replacement`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub redacted: BTreeSet<String>,
+    /// The computed columns that read those values, as a BSON document.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub computed: Option<Bytes>,
     /// For `prune --assume-whole`: its `--before` time. For an accept: that time, if it kept the pruned rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<DateTime>,
@@ -79,7 +86,7 @@ pub struct Entry {
 }
 
 /// A copy of the record that failed.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FailedRecord {
     pub offset: i64,
     pub key: Option<Bytes>,
@@ -123,6 +130,8 @@ impl Entry {
             code: checkpoint.halt.as_ref().map(|halt| halt.code.clone()),
             record: None,
             replacement: None,
+            redacted: BTreeSet::new(),
+            computed: None,
             before: None,
             unapplied: None,
             with_skipped: false,
@@ -198,6 +207,17 @@ pub async fn record(store: &dyn Store, session: &mut dyn Session, entries: &[Ent
     super::insert(session, COLLECTION, &Vec::from_iter(entries.iter().map(|entry| Entry { at, ..entry.clone() }))).await
 }
 
+/// An entry with its stored record and replacement value.
+pub async fn whole_entry(session: &mut dyn Session, id: ObjectId) -> Attempt<Option<Entry>> {
+    Ok(super::find(session, Query::by_id(COLLECTION, vec![id.into()])).await?.pop())
+}
+
+/// Replaces a stored entry. It keeps its format, which decides what a rewind means.
+pub async fn rewrite(session: &mut dyn Session, entry: &Entry) -> Attempt<()> {
+    let document = replaced(&super::write(entry)?, |name, _| (name == "format").then_some(entry.format.into()));
+    session.write(COLLECTION, Writes { replace: vec![document.into()], ..Writes::default() }).await
+}
+
 async fn oldest_first(session: &mut dyn Session, query: Query) -> Attempt<Vec<Entry>> {
     let mut entries: Vec<Entry> = super::find(session, query).await?;
     entries.sort_by_key(|entry| (entry.at, entry.id));
@@ -246,8 +266,8 @@ pub async fn history(session: &mut dyn Session, pipeline: &str, streams: &[&str]
 /// The skips and replacement values that operators have set for one stream's records.
 #[derive(Debug, Default)]
 pub struct Overrides {
-    /// Replacement values, by partition and offset.
-    values: BTreeMap<(i32, i64), Bytes>,
+    /// By partition and offset.
+    replacements: BTreeMap<(i32, i64), Entry>,
     skips: Vec<Skip>,
 }
 
@@ -256,9 +276,14 @@ impl Overrides {
         let query = by_streams(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without(&["record"]));
         let entries = oldest_first(session, query).await?;
         let skips = skips(&entries, of.epoch);
-        let current = entries.into_iter().filter(|entry| entry.epoch == of.epoch);
-        let values = current.filter_map(|entry| Some(((entry.number(), entry.from), entry.replacement?))).collect();
-        Ok(Self { values, skips })
+        let current =
+            entries.into_iter().filter(|entry| entry.epoch == of.epoch && entry.action == AuditAction::Replace);
+        Ok(Self { replacements: current.map(|entry| ((entry.number(), entry.from), entry)).collect(), skips })
+    }
+
+    /// The latest entry that replaces a record.
+    pub fn replacement(&self, partition: i32, record: &Record) -> Option<&Entry> {
+        self.replacements.get(&(partition, record.offset))
     }
 
     /// The message to apply for a record, with any replacement value. `None` if the record was skipped.
@@ -266,7 +291,7 @@ impl Overrides {
         if self.skips.iter().any(|skip| skip.partition == partition && skip.offsets.contains(&record.offset)) {
             return None;
         }
-        Some(match self.values.get(&(partition, record.offset)) {
+        Some(match self.replacement(partition, record).and_then(|entry| entry.replacement.as_ref()) {
             Some(value) => Cow::Owned(Message { value: Some(value.to_vec()), ..record.message.clone() }),
             None => Cow::Borrowed(&record.message),
         })

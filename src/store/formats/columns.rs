@@ -30,7 +30,11 @@ pub struct Catalogue {
     pub token: Option<i64>,
     /// The `Checkpoint::pass` that the catalogue describes.
     pub pass: i32,
+    /// The source's columns and the computed ones.
     pub columns: BTreeMap<String, Column>,
+    /// The source's columns that have the name of a computed column.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shadowed: BTreeMap<String, Column>,
     /// Whether a row has been seen, and not only the keys of deletes.
     pub has_rows: bool,
     /// Whether some columns were left out, because there were too many or their names were too long.
@@ -54,6 +58,8 @@ pub struct Column {
     /// The kinds of the items in the column's arrays.
     pub items: BTreeSet<Kind>,
     pub traits: Traits,
+    /// For a computed column: the `Projection::fingerprint` under which the values were seen.
+    pub fingerprint: Option<i32>,
     /// The cast that was configured when the values were seen.
     pub cast: Option<Cast>,
     pub width: Option<Width>,
@@ -161,6 +167,7 @@ impl Column {
     /// Adds what one record shows of the column. `at` is the record's Kafka time.
     pub fn see(&mut self, seen_column: &SeenColumn, at: i64) {
         self.kinds.extend(seen_column.kind);
+        self.items.extend(&seen_column.items);
         self.traits |= seen_column.traits;
         self.add_width(seen_column.width.map(Width::Fixed));
         if let Some(declared) = &seen_column.labels {
@@ -170,6 +177,7 @@ impl Column {
 
     fn merge(&mut self, later: &Self) {
         self.kinds.extend(&later.kinds);
+        self.items.extend(&later.items);
         self.traits |= later.traits;
         self.add_width(later.width);
         if let Some(labels) = &later.labels {
@@ -186,21 +194,40 @@ impl Column {
 }
 
 impl Catalogue {
-    /// `None` if there is no room for another name.
+    /// A column of the source, even if a computed column has its name.
+    pub fn source(&self, name: &str) -> Option<&Column> {
+        self.shadowed.get(name).or_else(|| self.columns.get(name).filter(|column| column.fingerprint.is_none()))
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = (&String, &Column)> {
+        self.columns.iter().filter(|(_, column)| column.fingerprint.is_none()).chain(&self.shadowed)
+    }
+
+    /// The entry of a computed column.
+    pub fn computed_entry(&mut self, projection: &Projection, name: &str) -> &mut Column {
+        let new = || Column { fingerprint: projection.fingerprint(name), ..Column::default() };
+        self.columns.entry(name.to_owned()).or_insert_with(new)
+    }
+
+    /// The entry of a source column. `None` if there is no room for another name.
     pub fn entry(&mut self, projection: &Projection, name: &str) -> Option<&mut Column> {
-        if !self.columns.contains_key(name) {
-            if self.columns.len() >= MAX_COLUMNS || name.len() > MAX_NAME_BYTES {
+        let columns = if projection.computed.contains_key(name) { &mut self.shadowed } else { &mut self.columns };
+        if !columns.contains_key(name) {
+            if columns.len() >= MAX_COLUMNS || name.len() > MAX_NAME_BYTES {
                 self.is_full = true;
                 return None;
             }
-            self.columns.insert(name.into(), Column { cast: projection.types.get(name).copied(), ..Column::default() });
+            columns.insert(name.into(), Column { cast: projection.types.get(name).copied(), ..Column::default() });
         }
-        self.columns.get_mut(name)
+        columns.get_mut(name)
     }
 
     /// Drops the warnings about records from before `end`.
     fn clear_warnings_before(&mut self, end: i64) {
-        self.columns.values_mut().for_each(|column| column.mishaps.retain(|_, at| *at >= end));
+        self.columns
+            .values_mut()
+            .chain(self.shadowed.values_mut())
+            .for_each(|column| column.mishaps.retain(|_, at| *at >= end));
     }
 
     pub fn note_snapshot(&mut self, at: i64) {
@@ -219,8 +246,11 @@ impl Catalogue {
     /// Adds what later records have shown.
     pub fn merge(&mut self, projection: &Projection, later: &Self) {
         later.snapshot_at.into_iter().for_each(|at| self.note_snapshot(at));
-        for (name, column) in &later.columns {
-            self.entry(projection, name).into_iter().for_each(|own| own.merge(column));
+        for (name, column) in later.columns.iter().chain(&later.shadowed) {
+            match column.fingerprint {
+                Some(_) => self.computed_entry(projection, name).merge(column),
+                None => self.entry(projection, name).into_iter().for_each(|own| own.merge(column)),
+            }
         }
         self.clear_warnings_before(self.snapshot_at.unwrap_or(i64::MIN));
         self.has_rows |= later.has_rows;
@@ -239,17 +269,27 @@ impl Catalogue {
         // An exact reload leaves no format 1 rows.
         self.is_inherited &= !reload.is_some_and(|reload| reload.request.exact);
         self.snapshot_at = None;
-        for column in self.columns.values_mut() {
-            let Column { traits, cast, labels, is_refined, gone, .. } = std::mem::take(column);
+        for column in self.columns.values_mut().chain(self.shadowed.values_mut()) {
+            let Column { traits, fingerprint, cast, labels, is_refined, gone, .. } = std::mem::take(column);
             let traits = traits - Traits::NUMERIC_TEXT - Traits::PADDED;
-            *column =
-                Column { traits, cast, labels, is_refined, gone: gone.filter(|_| keeps_losses), ..Column::default() };
+            *column = Column {
+                traits,
+                fingerprint,
+                cast,
+                labels,
+                is_refined,
+                gone: gone.filter(|_| keeps_losses),
+                ..Column::default()
+            };
         }
     }
 
     /// Adapts the catalogue to the projection's present settings: renames columns that have aliases, and forgets what
-    /// was seen under a different cast.
+    /// was seen under a different cast or expression.
     pub fn under(mut self, projection: &Projection) -> Self {
+        let computed = self.columns.extract_if(.., |_, column| column.fingerprint.is_some());
+        let computed = Vec::from_iter(computed.filter(|(name, it)| it.fingerprint == projection.fingerprint(name)));
+        self.columns.append(&mut self.shadowed);
         let target = |cast: Option<&Cast>| cast.map(|cast| cast.target);
         let is_current =
             |name: &str, column: &Column| target(column.cast.as_ref()) == target(projection.types.get(name));
@@ -262,6 +302,8 @@ impl Catalogue {
         for (name, column) in self.columns.iter_mut().filter(|(name, column)| !is_current(name, column)) {
             *column = Column { cast: projection.types.get(name).copied(), gone: column.gone, ..Column::default() };
         }
+        self.shadowed.extend(self.columns.extract_if(.., |name, _| projection.computed.contains_key(name)));
+        self.columns.extend(computed);
         for (name, former) in renamed {
             if let Some((former, column)) = former.and_then(|former| Some((former, self.entry(projection, name)?))) {
                 if is_current(name, &former) {
@@ -270,6 +312,10 @@ impl Catalogue {
                 (column.gone, column.successor) = (None, None);
                 column.mishaps.retain(|warning, _| *warning == ColumnWarning::Nulled);
             }
+        }
+        for name in projection.withheld().filter(|name| self.source(name).is_some()).collect::<Vec<_>>() {
+            let labels = self.entry(projection, name).and_then(|column| column.labels.as_mut());
+            labels.into_iter().for_each(|labels| labels.unlisted.clear());
         }
         self
     }

@@ -129,7 +129,16 @@ impl Request {
         };
         let format =
             |projection: &Projection| if projection.format == Format::Db2 { Format::Basic } else { projection.format };
-        let casts = old.types.keys().chain(new.types.keys()).filter(|column| new.stores(column));
+        let is_needed = new.needed();
+        let casts = old.types.keys().chain(new.types.keys()).filter(|column| is_needed(column));
+        let recast: BTreeSet<_> = casts.filter(is_recast).chain(unaliased).cloned().collect();
+        // The stored rows are enough for a new expression, unless it reads a value that they lack.
+        let changed = new.computed.iter().filter(|(name, formula)| old.computed.get(*name) != Some(formula));
+        let listed = new.columns.iter().flatten().map(String::as_str).chain(old.withheld());
+        let wanted =
+            listed.filter(|column| new.stores(column)).chain(changed.flat_map(|(_, formula)| formula.inputs()));
+        let wanted = wanted.chain(new.inputs().filter(|column| recast.contains(*column)));
+        let added = wanted.filter(|column| !old.stores(column)).map(str::to_owned).collect();
         let outdated = Outdated {
             all: format(old) != format(new)
                 || old.unavailable_value_placeholder != new.unavailable_value_placeholder
@@ -138,20 +147,22 @@ impl Request {
                 || (old.on_envelope, new.on_envelope) == (OnEnvelope::Store, OnEnvelope::Halt)
                 || (old.order_by, &old.event_time) != (new.order_by, &new.event_time)
                 || old.columns.is_some() && new.columns.is_none(),
-            recast: casts.filter(is_recast).chain(unaliased).cloned().collect(),
-            added: new.columns.iter().flatten().filter(|column| !old.stores(column)).cloned().collect(),
+            recast,
+            added,
         };
         let reads = !outdated.is_empty() || (old.deletes, new.deletes) == (Deletes::Hard, Deletes::Soft);
         let loses_columns = match &old.columns {
-            Some(columns) => columns.iter().any(|column| !new.stores(column)),
-            None => new.columns.is_some(),
+            Some(columns) => columns.iter().any(|column| old.stores(column) && !new.stores(column)),
+            None => new.columns.is_some() || new.omit.iter().any(|column| old.stores(column)),
         };
-        (reads || is_renamed || loses_columns || old.deletes != new.deletes).then(|| Self {
-            reads,
-            rekeyed: format(old) != format(new) || new.key.iter().any(|column| outdated.recast.contains(column)),
-            outdated,
-            ..Self::reading("its settings have changed")
-        })
+        (reads || is_renamed || loses_columns || old.computed != new.computed || old.deletes != new.deletes).then(
+            || Self {
+                reads,
+                rekeyed: format(old) != format(new) || new.key.iter().any(|column| outdated.recast.contains(column)),
+                outdated,
+                ..Self::reading("its settings have changed")
+            },
+        )
     }
 }
 
@@ -187,6 +198,28 @@ mod tests {
         assert_eq!(between(json!({}), store), None);
         let golden_gate = |updates| json!({"format": "golden-gate", "updates": updates});
         assert_eq!(between(golden_gate("whole"), golden_gate("partial")), None);
+    }
+
+    #[test]
+    fn a_computed_column_needs_the_topic_only_for_a_value_that_is_not_stored() {
+        let (lower, masked) = (json!({"computed": {"b": "a + 'x'"}}), json!({"computed": {"a": "size(a)"}}));
+        let omitted = json!({"computed": {"b": "a + 'x'"}, "omit": ["a"]});
+        for (old, new, reads) in [
+            (&json!({}), &lower, false),
+            (&lower, &json!({}), false),
+            (&json!({}), &masked, false),
+            (&json!({}), &omitted, false),
+            (&lower, &omitted, false),
+            (&omitted, &json!({"omit": ["a"]}), false),
+            (&masked, &json!({}), true),
+            (&omitted, &lower, true),
+            (&json!({"omit": ["a"]}), &omitted, true),
+            (&masked, &json!({"computed": {"a": "size(a) + 1"}}), true),
+            (&masked, &json!({"computed": {"a": "size(a)"}, "types": {"a": "string"}}), true),
+        ] {
+            assert_eq!(between(old.clone(), new.clone()).map(|request| request.reads), Some(reads), "{old} {new}");
+        }
+        assert_eq!(between(omitted.clone(), omitted), None);
     }
 
     #[test]

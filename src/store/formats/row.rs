@@ -12,7 +12,7 @@ use crate::base::value::{
     Key, Lookup, Typed, field, fields, put, replaced, shown, shown_document, trimmed, with_capacity,
 };
 use crate::decode::{Snapshot, Source};
-use crate::pipeline::paths::{META, STATE, escape, is_reserved, needs_escape, path};
+use crate::pipeline::paths::{COMPUTED, META, STATE, escape, is_reserved, needs_escape, path};
 use crate::pipeline::{Node, Projection};
 use crate::store::{self, Fields, Query};
 
@@ -260,9 +260,11 @@ impl Row {
         check_format(meta, "a row")?;
         let Some(version) = Version::read(meta) else { return Ok(None) };
         let part = |name| field(meta, name).and_then(RawBsonRef::as_document);
-        let (columns, soft_deleted) = match split(document) {
-            (columns, true) => (Some(columns), None),
-            (columns, false) => (None, part("last").and_then(Version::read).map(|last| (last, columns))),
+        let (mut columns, is_live) = split(document);
+        field(meta, "computed").into_iter().for_each(|fingerprints| put(&mut columns, COMPUTED, fingerprints));
+        let (columns, soft_deleted) = match is_live {
+            true => (Some(columns), None),
+            false => (None, part("last").and_then(Version::read).map(|last| (last, columns))),
         };
         let pass = field(meta, "pass").and_then(RawBsonRef::as_i32).unwrap_or_default();
         let others = field(meta, "others").and_then(RawBsonRef::as_array).into_iter().flatten();
@@ -325,7 +327,12 @@ impl Row {
         let bytes: usize = shown_columns.clone().map(|columns| columns.as_bytes().len()).sum();
         let mut document = with_capacity(bytes + USUAL_META_BYTES);
         document.append(cstr!("_id"), id);
+        let mut fingerprints = None;
         for (name, value) in shown_columns.flat_map(|columns| fields(columns)) {
+            if name.as_str() == COMPUTED {
+                fingerprints = Some(value);
+                continue;
+            }
             if let Some(Typed::Instant { nanos: rest, .. }) = Typed::of(value) {
                 put(&mut nanos, &escape(name.as_str()), RawBsonRef::Int32(rest));
             }
@@ -356,6 +363,7 @@ impl Row {
         if let Some(displaced) = &self.displaced {
             meta.append(cstr!("displaced"), displaced.write_nested());
         }
+        fingerprints.into_iter().for_each(|fingerprints| meta.append(cstr!("computed"), fingerprints));
         if !aside.is_empty() {
             meta.append(cstr!("columns"), aside);
         }

@@ -3,6 +3,7 @@
 mod alter;
 mod avro;
 mod columns;
+mod computed;
 pub mod connect;
 mod corpus;
 pub mod event_time;

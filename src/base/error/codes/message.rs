@@ -40,6 +40,12 @@ codes! {
     FOREIGN_ENCODING = "5015", Halt, "A record is in an unsupported encoding",
         "The key or the value is Protobuf, or uses Apicurio's framing to name its schema. viewkeeper reads JSON and Avro, with Confluent's framing.",
         "Change the connector's converter as the message says, and take a snapshot into a new topic.";
+    COMPUTED_FAILED = "5016", Halt, "A computed column fails on a row",
+        "An expression in a projection's `computed` cannot be evaluated on a row, for example because a column is null or its text is not a number.",
+        "Make the expression handle such rows, as in `code == null ? null : int(code)`, and deploy. Or replace or skip the record.";
+    REPLACEMENT_REDACTED = "5017", Halt, "A stored replacement lacks an omitted column",
+        "The audit trail keeps an operator's replacement without the columns that the projection omits. The projection's present settings need one of those values.",
+        "Give the replacement again with `resume --replace-value`, as JSON with the whole row. Or skip the record.";
     REGISTRY_UNREACHABLE = "5010", Wait, "The schema registry is unreachable",
         "A record needs a schema that the service has not fetched yet, and the registry gives no valid response.",
         "The service continues automatically when the registry is back. If the registry is up, check SCHEMA_REGISTRY_URL and the network.";

@@ -14,6 +14,7 @@ use super::{Anomaly, Fold, Item};
 use crate::base::error::{Error, KEY_COLLISION, Result};
 use crate::base::value::{Key, Lookup, fields};
 use crate::decode::{Kind, Operation, Source};
+use crate::projection::computed::source_values;
 use crate::projection::order::{by_position, by_source, in_one_transaction};
 use crate::store::formats::row::{Birth, Row, Version};
 
@@ -35,9 +36,10 @@ fn split(mut row: Row) -> Vec<Row> {
     holders
 }
 
-/// Whether two live rows agree in the columns that both have.
+/// Whether two live rows agree in the source columns that both have.
 fn is_alike(a: &Row, b: &Row) -> bool {
-    let both = a.columns.as_ref().zip(b.columns.as_deref().map(Lookup::fields));
+    let [a, b] = [a, b].map(|row| row.columns.as_deref().map(source_values));
+    let both = a.as_ref().zip(b.as_deref().map(Lookup::fields));
     both.is_some_and(|(a, b)| fields(a).all(|(name, own)| b.get(name.as_str()).is_none_or(|other| other == own)))
 }
 
