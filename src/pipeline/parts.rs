@@ -108,12 +108,17 @@ impl Splitter<'_> {
     /// Adds a part for the node at `index`, and returns the part's index. `role` tells that node's parts apart.
     fn add(&mut self, index: usize, role: &str, nodes: Vec<Node>, tally: Option<Tally>) -> usize {
         let (owner, path) = (self.owner, &self.tree[index].path);
+        let name = format!("{PART_PREFIX}{}.{}", owner.name, digest(&format!("{path}\0{role}")));
+        // Several tallies of one node share the parts of the embeds below it.
+        if let Some(known) = self.views.iter().position(|view| view.name == name) {
+            return known;
+        }
         // A change elsewhere in the owner does not rebuild the part.
         let below = format!("{path}.");
         let embeds = owner.embed.iter().filter(|embed| embed.path == *path || embed.path.starts_with(&below));
         let content = if index == 0 { owner.content() } else { serde_json::json!(embeds.collect_vec()).to_string() };
         self.views.push(View {
-            name: format!("{PART_PREFIX}{}.{}", owner.name, digest(&format!("{path}\0{role}"))),
+            name,
             owner: owner.name.clone(),
             written: self.tree.clone(),
             key: nodes[0].columns.clone(),

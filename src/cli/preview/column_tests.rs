@@ -44,11 +44,16 @@ pub(super) fn micros() -> Value {
 
 /// `settings` are those of the projections `a` and `b`.
 pub(super) fn run(settings: [&str; 2], view: &str, records: impl IntoIterator<Item = Record>) -> Outcome {
+    run_views(settings, &format!("{{name: v, from: a, {view}}}"), records)
+}
+
+/// `views` are the items of the pipeline's list of views.
+pub(super) fn run_views(settings: [&str; 2], views: &str, records: impl IntoIterator<Item = Record>) -> Outcome {
     let [a, b] =
         settings.map(|more| if more.contains("key:") { more.to_owned() } else { format!("key: [id], {more}") });
     let text = format!(
         "{{apiVersion: viewkeeper.dev/v1alpha1, kind: Pipeline, metadata: {{name: p}}, spec: {{
-          projections: [{{name: a, topic: a, {a}}}, {{name: b, topic: b, {b}}}], views: [{{name: v, from: a, {view}}}]}}}}"
+          projections: [{{name: a, topic: a, {a}}}, {{name: b, topic: b, {b}}}], views: [{views}]}}}}"
     );
     let pipeline = crate::pipeline::parse(&text).map_err(|error| error.to_string())?;
     let bytes = |json: Value| (!json.is_null()).then(|| json.to_string().into_bytes());

@@ -103,7 +103,8 @@ fn an_omitted_column_may_be_dropped_but_not_misspelt_or_renamed() {
     let dropped = after("omit: [mail]", json!([first, {"id": 2, "k": 2}]));
     assert_eq!(silent(dropped), json!([{"_id": 1, "id": 1, "k": 1}, {"_id": 2, "id": 2, "k": 2}]));
     halts(after("omit: [Mail]", json!([first])), &["E5031", "`omit`"]);
-    warns(after("omit: [meil]", json!([first])), &["W5001", "`omit`", "`mail`"]);
+    halts(after("omit: [meil]", json!([first])), &["E5033", "`omit`", "`mail`"]);
+    warns(after("omit: [password]", json!([first])), &["W5001", "`omit`", "a.password"]);
     let renamed = json!([first, {"id": 2, "address": "m", "k": 2}]);
     halts(after("omit: [mail]", renamed.clone()), &["E5033", "a.mail", "`address`"]);
     assert_eq!(

@@ -2,6 +2,8 @@
 //! implementations of Kafka and MongoDB.
 
 #[cfg(test)]
+mod chain_tests;
+#[cfg(test)]
 mod column_tests;
 #[cfg(test)]
 mod computed_tests;
@@ -139,6 +141,7 @@ pub async fn preview(
                 turned => turned?.map_or(Ok(()), Err)?,
             }
         }
+        worker.drain().await?;
     }
 
     let mut documents = context.deps.store.session().await?.page(collection, None, usize::MAX, Fields::All).await?;

@@ -211,3 +211,27 @@ fn trigger_topics_are_created_before_the_generation_changes() {
 fn any_new_record_ends_a_wait_for_the_connector() {
     prevents(Symptom::Stuck, &[], lost_records::a_key_updates_delete_is_compacted_away);
 }
+
+/// Otherwise a crash after a view's commit loses the triggers of the views that read it.
+#[test]
+fn a_documents_keys_are_stored_with_it() {
+    prevents(Symptom::WrongData, &[Hazard::Crash], random);
+}
+
+/// Otherwise a view that reads another misses the documents that a step built, whenever the step cannot build both.
+#[test]
+fn a_steps_documents_leave_keys_for_their_readers() {
+    prevents(Symptom::WrongData, &[], random);
+}
+
+/// Otherwise a view is called fresh while a change is still on its way through a view that it reads.
+#[test]
+fn freshness_waits_for_each_view_in_a_chain() {
+    prevents(Symptom::BrokenPromise, &[], random);
+}
+
+/// A dropped document leaves no keys. Otherwise the views that read it would go on showing it.
+#[test]
+fn a_replaced_view_rebuilds_its_readers() {
+    prevents(Symptom::WrongData, &[Hazard::ReplacedCollection], random);
+}

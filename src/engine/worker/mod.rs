@@ -133,7 +133,8 @@ impl Worker {
         pulse.watch(run).await
     }
 
-    async fn drain(&mut self) -> Attempt<()> {
+    /// Lets the running jobs end, and clears the pending keys whose triggers have been sent.
+    pub async fn drain(&mut self) -> Attempt<()> {
         let Some(mut connections) = self.connections.take() else { return Ok(()) };
         while let Some(done) = connections.lanes.next().await {
             self.settle(&mut connections, done?).await?;

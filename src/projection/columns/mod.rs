@@ -13,7 +13,7 @@ mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::base::error::{Action, COLUMN_GONE, Error, Result};
+use crate::base::error::{Action, Error, Result};
 use crate::decode::Traits;
 use crate::pipeline::origin::{self, Origin};
 use crate::pipeline::tree::{self, head};
@@ -57,9 +57,9 @@ impl<'a> Subject<'a> {
         traced.first().copied()
     }
 
-    fn check_name(self, subject: &str, origins: Vec<Origin<'a>>) -> Option<Error> {
+    fn column(self, origins: Vec<Origin<'a>>) -> Option<(&'a Projection, &'a Catalogue, &'a str)> {
         let Origin::Column(projection, name) = self.resolve(origins)? else { return None };
-        names::check(subject, &self.pipeline.projections()[projection], &self.catalogues[&projection], name)
+        Some((&self.pipeline.projections()[projection], &self.catalogues[&projection], name))
     }
 }
 
@@ -69,16 +69,22 @@ pub fn of_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Vec
     let subject = Subject { pipeline, nodes, catalogues };
     for (place, node) in nodes.iter().enumerate() {
         for column in tree::named_columns(nodes, place) {
-            let mut finding = subject.check_name(&name, origin::named(nodes, place, column));
+            let Some((projection, catalogue, stored)) = subject.column(origin::named(nodes, place, column)) else {
+                continue;
+            };
+            let mut finding = names::check(&name, projection, catalogue, stored);
             if let Some(finding) = finding.as_mut().filter(|_| node.computed.iter().any(|(own, _)| own == column)) {
                 finding.message += "; a join cannot use a view's own computed field, so compute it in the projection";
             }
             found.extend(finding);
         }
-        // A misspelt `omit` would show what it should hide. A column that is gone does no harm there.
-        let omitted = node.omit.iter().filter(|_| node.group.is_none());
-        let omitted = omitted.filter_map(|field| subject.check_name(&name, origin::picked(nodes, place, field)));
-        found.extend(omitted.filter(|finding| !finding.is(COLUMN_GONE)));
+        for field in node.omit.iter().filter(|_| node.group.is_none()) {
+            let Some((projection, catalogue, column)) = subject.column(origin::picked(nodes, place, field)) else {
+                continue;
+            };
+            let finding = names::check_omitted(&format!("`omit` in {name}"), projection, catalogue, column, &node.omit);
+            found.extend(finding.filter(|_| !projection.computed.contains_key(column)));
+        }
     }
     found.extend((0..nodes.len()).flat_map(|place| types::level(subject, place)).map(|it| it.within(&name)));
     found

@@ -35,11 +35,31 @@ pub fn of_settings(projection: &Projection, catalogue: &Catalogue) -> impl Itera
             projection.name
         )))
     });
-    // An omitted column may have been dropped, but a misspelt name would let the real column be stored.
-    let is_present = |column: &&String| !catalogue.source(column).is_some_and(Column::is_gone);
-    let omitted = projection.omit.iter().filter(is_present).filter_map(move |column| check("omit", column));
+    let omitted = projection.omit.iter().filter_map(|name| check_omitted("`omit`", projection, catalogue, name, &[]));
     let named = projection.named_columns().filter_map(move |(setting, column)| check(setting, column));
     renamed.chain(omitted).chain(named)
+}
+
+/// Checks a name in `omit`, beside those in `omitted`. The column may have been dropped, but a misspelt name would let
+/// the real column through.
+pub fn check_omitted(
+    subject: &str,
+    projection: &Projection,
+    catalogue: &Catalogue,
+    column: &str,
+    omitted: &[String],
+) -> Option<Error> {
+    let finding = check_source(subject, projection, catalogue, column).filter(|finding| !finding.is(COLUMN_GONE))?;
+    let is_kept = |name: &&str| {
+        projection.stores(name) && !omitted.iter().any(|it| it == name) && !projection.key.iter().any(|it| it == name)
+    };
+    let kept = catalogue.sources().filter(|(_, known)| !known.is_gone()).map(|(name, _)| name.as_str()).filter(is_kept);
+    let near =
+        nearest(column, &Vec::from_iter(kept)).filter(|_| finding.is(COLUMN_UNSEEN) && !projection.is_schemaless());
+    Some(near.map_or(finding, |near| {
+        OMITTED_RENAMED
+            .error(format_args!("{subject} names {}.{column}, while the rows have `{near}`", projection.name))
+    }))
 }
 
 /// Checks a stored column. `subject` is what names it, such as "the view orders".

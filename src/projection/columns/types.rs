@@ -39,9 +39,10 @@ fn cast_advice(sides: &[&Side<'_>], kinds: &BTreeSet<Kind>) -> String {
         }
         () => (Kind::Text, "`string`"),
     };
-    let odd = sides.iter().filter(|side| side.stored.is_some() && side.column.kinds.iter().any(|own| *own != kind));
+    let odd = sides.iter().filter(|side| side.takes_cast() && side.column.kinds.iter().any(|own| *own != kind));
     match Vec::from_iter(odd.map(|side| side.path.as_str())).join(" and ") {
         odd if !odd.is_empty() => format!("under `types`, give {odd} the cast {cast}"),
+        _ if sides.iter().any(|side| !side.takes_cast()) => "convert the value, as with int(x) or string(x)".to_owned(),
         _ if kind == Kind::Date => "write the other side as timestamp('2030-01-31T00:00:00Z')".to_owned(),
         _ if kind == Kind::Bool => "write the other side as true or false".to_owned(),
         _ => "write the other side as a value of that type".to_owned(),
@@ -77,6 +78,11 @@ impl<'a> Side<'a> {
             (column.width, self.path) = (None, format!("an item of {}", self.path));
         }
         self
+    }
+
+    /// Whether `types` can change the values. A computed column or field needs a conversion in its expression.
+    fn takes_cast(&self) -> bool {
+        self.stored.is_some() && self.column.fingerprint.is_none()
     }
 
     /// Whether the column may validly hold values of several types.
@@ -205,10 +211,7 @@ fn join(own: &Side<'_>, parents: &Side<'_>) -> Option<Error> {
     (!is_alike || kinds.contains(&Kind::Array)).then(|| {
         let advice = match kinds.contains(&Kind::Array) {
             true => "to join on an array's items, use `matchAny`".to_owned(),
-            false => {
-                cast_advice(&sides, &kinds)
-                    + ", or join on a `computed` column that converts it or picks a value from it"
-            }
+            false => cast_advice(&sides, &kinds) + ", or join on a projection's `computed` column",
         };
         conflict(&sides, format_args!("it joins {}, to {}", own.described(), parents.described()), &advice)
     })

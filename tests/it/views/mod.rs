@@ -1,6 +1,7 @@
 //! From projections to view documents: joins, shaping, loads, freshness and published events.
 
 mod basics;
+mod chains;
 mod events_out;
 mod expressions;
 mod freshness;
@@ -12,4 +13,5 @@ mod loads;
 mod memory;
 mod pipeline_changes;
 mod shaping;
+mod totals;
 mod unique;

@@ -10,9 +10,9 @@ codes! {
     KEY_RETYPED = "5032", Halt, "A key column has changed its type",
         "The same row would have different keys before and after the change, so an update would add a second row and a delete would miss the row.",
         "Add a cast to `types` that makes a row's old and new keys equal, as the message says. The service then reloads the projection.";
-    OMITTED_RENAMED = "5033", Halt, "An omitted column may have been renamed",
-        "A column that the projection omits or masks has left its table, and a new column has taken its position. The projection would store that column's values.",
-        "After a rename, use the new name in `omit` and `computed`, and add `aliases: {NEW_NAME: [OLD_NAME]}`. If the columns are unrelated, remove the old name from the projection.";
+    OMITTED_RENAMED = "5033", Halt, "An omitted column may be misspelt or renamed",
+        "`omit` names a column that the table lacks, and the table has one with a similar name. Or an omitted or masked column has left its table, and a new column has taken its position. That other column's values would be stored or shown.",
+        "Fix the name. After a rename, use the new name in `omit` and `computed`, and add `aliases: {NEW_NAME: [OLD_NAME]}`. If the columns are unrelated, remove the old name from the pipeline.";
     TYPES_CONFLICT = "6005", Halt, "A join, comparison or sort cannot work on its columns' types",
         "Values of different types are never equal and have no useful order, so the view would be wrong. The message names both sides.",
         "Add the cast that the message names to the projection's `types`, or change the view, and deploy.";

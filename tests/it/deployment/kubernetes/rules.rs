@@ -14,10 +14,12 @@ fn projection(name: &str) -> Value {
 
 fn valid() -> Value {
     let embed = json!({"as": "b", "one": "b", "match": {"id": "b"}, "flatten": false, "aggregates": {}});
+    let groups = json!({"as": "g", "many": "w.x-1", "matchAny": {"ids": "id"}, "group": {"by": ["kind"]}});
+    let chained = json!({"name": "u", "from": "v", "embed": [groups], "having": "size(g) > 0", "omit": ["b"]});
     json!({
         "sources": [{"name": "s"}],
         "projections": [projection("a"), projection("b")],
-        "views": [{"name": "v", "from": "a", "embed": [embed]}, {"name": "w.x-1", "from": "b"}],
+        "views": [{"name": "v", "from": "a", "embed": [embed]}, {"name": "w.x-1", "from": "b"}, chained],
     })
 }
 
@@ -45,8 +47,14 @@ pub fn the_crd_and_the_service_agree(cluster: &Cluster) {
     let examples = files_below(&repository("examples"), "yaml").into_iter();
     let examples =
         examples.filter(|file| file.ends_with("pipeline.yaml")).map(|it| std::fs::read_to_string(it).unwrap());
-    let specs =
-        [valid(), with("/projections/0", json!({"topics": []})), large(1000, 200), large(1000, 20), large(100, 200)];
+    let specs = [
+        valid(),
+        with("/projections/0", json!({"topics": []})),
+        large(1000, 200),
+        large(1000, 20),
+        large(100, 200),
+        large(40, 120),
+    ];
     for text in specs.iter().map(|spec| resource(spec).to_string()).chain(examples) {
         check(&text).success();
         create(&text).success();
@@ -71,7 +79,9 @@ pub fn the_crd_and_the_service_agree(cluster: &Cluster) {
         (with(view, json!({"from": "c"})), "must name a projection"),
         (with(view, json!({"indexes": [{"fields": []}]})), "fields in body should have at least 1"),
         (with(embed, json!({"many": "b"})), "exactly one of `one` and `many`"),
-        (with(embed, json!({"match": {}})), "at least 1 properties"),
+        (with(embed, json!({"match": {}})), "a pair of columns"),
+        (with(embed, json!({"matchAny": {"c": "c", "d": "d"}})), "at most 1"),
+        (with(embed, json!({"group": {"by": ["id"]}})), "need `many`"),
         (with(embed, json!({"limit": 2})), "need `many`"),
         (with(embed, json!({"one": null, "many": "b", "limit": 0})), "greater than or equal to 1"),
         (with(embed, json!({"flatten": true, "value": "id"})), "`flatten` needs"),
