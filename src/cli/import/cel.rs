@@ -13,6 +13,8 @@ pub enum Kind {
     Text,
     /// A date in the projection, which Fast Data stores as ISO text.
     DateAsText,
+    /// A column that may also hold an array.
+    Anything,
     Unknown,
 }
 
@@ -41,8 +43,17 @@ impl Term {
     pub fn stored(text: String, kind: Kind) -> Self {
         match kind {
             Kind::DateAsText => Self { text: iso_text(&text), kind: Kind::Text, may_be_null: true },
+            Kind::Anything => Self::unknown(text),
             _ => Self { text, kind, may_be_null: true },
         }
+    }
+
+    /// The value at a path of object keys, or null.
+    pub fn inside(self, path: &[impl AsRef<str>]) -> Self {
+        path.iter().fold(self, |outer, name| {
+            let (outer, name) = (outer.text, quote(name.as_ref()));
+            Self::unknown(format!("[{outer}].map(v, type(v) == map ? v[{name}] : null)[0]"))
+        })
     }
 }
 

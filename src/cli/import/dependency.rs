@@ -103,14 +103,16 @@ impl<'a> Reader<'a, '_> {
         }
         let (from, is_many, condition, origin) = self.relation(name, body, &on, scope)?;
         match (is_many, is_join) {
-            (true, false) => on.lose("it is oneToMany but not the joinDependency, so only its first row is read"),
+            (true, false) => on.lose(
+                "it is oneToMany but not the joinDependency, so only its first row is read; choose that row with \
+                 `sort`, or make the embed a `many`",
+            ),
             (false, true) => on.note("the condition lacks oneToMany, but as the joinDependency it gives every match"),
             _ => {}
         }
         let Some(start) = origin.nodes().into_iter().find(|node| self.reads(*node, from)) else { return Some(origin) };
-        let (start, sources) = (self.tree.nodes[start].source, &self.sources.all);
-        let mut join = condition::translate(&condition, &sources[start], &sources[source], states.include_deleted)?;
-        join.tests.extend(states.tests);
+        let join =
+            condition::translate(&condition, &mut self.sources.all, self.tree.nodes[start].source, source, states)?;
         if is_join {
             self.sources.all[source].drop_key_if_shared(|column| join.matches.contains_key(column));
         }
@@ -168,10 +170,15 @@ impl<'a> Reader<'a, '_> {
     }
 
     /// Converts `onStates` to a `Join` that filters by state. The caller adds the `matches`.
-    fn states(&self, body: &At<'a>, source: usize) -> Option<Join> {
+    pub fn states(&self, body: &At<'a>, source: usize) -> Option<Join> {
+        let source = &self.sources.all[source];
+        let wants_others = body.get("onStates").is_some_and(|states| *states.value != serde_json::json!(["PUBLIC"]));
+        if source.maps_state || source.is_view && wants_others {
+            return body.lost("the states of a view's documents are not carried over; test them with `where`");
+        }
         let Some(at) = body.get("onStates") else { return Some(Join::default()) };
         let states = at.texts()?;
-        let is_soft = self.sources.all[source].projection.deletes == Deletes::Soft;
+        let is_soft = source.projection.deletes == Deletes::Soft;
         let absent = states.iter().filter(|state| **state != "PUBLIC" && (**state != "DELETED" || !is_soft));
         absent.for_each(|state| at.note(format_args!("no row of this projection is ever in the state {state:?}")));
         let include_deleted = is_soft && states.contains(&"DELETED");

@@ -69,7 +69,8 @@ pub struct Writer<'a> {
 
 /// A type guard repeats its operands, so nested tests grow quickly.
 const MAX_TERM_BYTES: usize = 64 * 1024;
-pub const OUT_OF_REACH: &str = "it needs a row from further up, past a join that is not on that row's key";
+pub const OUT_OF_REACH: &str = "it needs a row from further up, past a join that is not on that row's key; \
+    add the value in a `computed` field of the outer level";
 
 impl Writer<'_> {
     pub fn write(&mut self, expr: &Expr) -> Result<String, String> {
@@ -84,11 +85,7 @@ impl Writer<'_> {
         let term = match expr {
             Expr::Constant(value) => Term::constant(value),
             Expr::Field(node, column, path) => {
-                let whole = Term::stored(self.column(*node, &column.name)?, column.kind);
-                path.iter().fold(whole, |outer, name| {
-                    let (outer, name) = (outer.text, cel::quote(name));
-                    Term::unknown(format!("[{outer}].map(v, type(v) == map && {name} in v ? v[{name}] : null)[0]"))
-                })
+                Term::stored(self.column(*node, &column.name)?, column.kind).inside(path)
             }
             Expr::Rows(node) => Term::unknown(self.tree.read(self.level, *node, None, "[]")),
             Expr::Object(members) => {

@@ -74,7 +74,10 @@ impl<'a> Files<'a> {
             let extension = path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
             let report = |severity, text: &str| findings.of_file(severity, &name, text);
             match extension.as_str() {
-                code if CODE.contains(&code) => report(Severity::Lost, "user code is not run"),
+                code if CODE.contains(&code) => report(
+                    Severity::Lost,
+                    "user code is not run; write a validator as `having`, and a function as a `computed` field",
+                ),
                 "json" | "yaml" | "yml" => match (parse(&path, extension == "json"), role) {
                     (Ok((value, _)), None) if value.get("projections").is_none() => {
                         report(Severity::Note, "not read: it is none of the files that the import knows");

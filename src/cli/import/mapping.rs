@@ -80,8 +80,12 @@ impl<'a> Reader<'a, '_> {
             Some((name, Binding::Block, None)) => self.block(name, at, scope),
             Some((_, Binding::Rows(rows), Some(field))) => self.field(rows, field, at),
             Some((_, Binding::Block, Some(_))) => at.lost("only the whole of a block's output can be mapped"),
-            Some((_, Binding::Rows(_), None)) => at.lost("a whole record cannot be mapped; map its fields"),
+            Some((_, Binding::Rows(_), None)) => {
+                at.lost("a whole record has Fast Data's own fields; add a `one` embed with `fields`")
+            }
             Some((name, Binding::Lost, _)) => at.lost(format_args!("left out with {name}")),
+            None if self.blocks.get(text).is_some() => at
+                .invalid(format_args!("the block {text:?} is not a dependency here; add it with \"type\": \"config\"")),
             None => {
                 let name = text.split('.').next().unwrap_or(text);
                 at.invalid(format_args!("there is no dependency {name:?} here; {}", scope.suggest(name)))

@@ -12,6 +12,7 @@ mod dependency;
 mod expr;
 mod files;
 mod findings;
+mod link;
 mod located;
 mod mapping;
 mod relations;
@@ -47,8 +48,7 @@ pub fn fast_data(folder: &Path) -> Result<Imported> {
     let files = Files::read(folder, &findings)?;
     let mut sources = Sources::default();
     files.all(Role::Storer).for_each(|file| storer::read(&file, &mut sources));
-    let views: Vec<_> =
-        files.all(Role::Aggregation).filter_map(|file| view::read(&file, &files, &mut sources)).collect();
+    let views = view::read_all(&files, &mut sources);
     files.all(Role::Updates).for_each(|file| storer::read_updates(&file, &mut sources));
     files.report_unused();
 

@@ -66,7 +66,7 @@ pub fn infer_key(relations: &[Relation<'_>], projection: &str) -> Vec<String> {
     let is_child = many.iter().any(|own| own.to == projection);
     let agreed = !is_child || looked_up == owning;
     match Vec::from_iter(looked_up.union(&owning))[..] {
-        [only] if agreed && !are_shared(relations, projection, only) => only.clone(),
+        [only] if agreed && !only.concat().contains('.') && !are_shared(relations, projection, only) => only.clone(),
         _ => Vec::new(),
     }
 }

@@ -1,4 +1,4 @@
-//! The imported projections, looked up by the names that Fast Data's other files use for them and their fields.
+//! The imported projections and views, looked up by the names that Fast Data's files use for them and their fields.
 
 use std::collections::BTreeMap;
 
@@ -29,12 +29,17 @@ pub struct Column {
     pub kind: Kind,
 }
 
+#[derive(Default)]
 pub struct Source {
     /// Fast Data's name for the projection. `projection.name` is the name of its collection.
     pub name: String,
     pub projection: Projection,
     /// By `targetField`. None if no file declares the projection.
     pub fields: Option<BTreeMap<String, Column>>,
+    /// Whether this is an imported view. Only the `name` and the `key` of its `projection` then apply.
+    pub is_view: bool,
+    /// Whether this is a view that maps its own `__STATE__`.
+    pub maps_state: bool,
 }
 
 impl Source {
@@ -50,11 +55,13 @@ impl Source {
     }
 
     pub fn find(&self, field: &str) -> Option<Column> {
-        let untyped = || Column { name: field.to_owned(), kind: Kind::Unknown };
-        match &self.fields {
+        let untyped = || Column { name: field.to_owned(), kind: Kind::Anything };
+        let column = match &self.fields {
             Some(fields) => fields.get(field).cloned(),
             None => (!METADATA.contains(&field) && !field.contains('.')).then(untyped),
-        }
+        }?;
+        let is_single = column.kind == Kind::Anything && self.projection.key.contains(&column.name);
+        Some(if is_single { Column { kind: Kind::Unknown, ..column } } else { column })
     }
 
     pub fn column(&self, field: &str, at: &At<'_>) -> Option<Column> {
@@ -63,9 +70,9 @@ impl Source {
             at.lost(match field {
                 _ if METADATA.contains(&field) => format!("projections do not have Fast Data's own field {field}"),
                 _ if field.contains('.') => {
-                    format!("{field:?} is inside a column, and only whole columns are compared")
+                    format!("{field:?} is inside a column, so it needs a `computed` column")
                 }
-                _ => format!("the projection {} has no field {field:?}; {}", self.name, suggestion(field, &known)),
+                _ => format!("{} has no field {field:?}; {}", self.name, suggestion(field, &known)),
             })
         })
     }
@@ -95,19 +102,22 @@ impl Sources {
             let (name, format, deletes) = (name.to_owned(), Format::Basic, Deletes::Soft);
             let topic = format!("{name}.ingestion");
             let projection = Projection { name: name.clone(), topic, key, format, deletes, ..Projection::default() };
-            self.all.push(Source { name, projection, fields: None });
+            self.all.push(Source { name, projection, ..Source::default() });
             self.all.len() - 1
         })
     }
 
     pub fn add_to(self, draft: &mut Draft) {
-        for Source { projection, fields, .. } in self.all {
+        for Source { projection, fields, .. } in self.all.into_iter().filter(|source| !source.is_view) {
             let mut comment = |text| draft.comment(Subject::Collection(projection.name.clone()), text);
             if fields.is_none() {
                 comment("Guessed: correct `topic`, `key` and `format`. `viewkeeper init` reads them from the topic.");
             }
             if projection.key == [UNKNOWN_KEY] {
                 comment("The conditions do not tell its key. List all of the key's columns: too few would lose rows.");
+            }
+            if !projection.computed.is_empty() {
+                comment("Joins use the `computed` columns. Direct readers of the projection see them too.");
             }
             if projection.publish.is_some() {
                 comment("Remove `publish` while Fast Data still writes to that topic.");

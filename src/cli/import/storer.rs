@@ -14,7 +14,7 @@ struct DefaultCast([&'static str; 2], Option<Target>, Kind);
 
 const MILLIS: Option<Target> = Some(Target::Timestamp(Some(Unit::Millis)));
 const CASTS: [DefaultCast; 9] = [
-    DefaultCast(["identity", "defaultIdentity"], None, Kind::Unknown),
+    DefaultCast(["identity", "defaultIdentity"], None, Kind::Anything),
     DefaultCast(["castToString", "defaultCastToString"], Some(Target::String), Kind::Text),
     DefaultCast(["castToFloat", "defaultCastToFloat"], Some(Target::Double), Kind::Number),
     DefaultCast(["castToInteger", "defaultCastToInteger"], Some(Target::Long), Kind::Number),
@@ -22,7 +22,7 @@ const CASTS: [DefaultCast; 9] = [
     DefaultCast(["castToDate", "defaultCastToDate"], MILLIS, Kind::Unknown),
     DefaultCast(["castUnixTimestampToISOString", "defaultCastUnitTimestampToISOString"], MILLIS, Kind::DateAsText),
     DefaultCast(["castToObject", "defaultCastToObject"], Some(Target::Json), Kind::Unknown),
-    DefaultCast(["castToArrayOfObject", "defaultCastToArrayOfObject"], Some(Target::Json), Kind::Unknown),
+    DefaultCast(["castToArrayOfObject", "defaultCastToArrayOfObject"], Some(Target::Json), Kind::Anything),
 ];
 
 /// What all of a file's projections share.
@@ -68,7 +68,7 @@ fn settings(at: Option<At<'_>>) -> Settings<'_> {
     }
     settings.format = at.get("dataSourceAdapter").and_then(|adapter| format(&adapter)).unwrap_or(Format::Basic);
     for (name, cast) in at.entries_of("castFunctions") {
-        cast.lose("a custom cast is user code");
+        cast.lose("a custom cast is user code; write it as a `computed` column of each projection that uses it");
         settings.custom_casts.push(name);
     }
     settings
@@ -124,7 +124,7 @@ fn source(name: &str, at: &At<'_>, settings: &Settings<'_>) -> Option<Source> {
             columns.push(column.clone());
         }
     }
-    Some(Source { name: name.to_owned(), projection, fields: Some(fields) })
+    Some(Source { name: name.to_owned(), projection, fields: Some(fields), ..Source::default() })
 }
 
 fn fields(at: &At<'_>, settings: &Settings<'_>, projection: &mut Projection) -> BTreeMap<String, Column> {
@@ -168,7 +168,8 @@ fn fields(at: &At<'_>, settings: &Settings<'_>, projection: &mut Projection) -> 
 fn cast(at: &At<'_>, settings: &Settings<'_>) -> Option<&'static DefaultCast> {
     let name = at.text()?;
     let found = CASTS.iter().find(|cast| cast.0.contains(&name) && !settings.custom_casts.contains(&name));
-    found.or_else(|| at.lost(format_args!("{name:?} is not a default cast; the column is stored as it arrives")))
+    let result = "the column is stored as it arrives, until you add it to `types` or `computed`";
+    found.or_else(|| at.lost(format_args!("{name:?} is not a default cast; {result}")))
 }
 
 /// Reads kafkaProjectionUpdates.json into each projection's `publish`.
@@ -180,7 +181,12 @@ pub fn read_updates(file: &At<'_>, sources: &mut Sources) {
             strategy.lose("a manual strategy is user code; a document is built again when a row that it joins changes");
         }
         let source = sources.system.clone();
-        match sources.find(name).map(|index| &mut sources.all[index].projection.publish) {
+        match sources
+            .find(name)
+            .map(|index| &mut sources.all[index])
+            .filter(|it| !it.is_view)
+            .map(|it| &mut it.projection.publish)
+        {
             Some(Some(publish)) if publish.topic == topic => {}
             Some(Some(_)) => at.lose("the projection already publishes to another topic, and can have only one"),
             Some(publish) => *publish = Some(Publish { topic: topic.to_owned(), source, ..Publish::default() }),

@@ -76,7 +76,9 @@ impl Tree {
                 let pairs = &self.nodes[child].join.matches;
                 let back = |key: &String| Some((key.clone(), pairs.iter().find(|(_, own)| *own == key)?.0.clone()));
                 let matches = sources.all[source].projection.key.iter().map(back).collect::<Option<_>>()?;
-                (child, Join { matches, tests: Vec::new(), ..join })
+                // A row that is joined through an array can have several parents.
+                self.nodes[child].join.may_be_list = None;
+                (child, Join { matches, include_deleted: join.include_deleted, ..Join::default() })
             }
             None => (parent.filter(|_| !self.nodes[node].is_many)?, join),
         };
@@ -126,11 +128,14 @@ impl Tree {
             path.reverse();
             let projection = Some(sources.all[node.source].projection.name.clone());
             let (one, many) = if node.is_many { (None, projection) } else { (projection, None) };
+            let Join { mut matches, match_any, may_be_list, .. } = node.join.clone();
+            let match_any = match_any.or_else(|| matches.remove_entry(&may_be_list?)).into_iter().collect();
             Embed {
                 path: path.join("."),
                 one,
                 many,
-                matches: node.join.matches.clone(),
+                matches,
+                match_any,
                 fields: Some(node.columns.iter().map(|(column, _)| column.clone()).collect()),
                 rename: node.columns.iter().filter(|(column, shown)| column != shown).cloned().collect(),
                 filter: (!node.join.tests.is_empty()).then(|| node.join.tests.join(" && ")),

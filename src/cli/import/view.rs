@@ -2,17 +2,20 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
+
 use super::block::{self, Reader};
+use super::cel::Kind;
 use super::condition::Join;
 use super::dependency::{IDENTIFIER, KEYS, collection, identifier_mapping};
 use super::expr::Expr;
 use super::files::{Files, Role};
 use super::located::At;
 use super::relations;
-use super::sources::{STATE, Sources};
+use super::sources::{Column, STATE, Source, Sources};
 use super::tree::{ROOT, Tree};
 use crate::cli::draft::{Draft, Subject, collection_name, free_name};
-use crate::pipeline::spec::{View, ViewIndex};
+use crate::pipeline::spec::{Projection, View, ViewIndex};
 
 const ROOT_BLOCK: &str = "SV_CONFIG";
 
@@ -38,9 +41,64 @@ impl Imported {
 /// singleViewKey.json: each field of the view, with the identifier's key that it holds.
 type ViewKey<'a> = Vec<(&'a str, &'a str, At<'a>)>;
 
-pub fn read<'a>(file: &At<'a>, files: &'a Files<'_>, sources: &mut Sources) -> Option<Imported> {
+/// Converts every aggregation.json. A view comes after the views that it reads, and is then a source for other views.
+pub fn read_all(files: &Files<'_>, sources: &mut Sources) -> Vec<Imported> {
+    let mut pending: Vec<_> = files.all(Role::Aggregation).map(|file| (name(&file, files), file)).collect();
+    let names: Vec<_> = pending.iter().map(|(name, _)| name.clone()).collect();
+    let (mut views, mut clashing) = (Vec::new(), Vec::new());
+    while !pending.is_empty() {
+        let is_ready = |(own, file): &(String, At<'_>)| {
+            pending.iter().all(|(name, _)| name == own || sources.find(name).is_some() || !reads(file.value, name))
+        };
+        let (name, file) = pending.remove(pending.iter().position(is_ready).unwrap_or(0));
+        let is_unique = names.iter().filter(|other| **other == name).count() == 1;
+        let Some((view, source)) = read(&file, name, files, sources) else { continue };
+        if is_unique && sources.find(&source.name).is_none() {
+            sources.all.push(source);
+            views.push(view);
+        } else {
+            clashing.push(view);
+        }
+    }
+    // A view that must be renamed comes last, so that it cannot take the name of a view that others read.
+    views.into_iter().chain(clashing).collect()
+}
+
+/// Whether an aggregation has a dependency on this collection.
+fn reads(value: &Value, name: &str) -> bool {
+    let is_named = |(key, body): (&String, &Value)| {
+        body["aliasOf"] == name || key == name && body["type"] == "projection" && body["aliasOf"].is_null()
+    };
+    match value {
+        Value::Object(entries) => entries.iter().any(|entry| is_named(entry) || reads(entry.1, name)),
+        Value::Array(items) => items.iter().any(|item| reads(item, name)),
+        _ => false,
+    }
+}
+
+/// The root's place among the root block's dependencies.
+fn find_root(dependencies: &[(&str, At<'_>)]) -> Option<usize> {
+    dependencies.iter().position(|(_, at)| {
+        at.value["type"] == "projection"
+            && at.get("_select").is_none()
+            && at.get("on").is_none_or(|on| *on.value == IDENTIFIER)
+    })
+}
+
+fn name<'a>(file: &At<'a>, files: &'a Files<'_>) -> String {
+    let folder =
+        file.file.folder().file_name().map_or(files.folder_name.as_str().into(), |name| name.to_string_lossy());
+    let listed = || {
+        let dependencies = block::dependencies(&file.get("config")?.get(ROOT_BLOCK)?)?;
+        let (name, root) = &dependencies[find_root(&dependencies)?];
+        name_in(&files.companion(file.file, Role::Changes)?, &folder, collection(name, root))
+    };
+    listed().map_or_else(|| collection_name(&folder), str::to_owned)
+}
+
+fn read<'a>(file: &At<'a>, called: String, files: &'a Files<'_>, sources: &mut Sources) -> Option<(Imported, Source)> {
     let companion = |role| files.companion(file.file, role);
-    let (relations, changes) = (companion(Role::Relations).as_ref().map(relations::read), companion(Role::Changes));
+    let relations = companion(Role::Relations).as_ref().map(relations::read);
     let key = companion(Role::ViewKey).and_then(|key| key.config(0)?.entries()).unwrap_or_default();
     let key: ViewKey<'_> = key.into_iter().filter_map(|(field, at)| Some((field, at.text()?, at))).collect();
     let blocks = file.config(3)?;
@@ -49,12 +107,7 @@ pub fn read<'a>(file: &At<'a>, files: &'a Files<'_>, sources: &mut Sources) -> O
     if let Some(join) = block.get("joinDependency") {
         return join.invalid("the root block gives one document, and cannot iterate");
     }
-    let is_root = |(_, at): &(&str, At<'_>)| {
-        at.value["type"] == "projection"
-            && at.get("_select").is_none()
-            && at.get("on").is_none_or(|on| *on.value == IDENTIFIER)
-    };
-    let root = pending.iter().position(is_root);
+    let root = find_root(&pending);
     let (name, root) =
         pending.remove(root.or_else(|| block.invalid("it needs a projection that is \"on\": \"_identifier\""))?);
     let (tree, identifier, used_blocks) = (Tree::default(), Vec::new(), BTreeSet::new());
@@ -63,7 +116,8 @@ pub fn read<'a>(file: &At<'a>, files: &'a Files<'_>, sources: &mut Sources) -> O
 
     let Expr::Object(mut members) = reader.root_block(ROOT_BLOCK, pending, name)? else { return None };
     let indexed = reader.key_fields(&key, &mut members);
-    if members.iter().all(|(name, _)| name != STATE) {
+    let maps_state = members.iter().any(|(name, _)| name == STATE);
+    if !maps_state {
         members.push((STATE.to_owned(), Expr::Constant("PUBLIC".into())));
     }
     reader.show(ROOT, Expr::Object(members), &block.get("mapping")?);
@@ -71,22 +125,16 @@ pub fn read<'a>(file: &At<'a>, files: &'a Files<'_>, sources: &mut Sources) -> O
         unused.note("left out, as no mapping uses this block");
     }
 
-    let folder =
-        file.file.folder().file_name().map_or(files.folder_name.as_str().into(), |name| name.to_string_lossy());
-    let name = changes.and_then(|changes| name_in(&changes, &folder, collection(name, &root)));
-    let mut view = reader.tree.view(name.map_or_else(|| collection_name(&folder), str::to_owned), reader.sources);
+    let source = Source { maps_state, ..reader.as_source(&called) };
+    let mut view = reader.tree.view(called, reader.sources);
     view.timestamps = true;
     view.indexes.extend((!indexed.is_empty()).then_some(ViewIndex { fields: indexed, unique: false }));
-    Some(Imported { view, file: file.file.name.clone() })
+    Some((Imported { view, file: file.file.name.clone() }, source))
 }
 
 impl<'a> Reader<'a, '_> {
     fn root(&mut self, name: &'a str, body: &At<'a>, key: &ViewKey<'a>) -> Option<()> {
         body.object(&KEYS)?;
-        if let Some(states) = body.get("onStates").filter(|states| states.texts().is_some_and(|all| all != ["PUBLIC"]))
-        {
-            states.lose("a view has a document for each live row of its root, and for no other");
-        }
         if let Some(alias) = body.get("useAlias") {
             alias.note("it has no effect on the identifier");
         }
@@ -102,6 +150,9 @@ impl<'a> Reader<'a, '_> {
         }
         let index = self.sources.get(projection, likely, body);
         self.tree.add(name, index, None, false, Join::default());
+        if self.states(body, index).is_some_and(|states| states.include_deleted || !states.tests.is_empty()) {
+            body.get("onStates")?.lose("a view has a document for each live row of its root, and for no other");
+        }
 
         let source = &self.sources.all[index];
         let own_key = &source.projection.key;
@@ -117,10 +168,33 @@ impl<'a> Reader<'a, '_> {
         if !own_key.iter().all(|column| self.identifier.iter().any(|(_, own)| own == column)) {
             body.lose(format_args!(
                 "the identifier is not the projection's key, {own_key:?}; the view has a document for each row, and not \
-                 for each identifier"
+                 for each identifier; if rows can share an identifier, start from a view that has a `group` by it"
             ));
         }
         Some(())
+    }
+
+    /// The view as other views can read it. It has only the fields that were converted.
+    fn as_source(&self, name: &str) -> Source {
+        let root = &self.tree.nodes[ROOT];
+        let arrays = self.tree.nodes.iter().filter(|node| node.parent == Some(ROOT)).flat_map(|node| &node.shown_as);
+        let shown =
+            root.columns.iter().map(|(_, shown)| shown).chain(root.computed.keys()).chain(root.constants.keys());
+        let field = |path: &String| {
+            let name = path.split('.').next().unwrap_or(path).to_owned();
+            (name.clone(), Column { name, kind: Kind::Anything })
+        };
+        let fields = shown.chain(arrays).filter(|path| *path != STATE).map(field).collect();
+        let shown_as = |column: &String| {
+            root.columns
+                .iter()
+                .find(|(own, shown)| own == column && !shown.contains('.'))
+                .map(|(_, shown)| shown.clone())
+        };
+        let key = self.sources.all[root.source].projection.key.iter().map(shown_as).collect::<Option<_>>();
+        let key = key.unwrap_or_else(|| vec!["_id".to_owned()]);
+        let projection = Projection { name: name.to_owned(), key, ..Projection::default() };
+        Source { name: name.to_owned(), projection, fields: Some(fields), is_view: true, maps_state: false }
     }
 
     /// Adds to `members` the fields of singleViewKey.json that the mapping lacks. Returns the fields to index.

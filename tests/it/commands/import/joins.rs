@@ -10,18 +10,20 @@ fn tables() -> Value {
     json!({
         "people": [
             {"id": 1, "name": "Ada", "job": "doctor", "partner": 2, "limit": 10, "born": 1000000000050_i64,
-             "home": "{\"zip\": {\"code\": 7}}", "odd name": "it's"},
+             "home": "{\"zip\": {\"code\": 7}}", "odd name": "it's", "likes": [15, 11, 11, 14, null]},
             {"id": 2, "name": "Bo", "job": "pilot", "partner": null, "limit": null, "born": "nonsense", "home": "3"},
         ],
         "doctors": [{"id": 1, "role": "surgeon", "ward": 5}],
         "pilots": [{"id": 1, "role": "student"}, {"id": 2, "role": "captain"}],
         "wards": [{"id": 5, "floor": 3}],
         "pets": [
-            {"id": 11, "owner": 1, "kind": "cat", "age": 3},
-            {"id": 12, "owner": 1, "kind": "dog", "age": 12.5},
-            {"id": 13, "owner": 1, "kind": null, "age": "old"},
+            {"id": 11, "owner": 1, "kind": "cat", "age": 3, "sitter": 2, "fans": [1, 2], "tag": {"zip": 7},
+             "seen": "2001-09-09T01:46:40.050Z", "visits": [{"by": 1, "fee": 5}, {"by": 2, "fee": 50}]},
+            {"id": 12, "owner": 1, "kind": "dog", "age": 12.5, "sitter": 1, "fans": 2, "tag": {"zip": [8, 7]},
+             "visits": [{"by": 1, "fee": 50}, 3]},
+            {"id": 13, "owner": 1, "kind": null, "age": "old", "fans": [], "tag": 7, "visits": {"by": 2, "fee": 50}},
             {"id": 14, "owner": 1, "kind": "cat", "age": 1, "gone": true},
-            {"id": 15, "owner": 2, "kind": "eel", "age": null},
+            {"id": 15, "owner": 2, "kind": "eel", "age": null, "sitter": 1, "fans": [1], "visits": []},
         ],
         "toys": [{"id": 21, "pet": 11}],
     })
@@ -103,6 +105,18 @@ fn select(operator: &str, operands: Value, value: Value, default: Value) -> Valu
     json!({"_select": {"options": [{"when": {operator: operands}, "value": value}], "default": default}})
 }
 
+fn pets_on(condition: Value) -> Config {
+    let root = root(json!({"PETS": {"type": "config"}}), json!("PETS"));
+    config(condition, json!({"SV_CONFIG": root, "PETS": pets(on("pets"), json!({"id": "pets.id"}))}))
+}
+
+/// Asserts which pets the condition joins to each of the two people.
+#[track_caller]
+fn assert_pets(condition: Value, expected: [&[i32]; 2]) {
+    let rows = |ids: &&[i32]| ids.iter().map(|id| json!({"id": id})).collect::<Value>();
+    assert_x(&pets_on(condition), expected.iter().map(rows).collect());
+}
+
 #[test]
 fn conditions_select_what_mongodb_would() {
     let cases: [(Value, [&[i32]; 2]); 10] = [
@@ -119,13 +133,96 @@ fn conditions_select_what_mongodb_would() {
     ];
     for (mut condition, expected) in cases {
         condition["owner"] = json!({"$eq": "id"});
-        let root = root(json!({"PETS": {"type": "config"}}), json!("PETS"));
-        let config = config(condition, json!({"SV_CONFIG": root, "PETS": pets(on("pets"), json!({"id": "pets.id"}))}));
-        assert_x(
-            &config,
-            expected.iter().map(|ids| ids.iter().map(|id| json!({"id": id})).collect::<Value>()).collect(),
-        );
+        assert_pets(condition, expected);
     }
+}
+
+#[test]
+fn joins_go_through_arrays() {
+    assert_pets(json!({"id": {"$in": "likes"}}), [&[11, 15], &[]]);
+    assert_pets(json!({"id": {"$in": "likes"}, "owner": "id"}), [&[11], &[]]);
+    assert_pets(json!({"fans": "id"}), [&[11, 15], &[11, 12]]);
+    assert_pets(json!({"fans": {"$elemMatch": {"$eq": "id"}}}), [&[11, 15], &[11]]);
+    assert_pets(json!({"visits": {"$elemMatch": {"by": "id", "fee": {"$gt": 10}}}}), [&[12], &[11]]);
+    // Without `$elemMatch`, each test may hold for a different item.
+    assert_pets(json!({"visits.by": "id", "visits.fee": {"$gt": 10}}), [&[11, 12], &[11, 13]]);
+}
+
+#[test]
+fn a_test_on_an_array_holds_for_any_item() {
+    assert_pets(json!({"owner": "id", "fans": 2}), [&[11, 12], &[]]);
+    assert_pets(json!({"owner": "id", "fans": {"$ne": 2}}), [&[13], &[15]]);
+    assert_pets(json!({"owner": "id", "fans": {"$lt": 2}}), [&[11], &[15]]);
+    assert_pets(json!({"owner": "id", "fans": {"$nin": "likes"}}), [&[11, 12, 13], &[15]]);
+    assert_pets(json!({"owner": "id", "tag.zip": null}), [&[13], &[15]]);
+}
+
+#[test]
+fn joins_use_computed_columns() {
+    assert_pets(json!({"tag.zip": "home.zip.code"}), [&[11, 12], &[]]);
+    assert_pets(json!({"seen": "born"}), [&[11], &[]]);
+    assert_pets(json!({"kind": "__string__[cat]"}), [&[11], &[11]]);
+    assert_pets(json!({"id": {"$in": [12, "__integer__[15]"]}}), [&[12, 15], &[12, 15]]);
+    assert_pets(json!({"$or": [{"owner": "id"}, {"sitter": "id"}]}), [&[11, 12, 13, 15], &[11, 15]]);
+    assert_pets(json!({"$or": [{"sitter": "id", "age": 3}, {"sitter": 1}]}), [&[12, 15], &[11, 12, 15]]);
+    assert_pets(json!({"sitter": {"$in": ["id", "partner"]}}), [&[11, 12, 15], &[11]]);
+}
+
+#[test]
+fn a_condition_that_no_join_covers_is_left_out() {
+    for (condition, advice) in [
+        (json!({"age": {"$lt": "limit"}}), "a join needs an equality"),
+        (json!({"kind": {"$in": ["job", null]}}), "a join needs an equality"),
+        (json!({"$nor": [{"owner": "id"}]}), "a join needs an equality"),
+        (json!({"$or": [{"owner": "id"}, {"age": {"$gt": 1}}]}), "an embed for each branch"),
+        (json!({"$or": [{"owner": "id"}, {"kind": "job"}]}), "an embed for each branch"),
+        (json!({"fans.0": "id"}), "a `computed` column"),
+    ] {
+        let outcome = pets_on(condition).import();
+        assert!(!outcome.stdout.contains("many:"), "{}", outcome.stdout);
+        assert!(outcome.failure("FD_RTVU_E0102").contains(advice), "{advice}");
+    }
+}
+
+#[test]
+fn the_root_may_accept_states_that_no_row_has() {
+    let with = |states: Value| {
+        let mut root = root(json!({}), json!("people.name"));
+        root["dependencies"]["people"]["onStates"] = states;
+        config(owned(), json!({"SV_CONFIG": root}))
+    };
+    assert_x(&with(json!(["PUBLIC", "DRAFT"])), json!(["Ada", "Bo"]));
+    for states in [json!(["PUBLIC", "DELETED"]), json!(["DRAFT"])] {
+        assert!(with(states).import().failure("FD_RTVU_E0102").contains("each live row"));
+    }
+}
+
+#[test]
+fn a_view_reads_another_view() {
+    let aggregation = |root: &str, mapping: Value| {
+        let block = json!({"dependencies": {root: on("_identifier")}, "mapping": mapping});
+        json!({"config": {"SV_CONFIG": block}}).to_string()
+    };
+    let with = |card: Value| {
+        let x = json!({"kind": "pets.about.kind", "state": "pets.__STATE__"});
+        let cards = pets(json!({"type": "projection", "aliasOf": "sv_card", "on": "cards"}), x);
+        let root = root(json!({"P": {"type": "config"}}), json!("P"));
+        let edge = r#""outgoing":{"sv_card":{"conditions":{"cards":{"oneToMany":true,"condition":{"of":"id"}}}},"#;
+        let config = config(owned(), json!({"SV_CONFIG": root, "P": cards}));
+        config.write("sv_card/aggregation.json", aggregation("pets", card));
+        config.replace("erSchema.json", r#""outgoing":{"#, edge)
+    };
+    let mut card = json!({"of": "pets.owner", "about": {"kind": "pets.kind"}});
+    let shown = |kind: Value| json!({"kind": kind, "state": "PUBLIC"});
+    let expected = json!([[shown("cat".into()), shown("dog".into()), shown(Value::Null)], [shown("eel".into())]]);
+    assert_x(&with(card.clone()), expected);
+    card["__STATE__"] = "pets.kind".into();
+    assert!(with(card).import().failure("FD_RTVU_E0102").contains("the states of a view's documents"));
+
+    let config = config(owned(), json!({}));
+    config.write("sv/aggregation.json", aggregation("sv_person", json!({"x": "sv_person.called"})));
+    config.write("sv_person/aggregation.json", aggregation("people", json!({"called": "people.name"})));
+    assert_x(&config, json!(["Ada", "Bo"]));
 }
 
 #[test]
