@@ -31,7 +31,7 @@ pub enum Command {
     /// Move a topic's offsets
     #[command(subcommand)]
     Offsets(Offsets),
-    /// Rebuild every document of a view in place, at a lower priority than live changes
+    /// Rebuild a view in place, with the views that it reads and that read it, at a lower priority than live changes
     Rebuild(Rebuild),
     /// Recompute views from their projections and list the documents that differ. Safe while the service runs
     Verify(Verify),

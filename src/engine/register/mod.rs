@@ -54,7 +54,9 @@ impl Context {
             let removed =
                 registration.views.iter().filter(|it| it.definition.is_none() && identities.contains_key(&it.name));
             for part in removed.filter(|entry| entry.name.starts_with(PART_PREFIX)) {
-                deps.store.drop_collection(&part.name).await?;
+                if let Err(fault) = deps.store.drop_collection(&part.name).await {
+                    tracing::warn!(collection = part.name, "cannot drop an unused part: {}", fault.into_error());
+                }
             }
         }
         Ok(Self::new(deps, pipeline, registration, &identities)?)
