@@ -91,6 +91,6 @@ impl View {
             let is_hidden = node.parent.is_some() && node.placement == Placement::Hidden;
             is_hidden || node.value.is_some() || node.selects_elements() || !node.omit.is_empty()
         };
-        self.depth > 1 || self.compares_any() || self.nodes.iter().any(hides)
+        self.depth > 1 || self.tally.is_some() || self.nodes.iter().any(hides)
     }
 }

@@ -74,14 +74,17 @@ pub async fn must_wait(session: &mut dyn Session, context: &Context, index: usiz
 }
 
 async fn reads_unbuilt_view(session: &mut dyn Session, context: &Context, view: &View) -> Attempt<bool> {
-    for stream in view.upstream.iter().map(|&read| &context.streams[context.triggers_of(read)]) {
-        let Feeds::View { partitions, since, .. } = stream.feeds else { continue };
-        let stored = checkpoint::load_without_pending(session, context.name(), &[&stream.name]).await?;
-        if stored.iter().filter(|checkpoint| checkpoint.is_built(since)).count() < partitions as usize {
-            return Ok(true);
-        }
+    let streams =
+        Vec::from_iter(view.source_views().into_iter().map(|read| &context.streams[context.triggers_of(read)]));
+    if streams.is_empty() {
+        return Ok(false);
     }
-    Ok(false)
+    let names = Vec::from_iter(streams.iter().map(|stream| stream.name.as_str()));
+    let stored = checkpoint::load_without_pending(session, context.name(), &names).await?;
+    Ok(streams.into_iter().any(|stream| {
+        let Feeds::View { partitions, since, .. } = stream.feeds else { return false };
+        stored.iter().filter(|it| it.stream == stream.name && it.is_built(since)).count() < partitions as usize
+    }))
 }
 
 /// An estimate of how many roots the view has, in all partitions.

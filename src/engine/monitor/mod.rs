@@ -117,7 +117,7 @@ impl Monitor {
     pub fn interval(&self) -> Duration {
         let partitions = self.sample.kafka.as_ref().map_or(0, |kafka| kafka.bounds.len());
         let levels = self.context.pipeline.views.iter().map(|view| view.depth as u32).max().unwrap_or(1) + 1;
-        (INTERVAL_PER_PARTITION * partitions as u32).clamp(INTERVAL, MAX_INTERVAL).min(PROBE_TIME / levels)
+        (INTERVAL_PER_PARTITION * partitions as u32).clamp(INTERVAL, MAX_INTERVAL).min(PROBE_TIME / levels.min(40))
     }
 
     /// Sets or clears the error that keeps this replica from doing any work.

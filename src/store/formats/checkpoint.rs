@@ -368,3 +368,26 @@ pub async fn save(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> 
 pub async fn clear_pending(session: &mut dyn Session, checkpoints: &mut [Checkpoint]) -> Attempt<()> {
     transaction!(session, save(session, checkpoints))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::value::replaced;
+    use crate::store::Store;
+    use crate::store::memory::MemoryStore;
+
+    #[tokio::test]
+    async fn format_1_has_a_trigger_partitions_fan_outs_as_its_pending_keys() {
+        let (mut session, keys) = (MemoryStore::default().session().await.unwrap(), Some(Bytes::from(vec![1])));
+        for (stream, view_since) in [("projection", None), ("view", Some(1))] {
+            let mut checkpoint = Checkpoint { view_since, position: 9, ..Checkpoint::new("shop", stream, 0) };
+            checkpoint.set_pending(keys.clone(), 7);
+            let stored =
+                replaced(&super::super::write(&checkpoint).unwrap(), |name, _| (name == "format").then_some(1.into()));
+            session.write(COLLECTION, Writes { insert: vec![stored], ..Writes::default() }).await.unwrap();
+        }
+        let found = load(session.as_mut(), "shop", &["projection", "view"]).await.unwrap();
+        let found = Vec::from_iter(found.into_iter().map(|it| (it.settled(), it.pending, it.fan_out)));
+        assert_eq!(found, [(7, keys.clone(), None), (7, None, keys)]);
+    }
+}
