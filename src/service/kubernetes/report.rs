@@ -141,7 +141,7 @@ fn views_up_to_date(report: &Report, health: &Health, phase: Phase, spec: &Condi
     let behind = report.views.iter().filter(|view| !view.up_to_date);
     let mut reasons: Vec<_> =
         behind.map(|view| format!("{}: {}", view.view, view.reason.as_deref().unwrap_or("behind"))).collect();
-    let declared = health.running.iter().flat_map(|running| &running.views);
+    let declared = health.running.iter().flat_map(|running| &running.spec.views);
     let unreported = declared.filter(|view| !report.views.iter().any(|reported| reported.view == view.name));
     reasons.extend(unreported.map(|view| format!("{}: not built yet", view.name)));
     match phase {
@@ -217,6 +217,15 @@ mod tests {
         assert_eq!(shown(&report, VIEWS_UP_TO_DATE), "False FD_RTVU_E0004");
         assert_eq!(shown(&report, STALLED), "True FD_RTVU_E0004");
         assert_eq!(report.applied, None);
+    }
+
+    #[test]
+    fn a_views_parts_need_no_report() {
+        let mut grouped = spec("a");
+        grouped["views"] = json!([{"name": "v", "from": grouped["projections"][0]["name"], "group": {"by": ["id"]}}]);
+        let seen = seen(1, grouped, json!({"views": [{"view": "v", "upToDate": true, "stalenessSeconds": 0}]}));
+        let health = Health { running: Some(seen.wanted.clone().unwrap()), ..Health::default() };
+        assert!(shown(&composed(&seen, &health, Phase::Running), VIEWS_UP_TO_DATE).starts_with("True"));
     }
 
     #[test]
