@@ -29,7 +29,7 @@ use std::path::PathBuf;
 use crate::support::tool;
 
 /// The random numbers of a live workload.
-fn seeded() -> fastrand::Rng {
+pub fn seeded() -> fastrand::Rng {
     fastrand::Rng::with_seed(std::env::var("VIEWKEEPER_TEST_SEED").map_or(1, |seed| seed.parse().unwrap()))
 }
 

@@ -13,5 +13,6 @@ mod loads;
 mod memory;
 mod pipeline_changes;
 mod shaping;
+mod sql;
 mod totals;
 mod unique;
