@@ -81,7 +81,6 @@ impl Splitter<'_> {
         let Node { path, table, key, skips_timestamps, include_deleted, filter, having, fields, .. } =
             tree[top].clone();
         let Node { rename, computed, constants, omit, taken, used, .. } = tree[top].clone();
-        let used = used.map(|used| used.into_iter().chain(key.clone()).unique().collect());
         let (columns, matches_nulls) = (key.clone(), true);
         let rows = Node { path, table, key, skips_timestamps, columns, matches_nulls, used, ..Node::default() };
         let mut nodes =

@@ -123,9 +123,8 @@ pub fn named_columns(nodes: &[Node], index: usize) -> Vec<&str> {
     let node = &nodes[index];
     let children = || node.children.iter().map(|&child| &nodes[child]);
     let mut named = node.fields.iter().flatten().chain(node.rename.keys()).chain(&node.columns).collect_vec();
-    named.extend(node.sort.iter().filter(|term| term.names < Names::Field).map(|term| &term.name));
-    // A row can match several items of an array. Its key tells that from two rows with the same values.
-    named.extend(node.key.iter().filter(|_| node.any.is_some()));
+    named.extend(node.sort.iter().filter(|term| term.names == Names::Column).map(|term| &term.name));
+    named.extend(&node.key);
     named.extend(children().flat_map(|child| &child.parent_columns));
     named.extend(node.picked().into_iter().filter(|name| !node.taken.contains(head(name))));
     for (expression, clause) in node.expressions() {

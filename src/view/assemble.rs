@@ -3,7 +3,6 @@
 //! give the same bytes, so an unchanged document is recognised and not written.
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
-use itertools::Itertools;
 
 use super::aggregate::{self, Element, field_or_column};
 use super::object::{Object, without};
@@ -248,8 +247,8 @@ impl<'a> Assembly<'a> {
         let mut rows =
             Vec::from_iter(keys.iter().filter_map(|key| self.rows[node_index].get(key)).flatten().map(|row| &**row));
         if keys.len() > 1 {
-            rows = rows.into_iter().unique_by(|row| row.as_bytes()).collect();
             rows.sort_by(|a, b| order::compare(node, a, b));
+            rows.dedup();
         }
         if node.is_filtered_by_parent() {
             return Ok(self.scope.filter_and_limit(node, rows, parent)?);

@@ -69,8 +69,13 @@ fn by_terms<'a, T: Copy>(node: &Node, a: T, b: T, value: impl Fn(T, &Term) -> Ra
     orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
 
+/// Only a row and itself are equal. A grouped node's `sort` is for its groups, so its rows go by their key.
 pub fn compare(node: &Node, a: &RawDocument, b: &RawDocument) -> Ordering {
-    by_terms(node, a, b, |row, term| cell(row, &term.name))
+    if node.group.is_none() {
+        return by_terms(node, a, b, |row, term| cell(row, &term.name));
+    }
+    let mut orders = node.key.iter().map(|column| value::compare(cell(a, column), cell(b, column)));
+    orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
 
 pub fn compare_elements<'a>(node: &Node, a: &'a Element<'_>, b: &'a Element<'_>) -> Ordering {
