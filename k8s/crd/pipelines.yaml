@@ -74,6 +74,11 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    computed:
+                      additionalProperties:
+                        type: string
+                      description: "Extra columns, as name: CEL expression over the row's columns. Joins, sorts and indexes can use them."
+                      type: object
                     deletes:
                       description: "What a deleted row keeps: only its key (hard, the default), or also its last column values (soft)."
                       enum:
@@ -161,6 +166,13 @@ spec:
                       x-kubernetes-validations:
                       - rule: "!self.startsWith('_viewkeeper') && !self.startsWith('system.')"
                         message: collections that start with _viewkeeper or system. are reserved
+                    omit:
+                      description: >-
+                        Columns that are never stored. The projection's computed columns can still read
+                        them.
+                      items:
+                        type: string
+                      type: array
                     onEnvelope:
                       description: "What to do with a record that is another tool's change event: halt (the default), or store it as a row."
                       enum:
@@ -300,8 +312,8 @@ spec:
                 maxItems: 1000
               views:
                 description: >-
-                  A view is a MongoDB collection with one nested document for each row of its
-                  root projection.
+                  A view is a MongoDB collection with one nested document for each of its root
+                  rows, or for each group of them.
                 items:
                   properties:
                     computed:
@@ -316,13 +328,13 @@ spec:
                       description: "Fields with a fixed value, as name: value."
                       type: object
                     embed:
-                      description: "The rows of other projections to nest in each document. The list is flat: the dots in \"as\" give the nesting."
+                      description: "The rows to nest in each document. The list is flat: the dots in \"as\" give the nesting."
                       items:
                         properties:
                           aggregates:
                             additionalProperties:
                               type: string
-                            description: "With many: fields to add to the parent, as name: count, sum(FIELD), min(FIELD) or max(FIELD)."
+                            description: "With many: fields to add to the parent, as name: count, or sum, avg, min, max or countDistinct of a field."
                             type: object
                           as:
                             description: >-
@@ -349,6 +361,27 @@ spec:
                           flatten:
                             description: "With one: put the row's fields directly in the parent, instead of in a nested object."
                             type: boolean
+                          group:
+                            description: "With many: embed one object for each group of rows, instead of one for each row."
+                            nullable: true
+                            properties:
+                              aggregates:
+                                additionalProperties:
+                                  type: string
+                                description: "The group's other fields, as name: count, or sum, avg, min, max or countDistinct of a field, as in sum(total)."
+                                type: object
+                              by:
+                                description: "The fields whose values form a group. Null is a value like any other. Default: all rows are one group."
+                                items:
+                                  type: string
+                                type: array
+                            type: object
+                          having:
+                            description: >-
+                              A CEL expression that can also read embeds, aggregates and computed fields.
+                              Rows for which it is not true go.
+                            nullable: true
+                            type: string
                           hidden:
                             description: >-
                               Leave the embed out of the document. Aggregates and computed fields can still
@@ -368,7 +401,9 @@ spec:
                             nullable: true
                             type: integer
                           many:
-                            description: A projection. Embeds all its matching rows as an array. Set either one or many.
+                            description: >-
+                              A projection or view. Embeds all its matching rows as an array. Set either one
+                              or many.
                             nullable: true
                             type: string
                           match:
@@ -376,12 +411,26 @@ spec:
                               type: string
                             description: "The join, as embedded row's column: parent's column. All pairs must be equal, and null matches nothing."
                             type: object
-                            minProperties: 1
                             maxProperties: 32
+                          matchAny:
+                            additionalProperties:
+                              type: string
+                            description: >-
+                              One more pair for the join, in which either column may be an array. An array
+                              matches by any of its items.
+                            type: object
+                            maxProperties: 1
+                          omit:
+                            description: >-
+                              Fields to leave out of the embedded objects. Expressions, groups and sorts can
+                              still read them.
+                            items:
+                              type: string
+                            type: array
                           one:
                             description: >-
-                              A projection. Embeds its first matching row as an object, or null if no row
-                              matches. Set either one or many.
+                              A projection or view. Embeds its first matching row as an object, or else null.
+                              Set either one or many.
                             nullable: true
                             type: string
                           rename:
@@ -391,7 +440,7 @@ spec:
                             type: object
                           sort:
                             description: >-
-                              The columns to sort by. "-column" sorts descending, "column nulls last" moves
+                              The fields to sort by. "-field" sorts descending, "field nulls last" moves
                               nulls, and the key breaks ties.
                             items:
                               type: string
@@ -408,13 +457,16 @@ spec:
                             type: string
                         required:
                         - as
-                        - match
                         type: object
                         x-kubernetes-validations:
                         - rule: has(self.one) != has(self.many)
-                          message: name the projection in exactly one of `one` and `many`
-                        - rule: "!has(self.one) || !has(self.limit) && (!has(self.aggregates) || size(self.aggregates) == 0)"
-                          message: "`limit` and `aggregates` need `many`"
+                          message: name the projection or view in exactly one of `one` and `many`
+                        - rule: >-
+                            has(self.match) && size(self.match) > 0 || has(self.matchAny) &&
+                            size(self.matchAny) > 0
+                          message: give a pair of columns in `match` or `matchAny`
+                        - rule: "!has(self.one) || !has(self.limit) && !has(self.group) && (!has(self.aggregates) || size(self.aggregates) == 0)"
+                          message: "`group`, `limit` and `aggregates` need `many`"
                         - rule: "!has(self.flatten) || !self.flatten || !(has(self.many) || has(self.value) || has(self.into))"
                           message: "`flatten` needs `one`, and excludes `value` and `into`"
                         - rule: "!has(self.hidden) || !self.hidden || !(has(self.into) || has(self.flatten) && self.flatten)"
@@ -428,10 +480,33 @@ spec:
                       nullable: true
                       type: array
                     from:
-                      description: The root projection. The view has one document for each of its rows.
+                      description: >-
+                        The projection or view whose rows are the roots. The view has one document for
+                        each root.
                       type: string
                       maxLength: 120
                       pattern: ^[\w-]+(\.[\w-]+)*$
+                    group:
+                      description: Make one document for each group of rows, instead of one for each row.
+                      nullable: true
+                      properties:
+                        aggregates:
+                          additionalProperties:
+                            type: string
+                          description: "The group's other fields, as name: count, or sum, avg, min, max or countDistinct of a field, as in sum(total)."
+                          type: object
+                        by:
+                          description: "The fields whose values form a group. Null is a value like any other. Default: all rows are one group."
+                          items:
+                            type: string
+                          type: array
+                      type: object
+                    having:
+                      description: >-
+                        A CEL expression that can also read embeds, aggregates and computed fields.
+                        Rows for which it is not true go.
+                      nullable: true
+                      type: string
                     indexes:
                       description: Indexes for your own queries.
                       items:
@@ -461,6 +536,13 @@ spec:
                       x-kubernetes-validations:
                       - rule: "!self.startsWith('_viewkeeper') && !self.startsWith('system.')"
                         message: collections that start with _viewkeeper or system. are reserved
+                    omit:
+                      description: >-
+                        Fields to leave out of the documents. Expressions, groups and sorts can still
+                        read them.
+                      items:
+                        type: string
+                      type: array
                     publish:
                       description: Publish an sv-update event to Kafka for each change of a document.
                       nullable: true
@@ -515,8 +597,8 @@ spec:
             - projections
             type: object
             x-kubernetes-validations:
-            - rule: "!has(self.views) || size(self.views) * size(self.projections) > 20000 || self.views.all(v, v.from in self.projections.map(p, p.name))"
-              message: each view's `from` must name a projection
+            - rule: "!has(self.views) || size(self.views) * (size(self.projections) + size(self.views)) > 20000 || self.views.all(v, v.from in self.projections.map(p, p.name) || v.from in self.views.map(w, w.name))"
+              message: each view's `from` must name a projection or a view
           status:
             description: The state of the pipeline, as one of its replicas last reported it.
             nullable: true
