@@ -225,7 +225,8 @@ mod tests {
         grouped["views"] = json!([{"name": "v", "from": grouped["projections"][0]["name"], "group": {"by": ["id"]}}]);
         let seen = seen(1, grouped, json!({"views": [{"view": "v", "upToDate": true, "stalenessSeconds": 0}]}));
         let health = Health { running: Some(seen.wanted.clone().unwrap()), ..Health::default() };
-        assert!(shown(&composed(&seen, &health, Phase::Running), VIEWS_UP_TO_DATE).starts_with("True"));
+        // A view with no report would make this "False Behind".
+        assert_eq!(shown(&composed(&seen, &health, Phase::Running), VIEWS_UP_TO_DATE), "Unknown Unavailable");
     }
 
     #[test]
