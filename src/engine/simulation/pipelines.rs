@@ -105,7 +105,7 @@ struct Table<'a> {
 /// What the view with this number may read. A view counts twice, so that chains are common.
 fn tables(number: usize, spec: &Spec) -> Vec<Table<'_>> {
     let shows_all = |view: &&View| match &view.group {
-        Some(group) => group.by.len() + group.aggregates.len() >= COLUMNS.len(),
+        Some(group) => COLUMNS.iter().all(|&it| group.by.iter().chain(group.aggregates.keys()).any(|name| name == it)),
         None => view.computed.contains_key(BOTH),
     };
     let views = spec.views.iter().filter(|view| view.name < format!("v{number}")).filter(shows_all);
