@@ -9,7 +9,7 @@ use crate::support::{Fixture, code_blocks, difference, repository};
 /// Some rows of each table have no partner, and some values are null.
 const ROWS: &str = r#"
 INSERT INTO customer SELECT n, 'Customer ' || n, nullif('User' || n || '@Example.com', 'User3@Example.com'),
-  ARRAY[n % 4, 9 - n, n % 4] FROM generate_series(1, 9) n;
+  '555-010' || nullif(n, 4), ARRAY[n % 4, 9 - n, n % 4] FROM generate_series(1, 9) n;
 INSERT INTO film SELECT n, 'Film ' || n, CASE WHEN n < 6 THEN jsonb_build_object('director', n * 2) ELSE '{}' END
   FROM generate_series(1, 7) n;
 INSERT INTO actor SELECT n, (ARRAY['Young', 'Adams', 'Moore', 'Adams', 'Baker', 'Ito'])[n] FROM generate_series(1, 6) n;

@@ -102,6 +102,9 @@ pub fn id(key: &[Field]) -> String {
     if let [only] = key { only.key_json() } else { object_of(key, Field::key_json) }
 }
 
+/// A PostgreSQL function takes at most 100 arguments.
 fn object_of(fields: &[Field], json: fn(&Field) -> String) -> String {
-    format!("jsonb_build_object({})", fields.iter().map(|it| format!("'{}', {}", it.name, json(it))).join(", "))
+    let pairs = |some: &[Field]| some.iter().map(|it| format!("'{}', {}", it.name, json(it))).join(", ");
+    let objects = fields.chunks(50).map(|some| format!("jsonb_build_object({})", pairs(some))).join(" || ");
+    if fields.is_empty() { "'{}'::jsonb".to_owned() } else { objects }
 }

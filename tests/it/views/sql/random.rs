@@ -138,7 +138,7 @@ fn run_with_kills(seeds: &[u64]) {
         }
     };
     compare();
-    for _round in 0..2 {
+    for is_replaced in [true, false] {
         fixture.await_members(2);
         let applied = || replicas[0].metrics().sum("viewkeeper_records_applied_total", &[]);
         let before = applied();
@@ -148,9 +148,13 @@ fn run_with_kills(seeds: &[u64]) {
             applied() > before
         });
         replicas.remove(0).kill();
-        replicas.push(fixture.start());
+        replicas.extend(is_replaced.then(|| fixture.start()));
         source.postgres.sql(&shop::changes(random, 60));
         compare();
     }
+    // A sole owner writes rows and documents in one transaction, which is other code.
+    replicas[0].await_metric("viewkeeper_sole_owner", &[], 1.0);
+    (0..20).for_each(|_| _ = source.postgres.sql(&shop::changes(random, 3)));
+    compare();
     fixture.cli(&["verify"]).success();
 }

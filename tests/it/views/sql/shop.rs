@@ -9,7 +9,8 @@ use super::field::{FUNCTIONS, Field, Table};
 pub const PROJECTIONS: &str = "
 projections:
   - {name: store, topic: public.store, key: [id], onTruncate: apply}
-  - {name: customer, topic: public.customer, key: [id], onTruncate: apply, computed: {login: email.lower()}, omit: [email]}
+  - {name: customer, topic: public.customer, key: [id], onTruncate: apply,
+     computed: {login: email.lower()}, omit: [email]}
   - {name: product, topic: public.product, key: [id], onTruncate: apply}
   - {name: stock, topic: public.stock, key: [store_id, product_id], onTruncate: apply}
   - {name: sale, topic: public.sale, key: [id], onTruncate: apply, computed: {login: payer.lower()}}";
