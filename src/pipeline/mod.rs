@@ -19,6 +19,7 @@ pub mod paths;
 mod plan;
 mod problem;
 mod projection;
+mod reach;
 mod shape;
 pub mod spec;
 pub mod tree;

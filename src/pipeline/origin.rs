@@ -53,8 +53,15 @@ pub fn picked<'a>(nodes: &'a [Node], index: usize, name: &'a str) -> Vec<Origin<
 
 /// One of a node's `tree::named_columns`.
 pub fn named<'a>(nodes: &'a [Node], index: usize, name: &'a str) -> Vec<Origin<'a>> {
-    let is_picked = nodes[index].picked().into_iter().any(|own| own == name);
-    if is_picked { picked(nodes, index, name) } else { vec![Origin::Column(index, name)] }
+    if is_only_picked(nodes, index, name) { picked(nodes, index, name) } else { vec![Origin::Column(index, name)] }
+}
+
+/// Whether a node uses a name as a field, which may be a path, and not also as a column, which never is.
+pub fn is_only_picked(nodes: &[Node], index: usize, name: &str) -> bool {
+    let node = &nodes[index];
+    let joined = node.children.iter().flat_map(|&child| &nodes[child].parent_columns).chain(&node.columns);
+    node.picked().into_iter().any(|own| own == name)
+        && !node.fields.iter().flatten().chain(node.rename.keys()).chain(joined).any(|own| own == name)
 }
 
 /// What `value` and the embed's own `aggregates` pick, which is from the groups if there are any.

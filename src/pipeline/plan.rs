@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use super::limits::MAX_VIEWS_WITH_PARTS;
 use super::parts::Splitter;
 use super::spec::{self, Projection, Spec};
-use super::{Node, Table, View, chain, origin, paths, suggestion, tree};
+use super::{Node, Table, View, chain, tree};
 use crate::base::error::{PIPELINE_INVALID, Result};
 
 /// Kafka's internal topics.
@@ -152,23 +152,6 @@ impl Pipeline {
         let (index, view) = self.views.iter().find_position(|view| view.name == name)?;
         let (key, skips_timestamps) = (vec!["_id".to_owned()], view.spec.timestamps);
         Some(Node { table: Table::View(index), key, skips_timestamps, ..Node::default() })
-    }
-
-    /// Rejects a node that names a field which its view is known not to show, or joins on one that no index can reach.
-    fn check_read_fields(&self, tree: &[Node], index: usize) -> Result<(), String> {
-        let (node, Table::View(read)) = (&tree[index], tree[index].table) else { return Ok(()) };
-        let view = &self.views[read];
-        let joined = node.children.iter().flat_map(|&child| &tree[child].parent_columns).chain(&node.columns);
-        if let Some(name) = joined.filter(|name| *name != "_id").find(|name| paths::needs_escape(name)) {
-            let advice = format!("give {} a field with a plain name for it", view.name);
-            return Err(format!("a join cannot use {name:?} of the view {}; {advice}", view.name));
-        }
-        let is_missing = |name: &&str| self.trace(tree, origin::named(tree, index, name)).is_empty();
-        let Some(name) = tree::named_columns(tree, index).into_iter().find(is_missing) else { return Ok(()) };
-        let mut shown = tree::shown_names(&view.written[0]);
-        shown.retain(|shown| *shown != name);
-        let advice = if view.key == [name] { "its key is _id".to_owned() } else { suggestion(name, &shown) };
-        Err(format!("the view {} shows no field {name:?}; {advice}", view.name))
     }
 
     /// Tells each view what it reads through others, and each view that is read what its readers need.

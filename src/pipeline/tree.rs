@@ -34,9 +34,10 @@ pub fn build(view: &spec::View, reading: impl Fn(&str) -> Option<Node>) -> Resul
         resolve_sort(&mut nodes, index);
         // Reject an expression that reads a field which this embed does not show: it would always be null.
         if let Some(name) = read_by_parent(&nodes, index).find(|name| origin::shown(&nodes, index, name).is_empty()) {
-            let (path, advice) = (&nodes[index].path, suggestion(name, &shown_names(&nodes[index])));
-            return Err(format!("the embed {path} shows no field {name:?}; {advice}"));
+            return Err(not_shown(&nodes[index], name));
         }
+        nodes[index].picked().into_iter().try_for_each(|name| check_path(&nodes, index, name, true))?;
+        nodes[index].omit.iter().try_for_each(|name| check_path(&nodes, index, name, false))?;
         // An embed that shows no columns reads only those that the view names, and ignores changes to the others.
         let node = &nodes[index];
         let is_read_whole = node.parent.is_none_or(|parent| nodes[parent].computes_from(node.name()));
@@ -49,6 +50,37 @@ pub fn build(view: &spec::View, reading: impl Fn(&str) -> Option<Node>) -> Resul
         }
     }
     Ok(nodes)
+}
+
+/// Rejects a path that leads into an embed and to nothing there. `is_one_value` if it may not go through an array.
+fn check_path(nodes: &[Node], index: usize, name: &str, is_one_value: bool) -> Result<(), String> {
+    for &child in &nodes[index].children {
+        let (embed, path) = (&nodes[child], &nodes[child].path);
+        let own = if let Placement::Field(own) = &embed.placement { own } else { embed.name() };
+        let rest = name.strip_prefix(own).and_then(|rest| rest.strip_prefix('.'));
+        let is_flattened = embed.placement == Placement::Flattened;
+        match rest {
+            None if is_flattened => check_path(nodes, child, name, is_one_value)?,
+            None => {}
+            // Another field has the name that this embed would have had.
+            Some(_) if !matches!(embed.placement, Placement::Field(_)) && nodes[index].taken.contains(own) => {}
+            Some(rest) if is_flattened => {
+                return Err(format!("the embed {path} is flattened, so write {rest:?}, not {name:?}"));
+            }
+            Some(_) if embed.many && is_one_value => {
+                let advice = "give that embed `aggregates`, and use those";
+                return Err(format!("{name:?} goes through the array {path}, so it is not one value; {advice}"));
+            }
+            Some(_) if embed.value.is_some() => {}
+            Some(rest) if origin::shown(nodes, child, rest).is_empty() => return Err(not_shown(embed, rest)),
+            Some(rest) => check_path(nodes, child, rest, is_one_value)?,
+        }
+    }
+    Ok(())
+}
+
+fn not_shown(embed: &Node, name: &str) -> String {
+    format!("the embed {} shows no field {name:?}; {}", embed.path, suggestion(name, &shown_names(embed)))
 }
 
 /// If a path such as `actor.name` is picked from a hidden `one`, makes that embed a field that is omitted in the end.
@@ -139,6 +171,19 @@ pub fn named_columns(nodes: &[Node], index: usize) -> Vec<&str> {
     let own = |name| origin::shown(nodes, index, name).first()?.column_of(index);
     let read_by_parent = read_by_parent(nodes, index).filter_map(own);
     named.into_iter().map(String::as_str).chain(read_by_parent).sorted().dedup().collect()
+}
+
+/// The paths that a node reads below its embeds, or inside the fields of a view, such as `customer.name`.
+pub fn inner_paths(nodes: &[Node], index: usize) -> Vec<String> {
+    let node = &nodes[index];
+    let mut paths = Vec::from_iter(node.picked().into_iter().filter(|name| node.taken.contains(head(name))).cloned());
+    for (expression, clause) in node.expressions().filter(|_| matches!(node.table, Table::View(_))) {
+        paths.extend(expression.fields.iter().filter_map(|(of, field)| match of {
+            Input::Name(name) if !is_made(nodes, index, clause, name) => Some(format!("{name}.{field}")),
+            _ => None,
+        }));
+    }
+    paths
 }
 
 /// The fields of a node's objects that its parent's expressions read.

@@ -131,3 +131,83 @@ fn a_failing_row_under_a_hidden_embed_halts_only_a_document_that_counts_it() {
         &["E6005", "groups by a.k"],
     );
 }
+
+fn people() -> (Value, Value) {
+    let a = json!([{"id": 1, "b": 7, "amount": 5, "info": {"b": 7}}, {"id": 2, "b": 7, "amount": 7, "info": null}]);
+    (a, json!([{"id": 7, "name": "Ann", "mail": "m"}]))
+}
+
+#[test]
+fn a_path_is_never_taken_for_a_column() {
+    let (a, b) = people();
+    let view = |view: &str| on(view, a.clone(), b.clone());
+    for uses in ["embed: [{as: x, one: b, match: {id: info.b}}]", "fields: [info.b]"] {
+        halts(view(&format!("{{name: v, from: a, {uses}}}")), &["E5031", "a.info.b", "computed: {NAME: info.b}"]);
+    }
+    halts(view("{name: v, from: b, embed: [{as: x, many: a, matchAny: {info.b: id}}]}"), &["E5031", "a.info.b"]);
+    let nested = "{name: u, from: a, embed: [{as: x, one: b, match: {id: b}}]}";
+    halts(view(&format!("{nested}, {{name: v, from: u, fields: [x.name]}}")), &["E0002", "\"x.name\" of the view u"]);
+    halts(run(["omit: [info.b]", ""], "", rows("a", a.clone())), &["E5031", "omit the whole column"]);
+    assert_eq!(silent(view("{name: v, from: a, group: {by: [info.b]}}"))[1], json!({"_id": 7, "info": {"b": 7}}));
+}
+
+#[test]
+fn a_path_through_an_embed_must_lead_to_one_value() {
+    let (a, b) = people();
+    let view = |embed: &str, rest: &str| {
+        on(
+            &format!("{{name: v, from: a, embed: [{{as: x, match: {{id: b}}, {embed}}}], {rest}}}"),
+            a.clone(),
+            b.clone(),
+        )
+    };
+    let by = |path: &str| format!("group: {{by: [{path}], aggregates: {{rows: count}}}}");
+    assert_eq!(silent(view("one: b", &by("x.name"))), json!([{"_id": "Ann", "x": {"name": "Ann"}, "rows": 2}]));
+    halts(view("one: b, fields: [mail]", &by("x.name")), &["E0002", "the embed x shows no field \"name\""]);
+    warns(view("one: b", &by("x.nmae")), &["W5001", "b.nmae", "`name`"]);
+    halts(view("one: b, flatten: true", &by("x.name")), &["E0002", "write \"name\""]);
+    halts(view("one: b, flatten: true", "omit: [x.mail]"), &["E0002", "write \"mail\""]);
+    halts(view("one: b", "omit: [mail]"), &["E5033", "the embed x shows it"]);
+    for many in ["many: b", "many: b, hidden: true"] {
+        halts(view(many, "group: {aggregates: {ids: sum(x.id)}}"), &["E0002", "the array x", "`aggregates`"]);
+    }
+    let read = |fields: &str| {
+        let views = format!(
+            "{{name: u, from: a, embed: [{{as: x, one: b, match: {{id: b}}, {fields}}}]}},
+             {{name: v, from: u, where: x.nmae == 'Ann'}}"
+        );
+        on(&views, a.clone(), b.clone())
+    };
+    warns(read(""), &["W5001", "b.nmae"]);
+    halts(read("fields: [name]"), &["E0002", "the view u shows no field \"x.nmae\""]);
+}
+
+#[test]
+fn an_omitted_column_cannot_be_read_through_a_view_or_an_embed() {
+    for views in [
+        "{name: u, from: b}, {name: v, from: u, where: mail == null}",
+        "{name: u, from: b}, {name: v, from: a, embed: [{as: x, one: u, match: {mail: b}}]}",
+        "{name: v, from: a, embed: [{as: x, one: b, match: {id: b}}], having: x.mail == null}",
+        "{name: v, from: a, embed: [{as: x, one: b, match: {id: b}}], group: {by: [x.mail]}}",
+    ] {
+        halts(run_views(["", "omit: [mail]"], views, []), &["E0002", "\"b\" does not store \"mail\""]);
+    }
+    for name in ["Mail", "mial"] {
+        halts(run([&format!("computed: {{{name}: sha256(mail)}}"), ""], "", []), &["E0002", "beside its hash"]);
+    }
+    silent(run(["computed: {mail_hash: sha256(mail)}", ""], "", rows("a", people().1)));
+}
+
+#[test]
+fn an_expression_cannot_read_the_totals_of_its_own_group() {
+    let view = |rest: &str| {
+        let group = "group: {aggregates: {amount: sum(amount), rows: count}}";
+        on(&format!("{{name: v, from: a, {group}, {rest}}}"), people().0, json!([]))
+    };
+    for rest in ["having: amount > 6", "where: rows > 1", "computed: {mean: amount / rows}"] {
+        halts(view(rest), &["E0002", "comes from `group`", "a second view"]);
+    }
+    for rest in ["where: amount > 6", "having: row.amount > 6"] {
+        assert_eq!(silent(view(rest)), json!([{"_id": {}, "amount": 7, "rows": 1}]));
+    }
+}

@@ -29,8 +29,9 @@ pub fn table(number: usize, key: &[&str]) -> Projection {
 /// The topic of every `publish`.
 pub const EVENTS: &str = "events";
 /// `oracle` reimplements each of these in Rust, by index. The last is for embeds only.
-pub const FILTERS: [&str; 4] = ["a != 1", "b != null && b > 1", "note % 2 == 0 || code == null", "a != parent.b"];
-pub const FORMULA: &str = "a == null ? id : a * 10 + id";
+pub const FILTERS: [&str; 4] =
+    ["row.a != 1", "row.b != null && row.b > 1", "row.note % 2 == 0 || row.code == null", "row.a != parent.b"];
+pub const FORMULA: &str = "row.a == null ? row.id : row.a * 10 + row.id";
 /// The computed field that holds an array, for `matchAny`. Every ungrouped view that can be read has it.
 const BOTH: &str = "both";
 
@@ -217,7 +218,7 @@ fn view(number: usize, spec: &Spec, unique: bool) -> View {
     let (root, (fields, rename)) = (pick(&tables), if readable { Default::default() } else { output(&inner) });
     let mut view = View { name: format!("v{number}"), from: root.name.into(), fields, rename, ..View::default() };
     (view.filter, view.computed) = (one_in(5).then(|| pick(&FILTERS[..3]).to_owned()), computed());
-    view.computed.extend(readable.then(|| (BOTH.to_owned(), "[a, b]".to_owned())));
+    view.computed.extend(readable.then(|| (BOTH.to_owned(), "[row.a, row.b]".to_owned())));
     view.constants.extend(one_in(8).then(|| ("kind".to_owned(), Constant("fixed".into()))));
     (view.timestamps, view.publish) = (one_in(6), spec.projections[0].publish.clone());
     for place in 0..fastrand::usize(0..=3) {

@@ -53,6 +53,9 @@ pub fn check(name: &str, is_method: bool, arguments: usize) -> Result<(), String
         return Err(match (find(name, !is_method), is_method) {
             (Some(_), true) => format!("there is no method {name}(); write {name}(x)"),
             (Some(_), false) => format!("there is no function {name}(); write x.{name}()"),
+            (None, _) if format!("{name}(x)").parse::<crate::pipeline::Aggregate>().is_ok() || name == "count" => {
+                format!("there is no function {name}(); give the total a name under `aggregates`, and use that")
+            }
             (None, _) => format!("there is no function {name}()"),
         });
     };

@@ -4,7 +4,7 @@ use super::at_most;
 use super::columns::Columns;
 use crate::pipeline::limits::MAX_COMPUTED;
 use crate::pipeline::paths::needs_escape;
-use crate::pipeline::problem::{Place, Problems};
+use crate::pipeline::problem::{Place, Problems, nearest};
 use crate::pipeline::spec::Projection;
 
 pub fn check(projection: &Projection, place: &Place, problems: &mut Problems) {
@@ -36,6 +36,12 @@ pub fn check(projection: &Projection, place: &Place, problems: &mut Problems) {
         }
         for input in formula.inputs() {
             any.one(input, &place, problems);
+            let is_misspelt = name.len() <= input.len() + 1 && nearest(name, &[input]).is_some();
+            if is_misspelt && projection.stores(input) && formula.text.contains("sha256") {
+                let fix =
+                    format!("to mask it, name this column {input:?}, or to keep both, {:?}", format!("{input}_hash"));
+                problems.add(&place, format_args!("{input:?} would be stored beside its hash; {fix}"));
+            }
             let is_only_computed = projection.computed.get(input).is_some_and(|it| it.inputs().all(|own| own != input));
             if is_only_computed && !projection.omit.iter().any(|omitted| omitted == input) {
                 let fix = "repeat its expression here, or add the name to `omit` if the source has such a column too";

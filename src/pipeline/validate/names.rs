@@ -10,7 +10,7 @@ use crate::pipeline::paths::STATE;
 use crate::pipeline::problem::{Place, Problems, suggestion};
 use crate::pipeline::spec::{Constant, Embed, Group, View};
 use crate::pipeline::tree::head;
-use crate::pipeline::{Aggregate, TIMESTAMPS};
+use crate::pipeline::{Aggregate, Clause, TIMESTAMPS};
 
 pub const RESERVED_AT_ROOT: [&str; 2] = ["_id", "_meta"];
 const MAX_NAME_DEPTH: usize = 8;
@@ -124,11 +124,13 @@ impl<'a> Level<'a> {
         self.names(levels).into_iter().find(|given| given.parts[0] == name).map(|given| given.place)
     }
 
-    /// Whether the name is one of the group's aggregates, and not also the column that it aggregates or a known one.
-    pub fn is_group_total(&self, name: &str) -> bool {
+    /// Whether a name in an expression may be meant as one of the group's aggregates. In `having` it always may, as in
+    /// SQL. Elsewhere it is not if it is also a column that is aggregated or known.
+    pub fn is_group_total(&self, name: &str, clause: Clause) -> bool {
         let Some(group) = self.group.filter(|group| group.aggregates.contains_key(name)) else { return false };
         let aggregated = group.aggregates.values().filter_map(|text| text.parse::<Aggregate>().ok()?.field().cloned());
-        !aggregated.chain(self.fields.into_iter().chain(self.columns.all()).flatten().cloned()).contains(name)
+        clause == Clause::Having
+            || !aggregated.chain(self.fields.into_iter().chain(self.columns.all()).flatten().cloned()).contains(name)
     }
 
     /// Checks a `FIELD` of this level's elements, before any grouping.

@@ -181,18 +181,21 @@ fn check_expressions<'a>(level: &'a Level<'a>, levels: &'a [Level<'a>], problems
         };
         for input in &expression.inputs {
             match input {
+                Input::Name(name)
+                    if level.is_group_total(name, clause)
+                        && (clause == Clause::Having || !is_embed_or_aggregate(name)) =>
+                {
+                    let advice = format!(
+                        "to use a total, read this grouped view from a second view, or for a column, write row.{name}"
+                    );
+                    problems.add(&place, format_args!("{name:?} comes from `group`, which is applied later; {advice}"))
+                }
                 Input::Name(name) if clause == Clause::Having && level.computed.contains_key(name) => {}
                 Input::Name(name) if is_embed_or_aggregate(name) && clause == Clause::Where => {
                     let advice = format!("use `having`, or if {name:?} is also a column, write row.{name}");
                     problems.add(&place, format_args!("`where` sees no embeds or aggregates; {advice}"))
                 }
                 Input::Name(name) if is_embed_or_aggregate(name) => {}
-                Input::Name(name) if clause == Clause::Having && level.is_group_total(name) => {
-                    let advice = format!(
-                        "to filter groups, read them from a grouped view, or if {name:?} is also a column, write row.{name}"
-                    );
-                    problems.add(&place, format_args!("{name:?} comes from `group`, which is applied later; {advice}"))
-                }
                 // At run time, this name would be read as a missing column, which is null.
                 Input::Name(name)
                     if !reads_itself(level, name)

@@ -13,11 +13,11 @@ mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::base::error::{Action, Error, Result};
+use crate::base::error::{Action, COLUMN_UNSEEN, Error, OMITTED_RENAMED, Result};
 use crate::decode::Traits;
 use crate::pipeline::origin::{self, Origin};
 use crate::pipeline::tree::{self, head};
-use crate::pipeline::{Node, Pipeline, Projection, View};
+use crate::pipeline::{Node, Pipeline, Placement, Projection, View};
 use crate::store::formats::columns::Catalogue;
 pub use names::{gone, is_named};
 
@@ -61,6 +61,19 @@ impl<'a> Subject<'a> {
         let Origin::Column(projection, name) = self.resolve(origins)? else { return None };
         Some((&self.pipeline.projections()[projection], &self.catalogues[&projection], name))
     }
+
+    /// The path of an embed, at any depth below a node, that shows a column of this name.
+    fn embed_that_shows(self, place: usize, name: &'a str) -> Option<&'a str> {
+        let visible =
+            self.nodes[place].children.iter().filter(|&&child| self.nodes[child].placement != Placement::Hidden);
+        visible.copied().find_map(|child| {
+            let (node, column) = (&self.nodes[child], self.column(origin::shown(self.nodes, child, name)));
+            let has =
+                column.is_some_and(|(projection, it, name)| projection.stores(name) && it.columns.contains_key(name));
+            let shows = has && node.value.is_none() && !node.omit.iter().any(|omitted| omitted == name);
+            shows.then_some(node.path.as_str()).or_else(|| self.embed_that_shows(child, name))
+        })
+    }
 }
 
 /// The errors and warnings about the columns that a view uses. A part is checked as its owner.
@@ -68,7 +81,19 @@ pub fn of_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Vec
     let (name, nodes, mut found) = (format!("the view {}", view.owner), &view.written[..], Vec::new());
     let subject = Subject { pipeline, nodes, catalogues };
     for (place, node) in nodes.iter().enumerate() {
+        for path in &tree::inner_paths(nodes, place) {
+            let column = subject.column(origin::named(nodes, place, path)).filter(|(.., column)| column != path);
+            found.extend(column.and_then(|(projection, catalogue, it)| names::check(&name, projection, catalogue, it)));
+        }
         for column in tree::named_columns(nodes, place) {
+            if !origin::is_only_picked(nodes, place, column)
+                && let [Origin::Column(index, stored), ..] =
+                    pipeline.trace(nodes, vec![Origin::Column(place, column)])[..]
+                && let Some(catalogue) = catalogues.get(&index)
+            {
+                let advice = format!("give the projection `computed: {{NAME: {stored}}}`, and use that");
+                found.extend(names::check_path(&name, &pipeline.projections()[index], catalogue, stored, &advice));
+            }
             let Some((projection, catalogue, stored)) = subject.column(origin::named(nodes, place, column)) else {
                 continue;
             };
@@ -83,7 +108,14 @@ pub fn of_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Vec
                 continue;
             };
             let finding = names::check_omitted(&format!("`omit` in {name}"), projection, catalogue, column, &node.omit);
-            found.extend(finding.filter(|_| !projection.computed.contains_key(column)));
+            let finding = finding.filter(|_| !projection.computed.contains_key(column));
+            found.extend(finding.map(|finding| match subject.embed_that_shows(place, field) {
+                Some(path) if finding.is(COLUMN_UNSEEN) => {
+                    let code = if projection.is_schemaless() { COLUMN_UNSEEN } else { OMITTED_RENAMED };
+                    code.error(format_args!("{}; the embed {path} shows it, so omit it there", finding.message))
+                }
+                _ => finding,
+            }));
         }
     }
     found.extend((0..nodes.len()).flat_map(|place| types::level(subject, place)).map(|it| it.within(&name)));

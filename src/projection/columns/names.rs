@@ -35,7 +35,11 @@ pub fn of_settings(projection: &Projection, catalogue: &Catalogue) -> impl Itera
             projection.name
         )))
     });
-    let omitted = projection.omit.iter().filter_map(|name| check_omitted("`omit`", projection, catalogue, name, &[]));
+    let omitted = projection.omit.iter().filter_map(|name| {
+        let advice = "omit the whole column and keep what you need in `computed`, or omit the path in the view";
+        check_path("`omit`", projection, catalogue, name, advice)
+            .or_else(|| check_omitted("`omit`", projection, catalogue, name, &[]))
+    });
     let named = projection.named_columns().filter_map(move |(setting, column)| check(setting, column));
     renamed.chain(omitted).chain(named)
 }
@@ -60,6 +64,23 @@ pub fn check_omitted(
         OMITTED_RENAMED
             .error(format_args!("{subject} names {}.{column}, while the rows have `{near}`", projection.name))
     }))
+}
+
+/// Checks that a column's name is not meant as a path inside another column.
+pub fn check_path(
+    subject: &str,
+    projection: &Projection,
+    catalogue: &Catalogue,
+    name: &str,
+    advice: &str,
+) -> Option<Error> {
+    let exists = |name| catalogue.source(name).is_some() || projection.computed.contains_key(name);
+    (!exists(name) && exists(tree::head(name)) && !catalogue.is_full).then(|| {
+        let (table, outer) = (&projection.name, tree::head(name));
+        COLUMN_MISSPELT.error(format_args!(
+            "{subject} names {table}.{name}, but it takes a column, and not a path inside `{outer}`; {advice}"
+        ))
+    })
 }
 
 /// Checks a stored column. `subject` is what names it, such as "the view orders".

@@ -29,7 +29,10 @@ fn listed(kinds: &BTreeSet<Kind>) -> String {
 fn cast_advice(sides: &[&Side<'_>], kinds: &BTreeSet<Kind>) -> String {
     let has = |kind| kinds.contains(&kind);
     let (kind, cast) = match () {
-        () if has(Kind::Array) => return "no cast makes one value of an array".to_owned(),
+        () if has(Kind::Array) => {
+            return "if the arrays were a mistake, correct those rows, and give the column its real type under `types`"
+                .to_owned();
+        }
         () if has(Kind::Bool) => (Kind::Bool, "`bool`"),
         () if has(Kind::Date) && has(Kind::Number) => (Kind::Date, "`date` or `timestamp(UNIT)`"),
         () if has(Kind::Date) => (Kind::Date, "`timestamp`"),

@@ -4,9 +4,9 @@ codes! {
     COLUMN_GONE = "5030", Halt, "A column that the pipeline names is gone",
         "The table's rows used to have the column, but no longer do. It was renamed or dropped, or it is a generated column, which PostgreSQL sends only in a snapshot.",
         "After a rename, add `aliases: {NEW_NAME: [OLD_NAME]}` to the projection and use the new name. If updates omit unchanged columns, set `updates: partial`. Otherwise, remove the column from the pipeline.";
-    COLUMN_MISSPELT = "5031", Halt, "A column's name differs only in case",
-        "The pipeline names a column that no row has, but the rows have a column whose name differs only in case.",
-        "Write the name exactly as it appears in the records. Names are case-sensitive.";
+    COLUMN_MISSPELT = "5031", Halt, "A column's name is misspelt, or is a path",
+        "The pipeline names a column that no row has, but the rows have a column whose name differs only in case. Or the name is a path inside a column, where a whole column is needed.",
+        "Write the name exactly as it appears in the records. Names are case-sensitive. For a path, do as the message says.";
     KEY_RETYPED = "5032", Halt, "A key column has changed its type",
         "The same row would have different keys before and after the change, so an update would add a second row and a delete would miss the row.",
         "Add a cast to `types` that makes a row's old and new keys equal, as the message says. The service then reloads the projection.";
@@ -15,7 +15,7 @@ codes! {
         "Fix the name. After a rename, use the new name in `omit` and `computed`, and add `aliases: {NEW_NAME: [OLD_NAME]}`. If the columns are unrelated, remove the old name from the pipeline.";
     TYPES_CONFLICT = "6005", Halt, "A join, comparison or sort cannot work on its columns' types",
         "Values of different types are never equal and have no useful order, so the view would be wrong. The message names both sides.",
-        "Add the cast that the message names to the projection's `types`, or change the view, and deploy.";
+        "Change the projection's `types` or the view, as the message says, and deploy. `resume` does not help.";
 }
 
 pub(super) mod warnings {
