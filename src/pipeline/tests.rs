@@ -128,7 +128,7 @@ fn each_mistake_has_its_place_and_a_suggestion() {
             "sort: [-total]",
             "having: rows > 1\n          group: {by: [total], aggregates: {rows: count}}",
             "line 26, column 11",
-            "to filter groups",
+            "a second view",
         ),
         (
             "from: customer",

@@ -14,6 +14,7 @@ use crate::base::value::{Lookup, fields};
 use crate::decode::{Kind, Operation};
 use crate::projection::computed::{is_source, without_unstored};
 use crate::projection::order::{in_one_transaction, reflects, same_transaction};
+use crate::store::formats::handoff::Move;
 use crate::store::formats::row::Row;
 
 /// Which of a key's two rows a change is about.
@@ -100,7 +101,10 @@ impl Fold {
                 let old = Row { columns, ..marker(&row) };
                 return Ok((Some(row), self.applied(item, Some(old))?));
             }
-            if item.version.time > self.complete_until {
+            // Reading ahead for other keys does not find the key update's create.
+            let is_unread =
+                |moved: Move| !self.scratch.arrivals.contains_key(&moved) && !self.searched.contains(&moved.to);
+            if item.version.time > self.complete_until || item.key_update().is_some_and(is_unread) {
                 return self.fail_unclear(item);
             }
         }

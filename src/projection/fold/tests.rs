@@ -233,6 +233,18 @@ fn a_one_record_key_update_of_an_unread_row_keeps_the_arrived_row() {
     assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("old")]);
 }
 
+/// Key 2's old row is in the key's former partition. Only the create under key 3 shows that the delete is about it.
+#[test]
+fn a_delete_of_an_unread_row_waits_for_its_new_key_to_be_searched() {
+    let mut fold = Fold { complete_until: i64::MAX, searched: [key(2)].into(), ..Fold::default() };
+    fold.apply(&[in_shift(item(2, 0, 10, Some(1), with("arrived")), None)]).unwrap();
+    let delete = in_shift(item(2, 1, 11, Some(3), Kind::Delete), Some("old"));
+    assert!(fold.apply(std::slice::from_ref(&delete)).is_err());
+    assert_eq!(fold.awaited, [key(3)].into());
+    fold.apply(&[delete, in_shift(item(3, 0, 11, Some(2), with("old")), None)]).unwrap();
+    assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("old")]);
+}
+
 #[test]
 fn a_displaced_row_outlasts_its_insert_being_resent_to_another_partition() {
     let mut insert = in_shift(item(2, 0, 5, None, with("old")), None);
