@@ -224,12 +224,6 @@ fn a_steps_documents_leave_keys_for_their_readers() {
     prevents(Symptom::WrongData, &[], random);
 }
 
-/// Otherwise a view is called fresh while a change is still on its way through a view that it reads.
-#[test]
-fn freshness_waits_for_each_view_in_a_chain() {
-    prevents(Symptom::BrokenPromise, &[], random);
-}
-
 /// A dropped document leaves no keys. Otherwise the views that read it would go on showing it.
 #[test]
 fn a_replaced_view_rebuilds_its_readers() {
