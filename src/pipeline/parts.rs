@@ -33,7 +33,8 @@ pub struct Tally {
 }
 
 impl Tally {
-    fn keys(&self) -> Vec<String> {
+    /// The field names of a group's key.
+    pub fn keys(&self) -> Vec<String> {
         numbered("k", self.joined.len() + self.by.len() + usize::from(self.distinct.is_some()))
     }
 }

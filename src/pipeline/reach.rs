@@ -13,12 +13,9 @@ impl Pipeline {
         for name in columns.into_iter().chain(paths.iter().map(String::as_str)) {
             let traced = self.trace(tree, origin::named(tree, index, name));
             let lacks: Option<Vec<_>> = traced.iter().map(|origin| self.not_stored(*origin)).collect();
-            match (lacks.map(|lacks| lacks.into_iter().next()), view) {
-                (None, _) => {}
-                (Some(Some(why)), _) => return Err(why),
-                (Some(None), Some(view)) => return Err(not_shown(view, name)),
-                (Some(None), None) => return Err(format!("the embedded view shows no field for {name:?}")),
-            }
+            let Some(lacks) = lacks else { continue };
+            let why = lacks.into_iter().next().or_else(|| view.map(|view| not_shown(view, name)));
+            return Err(why.unwrap_or_else(|| format!("the embedded view shows no field for {name:?}")));
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use crate::pipeline::expression::{Expression, Input};
 use crate::pipeline::limits::{MAX_EMBED_DEPTH, MAX_EMBEDS, MAX_INDEXES};
 use crate::pipeline::problem::{Place, Problems, nearest, suggestion};
 use crate::pipeline::spec::{Deletes, Embed, Spec, View, direction, sort_term};
+use crate::pipeline::tree::head;
 use crate::pipeline::{Clause, chain};
 
 /// `place` is the list of views.
@@ -155,7 +156,7 @@ fn check_options(embed: &Embed, spec: &Spec, place: &Place, problems: &mut Probl
 
 /// Whether a computed field is made from the column of its own name, as in `price: price * 2`.
 fn reads_itself(level: &Level<'_>, name: &str) -> bool {
-    let own = level.computed.iter().filter(|(field, _)| field.split('.').next() == Some(name));
+    let own = level.computed.iter().filter(|(field, _)| head(field) == name);
     let mut inputs =
         own.filter_map(|(_, text)| Expression::compile(text, true).ok()).flat_map(|expression| expression.inputs);
     inputs.any(|input| matches!(input, Input::Name(read) | Input::Column(read) if read == name))

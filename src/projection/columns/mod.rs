@@ -91,8 +91,8 @@ pub fn of_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> Vec
                     pipeline.trace(nodes, vec![Origin::Column(place, column)])[..]
                 && let Some(catalogue) = catalogues.get(&index)
             {
-                let advice = format!("give the projection `computed: {{NAME: {stored}}}`, and use that");
-                found.extend(names::check_path(&name, &pipeline.projections()[index], catalogue, stored, &advice));
+                let advice = format_args!("give the projection `computed: {{NAME: {stored}}}`, and use that");
+                found.extend(names::check_path(&name, &pipeline.projections()[index], catalogue, stored, advice));
             }
             let Some((projection, catalogue, stored)) = subject.column(origin::named(nodes, place, column)) else {
                 continue;

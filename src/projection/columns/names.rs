@@ -1,5 +1,7 @@
 //! Checks that the columns that a pipeline names exist, and warns of columns that may be wrong in some rows.
 
+use std::fmt::Display;
+
 use crate::base::error::{
     COLUMN_GONE, COLUMN_MISSPELT, COLUMN_STOPPED, COLUMN_UNSEEN, DEFAULT_MISSED, Error, OMITTED_RENAMED, VALUE_NULLED,
 };
@@ -72,7 +74,7 @@ pub fn check_path(
     projection: &Projection,
     catalogue: &Catalogue,
     name: &str,
-    advice: &str,
+    advice: impl Display,
 ) -> Option<Error> {
     let exists = |name| catalogue.source(name).is_some() || projection.computed.contains_key(name);
     (!exists(name) && exists(tree::head(name)) && !catalogue.is_full).then(|| {

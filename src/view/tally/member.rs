@@ -22,9 +22,10 @@ fn groups(tally: &Tally, row: &RawDocument, rest: &[RawBsonRef<'_>]) -> Vec<RawD
     };
     let joined = tally.joined.iter().enumerate().map(choices).multi_cartesian_product();
     let joined = joined.filter_map(|values| Some((Key::new(values.iter().copied())?, values)));
+    let names = tally.keys();
     let keys = |(_, values): (Key, Vec<RawBsonRef<'_>>)| {
         let mut keys = RawDocumentBuf::new();
-        values.iter().chain(rest).enumerate().for_each(|(place, value)| put(&mut keys, &format!("k{place}"), *value));
+        names.iter().zip(values.iter().chain(rest)).for_each(|(name, value)| put(&mut keys, name, *value));
         keys
     };
     joined.unique_by(|(key, _)| key.clone()).map(keys).collect()
