@@ -543,6 +543,14 @@ spec:
                       items:
                         type: string
                       type: array
+                    onError:
+                      description: >-
+                        What a document that cannot be built does. "holdDocument" retries it alone,
+                        while the others go on.
+                      enum:
+                      - halt
+                      - holdDocument
+                      type: string
                     publish:
                       description: Publish an sv-update event to Kafka for each change of a document.
                       nullable: true
@@ -575,6 +583,14 @@ spec:
                         type: string
                       description: "Output names for columns, as column: name. Dots nest the field, as in city: address.city."
                       type: object
+                    rollout:
+                      description: >-
+                        How a changed view replaces the old one. "swap" builds it beside the old one,
+                        and switches when it is complete.
+                      enum:
+                      - inPlace
+                      - swap
+                      type: string
                     timestamps:
                       description: "Add createdAt and updatedAt to each document: when it was first written, and when it last changed."
                       type: boolean

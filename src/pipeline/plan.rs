@@ -181,7 +181,8 @@ impl Pipeline {
 impl spec::View {
     /// The settings that determine the documents' content, serialised.
     pub(super) fn content(&self) -> String {
-        serde_json::json!(Self { indexes: Vec::new(), publish: None, ..self.clone() }).to_string()
+        let (rollout, on_error) = Default::default();
+        serde_json::json!(Self { indexes: Vec::new(), publish: None, rollout, on_error, ..self.clone() }).to_string()
     }
 }
 

@@ -271,6 +271,26 @@ pub struct View {
     pub timestamps: bool,
     /// Publish an sv-update event to Kafka for each change of a document.
     pub publish: Option<Publish>,
+    /// How a changed view replaces the old one. "swap" builds it beside the old one, and switches when it is complete.
+    pub rollout: Rollout,
+    /// What a document that cannot be built does. "holdDocument" retries it alone, while the others go on.
+    pub on_error: OnError,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum Rollout {
+    #[default]
+    InPlace,
+    Swap,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum OnError {
+    #[default]
+    Halt,
+    HoldDocument,
 }
 
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
