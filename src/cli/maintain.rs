@@ -1,6 +1,8 @@
 //! The commands that act on a whole view or projection: `rebuild`, `verify`, `prune`, `reload` and `accept`. The work
 //! is done in `engine::operations`; this file prints the results.
 
+use itertools::Itertools;
+
 use super::operate::{former_or_current_stream, topic, view};
 use super::{args, print};
 use crate::base::error::{Attempt, VIEW_DIFFERS};
@@ -25,6 +27,7 @@ fn word(flaw: Mismatch) -> &'static str {
         Mismatch::Missing => "missing",
         Mismatch::Extra => "extra",
         Mismatch::Different => "different",
+        Mismatch::Held => "held",
     }
 }
 
@@ -34,8 +37,9 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
     let mut total = 0;
     let views = &context.pipeline.views;
     // A view is right only if those that it reads are.
-    let is_chosen =
-        |index: &usize| chosen.is_none_or(|chosen| chosen == *index || views[chosen].upstream.contains(index));
+    let is_chosen = |index: &usize| {
+        chosen.map_or(!views[*index].is_staged(), |it| it == *index || views[it].upstream.contains(index))
+    };
     for (index, view) in (0..views.len()).filter(is_chosen).map(|index| (index, &views[index])) {
         let report = operations::verify::verify(&context, index, args.repair).await?;
         let wrong = report.mismatches.values().sum::<usize>();
@@ -46,7 +50,10 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
                 .transpose()?;
             continue;
         }
-        let counts = [Mismatch::Missing, Mismatch::Extra, Mismatch::Different]
+        let held = report.mismatches.contains_key(&Mismatch::Held).then_some(Mismatch::Held);
+        let mut counts = [Mismatch::Missing, Mismatch::Extra, Mismatch::Different]
+            .into_iter()
+            .chain(held)
             .map(|flaw| format!("{} {}", report.mismatches.get(&flaw).unwrap_or(&0), word(flaw)));
         print(format_args!("{}: {} expected, {}\n", view.name, report.expected, counts.join(", ")))?;
         report.examples.iter().try_for_each(|(flaw, root)| print(format_args!("  {}: {root}\n", word(*flaw))))?;

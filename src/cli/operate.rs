@@ -23,6 +23,7 @@ use crate::kafka::events_file;
 use crate::pipeline;
 use crate::projection::stage::{Context, Stream};
 use crate::service::{Servers, kubernetes};
+use crate::store::formats::audit::AuditAction;
 use crate::store::formats::outbox;
 use crate::store::formats::registration::MemberState;
 use crate::store::retry::retry_on_conflict;
@@ -154,10 +155,14 @@ async fn report(context: &Context, args: &args::Status) -> Attempt<()> {
     let kafka = kafka.await;
     sample.judge(context);
     let status = Status::new(context, &sample).with_keys();
+    let held = operations::held::list(context).await?;
     if args.json {
-        print(format_args!("{:#}\n", serde_json::json!(status)))?;
+        let mut json = serde_json::json!(status);
+        json["heldDocuments"] = serde_json::json!(held);
+        print(format_args!("{json:#}\n"))?;
     } else {
         print(tables::status(&status, &context.deps.arguments))?;
+        print(tables::held(&held))?;
         let mut session = context.deps.store.session().await?;
         let unsent = outbox::waiting_since(session.as_mut(), context.name()).await?;
         let age = |since| seconds_between(since, sample.stored.time()) as i64;
@@ -218,11 +223,22 @@ pub async fn reset(env: &Env, args: args::Reset) -> Attempt<()> {
         to.to_offset.map(Target::Offset).or(to.to_datetime.map(Target::Time)).or(to.shift_by.map(Target::Shift));
     let target = named.unwrap_or(if to.to_latest { Target::Latest } else { Target::Earliest });
     let request = Reset { partition: args.partition, target, execute: args.execute };
-    let moves = operations::reset::reset(&context, &topic(&context, &args.topic)?, request).await?;
+    let stream = &topic(&context, &args.topic)?;
+    let moves = operations::reset::reset(&context, stream, request).await?;
+    print(tables::moves(&moves))?;
+    let passed = context.owner(stream).filter(|_| moves.iter().any(|each| each.action == Some(AuditAction::Skip)));
+    if let Some(view) = passed {
+        print(format_args!(
+            "\nPassing triggers mends no document. The service builds all of {view} again, and halts again at any \
+             document that it cannot build.\nTo mend one, fix its rows at the source or change the view. To let the \
+             other documents go on meanwhile, give the view `onError: holdDocument`.\n"
+        ))?;
+    }
     let closing = match args.execute {
         _ if moves.iter().all(|each| each.action.is_none()) => "There is nothing to change.",
+        true if passed.is_some() => "The offsets are moved, and that is kept in _viewkeeper_audit.",
         true => "Done, and kept in _viewkeeper_audit.",
         false => "This was a dry run. Add --execute to make the change.",
     };
-    Ok(print(format_args!("{}\n{closing}\n", tables::moves(&moves)))?)
+    Ok(print(format_args!("\n{closing}\n"))?)
 }

@@ -8,8 +8,10 @@ use comfy_table::presets::NOTHING;
 use crate::base::error::{self, ROWS_LEFT_OUT, TOPIC_REMOVED};
 use crate::engine::monitor::progress::Progress;
 use crate::engine::monitor::status::{Incomplete, Status, TopicState, Warning};
+use crate::engine::monitor::swap::SwapState;
+use crate::engine::operations::held::HeldDocument;
 use crate::engine::operations::reset::Move;
-use crate::pipeline::PART_PREFIX;
+use crate::pipeline::{PART_PREFIX, STAGED_PREFIX};
 use crate::store::formats::audit::AuditAction;
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
@@ -39,7 +41,16 @@ pub fn status(status: &Status, arguments: &str) -> String {
     for view in &status.views {
         text.extend(view.progress.as_ref().map(|progress| format!("\n{}  {}\n", view.view, bar(progress))));
     }
-    let mut codes: BTreeSet<_> = status.views.iter().flat_map(|view| &view.code).collect();
+    let swaps = || status.views.iter().filter_map(|view| Some((&view.view, view.swap.as_ref()?)));
+    for (view, swap) in swaps() {
+        text += &format!("\n{view} is being swapped for {}\n  {}\n", swap.collection, swap.summary());
+        text.extend(swap.progress.as_ref().map(|progress| format!("  {}\n", bar(progress))));
+        if swap.state == SwapState::Failed {
+            text += "  The old view is still served. Remove the cause, or apply the old spec to cancel the swap.\n";
+        }
+    }
+    let codes = status.views.iter().flat_map(|view| &view.code).chain(swaps().flat_map(|(_, swap)| &swap.code));
+    let mut codes = BTreeSet::from_iter(codes);
     // Leave out the codes of halts and incomplete projections, which are printed below in more detail.
     for topic in &status.topics {
         for code in topic.halts.iter().map(|halt| &halt.code).chain(topic.incomplete.iter().map(|it| &it.code)) {
@@ -66,8 +77,9 @@ pub fn status(status: &Status, arguments: &str) -> String {
         if topic.skipped_rows > 0 {
             text += &format!("\nRows of {name} whose last change was skipped: {}\n", topic.skipped_rows);
         }
-        // A view's parts are paused with it.
-        if topic.state == TopicState::Paused && !topic.topic.contains(PART_PREFIX) {
+        // A view's parts and its staged successor are paused with it.
+        if topic.state == TopicState::Paused && ![PART_PREFIX, STAGED_PREFIX].iter().any(|it| topic.topic.contains(it))
+        {
             let subject =
                 topic.view.as_ref().map_or(format!("--topic {}", topic.topic), |view| format!("--view {view}"));
             text += &format!("\n{name} is paused by an operator\n  next: viewkeeper resume {arguments} {subject}\n");
@@ -75,6 +87,23 @@ pub fn status(status: &Status, arguments: &str) -> String {
     }
     for Warning { code, message, hint } in &status.warnings {
         text += &format!("\nwarning {code}: {message}\n  hint: {hint}\n");
+    }
+    text
+}
+
+pub fn held(documents: &[HeldDocument]) -> String {
+    const SHOWN: usize = 10;
+    let mut text = String::new();
+    for own in documents.chunk_by(|a, b| a.collection == b.collection) {
+        let HeldDocument { view, collection, .. } = &own[0];
+        let place = if view == collection { view.clone() } else { format!("{view}, in {collection}") };
+        text += &format!("\nHeld documents of {place}: {}\n", own.len());
+        for HeldDocument { root, code, message, since, .. } in own.iter().take(SHOWN) {
+            text += &format!("  {root}, since {since}: {code}: {message}\n");
+        }
+        if own.len() > SHOWN {
+            text += "  `status --json` lists them all.\n";
+        }
     }
     text
 }

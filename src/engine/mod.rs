@@ -4,6 +4,7 @@
 //! - `register` makes the pipeline the current generation, before the worker starts.
 //! - `monitor` decides whether each view is up to date, and asks `completeness` whether each projection is complete.
 //! - `publisher` sends the outbox's events to Kafka, and `housekeeping` cleans up in the background.
+//! - `switcher` puts a changed view that was built beside the old one in its place.
 //! - `operations` carries out an operator's commands, and `simulation` tests the whole engine in memory.
 
 pub mod completeness;
@@ -14,4 +15,5 @@ pub mod publisher;
 pub mod register;
 #[cfg(test)]
 mod simulation;
+pub mod switcher;
 pub mod worker;

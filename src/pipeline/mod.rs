@@ -22,6 +22,7 @@ mod projection;
 mod reach;
 mod shape;
 pub mod spec;
+mod swap;
 pub mod tree;
 mod validate;
 mod view;
@@ -36,6 +37,7 @@ pub use plan::Pipeline;
 use plan::digest;
 pub use problem::{Place, nearest, suggestion};
 pub use spec::Projection;
+pub use swap::STAGED_PREFIX;
 pub use view::{PART_PREFIX, TIMESTAMPS, View};
 pub use yaml::{Node as YamlNode, documents as yaml_documents};
 

@@ -120,6 +120,7 @@ impl Splitter<'_> {
         self.views.push(View {
             name,
             owner: owner.name.clone(),
+            spec: spec::View { on_error: owner.on_error, ..spec::View::default() },
             written: self.tree.clone(),
             key: nodes[0].columns.clone(),
             definition: digest(&(content + &self.upstream)),

@@ -21,8 +21,10 @@ pub struct Pipeline {
     pub spec: Spec,
     /// The user's views and their parts. Each comes after the views that it reads.
     pub views: Vec<View>,
+    /// During a swap: the old definitions that `views` has beside those of `spec`. See `swap`.
+    pub outgoing: Vec<spec::View>,
     /// Each projection's compiled `topicPattern`.
-    patterns: Vec<Option<Regex>>,
+    pub(super) patterns: Vec<Option<Regex>>,
 }
 
 /// Compiles a `topicPattern` so that it matches only whole topic names.
@@ -36,7 +38,7 @@ impl Pipeline {
     /// Whether any projection or view has `publish`.
     pub fn publishes(&self) -> bool {
         let projections = self.projections().iter().map(|projection| &projection.publish);
-        projections.chain(self.spec.views.iter().map(|view| &view.publish)).any(Option::is_some)
+        projections.chain(self.views.iter().map(|view| &view.spec.publish)).any(Option::is_some)
     }
 
     /// Resolves a spec that has passed validation.
@@ -47,7 +49,7 @@ impl Pipeline {
         };
         let patterns = spec.projections.iter().map(pattern).collect::<Result<_>>()?;
         let order = chain::order(&spec).map_err(|_| PIPELINE_INVALID.error("the views read each other in a circle"))?;
-        let mut pipeline = Self { name, spec, views: Vec::new(), patterns };
+        let mut pipeline = Self { name, spec, views: Vec::new(), outgoing: Vec::new(), patterns };
         for index in order {
             let view = pipeline.spec.views[index].clone();
             pipeline.add_view(&view).map_err(|why| PIPELINE_INVALID.error(why).within(&view.name))?;
@@ -60,9 +62,9 @@ impl Pipeline {
     /// heartbeat and `publish` topics.
     pub fn claimants(&self, topic: &str) -> Vec<usize> {
         let holds_no_rows = || {
-            let Spec { sources, projections, views } = &self.spec;
+            let (Spec { sources, projections, .. }, views) = (&self.spec, &self.views);
             let published =
-                projections.iter().flat_map(|it| &it.publish).chain(views.iter().flat_map(|it| &it.publish));
+                projections.iter().flat_map(|it| &it.publish).chain(views.iter().flat_map(|it| &it.spec.publish));
             let heartbeats = sources.iter().flat_map(|source| &source.heartbeat_topic);
             INTERNAL_TOPICS.contains(&topic)
                 || published.map(|publish| &publish.topic).chain(heartbeats).any(|own| own == topic)
@@ -89,8 +91,13 @@ impl Pipeline {
         self.views.iter().filter(|it| it.upstream.contains(&view)).map(|it| it.name.as_str()).collect()
     }
 
-    /// The user's views, each with its index.
+    /// The views that applications read, each with its index.
     pub fn declared_views(&self) -> impl Iterator<Item = (usize, &View)> {
+        self.whole_views().filter(|(_, view)| !view.is_staged())
+    }
+
+    /// The same with the staged views: all but the parts.
+    pub fn whole_views(&self) -> impl Iterator<Item = (usize, &View)> {
         self.views.iter().enumerate().filter(|(_, view)| !view.is_part())
     }
 

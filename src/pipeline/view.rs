@@ -16,7 +16,7 @@ pub struct View {
     pub name: String,
     /// The name of the user's view that this is, or is a part of.
     pub owner: String,
-    /// The view in the pipeline file. For a part, all its fields are empty.
+    /// The view in the pipeline file. For a part, it has only `on_error`.
     pub spec: spec::View,
     /// The tree that is built. The root comes first, and every parent before its children.
     pub nodes: Vec<Node>,

@@ -1,5 +1,6 @@
 //! Runs one generation of a pipeline. The monitor starts first. Once the trigger topics exist and `group::guard` allows
-//! it, the replica joins the consumer group and starts the worker, the event publisher and housekeeping.
+//! it, the replica joins the consumer group and starts the worker, the event publisher, the switcher and
+//! housekeeping.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use crate::base::pulse::Pulse;
 use crate::engine::housekeeping::Housekeeping;
 use crate::engine::monitor::Monitor;
 use crate::engine::publisher::Sender;
+use crate::engine::switcher::Switcher;
 use crate::engine::worker::Worker;
 use crate::kafka::Group;
 use crate::kafka::client::{KafkaBroker, KafkaGroup, Standby};
@@ -96,6 +98,7 @@ pub async fn run(
                 let (worker, ended) = (Worker::new(context.clone(), member, pulse.clone()), worker_ended.clone().drop_guard());
                 tasks.spawn(worker.run(stop.clone()).inspect(|_| drop(ended)));
                 tasks.spawn(Sender::new(context.clone()).run(stop.clone()));
+                tasks.spawn(Switcher::new(context.clone()).run(stop.clone()));
                 tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
             }),
             () = tokio::time::sleep(LIVENESS_INTERVAL) => {

@@ -141,6 +141,15 @@ pub trait Store: Send + Sync {
 
     /// Does nothing if there is no such collection.
     async fn drop_collection(&self, collection: &str) -> Attempt<()>;
+
+    /// Gives `from` the indexes and options that users have added to `to`. Fails with `SWAP_BLOCKED` if that is not
+    /// possible, or if `from` cannot replace `to` for another reason.
+    async fn prepare_rename(&self, _from: &str, _to: &str) -> Attempt<()> {
+        Ok(())
+    }
+
+    /// Replaces `to` by `from` in one step. Does nothing unless `from` exists and has this UUID.
+    async fn rename_collection(&self, from: &str, to: &str, identity: &str) -> Attempt<()>;
 }
 
 #[async_trait]

@@ -14,12 +14,12 @@ use super::select::Scope;
 use super::{tally, timestamps};
 use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, EXPRESSION_FAILED, Fault};
 use crate::base::value::{Key, field};
-use crate::pipeline::{Node, Pipeline, Table, View, paths};
+use crate::pipeline::{Node, Pipeline, TIMESTAMPS, Table, View, paths};
 use crate::projection::columns;
 use crate::store::formats::columns::Catalogue;
 use crate::store::formats::pending::Times;
 use crate::store::formats::{check_format, table};
-use crate::store::{self, MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Query, Session};
+use crate::store::{self, Fields, MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Query, Session};
 
 /// The roots to build, each with the times of the oldest change that triggered it, for the latency metrics.
 pub type Roots = BTreeMap<Key, Times>;
@@ -66,10 +66,11 @@ pub(super) async fn stored(
     view: &View,
     roots: &Roots,
     max_bytes: usize,
+    fields: Fields,
 ) -> Attempt<Vec<Option<RawDocumentBuf>>> {
     let (key_columns, mut found) = (&view.key, BTreeMap::new());
     let ids = roots.keys().map(|root| root.to_id(key_columns)).collect();
-    for document in session.find(Query::by_id(&view.name, ids), max_bytes).await? {
+    for document in session.find(Query::by_id(&view.name, ids).fields(fields), max_bytes).await? {
         field(&document, paths::META)
             .and_then(|meta| meta.as_document())
             .map_or(Ok(()), |meta| check_format(meta, "a view document"))?;
@@ -130,13 +131,22 @@ pub async fn compare(
         }
     }
 
+    // A staged view's first document for a root takes `createdAt` from the one that it will replace.
+    let outgoing =
+        pipeline.views.iter().find(|old| view.spec.timestamps && view.is_staged() && old.name == view.final_name());
+    let mut replaced = match outgoing.filter(|old| old.key == view.key) {
+        Some(old) => stored(session, old, roots, usize::MAX, Fields::Only(TIMESTAMPS.map(Into::into).into())).await?,
+        None => Vec::new(),
+    }
+    .into_iter();
     let compare = |(stored, mut wanted): (Option<RawDocumentBuf>, Option<RawDocumentBuf>)| {
+        let replaced = replaced.next().flatten();
         if let Some(wanted) = wanted.as_mut().filter(|_| view.spec.timestamps) {
-            timestamps::carry_over(stored.as_deref(), wanted);
+            timestamps::carry_over(stored.as_deref().or(replaced.as_deref()), wanted);
         }
         Comparison { stored, wanted }
     };
-    Ok(stored(session, view, roots, max_bytes).await?.into_iter().zip(wanted).map(compare).collect())
+    Ok(stored(session, view, roots, max_bytes, Fields::All).await?.into_iter().zip(wanted).map(compare).collect())
 }
 
 fn max_bytes(is_unsplittable: bool) -> usize {

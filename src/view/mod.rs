@@ -7,7 +7,8 @@
 //! `documents` to build them: `read` fetches the rows, `assemble` nests them, and `write` stores those that differ.
 //! `lookups` caches shared rows, `patch` replaces such rows in stored documents, and `unique` handles a document that a
 //! unique index rejects. `step` builds documents inside a sole owner's ingest transaction, with no trigger.
-//! `tally` keeps totals, and `catch_up` makes a failed build wait for the views that it reads.
+//! `tally` keeps totals, and `catch_up` makes a failed build wait for the views that it reads. `held` sets a failed
+//! root aside.
 //!
 //! Sorting is evaluated in `order`, `where` and `limit` in `select`, groups in `aggregate`, and the rest in `assemble`.
 //! All of these run in Rust. MongoDB sorts only so that `read` can fetch just the first rows of a large group.
@@ -18,6 +19,7 @@ pub mod backfill;
 mod catch_up;
 pub mod documents;
 mod fan_out;
+mod held;
 pub mod lookups;
 mod object;
 mod order;
@@ -34,8 +36,9 @@ mod write;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::base::error::{Attempt, DOCUMENT_TOO_LARGE, EXPRESSION_FAILED, Fault};
+use crate::base::error::{Attempt, DOCUMENT_NOT_UNIQUE, DOCUMENT_TOO_LARGE, EXPRESSION_FAILED, Error, Fault};
 use crate::base::value::Key;
+use crate::pipeline::spec::OnError;
 use crate::projection::stage::{Context, PartitionBatch};
 use crate::projection::walk;
 use crate::store::formats::checkpoint::{self, Checkpoint};
@@ -43,6 +46,8 @@ use crate::store::formats::pending::{Pending, Times};
 use crate::store::{Session, transaction};
 use catch_up::Until;
 use documents::Roots;
+use held::Change;
+pub use held::is_about_one_document;
 use lookups::LookupCache;
 pub use plan::PartitionState;
 use plan::Plan;
@@ -53,6 +58,19 @@ use write::{Built, Passes};
 pub struct Build {
     context: Arc<Context>,
     lookups: LookupCache,
+}
+
+/// What is done for a single root, after batches have failed on it. All of it concerns the first part.
+#[derive(Default)]
+struct Remedies {
+    /// Allows more memory, and makes too much data an error.
+    is_unsplittable: bool,
+    /// Extra roots to build, whose documents have a unique value that the root needs. They may be of any partition.
+    conflicting_roots: BTreeSet<Key>,
+    /// A held root to build, in place of a page of background work.
+    retry: Option<Key>,
+    /// If set, the root is not built but held, with this error.
+    hold: Option<Error>,
 }
 
 /// The index of the view whose trigger partition this is.
@@ -72,40 +90,57 @@ impl Build {
         parts: &mut [PartitionBatch],
         states: &mut [PartitionState],
     ) -> Attempt<()> {
-        let (context, mut conflicting_roots, mut large) = (self.context.clone(), BTreeSet::new(), None);
+        let (context, mut remedies, mut large) = (self.context.clone(), Remedies::default(), None);
+        for (part, state) in parts.iter().zip(&mut *states) {
+            state.held.load(session, &part.checkpoint).await?;
+        }
+        remedies.retry = states[0].held.next_retry(&parts[0]);
+        if remedies.retry.is_some() {
+            (parts[0].page, parts[0].is_retry) = (1, true);
+        }
         loop {
-            let outcome = self.commit(session, parts, states, &conflicting_roots, large.is_some()).await;
-            match (outcome, PartitionBatch::only(parts)) {
-                (Err(Fault::Duplicate(_) | Fault::TooLarge), Some(_)) if large.is_none() => {
-                    large = Some(context.large_batch.try_lock().map_err(|_| Fault::RetryLater)?)
+            let outcome = self.commit(session, parts, states, &remedies).await;
+            let (Err(fault), Some(part)) = (outcome.clone(), PartitionBatch::only(parts)) else { return outcome };
+            let error = match fault {
+                Fault::Duplicate(_) | Fault::TooLarge if large.is_none() => {
+                    large = Some(context.large_batch.try_lock().map_err(|_| Fault::RetryLater)?);
+                    remedies.is_unsplittable = true;
+                    continue;
                 }
-                (Err(Fault::Duplicate(duplicate)), Some(part)) => {
-                    unique::add_conflicting_root(session, &context, part, duplicate, &mut conflicting_roots).await?
+                Fault::Duplicate(duplicate) => {
+                    let roots = &mut remedies.conflicting_roots;
+                    let error = unique::add_conflicting_root(session, &context, part, duplicate, roots).await?;
+                    let Some(error) = error else { continue };
+                    error
                 }
-                (Err(Fault::TooLarge), Some(part)) => {
-                    let why = format!("a document of {} does not fit in a transaction", part.checkpoint.stream);
-                    return Err(DOCUMENT_TOO_LARGE.error(why).into());
+                Fault::TooLarge => {
+                    let view = &part.checkpoint.stream;
+                    DOCUMENT_TOO_LARGE.error(format_args!("a document of {view} does not fit in a transaction"))
                 }
-                (Err(Fault::Failed(error)), Some(part))
-                    if error.is(EXPRESSION_FAILED) && context.pipeline.views[view_of(&context, part)].depth > 1 =>
-                {
-                    let is_final = catch_up::has_caught_up(session, &context, part, Until::RowsStored).await?;
-                    return Err(if is_final { error.into() } else { Fault::RetryLater });
-                }
-                (outcome, _) => return outcome,
+                Fault::Failed(error) if remedies.hold.is_none() => error,
+                fault => return Err(fault),
+            };
+            let view = &context.pipeline.views[view_of(&context, part)];
+            if view.spec.on_error == OnError::HoldDocument && is_about_one_document(&error) && remedies.hold.is_none() {
+                (remedies.hold, remedies.conflicting_roots) = (Some(error), BTreeSet::new());
+            } else if error.is(DOCUMENT_NOT_UNIQUE) {
+                return Err(unique::wait_or_halt(session, &context, part, error).await?);
+            } else if error.is(EXPRESSION_FAILED) && view.depth > 1 {
+                let is_final = catch_up::has_caught_up(session, &context, part, Until::RowsStored).await?;
+                return Err(if is_final { error.into() } else { Fault::RetryLater });
+            } else {
+                return Err(error.into());
             }
         }
     }
 
-    /// Plans the batch and builds it in one transaction. `conflicting_roots` are extra roots to build, whose documents
-    /// hold a unique value that the batch needs. They belong to the first part's view, but to any of its partitions.
+    /// Plans the batch and builds it in one transaction.
     async fn commit(
         &mut self,
         session: &mut dyn Session,
         parts: &mut [PartitionBatch],
         states: &mut [PartitionState],
-        conflicting_roots: &BTreeSet<Key>,
-        is_unsplittable: bool,
+        remedies: &Remedies,
     ) -> Attempt<()> {
         let (context, mut plans) = (&*self.context, Vec::new());
         for (part, state) in parts.iter().zip(&mut *states) {
@@ -114,13 +149,18 @@ impl Build {
             if backfill_waits && part.is_background {
                 return Ok(());
             }
-            plans.push(state.plan(context, part, backfill_waits).await?);
+            plans.push(state.plan(context, part, backfill_waits, remedies.retry.as_ref()).await?);
         }
-        let (checkpoints, built, pending) = transaction!(
-            session,
-            build(session, context, parts, &mut plans, conflicting_roots, &mut self.lookups, is_unsplittable)
-        )?;
+        let (change, (checkpoints, built, pending)) = transaction!(session, async {
+            let pending = read_pages(session, context, parts, &mut plans).await?;
+            let change = set_aside(context, &mut plans, states, remedies);
+            if let Some(change) = &change {
+                states[0].held.write(session, context, change, &mut plans[0].checkpoint).await?;
+            }
+            Ok((change, build(session, context, parts, (&plans, pending), remedies, &mut self.lookups).await?))
+        })?;
 
+        change.into_iter().for_each(|change| states[0].held.committed(context, change));
         built.iter().for_each(|(view, built)| built.report(&context.pipeline.views[*view]));
         for ((part, state), plan) in parts.iter_mut().zip(states).zip(&plans) {
             // The partition's end was noted before the snapshot, so this build covers its roots' triggers up to there.
@@ -131,25 +171,53 @@ impl Build {
     }
 }
 
-/// The transaction's body. Returns the saved checkpoints, what was built for each view, and all the pending keys.
-async fn build(
+/// Adds the roots of each backfill's next page to its plan. Returns each part's pending keys so far.
+async fn read_pages(
     session: &mut dyn Session,
     context: &Context,
     parts: &[PartitionBatch],
     plans: &mut [Plan],
-    conflicting_roots: &BTreeSet<Key>,
+) -> Attempt<Vec<Pending>> {
+    let mut pending = vec![Pending::default(); parts.len()];
+    for ((part, plan), pending) in parts.iter().zip(plans).zip(&mut pending).filter(|((_, plan), _)| plan.has_page) {
+        let (page, keys) = backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.page).await?;
+        plan.roots.extend(page);
+        *pending = keys;
+    }
+    Ok(pending)
+}
+
+/// Takes the roots that are held, or are about to be, out of the plans. Returns what changes about the first plan's.
+fn set_aside(
+    context: &Context,
+    plans: &mut [Plan],
+    states: &mut [PartitionState],
+    remedies: &Remedies,
+) -> Option<Change> {
+    if remedies.retry.is_none() {
+        plans.iter_mut().zip(states).for_each(|(plan, state)| state.held.defer(&mut plan.roots));
+    }
+    let Plan { view, roots, .. } = &mut plans[0];
+    if let Some(error) = &remedies.hold {
+        return roots.pop_first().map(|(root, _)| Change::Hold(root, error.clone()));
+    }
+    let retried = remedies.retry.clone().filter(|root| roots.contains_key(root))?;
+    // A key with the wrong number of columns is from an earlier definition of the view.
+    roots.retain(|root, _| root.values().count() == context.pipeline.views[*view].root().columns.len());
+    Some(Change::Release(retried))
+}
+
+/// Builds the plans' roots. Returns the saved checkpoints, what was built for each view, and all the pending keys.
+async fn build(
+    session: &mut dyn Session,
+    context: &Context,
+    parts: &[PartitionBatch],
+    (plans, mut pending): (&[Plan], Vec<Pending>),
+    &Remedies { ref conflicting_roots, is_unsplittable, .. }: &Remedies,
     lookups: &mut LookupCache,
-    is_unsplittable: bool,
 ) -> Attempt<(Vec<Checkpoint>, BTreeMap<usize, Built>, Pending)> {
-    let (mut views, mut pending) = (BTreeMap::<usize, (Roots, Passes)>::new(), vec![Pending::default(); parts.len()]);
-    for ((part, plan), pending) in parts.iter().zip(&mut *plans).zip(&mut pending) {
-        // A backfill that begins in this transaction has its first page in the next, with the plan that fits it.
-        if part.is_background && part.checkpoint.backfill.as_ref().is_some_and(|backfill| backfill.cursor.is_some()) {
-            let (page, keys) =
-                backfill::next_page(session, context, plan.view, &mut plan.checkpoint, part.page).await?;
-            plan.roots.extend(page);
-            *pending = keys;
-        }
+    let mut views = BTreeMap::<usize, (Roots, Passes)>::new();
+    for plan in plans {
         let conflicting_roots =
             conflicting_roots.iter().map(|conflicting_root| (conflicting_root.clone(), Times::default()));
         let (roots, passes) = views.entry(plan.view).or_default();

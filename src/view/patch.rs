@@ -16,7 +16,7 @@ use crate::base::value::{Key, MAX_DOCUMENT_BYTES, field, replaced};
 use crate::pipeline::paths::META;
 use crate::pipeline::tree::head;
 use crate::pipeline::{Node, Pipeline, Placement, View};
-use crate::store::{MAX_BATCH_READ_BYTES, Session};
+use crate::store::{Fields, MAX_BATCH_READ_BYTES, Session};
 
 /// By node: the join keys of its changed rows.
 pub type Changed = Vec<BTreeSet<Key>>;
@@ -150,7 +150,7 @@ async fn patched(
 ) -> Attempt<Option<Vec<Comparison>>> {
     let orders = &documents::orders(session, pipeline, view).await?;
     let (scope, patch) = (Scope { pipeline, view, orders }, Patch::new(view, changed));
-    let stored = documents::stored(session, view, roots, MAX_BATCH_READ_BYTES).await?;
+    let stored = documents::stored(session, view, roots, MAX_BATCH_READ_BYTES, Fields::All).await?;
     let mut shown = vec![BTreeSet::new(); view.nodes.len()];
     for document in stored.iter().flatten() {
         patch.object(0, document, &mut |node, key| {

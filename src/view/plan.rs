@@ -5,13 +5,14 @@ use std::collections::HashMap;
 
 use super::documents::Roots;
 use super::fan_out::FanOut;
+use super::held::HeldRoots;
 use super::patch::{self, Changed};
 use super::{backfill, view_of};
 use crate::base::error::{Attempt, Fault};
 use crate::base::value::Key;
 use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::formats::checkpoint::Checkpoint;
-use crate::store::formats::pending::Pending;
+use crate::store::formats::pending::{Pending, Times};
 use crate::store::formats::trigger::{self, Trigger};
 
 /// `covered_until` is cleared when it holds more roots than this.
@@ -21,6 +22,7 @@ const MAX_COVERED: usize = 50_000;
 #[derive(Default)]
 pub struct PartitionState {
     fan_out: Option<FanOut>,
+    pub(super) held: HeldRoots,
     /// For each root built under a backlog: the partition's end offset just before that build's snapshot. For example,
     /// if the end was 900, the root's triggers below offset 900 need no further build.
     covered_until: HashMap<Key, i64>,
@@ -35,29 +37,53 @@ pub struct Plan {
     pub patch: Option<Changed>,
     /// The checkpoint to save. The transaction may still move its backfill cursor.
     pub checkpoint: Checkpoint,
+    /// Whether the transaction is to read a backfill's next page.
+    pub has_page: bool,
     /// How many roots this plan takes from the fan-out, and whether they are the last.
     fan_out_progress: Option<(usize, bool)>,
 }
 
 impl PartitionState {
+    /// Whether a held root is due for a retry.
+    pub fn has_retry(&self, checkpoint: &Checkpoint) -> bool {
+        self.held.is_due(checkpoint)
+    }
+
     fn is_covered(&self, root: &Key, offset: i64) -> bool {
         self.covered_until.get(root).is_some_and(|end| offset < *end)
     }
 
     /// `backfill_waits` means that the view's backfill cannot begin yet. Triggers are then dropped, as the backfill
-    /// covers them.
-    pub async fn plan(&mut self, context: &Context, part: &PartitionBatch, backfill_waits: bool) -> Attempt<Plan> {
-        let view = view_of(context, part);
-        let mut plan =
-            Plan { view, roots: Roots::new(), patch: None, checkpoint: part.advanced(), fan_out_progress: None };
+    /// covers them. `retry` is a held root, which takes the place of a page of background work.
+    pub async fn plan(
+        &mut self,
+        context: &Context,
+        part: &PartitionBatch,
+        backfill_waits: bool,
+        retry: Option<&Key>,
+    ) -> Attempt<Plan> {
+        let (view, checkpoint, has_page) = (view_of(context, part), part.advanced(), false);
+        let mut plan = Plan { view, roots: Roots::new(), patch: None, checkpoint, has_page, fan_out_progress: None };
         match &part.checkpoint.backfill {
+            // Only a backfill can find the roots again.
+            _ if self.held.are_lost(&part.checkpoint) => {
+                plan.checkpoint.held = self.held.count();
+                plan.checkpoint.start_backfill();
+            }
             _ if backfill_waits => {}
             _ if !part.is_background => self.read_triggers(context, part, &mut plan).await?,
+            _ if let Some(root) = retry => {
+                plan.roots.insert(root.clone(), Times::default());
+                let has_background = plan.checkpoint.has_background();
+                plan.checkpoint.halt.take_if(|halt| halt.offset.is_none() && !has_background);
+            }
+            _ if !part.checkpoint.has_pages() => {}
             Some(backfill) if backfill.cursor.is_none() => {
                 backfill::begin(context, view, &mut plan.checkpoint, None).await?;
                 self.fan_out = None;
             }
             Some(backfill) => {
+                plan.has_page = true;
                 let patch = backfill.cursor.as_ref().and_then(|cursor| cursor.patch.as_ref());
                 let patch = patch.map(|keys| Pending::from_bytes(keys, &context.pipeline)).transpose()?;
                 plan.patch = patch.map(|keys| keys.by_node(&context.pipeline, view));

@@ -29,6 +29,8 @@ pub struct Tuning {
     pub batch: BatchLimit,
     /// The minimum and maximum backoff before a halted partition is retried.
     pub retry: (Duration, Duration),
+    /// How many documents a view with `onError: holdDocument` may hold in one trigger partition.
+    pub max_held: u32,
     /// How long a failing record waits before it halts, in case a later record that fixes it is on its way to Kafka.
     pub grace: Duration,
     /// The number of partitions in a new view's trigger topic.
@@ -46,6 +48,12 @@ pub struct Tuning {
 }
 
 impl Tuning {
+    /// The delay before the next retry, which it also stores as the `last` one.
+    pub fn next_backoff(&self, last: &mut Option<Duration>) -> Duration {
+        let (least, most) = self.retry;
+        *last.insert(last.map_or(least, |last| (last * 2).min(most)))
+    }
+
     pub fn from_env(env: &Env) -> Result<Self> {
         let millis = |name, default, least| env.number(name, default, least..=86_400_000).map(Duration::from_millis);
         let min_retry = millis("RETRY_BACKOFF_MIN_MS", 1_000, 10)?;
@@ -66,6 +74,7 @@ impl Tuning {
                 bytes: env.number("BATCH_MAX_BYTES", 4 << 20, 1024..=1 << 30)?,
             },
             retry: (min_retry, millis("RETRY_BACKOFF_MAX_MS", 60_000, 10)?.max(min_retry)),
+            max_held: env.number("MAX_HELD_DOCUMENTS", 1_000, 1..=10_000)?,
             grace: Duration::from_secs(5),
             background_rate: Some(env.number("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", 0, 0..=u32::MAX)?)
                 .filter(|rate| *rate > 0),

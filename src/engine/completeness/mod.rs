@@ -12,8 +12,8 @@ use itertools::{Itertools, chain};
 
 use crate::base::clock::millis_between;
 use crate::base::error::{
-    COLLECTION_REPLACED, Error, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED, SNAPSHOT_OPEN, TOPIC_MISSING,
-    TOPIC_RECREATED, TOPIC_SETTINGS_HIDDEN, TRIGGERS_LOST,
+    COLLECTION_REPLACED, DOCUMENTS_HELD, Error, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED, SNAPSHOT_OPEN,
+    TOPIC_MISSING, TOPIC_RECREATED, TOPIC_SETTINGS_HIDDEN, TRIGGERS_LOST,
 };
 use crate::engine::monitor::sample::Sample;
 use crate::kafka::Compaction;
@@ -67,7 +67,10 @@ pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
             let is_behind =
                 |at: &Checkpoint| at.backfill.is_none() && sample.checkpoint(stream, at.partition).is_none();
             let is_recreated = sample.topic(stream).is_some() && sample.stored.of(stream).iter().any(is_behind);
-            Finding { problem: None, step: is_recreated.then_some(Step::Restart) }
+            let (held, view) = (sample.stored.held(stream), context.owner(stream).unwrap_or_default());
+            let problem =
+                (held > 0).then(|| DOCUMENTS_HELD.error(format_args!("documents of {view} are held: {held}")));
+            Finding { problem, step: is_recreated.then_some(Step::Restart) }
         }
     };
     context.streams.iter().map(judge).collect()

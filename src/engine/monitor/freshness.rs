@@ -120,8 +120,8 @@ fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + use<>
 }
 
 /// The name of the user's view that a stream feeds, unless that is `view`.
-fn other_view<'a>(context: &'a Context, view: usize, stream: &Stream) -> Option<&'a String> {
-    context.owner(stream).filter(|owner| **owner != context.pipeline.views[view].owner)
+fn other_view<'a>(context: &'a Context, view: usize, stream: &Stream) -> Option<&'a str> {
+    context.owner(stream).filter(|owner| *owner != context.pipeline.views[view].declared_name())
 }
 
 /// The halt or pause that keeps a view from catching up, if any.

@@ -65,8 +65,15 @@ pub fn render(status: &Status) -> String {
         "The estimated time left in that phase; 0 when there is none.",
         &["view"],
     );
+    let held =
+        family.gauge("viewkeeper_view_held_documents", "Documents that cannot be built, and are held.", &["view"]);
+    let swap = family.gauge("viewkeeper_view_swap", "1 during a swap, with the new view's state.", &["view", "state"]);
     for view in &status.views {
-        let (labels, load) = ([&view.view], view.progress.as_ref());
+        let staged = view.swap.as_ref().and_then(|swap| swap.progress.as_ref());
+        let (labels, load) = ([&view.view], view.progress.as_ref().or(staged));
+        held.with_label_values(&labels).set(f64::from(view.held));
+        let state = view.swap.as_ref().map_or("", |swap| swap.state.into());
+        swap.with_label_values(&[&view.view, state]).set(f64::from(view.swap.is_some()));
         progress.with_label_values(&labels).set(load.map_or(1.0, |load| load.ratio));
         remaining.with_label_values(&labels).set(load.map_or(0.0, |load| load.remaining_seconds.unwrap_or(f64::NAN)));
         built(&view.view, &[], 0);

@@ -2,7 +2,7 @@
 //! workers, so lag, halts and freshness stay current while a topic is paused or a server is unreachable.
 //!
 //! Start at `Monitor::tick`. It reads a `sample` and checks the `sources`, from which `freshness` computes the markers.
-//! `read_progress` chooses steps to take, and `status`, `progress` and `gauges` report the state.
+//! `read_progress` chooses steps to take, and `status`, `progress`, `swap` and `gauges` report the state.
 
 pub mod freshness;
 pub mod gauges;
@@ -12,6 +12,7 @@ pub mod sample;
 mod shutdown;
 pub mod sources;
 pub mod status;
+pub mod swap;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -224,7 +225,7 @@ impl Monitor {
 
     /// Logs the end of each load, rebuild or other backfill that lasted long enough to be seen.
     fn report_builds(&mut self) {
-        for (index, _) in self.context.pipeline.declared_views() {
+        for (index, _) in self.context.pipeline.whole_views() {
             let (stream, building) =
                 (&self.context.streams[self.context.triggers_of(index)], &mut self.building[index]);
             if std::mem::replace(building, self.sample.is_backfilling(stream)) && !*building {
@@ -257,7 +258,7 @@ impl Monitor {
     /// Computes each view's marker. Returns the markers to write, each after the stored marker that it replaces.
     fn update_markers(&mut self, has_kafka: bool) -> Vec<(Option<Marker>, Marker)> {
         let (context, now, mut changed) = (&self.context, self.sample.stored.now, Vec::new());
-        for (index, view) in context.pipeline.declared_views() {
+        for (index, view) in context.pipeline.whole_views() {
             let (sample, probes) = (&self.sample, &mut self.probes[index]);
             let proven = match freshness::doubt(context, index, sample) {
                 Some(_) => {

@@ -15,7 +15,7 @@ pub struct Progress {
     pub phase: &'static str,
     /// From 0 to 1, within the phase.
     pub ratio: f64,
-    /// An estimate for the phase, once the phase has made some progress.
+    /// An estimate for the phase, once the phase has made some progress. None while the view is stopped.
     pub remaining_seconds: Option<f64>,
 }
 
@@ -58,5 +58,6 @@ pub fn progress(context: &Context, view: usize, sample: &Sample, now: DateTime) 
         ("building", checkpoints.iter().copied().map(share).sum::<f64>() / checkpoints.len() as f64)
     };
     let elapsed = (now.timestamp_millis() - earliest.since.timestamp_millis()).max(0) as f64 / 1e3;
-    Some(Progress { phase, ratio, remaining_seconds: (ratio > 0.0).then(|| (elapsed * (1.0 - ratio) / ratio).round()) })
+    let is_moving = ratio > 0.0 && !checkpoints.iter().any(|checkpoint| checkpoint.is_stopped());
+    Some(Progress { phase, ratio, remaining_seconds: is_moving.then(|| (elapsed * (1.0 - ratio) / ratio).round()) })
 }

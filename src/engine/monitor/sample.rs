@@ -153,6 +153,11 @@ impl StoreState {
         self.checkpoints.get(&stream.name).map_or(&[], Vec::as_slice)
     }
 
+    /// How many of a view's or a part's documents are held.
+    pub fn held(&self, stream: &Stream) -> u32 {
+        self.of(stream).iter().map(|checkpoint| checkpoint.held).sum()
+    }
+
     /// The views that any checkpoint names in `pending_for`.
     pub fn views_with_pending_keys(&self) -> BTreeSet<&String> {
         self.checkpoints.values().flatten().flat_map(|checkpoint| &checkpoint.pending_for).collect()
@@ -277,7 +282,7 @@ impl Sample {
         self.findings = completeness::judge(context, self);
         // A column conflict halts a view at its next build. Until then the view must not count as up to date.
         let (pipeline, catalogues) = (&context.pipeline, &self.stored.catalogues);
-        for (index, view) in pipeline.declared_views() {
+        for (index, view) in pipeline.whole_views() {
             let problem = &mut self.findings[context.triggers_of(index)].problem;
             *problem = problem.take().or_else(|| columns::check_view(pipeline, view, catalogues).err());
         }

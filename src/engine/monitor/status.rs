@@ -9,10 +9,11 @@ use serde::Serialize;
 use super::freshness;
 use super::progress::{Progress, progress};
 use super::sample::Sample;
+use super::swap::{self, SwapStatus};
 use crate::base::error::{self, Action, Error};
 use crate::engine::completeness::members;
 use crate::kafka::{Partition, slot_of};
-use crate::pipeline::Table;
+use crate::pipeline::{STAGED_PREFIX, Table, View};
 use crate::projection::columns;
 use crate::projection::stage::{Context, Stream};
 use crate::store::formats::checkpoint::Halt;
@@ -147,6 +148,11 @@ pub struct ViewStatus {
     pub lag: i64,
     /// Present during a load or a backfill.
     pub progress: Option<Progress>,
+    /// How many documents `onError: holdDocument` holds.
+    pub held: u32,
+    /// Present while a new definition is built beside this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub swap: Option<SwapStatus>,
 }
 
 impl TopicState {
@@ -171,10 +177,10 @@ impl Status {
     pub fn new(context: &Context, sample: &Sample) -> Self {
         let now = sample.stored.time();
         let topics: Vec<_> = (0..context.streams.len()).map(|index| topics(context, index, sample)).collect();
-        let views = context.pipeline.declared_views().map(|(index, view)| {
+        let status = |(index, view): (usize, &View)| {
             let tables = BTreeSet::from_iter(view.written.iter().map(|node| node.table)).into_iter();
             let (projections, views) = tables.partition_map(|table| {
-                let name = context.pipeline.collection(table).to_owned();
+                let name = context.pipeline.collection(table).trim_start_matches(STAGED_PREFIX).to_owned();
                 if let Table::Projection(_) = table { Either::Left(name) } else { Either::Right(name) }
             });
             let (triggers, fresh_as_of) =
@@ -182,6 +188,7 @@ impl Status {
             let created_at = context.registration.view(&view.name).map_or(now, |entry| entry.created_at);
             let (reason, code) =
                 reason(context, index, sample).map_or((None, None), |reason| (Some(reason.text), reason.code));
+            let own = || context.pipeline.with_parts(index).map(|own| context.triggers_of(own));
             ViewStatus {
                 view: view.name.clone(),
                 topic: triggers.topic.clone(),
@@ -193,10 +200,16 @@ impl Status {
                 reason,
                 code,
                 skipped_rows: view.projections.iter().map(|&source| topics[source][0].skipped_rows).sum(),
-                lag: context.pipeline.with_parts(index).map(|own| topics[context.triggers_of(own)][0].lag).sum(),
+                lag: own().map(|stream| topics[stream][0].lag).sum(),
                 progress: progress(context, index, sample, now),
+                held: own().map(|stream| sample.stored.held(&context.streams[stream])).sum(),
+                swap: None,
             }
-        });
+        };
+        let mut views = Vec::from_iter(context.pipeline.declared_views().map(status));
+        for staged in context.pipeline.whole_views().filter(|(_, view)| view.is_staged()) {
+            swap::attach(context, sample, (staged.0, status(staged)), &mut views);
+        }
         let heartbeat_states = &sample.source_facts.heartbeat_states;
         let problems = sample.findings.iter().flat_map(|finding| &finding.problem);
         let problems = problems.filter(|error| error.code.action != Action::Halt);
@@ -213,7 +226,7 @@ impl Status {
             other_problems: sample.obstacle.iter().chain(problems).chain(silences).cloned().collect(),
             pipeline: context.name().to_owned(),
             generation: context.registration.generation,
-            views: views.collect(),
+            views,
             topics: topics.concat(),
             sample_age_seconds: sample.kafka.as_ref().map_or(0.0, |kafka| seconds_between(kafka.at, now)),
         }
@@ -318,7 +331,7 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
         TopicStatus {
             topic,
             projection: stream.is_source().then(|| stream.name.clone()),
-            view: context.owner(stream).cloned(),
+            view: context.owner(stream).map(str::to_owned),
             state,
             lag: partitions.iter().map(|partition| partition.lag).sum(),
             partitions,

@@ -4,6 +4,7 @@
 //! This file has pausing, resuming, `rebuild` and the replacement of a halted record. The rest have a file each.
 
 pub mod accept;
+pub mod held;
 pub mod prune;
 pub mod reload;
 mod removed_topic;
@@ -76,7 +77,7 @@ fn entry(action: AuditAction, stream: &Stream, checkpoints: &[Checkpoint]) -> At
 /// checkpoints as they were before. Once the checkpoints exist, this needs only MongoDB.
 pub async fn set_paused(context: &Context, stream: &Stream, paused: bool) -> Attempt<Vec<Checkpoint>> {
     let (mut session, mut before) = (context.deps.store.session().await?, Vec::new());
-    let is_part = |other: &&Stream| other.name != stream.name && context.owner(other) == Some(&stream.name);
+    let is_part = |other: &&Stream| other.name != stream.name && context.owner(other) == Some(stream.name.as_str());
     for stream in context.streams.iter().filter(is_part).chain([stream]) {
         before.extend(retry_on_conflict!(edit(context, stream, session.as_mut(), &|it| it.paused = paused))?);
     }

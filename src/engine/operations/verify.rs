@@ -21,6 +21,7 @@ use crate::kafka::Partition;
 use crate::pipeline::paths::{GROUP, TOTALS};
 use crate::pipeline::{Table, Tally};
 use crate::projection::stage::Context;
+use crate::store::formats::held;
 use crate::store::formats::owner;
 use crate::store::formats::pending::Times;
 use crate::store::formats::totals::{Member, group_of};
@@ -44,6 +45,8 @@ pub enum Mismatch {
     Missing,
     Extra,
     Different,
+    /// The document cannot be built, and `onError: holdDocument` holds it.
+    Held,
 }
 
 #[derive(Debug, Default)]
@@ -66,16 +69,20 @@ struct Verification<'a> {
     repair: bool,
     /// Whether something is wrong that no trigger can name, and that a backfill mends.
     needs_backfill: bool,
+    held: BTreeSet<Key>,
     session: Box<dyn Session>,
     report: Report,
 }
 
 /// With `repair`, sends a trigger for each wrong document, so that its owner builds it again.
 pub async fn verify(context: &Context, view: usize, repair: bool) -> Attempt<Report> {
-    let session = context.deps.store.session().await?;
+    let mut session = context.deps.store.session().await?;
     let (planned, report) = (&context.pipeline.views[view], Report::default());
+    let held = held::load(session.as_mut(), context.name(), &[&planned.name]).await?;
+    let held = held.iter().filter_map(held::Held::root).collect();
     let mut verification =
-        Verification { context, view, recounts: None, repair, needs_backfill: false, session, report };
+        Verification { context, view, recounts: None, repair, needs_backfill: false, held, session, report };
+    verification.held.clone().into_iter().for_each(|root| verification.note(Mismatch::Held, root));
     verification.scan().await?;
     verification.recounts = planned.tally.as_ref();
     if verification.recounts.is_some() {
@@ -106,7 +113,7 @@ impl Verification<'_> {
             loop {
                 let page = self.session.page(collection, after, PAGE, fields.clone()).await?;
                 let mut roots = if is_own { self.stored_roots(&page) } else { self.absent_roots(&page).await? };
-                roots.retain(|root, _| !suspects.contains_key(root));
+                roots.retain(|root, _| !suspects.contains_key(root) && !self.held.contains(root));
                 let (found, expected) = self.examine(roots).await?;
                 self.report.expected += expected;
                 suspects.extend(found);

@@ -33,4 +33,5 @@ mod rest;
 mod rules;
 mod run;
 mod scripts;
+mod second_day;
 mod seeds;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::pipelines::{FILTERS, FORMULA};
+use super::pipelines::{FILTERS, FORMULA, RISKY};
 use super::source::{Row, Table, with};
 use crate::pipeline::spec::{Deletes, Embed, Group, Spec, View};
 
@@ -79,7 +79,11 @@ fn show(
         set(&mut shown, rename.get(column).unwrap_or(column), value.clone());
     }
     let formula = row["a"].as_i64().unwrap_or(0) * 10 + row["id"].as_i64().unwrap();
-    let value = |text: &str| if text == FORMULA { formula.into() } else { json!([row["a"], row["b"]]) };
+    let value = |text: &str| match text {
+        FORMULA => formula.into(),
+        RISKY => 1.into(),
+        _ => json!([row["a"], row["b"]]),
+    };
     shown.extend(computed.iter().map(|(name, text)| (name.clone(), value(text))));
     shown
 }

@@ -32,6 +32,8 @@ pub const EVENTS: &str = "events";
 pub const FILTERS: [&str; 4] =
     ["row.a != 1", "row.b != null && row.b > 1", "row.note % 2 == 0 || row.code == null", "row.a != parent.b"];
 pub const FORMULA: &str = "row.a == null ? row.id : row.a * 10 + row.id";
+/// 1, or an error for a third of the rows.
+pub const RISKY: &str = "row.note % 3 == 0 ? 1 / (row.note % 3) : 1";
 /// The computed field that holds an array, for `matchAny`. Every ungrouped view that can be read has it.
 const BOTH: &str = "both";
 

@@ -17,6 +17,7 @@ use crate::decode::Decoder;
 use crate::engine::housekeeping::Housekeeping;
 use crate::engine::monitor::Monitor;
 use crate::engine::publisher::Sender;
+use crate::engine::switcher::Switcher;
 use crate::engine::worker::Worker;
 use crate::kafka::Group;
 use crate::pipeline::Pipeline;
@@ -116,6 +117,7 @@ impl Handle {
         let mut tasks = JoinSet::new();
         tasks.spawn(Worker::new(context.clone(), Arc::new(self.clone()), Pulse::default()).run(stop.clone()));
         tasks.spawn(Housekeeping::new(context.clone()).run(stop.clone()));
+        tasks.spawn(Switcher::new(context.clone()).run(stop.clone()));
         let (sender, stopped) = (Sender::new(context.clone()), stop.clone());
         // The sender returns at once if nothing is published, and that must not stop the process.
         tasks.spawn(async move {

@@ -5,6 +5,8 @@
 //! - P5: a bad record halts its partition at its own offset, and nothing after it is applied.
 //! - P6: a freshness marker never claims more than its view contains.
 
+use std::collections::BTreeSet;
+
 use bson::{Bson, RawBson, RawDocument};
 use serde_json::Value;
 
@@ -21,7 +23,6 @@ use crate::base::error::{
 };
 use crate::base::value::Key;
 use crate::kafka::Partition;
-use crate::pipeline::spec::Spec;
 use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::Doubt;
@@ -43,7 +44,11 @@ fn is_live(row: &RawDocument) -> bool {
 impl State {
     /// Checks the writes committed since the last call, which are at most one transaction.
     pub fn check_writes(&mut self, process: usize) {
-        for written in self.store.take_journal() {
+        let journal = self.store.take_journal();
+        BTreeSet::from_iter(journal.iter().map(|it| &it.collection))
+            .iter()
+            .for_each(|it| self.check_one_definition(it));
+        for written in journal {
             if self.trace.is_some() {
                 self.note(format_args!("p{process} wrote {} {}", written.collection, describe(&written)));
             }
@@ -51,6 +56,12 @@ impl State {
             match written.collection.as_str() {
                 checkpoint::COLLECTION => self.check_checkpoint(before.map(parse), &parse(after)),
                 marker::VIEWS => self.check_marker(before.map(parse), &parse(after)),
+                registration::PIPELINES => {
+                    let (before, after) = (before.map(parse::<Registration>), parse::<Registration>(after));
+                    if before.is_none_or(|before| before.stamp != after.stamp) {
+                        self.check_swap(&after);
+                    }
+                }
                 name => self.table_of(name).into_iter().for_each(|table| self.check_row(table, before, after)),
             }
         }
@@ -256,9 +267,7 @@ impl State {
     fn check_marker(&mut self, before: Option<Marker>, after: &Marker) {
         let moved = after.fresh_as_of.filter(|_| before.is_none_or(|before| before.fresh_as_of != after.fresh_as_of));
         let Some(fresh) = moved.map(|fresh| fresh.timestamp_millis()) else { return };
-        let Some(registration) = self.document::<Registration>(registration::PIPELINES, NAME) else { return };
-        let spec: Spec = serde_json::from_str(&registration.spec).unwrap();
-        let Some(view) = spec.views.iter().find(|view| view.name == after.view) else { return };
+        let Some((spec, view)) = self.definition(&after.view) else { return };
 
         let tables = oracle::sources(&spec, &view.name);
         let checkpoints = self.checkpoints();
@@ -290,8 +299,8 @@ impl State {
             .or(unfinished.map(|(place, _)| format!("the snapshot from {place:?} has not ended")))
             .or((fresh > clock::exact().timestamp_millis()).then(|| "that is in the future".to_owned()));
         // The view can be compared with the oracle only if nothing has changed since `fresh`.
-        if let Some(fault) = fault.or_else(|| is_quiet.then(|| self.view_difference(&spec, view))?) {
-            self.broken(format_args!("P6: {} is marked fresh as of {fresh}, but {fault}", view.name));
+        if let Some(fault) = fault.or_else(|| is_quiet.then(|| self.view_difference(&spec, &view, &after.view))?) {
+            self.broken(format_args!("P6: {} is marked fresh as of {fresh}, but {fault}", after.view));
         }
     }
 }

@@ -7,7 +7,7 @@ use super::world::{Failure, NAME, State, Symptom};
 use crate::pipeline::spec::{Spec, View};
 use crate::store::formats::marker::{self, Marker};
 use crate::store::formats::registration::{self, Registration};
-use crate::store::formats::{handoff, reload};
+use crate::store::formats::{handoff, held, reload};
 
 impl State {
     /// The first final check that fails, if any.
@@ -29,6 +29,9 @@ impl State {
         let Some(registration) = registration.filter(|registration| registration.spec == spec) else {
             return Some("the pipeline is not registered".to_owned());
         };
+        if registration.outgoing.is_some() {
+            return Some(format!("the swap has not ended: {:?}", self.documents::<Marker>(marker::VIEWS)));
+        }
         let broker = self.broker.0.lock();
         let sources =
             pipeline.projections().iter().map(|source| (&source.name, broker.topics[&source.topic].partitions, None));
@@ -44,7 +47,7 @@ impl State {
                 let end = broker.segments.get(&partition).map(|segment| segment.bounds.end);
                 let is_read =
                     end == Some(at.position) && broker.topics[&partition.topic].id_of(0) == Some(&at.topic_id);
-                let is_busy = at.has_background() || at.reload.is_some() || at.view_since != since;
+                let is_busy = at.has_background() || at.held > 0 || at.reload.is_some() || at.view_since != since;
                 if !is_read || is_busy || at.paused || at.halt.is_some() {
                     return Some(format!("the log ends at {end:?}, and the checkpoint is {at:?}"));
                 }
@@ -58,10 +61,11 @@ impl State {
         Some(format!("{} has the doubts {:?}", doubtful.id, doubtful.evidence.doubts))
     }
 
-    /// A handoff or a reload's draft that remains. Both hold copies of a row's values, and must be deleted after use.
+    /// A handoff, a reload's draft or a held root that remains. They have copies of a row's values, and must be deleted after use.
     fn leftover(&self) -> Option<String> {
-        let mut documents =
-            [handoff::COLLECTION, reload::DRAFTS].into_iter().flat_map(|collection| self.store.documents(collection));
+        let mut documents = [handoff::COLLECTION, reload::DRAFTS, held::COLLECTION]
+            .into_iter()
+            .flat_map(|collection| self.store.documents(collection));
         // The other half of a key update may have been lost.
         documents.next().filter(|_| !self.is_lossy).map(|document| format!("{:?} is left over", json(&document)))
     }
@@ -80,14 +84,18 @@ impl State {
         self.tables(spec)
             .iter()
             .find_map(|table| self.compare(&table.projection.name, &oracle::projection(table)))
-            .or_else(|| spec.views.iter().find_map(|view| self.view_difference(spec, view)))
+            .or_else(|| spec.views.iter().find_map(|view| self.view_difference(spec, view, &view.name)))
     }
 
-    pub fn view_difference(&self, spec: &Spec, view: &View) -> Option<String> {
-        self.compare(&view.name, &oracle::view(spec, view, &self.tables(spec)))
+    pub fn view_difference(&self, spec: &Spec, view: &View, collection: &str) -> Option<String> {
+        self.compare(collection, &oracle::view(spec, view, &self.tables(spec)))
     }
 
-    fn compare(&self, collection: &str, expected: &Documents) -> Option<String> {
+    pub fn compare(&self, collection: &str, expected: &Documents) -> Option<String> {
+        first_difference(collection, &self.stored(collection), expected)
+    }
+
+    pub fn stored(&self, collection: &str) -> Documents {
         let mut found = Documents::new();
         for mut document in self.store.documents(collection).iter().map(|document| json(document)) {
             let [id, _, state] = ["_id", "_meta", "__STATE__"].map(|name| document.shift_remove(name));
@@ -99,8 +107,12 @@ impl State {
                 found.insert(id.unwrap().to_string(), document);
             }
         }
-        let id = expected.keys().chain(found.keys()).find(|id| expected.get(*id) != found.get(*id))?;
-        let [found, expected] = [&found, expected].map(|all| serde_json::to_string(&all.get(id)).unwrap());
-        Some(format!("{collection} has for {id}\n  {found}\nand should have\n  {expected}"))
+        found
     }
+}
+
+pub fn first_difference(collection: &str, found: &Documents, expected: &Documents) -> Option<String> {
+    let id = expected.keys().chain(found.keys()).find(|id| expected.get(*id) != found.get(*id))?;
+    let [found, expected] = [found, expected].map(|all| serde_json::to_string(&all.get(id)).unwrap());
+    Some(format!("{collection} has for {id}\n  {found}\nand should have\n  {expected}"))
 }

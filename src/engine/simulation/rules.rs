@@ -7,6 +7,7 @@
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, random};
 use super::scripts::{connector, lost_records, open_transactions, sole_owner, workers};
+use super::second_day;
 use super::seeds::{search, variable};
 use super::world::{Symptom, World};
 use crate::base::error::ORDER_UNKNOWN;
@@ -78,6 +79,18 @@ fn a_checkpoints_offset_never_decreases() {
 #[test]
 fn a_new_generation_stops_older_replicas() {
     prevents(Symptom::WrongData, &[], workers::a_root_is_inserted_during_a_rollout);
+}
+
+/// A swap writes the checkpoints that it saw at rest. Otherwise a change that arrives meanwhile never reaches the view.
+#[test]
+fn a_swap_finds_its_views_still_at_rest() {
+    prevents(Symptom::WrongData, &[Hazard::Stall], second_day::swaps);
+}
+
+/// Otherwise a view that lacks a document is called up to date.
+#[test]
+fn a_held_document_keeps_its_view_from_being_fresh() {
+    prevents(Symptom::WrongData, &[], second_day::holds);
 }
 
 /// Otherwise a crash after the commit loses the triggers.

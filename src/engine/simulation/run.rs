@@ -35,6 +35,7 @@ pub struct RunOptions<'a> {
 pub struct Outcome {
     pub failure: Option<Failure>,
     pub happened: BTreeSet<Hazard>,
+    pub swaps: usize,
     pub trace: Vec<String>,
 }
 
@@ -51,7 +52,7 @@ pub fn play(seed: u64, options: RunOptions<'_>, scenario: impl AsyncFnOnce(RunOp
     clock::SKEW.set(0);
     let mut state = world.state();
     let trace = state.trace.take().unwrap_or_default();
-    Outcome { failure: state.failure.take(), happened: state.happened.clone(), trace }
+    Outcome { failure: state.failure.take(), happened: state.happened.clone(), swaps: state.swaps, trace }
 }
 
 pub fn tuning() -> Tuning {
@@ -110,18 +111,28 @@ impl World {
         }
     }
 
-    /// Ends all hazards, and waits until the final checks pass. Fails the run if they still do not at the deadline.
-    pub async fn run_until_caught_up(&self, replicas: usize) {
+    pub fn end_hazards(&self) {
         self.state().hazards.clear();
         self.state().broker.0.lock().segments.values_mut().for_each(|segment| segment.open = None);
+    }
+
+    /// Gives Kubernetes, the operator, the service and the connector a turn each.
+    pub async fn recover(&self, replicas: usize) {
+        self.supervise(replicas);
+        self.run_operator();
+        self.ticks(6).await;
+        let mut state = self.state();
+        state.end_silence();
+        state.send_all();
+    }
+
+    /// Ends all hazards, and waits until the final checks pass. Fails the run if they still do not at the deadline.
+    pub async fn run_until_caught_up(&self, replicas: usize) {
+        self.end_hazards();
         let deadline = Instant::now().max(self.state().faults_until) + CATCH_UP_TIMEOUT;
         while self.state().failure.is_none() {
-            self.supervise(replicas);
-            self.run_operator();
-            self.ticks(6).await;
+            self.recover(replicas).await;
             let mut state = self.state();
-            state.end_silence();
-            state.send_all();
             let is_overdue = Instant::now() > deadline;
             // Stalled processes and late writes must have had time to take effect before the checks run.
             let faults_are_over = Instant::now() > state.faults_until + 8 * TICK
@@ -139,6 +150,14 @@ impl World {
 /// The random scenario: the seed chooses the pipeline, the settings, the changes and the hazards.
 pub async fn random(options: RunOptions<'_>) -> World {
     let hazards = options.hazards.map_or_else(hazard::draw, <[Hazard]>::to_vec);
+    let (world, mut chaos) = random_world(options, &hazards, |_| {});
+    world.shake(&mut chaos, &hazards).await;
+    world.run_until_caught_up(chaos.replicas).await;
+    world
+}
+
+/// `adapt` is applied to each version of the pipeline.
+pub fn random_world(options: RunOptions<'_>, hazards: &[Hazard], adapt: fn(&mut Spec)) -> (World, Chaos) {
     let tuning = Tuning {
         is_standby: one_in(4),
         lanes: pick(&[2, 2, 4]),
@@ -153,13 +172,15 @@ pub async fn random(options: RunOptions<'_>) -> World {
         background_rate: pick(&[None, None, Some(20)]),
         ..tuning()
     };
-    let world = World::create(options, pipelines::draw(&hazards), tuning, || pick(&[1, 2, 2, 3]));
-    let mut chaos = Chaos::new(pick(&[1, 1, 2, 2, 3]));
+    let mut spec = pipelines::draw(hazards);
+    adapt(&mut spec);
+    let world = World::create(options, spec, tuning, || pick(&[1, 2, 2, 3]));
+    let chaos = Chaos::new(pick(&[1, 1, 2, 2, 3]));
     {
         let mut state = world.state();
         state.note(format_args!("{hazards:?}"));
-        (state.hazards, state.fault_rarity) = (hazards.clone(), pick(&[20, 50, 150]));
-        state.is_lossy = hazard::is_lossy(&hazards);
+        (state.hazards, state.fault_rarity, state.adapt) = (hazards.to_vec(), pick(&[20, 50, 150]), adapt);
+        state.is_lossy = hazard::is_lossy(hazards);
         if hazards.contains(&Hazard::Compaction) {
             let topics = state.source.tables.iter().map(|table| table.projection.topic.clone());
             state.broker.0.lock().compaction.extend(topics.map(|topic| (topic, Compaction::On(DELETE_RETENTION_MS))));
@@ -169,31 +190,35 @@ pub async fn random(options: RunOptions<'_>) -> World {
         }
         (0..fastrand::usize(..8)).for_each(|_| _ = state.source.change(&[]));
     }
+    (world, chaos)
+}
 
-    // Hazards continue after the last change, because a later change to a row would hide the damage to it.
-    let changes_end = Instant::now() + millis(800, 2_500);
-    let hazards_end = changes_end + millis(0, 800);
-    let (change_rarity, strike_rarity) = (pick(&[2, 4, 8]), pick(&[25, 50]));
-    while Instant::now() < hazards_end && world.state().failure.is_none() {
-        {
-            let mut state = world.state();
-            for _ in 0..pick(&[1, 1, 2, 4]) * u8::from(Instant::now() < changes_end && one_in(change_rarity)) {
-                let hazard = state.source.change(&hazards);
-                state.happened.extend(hazard);
+impl World {
+    /// A few seconds of source changes and hazards.
+    pub async fn shake(&self, chaos: &mut Chaos, hazards: &[Hazard]) {
+        // Hazards continue after the last change, because a later change to a row would hide the damage to it.
+        let changes_end = Instant::now() + millis(800, 2_500);
+        let hazards_end = changes_end + millis(0, 800);
+        let (change_rarity, strike_rarity) = (pick(&[2, 4, 8]), pick(&[25, 50]));
+        while Instant::now() < hazards_end && self.state().failure.is_none() {
+            {
+                let mut state = self.state();
+                for _ in 0..pick(&[1, 1, 2, 4]) * u8::from(Instant::now() < changes_end && one_in(change_rarity)) {
+                    let hazard = state.source.change(hazards);
+                    state.happened.extend(hazard);
+                }
+                (0..pick(&[0, 1, 3, 8])).for_each(|_| state.send(false));
             }
-            (0..pick(&[0, 1, 3, 8])).for_each(|_| state.send(false));
+            for &hazard in hazards.iter().filter(|_| one_in(strike_rarity)) {
+                chaos.strike(self, hazard);
+            }
+            if one_in(3) {
+                self.supervise(chaos.replicas);
+            }
+            if one_in(10) {
+                self.run_operator();
+            }
+            self.tick().await;
         }
-        for &hazard in hazards.iter().filter(|_| one_in(strike_rarity)) {
-            chaos.strike(&world, hazard);
-        }
-        if one_in(3) {
-            world.supervise(chaos.replicas);
-        }
-        if one_in(10) {
-            world.run_operator();
-        }
-        world.tick().await;
     }
-    world.run_until_caught_up(chaos.replicas).await;
-    world
 }

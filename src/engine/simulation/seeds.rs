@@ -11,6 +11,7 @@ use strum::VariantArray;
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
 use super::scripts::{lost_records, open_transactions, sole_owner};
+use super::second_day;
 use super::world::{Symptom, World};
 
 const SEEDS: u64 = 2_000;
@@ -122,6 +123,34 @@ fn rows_that_move_or_shift_end_right() {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// Runs a share of the usual number of seeds, or the one that `VIEWKEEPER_SIMULATION_SEED` names.
+fn one_seed_in(share: u64, scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) -> Vec<(u64, Outcome)> {
+    let (only, count) = (variable("VIEWKEEPER_SIMULATION_SEED"), variable("VIEWKEEPER_SIMULATION_SEEDS"));
+    let seeds = only.map_or(0..count.unwrap_or(SEEDS) / share, |seed| seed..seed + 1);
+    let outcomes =
+        search(seeds, RunOptions { traced: only.is_some(), ..RunOptions::default() }, scenario, |_, _| false);
+    let failed = |(seed, outcome): &(u64, Outcome)| {
+        let failure = outcome.failure.as_ref().filter(|failure| failure.symptom != Symptom::KnownLimit)?;
+        Some(format!("{}\nseed {seed}, after {:?}: {failure:?}", outcome.trace.join("\n"), outcome.happened))
+    };
+    let failures = Vec::from_iter(outcomes.iter().filter_map(failed));
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    outcomes
+}
+
+#[test]
+fn swapped_views_keep_the_promises() {
+    let outcomes = one_seed_in(25, second_day::swaps);
+    let swaps: usize = outcomes.iter().map(|(_, outcome)| outcome.swaps).sum();
+    println!("{swaps} swaps in {} runs", outcomes.len());
+    assert!(swaps >= outcomes.len() / 2);
+}
+
+#[test]
+fn held_documents_stop_no_others_and_are_healed() {
+    one_seed_in(15, second_day::holds);
 }
 
 #[test]

@@ -76,6 +76,10 @@ impl Store for Handle {
     async fn drop_collection(&self, collection: &str) -> Attempt<()> {
         self.call(call("drop_collection", false), self.store().drop_collection(collection)).await
     }
+
+    async fn rename_collection(&self, from: &str, to: &str, identity: &str) -> Attempt<()> {
+        self.call(call("rename_collection", true), self.store().rename_collection(from, to, identity)).await
+    }
 }
 
 struct Cursor {

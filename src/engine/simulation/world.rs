@@ -60,6 +60,10 @@ pub struct State {
     pub processes: Vec<Process>,
     /// Every version of the pipeline so far. The last is the one that replicas should run.
     pub pipelines: Vec<Arc<Pipeline>>,
+    /// Applied to each further version.
+    pub adapt: fn(&mut Spec),
+    /// How many swaps have been committed.
+    pub swaps: usize,
     pub tuning: Tuning,
 
     /// The hazards that may happen. Emptied for the last phase of the run.
@@ -106,6 +110,8 @@ impl World {
             coordinator: Coordinator::default(),
             processes: Vec::new(),
             pipelines: Vec::new(),
+            adapt: |_| {},
+            swaps: 0,
             tuning,
             hazards: Vec::new(),
             fault_rarity: u32::MAX,
@@ -138,7 +144,8 @@ pub fn parse<T: DeserializeOwned>(document: &bson::RawDocument) -> T {
 }
 
 impl State {
-    pub fn deploy(&mut self, spec: Spec) {
+    pub fn deploy(&mut self, mut spec: Spec) {
+        (self.adapt)(&mut spec);
         self.note(format_args!("the pipeline is {}", serde_json::to_string(&spec).unwrap()));
         self.pipelines.push(Arc::new(pipeline::from_spec(NAME.to_owned(), spec).unwrap()));
     }

@@ -150,8 +150,7 @@ impl Control {
         if !error.is(TOPIC_RECREATED) {
             self.group.commit(partition, checkpoint.position);
         }
-        let (least, most) = context.deps.tuning.retry;
-        let backoff = *slot.backoff.insert(slot.backoff.map_or(least, |last| (last * 2).min(most)));
+        let backoff = context.deps.tuning.next_backoff(&mut slot.backoff);
         slot.state = State::Stopped { due: Instant::now() + backoff, seen_token: Some(checkpoint.token) };
 
         // A partition that is retrying its own halt keeps running, or one halt could keep another from ending.
@@ -161,7 +160,9 @@ impl Control {
                 other.stop();
             }
         }
-        if context.deps.tuning.pause_on_error { Ok(()) } else { Err(error.into()) }
+        // In a swap, an exit over one definition of a view would stop the other too.
+        let is_swapped = context.view(stream).is_some_and(|it| it.is_staged() || context.pipeline.is_outgoing(it));
+        if context.deps.tuning.pause_on_error || is_swapped { Ok(()) } else { Err(error.into()) }
     }
 
     /// Removes pending keys from the stored checkpoints, if their triggers have been sent and their batch is `idle`

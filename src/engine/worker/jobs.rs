@@ -14,7 +14,6 @@ use crate::base::error::Attempt;
 use crate::base::settings::BatchLimit;
 use crate::projection::stage::{Context, Feeds};
 use crate::store::Session;
-use crate::store::formats::checkpoint::Checkpoint;
 use crate::view::Buildable;
 
 /// While a checkpoint has more bytes of fan-out keys than this, its partition reads no records and works them off.
@@ -59,11 +58,6 @@ impl Lag {
     }
 }
 
-fn has_pages(checkpoint: &Checkpoint) -> bool {
-    // While the partition is halted at a trigger, its background work waits too.
-    checkpoint.has_background() && checkpoint.halt.as_ref().is_none_or(|halt| halt.offset.is_none())
-}
-
 /// Lists the queues that have work. Opens the inbox to the partitions that may be read now, and closes it to the others.
 pub fn offers(
     context: &Context,
@@ -84,14 +78,14 @@ pub fn offers(
         let (stream, checkpoint) = (&context.streams[*stream], &claim.part.checkpoint);
         let is_resting = matches!(stream.feeds, Feeds::View { index, .. } if scheduler.is_resting(index));
         let is_swamped =
-            has_pages(checkpoint) && checkpoint.fan_out.as_ref().is_some_and(|keys| keys.len() > MAX_FAN_OUT_BYTES);
+            checkpoint.has_pages() && checkpoint.fan_out.as_ref().is_some_and(|keys| keys.len() > MAX_FAN_OUT_BYTES);
         let mut offer = |work, is_retry, since| {
             offers.push(Offer { partition: partition.clone(), work, is_source: stream.is_source(), is_retry, since })
         };
         if is_resting && claim.part.is_background {
             pages.due = now + TIME_TO_FETCH;
         }
-        if has_pages(checkpoint) && !is_resting && now >= pages.due {
+        if (checkpoint.has_pages() || claim.build.has_retry(checkpoint)) && !is_resting && now >= pages.due {
             offer(Work::Page, trouble.has_page_failed, pages.due);
         }
         match inbox.queues.get(partition) {
@@ -110,7 +104,8 @@ pub fn offers(
     Ok(offers)
 }
 
-/// The views that a step may build. A view that is stopped, or that waits for a backfill, gets triggers instead.
+/// The views that a step may build. A view that is stopped, waits for a backfill or holds a document gets triggers
+/// instead.
 fn buildable_views(context: &Context, partitions: &mut Partitions, job: &Job) -> BTreeMap<usize, Buildable> {
     let mut views = BTreeMap::new();
     for (index, view) in context.pipeline.views.iter().enumerate() {
@@ -119,7 +114,9 @@ fn buildable_views(context: &Context, partitions: &mut Partitions, job: &Job) ->
         }
         let mut ready = Buildable { may_patch: true, ..Buildable::default() };
         for (_, slot) in partitions.of_topic(&context.streams[context.triggers_of(index)].topic) {
-            let Some(own) = slot.checkpoint().filter(|own| own.halt.is_none() && !own.awaits_backfill()) else {
+            let Some(own) =
+                slot.checkpoint().filter(|own| own.halt.is_none() && !own.awaits_backfill() && own.held == 0)
+            else {
                 continue;
             };
             ready.passes.insert(own.partition, own.pass);

@@ -35,6 +35,7 @@ use tokio_util::sync::CancellationToken;
 use crate::base::error::{Action, Attempt, Error, Fault, MONGODB_ERROR, Result, SUPERSEDED};
 use crate::base::pulse::Pulse;
 use crate::base::telemetry::{self, metrics};
+use crate::engine::switcher::LULL;
 use crate::kafka::{Group, Partition};
 use crate::projection::stage::{Context, Feeds};
 use crate::store::formats::checkpoint;
@@ -76,6 +77,8 @@ pub struct Worker {
     scheduler: Scheduler,
     connections: Option<Connections>,
     watch_due: Instant,
+    /// The last request for a lull that was seen, and when that lull ends. See `switcher`.
+    lull: (Option<i64>, Instant),
     /// When a job last ended.
     busy_at: Instant,
     /// An outage that has held up one partition during this turn.
@@ -100,6 +103,7 @@ impl Worker {
             scheduler: Scheduler::new(&context.deps.tuning),
             connections: None,
             watch_due: Instant::now(),
+            lull: (context.registration.lull, Instant::now()),
             busy_at: Instant::now(),
             outage: None,
             context,
@@ -205,7 +209,10 @@ impl Worker {
         control.clear_pending_keys(&mut self.partitions, WATCH_INTERVAL).await?;
 
         let (session, mut stored) = (control.session.as_mut(), Vec::new());
-        context.registration.check_current(session).await?;
+        let lull = context.registration.lull_if_current(session).await?;
+        if lull != self.lull.0 {
+            self.lull = (lull, Instant::now() + LULL);
+        }
         if !self.partitions.slots.is_empty() {
             stored = checkpoint::load_without_pending(session, context.name(), &context.stream_names()).await?;
         }
@@ -244,7 +251,12 @@ impl Worker {
             topic_ids.confirm(context, &inbox.queues, &mut self.partitions, false).await?;
             let lag = Lag::of(context, &self.partitions, inbox);
             self.scheduler.wake(context.pipeline.views.len(), |view, was| lag.is_behind(context, view, was));
-            let offers = jobs::offers(context, &mut self.partitions, inbox, &self.scheduler)?;
+            let mut offers = jobs::offers(context, &mut self.partitions, inbox, &self.scheduler)?;
+            if Instant::now() < self.lull.1 {
+                let sources = context.pipeline.staged_views().flat_map(|(_, view)| &view.projections);
+                let topics = BTreeSet::from_iter(sources.map(|&source| &context.streams[source].topic));
+                offers.retain(|offer| !topics.contains(&offer.partition.topic));
+            }
             let may_run_alone = self.ownership.owns_all && self.partitions.starts.is_empty() && !lag.is_backlog;
             let Some(mut choice) = self.scheduler.choose(offers, &lanes.running, may_run_alone) else { break };
 

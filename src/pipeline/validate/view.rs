@@ -8,7 +8,7 @@ use super::{at_most, index_width};
 use crate::pipeline::expression::{Expression, Input};
 use crate::pipeline::limits::{MAX_EMBED_DEPTH, MAX_EMBEDS, MAX_INDEXES};
 use crate::pipeline::problem::{Place, Problems, nearest, suggestion};
-use crate::pipeline::spec::{Deletes, Embed, Spec, View, direction, sort_term};
+use crate::pipeline::spec::{Deletes, Embed, Rollout, Spec, View, direction, sort_term};
 use crate::pipeline::tree::head;
 use crate::pipeline::{Clause, chain};
 
@@ -23,6 +23,10 @@ pub fn check_circles(spec: &Spec, place: &Place, problems: &mut Problems) {
 pub fn check(view: &View, spec: &Spec, place: &Place, problems: &mut Problems) {
     if !at_most(view.embed.len(), MAX_EMBEDS, &place.key("embed"), problems) {
         return;
+    }
+    if view.rollout == Rollout::Swap && view.publish.is_some() {
+        let why = "a swap changes every document at once and publishes no events; remove `rollout` or `publish`";
+        problems.add(&place.key("rollout"), why);
     }
     let columns = table(&view.from, spec, &place.key("from"), problems);
     let mut levels = vec![Level::root(view, place.clone(), columns)];

@@ -138,7 +138,7 @@ pub fn check_view(pipeline: &Pipeline, view: &View, catalogues: &Catalogues) -> 
 pub fn warnings(pipeline: &Pipeline, catalogues: &Catalogues) -> Vec<Error> {
     let own =
         catalogues.iter().flat_map(|(&index, catalogue)| of_projection(&pipeline.projections()[index], catalogue));
-    let all = own.chain(pipeline.declared_views().flat_map(|(_, view)| of_view(pipeline, view, catalogues)));
+    let all = own.chain(pipeline.whole_views().flat_map(|(_, view)| of_view(pipeline, view, catalogues)));
     let mut told = BTreeSet::new();
     all.filter(|found| found.code.is_warning() && told.insert(found.message.clone())).collect()
 }
@@ -150,7 +150,7 @@ pub fn mark_coarse_timestamps(pipeline: &Pipeline, index: usize, catalogue: &mut
         return BTreeSet::new();
     }
     let mut compared = BTreeSet::from_iter(pipeline.projections()[index].key.iter().cloned());
-    for nodes in pipeline.declared_views().map(|(_, view)| &view.written) {
+    for nodes in pipeline.whole_views().map(|(_, view)| &view.written) {
         let origins = (0..nodes.len()).flat_map(|place| types::compared(nodes, place)).collect();
         for origin in pipeline.trace(nodes, origins) {
             compared.extend(origin.column_of(index).map(str::to_owned));

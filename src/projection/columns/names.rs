@@ -15,7 +15,9 @@ pub fn is_named(pipeline: &Pipeline, index: usize, column: &str) -> bool {
         let mut places = (0..view.written.len()).filter(|&place| view.written[place].table == Table::Projection(index));
         places.any(|place| tree::named_columns(&view.written, place).contains(&column))
     };
-    pipeline.projections()[index].named_columns().any(|(_, name)| name == column) || pipeline.views.iter().any(in_view)
+    // An outgoing view must not stop the topic from which its replacement is built.
+    let mut views = pipeline.views.iter().filter(|view| !pipeline.is_outgoing(view));
+    pipeline.projections()[index].named_columns().any(|(_, name)| name == column) || views.any(in_view)
 }
 
 pub fn gone(subject: &str, projection: &Projection, column: &str) -> Error {

@@ -11,7 +11,7 @@ use crate::base::settings::Tuning;
 use crate::decode::Decoder;
 use crate::kafka::union::{Slots, Unions};
 use crate::kafka::{Broker, Topic};
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, View};
 use crate::store::Store;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::registration::{PIPELINES, Registration, TopicList};
@@ -107,7 +107,8 @@ impl Context {
         };
         let registration = registration.ok_or_else(unknown)?;
         let identities = deps.store.identities().await?;
-        Ok(Self::new(deps, pipeline, registration, &identities)?)
+        let outgoing = if registration.is_of(&pipeline.spec) { registration.outgoing()? } else { Vec::new() };
+        Ok(Self::new(deps, pipeline.with_outgoing(outgoing)?, registration, &identities)?)
     }
 
     pub fn name(&self) -> &str {
@@ -135,9 +136,14 @@ impl Context {
     }
 
     /// The name of the user's view that a trigger stream belongs to. `None` for a source.
-    pub fn owner(&self, stream: &Stream) -> Option<&String> {
+    pub fn owner(&self, stream: &Stream) -> Option<&str> {
+        self.view(stream).map(View::declared_name)
+    }
+
+    /// The view or part that a trigger stream feeds. `None` for a source.
+    pub fn view(&self, stream: &Stream) -> Option<&View> {
         let Feeds::View { index, .. } = stream.feeds else { return None };
-        Some(&self.pipeline.views[index].owner)
+        Some(&self.pipeline.views[index])
     }
 
     /// The streams that a change passes on its way into a view: the projections, then the views by depth, and last the

@@ -144,10 +144,12 @@ fn views_up_to_date(report: &Report, health: &Health, phase: Phase, spec: &Condi
     let declared = health.running.iter().flat_map(|running| &running.spec.views);
     let unreported = declared.filter(|view| !report.views.iter().any(|reported| reported.view == view.name));
     reasons.extend(unreported.map(|view| format!("{}: not built yet", view.name)));
+    let swaps = report.views.iter().filter_map(|it| Some(format!("{}: {}", it.view, it.swap.as_ref()?))).join("; ");
     match phase {
         // The views that run may be fresh, but they are not the views that the resource describes.
         _ if spec.0 == Some(false) => spec.clone(),
         _ if !reasons.is_empty() => condition_state(false, "Behind", reasons.join("; ")),
+        _ if !swaps.is_empty() => condition_state(false, "Swapping", swaps),
         Phase::Stopped | Phase::Failed(_) => not_reporting(),
         _ if is_unavailable(health) => condition_state(None, "Unavailable", health.problems.join("; ")),
         _ if spec.0.is_none() => spec.clone(),

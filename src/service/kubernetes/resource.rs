@@ -122,6 +122,9 @@ pub struct ViewReport {
     /// Why the view is not up to date.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// During a swap: the state of the new view, which is building, ready or failed, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub swap: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -91,6 +91,13 @@ fn keywords() -> Vec<(&'static [&'static str], Value)> {
             rules(&[("has(self.column) != has(self.source)", "give exactly one of `column` and `source`")]),
         ),
         (
+            &["views.*"],
+            rules(&[(
+                "!has(self.publish) || !has(self.rollout) || self.rollout != 'swap'",
+                "a swap publishes no events; remove `rollout` or `publish`",
+            )]),
+        ),
+        (
             &["views.*.embed.*"],
             rules(&[
                 ("has(self.one) != has(self.many)", "name the projection or view in exactly one of `one` and `many`"),

@@ -44,5 +44,6 @@ fn view(status: &ViewStatus) -> ViewReport {
         up_to_date: status.up_to_date,
         staleness_seconds: if status.up_to_date { 0 } else { status.staleness_seconds.ceil() as i64 },
         reason: status.reason.clone(),
+        swap: status.swap.as_ref().map(|swap| swap.summary()),
     }
 }

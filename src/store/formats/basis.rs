@@ -33,6 +33,9 @@ pub struct Basis {
     pub census: Option<Census>,
     /// The snapshots, open or ended, for which an operator has accepted the rows as they are.
     pub accepted: Vec<SnapshotSpan>,
+    /// For a staged view: why its collection cannot replace the outgoing view's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub obstacle: Option<String>,
 }
 
 impl Basis {

@@ -75,6 +75,9 @@ pub struct Checkpoint {
     /// For a trigger partition: the generation whose definition of the view is being built.
     pub view_since: Option<i64>,
     pub backfill: Option<Backfill>,
+    /// For a trigger partition: how many of its roots are `held`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub held: u32,
     /// The furthest record that was applied.
     #[serde(default, skip_serializing_if = "is_default")]
     pub last: Option<Fingerprint>,
@@ -241,6 +244,11 @@ impl Checkpoint {
     /// Whether the partition's owner has background work to do between batches.
     pub fn has_background(&self) -> bool {
         self.backfill.is_some() || self.fan_out.is_some() || self.sweep.as_ref().is_some_and(|sweep| !sweep.is_done)
+    }
+
+    /// Whether that work may go on now. While the partition is halted at a record, it waits too.
+    pub fn has_pages(&self) -> bool {
+        self.has_background() && self.halt.as_ref().is_none_or(|halt| halt.offset.is_none())
     }
 
     /// The offset at which the partition has halted, if a move to `target` skips that offset.

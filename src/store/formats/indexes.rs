@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::{
-    BY_STREAM, audit, basis, checkpoint, columns, handoff, marker, outbox, owner, registration, reload, skipped,
+    BY_STREAM, audit, basis, checkpoint, columns, handoff, held, marker, outbox, owner, registration, reload, skipped,
     snapshot,
 };
 use crate::pipeline::Pipeline;
 use crate::pipeline::indexes::{self, Index, ascending};
+use crate::pipeline::spec::OnError;
 
 /// The pipeline's projections and views, and the service's own collections.
 pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
@@ -30,7 +31,9 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
     let expiry = Some(("upToDate", marker::EXPIRES_AFTER_SECONDS));
     let by_check = Index { expiry, ..ascending(["checkedAt".to_owned()].into_iter()) };
     all.entry(marker::VIEWS.to_owned()).or_default().push(by_check);
-    for collection in [checkpoint::COLLECTION, audit::COLLECTION, snapshot::COLLECTION] {
+    let held =
+        pipeline.views.iter().any(|view| view.spec.on_error == OnError::HoldDocument).then_some(held::COLLECTION);
+    for collection in [checkpoint::COLLECTION, audit::COLLECTION, snapshot::COLLECTION].into_iter().chain(held) {
         all.entry(collection.to_owned()).or_default().push(ascending(BY_STREAM.into_iter().map(str::to_owned)));
     }
     if pipeline.publishes() {

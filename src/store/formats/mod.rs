@@ -11,6 +11,7 @@ pub mod columns;
 pub mod document;
 pub mod evidence;
 pub mod handoff;
+pub mod held;
 pub mod indexes;
 pub mod marker;
 pub mod outbox;
@@ -32,7 +33,7 @@ use serde::de::DeserializeOwned;
 
 use crate::base::error::{Attempt, FORMAT_NEWER, INTERNAL, Result};
 use crate::base::value::{Key, field};
-use crate::store::{Query, Session, Writes};
+use crate::store::{self, Fields, Query, Session, Writes};
 
 /// Written on every stored document and trigger record. Format 1 only has fewer fields, so it needs no conversion.
 pub const FORMAT: i32 = 2;
@@ -123,6 +124,23 @@ async fn overwrite(
 ) -> Attempt<()> {
     let writes = Writes { delete: vec![name.into()], insert: vec![write(value)?], ..Writes::default() };
     session.write(collection, writes).await
+}
+
+pub async fn remove_named(session: &mut dyn Session, collection: &str, names: &[&str]) -> Attempt<()> {
+    let delete = names.iter().map(|name| RawBson::from(*name)).collect();
+    session.write(collection, Writes { delete, ..Writes::default() }).await
+}
+
+/// Removes a pipeline's documents about some of its streams.
+pub async fn remove_of_streams(
+    session: &mut dyn Session,
+    collection: &str,
+    pipeline: &str,
+    streams: &[&str],
+) -> Attempt<()> {
+    let query = by_streams(collection, pipeline, streams).fields(Fields::Only(Vec::new()));
+    let delete = session.find(query, usize::MAX).await?.iter().map(|found| store::id(found).into()).collect();
+    session.write(collection, Writes { delete, ..Writes::default() }).await
 }
 
 /// The query for a pipeline's documents about some of its streams.

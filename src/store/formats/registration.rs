@@ -4,8 +4,9 @@ use bson::DateTime;
 use serde::{Deserialize, Serialize};
 
 use super::{find_named, insert, new_token, put};
-use crate::base::error::{Attempt, Fault, SUPERSEDED};
+use crate::base::error::{Attempt, Fault, INTERNAL, Result, SUPERSEDED};
 use crate::kafka::slot_of;
+use crate::pipeline::spec::{self, Spec};
 use crate::store::{Fields, Query, Session};
 
 pub const PIPELINES: &str = "_viewkeeper_pipelines";
@@ -28,6 +29,15 @@ pub struct Registration {
     /// One for each projection that has or had `topics` or `topicPattern`. Can change within a generation.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rosters: Vec<TopicList>,
+    /// During a swap: the old definitions that are still served, as JSON.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outgoing: Option<String>,
+    /// During a swap: changes with each request for a lull. See `engine::switcher`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lull: Option<i64>,
+    /// In the generation that ends a swap: what must be renamed before anybody works.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub renames: Vec<Rename>,
     /// The format of the release that stored this document.
     #[serde(skip_serializing)]
     pub format: i32,
@@ -45,6 +55,14 @@ pub struct ViewEntry {
     /// The generation that introduced this definition.
     pub since: i64,
     pub created_at: DateTime,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rename {
+    pub from: String,
+    pub to: String,
+    /// The UUID of the collection `from`.
+    pub identity: String,
 }
 
 /// Every topic that has fed a projection. A topic's index in `members` is its slot, which rows and checkpoints use.
@@ -136,11 +154,45 @@ impl Registration {
 
     /// Fails with `SUPERSEDED` unless this is still the stored generation.
     pub async fn check_current(&self, session: &mut dyn Session) -> Attempt<()> {
-        let query =
-            Query::by_id(PIPELINES, vec![self.pipeline.as_str().into()]).fields(Fields::Only(vec!["stamp".into()]));
-        let stored = session.find(query, usize::MAX).await?.pop();
-        let stamp = stored.and_then(|stored| stored.get_i64("stamp").ok());
-        if stamp == Some(self.stamp) { Ok(()) } else { Err(self.superseded()) }
+        self.lull_if_current(session).await.map(drop)
+    }
+
+    /// Like `check_current`, and returns the stored `lull`.
+    pub async fn lull_if_current(&self, session: &mut dyn Session) -> Attempt<Option<i64>> {
+        let query = Query::by_id(PIPELINES, vec![self.pipeline.as_str().into()]);
+        let stored = session.find(query.fields(Fields::Only(vec!["stamp".into(), "lull".into()])), usize::MAX).await?;
+        let current = stored.first().filter(|stored| stored.get_i64("stamp").is_ok_and(|stamp| stamp == self.stamp));
+        Ok(current.ok_or_else(|| self.superseded())?.get_i64("lull").ok())
+    }
+
+    /// Returns the new value of `lull`.
+    pub async fn request_lull(&self, session: &mut dyn Session) -> Attempt<i64> {
+        let lull = new_token();
+        self.rewrite(session, |stored| stored.lull = Some(lull)).await.map(|()| lull)
+    }
+
+    /// This generation as it is stored now. Fails if it is superseded.
+    pub async fn load_current(&self, session: &mut dyn Session) -> Attempt<Self> {
+        let stored = Self::load(session, &self.pipeline).await?.filter(|stored| stored.stamp == self.stamp);
+        stored.ok_or_else(|| self.superseded())
+    }
+
+    pub fn is_of(&self, spec: &Spec) -> bool {
+        serde_json::to_string(spec).is_ok_and(|text| text == self.spec)
+    }
+
+    pub fn outgoing(&self) -> Result<Vec<spec::View>> {
+        let views = serde_json::from_str(self.outgoing.as_deref().unwrap_or("[]"));
+        views.map_err(|error| INTERNAL.error(format_args!("the stored outgoing views are damaged: {error}")))
+    }
+
+    /// The views that stay in service if `spec` is the next to be registered.
+    pub fn outgoing_under(&self, spec: &Spec) -> Result<Vec<spec::View>> {
+        if self.is_of(spec) {
+            return self.outgoing();
+        }
+        let former = serde_json::from_str::<Spec>(&self.spec).unwrap_or_default();
+        Ok(spec.outgoing(&former.served(&self.outgoing()?)))
     }
 
     /// Like `check_current`, but writes, so the transaction conflicts with one that starts a new generation.
@@ -166,8 +218,7 @@ impl Registration {
     }
 
     async fn rewrite(&self, session: &mut dyn Session, change: impl FnOnce(&mut Self) + Send) -> Attempt<()> {
-        let stored = Self::load(session, &self.pipeline).await?.filter(|stored| stored.stamp == self.stamp);
-        let stored = stored.ok_or_else(|| self.superseded())?;
+        let stored = self.load_current(session).await?;
         let mut changed = Self { token: new_token(), ..stored.clone() };
         change(&mut changed);
         changed.save(session, Some(&stored)).await

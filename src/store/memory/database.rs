@@ -47,7 +47,6 @@ impl Database {
         self.open.remove(&session);
     }
 
-    #[cfg(test)]
     pub fn abort_all(&mut self) {
         self.open.clear();
     }

@@ -28,6 +28,10 @@ impl MemoryStore {
         self.database.lock().tables.get(collection)?.at(&Key::whole_id(id)?, CommitNumber::MAX).cloned()
     }
 
+    pub fn identity(&self, collection: &str) -> Option<String> {
+        Some(self.database.lock().tables.get(collection)?.identity.0.to_string())
+    }
+
     /// The writes committed since the last call.
     pub fn take_journal(&self) -> Vec<Written> {
         std::mem::take(&mut self.database.lock().journal)

@@ -83,6 +83,16 @@ impl Store for MemoryStore {
         self.database.lock().tables.remove(collection);
         Ok(())
     }
+
+    async fn rename_collection(&self, from: &str, to: &str, identity: &str) -> Attempt<()> {
+        let mut database = self.database.lock();
+        if database.tables.get(from).is_some_and(|table| table.identity.0.to_string() == identity) {
+            database.abort_all();
+            let renamed = database.tables.remove(from).map(|table| (to.to_owned(), table));
+            database.tables.extend(renamed);
+        }
+        Ok(())
+    }
 }
 
 #[async_trait]

@@ -17,7 +17,7 @@ use crate::store::formats::row::LIVE;
 use crate::store::{Store, id};
 
 const PREFIX: &str = "viewkeeper_";
-const NAMESPACE_NOT_FOUND: i32 = 26;
+pub const NAMESPACE_NOT_FOUND: i32 = 26;
 const INDEX_NOT_FOUND: i32 = 27;
 const NAMESPACE_EXISTS: i32 = 48;
 /// An index on the same keys exists under another name, perhaps with other options.
@@ -26,7 +26,7 @@ const PAGE: usize = 100;
 /// Every type that a column can have, except null. An array matches by its elements, so an empty array never matches.
 const NOT_NULL: [&str; 8] = ["number", "string", "object", "binData", "objectId", "bool", "date", "timestamp"];
 
-fn server_code(error: &DriverError) -> Option<i32> {
+pub fn server_code(error: &DriverError) -> Option<i32> {
     match error.kind.as_ref() {
         ErrorKind::Command(command) => Some(command.code),
         _ => None,
@@ -81,7 +81,7 @@ fn name_of(stored: &Document) -> &str {
 }
 
 /// Runs the command. Returns `false`, instead of an error, if it fails with the code `harmless`.
-async fn run_allowing(database: &Database, command: Document, harmless: i32) -> Result<bool, DriverError> {
+pub async fn run_allowing(database: &Database, command: Document, harmless: i32) -> Result<bool, DriverError> {
     match in_time(database.run_command(command)).await {
         Err(error) if server_code(&error) != Some(harmless) => Err(error),
         outcome => Ok(outcome.is_ok()),
@@ -89,9 +89,9 @@ async fn run_allowing(database: &Database, command: Document, harmless: i32) -> 
 }
 
 /// Builds an index. Returns `false` if the collection has an index on the same keys under another name.
-async fn build(database: &Database, collection: &str, index: &Index) -> Result<bool, DriverError> {
+pub async fn build(database: &Database, collection: &str, definition: Document) -> Result<bool, DriverError> {
     // By default a build waits for every voting member, and so for ever while one is down.
-    let command = doc! {"createIndexes": collection, "indexes": [definition(index)], "commitQuorum": "majority"};
+    let command = doc! {"createIndexes": collection, "indexes": [definition], "commitQuorum": "majority"};
     loop {
         match run_allowing(database, command.clone(), INDEX_OPTIONS_CONFLICT).await {
             // A build may take hours. It outlives its connection, and the same command waits for it again.
@@ -132,12 +132,12 @@ pub async fn create(store: &MongoStore, collection: &str, indexes: &[Index]) -> 
         let failed =
             |why: &str| -> Fault { INDEX_FAILED.error(format_args!("{} on {collection}: {why}", name(index))).into() };
         let own = stored.iter().find(|stored| name_of(stored) == name(index));
-        let mut outcome = if own.is_some() { Ok(false) } else { build(database, collection, index).await };
+        let mut outcome = if own.is_some() { Ok(false) } else { build(database, collection, definition(index)).await };
         let duplicate = || failed("two stored documents have the same value");
         if outcome.as_ref().is_err_and(|error| server_code(error) == Some(DUPLICATE_KEY)) {
             let flagged = flag_stored(store, collection, index).await;
             flagged.map_err(|fault| if matches!(fault, Fault::Duplicate(_)) { duplicate() } else { fault })?;
-            outcome = build(database, collection, index).await;
+            outcome = build(database, collection, definition(index)).await;
         }
         let is_new = outcome.map_err(|error| match server_code(&error) {
             Some(DUPLICATE_KEY) => duplicate(),
@@ -185,4 +185,11 @@ pub async fn retain(database: &Database, collection: &str, indexes: &[Index]) ->
         }
     }
     Ok(())
+}
+
+/// The definitions of the indexes that users have made on `model`, and that `collection` does not have.
+pub async fn lacking(database: &Database, collection: &str, model: &str) -> Attempt<Vec<Document>> {
+    let present = existing(database, collection).await?.unwrap_or_default();
+    let is_lacking = |name: &str| !name.starts_with(PREFIX) && present.iter().all(|index| name_of(index) != name);
+    Ok(existing(database, model).await?.into_iter().flatten().filter(|index| is_lacking(name_of(index))).collect())
 }

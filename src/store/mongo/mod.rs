@@ -1,7 +1,7 @@
 //! Implements `Store` with the MongoDB driver. Read `session` (transactions) next, then `commands` (the raw commands).
 //! `connect` and `url` open the client, `faults` and `access` classify errors, and `deadline` limits each call.
 //! `indexes` and `unique` manage indexes, `difference` shortens the write of a large document, and `causality` prevents
-//! stale reads on a sharded cluster.
+//! stale reads on a sharded cluster. `swap` replaces one collection by another.
 
 mod access;
 mod causality;
@@ -12,6 +12,7 @@ mod difference;
 mod faults;
 mod indexes;
 mod session;
+mod swap;
 mod unique;
 mod url;
 
@@ -135,6 +136,14 @@ impl Store for MongoStore {
 
     async fn drop_collection(&self, collection: &str) -> Attempt<()> {
         in_time(self.database.collection::<Document>(collection).drop()).await.map_err(classify)
+    }
+
+    async fn prepare_rename(&self, from: &str, to: &str) -> Attempt<()> {
+        self.prepare(from, to).await
+    }
+
+    async fn rename_collection(&self, from: &str, to: &str, identity: &str) -> Attempt<()> {
+        self.rename(from, to, identity).await
     }
 }
 

@@ -1,8 +1,9 @@
 //! A MongoDB cluster of two shards, with two viewkeeper replicas that each use their own `mongos`.
 
 use bson::doc;
+use serde_json::{Value, json};
 
-use crate::support::{Fixture, Mongo, Replica, ShardedCluster, Shop, difference};
+use crate::support::{Fixture, ITEMS, Mongo, Replica, ShardedCluster, Shop, difference, item, items};
 
 #[test]
 fn every_commit_reaches_the_views_through_either_router() {
@@ -30,4 +31,29 @@ fn every_commit_reaches_the_views_through_either_router() {
         }
         shop.assert_converges(&fixture);
     }
+    a_swap_keeps_a_view_sharded(&cluster.routers[0]);
+}
+
+/// Part of the test above, because a cluster is slow to start.
+fn a_swap_keeps_a_view_sharded(router: &str) {
+    let fixture = Fixture::on("sharded-swap", None, Some(router)).with_items(1);
+    let shard = |collection: &str| {
+        let name = format!("{}.{collection}", fixture.name);
+        fixture.mongo.admin_command(doc! {"shardCollection": name, "key": {"_id": "hashed"}})
+    };
+    shard("item_view");
+    fixture.send(items(1..=20));
+    let replica = fixture.start();
+    fixture.await_up_to_date("item_view");
+    replica.stop();
+
+    fixture.set_pipeline(&ITEMS.replace("from: item", "from: item, fields: [], rollout: swap"));
+    let _replica = fixture.start();
+    let swap = fixture.await_swap("item_view", "failed");
+    assert!(swap["reason"].as_str().unwrap().contains("sh.shardCollection"), "{swap}");
+    shard("_viewkeeper_next.item_view");
+    fixture.await_swap("item_view", Value::Null);
+    fixture.send([item(21)]);
+    fixture.await_documents("item_view", Vec::from_iter((1..=21).map(|id| json!({"_id": id}))));
+    assert_eq!(fixture.mongo.command(doc! {"collStats": "item_view"}).get_bool("sharded").ok(), Some(true));
 }

@@ -32,7 +32,7 @@ codes! {
         "A later release of viewkeeper wrote this data. This release rejects the data, because it could misread or damage it.",
         "Run the release that wrote the data, or a later one.";
     SUPERSEDED = "1004", Wait, "Another version of the pipeline took over",
-        "A replica with a different pipeline started after this one, as in a rolling update. This replica has stopped writing and left the consumer group.",
+        "A replica with a different pipeline started after this one, as in a rolling update, or a swap has ended. This replica has stopped writing and left the consumer group. After a swap it joins again at once.",
         "Nothing to do during a rollout. Otherwise, give every replica the same pipeline.";
     SERVICE_STOPPED = "1005", NotUpToDate, "The service is not running",
         "The last replica has stopped, or no replica has confirmed the view's freshness marker for 30 seconds.",

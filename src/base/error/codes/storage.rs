@@ -40,6 +40,15 @@ codes! {
     EXPRESSION_FAILED = "6004", Halt, "An expression or aggregate fails on a row",
         "A `where`, a computed field or an aggregate got a value that it cannot use, such as text instead of a number, or a divisor of zero. Or an expression passed its limit of steps or memory.",
         "Change the expression, or cast a column of the wrong type in `types`, and deploy. Or fix the row in the source database, and the view recovers at the next retry.";
+    DOCUMENTS_HELD = "6006", NotUpToDate, "Documents are held",
+        "A view with `onError: holdDocument` cannot build some of its documents. Each keeps its last good content, or is missing if it had none. The view's other documents go on changing.",
+        "`status` lists the held documents, each with its error. Fix the rows in the source database, or change the view. The service retries by itself.";
+    TOO_MANY_HELD = "6007", Halt, "Too many documents are held",
+        "One more document failed while its trigger partition already held MAX_HELD_DOCUMENTS. So many failures usually have one cause, such as a wrong expression or a bad row that many documents show.",
+        "`status` lists the held documents, each with its error. Change the view, or fix the rows in the source database, and the view recovers at the next retry.";
+    SWAP_BLOCKED = "6008", Warn, "A swap cannot be finished",
+        "The new view is built, but cannot take the old one's place: an index or an option that you added cannot be copied, the old collection is sharded and the new one is not, or a privilege is missing. The old view is still served.",
+        "Remove the cause that the message names, and the service tries again within 15 seconds. To cancel the swap, apply the old spec.";
     VIEW_DIFFERS = "6003", Exit, "A view differs from its projections",
         "`verify` found missing, extra or different documents, and no change in progress explains them. Or the view was too far behind to be verified.",
         "If `status` shows the view as up to date, another program has written to it. Run `verify --repair` to have those documents rebuilt; `verify` should then find nothing.";
