@@ -187,6 +187,8 @@ alerts:
     projectionIncomplete: {enabled: true, severity: warning, for: 5m}
     sourceSilent: {enabled: true, severity: critical, for: 1m}
     dataWarning: {enabled: true, severity: warning, for: 5m}
+    documentsHeld: {enabled: true, severity: warning, for: 5m}
+    swapFailed: {enabled: true, severity: warning, for: 5m}
     specRefused: {enabled: true, severity: critical, for: 2m}
     restarting: {enabled: true, severity: critical, for: 0s, restarts: 3}
     absent: {enabled: true, severity: critical, for: 5m}

@@ -63,6 +63,14 @@ spec:
         - expr: max by (namespace, pipeline, code) (viewkeeper_warnings{{ $series }}) > 0
           {{- include "viewkeeper.alert" (list . "DataWarning" "Pipeline <pipeline> has data that is probably wrong: <code>.") | nindent 10 }}
         {{- end }}
+        {{- if ($rules.documentsHeld).enabled }}
+        - expr: max by (namespace, pipeline, view) (viewkeeper_view_held_documents{{ $series }}) > 0
+          {{- include "viewkeeper.alert" (list . "DocumentsHeld" "View <view> of pipeline <pipeline> holds documents that it cannot build.") | nindent 10 }}
+        {{- end }}
+        {{- if ($rules.swapFailed).enabled }}
+        - expr: max by (namespace, pipeline, view) (viewkeeper_view_swap{{ trimSuffix "}" $series }}, state="failed"}) == 1
+          {{- include "viewkeeper.alert" (list . "SwapFailed" "The new definition of view <view> in pipeline <pipeline> cannot replace the old one.") | nindent 10 }}
+        {{- end }}
         {{- if ($rules.specRefused).enabled }}
         - expr: max by (namespace, pipeline) (viewkeeper_spec_refused{{ $series }}) == 1
           {{- include "viewkeeper.alert" (list . "SpecRefused" "The pods of pipeline <pipeline> do not run what its resource says.") | nindent 10 }}

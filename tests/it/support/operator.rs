@@ -10,13 +10,21 @@ use super::wait::retry;
 use super::{Fixture, Outcome, Replica, eventually_equal, repository, run};
 
 impl Fixture {
+    /// `status --json`, once the service has registered the pipeline as it is in the file.
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        retry("the pipeline has run", || match self.cli(&["status", "--json"]) {
+            outcome if ["has not run", "differs from"].iter().any(|it| outcome.stderr.contains(it)) => {
+                Err(outcome.stderr)
+            }
+            outcome => Ok(outcome.json()),
+        })
+    }
+
     /// A topic's entry in `status --json`, by its real name.
     #[track_caller]
     pub fn topic_status(&self, topic: &str) -> Value {
-        let status = retry("the pipeline has run", || match self.cli(&["status", "--json"]) {
-            outcome if outcome.stderr.contains("has not run") => Err(outcome.stderr),
-            outcome => Ok(outcome.json()),
-        });
+        let status = self.status();
         let found = status["topics"].as_array().unwrap().iter().find(|entry| entry["topic"] == topic);
         found.unwrap_or_else(|| panic!("{topic} is not in {status}")).clone()
     }

@@ -35,7 +35,7 @@ fn tenants(fixture: Fixture) -> Fixture {
 #[track_caller]
 fn await_held(fixture: &Fixture, expected: Value) {
     eventually_equal("the held documents", expected, || {
-        let status = fixture.cli(&["status", "--json"]).json();
+        let status = fixture.status();
         let held = status["heldDocuments"].as_array().unwrap().iter();
         Value::from_iter(held.map(|held| (held["root"].as_str().unwrap(), held["code"].clone())))
     });

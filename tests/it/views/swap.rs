@@ -37,11 +37,7 @@ impl Fixture {
     pub fn await_swap(&self, view: &str, state: impl Into<Value>) -> Value {
         let mut swap = Value::Null;
         eventually_equal("the swap's state", state, || {
-            let status = self.cli(&["status", "--json"]);
-            if status.stderr.contains("differs from the one last run") {
-                return "not registered".into();
-            }
-            let status = status.json();
+            let status = self.status();
             swap = status["views"].as_array().unwrap().iter().find(|it| it["view"] == view).unwrap()["swap"].clone();
             swap["state"].clone()
         });
@@ -71,17 +67,18 @@ impl Drop for Raise<'_> {
 
 #[test]
 fn under_load_a_reader_sees_all_old_or_all_new_through_a_rolling_update_and_a_kill() {
-    let mut fixture = filled(Fixture::new("swap"));
+    let fixture = filled(Fixture::new("swap"));
     let old = fixture.start();
     fixture.await_up_to_date("kinds");
     fixture.mongo.command(doc! {"createIndexes": "items", "indexes": [{"name": "mine", "key": {"size": -1}}]});
     fixture.mongo.command(doc! {"collMod": "items", "changeStreamPreAndPostImages": {"enabled": true}});
     let created = fixture.mongo.document("items", 7)["createdAt"].clone();
     fixture.set_pipeline(&new());
-    fixture.set_env("BACKGROUND_MAX_DOCUMENTS_PER_SECOND", "600");
+    // This row keeps the swap from ending before the kill.
+    fixture.send([item(200, 0)]);
 
     let (fixture, is_over) = (&fixture, &AtomicBool::new(false));
-    let (size, _replicas) = std::thread::scope(|scope| {
+    let (size, replicas) = std::thread::scope(|scope| {
         let over = Raise(is_over);
         let writer = scope.spawn(|| {
             let producer = fixture.kafka.producer(&[]);
@@ -108,9 +105,11 @@ fn under_load_a_reader_sees_all_old_or_all_new_through_a_rolling_update_and_a_ki
         let first = fixture.start();
         old.await_log("FD_RTVU_E1004");
         old.stop();
-        eventually("the new view is being built", || !fixture.mongo.ids("_viewkeeper_next.items").is_empty());
+        fixture.await_swap("items", "failed");
+        fixture.await_fresh(&["kinds"]);
         first.kill();
         let replicas = [fixture.start(), fixture.start()];
+        fixture.send([item(200, 1)]);
         eventually_equal("the shapes", json!(["new"]), || fixture.shapes("items"));
         fixture.await_fresh(&["items"]);
         drop(over);
@@ -127,7 +126,7 @@ fn under_load_a_reader_sees_all_old_or_all_new_through_a_rolling_update_and_a_ki
     assert!(options.contains("changeStreamPreAndPostImages"), "{options}");
     assert_eq!(fixture.staged_collections(), [""; 0]);
     // The new view was taken over as it was, and not built a second time.
-    assert!(_replicas.iter().all(|replica| replica.logged("FD_RTVU_E4006").is_empty()));
+    assert!(replicas.iter().all(|replica| replica.logged("FD_RTVU_E4006").is_empty()));
 }
 
 /// In crash mode, where any other halt would end the process.

@@ -112,6 +112,38 @@ tests:
               runbook_url: docs/runbook.md#viewkeeperdatawarning
       - {alertname: ViewkeeperDataWarning, eval_time: 11m, exp_alerts: []}
 
+  - name: held documents alert until the last is healed
+    interval: 1m
+    input_series:
+      - series: viewkeeper_view_held_documents{namespace="data",pipeline="shop",view="tenants"}
+        values: 3x4 1x4 0x5
+    alert_rule_test:
+      - alertname: ViewkeeperDocumentsHeld
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, pipeline: shop, view: tenants}
+            exp_annotations:
+              summary: View tenants of pipeline shop holds documents that it cannot build.
+              runbook_url: docs/runbook.md#viewkeeperdocumentsheld
+      - {alertname: ViewkeeperDocumentsHeld, eval_time: 12m, exp_alerts: []}
+
+  - name: a swap alerts when it fails, and not when it is slow
+    interval: 1m
+    input_series:
+      - series: viewkeeper_view_swap{namespace="data",pipeline="shop",view="broken",state="failed"}
+        values: 1x10
+      - series: viewkeeper_view_swap{namespace="data",pipeline="shop",view="large",state="building"}
+        values: 1x10
+    alert_rule_test:
+      - {alertname: ViewkeeperSwapFailed, eval_time: 3m, exp_alerts: []}
+      - alertname: ViewkeeperSwapFailed
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: data, pipeline: shop, view: broken}
+            exp_annotations:
+              summary: The new definition of view broken in pipeline shop cannot replace the old one.
+              runbook_url: docs/runbook.md#viewkeeperswapfailed
+
   - name: a paused topic is one alert, however many replicas report it
     interval: 1m
     input_series:
