@@ -41,6 +41,8 @@ pub enum Command {
     Reload(Reload),
     /// Declare that an incomplete projection's rows are right as they are. A dry run unless you add --execute
     Accept(Accept),
+    /// Drop the collections and topics of removed views and projections. A dry run unless you add --execute
+    DropUnused(super::unused::DropUnused),
     /// Print a first pipeline, drafted from the records in Kafka or in an events file
     Init(super::first_pipeline::Init),
     /// Convert another product's configuration and print the pipeline

@@ -13,6 +13,7 @@ mod offline;
 mod operate;
 pub mod preview;
 mod tables;
+mod unused;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
@@ -80,6 +81,7 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Prune(args) => maintain::prune(env, args).await,
         Command::Reload(args) => maintain::reload(env, args).await,
         Command::Accept(args) => maintain::accept(env, args).await,
+        Command::DropUnused(args) => unused::drop_unused(env, args).await,
         Command::Pause(args) => operate::pause(env, args).await,
         Command::Resume(args) => operate::resume(env, args).await,
         Command::Offsets(Offsets::Reset(args)) => operate::reset(env, args).await,

@@ -18,6 +18,7 @@ use crate::engine::monitor::sources::SourceFacts;
 use crate::engine::monitor::status::{Status, seconds_between};
 use crate::engine::operations;
 use crate::engine::operations::reset::{Reset, Target};
+use crate::engine::operations::unused::Unused;
 use crate::engine::register::spec_text;
 use crate::kafka::events_file;
 use crate::pipeline;
@@ -147,9 +148,11 @@ pub async fn status(env: &Env, args: args::Status) -> Attempt<()> {
 async fn report(context: &Context, args: &args::Status) -> Attempt<()> {
     let mut sample = Sample { stored: StoreState::read(context, Default::default()).await?, ..Sample::default() };
     // A Kafka error is reported last: halts and staleness are in MongoDB, and are worth showing without Kafka.
+    let mut unused = Unused { collections: operations::unused::collections(context).await?, topics: Vec::new() };
     let kafka = async {
         sample.kafka = Some(retry_on_conflict!(BrokerState::read(context, sample.stored.now))?);
         sample.source_facts = SourceFacts::default().fetch_missing(context, &sample).await?;
+        unused.topics = operations::unused::topics(context).await?;
         Attempt::Ok(())
     };
     let kafka = kafka.await;
@@ -159,10 +162,15 @@ async fn report(context: &Context, args: &args::Status) -> Attempt<()> {
     if args.json {
         let mut json = serde_json::json!(status);
         json["heldDocuments"] = serde_json::json!(held);
+        json["unused"] = serde_json::json!(unused);
         print(format_args!("{json:#}\n"))?;
     } else {
         print(tables::status(&status, &context.deps.arguments))?;
         print(tables::held(&held))?;
+        if !unused.is_empty() {
+            let (list, arguments) = (super::unused::list(&unused), &context.deps.arguments);
+            print(format_args!("\n{list}  next: viewkeeper drop-unused {arguments}\n"))?;
+        }
         let mut session = context.deps.store.session().await?;
         let unsent = outbox::waiting_since(session.as_mut(), context.name()).await?;
         let age = |since| seconds_between(since, sample.stored.time()) as i64;

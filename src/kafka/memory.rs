@@ -42,6 +42,12 @@ pub struct State {
 }
 
 impl State {
+    pub fn delete_topic(&mut self, name: &str) {
+        self.topics.remove(name);
+        self.segments.retain(|partition, _| partition.topic != name);
+        self.changes += 1;
+    }
+
     pub fn create_topic(&mut self, name: &str, partitions: i32) {
         self.changes += 1;
         let known = self.topics.get(name);
@@ -124,6 +130,11 @@ impl Broker for MemoryBroker {
 
     async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>> {
         self.each(partitions, |segment| segment.commit)
+    }
+
+    async fn delete_topic(&self, topic: &str) -> Attempt<()> {
+        self.0.lock().delete_topic(topic);
+        Ok(())
     }
 
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {

@@ -174,6 +174,8 @@ pub trait Broker: Send + Sync {
     async fn committed(&self, partitions: Vec<Partition>) -> Attempt<BTreeMap<Partition, Commit>>;
     /// Creates a trigger topic, or adds partitions to an existing topic until it has this many.
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()>;
+    /// Deletes a trigger topic, if it exists.
+    async fn delete_topic(&self, topic: &str) -> Attempt<()>;
     /// Returns once every message is durable. After a failure any of them may have been written.
     async fn produce(&self, messages: Vec<(Partition, Message)>) -> Attempt<()>;
     fn reader(&self) -> Attempt<Box<dyn Reader>>;

@@ -119,6 +119,10 @@ impl Broker for UnionAdapter<Arc<dyn Broker>> {
         self.unions.translate_request(partitions, |real| self.inner.committed(real)).await
     }
 
+    async fn delete_topic(&self, topic: &str) -> Attempt<()> {
+        self.inner.delete_topic(topic).await
+    }
+
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
         self.inner.create_topic(topic, partitions).await
     }

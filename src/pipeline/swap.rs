@@ -171,7 +171,7 @@ mod tests {
     fn the_old_spec_cancels_and_a_third_replaces_only_the_staged_view() {
         let version =
             |field: &str| pipeline(&["t"], &format!("{{name: a, from: t, fields: [{field}], rollout: swap}}"));
-        let running = swapping(&version("x"), &version("y")).unwrap();
+        let running = swapping(&version("x"), &version("w")).unwrap();
         assert_eq!(running.views[0].definition, version("x").views[0].definition);
         assert!(swapping(&running, &version("x")).unwrap().outgoing.is_empty());
         assert_eq!(swapping(&running, &version("z")).unwrap().outgoing, version("x").spec.views);

@@ -9,6 +9,7 @@ pub mod prune;
 pub mod reload;
 mod removed_topic;
 pub mod reset;
+pub mod unused;
 pub mod verify;
 
 use std::sync::Arc;

@@ -55,6 +55,10 @@ impl Broker for Handle {
         self.call(call("committed"), self.broker().committed(partitions)).await
     }
 
+    async fn delete_topic(&self, topic: &str) -> Attempt<()> {
+        self.call(call("delete_topic"), self.broker().delete_topic(topic)).await
+    }
+
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
         if self.world.state().refused_topic.as_deref() == Some(topic) {
             return Err(TOPIC_REFUSED.error(topic).into());

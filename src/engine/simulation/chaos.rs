@@ -171,11 +171,7 @@ fn alter_triggers(state: &mut State, hazard: Hazard) -> Option<()> {
     let partitions = broker.topics.get(&topic)?.partitions;
     match hazard {
         Hazard::TriggersGrown => broker.create_topic(&topic, (partitions + 1).min(5)),
-        Hazard::TriggersDeleted => {
-            broker.topics.remove(&topic);
-            broker.segments.retain(|partition, _| partition.topic != topic);
-            broker.changes += 1;
-        }
+        Hazard::TriggersDeleted => broker.delete_topic(&topic),
         _ => {
             for (_, segment) in broker.segments.iter_mut().filter(|(partition, _)| partition.topic == topic) {
                 trim(segment, segment.bounds.end - fastrand::i64(0..=2));

@@ -185,6 +185,20 @@ pub fn create(
     }
 }
 
+pub fn delete(client: &Client<impl ClientContext>, topic: &str) -> Result<Verdict, Code> {
+    let name = text(topic)?;
+    // SAFETY: as in `create`.
+    unsafe {
+        let old = c::rd_kafka_DeleteTopic_new(name.as_ptr());
+        let mut old = Owned::new(old, c::rd_kafka_DeleteTopic_destroy, Code::InvalidArgument)?;
+        let reply = request(client, RDKafkaAdminOp::RD_KAFKA_ADMIN_OP_DELETETOPICS, |handle, options, queue| {
+            c::rd_kafka_DeleteTopics(handle, &mut old.0, 1, options, queue)
+        })?;
+        let result = c::rd_kafka_event_DeleteTopics_result(reply.0);
+        Ok(verdict(items(|count| c::rd_kafka_DeleteTopics_result_topics(result, count))))
+    }
+}
+
 pub fn add_partitions(client: &Client<impl ClientContext>, topic: &str, partitions: i32) -> Result<Verdict, Code> {
     let name = text(topic)?;
     // SAFETY: as in `create`.

@@ -245,6 +245,17 @@ impl Broker for KafkaBroker {
         self.offsets(&self.client, "reading the group's offsets", asked, BaseConsumer::committed_offsets, read).await
     }
 
+    async fn delete_topic(&self, topic: &str) -> Attempt<()> {
+        let name = topic.to_owned();
+        match self.client.blocking(move |client| admin::delete(client.client(), &name)).await? {
+            Ok(Ok(()) | Err((Code::UnknownTopicOrPartition, _))) => Ok(()),
+            Ok(Err((Code::TopicAuthorizationFailed | Code::TopicDeletionDisabled, why))) => {
+                Err(ACCESS_DENIED.error(format_args!("Kafka refuses to delete {topic}: {why}")).into())
+            }
+            Ok(Err((code, _))) | Err(code) => Err(self.send_fault(format!("deleting {topic}"), Some(code))),
+        }
+    }
+
     async fn create_topic(&self, topic: &str, partitions: i32) -> Attempt<()> {
         let present = self.describe(vec![topic.to_owned()]).await?.get(topic).map(|topic| topic.partitions);
         // An account whose topics were made for it may lack the ACLs to create or alter them.

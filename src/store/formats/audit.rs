@@ -33,6 +33,7 @@ pub enum AuditAction {
     NewEpoch,
     Prune,
     Reload,
+    Drop,
     Accept,
 }
 

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{find_named, insert, new_token, put};
 use crate::base::error::{Attempt, Fault, INTERNAL, Result, SUPERSEDED};
+use crate::base::value::Key;
 use crate::kafka::slot_of;
 use crate::pipeline::spec::{self, Spec};
 use crate::store::{Fields, Query, Session};
@@ -231,6 +232,13 @@ impl Registration {
 
 pub async fn claims(session: &mut dyn Session, collections: &[&str]) -> Attempt<Vec<Claim>> {
     find_named(session, CLAIMS, collections).await
+}
+
+pub async fn claims_of(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<Claim>> {
+    let query = Query::by_keys(CLAIMS, &["pipeline"], Key::new([pipeline.into()]).into_iter().collect());
+    let mut claims: Vec<Claim> = super::find(session, query).await?;
+    claims.sort_by(|a, b| a.collection.cmp(&b.collection));
+    Ok(claims)
 }
 
 pub async fn claim(session: &mut dyn Session, claims: &[Claim]) -> Attempt<()> {

@@ -6,4 +6,5 @@ mod offline;
 mod operations;
 mod runbook;
 mod tutorial;
+mod unused;
 mod verify;
