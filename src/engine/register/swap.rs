@@ -112,12 +112,14 @@ async fn adopt_checkpoints(
     let stored = checkpoint::load(session, &next.pipeline, &[name]).await?;
     let (mut known, mut created) = (Vec::new(), Vec::new());
     for (staged, &end) in staged.iter().zip(ends) {
-        let old = stored.iter().find(|old| old.partition == staged.partition);
+        let old = stored.iter().find(|old| old.partition == staged.partition).cloned();
         let mut new = Checkpoint::new(&next.pipeline, name, staged.partition);
-        new.begin_epoch(old.map_or(0, |old| old.epoch + 1), topic_id, end..end);
+        new.begin_epoch(old.as_ref().map_or(0, |old| old.epoch + 1), topic_id, end..end);
         (new.generation, new.view_since, new.pass) = (next.generation, next.view(name).map(|it| it.since), staged.pass);
         match old {
-            Some(old) => known.push(Checkpoint { token: old.token, owner: old.owner.clone(), stray: old.stray, ..new }),
+            Some(Checkpoint { token, owner, stray, paused, .. }) => {
+                known.push(Checkpoint { token, owner, stray, paused, ..new })
+            }
             None => created.push(new),
         }
     }

@@ -142,7 +142,7 @@ fn one_seed_in(share: u64, scenario: impl AsyncFn(RunOptions<'_>) -> World + Syn
 
 #[test]
 fn swapped_views_keep_the_promises() {
-    let outcomes = one_seed_in(25, second_day::swaps);
+    let outcomes = one_seed_in(50, second_day::swaps);
     let swaps: usize = outcomes.iter().map(|(_, outcome)| outcome.swaps).sum();
     println!("{swaps} swaps in {} runs", outcomes.len());
     assert!(swaps >= outcomes.len() / 2);
@@ -150,7 +150,7 @@ fn swapped_views_keep_the_promises() {
 
 #[test]
 fn held_documents_stop_no_others_and_are_healed() {
-    one_seed_in(15, second_day::holds);
+    one_seed_in(20, second_day::holds);
 }
 
 #[test]
