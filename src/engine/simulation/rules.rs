@@ -81,10 +81,10 @@ fn a_new_generation_stops_older_replicas() {
     prevents(Symptom::WrongData, &[], workers::a_root_is_inserted_during_a_rollout);
 }
 
-/// A swap writes the checkpoints that it saw at rest. Otherwise a change that arrives meanwhile never reaches the view.
+/// Otherwise a change that is on its way to the staged view never arrives.
 #[test]
-fn a_swap_finds_its_views_still_at_rest() {
-    prevents(Symptom::WrongData, &[Hazard::Stall], second_day::swaps);
+fn a_swap_waits_until_its_views_are_at_rest() {
+    prevents(Symptom::WrongData, &[], second_day::swaps);
 }
 
 /// Otherwise a view that lacks a document is called up to date.

@@ -69,14 +69,16 @@ const viewState = (view, topics) =>
   ["halted", "paused"].find((state) => topics.some((topic) => topic.view === view && topic.state === state)) ?? "running";
 
 function viewNode(view, topics) {
-  const state = viewState(view.view, topics);
+  const state = viewState(view.view, topics.filter(({ topic }) => !topic.includes("_viewkeeper_next.")));
   const [tone, badge] = state !== "running" ? [TONES[state], state] : view.upToDate ? ["good", "up to date"] : ["slow", "stale"];
   const age = view.freshAsOf ? `fresh as of ${duration(view.stalenessSeconds)} ago` : "not yet built";
   const reason = view.reason ? element("p", "reason", view.reason) : null;
-  const progress = view.progress ? progressLines(view.progress) : [];
+  const building = view.progress ?? view.swap?.progress;
+  const progress = building ? progressLines(building) : [];
+  const swap = view.swap ? element("p", "reason", [`swap ${view.swap.state}`, view.swap.reason].filter(Boolean).join(": ")) : null;
   const reads = view.views ? [`reads ${view.views.join(", ")}`] : [];
   const figures = facts(age, `lag ${number(view.lag)}`, ...reads, ...skipped(view.skippedRows));
-  return node(`view:${view.view}`, tone, view.view, badge, figures, reason, ...progress);
+  return node(`view:${view.view}`, tone, view.view, badge, figures, reason, swap, ...progress);
 }
 
 function haltNotice({ topic, view }, halt) {
