@@ -17,45 +17,90 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run the service
+    #[command(after_help = "Examples:
+  viewkeeper run -f pipeline.yaml
+  viewkeeper run --pipeline shop")]
     Run(Source),
     /// Validate a pipeline file
+    #[command(after_help = "Example:\n  viewkeeper check -f pipeline.yaml")]
     Check(File),
     /// Build a view or a projection from recorded events and print it. Needs no servers
+    #[command(after_help = "Example:
+  viewkeeper preview -f pipeline.yaml --events events.jsonl --view customer_view")]
     Preview(Preview),
+    /// Print the pipeline's topics, up to their present ends, as an events file. Needs no MongoDB
+    ///
+    /// The values of the columns that the pipeline omits or masks are left out or made up. Everything else is real data.
+    #[command(after_help = "Examples:
+  viewkeeper record -f pipeline.yaml > events.jsonl
+  viewkeeper record -f pipeline.yaml --view customer_view --limit 100 --hide customer.phone > events.jsonl")]
+    Record(super::record::Options),
+    /// Run cases, each with events and the documents, warnings or halt that they must give. Needs no servers
+    ///
+    /// A case is a folder with events.jsonl, and with expected/VIEW.json or case.yaml. Exits with 1 if a case fails.
+    #[command(after_help = "Examples:
+  viewkeeper test -f pipeline.yaml cases
+  viewkeeper test -f pipeline.yaml cases/refund --update")]
+    Test(super::cases::Options),
+    /// Print the JSON Schema of a pipeline file, for editors
+    #[command(after_help = "Example:\n  viewkeeper schema > pipeline.schema.json")]
+    Schema,
     /// Show the lag, staleness and halts of the topics and views
+    #[command(after_help = "Examples:
+  viewkeeper status -f pipeline.yaml --watch
+  viewkeeper status -f pipeline.yaml --record --topic shop.public.orders")]
     Status(Status),
     /// Pause a topic or a view on every replica. The pause survives restarts
+    #[command(after_help = "Example:\n  viewkeeper pause -f pipeline.yaml --topic shop.public.orders")]
     Pause(Pause),
     /// Resume a paused topic or view, and retry a halted record immediately
+    #[command(after_help = "Examples:
+  viewkeeper resume -f pipeline.yaml --view customer_view
+  viewkeeper resume -f pipeline.yaml --topic shop.public.orders --replace-value fixed.json")]
     Resume(Resume),
     /// Move a topic's offsets
     #[command(subcommand)]
+    #[command(after_help = "Example:
+  viewkeeper offsets reset -f pipeline.yaml --topic shop.public.orders --to-earliest")]
     Offsets(Offsets),
     /// Rebuild a view in place, with the views that it reads and that read it, at a lower priority than live changes
+    #[command(after_help = "Example:\n  viewkeeper rebuild -f pipeline.yaml --view customer_view")]
     Rebuild(Rebuild),
     /// Recompute views from their projections and list the documents that differ. Safe while the service runs
+    #[command(after_help = "Example:\n  viewkeeper verify -f pipeline.yaml --view customer_view --repair")]
     Verify(Verify),
     /// Remove the rows that were not in the last whole snapshot. A dry run unless you add --execute
+    #[command(after_help = "Example:\n  viewkeeper prune -f pipeline.yaml --topic shop.public.orders --execute")]
     Prune(Prune),
     /// Read a topic again and make its projection match it. A dry run unless you add --execute
+    #[command(after_help = "Example:\n  viewkeeper reload -f pipeline.yaml --topic shop.public.orders --execute")]
     Reload(Reload),
     /// Declare that an incomplete projection's rows are right as they are. A dry run unless you add --execute
+    #[command(after_help = "Example:\n  viewkeeper accept -f pipeline.yaml --topic shop.public.orders --execute")]
     Accept(Accept),
     /// Print a first pipeline, drafted from the records in Kafka or in an events file
+    #[command(after_help = "Examples:
+  viewkeeper init --topics 'shop\\..*' --root customer > pipeline.yaml
+  viewkeeper init --events events.jsonl > pipeline.yaml")]
     Init(super::first_pipeline::Init),
     /// Convert another product's configuration and print the pipeline
     #[command(subcommand)]
+    #[command(after_help = "Example:\n  viewkeeper import fast-data ./config > pipeline.yaml")]
     Import(super::first_pipeline::Import),
     /// Run the HTTP gateway, which accepts records and forwards them to Kafka, even after an outage
+    #[command(after_help = "Example:\n  viewkeeper gateway -f pipeline.yaml")]
     Gateway(Source),
     /// Describe an error code and what to do about it
+    #[command(after_help = "Example:\n  viewkeeper explain E5002")]
     Explain {
         /// The code, such as FD_RTVU_E5002 or just E5002
         code: String,
     },
     /// Wait until the pods run a Pipeline resource's current spec. Exits with 1, and the reason, if they refuse it
+    #[command(after_help = "Example:\n  viewkeeper await-spec --pipeline shop --expect pipeline.yaml --timeout 600")]
     AwaitSpec(AwaitSpec),
     /// Print the Kubernetes CustomResourceDefinition for Pipeline
+    #[command(after_help = "Example:\n  viewkeeper crd > crd.yaml")]
     Crd,
 }
 
@@ -167,6 +212,9 @@ pub struct Resume {
 #[derive(Subcommand)]
 pub enum Offsets {
     /// Move forward to skip records, or back to replay them. A dry run unless you add --execute
+    #[command(after_help = "Examples:
+  viewkeeper offsets reset -f pipeline.yaml --topic shop.public.orders --partition 0 --shift-by 1
+  viewkeeper offsets reset -f pipeline.yaml --topic shop.public.orders --to-earliest --execute")]
     Reset(Reset),
 }
 
@@ -277,4 +325,30 @@ pub struct Accept {
 fn milliseconds(text: &str) -> Result<i64, jiff::Error> {
     let in_utc = || text.parse::<jiff::civil::DateTime>().and_then(|time| jiff::tz::Offset::UTC.to_timestamp(time));
     text.parse::<jiff::Timestamp>().or_else(|_| in_utc()).map(jiff::Timestamp::as_millisecond)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    /// `path` is the words that call the command.
+    fn check_examples(command: &clap::Command, path: &str) {
+        let help = command.get_after_help().unwrap_or_else(|| panic!("`{path}` has no example")).to_string();
+        let after_title = help.lines().skip_while(|line| !["Example:", "Examples:"].contains(&line.trim()));
+        let examples = Vec::from_iter(after_title.map(str::trim).filter(|line| line.starts_with("viewkeeper ")));
+        assert!(examples.iter().any(|example| example.starts_with(path)), "`{path}` has no example: {help}");
+        for example in examples {
+            let words = shlex::split(example).unwrap();
+            let own = words.into_iter().take_while(|word| ![">", "|"].contains(&word.as_str()));
+            Cli::try_parse_from(own).unwrap_or_else(|error| panic!("{example}: {error}"));
+        }
+        command.get_subcommands().for_each(|inner| check_examples(inner, &format!("{path} {}", inner.get_name())));
+    }
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        Cli::command().get_subcommands().for_each(|it| check_examples(it, &format!("viewkeeper {}", it.get_name())));
+    }
 }

@@ -2,20 +2,19 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand};
+use clap::{ArgGroup, Args, Subcommand};
 use regex::Regex;
 
-use super::print;
+use super::{events, print};
 use crate::base::error::{Attempt, Result};
 use crate::base::settings::Env;
 use crate::cli::import;
 use crate::cli::init::{self, sample};
 use crate::decode::Decoder;
 use crate::kafka::client::{KafkaBroker, KafkaSettings};
-use crate::kafka::events_file;
 
 #[derive(Args)]
-#[group(required = true, multiple = true)]
+#[command(group = ArgGroup::new("records").args(["topics", "events"]).required(true).multiple(true))]
 pub struct Init {
     /// The topics to sample: a regular expression that must match the whole name, such as 'shop\..*'
     #[arg(long, value_name = "PATTERN", value_parser = whole_name)]
@@ -23,11 +22,15 @@ pub struct Init {
     /// An events file to read instead of Kafka. Plain or gzip, or - for standard input
     #[arg(long, value_name = "FILE")]
     events: Option<PathBuf>,
+    /// Draft a view with a document for each row of this table, and only the projections that it needs. May be repeated
+    #[arg(long, value_name = "TABLE")]
+    root: Vec<String>,
 }
 
 #[derive(Subcommand)]
 pub enum Import {
     /// Convert Mia-Platform Fast Data's erSchema.json, aggregation.json and related files
+    #[command(after_help = "Example:\n  viewkeeper import fast-data ./config > pipeline.yaml")]
     FastData {
         /// The folder that holds the files. Its subfolders are searched too
         #[arg(value_name = "DIR")]
@@ -50,11 +53,11 @@ pub async fn init(env: &Env, args: Init) -> Attempt<()> {
     let decoder = Decoder::from_env(env)?;
     let wanted = |topic: &str| args.topics.as_ref().is_none_or(|pattern| pattern.is_match(topic));
     let samples = match &args.events {
-        Some(file) => sample::of_events(events_file::read(file)?, wanted)?,
+        Some(file) => sample::of_events(events::records(file, &decoder)?, wanted)?,
         // The Kafka client requires a group name, although `init` never joins the group.
         None => sample::of_kafka(&KafkaBroker::new(KafkaSettings::from_env(env, "viewkeeper-init")?)?, wanted).await?,
     };
-    let drafted = init::draft(samples, decoder).await?;
+    let drafted = init::draft(samples, &args.root, decoder).await?;
     Ok(print_draft(&drafted.yaml, &drafted.notes)?)
 }
 

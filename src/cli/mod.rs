@@ -1,10 +1,13 @@
 //! Parses the command line and runs the command. The exit code is 0, 1 after a coded error, or 2 for bad usage.
 //!
 //! `args` declares the commands. `operate` and `maintain` act on a deployed pipeline, `offline` and `preview` need no
-//! servers, and `first_pipeline` calls `init` or `import`, which both write a `draft`.
+//! servers, and `first_pipeline` calls `init` or `import`, which both write a `draft`. `record` writes the
+//! `events` that `cases` tests a pipeline with.
 
 mod args;
+mod cases;
 pub mod draft;
+mod events;
 mod first_pipeline;
 pub mod import;
 pub mod init;
@@ -12,6 +15,7 @@ mod maintain;
 mod offline;
 mod operate;
 pub mod preview;
+mod record;
 mod tables;
 
 use std::fmt::Display;
@@ -32,9 +36,14 @@ use args::{AwaitSpec, Cli, Command, Offsets, Source};
 
 /// Writes to standard output. Exits with 0 if the reader has closed the pipe, as `head` does.
 fn print(text: impl Display) -> Result<()> {
+    if print_or_drop(text)? { Ok(()) } else { std::process::exit(0) }
+}
+
+/// Writes to standard output. Returns false if the reader has closed the pipe.
+fn print_or_drop(text: impl Display) -> Result<bool> {
     match write!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
-        written => written.map_err(|error| FILE_UNREADABLE.error(error).within("standard output")),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).map_err(|error| FILE_UNREADABLE.error(error).within("standard output")),
     }
 }
 
@@ -71,6 +80,9 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Import(args) => Ok(first_pipeline::import(args)?),
         Command::Check(args) => Ok(offline::check(&args.file)?),
         Command::Explain { code } => Ok(offline::explain(&code)?),
+        Command::Schema => Ok(offline::schema()?),
+        Command::Record(args) => record::record(env, args).await,
+        Command::Test(args) => Ok(cases::test(args).await?),
         Command::Crd => Ok(print(kubernetes::definition()?)?),
         Command::AwaitSpec(args) => Ok(await_spec(args).await?),
         Command::Preview(args) => offline::preview(env, args).await,

@@ -1,19 +1,18 @@
-//! The commands that need neither Kafka nor MongoDB: `check`, `explain` and `preview`.
+//! The commands that need neither Kafka nor MongoDB: `check`, `explain`, `preview` and `schema`.
 
 use std::path::Path;
 
 use bson::{Bson, Document};
 
-use super::{args, print};
+use super::{args, events, print};
 use crate::base::error::{self, Attempt, BAD_REQUEST, INTERNAL, Result};
 use crate::base::settings::Env;
 use crate::base::text;
 use crate::base::value::relaxed;
 use crate::decode::Decoder;
-use crate::kafka::events_file;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{self, Pipeline};
 
-fn count(number: usize, noun: &str) -> String {
+pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
@@ -23,6 +22,10 @@ pub fn check(file: &Path) -> Result<()> {
         (count(pipeline.projections().len(), "projection"), count(pipeline.spec.views.len(), "view"));
     let (file, name) = (text::name(file), &pipeline.name);
     print(format_args!("{file}: the pipeline {name} is valid, with {projections} and {views}\n"))
+}
+
+pub fn schema() -> Result<()> {
+    print(format_args!("{:#}\n", pipeline::schema::for_editors()))
 }
 
 pub fn explain(name: &str) -> Result<()> {
@@ -36,8 +39,9 @@ pub async fn preview(env: &Env, args: args::Preview) -> Attempt<()> {
         return Err(BAD_REQUEST.error("only one of --file and --events can be standard input").into());
     }
     let (pipeline, decoder) = (Pipeline::load_strict(&args.pipeline.file)?, Decoder::from_env(env)?);
-    let preview = crate::cli::preview::preview(pipeline, decoder, events_file::read(&args.events)?, &args.view).await?;
-    for document in preview.documents {
+    let records = events::records(&args.events, &decoder)?;
+    let preview = super::preview::build(pipeline.into(), decoder, records, &[args.view]).await?;
+    for document in preview.collections.into_iter().flatten() {
         let document = Document::try_from(document).map_err(|error| INTERNAL.error(error))?;
         print(format_args!("{}\n", relaxed(Bson::Document(document))))?;
     }

@@ -21,6 +21,7 @@ mod kind;
 mod placeholder;
 mod redact;
 pub mod registry;
+mod rewrite;
 mod row;
 mod shape;
 mod source;
@@ -42,12 +43,14 @@ pub use key::MAX_KEY_BYTES;
 pub use kind::{Edit, Kind, Unchanged};
 use placeholder::Placeholder;
 pub use placeholder::has_placeholder;
-pub use redact::redact;
+pub use redact::{Replacement, redact, replace_columns};
+pub use rewrite::schema_ids;
 use row::Record;
 pub use shape::{SeenColumn, Shape, Traits};
 pub use source::{Operation, Snapshot, Source};
 use unpack::Unpacker;
-use wire::{Object, Part, Payload};
+pub use wire::Part;
+use wire::{Object, Payload};
 
 /// The header in which the gateway sends a record's event time, as RFC 3339 text.
 pub const EVENT_TIME_HEADER: &str = "viewkeeper.eventTime";

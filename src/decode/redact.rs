@@ -25,8 +25,17 @@ enum Level {
     After,
 }
 
+/// Which columns lose their values, and what they get instead.
+pub struct Replacement<'a> {
+    /// The column that a row's member holds, if that column is to be replaced.
+    pub column: &'a dyn Fn(&str) -> Option<String>,
+    /// Given such a column and its value, the new value. Both values are JSON text.
+    pub value: &'a dyn Fn(&str, &str) -> String,
+}
+
 struct Redactor<'a> {
     projection: &'a Projection,
+    replacement: Replacement<'a>,
     placeholder: Placeholder,
     blanked: BTreeSet<String>,
 }
@@ -34,14 +43,31 @@ struct Redactor<'a> {
 /// The value with null for each withheld column, and the columns of its new row that lost a value. `None` if the value
 /// is not a plain JSON object.
 pub fn redact(projection: &Projection, value: &[u8]) -> Option<(Vec<u8>, BTreeSet<String>)> {
-    let mut redactor = Redactor { projection, placeholder: Placeholder::default(), blanked: BTreeSet::new() };
-    redactor.placeholder.configure(projection);
-    let text = str::from_utf8(value).ok()?;
-    let text = redactor.object(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text), Level::Record)?;
-    Some((text.into_bytes(), redactor.blanked))
+    let replacement = Replacement { column: &|name| withheld(projection, name), value: &|_, _| "null".to_owned() };
+    let (text, blanked) = Redactor::run(projection, str::from_utf8(value).ok()?, replacement)?;
+    Some((text.into_bytes(), blanked))
+}
+
+/// Like `redact`, for other columns or with other values than null.
+pub fn replace_columns(projection: &Projection, value: &str, replacement: Replacement<'_>) -> Option<String> {
+    Redactor::run(projection, value, replacement).map(|(text, _)| text)
+}
+
+/// The withheld column that a name, a former name or a dotted path refers to.
+fn withheld(projection: &Projection, name: &str) -> Option<String> {
+    let names = [name, column_of(name)].map(|name| projection.current_name(name));
+    projection.withheld().find(|withheld| names.contains(withheld)).map(str::to_owned)
 }
 
 impl Redactor<'_> {
+    fn run(projection: &Projection, text: &str, replacement: Replacement<'_>) -> Option<(String, BTreeSet<String>)> {
+        let (placeholder, blanked) = Default::default();
+        let mut redactor = Redactor { projection, replacement, placeholder, blanked };
+        redactor.placeholder.configure(projection);
+        let text = redactor.object(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text), Level::Record)?;
+        Some((text, redactor.blanked))
+    }
+
     fn object(&mut self, text: &str, level: Level) -> Option<String> {
         let object = Object::parse(text).ok().filter(|object| !object.has_duplicates)?;
         let has_envelope = matches!(self.projection.format, Format::Debezium | Format::GoldenGate);
@@ -56,14 +82,14 @@ impl Redactor<'_> {
         for (name, raw) in object.iter() {
             let value = match (level, name) {
                 // In a bare row, the wrapper's names may be columns.
-                (Level::Record, _) if !has_envelope && self.withheld(name).is_some() => return None,
+                (Level::Record, _) if !has_envelope && withheld(self.projection, name).is_some() => return None,
                 (Level::Record, "payload") => self.inner(raw, Level::Record)?,
                 (Level::Envelope, "before") => self.inner(raw, Level::Before)?,
                 (Level::Envelope, "after") | (Level::Update, "updatedFields") => self.inner(raw, Level::After)?,
                 (Level::Envelope, "updateDescription") => self.inner(raw, Level::Update)?,
                 (Level::Envelope, "source") if raw.starts_with('{') => self.inner(raw, Level::Origin)?,
                 (Level::Envelope, "patch" | "filter") | (Level::Origin, "query" | "redo_sql") => "null".to_owned(),
-                (Level::Before | Level::After, _) => self.column(name, raw, level).to_owned(),
+                (Level::Before | Level::After, _) => self.column(name, raw, level),
                 _ => raw.to_owned(),
             };
             members.push(format!("{}:{value}", Value::from(name)));
@@ -80,17 +106,12 @@ impl Redactor<'_> {
         }
     }
 
-    /// The withheld column that a name, a former name or a dotted path refers to.
-    fn withheld(&self, name: &str) -> Option<String> {
-        let names = [name, column_of(name)].map(|name| self.projection.current_name(name));
-        self.projection.withheld().find(|withheld| names.contains(withheld)).map(str::to_owned)
-    }
-
-    fn column<'r>(&mut self, name: &str, raw: &'r str, level: Level) -> &'r str {
+    fn column(&mut self, name: &str, raw: &str, level: Level) -> String {
         let has_value = || !Json::of(raw).is_ok_and(|json| matches!(json, Json::Null) || self.placeholder.is(&json));
-        let Some(column) = self.withheld(name).filter(|_| has_value()) else { return raw };
+        let Some(column) = (self.replacement.column)(name).filter(|_| has_value()) else { return raw.to_owned() };
+        let value = (self.replacement.value)(&column, raw);
         self.blanked.extend((level == Level::After).then_some(column));
-        "null"
+        value
     }
 }
 

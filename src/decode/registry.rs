@@ -39,6 +39,7 @@ pub enum SchemaId {
 }
 
 /// A schema's text, and the texts of all the schemas that it refers to, directly or indirectly.
+#[derive(Clone, PartialEq)]
 pub struct FetchedSchema {
     /// `AVRO`, `JSON` or `PROTOBUF`.
     pub kind: String,

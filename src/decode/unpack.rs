@@ -1,7 +1,10 @@
 //! The first step of decoding: turns the bytes of a key or a value into a `Payload`. Chooses between plain JSON, framed
 //! JSON and Avro, and fetches the schema from the registry if the record has a schema id.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::EVENT_TIME_HEADER;
 use super::wire::framing::{self, Frame};
@@ -9,13 +12,15 @@ use super::wire::registered::{self, Schema};
 use super::wire::{self, Object, Part, Payload, connect};
 use crate::base::error::{Action, Result, VARIABLE_INVALID};
 use crate::base::settings::Env;
-use crate::decode::registry::{Registry, SchemaId};
+use crate::decode::registry::{FetchedSchema, Registry, SchemaId};
 use crate::pipeline::Projection;
 use crate::pipeline::spec::{Encoding, Format};
 
 #[derive(Clone, Default)]
 pub struct Unpacker {
     registry: Option<Arc<Registry>>,
+    /// The schemas from an events file, shared by all clones. They take the place of the registry's.
+    pub provided: Arc<Mutex<HashMap<SchemaId, FetchedSchema>>>,
     pub registered: registered::Cache,
     inline: connect::Cache,
 }
@@ -87,11 +92,19 @@ impl Unpacker {
         }
     }
 
+    pub async fn fetch(&self, id: SchemaId) -> Result<Option<FetchedSchema>> {
+        let provided = self.provided.lock().get(&id).cloned();
+        let (None, Some(registry)) = (&provided, &self.registry) else { return Ok(provided) };
+        registry.schema(id).await.map(Some)
+    }
+
     /// `None` if there is no registry to ask.
-    async fn schema(&self, id: SchemaId) -> Result<Option<Arc<Schema>>> {
-        let known = self.registered.get(id);
-        let (None, Some(registry)) = (&known, &self.registry) else { return Ok(known) };
-        let schema = Schema::parse(&registry.schema(id).await?);
+    pub async fn schema(&self, id: SchemaId) -> Result<Option<Arc<Schema>>> {
+        if let Some(known) = self.registered.get(id) {
+            return Ok(Some(known));
+        }
+        let Some(fetched) = self.fetch(id).await? else { return Ok(None) };
+        let schema = Schema::parse(&fetched);
         Ok(Some(self.registered.insert(id, schema.map_err(|error| error.within(format_args!("schema {id}")))?)))
     }
 }

@@ -10,7 +10,7 @@ use serde_saphyr::Spanned;
 
 use super::problem::{Place, Problems};
 use super::spec::Spec;
-use super::{Pipeline, indexes, shape, validate, yaml};
+use super::{Pipeline, indexes, schema, shape, validate, yaml};
 use crate::base::error::{Error, FILE_UNREADABLE, PIPELINE_INVALID, Result};
 use crate::base::text;
 
@@ -61,8 +61,8 @@ fn only_pipeline(documents: &[Spanned<yaml::Node>]) -> Result<(&Spanned<yaml::No
     let nodes = documents.iter().flat_map(|document| document.value.listed().unwrap_or(std::slice::from_ref(document)));
     let mut resources: Vec<_> = nodes.map(|node| (node, node.value.to_json())).collect();
     // A manifest may hold other resources beside the pipeline.
-    if resources.iter().any(|(_, resource)| resource["kind"] == shape::KIND) {
-        resources.retain(|(_, resource)| resource["kind"] == shape::KIND || !resource["kind"].is_string());
+    if resources.iter().any(|(_, resource)| resource["kind"] == schema::KIND) {
+        resources.retain(|(_, resource)| resource["kind"] == schema::KIND || !resource["kind"].is_string());
     }
     if let Some((second, _)) = resources.get(1) {
         let line = second.referenced.line();

@@ -20,6 +20,7 @@ mod plan;
 mod problem;
 mod projection;
 mod reach;
+pub mod schema;
 mod shape;
 pub mod spec;
 pub mod tree;

@@ -2,54 +2,18 @@
 //!
 //! This runs before serde, which would stop at the first mistake and could not suggest the key that was meant.
 
-use schemars::generate::SchemaSettings;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::problem::{Place, Problems, nearest, suggestion};
-use super::spec::{Cast, Spec};
-
-const API_VERSION: &str = "viewkeeper.dev/v1alpha1";
-pub const KIND: &str = "Pipeline";
-
-/// The keys that Kubernetes adds to `metadata`. They are allowed so that the output of `kubectl get -o yaml` loads.
-const METADATA: [&str; 14] = [
-    "namespace",
-    "labels",
-    "annotations",
-    "creationTimestamp",
-    "deletionGracePeriodSeconds",
-    "deletionTimestamp",
-    "finalizers",
-    "generateName",
-    "generation",
-    "managedFields",
-    "ownerReferences",
-    "resourceVersion",
-    "selfLink",
-    "uid",
-];
+use super::spec::Cast;
 
 /// Checks the resource. Also removes optional keys that have no value, as Kubernetes does.
 pub fn check(resource: &mut Value, problems: &mut Problems) {
-    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
-    let mut metadata = Map::from_iter([("name".to_owned(), json!({"type": "string"}))]);
-    metadata.extend(METADATA.map(|name| (name.to_owned(), json!({}))));
-    let schema = json!({
-        "type": "object",
-        "required": ["apiVersion", "kind", "metadata", "spec"],
-        "properties": {
-            "apiVersion": {"type": "string", "enum": [API_VERSION]},
-            "kind": {"type": "string", "enum": [KIND]},
-            "metadata": {"type": "object", "required": ["name"], "properties": metadata},
-            "spec": settings.into_generator().into_root_schema_for::<Spec>(),
-            "status": {},
-        },
-    });
     // As in Compose files, top-level `x-` keys are ignored, so that they can hold YAML anchors.
     if let Some(resource) = resource.as_object_mut() {
         resource.retain(|name, _| !name.starts_with("x-"));
     }
-    value(resource, &schema, &Place::default(), problems);
+    value(resource, super::schema::resource().as_value(), &Place::default(), problems);
 }
 
 /// Reads a schema keyword, such as `type`, whose value is a string or a list of strings.

@@ -47,6 +47,15 @@ impl Name {
         Self { words: words(column), stem: stem(column) }
     }
 
+    /// Whether the name refers to another row of its own table: `parent_id`, or an employee's `manager_id`.
+    fn is_superior(&self, table: &[String]) -> bool {
+        let is_among = |words: &[String], names: &[&str]| matches!(words, [only] if names.contains(&only.as_str()));
+        let stem = self.stem.as_deref().unwrap_or_default();
+        let is_of_people = is_among(table, &["employee", "staff", "user", "person"]);
+        stem == ["parent"]
+            || is_of_people && (is_among(stem, &["manager", "supervisor"]) || self.words == ["report", "to"])
+    }
+
     /// Scores this column name as a reference to `table` with the key `key`. 100 or more means that it names the table,
     /// and less that it matches only the key. Longer matches score higher.
     fn points_at(&self, table: &[String], key: &Self) -> Option<usize> {
@@ -80,7 +89,7 @@ pub fn find(tables: &[Table]) -> Vec<Link> {
         for column in &table.columns {
             let (name, is_key) = (Name::of(&column.name), table.projection.key == [column.name.as_str()]);
             let scored = targets.iter().filter_map(|(to, words, key)| {
-                let is_parent = *to == from && name.stem.as_ref().is_some_and(|stem| *stem == ["parent"]);
+                let is_parent = *to == from && name.is_superior(words);
                 let score = if is_parent { 100 } else { name.points_at(words, key)? };
                 let target = &tables[*to];
                 may_hold(column, target, &target.projection.key[0])

@@ -1,12 +1,16 @@
 //! `init`: drafts a pipeline from sample records. The output has topic and column names, but never a row's values.
 //!
 //! `sample` reads the records. `table` makes a projection for each topic, using `probe`, `key`, `types`, `secrets` and
-//! `toast`. `sources` declares the connectors, `links` infers foreign keys, and `views` nests the tables.
+//! `toast`. `partitions` folds a partitioned table's topics into one, by their `history`. `links` infers foreign keys,
+//! `views` nests the tables by their `roles`, and `sources` declares the connectors.
 
+mod history;
 mod key;
 mod links;
 mod names;
+mod partitions;
 mod probe;
+mod roles;
 pub mod sample;
 mod secrets;
 mod sources;
@@ -15,10 +19,13 @@ mod toast;
 mod types;
 mod views;
 
+use itertools::Itertools;
+
 use crate::base::error::{NOTHING_TO_DRAFT, Result};
 use crate::cli::draft::{Draft, Subject};
 use crate::decode::Decoder;
 use crate::pipeline::Projection;
+use partitions::Sampled;
 use sample::Sample;
 use table::Table;
 
@@ -29,17 +36,16 @@ pub struct Drafted {
     pub notes: Vec<String>,
 }
 
-pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted> {
+/// `roots` names the tables that are to have views. If it is empty, they are guessed.
+pub async fn draft(samples: Vec<Sample>, roots: &[String], mut decoder: Decoder) -> Result<Drafted> {
     let (mut tables, mut notes) = (Vec::new(), Vec::new());
     for sample in samples {
         match Table::from_sample(&sample, &mut decoder).await.map_err(|error| error.within(&sample.topic))? {
-            Ok(mut table) => {
-                table.projection.source = sample.connector;
-                tables.push(table);
-            }
+            Ok(table) => tables.push(Sampled { sample, table }),
             Err(why) => notes.push(format!("{} is left out: {why}", sample.topic)),
         }
     }
+    let mut tables = partitions::fold(tables, &mut decoder, &mut notes).await?;
     if tables.is_empty() {
         return Err(NOTHING_TO_DRAFT.error(format_args!("no topic can be a projection:\n  {}", notes.join("\n  "))));
     }
@@ -55,11 +61,6 @@ pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted
     );
     notes.iter().for_each(|note| draft.comment(Subject::File, format!("- {note}.")));
 
-    sources::declare(&mut tables, &mut draft, &mut notes);
-    if tables.iter().any(|table| table.is_postgres) {
-        draft.comment(Subject::File, toast::ADVICE);
-    }
-
     let mut links = links::find(&tables);
     links.retain(|link| !tables[link.from].has_secret_key && !tables[link.to].has_secret_key);
     for link in &links {
@@ -68,22 +69,54 @@ pub async fn draft(samples: Vec<Sample>, mut decoder: Decoder) -> Result<Drafted
         let Projection { key, types, .. } = &mut tables[link.from].projection;
         types.retain(|column, _| key.contains(column) || !link.columns.contains(column));
     }
-    for (index, table) in tables.iter().enumerate() {
-        let Table { projection, columns, remarks, warnings, .. } = table;
-        let more = if columns.len() > MAX_COLUMNS_SHOWN { ", ..." } else { "" };
-        let columns: Vec<_> = columns.iter().take(MAX_COLUMNS_SHOWN).map(|column| column.name.as_str()).collect();
-        let listed = [format!("Columns: {}{more}", columns.join(", "))];
-        let warned = warnings.iter().map(|warning| format!("Check this: {warning}."));
-        let unlinked = links::unexplained(index, &tables, &links);
-        for text in listed.into_iter().chain(warned).chain(remarks.iter().cloned()).chain(unlinked) {
-            draft.comment(Subject::Collection(projection.name.clone()), text);
-        }
-        notes.extend(warnings.iter().map(|warning| format!("{}: {warning}", projection.topic)));
-        draft.spec.projections.push(projection.clone());
+    let roots: Vec<_> = roots.iter().map(|name| views::root_named(name, &tables)).try_collect()?;
+    views::suggest(&tables, &links, &roots, &mut draft);
+    for view in draft.spec.views.iter().filter(|view| view.embed.is_empty()) {
+        notes.push(format!("no column's name links {} to another table, so its view has no embeds", view.from));
     }
-    views::suggest(&tables, &links, &mut draft);
     if draft.spec.views.is_empty() {
         notes.push("no column is named after another topic's key, so no view is suggested".to_owned());
     }
+    for (index, table) in tables.iter().enumerate() {
+        let unlinked = links::unexplained(index, &tables, &links);
+        describe(table, unlinked, &mut draft);
+    }
+
+    if !roots.is_empty() {
+        leave_out_unused(&mut tables, &mut draft, &mut notes);
+    }
+    sources::declare(&mut tables, &mut draft, &mut notes);
+    if tables.iter().any(|table| table.is_postgres) {
+        draft.comment(Subject::File, toast::ADVICE);
+    }
+    for table in &tables {
+        notes.extend(table.warnings.iter().map(|warning| format!("{}: {warning}", table.projection.topic)));
+        draft.spec.projections.push(table.drafted());
+    }
     Ok(Drafted { yaml: draft.to_yaml()?, notes })
+}
+
+/// Writes the comments above a table's projection.
+fn describe(Table { projection, columns, remarks, warnings, .. }: &Table, unlinked: Vec<String>, draft: &mut Draft) {
+    let more = if columns.len() > MAX_COLUMNS_SHOWN { ", ..." } else { "" };
+    let columns = columns.iter().take(MAX_COLUMNS_SHOWN).map(|column| &column.name).join(", ");
+    let listed = [format!("Columns: {columns}{more}")];
+    let warned = warnings.iter().map(|warning| format!("Check this: {warning}."));
+    for text in listed.into_iter().chain(warned).chain(remarks.iter().cloned()).chain(unlinked) {
+        draft.comment(Subject::Collection(projection.name.clone()), text);
+    }
+}
+
+/// A projection that no view reads would only copy its table.
+fn leave_out_unused(tables: &mut Vec<Table>, draft: &mut Draft, notes: &mut Vec<String>) {
+    let views = &draft.spec.views;
+    let embedded = views.iter().flat_map(|view| &view.embed).flat_map(|embed| embed.one.iter().chain(&embed.many));
+    let used = views.iter().map(|view| &view.from).chain(embedded).collect_vec();
+    let unused = tables.extract_if(.., |table| !used.contains(&&table.projection.name));
+    let unused = unused.map(|table| table.projection.name).join(", ");
+    if !unused.is_empty() {
+        let note = format!("no view uses these tables, so they are left out: {unused}");
+        draft.comment(Subject::File, format!("- {note}. Without --root, each has a projection."));
+        notes.push(note);
+    }
 }

@@ -1,4 +1,4 @@
-//! Reads the first records of each topic, from Kafka or an events file. It joins no group and commits no offsets.
+//! Reads the first and last records of each topic, from Kafka or an events file. It joins no group.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +6,13 @@ use crate::base::error::{Attempt, Fault, KAFKA_UNREACHABLE, NOTHING_TO_DRAFT, Re
 use crate::base::settings::BatchLimit;
 use crate::kafka::client::KafkaBroker;
 use crate::kafka::events_file::Entry;
-use crate::kafka::{Broker, Message, Partition, Reader, fetch_expected};
+use crate::kafka::{Broker, Message, Partition, Reader, fetch_expected, read_ranges};
 
 const SAMPLE_LIMIT: BatchLimit = BatchLimit { records: 1000, bytes: 4 << 20 };
 /// All samples are in memory at once, and a pipeline file has a size limit.
 const MAX_TOPICS: usize = 500;
+/// How many offsets at each partition's end are read. The very last may be a transaction's marker.
+const LAST_OFFSETS: i64 = 4;
 const ATTEMPTS: usize = 3;
 const MAX_NAMES_SHOWN: usize = 10;
 /// Debezium's heartbeat topic is named with this prefix, followed by the connector's `topic.prefix`.
@@ -20,6 +22,8 @@ pub const HEARTBEATS: &str = "__debezium-heartbeat.";
 pub struct Sample {
     pub topic: String,
     pub messages: Vec<Message>,
+    /// Of a partial sample, each partition's last record. It shows whether anything has followed the snapshot.
+    pub last: Vec<Message>,
     /// Whether the topic holds more records than the sample.
     pub is_partial: bool,
     /// The `topic.prefix` of the connector that writes this topic, if the connector sends heartbeats.
@@ -30,6 +34,14 @@ pub struct Sample {
 impl Sample {
     fn of(topic: &str) -> Self {
         Self { topic: topic.to_owned(), ..Self::default() }
+    }
+
+    /// The samples of several topics, as if they were of one topic with this name.
+    pub fn joined(topic: String, samples: impl Iterator<Item = Self>) -> Self {
+        samples.fold(Self { topic, ..Self::default() }, |mut all, one| {
+            all.messages.extend(one.messages);
+            Self { is_partial: all.is_partial || one.is_partial, connector: one.connector, ..all }
+        })
     }
 
     /// Sets `connector` from the heartbeat topics among `all`, the names of all topics.
@@ -44,6 +56,8 @@ impl Sample {
         if !self.is_partial {
             self.bytes += [&message.key, &message.value].into_iter().flatten().map(Vec::len).sum::<usize>();
             self.messages.push(message);
+        } else {
+            self.last = vec![message];
         }
     }
 }
@@ -112,6 +126,9 @@ pub async fn of_kafka(broker: &KafkaBroker, wanted: impl Fn(&str) -> bool) -> At
 async fn of_topic(broker: &dyn Broker, reader: &mut dyn Reader, topic: &str, partitions: i32) -> Attempt<Sample> {
     let mut unread = broker.bounds(Partition::all(topic, partitions)).await?;
     unread.retain(|_, offsets| !offsets.is_empty());
+    let ends =
+        unread.iter().map(|(partition, all)| (partition.clone(), all.start.max(all.end - LAST_OFFSETS)..all.end));
+    let ends = ends.collect();
     unread.iter().try_for_each(|(partition, offsets)| reader.start(partition, offsets.start))?;
     let mut sample = Sample::of(topic);
     while !unread.is_empty() && !sample.is_partial {
@@ -124,5 +141,10 @@ async fn of_topic(broker: &dyn Broker, reader: &mut dyn Reader, topic: &str, par
         }
     }
     unread.keys().try_for_each(|partition| reader.stop(partition))?;
+    if sample.is_partial {
+        let mut last = BTreeMap::new();
+        read_ranges(broker, ends, SAMPLE_LIMIT, |at, record| drop(last.insert(at.number, record.message))).await?;
+        sample.last = last.into_values().collect();
+    }
     Ok(sample)
 }

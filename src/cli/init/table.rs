@@ -6,7 +6,9 @@ use std::collections::{HashMap, HashSet};
 
 use bson::{RawBson, RawBsonRef, RawDocument};
 
+use super::history::History;
 use super::key::{self, commonest};
+use super::partitions::Topics;
 use super::probe::{self, Found, Probed};
 use super::sample::Sample;
 use super::secrets::looks_secret;
@@ -20,7 +22,10 @@ use crate::pipeline::spec::{Cast, Format, OnTruncate, Spec};
 use crate::pipeline::{self, Projection};
 
 pub struct Table {
+    /// For a partitioned table, `topic` is the table's name and `topics` is what to read.
     pub projection: Projection,
+    pub topics: Option<Topics>,
+    pub history: History,
     pub columns: Vec<Column>,
     /// Whether the topic holds more records than the sample.
     pub is_partial: bool,
@@ -79,6 +84,8 @@ impl Table {
         let topic = sample.topic.clone();
         let mut table = Self {
             projection: Projection { topic, format, encoding, key_encoding, ..Default::default() },
+            topics: None,
+            history: History::default(),
             columns: columns(&rows),
             is_partial: sample.is_partial,
             remarks: Vec::new(),
@@ -111,7 +118,18 @@ impl Table {
             return Ok(Err(error.message.replace("spec.projections[0].", "its ")));
         }
         table.try_on(sample, decoder).await?;
+        table.projection.source = sample.connector.clone();
         Ok(Ok(table))
+    }
+
+    /// The projection as the draft has it.
+    pub fn drafted(&self) -> Projection {
+        let (projection, topic) = (self.projection.clone(), String::new());
+        match &self.topics {
+            Some(Topics::Pattern(pattern)) => Projection { topic, topic_pattern: Some(pattern.clone()), ..projection },
+            Some(Topics::Listed(topics)) => Projection { topic, topics: topics.clone(), ..projection },
+            None => projection,
+        }
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {
@@ -204,10 +222,18 @@ impl Table {
         let mut failures = Vec::<Error>::new();
         for message in &sample.messages {
             match probe::decode(decoder, &self.projection, message).await? {
-                Ok(Event::Truncate { .. }) => self.projection.on_truncate = OnTruncate::Apply,
-                Ok(_) => {}
+                Ok(event) => {
+                    self.history.note(&event);
+                    if matches!(event, Event::Truncate { .. }) {
+                        self.projection.on_truncate = OnTruncate::Apply;
+                    }
+                }
                 Err(error) => failures.push(error),
             }
+        }
+        for message in &sample.last {
+            let event = probe::decode(decoder, &self.projection, message).await?;
+            event.iter().for_each(|event| self.history.note_later(event));
         }
         if self.projection.on_truncate == OnTruncate::Apply {
             self.remarks

@@ -1,145 +1,254 @@
-//! Suggests views by nesting the linked tables.
+//! Suggests views by nesting the linked tables, by the `roles` that they play.
 //!
-//! Each table has at most one owner, and is an array only under that owner: an invoice embeds its lines, but a product
-//! does not. The table's other references become `one` embeds, so a lookup table never collects the rows that use it.
+//! A table is an array only under its owner: an invoice embeds its lines, but a product does not. The table's other
+//! references become `one` embeds. A root that the user names also gets every table that refers to it.
+
+use itertools::Itertools;
 
 use super::links::{Link, table_words};
 use super::names::{plural, stem, words};
+use super::roles::{Roles, time_of};
 use super::table::Table;
+use crate::base::error::{BAD_REQUEST, Result};
 use crate::cli::draft::{Draft, Subject, free_name};
 use crate::pipeline::spec::{Embed, View};
+use crate::pipeline::suggestion;
 
 const MAX_VIEWS: usize = 50;
 const MAX_EMBEDS: usize = 30;
 const MAX_OWNED_DEPTH: usize = 3;
 /// For example, a line's product and that product's category, but no further.
 const MAX_LOOKUP_DEPTH: usize = 2;
+/// How many rows of an unbounded table a document shows.
+const LATEST_ROWS: u32 = 10;
 
-/// Table names that usually own the rows that refer to them, however few columns the table has.
-const LIKELY_OWNERS: [&str; 8] = ["customer", "client", "user", "account", "member", "person", "patient", "order"];
-const LOOKUPS: [&str; 10] =
-    ["type", "status", "category", "kind", "country", "region", "city", "currency", "language", "tenant"];
-
-/// Ranks how likely the referenced table is to own the referring rows, as an invoice owns its lines. 0 means never.
-fn ownership(link: &Link, tables: &[Table]) -> u8 {
-    let (child, parent) = (&tables[link.from], &tables[link.to]);
-    let name = table_words(parent);
-    let is_among = |names: &[&str]| name.last().is_some_and(|last| names.contains(&last.as_str()));
-    if table_words(child).starts_with(&name) {
-        4
-    } else if is_among(&LOOKUPS) {
-        0
-    } else if child.projection.key.starts_with(&link.columns) {
-        3
-    } else if is_among(&LIKELY_OWNERS) {
-        2
-    } else {
-        (parent.columns.len() > 2).into()
-    }
-}
-
-/// For each table, the link to its owner, if it has one. The chosen links form no cycle.
-fn owners<'a>(tables: &[Table], links: &'a [Link]) -> Vec<Option<&'a Link>> {
-    let mut ranked: Vec<_> = links.iter().map(|link| (ownership(link, tables), link)).collect();
-    ranked.sort_by_key(|(rank, _)| std::cmp::Reverse(*rank));
-    let mut owners: Vec<Option<&Link>> = vec![None; tables.len()];
-    for (_, link) in ranked.into_iter().filter(|(rank, _)| *rank > 0) {
-        let mut above = std::iter::successors(Some(link.to), |table| owners[*table].map(|owner| owner.to));
-        if owners[link.from].is_none() && !above.any(|table| table == link.from) {
-            owners[link.from] = Some(link);
-        }
-    }
-    owners
+/// The table that `--root` means: by its projection's name, its topic or the topic's end, or its name in any style.
+pub fn root_named(name: &str, tables: &[Table]) -> Result<usize> {
+    let tests: [&dyn Fn(&Table) -> bool; 3] = [
+        &|table| table.projection.name == name,
+        &|table| format!(".{}", table.projection.topic).ends_with(&format!(".{name}")),
+        &|table| table_words(table) == words(name),
+    ];
+    let found = tests.iter().map(|test| tables.iter().positions(test).collect_vec()).find(|found| !found.is_empty());
+    let own = |index: &usize| tables[*index].projection.name.as_str();
+    let why = match found.as_deref() {
+        Some(&[only]) if tables[only].has_secret_key => "its key looks secret, and would be each document's _id".into(),
+        Some(&[only]) => return Ok(only),
+        Some(several) => format!("it could be {}", several.iter().map(own).join(" or ")),
+        None => format!(
+            "no usable topic has that table; {}",
+            suggestion(name, &(0..tables.len()).map(|it| own(&it)).collect_vec())
+        ),
+    };
+    Err(BAD_REQUEST.error(format_args!("--root {name}: {why}")))
 }
 
 /// A table in a view.
+#[derive(Clone, Default)]
 struct Level<'a> {
     table: usize,
     path: String,
     /// The link that leads to this table. `None` for the root.
     link: Option<&'a Link>,
+    /// The tables of the levels that this one is nested in.
+    above: Vec<usize>,
     owned_depth: usize,
     lookup_depth: usize,
+    /// Whether the level's rows are there because they use the root, as the lines of other orders use a product.
+    is_guest: bool,
 }
 
-pub fn suggest(tables: &[Table], links: &[Link], draft: &mut Draft) {
-    let owners = owners(tables, links);
-    let is_root = |table: &usize| {
-        let is_referred_to = links.iter().any(|link| link.to == *table && link.from != *table);
-        let owns = owners.iter().flatten().any(|link| link.to == *table);
-        owners[*table].is_none() && (owns || !is_referred_to && links.iter().any(|link| link.from == *table))
-    };
-    for root in (0..tables.len()).filter(is_root).take(MAX_VIEWS) {
+struct Nesting<'a> {
+    roles: &'a Roles<'a>,
+    view: View,
+    /// Whether the user named the root.
+    is_chosen: bool,
+    draft: &'a mut Draft,
+}
+
+/// Adds a view for each of `chosen`, or else for each table that seems to be a subject of its own.
+pub fn suggest(tables: &[Table], links: &[Link], chosen: &[usize], draft: &mut Draft) {
+    let roles = Roles::of(tables, links);
+    let guessed = (0..tables.len()).filter(|table| chosen.is_empty() && roles.is_root(*table));
+    for root in chosen.iter().copied().unique().chain(guessed.take(MAX_VIEWS)) {
         let from = tables[root].projection.name.clone();
         let name = free_name(&format!("{from}_view"), |name| tables.iter().any(|table| table.projection.name == name));
-        let mut view = View { name, from, ..View::default() };
-        let mut levels = vec![Level { table: root, path: String::new(), link: None, owned_depth: 0, lookup_depth: 0 }];
-        let mut next = 0;
-        while next < levels.len() {
-            let below = expand(&levels[next], tables, links, &owners, &mut view, draft);
-            levels.extend(below);
-            next += 1;
+        let about = format!("A document for each row of {from}. `fields` on it or on an embed picks columns.");
+        draft.comment(Subject::Collection(name.clone()), about);
+        let view = View { name, from, ..View::default() };
+        let mut nesting = Nesting { roles: &roles, view, is_chosen: !chosen.is_empty(), draft };
+        let mut levels = std::collections::VecDeque::from([Level { table: root, ..Level::default() }]);
+        while let Some(level) = levels.pop_front() {
+            levels.extend(nesting.expand(&level));
         }
-        view.embed.sort_by(|a, b| a.path.split('.').cmp(b.path.split('.')));
-        let about = format!("A document for each row of {}. `fields` on it or on an embed picks columns.", view.from);
-        draft.comment(Subject::Collection(view.name.clone()), about);
+        // Each embed is followed by those inside it. Otherwise the order stays: lookups, then arrays.
+        let mut view = nesting.view;
+        let paths = view.embed.iter().map(|embed| embed.path.clone()).collect_vec();
+        let is_within =
+            |own: &str, path: &str| own.strip_prefix(path).is_some_and(|it| it.is_empty() || it.starts_with('.'));
+        view.embed
+            .sort_by_cached_key(|embed| paths.iter().positions(|path| is_within(&embed.path, path)).collect_vec());
         draft.spec.views.push(view);
     }
 }
 
-/// Adds the embeds directly below `level` to the view, and returns them as the next levels.
-fn expand<'a>(
-    level: &Level<'_>,
-    tables: &[Table],
-    links: &'a [Link],
-    owners: &[Option<&'a Link>],
-    view: &mut View,
-    draft: &mut Draft,
-) -> Vec<Level<'a>> {
-    let Level { table, owned_depth, lookup_depth, .. } = *level;
-    let may_own = lookup_depth == 0 && owned_depth < MAX_OWNED_DEPTH;
-    let owned = owners.iter().flatten().copied().filter(|link| may_own && link.to == table);
-    let is_new = |link: &Link| !level.link.is_some_and(|came_by| std::ptr::eq(came_by, link));
-    let looked_up = links.iter().filter(|link| link.from == table && lookup_depth < MAX_LOOKUP_DEPTH && is_new(link));
-    let steps = owned.map(|link| (link, true)).chain(looked_up.map(|link| (link, false)));
-    let mut below = Vec::new();
-    for (link, is_owned) in steps.take(MAX_EMBEDS.saturating_sub(view.embed.len())) {
-        let (child, parent) = (&tables[link.from].projection, &tables[link.to].projection);
-        let is_many = is_owned && !child.key.iter().all(|column| link.columns.contains(column));
-        let path = |name: &str| if level.path.is_empty() { name.to_owned() } else { format!("{}.{name}", level.path) };
-        let is_taken = |name: &str| {
-            tables[table].column(name).is_some() || view.embed.iter().any(|embed| embed.path == path(name))
-        };
-        let wanted = embed_name(link, tables, is_owned, is_many);
-        let wanted =
-            if is_taken(&wanted) { format!("{wanted}_{}", if is_many { "rows" } else { "row" }) } else { wanted };
-        let path = path(&free_name(&wanted, is_taken));
-        let pairs = link.columns.iter().cloned().zip(parent.key.iter().cloned());
-        let (target, matches) = match is_owned {
-            true => (link.from, pairs.collect()),
-            false => (link.to, pairs.map(|(column, key)| (key, column)).collect()),
-        };
-        let projection = Some(tables[target].projection.name.clone());
-        let (one, many) = if is_many { (None, projection) } else { (projection, None) };
-        if is_many && owned_depth == 0 {
-            let advice = "A document holds 16 MiB: if these grow without end, add `sort` and `limit`.";
-            draft.comment(Subject::Embed(view.name.clone(), path.clone()), advice);
+impl<'a> Nesting<'a> {
+    /// Adds the embeds directly below `level` to the view, and returns the levels that may have embeds of their own.
+    fn expand(&mut self, level: &Level<'a>) -> Vec<Level<'a>> {
+        let Roles { tables, links, .. } = *self.roles;
+        let is_new = |link: &&Link| !level.link.is_some_and(|came_by| std::ptr::eq(came_by, *link));
+        let above = [&level.above[..], &[level.table]].concat();
+        let (mut below, mut lacks_room) = (Vec::new(), Vec::new());
+
+        // A payment under a customer's rental does not show that customer again.
+        let is_shown =
+            |link: &Link| level.above.contains(&link.to) && role(link, tables) == table_words(&tables[link.to]);
+        let looks_up = |link: &&Link| link.from == level.table && level.lookup_depth < MAX_LOOKUP_DEPTH;
+        // An employee shows a manager, but an order's clerk does not, nor does that manager.
+        let is_loop = |link: &Link| link.from == link.to && level.lookup_depth > 0;
+        for link in links.iter().filter(looks_up).filter(is_new).filter(|link| !is_shown(link) && !is_loop(link)) {
+            if self.view.embed.len() >= MAX_EMBEDS {
+                lacks_room.push(link.to);
+                continue;
+            }
+            let path = self.path(level, &role(link, tables).join("_"), "row");
+            self.view.embed.push(self.lookup(path.clone(), link));
+            let (link, table, lookup_depth) = (Some(link), link.to, level.lookup_depth + 1);
+            below.push(Level { table, path, link, above: above.clone(), lookup_depth, ..level.clone() });
         }
-        view.embed.push(Embed { path: path.clone(), one, many, matches, ..Embed::default() });
-        let (owned_depth, lookup_depth) = (owned_depth + usize::from(is_owned), lookup_depth + usize::from(!is_owned));
-        below.push(Level { table: target, path, link: Some(link), owned_depth, lookup_depth });
+
+        let may_own = level.lookup_depth == 0 && level.owned_depth < MAX_OWNED_DEPTH && !level.is_guest;
+        for link in links.iter().filter(|link| may_own && link.to == level.table).filter(is_new) {
+            let (is_owned, is_root) = (self.roles.is_owner(link), level.link.is_none());
+            let other_side = self.roles.other_side(link).filter(|other| !level.above.contains(&other.to));
+            let is_short_list = other_side.is_some() && (is_root || !self.roles.is_unbounded(link));
+            if !(is_owned || is_short_list || is_root && self.is_chosen) {
+                continue;
+            }
+            if self.view.embed.len() + 3 > MAX_EMBEDS {
+                lacks_room.push(link.from);
+                continue;
+            }
+            let path = self.rows(level, link, other_side);
+            if other_side.is_none() && link.from != link.to {
+                let (table, owned_depth, is_guest) = (link.from, level.owned_depth + 1, !is_owned);
+                below.push(Level {
+                    table,
+                    path,
+                    link: Some(link),
+                    above: above.clone(),
+                    owned_depth,
+                    is_guest,
+                    lookup_depth: 0,
+                });
+            }
+        }
+        if !lacks_room.is_empty() {
+            let names = lacks_room.iter().unique().map(|table| &tables[*table].projection.name).join(", ");
+            let place = if level.path.is_empty() { &self.view.from } else { &level.path };
+            let remark = format!("To keep the view small, {place} does not embed {names}.");
+            self.draft.comment(Subject::Collection(self.view.name.clone()), remark);
+        }
+        below
     }
-    below
+
+    fn lookup(&self, path: String, link: &Link) -> Embed {
+        let target = &self.roles.tables[link.to].projection;
+        let matches = target.key.iter().cloned().zip(link.columns.iter().cloned()).collect();
+        Embed { path, one: Some(target.name.clone()), matches, ..Embed::default() }
+    }
+
+    /// Embeds the rows that refer to `level`, and returns the path of the embed that shows them. With `other_side`, they
+    /// are a link table's rows, and each is shown as the row that it leads to.
+    fn rows(&mut self, level: &Level<'_>, link: &Link, other_side: Option<&Link>) -> String {
+        let tables = self.roles.tables;
+        let (child, parent) = (&tables[link.from], &tables[link.to].projection);
+        let matches = link.columns.iter().cloned().zip(parent.key.iter().cloned()).collect();
+        let (name, table) = (self.name_of_rows(link, other_side), Some(child.projection.name.clone()));
+        let mut embed = Embed { matches, many: table.clone(), ..Embed::default() };
+        let mut remarks = Vec::new();
+        if other_side.is_some() {
+            remarks.push(format!("Many to many, through {}.", child.projection.name));
+        }
+        if child.projection.key.iter().all(|column| link.columns.contains(column)) {
+            (embed.path, embed.one, embed.many) = (self.path(level, &name, "row"), table, None);
+        } else if self.roles.is_unbounded(link) {
+            let all = self.path(level, &format!("all_{}", plural(&name)), "rows");
+            let count = self.name(level, &format!("{name}_count"), "total");
+            let aggregates = [(count.clone(), "count".to_owned())].into();
+            let remark =
+                format!("These can grow without end, so a document has {count} and {LATEST_ROWS} of the rows.");
+            self.draft.comment(Subject::Embed(self.view.name.clone(), all.clone()), remark);
+            self.view.embed.push(Embed { path: all, hidden: true, aggregates, ..embed.clone() });
+
+            let time = time_of(child).map(|column| &column.name);
+            let key = child.projection.key.iter().filter(|column| !link.columns.contains(column));
+            embed.sort = time.into_iter().chain(key).unique().map(|column| format!("-{column}")).collect();
+            (embed.path, embed.limit) =
+                (self.path(level, &format!("latest_{}", plural(&name)), "rows"), Some(LATEST_ROWS));
+            remarks.extend(
+                time.is_none().then(|| "No column says when a row was made, so `sort` takes the highest keys.".into()),
+            );
+        } else {
+            embed.path = self.path(level, &plural(&name), "rows");
+            let advice = "A document holds 16 MiB: if these grow without end, add `sort` and `limit`.";
+            remarks.extend((level.link.is_none() && other_side.is_none()).then(|| advice.to_owned()));
+        }
+        let path = embed.path.clone();
+        if !remarks.is_empty() {
+            self.draft.comment(Subject::Embed(self.view.name.clone(), path.clone()), remarks.join(" "));
+        }
+        embed.fields = other_side.map(|_| Vec::new());
+        self.view.embed.push(embed);
+        if let Some(other) = other_side {
+            let inner = Level { table: link.from, path: path.clone(), ..Level::default() };
+            let inner = self.path(&inner, &role(other, tables).join("_"), "row");
+            self.view.embed.push(Embed { flatten: true, ..self.lookup(inner, other) });
+        }
+        path
+    }
+
+    /// In the singular: `line` for an invoice's `invoice_line`, and `tag` for what a post's `post_tag` leads to.
+    fn name_of_rows(&self, link: &Link, other_side: Option<&Link>) -> String {
+        let Roles { tables, links, .. } = *self.roles;
+        let (child, parent) = (table_words(&tables[link.from]), table_words(&tables[link.to]));
+        let own = child.strip_prefix(&parent[..]).filter(|rest| !rest.is_empty()).unwrap_or(&child).to_vec();
+        let has_twin = links.iter().filter(|other| (other.from, other.to) == (link.from, link.to)).count() > 1;
+        let chosen = match (other_side, role(link, tables)) {
+            (Some(other), _) => role(other, tables),
+            (None, role) if link.from == link.to && role == ["parent"] => vec!["child".to_owned()],
+            (None, role) if link.from == link.to && role == ["manager"] => vec!["report".to_owned()],
+            (None, role) if has_twin || link.from == link.to => [role, own].concat(),
+            (None, _) => own,
+        };
+        if chosen.is_empty() { "item".to_owned() } else { chosen.join("_") }
+    }
+
+    /// `wanted`, or else with the suffix, so that the name is neither a column of the level nor another of its fields.
+    fn name(&self, level: &Level<'_>, wanted: &str, suffix: &str) -> String {
+        let is_taken = |name: &str| {
+            let has = |embed: &Embed| match embed.path.rsplit_once('.').unwrap_or(("", &embed.path)) {
+                (parent, own) if parent == level.path => own == name || embed.aggregates.contains_key(name),
+                _ => false,
+            };
+            self.roles.tables[level.table].column(name).is_some() || self.view.embed.iter().any(has)
+        };
+        if is_taken(wanted) { free_name(&format!("{wanted}_{suffix}"), is_taken) } else { wanted.to_owned() }
+    }
+
+    fn path(&self, level: &Level<'_>, wanted: &str, suffix: &str) -> String {
+        let name = self.name(level, if wanted.is_empty() { "item" } else { wanted }, suffix);
+        if level.path.is_empty() { name } else { format!("{}.{name}", level.path) }
+    }
 }
 
-/// `lines` for an invoice's `invoice_line`, and `billing_address` for `billing_address_id`.
-fn embed_name(link: &Link, tables: &[Table], is_owned: bool, is_many: bool) -> String {
-    let (child, parent) = (table_words(&tables[link.from]), table_words(&tables[link.to]));
-    let chosen = match &link.columns[..] {
-        _ if is_owned => child.strip_prefix(&parent[..]).filter(|rest| !rest.is_empty()).unwrap_or(&child).to_vec(),
-        [column] if words(column) != words(&tables[link.to].projection.key[0]) => stem(column).unwrap_or(parent),
-        _ => parent,
-    };
-    let name = if chosen.is_empty() { "item".to_owned() } else { chosen.join("_") };
-    if is_many { plural(&name) } else { name }
+/// What the referenced row is to the referring one: `billing address` for `billing_address_id`, or else its table.
+fn role(link: &Link, tables: &[Table]) -> Vec<String> {
+    let parent = &tables[link.to];
+    match &link.columns[..] {
+        [column] if words(column) == ["report", "to"] => Some(vec!["manager".to_owned()]),
+        [column] if words(column) != words(&parent.projection.key[0]) => stem(column).filter(|it| !it.is_empty()),
+        _ => None,
+    }
+    .unwrap_or_else(|| table_words(parent))
 }

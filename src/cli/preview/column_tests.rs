@@ -3,7 +3,7 @@
 use bson::Bson;
 use serde_json::{Value, json};
 
-use super::preview;
+use super::build;
 use crate::base::value::relaxed;
 use crate::decode::Decoder;
 use crate::kafka::Message;
@@ -58,17 +58,22 @@ pub(super) fn run_views(settings: [&str; 2], views: &str, records: impl IntoIter
     let pipeline = crate::pipeline::parse(&text).map_err(|error| error.to_string())?;
     let bytes = |json: Value| (!json.is_null()).then(|| json.to_string().into_bytes());
     let entry = |(topic, key, value)| {
-        Ok(Entry { line: 1, topic, message: Message { key: bytes(key), value: bytes(value), headers: Vec::new() } })
+        let message = Message { key: bytes(key), value: bytes(value), headers: Vec::new() };
+        Ok(Entry { line: 1, topic, message, ..Entry::default() })
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let found = runtime.block_on(preview(pipeline, Decoder::default(), records.into_iter().map(entry), "v"));
+    let found =
+        runtime.block_on(build(pipeline.into(), Decoder::default(), records.into_iter().map(entry), &["v".to_owned()]));
     let found = found.map_err(|fault| fault.into_error().to_string())?;
     let document = |raw: bson::RawDocumentBuf| {
         let mut document = bson::Document::try_from(raw).unwrap();
         document.remove("_meta");
         relaxed(Bson::Document(document))
     };
-    Ok((found.documents.into_iter().map(document).collect(), found.warnings.iter().map(ToString::to_string).collect()))
+    Ok((
+        found.collections.into_iter().flatten().map(document).collect(),
+        found.warnings.iter().map(ToString::to_string).collect(),
+    ))
 }
 
 #[track_caller]

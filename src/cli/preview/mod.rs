@@ -7,8 +7,9 @@ mod chain_tests;
 mod column_tests;
 #[cfg(test)]
 mod computed_tests;
+mod load;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,9 +35,12 @@ use crate::projection::stage::{Context, Dependencies, Feeds, Stream};
 use crate::store::memory::MemoryStore;
 use crate::store::{self, Fields};
 
-pub struct Preview {
-    /// In `_id` order.
-    pub documents: Vec<RawDocumentBuf>,
+pub struct Built {
+    /// The documents of each collection that was asked for, in `_id` order.
+    pub collections: Vec<Vec<RawDocumentBuf>>,
+    /// How many of the records are of the pipeline's topics, and the topics of the others.
+    pub records: usize,
+    pub unread_topics: BTreeSet<String>,
     /// The pipeline's topics and topic patterns for which the events file has no record.
     pub topics_without_events: Vec<String>,
     pub warnings: Vec<Error>,
@@ -58,13 +62,13 @@ impl Group for Owning {
     async fn flush(&self) {}
 }
 
-/// `collection` names a view, or a projection, whose live rows are returned.
-pub async fn preview(
-    pipeline: Pipeline,
+/// Each of `names` is a view, or a projection, whose live rows are returned.
+pub async fn build(
+    pipeline: Arc<Pipeline>,
     decoder: Decoder,
     events: impl Iterator<Item = Result<Entry>>,
-    collection: &str,
-) -> Attempt<Preview> {
+    names: &[String],
+) -> Attempt<Built> {
     let broker = MemoryBroker::default();
     let tuning = Tuning {
         lanes: 2,
@@ -81,35 +85,21 @@ pub async fn preview(
         tuning,
         arguments: String::new(),
     };
-    let context = Arc::new(Context::register(deps, Arc::new(pipeline)).await?);
+    let context = Arc::new(Context::register(deps, pipeline).await?);
     let declared = || context.streams.iter().filter(|stream| !stream.name.starts_with(PART_PREFIX));
-    let Some(stream) = declared().find(|stream| stream.name == collection) else {
-        let names = declared().map(|stream| &stream.name).join(", ");
-        let why = format!("the pipeline has no view or projection named {collection:?}; it has {names}");
-        return Err(BAD_REQUEST.error(why).into());
+    let named = |name: &String| {
+        declared().find(|stream| stream.name == *name).ok_or_else(|| {
+            let names = declared().map(|stream| &stream.name).join(", ");
+            BAD_REQUEST.error(format_args!("the pipeline has no view or projection named {name:?}; it has {names}"))
+        })
     };
+    let wanted: Vec<_> = names.iter().map(named).try_collect()?;
 
-    // For each topic, the line in the events file of each offset.
-    let mut lines = BTreeMap::<String, Vec<usize>>::new();
     let listed = context.pipeline.projections().iter().flat_map(|projection| projection.listed_topics());
     let listed: BTreeSet<_> = listed.collect();
     listed.iter().for_each(|topic| broker.0.lock().create_topic(topic, 1));
-    let mut streams = BTreeMap::new();
-    for entry in events {
-        let Entry { line, topic, message } = entry?;
-        let fed = streams.entry(topic.clone()).or_insert_with(|| {
-            let fed = context.streams.iter().find(|stream| stream.is_source() && stream.wants(&topic));
-            fed.inspect(|_| broker.0.lock().create_topic(&topic, 1))
-        });
-        if let Some(stream) = fed {
-            // In a union, the line number is the timestamp, so the file orders records that the source does not.
-            let time = if stream.members.is_some() { line as i64 } else { 0 };
-            broker.0.lock().append(&Partition::new(&topic, 0), time, message);
-            lines.entry(topic).or_default().push(line);
-        }
-    }
-    let mut topics_without_events: Vec<_> =
-        listed.into_iter().filter(|topic| !lines.contains_key(*topic)).cloned().collect();
+    let loaded = load::load(&context, &broker, events)?;
+    let mut topics_without_events: Vec<_> = listed.into_iter().filter(|it| !loaded.has_topic(it)).cloned().collect();
     let sample = Sample::read(&context).await?;
     for (stream, projection) in context.streams.iter().zip(context.pipeline.projections()) {
         members::pattern_conflict(&context, &sample, stream).map_or(Ok(()), Err)?;
@@ -133,7 +123,8 @@ pub async fn preview(
                 Err(Fault::Failed(error)) if error.code.action == Action::Halt => {
                     let status = Status::new(&context, &Sample::read(&context).await?);
                     let place = status.topics.iter().find_map(|topic| {
-                        let line = lines.get(&topic.topic)?.get(topic.halt.as_ref()?.offset? as usize)?;
+                        let halt = topic.halt.as_ref()?;
+                        let line = loaded.line(&Partition::new(&topic.topic, halt.partition), halt.offset?)?;
                         Some(format!("line {line}, topic {}", topic.topic))
                     });
                     return Err(place.map_or(error.clone(), |place| error.within(place)).into());
@@ -144,17 +135,21 @@ pub async fn preview(
         worker.drain().await?;
     }
 
-    let mut documents = context.deps.store.session().await?.page(collection, None, usize::MAX, Fields::All).await?;
-    documents
-        .retain(|document| !stream.is_source() || field(document, paths::STATE) == Some(RawBsonRef::String("PUBLIC")));
-    documents.sort_by(|a, b| index_order(store::id(a), store::id(b)));
+    let (mut session, mut collections) = (context.deps.store.session().await?, Vec::new());
+    for stream in wanted {
+        let mut documents = session.page(&stream.name, None, usize::MAX, Fields::All).await?;
+        documents.retain(|it| !stream.is_source() || field(it, paths::STATE) == Some(RawBsonRef::String("PUBLIC")));
+        documents.sort_by(|a, b| index_order(store::id(a), store::id(b)));
+        collections.push(documents);
+    }
     let (pipeline, catalogues) = (&context.pipeline, Sample::read(&context).await?.stored.catalogues);
     // Check the columns here too: a build checks only what it reads, and an empty view is never built.
     for (index, projection) in pipeline.projections().iter().enumerate() {
         columns::first_error(columns::of_projection(projection, &catalogues[&index]))?;
     }
     pipeline.views.iter().try_for_each(|view| columns::check_view(pipeline, view, &catalogues))?;
-    Ok(Preview { documents, warnings: columns::warnings(pipeline, &catalogues), topics_without_events })
+    let (records, warnings) = (loaded.records(), columns::warnings(pipeline, &catalogues));
+    Ok(Built { collections, records, unread_topics: loaded.unread_topics, topics_without_events, warnings })
 }
 
 async fn has_finished(context: &Context, streams: &[&Stream]) -> Attempt<bool> {

@@ -7,11 +7,12 @@ use apache_avro::AvroResult;
 use apache_avro::reader::datum::GenericDatumReader;
 use apache_avro::types::Value;
 use apache_avro::validator::{self, EnumSymbolNameValidator, RecordFieldNameValidator};
+use apache_avro::writer::datum::GenericDatumWriter;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use itertools::Itertools;
 
-use super::{Part, Payload, Type, avro_schema};
-use crate::base::error::{Result, SCHEMA_UNUSABLE};
+use super::{Part, Payload, Type, avro_patch, avro_schema};
+use crate::base::error::{Error, Result, SCHEMA_UNUSABLE};
 use crate::decode::column::MAX_DEPTH;
 use crate::kafka::MAX_MESSAGE_BYTES;
 
@@ -48,14 +49,30 @@ impl Schema {
     }
 
     pub fn unpack<'a>(&self, part: Part, datum: &[u8], text: &'a mut String) -> Result<Payload<'a>> {
+        self.read(part, datum, text)?;
+        Payload::parse(text, self.of.clone()).map_err(|_| mismatch(part))
+    }
+
+    /// The datum after `edit` has replaced values in its JSON form. `None` if the datum or the result does not fit.
+    pub fn rewrite(&self, part: Part, datum: &[u8], edit: impl FnOnce(&str) -> Option<String>) -> Option<Vec<u8>> {
+        let mut text = String::new();
+        let mut value = self.read(part, datum, &mut text).ok()?;
+        avro_patch::patch(&mut value, &self.of, &text, &edit(&text)?)?;
+        GenericDatumWriter::builder(&self.layout).build().ok()?.write_value_to_vec(value).ok()
+    }
+
+    /// Also writes the datum to `text`, as JSON.
+    fn read(&self, part: Part, datum: &[u8], text: &mut String) -> Result<Value> {
         let reader = GenericDatumReader::builder(&self.layout).build().map_err(|error| SCHEMA_UNUSABLE.error(error))?;
         let mut source = Source { rest: datum, overrun: false };
         // The library's own messages may quote the data.
         let value = reader.read_value(&mut source).ok().filter(|_| source.rest.is_empty() && !source.overrun);
-        let mismatch = || part.malformed("does not fit its Avro schema: it is cut short, damaged or nested too deeply");
-        write(&value.ok_or_else(mismatch)?, &self.of, text).ok_or_else(mismatch)?;
-        Payload::parse(text, self.of.clone()).map_err(|_| mismatch())
+        value.filter(|value| write(value, &self.of, text).is_some()).ok_or_else(|| mismatch(part))
     }
+}
+
+fn mismatch(part: Part) -> Error {
+    part.malformed("does not fit its Avro schema: it is cut short, damaged or nested too deeply")
 }
 
 /// A reader that notes a read past the end, so that a truncated datum is never mistaken for a null.

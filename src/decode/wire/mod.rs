@@ -3,6 +3,7 @@
 //! that have a schema id.
 
 pub mod avro;
+mod avro_patch;
 mod avro_schema;
 pub mod connect;
 pub mod framing;

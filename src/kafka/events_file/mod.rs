@@ -1,20 +1,13 @@
-//! Events files: recorded Kafka records, one JSON object per line. `line` converts one record and `reader` reads a
-//! whole file. docs/pipeline.md describes the fields.
+//! Events files: recorded Kafka records, one JSON object per line. `reader` finds the objects in a file, `item` tells
+//! their kinds apart, and `line` converts a record's content. docs/pipeline.md describes the fields.
 
+mod item;
 mod line;
 mod reader;
 
-use crate::kafka::Message;
+pub use item::{Entry, Item, Schema, incomplete_line, read, record_line};
 pub use line::{parse_line, to_json};
-pub use reader::read;
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Entry {
-    /// The line on which the record starts, counted from 1.
-    pub line: usize,
-    pub topic: String,
-    pub message: Message,
-}
+pub use reader::objects;
 
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! Reads an events file as a stream, however it was saved: gzipped, with a byte-order mark, CRLF, blank lines or
+//! Reads a file of JSON objects as a stream, however it was saved: gzipped, with a byte-order mark, CRLF, blank lines or
 //! comments, indented over many lines, or as one JSON array.
 
 use std::io::{BufRead, BufReader, Read};
@@ -7,21 +7,27 @@ use std::path::Path;
 use deko::read::AnyDecoder;
 use itertools::Itertools;
 
-use super::{Entry, line};
+use super::line::Fields;
 use crate::base::error::{FILE_UNREADABLE, Result};
 use crate::base::text;
 use crate::kafka::MAX_MESSAGE_BYTES;
 
 /// JSON escapes can make a record's text longer than the record.
 const MAX_RECORD_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
-const NOT_A_RECORD: &str = r#"expected a record such as {"topic": "...", "key": "...", "value": "..."}"#;
 
-/// The path `-` is standard input. The iterator ends after the first error.
-pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Entry>> + use<>> {
+/// Converts an object's fields, given the line on which it starts.
+type Convert<T> = fn(&Fields<'_>, usize) -> Result<T, String>;
+
+/// The file's objects, converted. `wanted` describes one, for messages. The iterator ends after the first error.
+pub fn objects<T>(
+    path: &Path,
+    wanted: &'static str,
+    convert: Convert<T>,
+) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
     let name = text::name(path);
     let input = text::open(path).map_err(|error| FILE_UNREADABLE.error(error).within(&name))?;
     let input = Box::new(BufReader::with_capacity(64 * 1024, text::as_utf8(AnyDecoder::new(input))));
-    let mut reader = Reader { input, text: Vec::new(), at: 0, line: 1, in_array: false };
+    let mut reader = Reader { wanted, convert, input, text: Vec::new(), at: 0, line: 1, in_array: false };
     let entries = std::iter::from_fn(move || {
         let next = reader.next().transpose()?;
         Some(next.map_err(|why| FILE_UNREADABLE.error(format_args!("{name}, line {}: {why}", reader.line))))
@@ -29,7 +35,9 @@ pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Entry>> + use<>> 
     Ok(entries.take_while_inclusive(|entry| entry.is_ok()))
 }
 
-struct Reader {
+struct Reader<T> {
+    wanted: &'static str,
+    convert: Convert<T>,
     input: Box<dyn BufRead + Send>,
     /// A buffer of whole lines. The bytes from `at` on are not yet parsed.
     text: Vec<u8>,
@@ -39,9 +47,9 @@ struct Reader {
     in_array: bool,
 }
 
-impl Reader {
+impl<T> Reader<T> {
     /// Skips what may stand between records, and reads the next one.
-    fn next(&mut self) -> Result<Option<Entry>, String> {
+    fn next(&mut self) -> Result<Option<T>, String> {
         while self.at < self.text.len() || self.fill()? {
             let rest = &self.text[self.at..];
             match rest {
@@ -53,19 +61,18 @@ impl Reader {
                 [0xef, 0xbb, 0xbf, ..] => self.at += 3,
                 [b'[', ..] if !self.in_array => (self.at, self.in_array) = (self.at + 1, true),
                 [b']', ..] if self.in_array => (self.at, self.in_array) = (self.at + 1, false),
-                _ => return Err(NOT_A_RECORD.to_owned()),
+                _ => return Err(format!("expected {}", self.wanted)),
             }
         }
         if self.in_array { Err("the file ends inside its array".to_owned()) } else { Ok(None) }
     }
 
     /// serde_json finds where the record ends. It parses from the buffer, as it is much slower on a `Read`.
-    fn record(&mut self) -> Result<Entry, String> {
-        let mut stream = serde_json::Deserializer::from_slice(&self.text[self.at..]).into_iter::<line::Fields>();
+    fn record(&mut self) -> Result<T, String> {
+        let mut stream = serde_json::Deserializer::from_slice(&self.text[self.at..]).into_iter::<Fields>();
         let error = match stream.next().transpose() {
             Ok(fields) => {
-                let (topic, message) = line::from_json(&fields.unwrap_or_default())?;
-                let entry = Entry { line: self.line, topic, message };
+                let entry = (self.convert)(&fields.unwrap_or_default(), self.line)?;
                 let mut parsed = &self.text[self.at..][..stream.byte_offset()];
                 self.at += parsed.len();
                 while parsed.skip_until(b'\n').is_ok() && !parsed.is_empty() {
@@ -80,7 +87,7 @@ impl Reader {
         }
         let place = |line| format!(" at line {line} column");
         let text = error.to_string().replace(&place(error.line()), &place(self.line + error.line().max(1) - 1));
-        Err(format!("the record is not valid JSON: {text}"))
+        Err(format!("it is not valid JSON: {text}"))
     }
 
     /// Reads lines until the unread text has doubled, so that a long record is parsed only a few times.

@@ -2,9 +2,9 @@
 
 use std::io::Write;
 
-use super::{Entry, read, to_json};
+use super::{Entry, Item, read, record_line};
 use crate::base::error::{FILE_UNREADABLE, Result};
-use crate::kafka::Message;
+use crate::kafka::{Message, Partition, Record};
 
 const CLEAN: &str = r#"{"topic":"a","key":"{\"id\":1}","value":"{\"é\":2.50}","headers":{"h":"x"}}
 {"topic":"b","key":null,"value":null}
@@ -13,7 +13,8 @@ const CLEAN: &str = r#"{"topic":"a","key":"{\"id\":1}","value":"{\"é\":2.50}","
 fn entries(bytes: &[u8]) -> Result<Vec<Entry>> {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(bytes).unwrap();
-    read(file.path())?.collect()
+    let record = |item| if let Item::Record(entry) = item { entry } else { panic!("{item:?}") };
+    read(file.path())?.map(|item| item.map(record)).collect()
 }
 
 fn gzip(text: &str) -> Vec<u8> {
@@ -43,8 +44,8 @@ fn files_as_people_save_them_read_like_clean_ones() {
     ];
     for (bytes, lines) in variants {
         let expected = vec![
-            Entry { line: lines[0], topic: "a".into(), message: first.clone() },
-            Entry { line: lines[1], topic: "b".into(), message: Message::default() },
+            Entry { line: lines[0], topic: "a".into(), message: first.clone(), ..Entry::default() },
+            Entry { line: lines[1], topic: "b".into(), ..Entry::default() },
         ];
         assert_eq!(entries(&bytes), Ok(expected), "{}", String::from_utf8_lossy(&bytes));
     }
@@ -54,9 +55,13 @@ fn files_as_people_save_them_read_like_clean_ones() {
 fn any_bytes_survive_a_line() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut bytes = || (0..random.usize(..4)).map(|_| random.u8(..160)).collect::<Vec<_>>();
-    for _ in 0..200 {
-        let message = Message { key: Some(bytes()), value: Some(bytes()), headers: vec![("h".into(), bytes())] };
-        assert_eq!(entries(to_json("t", &message).to_string().as_bytes()).unwrap()[0].message, message);
+    for number in 0..200 {
+        let names = if number % 2 == 0 { &["h"][..] } else { &["h", "a", "h"] };
+        let headers = names.iter().map(|name| (name.to_string(), bytes())).collect();
+        let message = Message { key: Some(bytes()), value: Some(bytes()), headers };
+        let line = record_line(&Partition::new("t", number), &Record { offset: 7, time: -1, message: message.clone() });
+        let expected = Entry { line: 1, topic: "t".into(), partition: Some(number), time: Some(-1), message };
+        assert_eq!(entries(line.to_string().as_bytes()), Ok(vec![expected]));
     }
 }
 
@@ -67,6 +72,11 @@ fn a_bad_line_is_named() {
         (r#"{"value":"x"}"#, "needs a `topic`"),
         (r#"{"topic":"a","valueBase64":"?"}"#, "not base64"),
         (r#"{"topic":"a","value":"#, "not valid JSON"),
+        (r#"{"topic":"a","value":null,"partition":-1}"#, "`partition` is not"),
+        (r#"{"topic":"a","value":null,"timestamp":"noon"}"#, "`timestamp` is neither"),
+        (r#"{"topic":"a","value":null,"headers":[{"value":"x"}]}"#, "needs a `name`"),
+        (r#"{"schemaId":"1"}"#, "missing field `schemaType`"),
+        (r#"{"incomplete":"FD_RTVU_E0015"}"#, "record it again"),
         ("topic,key,value", "expected a record"),
         ("[", "ends inside its array"),
     ];

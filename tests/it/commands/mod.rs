@@ -1,9 +1,12 @@
 //! The command line: offline checks, ways to a first pipeline, and an operator's commands.
 
+mod cases;
 mod import;
 mod init;
 mod offline;
 mod operations;
+mod record;
 mod runbook;
+mod schema;
 mod tutorial;
 mod verify;

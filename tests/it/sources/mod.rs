@@ -17,7 +17,7 @@ mod order;
 mod partial;
 pub mod postgres;
 mod recorded;
-mod registry;
+pub mod registry;
 mod rich;
 mod rows;
 mod scenario;

@@ -18,6 +18,7 @@ macro_rules! codes {
     };
 }
 
+mod cases;
 mod columns;
 mod gateway;
 mod import;
@@ -28,6 +29,7 @@ mod message;
 mod setup;
 mod storage;
 
+pub use cases::*;
 pub use columns::warnings::*;
 pub use columns::*;
 pub use gateway::*;
@@ -54,6 +56,7 @@ pub fn all() -> Vec<&'static Code> {
         kubernetes::CODES,
         gateway::CODES,
         import::CODES,
+        cases::CODES,
     ]
     .concat();
     codes.sort_by_key(|code| code.id);

@@ -1,0 +1,2 @@
+halt: FD_RTVU_E5007
+message: column "price"
