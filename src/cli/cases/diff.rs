@@ -77,8 +77,17 @@ fn compare(path: &str, expected: &Value, actual: &Value, lines: &mut Vec<String>
             let [wanted, found] = [wanted, found].map(|text| show(&text.chars().skip(same).collect::<String>().into()));
             lines.push(format!("{path}: after {same} equal characters, expected {wanted}, got {found}"));
         }
-        _ => lines.push(format!("{path}: expected {}, got {}", show(expected), show(actual))),
+        _ => {
+            lines.push(format!("{path}: expected {}, got {}{}", show(expected), show(actual), unseen(expected, actual)))
+        }
     }
+}
+
+/// Names the first characters in which two texts differ, unless both are ASCII. An é can be one character or two.
+fn unseen(expected: &Value, actual: &Value) -> String {
+    let [wanted, found] = [expected, actual].map(|value| value.as_str().unwrap_or_default().chars());
+    let first = wanted.zip(found).find(|(a, b)| a != b).filter(|(a, b)| !a.is_ascii() || !b.is_ascii());
+    first.map_or(String::new(), |(a, b)| format!(" (U+{:04X} against U+{:04X})", u32::from(a), u32::from(b)))
 }
 
 fn one(path: &str, expected: Option<&Value>, actual: Option<&Value>, lines: &mut Vec<String>) {
@@ -147,6 +156,8 @@ mod tests {
             r#"_id "3" is unexpected: got {"_id":"3"}"#,
         ];
         assert_eq!(documents(&expected, &actual), lines);
+        let [wanted, found] = ["e\u{301}", "é"].map(|text| [json!({"_id": 1, "name": text})]);
+        assert!(documents(&wanted, &found)[1].ends_with("(U+0065 against U+00E9)"));
     }
 
     #[test]

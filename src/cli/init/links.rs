@@ -107,7 +107,12 @@ pub fn find(tables: &[Table]) -> Vec<Link> {
             let (key, own) = (&target.projection.key, &table.projection.key);
             let is_held = |name: &String| table.column(name).is_some_and(|column| may_hold(column, target, name));
             let is_specific = key.iter().all(|name| words(name) != ["id"]);
-            if is_specific && !own.iter().all(|name| key.contains(name)) && key.iter().all(is_held) {
+            // A comment has an article and a user, and so has a vote. That does not make it a vote's comment.
+            let is_linked =
+                |name: &String| links.iter().any(|it: &Link| it.from == from && it.columns == [name.as_str()]);
+            let is_named = || table_words(target).last().is_some_and(|last| table_words(table).contains(last));
+            let is_chance = key.iter().all(is_linked) && !is_named();
+            if is_specific && !is_chance && !own.iter().all(|name| key.contains(name)) && key.iter().all(is_held) {
                 links.push(Link { from, columns: key.clone(), to });
             }
         }
@@ -123,6 +128,7 @@ pub fn unexplained(index: usize, tables: &[Table], links: &[Link]) -> Vec<String
         words.len() > 1
             && words.last().is_some_and(|last| ["id", "ref", "fk", "by", "to", "via"].contains(&last.as_str()))
             && table.projection.key != [column.name.as_str()]
+            && !(table.projection.key.contains(&column.name) && stem(&column.name) == Some(table_words(table)))
             && !links.iter().any(|link| link.from == index && link.columns.contains(&column.name))
     };
     let remark = |column: &Column| {

@@ -95,7 +95,8 @@ pub async fn fold(all: Vec<Sampled>, decoder: &mut Decoder, notes: &mut Vec<Stri
     }
     let mut folded = Vec::new();
     for (base, mut members) in families {
-        members.retain(|topic| all.contains_key(*topic));
+        let fits = |member: &Sampled| all.get(base).is_none_or(|parent| have_same_rows(&parent.table, &member.table));
+        members.retain(|topic| all.get(*topic).is_some_and(fits));
         // A partition that has partitions of its own is a copy too.
         let table = |topic: &String| &all[topic].table;
         let is_copy = |own: &&String| {
@@ -104,7 +105,7 @@ pub async fn fold(all: Vec<Sampled>, decoder: &mut Decoder, notes: &mut Vec<Stri
         let (copies, members): (Vec<_>, Vec<_>) = members.iter().copied().partition(is_copy);
         let parts = members.iter().map(|topic| table(topic)).collect_vec();
         let Some(first) = parts.first() else { continue };
-        let parent = all.get(base).map(|it| &it.table).filter(|parent| have_same_rows(parent, first));
+        let parent = all.get(base).map(|it| &it.table);
         let is_alike = |part: &&Table| have_same_rows(first, part) && part.projection.key == first.projection.key;
         if !parts.iter().all(is_alike) || parent.is_none() && parts.len() == 1 {
             continue;
@@ -119,7 +120,7 @@ pub async fn fold(all: Vec<Sampled>, decoder: &mut Decoder, notes: &mut Vec<Stri
             Some(Live::Parent) => {
                 let names = shortly(&[members.clone(), copies.clone()].concat());
                 notes.push(format!(
-                    "only a snapshot of rows of {base}, which has the changes, is in what is left out: {names}"
+                    "{names} are left out: they hold only a snapshot of rows of {base}, which has the changes"
                 ));
                 members.iter().chain(&copies).for_each(|topic| drop(all.remove(*topic)));
                 continue;

@@ -89,10 +89,11 @@ pub struct Roles<'a> {
 }
 
 impl<'a> Roles<'a> {
-    pub fn of(tables: &'a [Table], links: &'a [Link]) -> Self {
+    /// `chosen` are the roots that the user named.
+    pub fn of(tables: &'a [Table], links: &'a [Link], chosen: &[usize]) -> Self {
         let pairs = (0..tables.len()).map(|index| pair(index, tables, links)).collect();
         let mut roles = Self { tables, links, owners: vec![None; tables.len()], pairs };
-        let ranked = links.iter().map(|link| (roles.ownership(link), link)).filter(|(rank, _)| *rank > 0);
+        let ranked = links.iter().map(|link| (roles.ownership(link, chosen), link)).filter(|(rank, _)| *rank > 0);
         for (_, link) in ranked.sorted_by_key(|(rank, _)| std::cmp::Reverse(*rank)) {
             let mut above = std::iter::successors(Some(link.to), |table| roles.owners[*table].map(|owner| owner.to));
             if roles.owners[link.from].is_none() && !above.any(|table| table == link.from) {
@@ -103,7 +104,7 @@ impl<'a> Roles<'a> {
     }
 
     /// Ranks how likely the referenced table is to own the referring rows, as an invoice owns its lines. 0 means never.
-    fn ownership(&self, link: &Link) -> u8 {
+    fn ownership(&self, link: &Link, chosen: &[usize]) -> u8 {
         let (child, parent) = (&self.tables[link.from], &self.tables[link.to]);
         match () {
             () if self.pairs[link.from].is_some() => 0,
@@ -115,7 +116,7 @@ impl<'a> Roles<'a> {
             () if is_named(parent, SUBJECTS) => 4,
             () if is_named(child, SUBJECTS) => 0,
             () if is_named(parent, &["order"]) => 3,
-            () => (parent.columns.len() > 2).into(),
+            () => (parent.columns.len() > 2 || chosen.contains(&link.to)).into(),
         }
     }
 

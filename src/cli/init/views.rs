@@ -68,7 +68,7 @@ struct Nesting<'a> {
 
 /// Adds a view for each of `chosen`, or else for each table that seems to be a subject of its own.
 pub fn suggest(tables: &[Table], links: &[Link], chosen: &[usize], draft: &mut Draft) {
-    let roles = Roles::of(tables, links);
+    let roles = Roles::of(tables, links, chosen);
     let guessed = (0..tables.len()).filter(|table| chosen.is_empty() && roles.is_root(*table));
     for root in chosen.iter().copied().unique().chain(guessed.take(MAX_VIEWS)) {
         let from = tables[root].projection.name.clone();

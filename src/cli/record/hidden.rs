@@ -1,14 +1,15 @@
 //! Decides which source columns a recording must not show: those that a projection does not store, and those that a
-//! view omits or masks. Where a name could mean several columns, all of them are hidden.
+//! view omits or masks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
 use super::Choice;
+use super::view_columns::{self, Columns};
 use crate::base::error::{BAD_REQUEST, Result};
 use crate::decode::edit::column_of;
-use crate::pipeline::spec::{Embed, Format, Spec, View};
+use crate::pipeline::spec::{Format, Spec};
 use crate::pipeline::{Pipeline, Projection, suggestion};
 
 /// The hidden columns of one projection.
@@ -29,44 +30,39 @@ fn loosely(name: &str) -> impl Iterator<Item = char> {
 }
 
 impl<'a> Hidden<'a> {
-    /// One for each projection.
-    pub fn of(pipeline: &'a Pipeline, choice: &Choice) -> Result<Vec<Self>> {
+    /// One for each projection. `notes` gets the columns that a view conceals and that cannot be hidden.
+    pub fn of(pipeline: &'a Pipeline, choice: &Choice, notes: &mut Vec<String>) -> Result<Vec<Self>> {
         let spec = &pipeline.spec;
-        let (mut concealed, mut joined) = (Columns::new(), Columns::new());
-        for view in &spec.views {
-            for level in levels(view) {
-                let masks = level.computed.iter().filter(|(name, text)| reads(text, name)).map(|(name, _)| name);
-                level.omit.iter().for_each(|name| trace(spec, view, &level, name, &mut concealed));
-                masks.for_each(|name| trace_column(spec, level.table, name, &mut concealed));
-                for embed in children(view, &level) {
-                    for (own, parents) in embed.matches.iter().chain(&embed.match_any) {
-                        trace_column(spec, Level::of(embed).table, own, &mut joined);
-                        trace_column(spec, level.table, parents, &mut joined);
-                    }
-                }
-            }
-        }
         let (hide, keep) = (parse(spec, "--hide", &choice.hide)?, parse(spec, "--keep", &choice.keep)?);
         let optional = parse(spec, "--allow-missing", &choice.allow_missing)?;
+        let keys = spec.projections.iter().flat_map(|it| it.key.iter().map(|key| (it.name.clone(), key.clone())));
+        let real = &Columns::from_iter(keys) | &keep;
+        if let Some((projection, column)) = hide.intersection(&real).next() {
+            return Err(
+                BAD_REQUEST.error(format_args!("--hide: {projection}.{column} is a key column, or is in --keep"))
+            );
+        }
+        // A join finds its rows only if both sides are real, or both are made up.
+        let (concealed, joins) = (view_columns::concealed(spec), view_columns::joins(spec));
+        let real = with_joined(real, &joins);
+        let shown = concealed.iter().filter(|it| real.contains(it) && !keep.contains(it) && !hide.contains(it));
+        let shown = shown.map(|(projection, column)| format!("{projection}.{column}")).join(", ");
+        if !shown.is_empty() && !choice.raw {
+            notes.push(format!("a view omits or masks {shown}, but keys and what joins them keep their real values"));
+        }
+        let by_views = &with_joined(&concealed | &hide, &joins) - &real;
         let one = |projection: &'a Projection| {
-            let own = |all: &Columns| all.get(&projection.name).cloned().unwrap_or_default();
-            let (requested, kept) = (own(&hide), own(&keep));
-            if let Some(column) = requested.iter().find(|it| projection.key.contains(it) || kept.contains(*it)) {
-                let why = if kept.contains(column) { "is in --keep too" } else { "is a key column" };
-                return Err(BAD_REQUEST.error(format_args!("--hide: {}.{column} {why}", projection.name)));
-            }
-            let mut named = BTreeSet::from_iter(projection.withheld().map(str::to_owned));
-            named.extend(requested.iter().cloned());
-            named.retain(|column| !kept.contains(column));
-            // A view omits a join column to be tidy. With other values in it, the join would find nothing.
-            let mut by_views = &own(&concealed) - &own(&joined);
-            // What is computed from a column can show it.
+            let own = |all: &Columns| {
+                BTreeSet::from_iter(all.iter().filter(|it| it.0 == projection.name).map(|(_, column)| column.clone()))
+            };
+            let (kept, mut by_views) = (own(&keep), own(&by_views));
+            let named = &(&projection.withheld().map(str::to_owned).collect() | &own(&hide)) - &kept;
+            // A computed column is made of its inputs.
             let computed = by_views.iter().filter_map(|name| projection.computed.get(name));
             by_views.extend(computed.flat_map(|formula| formula.inputs()).map(str::to_owned).collect_vec());
-            by_views.retain(|column| !projection.key.contains(column) && !kept.contains(column));
-            Ok(Self { projection, required: &named - &own(&optional), named, by_views, kept })
+            Self { projection, required: &named - &own(&optional), named, by_views, kept }
         };
-        spec.projections.iter().map(one).collect()
+        Ok(spec.projections.iter().map(one).collect())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -99,9 +95,6 @@ impl<'a> Hidden<'a> {
     }
 }
 
-/// Column names, by projection.
-type Columns = BTreeMap<String, BTreeSet<String>>;
-
 fn parse(spec: &Spec, option: &str, given: &[String]) -> Result<Columns> {
     let mut columns = Columns::new();
     let names = spec.projections.iter().map(|projection| projection.name.as_str()).collect_vec();
@@ -111,66 +104,15 @@ fn parse(spec: &Spec, option: &str, given: &[String]) -> Result<Columns> {
             let advice = suggestion(column_of(text), &names);
             return Err(BAD_REQUEST.error(format_args!("{option} {text}: give PROJECTION.COLUMN; {advice}")));
         };
-        columns.entry(name).or_default().insert(column.to_owned());
+        columns.insert((name, column.to_owned()));
     }
     Ok(columns)
 }
 
-/// Whether an expression has the name as a word.
-fn reads(expression: &str, name: &str) -> bool {
-    expression.split(|letter: char| !letter.is_alphanumeric() && letter != '_').contains(name)
-}
-
-/// A view's root, or one of its embeds.
-struct Level<'a> {
-    path: &'a str,
-    table: &'a str,
-    rename: &'a BTreeMap<String, String>,
-    computed: &'a BTreeMap<String, String>,
-    omit: &'a [String],
-}
-
-impl<'a> Level<'a> {
-    fn root(View { from, rename, computed, omit, .. }: &'a View) -> Self {
-        Self { path: "", table: from, rename, computed, omit }
+/// Adds every column that is joined to one of `columns`, directly or through others.
+fn with_joined(mut columns: Columns, joins: &[Columns]) -> Columns {
+    while let Some(join) = joins.iter().find(|join| !join.is_disjoint(&columns) && !join.is_subset(&columns)) {
+        columns.extend(join.iter().cloned());
     }
-
-    fn of(Embed { path, one, many, rename, computed, omit, .. }: &'a Embed) -> Self {
-        Self { path, table: one.as_deref().or(many.as_deref()).unwrap_or_default(), rename, computed, omit }
-    }
-}
-
-fn levels(view: &View) -> impl Iterator<Item = Level<'_>> {
-    std::iter::once(Level::root(view)).chain(view.embed.iter().map(Level::of))
-}
-
-fn children<'a>(view: &'a View, level: &Level<'_>) -> impl Iterator<Item = &'a Embed> {
-    view.embed.iter().filter(|embed| embed.path.rsplit_once('.').map_or("", |(parent, _)| parent) == level.path)
-}
-
-/// Whether `path` is `name`, or leads into it. Gives the rest of the path.
-fn below<'a>(path: &'a str, name: &str) -> Option<&'a str> {
-    path.strip_prefix(name).and_then(|rest| if rest.is_empty() { Some(rest) } else { rest.strip_prefix('.') })
-}
-
-/// Adds the columns that a level can show under this name or path.
-fn trace(spec: &Spec, view: &View, level: &Level<'_>, name: &str, found: &mut Columns) {
-    let renamed = level.rename.iter().filter(|(_, shown)| below(name, shown).or(below(shown, name)).is_some());
-    for column in renamed.map(|(column, _)| column.as_str()).chain([name]) {
-        trace_column(spec, level.table, column, found);
-    }
-    for embed in children(view, level) {
-        let own = embed.into.as_deref().or(embed.path.rsplit('.').next()).unwrap_or_default();
-        if let Some(inner) = if embed.flatten { Some(name) } else { below(name, own).filter(|it| !it.is_empty()) } {
-            trace(spec, view, &Level::of(embed), inner, found);
-        }
-    }
-}
-
-/// The pipeline is valid, so its views read each other in no circle.
-fn trace_column(spec: &Spec, table: &str, name: &str, found: &mut Columns) {
-    match spec.views.iter().find(|view| view.name == table) {
-        Some(view) => trace(spec, view, &Level::root(view), name, found),
-        None => drop(found.entry(table.to_owned()).or_default().insert(name.to_owned())),
-    }
+    columns
 }

@@ -1,7 +1,7 @@
 //! `record`: prints a pipeline's topics as an events file. It holds one batch in memory, and joins no consumer group.
 //!
-//! `topics` chooses what to read. `hidden` says which columns must not be in a recording, and `scrub` replaces their
-//! values with those from `stand_in`.
+//! `topics` chooses what to read. `hidden` says which columns must not be in a recording, with the help of
+//! `view_columns`, and `scrub` replaces their values with those from `stand_in`.
 
 mod hidden;
 mod scrub;
@@ -9,6 +9,7 @@ mod stand_in;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod view_columns;
 
 use std::collections::{BTreeMap, HashSet};
 use std::num::NonZeroU64;
@@ -102,7 +103,7 @@ async fn write(
     output: impl FnMut(Value) -> Result<()>,
     notes: &mut Vec<String>,
 ) -> Attempt<()> {
-    let (hidden, stand_ins) = (Hidden::of(pipeline, choice)?, StandIns::new()?);
+    let (hidden, stand_ins) = (Hidden::of(pipeline, choice, notes)?, StandIns::new()?);
     let scrubbers =
         hidden.into_iter().map(|it| (!choice.raw && !it.is_empty()).then(|| Scrubber::new(it, stand_ins.clone())));
     let topics = topics::choose((broker, group), pipeline, choice, notes).await?;

@@ -115,10 +115,10 @@ async fn an_unstored_column_is_in_no_value_key_or_header() {
     let added = message(json!({"id": 1}), json!({"id": 1, "pin": 1, "__op": "u", "__before_pin": "hush"}));
     assert!(!record("format: debezium-flat, omit: [pin]", Choice::default(), [added]).await.shows("hush"));
     let document =
-        message(json!({"id": "1"}), json!({"op": "c", "after": r#"{"_id": 1, "n": 2, "pin": {"a": "hush"}}"#}));
-    let spec = "projections: [{name: a, topic: a, key: [_id], columns: [_id, n]}]";
+        message(json!({"id": "1"}), json!({"op": "c", "after": r#"{"_id": 1, "age": 2, "pin": {"a": "hush"}}"#}));
+    let spec = "projections: [{name: a, topic: a, key: [_id], columns: [_id, age]}]";
     let recording = record_with(Decoder::default(), spec, Choice::default(), vec![("a", document)]).await;
-    assert_eq!(recording.documents("a").await, json!([{"n": 2}]));
+    assert_eq!(recording.documents("a").await, json!([{"age": 2}]));
 }
 
 #[tokio::test]
@@ -146,14 +146,18 @@ async fn masked_columns_still_join_and_differ_between_recordings() {
 }
 
 #[tokio::test]
-async fn what_a_view_omits_or_masks_is_hidden_unless_it_joins() {
+async fn what_a_view_omits_or_masks_is_hidden_unless_it_joins_a_key() {
     let spec = "projections: [{name: a, topic: a, key: [id]}, {name: b, topic: b, key: [id]}], views: [
         {name: u, from: a, rename: {phone: tel}, computed: {mail: sha256(mail)}},
-        {name: v, from: u, omit: [tel, mail, b.cost], embed: [{as: b, many: b, match: {a_id: id}, omit: [a_id]}]}]";
+        {name: v, from: u, omit: [tel, mail, b.cost], embed: [{as: b, many: b, match: {a_id: id}, omit: [a_id]}]},
+        {name: w, from: a, fields: [], embed: [{as: b, many: b, match: {sender: mail}, value: id}]}]";
     let a = create(json!({"id": 1, "name": "Ada", "phone": "hush", "mail": "hush"}));
-    let records = vec![("a", a), ("b", create(json!({"id": 7, "a_id": 1, "cost": "hush"})))];
-    let recording = record_with(Decoder::default(), spec, Choice::default(), records).await;
-    assert_eq!(recording.documents("v").await, json!([{"id": 1, "name": "Ada", "b": [{"id": 7}]}]));
+    let records = vec![("a", a), ("b", create(json!({"id": 7, "a_id": 1, "cost": "hush", "sender": "hush"})))];
+    let recorded = || record_with(Decoder::default(), spec, Choice::default(), records.clone());
+    assert!(recorded().await.notes.contains("omits or masks b.a_id, but"));
+    let page = recorded().await.documents("v").await;
+    assert_eq!(json!([page[0]["name"], page[0]["b"][0]["id"]]), json!(["Ada", 7]));
+    assert_eq!(recorded().await.documents("w").await, json!([{"b": [7]}]));
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! `init` drafts a pipeline that passes `check` and runs, from an events file and from Kafka.
 
+use std::cmp::Reverse;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 
@@ -55,7 +56,7 @@ fn assert_shop(customers: &[Value]) {
     let tea = json!({"id": 1, "name": "Green tea", "price": {"$numberDecimal": "4.80"}});
     let line = json!({"order_id": 101, "product_id": 1, "quantity": 12, "product": tea});
     let order = json!({"id": 101, "customer_id": 2, "status": "shipped", "lines": [line]});
-    let expected = json!({"_id": 2, "id": 2, "name": "Harbour Hotel", "city": "Bergen", "orders": [order]});
+    let expected = json!({"_id": 2, "id": 2, "name": "Harbour Hotel", "city": "Bergen", "order_count": 1, "latest_orders": [order]});
     assert_eq!((customers.len(), difference(&expected, &customers[1])), (3, None));
 }
 
@@ -72,7 +73,7 @@ fn the_shop_from_kafka() {
     assert_shop(&through_kafka("init", &repository("examples/shop/events.jsonl"), "customer_view"));
 }
 
-/// The customers' invoices and lines are those that PostgreSQL has.
+/// The customers' counts, latest invoices and lines are those that PostgreSQL has.
 fn assert_chinook(customers: &[Value]) {
     let outline = |customer: &Value| {
         let each =
@@ -80,10 +81,21 @@ fn assert_chinook(customers: &[Value]) {
         let line =
             |line: &Value| json!([line["invoice_line_id"], line["track"]["name"], line["track"]["genre"]["name"]]);
         let invoice = |invoice: &Value| json!([invoice["invoice_id"], each(&invoice["lines"], &line)]);
-        (customer["customer_id"].to_string(), json!([customer["email"], each(&customer["invoices"], &invoice)]))
+        (
+            customer["customer_id"].to_string(),
+            json!([customer["email"], customer["invoice_count"], each(&customer["latest_invoices"], &invoice)]),
+        )
+    };
+    let as_drafted = |mut customer: Value| {
+        let mut invoices = customer["invoices"].as_array().unwrap().clone();
+        invoices
+            .sort_by_key(|it| Reverse((it["invoice_date"].as_str().unwrap().to_owned(), it["invoice_id"].as_i64())));
+        customer["invoice_count"] = invoices.len().into();
+        customer["latest_invoices"] = invoices.into_iter().take(10).collect();
+        customer
     };
     let expected = read_lines(&corpus("chinook/expected/customer_view.jsonl.gz"));
-    let expected: Value = expected.map(|line| outline(&serde_json::from_str(&line).unwrap())).collect();
+    let expected: Value = expected.map(|line| outline(&as_drafted(serde_json::from_str(&line).unwrap()))).collect();
     assert!(expected.as_object().unwrap().len() > 50);
     assert_eq!(difference(&expected, &customers.iter().map(outline).collect()), None);
 }
@@ -199,7 +211,7 @@ fn a_key_column_that_refers_to_another_table_keeps_its_cast() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, json!(events).to_string()).unwrap();
     let days = preview(&init(file.path()).success(), file.path(), "day_view");
-    assert_eq!(days[0]["sales"], json!([{"day_id": {"$date": "2022-01-08T00:00:00Z"}, "n": 1}]));
+    assert_eq!(days[0]["latest_sales"], json!([{"day_id": {"$date": "2022-01-08T00:00:00Z"}, "n": 1}]));
 }
 
 #[test]
@@ -278,7 +290,9 @@ fn what_looks_secret_is_neither_stored_nor_shown() {
 
     let (pipeline, file) = (outcome.success(), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, events.map(|event| format!("{event}\n")).concat()).unwrap();
-    let view = json!({"_id": 1, "id": 1, "name": "Ada", "has_password": true, "orders": [{"id": 5, "account_id": 1}]});
+    let orders = json!([{"id": 5, "account_id": 1}]);
+    let view =
+        json!({"_id": 1, "id": 1, "name": "Ada", "has_password": true, "order_count": 1, "latest_orders": orders});
     assert_eq!(preview(&pipeline, file.path(), "account_view"), [view]);
     let stored = json!({"_id": 1, "id": 1, "name": "Ada", "has_password": true, "__STATE__": "PUBLIC"});
     assert_eq!(preview(&pipeline, file.path(), "account"), [stored]);

@@ -3,6 +3,7 @@
 mod cases;
 mod import;
 mod init;
+mod init_shapes;
 mod offline;
 mod operations;
 mod record;

@@ -26,8 +26,7 @@ fn a_recording_has_what_a_consumer_reads_and_becomes_a_case() {
         |fields: Value| json!({"schema": json!({"type": "record", "name": "R", "fields": fields}).to_string()});
     let (sku, pin) = (json!({"name": "sku", "type": "int"}), json!({"name": "pin", "type": "string"}));
     let answers = [(1, record(json!([sku]))), (2, record(json!([sku, pin])))];
-    Registry::start(HashMap::from(answers.map(|(id, it)| (format!("/schemas/ids/{id}"), it))))
-        .configure(&mut fixture);
+    Registry::start(HashMap::from(answers.map(|(id, it)| (format!("/schemas/ids/{id}"), it)))).configure(&mut fixture);
     fixture.set_env("MONGODB_URL", "");
     fixture.create_topics(&["item", "note_p1", "unrelated"], 2);
 
