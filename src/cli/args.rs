@@ -30,7 +30,7 @@ pub enum Command {
     Preview(Preview),
     /// Print the pipeline's topics, up to their present ends, as an events file. Needs no MongoDB
     ///
-    /// The values of the columns that the pipeline omits or masks are left out or made up. Everything else is real data.
+    /// The values of the columns that the pipeline omits or masks are left out or made up. The rest is real data.
     #[command(after_help = "Examples:
   viewkeeper record -f pipeline.yaml > events.jsonl
   viewkeeper record -f pipeline.yaml --view customer_view --limit 100 --hide customer.phone > events.jsonl")]

@@ -135,8 +135,8 @@ pub async fn fold(all: Vec<Sampled>, decoder: &mut Decoder, notes: &mut Vec<Stri
             }
             Some(Live::Unknown) => {
                 let warning = format!(
-                    "{base} has the same columns, and the samples do not show that either is a copy of the other. If it \
-                     is their parent, keep only the side that gets the changes, and give that side a snapshot"
+                    "{base} has the same columns, and the samples do not show that either is a copy of the other. If \
+                     it is their parent, keep only the side that gets the changes, and give that side a snapshot"
                 );
                 (None, Some(warning))
             }

@@ -67,9 +67,10 @@ fn has_word(column: &Column, among: &[&str]) -> bool {
 
 fn is_time(table: &Table, column: &Column) -> bool {
     let is_cast = |target| matches!(target, Target::Date | Target::Timestamp(_));
+    let is_suggested = |cast: &str| cast == "date" || cast.starts_with("timestamp");
     matches!(column.values.first(), Some(RawBson::DateTime(_)))
         || table.projection.types.get(&column.name).is_some_and(|cast| is_cast(cast.target))
-        || matches!(types::advise(column), Some(Advice::Suggest(cast)) if cast == "date" || cast.starts_with("timestamp"))
+        || matches!(types::advise(column), Some(Advice::Suggest(cast)) if is_suggested(&cast))
 }
 
 /// The column that says when a row was made: `created_at`, else one such as `order_date`, else the first other time.

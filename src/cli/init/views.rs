@@ -158,8 +158,8 @@ impl<'a> Nesting<'a> {
         Embed { path, one: Some(target.name.clone()), matches, ..Embed::default() }
     }
 
-    /// Embeds the rows that refer to `level`, and returns the path of the embed that shows them. With `other_side`, they
-    /// are a link table's rows, and each is shown as the row that it leads to.
+    /// Embeds the rows that refer to `level`, and returns the path of the embed that shows them. With `other_side`,
+    /// they are a link table's rows, and each is shown as the row that it leads to.
     fn rows(&mut self, level: &Level<'_>, link: &Link, other_side: Option<&Link>) -> String {
         let tables = self.roles.tables;
         let (child, parent) = (&tables[link.from], &tables[link.to].projection);

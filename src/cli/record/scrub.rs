@@ -33,8 +33,10 @@ pub struct Scrubber<'a> {
     has_rows: bool,
 }
 
-/// What must stay the same: which rows a record sets or deletes, and when.
-fn effect(event: &Event) -> Vec<(Option<&Key>, bool, Option<i64>, Option<i64>)> {
+/// What must stay the same: a row's key, whether the row is deleted, the source's position and the event time.
+type Effect<'a> = (Option<&'a Key>, bool, Option<i64>, Option<i64>);
+
+fn effect(event: &Event) -> Vec<Effect<'_>> {
     match event {
         Event::Changes(changes) => {
             changes.iter().map(|it| (Some(&it.key), it.kind == Kind::Delete, it.source.position, it.event)).collect()
@@ -91,8 +93,8 @@ impl<'a> Scrubber<'a> {
             && projection.updates == Updates::Whole;
         match self.hidden.required.iter().find(|column| is_row && is_whole && !present.contains(*column)) {
             Some(column) => Err(CANNOT_HIDE.error(format_args!(
-                "the row has no column {column:?} to hide. If the column has another name, hide that name. If the table \
-                 lacked it at the time, add --allow-missing {}.{column}",
+                "the row has no column {column:?} to hide. If the column has another name, hide that name. If the \
+                 table lacked it at the time, add --allow-missing {}.{column}",
                 projection.name
             ))),
             None => Ok(()),
@@ -166,8 +168,8 @@ impl<'a> Scrubber<'a> {
         let name = &projection.name;
         if let Some(column) = self.hidden.required.iter().find(|it| self.has_rows && !self.seen.contains(*it)) {
             return Err(CANNOT_HIDE.error(format_args!(
-                "no row of {name} has a column {column:?} to hide, so the output may show it under another name; delete \
-                 the output. If the name is right, add --allow-missing {name}.{column}"
+                "no row of {name} has a column {column:?} to hide, so the output may show it under another name; \
+                 delete the output. If the name is right, add --allow-missing {name}.{column}"
             )));
         }
         let (read, unread): (Vec<_>, Vec<_>) = self.seen.iter().partition(|column| is_needed(column));

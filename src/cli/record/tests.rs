@@ -176,7 +176,11 @@ async fn an_avro_record_is_rewritten_as_avro() {
     ];
     let row =
         json!({"type": "record", "name": "Row", "fields": types.map(|(name, of)| json!({"name": name, "type": of}))});
-    let fields = json!([{"name": "op", "type": "string"}, {"name": "before", "type": ["null", row]}, {"name": "after", "type": ["null", "Row"]}]);
+    let fields = json!([
+        {"name": "op", "type": "string"},
+        {"name": "before", "type": ["null", row]},
+        {"name": "after", "type": ["null", "Row"]},
+    ]);
     let schema = json!({"type": "record", "name": "Envelope", "fields": fields});
     let of =
         |fields: Vec<(&str, Avro)>| Avro::Record(fields.into_iter().map(|(name, it)| (name.to_owned(), it)).collect());

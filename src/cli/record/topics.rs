@@ -21,7 +21,7 @@ fn needed_by(pipeline: &Pipeline, name: &str) -> Result<BTreeSet<usize>> {
     })
 }
 
-/// Each topic, with the index of its projection. The consumer `group` names the trigger topics, which no pattern matches.
+/// Each topic, with the index of its projection. `group` gives the trigger topics, which no pattern matches.
 pub async fn choose(
     (broker, group): (&dyn Broker, &str),
     pipeline: &Pipeline,

@@ -1,5 +1,5 @@
-//! Reads a file of JSON objects as a stream, however it was saved: gzipped, with a byte-order mark, CRLF, blank lines or
-//! comments, indented over many lines, or as one JSON array.
+//! Reads a file of JSON objects as a stream, however it was saved: gzipped, with a byte-order mark, CRLF, blank lines
+//! or comments, indented over many lines, or as one JSON array.
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;

@@ -56,7 +56,9 @@ fn assert_shop(customers: &[Value]) {
     let tea = json!({"id": 1, "name": "Green tea", "price": {"$numberDecimal": "4.80"}});
     let line = json!({"order_id": 101, "product_id": 1, "quantity": 12, "product": tea});
     let order = json!({"id": 101, "customer_id": 2, "status": "shipped", "lines": [line]});
-    let expected = json!({"_id": 2, "id": 2, "name": "Harbour Hotel", "city": "Bergen", "order_count": 1, "latest_orders": [order]});
+    let expected = json!({
+        "_id": 2, "id": 2, "name": "Harbour Hotel", "city": "Bergen", "order_count": 1, "latest_orders": [order],
+    });
     assert_eq!((customers.len(), difference(&expected, &customers[1])), (3, None));
 }
 
