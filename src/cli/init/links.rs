@@ -47,6 +47,15 @@ impl Name {
         Self { words: words(column), stem: stem(column) }
     }
 
+    /// Whether the name refers to another row of its own table: `parent_id`, or an employee's `manager_id`.
+    fn is_superior(&self, table: &[String]) -> bool {
+        let is_among = |words: &[String], names: &[&str]| matches!(words, [only] if names.contains(&only.as_str()));
+        let stem = self.stem.as_deref().unwrap_or_default();
+        let is_of_people = is_among(table, &["employee", "staff", "user", "person"]);
+        stem == ["parent"]
+            || is_of_people && (is_among(stem, &["manager", "supervisor"]) || self.words == ["report", "to"])
+    }
+
     /// Scores this column name as a reference to `table` with the key `key`. 100 or more means that it names the table,
     /// and less that it matches only the key. Longer matches score higher.
     fn points_at(&self, table: &[String], key: &Self) -> Option<usize> {
@@ -80,7 +89,7 @@ pub fn find(tables: &[Table]) -> Vec<Link> {
         for column in &table.columns {
             let (name, is_key) = (Name::of(&column.name), table.projection.key == [column.name.as_str()]);
             let scored = targets.iter().filter_map(|(to, words, key)| {
-                let is_parent = *to == from && name.stem.as_ref().is_some_and(|stem| *stem == ["parent"]);
+                let is_parent = *to == from && name.is_superior(words);
                 let score = if is_parent { 100 } else { name.points_at(words, key)? };
                 let target = &tables[*to];
                 may_hold(column, target, &target.projection.key[0])
@@ -98,7 +107,12 @@ pub fn find(tables: &[Table]) -> Vec<Link> {
             let (key, own) = (&target.projection.key, &table.projection.key);
             let is_held = |name: &String| table.column(name).is_some_and(|column| may_hold(column, target, name));
             let is_specific = key.iter().all(|name| words(name) != ["id"]);
-            if is_specific && !own.iter().all(|name| key.contains(name)) && key.iter().all(is_held) {
+            // A comment has an article and a user, and so has a vote. That does not make it a vote's comment.
+            let is_linked =
+                |name: &String| links.iter().any(|it: &Link| it.from == from && it.columns == [name.as_str()]);
+            let is_named = || table_words(target).last().is_some_and(|last| table_words(table).contains(last));
+            let is_chance = key.iter().all(is_linked) && !is_named();
+            if is_specific && !is_chance && !own.iter().all(|name| key.contains(name)) && key.iter().all(is_held) {
                 links.push(Link { from, columns: key.clone(), to });
             }
         }
@@ -114,6 +128,7 @@ pub fn unexplained(index: usize, tables: &[Table], links: &[Link]) -> Vec<String
         words.len() > 1
             && words.last().is_some_and(|last| ["id", "ref", "fk", "by", "to", "via"].contains(&last.as_str()))
             && table.projection.key != [column.name.as_str()]
+            && !(table.projection.key.contains(&column.name) && stem(&column.name) == Some(table_words(table)))
             && !links.iter().any(|link| link.from == index && link.columns.contains(&column.name))
     };
     let remark = |column: &Column| {

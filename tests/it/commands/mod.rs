@@ -1,10 +1,14 @@
 //! The command line: offline checks, ways to a first pipeline, and an operator's commands.
 
+mod cases;
 mod import;
 mod init;
+mod init_shapes;
 mod offline;
 mod operations;
+mod record;
 mod runbook;
+mod schema;
 mod tutorial;
 mod unused;
 mod verify;
