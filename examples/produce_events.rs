@@ -12,7 +12,9 @@ use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use serde_json::value::RawValue;
 
+/// A line with other fields, such as headers or binary values, is rejected: without them it would be another record.
 #[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Event {
     topic: String,
     key: Option<Box<RawValue>>,

@@ -121,7 +121,8 @@ impl Build {
                 fault => return Err(fault),
             };
             let view = &context.pipeline.views[view_of(&context, part)];
-            if view.spec.on_error == OnError::HoldDocument && is_about_one_document(&error) && remedies.hold.is_none() {
+            let holds = view.spec.on_error == OnError::HoldDocument && context.deps.tuning.max_held > 0;
+            if holds && is_about_one_document(&error) && remedies.hold.is_none() {
                 (remedies.hold, remedies.conflicting_roots) = (Some(error), BTreeSet::new());
             } else if error.is(DOCUMENT_NOT_UNIQUE) {
                 return Err(unique::wait_or_halt(session, &context, part, error).await?);

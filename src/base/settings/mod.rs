@@ -29,7 +29,8 @@ pub struct Tuning {
     pub batch: BatchLimit,
     /// The minimum and maximum backoff before a halted partition is retried.
     pub retry: (Duration, Duration),
-    /// How many documents a view with `onError: holdDocument` may hold in one trigger partition.
+    /// How many documents a view with `onError: holdDocument` may hold in one trigger partition. With 0, which only
+    /// `preview` uses, it halts like any other view.
     pub max_held: u32,
     /// How long a failing record waits before it halts, in case a later record that fixes it is on its way to Kafka.
     pub grace: Duration,

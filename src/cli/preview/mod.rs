@@ -75,6 +75,7 @@ pub async fn build(
         cache_bytes: None,
         trigger_partitions: 1,
         grace: Duration::ZERO,
+        max_held: 0,
         ..Tuning::from_env(&Env::default())?
     };
     let deps = Dependencies {

@@ -45,6 +45,7 @@ fn await_held(fixture: &Fixture, expected: Value) {
 #[test]
 fn the_other_documents_flow_and_a_mend_heals() {
     let fixture = tenants(Fixture::new("held"));
+    fixture.preview("shares", [tenant(1, 1, 1), tenant(2, 0, 2)]).failure("FD_RTVU_E6004");
     fixture.send([tenant(1, 1, 1), tenant(2, 0, 2), tenant(3, 4, 3), tenant(4, 5, 4)]);
     let replica = fixture.start();
     fixture.await_ids("shares", [1, 3, 4]);
