@@ -275,6 +275,10 @@ pub struct Accept {
 }
 
 fn milliseconds(text: &str) -> Result<i64, jiff::Error> {
+    timestamp(text).map(jiff::Timestamp::as_millisecond)
+}
+
+pub fn timestamp(text: &str) -> Result<jiff::Timestamp, jiff::Error> {
     let in_utc = || text.parse::<jiff::civil::DateTime>().and_then(|time| jiff::tz::Offset::UTC.to_timestamp(time));
-    text.parse::<jiff::Timestamp>().or_else(|_| in_utc()).map(jiff::Timestamp::as_millisecond)
+    text.parse::<jiff::Timestamp>().or_else(|_| in_utc())
 }

@@ -8,6 +8,7 @@ pub mod draft;
 mod first_pipeline;
 pub mod import;
 pub mod init;
+pub mod key;
 mod maintain;
 mod offline;
 mod operate;
