@@ -22,6 +22,8 @@ pub enum Command {
     Check(File),
     /// Build a view or a projection from recorded events and print it. Needs no servers
     Preview(Preview),
+    /// Say what a changed pipeline would do to the running one, and where it would fail. Writes nothing
+    Plan(super::plan::Plan),
     /// Show the lag, staleness and halts of the topics and views
     Status(Status),
     /// Pause a topic or a view on every replica. The pause survives restarts
@@ -35,6 +37,8 @@ pub enum Command {
     Rebuild(Rebuild),
     /// Recompute views from their projections and list the documents that differ. Safe while the service runs
     Verify(Verify),
+    /// Show one document, where each of its rows came from, and why a row or the document is missing
+    Inspect(super::inspect::Inspect),
     /// Remove the rows that were not in the last whole snapshot. A dry run unless you add --execute
     Prune(Prune),
     /// Read a topic again and make its projection match it. A dry run unless you add --execute

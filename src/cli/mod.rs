@@ -8,10 +8,12 @@ pub mod draft;
 mod first_pipeline;
 pub mod import;
 pub mod init;
-pub mod key;
+mod inspect;
+mod key;
 mod maintain;
 mod offline;
 mod operate;
+mod plan;
 pub mod preview;
 mod tables;
 
@@ -75,9 +77,11 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Crd => Ok(print(kubernetes::definition()?)?),
         Command::AwaitSpec(args) => Ok(await_spec(args).await?),
         Command::Preview(args) => offline::preview(env, args).await,
+        Command::Plan(args) => plan::plan(env, args).await,
         Command::Status(args) => operate::status(env, args).await,
         Command::Rebuild(args) => maintain::rebuild(env, args).await,
         Command::Verify(args) => maintain::verify(env, args).await,
+        Command::Inspect(args) => inspect::inspect(env, args).await,
         Command::Prune(args) => maintain::prune(env, args).await,
         Command::Reload(args) => maintain::reload(env, args).await,
         Command::Accept(args) => maintain::accept(env, args).await,

@@ -10,6 +10,7 @@ pub mod completeness;
 pub mod housekeeping;
 pub mod monitor;
 pub mod operations;
+pub mod plan;
 pub mod publisher;
 pub mod register;
 #[cfg(test)]

@@ -8,6 +8,7 @@
 pub mod client;
 pub mod events_file;
 pub mod memory;
+pub mod read_only;
 pub mod union;
 
 use std::collections::{BTreeMap, BTreeSet};

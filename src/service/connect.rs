@@ -28,13 +28,21 @@ impl Servers {
     }
 
     pub async fn deps(&self) -> Attempt<Dependencies> {
-        Ok(Dependencies {
-            store: Arc::new(MongoStore::connect(&self.mongo).await?),
+        Ok(self.deps_on(self.mongo().await?))
+    }
+
+    pub async fn mongo(&self) -> Attempt<MongoStore> {
+        MongoStore::connect(&self.mongo).await
+    }
+
+    pub fn deps_on(&self, store: MongoStore) -> Dependencies {
+        Dependencies {
+            store: Arc::new(store),
             broker: self.kafka.clone(),
             group: self.group.clone(),
             decoder: self.decoder.clone(),
             tuning: self.tuning.clone(),
             arguments: self.arguments.clone(),
-        })
+        }
     }
 }

@@ -8,6 +8,7 @@ mod entries;
 pub mod formats;
 pub mod memory;
 pub mod mongo;
+pub mod overlay;
 pub mod retry;
 pub mod sole;
 mod writes;

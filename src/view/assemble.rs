@@ -13,6 +13,7 @@ use crate::base::error::Error;
 use crate::base::value::{self, Key, Lookup, MAX_DOCUMENT_BYTES, field, fields};
 use crate::pipeline::expression::Input;
 use crate::pipeline::{Aggregate, Node, Placement, Table};
+use crate::store::MAX_READ_BYTES;
 use crate::store::formats::document;
 
 /// An element begins with room for its row, up to this size: it may show only a few of the columns.
@@ -44,7 +45,7 @@ pub fn document(
     let view = scope.view;
     let is_typed = scope.orders.values().any(|order| !order.is_plain());
     let bytes_left = if is_typed || view.hides() { max_bytes } else { max_bytes.min(MAX_DOCUMENT_BYTES) };
-    let mut assembly = Assembly { scope, rows, bytes: vec![0; view.nodes.len()], bytes_left };
+    let mut assembly = Assembly::new(scope, rows, bytes_left);
     let mut object = if view.tally.is_some() { Object::default() } else { Object::root(id.clone()) };
     if !assembly.fill(0, 0, Some(root), None, &mut object)? {
         return Ok(None);
@@ -65,10 +66,36 @@ pub fn document(
 /// What a parent with this join key shows for the embed at `node_index`, as the only field of a document. The embed's
 /// expressions must not read the parent.
 pub fn embed(scope: Scope<'_>, rows: &[Rows], node_index: usize, key: &Key) -> Result<RawDocumentBuf> {
-    let mut assembly = Assembly { scope, rows, bytes: vec![0; rows.len()], bytes_left: MAX_DOCUMENT_BYTES };
+    let mut assembly = Assembly::new(scope, rows, MAX_DOCUMENT_BYTES);
     let own = rows[node_index].get(key).into_iter().flatten().map(|row| &**row);
     let elements = assembly.elements(node_index, own.collect(), None)?;
     Ok(value::shown_document(rawdoc! {"": embedded(&scope.view.nodes[node_index], elements)}))
+}
+
+/// For `trace`: the elements that a parent row gets at the node, in order.
+pub fn elements<'a>(
+    scope: Scope<'a>,
+    rows: &'a [Rows],
+    node_index: usize,
+    parent: &'a RawDocument,
+) -> Result<Vec<Element<'a>>> {
+    let mut assembly = Assembly::new(scope, rows, MAX_READ_BYTES);
+    let own = assembly.matches(node_index, Some(parent))?;
+    assembly.elements(node_index, own, Some(parent))
+}
+
+/// For `trace`: the object that one row gives at the node, unless the row fails `having`.
+pub fn element<'a>(
+    scope: Scope<'a>,
+    rows: &'a [Rows],
+    node_index: usize,
+    row: &'a RawDocument,
+    parent: Option<&'a RawDocument>,
+) -> Result<Option<RawDocumentBuf>> {
+    let mut object = Object::default();
+    let passes =
+        Assembly::new(scope, rows, MAX_READ_BYTES).fill(node_index, node_index, Some(row), parent, &mut object)?;
+    Ok(passes.then(|| object.finish().0))
 }
 
 struct Assembly<'a> {
@@ -102,6 +129,10 @@ fn read<'v>(
 }
 
 impl<'a> Assembly<'a> {
+    fn new(scope: Scope<'a>, rows: &'a [Rows], bytes_left: usize) -> Self {
+        Self { scope, rows, bytes: vec![0; scope.view.nodes.len()], bytes_left }
+    }
+
     /// Adds to `object` the fields of the node at `node_index`: columns, embeds and aggregates, computed fields,
     /// constants. Returns whether the row passes the node's `having`.
     ///

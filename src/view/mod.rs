@@ -27,9 +27,10 @@ mod read;
 mod select;
 mod step;
 pub mod tally;
-mod timestamps;
+pub mod timestamps;
+pub mod trace;
 mod unique;
-mod write;
+pub mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

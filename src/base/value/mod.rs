@@ -4,6 +4,7 @@
 //! values are comparable. `typed` carries what
 //! BSON cannot hold, such as microseconds, `json` prints values, and `lookup` finds them by name.
 
+mod difference;
 mod json;
 mod key;
 mod kind;
@@ -16,7 +17,8 @@ mod typed;
 use bson::raw::CStr;
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-pub use json::relaxed;
+pub use difference::{Difference, differences};
+pub use json::{json, relaxed};
 pub use key::Key;
 pub use kind::Kind;
 pub use lookup::Lookup;

@@ -114,6 +114,10 @@ impl Monitor {
         status
     }
 
+    pub fn sample(&self) -> &Sample {
+        &self.sample
+    }
+
     pub fn interval(&self) -> Duration {
         let partitions = self.sample.kafka.as_ref().map_or(0, |kafka| kafka.bounds.len());
         let levels = self.context.pipeline.views.iter().map(|view| view.depth as u32).max().unwrap_or(1) + 1;

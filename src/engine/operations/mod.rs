@@ -4,6 +4,7 @@
 //! This file has pausing, resuming, `rebuild` and the replacement of a halted record. The rest have a file each.
 
 pub mod accept;
+pub mod inspect;
 pub mod prune;
 pub mod reload;
 mod removed_topic;

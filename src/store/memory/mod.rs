@@ -18,6 +18,7 @@ use super::{Fields, Pages, Query, Session, Store, Visit, Writes};
 use crate::base::error::Attempt;
 use crate::pipeline::indexes::Index;
 use database::{Database, SessionId};
+pub use table::BYTES_PER_DOCUMENT;
 
 #[derive(Clone, Default)]
 pub struct MemoryStore {
@@ -35,6 +36,13 @@ struct MemoryPages(Option<Vec<RawDocumentBuf>>);
 
 fn unique_paths(indexes: &[Index]) -> impl Iterator<Item = (Vec<String>, bool)> {
     indexes.iter().filter(|index| index.unique).map(|index| (index.names(), index.live_only))
+}
+
+impl MemoryStore {
+    /// About how much memory the committed documents take.
+    pub fn bytes(&self) -> usize {
+        self.database.lock().tables.values().map(table::Table::bytes).sum()
+    }
 }
 
 #[async_trait]

@@ -10,6 +10,10 @@ use crate::store::entries::query_keys;
 /// The number of the commit that wrote a version.
 pub type CommitNumber = u64;
 
+/// About the memory that a document takes besides its bytes: in the table, and in each index.
+pub const BYTES_PER_DOCUMENT: usize = 300;
+const BYTES_PER_ENTRY: usize = 400;
+
 /// Stands in for a collection's UUID: random for each new table.
 #[derive(Clone)]
 pub struct Identity(pub u64);
@@ -29,11 +33,18 @@ pub struct Table {
     pub unique: BTreeSet<(Vec<String>, bool)>,
     /// Indexes built on demand: for each list of paths queried, the ids of the documents that have ever had each key.
     ids_by_key: BTreeMap<Vec<String>, BTreeMap<Key, BTreeSet<Key>>>,
+    /// The bytes of the documents in `versions`.
+    bytes: usize,
 }
 
 impl Table {
     pub fn at(&self, id: &Key, commit_number: CommitNumber) -> Option<&RawDocumentBuf> {
         self.versions.get(id)?.iter().rev().find(|(written, _)| *written <= commit_number)?.1.as_ref()
+    }
+
+    /// About how much memory the table takes.
+    pub fn bytes(&self) -> usize {
+        self.bytes + self.versions.len() * (BYTES_PER_DOCUMENT + BYTES_PER_ENTRY * self.ids_by_key.len())
     }
 
     pub fn changed_after(&self, id: &Key, commit_number: CommitNumber) -> bool {
@@ -43,9 +54,11 @@ impl Table {
     /// Adds a version. `drop_older` means that no transaction is open, so the earlier versions can be discarded.
     pub fn commit(&mut self, id: Key, commit_number: CommitNumber, document: Option<RawDocumentBuf>, drop_older: bool) {
         let versions = self.versions.entry(id).or_default();
+        let size = |document: &Option<RawDocumentBuf>| document.as_ref().map_or(0, |it| it.as_bytes().len());
         if drop_older {
-            versions.clear();
+            self.bytes -= versions.drain(..).map(|(_, document)| size(&document)).sum::<usize>();
         }
+        self.bytes += size(&document);
         versions.push((commit_number, document));
     }
 

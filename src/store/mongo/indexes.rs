@@ -9,7 +9,7 @@ use super::MongoStore;
 use super::deadline::{self, in_time};
 use super::faults::{DUPLICATE_KEY, classify, fault_in_reply};
 use super::unique::{ArrayKeys, flag};
-use crate::base::error::{Attempt, Fault, INDEX_FAILED};
+use crate::base::error::{Attempt, Error, Fault, INDEX_FAILED};
 use crate::base::value::{Key, put};
 use crate::pipeline::indexes::{Index, MAX_INDEXES};
 use crate::pipeline::paths::{META, STATE};
@@ -22,6 +22,8 @@ const INDEX_NOT_FOUND: i32 = 27;
 const NAMESPACE_EXISTS: i32 = 48;
 /// An index on the same keys exists under another name, perhaps with other options.
 const INDEX_OPTIONS_CONFLICT: i32 = 85;
+const TOO_MANY: &str = "the collection has all the 64 indexes that MongoDB allows, as those of an earlier pipeline are \
+    dropped only afterwards; remove indexes in one change, and add others in the next";
 const PAGE: usize = 100;
 /// Every type that a column can have, except null. An array matches by its elements, so an empty array never matches.
 const NOT_NULL: [&str; 8] = ["number", "string", "object", "binData", "objectId", "bool", "date", "timestamp"];
@@ -101,13 +103,22 @@ async fn build(database: &Database, collection: &str, index: &Index) -> Result<b
     }
 }
 
-/// Why another index on the same keys cannot stand in for this one, if it cannot.
-fn flaw(stored: &Document, index: &Index) -> Option<String> {
+/// Whether a stored index is on the same keys, and is partial exactly if this one is.
+fn has_same_keys(stored: &Document, index: &Index) -> bool {
     let wanted = definition(index);
     // As a `Key`, since the shell writes a direction as 1.0.
     let keys = |of: &Document| Key::new([(&RawDocumentBuf::try_from(of.get_document("key").ok()?).ok()?).into()]);
     let filter = |of: &Document| of.contains_key("partialFilterExpression");
-    if keys(stored) != keys(&wanted) || filter(stored) != filter(&wanted) {
+    keys(stored) == keys(&wanted) && filter(stored) == filter(&wanted)
+}
+
+fn failure(collection: &str, index: &Index, why: &str) -> Error {
+    INDEX_FAILED.error(format_args!("{} on {collection}: {why}", name(index)))
+}
+
+/// Why another index on the same keys cannot stand in for this one, if it cannot.
+fn flaw(stored: &Document, index: &Index) -> Option<String> {
+    if !has_same_keys(stored, index) {
         return None;
     }
     let why = match () {
@@ -129,8 +140,7 @@ pub async fn create(store: &MongoStore, collection: &str, indexes: &[Index]) -> 
     }
     let (stored, mut created) = (stored.unwrap_or_default(), 0);
     for index in indexes {
-        let failed =
-            |why: &str| -> Fault { INDEX_FAILED.error(format_args!("{} on {collection}: {why}", name(index))).into() };
+        let failed = |why: &str| -> Fault { failure(collection, index, why).into() };
         let own = stored.iter().find(|stored| name_of(stored) == name(index));
         let mut outcome = if own.is_some() { Ok(false) } else { build(database, collection, index).await };
         let duplicate = || failed("two stored documents have the same value");
@@ -141,10 +151,7 @@ pub async fn create(store: &MongoStore, collection: &str, indexes: &[Index]) -> 
         }
         let is_new = outcome.map_err(|error| match server_code(&error) {
             Some(DUPLICATE_KEY) => duplicate(),
-            Some(67) if stored.len() + created >= MAX_INDEXES => failed(
-                "the collection has all the 64 indexes that MongoDB allows, as those of an earlier pipeline are \
-                 dropped only afterwards; remove indexes in one change, and add others in the next",
-            ),
+            Some(67) if stored.len() + created >= MAX_INDEXES => failed(TOO_MANY),
             // BadValue, CannotCreateIndex, IndexKeySpecsConflict, CannotIndexParallelArrays.
             Some(code @ (2 | 67 | 86 | 171)) => failed(&format!("MongoDB refused it with error {code}")),
             _ => classify(error),
@@ -177,9 +184,53 @@ async fn flag_stored(store: &MongoStore, collection: &str, index: &Index) -> Att
     }
 }
 
+fn is_obsolete(stored: &str, wanted: &[Index]) -> bool {
+    stored.starts_with(PREFIX) && wanted.iter().all(|index| name(index) != stored)
+}
+
+/// What `create` and `retain` would do to a collection.
+#[derive(Default)]
+pub struct IndexChanges {
+    /// The indexes to build, each with its name, and the names of those to drop.
+    pub missing: Vec<(String, Index)>,
+    pub obsolete: Vec<String>,
+    /// The errors of `create` that do not depend on the documents.
+    pub refusals: Vec<Error>,
+    /// The first field of each stored index that any query can use.
+    pub leading: Vec<String>,
+}
+
+impl MongoStore {
+    /// Changes nothing.
+    pub async fn index_changes(&self, collection: &str, wanted: &[Index]) -> Attempt<IndexChanges> {
+        let (stored, mut changes) =
+            (existing(&self.database, collection).await?.unwrap_or_default(), IndexChanges::default());
+        for index in wanted.iter().filter(|index| stored.iter().all(|stored| name_of(stored) != name(index))) {
+            // MongoDB builds a second index on the same keys only if the two differ in one of these options.
+            let (own, options) = (definition(index), ["unique", "sparse", "collation", "partialFilterExpression"]);
+            let is_alike = |other: &&Document| options.iter().all(|option| other.get(option) == own.get(option));
+            let why = match stored.iter().filter(is_alike).find(|other| has_same_keys(other, index)) {
+                Some(other) => flaw(other, index),
+                None => {
+                    changes.missing.push((name(index), index.clone()));
+                    (stored.len() + changes.missing.len() == MAX_INDEXES + 1).then(|| TOO_MANY.to_owned())
+                }
+            };
+            changes.refusals.extend(why.map(|why| failure(collection, index, &why)));
+        }
+        changes.obsolete.extend(stored.iter().map(name_of).filter(|it| is_obsolete(it, wanted)).map(str::to_owned));
+        let is_general =
+            |it: &&Document| !it.contains_key("partialFilterExpression") && it.get_bool("hidden").ok() != Some(true);
+        changes.leading.extend(
+            stored.iter().filter(is_general).filter_map(|it| it.get_document("key").ok()?.keys().next().cloned()),
+        );
+        Ok(changes)
+    }
+}
+
 pub async fn retain(database: &Database, collection: &str, indexes: &[Index]) -> Attempt<()> {
     for found in existing(database, collection).await?.unwrap_or_default().iter().map(name_of) {
-        if found.starts_with(PREFIX) && indexes.iter().all(|index| name(index) != found) {
+        if is_obsolete(found, indexes) {
             let command = doc! {"dropIndexes": collection, "index": found};
             run_allowing(database, command, INDEX_NOT_FOUND).await.map_err(classify)?;
         }

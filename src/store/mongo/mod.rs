@@ -29,6 +29,7 @@ use crate::pipeline::indexes::Index;
 pub use connect::MongoSettings;
 use deadline::in_time;
 use faults::classify;
+pub use indexes::IndexChanges;
 use session::MongoSession;
 
 #[derive(Clone)]

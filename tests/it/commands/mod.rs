@@ -2,8 +2,10 @@
 
 mod import;
 mod init;
+mod inspect;
 mod offline;
 mod operations;
+mod plan;
 mod runbook;
 mod tutorial;
 mod verify;

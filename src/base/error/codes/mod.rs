@@ -25,6 +25,7 @@ mod kafka;
 mod keys;
 mod kubernetes;
 mod message;
+mod plan;
 mod setup;
 mod storage;
 
@@ -36,6 +37,7 @@ pub use kafka::*;
 pub use keys::*;
 pub use kubernetes::*;
 pub use message::*;
+pub use plan::*;
 pub use setup::*;
 pub use storage::*;
 
@@ -45,6 +47,7 @@ use super::Code;
 pub fn all() -> Vec<&'static Code> {
     let mut codes = [
         setup::CODES,
+        plan::CODES,
         kafka::CODES,
         storage::CODES,
         message::CODES,

@@ -82,6 +82,14 @@ fn mongodb_logins_rights_and_outages() {
     assert_flows(&fixture, &replica);
     stop_discreet(replica);
 
+    // `plan` rehearses a reload and a rebuild, and `inspect` reads a snapshot, with the role `read` alone.
+    let reader = at(url(&format!("reader:{SECRET}@"), ""));
+    run(&mut command(&fixture, &reader, &["inspect", "--view", "item_view", "--id", "1"])).success();
+    let recast = ITEMS.replace("topic: item,", "topic: item, types: {name: string},");
+    fixture.set_pipeline(&recast.replace("from: note", "from: note, fields: [id]"));
+    let plan = run(&mut command(&fixture, &reader, &["plan", "--json"]));
+    assert!(plan.stdout.contains("\"reloaded\"") && plan.stdout.contains("\"works\""), "{plan:#?}");
+
     // Without its index, the pipeline also needs the right to drop one.
     fixture.set_pipeline(ITEMS);
     let identity = [("MONGODB_CLIENT_CERT_PATH", &*certificates.path("client.pem"))];
