@@ -130,6 +130,7 @@ fn text(found: &Inspection, arguments: &str) -> String {
     lines
         .extend(found.error.iter().map(|error| format!("  {}: {}\n  hint: {}", error.code, error.message, error.hint)));
     lines.extend(found.cause.map(|cause| match cause {
+        Cause::Held => "The document is held: the service tries it again, and the others go on.".to_owned(),
         Cause::Halted => "The view is halted, so its documents are not being written.".to_owned(),
         Cause::Paused => "The view is paused, so its documents are not being written.".to_owned(),
         Cause::Rebuilding => "The view is being built again, or waits for that.".to_owned(),

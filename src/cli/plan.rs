@@ -150,6 +150,8 @@ fn view(plan: &ViewPlan) -> Vec<String> {
     }
     let more = plan.failures.len().saturating_sub(MAX_FAILURES);
     lines.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
+    let is_stuck = plan.rollout == Some(Rollout::Swap) && !plan.failures.is_empty();
+    lines.extend(is_stuck.then(|| "  the swap would not happen, and the old view would stay in service".to_owned()));
     lines.extend(hints(plan.failures.iter().map(|it| &it.problem)));
     lines
 }

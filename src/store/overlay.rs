@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::entries::Entries;
 use super::memory::{BYTES_PER_DOCUMENT, MemoryStore};
 use super::{Fields, MAX_READ_BYTES, Pages, Query, Session, Store, Visit, Writes, id, is_indexed};
-use crate::base::error::{Attempt, INTERNAL, PLAN_TOO_LARGE, Result};
+use crate::base::error::{Attempt, BAD_REQUEST, INTERNAL, PLAN_TOO_LARGE, Result};
 use crate::base::value::Key;
 use crate::pipeline::indexes::Index;
 use crate::pipeline::paths::STATE;
@@ -227,6 +227,12 @@ impl Store for Overlay {
 
     async fn drop_collection(&self, collection: &str) -> Attempt<()> {
         self.discard(collection).await
+    }
+
+    async fn rename_collection(&self, _: &str, to: &str, _: &str) -> Attempt<()> {
+        Err(BAD_REQUEST
+            .error(format_args!("the swap of {to} is just ending; try again once a replica has ended it"))
+            .into())
     }
 }
 

@@ -19,7 +19,7 @@ use crate::projection::stage::Context;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::pending::Times;
 use crate::store::formats::row::{Row, Version};
-use crate::store::formats::skipped;
+use crate::store::formats::{held, skipped};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{MAX_READ_BYTES, Query, Session};
 use crate::view::documents::{Roots, compare};
@@ -82,6 +82,8 @@ pub enum State {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Cause {
+    /// `onError: holdDocument` holds this document.
+    Held,
     Halted,
     Paused,
     Rebuilding,
@@ -143,6 +145,7 @@ struct Seen {
     fresh: Result<Option<RawDocumentBuf>, Error>,
     rows: Vec<Found>,
     asked: Vec<Found>,
+    is_held: bool,
     is_cut: bool,
     more_left_out: Vec<Place>,
 }
@@ -178,6 +181,7 @@ pub async fn inspect(context: &Context, request: &Request) -> Attempt<Inspection
         let sample = sample(context).await?;
         let cause = match seen.state() {
             State::Equal | State::Absent => None,
+            _ if seen.is_held => Some(Cause::Held),
             _ => Some(cause(context, request.view, &sample)),
         };
         if cause != Some(Cause::Unexplained) {
@@ -242,6 +246,8 @@ async fn look(context: &Context, session: &mut dyn Session, request: &Request) -
     let stored = session.find(Query::by_id(&planned.name, vec![root.to_id(&planned.key)]), MAX_READ_BYTES).await?.pop();
     let compared = caught(compare(session, pipeline, *view, &roots, &mut LookupCache::none(), true).await)?;
     let fresh = compared.map(|mut compared| compared.pop().and_then(|comparison| comparison.wanted));
+    let held = held::load(session, context.name(), &[&planned.name]).await?;
+    let is_held = held.iter().any(|held| held.root().as_ref() == Some(root));
 
     let (mut trace, mut asked) = (Trace::new(session, pipeline, request.max_rows), Vec::new());
     trace.list(*view, root, 0).await?;
@@ -286,7 +292,7 @@ async fn look(context: &Context, session: &mut dyn Session, request: &Request) -
         }
         found.skipped = skipped::records(session, &projection.name, [key].into_iter()).await?.remove(key);
     }
-    Ok(Seen { stored, fresh, rows, asked, is_cut, more_left_out })
+    Ok(Seen { stored, fresh, rows, asked, is_held, is_cut, more_left_out })
 }
 
 fn traced(context: &Context, sample: &Sample, found: Found) -> TracedRow {

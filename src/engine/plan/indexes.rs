@@ -7,6 +7,7 @@ use itertools::Itertools;
 use super::report::{IndexChange, IndexPlan};
 use super::{OWN_PREFIX, Rehearsal, within_limits};
 use crate::base::error::{Attempt, INDEX_FAILED};
+use crate::pipeline::Pipeline;
 use crate::pipeline::indexes::{self, Index};
 use crate::store::mongo::{IndexChanges, MongoStore};
 
@@ -17,21 +18,23 @@ const MAX_DUPLICATES: usize = 10;
 pub type Existing = BTreeMap<String, Vec<String>>;
 
 impl Rehearsal<'_> {
-    pub(super) async fn compare_indexes(&mut self, mongo: &MongoStore) -> Attempt<Existing> {
+    /// `written` is the pipeline as its file has it, which is what runs once any swap has ended.
+    pub(super) async fn compare_indexes(&mut self, mongo: &MongoStore, written: &Pipeline) -> Attempt<Existing> {
         let mut existing = Existing::new();
         for (collection, wanted) in indexes::wanted(&self.context.pipeline) {
-            let IndexChanges { missing, obsolete, refusals, leading } =
-                mongo.index_changes(&collection, &wanted).await?;
+            let IndexChanges { missing, refusals, leading, .. } = mongo.index_changes(&collection, &wanted).await?;
             self.report.refusals.extend(refusals.iter().map(Into::into));
             for (name, index) in missing.iter().filter(|(_, index)| index.unique) {
                 self.try_unique(&collection, name, index).await?;
             }
+            existing.insert(collection, leading);
+        }
+        for (collection, wanted) in indexes::wanted(written).into_iter().filter(|(it, _)| !it.starts_with(OWN_PREFIX)) {
+            let IndexChanges { missing, obsolete, .. } = mongo.index_changes(&collection, &wanted).await?;
             let created = missing.into_iter().map(|(name, _)| (IndexChange::Create, name));
             let changes = created.chain(obsolete.into_iter().map(|name| (IndexChange::Drop, name)));
-            let changes = changes.filter(|_| !collection.starts_with(OWN_PREFIX));
             let plan = |(action, name)| IndexPlan { action, collection: collection.clone(), name };
             self.report.indexes.extend(changes.map(plan));
-            existing.insert(collection, leading);
         }
         Ok(existing)
     }

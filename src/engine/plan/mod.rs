@@ -15,14 +15,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::base::error::{
-    Attempt, COLLECTION_TAKEN, Error, Fault, INTERNAL, KEY_CHANGED, PLAN_STALLED, PLAN_TOO_LARGE,
+    Attempt, COLLECTION_TAKEN, Error, Fault, INTERNAL, KEY_CHANGED, PIPELINE_INVALID, PLAN_STALLED, PLAN_TOO_LARGE,
 };
 use crate::base::settings::Tuning;
 use crate::engine::monitor::sample::Sample;
 use crate::engine::monitor::sources::SourceFacts;
 use crate::engine::register::spec_text;
 use crate::kafka::read_only::ReadOnlyBroker;
-use crate::pipeline::{PART_PREFIX, Pipeline};
+use crate::pipeline::{PART_PREFIX, Pipeline, STAGED_PREFIX};
 use crate::projection::columns::{self, Catalogues};
 use crate::projection::stage::{Context, Dependencies};
 use crate::store::formats::columns::Catalogue;
@@ -58,7 +58,7 @@ struct Rehearsal<'a> {
     overlay: Overlay,
     /// The dependencies as they were before `context` wrapped the broker for its unions.
     deps: Dependencies,
-    /// The new generation, as registered in the overlay.
+    /// The new generation, as registered in the overlay. For a swap it has the outgoing views too.
     context: Context,
     running: Option<Context>,
     /// The state just after the registration.
@@ -98,8 +98,8 @@ pub async fn plan(
     };
     let (store, broker) = (Arc::new(overlay.clone()), Arc::new(ReadOnlyBroker(real.broker.clone())));
     let deps = Dependencies { store, broker, tuning, ..real };
-    let context = match Context::register(deps.clone(), pipeline).await {
-        Err(Fault::Failed(error)) if error.is(KEY_CHANGED) || error.is(COLLECTION_TAKEN) => {
+    let context = match Context::register(deps.clone(), pipeline.clone()).await {
+        Err(Fault::Failed(error)) if [KEY_CHANGED, COLLECTION_TAKEN, PIPELINE_INVALID].contains(&error.code) => {
             report.refusals.push((&error).into());
             report.skip("the rest of the change", "the service stops at this refusal");
             report.conclude();
@@ -114,7 +114,7 @@ pub async fn plan(
     let (chosen, unknown) = Default::default();
     let mut rehearsal = Rehearsal { options, overlay, deps, context, running, sample, chosen, unknown, report };
     rehearsal.outline();
-    let existing = rehearsal.compare_indexes(mongo).await?;
+    let existing = rehearsal.compare_indexes(mongo, &pipeline).await?;
     rehearsal.run_projections().await?;
     let catalogues = rehearsal.catalogues().await?;
     rehearsal.check_projections(&catalogues);
@@ -140,7 +140,8 @@ async fn with_state(real: &Dependencies, max_bytes: usize) -> Attempt<Overlay> {
     let (overlay, mut session) = (Overlay::new(real.store.clone(), max_bytes).await?, real.store.session().await?);
     overlay.discard(outbox::COLLECTION).await?;
     let is_state = |name: &&String| {
-        name.starts_with(OWN_PREFIX) && !name.starts_with(PART_PREFIX) && !BY_ROW.contains(&name.as_str())
+        let is_view = name.starts_with(PART_PREFIX) || name.starts_with(STAGED_PREFIX);
+        name.starts_with(OWN_PREFIX) && !is_view && !BY_ROW.contains(&name.as_str())
     };
     session.begin().await?;
     let copied = async {

@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::Rehearsal;
 use super::report::{Change, ProjectionPlan, ViewPlan};
 use crate::engine::completeness::steps::Step;
+use crate::pipeline::View;
 use crate::pipeline::spec::Rollout;
-use crate::pipeline::{Table, View};
 use crate::projection::stage::Feeds;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::reload::Request;
@@ -32,18 +32,19 @@ impl Rehearsal<'_> {
         let pipeline = self.context.pipeline.clone();
         (0..pipeline.projections().len()).for_each(|index| self.outline_projection(index));
         self.choose_views();
-        for (index, view) in pipeline.declared_views() {
+        for (index, view) in pipeline.whole_views().filter(|(_, view)| !pipeline.is_outgoing(view)) {
             let plan = self.outline_view(index, view);
             self.report.views.push(plan);
         }
 
-        let Some(old) = self.running.as_ref().map(|running| &running.pipeline.spec) else { return };
-        let (action, is_gone) =
-            (Change::Removed, |name: &&String| !self.context.stream_names().contains(&name.as_str()));
-        let projections = old.projections.iter().map(|it| &it.name).filter(is_gone).cloned();
-        self.report.projections.extend(projections.map(|name| ProjectionPlan { name, action, ..Default::default() }));
-        let views = old.views.iter().map(|it| &it.name).filter(is_gone).cloned();
-        self.report.views.extend(views.map(|name| ViewPlan { name, action, ..Default::default() }));
+        let (Some(old), new) = (self.running.as_ref().map(|running| &running.pipeline), &pipeline.spec) else { return };
+        for old in old.projections().iter().filter(|old| new.projections.iter().all(|it| it.name != old.name)) {
+            let (name, action) = (old.name.clone(), Change::Removed);
+            self.report.projections.push(ProjectionPlan { name, action, ..Default::default() });
+        }
+        for (_, old) in old.declared_views().filter(|(_, old)| new.views.iter().all(|it| it.name != old.name)) {
+            self.report.views.push(ViewPlan { name: old.name.clone(), action: Change::Removed, ..Default::default() });
+        }
     }
 
     /// The reload that a projection is about to begin, is asked to do, or is in.
@@ -78,10 +79,11 @@ impl Rehearsal<'_> {
         self.report.projections.push(ProjectionPlan { name, action, because, ..Default::default() });
     }
 
-    /// Whether this generation brings the view's definition.
+    /// Whether the view's definition is not the one that is served now.
     fn is_redefined(&self, view: usize) -> bool {
         let (generation, stream) = (self.context.registration.generation, self.context.triggers_of(view));
-        matches!(self.context.streams[stream].feeds, Feeds::View { since, .. } if since == generation)
+        self.context.pipeline.views[view].is_staged()
+            || matches!(self.context.streams[stream].feeds, Feeds::View { since, .. } if since == generation)
     }
 
     /// Whether the view's stored documents are not what the service will make of them, whatever the change.
@@ -90,6 +92,7 @@ impl Rehearsal<'_> {
         let (stream, sample) = (&self.context.streams[index], &self.sample);
         sample.is_backfilling(stream)
             || sample.findings[index].step.is_some()
+            || sample.problem(index).is_some()
             || sample.stored.of(stream).iter().any(Checkpoint::is_stopped)
     }
 
@@ -98,7 +101,8 @@ impl Rehearsal<'_> {
         let is_affected = |index: &usize| {
             self.is_redefined(*index) || views[*index].projections.iter().any(|read| self.chosen.contains(read))
         };
-        let affected = (0..views.len()).filter(is_affected).collect_vec();
+        let is_staying = |index: &usize| !self.context.pipeline.is_outgoing(&views[*index]);
+        let affected = (0..views.len()).filter(is_staying).filter(is_affected).collect_vec();
         let inputs = affected.iter().flat_map(|&index| views[index].upstream.iter().copied());
         let is_unreliable =
             |index: &usize| views[*index].upstream.iter().chain([index]).any(|&it| self.is_unfinished(it));
@@ -107,19 +111,23 @@ impl Rehearsal<'_> {
     }
 
     fn outline_view(&self, index: usize, view: &View) -> ViewPlan {
-        let pipeline = &self.context.pipeline;
-        let old =
-            self.running.iter().flat_map(|it| it.pipeline.declared_views()).find(|(_, old)| old.name == view.name);
-        let mut plan = ViewPlan { name: view.name.clone(), on_error: view.spec.on_error, ..ViewPlan::default() };
-        let Some((_, old)) = old else { return ViewPlan { action: Change::Added, ..plan } };
-        plan.because.extend(naming(&changed_settings(&old.spec, &view.spec)));
-
-        let tables = view.written.iter().map(|node| node.table).unique_by(|table| pipeline.collection(*table));
-        for name in tables.filter(|table| !matches!(table, Table::Projection(_))).map(|it| pipeline.collection(it)) {
-            let read = self.report.views.iter().find(|it| it.name == name && it.action == Change::Rebuilt);
-            let is_passed_on = self.is_redefined(index) && read.is_some();
-            plan.because.extend(is_passed_on.then(|| format!("it reads the view {name}, which is rebuilt")));
+        let (pipeline, name) = (&self.context.pipeline, view.declared_name());
+        let running = || self.running.iter().flat_map(|it| it.pipeline.whole_views()).map(|(_, old)| old);
+        let mut plan = ViewPlan { name: name.to_owned(), on_error: view.spec.on_error, ..ViewPlan::default() };
+        let Some(old) = running().find(|old| old.name == name) else {
+            plan.because.extend(view.is_staged().then(|| "it appears when the views that it reads are swapped".into()));
+            return ViewPlan { action: Change::Added, ..plan };
+        };
+        // A staged view's own spec has the staged names.
+        let written = pipeline.spec.views.iter().find(|it| it.name == name).unwrap_or(&view.spec);
+        plan.because.extend(naming(&changed_settings(&old.spec, written)));
+        if !view.is_staged() && running().any(|old| old.is_staged() && old.declared_name() == name) {
+            plan.because.push("the swap that is under way is cancelled".to_owned());
         }
+        let is_rebuilt =
+            |read: &&str| self.report.views.iter().any(|it| it.name == *read && it.action == Change::Rebuilt);
+        let rebuilt = written.tables().unique().filter(is_rebuilt).filter(|_| self.is_redefined(index));
+        plan.because.extend(rebuilt.map(|read| format!("it reads the view {read}, which is rebuilt")));
         for read in view.projections.iter().filter(|read| self.chosen.contains(read)) {
             let ProjectionPlan { name, action, .. } = &self.report.projections[*read];
             plan.because.push(format!("it depends on the projection {name}, which is {}", <&str>::from(action)));
@@ -131,7 +139,7 @@ impl Rehearsal<'_> {
 
         let is_chosen = self.chosen.contains(&self.context.triggers_of(index));
         if self.is_redefined(index) || view.projections.iter().any(|&read| self.reload(read).is_some()) {
-            let rollout = if self.is_redefined(index) { view.spec.rollout } else { Rollout::InPlace };
+            let rollout = if view.is_staged() { Rollout::Swap } else { Rollout::InPlace };
             (plan.action, plan.rollout) = (Change::Rebuilt, Some(rollout));
         } else if is_chosen || !plan.because.is_empty() {
             plan.action = Change::Updated;
@@ -139,7 +147,7 @@ impl Rehearsal<'_> {
         if is_chosen && plan.because.is_empty() {
             plan.because.push(match plan.action {
                 Change::Rebuilt => "this release builds it differently".to_owned(),
-                _ => "it is stopped or not fully built, and a changed view reads it".to_owned(),
+                _ => "it is stopped, or has documents that are not built, and a changed view reads it".to_owned(),
             });
         }
         plan

@@ -20,14 +20,14 @@ use crate::pipeline::spec::OnError;
 use crate::pipeline::{TIMESTAMPS, Table, View, indexes};
 use crate::projection::columns::{self, Catalogues};
 use crate::store::formats::pending::Times;
-use crate::store::formats::{document, table};
+use crate::store::formats::{document, table, trigger};
 use crate::store::overlay::{OverlaySession, Pager};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{self, Fields, MAX_READ_BYTES, Query, Session, Store, transaction};
 use crate::view::backfill::{root_fields, root_of, root_of_row};
 use crate::view::documents::{Roots, compare};
 use crate::view::lookups::LookupCache;
-use crate::view::{timestamps, write};
+use crate::view::{is_about_one_document, timestamps, write};
 
 /// The most roots that are built in one transaction.
 const PAGE: usize = 500;
@@ -60,7 +60,8 @@ struct Found {
 impl Trial<'_> {
     async fn run(&mut self) -> Attempt<()> {
         let (Rehearsal { overlay, context, options, .. }, view) = (self.rehearsal, self.view);
-        let (source, stage) = (context.pipeline.collection(view.root().table), format!("building {}", view.owner));
+        let (source, stage) =
+            (context.pipeline.collection(view.root().table), format!("building {}", view.declared_name()));
         let is_of_totals = matches!(view.root().table, Table::Totals(_));
         let (mut pager, mut done, total) = (Pager::default(), 0, overlay.count(source).await?);
         // A group has several totals, which may be in different pages.
@@ -192,9 +193,13 @@ impl Rehearsal<'_> {
     pub(super) async fn run_views(&mut self, catalogues: &Catalogues, existing: &Existing) -> Attempt<()> {
         let pipeline = self.context.pipeline.clone();
         let mut mistyped = BTreeSet::new();
-        for (_, view) in pipeline.declared_views() {
-            let plan = self.report.view(&view.name).filter(|plan| plan.action != Change::Unchanged);
-            if let Some((plan, error)) = plan.zip(columns::check_view(&pipeline, view, catalogues).err()) {
+        for (_, view) in pipeline.whole_views() {
+            let Err(error) = columns::check_view(&pipeline, view, catalogues) else { continue };
+            if pipeline.is_outgoing(view) {
+                self.report.warnings.push((&error.within("the old definition would halt before the swap")).into());
+            } else if let Some(plan) =
+                self.report.view(view.declared_name()).filter(|it| it.action != Change::Unchanged)
+            {
                 plan.failures.push(DocumentFailure { id: None, effect: Effect::Halt, problem: (&error).into() });
                 mistyped.insert(&view.name);
             }
@@ -207,7 +212,7 @@ impl Rehearsal<'_> {
                 _ if mistyped.contains(&view.owner) => self.leave_unknown(stream, "it does not fit its columns"),
                 _ if self.options.is_outline => self.leave_unknown(stream, "--outline reads no rows"),
                 Some(input) => {
-                    let name = self.context.owner(input).unwrap_or(&input.name).clone();
+                    let name = self.context.owner(input).unwrap_or(&input.name).to_owned();
                     self.leave_unknown(stream, format_args!("it depends on {name}, which fails or was not checked"));
                 }
                 None => match within_limits(self.try_view(index, existing).await)? {
@@ -238,7 +243,8 @@ impl Rehearsal<'_> {
             true => self.overlay.begin_empty(&view.name, &wanted).await?,
             false => self.overlay.discard(&view.name).await?,
         }
-        let current = (!view.is_part()).then_some(view.name.as_str());
+        let current = (!view.is_part()).then(|| view.final_name());
+        let current = current.as_deref();
         let mut trial = Trial { rehearsal: self, index, view, current, session, found: Found::default() };
         trial.run().await?;
         if !view.stores_types() {
@@ -256,9 +262,14 @@ impl Rehearsal<'_> {
             _ if view.is_part() => self.leave_unknown(stream, "rows that go into its totals fail"),
             _ => drop(self.unknown.insert(stream)),
         }
-        let Some(plan) = self.report.view(&view.owner) else { return };
-        let effect = if plan.on_error == OnError::HoldDocument { Effect::Hold } else { Effect::Halt };
+        let Some(plan) = self.report.view(view.declared_name()) else { return };
+        let (partitions, mut held) = (self.context.trigger_partitions(index), BTreeMap::<i32, u32>::new());
         for (root, error) in failures {
+            let held = held.entry(trigger::partition(&root, partitions)).or_default();
+            let may_hold = view.spec.on_error == OnError::HoldDocument && is_about_one_document(&error);
+            let effect =
+                if may_hold && *held < self.context.deps.tuning.max_held { Effect::Hold } else { Effect::Halt };
+            *held += u32::from(effect == Effect::Hold);
             let id = (!view.is_part()).then(|| json(root.to_id(&view.key).as_raw_bson_ref()));
             plan.failures.push(DocumentFailure { id, effect, problem: (&error).into() });
         }

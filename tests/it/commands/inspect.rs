@@ -29,6 +29,7 @@ views:
       - {as: kinds, many: orders, match: {customer_id: id}, group: {by: [status], aggregates: {n: count}}, limit: 1}
       - {as: spend, many: spend, match: {customer_id: id}}
   - {name: line_view, from: line, computed: {each: 100 / quantity}}
+  - {name: held_view, from: line, computed: {each: 100 / quantity}, onError: holdDocument}
   - {name: tag_view, from: tag}
 ";
 
@@ -193,6 +194,7 @@ fn inspect_says_what_explains_a_wrong_document() {
         json!(["unbuildable", "halted", "FD_RTVU_E6004"])
     );
     assert_eq!(verdicts(&failing["rows"]), [r#"line {"order_id":10,"number":2} fails"#]);
+    eventually_equal("the held document", json!(["unbuildable", "held"]), || summary("held_view", "10,2"));
 
     // A row whose only record halts its topic, and is then skipped.
     let (topic, bad) = (fixture.topic("orders"), fixture.send([Record::malformed("orders", 20)])[0]);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::doc;
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, Outcome, Record, block_on, snapshot};
+use crate::support::{Fixture, Outcome, Record, block_on, eventually, snapshot};
 
 const BEFORE: &str = "
 projections:
@@ -117,6 +117,10 @@ fn state(fixture: &Fixture) -> String {
 fn assert_comes_true(fixture: &Fixture, plan: &Value, views: &[&str]) {
     let (before, old_indexes) = (Vec::from_iter(views.iter().map(|view| by_id(fixture, view))), indexes(fixture));
     let replica = fixture.start();
+    if each(&plan["views"], "rollout").contains(&json!("swap")) {
+        replica.await_ready();
+        eventually("the swap has ended", || collections(fixture).iter().all(|it| !it.contains("_viewkeeper_next")));
+    }
     views.iter().for_each(|view| fixture.await_up_to_date(view));
     replica.stop();
 
@@ -332,4 +336,21 @@ fn a_plan_follows_snapshots_skips_and_several_topics() {
     let found = fixture.cli(&["inspect", "--json", "--view", "item_view", "--id", "12"]).json();
     assert_eq!(found["rows"][0]["record"]["topic"], fixture.topic("south"));
     assert!(found["rows"][0]["record"]["partition"].as_i64() < Some(2));
+}
+
+#[test]
+fn a_plan_covers_a_swap_with_the_views_that_go_with_it() {
+    let fixture = shop("plan-swap");
+    let replica = fixture.start();
+    fixture.await_up_to_date("page");
+    replica.stop();
+
+    // The old documents break this unique index, but it is built only on the new ones.
+    let swapped = "spend, from: orders, rollout: swap, where: id < 9, indexes: [{fields: [total], unique: true}],";
+    fixture.mongo.command(doc! {"update": "spend", "updates": [{"q": {}, "u": {"$set": {"total": 1}}, "multi": true}]});
+    fixture.set_pipeline(&BEFORE.replace("spend, from: orders,", swapped));
+    let plan = fixture.cli(&["plan", "--json"]).json();
+    assert_eq!(each(&plan["views"], "name"), ["note_view", "old_view", "spend", "page"]);
+    assert_eq!(json!(each(&plan["views"], "rollout")), json!([null, null, "swap", "swap"]));
+    assert_comes_true(&fixture, &plan, &["spend", "page"]);
 }
