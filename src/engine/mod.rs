@@ -5,6 +5,7 @@
 //! - `monitor` decides whether each view is up to date, and asks `completeness` whether each projection is complete.
 //! - `publisher` sends the outbox's events to Kafka, and `housekeeping` cleans up in the background.
 //! - `switcher` puts a changed view that was built beside the old one in its place.
+//! - `plan` rehearses a changed pipeline with all of these, and writes nothing.
 //! - `operations` carries out an operator's commands, and `simulation` tests the whole engine in memory.
 
 pub mod completeness;

@@ -1,6 +1,6 @@
 //! Kafka behind a few traits. Read this file first. `client` implements the traits with librdkafka, and `memory`
 //! implements them for `preview` and the simulation. `union` presents several topics as one, and `events_file` reads
-//! and writes records as JSON.
+//! and writes records as JSON. `read_only` is the broker of `plan`.
 //!
 //! Owning partitions (`Group`) is separate from reading them (`Reader`). So group membership never waits for a write,
 //! every read starts at an explicit offset, and a partition is paused simply by not reading it.

@@ -1,7 +1,7 @@
 //! MongoDB behind the traits `Store` and `Session`. Read this file first. `mongo` implements the traits with the
 //! driver, and `memory` implements them for `preview` and the simulation. `formats` defines what is stored, `retry`
 //! retries after a conflict, and `entries` computes a document's index entries. `sole` is the session of a replica that
-//! writes alone, and so can read from a `cache`.
+//! writes alone, and so can read from a `cache`. `overlay` reads MongoDB and writes to memory, for `plan`.
 
 pub mod cache;
 mod entries;

@@ -8,7 +8,7 @@
 //! `lookups` caches shared rows, `patch` replaces such rows in stored documents, and `unique` handles a document that a
 //! unique index rejects. `step` builds documents inside a sole owner's ingest transaction, with no trigger.
 //! `tally` keeps totals, and `catch_up` makes a failed build wait for the views that it reads. `held` sets a failed
-//! root aside.
+//! root aside. `trace` tells `inspect` which rows go into a document.
 //!
 //! Sorting is evaluated in `order`, `where` and `limit` in `select`, groups in `aggregate`, and the rest in `assemble`.
 //! All of these run in Rust. MongoDB sorts only so that `read` can fetch just the first rows of a large group.

@@ -1,5 +1,6 @@
-//! Rehearses the new and changed projections: copies their rows, and runs the service's worker and monitor on the copy
-//! until the loads, reloads and counts have ended. The monitor's last finding says whether the topics sufficed.
+//! Rehearses the new and changed projections: copies their rows, and runs the service's worker, monitor and housekeeping
+//! on the copy until the loads, reloads and counts have ended. The monitor's last finding says whether the topics
+//! sufficed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -10,11 +11,13 @@ use async_trait::async_trait;
 use bson::RawDocument;
 use itertools::Itertools;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::report::{Change, RecordFailure, Rows};
 use super::{BY_ROW, Rehearsal, within_limits};
 use crate::base::error::{Attempt, Error, PLAN_STALLED, RELOADING, SNAPSHOT_OPEN};
 use crate::base::pulse::Pulse;
+use crate::engine::housekeeping::Housekeeping;
 use crate::engine::monitor::Monitor;
 use crate::engine::monitor::sample::Sample;
 use crate::engine::operations::reset::{Reset, Target, reset};
@@ -83,6 +86,7 @@ impl Run {
         };
         let is_settled = sample.findings[index].step.is_none()
             && !sample.problem(index).is_some_and(|problem| problem.is(RELOADING))
+            && !sample.stored.has_uncounted_skips(stream)
             && sample.stored.of(stream).iter().all(|at| !at.has_background());
         let has_all_topics = sample.kafka.as_ref().is_some_and(|kafka| kafka.new_topics_of(stream).is_empty());
         self.is_stopped || has_all_topics && self.ends.iter().all(is_read) && (is_settled || !self.failures.is_empty())
@@ -186,6 +190,8 @@ impl Rehearsal<'_> {
             (Arc::new(Context::attach(self.deps.clone(), pipeline).await?), Arc::new(Owned::default()));
         tokio::select! {
             failed = work(Worker::new(context.clone(), group.clone(), Pulse::default())) => match failed? {},
+            // It counts skipped records, without which a snapshot is never compared with the rows.
+            Err(error) = Housekeeping::new(context.clone()).run(CancellationToken::new()) => Err(error.into()),
             sample = self.watch(&context, &group, runs) => sample,
         }
     }

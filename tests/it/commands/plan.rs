@@ -347,7 +347,9 @@ fn a_plan_covers_a_swap_with_the_views_that_go_with_it() {
 
     // The old documents break this unique index, but it is built only on the new ones.
     let swapped = "spend, from: orders, rollout: swap, where: id < 9, indexes: [{fields: [total], unique: true}],";
-    fixture.mongo.command(doc! {"update": "spend", "updates": [{"q": {}, "u": {"$set": {"total": 1}}, "multi": true}]});
+    fixture
+        .mongo
+        .command(doc! {"update": "spend", "updates": [{"q": {}, "u": {"$set": {"total": -1}}, "multi": true}]});
     fixture.set_pipeline(&BEFORE.replace("spend, from: orders,", swapped));
     let plan = fixture.cli(&["plan", "--json"]).json();
     assert_eq!(each(&plan["views"], "name"), ["note_view", "old_view", "spend", "page"]);

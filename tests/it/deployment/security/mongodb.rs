@@ -85,8 +85,8 @@ fn mongodb_logins_rights_and_outages() {
     // `plan` rehearses a reload and a rebuild, and `inspect` reads a snapshot, with the role `read` alone.
     let reader = at(url(&format!("reader:{SECRET}@"), ""));
     run(&mut command(&fixture, &reader, &["inspect", "--view", "item_view", "--id", "1"])).success();
-    let recast = ITEMS.replace("topic: item,", "topic: item, types: {name: string},");
-    fixture.set_pipeline(&recast.replace("from: note", "from: note, fields: [id]"));
+    let reloaded = ITEMS.replace("topic: note,", "topic: note, deletes: soft,");
+    fixture.set_pipeline(&reloaded.replace("from: item", "from: item, fields: [id]"));
     let plan = run(&mut command(&fixture, &reader, &["plan", "--json"]));
     assert!(plan.stdout.contains("\"reloaded\"") && plan.stdout.contains("\"works\""), "{plan:#?}");
 
