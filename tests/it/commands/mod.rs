@@ -8,4 +8,5 @@ mod operations;
 mod plan;
 mod runbook;
 mod tutorial;
+mod unused;
 mod verify;
