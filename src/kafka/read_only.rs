@@ -46,6 +46,10 @@ impl Broker for ReadOnlyBroker {
         Ok(())
     }
 
+    async fn delete_topic(&self, _: &str) -> Attempt<()> {
+        Err(INTERNAL.error("a rehearsal deletes no topics").into())
+    }
+
     /// Drops the messages.
     async fn produce(&self, _: Vec<(Partition, Message)>) -> Attempt<()> {
         Ok(())

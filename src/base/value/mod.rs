@@ -1,9 +1,8 @@
 //! BSON values by MongoDB's rules: equality, sort order and keys.
 //!
-//! Read `key` first. `order` and `number` compare values, `rank` lets an index compare them alike, and `kind` says which
-//! values are comparable. `typed` carries what
-//! BSON cannot hold, such as microseconds, `json` prints values, and `lookup` finds them by name.
-//! `difference` says where two documents differ.
+//! Read `key` first. `order` and `number` compare values, `rank` lets an index compare them alike, and `kind` says
+//! which values are comparable. `typed` carries what BSON cannot hold, such as microseconds, `json` prints values, and
+//! `lookup` finds them by name. `difference` says where two documents differ.
 
 mod difference;
 mod json;

@@ -1,5 +1,5 @@
-//! `inspect`: one view document, a fresh build of it and the rows behind it, all from one snapshot, and what may explain
-//! a difference. The result is also the shape of `inspect --json`, which docs/inspect.md describes.
+//! `inspect`: one view document, a fresh build of it and the rows behind it, all from one snapshot, and what may
+//! explain a difference. The result is also the shape of `inspect --json`, which docs/inspect.md describes.
 //!
 //! No record is read from Kafka, so nothing is shown that the service does not store.
 

@@ -1,6 +1,6 @@
-//! Rehearses the new and changed projections: copies their rows, and runs the service's worker, monitor and housekeeping
-//! on the copy until the loads, reloads and counts have ended. The monitor's last finding says whether the topics
-//! sufficed.
+//! Rehearses the new and changed projections: copies their rows, and runs the service's worker, monitor and
+//! housekeeping on the copy until the loads, reloads and counts have ended. The monitor's last finding says whether the
+//! topics sufficed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
