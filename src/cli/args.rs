@@ -45,6 +45,8 @@ pub enum Command {
     /// Print the JSON Schema of a pipeline file, for editors
     #[command(after_help = "Example:\n  viewkeeper schema > pipeline.schema.json")]
     Schema,
+    /// Say what a changed pipeline would do to the running one, and where it would fail. Writes nothing
+    Plan(super::plan::Plan),
     /// Show the lag, staleness and halts of the topics and views
     #[command(after_help = "Examples:
   viewkeeper status -f pipeline.yaml --watch
@@ -69,6 +71,8 @@ pub enum Command {
     /// Recompute views from their projections and list the documents that differ. Safe while the service runs
     #[command(after_help = "Example:\n  viewkeeper verify -f pipeline.yaml --view customer_view --repair")]
     Verify(Verify),
+    /// Show one document, where each of its rows came from, and why a row or the document is missing
+    Inspect(super::inspect::Inspect),
     /// Remove the rows that were not in the last whole snapshot. A dry run unless you add --execute
     #[command(after_help = "Example:\n  viewkeeper prune -f pipeline.yaml --topic shop.public.orders --execute")]
     Prune(Prune),
@@ -325,8 +329,12 @@ pub struct Accept {
 }
 
 fn milliseconds(text: &str) -> Result<i64, jiff::Error> {
+    timestamp(text).map(jiff::Timestamp::as_millisecond)
+}
+
+pub fn timestamp(text: &str) -> Result<jiff::Timestamp, jiff::Error> {
     let in_utc = || text.parse::<jiff::civil::DateTime>().and_then(|time| jiff::tz::Offset::UTC.to_timestamp(time));
-    text.parse::<jiff::Timestamp>().or_else(|_| in_utc()).map(jiff::Timestamp::as_millisecond)
+    text.parse::<jiff::Timestamp>().or_else(|_| in_utc())
 }
 
 #[cfg(test)]

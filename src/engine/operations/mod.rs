@@ -5,6 +5,7 @@
 
 pub mod accept;
 pub mod held;
+pub mod inspect;
 pub mod prune;
 pub mod reload;
 mod removed_topic;

@@ -26,6 +26,7 @@ mod kafka;
 mod keys;
 mod kubernetes;
 mod message;
+mod plan;
 mod setup;
 mod storage;
 
@@ -38,6 +39,7 @@ pub use kafka::*;
 pub use keys::*;
 pub use kubernetes::*;
 pub use message::*;
+pub use plan::*;
 pub use setup::*;
 pub use storage::*;
 
@@ -47,6 +49,7 @@ use super::Code;
 pub fn all() -> Vec<&'static Code> {
     let mut codes = [
         setup::CODES,
+        plan::CODES,
         kafka::CODES,
         storage::CODES,
         message::CODES,
