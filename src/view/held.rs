@@ -124,7 +124,7 @@ impl HeldRoots {
     pub fn committed(&mut self, context: &Context, change: Change) {
         let (root, error) = match change {
             Change::Hold(root, error) => (root, error),
-            Change::Release(root) => return drop(self.roots.remove(&root)),
+            Change::Release(root) => return _ = self.roots.remove(&root),
         };
         let retry = self.roots.entry(root).or_insert_with(|| {
             let code = error.code.id;

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::connector::Poison;
 use super::dice::one_in;
-use super::world::{State, World};
+use super::world::{NAME, State, World};
 use crate::base::clock;
 use crate::base::error::{Attempt, Fault, OUT_OF_ORDER, RECORDS_LOST, TOPIC_RECREATED, VALUE_UNAVAILABLE};
 use crate::engine::operations::prune::{Prune, prune};
@@ -21,6 +21,7 @@ use crate::store::formats::audit::AuditAction;
 use crate::store::formats::basis::{self, Basis};
 use crate::store::formats::checkpoint::{Checkpoint, Halt};
 use crate::store::formats::marker::{self, Marker};
+use crate::store::formats::registration::{PIPELINES, Registration};
 
 /// How long the operator waits to see what a snapshot does.
 const SNAPSHOT_WAIT: Duration = Duration::from_secs(3);
@@ -63,7 +64,9 @@ impl State {
 
     /// Picks a halt, pause or incomplete projection. Returns the stream and the command for it, if a command is needed.
     fn next_command(&mut self) -> Option<(String, Command)> {
-        let pipeline = self.pipeline();
+        let (pipeline, registration) = (self.pipeline(), self.document::<Registration>(PIPELINES, NAME));
+        let outgoing = registration.filter(|it| it.is_of(&pipeline.spec)).map(|it| it.outgoing().unwrap());
+        let pipeline = pipeline.with_outgoing(outgoing.unwrap_or_default()).unwrap();
         let mut stopped = self.checkpoints();
         stopped.retain(|at| {
             self.table_of(&at.stream).is_some() || pipeline.views.iter().any(|view| view.name == at.stream)

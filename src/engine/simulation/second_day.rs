@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -115,7 +116,7 @@ impl State {
     /// Compares the documents that can be built, in the views that read only projections and keep no totals.
     fn difference_beside_failures(&self) -> Option<String> {
         let (pipeline, failing) = (self.pipeline(), |table: &Table, id: &String| {
-            table.rows.iter().any(|row| fails(row) && table.id(row).to_string() == *id)
+            table.rows.iter().filter(|row| fails(row)).map(|row| table.id(row).to_string()).contains(id)
         });
         let tables = self.tables(&pipeline.spec);
         pipeline.declared_views().filter(|(_, view)| view.depth == 1).find_map(|(_, view)| {
