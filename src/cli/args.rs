@@ -41,6 +41,8 @@ pub enum Command {
     Reload(Reload),
     /// Declare that an incomplete projection's rows are right as they are. A dry run unless you add --execute
     Accept(Accept),
+    /// Remove one row's values from all that the service stores. A dry run unless you add --execute
+    Erase(super::erase::Erase),
     /// Print a first pipeline, drafted from the records in Kafka or in an events file
     Init(super::first_pipeline::Init),
     /// Convert another product's configuration and print the pipeline
@@ -275,6 +277,10 @@ pub struct Accept {
 }
 
 fn milliseconds(text: &str) -> Result<i64, jiff::Error> {
+    timestamp(text).map(jiff::Timestamp::as_millisecond)
+}
+
+pub fn timestamp(text: &str) -> Result<jiff::Timestamp, jiff::Error> {
     let in_utc = || text.parse::<jiff::civil::DateTime>().and_then(|time| jiff::tz::Offset::UTC.to_timestamp(time));
-    text.parse::<jiff::Timestamp>().or_else(|_| in_utc()).map(jiff::Timestamp::as_millisecond)
+    text.parse::<jiff::Timestamp>().or_else(|_| in_utc())
 }

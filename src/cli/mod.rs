@@ -5,9 +5,11 @@
 
 mod args;
 pub mod draft;
+mod erase;
 mod first_pipeline;
 pub mod import;
 pub mod init;
+mod key;
 mod maintain;
 mod offline;
 mod operate;
@@ -80,6 +82,7 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Prune(args) => maintain::prune(env, args).await,
         Command::Reload(args) => maintain::reload(env, args).await,
         Command::Accept(args) => maintain::accept(env, args).await,
+        Command::Erase(args) => erase::erase(env, args).await,
         Command::Pause(args) => operate::pause(env, args).await,
         Command::Resume(args) => operate::resume(env, args).await,
         Command::Offsets(Offsets::Reset(args)) => operate::reset(env, args).await,

@@ -127,5 +127,9 @@ pub fn convert(projection: &Projection, row: &RawDocument, is_whole: bool) -> Re
 
 /// Like `convert`, for values that no reader sees. If an expression fails, it fails again when they are used.
 pub fn convert_aside(projection: &Projection, row: &RawDocument) -> RawDocumentBuf {
+    // An empty document stands for erased values.
+    if row.is_empty() {
+        return row.to_owned();
+    }
     convert(projection, row, false).unwrap_or_else(|_| without_unstored(projection, row))
 }

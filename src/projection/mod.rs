@@ -11,6 +11,7 @@
 //!
 //! `look_ahead`, `collision`, `connector_crash` and `repartition` handle a record that cannot be applied on its own.
 //! `computed` adds a projection's computed columns, and `redaction` keeps omitted ones out of the audit trail.
+//! `erasure` keeps an erased row's old records from bringing its values back.
 //! `evidence`, `snapshots` and `sweep` track whether the projection is complete. `columns` checks column names and
 //! types, `truncate` applies truncates, `publish` writes events, and `stage` is shared with the build stage.
 
@@ -18,6 +19,7 @@ mod collision;
 pub mod columns;
 pub mod computed;
 mod connector_crash;
+pub mod erasure;
 mod evidence;
 mod fold;
 mod look_ahead;
@@ -55,6 +57,7 @@ use columns::Catalogues;
 use columns::save::update_catalogue;
 use evidence::GapCheck;
 use fold::{Anomaly, Item};
+pub use records::identify;
 use records::{DecodeState, DecodedRecord};
 use repartition::OldPartitionEnds;
 use rows::{Changes, Findings};
@@ -126,6 +129,7 @@ impl DecodedBatch {
     ) -> Attempt<()> {
         let mut decode_state = DecodeState::new(&part.checkpoint);
         let changes = self.changes.entry(part.stream).or_insert_with(|| Changes::under(&part.checkpoint));
+        changes.has_erasures |= part.overrides.has_erasures;
         for record in &part.records {
             match decode_state.read(decoder, projection, &part.overrides, record).await? {
                 DecodedRecord::Changes(items) => {

@@ -5,13 +5,15 @@
 use super::columns::observe;
 use super::fold::{Item, Origin};
 use super::redaction;
-use crate::base::error::Result;
-use crate::decode::{Change, Decoder, Event, Kind, Snapshot, Source};
+use crate::base::error::{Action, Result};
+use crate::base::value::Key;
+use crate::decode::{Change, Decoder, Event, Kind, Snapshot, Source, Unchanged};
 use crate::kafka::{Message, Record};
 use crate::pipeline::Projection;
-use crate::store::formats::audit::Overrides;
+use crate::store::formats::audit::{ErasedChange, Overrides};
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::columns::Catalogue;
+use crate::store::formats::erasure::Subject;
 use crate::store::formats::evidence::{After, Evidence};
 use crate::store::formats::row::Version;
 use crate::store::formats::tables::Tables;
@@ -45,6 +47,43 @@ pub enum DecodedRecord {
     Truncate(Version),
     /// The record changes no row. Holds the reason, which is a metric label.
     Ignored(&'static str),
+}
+
+/// An upsert without any column.
+pub(super) fn no_values() -> Kind {
+    Kind::Upsert { columns: Default::default(), unchanged: Unchanged::Named(Vec::new()) }
+}
+
+/// The changes of a record, even one that cannot be applied: its key alone, or its value alone, may still name the row.
+/// `None` if they do not, and for a truncate. Fails only in an outage.
+pub async fn identify(
+    decoder: &mut Decoder,
+    projection: &Projection,
+    message: &Message,
+) -> Result<Option<Vec<Change>>> {
+    match decoder.decode(projection, message).await {
+        Ok(Event::Changes(changes)) => return Ok(Some(changes)),
+        Ok(Event::NotARow(_)) => return Ok(Some(Vec::new())),
+        Ok(Event::Truncate { .. }) => return Ok(None),
+        Err(error) if error.code.action != Action::Halt => return Err(error),
+        Err(_) => {}
+    }
+    let untimed = Projection { event_time: None, order_by: Default::default(), ..projection.clone() };
+    for part in [Message { value: None, ..message.clone() }, Message { key: None, ..message.clone() }] {
+        match decoder.decode(&untimed, &part).await {
+            Ok(Event::Changes(mut changes)) => {
+                // The key alone reads as a tombstone, but the record has a value.
+                changes
+                    .iter_mut()
+                    .filter(|it| part.value.is_none() && it.moved.is_none())
+                    .for_each(|it| it.kind = no_values());
+                return Ok(Some(changes));
+            }
+            Err(error) if error.code.action != Action::Halt => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(None)
 }
 
 impl DecodeState {
@@ -89,6 +128,9 @@ impl DecodeState {
             return Ok(DecodedRecord::Ignored("skipped"));
         };
         let replacement = overrides.replacement(self.partition, record);
+        if let Some(entry) = replacement.filter(|entry| !entry.erased.is_empty()) {
+            return Ok(DecodedRecord::Changes(self.erased_replacement(&entry.erased, record)));
+        }
         let results = replacement.map_or(Ok(None), |entry| redaction::results(projection, entry))?;
         let place = self.place(record);
         let version = |source, event| Version { source, event, ..place };
@@ -123,9 +165,28 @@ impl DecodeState {
         let item = |change: Change| {
             let (version, is_one_record_delete) =
                 (version(change.source, change.event), is_pair && change.kind == Kind::Delete);
-            Item { is_one_record_delete, results: results.clone(), ..Item::new(change, version, Origin::Batch) }
+            let is_needed = overrides.has_erasures && !is_one_record_delete;
+            let record_key = message.key.as_deref().filter(|_| is_needed).map(Subject::of_record);
+            Item {
+                is_one_record_delete,
+                results: results.clone(),
+                record_key,
+                ..Item::new(change, version, Origin::Batch)
+            }
         };
         Ok(DecodedRecord::Changes(changes.into_iter().map(item).collect()))
+    }
+
+    /// The changes of a replaced record whose row has since been erased.
+    fn erased_replacement(&mut self, changes: &[ErasedChange], record: &Record) -> Vec<Item> {
+        let place = self.place(record);
+        let version = |erased: &ErasedChange| Version { source: erased.source, event: erased.event, ..place };
+        changes.first().into_iter().for_each(|first| self.note(version(first)));
+        let item = |erased: &ErasedChange| {
+            let change = Change::new(Key::from_bytes(&erased.key)?, erased.source, no_values());
+            Some(Item::new(change, version(erased), Origin::Batch).erased())
+        };
+        changes.iter().filter_map(item).collect()
     }
 
     async fn note_table(

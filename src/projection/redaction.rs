@@ -32,11 +32,7 @@ pub async fn redact_entry(decoder: &mut Decoder, projection: &Projection, entry:
         return Ok(());
     }
 
-    let mut message = Message { value: Some(value.to_vec()), ..Message::default() };
-    if let Some(record) = record {
-        message.key = record.key.map(|key| key.to_vec());
-        message.headers = record.headers.into_iter().map(|(name, value)| (name, value.to_vec())).collect();
-    }
+    let message = Message { value: Some(value.to_vec()), ..record.map(|it| it.message()).unwrap_or_default() };
     let kind = match decoder.decode(projection, &message).await {
         Ok(Event::Changes(mut changes)) => changes.pop().map(|change| change.kind),
         Err(error) if error.code.action != Action::Halt => return Err(error),

@@ -9,6 +9,7 @@ use bson::{RawBson, RawDocument, RawDocumentBuf};
 use super::collision::load_tables;
 use super::columns::observe;
 use super::computed;
+use super::erasure::Erasures;
 use super::fold::{Anomaly, Collision, Fold, Item, ReloadFold};
 use super::order::Order;
 use super::readers::Readers;
@@ -58,6 +59,8 @@ pub struct Changes {
     pub is_unsplittable: bool,
     /// Whether the rows are inserted without being read first. If one exists, its insert fails with `Fenced`.
     pub presumes_new_rows: bool,
+    /// Whether any row of the projection has been erased.
+    pub has_erasures: bool,
 }
 
 /// What the transaction has found so far, across projections.
@@ -236,8 +239,13 @@ pub async fn apply<'a>(
         load_tables(session, &pipeline.name, &projection.name, &mut fold.tables).await?;
     }
 
+    if changes.has_erasures {
+        let rows = changes.items.iter().map(|item| (&item.change.key, item.record_key.as_ref())).collect();
+        fold.erasures = Erasures::load(session, projection, rows).await?;
+    }
+
     // The findings are passed on even if the fold fails, because `look_ahead` needs them.
-    let folded = fold.apply(&changes.items);
+    let folded = fold.apply(&fold.erasures.apply(&changes.items));
     findings.awaited.append(&mut fold.awaited);
     findings.anomalies.append(&mut fold.anomalies);
     findings.collision = fold.collision.take().map(|collision| (collision, fold.tables.clone()));

@@ -37,6 +37,11 @@ impl<'a> Step<'a> {
         Self { context, views, built: Vec::new() }
     }
 
+    /// Each view that was built, with how many of its documents have changed.
+    pub fn written(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.built.iter().map(|(view, built)| (*view, built.written.len()))
+    }
+
     /// Call after the transaction has committed.
     pub fn committed(self) {
         self.built.iter().for_each(|(view, built)| built.report(&self.context.pipeline.views[*view]));

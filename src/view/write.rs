@@ -26,7 +26,7 @@ pub type Passes = BTreeMap<i32, i32>;
 #[derive(Default)]
 pub struct Built {
     /// The `Times` of each document that changed.
-    written: Vec<Times>,
+    pub written: Vec<Times>,
     largest_bytes: usize,
     /// The keys for the views that read this one, by the trigger partition whose roots gave them.
     pub pending: BTreeMap<i32, Pending>,

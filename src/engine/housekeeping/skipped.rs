@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Housekeeping;
-use crate::base::error::{Action, Attempt, Fault, Result};
+use crate::base::error::{Attempt, Fault, Result};
 use crate::base::value::Key;
-use crate::decode::{Decoder, Event, Source};
-use crate::kafka::{Message, Partition, Record, fetch_expected};
+use crate::decode::{Change, Decoder};
+use crate::kafka::{Partition, Record, fetch_expected};
 use crate::pipeline::Projection;
+use crate::projection::identify;
 use crate::projection::order::Order;
 use crate::projection::rows::versions;
 use crate::store::formats::audit::{self, AuditAction, Skip};
@@ -31,24 +32,9 @@ async fn rows_of(
     record: &Record,
     place: Version,
 ) -> Result<Vec<(Option<Key>, Version)>> {
-    let mut event = decoder.decode(projection, &record.message).await;
-    if event.as_ref().is_err_and(|error| error.code.action == Action::Halt) {
-        // The record cannot be decoded, so try its key alone, as for a tombstone.
-        let untimed = Projection { event_time: None, order_by: Default::default(), ..projection.clone() };
-        let keyed = decoder.decode(&untimed, &Message { value: None, ..record.message.clone() }).await;
-        event = keyed.map(|event| {
-            if matches!(event, Event::Changes(_)) { event } else { Event::Truncate { source: Source::default() } }
-        });
-    }
-    Ok(match event {
-        Ok(Event::Changes(changes)) => changes
-            .into_iter()
-            .map(|change| (Some(change.key), Version { source: change.source, event: change.event, ..place }))
-            .collect(),
-        Ok(Event::NotARow(_)) => Vec::new(),
-        Err(error) if error.code.action != Action::Halt => return Err(error),
-        _ => vec![(None, place)],
-    })
+    let row = |change: Change| (Some(change.key), Version { source: change.source, event: change.event, ..place });
+    let changes = identify(decoder, projection, &record.message).await?;
+    Ok(changes.map_or_else(|| vec![(None, place)], |changes| changes.into_iter().map(row).collect()))
 }
 
 /// Whether the row has changed since the record that was skipped. Pure.

@@ -4,6 +4,7 @@
 //! This file has pausing, resuming, `rebuild` and the replacement of a halted record. The rest have a file each.
 
 pub mod accept;
+pub mod erase;
 pub mod prune;
 pub mod reload;
 mod removed_topic;
@@ -16,9 +17,10 @@ use crate::base::error::{Action, Attempt, BAD_REQUEST, Fault, Result};
 use crate::engine::worker::save_start::StartPlan;
 use crate::engine::worker::start_offset::is_about_topic;
 use crate::kafka::{Message, Partition, Record, read_one};
+use crate::projection::erasure::audit::erase_in_new;
 use crate::projection::stage::{Context, Feeds, PartitionBatch, Stream};
 use crate::projection::{self, redaction};
-use crate::store::formats::audit::{self, AuditAction, Entry};
+use crate::store::formats::audit::{self, AuditAction, Entry, Overrides};
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::owner;
@@ -206,6 +208,7 @@ async fn write_replacement(
         checkpoint: checkpoint.clone(),
         records: vec![corrected],
         next: offset + 1,
+        overrides: Arc::new(Overrides::only_erasures()),
         ..PartitionBatch::default()
     };
     match projection::dry_run(Arc::new(context.clone()), session, part).await {
@@ -217,10 +220,14 @@ async fn write_replacement(
     }
 
     let entry = Entry::new(AuditAction::Replace, &partition.topic, checkpoint, offset..offset + 1);
-    let mut entry = Entry { record: Some(original.into()), replacement: Some(value.to_vec().into()), ..entry };
+    let mut entry = Entry { record: Some(original.clone().into()), replacement: Some(value.to_vec().into()), ..entry };
     let settings = &context.pipeline.projections()[index];
-    redaction::redact_entry(&mut context.deps.decoder.clone(), settings, &mut entry).await?;
-    redaction::results(settings, &entry).map_err(|error| error.within("nothing was changed"))?;
+    let decoder = &mut context.deps.decoder.clone();
+    erase_in_new(session, decoder, settings, &mut entry, &original).await?;
+    if entry.erased.is_empty() {
+        redaction::redact_entry(decoder, settings, &mut entry).await?;
+        redaction::results(settings, &entry).map_err(|error| error.within("nothing was changed"))?;
+    }
     start_plan.wanted.audit.push((entry, None));
     start_plan.wanted.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.paused = false);
     start_plan.force_fence.push(number);

@@ -6,7 +6,7 @@
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, random};
-use super::scripts::{connector, lost_records, open_transactions, sole_owner, workers};
+use super::scripts::{connector, erasure, lost_records, open_transactions, sole_owner, workers};
 use super::seeds::{search, variable};
 use super::world::{Symptom, World};
 use crate::base::error::ORDER_UNKNOWN;
@@ -228,4 +228,16 @@ fn a_steps_documents_leave_keys_for_their_readers() {
 #[test]
 fn a_replaced_view_rebuilds_its_readers() {
     prevents(Symptom::WrongData, &[Hazard::ReplacedCollection], random);
+}
+
+/// Otherwise a replay, a reload or a record that was unread brings an erased row's values back.
+#[test]
+fn an_erasure_covers_its_rows_records() {
+    prevents(Symptom::WrongData, &[Hazard::Rewind, Hazard::Reload], erasure::rows_are_erased_among_changes);
+}
+
+/// Otherwise a batch or a cache from before the erase writes the values again.
+#[test]
+fn an_erase_fences_every_writer() {
+    prevents(Symptom::WrongData, &[], erasure::a_row_is_erased_during_a_step);
 }

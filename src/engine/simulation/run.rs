@@ -94,7 +94,7 @@ impl World {
     }
 
     /// One step of a Kubernetes rollout: starts a missing replica of the current pipeline, or may stop a surplus one.
-    fn supervise(&self, wanted: usize) {
+    pub fn supervise(&self, wanted: usize) {
         let state = self.state();
         let pipeline = state.pipeline();
         let is_current = |id: &usize| {

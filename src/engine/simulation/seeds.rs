@@ -10,7 +10,7 @@ use strum::VariantArray;
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
-use super::scripts::{lost_records, open_transactions, sole_owner};
+use super::scripts::{erasure, lost_records, open_transactions, sole_owner};
 use super::world::{Symptom, World};
 
 const SEEDS: u64 = 2_000;
@@ -102,20 +102,36 @@ fn a_key_update_that_a_connector_crash_cuts_in_half_halts_nothing() {
 #[test]
 fn rows_that_move_or_shift_end_right() {
     use Hazard::*;
-    let (only, count) = (variable("VIEWKEEPER_SIMULATION_SEED"), variable("VIEWKEEPER_SIMULATION_SEEDS"));
-    let seeds = only.map_or(0..count.unwrap_or(SEEDS) / 20, |seed| seed..seed + 1);
-    let mut failures = Vec::new();
-    for (set, hazards) in [
+    let sets = [
         &[Move, Toast, KeyUpdate, Truncate, Redelivery, Rewind][..],
         &[KeyShift, Toast, KeyUpdate, Truncate, Redelivery, Rewind],
         &[Move, KeyShift, Toast, KeyUpdate, Snapshot, Reload, Crash],
         &[Move, KeyShift, Toast, ConnectorCrash, AddedPartition, Overlap, Unique],
-    ]
-    .into_iter()
-    .enumerate()
-    {
+    ];
+    each_set_ends_well(&sets, 20, random);
+}
+
+/// These runs have their own seeds, since an erase changes what the oracle expects.
+#[test]
+fn erased_rows_stay_erased() {
+    use Hazard::*;
+    let sets = [
+        &[Toast, KeyUpdate, Redelivery, Rewind, Reload, ReplacedCollection, Pause][..],
+        &[Toast, KeyUpdate, Crash, Stall, FailedCall, LateWrite, Election, Scaling, Snapshot, Reload],
+        &[KeyShift, Toast, KeyUpdate, Truncate, Redelivery, Rewind, Reload],
+        &[Move, Toast, KeyUpdate, AddedPartition, Overlap, Redelivery, Reload],
+    ];
+    each_set_ends_well(&sets, 80, erasure::rows_are_erased_among_changes);
+}
+
+/// Runs one in `share` of the usual number of seeds with each set of hazards.
+fn each_set_ends_well(sets: &[&[Hazard]], share: u64, scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) {
+    let (only, count) = (variable("VIEWKEEPER_SIMULATION_SEED"), variable("VIEWKEEPER_SIMULATION_SEEDS"));
+    let seeds = only.map_or(0..count.unwrap_or(SEEDS) / share, |seed| seed..seed + 1);
+    let mut failures = Vec::new();
+    for (set, &hazards) in sets.iter().enumerate() {
         let options = RunOptions { hazards: Some(hazards), traced: only.is_some(), ..RunOptions::default() };
-        for (seed, outcome) in search(seeds.clone(), options, random, |_, _| false) {
+        for (seed, outcome) in search(seeds.clone(), options, &scenario, |_, _| false) {
             let failure = outcome.failure.filter(|failure| failure.symptom != Symptom::KnownLimit);
             let trace = outcome.trace.join("\n");
             failures.extend(failure.map(|failure| format!("{trace}\nset {set}, seed {seed}: {failure:?}")));

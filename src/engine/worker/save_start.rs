@@ -4,6 +4,7 @@ use super::start_offset::{Reconciled, TopicOffsets, reconcile};
 use crate::base::error::Attempt;
 use crate::base::telemetry;
 use crate::kafka::{Partition, read_one};
+use crate::projection::erasure::audit::erase_in_new;
 use crate::projection::snapshots::save;
 use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::audit::{self, AuditAction};
@@ -44,6 +45,10 @@ impl StartPlan {
                 let partition = Partition::new(&stream.topic, entry.number());
                 let record = read_one(context.deps.broker.as_ref(), &partition, offset).await?;
                 entry.record = record.clone().filter(|_| !withholds).map(Into::into);
+                if let (Feeds::Projection(index), Some(record)) = (stream.feeds, &record) {
+                    let decoder = &mut context.deps.decoder.clone();
+                    erase_in_new(session, decoder, &projections[index], &mut entry, record).await?;
+                }
                 let is_own = |old: &&Checkpoint| old.partition == entry.number() && entry.action == AuditAction::Skip;
                 skipped.extend(self.stored.iter().find(is_own).zip(record));
             }

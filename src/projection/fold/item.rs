@@ -3,6 +3,7 @@
 use bson::RawDocumentBuf;
 
 use crate::decode::{Change, Kind, Operation, Unchanged};
+use crate::store::formats::erasure::Subject;
 use crate::store::formats::handoff::Move;
 use crate::store::formats::row::Version;
 
@@ -18,6 +19,10 @@ pub struct Item {
     pub is_one_record_delete: bool,
     /// For a replacement that was stored without its withheld columns: the computed columns that read them.
     pub results: Option<RawDocumentBuf>,
+    /// The record's Kafka key. Set only if the projection has erasures.
+    pub record_key: Option<Subject>,
+    /// Whether an erasure covers the change, which then has no values.
+    pub is_erased: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -53,7 +58,16 @@ pub enum Anomaly {
 impl Item {
     /// An item with `part` 0.
     pub fn new(change: Change, version: Version, origin: Origin) -> Self {
-        Self { change, version, part: 0, origin, is_one_record_delete: false, results: None }
+        Self {
+            change,
+            version,
+            part: 0,
+            origin,
+            is_one_record_delete: false,
+            results: None,
+            record_key: None,
+            is_erased: false,
+        }
     }
 
     /// Whether the change carries a whole row, and does not call itself an update.
@@ -61,7 +75,7 @@ impl Item {
         self.change.kind != Kind::Delete && !self.is_partial() && self.change.operation != Some(Operation::Update)
     }
 
-    pub(super) fn is_truncate(&self) -> bool {
+    pub fn is_truncate(&self) -> bool {
         matches!(self.origin, Origin::Truncate | Origin::TruncateAhead)
     }
 

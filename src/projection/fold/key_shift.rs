@@ -53,6 +53,9 @@ fn marker(row: &Row) -> Row {
 impl Fold {
     /// Applies a change to the key's row or to its displaced row. `rows` must hold the change's own holder.
     pub(super) fn apply_to_holder(&mut self, item: &Item) -> Result<()> {
+        if item.is_erased {
+            return self.apply_erased(item);
+        }
         let key = &item.change.key;
         let may_shift = |row: &&Row| {
             row.displaced.is_some()

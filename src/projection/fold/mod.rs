@@ -5,8 +5,10 @@
 //!
 //! Read `Fold::apply` and `apply_to_row` first. Between the two, a change goes through three layers that usually just
 //! pass it on: `reload` (drafts), `shared_key` (several source rows with one key) and `key_shift` (displaced rows).
-//! `partial` fills in omitted values, and `soft_delete` those of a row that is already deleted.
+//! `partial` fills in omitted values, and `soft_delete` those of a row that is already deleted. `erased` has
+//! the rules for rows whose values an operator has erased.
 
+mod erased;
 mod item;
 mod key_shift;
 mod partial;
@@ -21,6 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::RawDocumentBuf;
 
+use super::erasure::Erasures;
 use super::order::{self, Order};
 use crate::base::error::{Result, VALUE_UNAVAILABLE};
 use crate::base::value::Key;
@@ -68,6 +71,8 @@ pub struct Fold {
     pub superseded: BTreeMap<i32, i64>,
     /// By partition: where the last gap in its offsets ended.
     pub gaps: BTreeMap<i32, i64>,
+    /// The erasures of the items' keys. The covered items have already lost their values.
+    pub erasures: Erasures,
     /// Set during a reload that reads the topic.
     pub reloading: Option<ReloadFold>,
     /// The keys in `ReloadFold::shown` whose rows a truncate has turned into delete markers.
@@ -94,6 +99,7 @@ pub struct Scratch {
     overlaps: BTreeMap<Key, Collision>,
     /// The versions of the other holders of the key being changed.
     neighbours: Vec<Version>,
+    has_erased_neighbour: bool,
     /// For each key update among the items: the values that its create carries.
     arrivals: BTreeMap<Move, RawDocumentBuf>,
     /// The deletes among the items that were read ahead.
@@ -247,6 +253,12 @@ impl Fold {
                 next.kept = Some(Kept { columns: Vec::new(), ..partial::kept(live, &Unchanged::Absent, version) });
                 half(live.columns.clone())
             }
+            (Kind::Delete, None)
+                if self.is_erased(item)
+                    && row.is_some_and(|row| !order::reflects(&row.version.source, &change.source)) =>
+            {
+                half(Some(RawDocumentBuf::new()))
+            }
             (Kind::Delete, _) => met.cloned(),
             (Kind::Upsert { columns, unchanged }, _) => {
                 // A key update's new key was free, so an older row there only awaits a truncate in another partition.
@@ -260,10 +272,19 @@ impl Fold {
                     return Err(VALUE_UNAVAILABLE.error("the row's earlier values may be under its old key"));
                 }
                 let old = old_values.or(earlier.and_then(|row| row.columns.as_deref()));
-                match partial::next_columns(&self.projection, (columns, unchanged), item.results.as_deref(), old) {
-                    Ok(whole) => next.columns = Some(whole),
-                    Err(error) => return self.handle_incomplete(item, moved, error),
-                }
+                next.columns = match self.lacks_erased_values(item, old) {
+                    true => self.without_erased_values(item),
+                    false => match partial::next_columns(
+                        &self.projection,
+                        (columns, unchanged),
+                        item.results.as_deref(),
+                        old,
+                    ) {
+                        Ok(whole) => Some(whole),
+                        Err(error) => return self.handle_incomplete(item, moved, error),
+                    },
+                };
+                next.is_erased = !next.is_live();
                 base = earlier.filter(|_| builds_on_earlier);
                 next.kept = base.and_then(|base| {
                     if ordering.is_eq() { base.kept.clone() } else { Some(partial::kept(base, unchanged, version)) }
@@ -292,12 +313,16 @@ impl Fold {
         // be read later.
         let may_be_heir = (self.has_several_topics || version.source.shard.is_some()) && !item.is_truncate();
         next.birth = match (row, change.operation) {
-            (None, _) if may_be_heir && !next.is_live() => Birth::Unseen,
+            (None, _) if may_be_heir && !next.is_live() && !next.is_erased => Birth::Unseen,
             (None, Some(Operation::Update)) if may_be_heir => Birth::Inherited,
             (Some(row), _) if row.is_live() || !next.is_live() => row.birth,
             _ => Birth::Created,
         };
-        let keeps = self.is_soft && next.columns.is_none() && matches!(item.origin, Origin::Batch | Origin::Ahead);
+        let keeps = self.is_soft
+            && !next.is_live()
+            && !next.is_erased
+            && !item.is_erased
+            && matches!(item.origin, Origin::Batch | Origin::Ahead);
         next.soft_deleted = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
 
         if let Some(base) = base.map(|base| base.version).filter(|base| ordering.is_gt() && base.epoch == version.epoch)

@@ -19,7 +19,10 @@ impl Fold {
         let (Kind::Upsert { columns, unchanged }, Some(marker)) = (&change.kind, marker) else { return Ok(None) };
         let last = marker.soft_deleted.as_ref();
         let is_latest = last.is_none_or(|(last, _)| self.order.compare(version, last).is_some_and(Ordering::is_ge));
-        if !is_latest || self.is_truncated(version) {
+        // The erased marker has no `soft_deleted` that would outrank an earlier row's values.
+        let is_erased =
+            item.is_erased || marker.is_erased && self.erasures.of(&change.key).any(|it| it.follows(version));
+        if !is_latest || is_erased || self.is_truncated(version) {
             return Ok(None);
         }
 
@@ -27,6 +30,10 @@ impl Fold {
         let old_values = moved.as_ref().and_then(|moved| self.handoffs.get(moved)?.columns.as_deref());
         let earlier = last.filter(|(last, _)| moved.is_none() || !is_older_row(&last.source, &change.source));
         let old = old_values.or(earlier.map(|(_, columns)| &**columns));
+        let has_lost_values = old.is_none() && self.read_to_end && self.erasures.of(&change.key).next().is_some();
+        if self.lacks_erased_values(item, old) || has_lost_values && item.is_partial() && moved.is_none() {
+            return Ok(self.without_erased_values(item));
+        }
         let whole = next_columns(&self.projection, (columns, unchanged), item.results.as_deref(), old);
         if !self.may_be_shown(version, &marker.version) {
             return Ok(whole.ok());

@@ -154,7 +154,8 @@ impl<'a> Events<'a> {
             return Err(EVENT_TOO_LARGE
                 .for_row(key, |key| format!("the event for the key{key} of {collection} has {bytes} bytes")));
         }
-        self.events.push(Event { key: key.into_bytes().into(), value: value.into_bytes().into(), headers });
+        let (key, value) = (key.into_bytes().into(), value.into_bytes().into());
+        self.events.push(Event { key, value, headers, cleared: Vec::new() });
         Ok(())
     }
 

@@ -15,6 +15,7 @@ use super::checkpoint::Checkpoint;
 use super::{Bytes, FORMAT, by_streams, is_default};
 use crate::base::error::Attempt;
 use crate::base::value::replaced;
+use crate::decode::Source;
 use crate::kafka::{Message, Record, number_in_kafka, number_in_union, slot_of};
 use crate::store::{Fields, Query, Session, Store, Writes};
 
@@ -34,6 +35,7 @@ pub enum AuditAction {
     Prune,
     Reload,
     Accept,
+    Erase,
 }
 
 impl AuditAction {
@@ -81,8 +83,22 @@ pub struct Entry {
     /// For a reload: whether it cancelled the earlier skips.
     #[serde(default, rename = "withSkipped", skip_serializing_if = "is_default")]
     pub with_skipped: bool,
+    /// For an erase: the keys that the row has had, as errors print them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keys: Vec<String>,
+    /// What is left of `replacement` once its row has been erased.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub erased: Vec<ErasedChange>,
     #[serde(skip_serializing)]
     pub format: i32,
+}
+
+/// A change without its values.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ErasedChange {
+    pub key: Bytes,
+    pub source: Source,
+    pub event: Option<i64>,
 }
 
 /// A copy of the record that failed.
@@ -94,6 +110,13 @@ pub struct FailedRecord {
     pub headers: Vec<(String, Bytes)>,
     /// Whether only the first bytes of the key or value are kept.
     pub cut: bool,
+}
+
+impl FailedRecord {
+    pub fn message(&self) -> Message {
+        let headers = self.headers.iter().map(|(name, value)| (name.clone(), value.to_vec())).collect();
+        Message { key: self.key.as_deref().map(Into::into), value: self.value.as_deref().map(Into::into), headers }
+    }
 }
 
 impl From<Record> for FailedRecord {
@@ -135,6 +158,8 @@ impl Entry {
             before: None,
             unapplied: None,
             with_skipped: false,
+            keys: Vec::new(),
+            erased: Vec::new(),
             format: FORMAT,
         }
     }
@@ -269,16 +294,28 @@ pub struct Overrides {
     /// By partition and offset.
     replacements: BTreeMap<(i32, i64), Entry>,
     skips: Vec<Skip>,
+    /// Whether any row of the stream has been erased. Only then does ingest look for erasures.
+    pub has_erasures: bool,
 }
 
 impl Overrides {
+    /// No skips or replacements, and any erasures that are stored.
+    pub fn only_erasures() -> Self {
+        Self { has_erasures: true, ..Self::default() }
+    }
+
     pub async fn load(session: &mut dyn Session, of: &Checkpoint) -> Attempt<Self> {
         let query = by_streams(COLLECTION, &of.pipeline, &[&of.stream]).fields(Fields::Without(&["record"]));
         let entries = oldest_first(session, query).await?;
         let skips = skips(&entries, of.epoch);
+        let has_erasures = entries.iter().any(|entry| entry.action == AuditAction::Erase);
         let current =
             entries.into_iter().filter(|entry| entry.epoch == of.epoch && entry.action == AuditAction::Replace);
-        Ok(Self { replacements: current.map(|entry| ((entry.number(), entry.from), entry)).collect(), skips })
+        Ok(Self {
+            replacements: current.map(|entry| ((entry.number(), entry.from), entry)).collect(),
+            skips,
+            has_erasures,
+        })
     }
 
     /// The latest entry that replaces a record.

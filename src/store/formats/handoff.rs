@@ -27,6 +27,7 @@ pub struct Handoff {
     /// The record of the half that was read first. Format 1 does not store it.
     pub record: Option<Version>,
     /// The old row's columns, if the delete came first. `None` if the create came first and needed no old values.
+    /// Empty if the old row was erased.
     pub columns: Option<RawDocumentBuf>,
 }
 

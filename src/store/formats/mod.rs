@@ -9,6 +9,7 @@ pub mod basis;
 pub mod checkpoint;
 pub mod columns;
 pub mod document;
+pub mod erasure;
 pub mod evidence;
 pub mod handoff;
 pub mod indexes;

@@ -21,6 +21,9 @@ pub struct Event {
     pub key: Bytes,
     pub value: Bytes,
     pub headers: Vec<(String, String)>,
+    /// The `_id` of the erasure of each row whose values have been taken out of `value`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cleared: Vec<Bytes>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,10 +46,18 @@ impl Event {
     }
 }
 
+impl EventBatch {
+    pub fn id(&self) -> RawBson {
+        self.id.into()
+    }
+}
+
+fn of_pipeline(pipeline: &str) -> Query {
+    Query::by_keys(COLLECTION, &IN_ORDER[..1], Key::new([RawBsonRef::String(pipeline)]).into_iter().collect())
+}
+
 fn first(pipeline: &str, limit: usize, descends: bool) -> Query {
-    let [owner, sequence] = IN_ORDER;
-    let keys = Key::new([RawBsonRef::String(pipeline)]).into_iter().collect();
-    Query::by_keys(COLLECTION, &[owner], keys).first(limit, vec![(sequence.to_owned(), descends)])
+    of_pipeline(pipeline).first(limit, vec![(IN_ORDER[1].to_owned(), descends)])
 }
 
 /// Must be called in the transaction of the writes that the events describe.
@@ -92,7 +103,26 @@ pub async fn waiting_since(session: &mut dyn Session, pipeline: &str) -> Attempt
 }
 
 pub fn ids(event_batches: &[EventBatch]) -> Vec<RawBson> {
-    event_batches.iter().map(|event_batch| event_batch.id.into()).collect()
+    event_batches.iter().map(EventBatch::id).collect()
+}
+
+/// The ids of all the batches, oldest first.
+pub async fn all_ids(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<RawBson>> {
+    let query = of_pipeline(pipeline).fields(Fields::Only(vec![IN_ORDER[1].to_owned()]));
+    let mut found = session.find(query, usize::MAX).await?;
+    found.sort_by_key(|batch| (batch.get_i64(IN_ORDER[1]).ok(), batch.get_i64("_id").ok()));
+    Ok(found.iter().map(|batch| crate::store::id(batch).into()).collect())
+}
+
+/// Those of the batches that are still unsent, oldest first.
+pub async fn load(session: &mut dyn Session, ids: &[RawBson]) -> Attempt<Vec<EventBatch>> {
+    let mut found: Vec<EventBatch> = find(session, Query::by_id(COLLECTION, ids.to_vec())).await?;
+    found.sort_by_key(|batch| (batch.sequence, batch.id));
+    Ok(found)
+}
+
+pub async fn rewrite(session: &mut dyn Session, batch: &EventBatch) -> Attempt<()> {
+    session.write(COLLECTION, Writes { replace: vec![super::write(batch)?.into()], ..Writes::default() }).await
 }
 
 pub async fn remove(session: &mut dyn Session, ids: Vec<RawBson>) -> Attempt<()> {

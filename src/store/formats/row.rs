@@ -112,6 +112,8 @@ pub struct Row {
     pub others: Vec<Row>,
     /// In a key shift: the row that still had this key when this row arrived, or its delete marker once it has left.
     pub displaced: Option<Box<Row>>,
+    /// For a delete marker: the source still has the row, as far as its records tell, and `erase` has removed it here.
+    pub is_erased: bool,
 }
 
 /// How a table came to have a row. Stored only if another table may have had the row first.
@@ -247,6 +249,10 @@ pub fn meta_fields() -> Fields {
     Fields::Only(vec![META.to_owned(), STATE.to_owned()])
 }
 
+fn is_erased(meta: &RawDocument) -> bool {
+    field(meta, "erased").is_some()
+}
+
 impl Row {
     pub fn from_document(document: &RawDocument, projection: &Projection) -> Result<Self> {
         let foreign =
@@ -271,18 +277,36 @@ impl Row {
         let others = others.filter_map(|other| Self::read_other(other.ok()?.as_document()?)).collect();
         let (kept, displaced) = (part("kept").and_then(Kept::read), part("displaced").and_then(Self::read_nested));
         let (birth, displaced) = (Birth::read(meta), displaced.map(Box::new));
-        Ok(Some(Self { version, columns, soft_deleted, kept, pass, birth, others, displaced }))
+        Ok(Some(Self {
+            version,
+            columns,
+            soft_deleted,
+            kept,
+            pass,
+            birth,
+            others,
+            displaced,
+            is_erased: is_erased(meta),
+        }))
     }
 
     /// Reads a row that is nested in another row's `_meta`, under `others` or `displaced`.
     fn read_nested(aside: &RawDocument) -> Option<Self> {
         let columns = field(aside, "columns").and_then(RawBsonRef::as_document).map(RawDocument::to_owned);
-        Some(Self { version: Version::read(aside)?, columns, birth: Birth::read(aside), ..Self::default() })
+        let (birth, is_erased) = (Birth::read(aside), is_erased(aside));
+        Some(Self { version: Version::read(aside)?, columns, birth, is_erased, ..Self::default() })
+    }
+
+    fn write_origin(&self, meta: &mut RawDocumentBuf) {
+        self.birth.write(meta);
+        if self.is_erased {
+            meta.append(cstr!("erased"), true);
+        }
     }
 
     fn write_nested(&self) -> RawDocumentBuf {
         let mut aside = self.version.write(RawDocumentBuf::new());
-        self.birth.write(&mut aside);
+        self.write_origin(&mut aside);
         self.columns.iter().for_each(|columns| aside.append(cstr!("columns"), RawBsonRef::Document(columns)));
         aside
     }
@@ -356,7 +380,7 @@ impl Row {
         if self.pass != 0 {
             meta.append(cstr!("pass"), self.pass);
         }
-        self.birth.write(&mut meta);
+        self.write_origin(&mut meta);
         if !self.others.is_empty() {
             meta.append(cstr!("others"), self.others.iter().map(Self::write_other).collect::<RawArrayBuf>());
         }
@@ -389,10 +413,16 @@ mod tests {
         let version = Version { partition: 1, offset: 2, time: 3, source, ..Version::default() };
         let kept = Some(Kept { from: Version::default(), columns: vec!["a.b".into()] });
         let source = Source { rest: Some(9), shard: Some(10), ..source };
-        let others = vec![Row { version: Version { source, ..version }, birth: Birth::Unseen, ..Row::default() }];
+        let others = vec![Row {
+            version: Version { source, ..version },
+            birth: Birth::Unseen,
+            is_erased: true,
+            ..Row::default()
+        }];
         let displaced = Some(Box::new(Row { columns: Some(columns.clone()), ..Row::default() }));
         let (columns, birth) = (Some(columns), Birth::Inherited);
-        let row = Row { version, columns, soft_deleted: None, kept, pass: 8, birth, others, displaced };
+        let row =
+            Row { version, columns, soft_deleted: None, kept, pass: 8, birth, others, displaced, is_erased: false };
         let document = row.to_document(key.to_id(&projection.key));
         assert_eq!(Row::from_document(&document, &projection).unwrap(), row);
         assert_eq!(document.get_i32("_id").unwrap(), 1);

@@ -18,6 +18,11 @@ pub struct Written {
 pub struct Backup(Database);
 
 impl MemoryStore {
+    #[cfg(test)]
+    pub fn collections(&self) -> Vec<String> {
+        self.database.lock().tables.keys().cloned().collect()
+    }
+
     pub fn documents(&self, collection: &str) -> Vec<RawDocumentBuf> {
         let database = self.database.lock();
         let Some(table) = database.tables.get(collection) else { return Vec::new() };

@@ -19,6 +19,7 @@ macro_rules! codes {
 }
 
 mod columns;
+mod erase;
 mod gateway;
 mod import;
 mod kafka;
@@ -30,6 +31,7 @@ mod storage;
 
 pub use columns::warnings::*;
 pub use columns::*;
+pub use erase::*;
 pub use gateway::*;
 pub use import::*;
 pub use kafka::*;
@@ -54,6 +56,7 @@ pub fn all() -> Vec<&'static Code> {
         kubernetes::CODES,
         gateway::CODES,
         import::CODES,
+        erase::CODES,
     ]
     .concat();
     codes.sort_by_key(|code| code.id);

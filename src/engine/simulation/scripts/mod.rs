@@ -1,6 +1,7 @@
 //! Stories with a fixed plot, for races that a random search meets too seldom. The seed still decides the timing.
 
 pub mod connector;
+pub mod erasure;
 pub mod lost_records;
 pub mod open_transactions;
 pub mod sole_owner;

@@ -16,7 +16,7 @@ impl State {
 }
 
 /// A sole owner whose cache holds customer 1 and its invoice 2.
-async fn setting(options: RunOptions<'_>) -> World {
+pub(super) async fn setting(options: RunOptions<'_>) -> World {
     let world = setting_with(options, tuning()).await;
     world.state().insert(1, json!({"id": 2, "a": 1}));
     world.run_until_caught_up(1).await;

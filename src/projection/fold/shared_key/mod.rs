@@ -123,7 +123,7 @@ impl Fold {
                 }
             }
             Some(false) if was_live && holders.iter().any(Row::is_live) => self.end_overlap(item)?,
-            Some(false) if own.is_none() => {
+            Some(false) if own.is_none() && !holders[place].is_erased => {
                 holders[place].birth = Birth::Unseen;
                 self.scratch.contested.insert(item.change.key.clone(), item.clone());
             }
@@ -153,8 +153,10 @@ impl Fold {
         let had_values = before.as_ref().is_some_and(has_values);
         self.rows.extend(before.map(|row| (key.clone(), row)));
         self.scratch.neighbours = holders.iter().map(|row| row.version).collect();
+        self.scratch.has_erased_neighbour = holders.iter().any(|row| row.is_erased);
         let outcome = self.apply_to_holder(item);
         self.scratch.neighbours.clear();
+        self.scratch.has_erased_neighbour = false;
         let after = self.rows.remove(key);
         let had_values = had_values || after.as_ref().is_some_and(has_values);
         holders.splice(place..place, after);

@@ -1,0 +1,174 @@
+//! Follows a row through its key updates. Does no I/O.
+//!
+//! A row that moved from key 3 to key 7 has records under both, and key 3 may have belonged to other rows before and
+//! after. So a key's records are divided into *stays*, one for each row. The erased row's stays are covered, and the
+//! stays of rows that live on are spared: a reload needs their values.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+
+use super::{compare, leaves_key};
+use crate::base::value::Key;
+use crate::decode::{Change, Kind, Operation};
+use crate::projection::order::{by_source, in_one_transaction, reflects};
+use crate::store::formats::erasure::Period;
+use crate::store::formats::row::Version;
+
+/// What a record does to its key.
+#[derive(Debug, Clone, PartialEq)]
+enum Act {
+    Sets,
+    Deletes,
+    /// An insert while the key still has a row, as in a key shift.
+    Displaces,
+    ArrivesFrom(Key),
+    LeavesFor(Key),
+}
+
+/// One key's records by partition, without their values. Of a run of ordinary changes, only the last is kept.
+#[derive(Debug, Clone, Default)]
+pub struct History(BTreeMap<i32, Vec<(Act, Version)>>);
+
+/// The list in a `History` for halves of key updates that the topic does not hold.
+const INFERRED: i32 = -1;
+
+/// The time that one row spent under a key.
+#[derive(Default)]
+struct Stay {
+    from: Option<Version>,
+    came: Option<(Key, Version)>,
+    left: Option<(Key, Version)>,
+    is_live: bool,
+}
+
+/// A key that the erased row has had.
+#[derive(Debug)]
+pub struct Lineage {
+    pub latest: Vec<Version>,
+    pub spared: Vec<Period>,
+}
+
+impl History {
+    /// Adds the next record of its partition.
+    pub fn note(&mut self, change: &Change, record: Version) {
+        let acts = self.0.entry(record.partition).or_default();
+        let is_live = acts.last().is_some_and(|(act, _)| !matches!(act, Act::Deletes | Act::LeavesFor(_)));
+        let is_insert = change.operation == Some(Operation::Create) && record.source.transaction.is_some();
+        let act = match change.moved.clone().filter(|other| *other != change.key) {
+            Some(new) if leaves_key(change) => Act::LeavesFor(new),
+            Some(old) => Act::ArrivesFrom(old),
+            None if change.kind == Kind::Delete => Act::Deletes,
+            None if is_live && is_insert && change.moved.is_none() => Act::Displaces,
+            None => Act::Sets,
+        };
+        let is_repeat = |(known, at): &(Act, Version)| {
+            let is_same = *known == act || act == Act::Displaces && *known == Act::Sets;
+            reflects(&at.source, &record.source)
+                && at.source.table == record.source.table
+                && (is_same || by_source(&record.source, &at.source) == Some(Ordering::Less))
+        };
+        // Look past a tombstone, which has no source position.
+        if record.source.snapshot.is_none() && acts.iter().rev().take(3).any(is_repeat) {
+            return;
+        }
+        let is_outdated = |(known, at): &mut (Act, Version)| match (known, &act) {
+            (Act::Deletes, Act::Deletes | Act::Sets) => true,
+            (Act::Sets, Act::Sets) => series(at) == series(&record),
+            _ => false,
+        };
+        while acts.pop_if(is_outdated).is_some() {}
+        acts.push((act, record));
+    }
+
+    fn in_order(&self) -> impl Iterator<Item = &(Act, Version)> {
+        self.0.values().map(|acts| acts.iter()).kmerge_by(|a, b| compare(&a.1, &b.1).is_lt())
+    }
+
+    /// The record that is the other half of a key update, or else the given half in its place.
+    fn other_half(&mut self, act: Act, half: Version) -> Version {
+        let all = self.0.values().flatten();
+        let matching = all.filter(|(known, at)| *known == act && at.source.position == half.source.position);
+        let found = matching.map(|(_, at)| *at).min_by_key(|at| at.time.abs_diff(half.time));
+        found.unwrap_or_else(|| {
+            let inferred = self.0.entry(INFERRED).or_default();
+            let place = inferred.iter().take_while(|(_, at)| compare(at, &half).is_le()).count();
+            inferred.insert(place, (act, half));
+            half
+        })
+    }
+
+    fn stays(&self) -> Vec<Stay> {
+        let (mut stays, mut stay) = (Vec::<Stay>::new(), Stay::default());
+        for (act, at) in self.in_order() {
+            let mut begin =
+                |stay: &mut Stay, from| stays.push(std::mem::replace(stay, Stay { from, ..Stay::default() }));
+            match (act, stay.left.as_ref().map(|(_, left)| *left)) {
+                (Act::ArrivesFrom(_) | Act::Displaces, _) => begin(&mut stay, Some(*at)),
+                (Act::Sets | Act::LeavesFor(_), left @ Some(_)) => begin(&mut stay, left),
+                _ => {}
+            }
+            let is_shift = stay.from.is_some_and(|from| in_one_transaction(&from.source, &at.source));
+            // In a key shift, the row that leaves is the one that the last arrival has displaced.
+            let leaving = stays.last_mut().filter(|old| old.is_live && is_shift).unwrap_or(&mut stay);
+            match act {
+                Act::Deletes => leaving.is_live = false,
+                Act::LeavesFor(new) => (leaving.left, leaving.is_live) = (Some((new.clone(), *at)), false),
+                Act::ArrivesFrom(old) => (stay.came, stay.is_live) = (Some((old.clone(), *at)), true),
+                Act::Sets | Act::Displaces => stay.is_live = true,
+            }
+        }
+        stays.push(stay);
+        stays
+    }
+}
+
+/// Records whose source positions can be compared.
+fn series(record: &Version) -> (Option<i64>, bool) {
+    (record.source.table, record.source.snapshot.is_some())
+}
+
+/// Finds every key of the row that has, or last had, the key `named`. Fails with the keys whose history is missing.
+pub fn trace(named: &Key, mut histories: BTreeMap<Key, History>) -> Result<BTreeMap<Key, Lineage>, BTreeSet<Key>> {
+    // By key: the records by which the row came and left.
+    let mut links = BTreeMap::from([(named.clone(), Vec::<Version>::new())]);
+    let (mut queue, mut missing, mut found) = (vec![named.clone()], BTreeSet::new(), BTreeMap::new());
+    while let Some(key) = queue.pop() {
+        let history = histories.entry(key.clone()).or_default();
+        let (stays, own_links) = (history.stays(), links[&key].clone());
+        let is_own = |place: &usize| {
+            let mut ends = stays[*place].came.iter().chain(&stays[*place].left);
+            key == *named && place + 1 == stays.len() || ends.any(|(_, at)| own_links.iter().any(|it| it.is_at(at)))
+        };
+        let own = Vec::from_iter((0..stays.len()).filter(is_own));
+        // An earlier row that was deleted needs its values no more, and a snapshot may have shown this row early.
+        let is_spared =
+            |place: &usize| !own.contains(place) && (stays[*place].left.is_some() || Some(place) > own.last());
+        let period = |place: usize| Period {
+            from: stays[place].from,
+            until: stays.get(place + 1).and_then(|next| next.from),
+            left: stays[place].left.as_ref().map(|(_, left)| *left),
+        };
+        let spared = (0..stays.len()).filter(is_spared).map(period).collect();
+        let with_values = history.in_order().filter(|(act, _)| *act != Act::Deletes);
+        let latest = BTreeMap::from_iter(with_values.map(|(_, at)| (series(at), *at))).into_values().collect();
+        found.insert(key.clone(), Lineage { latest, spared });
+
+        for Stay { came, left, .. } in own.into_iter().map(|place| &stays[place]) {
+            let before = came.iter().map(|link| (link, Act::LeavesFor(key.clone())));
+            for ((other, half), act) in before.chain(left.iter().map(|link| (link, Act::ArrivesFrom(key.clone())))) {
+                let Some(history) = histories.get_mut(other) else {
+                    missing.insert(other.clone());
+                    continue;
+                };
+                let (link, known) = (history.other_half(act, *half), links.entry(other.clone()).or_default());
+                if !known.contains(&link) {
+                    known.push(link);
+                    queue.push(other.clone());
+                }
+            }
+        }
+    }
+    if missing.is_empty() { Ok(found) } else { Err(missing) }
+}

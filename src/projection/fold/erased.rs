@@ -1,0 +1,74 @@
+//! The fold for erased rows. A covered change has no values, and leaves a delete marker with `Row::is_erased`.
+//!
+//! A later change brings the row back. The values that it omits as unchanged were erased, so they become null and do
+//! not halt the topic. Where earlier values are passed around, as in a handoff, an empty document stands for them.
+
+use bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+
+use super::{Fold, Item};
+use crate::base::error::Result;
+use crate::base::value::field;
+use crate::decode::{Kind, Operation, Unchanged};
+use crate::projection::computed;
+use crate::projection::records::no_values;
+
+impl Item {
+    /// The same change without any value.
+    pub fn erased(mut self) -> Self {
+        if self.change.kind != Kind::Delete {
+            self.change.kind = no_values();
+        }
+        (self.change.before, self.results, self.is_erased) = (None, None, true);
+        self
+    }
+}
+
+impl Fold {
+    /// Applies a covered change. It never touches a live row that is not covered, nor one that the key has displaced.
+    pub(super) fn apply_erased(&mut self, item: &Item) -> Result<()> {
+        let (key, row) = (&item.change.key, self.rows.get(&item.change.key));
+        if row.is_some_and(|row| row.is_live() && !self.erasures.of(key).any(|it| it.covers(&row.version, false))) {
+            self.stale += 1;
+            return Ok(());
+        }
+        let displaced = row.and_then(|row| row.displaced.clone());
+        self.apply_to_row(item)?;
+        self.rows.entry(key.clone()).and_modify(|row| row.displaced = displaced);
+        Ok(())
+    }
+
+    /// Whether the change's row is stored as erased, perhaps under its table's former name.
+    pub(super) fn is_erased(&self, item: &Item) -> bool {
+        match self.rows.get(&item.change.key) {
+            Some(row) => row.is_erased && !self.is_truncated(&row.version),
+            None => self.scratch.has_erased_neighbour && item.change.operation == Some(Operation::Update),
+        }
+    }
+
+    /// Whether an upsert has no values, or omits some that were erased. `earlier` is where they would come from.
+    pub(super) fn lacks_erased_values(&self, item: &Item, earlier: Option<&RawDocument>) -> bool {
+        let is_erased = || item.change.moved.is_none() && self.is_erased(item);
+        item.is_erased || item.is_partial() && earlier.map_or_else(is_erased, RawDocument::is_empty)
+    }
+
+    /// The row that such an upsert makes. `None` if the row stays erased: the change is covered, only edits parts of
+    /// values, or has a computed column that fails on a null.
+    pub(super) fn without_erased_values(&self, item: &Item) -> Option<RawDocumentBuf> {
+        let Kind::Upsert { columns, unchanged } = &item.change.kind else { return None };
+        if item.is_erased || item.is_edit() {
+            return None;
+        }
+        let is_omitted = |input: &str| match unchanged {
+            Unchanged::Named(names) => names.iter().any(|name| name == input),
+            _ => field(columns, input).is_none(),
+        };
+        let projection = &self.projection;
+        let row = computed::to_store(projection, columns, |name, formula| {
+            let result = item.results.as_deref().and_then(|results| computed::current(projection, results, name));
+            // Later updates keep this null. An input that is stored would have them evaluate the expression.
+            let is_lost = formula.inputs().any(|input| is_omitted(input) && !projection.stores(input));
+            Ok(result.or(is_lost.then_some(RawBsonRef::Null)).map(Some))
+        });
+        row.ok()
+    }
+}
