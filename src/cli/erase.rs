@@ -49,6 +49,9 @@ fn place(place: &Place, projection: &str) -> String {
 
 fn remainder(remainder: &Remainder) -> String {
     match remainder {
+        Remainder::EarlierRow => {
+            "the row stored under the key: unread records give that row another key, so it was left as it is".to_owned()
+        }
         Remainder::View { name, why } => format!("the view {name}: {why}"),
         Remainder::Events { name, count } => format!("unsent events of {name} ({count}), until they are in Kafka"),
         Remainder::Unused(name) => {

@@ -43,6 +43,7 @@ pub use kind::{Edit, Kind, Unchanged};
 use placeholder::Placeholder;
 pub use placeholder::has_placeholder;
 pub use redact::redact;
+pub use row::NEW_KEY;
 use row::Record;
 pub use shape::{SeenColumn, Shape, Traits};
 pub use source::{Operation, Snapshot, Source};

@@ -13,7 +13,7 @@ use crate::pipeline::Projection;
 
 /// Debezium sends a key update as a delete and a create. These headers give each half the other's key.
 pub const OLD_KEY: &str = "__debezium.oldkey";
-const NEW_KEY: &str = "__debezium.newkey";
+pub const NEW_KEY: &str = "__debezium.newkey";
 
 /// Everything needed to decode one record, except its value. `key`, `image`, `identity` and `event_time` add methods.
 pub struct Record<'a> {

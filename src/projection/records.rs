@@ -129,7 +129,8 @@ impl DecodeState {
         };
         let replacement = overrides.replacement(self.partition, record);
         if let Some(entry) = replacement.filter(|entry| !entry.erased.is_empty()) {
-            return Ok(DecodedRecord::Changes(self.erased_replacement(&entry.erased, record)));
+            let original = identify(decoder, projection, &record.message).await?.unwrap_or_default();
+            return Ok(DecodedRecord::Changes(self.erased_replacement(&entry.erased, &original, record)));
         }
         let results = replacement.map_or(Ok(None), |entry| redaction::results(projection, entry))?;
         let place = self.place(record);
@@ -178,12 +179,15 @@ impl DecodeState {
     }
 
     /// The changes of a replaced record whose row has since been erased.
-    fn erased_replacement(&mut self, changes: &[ErasedChange], record: &Record) -> Vec<Item> {
+    fn erased_replacement(&mut self, changes: &[ErasedChange], original: &[Change], record: &Record) -> Vec<Item> {
         let place = self.place(record);
         let version = |erased: &ErasedChange| Version { source: erased.source, event: erased.event, ..place };
         changes.first().into_iter().for_each(|first| self.note(version(first)));
         let item = |erased: &ErasedChange| {
-            let change = Change::new(Key::from_bytes(&erased.key)?, erased.source, no_values());
+            // The settings may since have given the record another key.
+            let key =
+                if let ([own], [_]) = (original, changes) { own.key.clone() } else { Key::from_bytes(&erased.key)? };
+            let change = Change::new(key, erased.source, no_values());
             Some(Item::new(change, version(erased), Origin::Batch).erased())
         };
         changes.iter().filter_map(item).collect()

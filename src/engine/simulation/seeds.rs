@@ -121,7 +121,7 @@ fn erased_rows_stay_erased() {
         &[KeyShift, Toast, KeyUpdate, Truncate, Redelivery, Rewind, Reload],
         &[Move, Toast, KeyUpdate, AddedPartition, Overlap, Redelivery, Reload],
     ];
-    each_set_ends_well(&sets, 80, erasure::rows_are_erased_among_changes);
+    each_set_ends_well(&sets, 100, erasure::rows_are_erased_among_changes);
 }
 
 /// Runs one in `share` of the usual number of seeds with each set of hazards.

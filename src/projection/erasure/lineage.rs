@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use super::{compare, leaves_key};
+use super::compare;
 use crate::base::value::Key;
 use crate::decode::{Change, Kind, Operation};
 use crate::projection::order::{by_source, in_one_transaction, reflects};
@@ -21,15 +21,21 @@ use crate::store::formats::row::Version;
 enum Act {
     Sets,
     Deletes,
-    /// An insert while the key still has a row, as in a key shift.
-    Displaces,
+    /// Begins a new row even if the key still seems to have one, as after a truncate or in a key shift.
+    Inserts,
     ArrivesFrom(Key),
     LeavesFor(Key),
 }
 
 /// One key's records by partition, without their values. Of a run of ordinary changes, only the last is kept.
 #[derive(Debug, Clone, Default)]
-pub struct History(BTreeMap<i32, Vec<(Act, Version)>>);
+pub struct History {
+    acts: BTreeMap<i32, Vec<(Act, Version)>>,
+    ends_in_delete: BTreeMap<i32, bool>,
+}
+
+/// How many of a partition's last records are compared with one that may be re-sent. Several can share a position.
+const LOOK_BACK: usize = 3;
 
 /// The list in a `History` for halves of key updates that the topic does not hold.
 const INFERRED: i32 = -1;
@@ -40,7 +46,9 @@ struct Stay {
     from: Option<Version>,
     came: Option<(Key, Version)>,
     left: Option<(Key, Version)>,
-    is_live: bool,
+    /// The row's last change, unless it has since been deleted or has left.
+    live: Option<Version>,
+    deleted: Option<Version>,
 }
 
 /// A key that the erased row has had.
@@ -53,46 +61,45 @@ pub struct Lineage {
 impl History {
     /// Adds the next record of its partition.
     pub fn note(&mut self, change: &Change, record: Version) {
-        let acts = self.0.entry(record.partition).or_default();
-        let is_live = acts.last().is_some_and(|(act, _)| !matches!(act, Act::Deletes | Act::LeavesFor(_)));
-        let is_insert = change.operation == Some(Operation::Create) && record.source.transaction.is_some();
-        let act = match change.moved.clone().filter(|other| *other != change.key) {
-            Some(new) if leaves_key(change) => Act::LeavesFor(new),
-            Some(old) => Act::ArrivesFrom(old),
-            None if change.kind == Kind::Delete => Act::Deletes,
-            None if is_live && is_insert && change.moved.is_none() => Act::Displaces,
-            None => Act::Sets,
-        };
-        let is_repeat = |(known, at): &(Act, Version)| {
-            let is_same = *known == act || act == Act::Displaces && *known == Act::Sets;
-            reflects(&at.source, &record.source)
-                && at.source.table == record.source.table
-                && (is_same || by_source(&record.source, &at.source) == Some(Ordering::Less))
-        };
-        // Look past a tombstone, which has no source position.
-        if record.source.snapshot.is_none() && acts.iter().rev().take(3).any(is_repeat) {
+        let is_delete = change.kind == Kind::Delete;
+        let follows_delete = self.ends_in_delete.insert(record.partition, is_delete) == Some(true);
+        // A tombstone repeats its delete, with the header of a key update too.
+        if is_delete && follows_delete && record.source.is_blank() {
             return;
         }
-        let is_outdated = |(known, at): &mut (Act, Version)| match (known, &act) {
-            (Act::Deletes, Act::Deletes | Act::Sets) => true,
-            (Act::Sets, Act::Sets) => series(at) == series(&record),
-            _ => false,
+        let act = match change.moved.clone().filter(|other| *other != change.key) {
+            Some(new) if is_delete => Act::LeavesFor(new),
+            Some(old) => Act::ArrivesFrom(old),
+            None if is_delete => Act::Deletes,
+            None if change.operation == Some(Operation::Create) && change.moved.is_none() => Act::Inserts,
+            None => Act::Sets,
         };
-        while acts.pop_if(is_outdated).is_some() {}
+        let acts = self.acts.entry(record.partition).or_default();
+        let is_repeat = |(known, at): &(Act, Version)| {
+            reflects(&at.source, &record.source)
+                && at.source.table == record.source.table
+                && (*known == act || by_source(&record.source, &at.source) == Some(Ordering::Less))
+        };
+        if record.source.snapshot.is_none() && acts.iter().rev().take(LOOK_BACK).any(is_repeat) {
+            return;
+        }
+        acts.pop_if(|(known, at)| (&*known, &act) == (&Act::Sets, &Act::Sets) && series(at) == series(&record));
         acts.push((act, record));
     }
 
     fn in_order(&self) -> impl Iterator<Item = &(Act, Version)> {
-        self.0.values().map(|acts| acts.iter()).kmerge_by(|a, b| compare(&a.1, &b.1).is_lt())
+        self.acts.values().map(|acts| acts.iter()).kmerge_by(|a, b| compare(&a.1, &b.1).is_lt())
     }
 
     /// The record that is the other half of a key update, or else the given half in its place.
     fn other_half(&mut self, act: Act, half: Version) -> Version {
-        let all = self.0.values().flatten();
-        let matching = all.filter(|(known, at)| *known == act && at.source.position == half.source.position);
+        let all = self.acts.values().flatten();
+        // Compaction may have left only the tombstone, which has no position.
+        let is_at = |at: &Version| at.source.position.zip(half.source.position).is_none_or(|(a, b)| a == b);
+        let matching = all.filter(|(known, at)| *known == act && is_at(at));
         let found = matching.map(|(_, at)| *at).min_by_key(|at| at.time.abs_diff(half.time));
         found.unwrap_or_else(|| {
-            let inferred = self.0.entry(INFERRED).or_default();
+            let inferred = self.acts.entry(INFERRED).or_default();
             let place = inferred.iter().take_while(|(_, at)| compare(at, &half).is_le()).count();
             inferred.insert(place, (act, half));
             half
@@ -102,21 +109,30 @@ impl History {
     fn stays(&self) -> Vec<Stay> {
         let (mut stays, mut stay) = (Vec::<Stay>::new(), Stay::default());
         for (act, at) in self.in_order() {
-            let mut begin =
-                |stay: &mut Stay, from| stays.push(std::mem::replace(stay, Stay { from, ..Stay::default() }));
-            match (act, stay.left.as_ref().map(|(_, left)| *left)) {
-                (Act::ArrivesFrom(_) | Act::Displaces, _) => begin(&mut stay, Some(*at)),
-                (Act::Sets | Act::LeavesFor(_), left @ Some(_)) => begin(&mut stay, left),
-                _ => {}
+            let is_apart = |other: &Version| !in_one_transaction(&other.source, &at.source);
+            // A row that moves to another table is deleted and inserted, in either order, and stays the same row.
+            let is_replaced = stay.live.is_some_and(|live| *act == Act::Inserts && live.is_same_row(at));
+            let from = match (act, &stay.left) {
+                (Act::ArrivesFrom(_), _) => Some(*at),
+                (Act::Deletes, _) => None,
+                (_, Some((_, left))) => Some(*left),
+                (Act::LeavesFor(_), None) => None,
+                _ => (is_replaced || stay.live.is_none() && stay.deleted.as_ref().is_some_and(is_apart)).then_some(*at),
+            };
+            if from.is_some() {
+                stays.push(std::mem::replace(&mut stay, Stay { from, ..Stay::default() }));
             }
-            let is_shift = stay.from.is_some_and(|from| in_one_transaction(&from.source, &at.source));
             // In a key shift, the row that leaves is the one that the last arrival has displaced.
-            let leaving = stays.last_mut().filter(|old| old.is_live && is_shift).unwrap_or(&mut stay);
+            let is_shift = stay.from.is_some_and(|from| !is_apart(&from));
+            let leaving = stays.last_mut().filter(|old| old.live.is_some() && is_shift).unwrap_or(&mut stay);
             match act {
-                Act::Deletes => leaving.is_live = false,
-                Act::LeavesFor(new) => (leaving.left, leaving.is_live) = (Some((new.clone(), *at)), false),
-                Act::ArrivesFrom(old) => (stay.came, stay.is_live) = (Some((old.clone(), *at)), true),
-                Act::Sets | Act::Displaces => stay.is_live = true,
+                Act::Deletes => {
+                    leaving.live.take_if(|live| live.is_same_row(at));
+                    leaving.deleted = Some(*at);
+                }
+                Act::LeavesFor(new) => (leaving.left, leaving.live) = (Some((new.clone(), *at)), None),
+                Act::ArrivesFrom(old) => (stay.came, stay.live) = (Some((old.clone(), *at)), Some(*at)),
+                Act::Sets | Act::Inserts => stay.live = Some(*at),
             }
         }
         stays.push(stay);

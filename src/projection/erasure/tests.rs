@@ -74,6 +74,9 @@ fn a_row_is_followed_through_its_keys_and_other_rows_are_spared() {
     assert_eq!(covered(2, &moved_and_replaced), [0, 1, 2]);
     assert_eq!(covered(1, &moved_and_replaced), [3]);
 
+    let moved_deleted_and_reused = [&moved_and_replaced[..3], &[(2, None, true, 3), (2, None, false, 4)]].concat();
+    assert_eq!(covered(1, &moved_deleted_and_reused), [0, 1, 2, 3]);
+
     // `SET id = id + 1`, in which row 1 arrives at key 2 before row 2 has left.
     let shift = [
         (1, None, false, 1),

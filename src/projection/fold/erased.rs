@@ -10,6 +10,7 @@ use crate::base::error::Result;
 use crate::base::value::field;
 use crate::decode::{Kind, Operation, Unchanged};
 use crate::projection::computed;
+use crate::projection::order::reflects;
 use crate::projection::records::no_values;
 
 impl Item {
@@ -38,11 +39,18 @@ impl Fold {
     }
 
     /// Whether the change's row is stored as erased, perhaps under its table's former name.
-    pub(super) fn is_erased(&self, item: &Item) -> bool {
+    fn is_erased(&self, item: &Item) -> bool {
         match self.rows.get(&item.change.key) {
             Some(row) => row.is_erased && !self.is_truncated(&row.version),
             None => self.scratch.has_erased_neighbour && item.change.operation == Some(Operation::Update),
         }
+    }
+
+    /// Whether a delete, if it is half of a key update, takes an erased row to its new key for the first time.
+    pub(super) fn moves_erased_row(&self, item: &Item) -> bool {
+        let row = self.rows.get(&item.change.key);
+        (self.is_erased(item) || item.is_erased && !item.is_tombstone())
+            && row.is_none_or(|row| !reflects(&row.version.source, &item.change.source))
     }
 
     /// Whether an upsert has no values, or omits some that were erased. `earlier` is where they would come from.

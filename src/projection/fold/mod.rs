@@ -253,12 +253,7 @@ impl Fold {
                 next.kept = Some(Kept { columns: Vec::new(), ..partial::kept(live, &Unchanged::Absent, version) });
                 half(live.columns.clone())
             }
-            (Kind::Delete, None)
-                if self.is_erased(item)
-                    && row.is_some_and(|row| !order::reflects(&row.version.source, &change.source)) =>
-            {
-                half(Some(RawDocumentBuf::new()))
-            }
+            (Kind::Delete, None) if met.is_none() && self.moves_erased_row(item) => half(Some(RawDocumentBuf::new())),
             (Kind::Delete, _) => met.cloned(),
             (Kind::Upsert { columns, unchanged }, _) => {
                 // A key update's new key was free, so an older row there only awaits a truncate in another partition.

@@ -33,14 +33,15 @@ fn secret(id: i64) -> Record {
     person(id, "SECRET name", "SECRET bio")
 }
 
-/// The delete and the create of a key update that leaves `bio` unchanged.
-fn key_update(from: i64, to: i64, name: &str, number: i64) -> [Record; 2] {
+/// The delete, the tombstone and the create of a key update that leaves `bio` unchanged.
+fn key_update(from: i64, to: i64, name: &str, number: i64) -> [Record; 3] {
     let header = |record: Record, name: &str, id| Record {
         headers: [(name.to_owned(), Some(json!({"id": id}).to_string()))].into(),
         ..record.committed(number)
     };
     let create = person(to, name, UNCHANGED).with(|value| value["op"] = "c".into());
-    [header(Record::delete("person", from), "__debezium.newkey", to), header(create, "__debezium.oldkey", from)]
+    let delete = header(Record::delete("person", from), "__debezium.newkey", to);
+    [delete.clone(), Record { value: None, ..delete }, header(create, "__debezium.oldkey", from)]
 }
 
 impl Fixture {
@@ -143,8 +144,8 @@ fn a_stopped_service_s_views_audit_trail_outbox_and_unread_records_are_erased() 
     fixture.write("fixed.json", secret(1).committed(2).value.unwrap());
     fixture.cli(&["resume", "--topic", &topic, "--replace-value", "fixed.json"]).success();
     // The delete of a key update whose create the connector has not sent yet.
-    let [delete, create] = key_update(1, 2, "SECRET name", 3);
-    fixture.send([delete, secret(3).committed(4)]);
+    let [delete, tombstone, create] = key_update(1, 2, "SECRET name", 3);
+    fixture.send([delete, tombstone, secret(3).committed(4)]);
     fixture.await_fresh(&["person_view", "team_page", "by_name"]);
     replica.stop();
     fixture.send([secret(3).committed(5), secret(4).committed(6), broken(4)]);
@@ -206,7 +207,7 @@ fn erase_fails_while_a_view_or_an_unused_collection_may_show_the_row() {
     let _replica = fixture.start();
     fixture.await_fresh(&["team_view"]);
     let message = fixture.erase("1", &[]).failure("FD_RTVU_E0020");
-    assert!(message.contains("the collection team_page") && !message.contains("the view"), "{message}");
+    assert!(message.contains("the collection team_page") && !message.contains("the view "), "{message}");
     assert_eq!(fixture.collections_with_secrets(), ["team_page"]);
     fixture.mongo.command(doc! {"drop": "team_page"});
     fixture.erase("1", &[]).success();

@@ -66,7 +66,7 @@ pub struct Erased {
     pub found: BTreeMap<Place, usize>,
     /// The views whose documents the command left to the service.
     pub deferred: Vec<String>,
-    /// Where the values may still be. A dry run lists only the unused collections.
+    /// Where the values may still be. A dry run does not list views or events.
     pub remains: Vec<Remainder>,
 }
 
@@ -98,6 +98,7 @@ pub async fn erase(context: &Context, request: Erase<'_>) -> Attempt<Erased> {
             let unsent = Unsent::new(&context.pipeline, index, &named, &removed.keys);
             remains = remains::after_waiting(context, session, &request, &unsent).await?;
         }
+        remains.extend(removed.has_earlier_row.then_some(Remainder::EarlierRow));
         remains.extend(remains::unused_collections(context, session).await?);
         let others = removed.keys.into_keys().filter(|key| *key != named);
         let keys = [named.clone()].into_iter().chain(others).collect();

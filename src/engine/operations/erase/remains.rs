@@ -29,6 +29,8 @@ const RETRY_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Remainder {
+    /// The key is stored with the values of a row that has left it, in records that the service has yet to read.
+    EarlierRow,
     View {
         name: String,
         why: String,

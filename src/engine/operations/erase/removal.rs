@@ -51,6 +51,8 @@ pub struct Removed {
     pub keys: BTreeMap<Key, bool>,
     pub found: BTreeMap<Place, usize>,
     pub deferred: Vec<String>,
+    /// Whether the named key is still stored with values, which are then those of a row that has since left it.
+    pub has_earlier_row: bool,
 }
 
 impl Removed {
@@ -136,6 +138,9 @@ impl Removal<'_> {
                 let mut after = before.clone();
                 erasures.iter().for_each(|erasure| erasure.wipe(&mut after));
                 removed.keys.extend((!is_draft).then(|| (key.clone(), !after.is_live())));
+                let has_values = |row: &Row| row.last().is_some();
+                removed.has_earlier_row |=
+                    key == self.named && after.holders().chain(after.displaced.as_deref()).any(has_values);
                 if after == before {
                     continue;
                 }

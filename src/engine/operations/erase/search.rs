@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::base::error::{Attempt, BAD_REQUEST};
 use crate::base::value::Key;
-use crate::decode::{Decoder, Kind};
+use crate::decode::{Decoder, Kind, NEW_KEY};
 use crate::kafka::{Partition, Record, fetch_expected};
 use crate::pipeline::Projection;
 use crate::projection::erasure::lineage::{self, History, Lineage};
@@ -215,6 +215,15 @@ impl<'a> Search<'a> {
         let (projection, message) = (self.projection(), self.overrides.message(partition, record));
         let changes = identify(&mut self.decoder, projection, message.as_deref().unwrap_or(&record.message)).await?;
         let (changes, epoch) = (changes.unwrap_or_default(), self.epoch.unwrap_or_default());
+        // The create of a key update may not be in Kafka yet. The delete has its Kafka key in a header.
+        for new in changes.iter().filter_map(|change| change.moved.as_ref()).filter(|new| keys.contains(new)) {
+            let headers = record.message.headers.iter().filter(|(name, _)| name == NEW_KEY);
+            self.found
+                .entry(new.clone())
+                .or_default()
+                .record_keys
+                .extend(headers.map(|(_, key)| Subject::of_record(key)));
+        }
         for change in changes.iter().filter(|change| keys.contains(&change.key)) {
             let Record { offset, time, .. } = *record;
             let found = self.found.entry(change.key.clone()).or_default();

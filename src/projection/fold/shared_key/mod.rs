@@ -148,7 +148,7 @@ impl Fold {
 
     /// Applies the change to the holder at `place`, or to a new holder if `place` is past the end.
     fn apply_at(&mut self, holders: &mut Vec<Row>, place: usize, item: &Item) -> Result<bool> {
-        let has_values = |row: &Row| row.is_live() || row.soft_deleted.is_some();
+        let has_values = |row: &Row| row.is_live() || row.soft_deleted.is_some() || row.is_erased;
         let (key, before) = (&item.change.key, (place < holders.len()).then(|| holders.remove(place)));
         let had_values = before.as_ref().is_some_and(has_values);
         self.rows.extend(before.map(|row| (key.clone(), row)));
