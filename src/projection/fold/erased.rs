@@ -12,6 +12,7 @@ use crate::decode::{Kind, Operation, Unchanged};
 use crate::projection::computed;
 use crate::projection::order::reflects;
 use crate::projection::records::no_values;
+use crate::store::formats::row::Row;
 
 impl Item {
     /// The same change without any value.
@@ -25,14 +26,24 @@ impl Item {
 }
 
 impl Fold {
-    /// Applies a covered change. It never touches a live row that is not covered, nor one that the key has displaced.
+    /// Applies a covered change. It never removes a live row that is not covered: at most it displaces that row, as in a
+    /// key shift.
     pub(super) fn apply_erased(&mut self, item: &Item) -> Result<()> {
         let (key, row) = (&item.change.key, self.rows.get(&item.change.key));
-        if row.is_some_and(|row| row.is_live() && !self.erasures.of(key).any(|it| it.covers(&row.version, false))) {
-            self.stale += 1;
-            return Ok(());
-        }
-        let displaced = row.and_then(|row| row.displaced.clone());
+        let is_other = |row: &&Row| row.is_live() && !self.erasures.of(key).any(|it| it.covers(&row.version, false));
+        let is_later = |row: &Row| {
+            self.order.is_before(&row.version, &item.version) && !reflects(&row.version.source, &item.change.source)
+        };
+        let displaced = match row.filter(is_other) {
+            None => row.and_then(|row| row.displaced.clone()),
+            Some(other) if item.arrives() && is_later(other) => {
+                Some(Box::new(Row { version: other.version, columns: other.columns.clone(), ..Row::default() }))
+            }
+            Some(_) => {
+                self.stale += 1;
+                return Ok(());
+            }
+        };
         self.apply_to_row(item)?;
         self.rows.entry(key.clone()).and_modify(|row| row.displaced = displaced);
         Ok(())

@@ -31,7 +31,7 @@ type Pair = (Option<Row>, Option<Row>);
 
 impl Item {
     /// Whether the change puts a row under its key: a key update's create, or an insert with a transaction id.
-    fn arrives(&self) -> bool {
+    pub(super) fn arrives(&self) -> bool {
         let (change, source) = (&self.change, &self.change.source);
         let is_inserted = change.operation == Some(Operation::Create) && source.transaction.is_some();
         change.kind != Kind::Delete

@@ -11,7 +11,7 @@ mod search;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::base::error::{Attempt, BAD_REQUEST, Fault};
+use crate::base::error::{Action, Attempt, BAD_REQUEST, Fault};
 use crate::base::value::Key;
 use crate::projection::publish::Unsent;
 use crate::projection::stage::Context;
@@ -110,7 +110,7 @@ pub async fn erase(context: &Context, request: Erase<'_>) -> Attempt<Erased> {
 
 fn is_about_a_document(fault: &Fault) -> bool {
     match fault {
-        Fault::Failed(error) => error.code.action == crate::base::error::Action::Halt,
+        Fault::Failed(error) => error.code.action == Action::Halt,
         fault => matches!(fault, Fault::Duplicate(_) | Fault::TooLarge),
     }
 }
