@@ -39,7 +39,7 @@ impl<'a> Step<'a> {
 
     /// Each view that was built, with how many of its documents have changed.
     pub fn written(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.built.iter().map(|(view, built)| (*view, built.written.len()))
+        self.built.iter().map(|(view, built)| (*view, built.count()))
     }
 
     /// Call after the transaction has committed.

@@ -26,13 +26,18 @@ pub type Passes = BTreeMap<i32, i32>;
 #[derive(Default)]
 pub struct Built {
     /// The `Times` of each document that changed.
-    pub written: Vec<Times>,
+    written: Vec<Times>,
     largest_bytes: usize,
     /// The keys for the views that read this one, by the trigger partition whose roots gave them.
     pub pending: BTreeMap<i32, Pending>,
 }
 
 impl Built {
+    /// How many documents changed.
+    pub fn count(&self) -> usize {
+        self.written.len()
+    }
+
     /// Updates the metrics. Call after the commit.
     pub fn report(&self, view: &View) {
         if !view.is_part() {
