@@ -203,12 +203,13 @@ async fn write_replacement(
     let value = &replacement_value(value, stream, &original.message)?;
     let corrected =
         Record { message: Message { value: Some(value.to_vec()), ..original.message.clone() }, ..original.clone() };
+    let has_erasures = start_plan.wanted.checkpoints.iter().any(|checkpoint| checkpoint.has_erasures);
     let part = PartitionBatch {
         stream: index,
         checkpoint: checkpoint.clone(),
         records: vec![corrected],
         next: offset + 1,
-        overrides: Arc::new(Overrides::only_erasures()),
+        overrides: Arc::new(Overrides::only_erasures(has_erasures)),
         ..PartitionBatch::default()
     };
     match projection::dry_run(Arc::new(context.clone()), session, part).await {
@@ -223,7 +224,9 @@ async fn write_replacement(
     let mut entry = Entry { record: Some(original.clone().into()), replacement: Some(value.to_vec().into()), ..entry };
     let settings = &context.pipeline.projections()[index];
     let decoder = &mut context.deps.decoder.clone();
-    erase_in_new(session, decoder, settings, &mut entry, &original).await?;
+    if has_erasures {
+        erase_in_new(session, decoder, settings, &mut entry, &original).await?;
+    }
     if entry.erased.is_empty() {
         redaction::redact_entry(decoder, settings, &mut entry).await?;
         redaction::results(settings, &entry).map_err(|error| error.within("nothing was changed"))?;

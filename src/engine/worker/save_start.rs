@@ -45,7 +45,9 @@ impl StartPlan {
                 let partition = Partition::new(&stream.topic, entry.number());
                 let record = read_one(context.deps.broker.as_ref(), &partition, offset).await?;
                 entry.record = record.clone().filter(|_| !withholds).map(Into::into);
-                if let (Feeds::Projection(index), Some(record)) = (stream.feeds, &record) {
+                if let (Feeds::Projection(index), Some(record)) = (stream.feeds, &record)
+                    && self.stored.iter().any(|checkpoint| checkpoint.has_erasures)
+                {
                     let decoder = &mut context.deps.decoder.clone();
                     erase_in_new(session, decoder, &projections[index], &mut entry, record).await?;
                 }

@@ -7,7 +7,7 @@ use crate::kafka::{Message, Record};
 use crate::pipeline::Projection;
 use crate::projection::records::identify;
 use crate::store::Session;
-use crate::store::formats::audit::{self, AuditAction, Entry, ErasedChange};
+use crate::store::formats::audit::{Entry, ErasedChange};
 use crate::store::formats::erasure::Subject;
 use crate::store::formats::row::Version;
 
@@ -78,10 +78,6 @@ pub async fn erase_in_new(
     entry: &mut Entry,
     record: &Record,
 ) -> Attempt<()> {
-    let history = audit::history(session, &entry.pipeline, &[&entry.stream]).await?;
-    if history.iter().all(|earlier| earlier.action != AuditAction::Erase) {
-        return Ok(());
-    }
     let changes = changes(decoder, projection, entry).await?;
     let subject = record.message.key.as_deref().map(Subject::of_record);
     let rows = changes.iter().flatten().flatten().map(|change| (&change.key, subject.as_ref())).collect();

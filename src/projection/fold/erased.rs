@@ -26,8 +26,8 @@ impl Item {
 }
 
 impl Fold {
-    /// Applies a covered change. It never removes a live row that is not covered: at most it displaces that row, as in a
-    /// key shift.
+    /// Applies a covered change. It never removes a live row that is not covered: at most it displaces that row, as in
+    /// a key shift.
     pub(super) fn apply_erased(&mut self, item: &Item) -> Result<()> {
         let (key, row) = (&item.change.key, self.rows.get(&item.change.key));
         let is_other = |row: &&Row| row.is_live() && !self.erasures.of(key).any(|it| it.covers(&row.version, false));

@@ -1,8 +1,9 @@
 //! Takes an erased row's values out of the events that wait in the outbox.
 //!
-//! An event does not say which rows its document was built from. So every unsent event of a document that showed the row
-//! is *cleared*: its `before` keeps only the `_id`, and its `after` becomes the document as it is now. Other events of
-//! the same views may show the row too, as under a parent that it has left. Those are *doubtful* until they are sent.
+//! An event does not say which rows its document was built from. So every unsent event of a document that showed the
+//! row is *cleared*: its `before` keeps only the `_id`, and its `after` becomes the document as it is now. Other events
+//! of the same views may show the row too, as under a parent that it has left. Those are *doubtful* until they are
+//! sent.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -299,9 +299,9 @@ pub struct Overrides {
 }
 
 impl Overrides {
-    /// No skips or replacements, and any erasures that are stored.
-    pub fn only_erasures() -> Self {
-        Self { has_erasures: true, ..Self::default() }
+    /// No skips or replacements.
+    pub fn only_erasures(has_erasures: bool) -> Self {
+        Self { has_erasures, ..Self::default() }
     }
 
     pub async fn load(session: &mut dyn Session, of: &Checkpoint) -> Attempt<Self> {

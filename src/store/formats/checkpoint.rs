@@ -89,6 +89,9 @@ pub struct Checkpoint {
     pub sweep: Option<Sweep>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub evidence: Evidence,
+    /// Set by `erase`, so that a skip or a replacement looks for erasures before it stores a copy of its record.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_erasures: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

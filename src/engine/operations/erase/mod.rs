@@ -1,8 +1,8 @@
 //! `erase`: removes one row's values from all that the service stores, and keeps its old records from restoring them.
 //!
-//! `search` reads the topic for the row's records and keys. `removal` is one transaction: it stores the erasures, removes
-//! the values, and builds the documents that it can. `remains` then waits for the service to do the rest, and says what
-//! it has not done. A crash leaves that transaction whole or undone, so the command can simply be run again.
+//! `search` reads the topic for the row's records and keys. `removal` is one transaction: it stores the erasures,
+//! removes the values, and builds the documents that it can. `remains` then waits for the service to do the rest, and
+//! says what it has not done. A crash leaves that transaction whole or undone, so the command can simply be run again.
 
 mod remains;
 mod removal;

@@ -44,8 +44,8 @@ pub enum Remainder {
     Unused(String),
 }
 
-/// A collection that a view rests on and that was dropped or replaced, or is being reloaded. Its rows then do not lead to
-/// all the documents that show them.
+/// A collection that a view rests on and that was dropped or replaced, or is being reloaded. Its rows then do not lead
+/// to all the documents that show them.
 pub fn unsound_input<'a>(
     context: &'a Context,
     view: usize,

@@ -1,8 +1,8 @@
 //! The transaction of `erase`. A dry run does the same work and rolls it back.
 //!
-//! It deposes the sole owner and writes every checkpoint of the pipeline, so no batch that began earlier can commit, and
-//! every cache is dropped. That also makes it the only writer, so it can build documents as a step does. The keys that
-//! the step leaves become pending keys of the projection, whose next owner sends their triggers.
+//! It deposes the sole owner and writes every checkpoint of the pipeline, so no batch that began earlier can commit,
+//! and every cache is dropped. That also makes it the only writer, so it can build documents as a step does. The keys
+//! that the step leaves become pending keys of the projection, whose next owner sends their triggers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -265,7 +265,8 @@ impl Removal<'_> {
         let entry = Entry { keys, code: None, ..entry(AuditAction::Erase, stream, &own)? };
         audit::record(context.deps.store.as_ref(), session, &[entry]).await?;
 
-        // Prefer a partition that is still read. No offset stands for these keys, so `pending_for` holds freshness back.
+        // Prefer a partition that is still read. No offset stands for these keys, so `pending_for` holds freshness
+        // back.
         let has_left = |at: &&mut Checkpoint| stream.standing(at.partition).is_some_and(|it| it != MemberState::Open);
         let first = own.iter_mut().min_by_key(has_left).ok_or(Fault::Fenced)?;
         let views = BTreeSet::from_iter(pending.views(&context.pipeline).into_iter().chain(first.pending_for.clone()));
@@ -274,6 +275,7 @@ impl Removal<'_> {
             pending.merge(Pending::from_bytes(bytes, &context.pipeline)?);
         }
         first.set_pending(pending.to_bytes(&context.pipeline)?, first.pending_from.unwrap_or(first.position));
-        checkpoint::save(session, std::slice::from_mut(first)).await
+        own.iter_mut().for_each(|checkpoint| checkpoint.has_erasures = true);
+        checkpoint::save(session, &mut own).await
     }
 }
