@@ -229,6 +229,12 @@ impl State {
         };
         // Earlier rows with this key have their versions in `_meta`: the stored row's, or its draft's during a reload.
         let key = Key::from_id(id.as_raw_bson_ref(), self.source.tables[table].projection.key.len()).unwrap();
+        // An erased record has no values to apply, and leaves no trace while an earlier row still has its key.
+        let is_erased = |entry: &Entry| {
+            entry.stream == checkpoint.stream
+                && entry.keys.contains(&key.to_string())
+                && sent.at <= entry.at.timestamp_millis()
+        };
         let draft = self.store.document(reload::DRAFTS, reload::draft_id(&checkpoint.stream, &key).as_raw_bson_ref());
         let is_covered = |document: &RawDocument| {
             let meta = document.get_document("_meta").unwrap();
@@ -242,6 +248,7 @@ impl State {
             || is_tombstone && !is_live(&row)
             || is_covered(&row)
             || is_shared && draft.is_some_and(|draft| is_covered(&draft))
+            || is_live(&row) && self.documents::<Entry>(audit::COLLECTION).iter().any(is_erased)
     }
 
     pub fn check_commit(&mut self, partition: &Partition, offset: i64) {
