@@ -84,6 +84,8 @@ pub enum Command {
     Accept(Accept),
     /// Drop the collections and topics of removed views and projections. A dry run unless you add --execute
     DropUnused(super::unused::DropUnused),
+    /// Remove one row's values from all that the service stores. A dry run unless you add --execute
+    Erase(super::erase::Erase),
     /// Print a first pipeline, drafted from the records in Kafka or in an events file
     #[command(after_help = "Examples:
   viewkeeper init --topics 'shop\\..*' --root customer > pipeline.yaml

@@ -7,6 +7,7 @@
 mod args;
 mod cases;
 pub mod draft;
+mod erase;
 mod events;
 mod first_pipeline;
 pub mod import;
@@ -99,6 +100,7 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Reload(args) => maintain::reload(env, args).await,
         Command::Accept(args) => maintain::accept(env, args).await,
         Command::DropUnused(args) => unused::drop_unused(env, args).await,
+        Command::Erase(args) => erase::erase(env, args).await,
         Command::Pause(args) => operate::pause(env, args).await,
         Command::Resume(args) => operate::resume(env, args).await,
         Command::Offsets(Offsets::Reset(args)) => operate::reset(env, args).await,

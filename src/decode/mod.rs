@@ -45,6 +45,7 @@ use placeholder::Placeholder;
 pub use placeholder::has_placeholder;
 pub use redact::{Replacement, redact, replace_columns};
 pub use rewrite::schema_ids;
+pub use row::NEW_KEY;
 use row::Record;
 pub use shape::{SeenColumn, Shape, Traits};
 pub use source::{Operation, Snapshot, Source};

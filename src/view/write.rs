@@ -33,6 +33,11 @@ pub struct Built {
 }
 
 impl Built {
+    /// How many documents changed.
+    pub fn count(&self) -> usize {
+        self.written.len()
+    }
+
     /// Updates the metrics. Call after the commit.
     pub fn report(&self, view: &View) {
         if !view.is_part() {

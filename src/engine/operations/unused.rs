@@ -43,6 +43,9 @@ impl Unused {
 async fn claims(context: &Context, session: &mut dyn Session) -> Attempt<Vec<Claim>> {
     let (mut claims, views) = (registration::claims_of(session, context.name()).await?, view_names(&context.pipeline));
     claims.retain(|claim| !context.stream_names().contains(&&*claim.collection) && !views.contains(&claim.collection));
+    // A staged collection may still wait for its rename.
+    let (renames, identities) = (&context.registration.renames, context.deps.store.identities().await?);
+    claims.retain(|claim| !renames.iter().any(|it| it.from == claim.collection && it.is_due(&identities)));
     Ok(claims)
 }
 

@@ -143,7 +143,7 @@ pub async fn rename(deps: &Dependencies, session: &mut dyn Session, registration
         return Ok(());
     }
     let identities = deps.store.identities().await?;
-    let due = Vec::from_iter(registration.renames.iter().filter(|it| identities.get(&it.from) == Some(&it.identity)));
+    let due = Vec::from_iter(registration.renames.iter().filter(|rename| rename.is_due(&identities)));
     // A rename waits for open transactions, and a killed replica's would last a minute.
     let names = Vec::from_iter(due.iter().map(|rename| rename.to.as_str()));
     let checkpoints = checkpoint::load_without_pending(session, &registration.pipeline, &names).await?;

@@ -31,7 +31,7 @@ type Pair = (Option<Row>, Option<Row>);
 
 impl Item {
     /// Whether the change puts a row under its key: a key update's create, or an insert with a transaction id.
-    fn arrives(&self) -> bool {
+    pub(super) fn arrives(&self) -> bool {
         let (change, source) = (&self.change, &self.change.source);
         let is_inserted = change.operation == Some(Operation::Create) && source.transaction.is_some();
         change.kind != Kind::Delete
@@ -53,6 +53,9 @@ fn marker(row: &Row) -> Row {
 impl Fold {
     /// Applies a change to the key's row or to its displaced row. `rows` must hold the change's own holder.
     pub(super) fn apply_to_holder(&mut self, item: &Item) -> Result<()> {
+        if item.is_erased {
+            return self.apply_erased(item);
+        }
         let key = &item.change.key;
         let may_shift = |row: &&Row| {
             row.displaced.is_some()

@@ -1,5 +1,7 @@
 //! A pipeline's registration (its current generation, trigger topics and slots), and its claims on collections.
 
+use std::collections::BTreeMap;
+
 use bson::DateTime;
 use serde::{Deserialize, Serialize};
 
@@ -64,6 +66,13 @@ pub struct Rename {
     pub to: String,
     /// The UUID of the collection `from`.
     pub identity: String,
+}
+
+impl Rename {
+    /// `identities` are the collections' UUIDs.
+    pub fn is_due(&self, identities: &BTreeMap<String, String>) -> bool {
+        identities.get(&self.from) == Some(&self.identity)
+    }
 }
 
 /// Every topic that has fed a projection. A topic's index in `members` is its slot, which rows and checkpoints use.

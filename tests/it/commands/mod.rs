@@ -1,6 +1,7 @@
 //! The command line: offline checks, ways to a first pipeline, and an operator's commands.
 
 mod cases;
+mod erase;
 mod import;
 mod init;
 mod init_shapes;

@@ -65,6 +65,10 @@ fn the_other_documents_flow_and_a_mend_heals() {
     assert!(verified.stdout.contains("0 different, 4 held"), "{}", verified.stdout);
     verified.failure("FD_RTVU_E6003");
 
+    let erased = fixture.cli(&["erase", "--projection", "tenant", "--key", "1", "--execute"]);
+    assert!(format!("{}{}", erased.stdout, erased.stderr).contains("holds documents"), "{}", erased.stdout);
+    erased.failure("FD_RTVU_E0020");
+
     replica.kill();
     let replica = fixture.start();
     fixture.send([tenant(8, 1, 8)]);

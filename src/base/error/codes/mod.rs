@@ -20,6 +20,7 @@ macro_rules! codes {
 
 mod cases;
 mod columns;
+mod erase;
 mod gateway;
 mod import;
 mod kafka;
@@ -33,6 +34,7 @@ mod storage;
 pub use cases::*;
 pub use columns::warnings::*;
 pub use columns::*;
+pub use erase::*;
 pub use gateway::*;
 pub use import::*;
 pub use kafka::*;
@@ -60,6 +62,7 @@ pub fn all() -> Vec<&'static Code> {
         gateway::CODES,
         import::CODES,
         cases::CODES,
+        erase::CODES,
     ]
     .concat();
     codes.sort_by_key(|code| code.id);

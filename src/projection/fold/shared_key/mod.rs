@@ -123,7 +123,7 @@ impl Fold {
                 }
             }
             Some(false) if was_live && holders.iter().any(Row::is_live) => self.end_overlap(item)?,
-            Some(false) if own.is_none() => {
+            Some(false) if own.is_none() && !holders[place].is_erased => {
                 holders[place].birth = Birth::Unseen;
                 self.scratch.contested.insert(item.change.key.clone(), item.clone());
             }
@@ -148,13 +148,15 @@ impl Fold {
 
     /// Applies the change to the holder at `place`, or to a new holder if `place` is past the end.
     fn apply_at(&mut self, holders: &mut Vec<Row>, place: usize, item: &Item) -> Result<bool> {
-        let has_values = |row: &Row| row.is_live() || row.soft_deleted.is_some();
+        let has_values = |row: &Row| row.is_live() || row.soft_deleted.is_some() || row.is_erased;
         let (key, before) = (&item.change.key, (place < holders.len()).then(|| holders.remove(place)));
         let had_values = before.as_ref().is_some_and(has_values);
         self.rows.extend(before.map(|row| (key.clone(), row)));
         self.scratch.neighbours = holders.iter().map(|row| row.version).collect();
+        self.scratch.has_erased_neighbour = holders.iter().any(|row| row.is_erased);
         let outcome = self.apply_to_holder(item);
         self.scratch.neighbours.clear();
+        self.scratch.has_erased_neighbour = false;
         let after = self.rows.remove(key);
         let had_values = had_values || after.as_ref().is_some_and(has_values);
         holders.splice(place..place, after);
