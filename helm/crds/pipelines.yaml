@@ -604,6 +604,9 @@ spec:
                   - from
                   - name
                   type: object
+                  x-kubernetes-validations:
+                  - rule: "!has(self.publish) || !has(self.rollout) || self.rollout != 'swap'"
+                    message: a swap publishes no events; remove `rollout` or `publish`
                 type: array
                 maxItems: 200
                 x-kubernetes-validations:
@@ -799,6 +802,10 @@ spec:
                       description: How far behind the view is, in seconds; 0 while it is up to date.
                       format: int64
                       type: integer
+                    swap:
+                      description: "During a swap: the state of the new view, which is building, ready or failed, and why."
+                      nullable: true
+                      type: string
                     upToDate:
                       description: Whether the view is keeping up with its topics.
                       type: boolean
