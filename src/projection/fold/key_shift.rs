@@ -160,7 +160,7 @@ impl Fold {
             || self.is_tombstone_of(item, &gone);
         // A change that is not later than the row is handled as if there had been no shift.
         let is_later = self.order.compare(own, &row.version) == Some(Greater);
-        if row.is_live() && is_repeat && is_later && !item.is_truncate() {
+        if (row.is_live() || row.is_erased) && is_repeat && is_later && !item.is_truncate() {
             // The delete of a one-record key update, in another partition, may have overtaken the new row's updates.
             let is_update = item.change.operation == Some(Operation::Update);
             if is_update && own.partition != gone.version.partition && self.matches_before(item, &row) {

@@ -270,3 +270,24 @@ fn a_snapshot_supersedes_a_change_that_waits_behind_one_in_the_keys_former_parti
     fold.apply(&[item(1, 1, 3, None, with("whole")), former]).unwrap();
     assert_eq!(text(&fold, 1), Some("whole"));
 }
+
+#[test]
+fn a_resent_key_update_of_a_displaced_row_does_not_take_the_erased_row_with_it() {
+    let leaves = |offset| Item {
+        is_one_record_delete: true,
+        ..in_shift(item(1, offset, 3, Some(2), Kind::Delete), Some("old"))
+    };
+    let arrives = |offset| in_shift(item(1, offset, 2, Some(0), with("secret")), None).erased();
+    let mut fold = Fold::default();
+    fold.rows.insert(
+        key(1),
+        Row {
+            version: arrives(1).version,
+            is_erased: true,
+            displaced: Some(Box::new(Row { version: leaves(2).version, ..Row::default() })),
+            ..Row::default()
+        },
+    );
+    fold.apply(&[arrives(3), leaves(4)]).unwrap();
+    assert!(fold.rows[&key(1)].is_erased && fold.handoffs.keys().all(|moved| moved.from != key(1)), "{:?}", fold.rows);
+}

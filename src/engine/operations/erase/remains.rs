@@ -17,11 +17,11 @@ use crate::engine::monitor::sample::Sample;
 use crate::kafka::Partition;
 use crate::projection::publish::Unsent;
 use crate::projection::stage::Context;
+use crate::store::Session;
 use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::outbox;
 use crate::store::retry::retry_on_conflict;
-use crate::store::Session;
 
 const POLL: Duration = Duration::from_millis(200);
 /// How long a halted view gets for its retry, which may succeed without the row.
