@@ -66,7 +66,8 @@ fn report(args: &Erase, Erased { keys, records, found, deferred, remains }: &Era
         lines.push(format!("By key updates it has also had: {}", keys[1..].iter().join("; ")));
     }
     let heading = match args.execute {
-        _ if found.is_empty() => "No stored copy of its values was found.",
+        _ if found.is_empty() && remains.is_empty() => "No stored copy of its values was found.",
+        _ if found.is_empty() => "The projection leads to no stored copy of its values.",
         true => "Its values were removed from:",
         false => "Its values are in:",
     };
@@ -76,6 +77,9 @@ fn report(args: &Erase, Erased { keys, records, found, deferred, remains }: &Era
         lines.push(format!("Views whose documents are left to the service: {}", deferred.join(", ")));
     }
     lines.push(format!("Records under its keys that stay in Kafka: {records}"));
+    if keys.len() == 1 {
+        lines.push("No record marks a key update of it. If it has had another key, erase that key too.".to_owned());
+    }
     if !remains.is_empty() {
         lines.push(format!("Its values may {} in:", if args.execute { "still be" } else { "also be" }));
         lines.extend(remains.iter().map(|it| format!("  {}", remainder(it))));

@@ -43,7 +43,9 @@ pub struct Inspect {
 
 pub async fn inspect(env: &Env, args: Inspect) -> Attempt<()> {
     let context = args.source.attach(env).await?;
-    let (view, mut session) = (operate::view(&context, &args.view)?, context.deps.store.session().await?);
+    let staged = context.pipeline.whole_views().find(|(_, view)| view.is_staged() && view.name == args.view);
+    let view = staged.map_or_else(|| operate::view(&context, &args.view), |(index, _)| Ok(index))?;
+    let mut session = context.deps.store.session().await?;
     let (pipeline, session) = (&context.pipeline, session.as_mut());
     let id = resolve(pipeline, session, Table::View(view), &args.id).await?;
     let root = key_of(&id, pipeline.views[view].key.len())?;

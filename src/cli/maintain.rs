@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use super::operate::{former_or_current_stream, topic, view};
 use super::{args, print};
-use crate::base::error::{Attempt, VIEW_DIFFERS};
+use crate::base::error::{Attempt, DOCUMENTS_HELD, VIEW_DIFFERS};
 use crate::base::settings::Env;
 use crate::engine::operations;
 use crate::engine::operations::prune::{Prune, Pruned};
@@ -34,7 +34,7 @@ fn word(flaw: Mismatch) -> &'static str {
 pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
     let context = args.source.attach(env).await?;
     let chosen = args.view.as_deref().map(|name| view(&context, name)).transpose()?;
-    let mut total = 0;
+    let (mut total, mut all_held) = (0, 0);
     let views = &context.pipeline.views;
     // A view is right only if those that it reads are.
     let is_chosen = |index: &usize| {
@@ -43,7 +43,7 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
     for (index, view) in (0..views.len()).filter(is_chosen).map(|index| (index, &views[index])) {
         let report = operations::verify::verify(&context, index, args.repair).await?;
         let wrong = report.mismatches.values().sum::<usize>();
-        total += wrong;
+        (total, all_held) = (total + wrong, all_held + report.mismatches.get(&Mismatch::Held).unwrap_or(&0));
         if view.is_part() {
             (wrong > 0)
                 .then(|| print(format_args!("{}: {wrong} wrong among the totals in {}\n", view.owner, view.name)))
@@ -59,7 +59,11 @@ pub async fn verify(env: &Env, args: args::Verify) -> Attempt<()> {
         report.examples.iter().try_for_each(|(flaw, root)| print(format_args!("  {}: {root}\n", word(*flaw))))?;
     }
     let remedy = if args.repair { "; the service has been asked to build them" } else { "" };
-    if total == 0 { Ok(()) } else { Err(VIEW_DIFFERS.error(format_args!("wrong documents: {total}{remedy}")).into()) }
+    match total - all_held {
+        0 if all_held == 0 => Ok(()),
+        0 => Err(DOCUMENTS_HELD.error(format_args!("held documents: {all_held}")).into()),
+        wrong => Err(VIEW_DIFFERS.error(format_args!("wrong documents: {wrong}{remedy}")).into()),
+    }
 }
 
 pub async fn prune(env: &Env, args: args::Prune) -> Attempt<()> {

@@ -211,7 +211,7 @@ pub async fn resume(env: &Env, args: args::Resume) -> Attempt<()> {
     let outcome = if let Some(value) = value {
         let (partition, offset) = operations::replace_value(&context, stream, args.partition, &value).await?;
         format!(
-            "resumes with the corrected value at partition {partition}, offset {offset}. The original is kept in _viewkeeper_audit"
+            "resumes with the corrected value at partition {partition}, offset {offset}. This is recorded in _viewkeeper_audit"
         )
     } else {
         let before = operations::set_paused(&context, stream, false).await?;

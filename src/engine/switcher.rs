@@ -16,7 +16,7 @@ use crate::base::error::{Action, Attempt, Fault, Result, SUPERSEDED, SWAP_BLOCKE
 use crate::base::telemetry;
 use crate::projection::stage::Context;
 use crate::store::formats::basis::Basis;
-use crate::store::formats::marker;
+use crate::store::formats::{checkpoint, marker};
 use crate::store::retry::retry_on_conflict;
 use crate::store::{Session, transaction};
 
@@ -103,7 +103,12 @@ async fn switch(context: &Context) -> Attempt<()> {
 async fn prepare(context: &Context, session: &mut dyn Session) -> Attempt<bool> {
     let mut is_ready = true;
     for (_, view) in context.pipeline.staged_views() {
-        let obstacle = match context.deps.store.prepare_rename(&view.name, &view.final_name()).await {
+        let name = view.final_name();
+        let outgoing = checkpoint::load_without_pending(session, context.name(), &[&name]).await?;
+        let obstacle = match context.deps.store.prepare_rename(&view.name, &name).await {
+            Ok(()) if outgoing.iter().any(|checkpoint| checkpoint.paused) => {
+                Some(SWAP_BLOCKED.error(format_args!("{} is paused by an operator; resume it", view.declared_name())))
+            }
             Err(Fault::Failed(error)) if error.is(SWAP_BLOCKED) => Some(error),
             outcome => outcome.map(|()| None)?,
         };

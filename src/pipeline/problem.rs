@@ -82,7 +82,8 @@ pub fn nearest<'a>(wrong: &str, valid: &[&'a str]) -> Option<&'a str> {
 
 /// Advice for a message: "did you mean" with the nearest valid name, or else a list of the valid names.
 pub fn suggestion(wrong: &str, valid: &[&str]) -> String {
-    match nearest(wrong, valid) {
+    let begun = valid.iter().filter(|name| wrong.len() > 2 && name.starts_with(wrong)).exactly_one().ok();
+    match begun.copied().or_else(|| nearest(wrong, valid)) {
         Some(name) => format!("did you mean {name:?}?"),
         None if valid.is_empty() => "there are none".to_owned(),
         None if valid.len() > 16 => format!("use one of {}, ...", valid[..16].join(", ")),

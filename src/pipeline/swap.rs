@@ -54,9 +54,13 @@ impl Spec {
 
         let asks = self.views.iter().filter(|view| view.rollout == Rollout::Swap).map(|view| &*view.name);
         let asks = asks.filter(|name| changed.contains(name) && served.iter().any(|old| old.name == *name));
+        // A view that lost a reader would be rebuilt in place, for its `_meta`. So the old readers stay too.
         let swapped = closure(asks.collect(), |names| {
             let read = served.iter().filter(|old| names.contains(&*old.name)).flat_map(spec::View::tables);
-            read.filter(|table| changed.contains(table)).chain(readers(&self.views, names)).collect()
+            read.filter(|table| changed.contains(table))
+                .chain(readers(&self.views, names))
+                .chain(readers(served, names))
+                .collect()
         });
         served.iter().filter(|old| swapped.contains(&*old.name)).cloned().collect()
     }
@@ -74,10 +78,13 @@ impl Pipeline {
         };
         let mut both = Spec { views: self.spec.served(&outgoing), ..self.spec.clone() };
         from_spec(self.name.clone(), both.clone()).map_err(|error| {
+            let name = |text: String, (place, view): (usize, &spec::View)| {
+                text.replace(&format!("spec.views[{place}]"), &format!("the old {}", view.name))
+            };
+            let why = both.views.iter().enumerate().fold(error.message, name);
             refusal(format!(
-                "the old definition must run meanwhile, and does not fit the new projections ({}). Keep what it \
-                 reads until the swap has ended",
-                error.message
+                "the old definition must run meanwhile, and does not fit the new projections ({why}). Keep what it \
+                 reads until the swap has ended"
             ))
         })?;
 
@@ -162,6 +169,7 @@ mod tests {
         assert_eq!(names(old, new), "+a +b a b c");
         let new = "{name: a, from: t, fields: [x], rollout: swap}, {name: b, from: a}, {name: d, from: b}";
         assert_eq!(names(old, new), "+a +b +d a b");
+        assert_eq!(names(old, "{name: a, from: t, fields: [x], rollout: swap}"), "+a a b");
         // The old b needs the removed a.
         assert_eq!(names(old, "{name: b, from: t, rollout: swap}"), "+b a b");
         assert_eq!(names(old, "{name: a, from: t}, {name: b, from: a, fields: [x], rollout: swap}"), "+b a b");
@@ -181,7 +189,7 @@ mod tests {
     fn a_swap_that_cannot_keep_its_promise_is_refused() {
         let old = pipeline(&["t"], "{name: a, from: t}");
         let error = swapping(&old, &pipeline(&["u"], "{name: a, from: u, rollout: swap}")).unwrap_err();
-        assert!(error.message.contains("Keep what it reads"), "{error}");
+        assert!(error.message.contains("the old a.from") && error.message.contains("Keep what it reads"), "{error}");
         let new = "{name: a, from: t, fields: [x], rollout: swap}, {name: b, from: a, publish: {topic: out}}";
         let error = swapping(&old, &pipeline(&["t"], new)).unwrap_err();
         assert!(error.message.contains("b would be swapped too"), "{error}");

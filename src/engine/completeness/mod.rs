@@ -67,7 +67,7 @@ pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
             let is_behind =
                 |at: &Checkpoint| at.backfill.is_none() && sample.checkpoint(stream, at.partition).is_none();
             let is_recreated = sample.topic(stream).is_some() && sample.stored.of(stream).iter().any(is_behind);
-            let (held, view) = (sample.stored.held(stream), context.owner(stream).unwrap_or_default());
+            let (held, view) = (sample.stored.held(stream), context.view(stream).map_or("", |view| &view.owner));
             let problem =
                 (held > 0).then(|| DOCUMENTS_HELD.error(format_args!("documents of {view} are held: {held}")));
             Finding { problem, step: is_recreated.then_some(Step::Restart) }

@@ -367,7 +367,7 @@ fn report(context: &Context, request: &Request, seen: Seen, cause: Option<Cause>
         asked: seen.asked.into_iter().map(|found| traced(context, sample, found)).collect(),
         up_to_date: own.is_some_and(|own| own.up_to_date) && sample.kafka.is_some(),
         reason: own
-            .and_then(|own| own.reason.clone())
+            .map_or_else(|| Some("it is not served until its swap ends".to_owned()), |own| own.reason.clone())
             .or(sample.kafka.is_none().then(|| "Kafka does not answer".into())),
         behind: behind.collect(),
         skipped_rows: own.map_or(0, |own| own.skipped_rows),

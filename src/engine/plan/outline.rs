@@ -10,7 +10,7 @@ use crate::engine::completeness::steps::Step;
 use crate::pipeline::View;
 use crate::pipeline::spec::Rollout;
 use crate::projection::stage::Feeds;
-use crate::store::formats::checkpoint::Checkpoint;
+use crate::store::formats::checkpoint::{Checkpoint, Halt};
 use crate::store::formats::reload::Request;
 
 /// The settings of a projection that decide nothing about its rows.
@@ -32,6 +32,7 @@ impl Rehearsal<'_> {
         let pipeline = self.context.pipeline.clone();
         (0..pipeline.projections().len()).for_each(|index| self.outline_projection(index));
         self.choose_views();
+        self.note_standing_halts();
         for (index, view) in pipeline.whole_views().filter(|(_, view)| !pipeline.is_outgoing(view)) {
             let plan = self.outline_view(index, view);
             self.report.views.push(plan);
@@ -98,16 +99,31 @@ impl Rehearsal<'_> {
 
     fn choose_views(&mut self) {
         let views = &self.context.pipeline.views;
+        let is_unreliable =
+            |index: &usize| views[*index].upstream.iter().chain([index]).any(|&it| self.is_unfinished(it));
+        // A new index or `onError` rebuilds nothing, but applies to the documents that have yet to be built.
+        let is_edited = |view: &View| self.running.iter().any(|it| !it.pipeline.spec.views.contains(&view.spec));
         let is_affected = |index: &usize| {
-            self.is_redefined(*index) || views[*index].projections.iter().any(|read| self.chosen.contains(read))
+            self.is_redefined(*index)
+                || views[*index].projections.iter().any(|read| self.chosen.contains(read))
+                || !views[*index].is_part() && is_edited(&views[*index]) && is_unreliable(index)
         };
         let is_staying = |index: &usize| !self.context.pipeline.is_outgoing(&views[*index]);
         let affected = (0..views.len()).filter(is_staying).filter(is_affected).collect_vec();
         let inputs = affected.iter().flat_map(|&index| views[index].upstream.iter().copied());
-        let is_unreliable =
-            |index: &usize| views[*index].upstream.iter().chain([index]).any(|&it| self.is_unfinished(it));
         let chosen = inputs.filter(is_unreliable).chain(affected.iter().copied()).collect_vec();
         self.chosen.extend(chosen.into_iter().map(|index| self.context.triggers_of(index)));
+    }
+
+    /// Warns of what is broken now, and is not rehearsed because the change does not touch it.
+    fn note_standing_halts(&mut self) {
+        let (context, stored) = (&self.context, &self.sample.stored);
+        for (index, stream) in context.streams.iter().enumerate().filter(|(index, _)| !self.chosen.contains(index)) {
+            let halt = stored.of(stream).iter().find_map(|at| at.halt.as_ref()).map(Halt::error);
+            let held = || self.sample.problem(index).filter(|_| stored.held(stream) > 0).cloned();
+            let place = format!("{} fails now, apart from this change", context.owner(stream).unwrap_or(&stream.name));
+            self.report.warnings.extend(halt.or_else(held).map(|error| (&error.within(place)).into()));
+        }
     }
 
     fn outline_view(&self, index: usize, view: &View) -> ViewPlan {

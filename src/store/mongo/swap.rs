@@ -1,6 +1,6 @@
 //! Replaces one collection by another, with what users have added to it.
 
-use bson::{Document, Uuid, doc};
+use bson::{Document, RawArrayBuf, RawDocumentBuf, Uuid, doc, rawdoc};
 use futures::TryStreamExt;
 
 use super::MongoStore;
@@ -8,7 +8,9 @@ use super::deadline::in_time;
 use super::faults::{DUPLICATE_KEY, classify};
 use super::indexes::{self, NAMESPACE_NOT_FOUND, run_allowing, server_code};
 use crate::base::error::{ACCESS_DENIED, Attempt, Fault, INTERNAL, MONGODB_ERROR, MONGODB_UNREACHABLE, SWAP_BLOCKED};
+use crate::store::{Fields, Store, id};
 
+const PAGE: usize = 1_000;
 const COLLECTION_UUID_MISMATCH: i32 = 361;
 const INDEX_BUILD_IN_PROGRESS: i32 = 12587;
 /// The options that `collMod` can set on a collection that a view can use.
@@ -47,6 +49,23 @@ impl MongoStore {
         Ok(stats.get_bool("sharded").unwrap_or_default())
     }
 
+    /// MongoDB does not check stored documents against a new validator, and would refuse their next change.
+    async fn has_invalid(&self, collection: &str, validator: &Document) -> Attempt<bool> {
+        let validator = RawDocumentBuf::try_from(validator).map_err(|error| INTERNAL.error(error))?;
+        let (mut session, mut after) = (self.session().await?, None);
+        loop {
+            let page = session.page(collection, after, PAGE, Fields::Only(Vec::new())).await?;
+            let Some(last) = page.last() else { return Ok(false) };
+            after = Some(id(last).into());
+            let ids = RawArrayBuf::from_iter(page.iter().map(|document| id(document)));
+            let command = rawdoc! {"count": collection, "query": {"_id": {"$in": ids}, "$nor": [validator.clone()]}};
+            let counted = in_time(self.database.run_raw_command(command)).await;
+            if counted.map_err(|error| blocked("try the validator", error))?.get_i32("n").is_ok_and(|count| count > 0) {
+                return Ok(true);
+            }
+        }
+    }
+
     pub(super) async fn prepare(&self, from: &str, to: &str) -> Attempt<()> {
         // MongoDB checks the privileges before it finds that there is no such collection.
         let rehearsal = self.rename_command("_viewkeeper_absent", "_viewkeeper_absent.too");
@@ -56,6 +75,14 @@ impl MongoStore {
         let Some((old, new)) = self.options(to).await?.zip(self.options(from).await?) else { return Ok(()) };
         let lacking = old.into_iter().filter(|(name, _)| OPTIONS.contains(&name.as_str()) && !new.contains_key(name));
         let lacking = Document::from_iter(lacking);
+        let is_lenient = lacking.get_str("validationLevel").is_ok_and(|level| level == "off")
+            || lacking.get_str("validationAction").is_ok_and(|action| action == "warn");
+        if let Some(validator) = lacking.get_document("validator").ok().filter(|it| !it.is_empty() && !is_lenient)
+            && self.has_invalid(from, validator).await?
+        {
+            let why = format!("cannot copy the validator of {to}: some of the new documents fail it");
+            return Err(SWAP_BLOCKED.error(why).into());
+        }
         if !lacking.is_empty() {
             let mut command = doc! {"collMod": from};
             command.extend(lacking);

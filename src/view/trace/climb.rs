@@ -33,7 +33,10 @@ impl Trace<'_> {
                 self.ways(place, row, &mut search).await?.into_iter().partition(|(end, _)| end.as_ref() == Some(root));
             let elsewhere = others.iter().filter_map(|(end, _)| end.as_ref()).unique().collect_vec();
             let is_included = |(_, fate): &Way| fate.verdict == Verdict::Included;
-            let fate = match own.into_iter().find_or_first(is_included) {
+            // A way that leaves the row out says nothing, while another includes it or may do so.
+            let is_open =
+                |(_, fate): &Way| matches!(fate.verdict, Verdict::Fails | Verdict::Unknown | Verdict::NotBuilt);
+            let fate = match own.into_iter().min_by_key(|way| (!is_included(way), !is_open(way))) {
                 Some(way) if is_included(&way) => way.1,
                 _ if search.is_partial && self.is_cut => {
                     Verdict::Unknown.since("the row joins too many rows to follow; raise --max-rows")

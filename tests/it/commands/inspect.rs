@@ -31,6 +31,13 @@ views:
   - {name: line_view, from: line, computed: {each: 100 / quantity}}
   - {name: held_view, from: line, computed: {each: 100 / quantity}, onError: holdDocument}
   - {name: tag_view, from: tag}
+  - name: two_ways
+    from: orders
+    onError: holdDocument
+    embed:
+      - {as: first, many: line, match: {order_id: id}, sort: [number], limit: 1}
+      - {as: each, many: line, match: {order_id: id}, computed: {each: 100 / quantity}}
+  - {name: over_two_ways, from: two_ways}
 ";
 
 fn customer(id: i64, name: &str, tag: Value) -> Record {
@@ -195,6 +202,9 @@ fn inspect_says_what_explains_a_wrong_document() {
     );
     assert_eq!(verdicts(&failing["rows"]), [r#"line {"order_id":10,"number":2} fails"#]);
     eventually_equal("the held document", json!(["unbuildable", "held"]), || summary("held_view", "10,2"));
+
+    // One embed cuts the row, but the other would have it.
+    assert_eq!(inspect(&fixture, "over_two_ways", "10", &["line=10,2"])["asked"][0]["verdict"], "fails");
 
     // A row whose only record halts its topic, and is then skipped.
     let (topic, bad) = (fixture.topic("orders"), fixture.send([Record::malformed("orders", 20)])[0]);

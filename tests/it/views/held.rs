@@ -63,7 +63,16 @@ fn the_other_documents_flow_and_a_mend_heals() {
     assert!(status.contains("Held documents of shares: 4") && status.contains("  3, since"), "{status}");
     let verified = fixture.cli(&["verify", "--view", "shares"]);
     assert!(verified.stdout.contains("0 different, 4 held"), "{}", verified.stdout);
-    verified.failure("FD_RTVU_E6003");
+    verified.failure(HELD);
+
+    // Without the setting, what is held would halt the view.
+    fixture.set_pipeline(&TENANTS.replace("holdDocument", "halt"));
+    let planned = fixture.cli(&["plan"]);
+    assert!(planned.stdout.contains("HALTS at the document 2"), "{}", planned.stdout);
+    planned.failure("FD_RTVU_E0010");
+    fixture.set_pipeline(&format!("{TENANTS}  - {{name: other, from: tenant}}"));
+    assert!(fixture.cli(&["plan"]).success().contains("shares fails now, apart from this change"));
+    fixture.set_pipeline(TENANTS);
 
     let erased = fixture.cli(&["erase", "--projection", "tenant", "--key", "1", "--execute"]);
     assert!(format!("{}{}", erased.stdout, erased.stderr).contains("holds documents"), "{}", erased.stdout);

@@ -144,6 +144,8 @@ fn a_new_view_that_fails_leaves_the_old_one_serving() {
     replica.await_metric("viewkeeper_view_swap", &[("view", "items"), ("state", "failed")], 1.0);
     let status = fixture.cli(&["status"]).success();
     assert!(status.contains("The old view is still served") && status.contains("200"), "{status}");
+    let inspected = fixture.cli(&["inspect", "--json", "--view", "_viewkeeper_next.items", "--id", "200"]).json();
+    assert_eq!(json!([inspected["state"], inspected["upToDate"]]), json!(["unbuildable", false]));
     fixture.send([Record::delete("item", 1)]);
     fixture.await_up_to_date("kinds");
     assert_eq!((fixture.mongo.ids("items").len() as i64, fixture.shapes("items")), (ROWS - 1, vec![json!("old")]));
@@ -168,8 +170,16 @@ fn a_new_view_that_fails_leaves_the_old_one_serving() {
     eventually("the index blocks the swap", || fixture.await_swap("items", "failed")["code"] == "FD_RTVU_E6008");
     assert!(fixture.await_swap("items", "failed")["reason"].as_str().unwrap().contains("one_share"));
     assert_eq!(fixture.shapes("items"), ["old"]);
+    fixture.mongo.command(doc! {"collMod": "items", "validator": {"shape": "old"}});
     fixture.mongo.command(doc! {"dropIndexes": "items", "index": "one_share"});
+    eventually("the validator blocks the swap", || {
+        fixture.await_swap("items", "failed")["reason"].as_str().unwrap().contains("validator")
+    });
+    fixture.mongo.command(doc! {"collMod": "items", "validator": {"size": {"$gt": 0}}});
     fixture.await_swap("items", Value::Null);
     fixture.await_up_to_date("kinds");
     assert_eq!([fixture.shapes("items"), fixture.shapes("kinds")], [["new"], ["new"]]);
+    assert!(
+        fixture.mongo.command(doc! {"listCollections": 1, "filter": {"name": "items"}}).to_string().contains("$gt")
+    );
 }

@@ -47,7 +47,7 @@ codes! {
         "One more document failed while its trigger partition already held MAX_HELD_DOCUMENTS. So many failures usually have one cause, such as a wrong expression or a bad row that many documents show.",
         "`status` lists the held documents, each with its error. Change the view, or fix the rows in the source database, and the view recovers at the next retry.";
     SWAP_BLOCKED = "6008", Warn, "A swap cannot be finished",
-        "The new view is built, but cannot take the old one's place: an index or an option that you added cannot be copied, the old collection is sharded and the new one is not, or a privilege is missing. The old view is still served.",
+        "The new view is built, but cannot take the old one's place: an index or an option that you added cannot be copied, the old collection is sharded and the new one is not, a privilege is missing, or the old view is paused. The old view is still served.",
         "Remove the cause that the message names, and the service tries again within 15 seconds. To cancel the swap, apply the old spec.";
     VIEW_DIFFERS = "6003", Exit, "A view differs from its projections",
         "`verify` found missing, extra or different documents, and no change in progress explains them. Or the view was too far behind to be verified.",
