@@ -175,8 +175,9 @@ fn inspect_traces_rows_and_says_why_one_is_left_out() {
 #[test]
 fn inspect_says_what_explains_a_wrong_document() {
     let fixture = shop("inspect-wrong");
+    fixture.send([order(10, Value::Null, "paid", 1)]);
     let replica = fixture.start();
-    ["page", "line_view", "tag_view"].into_iter().for_each(|view| fixture.await_up_to_date(view));
+    ["page", "line_view", "tag_view", "over_two_ways"].into_iter().for_each(|view| fixture.await_up_to_date(view));
     let summary = |view, id| {
         let found = inspect(&fixture, view, id, &[]);
         json!([found["state"], found["cause"]])
@@ -204,7 +205,8 @@ fn inspect_says_what_explains_a_wrong_document() {
     eventually_equal("the held document", json!(["unbuildable", "held"]), || summary("held_view", "10,2"));
 
     // One embed cuts the row, but the other would have it.
-    assert_eq!(inspect(&fixture, "over_two_ways", "10", &["line=10,2"])["asked"][0]["verdict"], "fails");
+    let found = inspect(&fixture, "over_two_ways", "10", &["line=10,2"]);
+    assert_eq!(found["asked"][0]["verdict"], "fails", "{found:#}");
 
     // A row whose only record halts its topic, and is then skipped.
     let (topic, bad) = (fixture.topic("orders"), fixture.send([Record::malformed("orders", 20)])[0]);
