@@ -27,7 +27,7 @@ use crate::store::formats::registration::{PIPELINES, Registration};
 const VERSION: &str = "_version";
 
 /// Makes every view swap, and stamps its documents with its definition.
-fn swapping(spec: &mut Spec) {
+pub fn swapping(spec: &mut Spec) {
     spec.projections.iter_mut().for_each(|projection| projection.publish = None);
     for view in &mut spec.views {
         let name = format!("{}{VERSION}", view.name);

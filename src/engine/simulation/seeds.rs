@@ -10,7 +10,7 @@ use strum::VariantArray;
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
-use super::scripts::{erasure, lost_records, open_transactions, sole_owner};
+use super::scripts::{erasure, lost_records, open_transactions, sole_owner, swap};
 use super::second_day;
 use super::world::{Symptom, World};
 
@@ -162,6 +162,11 @@ fn swapped_views_keep_the_promises() {
     let swaps: usize = outcomes.iter().map(|(_, outcome)| outcome.swaps).sum();
     println!("{swaps} swaps in {} runs", outcomes.len());
     assert!(swaps >= outcomes.len() / 2);
+}
+
+#[test]
+fn a_swaps_rename_happens_once_whoever_dies_or_freezes() {
+    ends_well(STORY_SEEDS, RunOptions::default(), swap::a_rename_is_late);
 }
 
 #[test]

@@ -5,6 +5,7 @@ pub mod erasure;
 pub mod lost_records;
 pub mod open_transactions;
 pub mod sole_owner;
+pub mod swap;
 pub mod workers;
 
 use std::time::Duration;

@@ -99,4 +99,15 @@ fn mongodb_logins_rights_and_outages() {
         !admin.command(doc! {"listIndexes": "item_view"}).to_string().contains("by:name")
     });
     stop_discreet(replica);
+
+    // A swap finds out in time that it may not rename.
+    let privileges = [doc! {"resource": {"db": name, "collection": ""}, "actions": ["dropCollection"]}];
+    admin.command(doc! {"revokePrivilegesFromRole": "viewkeeper", "privileges": &privileges[..]});
+    fixture.set_pipeline(&ITEMS.replace("from: item}", "from: item, fields: [id], rollout: swap}"));
+    let replica = start(&fixture, &good);
+    assert!(replica.await_log("FD_RTVU_E6008")["message"].as_str().unwrap().contains("renameCollection"));
+    assert_flows(&fixture, &replica);
+    admin.command(doc! {"grantPrivilegesToRole": "viewkeeper", "privileges": &privileges[..]});
+    eventually("the view is swapped", || admin.documents("item_view").iter().all(|it| it.get("name").is_none()));
+    stop_discreet(replica);
 }
