@@ -6,7 +6,7 @@ use bson::{Bson, Document, doc};
 
 use super::certificates::Certificates;
 use super::*;
-use crate::support::{ITEMS, Mongo, MongoSet, block_on};
+use crate::support::{ITEMS, Mongo, MongoSet, block_on, note};
 
 fn documented_role(database: &str) -> Document {
     let manual = manual();
@@ -103,11 +103,12 @@ fn mongodb_logins_rights_and_outages() {
     // A swap finds out in time that it may not rename.
     let privileges = [doc! {"resource": {"db": name, "collection": ""}, "actions": ["dropCollection"]}];
     admin.command(doc! {"revokePrivilegesFromRole": "viewkeeper", "privileges": &privileges[..]});
-    fixture.set_pipeline(&ITEMS.replace("from: item}", "from: item, fields: [id], rollout: swap}"));
+    fixture.set_pipeline(&ITEMS.replace("from: note}", "from: note, constants: {shape: new}, rollout: swap}"));
+    fixture.send([note(1)]);
     let replica = start(&fixture, &good);
     assert!(replica.await_log("FD_RTVU_E6008")["message"].as_str().unwrap().contains("renameCollection"));
     assert_flows(&fixture, &replica);
     admin.command(doc! {"grantPrivilegesToRole": "viewkeeper", "privileges": &privileges[..]});
-    eventually("the view is swapped", || admin.documents("item_view").iter().all(|it| it.get("name").is_none()));
+    eventually("the view is swapped", || admin.document("note_view", 1)["shape"] == "new");
     stop_discreet(replica);
 }
