@@ -45,6 +45,7 @@ pub fn plural(name: &str) -> String {
     match name.strip_suffix('y').filter(|stem| !stem.ends_with(['a', 'e', 'o', 'u'])) {
         Some(stem) => format!("{stem}ies"),
         None if name.ends_with("child") => format!("{name}ren"),
+        None if name.ends_with("person") => format!("{}people", name.trim_end_matches("person")),
         None if name.ends_with("staff") => name.to_owned(),
         None if ["s", "x", "ch", "sh"].iter().any(|ending| name.ends_with(ending)) => format!("{name}es"),
         None => format!("{name}s"),

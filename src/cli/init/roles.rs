@@ -54,6 +54,8 @@ const PARTS: &[&str] =
     &["line", "item", "detail", "address", "phone", "email", "contact", "setting", "preference", "option", "variant"];
 /// Words in the names of columns that say when a row was made, and of times that say something else.
 const MADE: &[&str] = &["created", "create", "creation", "inserted", "occurred", "placed", "posted", "sent", "added"];
+/// Words that say when two rows were linked.
+const LINKED: &[&str] = &["joined", "assigned", "granted", "enrolled", "linked", "tagged", "since"];
 const NOT_MADE: &[&str] =
     &["updated", "update", "modified", "changed", "last", "birth", "born", "dob", "due", "deleted", "expire", "expiry"];
 
@@ -126,6 +128,13 @@ impl<'a> Roles<'a> {
         self.pairs[link.from]?.into_iter().find(|other| !std::ptr::eq(*other, link))
     }
 
+    /// The link from a link table to the referring table, if that link table joins the same two tables as `link`: a
+    /// team has a lead, and also members.
+    pub fn rival(&self, link: &Link) -> Option<&'a Link> {
+        let mut incoming = self.links.iter().filter(|own| own.to == link.from && link.from != link.to);
+        incoming.find(|own| self.other_side(own).is_some_and(|other| other.to == link.to))
+    }
+
     pub fn is_owner(&self, link: &Link) -> bool {
         self.owners[link.from].is_some_and(|owner| std::ptr::eq(owner, link))
     }
@@ -144,7 +153,9 @@ impl<'a> Roles<'a> {
             }
             None => self.is_owner(link),
         };
-        self.owners[table].is_none() && self.pairs[table].is_none() && (incoming.any(leads) || refers && stands_alone)
+        // A team does not belong to its lead alone, if `team_member` joins it to other people.
+        let is_free = self.owners[table].is_none_or(|owner| self.rival(owner).is_some_and(leads));
+        is_free && self.pairs[table].is_none() && (incoming.any(leads) || refers && stands_alone)
     }
 
     /// Whether one parent can have any number of the rows that refer to it through this link.
@@ -173,8 +184,13 @@ fn pair<'a>(index: usize, tables: &[Table], links: &'a [Link]) -> Option<[&'a Li
     let (table, pair) = (&tables[index], links.iter().filter(|link| link.from == index).collect_array::<2>()?);
     let key = &table.projection.key;
     let is_linked = |name: &String| pair.iter().any(|link| link.columns.contains(name));
+    // With one row for each pair, any time is the link's. Otherwise one such as `viewed_at` marks a log.
+    let is_once = key.iter().all(is_linked);
     let is_bare = |column: &Column| {
-        let is_stamp = is_time(table, column) && (has_word(column, MADE) || has_word(column, NOT_MADE));
+        // `left_at` may be null throughout the sample.
+        let is_unset = column.values.is_empty() && words(&column.name).last().is_some_and(|last| last == "at");
+        let is_about_row = is_once || [MADE, LINKED, NOT_MADE].iter().any(|among| has_word(column, among));
+        let is_stamp = (is_time(table, column) || is_unset) && is_about_row;
         is_linked(&column.name) || *key == [column.name.as_str()] || is_stamp
     };
     // With an id of its own, `inventory` could have just `film_id` and `store_id`. A link table names what it links.

@@ -165,6 +165,8 @@ impl<'a> Nesting<'a> {
         let (child, parent) = (&tables[link.from], &tables[link.to].projection);
         let matches = link.columns.iter().cloned().zip(parent.key.iter().cloned()).collect();
         let (name, table) = (self.name_of_rows(link, other_side), Some(child.projection.name.clone()));
+        let capacity = self.capacity(link);
+        let (name, names) = (format!("{name}{capacity}"), format!("{}{capacity}", plural(&name)));
         let mut embed = Embed { matches, many: table.clone(), ..Embed::default() };
         let mut remarks = Vec::new();
         if other_side.is_some() {
@@ -173,7 +175,7 @@ impl<'a> Nesting<'a> {
         if child.projection.key.iter().all(|column| link.columns.contains(column)) {
             (embed.path, embed.one, embed.many) = (self.path(level, &name, "row"), table, None);
         } else if self.roles.is_unbounded(link) {
-            let all = self.path(level, &format!("all_{}", plural(&name)), "rows");
+            let all = self.path(level, &format!("all_{names}"), "rows");
             let count = self.name(level, &format!("{name}_count"), "total");
             let aggregates = [(count.clone(), "count".to_owned())].into();
             let remark =
@@ -184,13 +186,12 @@ impl<'a> Nesting<'a> {
             let time = time_of(child).map(|column| &column.name);
             let key = child.projection.key.iter().filter(|column| !link.columns.contains(column));
             embed.sort = time.into_iter().chain(key).unique().map(|column| format!("-{column}")).collect();
-            (embed.path, embed.limit) =
-                (self.path(level, &format!("latest_{}", plural(&name)), "rows"), Some(LATEST_ROWS));
+            (embed.path, embed.limit) = (self.path(level, &format!("latest_{names}"), "rows"), Some(LATEST_ROWS));
             remarks.extend(
                 time.is_none().then(|| "No column says when a row was made, so `sort` takes the highest keys.".into()),
             );
         } else {
-            embed.path = self.path(level, &plural(&name), "rows");
+            embed.path = self.path(level, &names, "rows");
             let advice = "A document holds 16 MiB: if these grow without end, add `sort` and `limit`.";
             remarks.extend((level.link.is_none() && other_side.is_none()).then(|| advice.to_owned()));
         }
@@ -208,6 +209,15 @@ impl<'a> Nesting<'a> {
         path
     }
 
+    /// `_as_lead` for `lead_person_id`, if a link table gives the person other teams too. Otherwise empty.
+    fn capacity(&self, link: &Link) -> String {
+        if self.roles.rival(link).is_none() {
+            return String::new();
+        }
+        let (role, parent) = (role(link, self.roles.tables), table_words(&self.roles.tables[link.to]));
+        format!("_as_{}", role.strip_suffix(&parent[..]).filter(|rest| !rest.is_empty()).unwrap_or(&role).join("_"))
+    }
+
     /// In the singular: `line` for an invoice's `invoice_line`, and `tag` for what a post's `post_tag` leads to.
     fn name_of_rows(&self, link: &Link, other_side: Option<&Link>) -> String {
         let Roles { tables, links, .. } = *self.roles;
@@ -218,6 +228,7 @@ impl<'a> Nesting<'a> {
             (Some(other), _) => role(other, tables),
             (None, role) if link.from == link.to && role == ["parent"] => vec!["child".to_owned()],
             (None, role) if link.from == link.to && role == ["manager"] => vec!["report".to_owned()],
+            (None, _) if self.roles.rival(link).is_some() => own,
             (None, role) if has_twin || link.from == link.to => [role, own].concat(),
             (None, _) => own,
         };

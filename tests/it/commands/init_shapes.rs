@@ -79,6 +79,34 @@ fn a_root_gets_its_links_and_a_count_and_the_latest_of_what_piles_up() {
 }
 
 #[test]
+fn a_link_table_may_have_any_times_and_a_second_way_to_its_rows_is_named_for_its_column() {
+    for times in
+        [json!({}), json!({"joined_at": "2030-01-01T00:00:00Z"}), json!({"from": "2030-01-01", "left_at": null})]
+    {
+        let mut member = json!({"team_id": 3, "person_id": 1});
+        member.as_object_mut().unwrap().extend(times.as_object().unwrap().clone());
+        let rows = [
+            ("people", json!({"id": 1, "name": "Ada"})),
+            ("people", json!({"id": 2, "name": "Bo"})),
+            ("teams", json!({"id": 3, "name": "Red", "lead_person_id": 2})),
+            ("teams", json!({"id": 4, "name": "Blue", "lead_person_id": 1})),
+            ("team_members", member),
+        ];
+        let events = rows.map(|(table, row)| event("r", table, row)).concat();
+        for roots in [&[][..], &["people", "teams"]] {
+            let draft = init(&events, roots).success();
+            assert_eq!(each(&spec(&draft)["views"], "name"), json!(["people_view", "teams_view"]), "{times}");
+            let (ada, red) = (&preview(&draft, &events, "people_view")[0], &preview(&draft, &events, "teams_view")[0]);
+            assert_eq!(
+                [each(&ada["teams"], "name"), each(&ada["teams_as_lead"], "name")],
+                [json!(["Red"]), json!(["Blue"])]
+            );
+            assert_eq!(json!([red["lead_person"]["name"], each(&red["people"], "name")]), json!(["Bo", ["Ada"]]));
+        }
+    }
+}
+
+#[test]
 fn a_root_must_name_one_table() {
     assert!(init(&blog(), &["artcle"]).failure("FD_RTVU_E0006").contains("did you mean \"article\"?"));
     let twice = blog() + &blog().replace("db.public.", "db.old.");
