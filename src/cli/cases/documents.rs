@@ -6,6 +6,7 @@ use bson::{Bson, Document, RawDocumentBuf};
 use itertools::Itertools;
 use serde_json::{Map, Value};
 
+use super::duplicates;
 use crate::base::error::{CASE_INVALID, FILE_UNREADABLE, INTERNAL, Result};
 use crate::base::text;
 use crate::base::value::relaxed;
@@ -15,6 +16,7 @@ use crate::pipeline::{Pipeline, TIMESTAMPS};
 
 /// Stands for the value of `createdAt` or `updatedAt`, which differs in every run.
 const ANY_TIME: &str = "<time>";
+const MAX_FILE_BYTES: usize = 1 << 30;
 const A_DOCUMENT: &str = r#"a document such as {"_id": 1, "name": "..."}"#;
 
 pub struct Collection {
@@ -52,12 +54,18 @@ impl Collection {
 
     /// The file's documents, ready to be compared.
     pub fn read(&self, file: &Path) -> Result<Vec<Value>> {
+        let text = text::read(text::open(file), MAX_FILE_BYTES);
+        let text = text.map_err(|error| FILE_UNREADABLE.error(error).within(file.display()))?;
         let documents = events_file::objects(file, A_DOCUMENT, |fields, _| match fields.contains_key("_id") {
             true => serde_json::to_value(fields).map_err(|error| error.to_string()),
             false => Err("the document has no `_id`".to_owned()),
         });
         let documents: Vec<_> = documents?.try_collect()?;
-        if documents.is_empty() && !text::read_file(file).is_ok_and(|text| text.contains('[')) {
+        if let Some((line, name)) = duplicates::first(&text) {
+            let why = format!("{}, line {line}: the field {name:?} is there twice; keep one", file.display());
+            return Err(CASE_INVALID.error(why));
+        }
+        if documents.is_empty() && !text.contains('[') {
             let why = "the file is empty; write [] to expect no documents, or let `test --update` fill it";
             return Err(CASE_INVALID.error(why).within(file.display()));
         }
@@ -99,4 +107,37 @@ pub fn write(file: &Path, documents: &[Value]) -> Result<()> {
     let written =
         file.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(file, text + "\n"));
     written.map_err(|error| FILE_UNREADABLE.error(format_args!("{} cannot be written: {error}", file.display())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(bytes: &[u8]) -> Result<Vec<Value>> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        Collection { is_projection: false, has_timestamps: false }.read(file.path())
+    }
+
+    #[test]
+    fn a_field_that_is_there_twice_is_an_error_at_any_depth() {
+        for fields in [
+            r#""name": "WRONG", "name": "Right""#,
+            r#""name": {"a": 1}, "n\u0061me" : 2"#,
+            r#""list": [{"name": 1}, {"name": "}", "name": 1}]"#,
+        ] {
+            let error = read(format!("# \"a {{\n[{{\"_id\": 1,\n{fields}}}]").as_bytes()).unwrap_err();
+            assert!(error.is(CASE_INVALID) && error.to_string().contains("line 3: the field \"name\""), "{error}");
+        }
+        let distinct = br#"{"_id": 1, "a": {"a": "a", "b": "\"a\": //"}, "b": 1} // "a": 1
+            {"_id": 2, "a": 1}"#;
+        assert_eq!(read(distinct).unwrap().len(), 2);
+    }
+
+    #[test]
+    fn another_encoding_is_named_with_its_line() {
+        let error = read(b"[\n{\"_id\": 1,\n\"name\": \"Ren\xe9\"}]").unwrap_err().to_string();
+        assert!(error.ends_with("line 3 is not UTF-8; save the file as UTF-8"), "{error}");
+        assert_eq!(error.matches("line ").count(), 1, "{error}");
+    }
 }

@@ -6,6 +6,7 @@
 
 mod diff;
 mod documents;
+mod duplicates;
 mod folder;
 
 use std::collections::BTreeSet;
