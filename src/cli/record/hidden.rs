@@ -1,13 +1,14 @@
-//! Decides which source columns a recording must not show: those that a projection does not store, and those that a
-//! view omits or masks.
+//! Decides which source columns a recording must not show: those that a projection does not store, those that a
+//! view omits or masks, and those that are joined to either.
 
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
 use super::Choice;
+use super::joins::{self, sources, spread};
 use super::view_columns::{self, Columns};
-use crate::base::error::{BAD_REQUEST, Result};
+use crate::base::error::{BAD_REQUEST, CANNOT_HIDE, Result};
 use crate::decode::edit::column_of;
 use crate::pipeline::spec::{Format, Spec};
 use crate::pipeline::{Pipeline, Projection, suggestion};
@@ -19,8 +20,8 @@ pub struct Hidden<'a> {
     named: BTreeSet<String>,
     /// Those of `named` that the rows must have. If they do not, the column may be there under another name.
     pub required: BTreeSet<String>,
-    /// What views omit or mask. These may be computed fields too.
-    by_views: BTreeSet<String>,
+    /// What views omit or mask, and what is joined to a hidden column. The rows need not have these.
+    implied: BTreeSet<String>,
     kept: BTreeSet<String>,
 }
 
@@ -30,43 +31,29 @@ fn loosely(name: &str) -> impl Iterator<Item = char> {
 }
 
 impl<'a> Hidden<'a> {
-    /// One for each projection. `notes` gets the columns that a view conceals and that cannot be hidden.
+    /// One for each projection. `notes` gets the columns that cannot be hidden, and the joins that hiding breaks.
     pub fn of(pipeline: &'a Pipeline, choice: &Choice, notes: &mut Vec<String>) -> Result<Vec<Self>> {
         let spec = &pipeline.spec;
         let (hide, keep) = (parse(spec, "--hide", &choice.hide)?, parse(spec, "--keep", &choice.keep)?);
         let optional = parse(spec, "--allow-missing", &choice.allow_missing)?;
-        let keys = spec.projections.iter().flat_map(|it| it.key.iter().map(|key| (it.name.clone(), key.clone())));
-        let real = &Columns::from_iter(keys) | &keep;
-        if let Some((projection, column)) = hide.intersection(&real).next() {
-            return Err(
-                BAD_REQUEST.error(format_args!("--hide: {projection}.{column} is a key column, or is in --keep"))
-            );
-        }
-        // A join finds its rows only if both sides are real, or both are made up.
-        let (concealed, joins) = (view_columns::concealed(spec), view_columns::joins(spec));
-        let real = with_joined(real, &joins);
-        let shown = concealed.iter().filter(|it| real.contains(it) && !keep.contains(it) && !hide.contains(it));
-        let shown = shown.map(|(projection, column)| format!("{projection}.{column}")).join(", ");
-        if !shown.is_empty() && !choice.raw {
-            notes.push(format!("a view omits or masks {shown}, but keys and what joins them keep their real values"));
-        }
-        let by_views = &with_joined(&concealed | &hide, &joins) - &real;
+        let implied = if choice.raw { Columns::new() } else { everywhere(spec, &hide, &keep, notes)? };
         let one = |projection: &'a Projection| {
             let own = |all: &Columns| {
                 BTreeSet::from_iter(all.iter().filter(|it| it.0 == projection.name).map(|(_, column)| column.clone()))
             };
-            let (kept, mut by_views) = (own(&keep), own(&by_views));
-            let named = &(&projection.withheld().map(str::to_owned).collect() | &own(&hide)) - &kept;
-            // A computed column is made of its inputs.
-            let computed = by_views.iter().filter_map(|name| projection.computed.get(name));
-            by_views.extend(computed.flat_map(|formula| formula.inputs()).map(str::to_owned).collect_vec());
-            Self { projection, required: &named - &own(&optional), named, by_views, kept }
+            let (kept, mut implied) = (own(&keep), own(&implied));
+            // The rows do not have a computed column. Its inputs are among `implied`.
+            let (computed, hide): (BTreeSet<_>, _) =
+                own(&hide).into_iter().partition(|name| projection.computed.contains_key(name));
+            implied.extend(computed);
+            let named = &(&projection.withheld().map(str::to_owned).collect() | &hide) - &kept;
+            Self { projection, required: &named - &own(&optional), named, implied, kept }
         };
         Ok(spec.projections.iter().map(one).collect())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.named.is_empty() && self.by_views.is_empty() && self.projection.columns.is_none()
+        self.named.is_empty() && self.implied.is_empty() && self.projection.columns.is_none()
     }
 
     /// The hidden column that a member of a row holds, if any. The member may have a former name, or be a path.
@@ -91,7 +78,7 @@ impl<'a> Hidden<'a> {
         let is_time = projection.event_time.iter().flat_map(|time| &time.column).any(|column| column == names[0]);
         let is_unlisted = projection.columns.as_ref().is_some_and(|listed| !is_listed(listed)) && !is_time;
         let column = if self.named.contains(names[0]) { names[0] } else { names[1] };
-        (is_unlisted || self.named.iter().chain(&self.by_views).any(is_meant)).then(|| column.to_owned())
+        (is_unlisted || self.named.iter().chain(&self.implied).any(is_meant)).then(|| column.to_owned())
     }
 }
 
@@ -109,10 +96,56 @@ fn parse(spec: &Spec, option: &str, given: &[String]) -> Result<Columns> {
     Ok(columns)
 }
 
-/// Adds every column that is joined to one of `columns`, directly or through others.
-fn with_joined(mut columns: Columns, joins: &[Columns]) -> Columns {
-    while let Some(join) = joins.iter().find(|join| !join.is_disjoint(&columns) && !join.is_subset(&columns)) {
-        columns.extend(join.iter().cloned());
+fn listed<'a>(columns: impl IntoIterator<Item = &'a (String, String)>, separator: &str) -> String {
+    columns.into_iter().map(|(projection, column)| format!("{projection}.{column}")).join(separator)
+}
+
+/// Follows what projections, views and `--hide` conceal through the joins. A join finds its rows, and keeps its secret,
+/// only if both sides are real or both are made up.
+fn everywhere(spec: &Spec, hide: &Columns, keep: &Columns, notes: &mut Vec<String>) -> Result<Columns> {
+    let (mut keys, mut unstored) = (Columns::new(), Columns::new());
+    for projection in &spec.projections {
+        let own = |column: &str| (projection.name.clone(), column.to_owned());
+        keys.extend(projection.key.iter().map(|column| own(column)));
+        unstored.extend(projection.inputs().filter(|column| !projection.stores(column)).map(own));
     }
-    columns
+    let fixed = &keys | keep;
+    if let Some(column) = hide.intersection(&fixed).next() {
+        let column = listed([column], "");
+        return Err(BAD_REQUEST.error(format_args!("--hide: {column} is a key column, or is in --keep")));
+    }
+    let joins = joins::all(spec);
+    let secret = &(&unstored - &keys) | &sources(spec, hide);
+    for column in &secret {
+        let reached = spread(&[column.clone()].into(), joins.iter(), keep);
+        if !reached.is_disjoint(&keys) {
+            let (column, keys) = (listed([column], ""), &reached & &keys);
+            return Err(CANNOT_HIDE.error(format_args!(
+                "{column} is hidden, but is joined to a key, which keeps its real values: {}. If the values are not \
+                 secret, add --keep {column}. To record the key as it is and lose the join, add --keep {}",
+                listed(&keys, ", "),
+                listed(&keys, " --keep ")
+            )));
+        }
+    }
+    let secret = spread(&secret, joins.iter(), keep);
+    // A key shows all of a column that is joined to it as it is, but not of one that the join only computes from.
+    let real = spread(&fixed, joins.iter().filter(|join| join.is_plain), &secret);
+    let concealed = view_columns::concealed(spec);
+    let inputs = sources(spec, &concealed);
+    let shown = &(&inputs & &real) - keep;
+    if !shown.is_empty() {
+        let shown = listed(&shown, ", ");
+        notes.push(format!("a view omits or masks {shown}, but keys and what joins them keep their real values"));
+    }
+    let hidden = &secret | &spread(&inputs, joins.iter(), &real);
+    for columns in joins.iter().map(|join| &join.columns).unique() {
+        let (made_up, real) = (columns & &hidden, columns - &hidden);
+        if !made_up.is_empty() && !real.is_empty() {
+            let (made_up, real) = (listed(&made_up, ", "), listed(&real, ", "));
+            notes.push(format!("the join of {made_up} (made up) with {real} (real) will not match"));
+        }
+    }
+    // A source column can have the name of a computed one.
+    Ok(&hidden | &(&concealed - &real))
 }

@@ -1,9 +1,11 @@
 //! `record`: prints a pipeline's topics as an events file. It holds one batch in memory, and joins no consumer group.
 //!
 //! `topics` chooses what to read. `hidden` says which columns must not be in a recording, with the help of
-//! `view_columns`, and `scrub` replaces their values with those from `stand_in`.
+//! `view_columns` and `joins`, and `scrub` replaces their values with those from `stand_in`.
 
 mod hidden;
+mod joins;
+mod place;
 mod scrub;
 mod stand_in;
 #[cfg(test)]
@@ -21,7 +23,7 @@ use serde_json::{Value, json};
 use super::args::Source;
 use super::offline::count;
 use super::print;
-use crate::base::error::{Action, Attempt, Fault, RECORDING_INCOMPLETE, Result, VARIABLE_INVALID};
+use crate::base::error::{Action, Attempt, CANNOT_HIDE, Error, Fault, RECORDING_INCOMPLETE, Result, VARIABLE_INVALID};
 use crate::base::settings::{BatchLimit, Env};
 use crate::decode::registry::{FetchedSchema, SchemaId};
 use crate::decode::{Decoder, schema_ids};
@@ -31,6 +33,7 @@ use crate::kafka::{Broker, Partition, Reader, Record, fetch_expected};
 use crate::pipeline::Pipeline;
 use crate::pipeline::spec::Encoding;
 use hidden::Hidden;
+use place::Place;
 use scrub::Scrubber;
 use stand_in::StandIns;
 
@@ -64,6 +67,9 @@ struct Choice {
     /// Go on when rows lack this hidden column, as before it was added to its table. May be repeated
     #[arg(long, value_name = "PROJECTION.COLUMN")]
     allow_missing: Vec<String>,
+    /// Leave this record out, such as one that the pipeline cannot read. May be repeated
+    #[arg(long, value_name = "TOPIC:PARTITION:OFFSET")]
+    skip: Vec<Place>,
     /// Record every byte as it is in Kafka, with the columns that the pipeline omits or masks
     #[arg(long, conflicts_with_all = ["hide", "keep", "allow_missing"])]
     raw: bool,
@@ -90,6 +96,8 @@ struct Recorder<'a, Output> {
     /// The schemas that have been printed.
     schemas: HashSet<SchemaId>,
     limit: u64,
+    /// The records to leave out that have not come yet.
+    skips: Vec<Place>,
     records: usize,
     output: Output,
     notes: &'a mut Vec<String>,
@@ -103,13 +111,14 @@ async fn write(
     output: impl FnMut(Value) -> Result<()>,
     notes: &mut Vec<String>,
 ) -> Attempt<()> {
-    let (hidden, stand_ins) = (Hidden::of(pipeline, choice, notes)?, StandIns::new()?);
+    let (hidden, stand_ins) = (Hidden::of(pipeline, choice, notes)?, StandIns::new(&pipeline.spec)?);
     let scrubbers =
         hidden.into_iter().map(|it| (!choice.raw && !it.is_empty()).then(|| Scrubber::new(it, stand_ins.clone())));
     let topics = topics::choose((broker, group), pipeline, choice, notes).await?;
     let limit = choice.limit.map_or(u64::MAX, NonZeroU64::get);
-    let (scrubbers, schemas) = (scrubbers.collect(), HashSet::new());
-    let mut recorder = Recorder { broker, pipeline, decoder, scrubbers, schemas, limit, records: 0, output, notes };
+    let (scrubbers, schemas, skips) = (scrubbers.collect(), HashSet::new(), choice.skip.clone());
+    let mut recorder =
+        Recorder { broker, pipeline, decoder, scrubbers, schemas, limit, skips, records: 0, output, notes };
     let error = match recorder.all(&topics).await {
         Ok(()) => return Ok(()),
         Err(Fault::TopicChanged) => RECORDING_INCOMPLETE.error("a topic was trimmed or recreated while it was read"),
@@ -119,6 +128,16 @@ async fn write(
         (recorder.output)(events_file::incomplete_line(&error))?;
     }
     Err(error.into())
+}
+
+/// Names the record, and the option that leaves it out if it cannot be hidden.
+fn at_record(error: Error, place: &Place) -> Error {
+    let Place { partition: Partition { topic, number }, offset } = place;
+    let error = match error.is(CANNOT_HIDE) {
+        true => CANNOT_HIDE.error(format_args!("{}. To leave this record out, add --skip {place}", error.message)),
+        false => error,
+    };
+    error.within(format_args!("{topic}, partition {number}, offset {offset}"))
 }
 
 impl<Output: FnMut(Value) -> Result<()>> Recorder<'_, Output> {
@@ -155,6 +174,7 @@ impl<Output: FnMut(Value) -> Result<()>> Recorder<'_, Output> {
         for scrubber in self.scrubbers.iter().flatten() {
             self.notes.extend(scrubber.finish()?);
         }
+        self.notes.extend(self.skips.iter().map(|place| format!("--skip {place} matches no record that was read")));
         remarks.retain(|_, topics| !topics.is_empty());
         self.notes.extend(remarks.iter().map(|(remark, topics)| format!("{remark} {}", topics.join(", "))));
         self.notes.push(format!(
@@ -182,11 +202,13 @@ impl<Output: FnMut(Value) -> Result<()>> Recorder<'_, Output> {
             for run in fetch_expected(reader, BATCH).await?.into_iter().filter(|run| run.partition == *partition) {
                 next = run.next;
                 for record in run.records.into_iter().filter(|record| record.offset < offsets.end) {
+                    let place = Place { partition: partition.clone(), offset: record.offset };
+                    if self.skips.extract_if(.., |skip| *skip == place).count() > 0 {
+                        self.notes.push(format!("--skip left out {place}, so its row may be missing or out of date"));
+                        continue;
+                    }
                     let Some(left) = room.checked_sub(1) else { return reader.stop(partition).map(|()| false) };
-                    let (Partition { topic, number }, offset) = (partition, record.offset);
-                    let printed = self.record(partition, projection, record).await;
-                    printed
-                        .map_err(|error| error.within(format_args!("{topic}, partition {number}, offset {offset}")))?;
+                    self.record(partition, projection, record).await.map_err(|error| at_record(error, &place))?;
                     room = left;
                 }
             }

@@ -15,7 +15,7 @@ use crate::base::value::Key;
 use crate::decode::{Decoder, EVENT_TIME_HEADER, Event, Kind, Part, Replacement, replace_columns};
 use crate::kafka::Message;
 use crate::pipeline::Projection;
-use crate::pipeline::spec::{Format, Updates};
+use crate::pipeline::spec::{Encoding, Format, Updates};
 
 /// The headers that hold a key.
 const KEY_HEADERS: [&str; 2] = ["__debezium.oldkey", "__debezium.newkey"];
@@ -30,6 +30,8 @@ pub struct Scrubber<'a> {
     /// The hidden columns that the last rewritten value had, and those that any record had.
     present: RefCell<BTreeSet<String>>,
     seen: BTreeSet<String>,
+    /// The columns that had a value of a kind that has no stand-in.
+    emptied: RefCell<BTreeSet<String>>,
     has_rows: bool,
 }
 
@@ -48,8 +50,8 @@ fn effect(event: &Event) -> Vec<Effect<'_>> {
 
 impl<'a> Scrubber<'a> {
     pub fn new(hidden: Hidden<'a>, stand_ins: StandIns) -> Self {
-        let (unfit, present, seen) = Default::default();
-        Self { hidden, stand_ins, unfit, present, seen, has_rows: false }
+        let (unfit, present, seen, emptied) = Default::default();
+        Self { hidden, stand_ins, unfit, present, seen, emptied, has_rows: false }
     }
 
     pub async fn scrub(&mut self, decoder: &mut Decoder, message: &Message) -> Result<Message> {
@@ -117,7 +119,11 @@ impl<'a> Scrubber<'a> {
             Some(column)
         };
         let value = |column: &str, raw: &str| match is_needed(column) && !nulled.contains(column) {
-            true => self.stand_ins.of(raw),
+            true => {
+                let stand_in = self.stand_ins.of(raw);
+                self.emptied.borrow_mut().extend((stand_in == "null").then(|| column.to_owned()));
+                stand_in
+            }
             false => "null".to_owned(),
         };
         let in_value = |text: &str| replace_columns(projection, text, Replacement { column: &column, value: &value });
@@ -173,8 +179,16 @@ impl<'a> Scrubber<'a> {
             )));
         }
         let (read, unread): (Vec<_>, Vec<_>) = self.seen.iter().partition(|column| is_needed(column));
-        let made_up = "has made-up values, so what the pipeline derives from them is made up too";
-        let notes = [(unread, "has no values"), (read, made_up)].into_iter().filter(|(columns, _)| !columns.is_empty());
+        let emptied = &*self.emptied.borrow() | &self.unfit;
+        let (nulled, read): (Vec<_>, Vec<_>) = read.into_iter().partition(|column| emptied.contains(*column));
+        let made_up = match projection.encoding {
+            Encoding::Avro => "has made-up text and integers, and empty values of other types such as JSON",
+            _ => "has made-up values",
+        };
+        let made_up = format!("{made_up}, so what the pipeline derives from them is made up too");
+        let null = "has null where no made-up value fits, so what the pipeline derives from them differs";
+        let notes = [(unread, "has no values"), (read, &made_up), (nulled, null)];
+        let notes = notes.into_iter().filter(|(columns, _)| !columns.is_empty());
         let names = |columns: Vec<&String>| columns.iter().map(|column| format!("{name}.{column}")).join(", ");
         Ok(notes.map(|(columns, what)| format!("for {}, the recording {what}", names(columns))).collect())
     }

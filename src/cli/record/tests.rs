@@ -266,3 +266,106 @@ async fn topics_are_chosen_by_list_pattern_and_view() {
     assert_eq!(topics(&all[1..], Choice::default()).await, Err(RECORDING_INCOMPLETE));
     assert_eq!(topics(&all[..3], Choice::default()).await, Err(RECORDING_INCOMPLETE));
 }
+
+/// Records a row of `u` whose `email` is the `mail` of a row of `o`. The other arguments go into the pipeline.
+async fn record_joined(u: &str, o: &str, views: &str, choice: Choice) -> Recording {
+    let spec = format!(
+        "projections: [{{name: u, topic: u, key: [id], {u}}}, {{name: o, topic: o, key: [id], {o}}}], views: [{views}]"
+    );
+    let info = json!({"mail": "bo@hush.example"}).to_string();
+    let mut user = json!({"id": 1, "email": "Bo@hush.example"});
+    if u.contains("info") {
+        user = json!({"id": 1, "info": info});
+    }
+    let order = json!({"id": 7, "uid": 1, "mail": if o.is_empty() { "bo@hush.example" } else { "Bo@hush.example" }});
+    record_with(Decoder::default(), &spec, choice, vec![("u", create(user)), ("o", create(order))]).await
+}
+
+#[tokio::test]
+async fn hiding_follows_a_join_through_computed_columns() {
+    let view = |embed: &str| format!("{{name: v, from: o, fields: [], embed: [{{as: u, value: id, {embed}}}]}}");
+    let on = |pair: &str| view(&format!("one: u, match: {{{pair}}}"));
+    let (user, order) = ("computed: {mk: email.lower()}", "computed: {mk: mail.lower()}");
+    let (hashed, hidden_user) = ("computed: {mk: sha256(mail.lower())}", &format!("omit: [email], {user}"));
+    let by_view = "{name: w, from: u, computed: {k: email.lower()}}, ".to_owned() + &view("one: w, match: {k: mail}");
+    let (own, others) = ("computed: {mk: string(id) + email}", "computed: {mk: string(uid) + mail}");
+    for (u, o, views, hide) in [
+        ("computed: {email: sha256(email.lower())}", hashed, on("email: mk"), None),
+        (hidden_user, "", on("mk: mail"), None),
+        ("columns: [id], computed: {mk: email.lower()}", "", on("mk: mail"), None),
+        ("omit: [info], types: {info: json}, computed: {mk: info.mail}", "", on("mk: mail"), None),
+        (user, &format!("omit: [mail], {order}"), on("mk: mk"), None),
+        (user, order, on("mk: mk") + ", {name: w, from: u, omit: [email]}", None),
+        (user, order, on("mk: mk") + ", {name: w, from: u, omit: [mk]}", None),
+        (user, order, on("mk: mk"), Some("u.email")),
+        (user, order, on("mk: mk"), Some("o.mk")),
+        (own, others, on("mk: mk"), Some("u.email")),
+        ("", "", by_view, Some("u.email")),
+        (hidden_user, "", view("one: u, match: {id: uid}, where: mk == parent.mail"), None),
+    ] {
+        let choice = Choice { hide: names(hide.as_slice()), ..Choice::default() };
+        let recording = record_joined(u, o, &views, choice).await;
+        assert!(recording.notes.contains("o.mail"), "{u}; {views}: {} {:?}", recording.notes, recording.error);
+        assert_eq!(recording.documents("v").await, json!([{"u": 1}]), "{u}; {views}");
+    }
+}
+
+#[tokio::test]
+async fn a_hidden_column_that_is_joined_to_a_key_needs_a_choice() {
+    let spec = |hiding: &str, omitted: &str| {
+        format!(
+            "projections: [{{name: u, topic: u, key: [id], computed: {{mk: email.lower()}}, {hiding}}},
+            {{name: o, topic: o, key: [id]}}], views: [{{name: w, from: u, omit: [{omitted}]}},
+            {{name: v, from: u, fields: [], embed: [{{as: o, one: o, match: {{id: mk}}, value: total}}]}}]"
+        )
+    };
+    let with = async |spec: String, keep: &[&str]| {
+        let rows = vec![("u", create(json!({"id": 1, "email": "Bo"}))), ("o", create(json!({"id": "bo", "total": 7})))];
+        record_with(Decoder::default(), &spec, Choice { keep: names(keep), ..Choice::default() }, rows).await
+    };
+    let refused = with(spec("omit: [email]", "mk"), &[]).await;
+    assert!(refused.lines.is_empty() && refused.shows("--keep u.email") && refused.shows("--keep o.id"));
+    assert!(refused.error.unwrap().is(CANNOT_HIDE));
+    assert_eq!(with(spec("omit: [email]", "mk"), &["u.email"]).await.documents("v").await, json!([{"o": 7}]));
+    for recording in [with(spec("omit: [email]", "mk"), &["o.id"]).await, with(spec("", "email"), &[]).await] {
+        assert!(recording.shows("the join of u.email (made up) with o.id (real) will not match"));
+        assert!(!recording.shows("Bo"));
+    }
+}
+
+#[tokio::test]
+async fn a_skipped_record_is_left_out() {
+    let bad = message(json!({"id": 2}), json!(r#"{"op":"c","after":{"pin":"hush"#));
+    let messages = || [bad.clone(), create(json!({"id": 1, "pin": "hush"}))];
+    let error = record("omit: [pin]", Choice::default(), messages()).await.error.unwrap();
+    assert!(error.to_string().contains("add --skip a:0:0") && !error.code.hint.contains("--raw"), "{error}");
+    let skip = ["a:0:0", "a:1:1"].map(|place| place.parse().unwrap()).into();
+    let recording = record("omit: [pin]", Choice { skip, ..Choice::default() }, messages()).await;
+    assert!(recording.shows("--skip left out a:0:0") && recording.shows("--skip a:1:1 matches no record"));
+    assert_eq!(recording.documents("a").await, json!([{"id": 1}]));
+    for text in ["a", "a:0", ":0:0", "a:0:-1", "a:x:0", "a:0:0:0"] {
+        assert!(text.parse::<super::Place>().is_err(), "{text}");
+    }
+}
+
+#[tokio::test]
+async fn a_json_column_keeps_its_shape_and_no_value() {
+    let info = json!({"ssn": "hush", "ok": true, "tags": ["hush", 1], "hush": {"ok": "hush"}});
+    let computed = "computed: {ok: info.ok, tags: size(info.tags)}";
+    for (value, types) in [(info.clone(), ""), (info.to_string().into(), "types: {info: json},")] {
+        let row = || create(json!({"id": 1, "info": value}));
+        let recording = record(&format!("{types} omit: [info], {computed}"), Choice::default(), [row()]).await;
+        assert!(recording.notes.contains("for a.info, the recording has made-up values"), "{}", recording.notes);
+        assert_eq!(recording.documents("a").await, json!([{"id": 1, "ok": false, "tags": 2}]));
+
+        let spec = format!(
+            "projections: [{{name: a, topic: a, {types} key: [id]}}],
+            views: [{{name: v, from: a, omit: [info.ssn], {computed}}}]"
+        );
+        let recording = record_with(Decoder::default(), &spec, Choice::default(), vec![("a", row())]).await;
+        assert_eq!(recording.documents("v").await[0]["info"]["ok"], false);
+    }
+    let row = create(json!({"id": 1, "info": {"$oid": "hush"}}));
+    let recording = record("", Choice { hide: names(&["a.info"]), ..Choice::default() }, [row]).await;
+    assert!(recording.notes.contains("for a.info, the recording has null where"), "{}", recording.notes);
+}
