@@ -60,6 +60,11 @@ impl Context {
         if Registration::load(session, &pipeline.name).await?.is_some_and(|stored| stored.stamp == registration.stamp) {
             let drops: Vec<_> = wanted.iter().map(|(name, indexes)| deps.store.retain_indexes(name, indexes)).collect();
             futures::stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
+            if identities.contains_key(held::COLLECTION) {
+                let removed = registration.views.iter().filter(|entry| entry.definition.is_none());
+                let removed = Vec::from_iter(removed.map(|entry| entry.name.as_str()));
+                retry_on_conflict!(remove_of_streams(session, held::COLLECTION, &pipeline.name, &removed))?;
+            }
             // A removed part or a cancelled swap holds copies of rows, and nobody has a use for them.
             let removed =
                 registration.views.iter().filter(|it| it.definition.is_none() && identities.contains_key(&it.name));

@@ -122,9 +122,19 @@ fn past_the_limit_the_view_halts_until_there_is_room() {
     await_held(&fixture, json!({"3": "FD_RTVU_E6004"}));
     replica.stop();
     fixture.set_pipeline(&TENANTS.replace("holdDocument", "halt"));
-    let _replica = fixture.start();
+    let replica = fixture.start();
     fixture.await_halt(&triggers, "FD_RTVU_E6004");
     fixture.send([tenant(3, 1, 3)]);
     fixture.await_up_to_date("shares");
     assert_eq!(fixture.mongo.ids("shares"), [1, 2, 3, 4, 9]);
+
+    // A view that is removed holds nothing any more.
+    replica.stop();
+    fixture.set_pipeline(TENANTS);
+    let _holding = fixture.start();
+    fixture.send([tenant(3, 0, 3)]);
+    await_held(&fixture, json!({"3": "FD_RTVU_E6004"}));
+    fixture.set_pipeline(TENANTS.split_once("views:").unwrap().0);
+    let _without_views = fixture.start();
+    fixture.await_documents("_viewkeeper_held", json!([]));
 }
