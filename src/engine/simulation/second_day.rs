@@ -1,7 +1,7 @@
 //! Random runs for `rollout: swap` and `onError: holdDocument`, and the promises that those add:
 //! - A swapped view never has documents of two definitions.
 //! - When a swap is committed, each new view equals the projections as they are stored.
-//! - While some documents cannot be built, all the others are right.
+//! - While some documents cannot be built, all the others are right, except those that need their unique values.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -112,6 +112,19 @@ pub async fn holds(options: RunOptions<'_>) -> World {
     world
 }
 
+/// A further document that cannot be written, because the last version of a stuck one still has its unique value.
+fn needs_a_value_of(stuck: &BTreeSet<String>, view: &View, [stored, right]: &[Documents; 2]) -> Option<String> {
+    let unique_values = |documents: &Documents, id: &String| {
+        let document = json!(documents.get(id));
+        let paths = view.indexes.iter().filter(|index| index.unique).map(|index| index.fields[0].replace('.', "/"));
+        let values = paths.filter_map(|path| Some((document.pointer(&format!("/{path}"))?.clone(), path)));
+        Vec::from_iter(values.filter(|(value, _)| !value.is_null()))
+    };
+    let taken = Vec::from_iter(stuck.iter().flat_map(|id| unique_values(stored, id)));
+    let is_blocked = |id: &&String| unique_values(right, id).iter().any(|value| taken.contains(value));
+    right.keys().filter(|id| !stuck.contains(*id)).find(is_blocked).cloned()
+}
+
 impl State {
     /// Compares the documents that can be built, in the views that read only projections and keep no totals.
     fn difference_beside_failures(&self) -> Option<String> {
@@ -122,7 +135,12 @@ impl State {
         pipeline.declared_views().filter(|(_, view)| view.depth == 1).find_map(|(_, view)| {
             let root = &tables[self.table_of(&view.spec.from)?];
             let mut all = [self.stored(&view.name), oracle::view(&pipeline.spec, &view.spec, &tables)];
-            all.iter_mut().for_each(|documents| documents.retain(|id, _| !failing(root, id)));
+            let mut stuck =
+                BTreeSet::from_iter(all.iter().flat_map(Documents::keys).filter(|id| failing(root, id)).cloned());
+            while let Some(id) = needs_a_value_of(&stuck, &view.spec, &all) {
+                stuck.insert(id);
+            }
+            all.iter_mut().for_each(|documents| documents.retain(|id, _| !stuck.contains(id)));
             super::rest::first_difference(&view.name, &all[0], &all[1])
         })
     }
