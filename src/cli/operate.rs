@@ -116,7 +116,7 @@ impl Subject {
 fn label(stream: &Stream) -> String {
     match stream.members {
         Some(_) => format!("The projection {}, with all its topics,", stream.name),
-        None if stream.is_source() => format!("The topic {}", stream.topic),
+        None if stream.is_source() || stream.is_of_transactions() => format!("The topic {}", stream.topic),
         None => format!("The view {}", stream.name),
     }
 }

@@ -4,7 +4,7 @@
 //! Start at `Decoder::decode`. `unpack` and `wire` turn bytes into JSON and its schema, and `format` finds the
 //! operation and the row images. `row` makes a `Change` (see `event`) from the `key` and an `image`, and `column`
 //! converts each value to BSON. The only I/O is in `registry`, which `unpack` calls to fetch a schema. `redact`
-//! removes columns from a record that is to be stored.
+//! removes columns from a record that is to be stored, and `transaction` reads transaction metadata.
 
 mod alias;
 mod column;
@@ -27,6 +27,7 @@ mod shape;
 mod source;
 #[cfg(test)]
 mod tests;
+mod transaction;
 mod unpack;
 mod wire;
 
@@ -49,6 +50,7 @@ pub use row::NEW_KEY;
 use row::Record;
 pub use shape::{SeenColumn, Shape, Traits};
 pub use source::{Operation, Snapshot, Source};
+pub use transaction::{Boundary, Membership, stable_id};
 use unpack::Unpacker;
 pub use wire::Part;
 use wire::{Object, Payload};

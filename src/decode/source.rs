@@ -74,7 +74,7 @@ pub enum Snapshot {
 }
 
 /// The members of Debezium's `source` that name a table.
-const TABLE_NAMES: [&str; 4] = ["db", "schema", "table", "collection"];
+pub(super) const TABLE_NAMES: [&str; 4] = ["db", "schema", "table", "collection"];
 /// How many bits the second of two joined hashes keeps.
 const SECOND_HASH_BITS: u32 = 40;
 

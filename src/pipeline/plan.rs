@@ -59,15 +59,15 @@ impl Pipeline {
     }
 
     /// The projections that list or match a topic. Patterns never match Kafka's internal topics, or the pipeline's
-    /// heartbeat and `publish` topics.
+    /// heartbeat, transaction and `publish` topics.
     pub fn claimants(&self, topic: &str) -> Vec<usize> {
         let holds_no_rows = || {
             let (Spec { sources, projections, .. }, views) = (&self.spec, &self.views);
             let published =
                 projections.iter().flat_map(|it| &it.publish).chain(views.iter().flat_map(|it| &it.spec.publish));
-            let heartbeats = sources.iter().flat_map(|source| &source.heartbeat_topic);
+            let connectors = sources.iter().flat_map(|it| it.heartbeat_topic.iter().chain(&it.transaction_topic));
             INTERNAL_TOPICS.contains(&topic)
-                || published.map(|publish| &publish.topic).chain(heartbeats).any(|own| own == topic)
+                || published.map(|publish| &publish.topic).chain(connectors).any(|own| own == topic)
         };
         let claims = |index: &usize| match &self.patterns[*index] {
             Some(pattern) => pattern.is_match(topic) && !holds_no_rows(),
@@ -109,6 +109,14 @@ impl Pipeline {
     /// The heartbeat topic of the connector that writes a projection's topics.
     pub fn heartbeat_topic(&self, projection: usize) -> Option<&String> {
         self.spec.source_of(&self.projections()[projection])?.heartbeat_topic.as_ref()
+    }
+
+    /// The projections of the source at this index.
+    pub fn projections_of(&self, source: usize) -> impl Iterator<Item = usize> {
+        let is_its = move |index: &usize| {
+            self.spec.source_of(&self.projections()[*index]).is_some_and(|it| it.name == self.spec.sources[source].name)
+        };
+        (0..self.projections().len()).filter(is_its)
     }
 
     /// The collection that holds a table's rows.

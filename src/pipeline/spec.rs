@@ -39,7 +39,10 @@ pub struct Source {
     /// The connector's heartbeat topic, such as __debezium-heartbeat.shop. If omitted, the connector is not monitored.
     #[serde(default, skip_serializing_if = "is_default")]
     pub heartbeat_topic: Option<String>,
-    /// How long the heartbeat topic may go without a record before the views are not up to date. Default: 60.
+    /// The connector's transaction topic, such as shop.transaction. If set, the views show only whole transactions.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub transaction_topic: Option<String>,
+    /// How long to wait for a heartbeat, or for the rest of a transaction, before that is an error. Default: 60.
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_silence_seconds: Option<u32>,
 }

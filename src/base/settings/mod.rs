@@ -27,6 +27,8 @@ pub struct Tuning {
     /// The size of a sole owner's cache. With `None`, which only tests and `preview` use, no replica becomes sole owner.
     pub cache_bytes: Option<usize>,
     pub batch: BatchLimit,
+    /// The most changes of a source transaction, and the most documents of one view, that one commit takes.
+    pub transaction_limit: usize,
     /// The minimum and maximum backoff before a halted partition is retried.
     pub retry: (Duration, Duration),
     /// How many documents a view with `onError: holdDocument` may hold in one trigger partition. With 0, which only
@@ -74,6 +76,7 @@ impl Tuning {
                 records: env.number("BATCH_MAX_RECORDS", 2_000, 1..=100_000)?,
                 bytes: env.number("BATCH_MAX_BYTES", 4 << 20, 1024..=1 << 30)?,
             },
+            transaction_limit: env.number("TRANSACTION_MAX_CHANGES", 25_000, 1..=1_000_000)?,
             retry: (min_retry, millis("RETRY_BACKOFF_MAX_MS", 60_000, 10)?.max(min_retry)),
             max_held: env.number("MAX_HELD_DOCUMENTS", 1_000, 1..=10_000)?,
             grace: Duration::from_secs(5),

@@ -29,6 +29,7 @@ pub fn declare(tables: &mut [Table], draft: &mut Draft, notes: &mut Vec<String>)
     let unwatched = free_name("unwatched", |name| connectors.contains(&Some(name.to_owned())));
     let name = |connector: &Option<String>| connector.clone().unwrap_or_else(|| unwatched.clone());
     let source = |connector: &Option<String>| Source {
+        transaction_topic: None,
         name: name(connector),
         heartbeat_topic: connector.as_ref().map(|prefix| format!("{HEARTBEATS}{prefix}")),
         max_silence_seconds: None,

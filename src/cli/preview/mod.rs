@@ -112,7 +112,7 @@ pub async fn build(
 
     // Finish the ingest stage first, and then the views by depth, so that each document is built only once.
     let depth = |stream: &&Stream| match stream.feeds {
-        Feeds::Projection(_) => 0,
+        Feeds::Projection(_) | Feeds::Transactions(_) => 0,
         Feeds::View { index, .. } => context.pipeline.views[index].depth,
     };
     for streams in context.streams.iter().sorted_by_key(depth).collect_vec().chunk_by(|a, b| depth(a) == depth(b)) {

@@ -13,7 +13,7 @@ use itertools::{Itertools, chain};
 use crate::base::clock::millis_between;
 use crate::base::error::{
     COLLECTION_REPLACED, DOCUMENTS_HELD, Error, RELOADING, ROWS_LEFT_OUT, ROWS_UNCONFIRMED, SNAPSHOT_OPEN,
-    TOPIC_MISSING, TOPIC_RECREATED, TOPIC_SETTINGS_HIDDEN, TRIGGERS_LOST,
+    TOPIC_MISSING, TOPIC_RECREATED, TOPIC_SETTINGS_HIDDEN, TRANSACTION_TOPIC_MISSING, TRIGGERS_LOST,
 };
 use crate::engine::monitor::sample::Sample;
 use crate::kafka::Compaction;
@@ -56,6 +56,15 @@ pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
             let absence = || members::absence(sample, stream).filter(|_| !projection.allow_missing_topic);
             Finding { problem: found.problem.or_else(absence), ..found }
         }
+        (_, Feeds::Transactions(source)) => {
+            let mut checkpoints =
+                context.pipeline.projections_of(source).flat_map(|it| sample.stored.of(&context.streams[it]));
+            // The connector creates the topic with its first transaction, so a snapshot alone proves nothing.
+            let is_missed = sample.kafka.is_some()
+                && sample.topic(stream).is_none()
+                && checkpoints.any(|checkpoint| checkpoint.evidence.streamed.is_some());
+            Finding { problem: is_missed.then(|| missing_transactions(stream)), step: None }
+        }
         (basis, Feeds::View { .. }) if is_replaced(sample, stream, basis) => finding(
             COLLECTION_REPLACED.error(format_args!("the collection {} was dropped or replaced", stream.name)),
             Step::Rebuild,
@@ -74,6 +83,10 @@ pub fn judge(context: &Context, sample: &Sample) -> Vec<Finding> {
         }
     };
     context.streams.iter().map(judge).collect()
+}
+
+pub fn missing_transactions(stream: &Stream) -> Error {
+    TRANSACTION_TOPIC_MISSING.error(format_args!("the transaction topic {} does not exist", stream.topic))
 }
 
 /// Each table's latest snapshot, as far as a projection's markers tell.

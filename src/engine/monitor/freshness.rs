@@ -12,8 +12,8 @@ use bson::DateTime;
 
 use super::sample::{BrokerState, Sample};
 use crate::base::clock::millis_between;
-use crate::base::error::{Error, TRANSACTION_OPEN};
-use crate::engine::completeness::members;
+use crate::base::error::{Error, TRANSACTION_OPEN, TRANSACTION_SPLIT};
+use crate::engine::completeness::{members, missing_transactions};
 use crate::kafka::{Partition, Topic};
 use crate::projection::stage::{Context, Stream};
 use crate::store::formats::marker::{REBUILDING, Reason};
@@ -71,14 +71,16 @@ fn is_deleted(sample: &Sample, stream: &Stream) -> bool {
 impl Probes {
     /// Starts a probe and returns the time of the latest one that has succeeded. Both parts of the sample must be new.
     pub fn advance(&mut self, context: &Context, view: usize, sample: &Sample) -> Option<DateTime> {
-        let (kafka, levels) = (sample.kafka.as_ref()?, context.levels(view));
+        let (kafka, levels) = (sample.kafka.as_ref()?, levels(context, view));
         let sources = &levels[0];
         // Drop probes from the future: MongoDB's clock was set back, or another server answered.
         self.0.retain(|probe| probe.at <= kafka.at);
         let has_unknown_ends = |stream: &Stream| is_deleted(sample, stream) || !kafka.new_topics_of(stream).is_empty();
         if !sources.iter().any(|&source| has_unknown_ends(&context.streams[source])) {
             // A pattern misses topics created since the last listing, so the probe can be no newer than the listing.
-            let has_pattern = |source: &usize| context.pipeline.projections()[*source].topic_pattern.is_some();
+            let has_pattern = |source: &usize| {
+                context.pipeline.projections().get(*source).is_some_and(|it| it.topic_pattern.is_some())
+            };
             let listing = kafka.listing.as_ref().filter(|_| sources.iter().any(has_pattern));
             let at = listing.map_or(kafka.at, |listing| listing.at.min(kafka.at));
             let sources = sources.iter().filter_map(|&source| ends(context, kafka, source)).collect();
@@ -114,9 +116,16 @@ impl Probes {
     }
 }
 
-/// The streams that a view depends on: its projections, the views that it reads, and then its trigger topic.
+/// `Context::levels`, with the transaction topics among the sources: an END may count events that have yet to arrive.
+fn levels(context: &Context, view: usize) -> Vec<Vec<usize>> {
+    let mut levels = context.levels(view);
+    levels[0].extend(context.transactions_of_view(view));
+    levels
+}
+
+/// The streams that a view depends on: its sources' topics, the views that it reads, and then its trigger topic.
 fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + use<> {
-    context.levels(view).into_iter().flatten()
+    levels(context, view).into_iter().flatten()
 }
 
 /// The name of the user's view that a stream feeds, unless that is `view`.
@@ -126,10 +135,14 @@ fn other_view<'a>(context: &'a Context, view: usize, stream: &Stream) -> Option<
 
 /// The halt or pause that keeps a view from catching up, if any.
 pub fn stop_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
-    inputs(context, view).map(|index| &context.streams[index]).find_map(|stream| {
+    // Any stopped topic of a source holds back all of that source's transactions.
+    let transactions = context.transactions_of_view(view);
+    let is_sibling = |index: &usize| context.transactions_of(*index).is_some_and(|it| transactions.contains(&it));
+    let siblings = (0..context.triggers_of(0)).filter(is_sibling);
+    inputs(context, view).chain(siblings).map(|index| &context.streams[index]).find_map(|stream| {
         let name = |topic: &str| match other_view(context, view, stream) {
             Some(other) => format!("the view {other}, which it reads,"),
-            None if stream.is_source() => format!("the topic {topic}"),
+            None if stream.is_source() || stream.is_of_transactions() => format!("the topic {topic}"),
             None => "the view".to_owned(),
         };
         let checkpoints = sample.stored.of(stream);
@@ -178,7 +191,16 @@ pub fn not_fresh_reason(context: &Context, view: usize, sample: &Sample) -> Opti
         let topic = inputs(context, view).find_map(|index| members::unread(sample, &context.streams[index]))?;
         Some(format!("the topic {topic} is new, and has yet to be read").as_str().into())
     };
-    stop_reason(context, view, sample).or_else(doubt).or_else(backfill).or_else(unread)
+    let split = || {
+        let name = &context.pipeline.views[view].name;
+        let marker = sample.stored.transaction_markers.iter().find(|marker| marker.view == *name && !marker.whole)?;
+        Some(split_reason(&marker.source))
+    };
+    stop_reason(context, view, sample).or_else(doubt).or_else(backfill).or_else(unread).or_else(split)
+}
+
+pub fn split_reason(source: &str) -> Reason {
+    (&TRANSACTION_SPLIT.error(format_args!("the documents are catching up with the source {source} one by one"))).into()
 }
 
 /// Why a `freshAsOf` is not recent enough, if it is not.
@@ -187,6 +209,9 @@ pub fn delay(context: &Context, view: usize, sample: &Sample, fresh_as_of: Optio
         return None;
     }
     let blocked = inputs(context, view).find_map(|index| open_transaction(&context.streams[index], sample));
+    let mut transactions = context.transactions_of_view(view).into_iter().map(|index| &context.streams[index]);
+    let missing = transactions.find(|stream| sample.kafka.is_some() && sample.topic(stream).is_none());
+    let blocked = blocked.or_else(|| missing.filter(|_| fresh_as_of.is_some()).map(missing_transactions));
     let behind = match fresh_as_of {
         Some(_) => "the view is behind its sources",
         None => "the view has not yet caught up with its sources",

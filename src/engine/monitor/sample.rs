@@ -22,6 +22,7 @@ use crate::store::formats::columns::Catalogue;
 use crate::store::formats::marker::{self, Heartbeat, Marker};
 use crate::store::formats::skipped::SkippedCount;
 use crate::store::formats::snapshot::SnapshotMarks;
+use crate::store::formats::transactions::TransactionMarker;
 
 /// By how many milliseconds the clocks of two MongoDB servers may differ.
 const MAX_CLOCK_SKEW_MS: i64 = 2_000;
@@ -33,6 +34,7 @@ const NO_REPLICA_AFTER_SECONDS: i64 = 20;
 pub struct StoreState {
     checkpoints: BTreeMap<String, Vec<Checkpoint>>,
     pub markers: BTreeMap<String, Marker>,
+    pub transaction_markers: Vec<TransactionMarker>,
     pub bases: BTreeMap<String, Basis>,
     marks: BTreeMap<String, Vec<SnapshotMarks>>,
     pub audit: Trail,
@@ -81,6 +83,7 @@ impl Default for StoreState {
         Self {
             checkpoints,
             markers,
+            transaction_markers: Vec::new(),
             bases,
             marks,
             audit,
@@ -124,6 +127,10 @@ impl StoreState {
             if audit.entries.is_empty() { Vec::new() } else { SkippedCount::load(session, projections).await? };
         Ok(Self {
             markers,
+            transaction_markers: match context.transaction_streams().next() {
+                Some(_) => TransactionMarker::load_all(session, pipeline).await?,
+                None => Vec::new(),
+            },
             bases,
             checkpoints: grouped(checkpoints, |checkpoint| &checkpoint.stream),
             marks,
@@ -228,7 +235,7 @@ impl BrokerState {
         let partitions =
             context.streams.iter().filter_map(|stream| Some(stream.partitions(topics.get(&stream.topic)?)));
         let bounds = broker.bounds(partitions.flatten().collect()).await?;
-        let sources = context.streams.iter().filter(|stream| stream.is_source());
+        let sources = context.streams.iter().filter(|stream| stream.is_source() || stream.is_of_transactions());
         let foreign: BTreeSet<_> = sources.map(|stream| &stream.topic).chain(heartbeats()).collect();
         let foreign = foreign.into_iter().filter_map(|name| Some(topics.get(name)?.partitions(name)));
         let high_watermarks = broker.high_watermarks(foreign.flatten().collect()).await?;

@@ -386,6 +386,10 @@ fn halt(context: &Context, stream: &Stream, partition: i32, halt: &Halt) -> Halt
         () if error.is(error::RECORDS_LOST) => {
             format!("offsets reset {arguments} --topic {topic} --partition {partition} --to-earliest")
         }
+        () if error.is(error::TRANSACTION_INCOMPLETE) => format!("release {arguments} --topic {topic}"),
+        () if error.is(error::TRANSACTIONS_MISSING) || error.is(error::TRANSACTION_PARTITIONS) => {
+            format!("explain {}", halt.code)
+        }
         () if halt.offset.is_none() => format!("resume {arguments} --topic {topic}"),
         () => format!("status {arguments} --record --topic {topic} --partition {partition}"),
     };

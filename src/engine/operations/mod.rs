@@ -59,6 +59,9 @@ fn projection_of(stream: &Stream) -> Result<usize> {
         Feeds::View { .. } => {
             Err(BAD_REQUEST.error(format_args!("{} holds a view's triggers; name a projection's topic", stream.topic)))
         }
+        Feeds::Transactions(_) => {
+            Err(BAD_REQUEST.error(format_args!("{} is a transaction topic; name a projection's topic", stream.topic)))
+        }
     }
 }
 
@@ -196,7 +199,11 @@ async fn write_replacement(
     value: &[u8],
 ) -> Attempt<(i32, i64)> {
     let Feeds::Projection(index) = stream.feeds else {
-        return Err(BAD_REQUEST.error("a view's triggers cannot be replaced; fix the rows at the source").into());
+        let why = match stream.is_of_transactions() {
+            true => "a transaction topic's records cannot be replaced; use `release`",
+            false => "a view's triggers cannot be replaced; fix the rows at the source",
+        };
+        return Err(BAD_REQUEST.error(why).into());
     };
     let mut start_plan = draft(context, stream, session).await?;
     let (checkpoint, offset) = halted(stream, &start_plan.wanted.checkpoints, partition, false)?;

@@ -191,7 +191,7 @@ impl World {
                     }
                     Command::Rebuild => match stream.feeds {
                         Feeds::View { index, .. } => rebuild(&context, index).await,
-                        Feeds::Projection(_) => Ok(()),
+                        _ => Ok(()),
                     },
                     Command::Reset(partition, target) => {
                         reset(&context, stream, Reset { partition, target, execute: true }).await.map(drop)

@@ -19,6 +19,7 @@ use crate::store::formats::audit::Entry;
 use crate::store::formats::checkpoint::{Checkpoint, Halt};
 use crate::store::formats::evidence::After;
 use crate::store::formats::reload::Reload;
+use crate::store::formats::transactions::Admission;
 
 /// Replaces a checkpoint's topic id once the partition was seen to end before the checkpoint, or to hold a different
 /// record at the last offset applied. The mismatch then stays known even if the partition grows again.
@@ -129,10 +130,9 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
         }
         checkpoint.stray = external_offset;
 
+        let in_log = observed.is_topic_of(&checkpoint) && (bounds.start..=bounds.end).contains(&checkpoint.offset);
         match stream.feeds {
             Feeds::View { since, .. } => {
-                let in_log =
-                    observed.is_topic_of(&checkpoint) && (bounds.start..=bounds.end).contains(&checkpoint.offset);
                 if !in_log {
                     let message = format!("the triggers from offset {} on are gone", checkpoint.offset);
                     notices.push(TRIGGERS_LOST.error(message));
@@ -145,7 +145,20 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
             }
             Feeds::Projection(_) if checkpoint.offset > bounds.end => checkpoint.topic_id = DIVERGED.to_owned(),
             Feeds::Projection(_) => {}
+            // No change is lost with a transaction topic's records, so reading just goes on from a later transaction.
+            Feeds::Transactions(_) if !in_log => {
+                checkpoint.begin_epoch(checkpoint.epoch + 1, observed.id_of(partition), bounds.clone());
+                let sequence = checkpoint.sequence.get_or_insert_default();
+                (sequence.is_realigning, sequence.last) = (true, None);
+            }
+            Feeds::Transactions(_) => {}
         }
+        let is_sequenced = match stream.feeds {
+            Feeds::Projection(index) => context.transactions_of(index).is_some(),
+            _ => stream.is_of_transactions(),
+        };
+        let first_admission = Admission { unlabelled_until: bounds.end, ..Admission::default() };
+        checkpoint.admission = is_sequenced.then(|| checkpoint.admission.take().unwrap_or(first_admission));
         // Retention may delete records ahead of a replay. That loses nothing, unless the rows are being reloaded.
         let position = checkpoint.position.max(bounds.start.min(checkpoint.offset));
         if position > std::mem::replace(&mut checkpoint.position, position)
@@ -182,8 +195,10 @@ pub fn record_ends_after_loss(before: &[Checkpoint], after: &mut [Checkpoint], o
 pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observed: &TopicOffsets) {
     let partition = checkpoint.partition;
     let lost = checkpoint.offset..observed.bounds.get(&partition).map_or(0, |bounds| bounds.start);
-    if target > checkpoint.offset && !stream.is_source() {
+    if target > checkpoint.offset && matches!(stream.feeds, Feeds::View { .. }) {
         checkpoint.start_backfill();
+    } else if stream.is_of_transactions() {
+        checkpoint.sequence.get_or_insert_default().is_realigning = true;
     } else if target > checkpoint.offset && !lost.is_empty() {
         let message =
             format!("offsets {} to {} of partition {partition} were deleted unread", lost.start, lost.end - 1);
@@ -220,7 +235,7 @@ pub fn first(
         (Feeds::View { .. }, _) => bounds.end,
         // A partition that was added to a topic already being read must be read from offset 0.
         (Feeds::Projection(_), Some(_)) => 0,
-        (Feeds::Projection(_), None) => bounds.start,
+        _ => bounds.start,
     };
     let mut checkpoint = Checkpoint::new(context.name(), &stream.name, partition);
     checkpoint.begin_epoch(sibling.map_or(0, |sibling| sibling.epoch), observed.id_of(partition), start..bounds.end);

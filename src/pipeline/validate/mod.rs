@@ -84,10 +84,11 @@ fn check_sources(spec: &Spec, sources: &Place, problems: &mut Problems) {
         if let Some(topic) = &source.heartbeat_topic {
             kafka_name(topic, MAX_TOPIC_LENGTH, &place.key("heartbeatTopic"), problems);
         }
+        topics::check_transactions(spec, index, &place.key("transactionTopic"), problems);
         let place = place.key("maxSilenceSeconds");
         match source.max_silence_seconds {
-            Some(_) if source.heartbeat_topic.is_none() => {
-                problems.add(&place, "it does nothing without `heartbeatTopic`; add that")
+            Some(_) if source.heartbeat_topic.is_none() && source.transaction_topic.is_none() => {
+                problems.add(&place, "it does nothing without `heartbeatTopic` or `transactionTopic`; add one")
             }
             Some(0) => problems.add(&place, "give at least 1, and several times the connector's heartbeat.interval.ms"),
             _ => {}

@@ -6,7 +6,7 @@ use super::{at_most, kafka_name};
 use crate::pipeline::limits::{MAX_TOPIC_LENGTH, MAX_TOPICS};
 use crate::pipeline::plan::topic_regex;
 use crate::pipeline::problem::{Place, Problems};
-use crate::pipeline::spec::Spec;
+use crate::pipeline::spec::{Format, Spec};
 
 const ONE_IS_ENOUGH: &str = "a view can use one projection any number of times";
 
@@ -42,6 +42,30 @@ pub fn check(spec: &Spec, projections: &Place, problems: &mut Problems) {
         if let Some(problem) = pattern_problem(spec, index, pattern) {
             problems.add(&projections.item(index).key("topicPattern"), problem);
         }
+    }
+}
+
+/// Checks the `transactionTopic` of the source at `index`, if it has one.
+pub fn check_transactions(spec: &Spec, index: usize, place: &Place, problems: &mut Problems) {
+    let source = &spec.sources[index];
+    let Some(topic) = &source.transaction_topic else { return };
+    kafka_name(topic, MAX_TOPIC_LENGTH, place, problems);
+    let own = Vec::from_iter(spec.projections.iter().filter(|it| spec.source_of(it) == Some(source)));
+    let mut published = (spec.projections.iter().flat_map(|it| &it.publish))
+        .chain(spec.views.iter().flat_map(|it| &it.publish))
+        .map(|publish| &publish.topic)
+        .chain(spec.sources.iter().flat_map(|it| &it.heartbeat_topic));
+    if let Some(other) = spec.sources[..index].iter().find(|other| other.transaction_topic.as_ref() == Some(topic)) {
+        problems.add(place, format_args!("the source {:?} has the same one; make the two one source", other.name));
+    } else if let Some(reader) = spec.projections.iter().find(|it| it.listed_topics().contains(topic)) {
+        problems.add(place, format_args!("the projection {:?} reads this topic as a table", reader.name));
+    } else if published.any(|other| other == topic) {
+        problems.add(place, "this is also a heartbeat or `publish` topic; it is usually <topic.prefix>.transaction");
+    } else if let Some(other) = own.iter().find(|it| it.format != Format::Debezium) {
+        let why = "only Debezium's envelope says which transaction a change belongs to";
+        problems.add(place, format_args!("the projection {:?} needs `format: debezium`: {why}", other.name));
+    } else if own.is_empty() {
+        problems.add(place, "no projection has this source; name it in a projection's `source`");
     }
 }
 

@@ -1,6 +1,6 @@
 //! The `Context` that the worker, the monitor and commands share: one generation of a pipeline, with its connections.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use crate::pipeline::{Pipeline, View};
 use crate::store::Store;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::registration::{PIPELINES, Registration, TopicList};
+use crate::store::formats::transactions::MARKERS;
 
 /// The connections and settings that do not depend on the pipeline.
 #[derive(Clone)]
@@ -43,7 +44,7 @@ pub struct Context {
     pub registration: Registration,
     /// The UUID of `_viewkeeper_pipelines`, which tells this database from any other, even a restored copy.
     pub database: String,
-    /// The projections' source streams in order, then the views' trigger streams.
+    /// The projections' source streams in order, then the views' trigger streams, then the transaction topics.
     pub streams: Vec<Stream>,
     /// The streams that have several topics. `deps.broker` already translates their names and partitions.
     pub unions: Unions,
@@ -79,7 +80,13 @@ impl Context {
             let feeds = Feeds::View { index, partitions: entry.partitions, since: entry.since };
             Ok(Stream { name: view.name.clone(), topic: entry.topic.clone(), feeds, members: None, named: None })
         });
-        let streams: Vec<_> = sources.chain(triggers).collect::<Result<_>>()?;
+        let transactions = pipeline.spec.sources.iter().enumerate().filter_map(|(index, source)| {
+            let (name, topic) = (format!("{MARKERS}.{}", source.name), source.transaction_topic.clone()?);
+            Some(Ok(Stream { name, topic, feeds: Feeds::Transactions(index), members: None, named: None }))
+        });
+        let streams: Vec<_> = sources.chain(triggers).chain(transactions).collect::<Result<_>>()?;
+        // A transaction goes into one commit, so one replica must read all its partitions.
+        deps.tuning.is_standby |= streams.iter().any(Stream::is_of_transactions);
         let union = |stream: &Stream| Some((stream.topic.clone(), stream.members.clone()? as Arc<dyn Slots>));
         let unions = Unions::new(streams.iter().filter_map(union));
         deps.broker = unions.broker(deps.broker);
@@ -135,6 +142,27 @@ impl Context {
         self.pipeline.projections().len() + view
     }
 
+    /// The streams of the transaction topics, each with the index of its source.
+    pub fn transaction_streams(&self) -> impl Iterator<Item = (usize, usize)> {
+        let source = |stream: usize| match self.streams[stream].feeds {
+            Feeds::Transactions(source) => Some((stream, source)),
+            _ => None,
+        };
+        (self.triggers_of(self.pipeline.views.len())..self.streams.len()).filter_map(source)
+    }
+
+    /// The stream of the transaction topic of a projection's source, if that has one.
+    pub fn transactions_of(&self, projection: usize) -> Option<usize> {
+        let own = self.pipeline.spec.source_of(self.pipeline.projections().get(projection)?)?;
+        let is_own = |(_, source): &(usize, usize)| self.pipeline.spec.sources[*source].name == own.name;
+        self.transaction_streams().find(is_own).map(|(stream, _)| stream)
+    }
+
+    /// The streams of the transaction topics of all the sources that a view shows.
+    pub fn transactions_of_view(&self, view: usize) -> BTreeSet<usize> {
+        self.pipeline.views[view].projections.iter().filter_map(|&index| self.transactions_of(index)).collect()
+    }
+
     /// The name of the user's view that a trigger stream belongs to. `None` for a source.
     pub fn owner(&self, stream: &Stream) -> Option<&str> {
         self.view(stream).map(View::declared_name)
@@ -163,7 +191,7 @@ impl Context {
     pub fn trigger_partitions(&self, view: usize) -> i32 {
         match self.streams[self.triggers_of(view)].feeds {
             Feeds::View { partitions, .. } => partitions,
-            Feeds::Projection(_) => unreachable!("the views' streams follow the projections'"),
+            _ => unreachable!("the views' streams follow the projections'"),
         }
     }
 

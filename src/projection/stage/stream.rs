@@ -11,7 +11,7 @@ use crate::kafka::{Partition, Topic, number_in_kafka, slot_of};
 use crate::pipeline::Projection;
 use crate::store::formats::registration::MemberState;
 
-/// A source topic, a union of source topics, or a trigger topic. `name` is the collection that it feeds.
+/// A source topic, a union of them, a trigger topic or a transaction topic. `name` is the collection that it feeds.
 #[derive(Debug, Clone)]
 pub struct Stream {
     pub name: String,
@@ -27,7 +27,13 @@ pub struct Stream {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Feeds {
     Projection(usize),
-    View { index: usize, partitions: i32, since: i64 },
+    View {
+        index: usize,
+        partitions: i32,
+        since: i64,
+    },
+    /// The transaction topic of the source at this index. It feeds no collection.
+    Transactions(usize),
 }
 
 /// A name for a union. It is unique, because no two projections share a pattern or a listed topic.
@@ -42,6 +48,10 @@ pub fn union_name(projection: &Projection) -> String {
 impl Stream {
     pub fn is_source(&self) -> bool {
         matches!(self.feeds, Feeds::Projection(_))
+    }
+
+    pub fn is_of_transactions(&self) -> bool {
+        matches!(self.feeds, Feeds::Transactions(_))
     }
 
     /// The partitions in use. A trigger topic may have more, which stay empty.

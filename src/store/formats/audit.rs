@@ -37,6 +37,7 @@ pub enum AuditAction {
     Drop,
     Accept,
     Erase,
+    Release,
 }
 
 impl AuditAction {
@@ -84,7 +85,7 @@ pub struct Entry {
     /// For a reload: whether it cancelled the earlier skips.
     #[serde(default, rename = "withSkipped", skip_serializing_if = "is_default")]
     pub with_skipped: bool,
-    /// For an erase: the keys that the row has had, as errors print them.
+    /// For an erase: the keys that the row has had, as errors print them. For a release: the transaction's id.
     #[serde(default, skip_serializing_if = "is_default")]
     pub keys: Vec<String>,
     /// What is left of `replacement` once its row has been erased.

@@ -12,6 +12,7 @@ use super::evidence::{After, Evidence, Fingerprint};
 use super::reload::Reload;
 use super::snapshot::Sweep;
 use super::tables::{Tables, Truncates};
+use super::transactions::{Admission, Sequence};
 use super::{Bytes, by_streams, is_default, new_token};
 use crate::base::clock;
 use crate::base::error::{
@@ -95,6 +96,12 @@ pub struct Checkpoint {
     /// Set by `erase`, so that a skip or a replacement looks for erasures before it stores a copy of its record.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_erasures: bool,
+    /// Set if the source has a `transactionTopic`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub admission: Option<Admission>,
+    /// Set only for a transaction topic.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sequence: Option<Box<Sequence>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -181,6 +188,11 @@ impl Checkpoint {
         if self.reload.is_some() { self.position } else { self.offset }
     }
 
+    /// The offset below which ordinary batches may apply records. The rest must wait for their source transactions.
+    pub fn admitted(&self) -> i64 {
+        self.admission.as_ref().map_or(i64::MAX, |admission| admission.until.max(self.offset))
+    }
+
     /// Moves past applied records. A halt at one of those records ends.
     pub fn advance(&mut self, next: i64) {
         self.halt.take_if(|halt| halt.offset.is_some_and(|offset| offset < next));
@@ -204,7 +216,7 @@ impl Checkpoint {
         (self.epoch, self.offset, self.position, self.halt) = (epoch, start, start, None);
         self.pending_from = self.pending_from.map(|_| start - 1);
         self.fan_out_from = self.fan_out_from.map(|_| start - 1);
-        self.tables = Tables::default();
+        (self.tables, self.admission) = (Tables::default(), None);
         (self.topic_id, self.last, self.evidence) = (topic_id.to_owned(), None, Evidence::default());
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     BY_STREAM, audit, basis, checkpoint, columns, handoff, held, marker, outbox, owner, registration, reload, skipped,
-    snapshot,
+    snapshot, transactions,
 };
 use crate::pipeline::Pipeline;
 use crate::pipeline::indexes::{self, Index, ascending};
@@ -35,6 +35,9 @@ pub fn wanted(pipeline: &Pipeline) -> BTreeMap<String, Vec<Index>> {
         pipeline.views.iter().any(|view| view.spec.on_error == OnError::HoldDocument).then_some(held::COLLECTION);
     for collection in [checkpoint::COLLECTION, audit::COLLECTION, snapshot::COLLECTION].into_iter().chain(held) {
         all.entry(collection.to_owned()).or_default().push(ascending(BY_STREAM.into_iter().map(str::to_owned)));
+    }
+    if pipeline.spec.sources.iter().any(|source| source.transaction_topic.is_some()) {
+        all.entry(transactions::MARKERS.to_owned()).or_default();
     }
     if pipeline.publishes() {
         all.entry(outbox::PUBLISHERS.to_owned()).or_default();

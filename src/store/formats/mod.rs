@@ -26,6 +26,7 @@ pub mod snapshot;
 pub mod table;
 pub mod tables;
 pub mod totals;
+pub mod transactions;
 pub mod trigger;
 
 use bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf};

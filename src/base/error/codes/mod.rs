@@ -30,6 +30,7 @@ mod message;
 mod plan;
 mod setup;
 mod storage;
+mod transactions;
 
 pub use cases::*;
 pub use columns::warnings::*;
@@ -44,6 +45,7 @@ pub use message::*;
 pub use plan::*;
 pub use setup::*;
 pub use storage::*;
+pub use transactions::*;
 
 use super::Code;
 
@@ -53,6 +55,7 @@ pub fn all() -> Vec<&'static Code> {
         setup::CODES,
         plan::CODES,
         kafka::CODES,
+        transactions::CODES,
         storage::CODES,
         message::CODES,
         keys::CODES,
