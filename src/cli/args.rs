@@ -82,6 +82,9 @@ pub enum Command {
     /// Declare that an incomplete projection's rows are right as they are. A dry run unless you add --execute
     #[command(after_help = "Example:\n  viewkeeper accept -f pipeline.yaml --topic shop.public.orders --execute")]
     Accept(Accept),
+    /// Let an incomplete source transaction through, as far as it has arrived. A dry run unless you add --execute
+    #[command(after_help = "Example:\n  viewkeeper release -f pipeline.yaml --topic shop.transaction --execute")]
+    Release(Release),
     /// Drop the collections and topics of removed views and projections. A dry run unless you add --execute
     DropUnused(super::unused::DropUnused),
     /// Remove one row's values from all that the service stores. A dry run unless you add --execute
@@ -326,6 +329,21 @@ pub struct Accept {
     #[arg(long)]
     pub topic: String,
     /// Accept the rows, and record it in _viewkeeper_audit
+    #[arg(long)]
+    pub execute: bool,
+}
+
+#[derive(Args)]
+pub struct Release {
+    #[command(flatten)]
+    pub source: Source,
+    /// The source's transaction topic
+    #[arg(long)]
+    pub topic: String,
+    /// Release every transaction that is in Kafka now, not only the one that has halted the topic
+    #[arg(long)]
+    pub all: bool,
+    /// Release it, and record that in _viewkeeper_audit
     #[arg(long)]
     pub execute: bool,
 }

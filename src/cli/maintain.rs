@@ -116,3 +116,17 @@ pub async fn accept(env: &Env, args: args::Accept) -> Attempt<()> {
     };
     Ok(print(format_args!("{closing}\n"))?)
 }
+
+pub async fn release(env: &Env, args: args::Release) -> Attempt<()> {
+    let context = args.source.attach(env).await?;
+    let stream = &former_or_current_stream(&context, &args.topic)?;
+    let request = operations::release::Release { all: args.all, execute: args.execute };
+    let halt = operations::release::release(&context, stream, request).await?;
+    let what = if args.all { "every transaction that is in Kafka now" } else { "this transaction" };
+    Ok(match args.execute {
+        true => print(format_args!("{halt}\nReleased {what}. This is kept in _viewkeeper_audit.\n")),
+        false => print(format_args!(
+            "{halt}\nThis was a dry run. Add --execute to release {what}. Rows whose events are missing stay outdated.\n"
+        )),
+    }?)
+}

@@ -99,6 +99,7 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Prune(args) => maintain::prune(env, args).await,
         Command::Reload(args) => maintain::reload(env, args).await,
         Command::Accept(args) => maintain::accept(env, args).await,
+        Command::Release(args) => maintain::release(env, args).await,
         Command::DropUnused(args) => unused::drop_unused(env, args).await,
         Command::Erase(args) => erase::erase(env, args).await,
         Command::Pause(args) => operate::pause(env, args).await,

@@ -1,6 +1,7 @@
 //! Runs the ingest and build stages. Every replica runs the same tasks, which coordinate through MongoDB.
 //!
 //! - `worker` fetches records and schedules the stages that apply them. Read it first.
+//! - `transactions` tells the worker the order of a source's transactions.
 //! - `register` makes the pipeline the current generation, before the worker starts.
 //! - `monitor` decides whether each view is up to date, and asks `completeness` whether each projection is complete.
 //! - `publisher` sends the outbox's events to Kafka, and `housekeeping` cleans up in the background.
@@ -18,4 +19,5 @@ pub mod register;
 #[cfg(test)]
 mod simulation;
 pub mod switcher;
+mod transactions;
 pub mod worker;

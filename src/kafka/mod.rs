@@ -193,7 +193,7 @@ pub trait EventProducer: Send {
 
 /// The caller must drop a reader after any failure, because it might skip the records that it could not read.
 #[async_trait]
-pub trait Reader: Send {
+pub trait Reader: Send + Sync {
     fn start(&mut self, partition: &Partition, offset: i64) -> Attempt<()>;
     fn stop(&mut self, partition: &Partition) -> Attempt<()>;
     /// Like `stop`, for a partition that will soon be started again.

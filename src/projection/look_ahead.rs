@@ -116,12 +116,16 @@ impl Ingest {
             changes.items = in_source_order(own.items.iter().cloned().chain(items));
             (changes.complete_until, changes.read_ahead_done) = (Some(complete_until), is_last && !has_hidden);
             findings = Findings::default();
+            let admission = part.checkpoint.admission.clone();
+            if let Some(admission) = &mut part.checkpoint.admission {
+                changes.items.iter().for_each(|item| admission.note_ahead(item.version.partition, item.version.offset));
+            }
             let changes = BTreeMap::from([(part.stream, changes)]);
             match self
                 .commit(session, std::slice::from_mut(part), (&changes, &decode_states), &mut findings, None)
                 .await
             {
-                Err(again) => fault = again,
+                Err(again) => (fault, part.checkpoint.admission) = (again, admission),
                 done => return done,
             }
             let items = changes.into_values().flat_map(|changes| changes.items).collect();

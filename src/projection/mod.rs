@@ -52,7 +52,7 @@ use crate::pipeline::{Projection, View};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::pending::Pending;
 use crate::store::formats::row::Version;
-use crate::store::{MAX_BATCH_READ_BYTES, Session, finish};
+use crate::store::{MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Session, finish};
 use columns::Catalogues;
 use columns::save::update_catalogue;
 use evidence::GapCheck;
@@ -195,7 +195,8 @@ impl Ingest {
         if let [part @ PartitionBatch { is_background: true, .. }] = parts {
             return self.sweep(session, part).await;
         }
-        let is_unsplittable = PartitionBatch::only(parts).is_some();
+        let is_whole = parts.iter().any(|part| part.ranks.is_some());
+        let is_unsplittable = is_whole || PartitionBatch::only(parts).is_some();
         let DecodedBatch { mut changes, mut decode_states, ignored, truncate } = self.decode(parts).await?;
         for (part, decode_state) in parts.iter_mut().zip(&mut decode_states) {
             GapCheck::check_gap(session, &self.context, part, decode_state).await?;
@@ -215,6 +216,9 @@ impl Ingest {
                 expects_new_rows && changes.reload.is_none() && changes.items.iter().all(Item::looks_like_insert);
             changes.complete_until = self.is_past_repartition(session, stream).await?.then_some(i64::MAX);
             changes.is_unsplittable = is_unsplittable;
+            if is_whole {
+                changes.items.sort_by_cached_key(|item| parts[item.part].rank(item.version.offset));
+            }
         }
         // The worker halves a failed batch. Once a single record fails, `look_ahead` may still get it applied.
         let mut findings = Findings::default();
@@ -247,11 +251,14 @@ impl Ingest {
         // A row can be several times as large as its record, as with an array of small numbers.
         let most = MAX_BATCH_READ_BYTES.max(self.context.deps.tuning.batch.bytes);
         let mut room = if PartitionBatch::only(parts).is_some() { usize::MAX } else { most };
+        if parts.iter().any(|part| part.ranks.is_some()) {
+            room = room.max(MAX_READ_BYTES);
+        }
         let mut decoded = DecodedBatch::default();
         for (place, part) in parts.iter_mut().enumerate() {
             let projection = &self.context.pipeline.projections()[part.stream];
             let adding = decoded.add(&mut self.decoder, projection, (place, part), &mut room);
-            let added = match part.is_retry {
+            let added = match part.is_retry || part.ranks.is_some() {
                 true => adding.await,
                 false => tokio::time::timeout(REGISTRY_PATIENCE, adding).await.unwrap_or(Err(Fault::NeedsOwnBatch)),
             };

@@ -65,7 +65,16 @@ pub async fn must_wait(session: &mut dyn Session, context: &Context, index: usiz
         return Ok(true);
     }
     let is_in_use = marker::load(session, &[&view.name]).await?.iter().any(|marker| marker.fresh_as_of.is_some());
-    let loading = streams.into_iter().filter(|stream| {
+    // Any stopped topic of a transactional source stops all its others.
+    let mut held_up = BTreeSet::new();
+    for log in context.transactions_of_view(index).into_iter().filter(|_| !is_in_use) {
+        let own = (0..context.triggers_of(0)).filter(|&source| context.transactions_of(source) == Some(log));
+        let names = Vec::from_iter(own.chain([log]).map(|stream| context.streams[stream].name.as_str()));
+        if checkpoint::load_without_pending(session, context.name(), &names).await?.iter().any(Checkpoint::is_stopped) {
+            held_up.extend(names);
+        }
+    }
+    let loading = streams.into_iter().filter(|stream| !held_up.contains(&*stream.name)).filter(|stream| {
         let own = || stored.iter().filter(|checkpoint| checkpoint.stream == stream.name);
         (own().next().is_none() || own().any(Checkpoint::is_on_first_load))
             && (is_in_use || !own().any(Checkpoint::is_stopped))

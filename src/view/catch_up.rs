@@ -29,6 +29,8 @@ pub async fn has_caught_up(
 ) -> Attempt<bool> {
     let (mut levels, broker) = (context.levels(view_of(context, part)), context.deps.broker.as_ref());
     levels.pop();
+    // Whole transactions leave the rows as the source had them, and the next one waits for this view.
+    levels[0].retain(|&source| context.transactions_of(source).is_none());
     let (passed, awaited) = GracePeriod::of(part).awaited.get_or_insert_default();
     let was_done = *passed >= levels.len();
     while let Some(level) = levels.get(*passed) {

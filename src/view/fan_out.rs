@@ -59,7 +59,10 @@ impl FanOut {
             partition: checkpoint.partition,
             time: keys.time,
             before: checkpoint.position,
-            patch: patch::covers(&context.pipeline.views[view], &frontier).then(|| frontier.clone()),
+            // A patch would show a transaction's lookup rows beside the rows from before that transaction.
+            patch: (context.transactions_of_view(view).is_empty()
+                && patch::covers(&context.pipeline.views[view], &frontier))
+            .then(|| frontier.clone()),
             scans: frontier.iter().map(|_| None).collect(),
             frontier,
             seen: HashSet::new(),
@@ -90,7 +93,9 @@ impl FanOut {
     /// Whether a backfill of the partition is cheaper than finishing the walk.
     pub async fn is_worth_a_backfill(&mut self, context: &Context) -> Attempt<bool> {
         let reached = self.found as i64 * i64::from(context.trigger_partitions(self.view));
-        if reached < context.deps.tuning.backlog_threshold || self.next_node().is_none() {
+        // The next source transaction, and the views that read this one, wait for a fan-out but not for a backfill.
+        let is_whole = !context.transactions_of_view(self.view).is_empty();
+        if is_whole || reached < context.deps.tuning.backlog_threshold || self.next_node().is_none() {
             return Ok(false);
         }
         let size = match self.size {

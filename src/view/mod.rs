@@ -154,6 +154,7 @@ impl Build {
             plans.push(state.plan(context, part, backfill_waits, remedies.retry.as_ref()).await?);
         }
         let (change, (checkpoints, built, pending)) = transaction!(session, async {
+            check_closed(session, context, &plans).await?;
             let pending = read_pages(session, context, parts, &mut plans).await?;
             let change = set_aside(context, &mut plans, states, remedies);
             if let Some(change) = &change {
@@ -171,6 +172,16 @@ impl Build {
         }
         walk::hand_on(context, parts, checkpoints, &pending).await
     }
+}
+
+/// Fails if the snapshot may show half a source transaction. The worker starts no build then, unless it is outdated.
+async fn check_closed(session: &mut dyn Session, context: &Context, plans: &[Plan]) -> Attempt<()> {
+    let streams = BTreeSet::from_iter(plans.iter().flat_map(|plan| context.transactions_of_view(plan.view)));
+    let names = Vec::from_iter(streams.into_iter().map(|stream| context.streams[stream].name.as_str()));
+    if !names.is_empty() && checkpoint::load(session, context.name(), &names).await?.iter().any(Checkpoint::is_open) {
+        return Err(Fault::Fenced);
+    }
+    Ok(())
 }
 
 /// Adds the roots of each backfill's next page to its plan. Returns each part's pending keys so far.

@@ -1,12 +1,14 @@
 //! A sole owner's shortcut: walks from the changed rows to their roots and builds the documents inside the ingest
 //! transaction. Keys that are too much work for that, or that meet an error, stay pending and become triggers.
 //! A view that reads another is built after it, in the same transaction.
+//!
+//! A step for whole source transactions does much more work, and fails instead of leaving any.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 
-use super::documents::{self, Roots};
+use super::documents::{self, Comparison, Roots};
 use super::lookups::LookupCache;
 use super::patch::{self, Changed};
 use super::write::{self, Built, Passes};
@@ -16,7 +18,10 @@ use crate::projection::Documents;
 use crate::projection::stage::Context;
 use crate::projection::walk::Hop;
 use crate::store::formats::pending::{Pending, Times};
-use crate::store::{MAX_BATCH_READ_BYTES, Query, Session};
+use crate::store::{MAX_BATCH_READ_BYTES, MAX_READ_BYTES, Query, Session};
+
+/// The most bytes of documents, old and new together, that a step for whole transactions changes.
+const MAX_WHOLE_BYTES: usize = 128 << 20;
 
 /// What a step needs to know of the trigger partitions of a view that it may build.
 #[derive(Default)]
@@ -30,11 +35,17 @@ pub struct Step<'a> {
     context: &'a Context,
     views: &'a BTreeMap<usize, Buildable>,
     built: Vec<(usize, Built)>,
+    /// In a step for whole transactions: how many more bytes of documents it may hold.
+    room: Option<usize>,
 }
 
 impl<'a> Step<'a> {
     pub fn new(context: &'a Context, views: &'a BTreeMap<usize, Buildable>) -> Self {
-        Self { context, views, built: Vec::new() }
+        Self { context, views, built: Vec::new(), room: None }
+    }
+
+    pub fn whole(context: &'a Context, views: &'a BTreeMap<usize, Buildable>) -> Self {
+        Self { room: Some(MAX_WHOLE_BYTES), ..Self::new(context, views) }
     }
 
     /// Each view that was built, with how many of its documents have changed.
@@ -56,15 +67,17 @@ impl<'a> Step<'a> {
         (changed, is_patch): (&Changed, bool),
         done: &mut Roots,
     ) -> Attempt<Option<Pending>> {
-        let pipeline = &self.context.pipeline;
+        let (context, limit) = (self.context, self.room.map(|_| self.context.deps.tuning.transaction_limit));
         let compared = async {
-            let mut roots = walk(session, self.context, view, changed.clone(), time).await?;
+            let mut roots = walk(session, context, (view, limit), changed.clone(), time).await?;
             roots.retain(|root, _| !done.contains_key(root));
-            let (lookups, changed) = (&mut LookupCache::none(), is_patch.then_some(changed));
-            let comparisons = documents::patch_or_compare(session, pipeline, view, &roots, changed, lookups, false);
-            Ok((comparisons.await?, roots))
+            if limit.is_some_and(|limit| roots.len() + done.len() > limit) {
+                return Err(Fault::TooLarge);
+            }
+            Ok((self.compare(session, view, &roots, is_patch.then_some(changed)).await?, roots))
         };
         let (comparisons, roots) = match compared.await {
+            Err(fault) if limit.is_some() => return Err(fault),
             Err(Fault::TooLarge) => return Ok(None),
             Err(Fault::Failed(error)) if error.code.action == Action::Halt => return Ok(None),
             compared => compared?,
@@ -76,13 +89,47 @@ impl<'a> Step<'a> {
         done.extend(roots);
         Ok(Some(pending))
     }
+
+    /// Compares the roots' documents. For whole transactions it goes in pieces whose rows fit in memory.
+    async fn compare(
+        &mut self,
+        session: &mut dyn Session,
+        view: usize,
+        roots: &Roots,
+        changed: Option<&Changed>,
+    ) -> Attempt<Vec<Comparison>> {
+        let (pipeline, lookups) = (&self.context.pipeline, &mut LookupCache::none());
+        let Some(room) = &mut self.room else {
+            return documents::patch_or_compare(session, pipeline, view, roots, changed, lookups, false).await;
+        };
+        let (mut all, mut size) = (Vec::new(), self.context.deps.tuning.batch.records);
+        let unread = Vec::from_iter(roots.clone());
+        let mut unread = &unread[..];
+        while !unread.is_empty() {
+            let piece = Roots::from_iter(unread.iter().take(size).cloned());
+            let is_single = size == 1;
+            match documents::patch_or_compare(session, pipeline, view, &piece, changed, lookups, is_single).await {
+                Err(Fault::TooLarge) if !is_single => size = (piece.len() / 2).max(1),
+                compared => {
+                    unread = &unread[piece.len()..];
+                    for comparison in compared? {
+                        let both = comparison.stored.iter().chain(&comparison.wanted);
+                        let bytes = both.map(|document| document.as_bytes().len()).sum();
+                        *room = room.checked_sub(bytes).ok_or(Fault::TooLarge)?;
+                        all.push(comparison);
+                    }
+                }
+            }
+        }
+        Ok(all)
+    }
 }
 
-/// The roots above the changed rows. Fails with `TooLarge` at a fan-out.
+/// The roots above the changed rows. Fails with `TooLarge` at a fan-out or, with a `limit`, at more rows than that.
 async fn walk(
     session: &mut dyn Session,
     context: &Context,
-    view: usize,
+    (view, limit): (usize, Option<usize>),
     mut frontier: Changed,
     time: Times,
 ) -> Attempt<Roots> {
@@ -95,8 +142,9 @@ async fn walk(
             frontier[hop.parent].extend(keys);
             continue;
         };
-        let most = keys.len() + context.deps.tuning.fan_out_threshold;
-        let parents = session.find(Query { limit: Some(most + 1), ..query }, MAX_BATCH_READ_BYTES).await?;
+        let most = limit.unwrap_or(keys.len() + context.deps.tuning.fan_out_threshold);
+        let max_bytes = if limit.is_some() { MAX_READ_BYTES } else { MAX_BATCH_READ_BYTES };
+        let parents = session.find(Query { limit: Some(most + 1), ..query }, max_bytes).await?;
         if parents.len() > most {
             return Err(Fault::TooLarge);
         }

@@ -53,6 +53,7 @@ struct ReplicaMetrics {
     applied: IntCounterVec,
     ignored: IntCounterVec,
     written: IntCounterVec,
+    split: IntCounterVec,
     batch: HistogramVec,
     latency: HistogramVec,
     since_commit: HistogramVec,
@@ -86,6 +87,11 @@ static METRICS: LazyLock<ReplicaMetrics> = LazyLock::new(|| {
         written: family.counter(
             "viewkeeper_view_documents_written_total",
             "View documents written or removed.",
+            &["view"],
+        ),
+        split: family.counter(
+            "viewkeeper_split_transactions_total",
+            "Source transactions that changed too many of a view's documents for one commit.",
             &["view"],
         ),
         batch: family.seconds("viewkeeper_batch_duration_seconds", "Time to apply one batch.", &["stage"]),
@@ -124,6 +130,10 @@ pub fn ignored(topic: &str, reason: &str, records: usize) {
     METRICS.ignored.with_label_values(&[topic, reason]).inc_by(records as u64);
 }
 
+pub fn split_transaction(view: &str, count: u64) {
+    METRICS.split.with_label_values(&[view]).inc_by(count);
+}
+
 pub fn batch(stage: &str, took: Duration) {
     METRICS.batch.with_label_values(&[stage]).observe(took.as_secs_f64());
 }
@@ -148,6 +158,7 @@ pub fn dependency(name: &str, up: bool) {
 /// the change that caused the write.
 pub fn built(view: &str, written: &[(Option<i64>, Option<i64>)], largest_bytes: usize) {
     METRICS.written.with_label_values(&[view]).inc_by(written.len() as u64);
+    split_transaction(view, 0);
     let [latency, since_commit] = [&METRICS.latency, &METRICS.since_commit].map(|all| all.with_label_values(&[view]));
     let now = bson::DateTime::now().timestamp_millis();
     let age = |time: i64| now.saturating_sub(time).max(0) as f64 / 1e3;

@@ -37,9 +37,9 @@ pub fn load(context: &Context, broker: &MemoryBroker, events: impl Iterator<Item
     let (mut latest, mut is_placed) = (0_i64, false);
     for entry in events {
         let Entry { line, topic, partition, time, message } = entry?;
-        let fed = streams
-            .entry(topic.clone())
-            .or_insert_with(|| context.streams.iter().find(|stream| stream.is_source() && stream.wants(&topic)));
+        let fed = streams.entry(topic.clone()).or_insert_with(|| {
+            context.streams.iter().find(|stream| context.view(stream).is_none() && stream.wants(&topic))
+        });
         let Some(stream) = fed else {
             loaded.unread_topics.insert(topic);
             continue;

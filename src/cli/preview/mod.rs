@@ -32,6 +32,7 @@ use crate::kafka::{Group, Partition};
 use crate::pipeline::{PART_PREFIX, Pipeline, paths};
 use crate::projection::columns;
 use crate::projection::stage::{Context, Dependencies, Feeds, Stream};
+use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::memory::MemoryStore;
 use crate::store::{self, Fields};
 
@@ -72,7 +73,7 @@ pub async fn build(
     let broker = MemoryBroker::default();
     let tuning = Tuning {
         lanes: 2,
-        cache_bytes: None,
+        cache_bytes: pipeline.spec.sources.iter().any(|source| source.transaction_topic.is_some()).then_some(0),
         trigger_partitions: 1,
         grace: Duration::ZERO,
         max_held: 0,
@@ -87,7 +88,7 @@ pub async fn build(
         arguments: String::new(),
     };
     let context = Arc::new(Context::register(deps, pipeline).await?);
-    let declared = || context.streams.iter().filter(|stream| !stream.name.starts_with(PART_PREFIX));
+    let declared = || context.streams.iter().filter(|it| !it.name.starts_with(PART_PREFIX) && !it.is_of_transactions());
     let named = |name: &String| {
         declared().find(|stream| stream.name == *name).ok_or_else(|| {
             let names = declared().map(|stream| &stream.name).join(", ");
@@ -97,7 +98,8 @@ pub async fn build(
     let wanted: Vec<_> = names.iter().map(named).try_collect()?;
 
     let listed = context.pipeline.projections().iter().flat_map(|projection| projection.listed_topics());
-    let listed: BTreeSet<_> = listed.collect();
+    let logs = context.transaction_streams().map(|(stream, _)| &context.streams[stream].topic);
+    let listed: BTreeSet<_> = listed.chain(logs).collect();
     listed.iter().for_each(|topic| broker.0.lock().create_topic(topic, 1));
     let loaded = load::load(&context, &broker, events)?;
     let mut topics_without_events: Vec<_> = listed.into_iter().filter(|it| !loaded.has_topic(it)).cloned().collect();
@@ -110,8 +112,10 @@ pub async fn build(
         }
     }
 
-    // Finish the ingest stage first, and then the views by depth, so that each document is built only once.
+    // Finish the ingest stage first, and then the views by depth, so that each document is built only once. But whole
+    // transactions need a sole owner.
     let depth = |stream: &&Stream| match stream.feeds {
+        _ if context.transaction_streams().next().is_some() => 0,
         Feeds::Projection(_) | Feeds::Transactions(_) => 0,
         Feeds::View { index, .. } => context.pipeline.views[index].depth,
     };
@@ -160,6 +164,8 @@ async fn has_finished(context: &Context, streams: &[&Stream]) -> Attempt<bool> {
         let is_read = ends.all(|(partition, bounds)| {
             sample.checkpoint(stream, partition).is_some_and(|at| at.position >= bounds.end)
         });
-        is_read && !sample.is_backfilling(stream)
+        let is_done = |at: &Checkpoint| at.pending_from.is_none() && at.fan_out_from.is_none() && !at.is_open();
+        let is_alone = context.transaction_streams().next().is_some();
+        is_read && !sample.is_backfilling(stream) && (!is_alone || sample.stored.of(stream).iter().all(is_done))
     }))
 }

@@ -8,6 +8,7 @@ pub mod erase;
 pub mod held;
 pub mod inspect;
 pub mod prune;
+pub mod release;
 pub mod reload;
 mod removed_topic;
 pub mod reset;

@@ -20,6 +20,7 @@ use crate::base::error::{Attempt, COLLECTION_TAKEN, Fault, INTERNAL, KEY_CHANGED
 use crate::pipeline::{PART_PREFIX, Pipeline, STAGED_PREFIX, spec};
 use crate::projection::stage::{Context, Dependencies, own_topic};
 use crate::store::formats::registration::{self, Claim, Registration, ViewEntry};
+use crate::store::formats::transactions::{self, TransactionMarker};
 use crate::store::formats::{
     FORMAT, basis, checkpoint, held, indexes, marker, new_token, remove_named, remove_of_streams,
 };
@@ -75,8 +76,29 @@ impl Context {
                 }
             }
         }
-        Ok(Self::new(deps, pipeline, registration, &identities)?)
+        let context = Self::new(deps, pipeline, registration, &identities)?;
+        if identities.contains_key(transactions::MARKERS) {
+            retry_on_conflict!(remove_unused_markers(session, &context))?;
+        }
+        Ok(context)
     }
+}
+
+/// Removes the transaction markers that nothing keeps current any more.
+async fn remove_unused_markers(session: &mut dyn Session, context: &Context) -> Attempt<()> {
+    let is_used = |marker: &TransactionMarker| {
+        let view = context.pipeline.views.iter().position(|view| view.name == marker.view);
+        let logs = view.map(|view| context.transactions_of_view(view)).unwrap_or_default();
+        let mut sources = context.transaction_streams().filter(|(log, _)| logs.contains(log));
+        sources.any(|(_, source)| context.pipeline.spec.sources[source].name == marker.source)
+    };
+    transaction!(session, async {
+        let stored = TransactionMarker::load_all(session, context.name()).await?;
+        let unused = Vec::from_iter(stored.iter().filter(|it| !is_used(it)).map(|it| it.id.as_str()));
+        let current = Registration::load(session, context.name()).await?.map(|it| it.stamp);
+        let is_current = current == Some(context.registration.stamp);
+        remove_named(session, transactions::MARKERS, if is_current { &unused } else { &[] }).await
+    })
 }
 
 fn outgoing(stored: Option<&Registration>, pipeline: &Pipeline) -> Result<Vec<spec::View>> {

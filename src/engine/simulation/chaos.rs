@@ -7,6 +7,7 @@ use super::dice::{millis, one_in, pick};
 use super::hazard::Hazard;
 use super::operator::Command;
 use super::pipelines;
+use super::whole::STREAM;
 use super::world::{Server, State, World};
 use crate::base::clock;
 use crate::engine::operations::reset::Target;
@@ -63,6 +64,7 @@ impl Chaos {
     }
 
     fn attempt(&mut self, state: &mut State, hazard: Hazard) -> Option<FollowUp> {
+        state.source.commit();
         match hazard {
             Hazard::Redelivery => state.connector.restart(&state.source),
             Hazard::ConnectorCrash => {
@@ -72,6 +74,7 @@ impl Chaos {
                 let until = Instant::now() + if is_long { millis(7_000, 9_000) } else { millis(50, 500) };
                 let hazards = state.hazards.clone();
                 (0..fastrand::usize(..12)).for_each(|_| state.happened.extend(state.source.change(&hazards)));
+                state.source.commit();
                 let places = state.connector.crash(&state.source, &mut state.broker.0.lock(), until)?;
                 state.note_sent(places);
                 state.extend_faults(until);
@@ -89,6 +92,7 @@ impl Chaos {
                     self.copy = Some(state.store.back_up());
                 }
                 let at = fastrand::choice(state.checkpoints()).filter(|_| hazard == Hazard::Compaction || one_in(2))?;
+                let at = Some(at).filter(|at| at.stream != STREAM)?;
                 state.damage(hazard, &at, self.copy.as_ref().filter(|_| one_in(2)))?
             }
             Hazard::Poison if state.connector.can_send(&state.source) => state.send(true),

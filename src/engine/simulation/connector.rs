@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio::time::Instant;
 
 use super::source::{Event, Source};
+use super::whole::{BOUNDARY, TOPIC};
 use crate::base::clock;
 use crate::kafka::Partition;
 use crate::kafka::memory::State;
@@ -72,15 +73,30 @@ impl Connector {
         }
     }
 
-    /// Rewinds to the start of the transaction that contains the event at index `from`.
+    /// Rewinds to the start of the transaction that contains the event at index `from`. With transaction metadata,
+    /// it may also resume in the middle.
     fn go_back(&mut self, source: &Source, from: usize) {
-        self.next = source.events.partition_point(|event| event.serial < source.events[from].serial);
+        let start = source.events.partition_point(|event| event.serial < source.events[from].serial);
+        let may_resume = source.journal.is_some() && source.events[from].message.value.is_some();
+        self.next = if may_resume && fastrand::bool() { from } else { start };
+    }
+
+    pub fn resume(&mut self) {
+        self.down_until = None;
     }
 
     /// Sends the next event, if any, and its tombstone. With `poisoned`, sends an unreadable record instead: see
     /// `Poison`. Returns the table, partition and offset of each record.
     pub fn send(&mut self, source: &Source, broker: &mut State, poisoned: bool) -> Vec<(usize, i32, i64)> {
         let Some(event) = source.events.get(self.next).filter(|_| self.can_send(source)) else { return Vec::new() };
+        if event.table == BOUNDARY {
+            let (partition, at) = (Partition::new(TOPIC, 0), clock::exact().timestamp_millis());
+            if !self.cut_off.contains(&partition) {
+                broker.append(&partition, at + self.skew, event.message.clone());
+            }
+            (self.next, self.last_sent_at) = (self.next + 1, at);
+            return Vec::new();
+        }
         let topic = &source.tables[event.table].projection.topic;
         let hash = event.message.key.as_deref().map_or_else(|| fastrand::u32(..), crc32fast::hash);
         // Small keys differ too little in their checksum's low bits.

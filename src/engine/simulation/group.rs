@@ -99,7 +99,7 @@ impl Group for Handle {
     fn commit(&self, partition: &Partition, offset: i64) {
         let mut state = self.world.state();
         state.check_commit(partition, offset);
-        let is_standby = state.processes[self.id].is_standby;
+        let is_standby = state.processes[self.id].is_standby || !state.pipeline().spec.sources.is_empty();
         let may_commit =
             |member: &&mut Member| member.owned.contains(partition) || is_standby && !member.owned.is_empty();
         if let Some(member) = state.processes[self.id].member.as_mut().filter(may_commit) {

@@ -35,3 +35,4 @@ mod run;
 mod scripts;
 mod second_day;
 mod seeds;
+mod whole;

@@ -8,10 +8,14 @@ use tokio::time::Instant;
 
 use super::connector::Poison;
 use super::dice::one_in;
+use super::whole::STREAM;
 use super::world::{NAME, State, World};
 use crate::base::clock;
-use crate::base::error::{Attempt, Fault, OUT_OF_ORDER, RECORDS_LOST, TOPIC_RECREATED, VALUE_UNAVAILABLE};
+use crate::base::error::{
+    Attempt, Fault, OUT_OF_ORDER, RECORDS_LOST, TOPIC_RECREATED, TRANSACTION_INCOMPLETE, VALUE_UNAVAILABLE,
+};
 use crate::engine::operations::prune::{Prune, prune};
+use crate::engine::operations::release::{Release, release};
 use crate::engine::operations::reload::reload;
 use crate::engine::operations::reset::{Reset, Target, reset};
 use crate::engine::operations::{rebuild, replace_value, set_paused};
@@ -34,6 +38,7 @@ pub enum Command {
     Rebuild,
     Reload,
     Prune,
+    Release,
     Reset(Option<i32>, Target),
     Replace(i32, Vec<u8>),
 }
@@ -69,7 +74,9 @@ impl State {
         let pipeline = pipeline.with_outgoing(outgoing.unwrap_or_default()).unwrap();
         let mut stopped = self.checkpoints();
         stopped.retain(|at| {
-            self.table_of(&at.stream).is_some() || pipeline.views.iter().any(|view| view.name == at.stream)
+            self.table_of(&at.stream).is_some()
+                || pipeline.views.iter().any(|view| view.name == at.stream)
+                || at.stream == STREAM && !pipeline.spec.sources.is_empty()
         });
         let candidates = stopped.iter().filter(|at| at.paused || at.halt.is_some()).collect_vec();
         let Some(at) = fastrand::choice(candidates).cloned() else {
@@ -78,6 +85,10 @@ impl State {
         match at.halt.as_ref().filter(|_| !at.paused).map(|halt| halt.error()) {
             Some(halt) if halt.is(RECORDS_LOST) => {
                 return Some((at.stream, Command::Reset(Some(at.partition), Target::Earliest)));
+            }
+            Some(halt) if halt.is(TRANSACTION_INCOMPLETE) => {
+                let is_lost = self.may_need_release() && self.connector.is_done(&self.source);
+                return is_lost.then_some((at.stream, Command::Release));
             }
             Some(halt) if halt.is(TOPIC_RECREATED) => return Some((at.stream, Command::Reset(None, Target::Earliest))),
             // A snapshot ends this halt only if it has a row in the halted partition. If the halt persists, skip.
@@ -188,6 +199,9 @@ impl World {
                     Command::Reload => reload(&context, stream, false, true).await.map(drop),
                     Command::Prune => {
                         prune(&context, stream, Prune { execute: true, ..Prune::default() }).await.map(drop)
+                    }
+                    Command::Release => {
+                        release(&context, stream, Release { all: one_in(2), execute: true }).await.map(drop)
                     }
                     Command::Rebuild => match stream.feeds {
                         Feeds::View { index, .. } => rebuild(&context, index).await,

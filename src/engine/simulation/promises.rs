@@ -4,6 +4,8 @@
 //! - P3: a row never goes back to an older change, nor a checkpoint's offset within an epoch.
 //! - P5: a bad record halts its partition at its own offset, and nothing after it is applied.
 //! - P6: a freshness marker never claims more than its view contains.
+//!
+//! `whole` has P9.
 
 use std::collections::BTreeSet;
 
@@ -15,11 +17,12 @@ use super::hazard::Hazard;
 use super::keys::Layout;
 use super::oracle;
 use super::source::{Event, Row};
+use super::whole;
 use super::world::{NAME, State, Symptom, parse};
 use crate::base::clock;
 use crate::base::error::{
     BAD_VALUE, KEY_COLLISION, KEY_SHIFT_UNCLEAR, OUT_OF_ORDER, RECORDS_LOST, ROW_NOT_UNIQUE, ROWS_UNCONFIRMED,
-    TOPIC_RECREATED, VALUE_UNAVAILABLE,
+    TOPIC_RECREATED, TRANSACTION_INCOMPLETE, VALUE_UNAVAILABLE,
 };
 use crate::base::value::Key;
 use crate::kafka::Partition;
@@ -48,6 +51,7 @@ impl State {
         BTreeSet::from_iter(journal.iter().map(|it| &it.collection))
             .iter()
             .for_each(|it| self.check_one_definition(it));
+        self.check_whole(&journal);
         for written in journal {
             if self.trace.is_some() {
                 self.note(format_args!("p{process} wrote {} {}", written.collection, describe(&written)));
@@ -167,7 +171,10 @@ impl State {
             // Until the service notices a dropped collection, unchanged values seem never to have been stored.
             let is_damaged = table.is_some_and(|table| self.damaged.contains(&table));
             let is_known = table.is_some_and(|table| self.is_known_limit(table, &halt.code));
-            if is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id && !is_known)
+            // The halt ends by itself once the connector is back, or the records can be read.
+            let delays = [Hazard::ConnectorCrash, Hazard::OpenTransaction];
+            let is_late = delays.iter().any(|hazard| self.happened.contains(hazard)) || self.may_need_release();
+            if halt.code == TRANSACTION_INCOMPLETE.id && is_late || is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id && !is_known)
                 || is_damaged && halt.code == ROW_NOT_UNIQUE.id && !is_known
                 // A restore of the partition has since removed the bad record.
                 || is_damaged && halt.code == BAD_VALUE.id && record.is_none()
@@ -265,6 +272,7 @@ impl State {
     pub fn check_commit(&mut self, partition: &Partition, offset: i64) {
         let stream =
             partition.topic.trim_start_matches(&format!("viewkeeper.{NAME}.")).trim_start_matches("source.").to_owned();
+        let stream = if partition.topic == whole::TOPIC { whole::STREAM.to_owned() } else { stream };
         if self.reached.get(&(stream, partition.number)).is_none_or(|reached| offset > *reached) {
             self.broken(format_args!("P1: offset {offset} of {partition:?} was committed, beyond its checkpoint"));
         }

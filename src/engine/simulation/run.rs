@@ -36,6 +36,7 @@ pub struct Outcome {
     pub failure: Option<Failure>,
     pub happened: BTreeSet<Hazard>,
     pub swaps: usize,
+    pub whole_states: usize,
     pub trace: Vec<String>,
 }
 
@@ -52,7 +53,13 @@ pub fn play(seed: u64, options: RunOptions<'_>, scenario: impl AsyncFnOnce(RunOp
     clock::SKEW.set(0);
     let mut state = world.state();
     let trace = state.trace.take().unwrap_or_default();
-    Outcome { failure: state.failure.take(), happened: state.happened.clone(), swaps: state.swaps, trace }
+    Outcome {
+        failure: state.failure.take(),
+        happened: state.happened.clone(),
+        swaps: state.swaps,
+        whole_states: state.whole_states,
+        trace,
+    }
 }
 
 pub fn tuning() -> Tuning {

@@ -11,8 +11,8 @@ use strum::VariantArray;
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
 use super::scripts::{erasure, lost_records, open_transactions, sole_owner, swap};
-use super::second_day;
 use super::world::{Symptom, World};
+use super::{second_day, whole};
 
 const SEEDS: u64 = 2_000;
 const STORY_SEEDS: u64 = 10;
@@ -162,6 +162,15 @@ fn swapped_views_keep_the_promises() {
     let swaps: usize = outcomes.iter().map(|(_, outcome)| outcome.swaps).sum();
     println!("{swaps} swaps in {} runs", outcomes.len());
     assert!(swaps >= outcomes.len() / 2);
+}
+
+#[test]
+fn every_commit_shows_whole_transactions() {
+    let outcomes = one_seed_in(5, whole::transactions);
+    let states: usize = outcomes.iter().map(|(_, outcome)| outcome.whole_states).sum();
+    let cut_short = outcomes.iter().filter(|(_, outcome)| outcome.failure.is_some()).count();
+    println!("{states} whole states checked in {} runs, of which {cut_short} ended at a known limit", outcomes.len());
+    assert!(states >= outcomes.len() && cut_short <= outcomes.len() / 25 + 1);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use super::dice::{one_in, pick};
 use super::hazard::Hazard;
 use super::keys::{HOMES, Layout};
+use super::whole::Journal;
 use crate::base::clock;
 use crate::kafka::Message;
 use crate::pipeline::Projection;
@@ -49,15 +50,17 @@ pub struct Source {
     pub tables: Vec<Table>,
     /// Every event so far, in order, like a write-ahead log.
     pub events: Vec<Event>,
-    serial: usize,
+    pub serial: usize,
     /// Debezium's `source` block for the current change, without the table name.
-    source_block: Value,
+    pub source_block: Value,
     /// The amounts subtracted from LSNs after failovers, and added to times after failovers and snapshots.
     lsn_shift: i64,
     time_shift: i64,
     overlaps: bool,
     /// While set, changes produce no events, as if the connector had missed them.
-    is_blackout: bool,
+    pub is_blackout: bool,
+    /// Set once the connector provides transaction metadata. A transaction may then have several changes.
+    pub journal: Option<Journal>,
     /// A restarted connector re-sends no event before this index. Snapshots and failovers advance it.
     pub resend_floor: usize,
 }
@@ -115,9 +118,22 @@ impl Source {
 
     /// Begins a transaction. As in Debezium's PostgreSQL connector, `sequence` starts with the previous commit's LSN.
     pub fn begin(&mut self) {
+        if self.is_in_transaction() {
+            return self.step();
+        }
+        self.next_position();
+        self.open();
+    }
+
+    /// The LSN of the commit before the transaction with this serial.
+    pub fn commit_lsn(&self, serial: usize) -> i64 {
+        10_000_000 + serial as i64 * 1_000 - self.lsn_shift
+    }
+
+    fn next_position(&mut self) {
         self.serial += 1;
         let (serial, time) = (self.serial as i64, 1_000_000 + clock::exact().timestamp_millis() + self.time_shift);
-        let commit = 10_000_000 + serial * 1_000 - self.lsn_shift;
+        let commit = self.commit_lsn(self.serial);
         let lsn = commit + serial - if self.overlaps { fastrand::i64(0..4) * 1_000 } else { 0 };
         let sequence = format!("[\"{commit}\",\"{lsn}\"]");
         self.source_block = json!({"name": "source", "lsn": lsn, "sequence": sequence, "txId": serial, "ts_ms": time, "snapshot": "false"});
@@ -138,9 +154,10 @@ impl Source {
 
     /// Emits every row of these tables, with Debezium's snapshot markers. Returns false if the tables are empty.
     pub fn snapshot(&mut self, tables: &[usize]) -> bool {
+        self.commit();
         let overlaps = std::mem::take(&mut self.overlaps);
         self.time_shift += 1;
-        self.begin();
+        self.next_position();
         (self.overlaps, self.time_shift) = (overlaps, self.time_shift + 1);
         let rows_of = |&table: &usize| self.tables[table].rows.iter().map(move |row| (table, row.clone()));
         let mut rows: Vec<_> = tables.iter().flat_map(rows_of).collect();
@@ -167,10 +184,12 @@ impl Source {
     /// Makes a few changes that the connector misses, then takes a snapshot. An empty table first gets a row, because
     /// its snapshot would have no record.
     pub fn black_out(&mut self) {
+        self.commit();
         self.is_blackout = true;
         (0..fastrand::usize(1..=4)).for_each(|_| _ = self.change(&[]));
         let all = Vec::from_iter(0..self.tables.len());
         all.iter().for_each(|table| self.fill(*table));
+        self.commit();
         self.is_blackout = false;
         self.snapshot(&all);
     }
@@ -184,6 +203,9 @@ impl Source {
 
     /// Makes one random change, and returns the hazard that it exercised, if any.
     pub fn change(&mut self, hazards: &[Hazard]) -> Option<Hazard> {
+        if self.is_in_transaction() && one_in(3) {
+            self.commit();
+        }
         let (table, toast) = (fastrand::usize(..self.tables.len()), hazards.contains(&Hazard::Toast));
         self.overlaps |= hazards.contains(&Hazard::Overlap);
         let key = json!({"id": fastrand::i64(1..=IDS), "part": fastrand::i64(1..=2)});
@@ -286,12 +308,13 @@ impl Source {
         if self.is_blackout {
             return;
         }
-        let (of, mut source) = (&self.tables[table], self.source_block.clone());
-        let home = of.home(row);
-        source["table"] = format!("{}_{}", of.projection.name, home.unwrap_or(0)).into();
+        let (home, mut source) = (self.tables[table].home(row), self.source_block.clone());
+        let name = self.tables[table].projection.name.clone() + &home.map_or(String::new(), |home| format!("_{home}"));
+        let (label, of) = (if body.is_some() { self.label(&name) } else { Value::Null }, &self.tables[table]);
+        source["table"] = name.into();
         // For a truncate, `row` only identifies the table. The record has no key.
         let row = Some(row).filter(|_| !matches!(body, Some(("t", ..))));
-        let envelope = |(op, before, after)| json!({"before": before, "after": after, "source": source, "op": op});
+        let envelope = |(op, before, after)| json!({"before": before, "after": after, "source": source, "op": op, "transaction": label});
         let message = Message {
             key: row.map(|row| bytes(&of.record_key(row))),
             value: body.map(|body| bytes(&envelope(body))),

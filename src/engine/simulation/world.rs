@@ -14,6 +14,7 @@ use super::group::Coordinator;
 use super::hazard::Hazard;
 use super::process::Process;
 use super::source::{Source, Table};
+use super::whole;
 use crate::base::clock;
 use crate::base::settings::Tuning;
 use crate::kafka::Partition;
@@ -64,6 +65,8 @@ pub struct State {
     pub adapt: fn(&mut Spec),
     /// How many swaps have been committed.
     pub swaps: usize,
+    /// How many commits have been checked against the state after one transaction.
+    pub whole_states: usize,
     pub tuning: Tuning,
 
     /// The hazards that may happen. Emptied for the last phase of the run.
@@ -112,6 +115,7 @@ impl World {
             pipelines: Vec::new(),
             adapt: |_| {},
             swaps: 0,
+            whole_states: 0,
             tuning,
             hazards: Vec::new(),
             fault_rarity: u32::MAX,
@@ -215,6 +219,7 @@ impl State {
     pub fn topic_of(&self, stream: &str) -> String {
         match self.table_of(stream) {
             Some(table) => self.source.tables[table].projection.topic.clone(),
+            None if stream == whole::STREAM => whole::TOPIC.to_owned(),
             None => format!("viewkeeper.{NAME}.{stream}"),
         }
     }
@@ -225,6 +230,7 @@ impl State {
 
     /// Has the connector send its next event to Kafka.
     pub fn send(&mut self, poisoned: bool) {
+        self.source.commit();
         let places = self.connector.send(&self.source, &mut self.broker.0.lock(), poisoned);
         self.note_sent(places);
     }

@@ -44,6 +44,16 @@ pub enum Remedy {
     Reconnect(Error),
 }
 
+/// Whether less work, or another way of doing it, might succeed where the same again would not.
+pub fn is_about_the_work(fault: &Fault) -> bool {
+    match fault {
+        Fault::Failed(error) => {
+            error.code.action == Action::Halt || error.is(MONGODB_ERROR) || error.is(MONGODB_SILENT)
+        }
+        fault => !fault.is_retryable(),
+    }
+}
+
 impl Trouble {
     /// The offset below which the next batch must stay, if that batch is a retry.
     pub fn bound(&self) -> Option<i64> {

@@ -15,6 +15,8 @@ use crate::store::formats::checkpoint::Checkpoint;
 
 /// Nothing is fetched while the queues hold this many batches' bytes. Backlogs stop at two thirds of that.
 const MAX_BATCHES: usize = 6;
+/// The same where partitions are merged by transaction, which needs the first records of all of them at once.
+const MAX_MERGED_BATCHES: usize = 18;
 /// How many batches' records a partition fetches before it makes way, unless one batch's bytes come first.
 const BATCHES_AT_A_TIME: usize = 4;
 const MAX_FETCHING_BACKLOGS: usize = 4;
@@ -50,6 +52,18 @@ impl Queue {
         self.start == self.next
     }
 
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.records.iter()
+    }
+
+    pub fn start(&self) -> i64 {
+        self.start
+    }
+
+    pub fn next(&self) -> i64 {
+        self.next
+    }
+
     /// About how many records wait, here and in Kafka.
     pub fn waiting(&self) -> i64 {
         self.end.max(self.next) - self.start
@@ -66,11 +80,13 @@ pub struct Inbox {
     pub queues: BTreeMap<Partition, Queue>,
     /// The partitions that have a queue and are not being fetched, in the order in which they will be.
     line: VecDeque<Partition>,
+    /// Whether full queues may be waiting for an empty one, so that an empty one must always be fetched.
+    pub is_merging: bool,
 }
 
 impl Inbox {
     pub fn new(reader: Box<dyn Reader>, batch: BatchLimit) -> Self {
-        Self { reader, batch, queues: BTreeMap::new(), line: VecDeque::new() }
+        Self { reader, batch, queues: BTreeMap::new(), line: VecDeque::new(), is_merging: false }
     }
 
     /// Begins at the checkpoint's last record, for `continuity` to compare.
@@ -132,6 +148,10 @@ impl Inbox {
     /// there is room for more records.
     fn regulate(&mut self) -> Attempt<bool> {
         let (batch, mut total, mut backlogs) = (self.batch, 0_usize, 0);
+        let max_bytes = batch.bytes.saturating_mul(if self.is_merging { MAX_MERGED_BATCHES } else { MAX_BATCHES });
+        if self.is_merging && self.queues.values().map(|queue| queue.bytes).sum::<usize>() >= max_bytes {
+            self.trim(max_bytes / 2 / self.queues.values().filter(|queue| queue.bytes > 0).count())?;
+        }
         let is_much =
             |(records, bytes): (usize, usize)| records >= BATCHES_AT_A_TIME * batch.records || bytes >= batch.bytes;
         for (partition, queue) in &mut self.queues {
@@ -151,11 +171,11 @@ impl Inbox {
                 backlogs += usize::from(queue.is_backlog && queue.end > queue.next);
             }
         }
-        let max_bytes = batch.bytes.saturating_mul(MAX_BATCHES);
         for partition in std::mem::take(&mut self.line) {
             let Some(queue) = self.queues.get_mut(&partition) else { continue };
             let has_room = queue.records.len() <= batch.records && queue.bytes < batch.bytes / 2;
-            if has_room && (!queue.is_backlog || backlogs < MAX_FETCHING_BACKLOGS && total < max_bytes / 3 * 2) {
+            let may_go_first = !queue.is_backlog || self.is_merging && queue.is_empty();
+            if has_room && (may_go_first || backlogs < MAX_FETCHING_BACKLOGS && total < max_bytes / 3 * 2) {
                 self.reader.start(&partition, queue.next)?;
                 (queue.fetched, queue.heard_at) = (Some((0, 0)), Instant::now());
                 backlogs += usize::from(queue.is_backlog);
@@ -163,7 +183,29 @@ impl Inbox {
                 self.line.push_back(partition);
             }
         }
-        Ok(total < max_bytes)
+        Ok(total < max_bytes || self.is_merging && self.queues.values().any(Queue::is_empty))
+    }
+
+    /// Drops the records beyond each queue's first `bytes`, to be fetched again later.
+    fn trim(&mut self, bytes: usize) -> Attempt<()> {
+        for (partition, queue) in self.queues.iter_mut().filter(|(_, it)| it.bytes > bytes && it.records.len() > 1) {
+            (queue.end, queue.is_backlog) = (queue.end.max(queue.next), true);
+            while queue.bytes > bytes
+                && queue.records.len() > 1
+                && let Some(record) = queue.records.pop_back()
+            {
+                (queue.bytes, queue.next) = (queue.bytes - size(&record), record.offset);
+            }
+            self.reader.stop(partition)?;
+            self.line.extend(queue.fetched.take().map(|_| partition.clone()));
+        }
+        Ok(())
+    }
+
+    /// Takes the partition's first record, if it has one, and gives the offset that follows.
+    pub fn pop(&mut self, partition: &Partition) -> Option<(Option<Record>, i64)> {
+        let (mut records, next) = self.take(partition, &mut BatchLimit { records: 1, bytes: 0 }, 0)?;
+        Some((records.pop(), next))
     }
 
     /// Takes the partition's first records below the offset `bound`, at least one, and the offset that follows them.

@@ -1,6 +1,5 @@
 //! Goes between the partitions' queues and the scheduler: lists the work that waits, and turns a choice into a job.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -33,6 +32,7 @@ impl Lag {
         let mut lag = Self { waiting: vec![0; context.pipeline.projections().len()], is_backlog: false };
         for (partition, queue) in inbox.queues.iter().filter(|(_, queue)| queue.waiting() > 0) {
             let slot = partitions.slots.get(partition).filter(|slot| slot.trouble.bound().is_none());
+            let slot = slot.filter(|slot| slot.checkpoint().is_none_or(|at| at.position < at.admitted()));
             if let Some(waiting) = slot.and_then(|slot| lag.waiting.get_mut(slot.stream)) {
                 *waiting += queue.waiting();
                 lag.is_backlog |= queue.is_backlog;
@@ -91,7 +91,7 @@ pub fn offers(
         match inbox.queues.get(partition) {
             // Records that cannot be applied now would only take the room of those that can.
             _ if is_resting || is_swamped || now < records.due => inbox.close(partition)?,
-            Some(queue) if queue.is_empty() => {}
+            Some(queue) if queue.is_empty() || checkpoint.position >= checkpoint.admitted() => {}
             Some(queue) => {
                 offer(if queue.is_backlog { Work::Backlog } else { Work::Live }, trouble.bound().is_some(), queue.since)
             }
@@ -104,28 +104,17 @@ pub fn offers(
     Ok(offers)
 }
 
-/// The views that a step may build. A view that is stopped, waits for a backfill or holds a document gets triggers
+/// `None` unless a step may build the view. One that is stopped, waits for a backfill or holds a document gets triggers
 /// instead.
-fn buildable_views(context: &Context, partitions: &mut Partitions, job: &Job) -> BTreeMap<usize, Buildable> {
-    let mut views = BTreeMap::new();
-    for (index, view) in context.pipeline.views.iter().enumerate() {
-        if !job.shares.iter().any(|(_, claim)| view.projections.contains(&claim.part.stream)) {
-            continue;
-        }
-        let mut ready = Buildable { may_patch: true, ..Buildable::default() };
-        for (_, slot) in partitions.of_topic(&context.streams[context.triggers_of(index)].topic) {
-            let Some(own) =
-                slot.checkpoint().filter(|own| own.halt.is_none() && !own.awaits_backfill() && own.held == 0)
-            else {
-                continue;
-            };
-            ready.passes.insert(own.partition, own.pass);
-            // During a backfill a stored document may be of an earlier definition.
-            ready.may_patch &= own.backfill.iter().flat_map(|it| &it.cursor).all(|cursor| cursor.patch.is_some());
-        }
-        views.extend((ready.passes.len() == context.trigger_partitions(index) as usize).then_some((index, ready)));
+pub fn buildable(context: &Context, partitions: &mut Partitions, view: usize) -> Option<Buildable> {
+    let mut ready = Buildable { may_patch: true, ..Buildable::default() };
+    for (_, slot) in partitions.of_topic(&context.streams[context.triggers_of(view)].topic) {
+        let own = slot.checkpoint().filter(|own| own.halt.is_none() && !own.awaits_backfill() && own.held == 0)?;
+        ready.passes.insert(own.partition, own.pass);
+        // During a backfill a stored document may be of an earlier definition.
+        ready.may_patch &= own.backfill.iter().flat_map(|it| &it.cursor).all(|cursor| cursor.patch.is_some());
     }
-    views
+    (ready.passes.len() == context.trigger_partitions(view) as usize).then_some(ready)
 }
 
 /// Takes the chosen work out of its queues. The job has no shares if all the records turn out to be applied already.
@@ -149,8 +138,14 @@ pub async fn prepare(
         if !part.is_background {
             let most = if *work == Work::Live { slot.records.limit() } else { slot.records.size(choice.slice) };
             let mut own = BatchLimit { records: most.min(room.records), ..room };
-            let taken = inbox.take(partition, &mut own, slot.trouble.bound().unwrap_or(i64::MAX));
+            let admitted = part.checkpoint.admitted();
+            let taken = inbox.take(partition, &mut own, slot.trouble.bound().map_or(admitted, |it| it.min(admitted)));
             (part.records, part.next) = taken.unwrap_or((Vec::new(), part.next));
+            if part.next > admitted {
+                let beyond = part.records.split_off(part.records.partition_point(|record| record.offset < admitted));
+                inbox.put_back(partition, beyond, admitted);
+                part.next = admitted;
+            }
             part.end = inbox.queues.get(partition).map_or(part.next, |queue| queue.end);
             room = BatchLimit { records: room.records.saturating_sub(part.records.len()), ..own };
             if !continuity::verify(context, session, &mut claim).await? {
@@ -166,7 +161,11 @@ pub async fn prepare(
     }
     let (first, stream) = (&choice.offers[0], job.shares.first().map(|(_, claim)| claim.part.stream));
     if choice.is_alone && first.is_source {
-        job.views = buildable_views(context, partitions, &job);
+        let is_changed = |view: &usize| {
+            job.shares.iter().any(|(_, claim)| context.pipeline.views[*view].projections.contains(&claim.part.stream))
+        };
+        let changed = (0..context.pipeline.views.len()).filter(is_changed);
+        job.views = changed.filter_map(|view| Some((view, buildable(context, partitions, view)?))).collect();
     } else if let Some(stream) = stream.filter(|_| first.is_source && first.work == Work::Backlog && !first.is_retry) {
         let views =
             (0..context.pipeline.views.len()).filter(|&view| context.pipeline.views[view].sources().contains(&stream));

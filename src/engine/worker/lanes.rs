@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::bulk_load;
 use super::partitions::Claim;
 use super::scheduler::{Offer, Running};
+use super::whole::Commit;
 use crate::base::error::{Attempt, Fault, INTERNAL};
 use crate::base::pulse::Pulse;
 use crate::base::telemetry::metrics;
@@ -33,6 +34,8 @@ pub struct Job {
     pub views: BTreeMap<usize, Buildable>,
     /// For a source's backlog: the views that may be better off with a bulk load, each with its waiting records.
     pub far_behind: Vec<(usize, i64)>,
+    /// Present if the job is a transactional source's. It may then have no shares.
+    pub whole: Option<Commit>,
 }
 
 pub struct Done {
@@ -84,6 +87,11 @@ impl Lane {
             Some(tenure) => sole.insert(SoleSession::new(self.session.as_mut(), tenure)),
             None => self.session.as_mut(),
         };
+        if let Some(commit) = &job.whole {
+            commit.run(context, (session, &mut self.ingest), &job.views, parts).await?;
+            metrics::batch("step", began.elapsed());
+            return Ok(());
+        }
         let stage = if !context.streams[parts[0].stream].is_source() {
             self.build.apply(session, parts, states).await?;
             "build"

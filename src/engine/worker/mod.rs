@@ -9,7 +9,8 @@
 //! ```
 //!
 //! `control` takes partitions over and halts them, with `start_offset` and `save_start`. `continuity` detects a
-//! recreated or restored topic, and `bulk_load` spares a large backlog its triggers.
+//! recreated or restored topic, and `bulk_load` spares a large backlog its triggers. `whole` makes the jobs of
+//! sources that have a transaction topic.
 
 mod bulk_load;
 mod continuity;
@@ -23,6 +24,7 @@ mod partitions;
 pub mod save_start;
 mod scheduler;
 pub mod start_offset;
+mod whole;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -48,7 +50,8 @@ use jobs::Lag;
 use lanes::{Done, Lanes};
 use ownership::Ownership;
 use partitions::{Claim, Partitions};
-use scheduler::{Running, Scheduler, Work};
+use scheduler::{Offer, Running, Scheduler, Work};
+use whole::{Desk, Transactions};
 
 /// How often the stored checkpoints are read, to notice a pause, a halt elsewhere, an operator's request or a restore.
 /// It grows with the checkpoints, so that a large pipeline costs little more than a small one.
@@ -75,6 +78,9 @@ pub struct Worker {
     ownership: Ownership,
     partitions: Partitions,
     scheduler: Scheduler,
+    transactions: Transactions,
+    /// Whether the last job came from `transactions`. Their jobs and the scheduler's take turns.
+    was_whole: bool,
     connections: Option<Connections>,
     watch_due: Instant,
     /// The last request for a lull that was seen, and when that lull ends. See `switcher`.
@@ -101,6 +107,8 @@ impl Worker {
             ownership: Ownership::new(context.clone()),
             partitions: Partitions::default(),
             scheduler: Scheduler::new(&context.deps.tuning),
+            transactions: Transactions::new(context.clone()),
+            was_whole: false,
             connections: None,
             watch_due: Instant::now(),
             lull: (context.registration.lull, Instant::now()),
@@ -159,6 +167,7 @@ impl Worker {
         } else {
             connections.lanes.abandon();
             self.partitions.stop_all();
+            self.transactions.disconnect();
             self.ownership.resign();
             self.watch_due = Instant::now();
         }
@@ -168,7 +177,8 @@ impl Worker {
     async fn connect(&mut self) -> Attempt<Connections> {
         let (context, group) = (self.context.clone(), self.group.clone());
         let (session, lanes) = (context.deps.store.session().await?, Lanes::open(&context, self.pulse.clone()).await?);
-        let inbox = Inbox::new(context.deps.broker.reader()?, context.deps.tuning.batch);
+        let mut inbox = Inbox::new(context.deps.broker.reader()?, context.deps.tuning.batch);
+        inbox.is_merging = !self.transactions.is_empty();
         let session_ids = session.id().into_iter().chain(lanes.session_ids()).collect();
         Ok(Connections {
             control: Control { context, group, session, session_ids },
@@ -217,6 +227,7 @@ impl Worker {
             stored = checkpoint::load_without_pending(session, context.name(), &context.stream_names()).await?;
         }
         self.partitions.compare(context, &stored);
+        self.transactions.watch(&self.partitions, &stored);
         self.ownership.review(&self.partitions, &stored);
         let interval = WATCH_INTERVAL_PER_CHECKPOINT * stored.len() as u32;
         self.watch_due = Instant::now() + interval.clamp(WATCH_INTERVAL, MAX_WATCH_INTERVAL);
@@ -241,30 +252,54 @@ impl Worker {
             taken => taken.map(drop)?,
         }
         lanes.take_overs += 1;
+        self.transactions.took_over(stream);
         self.ownership.resign();
         Ok(())
     }
 
     async fn start_jobs(&mut self, connections: &mut Connections) -> Attempt<()> {
         let (Connections { control, inbox, topic_ids, lanes }, context) = (connections, &*self.context);
-        while !lanes.has_job_alone() {
+        while !lanes.has_job_alone() || !self.transactions.is_empty() {
             topic_ids.confirm(context, &inbox.queues, &mut self.partitions, false).await?;
+            let staged = context.pipeline.staged_views().filter(|_| Instant::now() < self.lull.1);
+            let lulled = BTreeSet::from_iter(staged.flat_map(|(_, view)| &view.projections).copied());
+            let is_sole = self.ownership.owns_all && self.partitions.starts.is_empty();
+            let mut desk = Desk { control, partitions: &mut self.partitions, inbox, outage: &mut self.outage };
+            self.transactions.stage(&mut desk).await;
+            if lanes.has_job_alone() {
+                break;
+            }
+            let task = if is_sole { self.transactions.review(&mut desk, &lulled).await? } else { None };
+
             let lag = Lag::of(context, &self.partitions, inbox);
             self.scheduler.wake(context.pipeline.views.len(), |view, was| lag.is_behind(context, view, was));
             let mut offers = jobs::offers(context, &mut self.partitions, inbox, &self.scheduler)?;
-            if Instant::now() < self.lull.1 {
-                let sources = context.pipeline.staged_views().flat_map(|(_, view)| &view.projections);
-                let topics = BTreeSet::from_iter(sources.map(|&source| &context.streams[source].topic));
-                offers.retain(|offer| !topics.contains(&offer.partition.topic));
-            }
-            let may_run_alone = self.ownership.owns_all && self.partitions.starts.is_empty() && !lag.is_backlog;
-            let Some(mut choice) = self.scheduler.choose(offers, &lanes.running, may_run_alone) else { break };
+            offers.retain(|offer| {
+                let stream = self.partitions.slots[&offer.partition].stream;
+                !lulled.contains(&stream) && !self.transactions.withholds(stream)
+            });
+            let is_its_turn = task.is_none() || self.was_whole;
+            let choice = is_its_turn.then(|| self.scheduler.choose(offers, &lanes.running, is_sole && !lag.is_backlog));
+            let Some(mut choice) = choice.flatten() else {
+                if let Some(task) = task.filter(|_| lanes.running.is_empty())
+                    && let Some(tenure) = self.ownership.lend(control.session.as_mut(), &mut self.partitions).await?
+                {
+                    let mut desk = Desk { control, partitions: &mut self.partitions, inbox, outage: &mut self.outage };
+                    let job = self.transactions.prepare(&mut desk, task).await?;
+                    lanes.start(Offer::of_whole_transactions(), lanes::Job { tenure: Some(tenure), ..job });
+                    self.was_whole = true;
+                    continue;
+                }
+                break;
+            };
+            self.was_whole = false;
 
             let session = control.session.as_mut();
             let tenure = if choice.is_alone { self.ownership.lend(session, &mut self.partitions).await? } else { None };
             choice.is_alone = tenure.is_some();
             let queues = (&mut self.partitions, &mut *inbox);
-            let job = jobs::prepare(context, session, queues, (&choice, self.scheduler.max_page()), &lag).await?;
+            let mut job = jobs::prepare(context, session, queues, (&choice, self.scheduler.max_page()), &lag).await?;
+            self.transactions.restrict(&mut job);
             if job.shares.is_empty() {
                 tenure.into_iter().for_each(|tenure| self.ownership.keep(tenure));
             } else {
@@ -285,6 +320,9 @@ impl Worker {
             Some(tenure) if outcome.is_ok() => self.ownership.keep(tenure),
             Some(_) => self.ownership.resign(),
             None => {}
+        }
+        if let Some(commit) = job.whole {
+            return self.settle_whole(&mut connections.inbox, (commit, job.shares), &running, outcome);
         }
         let has_culprit = job.shares.iter().any(|(_, claim)| claim.part.is_to_blame);
         for stream in BTreeSet::from_iter(job.shares.iter().map(|(_, claim)| claim.part.stream)) {
@@ -308,6 +346,46 @@ impl Worker {
             }
         }
         settled
+    }
+
+    /// No partition is halted here. A step that fails is halved, and at last left to ordinary batches.
+    fn settle_whole(
+        &mut self,
+        inbox: &mut Inbox,
+        (commit, shares): (whole::Commit, Vec<(Partition, Box<Claim>)>),
+        running: &Running,
+        outcome: Attempt<()>,
+    ) -> Attempt<()> {
+        match &outcome {
+            Ok(()) => {
+                self.scheduler.finished(running, 0);
+                self.transactions.succeeded(commit);
+            }
+            Err(fault) => {
+                self.transactions.failed(inbox, commit.task, fault);
+                self.watch_due = Instant::now();
+            }
+        }
+        for (partition, mut claim) in shares {
+            let part = &mut claim.part;
+            part.ranks = None;
+            if outcome.is_ok() {
+                part.next = part.checkpoint.position;
+                self.succeeded(inbox, &partition, claim, running);
+            } else if let Some(slot) = self.partitions.slots.get_mut(&partition) {
+                if part.next > part.checkpoint.position {
+                    inbox.put_back(&partition, std::mem::take(&mut part.records), part.checkpoint.position);
+                }
+                slot.give_back(claim);
+                if matches!(outcome, Err(Fault::Unfinished | Fault::TopicChanged)) {
+                    slot.stop();
+                }
+            }
+        }
+        match outcome {
+            Err(Fault::Failed(error)) if error.code.action != Action::Halt => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 
     /// Commits the offset to Kafka, sets the queue's pace, and ends the grace period and the backoff.

@@ -48,6 +48,12 @@ pub struct Offer {
 }
 
 impl Offer {
+    /// Stands for a job that `whole` has made, which counts as live.
+    pub fn of_whole_transactions() -> Self {
+        let partition = Partition::new("", 0);
+        Self { partition, work: Work::Live, is_source: true, is_retry: false, since: Instant::now() }
+    }
+
     fn is_live(&self) -> bool {
         self.work == Work::Live && !self.is_retry
     }

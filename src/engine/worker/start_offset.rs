@@ -149,7 +149,7 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
             Feeds::Transactions(_) if !in_log => {
                 checkpoint.begin_epoch(checkpoint.epoch + 1, observed.id_of(partition), bounds.clone());
                 let sequence = checkpoint.sequence.get_or_insert_default();
-                (sequence.is_realigning, sequence.last) = (true, None);
+                (sequence.is_realigning, sequence.begun, sequence.last) = (true, None, None);
             }
             Feeds::Transactions(_) => {}
         }
@@ -172,6 +172,8 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
         result.checkpoints.retain(|other| other.partition != partition);
         result.checkpoints.push(checkpoint);
     }
+    // A transaction topic may have been created again with fewer partitions.
+    result.checkpoints.retain(|it| !stream.is_of_transactions() || observed.bounds.contains_key(&it.partition));
     result.checkpoints.sort_by_key(|checkpoint| checkpoint.partition);
     record_ends_after_loss(stored, &mut result.checkpoints, observed);
     result
@@ -198,7 +200,8 @@ pub fn move_to(stream: &Stream, checkpoint: &mut Checkpoint, target: i64, observ
     if target > checkpoint.offset && matches!(stream.feeds, Feeds::View { .. }) {
         checkpoint.start_backfill();
     } else if stream.is_of_transactions() {
-        checkpoint.sequence.get_or_insert_default().is_realigning = true;
+        let sequence = checkpoint.sequence.get_or_insert_default();
+        (sequence.is_realigning, sequence.begun) = (true, None);
     } else if target > checkpoint.offset && !lost.is_empty() {
         let message =
             format!("offsets {} to {} of partition {partition} were deleted unread", lost.start, lost.end - 1);

@@ -81,6 +81,8 @@ impl Context {
             Ok(Stream { name: view.name.clone(), topic: entry.topic.clone(), feeds, members: None, named: None })
         });
         let transactions = pipeline.spec.sources.iter().enumerate().filter_map(|(index, source)| {
+            // Only a sole owner can apply whole transactions. A rehearsal has none, and needs only the final state.
+            deps.tuning.cache_bytes?;
             let (name, topic) = (format!("{MARKERS}.{}", source.name), source.transaction_topic.clone()?);
             Some(Ok(Stream { name, topic, feeds: Feeds::Transactions(index), members: None, named: None }))
         });

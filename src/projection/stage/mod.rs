@@ -32,6 +32,8 @@ pub struct PartitionBatch {
     /// Whether the stored checkpoint still has pending keys that `checkpoint` has dropped.
     pub unsaved: bool,
     pub records: Vec<Record>,
+    /// Set if the batch is made of whole source transactions: each record's place in the order of all its records.
+    pub ranks: Option<Vec<u64>>,
     pub overrides: Arc<Overrides>,
     /// The partition's position once this batch is applied. A truncate takes several batches to get there.
     pub next: i64,
@@ -79,10 +81,19 @@ impl PartitionBatch {
     pub fn advanced(&self) -> Checkpoint {
         let mut checkpoint = self.checkpoint.clone();
         checkpoint.advance(self.next);
+        if self.ranks.is_some() {
+            checkpoint.admit(self.next);
+        }
         let furthest =
             self.records.last().filter(|record| checkpoint.last.is_none_or(|last| record.offset > last.offset));
         checkpoint.last = furthest.map(Fingerprint::of).or(checkpoint.last);
         checkpoint
+    }
+
+    /// The rank of the record at this offset.
+    pub fn rank(&self, offset: i64) -> Option<u64> {
+        let place = self.records.binary_search_by_key(&offset, |record| record.offset).ok()?;
+        self.ranks.as_ref()?.get(place).copied()
     }
 
     /// The offset of the first record; `None` for background work.

@@ -193,6 +193,15 @@ impl Checkpoint {
         self.admission.as_ref().map_or(i64::MAX, |admission| admission.until.max(self.offset))
     }
 
+    pub fn admit(&mut self, until: i64) {
+        self.admission.iter_mut().for_each(|admission| admission.until = until);
+    }
+
+    /// For a transaction topic: whether the source's rows may be in the middle of a transaction.
+    pub fn is_open(&self) -> bool {
+        self.sequence.as_ref().is_some_and(|sequence| sequence.is_open)
+    }
+
     /// Moves past applied records. A halt at one of those records ends.
     pub fn advance(&mut self, next: i64) {
         self.halt.take_if(|halt| halt.offset.is_some_and(|offset| offset < next));

@@ -65,6 +65,10 @@ impl Tables {
         self.get(id).map(|table| &*table.name).filter(|name| !name.is_empty())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|table| &*table.name)
+    }
+
     /// Notes the time of a record. Returns false if its table is unknown, and must be added with `add`.
     pub fn note(&mut self, record: &Version) -> bool {
         let Some(id) = record.source.table else { return true };

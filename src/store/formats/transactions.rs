@@ -32,14 +32,16 @@ pub struct Sequence {
     pub is_open: bool,
     /// Set until the partitions, which something else has moved, are at the end of one transaction again.
     pub is_realigning: bool,
+    /// A hash of the source's projections and their topics. A new one has a history that must be realigned.
+    pub topics: i64,
     pub begun: Option<Begun>,
     /// For the transaction whose END is the next record: each table, with the last ordinal that has been admitted.
     pub ordinals: Vec<(String, i64)>,
     /// Whether snapshot rows or changes without metadata have been admitted since the last transaction.
     pub has_loose_rows: bool,
     pub last: Option<Ended>,
-    /// The source position of the last transaction's last event, to recognise events that are sent again.
-    pub last_event: Option<Source>,
+    /// The last event's transaction and source position, to recognise events that are sent again.
+    pub last_event: Option<(String, Source)>,
     /// The latest source time of any transaction so far, in microseconds.
     pub latest: Option<i64>,
     /// The last few transactions that an operator has released.
@@ -48,7 +50,7 @@ pub struct Sequence {
     pub awaited: Option<String>,
 }
 
-/// The last BEGIN, while its END has not been passed.
+/// The first BEGIN whose END has not been passed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Begun {
@@ -81,6 +83,15 @@ pub struct TransactionMarker {
     pub topic_id: String,
     /// False while the documents change one after another, so that they do not all show that transaction.
     pub whole: bool,
+}
+
+impl Admission {
+    pub fn note_ahead(&mut self, partition: i32, offset: i64) {
+        match self.ahead.iter_mut().find(|(own, _)| *own == partition) {
+            Some((_, furthest)) => *furthest = offset.max(*furthest),
+            None => self.ahead.push((partition, offset)),
+        }
+    }
 }
 
 impl TransactionMarker {

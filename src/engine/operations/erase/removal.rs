@@ -224,7 +224,9 @@ impl Removal<'_> {
             at.stream == stream.name && at.view_since == Some(since) && !at.is_stopped() && !at.awaits_backfill()
         };
         let passes = BTreeMap::from_iter(checkpoints.iter().filter(is_ready).map(|at| (at.partition, at.pass)));
-        (passes.len() == partitions as usize).then_some(Buildable { may_patch: false, passes })
+        let mut logs = self.context.transactions_of_view(view).into_iter().map(|log| &self.context.streams[log].name);
+        let is_open = logs.any(|log| checkpoints.iter().any(|at| at.stream == *log && at.is_open()));
+        (passes.len() == partitions as usize && !is_open).then_some(Buildable { may_patch: false, passes })
     }
 
     /// Builds the documents that showed the row, and returns the keys that are left for triggers.
