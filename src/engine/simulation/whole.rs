@@ -119,7 +119,12 @@ impl State {
         }
         for view in views {
             if let Some(fault) = self.torn(&view, journal) {
-                self.fail(Symptom::BrokenPromise, format_args!("P9: {fault}"));
+                // A realignment counts no events, so it misses those that a crashed connector has yet to send again.
+                let is_known = self.has_realigned && self.happened.contains(&Hazard::ConnectorCrash);
+                self.fail(
+                    if is_known { Symptom::KnownLimit } else { Symptom::BrokenPromise },
+                    format_args!("P9: {fault}"),
+                );
             }
         }
     }
@@ -129,7 +134,7 @@ impl State {
         let marker = self.document::<TransactionMarker>(MARKERS, &TransactionMarker::id_of(name, "source"))?;
         spec.sources.first()?.transaction_topic.as_ref()?;
         let (states, stored) = (&self.source.journal.as_ref()?.states, self.stored(name));
-        if marker.whole {
+        if marker.whole && (marker.transaction.is_some() || !stored.is_empty()) {
             self.whole_states += 1;
             let expected = oracle::view(&spec, &view, &states[&number(&marker)]);
             return first_difference(name, &stored, &expected).map(|it| format!("after {}, {it}", number(&marker)));
@@ -184,6 +189,7 @@ pub async fn transactions(options: RunOptions<'_>) -> World {
         }
         for _ in 0..pick(&[0, 100, 100]) {
             world.supervise(chaos.replicas);
+            world.state().send(false);
             world.tick().await;
         }
         world.shake(&mut chaos, &hazards).await;

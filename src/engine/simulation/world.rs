@@ -67,6 +67,7 @@ pub struct State {
     pub swaps: usize,
     /// How many commits have been checked against the state after one transaction.
     pub whole_states: usize,
+    pub has_realigned: bool,
     pub tuning: Tuning,
 
     /// The hazards that may happen. Emptied for the last phase of the run.
@@ -116,6 +117,7 @@ impl World {
             adapt: |_| {},
             swaps: 0,
             whole_states: 0,
+            has_realigned: false,
             tuning,
             hazards: Vec::new(),
             fault_rarity: u32::MAX,

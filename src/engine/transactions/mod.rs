@@ -290,7 +290,8 @@ impl Sequencer {
         let sequence = &mut self.sequence;
         self.recent.add(stable_id(&end.id), Some(offset));
         sequence.latest = sequence.latest.max(end.time.map(|time| time.saturating_mul(1000).saturating_add(999)));
-        sequence.last = Some(Ended { id: end.id.clone(), offset });
+        let latest = end.time.max(sequence.last.as_ref().and_then(|last| last.latest));
+        sequence.last = Some(Ended { id: end.id.clone(), offset, latest });
         (sequence.begun, sequence.has_loose_rows, sequence.awaited) = (None, false, None);
         sequence.ordinals.clear();
         Next::Boundary

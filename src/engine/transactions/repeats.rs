@@ -64,9 +64,9 @@ impl Sequencer {
             Some(order) => order == Less,
             None => sequence.has_begun(id).is_none(),
         };
-        end.time.map(|time| time.saturating_mul(1000)) <= sequence.latest
-            && (self.recent.has(id)
-                || sequence.last.as_ref().is_some_and(|last| stable_id(&last.id) == id || is_earlier(&last.id)))
+        let mut last = sequence.last.iter().filter(|last| end.time <= last.latest);
+        last.any(|last| stable_id(&last.id) == id || is_earlier(&last.id))
+            || end.time.map(|time| time.saturating_mul(1000)) <= sequence.latest && self.recent.has(id)
     }
 
     /// If so, the transaction's END will count as a repeat too.

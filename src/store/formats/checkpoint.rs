@@ -193,6 +193,11 @@ impl Checkpoint {
         self.admission.as_ref().map_or(i64::MAX, |admission| admission.until.max(self.offset))
     }
 
+    /// For a transactional source: whether records were passed that had not been matched with their transactions.
+    pub fn has_left_admission(&self) -> bool {
+        self.offset > self.admission.as_ref().map_or(0, |admission| admission.until)
+    }
+
     pub fn admit(&mut self, until: i64) {
         self.admission.iter_mut().for_each(|admission| admission.until = until);
     }

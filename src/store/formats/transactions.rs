@@ -65,6 +65,8 @@ pub struct Ended {
     /// As the END record has it.
     pub id: String,
     pub offset: i64,
+    /// The latest source time of any END so far, in milliseconds.
+    pub latest: Option<i64>,
 }
 
 /// Which of a source's transactions a view shows. Applications read it. It is written in the commit that writes the

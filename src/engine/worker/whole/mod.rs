@@ -79,6 +79,8 @@ pub struct Transactions {
     context: Arc<Context>,
     sources: Vec<Source>,
     committed: Sources,
+    /// The streams of the transaction topics whose sources are waiting for a realignment. Those count as open.
+    moved: BTreeSet<usize>,
     views: Views,
     /// The source to ask first.
     turn: usize,
@@ -95,6 +97,7 @@ impl Transactions {
         Self {
             sources: sources.collect(),
             committed: Sources::new(),
+            moved: BTreeSet::new(),
             views: Views::new(&context),
             turn: 0,
             is_one_by_one: false,
@@ -119,10 +122,18 @@ impl Transactions {
         self.sources.iter_mut().for_each(|source| source.staging = None);
     }
 
-    /// Learns from the stored checkpoints about the sources whose transaction topics are stopped or gone.
+    /// Learns from the stored checkpoints what the claims cannot tell, since a stopped partition has none.
     pub fn watch(&mut self, partitions: &Partitions, stored: &[Checkpoint]) {
-        for Source { stream, log, .. } in &self.sources {
+        self.moved.clear();
+        for Source { stream, log, projections, .. } in &self.sources {
             let name = &self.context.streams[*stream].name;
+            let is_read = |at: &&Checkpoint| {
+                let mut own = projections.iter().map(|&index| &self.context.streams[index]);
+                own.any(|it| {
+                    it.name == at.stream && partitions.slots.contains_key(&Partition::new(&it.topic, at.partition))
+                })
+            };
+            self.moved.extend(stored.iter().filter(is_read).any(Checkpoint::has_left_admission).then_some(*stream));
             let own = stored.iter().find(|checkpoint| checkpoint.stream == *name && checkpoint.partition == 0);
             if partitions.slots.get(log).is_none_or(|slot| matches!(slot.state, State::Stopped { .. })) {
                 self.committed.remove(stream);
@@ -139,6 +150,9 @@ impl Transactions {
                 Some(slot) => self.committed.extend(slot.checkpoint().map(|it| (source.stream, Committed::of(it)))),
                 None if self.committed.contains_key(&source.stream) => {}
                 None => source.admit_without_log(&self.context, desk.partitions, desk.inbox).await,
+            }
+            if let Some(committed) = self.committed.get_mut(&source.stream) {
+                committed.is_open |= self.moved.contains(&source.stream);
             }
             *desk.outage = source.stage(&self.context, desk.partitions, desk.inbox).await.or(desk.outage.take());
         }
@@ -249,6 +263,7 @@ impl Transactions {
                 *most = most.saturating_mul(2).max(1);
             }
             Task::Realign { source } => {
+                self.moved.remove(&self.sources[source].stream);
                 self.sources[source].realignment = Some(Realignment { since: Instant::now(), excused: None })
             }
             Task::Close { .. } => {}

@@ -197,7 +197,7 @@ impl Source {
             return Ok(None);
         };
         let offset = offset.unwrap_or(checkpoint.position);
-        if checkpoint.admitted() == checkpoint.admission.as_ref().map_or(0, |it| it.until) {
+        if !checkpoint.has_left_admission() {
             checkpoint.admit(offset);
         }
         if *partition == self.log {
@@ -218,8 +218,7 @@ impl Source {
         let all = || parts.iter().map(|(_, part)| &part.checkpoint);
         let (at, mut sequence) = (&log.checkpoint, sequence_of(&log.checkpoint));
 
-        let was_moved = |at: &Checkpoint| at.admission.as_ref().is_none_or(|admission| at.offset > admission.until);
-        let mut is_lost = all().chain([at]).any(was_moved)
+        let mut is_lost = all().chain([at]).any(Checkpoint::has_left_admission)
             || at.position < at.offset
             || at.sequence.is_some() && sequence.topics != self.topics
             || sequence.is_realigning && self.realignment.is_none();

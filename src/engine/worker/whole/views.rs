@@ -58,7 +58,7 @@ pub struct Views {
 impl Committed {
     pub fn of(checkpoint: &Checkpoint) -> Self {
         let sequence = checkpoint.sequence.as_deref();
-        let (is_open, last) = sequence.map_or((false, None), |it| (it.is_open, it.last.clone()));
+        let (is_open, last) = (checkpoint.is_open(), sequence.and_then(|it| it.last.clone()));
         Self { is_open, last, topic_id: checkpoint.topic_id.clone() }
     }
 }
