@@ -28,11 +28,11 @@ lint:
 mutations:
 	@scripts/mutations $(ARGS)
 
-# SOAK_KILLS, SOAK_CHANGES and SOAK_SEED change its size and its course. It starts its own servers.
+# SOAK_KILLS, SOAK_CHANGES, SOAK_SEED and SOAK_TRANSACTIONS change its size and its course.
 soak:
 	cargo build --locked --release
 	VIEWKEEPER_TEST_BINARY="$$(realpath "$${CARGO_TARGET_DIR:-target}/release/viewkeeper")" VIEWKEEPER_TEST_PATIENCE=1800 \
-		cargo test --locked --test it -- --ignored --nocapture recovery::faults::soak
+		scripts/with-stack cargo test --locked --test it -- --ignored --nocapture --test-threads 1 recovery::faults::soak ::soak_with
 
 # The benchmark, on servers of its own. ARGS goes to its driver: make bench ARGS="--rows 20000 --runs 1"
 bench:

@@ -81,7 +81,7 @@ fn membership(value: &Payload<'_>) -> Result<Membership> {
         (Some(Snapshot::Unmarked), _) => Membership::Neutral,
         (Some(marker), _) => Membership::Snapshot { is_last: marker == Snapshot::Last },
         (None, Some(block)) => {
-            let ordinal = block.get("data_collection_order").and_then(|ordinal| ordinal.integer());
+            let ordinal = block.get("data_collection_order").and_then(|it| it.integer()).filter(|it| *it > 0);
             let (id, ordinal) = name(&block, "id")
                 .zip(ordinal)
                 .ok_or_else(|| BAD_VALUE.error("`transaction` lacks its `id` or its `data_collection_order`"))?;

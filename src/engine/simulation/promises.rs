@@ -163,7 +163,7 @@ impl State {
         if after.offset < from {
             self.broken(format_args!("P3: the checkpoint {} went back from {from} to {}", after.id, after.offset));
         }
-        self.has_realigned |= after.sequence.as_ref().is_some_and(|sequence| sequence.is_realigning);
+        self.has_realigned |= after.sequence.as_ref().is_some_and(|it| it.is_realigning || !it.released.is_empty());
         let table = self.table_of(&after.stream);
         if let Some(halt) = &after.halt {
             let record =

@@ -90,9 +90,15 @@ fn number(marker: &TransactionMarker) -> usize {
 }
 
 impl State {
-    /// Whether changes may be lost or of a table that the service cannot know, so that an operator must release them.
-    pub fn may_need_release(&self) -> bool {
+    /// Whether changes may be lost, or of a table that the service cannot know, so that P9 does not hold.
+    fn may_miss_events(&self) -> bool {
         self.is_lossy || self.happened.contains(&Hazard::Move)
+    }
+
+    /// After a crash, an event may also be sent again to another partition, behind a later transaction's.
+    pub fn may_need_release(&self) -> bool {
+        let has = |hazard| self.happened.contains(&hazard);
+        self.may_miss_events() || has(Hazard::ConnectorCrash) && (has(Hazard::AddedPartition) || has(Hazard::Truncate))
     }
 
     /// Checks P9 for the views that one commit has written.
@@ -100,7 +106,7 @@ impl State {
         // Under these, the rows themselves may be wrong for a time, while the views are not up to date.
         let damages = [Hazard::ReplacedCollection, Hazard::ChangedSettings];
         if self.source.journal.is_none()
-            || self.may_need_release()
+            || self.may_miss_events()
             || damages.iter().any(|it| self.happened.contains(it))
         {
             return;

@@ -2,7 +2,7 @@
 //!
 //! The transaction topic has each transaction's END in commit order, with a count of events for each table. Every
 //! partition is in commit order too, so `Sequencer::next` looks only at the first record of each. It takes a table's
-//! events strictly by ordinal, so that one number says how many have come, whichever of them were sent twice.
+//! events by ordinal, and counts each ordinal once, whichever of them were sent twice.
 //!
 //! `repeats` recognises what a restarted connector sends again, and `tables` says which of END's tables the pipeline
 //! reads. The worker's side is `worker::whole`.
@@ -17,12 +17,16 @@ use std::cmp::Ordering::Less;
 use crate::base::error::Error;
 use crate::decode::{Boundary, Membership, Source, stable_id};
 use crate::projection::order::by_position;
-use crate::store::formats::transactions::{Begun, Ended, Sequence};
+use crate::store::formats::transactions::{Begun, Ended, Ordinals, Sequence};
 use repeats::Recent;
-pub use tables::{Tables, is_same_table};
+pub use tables::Tables;
+use tables::is_same_table;
 
 /// By how many milliseconds an event's time in Kafka may be before that of the BEGIN that was sent ahead of it.
 const MAX_TIME_SKEW_MS: i64 = 500;
+
+/// A transaction's events are taken around at most this many gaps in a table's ordinals.
+const MAX_GAPS: usize = 1_000;
 
 /// A partition's next record.
 #[derive(Debug, Clone, PartialEq)]
@@ -61,6 +65,8 @@ pub struct Heads<'a> {
     pub may_realign: bool,
     /// Whether snapshot rows and changes without metadata have stopped coming.
     pub is_quiet: bool,
+    /// Whether a table's next event is so late that it may be behind later ones, as after partitions were added.
+    pub is_overdue: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -78,7 +84,7 @@ pub enum Next {
 /// What should have come, and has not.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Lack {
-    /// The table's events after the first `taken`, of the `count` in END.
+    /// Some of the table's events: only `taken` have come, of the `count` in END.
     Events {
         id: String,
         table: String,
@@ -116,8 +122,9 @@ impl Sequence {
         }
     }
 
-    fn taken(&self, table: &str) -> Option<i64> {
-        self.ordinals.iter().find(|(own, _)| is_same_table(own, table)).map(|(_, ordinal)| *ordinal)
+    /// How many of the table's first `count` events have been taken. `None` if none has been seen.
+    fn taken(&self, table: &str, count: i64) -> Option<i64> {
+        self.ordinals.iter().find(|(own, _)| is_same_table(own, table)).map(|(_, ordinals)| ordinals.count(count))
     }
 
     fn has_begun(&self, id: &str) -> Option<&Begun> {
@@ -245,12 +252,13 @@ impl Sequencer {
         let millis = outside.and_then(|(_, source, _)| source.time).map(|time| time / 1000);
         let is_earlier = millis.zip(end.time).is_some_and(|(own, end)| own < end);
         if !is_earlier {
-            if let Some(index) = self.take_event(heads, id) {
+            let next = self.take_event(heads, id, false);
+            if let Some(index) = next.or_else(|| heads.is_overdue.then(|| self.take_event(heads, id, true))?) {
                 return Next::Change(index);
             }
             let mut counts = end.counts.iter().flatten();
             let lack = counts.find_map(|(table, count)| {
-                let taken = self.sequence.taken(table).or_else(|| self.tables.is_read(table).then_some(0))?;
+                let taken = self.sequence.taken(table, *count).or_else(|| self.tables.is_read(table).then_some(0))?;
                 (taken < *count).then(|| Lack::Events { id: id.to_owned(), table: table.clone(), taken, count: *count })
             });
             let Some(lack) = lack else { return self.pass(offset, end) };
@@ -263,23 +271,26 @@ impl Sequencer {
         Next::Change(index)
     }
 
-    /// Takes an event of the transaction, if it is its table's next one or a repeat of an earlier one.
-    fn take_event(&mut self, heads: &Heads<'_>, transaction: &str) -> Option<usize> {
+    /// Takes an event of the transaction: its table's next one, a repeat of an earlier one, or with `may_skip` any.
+    fn take_event(&mut self, heads: &Heads<'_>, transaction: &str, may_skip: bool) -> Option<usize> {
         let sequence = &mut self.sequence;
         // Up to Debezium 3.6.0, a connector that resumes in the middle sends BEGIN again and counts only the rest.
         let counts_from = sequence.has_begun(transaction).and_then(|begun| begun.again_at);
         heads.records().find_map(|(index, _, time, content)| {
             let Membership::Event { id, table, ordinal, source } = content else { return None };
-            let place = sequence.ordinals.iter().position(|(own, _)| own == table);
-            let taken = place.map_or(0, |place| sequence.ordinals[place].1);
-            let is_counted = counts_from.is_none_or(|from| time >= from.saturating_sub(MAX_TIME_SKEW_MS));
-            if id != transaction || is_counted && *ordinal > taken + 1 {
+            if id != transaction {
                 return None;
             }
-            let taken = if is_counted { taken.max(*ordinal) } else { taken };
-            match place {
-                Some(place) => sequence.ordinals[place].1 = taken,
-                None => sequence.ordinals.push((table.clone(), taken)),
+            let (all, none) = (&mut sequence.ordinals, Ordinals::default());
+            let place = all.iter().position(|(own, _)| own == table).unwrap_or(all.len());
+            let taken = all.get(place).map_or(&none, |(_, taken)| taken);
+            let is_counted = counts_from.is_none_or(|from| time >= from.saturating_sub(MAX_TIME_SKEW_MS));
+            if is_counted && !taken.is_next(*ordinal) && (!may_skip || taken.runs() >= MAX_GAPS) {
+                return None;
+            }
+            all.extend((place == all.len()).then(|| (table.clone(), none)));
+            if is_counted {
+                all[place].1.insert(*ordinal);
             }
             sequence.note_event(id, source);
             Some(index)

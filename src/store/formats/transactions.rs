@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{find, find_named, is_default, overwrite};
+use super::{find, is_default, overwrite};
 use crate::base::error::Attempt;
 use crate::base::value::Key;
 use crate::decode::Source;
@@ -35,8 +35,8 @@ pub struct Sequence {
     /// A hash of the source's projections and their topics. A new one has a history that must be realigned.
     pub topics: i64,
     pub begun: Option<Begun>,
-    /// For the transaction whose END is the next record: each table, with the last ordinal that has been admitted.
-    pub ordinals: Vec<(String, i64)>,
+    /// For the transaction whose END is the next record: each table, with the ordinals that have been admitted.
+    pub ordinals: Vec<(String, Ordinals)>,
     /// Whether snapshot rows or changes without metadata have been admitted since the last transaction.
     pub has_loose_rows: bool,
     pub last: Option<Ended>,
@@ -49,6 +49,10 @@ pub struct Sequence {
     /// While the topic has halted for one transaction: its id.
     pub awaited: Option<String>,
 }
+
+/// A set of numbers from 1, as the first and last of each run, in order.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ordinals(Vec<(i64, i64)>);
 
 /// The first BEGIN whose END has not been passed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -87,6 +91,29 @@ pub struct TransactionMarker {
     pub whole: bool,
 }
 
+impl Ordinals {
+    /// How many of the numbers up to `last` are in the set.
+    pub fn count(&self, last: i64) -> i64 {
+        self.0.iter().map(|(from, to)| (last.min(*to) - from + 1).max(0)).sum()
+    }
+
+    /// Whether no smaller number is missing.
+    pub fn is_next(&self, ordinal: i64) -> bool {
+        ordinal - 1 <= self.0.first().filter(|(from, _)| *from == 1).map_or(0, |(_, to)| *to)
+    }
+
+    pub fn runs(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn insert(&mut self, ordinal: i64) {
+        let from = self.0.partition_point(|(_, last)| *last < ordinal - 1);
+        let to = self.0.partition_point(|(first, _)| first - 1 <= ordinal);
+        let joined = self.0[from..to].iter().fold((ordinal, ordinal), |all, run| (all.0.min(run.0), all.1.max(run.1)));
+        self.0.splice(from..to, [joined]);
+    }
+}
+
 impl Admission {
     pub fn note_ahead(&mut self, partition: i32, offset: i64) {
         match self.ahead.iter_mut().find(|(own, _)| *own == partition) {
@@ -99,10 +126,6 @@ impl Admission {
 impl TransactionMarker {
     pub fn id_of(view: &str, source: &str) -> String {
         format!("{view}/{source}")
-    }
-
-    pub async fn load(session: &mut dyn Session, ids: &[&str]) -> Attempt<Vec<Self>> {
-        find_named(session, MARKERS, ids).await
     }
 
     pub async fn load_all(session: &mut dyn Session, pipeline: &str) -> Attempt<Vec<Self>> {

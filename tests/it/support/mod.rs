@@ -15,6 +15,7 @@ mod record;
 mod replica;
 mod servers;
 mod shop;
+mod transactions;
 mod wait;
 
 pub use cluster::{Cluster, helm};
@@ -31,4 +32,5 @@ pub use record::{Record, read_events, read_lines, snapshot};
 pub use replica::Replica;
 pub use servers::{KafkaServer, MongoSet, Mongod, ShardedCluster};
 pub use shop::Shop;
+pub use transactions::*;
 pub use wait::{block_on, difference, eventually, eventually_equal, eventually_some, now_ms, patience};

@@ -17,4 +17,5 @@ mod shaping;
 mod sql;
 mod swap;
 mod totals;
+mod transactions;
 mod unique;

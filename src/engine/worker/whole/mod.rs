@@ -339,7 +339,7 @@ fn take_staged(source: &mut Source, desk: &mut Desk<'_>, job: &mut Job, task: &T
 async fn realign(source: &Source, desk: &mut Desk<'_>, job: &mut Job) -> Attempt<Vec<Checkpoint>> {
     let (broker, inputs) = (desk.control.context.deps.broker.clone(), source.inputs(desk.partitions));
     let log = broker.bounds(vec![source.log.clone()]).await?.remove(&source.log).ok_or(Fault::TopicChanged)?;
-    let bounds = broker.bounds(inputs.clone()).await?;
+    let ends = broker.high_watermarks(inputs.clone()).await?;
     desk.inbox.close(&source.log)?;
     let mut first = desk.lend(job, &source.log).part.checkpoint.clone();
     let (position, mut sequence) = (first.offset.max(log.end - REALIGNMENT_RECORDS), sequence_of(&first));
@@ -352,7 +352,7 @@ async fn realign(source: &Source, desk: &mut Desk<'_>, job: &mut Job) -> Attempt
     first.sequence = Some(Sequence { is_open: true, is_realigning: true, has_loose_rows: false, ..sequence }.into());
     let admitted = |partition: &Partition| {
         let at = &desk.lend(job, partition).part.checkpoint;
-        let until = bounds.get(partition).map_or(0, |bounds| bounds.end).max(at.admitted());
+        let until = ends.get(partition).copied().unwrap_or(0).max(at.admitted());
         let admission = Admission { until, unlabelled_until: until, ..at.admission.clone().unwrap_or_default() };
         Checkpoint { admission: Some(admission), ..at.clone() }
     };

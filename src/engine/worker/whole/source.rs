@@ -79,7 +79,7 @@ impl Source {
             decoder: context.deps.decoder.clone(),
             sequencer,
             staging: None,
-            goal: Goal { units: usize::MAX, is_open: false, excused: None },
+            goal: Goal { units: usize::MAX, is_open: false, excused: None, is_overdue: false },
             stop: Stop::Waiting(None),
             wait: Wait::new(None),
             due: Instant::now(),
@@ -114,8 +114,10 @@ impl Source {
             return None;
         }
         let units = if self.goal.is_open { self.goal.units } else { self.max_units.max(1) };
+        let waited = if self.wait.lack.is_some() { self.wait.since.elapsed() } else { Duration::ZERO };
+        let is_overdue = waited >= settling(context) / 4;
         let own = (&mut self.sequencer, &context.pipeline.projections()[self.projections[0]]);
-        match staging.advance((context, &mut self.decoder, inbox), own, Goal { units, ..self.goal }).await {
+        match staging.advance((context, &mut self.decoder, inbox), own, Goal { units, is_overdue, ..self.goal }).await {
             Ok(stop) => self.stop = stop,
             Err(outage) => {
                 (self.stop, self.due) = (Stop::Waiting(None), Instant::now() + OUTAGE_DELAY);
@@ -178,7 +180,7 @@ impl Source {
             && self.wait.is_in_vain(&context, staging, patience).await?
             && let Some(lack) = self.wait.lack.clone()
         {
-            let (error, id) = waits::describe((&context, &mut self.decoder, desk.inbox), staging, lack).await;
+            let (error, id) = waits::describe(&context, staging, lack);
             return self.halt(desk, &self.log.clone(), (None, error), id).await;
         }
         Ok(None)
@@ -267,7 +269,7 @@ impl Source {
             part.checkpoint.tables.names().for_each(|name| self.sequencer.tables.learn(part.stream, name));
         }
         let (units, excused) = (if has_ahead { usize::MAX } else { 0 }, self.realignment.and_then(|it| it.excused));
-        self.goal = Goal { units, is_open: sequence.is_open, excused };
+        self.goal = Goal { units, is_open: sequence.is_open, excused, is_overdue: false };
         self.sequencer.rewind(Sequence { topics: self.topics, ..sequence }, at.position);
         self.staging = Some(Staging::new(&context, (&self.log, log), &parts));
         Ok(None)

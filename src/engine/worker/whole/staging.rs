@@ -60,7 +60,9 @@ pub struct Goal {
     pub units: usize,
     /// Whether the views are waiting, so that a commit may end anywhere.
     pub is_open: bool,
+    /// For `Heads::excused_below`, with the time from which `Heads::may_realign` holds.
     pub excused: Option<(i64, Instant)>,
+    pub is_overdue: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -269,6 +271,7 @@ impl Staging {
                 excused_below: goal.excused.map_or(0, |(below, _)| below),
                 may_realign: goal.excused.is_some_and(|(below, until)| self.log.next >= below && now >= until),
                 is_quiet: now >= self.quiet_at,
+                is_overdue: goal.is_overdue,
             };
             let next = sequencer.next(&heads);
             self.has_moved |= !matches!(next, Next::Wait(_));

@@ -1,15 +1,12 @@
 //! Decides when a source has waited long enough for the rest of a transaction, and words the halt.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::staging::Staging;
 use crate::base::error::{Attempt, Error, TRANSACTION_INCOMPLETE, TRANSACTIONS_MISSING};
-use crate::decode::{Decoder, Membership};
-use crate::engine::transactions::{Head, Lack, is_same_table};
-use crate::engine::worker::inbox::Inbox;
+use crate::engine::transactions::{Head, Lack};
 use crate::kafka::Partition;
 use crate::projection::stage::Context;
 
@@ -54,26 +51,10 @@ impl Wait {
 }
 
 /// The error to halt with, and the transaction that `release` would let through.
-pub async fn describe(
-    (context, decoder, inbox): (&Context, &mut Decoder, &Inbox),
-    staging: &Staging,
-    lack: Lack,
-) -> (Error, Option<String>) {
+pub fn describe(context: &Context, staging: &Staging, lack: Lack) -> (Error, Option<String>) {
     match lack {
         Lack::Events { id, table, taken, count } => {
-            // Events may wait behind the first that is missing.
-            let mut later = BTreeSet::new();
-            for input in &staging.inputs {
-                let projection = &context.pipeline.projections()[input.stream];
-                for record in inbox.queues.get(&input.partition).into_iter().flat_map(|queue| queue.records()) {
-                    if let Ok(Membership::Event { id: of, table: own, ordinal, .. }) =
-                        decoder.membership(projection, &record.message).await
-                    {
-                        later.extend((of == id && is_same_table(&own, &table)).then_some(ordinal));
-                    }
-                }
-            }
-            let missing = (count - taken - later.range(taken + 1..=count).count() as i64).max(1);
+            let missing = count - taken;
             let message = format!("the transaction {id} lacks {missing} of its {count} events of the table {table}");
             (TRANSACTION_INCOMPLETE.error(message), Some(id))
         }

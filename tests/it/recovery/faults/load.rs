@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bson::{Document, doc};
 
-use crate::support::{Fixture, Shop, block_on, eventually, eventually_some};
+use crate::support::{Fixture, Shop, TRANSACTIONS, block_on, eventually, eventually_some, transaction};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -19,11 +19,13 @@ pub struct Load {
     /// The load outlasts the faults until it has made this many changes. If the faults outlast them, it goes on at a
     /// third of the rate, and slower still as time passes: a slow machine must not bury itself in backlog.
     pub changes: usize,
+    /// Whether the pipeline has a `transactionTopic`. The changes then come in transactions.
+    pub is_whole: bool,
 }
 
 /// What a fault test runs under, unless it is the soak.
 pub fn light(seed: u64) -> Load {
-    Load { seed, size: 150, changes_per_second: 150, changes: 2000 }
+    Load { seed, size: 150, changes_per_second: 150, changes: 2000, is_whole: false }
 }
 
 /// Sets its flag when dropped, so that a failing test ends its threads too.
@@ -41,13 +43,18 @@ impl Load {
     /// Gives the number of changes made.
     pub fn run<Replicas>(&self, fixture: &Fixture, faults: impl FnOnce(&Mutex<Shop>) -> Replicas) -> usize {
         Shop::install(fixture);
+        if self.is_whole {
+            let source = format!("sources: [{{name: shop, transactionTopic: {}}}]", fixture.topic(TRANSACTIONS));
+            fixture.set_pipeline(&(source + Shop::PIPELINE));
+            fixture.create_topics(&[TRANSACTIONS], 1);
+        }
         let shop = Mutex::new(Shop::new(self.seed, self.size));
         let (faults_ended, test_ended) = (AtomicBool::new(false), AtomicBool::new(false));
         std::thread::scope(|scope| {
             let finish = Finish(&test_ended);
             let watcher = scope.spawn(|| watch_revisions(fixture, &test_ended));
             let producer = scope.spawn(|| {
-                let mut made = 0;
+                let (mut made, mut number) = (0, 0);
                 while !test_ended.load(Ordering::Relaxed)
                     && (made < self.changes || !faults_ended.load(Ordering::Relaxed))
                 {
@@ -56,7 +63,8 @@ impl Load {
                     let slowdown = 1 + 2 * (made / self.changes.max(1));
                     let changes = shop.changes((self.changes_per_second / 10 / slowdown).max(1));
                     made += changes.iter().filter(|record| record.value.is_some()).count();
-                    fixture.send(changes);
+                    number += 1;
+                    fixture.send(if self.is_whole { transaction(number, changes) } else { changes });
                     drop(shop);
                     std::thread::sleep(TICK.saturating_sub(began.elapsed()).max(TICK / 10));
                 }

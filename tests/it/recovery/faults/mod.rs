@@ -324,7 +324,8 @@ fn soak() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<usize>().expect(name));
     let (kills, seed) = (setting("SOAK_KILLS", 200), setting("SOAK_SEED", 1) as u64);
-    let load = Load { seed, size: 5000, changes_per_second: 1500, changes: setting("SOAK_CHANGES", 1_000_000) };
+    let (changes, is_whole) = (setting("SOAK_CHANGES", 1_000_000), setting("SOAK_TRANSACTIONS", 1) == 1);
+    let load = Load { seed, size: 5000, changes_per_second: 1500, changes, is_whole };
     let mut kafka = KafkaServer::running();
     let mut set = MongoSet::running(1);
     let fixture = impatient(Fixture::on("soak", Some(&kafka.brokers()), Some(&set.url())));
