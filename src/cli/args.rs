@@ -52,6 +52,8 @@ pub enum Command {
   viewkeeper status -f pipeline.yaml --watch
   viewkeeper status -f pipeline.yaml --record --topic shop.public.orders")]
     Status(Status),
+    /// Wait until a view holds a source transaction, or all that is in Kafka now. Exits with 1 on a timeout or a halt
+    Wait(super::wait::Wait),
     /// Pause a topic or a view on every replica. The pause survives restarts
     #[command(after_help = "Example:\n  viewkeeper pause -f pipeline.yaml --topic shop.public.orders")]
     Pause(Pause),

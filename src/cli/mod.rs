@@ -22,6 +22,7 @@ pub mod preview;
 mod record;
 mod tables;
 mod unused;
+mod wait;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
@@ -93,6 +94,7 @@ async fn execute(env: &Env, command: Command) -> Attempt<()> {
         Command::Preview(args) => offline::preview(env, args).await,
         Command::Plan(args) => plan::plan(env, args).await,
         Command::Status(args) => operate::status(env, args).await,
+        Command::Wait(args) => wait::wait(env, args).await,
         Command::Rebuild(args) => maintain::rebuild(env, args).await,
         Command::Verify(args) => maintain::verify(env, args).await,
         Command::Inspect(args) => inspect::inspect(env, args).await,

@@ -6,8 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use itertools::Itertools;
-
 use super::args::{self, Source, Subject};
 use super::{print, tables};
 use crate::base::error::{Action, Attempt, BAD_REQUEST, FILE_UNREADABLE, Fault, Result};
@@ -97,11 +95,7 @@ fn find(context: &Context, name: &str, is_its: impl Fn(&&Stream) -> bool) -> Res
 
 /// The view's index.
 pub fn view(context: &Context, name: &str) -> Result<usize> {
-    let views = || context.pipeline.declared_views();
-    views().find(|(_, view)| view.name == name).map(|(index, _)| index).ok_or_else(|| {
-        let names = views().map(|(_, view)| &view.name).join(", ");
-        BAD_REQUEST.error(format_args!("the pipeline has no view {name:?}; its views are: {names}"))
-    })
+    context.pipeline.declared_view(name)
 }
 
 impl Subject {

@@ -27,6 +27,7 @@ fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; 
 pub fn status(status: &Status, arguments: &str) -> String {
     let topics = status.topics.iter().map(|topic| {
         let feeds = topic.projection.clone().or(topic.view.as_ref().map(|view| format!("view {view}")));
+        let feeds = feeds.or(topic.transactions_of.as_ref().map(|source| format!("transactions of {source}")));
         [topic.topic.clone(), feeds.unwrap_or_default(), topic.state.name().to_owned(), topic.lag.to_string()]
     });
     let mut text = table(["TOPIC", "FEEDS", "STATE", "LAG"], topics);
@@ -37,6 +38,12 @@ pub fn status(status: &Status, arguments: &str) -> String {
             [view.view.clone(), up_to_date.to_owned(), staleness, view.reason.clone().unwrap_or_default()]
         });
         text += &format!("\n{}", table(["VIEW", "UP TO DATE", "STALENESS", "REASON"], views));
+    }
+    if status.views.iter().any(|view| !view.transactions.is_empty()) {
+        let rows = status.views.iter().flat_map(|view| {
+            view.transactions.iter().map(|(source, id)| [view.view.clone(), source.clone(), id.clone()])
+        });
+        text += &format!("\n{}", table(["VIEW", "SOURCE", "LAST TRANSACTION"], rows));
     }
     for view in &status.views {
         text.extend(view.progress.as_ref().map(|progress| format!("\n{}  {}\n", view.view, bar(progress))));

@@ -5,6 +5,7 @@
 //! - `monitor` decides whether each view is up to date, and asks `completeness` whether each projection is complete.
 //! - `publisher` sends the outbox's events to Kafka, and `housekeeping` cleans up in the background.
 //! - `switcher` puts a changed view that was built beside the old one in its place.
+//! - `wait` tells an application when a view holds its write.
 //! - `plan` rehearses a changed pipeline with all of these, and writes nothing.
 //! - `operations` carries out an operator's commands, and `simulation` tests the whole engine in memory.
 
@@ -18,4 +19,5 @@ pub mod register;
 #[cfg(test)]
 mod simulation;
 pub mod switcher;
+pub mod wait;
 pub mod worker;

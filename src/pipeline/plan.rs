@@ -10,7 +10,7 @@ use super::limits::MAX_VIEWS_WITH_PARTS;
 use super::parts::Splitter;
 use super::spec::{self, Projection, Spec};
 use super::{Node, Table, View, chain, tree};
-use crate::base::error::{PIPELINE_INVALID, Result};
+use crate::base::error::{BAD_REQUEST, PIPELINE_INVALID, Result};
 
 /// Kafka's internal topics.
 const INTERNAL_TOPICS: [&str; 3] = ["__consumer_offsets", "__transaction_state", "__share_group_state"];
@@ -94,6 +94,15 @@ impl Pipeline {
     /// The views that applications read, each with its index.
     pub fn declared_views(&self) -> impl Iterator<Item = (usize, &View)> {
         self.whole_views().filter(|(_, view)| !view.is_staged())
+    }
+
+    /// The index of the view that a user names.
+    pub fn declared_view(&self, name: &str) -> Result<usize> {
+        let views = || self.declared_views();
+        views().find(|(_, view)| view.name == name).map(|(index, _)| index).ok_or_else(|| {
+            let names = views().map(|(_, view)| &view.name).join(", ");
+            BAD_REQUEST.error(format_args!("the pipeline has no view {name:?}; its views are: {names}"))
+        })
     }
 
     /// The same with the staged views: all but the parts.

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use crate::base::error::Error;
 use crate::engine::monitor::status::Status;
+use crate::engine::wait::Waits;
 use crate::pipeline::Pipeline;
 
 #[derive(Debug, Clone, Default)]
@@ -19,6 +20,8 @@ pub struct Health {
     /// Why the Pipeline resource is not what runs: its spec is invalid or rejected, or it has been deleted.
     pub unapplied: Option<Error>,
     pub status: Option<Status>,
+    /// Serves `/-/wait`. Once its generation has ended, it refuses every wait.
+    pub waits: Option<Arc<Waits>>,
     /// When the service's loops last made progress. The liveness probe fails if this is too long ago.
     pub last_progress: Option<Instant>,
 }

@@ -1,11 +1,11 @@
-//! The updater's HTTP routes: probes, metrics, status and the status page. All are read-only.
+//! The updater's HTTP routes: probes, metrics, status, the status page and `wait`. All are read-only.
 
 use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use axum::routing::get;
+use axum::routing::{MethodRouter, get};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -32,14 +32,19 @@ pub async fn listen(env: &Env) -> Result<TcpListener> {
     Ok(listener)
 }
 
-pub async fn serve(listener: TcpListener, health: watch::Receiver<Health>) {
+pub async fn serve(
+    listener: TcpListener,
+    wait: MethodRouter<watch::Receiver<Health>>,
+    health: watch::Receiver<Health>,
+) {
     let routes = Router::new()
         .route("/", get(super::page::show))
         .route("/-/healthz", get(healthz))
         .route("/-/ready", get(ready))
         .route("/-/check-up", get(check_up))
         .route("/-/metrics", get(prometheus))
-        .route("/-/status", get(status));
+        .route("/-/status", get(status))
+        .route("/-/wait", wait);
     // Never returns: axum retries a failed accept.
     let _ = axum::serve(listener, routes.with_state(health)).await;
 }

@@ -1,8 +1,9 @@
 //! The two long-running processes: the updater (`viewkeeper run`) and the HTTP `gateway`.
 //!
 //! Start with `run` below, the updater's main loop. `connect` opens the servers, `prepare` registers a pipeline in
-//! MongoDB, and `generation` runs it once `group` allows. `http` and `page` serve its `health`. `kubernetes` supplies
-//! the pipeline from a Pipeline resource, and writes that resource's status.
+//! MongoDB, and `generation` runs it once `group` allows. `http` and `page` serve its `health`, and `wait` is the
+//! route that waits for a view. `kubernetes` supplies the pipeline from a Pipeline resource, and writes that
+//! resource's status.
 
 mod connect;
 pub mod gateway;
@@ -13,6 +14,7 @@ mod http;
 pub mod kubernetes;
 mod page;
 mod prepare;
+mod wait;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 use crate::base::error::{GROUP_SHARED, INTERNAL, Result, SUPERSEDED};
 use crate::base::settings::Env;
 use crate::base::telemetry::{self, metrics};
+use crate::engine::wait::Waits;
 use crate::pipeline::Pipeline;
 use crate::projection::stage::Context;
 pub use connect::Servers;
@@ -46,6 +49,7 @@ impl Running {
         tracing::info!(pipeline = context.name(), generation = context.registration.generation, "running");
         health.send_modify(|health| {
             (health.running, health.refused, health.status) = (Some(context.pipeline.clone()), None, None);
+            health.waits = Some(Waits::start(context.clone(), &stop));
             health.set_unready("starting");
         });
         let task = tokio::spawn(generation::run(context.clone(), servers.kafka.clone(), health.clone(), stop.clone()));
@@ -93,7 +97,7 @@ pub async fn run(
     let mut signalled = handle_signals()?;
     let preparer = Preparer::new(Servers::from_env(env, name, arguments)?, health.clone());
     health.send_modify(|health| health.set_unready("starting"));
-    tokio::spawn(http::serve(http::listen(env).await?, health.subscribe()));
+    tokio::spawn(http::serve(http::listen(env).await?, wait::route(env)?, health.subscribe()));
 
     let prepare = |pipeline: Arc<Pipeline>, superseded| {
         preparer.prepare(pipeline.clone(), superseded).map(|outcome| (pipeline, outcome)).boxed().fuse()

@@ -12,7 +12,7 @@ use bson::DateTime;
 
 use super::sample::{BrokerState, Sample};
 use crate::base::clock::millis_between;
-use crate::base::error::{Error, TRANSACTION_OPEN, TRANSACTION_SPLIT};
+use crate::base::error::{Error, SERVICE_STOPPED, TRANSACTION_OPEN, TRANSACTION_SPLIT};
 use crate::engine::completeness::{members, missing_transactions};
 use crate::kafka::{Partition, Topic};
 use crate::projection::stage::{Context, Stream};
@@ -124,7 +124,7 @@ fn levels(context: &Context, view: usize) -> Vec<Vec<usize>> {
 }
 
 /// The streams that a view depends on: its sources' topics, the views that it reads, and then its trigger topic.
-fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + use<> {
+pub fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + use<> {
     levels(context, view).into_iter().flatten()
 }
 
@@ -177,8 +177,8 @@ pub fn open_transaction(stream: &Stream, sample: &Sample) -> Option<Error> {
     Some(TRANSACTION_OPEN.error(message))
 }
 
-/// Why a view is not up to date however recent its `freshAsOf` is.
-pub fn not_fresh_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
+/// Why a view may lack changes that its checkpoints have passed.
+pub fn unsound_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
     let backfill = || {
         let mut streams = inputs(context, view).map(|index| &context.streams[index]);
         let stream = streams.find(|stream| sample.kafka.is_some() && sample.is_backfilling(stream))?;
@@ -191,12 +191,42 @@ pub fn not_fresh_reason(context: &Context, view: usize, sample: &Sample) -> Opti
         let topic = inputs(context, view).find_map(|index| members::unread(sample, &context.streams[index]))?;
         Some(format!("the topic {topic} is new, and has yet to be read").as_str().into())
     };
+    doubt().or_else(backfill).or_else(unread)
+}
+
+/// Why a view is not up to date however recent its `freshAsOf` is.
+pub fn not_fresh_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
     let split = || {
         let name = &context.pipeline.views[view].name;
         let marker = sample.stored.transaction_markers.iter().find(|marker| marker.view == *name && !marker.whole)?;
         Some(split_reason(&marker.source))
     };
-    stop_reason(context, view, sample).or_else(doubt).or_else(backfill).or_else(unread).or_else(split)
+    stop_reason(context, view, sample).or_else(|| unsound_reason(context, view, sample)).or_else(split)
+}
+
+pub fn is_service_stopped(sample: &Sample) -> bool {
+    let mut markers = sample.stored.markers.values();
+    sample.stored.seconds_without_replica().is_some()
+        || markers.any(|it| it.code.as_deref() == Some(SERVICE_STOPPED.id))
+}
+
+/// The names of a view's sources that have a transaction topic, each after that topic's stream.
+pub fn transactional_sources(context: &Context, view: usize) -> Vec<(usize, &str)> {
+    let own = context.transactions_of_view(view);
+    let streams = context.transaction_streams().filter(|(stream, _)| own.contains(stream));
+    streams.map(|(stream, source)| (stream, context.pipeline.spec.sources[source].name.as_str())).collect()
+}
+
+/// By source: the last transaction that the view was seen to hold whole.
+pub fn last_transactions(context: &Context, view: usize, sample: &Sample) -> BTreeMap<String, String> {
+    let (name, stored) = (&context.pipeline.views[view].name, &sample.stored);
+    let last = |(_, source): (usize, &str)| {
+        let marker = stored.transaction_markers.iter().find(|it| it.view == *name && it.source == source)?;
+        let id =
+            if marker.whole { marker.transaction.as_ref() } else { stored.markers.get(name)?.transactions.get(source) };
+        Some((source.to_owned(), id?.clone()))
+    };
+    transactional_sources(context, view).into_iter().filter_map(last).collect()
 }
 
 pub fn split_reason(source: &str) -> Reason {

@@ -286,12 +286,14 @@ impl Monitor {
                 .or_else(unproven);
             let skipped_rows =
                 view.projections.iter().map(|&source| sample.stored.skipped_rows(&context.streams[source])).sum();
+            let transactions = freshness::last_transactions(context, index, sample);
             let is_known = |stored: &Marker| {
                 (stored.why(), stored.fresh_as_of, stored.skipped_rows) == (reason.clone(), fresh_as_of, skipped_rows)
+                    && stored.transactions == transactions
                     && (0..RECHECK_AFTER).contains(&millis_between(stored.checked_at, now))
             };
             if !stored.as_ref().is_some_and(is_known) {
-                let marker = Marker::new(&view.name, reason, fresh_as_of, skipped_rows, now);
+                let marker = Marker { transactions, ..Marker::new(&view.name, reason, fresh_as_of, skipped_rows, now) };
                 self.sample.stored.markers.insert(view.name.clone(), marker.clone());
                 changed.push((stored, marker));
             }
@@ -300,7 +302,8 @@ impl Monitor {
     }
 }
 
-async fn read_store(context: Arc<Context>, audit: Trail) -> Attempt<StoreState> {
+/// Fails with `SUPERSEDED` unless the context is still of the current generation.
+pub async fn read_store(context: Arc<Context>, audit: Trail) -> Attempt<StoreState> {
     let stored = StoreState::read(&context, audit).await?;
     // Check after reading the markers: a newer generation changes their tokens in the commit that makes it current.
     context.registration.check_current(context.deps.store.session().await?.as_mut()).await?;

@@ -15,7 +15,7 @@ use crate::engine::completeness::members;
 use crate::kafka::{Partition, slot_of};
 use crate::pipeline::{STAGED_PREFIX, Table, View};
 use crate::projection::columns;
-use crate::projection::stage::{Context, Stream};
+use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::checkpoint::Halt;
 use crate::store::formats::marker::Reason;
 
@@ -24,7 +24,8 @@ use crate::store::formats::marker::Reason;
 pub struct Status {
     pub pipeline: String,
     pub generation: i64,
-    /// Source topics first, grouped by projection, then the trigger topics of each view and its parts.
+    /// Source topics first, grouped by projection, then the trigger topics of each view and its parts, then the
+    /// transaction topics.
     pub topics: Vec<TopicStatus>,
     pub views: Vec<ViewStatus>,
     /// The sources whose heartbeats this replica watches.
@@ -59,6 +60,9 @@ pub struct TopicStatus {
     pub projection: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub view: Option<String>,
+    /// For a transaction topic: its source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transactions_of: Option<String>,
     pub state: TopicState,
     pub lag: i64,
     pub partitions: Vec<PartitionStatus>,
@@ -140,6 +144,9 @@ pub struct ViewStatus {
     pub views: Vec<String>,
     pub up_to_date: bool,
     pub fresh_as_of: Option<String>,
+    /// By source: the last transaction that the view holds.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub transactions: BTreeMap<String, String>,
     pub staleness_seconds: f64,
     pub reason: Option<String>,
     pub code: Option<String>,
@@ -196,6 +203,7 @@ impl Status {
                 views,
                 up_to_date: reason.is_none(),
                 fresh_as_of: fresh_as_of.map(text),
+                transactions: freshness::last_transactions(context, index, sample),
                 staleness_seconds: seconds_between(fresh_as_of.unwrap_or(created_at), now),
                 reason,
                 code,
@@ -332,6 +340,10 @@ fn topics(context: &Context, index: usize, sample: &Sample) -> Vec<TopicStatus> 
             topic,
             projection: stream.is_source().then(|| stream.name.clone()),
             view: context.owner(stream).map(str::to_owned),
+            transactions_of: match stream.feeds {
+                Feeds::Transactions(source) => Some(context.pipeline.spec.sources[source].name.clone()),
+                _ => None,
+            },
             state,
             lag: partitions.iter().map(|partition| partition.lag).sum(),
             partitions,

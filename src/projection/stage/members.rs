@@ -148,6 +148,11 @@ impl Context {
         Ok(Some(listing))
     }
 
+    /// Makes the next `list_topics` ask Kafka.
+    pub fn expire_listing(&self) {
+        *self.listing.lock() = None;
+    }
+
     /// Gives a slot to each of these topics that exists. Fails with `Conflict` or `Fenced` if it loses a race.
     pub async fn add_to_union(&self, stream: &Stream, topics: Vec<String>) -> Attempt<()> {
         let topics = self.deps.broker.describe(topics).await?;

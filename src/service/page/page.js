@@ -44,10 +44,11 @@ function node(id, tone, name, badge, ...lines) {
 
 const facts = (...texts) => element("p", "facts", texts.join(" · "));
 
-function topicNode({ topic, state, lag, partitions }) {
+function topicNode({ topic, state, lag, partitions, transactionsOf }) {
   // No partitions are known while the topic is missing or Kafka has not answered.
   const known = partitions.length ? [`lag ${number(lag)}`, count(partitions.length, "partition")] : ["lag unknown"];
-  return node(`topic:${topic}`, TONES[state], topic, state, facts(...known));
+  const role = transactionsOf ? [`transactions of ${transactionsOf}`] : [];
+  return node(`topic:${topic}`, TONES[state], topic, state, facts(...role, ...known));
 }
 
 const skipped = (rows) => (rows ? [`${count(rows, "row")} skipped`] : []);
@@ -78,7 +79,8 @@ function viewNode(view, topics) {
   const swap = view.swap ? element("p", "reason", [`swap ${view.swap.state}`, view.swap.reason].filter(Boolean).join(": ")) : null;
   const reads = view.views ? [`reads ${view.views.join(", ")}`] : [];
   const figures = facts(age, `lag ${number(view.lag)}`, ...reads, ...skipped(view.skippedRows));
-  return node(`view:${view.view}`, tone, view.view, badge, figures, reason, swap, ...progress);
+  const last = Object.entries(view.transactions ?? {}).map(([source, id]) => facts(`last transaction of ${source}: ${id}`));
+  return node(`view:${view.view}`, tone, view.view, badge, figures, ...last, reason, swap, ...progress);
 }
 
 function haltNotice({ topic, view }, halt) {
@@ -166,7 +168,7 @@ function draw(status) {
   fill(byId("notices"), notices(status));
 
   byId("scroller").hidden = byId("details").hidden = topics.length === 0;
-  fill(byId("topics"), sources.map(topicNode));
+  fill(byId("topics"), [...sources, ...topics.filter((topic) => topic.transactionsOf)].map(topicNode));
   fill(byId("projections"), firstTopics(topics).map((topic) => projectionNode(topic, views)));
   fill(byId("views"), views.map((view) => viewNode(view, topics)));
   edges = [

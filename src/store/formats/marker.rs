@@ -1,5 +1,7 @@
 //! Each view's freshness marker, which applications read, and the heartbeat that shows that a replica is running.
 
+use std::collections::BTreeMap;
+
 use bson::DateTime;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +31,9 @@ pub struct Marker {
     pub skipped_rows: i64,
     /// The view holds every change that was in Kafka at this time. `None` until it first catches up.
     pub fresh_as_of: Option<DateTime>,
+    /// By source: the last transaction that the view was seen to hold, copied from its `TransactionMarker`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub transactions: BTreeMap<String, String>,
     pub checked_at: DateTime,
     pub token: i64,
 }
@@ -60,9 +65,19 @@ impl Marker {
         skipped_rows: i64,
         checked_at: DateTime,
     ) -> Self {
-        let view = view.to_owned();
-        Self { view, up_to_date: false, reason: None, code: None, skipped_rows, fresh_as_of, checked_at, token: 0 }
-            .with(reason)
+        let (view, transactions) = (view.to_owned(), BTreeMap::new());
+        Self {
+            view,
+            up_to_date: false,
+            reason: None,
+            code: None,
+            skipped_rows,
+            fresh_as_of,
+            transactions,
+            checked_at,
+            token: 0,
+        }
+        .with(reason)
     }
 
     pub fn why(&self) -> Option<Reason> {

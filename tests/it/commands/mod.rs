@@ -15,3 +15,4 @@ mod schema;
 mod tutorial;
 mod unused;
 mod verify;
+mod wait;

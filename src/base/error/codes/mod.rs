@@ -31,6 +31,7 @@ mod plan;
 mod setup;
 mod storage;
 mod transactions;
+mod wait;
 
 pub use cases::*;
 pub use columns::warnings::*;
@@ -46,6 +47,7 @@ pub use plan::*;
 pub use setup::*;
 pub use storage::*;
 pub use transactions::*;
+pub use wait::*;
 
 use super::Code;
 
@@ -66,6 +68,7 @@ pub fn all() -> Vec<&'static Code> {
         import::CODES,
         cases::CODES,
         erase::CODES,
+        wait::CODES,
     ]
     .concat();
     codes.sort_by_key(|code| code.id);

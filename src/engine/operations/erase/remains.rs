@@ -11,8 +11,8 @@ use itertools::Itertools;
 use tokio::time::{Instant, sleep};
 
 use super::Erase;
-use crate::base::error::{Attempt, SERVICE_STOPPED};
-use crate::engine::monitor::freshness::Probes;
+use crate::base::error::Attempt;
+use crate::engine::monitor::freshness::{Probes, is_service_stopped};
 use crate::engine::monitor::sample::Sample;
 use crate::kafka::Partition;
 use crate::projection::publish::Unsent;
@@ -71,12 +71,6 @@ async fn sample(context: &Context) -> Attempt<Sample> {
         sample.kafka.iter_mut().for_each(|kafka| kafka.high_watermarks.extend(ends.clone()));
     }
     Ok(sample)
-}
-
-fn is_service_stopped(sample: &Sample) -> bool {
-    let mut markers = sample.stored.markers.values();
-    sample.stored.seconds_without_replica().is_some()
-        || markers.any(|it| it.code.as_deref() == Some(SERVICE_STOPPED.id))
 }
 
 /// Why waiting for a view is of no use, if it is not.
