@@ -15,4 +15,4 @@ mod schema;
 mod tutorial;
 mod unused;
 mod verify;
-mod wait;
+pub mod wait;

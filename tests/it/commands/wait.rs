@@ -5,15 +5,15 @@ use std::net::TcpStream;
 use std::thread::scope;
 use std::time::{Duration, Instant};
 
-use bson::doc;
+use bson::{Document, doc};
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, Record, Replica, eventually, eventually_equal, item, items, note, snapshot};
+use crate::support::{Fixture, Record, Replica, eventually, eventually_equal, item, items, note, patience, snapshot};
 
 const BAD_REQUEST: &str = "FD_RTVU_E0006";
 const TIMED_OUT: &str = "FD_RTVU_E0030";
 const BLOCKED: &str = "FD_RTVU_E0031";
-const SHOP: &str = "
+pub const SHOP: &str = "
 sources: [{name: shop, transactionTopic: NAME.shop}]
 projections: [{name: item, topic: item, key: [id]}, {name: note, topic: note, key: [id]}]
 views:
@@ -26,7 +26,7 @@ projections: [{name: item, source: shop, topic: item, key: [id]}, {name: note, s
 views: [{name: item_view, from: item, embed: [{as: note, one: note, match: {id: id}}]}]
 ";
 
-fn with_transactions(label: &str, pipeline: &str) -> Fixture {
+pub fn with_transactions(label: &str, pipeline: &str) -> Fixture {
     let fixture = Fixture::new(label).pausing();
     fixture.set_pipeline(&pipeline.replace("NAME", &fixture.name));
     fixture.create_topics(&["item", "note", "shop", "crm"], 1);
@@ -34,7 +34,7 @@ fn with_transactions(label: &str, pipeline: &str) -> Fixture {
 }
 
 /// PostgreSQL's transaction `xid`, the `place`th to commit, with one change: its BEGIN, the change and its END.
-fn transaction(topic: &str, place: i64, xid: i64, change: Record) -> [Record; 3] {
+pub fn transaction(topic: &str, place: i64, xid: i64, change: Record) -> [Record; 3] {
     let id = |step: i64| format!("{xid}:{}", place * 100 + step);
     let boundary = |status: &str, step, mut value: Value| {
         (value["status"], value["id"]) = (status.into(), id(step).into());
@@ -73,11 +73,30 @@ fn ready(fixture: &Fixture) -> Replica {
     replica
 }
 
-/// Prints the times, and checks that they are well below what the monitor's ticks would give.
+/// Waits, and gives the time from when the document could first be read until the wait ended.
+#[track_caller]
+fn lateness(fixture: &Fixture, replica: &Replica, query: &str, (view, filter): (&str, Document)) -> Duration {
+    let is_there = || !fixture.mongo.find(view, filter.clone()).is_empty();
+    scope(|threads| {
+        let seen = threads.spawn(|| {
+            let began = Instant::now();
+            while !is_there() && began.elapsed() < patience() {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            Instant::now()
+        });
+        holds(replica, query);
+        let ended = Instant::now();
+        assert!(is_there(), "{query} ended too early");
+        ended.saturating_duration_since(seen.join().unwrap())
+    })
+}
+
+/// Prints the times, and checks that they are below what the monitor's ticks would give.
 #[track_caller]
 fn assert_prompt(mut times: Vec<Duration>) {
     times.sort();
-    eprintln!("waits: {times:?}");
+    eprintln!("late by: {times:?}");
     assert!(times[times.len() / 2] < Duration::from_millis(400), "{times:?}");
 }
 
@@ -90,10 +109,7 @@ fn all_that_is_in_kafka_is_in_the_view_afterwards() {
     assert_eq!(fixture.mongo.ids("item_view").len(), 3_000);
     for id in 3_001..=3_020 {
         fixture.send([item(id)]);
-        let began = Instant::now();
-        holds(&replica, "view=item_view");
-        times.push(began.elapsed());
-        assert_eq!(fixture.mongo.document("item_view", id)["_id"], id);
+        times.push(lateness(&fixture, &replica, "view=item_view", ("item_view", doc! {"_id": id})));
     }
     assert_prompt(times);
     assert_eq!(fixture.marker("item_view").get("transactions"), None);
@@ -200,10 +216,8 @@ fn a_transaction_is_waited_for_on_any_replica() {
     for place in 2..=21 {
         let (xid, replica) = (900 - place, &replicas[place as usize % 2]);
         fixture.send(transaction("shop", place, xid, item(place)));
-        let began = Instant::now();
-        holds(replica, &format!("view=total&transaction={}", (1 << 32) + xid));
-        times.push(began.elapsed());
-        assert_eq!(fixture.mongo.documents("total")[0]["items"], place);
+        let query = format!("view=total&transaction={}", (1 << 32) + xid);
+        times.push(lateness(&fixture, replica, &query, ("total", doc! {"items": place})));
     }
     assert_prompt(times);
     let said = fixture.cli(&["wait", "--view", "item_view", "--transaction", "890:1000"]).success();

@@ -8,8 +8,9 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::json;
 
+use crate::commands::wait::{SHOP, transaction, with_transactions};
 use crate::support::{
-    Fixture, Record, block_on, eventually, eventually_equal, eventually_some, read_events, repository, snapshot,
+    Fixture, Record, block_on, eventually, eventually_equal, eventually_some, item, read_events, repository, snapshot,
 };
 use browser::Browser;
 
@@ -107,4 +108,21 @@ fn the_page_follows_the_pipeline_behind_a_prefix() {
     replica.stop();
     eventually_equal("the verdict", json!(["No answer"]), || browser.texts("#verdict"));
     assert!(browser.texts("#silence")[0].contains("What follows is from"));
+}
+
+#[test]
+fn the_page_shows_a_transaction_topic_and_the_last_transaction() {
+    let fixture = with_transactions("page-tx", SHOP);
+    fixture.send(transaction("shop", 1, 845, item(1)));
+    let (replica, mut browser) = (fixture.start(), Browser::start());
+    replica.await_ready();
+    browser.open(&format!("http://127.0.0.1:{}/", replica.port));
+    let last = "last transaction of shop: 845:101".to_owned();
+    eventually(&last, || browser.texts("#views .facts").contains(&last));
+
+    fixture.send([Record::raw("shop", "{}", "no boundary")]);
+    let halted = format!("{} halted transactions of shop · lag 1 · 1 partition", fixture.topic("shop"));
+    eventually_equal("the topic", vec![halted], || browser.texts("#topics .node.bad"));
+    assert_eq!(browser.texts("#verdict"), ["Halted"]);
+    assert_eq!(browser.complaints.first(), None);
 }
