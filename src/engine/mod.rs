@@ -6,6 +6,7 @@
 //! - `monitor` decides whether each view is up to date, and asks `completeness` whether each projection is complete.
 //! - `publisher` sends the outbox's events to Kafka, and `housekeeping` cleans up in the background.
 //! - `switcher` puts a changed view that was built beside the old one in its place.
+//! - `wait` tells an application when a view holds its write.
 //! - `plan` rehearses a changed pipeline with all of these, and writes nothing.
 //! - `operations` carries out an operator's commands, and `simulation` tests the whole engine in memory.
 
@@ -20,4 +21,5 @@ pub mod register;
 mod simulation;
 pub mod switcher;
 mod transactions;
+pub mod wait;
 pub mod worker;
