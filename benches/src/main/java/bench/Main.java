@@ -35,7 +35,7 @@ public final class Main {
             Scenarios scenarios = new Scenarios(servers, options, results);
             scenarios.warmUpServers();
             rounds(List.of(scenarios::view, scenarios::small, scenarios::tenth, scenarios::floor, scenarios::projections,
-                    scenarios::totals, scenarios::idle, scenarios::gateway), options);
+                    scenarios::transactions, scenarios::totals, scenarios::idle, scenarios::gateway), options);
         }
         System.out.print(results.writeReport());
         System.exit(results.hasFailure() ? 1 : 0);

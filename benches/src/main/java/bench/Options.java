@@ -7,11 +7,11 @@ import java.util.Map;
 import java.util.TreeSet;
 
 /** The command line. docs/performance.md describes each option. A `minutes` of 0 means that none was given. */
-public record Options(List<String> scenarios, List<String> contenders, int rows, int projectionRows, int runs, int seed,
-        int capSeconds, int minutes, int rate, int latencySeconds, int commitMs, Path out) {
-    private static final List<String> SCENARIOS =
-            List.of("load", "backlog", "latency", "fan-out", "small", "tenth", "projections", "totals", "idle", "gateway");
-    private static final List<String> CONTENDERS = List.of("viewkeeper", "earlier", "pair", "streams", "sink", "floor");
+public record Options(List<String> scenarios, List<String> contenders, int rows, int projectionRows, int transactionChanges,
+        int runs, int seed, int capSeconds, int minutes, int rate, int latencySeconds, int commitMs, Path out) {
+    private static final List<String> SCENARIOS = List.of("load", "backlog", "latency", "fan-out", "small", "tenth", "projections",
+            "transaction-backlog", "transaction-latency", "totals", "idle", "gateway");
+    private static final List<String> CONTENDERS = List.of("viewkeeper", "earlier", "pair", "whole", "streams", "sink", "floor");
     /** A tenth of this still gives the generator a product in the wide category. */
     private static final int FEWEST_ROWS = 10_000;
 
@@ -28,6 +28,7 @@ public record Options(List<String> scenarios, List<String> contenders, int rows,
         String out = given.remove("--out");
         Options options = new Options(names(given, "--scenarios", SCENARIOS), names(given, "--contenders", CONTENDERS), rows,
                 number(given, "--projection-rows", Math.max(FEWEST_ROWS, rows / 10 * 3), FEWEST_ROWS),
+                number(given, "--transaction-changes", rows / 10, 1),
                 number(given, "--runs", 1, 0), number(given, "--seed", 1, 0), number(given, "--cap-seconds", 600, 1),
                 number(given, "--minutes", 0, 1), number(given, "--rate", 400, 1), number(given, "--latency-seconds", 60, 1),
                 number(given, "--commit-ms", 30_000, 1), Path.of(out == null ? "." : out));

@@ -2,6 +2,7 @@ package bench.contender;
 
 import bench.shop.Shop;
 import bench.shop.Table;
+import bench.shop.Transaction;
 import java.io.IOException;
 import java.io.InputStream;
 import java.net.ConnectException;
@@ -25,6 +26,8 @@ public final class Viewkeeper implements Contender {
     public static final String EARLIER = "earlier";
     /** Two replicas that share the partitions. */
     public static final String PAIR = "pair";
+    /** One replica whose source has `transactionTopic`, so that it applies whole transactions. */
+    public static final String WHOLE = "whole";
 
     private static final String VIEWS = """
               views:
@@ -42,7 +45,7 @@ public final class Viewkeeper implements Contender {
     private final List<Child> processes = new ArrayList<>();
     private int port;
 
-    /** `name` is OURS, EARLIER or PAIR. */
+    /** `name` is OURS, EARLIER, PAIR or WHOLE. */
     public Viewkeeper(Site site, String name) {
         this.site = site;
         this.name = name;
@@ -97,7 +100,11 @@ public final class Viewkeeper implements Contender {
     }
 
     private String spec() {
-        StringBuilder yaml = new StringBuilder("  projections:\n");
+        StringBuilder yaml = new StringBuilder();
+        if (name.equals(WHOLE)) {
+            yaml.append("  sources: [{name: shop, transactionTopic: %s}]\n".formatted(Transaction.topic(site.name())));
+        }
+        yaml.append("  projections:\n");
         for (Table table : Table.values()) {
             yaml.append("    - {name: %s, topic: %s, key: [id]}\n".formatted(table.label, table.topic(site.name())));
         }

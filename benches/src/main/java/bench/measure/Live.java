@@ -3,6 +3,7 @@ package bench.measure;
 import bench.servers.Feed;
 import bench.servers.Oplog;
 import bench.shop.Change;
+import bench.shop.Commit;
 import bench.shop.Row;
 import bench.shop.Shop;
 import bench.shop.Table;
@@ -17,12 +18,14 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.locks.LockSupport;
 import java.util.function.BooleanSupplier;
+import java.util.function.Supplier;
 import java.util.stream.IntStream;
 import org.bson.Document;
 
 /**
- * Sends mixed changes at a steady rate, and measures how long each takes to show in the view. A change is timed from
- * when it was due, so a stall that holds up the sender is not hidden. One instance makes one measurement.
+ * Sends changes at a steady rate, and measures how long each takes to show in the view. A change is timed from when it
+ * was due, so a stall that holds up the sender is not hidden. All the records of a transaction are due together with
+ * its END. One instance makes one measurement.
  */
 final class Live {
     private record Sent(Change change, long due) {}
@@ -33,12 +36,20 @@ final class Live {
 
     private final Trial trial;
     private final int rate;
+    private final Supplier<Commit> commits;
     private final List<Sent> sent = new ArrayList<>();
     private long started;
 
+    /** Sends mixed changes. */
     Live(Trial trial, int rate) {
+        this(trial, rate, () -> trial.generator.next(false));
+    }
+
+    /** `rate` counts changes, not commits. */
+    Live(Trial trial, int rate, Supplier<Commit> commits) {
         this.trial = trial;
         this.rate = rate;
+        this.commits = commits;
     }
 
     Document quiet(int seconds) throws IOException {
@@ -106,9 +117,9 @@ final class Live {
             if (due > System.currentTimeMillis()) {
                 LockSupport.parkUntil(due);
             } else {
-                Change change = trial.generator.next(false);
-                feed.send(change);
-                sent.add(new Sent(change, due));
+                Commit commit = commits.get();
+                feed.send(commit);
+                commit.changes().forEach(change -> sent.add(new Sent(change, due)));
             }
         }
     }

@@ -3,6 +3,7 @@ package bench.measure;
 import static bench.contender.Viewkeeper.EARLIER;
 import static bench.contender.Viewkeeper.OURS;
 import static bench.contender.Viewkeeper.PAIR;
+import static bench.contender.Viewkeeper.WHOLE;
 
 import bench.Options;
 import bench.contender.Contender;
@@ -16,6 +17,8 @@ import bench.report.Results;
 import bench.servers.Servers;
 import bench.shop.Change;
 import bench.shop.Generator;
+import bench.shop.Snapshot;
+import bench.shop.Transaction;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.util.List;
@@ -98,6 +101,28 @@ public final class Scenarios {
             return new Live(trial, SLOW_RATE).quiet(options.latencySeconds());
         });
         trial.record(scenario, () -> new Live(trial, options.rate()).quiet(options.latencySeconds()));
+    }
+
+    /** The cost of `transactionTopic`. Both contenders get the same records, those of the transaction topic too. */
+    public void transactions() throws IOException {
+        boolean wantsBacklog = options.wants("transaction-backlog");
+        boolean wantsLatency = options.wants("transaction-latency");
+        for (String contender : List.of(OURS, WHOLE)) {
+            if (!(wantsBacklog || wantsLatency) || !options.has(contender)) {
+                continue;
+            }
+            try (Trial trial = trial(contender, true, options.rows(), site -> new Viewkeeper(site, contender))) {
+                servers.createTopics(List.of(Transaction.topic(trial.site.name())), 1);
+                trial.record("transaction-load", () -> trial.load(List.of(new Snapshot(trial.generator.snapshot()))));
+                if (wantsBacklog) {
+                    trial.record("transaction-backlog", () -> trial.backlog(trial.generator.transactions(options.transactionChanges())));
+                }
+                if (wantsLatency) {
+                    trial.record("transaction-latency",
+                            () -> new Live(trial, options.rate(), trial.generator::nextTransaction).quiet(options.latencySeconds()));
+                }
+            }
+        }
     }
 
     public void totals() throws IOException {

@@ -7,7 +7,7 @@ import bench.contender.Site;
 import bench.report.Results;
 import bench.servers.Feed;
 import bench.servers.Oplog;
-import bench.shop.Change;
+import bench.shop.Commit;
 import bench.shop.Generator;
 import com.mongodb.client.MongoDatabase;
 import java.io.IOException;
@@ -62,32 +62,32 @@ final class Trial implements AutoCloseable {
     }
 
     /** Starts the contender on topics that already hold these changes. */
-    Document load(List<Change> changes) throws IOException {
-        produce(changes);
+    Document load(List<? extends Commit> commits) throws IOException {
+        produce(commits);
         site.servers().settle();
         Oplog oplog = oplog();
         contender.start(Contender.Goal.THROUGHPUT);
-        return drain(meter(), oplog, changes.size());
+        return drain(meter(), oplog, commits);
     }
 
     /** Freezes the contender while the changes are produced, so that it meets all of them at once and stays warm. */
-    Document backlog(List<Change> changes) throws IOException {
+    Document backlog(List<? extends Commit> commits) throws IOException {
         site.servers().settle();
         Oplog oplog = oplog();
         Meter meter;
         signal("STOP");
         try {
-            produce(changes);
+            produce(commits);
             meter = meter();
         } finally {
             signal("CONT");
         }
-        return drain(meter, oplog, changes.size());
+        return drain(meter, oplog, commits);
     }
 
     /** Has the contender work through these changes, untimed. */
-    void warmUp(List<Change> changes) throws IOException {
-        produce(changes);
+    void warmUp(List<? extends Commit> commits) throws IOException {
+        produce(commits);
         long produced = System.currentTimeMillis();
         await(produced, () -> contender.hasDrained(produced));
     }
@@ -135,15 +135,16 @@ final class Trial implements AutoCloseable {
         site.servers().remove(site.name());
     }
 
-    private Document drain(Meter meter, Oplog oplog, int changes) throws IOException {
+    private Document drain(Meter meter, Oplog oplog, List<? extends Commit> commits) throws IOException {
         Document result = finish(meter);
+        int changes = commits.stream().mapToInt(commit -> commit.changes().size()).sum();
         double seconds = (oplog.lastWrite() - meter.started) / 1000.0;
         return result.append("changes", changes).append("seconds", seconds).append("perSecond", changes / seconds);
     }
 
-    private void produce(List<Change> changes) {
+    private void produce(List<? extends Commit> commits) {
         try (Feed feed = new Feed(site.servers(), site.name(), BULK_LINGER_MS)) {
-            changes.forEach(feed::send);
+            commits.forEach(feed::send);
         }
     }
 

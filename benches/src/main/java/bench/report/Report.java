@@ -3,6 +3,7 @@ package bench.report;
 import static bench.contender.Viewkeeper.EARLIER;
 import static bench.contender.Viewkeeper.OURS;
 import static bench.contender.Viewkeeper.PAIR;
+import static bench.contender.Viewkeeper.WHOLE;
 
 import java.util.DoubleSummaryStatistics;
 import java.util.List;
@@ -29,6 +30,8 @@ final class Report {
             List.of("skewed", "Backlog, skewed"), List.of("small-slow", "Few changes, 50,000 rows"),
             List.of("small", "Steady changes, 50,000 rows"), List.of("latency-slow", "Few changes"),
             List.of("latency", "Steady changes"), List.of("fan-out", "Steady changes and a fan-out"),
+            List.of("transaction-load", "Transactions, initial load"), List.of("transaction-backlog", "Transactions, backlog"),
+            List.of("transaction-latency", "Transactions, steady changes"),
             List.of("idle", "Idle, 200 projections and 50 views"));
 
     private final Results results;
@@ -44,19 +47,23 @@ final class Report {
         header("Work", "viewkeeper", "Compared with", "Ratio", "Target", "Verdict");
         rates();
         latencies();
+        transactions();
         totals();
         sizes();
         gateway();
         text.append('\n');
         header("Scenario", "Contender", "Runs", "Changes", "Seconds (range)", "p50, p99 ms", "CPU s", "mongod CPU s", "Kafka CPU s", "Peak MiB");
         for (List<String> scenario : SCENARIOS) {
-            for (String contender : List.of(OURS, PAIR, EARLIER, "sink", "streams", "floor")) {
+            for (String contender : List.of(OURS, WHOLE, PAIR, EARLIER, "sink", "streams", "floor")) {
                 costs(scenario.get(0), scenario.get(1), contender);
             }
         }
         text.append('\n');
         header("MongoDB's time for viewkeeper", "Reading rows", "Writing rows", "Reading the view", "Writing the view", "Checkpoints and other state");
-        SCENARIOS.forEach(scenario -> profile(scenario.get(0), scenario.get(1)));
+        for (List<String> scenario : SCENARIOS) {
+            profile(scenario.get(0), scenario.get(1), OURS);
+            profile(scenario.get(0), scenario.get(1) + ", " + title(WHOLE), WHOLE);
+        }
         return text.toString();
     }
 
@@ -93,6 +100,18 @@ final class Report {
         compare(work, figure(scenario, OURS, name, unit), title(peer), figure(scenario, peer, name, unit), atMost(limit));
     }
 
+    private void transactions() {
+        whole("backlog", "transaction-backlog", "perSecond", "/s", atLeast(0.7));
+        String live = "END to view at " + number(results.median("transaction-latency", OURS, "rate")) + " changes/s, ";
+        whole(live + "p50", "transaction-latency", "p50Ms", " ms", atMost(2));
+        whole(live + "p99", "transaction-latency", "p99Ms", " ms", NO_TARGET);
+    }
+
+    private void whole(String work, String scenario, String name, String unit, Target target) {
+        compare("Whole transactions, " + work, figure(scenario, WHOLE, name, unit), "itself, without transactionTopic",
+                figure(scenario, OURS, name, unit), target);
+    }
+
     private void totals() {
         for (String contender : List.of(OURS, PAIR)) {
             compare("Totals, one change in a group of 50,000, p50" + (contender.equals(PAIR) ? ", two replicas" : ""),
@@ -127,12 +146,19 @@ final class Report {
     }
 
     private void faster(String work, String scenario, String peer, int times) {
-        compare(work, figure(scenario, OURS, "perSecond", "/s"), title(peer), figure(scenario, peer, "perSecond", "/s"),
-                new Target("at least " + times, ratio -> ratio >= times));
+        compare(work, figure(scenario, OURS, "perSecond", "/s"), title(peer), figure(scenario, peer, "perSecond", "/s"), atLeast(times));
+    }
+
+    private static Target atLeast(double limit) {
+        return new Target("at least " + plain(limit), ratio -> ratio >= limit);
     }
 
     private static Target atMost(double limit) {
-        return new Target("at most " + String.valueOf(limit).replaceAll("\\.0$", ""), ratio -> ratio <= limit);
+        return new Target("at most " + plain(limit), ratio -> ratio <= limit);
+    }
+
+    private static String plain(double limit) {
+        return String.valueOf(limit).replaceAll("\\.0$", "");
     }
 
     private void compare(String work, Figure ours, String name, Figure other, Target target) {
@@ -173,10 +199,10 @@ final class Report {
                 medians.get(4), medians.get(5), medians.get(6), medians.get(7));
     }
 
-    private void profile(String scenario, String title) {
+    private void profile(String scenario, String title, String contender) {
         DoubleUnaryOperator known = seconds -> Double.isNaN(seconds) ? 0 : seconds;
         double[] seconds = Stream.of("readRows", "writeRows", "readView", "writeView", "readState", "writeState")
-                .mapToDouble(kind -> results.median(scenario, OURS, kind + "Seconds")).map(known).toArray();
+                .mapToDouble(kind -> results.median(scenario, contender, kind + "Seconds")).map(known).toArray();
         double total = DoubleStream.of(seconds).sum();
         if (total > 0) {
             Stream<String> shares = DoubleStream.of(seconds[0], seconds[1], seconds[2], seconds[3], seconds[4] + seconds[5])
@@ -195,6 +221,7 @@ final class Report {
         return switch (contender) {
             case "streams" -> "Streams and sink";
             case EARLIER -> "the earlier release";
+            case WHOLE -> "with transactionTopic";
             case PAIR -> "two replicas";
             default -> contender;
         };

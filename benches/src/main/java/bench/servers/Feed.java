@@ -1,6 +1,6 @@
 package bench.servers;
 
-import bench.shop.Change;
+import bench.shop.Commit;
 import java.util.Map;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
@@ -20,12 +20,8 @@ public final class Feed implements AutoCloseable {
         producer = new KafkaProducer<>(settings, new ByteArraySerializer(), new ByteArraySerializer());
     }
 
-    public void send(Change change) {
-        String topic = change.row().table().topic(prefix);
-        send(topic, change.key(), change.value());
-        if (change.op() == 'd') {
-            send(topic, change.key(), null);
-        }
+    public void send(Commit commit) {
+        commit.writeTo(this::send, prefix);
     }
 
     @Override

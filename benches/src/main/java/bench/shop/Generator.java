@@ -93,6 +93,47 @@ public final class Generator {
         return kind < 720 && line > wideCustomers ? shop.deleteLine(line) : shop.update(Table.ORDER_LINE, line);
     }
 
+    /** Whole transactions, until they hold at least this many changes. */
+    public List<Transaction> transactions(int changes) {
+        List<Transaction> transactions = new ArrayList<>();
+        for (int count = 0; count < changes; ) {
+            Transaction next = nextTransaction();
+            transactions.add(next);
+            count += next.changes().size();
+        }
+        return transactions;
+    }
+
+    public Transaction nextTransaction() {
+        int customer = between(1, customers);
+        int kind = random.nextInt(1000);
+        if (kind < 6) {
+            return new Transaction(List.of(shop.update(Table.PRODUCT, narrowProduct())));
+        } else if (kind < 350 || shop.ordersOf(customer).isEmpty()) {
+            return placeOrder(customer);
+        }
+        int order = pick(shop.ordersOf(customer));
+        if (kind < 400 && order > wideCustomers) {
+            int other = between(1, customers);
+            return new Transaction(List.of(shop.moveOrder(order, other), shop.update(Table.CUSTOMER, customer), shop.update(Table.CUSTOMER, other)));
+        } else if (kind < 650 || shop.linesOf(order).isEmpty()) {
+            return new Transaction(List.of(shop.update(Table.ORDERS, order), shop.update(Table.CUSTOMER, customer)));
+        }
+        int line = pick(shop.linesOf(order));
+        Change amendment = kind < 850 && line > wideCustomers ? shop.deleteLine(line) : shop.update(Table.ORDER_LINE, line);
+        return new Transaction(List.of(amendment, shop.update(Table.ORDERS, order), shop.update(Table.CUSTOMER, customer)));
+    }
+
+    private Transaction placeOrder(int customer) {
+        Change order = shop.insert(Table.ORDERS, customer, 0, value());
+        List<Change> changes = new ArrayList<>(List.of(order));
+        for (int lines = between(1, 4); lines > 0; lines--) {
+            changes.add(shop.insert(Table.ORDER_LINE, order.row().id(), narrowProduct(), value()));
+        }
+        changes.add(shop.update(Table.CUSTOMER, customer));
+        return new Transaction(changes);
+    }
+
     private Stream<Row> rows() {
         return Arrays.stream(Table.values()).flatMap(shop::rows);
     }
