@@ -28,7 +28,7 @@ lint:
 mutations:
 	@scripts/mutations $(ARGS)
 
-# SOAK_KILLS, SOAK_CHANGES, SOAK_SEED and SOAK_TRANSACTIONS change its size and its course.
+# SOAK_FAULTS, SOAK_CHANGES, SOAK_SEED and SOAK_TRANSACTIONS change its size and its course.
 soak:
 	cargo build --locked --release
 	VIEWKEEPER_TEST_BINARY="$$(realpath "$${CARGO_TARGET_DIR:-target}/release/viewkeeper")" VIEWKEEPER_TEST_PATIENCE=1800 \

@@ -293,12 +293,14 @@ fn a_connector_without_the_setting_and_a_topic_with_two_partitions_are_named() {
     fixture.await_halt(&log, "FD_RTVU_E2032");
     fixture.kafka.delete_topic(&log);
     fixture.create_topics(&[TRANSACTIONS], 1);
-    fixture.send(transfer(1));
+    // The fixture's own producer may remember that the topic was deleted.
+    let producer = fixture.kafka.producer(&[]);
+    producer.send(fixture.addressed(transfer(1)));
     await_transaction(&fixture, 1);
 
     fixture.send([account(1, 0).committed(1).source(json!({"lsn": 20_000_000, "sequence": null}))]);
     fixture.await_halt(&log, "FD_RTVU_E2031");
-    fixture.send(transfer(2));
+    producer.send(fixture.addressed(transfer(2)));
     await_transaction(&fixture, 2);
     fixture.await_up_to_date("total");
 }

@@ -323,22 +323,22 @@ fn a_trigger_topic_is_deleted() {
 fn soak() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<usize>().expect(name));
-    let (kills, seed) = (setting("SOAK_KILLS", 200), setting("SOAK_SEED", 1) as u64);
+    let (faults, seed) = (setting("SOAK_FAULTS", 1_000), setting("SOAK_SEED", 1) as u64);
     let (changes, is_whole) = (setting("SOAK_CHANGES", 1_000_000), setting("SOAK_TRANSACTIONS", 1) == 1);
     let load = Load { seed, size: 5000, changes_per_second: 1500, changes, is_whole };
     let mut kafka = KafkaServer::running();
-    let mut set = MongoSet::running(1);
+    let mut set = MongoSet::running(3);
     let fixture = impatient(Fixture::on("soak", Some(&kafka.brokers()), Some(&set.url())));
-    let (began, mut others) = (Instant::now(), [0; 4]);
+    let (began, mut others) = (Instant::now(), [0; 5]);
 
     let changes = load.run(&fixture, |_| {
         let (mut replicas, mut random) = (start(&fixture, 3), fastrand::Rng::with_seed(seed));
-        for kill in 1..=kills {
-            kill_one(&fixture, &mut replicas, &mut random);
-            if kill % 10 != 0 {
+        for fault in 1..=faults {
+            if fault % 4 != 0 {
+                kill_one(&fixture, &mut replicas, &mut random);
                 continue;
             }
-            let other = (kill / 10 - 1) % others.len();
+            let other = (fault / 4 - 1) % others.len();
             others[other] += 1;
             match other {
                 0 => freeze_one(&fixture, &mut replicas, &mut random),
@@ -350,6 +350,7 @@ fn soak() {
                     kafka.kill();
                     kafka.start();
                 }
+                3 => set.step_down(),
                 _ => {
                     set.members[0].kill();
                     set.members[0].start();
@@ -357,14 +358,15 @@ fn soak() {
             }
             await_progress(&fixture);
             let lag = replicas[0].metrics().sum("viewkeeper_consumer_lag", &[]).unwrap_or(0.0);
-            println!("{kill} kills after {:.0?}; the lag is {lag}", began.elapsed());
+            println!("{fault} faults after {:.0?}; the lag is {lag}", began.elapsed());
         }
         replicas
     });
-    let [freezes, stops, brokers, mongods] = others;
+    let ([freezes, stops, brokers, step_downs, mongods], kills) = (others, faults - faults / 4);
     println!(
-        "Seed {seed}: {changes} changes, {kills} kills, {freezes} freezes, {stops} clean stops, {brokers} broker kills \
-         and {mongods} MongoDB kills in {:.0?}. Every row and document equals the oracle, and none moved backwards.",
+        "Seed {seed}: {changes} changes, {kills} kills, {freezes} freezes, {stops} clean stops, {brokers} broker kills, \
+         {step_downs} step-downs and {mongods} MongoDB kills in {:.0?}. Every row and document equals the oracle, \
+         and none moved backwards.",
         began.elapsed()
     );
 }
