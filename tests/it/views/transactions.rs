@@ -132,7 +132,7 @@ fn an_incomplete_transaction_halts_until_its_rest_arrives_or_it_is_released() {
     let halt = fixture.await_halt(&log, INCOMPLETE);
     assert!(fixture.follow(&halt["next"], "").success().contains("dry run"));
     assert_eq!((last_transaction(&fixture), fixture.audit()), (Some(2), vec![]));
-    fixture.follow(&halt["next"], "--execute").success();
+    fixture.runbook(&[("TOPIC", &log)], "viewkeeper release -f pipeline.yaml --topic $TOPIC --execute").success();
     await_transaction(&fixture, 4);
     assert_eq!(fixture.mongo.document("accounts", 2), json!({"_id": 2, "balance": 30, "entries": [10, 10]}));
     let audit = fixture.audit();
