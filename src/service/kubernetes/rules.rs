@@ -44,6 +44,7 @@ fn keywords() -> Vec<(&'static [&'static str], Value)> {
                 "projections.*.publish.topic",
                 "views.*.publish.topic",
                 "sources.*.heartbeatTopic",
+                "sources.*.transactionTopic",
             ],
             json!({"maxLength": MAX_TOPIC_LENGTH, "pattern": r"^[\w.-]*$"}),
         ),
@@ -68,8 +69,8 @@ fn keywords() -> Vec<(&'static [&'static str], Value)> {
         (
             &["sources.*"],
             rules(&[(
-                "!has(self.maxSilenceSeconds) || has(self.heartbeatTopic)",
-                "`maxSilenceSeconds` does nothing without `heartbeatTopic`",
+                "!has(self.maxSilenceSeconds) || has(self.heartbeatTopic) || has(self.transactionTopic)",
+                "`maxSilenceSeconds` does nothing without `heartbeatTopic` or `transactionTopic`",
             )]),
         ),
         (
