@@ -3,7 +3,7 @@ kind: Pipeline
 metadata: {name: shop}
 spec:
   sources:
-    - {name: shop, heartbeatTopic: __debezium-heartbeat.shop}
+    - {name: shop, heartbeatTopic: __debezium-heartbeat.shop, transactionTopic: shop.transaction}
   projections:
     - {name: customer, topic: shop.public.customer, key: [id], columns: [id, name]}
     - {name: orders, topic: shop.public.orders, key: [id]}
