@@ -2,7 +2,7 @@
 //!
 //! `sample` reads the records. `table` makes a projection for each topic, using `probe`, `key`, `types`, `secrets` and
 //! `toast`. `partitions` folds a partitioned table's topics into one, by their `history`. `links` infers foreign keys,
-//! `views` nests the tables by their `roles`, and `sources` declares the connectors.
+//! `views` nests the tables by their `roles`, and `sources` declares the connectors, with their `transactions`.
 
 mod history;
 mod key;
@@ -16,18 +16,20 @@ mod secrets;
 mod sources;
 mod table;
 mod toast;
+mod transactions;
 mod types;
 mod views;
 
 use itertools::Itertools;
 
-use crate::base::error::{NOTHING_TO_DRAFT, Result};
+use crate::base::error::{Error, NOTHING_TO_DRAFT, Result};
 use crate::cli::draft::{Draft, Subject};
 use crate::decode::Decoder;
 use crate::pipeline::Projection;
 use partitions::Sampled;
 use sample::Sample;
 use table::Table;
+use transactions::TransactionTopic;
 
 const MAX_COLUMNS_SHOWN: usize = 100;
 
@@ -38,15 +40,23 @@ pub struct Drafted {
 
 /// `roots` names the tables that are to have views. If it is empty, they are guessed.
 pub async fn draft(samples: Vec<Sample>, roots: &[String], mut decoder: Decoder) -> Result<Drafted> {
-    let (mut tables, mut notes) = (Vec::new(), Vec::new());
+    let (mut tables, mut transactions, mut notes) = (Vec::new(), Vec::new(), Vec::new());
     for sample in samples {
-        match Table::from_sample(&sample, &mut decoder).await.map_err(|error| error.within(&sample.topic))? {
+        let within = |error: Error| error.within(&sample.topic);
+        if let Some(topic) = TransactionTopic::from_sample(&sample, &mut decoder).await.map_err(within)? {
+            transactions.push(topic);
+            continue;
+        } else if sample.is_unasked {
+            continue;
+        }
+        match Table::from_sample(&sample, &mut decoder).await.map_err(within)? {
             Ok(table) => tables.push(Sampled { sample, table }),
             Err(why) => notes.push(format!("{} is left out: {why}", sample.topic)),
         }
     }
     let mut tables = partitions::fold(tables, &mut decoder, &mut notes).await?;
     if tables.is_empty() {
+        notes.extend(transactions.iter().map(|topic| format!("{} holds transactions, not rows", topic.name)));
         return Err(NOTHING_TO_DRAFT.error(format_args!("no topic can be a projection:\n  {}", notes.join("\n  "))));
     }
     let topics: Vec<_> = tables.iter().map(|table| table.projection.topic.as_str()).collect();
@@ -85,7 +95,7 @@ pub async fn draft(samples: Vec<Sample>, roots: &[String], mut decoder: Decoder)
     if !roots.is_empty() {
         leave_out_unused(&mut tables, &mut draft, &mut notes);
     }
-    sources::declare(&mut tables, &mut draft, &mut notes);
+    sources::declare(&mut tables, &transactions, &mut draft, &mut notes);
     if tables.iter().any(|table| table.is_postgres) {
         draft.comment(Subject::File, toast::ADVICE);
     }

@@ -17,6 +17,8 @@ const ATTEMPTS: usize = 3;
 const MAX_NAMES_SHOWN: usize = 10;
 /// Debezium's heartbeat topic is named with this prefix, followed by the connector's `topic.prefix`.
 pub const HEARTBEATS: &str = "__debezium-heartbeat.";
+/// By default, Debezium's transaction topic is named with the connector's `topic.prefix`, followed by this.
+const TRANSACTIONS: &str = ".transaction";
 
 #[derive(Default)]
 pub struct Sample {
@@ -28,7 +30,15 @@ pub struct Sample {
     pub is_partial: bool,
     /// The `topic.prefix` of the connector that writes this topic, if the connector sends heartbeats.
     pub connector: Option<String>,
+    pub partitions: i32,
+    /// Set if the topic was not asked for, and is read only because its name is that of a transaction topic.
+    pub is_unasked: bool,
     bytes: usize,
+}
+
+/// Whether a connector with this `topic.prefix` would write the topic.
+pub fn has_prefix(topic: &str, prefix: &str) -> bool {
+    topic.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.'))
 }
 
 impl Sample {
@@ -46,9 +56,14 @@ impl Sample {
 
     /// Sets `connector` from the heartbeat topics among `all`, the names of all topics.
     fn with_connector(self, all: &[String]) -> Self {
-        let is_own = |prefix: &&str| self.topic.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('.'));
+        let is_own = |prefix: &&str| has_prefix(&self.topic, prefix);
         let prefixes = all.iter().filter_map(|topic| topic.strip_prefix(HEARTBEATS)).filter(is_own);
         Self { connector: prefixes.max_by_key(|prefix| prefix.len()).map(str::to_owned), ..self }
+    }
+
+    /// The sampled records that have a value, from the last one back.
+    pub fn newest(&self) -> impl Iterator<Item = &Message> {
+        self.messages.iter().chain(&self.last).rev().filter(|message| message.value.is_some())
     }
 
     fn offer(&mut self, message: Message) {
@@ -87,23 +102,34 @@ fn choose(mut all: Vec<String>, wanted: impl Fn(&str) -> bool) -> Result<Vec<Str
     })
 }
 
+/// The topics among `all`, other than the `chosen`, that by their names may hold the transactions of the chosen.
+fn unasked(all: &[String], chosen: &[String]) -> Vec<String> {
+    let is_theirs = |prefix| chosen.iter().any(|topic| has_prefix(topic, prefix));
+    let named = all.iter().filter(|topic| topic.strip_suffix(TRANSACTIONS).is_some_and(is_theirs));
+    named.filter(|topic| !chosen.contains(topic)).cloned().collect()
+}
+
 pub fn of_events(events: impl Iterator<Item = Result<Entry>>, wanted: impl Fn(&str) -> bool) -> Result<Vec<Sample>> {
     let mut samples = BTreeMap::new();
     for entry in events {
-        let Entry { topic, message, .. } = entry?;
+        let Entry { topic, partition, message, .. } = entry?;
         let sample = samples.entry(topic).or_insert_with_key(|topic| Sample::of(topic));
-        if wanted(&sample.topic) {
+        sample.partitions = sample.partitions.max(partition.unwrap_or(0).saturating_add(1));
+        sample.is_unasked = !wanted(&sample.topic);
+        if !sample.is_unasked || sample.topic.ends_with(TRANSACTIONS) {
             sample.offer(message);
         }
     }
     let all = Vec::from_iter(samples.keys().cloned());
     let chosen = choose(all.clone(), wanted)?;
-    Ok(chosen.iter().filter_map(|topic| Some(samples.remove(topic)?.with_connector(&all))).collect())
+    let topics = [unasked(&all, &chosen), chosen].concat();
+    Ok(topics.iter().filter_map(|topic| Some(samples.remove(topic)?.with_connector(&all))).collect())
 }
 
 pub async fn of_kafka(broker: &KafkaBroker, wanted: impl Fn(&str) -> bool) -> Attempt<Vec<Sample>> {
     let all = broker.topic_names().await?;
-    let topics = broker.describe(choose(all.clone(), wanted)?).await?;
+    let chosen = choose(all.clone(), wanted)?;
+    let topics = broker.describe(chosen.clone()).await?;
     let (mut samples, mut reader) = (Vec::new(), broker.reader()?);
     for (name, topic) in topics {
         for attempt in 1.. {
@@ -120,6 +146,11 @@ pub async fn of_kafka(broker: &KafkaBroker, wanted: impl Fn(&str) -> bool) -> At
             }
         }
     }
+    for (name, topic) in broker.describe(unasked(&all, &chosen)).await? {
+        // This account may not be allowed to read it, and a draft can do without.
+        let sample = of_topic(broker, broker.reader()?.as_mut(), &name, topic.partitions).await;
+        samples.extend(sample.ok().map(|sample| Sample { is_unasked: true, ..sample }));
+    }
     Ok(samples)
 }
 
@@ -130,7 +161,7 @@ async fn of_topic(broker: &dyn Broker, reader: &mut dyn Reader, topic: &str, par
         unread.iter().map(|(partition, all)| (partition.clone(), all.start.max(all.end - LAST_OFFSETS)..all.end));
     let ends = ends.collect();
     unread.iter().try_for_each(|(partition, offsets)| reader.start(partition, offsets.start))?;
-    let mut sample = Sample::of(topic);
+    let mut sample = Sample { partitions, ..Sample::of(topic) };
     while !unread.is_empty() && !sample.is_partial {
         for run in fetch_expected(reader, SAMPLE_LIMIT).await? {
             run.records.into_iter().for_each(|record| sample.offer(record.message));

@@ -13,6 +13,7 @@ use super::probe::{self, Found, Probed};
 use super::sample::Sample;
 use super::secrets::looks_secret;
 use super::toast::{self, Origin};
+use super::transactions;
 use super::types::{self, Advice};
 use crate::base::error::{BAD_KEY, Error, Result};
 use crate::base::value::{Key, field, fields};
@@ -36,6 +37,8 @@ pub struct Table {
     /// The key looks secret. Documents would show it as their `_id`, so no view uses this table.
     pub has_secret_key: bool,
     pub is_postgres: bool,
+    /// The source's time of the newest sampled change that names no transaction.
+    pub unlabelled_at: Option<i64>,
 }
 
 pub struct Column {
@@ -91,6 +94,7 @@ impl Table {
             remarks: Vec::new(),
             warnings: Vec::new(),
             has_secret_key: false,
+            unlabelled_at: None,
             is_postgres: changes.iter().any(|(_, found)| matches!(found.origin, Origin::Postgres(_))),
         };
         if let Some(key) = stated_key(&changes, decoder).await? {
@@ -118,6 +122,7 @@ impl Table {
             return Ok(Err(error.message.replace("spec.projections[0].", "its ")));
         }
         table.try_on(sample, decoder).await?;
+        table.unlabelled_at = transactions::last_unlabelled(sample, &table.projection, decoder).await?;
         table.projection.source = sample.connector.clone();
         Ok(Ok(table))
     }

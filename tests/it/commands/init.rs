@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Fixture, Outcome, corpus, difference, read_events, read_lines, repository, run, run_with_input, viewkeeper,
+    Fixture, Outcome, Record, corpus, difference, read_events, read_lines, repository, run, run_with_input, viewkeeper,
 };
 
 fn init(events: &Path) -> Outcome {
@@ -326,4 +326,75 @@ fn a_column_that_the_table_lost_within_the_sample_is_noted() {
         |id, name: &str| event("shop.pet", json!({"id": id}), json!({"op": "c", "after": {"id": id, name: "Rex"}}));
     let draft = init_from(&[change(1, "nick"), change(2, "name")]).success();
     assert_holds(&draft, &["lacks nick", "aliases"]);
+}
+
+/// A transaction that inserts one row into `PREFIX.public.TABLE`, at this time of the source.
+fn transaction(prefix: &str, table: &str, time: i64) -> [Value; 3] {
+    let boundary = |status: &str, counts: Value| {
+        let value = json!({"status": status, "id": "7:1", "ts_ms": time, "data_collections": counts});
+        event(&format!("{prefix}.transaction"), json!({"id": "7:1"}), value)
+    };
+    let source = json!({"connector": "postgresql", "schema": "public", "table": table, "ts_ms": time});
+    let block = json!({"id": "7:1", "data_collection_order": 1});
+    let change = json!({"op": "c", "after": {"id": 1}, "source": source, "transaction": block});
+    [
+        boundary("BEGIN", Value::Null),
+        event(&format!("{prefix}.public.{table}"), json!({"id": 1}), change),
+        boundary("END", json!([{"data_collection": format!("public.{table}"), "event_count": 1}])),
+    ]
+}
+
+fn sources(outcome: Outcome) -> Value {
+    serde_saphyr::from_str::<Value>(&outcome.success()).unwrap()["spec"]["sources"].take()
+}
+
+#[test]
+fn a_transaction_topic_is_used_unless_the_pipeline_could_not_run_with_it() {
+    // This table's topic is named like a transaction topic.
+    let shop = transaction("shop", "transaction", 5_000);
+    let with = |more: &[Value]| init_from(&[&shop, more].concat());
+    let source = json!({"name": "shop", "transactionTopic": "shop.transaction"});
+    assert_eq!(sources(with(&[])), json!([source]));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, json!(shop).to_string()).unwrap();
+    assert_eq!(preview(&with(&[]).success(), file.path(), "transaction").len(), 1);
+
+    let beat = event("__debezium-heartbeat.crm", Value::Null, json!({"ts_ms": 1}));
+    let crm = json!({"name": "crm", "heartbeatTopic": beat["topic"], "transactionTopic": "crm.transaction"});
+    assert_eq!(sources(with(&[&transaction("crm", "lead", 1)[..], &[beat]].concat())), json!([crm, source]));
+
+    let unlabelled = |time| {
+        let [_, mut change, _] = transaction("shop", "old", time);
+        change["value"]["transaction"].take();
+        change
+    };
+    assert_eq!(sources(with(&[unlabelled(4_000)])), json!([source]));
+    let mut elsewhere = shop[2].clone();
+    elsewhere["partition"] = 1.into();
+    for (obstacle, why) in [
+        (unlabelled(6_000), "shop.public.old has a later change that names no transaction"),
+        (event("shop.public.flat", json!({"id": 1}), json!({"id": 1})), "shop.public.flat does not have Debezium's"),
+        (elsewhere, "it has several partitions"),
+    ] {
+        let (outcome, note) = (with(&[obstacle]), format!("shop.transaction is not used as transactionTopic: {why}"));
+        [&outcome.stdout, &outcome.stderr].into_iter().for_each(|text| assert_holds(text, &[&note]));
+        assert_eq!(sources(outcome), Value::Null);
+    }
+}
+
+#[test]
+fn a_transaction_topic_in_kafka_need_not_match_the_pattern() {
+    let fixture = Fixture::new("init-whole");
+    fixture.create_topics(&["shop.transaction", "shop.public.item"], 1);
+    let record = |event: Value| {
+        Record::raw(event["topic"].as_str().unwrap(), event["key"].to_string(), event["value"].to_string())
+    };
+    fixture.send(transaction("shop", "item", 1).map(record));
+    let init = || {
+        let pattern = format!(r"{}\.shop\.public\..*", fixture.name);
+        run(viewkeeper().args(["init", "--topics", &pattern]).env("KAFKA_BROKERS", &fixture.kafka.brokers))
+    };
+    assert_eq!(sources(init())[0]["transactionTopic"], fixture.topic("shop.transaction"));
+    fixture.kafka.grow_topic(&fixture.topic("shop.transaction"), 2);
+    assert_holds(&init().stderr, &["it has several partitions"]);
 }
