@@ -49,6 +49,11 @@ pub struct Connect {
 impl Connect {
     /// The connector's settings are the manual's, but for where the database is and what the topics are called.
     pub fn start<S: Source>(fixture: &Fixture, source: &S) -> Self {
+        Self::start_with(fixture, source, &[])
+    }
+
+    /// With further settings of the connector, each as `name=value`.
+    pub fn start_with<S: Source>(fixture: &Fixture, source: &S, settings: &[&str]) -> Self {
         // An install must not count against the deadline for starting.
         tool(S::TOOL);
         let connector = fixture.write("given.properties", &manual::<S>("properties")[0]);
@@ -57,15 +62,19 @@ impl Connect {
         worker.arg("debezium").arg(&folder).arg(free_port().to_string()).arg(&fixture.kafka.brokers);
         worker.arg(S::TOOL).arg(connector).args(source.address(fixture).lines());
         // The tables are small, and an incremental snapshot must still take several chunks.
-        worker.arg(format!("topic.prefix={}", fixture.name)).arg("incremental.snapshot.chunk.size=16");
+        worker.arg(format!("topic.prefix={}", fixture.name)).arg("incremental.snapshot.chunk.size=16").args(settings);
         let connect = Self { worker: Process::spawn(&mut worker, &folder.join("connect.log")).into(), folder };
         eventually("Debezium streams", || source.is_streaming(&connect.log()));
         connect
     }
 
+    fn read_log(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.folder.join("connect.log")).unwrap()).into_owned()
+    }
+
     /// The log of a worker that must still be at work.
     fn log(&self) -> String {
-        let log = String::from_utf8_lossy(&std::fs::read(self.folder.join("connect.log")).unwrap()).into_owned();
+        let log = self.read_log();
         let is_running = self.worker.borrow_mut().status().is_none();
         assert!(is_running && !log.contains("unrecoverable exception"), "Kafka Connect failed");
         log
@@ -88,14 +97,27 @@ impl Connect {
         eventually_some("Kafka Connect has flushed its offsets", || {
             meanwhile();
             self.log();
-            // A serialised Java map with one entry, whose value is JSON. A file that is being written lacks the last `x`.
-            let file = std::fs::read(self.folder.join("offsets")).ok()?;
-            let entry = file.strip_suffix(b"x")?;
-            let offset = (0..entry.len()).find_map(|start| {
-                serde_json::from_slice::<Value>(&entry[start..]).ok().filter(|offset| offset.is_object())
-            })?;
-            is_wanted(&offset).then_some(Offsets(file))
+            self.offsets().filter(|(offset, _)| is_wanted(offset)).map(|(_, file)| file)
         })
+    }
+
+    fn offsets(&self) -> Option<(Value, Offsets)> {
+        // A serialised Java map with one entry, whose value is JSON. A file that is being written lacks the last `x`.
+        let file = std::fs::read(self.folder.join("offsets")).ok()?;
+        let entry = file.strip_suffix(b"x")?;
+        let offset = (0..entry.len()).find_map(|start| {
+            serde_json::from_slice::<Value>(&entry[start..]).ok().filter(|offset| offset.is_object())
+        })?;
+        Some((offset, Offsets(file)))
+    }
+
+    /// Waits until the connector has failed with this exception, and kills its worker. Gives the offsets that it left.
+    pub fn await_failure(self, exception: &str) -> Offsets {
+        eventually(&format!("the connector fails with {exception}"), || {
+            // Connect flushes the task's offsets before it logs this.
+            self.read_log().split_once("unrecoverable exception").is_some_and(|(_, cause)| cause.contains(exception))
+        });
+        eventually_some("the offsets are whole", || self.offsets()).1
     }
 
     /// `kill -9` of a worker that has flushed nothing since `offsets`, as under a long `offset.flush.interval.ms`.

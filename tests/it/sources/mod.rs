@@ -2,6 +2,7 @@
 
 mod alter;
 mod avro;
+mod bank;
 mod columns;
 mod computed;
 pub mod connect;

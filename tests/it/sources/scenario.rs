@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::connect::{Connect, Source};
 use crate::support::{Fixture, Replica, difference, eventually, eventually_equal, now_ms};
 
-fn heartbeat_topic(fixture: &Fixture) -> String {
+pub fn heartbeat_topic(fixture: &Fixture) -> String {
     format!("__debezium-heartbeat.{}", fixture.name)
 }
 
@@ -203,7 +203,7 @@ pub fn views_follow<S: Shop>(fixture: &Fixture, shop: &S) {
 }
 
 /// How many streamed changes a topic has more than once.
-fn repeated(fixture: &Fixture, topic: &str) -> usize {
+pub fn repeated(fixture: &Fixture, topic: &str) -> usize {
     let values = fixture.kafka.read_all(topic).into_iter().filter_map(|record| Some((record.key, record.value?)));
     let changes = values.map(|(key, value)| (key, serde_json::from_slice::<Value>(&value).unwrap()["payload"].take()));
     let mut seen = HashSet::new();

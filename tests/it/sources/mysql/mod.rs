@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::connect::{PASSWORD, Source, manual};
 use crate::support::{Fixture, Process, eventually, free_port, run_with_input, script, tail, tool};
 
-struct MySql {
+pub struct MySql {
     port: u16,
     client: PathBuf,
     // Declared before the folder, so that it dies before its files go.
@@ -21,7 +21,7 @@ struct MySql {
 }
 
 impl MySql {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let (folder, port) = (TempDir::with_prefix("viewkeeper-mysql-").unwrap(), free_port());
         let (client, log) = (tool("mysql").join("mysql"), folder.path().join("log"));
         let mut command = script("server");
@@ -49,7 +49,7 @@ impl MySql {
 
     /// Runs a script in the database `shop`, and gives what it printed.
     #[track_caller]
-    fn sql(&self, script: &str) -> String {
+    pub fn sql(&self, script: &str) -> String {
         self.run(&format!("USE shop;\nSET time_zone = '+00:00', group_concat_max_len = 16777216;\n{script}"))
     }
 }
