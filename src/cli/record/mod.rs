@@ -1,7 +1,7 @@
-//! `record`: prints a pipeline's topics as an events file. It holds one batch in memory, and joins no consumer group.
+//! `record`: prints a pipeline's topics as an events file. It prints batch by batch, and joins no consumer group.
 //!
-//! `topics` chooses what to read. `hidden` says which columns must not be in a recording, with the help of
-//! `view_columns` and `joins`, and `scrub` replaces their values with those from `stand_in`.
+//! `topics` chooses what to read, and `transactions` where to stop. `hidden` says which columns must not be in a
+//! recording, with the help of `view_columns` and `joins`, and `scrub` replaces their values with those from `stand_in`.
 
 mod hidden;
 mod joins;
@@ -11,6 +11,7 @@ mod stand_in;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod transactions;
 mod view_columns;
 
 use std::collections::{BTreeMap, HashSet};
@@ -18,6 +19,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 
 use clap::Args;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::args::Source;
@@ -95,6 +97,8 @@ struct Recorder<'a, Output> {
     scrubbers: Vec<Option<Scrubber<'a>>>,
     /// The schemas that have been printed.
     schemas: HashSet<SchemaId>,
+    /// The transaction topics to record. Each is read with the encoding of one of its source's projections.
+    transactions: Vec<String>,
     limit: u64,
     /// The records to leave out that have not come yet.
     skips: Vec<Place>,
@@ -114,11 +118,25 @@ async fn write(
     let (hidden, stand_ins) = (Hidden::of(pipeline, choice, notes)?, StandIns::new(&pipeline.spec)?);
     let scrubbers =
         hidden.into_iter().map(|it| (!choice.raw && !it.is_empty()).then(|| Scrubber::new(it, stand_ins.clone())));
-    let topics = topics::choose((broker, group), pipeline, choice, notes).await?;
+    let mut topics = topics::choose((broker, group), pipeline, choice, notes).await?;
+    let transactions = topics::of_transactions((broker, group), pipeline, choice, &topics, notes).await?;
+    topics.extend(transactions.clone());
+    let transactions = transactions.into_keys().collect();
     let limit = choice.limit.map_or(u64::MAX, NonZeroU64::get);
     let (scrubbers, schemas, skips) = (scrubbers.collect(), HashSet::new(), choice.skip.clone());
-    let mut recorder =
-        Recorder { broker, pipeline, decoder, scrubbers, schemas, limit, skips, records: 0, output, notes };
+    let mut recorder = Recorder {
+        broker,
+        pipeline,
+        decoder,
+        scrubbers,
+        schemas,
+        transactions,
+        limit,
+        skips,
+        records: 0,
+        output,
+        notes,
+    };
     let error = match recorder.all(&topics).await {
         Ok(()) => return Ok(()),
         Err(Fault::TopicChanged) => RECORDING_INCOMPLETE.error("a topic was trimmed or recreated while it was read"),
@@ -151,12 +169,18 @@ impl<Output: FnMut(Value) -> Result<()>> Recorder<'_, Output> {
         let partitions = Vec::from_iter(described.iter().flat_map(|(name, topic)| topic.partitions(name)));
         // The watermarks come first, so that one beyond its partition's stable end shows an open transaction.
         let watermarks = broker.high_watermarks(partitions.clone()).await?;
-        let bounds = broker.bounds(partitions).await?;
+        let stable = broker.bounds(partitions).await?;
+        let mut bounds = stable.clone();
+        for topic in &self.transactions {
+            let note =
+                transactions::cut((broker, &mut self.decoder), self.pipeline, topic, topics, &mut bounds).await?;
+            self.notes.extend(note);
+        }
         let mut remarks = BTreeMap::<_, Vec<_>>::new();
         let mut reader = broker.reader()?;
         for (partition, offsets) in &bounds {
             let is_whole = self.partition(reader.as_mut(), partition, topics[&partition.topic], offsets).await?;
-            let is_open = watermarks.get(partition).is_some_and(|high| *high > offsets.end);
+            let is_open = watermarks.get(partition).is_some_and(|high| *high > stable[partition].end);
             for (applies, remark) in [
                 (offsets.start > 0, "Kafka has deleted the first records, so rows may be missing from"),
                 (is_open, "the recording ends at a Kafka transaction that is still open, in"),
@@ -180,7 +204,7 @@ impl<Output: FnMut(Value) -> Result<()>> Recorder<'_, Output> {
         self.notes.push(format!(
             "recorded {} of {}. They hold real data: read them before you commit them",
             count(self.records, "record"),
-            count(topics.len(), "topic")
+            count(bounds.keys().map(|partition| &partition.topic).dedup().count(), "topic")
         ));
         Ok(())
     }
@@ -222,7 +246,9 @@ impl<Output: FnMut(Value) -> Result<()>> Recorder<'_, Output> {
                 self.schema(id, projection).await?;
             }
         }
-        if let Some(scrubber) = &mut self.scrubbers[projection] {
+        if let Some(scrubber) = &mut self.scrubbers[projection]
+            && !self.transactions.contains(&partition.topic)
+        {
             record.message = scrubber.scrub(&mut self.decoder, &record.message).await?;
         }
         self.records += 1;

@@ -369,3 +369,57 @@ async fn a_json_column_keeps_its_shape_and_no_value() {
     let recording = record("", Choice { hide: names(&["a.info"]), ..Choice::default() }, [row]).await;
     assert!(recording.notes.contains("for a.info, the recording has null where"), "{}", recording.notes);
 }
+
+const WHOLE: &str = "sources: [{name: s, transactionTopic: s.transaction}],
+    projections: [{name: a, topic: s.public.a, key: [id], omit: [pin]}, {name: b, topic: s.public.b, key: [id]}]";
+
+/// The records of a transaction that inserts the row `id` into `a`, `b` and a table that is not read.
+fn transaction(id: i64) -> [(&'static str, Message); 4] {
+    let change = |table| {
+        let source = json!({"connector": "postgresql", "db": "d", "schema": "public", "table": table, "lsn": id});
+        let block = json!({"id": format!("{id}:1"), "data_collection_order": 1});
+        let row = json!({"id": id, "pin": (table == "a").then_some("hush")});
+        message(json!({"id": id}), json!({"op": "c", "after": row, "source": source, "transaction": block}))
+    };
+    let counts = ["a", "b", "c"].map(|table| json!({"data_collection": format!("public.{table}"), "event_count": 1}));
+    let boundary = |status, counts| {
+        let id = format!("{id}:2");
+        ("s.transaction", message(json!({"id": id}), json!({"status": status, "id": id, "data_collections": counts})))
+    };
+    let (begin, end) = (boundary("BEGIN", Value::Null), boundary("END", json!(counts)));
+    [begin, ("s.public.a", change("a")), ("s.public.b", change("b")), end]
+}
+
+#[tokio::test]
+async fn a_recording_ends_with_the_last_complete_transaction() {
+    // Whether the second transaction's BEGIN, its two changes and its END have reached Kafka.
+    for arrived in 0..16 {
+        let second = transaction(2).into_iter().enumerate().filter(|(place, _)| arrived >> place & 1 == 1);
+        let records = transaction(1).into_iter().chain(second.map(|(_, record)| record)).collect();
+        let recording = record_with(Decoder::default(), WHOLE, Choice::default(), records).await;
+        let is_complete = arrived >= 14;
+        assert_eq!(recording.notes.contains("later ones are left out"), arrived > 0 && !is_complete, "{arrived}");
+        assert_eq!(recording.lines.len(), 4 + if is_complete { u32::count_ones(arrived) as usize } else { 0 });
+        let ids = if is_complete { json!([{"id": 1}, {"id": 2}]) } else { json!([{"id": 1}]) };
+        assert_eq!(recording.documents("a").await, ids, "{arrived}");
+    }
+}
+
+#[tokio::test]
+async fn a_recording_that_lacks_changes_has_no_transaction_topic() {
+    let records = || [transaction(1), transaction(2)].concat();
+    for choice in [
+        Choice { view: names(&["a"]), ..Choice::default() },
+        Choice { limit: 2.try_into().ok(), ..Choice::default() },
+        Choice { skip: vec!["s.public.b:0:0".parse().unwrap()], ..Choice::default() },
+    ] {
+        let recording = record_with(Decoder::default(), WHOLE, choice, records()).await;
+        assert!(recording.notes.contains("s.transaction is left out, because the options"), "{}", recording.notes);
+        assert_eq!(recording.documents("a").await, json!([{"id": 1}, {"id": 2}]));
+    }
+    // A cut before the bad record would hide it from a case that expects the halt.
+    let mut records = records();
+    records[6].1.value = Some(b"{".into());
+    let recording = record_with(Decoder::default(), WHOLE, Choice::default(), records).await;
+    assert!(recording.lines.len() == 4 && recording.shows("because a record cannot be read"), "{}", recording.notes);
+}

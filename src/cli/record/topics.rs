@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use super::Choice;
+use super::transactions::left_out;
 use crate::base::error::{Attempt, BAD_REQUEST, RECORDING_INCOMPLETE, Result};
 use crate::kafka::Broker;
 use crate::pipeline::{Pipeline, suggestion};
@@ -71,4 +72,36 @@ pub async fn choose(
     }
     let missing = missing.iter().unique().join(", ");
     Err(RECORDING_INCOMPLETE.error(format_args!("Kafka has no topic {missing}, or this account may not see it")).into())
+}
+
+/// The transaction topics to record beside `chosen`, each with a projection of its source. A transaction topic counts
+/// every change, so it is left out if the options leave out some of its source's changes.
+pub async fn of_transactions(
+    (broker, group): (&dyn Broker, &str),
+    pipeline: &Pipeline,
+    choice: &Choice,
+    chosen: &BTreeMap<String, usize>,
+    notes: &mut Vec<String>,
+) -> Attempt<BTreeMap<String, usize>> {
+    let mut found = BTreeMap::new();
+    for (index, source) in pipeline.spec.sources.iter().enumerate() {
+        let own = pipeline.projections_of(index).collect_vec();
+        let recorded = chosen.values().find(|projection| own.contains(projection));
+        let Some((topic, projection)) = source.transaction_topic.as_ref().zip(recorded) else { continue };
+        let triggers = pipeline.views.iter().map(|view| own_topic(group, &view.name)).collect_vec();
+        let is_own =
+            |name: &String| !triggers.contains(name) && pipeline.claimants(name).iter().any(|it| own.contains(it));
+        let all = broker.topic_names().await?;
+        if !all.contains(topic) {
+            notes.push(format!("Kafka has no topic {topic}"));
+        } else if choice.limit.is_some()
+            || choice.skip.iter().map(|place| &place.partition.topic).any(|name| name == topic || is_own(name))
+            || all.iter().any(|name| is_own(name) && !chosen.contains_key(name))
+        {
+            notes.push(left_out(topic, "the options leave out changes that it counts"));
+        } else {
+            found.insert(topic.clone(), *projection);
+        }
+    }
+    Ok(found)
 }
