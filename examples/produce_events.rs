@@ -38,7 +38,9 @@ async fn main() -> Result<(), Box<dyn Error>> {
     for line in std::io::stdin().lines() {
         let event: Event = serde_json::from_str(&line?)?;
         if topics.insert(event.topic.clone()) {
-            let topic = NewTopic::new(&event.topic, 3, TopicReplication::Fixed(-1));
+            // As with the recommended connector settings: only one partition keeps transactions in order.
+            let partitions = if event.topic.ends_with(".transaction") { 1 } else { 3 };
+            let topic = NewTopic::new(&event.topic, partitions, TopicReplication::Fixed(-1));
             match admin.create_topics([&topic], &AdminOptions::new()).await?.remove(0) {
                 Ok(_) | Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
                 Err((_, error)) => return Err(error.into()),
