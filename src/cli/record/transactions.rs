@@ -9,6 +9,7 @@ use std::ops::Range;
 use super::BATCH;
 use crate::base::error::{Action, Attempt, Result};
 use crate::decode::{Boundary, Decoder, Membership, stable_id};
+use crate::engine::transactions::is_same_table;
 use crate::kafka::{Broker, Partition, Record, fetch_expected};
 use crate::pipeline::{Pipeline, Projection};
 
@@ -46,11 +47,6 @@ struct Survey {
     has_unreadable: bool,
 }
 
-/// Whether a topic's name, or a table's full name, ends with a table's name as an END has it.
-fn is_named(full: &str, table: &str) -> bool {
-    full.strip_suffix(table).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-}
-
 impl Survey {
     fn readable<T>(&mut self, decoded: Result<T>) -> Result<Option<T>> {
         match decoded {
@@ -83,10 +79,12 @@ impl Survey {
 
     /// An END also counts the changes of tables that the pipeline does not read.
     fn is_complete(&self, End { id, counts, .. }: &End) -> bool {
-        counts.iter().filter(|(table, _)| self.names.iter().any(|name| is_named(name, table))).all(|(table, count)| {
-            let own = self.ordinals.get(id).into_iter().flatten().filter(|(name, _)| is_named(name, table));
-            own.map(|(_, ordinals)| ordinals.len() as i64).sum::<i64>() >= *count
-        })
+        counts.iter().filter(|(table, _)| self.names.iter().any(|name| is_same_table(name, table))).all(
+            |(table, count)| {
+                let own = self.ordinals.get(id).into_iter().flatten().filter(|(name, _)| is_same_table(name, table));
+                own.map(|(_, ordinals)| ordinals.len() as i64).sum::<i64>() >= *count
+            },
+        )
     }
 
     /// The new ends of the partitions that must be cut, or why no cut will do.
