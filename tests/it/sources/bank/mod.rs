@@ -115,8 +115,10 @@ fn views_show_only_whole_transactions<D: Database>(label: &str, database: &D) {
     let (reader, control_reader) = (Reader::start(&fixture), Reader::start(&control));
 
     // A steady trickle gives the reader many states to check. The later bursts leave a backlog at each crash.
-    bank.work_until_shown(&reader);
-    (0..50).for_each(|_| bank.work(2));
+    for _ in 0..30 {
+        bank.work(1);
+        bank.await_shown(&reader);
+    }
     bank.work_until_shown(&reader);
     kill_active(&fixture, &mut replicas);
     bank.work_until_shown(&reader);
