@@ -39,8 +39,8 @@ pub async fn preview(env: &Env, args: args::Preview) -> Attempt<()> {
         return Err(BAD_REQUEST.error("only one of --file and --events can be standard input").into());
     }
     let (pipeline, decoder) = (Pipeline::load_strict(&args.pipeline.file)?, Decoder::from_env(env)?);
-    let records = events::records(&args.events, &decoder)?;
-    let preview = super::preview::build(pipeline.into(), decoder, records, &[args.view]).await?;
+    let (pipeline, records) = events::replay(pipeline.into(), &args.events, &decoder)?;
+    let preview = super::preview::build(pipeline, decoder, records, &[args.view]).await?;
     for document in preview.collections.into_iter().flatten() {
         let document = Document::try_from(document).map_err(|error| INTERNAL.error(error))?;
         print(format_args!("{}\n", relaxed(Bson::Document(document))))?;

@@ -97,8 +97,9 @@ async fn run(pipeline: &Arc<Pipeline>, folder: &Path, update: bool, report: &mut
     }
     // No registry: a case must give the same result on every machine.
     let decoder = Decoder::default();
-    let (records, names) = (events::records(&case.events, &decoder)?, case.expected.keys().cloned().collect_vec());
-    let built = match preview::build(pipeline.clone(), decoder, records, &names).await.map_err(Fault::into_error) {
+    let (replayed, records) = events::replay(pipeline.clone(), &case.events, &decoder)?;
+    let names = case.expected.keys().cloned().collect_vec();
+    let built = match preview::build(replayed, decoder, records, &names).await.map_err(Fault::into_error) {
         Ok(built) => built,
         Err(error) => return judge_error(&case, error, report),
     };

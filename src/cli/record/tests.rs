@@ -78,8 +78,8 @@ impl Recording {
         assert!(!self.shows("hush"), "{:?}", self.lines);
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, json!(self.lines).to_string()).unwrap();
-        let records = events::records(file.path(), &self.decoder).unwrap();
-        let built = preview::build(self.pipeline.into(), self.decoder, records, &[name.to_owned()]).await.unwrap();
+        let (pipeline, records) = events::replay(self.pipeline.into(), file.path(), &self.decoder).unwrap();
+        let built = preview::build(pipeline, self.decoder, records, &[name.to_owned()]).await.unwrap();
         assert_eq!(built.warnings, []);
         let shown = |raw: &bson::RawDocumentBuf| {
             let fields = bson::Document::try_from(raw.clone()).unwrap().into_iter();
