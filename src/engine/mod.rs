@@ -19,5 +19,5 @@ pub mod register;
 #[cfg(test)]
 mod simulation;
 pub mod switcher;
-mod transactions;
+pub mod transactions;
 pub mod worker;
