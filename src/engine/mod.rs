@@ -20,6 +20,6 @@ pub mod register;
 #[cfg(test)]
 mod simulation;
 pub mod switcher;
-mod transactions;
+pub mod transactions;
 pub mod wait;
 pub mod worker;

@@ -124,13 +124,15 @@ impl DecodedBatch {
         &mut self,
         decoder: &mut Decoder,
         projection: &Projection,
-        (place, part): (usize, &PartitionBatch),
+        (place, part): (usize, &mut PartitionBatch),
         room: &mut usize,
     ) -> Attempt<()> {
         let mut decode_state = DecodeState::new(&part.checkpoint);
         let changes = self.changes.entry(part.stream).or_insert_with(|| Changes::under(&part.checkpoint));
         changes.has_erasures |= part.overrides.has_erasures;
+        let mut staged = part.staged.iter_mut().flatten();
         for record in &part.records {
+            decode_state.decoded = staged.next().and_then(|staged| staged.decoded.take());
             match decode_state.read(decoder, projection, &part.overrides, record).await? {
                 DecodedRecord::Changes(items) => {
                     for item in items {
@@ -195,7 +197,7 @@ impl Ingest {
         if let [part @ PartitionBatch { is_background: true, .. }] = parts {
             return self.sweep(session, part).await;
         }
-        let is_whole = parts.iter().any(|part| part.ranks.is_some());
+        let is_whole = parts.iter().any(|part| part.staged.is_some());
         let is_unsplittable = is_whole || PartitionBatch::only(parts).is_some();
         let DecodedBatch { mut changes, mut decode_states, ignored, truncate } = self.decode(parts).await?;
         for (part, decode_state) in parts.iter_mut().zip(&mut decode_states) {
@@ -251,14 +253,14 @@ impl Ingest {
         // A row can be several times as large as its record, as with an array of small numbers.
         let most = MAX_BATCH_READ_BYTES.max(self.context.deps.tuning.batch.bytes);
         let mut room = if PartitionBatch::only(parts).is_some() { usize::MAX } else { most };
-        if parts.iter().any(|part| part.ranks.is_some()) {
+        if parts.iter().any(|part| part.staged.is_some()) {
             room = room.max(MAX_READ_BYTES);
         }
         let mut decoded = DecodedBatch::default();
         for (place, part) in parts.iter_mut().enumerate() {
             let projection = &self.context.pipeline.projections()[part.stream];
             let adding = decoded.add(&mut self.decoder, projection, (place, part), &mut room);
-            let added = match part.is_retry || part.ranks.is_some() {
+            let added = match part.is_retry || part.staged.is_some() {
                 true => adding.await,
                 false => tokio::time::timeout(REGISTRY_PATIENCE, adding).await.unwrap_or(Err(Fault::NeedsOwnBatch)),
             };

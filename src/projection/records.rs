@@ -7,7 +7,7 @@ use super::fold::{Item, Origin};
 use super::redaction;
 use crate::base::error::{Action, Result};
 use crate::base::value::Key;
-use crate::decode::{Change, Decoder, Event, Kind, Snapshot, Source, Unchanged};
+use crate::decode::{Change, Decoder, Event, Kind, Shape, Snapshot, Source, Unchanged};
 use crate::kafka::{Message, Record};
 use crate::pipeline::Projection;
 use crate::store::formats::audit::{ErasedChange, Overrides};
@@ -40,6 +40,8 @@ pub struct DecodeState {
     pub seen: Catalogue,
     /// The offsets of updates without an old row that contain a null, which may stand for an unchanged value.
     pub ambiguous_nulls: Vec<i64>,
+    /// The next record, if it has been decoded already.
+    pub decoded: Option<Box<(Event, Shape)>>,
 }
 
 pub enum DecodedRecord {
@@ -100,6 +102,7 @@ impl DecodeState {
             snapshot_rows: Vec::new(),
             seen: Catalogue::default(),
             ambiguous_nulls: Vec::new(),
+            decoded: None,
         }
     }
 
@@ -135,7 +138,12 @@ impl DecodeState {
         let results = replacement.map_or(Ok(None), |entry| redaction::results(projection, entry))?;
         let place = self.place(record);
         let version = |source, event| Version { source, event, ..place };
-        let changes = match decoder.decode(projection, &message).await? {
+        let event;
+        match self.decoded.take() {
+            Some(decoded) => (event, decoder.shape) = *decoded,
+            None => event = decoder.decode(projection, &message).await?,
+        }
+        let changes = match event {
             Event::Changes(changes) => changes,
             Event::NotARow(reason) => return Ok(DecodedRecord::Ignored(reason)),
             Event::Truncate { source } => {

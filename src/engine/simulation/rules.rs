@@ -9,6 +9,7 @@ use super::run::{Outcome, RunOptions, random};
 use super::scripts::{connector, erasure, lost_records, open_transactions, sole_owner, workers};
 use super::second_day;
 use super::seeds::{search, variable};
+use super::whole;
 use super::world::{Symptom, World};
 use crate::base::error::ORDER_UNKNOWN;
 
@@ -253,4 +254,16 @@ fn an_erasure_covers_its_rows_records() {
 #[test]
 fn an_erase_fences_every_writer() {
     prevents(Symptom::WrongData, &[], erasure::a_row_is_erased_during_a_step);
+}
+
+/// Otherwise a view shows a transaction without the events that were still on their way.
+#[test]
+fn an_end_waits_for_its_events() {
+    prevents(Symptom::WrongData, &[Hazard::OpenTransaction], whole::transactions);
+}
+
+/// Otherwise a document is built from totals or documents that show only part of a large transaction.
+#[test]
+fn a_view_waits_for_the_views_that_it_reads() {
+    prevents(Symptom::WrongData, &[], whole::transactions);
 }

@@ -127,10 +127,7 @@ impl State {
             if let Some(fault) = self.torn(&view, journal) {
                 // A realignment counts no events, so it misses those that a crashed connector has yet to send again.
                 let is_known = self.has_realigned && self.happened.contains(&Hazard::ConnectorCrash);
-                self.fail(
-                    if is_known { Symptom::KnownLimit } else { Symptom::BrokenPromise },
-                    format_args!("P9: {fault}"),
-                );
+                self.fail(if is_known { Symptom::KnownLimit } else { Symptom::WrongData }, format_args!("P9: {fault}"));
             }
         }
     }

@@ -28,7 +28,7 @@ pub const NAME: &str = "sim";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Symptom {
-    /// At the end of the run, a projection, a view or the published events are wrong.
+    /// At the end of the run, a projection, a view or the published events are wrong. Or a commit tears a transaction.
     WrongData,
     /// After the faults have ended, the service does not catch up, or does not report that it has.
     Stuck,

@@ -368,7 +368,7 @@ impl Worker {
         }
         for (partition, mut claim) in shares {
             let part = &mut claim.part;
-            part.ranks = None;
+            part.staged = None;
             if outcome.is_ok() {
                 part.next = part.checkpoint.position;
                 self.succeeded(inbox, &partition, claim, running);

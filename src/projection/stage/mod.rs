@@ -13,6 +13,7 @@ mod stream;
 use std::sync::Arc;
 
 use super::Progress;
+use crate::decode::{Event, Shape};
 use crate::kafka::{Partition, Record};
 use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::Checkpoint;
@@ -32,8 +33,8 @@ pub struct PartitionBatch {
     /// Whether the stored checkpoint still has pending keys that `checkpoint` has dropped.
     pub unsaved: bool,
     pub records: Vec<Record>,
-    /// Set if the batch is made of whole source transactions: each record's place in the order of all its records.
-    pub ranks: Option<Vec<u64>>,
+    /// Set if the batch is made of whole source transactions. It has an entry for each record.
+    pub staged: Option<Vec<Staged>>,
     pub overrides: Arc<Overrides>,
     /// The partition's position once this batch is applied. A truncate takes several batches to get there.
     pub next: i64,
@@ -51,6 +52,15 @@ pub struct PartitionBatch {
     pub built: Option<usize>,
     pub grace_periods: GracePeriods,
     pub progress: Progress,
+}
+
+/// What is known of a record in a batch of whole source transactions.
+#[derive(Debug, Clone)]
+pub struct Staged {
+    /// Its place in the order of all the batch's records.
+    pub rank: u64,
+    /// The decoder's output, if it was made while the previous batch is being committed.
+    pub decoded: Option<Box<(Event, Shape)>>,
 }
 
 impl PartitionBatch {
@@ -81,7 +91,7 @@ impl PartitionBatch {
     pub fn advanced(&self) -> Checkpoint {
         let mut checkpoint = self.checkpoint.clone();
         checkpoint.advance(self.next);
-        if self.ranks.is_some() {
+        if self.staged.is_some() {
             checkpoint.admit(self.next);
         }
         let furthest =
@@ -93,7 +103,7 @@ impl PartitionBatch {
     /// The rank of the record at this offset.
     pub fn rank(&self, offset: i64) -> Option<u64> {
         let place = self.records.binary_search_by_key(&offset, |record| record.offset).ok()?;
-        self.ranks.as_ref()?.get(place).copied()
+        Some(self.staged.as_ref()?.get(place)?.rank)
     }
 
     /// The offset of the first record; `None` for background work.

@@ -15,9 +15,12 @@ use super::deadline::{self, in_time};
 use super::faults::{classify, fault_in_reply, silence};
 use super::unique::ArrayKeys;
 use super::{MongoStore, causality, visit_batch};
-use crate::base::error::{Attempt, Fault};
+use crate::base::error::{Attempt, Fault, INTERNAL};
 use crate::base::value::{Key, field};
 use crate::store::{Fields, Query, Session, Visit, Writes, id};
+
+/// Above this many writes at once, making the commands takes long enough to do it on other threads.
+const MANY_WRITES: usize = 5_000;
 
 /// MongoDB aborts a transaction after a minute, and then gives the same error as after a conflict. So two conflicts in
 /// a row, each in a transaction older than this, are reported as `TooLarge`, and the batch is halved.
@@ -166,7 +169,7 @@ impl Session for MongoSession {
     async fn write_all(&mut self, all: Vec<(String, Writes)>) -> Attempt<()> {
         let indexes = |(collection, _): &(String, _)| self.store.unique.lock().get(collection).cloned();
         let unique: Vec<_> = all.iter().map(indexes).collect();
-        let (mut statements, mut checks) = (Vec::new(), Vec::new());
+        let (mut prepared, mut checks) = (Vec::new(), Vec::new());
         for ((collection, mut writes), unique) in all.into_iter().zip(&unique) {
             for mut array_keys in unique.iter().flatten().map(ArrayKeys::new) {
                 // `before` lacks the stored document's flags, so it does not show what differs.
@@ -175,13 +178,33 @@ impl Session for MongoSession {
                 replaced.chain(&mut writes.insert).for_each(|document| array_keys.prepare(document));
                 checks.push((collection.clone(), array_keys));
             }
-            statements.push(Statements::new(collection, writes));
+            prepared.push((collection, writes));
         }
-        let (expected, mut matched) = (statements.iter().map(Statements::updates).sum::<usize>(), 0);
-        if self.store.has_bulk_write && commands::fit_one_bulk_write(&statements) {
-            matched = self.send(commands::bulk_write(self.store.database.name(), statements)).await?;
+        let (mut expected, mut matched) = (0, 0);
+        if prepared.len() > 1
+            && prepared.iter().map(|(_, writes)| writes.outcomes().count()).sum::<usize>() > MANY_WRITES
+        {
+            // MongoDB works on one collection's commands while the others' are made.
+            let make = |(collection, writes)| {
+                let statements = Statements::new(collection, writes);
+                (statements.updates(), statements.into_commands())
+            };
+            let tasks = Vec::from_iter(prepared.into_iter().map(|it| tokio::task::spawn_blocking(move || make(it))));
+            for task in tasks {
+                let (updates, commands) = task.await.map_err(|panic| INTERNAL.error(panic))?;
+                expected += updates;
+                for command in commands {
+                    matched += self.send(command).await?;
+                }
+            }
         } else {
-            for command in statements.into_iter().flat_map(Statements::into_commands) {
+            let statements = Vec::from_iter(prepared.into_iter().map(|(name, writes)| Statements::new(name, writes)));
+            expected = statements.iter().map(Statements::updates).sum();
+            let commands = match self.store.has_bulk_write && commands::fit_one_bulk_write(&statements) {
+                true => vec![commands::bulk_write(self.store.database.name(), statements)],
+                false => statements.into_iter().flat_map(Statements::into_commands).collect(),
+            };
+            for command in commands {
                 matched += self.send(command).await?;
             }
         }

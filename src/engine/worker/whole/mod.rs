@@ -319,11 +319,11 @@ fn take_staged(source: &mut Source, desk: &mut Desk<'_>, job: &mut Job, task: &T
         if !is_step {
             source.unstage(desk.inbox);
         }
-        for (partition, (records, ranks, next)) in cuts {
+        for (partition, (records, staged, next)) in cuts {
             let end = desk.inbox.queues.get(&partition).map_or(next, |queue| queue.end);
             let part = &mut desk.lend(job, &partition).part;
             if is_step {
-                (part.records, part.ranks, part.next, part.end) = (records, Some(ranks), next, end);
+                (part.records, part.staged, part.next, part.end) = (records, Some(staged), next, end);
             } else {
                 desk.inbox.put_back(&partition, records, part.checkpoint.position);
                 checkpoints.push_mut(part.checkpoint.clone()).admit(next);

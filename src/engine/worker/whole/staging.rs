@@ -11,7 +11,7 @@ use crate::engine::transactions::{Head, Heads, Lack, Next, Sequencer};
 use crate::engine::worker::inbox::Inbox;
 use crate::kafka::{Message, Partition, Record};
 use crate::pipeline::Projection;
-use crate::projection::stage::{Context, PartitionBatch};
+use crate::projection::stage::{Context, PartitionBatch, Staged};
 use crate::store::formats::audit::Overrides;
 use crate::store::formats::transactions::Sequence;
 
@@ -25,9 +25,9 @@ pub struct Input {
     pub partition: Partition,
     pub stream: usize,
     overrides: Arc<Overrides>,
-    pub records: Vec<Record>,
-    /// Each record's place in the order of all the source's records.
-    pub ranks: Vec<u64>,
+    records: Vec<Record>,
+    /// One for each record.
+    staged: Vec<Staged>,
     /// The records cover the offsets from `start` to `next`.
     pub start: i64,
     pub next: i64,
@@ -105,7 +105,7 @@ impl Input {
             stream: part.stream,
             overrides: part.overrides.clone(),
             records: Vec::new(),
-            ranks: Vec::new(),
+            staged: Vec::new(),
             start: position,
             next: position,
             cut: (0, position),
@@ -142,18 +142,28 @@ impl Input {
     fn take(&mut self, inbox: &mut Inbox, rank: u64) -> usize {
         let Some((record, next)) = inbox.pop(&self.partition) else { return 0 };
         let bytes = record.as_ref().map_or(0, Record::bytes);
-        self.ranks.extend(record.as_ref().map(|_| rank));
+        self.staged.extend(record.as_ref().map(|_| Staged { rank, decoded: None }));
         self.records.extend(record);
         self.next = next;
         bytes
     }
 
+    /// Decodes the last record taken. If that fails, the job meets the same error.
+    async fn decode_last(&mut self, decoder: &mut Decoder, projection: &Projection) {
+        if let Some((record, staged @ Staged { decoded: None, .. })) = self.records.last().zip(self.staged.last_mut())
+            && let Some(message) = self.overrides.message(self.partition.number, record)
+            && let Ok(event) = decoder.decode(projection, &message).await
+        {
+            staged.decoded = Some(Box::new((event, std::mem::take(&mut decoder.shape))));
+        }
+    }
+
     /// Removes what is before the cut, and returns it. `None` if the cut does not move this partition.
-    pub fn split_off_cut(&mut self) -> Option<(Vec<Record>, Vec<u64>, i64)> {
+    pub fn split_off_cut(&mut self) -> Option<(Vec<Record>, Vec<Staged>, i64)> {
         let (count, next) = self.cut;
         (next > self.start).then(|| {
             (self.start, self.cut) = (next, (0, next));
-            (self.records.drain(..count).collect(), self.ranks.drain(..count).collect(), next)
+            (self.records.drain(..count).collect(), self.staged.drain(..count).collect(), next)
         })
     }
 }
@@ -285,7 +295,12 @@ impl Staging {
                 }
                 Next::Change(index) => {
                     self.note_change(context, index, now);
-                    self.size.bytes += self.inputs[index].take(inbox, self.rank);
+                    let input = &mut self.inputs[index];
+                    self.size.bytes += input.take(inbox, self.rank);
+                    // Only as many as a usual commit takes, since a row may be far larger than its record.
+                    if !goal.is_open && !is_full {
+                        input.decode_last(decoder, &context.pipeline.projections()[input.stream]).await;
+                    }
                     self.read_change((context, decoder, inbox), sequencer, index).await?;
                 }
             }
