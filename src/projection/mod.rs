@@ -259,8 +259,9 @@ impl Ingest {
         let mut decoded = DecodedBatch::default();
         for (place, part) in parts.iter_mut().enumerate() {
             let projection = &self.context.pipeline.projections()[part.stream];
+            let may_wait = part.is_retry || part.staged.is_some();
             let adding = decoded.add(&mut self.decoder, projection, (place, part), &mut room);
-            let added = match part.is_retry || part.staged.is_some() {
+            let added = match may_wait {
                 true => adding.await,
                 false => tokio::time::timeout(REGISTRY_PATIENCE, adding).await.unwrap_or(Err(Fault::NeedsOwnBatch)),
             };

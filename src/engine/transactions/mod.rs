@@ -19,8 +19,7 @@ use crate::decode::{Boundary, Membership, Source, stable_id};
 use crate::projection::order::by_position;
 use crate::store::formats::transactions::{Begun, Ended, Ordinals, Sequence};
 use repeats::Recent;
-pub use tables::Tables;
-use tables::is_same_table;
+pub use tables::{Tables, is_same_table};
 
 /// By how many milliseconds an event's time in Kafka may be before that of the BEGIN that was sent ahead of it.
 const MAX_TIME_SKEW_MS: i64 = 500;
