@@ -294,7 +294,7 @@ spec:
                       maxLength: 249
                       pattern: ^[\w.-]*$
                     maxSilenceSeconds:
-                      description: "How long the heartbeat topic may go without a record before the views are not up to date. Default: 60."
+                      description: "How long to wait for a heartbeat, or for the rest of a transaction, before that is an error. Default: 60."
                       format: uint32
                       minimum: 1
                       nullable: true
@@ -302,12 +302,20 @@ spec:
                     name:
                       description: The name that projections give in their source field.
                       type: string
+                    transactionTopic:
+                      description: >-
+                        The connector's transaction topic, such as shop.transaction. If set, the views
+                        show only whole transactions.
+                      nullable: true
+                      type: string
+                      maxLength: 249
+                      pattern: ^[\w.-]*$
                   required:
                   - name
                   type: object
                   x-kubernetes-validations:
-                  - rule: "!has(self.maxSilenceSeconds) || has(self.heartbeatTopic)"
-                    message: "`maxSilenceSeconds` does nothing without `heartbeatTopic`"
+                  - rule: "!has(self.maxSilenceSeconds) || has(self.heartbeatTopic) || has(self.transactionTopic)"
+                    message: "`maxSilenceSeconds` does nothing without `heartbeatTopic` or `transactionTopic`"
                 type: array
                 maxItems: 1000
               views:
