@@ -33,9 +33,10 @@ impl Recent {
         self.0.iter_mut().for_each(|ids| ids.retain(|_, offset| *offset < Some(position)));
     }
 
-    fn has(&self, id: &str) -> bool {
+    /// Whether the transaction's END was seen, if the transaction is remembered at all.
+    fn has_ended(&self, id: &str) -> Option<bool> {
         let hash = hash(id);
-        self.0.iter().any(|ids| ids.contains_key(&hash))
+        self.0.iter().find_map(|ids| ids.get(&hash)).map(Option::is_some)
     }
 }
 
@@ -64,9 +65,10 @@ impl Sequencer {
             Some(order) => order == Less,
             None => sequence.has_begun(id).is_none(),
         };
-        let mut last = sequence.last.iter().filter(|last| end.time <= last.latest);
-        last.any(|last| stable_id(&last.id) == id || is_earlier(&last.id))
-            || end.time.map(|time| time.saturating_mul(1000)) <= sequence.latest && self.recent.has(id)
+        let (has_ended, mut last) =
+            (self.recent.has_ended(id), sequence.last.iter().filter(|it| end.time <= it.latest));
+        last.any(|last| has_ended.is_some() || stable_id(&last.id) == id || is_earlier(&last.id))
+            || has_ended == Some(false) && end.time.map(|time| time.saturating_mul(1000)) <= sequence.latest
     }
 
     /// If so, the transaction's END will count as a repeat too.
@@ -74,7 +76,9 @@ impl Sequencer {
         let sequence = &self.sequence;
         if source.time > sequence.latest {
             return false;
-        } else if self.recent.has(id) || sequence.last.as_ref().is_some_and(|last| stable_id(&last.id) == id) {
+        } else if self.recent.has_ended(id).is_some()
+            || sequence.last.as_ref().is_some_and(|last| stable_id(&last.id) == id)
+        {
             return true;
         }
         let is_earlier = |(last_id, last): &(String, Source)| match by_position(source, last) {

@@ -100,10 +100,22 @@ fn tutorial_file(name: &str) -> String {
     read_to_string(repository("examples/tutorial").join(name)).unwrap()
 }
 
-/// Output without its layout, and without the times and durations that differ from run to run.
+/// Output without its layout, and without the times, durations and transaction ids that differ from run to run.
 fn words(output: &str) -> String {
     let is_time = |word: &str| word.starts_with(|first: char| first.is_ascii_digit()) && word.ends_with(['Z', 's']);
-    output.split_whitespace().map(|word| if is_time(word) { "TIME" } else { word }).collect::<Vec<_>>().join(" ")
+    let is_id = |word: &str| {
+        word.split_once(':').is_some_and(|(xid, lsn)| [xid, lsn].iter().all(|it| it.parse::<u64>().is_ok()))
+    };
+    let words = output.split_whitespace().map(|word| {
+        if is_time(word) {
+            "TIME"
+        } else if is_id(word) {
+            "ID"
+        } else {
+            word
+        }
+    });
+    words.collect::<Vec<_>>().join(" ")
 }
 
 fn assert_no_secret_is_stored(stack_port: u16) {

@@ -282,7 +282,7 @@ fn the_setting_is_added_to_a_running_pipeline_and_removed() {
 fn a_connector_without_the_setting_and_a_topic_with_two_partitions_are_named() {
     let fixture = Fixture::new("unset").pausing();
     set(&fixture, true);
-    fixture.create_topics(&["account", "entry"], 1);
+    fixture.create_topics(&["account", "entry", "audit"], 1);
     fixture.send(snapshot(0, [account(1, 50), account(2, 50)]));
     let (replica, log) = (fixture.start(), fixture.topic(TRANSACTIONS));
     fixture.await_up_to_date("total");
@@ -293,14 +293,12 @@ fn a_connector_without_the_setting_and_a_topic_with_two_partitions_are_named() {
     fixture.await_halt(&log, "FD_RTVU_E2032");
     fixture.kafka.delete_topic(&log);
     fixture.create_topics(&[TRANSACTIONS], 1);
-    // The fixture's own producer may remember that the topic was deleted.
-    let producer = fixture.kafka.producer(&[]);
-    producer.send(fixture.addressed(transfer(1)));
+    fixture.send(transfer(1));
     await_transaction(&fixture, 1);
 
     fixture.send([account(1, 0).committed(1).source(json!({"lsn": 20_000_000, "sequence": null}))]);
     fixture.await_halt(&log, "FD_RTVU_E2031");
-    producer.send(fixture.addressed(transfer(2)));
+    fixture.send(transfer(2));
     await_transaction(&fixture, 2);
     fixture.await_up_to_date("total");
 }
