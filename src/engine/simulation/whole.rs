@@ -90,15 +90,20 @@ fn number(marker: &TransactionMarker) -> usize {
 }
 
 impl State {
-    /// Whether changes may be lost, or of a table that the service cannot know, so that P9 does not hold.
+    /// Whether P9 does not hold: changes may be lost or of a table that the service cannot know, or a snapshot may have
+    /// been sent under a wrong clock.
     fn may_miss_events(&self) -> bool {
-        self.is_lossy || self.happened.contains(&Hazard::Move)
+        let has = |hazard| self.happened.contains(&hazard);
+        self.is_lossy || has(Hazard::Move) || has(Hazard::Snapshot) && has(Hazard::ProducerClock)
     }
 
-    /// After a crash, an event may also be sent again to another partition, behind a later transaction's.
+    /// After a crash, an event may also be sent again to another partition, behind a later transaction's. Or a
+    /// clock that was set back may make it look older than its repeated BEGIN.
     pub fn may_need_release(&self) -> bool {
         let has = |hazard| self.happened.contains(&hazard);
-        self.may_miss_events() || has(Hazard::ConnectorCrash) && (has(Hazard::AddedPartition) || has(Hazard::Truncate))
+        self.may_miss_events()
+            || has(Hazard::ProducerClock)
+            || has(Hazard::ConnectorCrash) && (has(Hazard::AddedPartition) || has(Hazard::Truncate))
     }
 
     /// Checks P9 for the views that one commit has written.

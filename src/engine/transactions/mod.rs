@@ -154,6 +154,17 @@ impl Heads<'_> {
         changes.min_by_key(|(_, source, _)| (source.time, source.position))
     }
 
+    /// When the next transaction was sent, by Kafka's time. That places a snapshot, whose source time is not the
+    /// database's.
+    fn next_transaction_sent(&self) -> Option<i64> {
+        let events = self.records().filter(|(.., content)| matches!(content, Membership::Event { .. }));
+        match self.boundary {
+            Head::Record { time, .. } => Some(*time),
+            Head::Empty => events.map(|(_, _, time, _)| time).min(),
+            _ => Some(i64::MIN),
+        }
+    }
+
     fn table_in(&self, transaction: &str) -> Option<&String> {
         self.records().find_map(|(.., content)| match content {
             Membership::Event { id, table, .. } if id == transaction => Some(table),
@@ -221,12 +232,13 @@ impl Sequencer {
 
     /// Takes a record that needs no END: one that has been applied before, or that belongs to no transaction.
     fn take_without_turn(&mut self, heads: &Heads<'_>, current: Option<&str>) -> Option<usize> {
-        let mut is_free = |&(index, offset, _, content): &(usize, i64, i64, &Membership)| match content {
+        let mut is_free = |&(index, offset, time, content): &(usize, i64, i64, &Membership)| match content {
             Membership::Neutral => true,
             Membership::Event { id, .. } if self.sequence.is_released(id) => true,
             Membership::Event { id, source, .. } => Some(id.as_str()) != current && self.is_repeated_event(id, source),
             Membership::Single(_) => false,
             Membership::Unlabelled(_) if offset >= heads.unlabelled_until[index] => false,
+            Membership::Snapshot { .. } if heads.next_transaction_sent().is_some_and(|sent| sent <= time) => false,
             Membership::Unlabelled(_) | Membership::Snapshot { .. } => {
                 self.sequence.has_loose_rows = true;
                 true
@@ -261,7 +273,15 @@ impl Sequencer {
                 (taken < *count).then(|| Lack::Events { id: id.to_owned(), table: table.clone(), taken, count: *count })
             });
             let Some(lack) = lack else { return self.pass(offset, end) };
-            if outside.is_none() || millis.zip(end.time).is_some_and(|(own, end)| own > end) {
+            // A snapshot row from the same millisecond may be in the way.
+            let sent = heads.next_transaction_sent();
+            let is_in_the_way = |(_, _, time, it): &(_, _, i64, &Membership)| {
+                matches!(it, Membership::Snapshot { .. }) && Some(*time) == sent
+            };
+            if let Some((index, ..)) = heads.records().find(is_in_the_way).filter(|_| heads.is_overdue) {
+                self.sequence.has_loose_rows = true;
+                return Next::Change(index);
+            } else if outside.is_none() || millis.zip(end.time).is_some_and(|(own, end)| own > end) {
                 return Next::Wait(Some(lack));
             }
         }

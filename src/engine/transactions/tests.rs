@@ -171,3 +171,10 @@ fn snapshot_rows_and_older_changes_end_with_the_next_transaction() {
     assert_eq!(topics.run(), ("0".into(), Some(Lack::Metadata(1))));
     assert_eq!(topics.send([begin(2), end(2, 1)], [&[event(2, 1)], &[]]).run(), ("10|".into(), None));
 }
+
+#[test]
+fn a_later_snapshot_waits_for_the_transactions_before_it() {
+    let mut topics = Topics::default();
+    topics.send([begin(1), end(1, 1), begin(2), end(2, 1)], [&[event(1, 1), event(2, 1)], &[]]);
+    assert_eq!(topics.send([], [&[], &[Membership::Snapshot { is_last: true }]]).run(), ("0|0|1".into(), None));
+}

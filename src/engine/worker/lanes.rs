@@ -34,6 +34,8 @@ pub struct Job {
     pub views: BTreeMap<usize, Buildable>,
     /// For a source's backlog: the views that may be better off with a bulk load, each with its waiting records.
     pub far_behind: Vec<(usize, i64)>,
+    /// Set by the lane once it has begun such a load, which writes the view's checkpoints.
+    pub has_begun_load: bool,
     /// Present if the job is a transactional source's. It may then have no shares.
     pub whole: Option<Commit>,
 }
@@ -80,7 +82,9 @@ impl Lane {
     ) -> Attempt<()> {
         let (context, began) = (&*self.context, Instant::now());
         for &(view, waiting) in &job.far_behind {
+            let loads = parts[0].checkpoint.loads.len();
             bulk_load::begin_if_cheaper(self.session.as_mut(), context, view, waiting, &mut parts[0]).await?;
+            job.has_begun_load |= parts[0].checkpoint.loads.len() > loads;
         }
         let (is_alone, mut sole) = (job.tenure.is_some(), None);
         let session: &mut dyn Session = match &mut job.tenure {

@@ -321,6 +321,11 @@ impl Worker {
             Some(_) => self.ownership.resign(),
             None => {}
         }
+        if job.has_begun_load && !self.transactions.is_empty() {
+            // The claims do not show the backfills yet, so the views would seem to have caught up.
+            self.ownership.resign();
+            self.watch_due = Instant::now();
+        }
         if let Some(commit) = job.whole {
             return self.settle_whole(&mut connections.inbox, (commit, job.shares), &running, outcome);
         }

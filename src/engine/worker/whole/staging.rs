@@ -89,6 +89,8 @@ pub struct Staging {
     rank: u64,
     /// From when snapshot rows and changes without metadata count as having stopped.
     quiet_at: Instant,
+    /// Whether the last row of a snapshot has been taken since the source was last between transactions.
+    has_last_row: bool,
 }
 
 impl Cut {
@@ -187,6 +189,7 @@ impl Staging {
             has_moved: false,
             has_change: false,
             rank: 0,
+            has_last_row: false,
             quiet_at: Instant::now() + super::settling(context),
         }
     }
@@ -306,6 +309,7 @@ impl Staging {
             }
             if sequencer.sequence.is_between_transactions() {
                 self.size.units += usize::from(std::mem::take(&mut self.has_change));
+                self.has_last_row = false;
                 self.cut_here(&sequencer.sequence);
             }
         };
@@ -321,8 +325,12 @@ impl Staging {
         self.size.changes += usize::from(*content != Membership::Neutral);
         match content {
             // The next table may take a while to read. After the last row, other partitions' rows are still in flight.
-            Membership::Snapshot { is_last: false } => self.quiet_at = now + context.deps.tuning.grace,
-            Membership::Snapshot { .. } | Membership::Unlabelled(_) => self.quiet_at = now + super::settling(context),
+            Membership::Snapshot { is_last } => {
+                self.has_last_row |= is_last;
+                self.quiet_at =
+                    now + if self.has_last_row { super::settling(context) } else { context.deps.tuning.grace };
+            }
+            Membership::Unlabelled(_) => self.quiet_at = now + super::settling(context),
             _ => {}
         }
     }
