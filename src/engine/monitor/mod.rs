@@ -284,8 +284,7 @@ impl Monitor {
                 .or_else(|| freshness::not_fresh_reason(context, index, sample))
                 .or_else(|| freshness::delay(context, index, sample, fresh_as_of))
                 .or_else(unproven);
-            let skipped_rows =
-                view.projections.iter().map(|&source| sample.stored.skipped_rows(&context.streams[source])).sum();
+            let skipped_rows = sample.stored.skipped_rows_of_view(context, index);
             let transactions = freshness::last_transactions(context, index, sample);
             let is_known = |stored: &Marker| {
                 (stored.why(), stored.fresh_as_of, stored.skipped_rows) == (reason.clone(), fresh_as_of, skipped_rows)

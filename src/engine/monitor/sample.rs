@@ -200,6 +200,14 @@ impl StoreState {
         self.tallies.get(&stream.name).unwrap_or(&SkippedCount::default()).total(&self.skips(stream))
     }
 
+    /// The skipped rows of a view's projections, and the events that its sources' released transactions lacked.
+    pub fn skipped_rows_of_view(&self, context: &Context, view: usize) -> i64 {
+        let logs = context.transactions_of_view(view).into_iter().flat_map(|log| self.of(&context.streams[log]));
+        let missing = logs.filter_map(|checkpoint| Some(checkpoint.sequence.as_ref()?.missing_events));
+        let projections = context.pipeline.views[view].projections.iter();
+        projections.map(|&source| self.skipped_rows(&context.streams[source])).chain(missing).sum()
+    }
+
     pub fn has_uncounted_skips(&self, stream: &Stream) -> bool {
         self.skipped_rows(stream) != self.tallies.get(&stream.name).map_or(0, |tally| tally.rows)
     }

@@ -207,7 +207,7 @@ impl Status {
                 staleness_seconds: seconds_between(fresh_as_of.unwrap_or(created_at), now),
                 reason,
                 code,
-                skipped_rows: view.projections.iter().map(|&source| topics[source][0].skipped_rows).sum(),
+                skipped_rows: sample.stored.skipped_rows_of_view(context, index),
                 lag: own().map(|stream| topics[stream][0].lag).sum(),
                 progress: progress(context, index, sample, now),
                 held: own().map(|stream| sample.stored.held(&context.streams[stream])).sum(),

@@ -13,6 +13,10 @@ use crate::store::{Session, transaction};
 
 /// Returns the reasons for incompleteness that it clears. Without `execute` it only lists them.
 pub async fn accept(context: &Context, stream: &Stream, execute: bool) -> Attempt<Vec<Error>> {
+    if stream.is_of_transactions() {
+        let mut session = context.deps.store.session().await?;
+        return retry_on_conflict!(super::release::accept(context, stream, session.as_mut(), execute));
+    }
     let sample = retry_on_conflict!(Sample::read(context))?;
     if let Some(removed) = removed_topic::named(&sample, stream) {
         return Ok(vec![removed_topic::keep(context, stream, &removed, execute).await?]);

@@ -30,6 +30,30 @@ pub async fn release(context: &Context, stream: &Stream, request: Release) -> At
     retry_on_conflict!(attempt(context, stream, session.as_mut(), request))
 }
 
+/// For `accept`: stops counting the events that released transactions lacked. Returns what it clears.
+pub async fn accept(
+    context: &Context,
+    stream: &Stream,
+    session: &mut dyn Session,
+    execute: bool,
+) -> Attempt<Vec<Error>> {
+    transaction!(session, async {
+        if execute {
+            owner::depose(session, context.name()).await?;
+        }
+        let mut checkpoints = checkpoint::load(session, context.name(), &[&stream.name]).await?;
+        let sequences = checkpoints.iter_mut().flat_map(|checkpoint| &mut checkpoint.sequence);
+        let missing: i64 = sequences.map(|sequence| std::mem::take(&mut sequence.missing_events)).sum();
+        if execute && missing > 0 {
+            checkpoint::save(session, &mut checkpoints).await?;
+            let entry = super::entry(AuditAction::Accept, stream, &checkpoints)?;
+            audit::record(context.deps.store.as_ref(), session, &[entry]).await?;
+        }
+        let cleared = TRANSACTION_INCOMPLETE.error(format_args!("events that released transactions lacked: {missing}"));
+        Ok(Vec::from_iter((missing > 0).then_some(cleared)))
+    })
+}
+
 async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, request: Release) -> Attempt<Error> {
     transaction!(session, async {
         if request.execute {
@@ -45,6 +69,8 @@ async fn attempt(context: &Context, stream: &Stream, session: &mut dyn Session, 
         if awaited.is_none() && !request.all {
             return Err(refuse(&format!("has halted with {}, which is not about one transaction", error.code.id)));
         }
+        let (awaited, missing) = awaited.unzip();
+        sequence.missing_events += missing.unwrap_or(0).max(1);
         sequence.released.extend(awaited.clone());
         sequence.released.drain(..sequence.released.len().saturating_sub(MAX_RELEASED));
         sequence.is_realigning |= request.all;

@@ -234,7 +234,14 @@ impl Sequencer {
     fn take_without_turn(&mut self, heads: &Heads<'_>, current: Option<&str>) -> Option<usize> {
         let mut is_free = |&(index, offset, time, content): &(usize, i64, i64, &Membership)| match content {
             Membership::Neutral => true,
-            Membership::Event { id, .. } if self.sequence.is_released(id) => true,
+            Membership::Event { id, .. } if self.sequence.is_released(id) => {
+                // No END will name this transaction as the last.
+                if current.is_none() && self.sequence.begun.take_if(|begun| begun.id == *id).is_some() {
+                    let (offset, latest) = self.sequence.last.as_ref().map_or((-1, None), |it| (it.offset, it.latest));
+                    self.sequence.last = Some(Ended { id: id.clone(), offset, latest });
+                }
+                true
+            }
             Membership::Event { id, source, .. } => Some(id.as_str()) != current && self.is_repeated_event(id, source),
             Membership::Single(_) => false,
             Membership::Unlabelled(_) if offset >= heads.unlabelled_until[index] => false,

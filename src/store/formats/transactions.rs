@@ -46,8 +46,10 @@ pub struct Sequence {
     pub latest: Option<i64>,
     /// The last few transactions that an operator has released.
     pub released: Vec<String>,
-    /// While the topic has halted for one transaction: its id.
-    pub awaited: Option<String>,
+    /// While the topic has halted for one transaction: its id, and how many events it is known to lack.
+    pub awaited: Option<(String, i64)>,
+    /// How many events the released transactions lacked, at least one for each release. `accept` clears it.
+    pub missing_events: i64,
 }
 
 /// A set of numbers from 1, as the first and last of each run, in order.

@@ -138,15 +138,26 @@ fn an_incomplete_transaction_halts_until_its_rest_arrives_or_it_is_released() {
     let audit = fixture.audit();
     assert_eq!(Vec::from_iter(audit.iter().map(|it| it.get_str("action").unwrap())), ["release"]);
     assert_eq!(audit[0].get_array("keys").unwrap(), &["3".into()]);
+    let await_skipped =
+        |count| eventually_equal("the skipped rows", count, || fixture.marker("total")["skippedRows"].take());
+    await_skipped(1);
+    fixture.runbook(&[("TOPIC", &log)], "viewkeeper accept -f pipeline.yaml --topic $TOPIC --execute").success();
+    await_skipped(0);
 
     let mut fifth = transfer(5);
     fifth.pop();
     fixture.send(fifth);
     let halt = fixture.await_halt(&log, INCOMPLETE);
     assert!(halt["message"].as_str().unwrap().starts_with("the transaction 5 has no END"), "{halt}");
-    fixture.follow(&halt["next"], "--all --execute").success();
-    fixture.send(transfer(6));
-    await_transaction(&fixture, 6);
+    fixture.follow(&halt["next"], "--execute").success();
+    eventually_equal("the marker names it", "5", || {
+        fixture.mongo.document("_viewkeeper_transactions", "accounts/bank")["transaction"].take()
+    });
+
+    let filtered = (6..=7).flat_map(transfer).filter(|record| record.topic != "entry");
+    fixture.send(filtered);
+    fixture.follow(&fixture.await_halt(&log, INCOMPLETE)["next"], "--all --execute").success();
+    await_transaction(&fixture, 7);
     fixture.await_up_to_date("total");
 }
 
@@ -300,6 +311,21 @@ fn a_connector_without_the_setting_and_a_topic_with_two_partitions_are_named() {
     fixture.await_halt(&log, "FD_RTVU_E2031");
     fixture.send(transfer(2));
     await_transaction(&fixture, 2);
+    fixture.await_up_to_date("total");
+}
+
+#[test]
+fn a_transaction_topic_that_never_appears_halts_a_first_load() {
+    let fixture = Fixture::new("typo").pausing();
+    set(&fixture, true);
+    fixture.create_topics(&["account", "entry", "audit"], 1);
+    let (boundaries, changes): (Vec<_>, _) = transfer(1).into_iter().partition(|record| record.topic == TRANSACTIONS);
+    fixture.send(changes);
+    let replica = fixture.start();
+    fixture.await_doubt(&replica, "total", "FD_RTVU_E2031");
+    fixture.create_topics(&[TRANSACTIONS], 1);
+    fixture.send(boundaries);
+    await_transaction(&fixture, 1);
     fixture.await_up_to_date("total");
 }
 

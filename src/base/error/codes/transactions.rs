@@ -3,10 +3,10 @@
 codes! {
     TRANSACTION_INCOMPLETE = "2030", Halt, "A source transaction is incomplete",
         "For `maxSilenceSeconds`, the transaction has lacked its END record or some of the events that END counts. The views show the source as it was before that transaction.",
-        "Check the connector: once it sends the rest, the halt ends by itself. If a filter has dropped the events, or they are lost, run `viewkeeper release`.";
+        "Check the connector, and the name in `transactionTopic`. Once a restarted connector has sent the rest, the halt ends by itself. If a filter has dropped the events, or they are lost, run `viewkeeper release`.";
     TRANSACTIONS_MISSING = "2031", Halt, "The connector sends no transaction metadata",
-        "The source has a `transactionTopic`, but a new change names no transaction, and no transaction has followed it for `maxSilenceSeconds`.",
-        "Set provide.transaction.metadata=true on the connector: its first transaction ends the halt. Or remove `transactionTopic`.";
+        "The source has a `transactionTopic`, but for `maxSilenceSeconds` a change has waited in vain: it names no transaction and none has followed it, or the transaction topic does not exist.",
+        "Set provide.transaction.metadata=true on the connector, and check the name in `transactionTopic`. The first transaction there ends the halt. Or remove `transactionTopic`.";
     TRANSACTION_PARTITIONS = "2032", Halt, "The transaction topic has several partitions",
         "Only a topic with one partition gives the order in which the transactions were committed.",
         "Stop the connector, create the topic again with one partition, and start the connector. A topic creation group keeps it that way.";

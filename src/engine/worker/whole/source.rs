@@ -9,7 +9,7 @@ use super::commit::Task;
 use super::staging::{Goal, Staging, Stop};
 use super::waits::{self, Wait};
 use super::{Desk, settling};
-use crate::base::error::{Action, Attempt, Error, TRANSACTION_PARTITIONS};
+use crate::base::error::{Action, Attempt, Error, TRANSACTION_PARTITIONS, TRANSACTIONS_MISSING};
 use crate::decode::{Decoder, Membership};
 use crate::engine::transactions::{Head, Sequencer, Tables};
 use crate::engine::worker::continuity;
@@ -50,6 +50,8 @@ pub struct Source {
     wait: Wait,
     due: Instant,
     pub realignment: Option<Realignment>,
+    /// While the transaction topic does not exist: a partition and offset that wait for it, and since when.
+    blocked: Option<(Partition, i64, Instant)>,
     /// The most transactions in a step. It is halved when a step fails. At 0, ordinary batches apply the next one.
     pub max_units: usize,
 }
@@ -84,6 +86,7 @@ impl Source {
             wait: Wait::new(None),
             due: Instant::now(),
             realignment: None,
+            blocked: None,
             max_units: usize::MAX,
         }
     }
@@ -130,6 +133,14 @@ impl Source {
     /// What to commit next. May halt a topic instead.
     pub async fn review(&mut self, desk: &mut Desk<'_>) -> Attempt<Option<Task>> {
         let (source, context) = (self.index, desk.control.context.clone());
+        self.blocked.take_if(|_| desk.partitions.slots.contains_key(&self.log));
+        if let Some((partition, offset, _)) =
+            self.blocked.clone().filter(|(.., since)| since.elapsed() >= self.patience)
+            && desk.part(&partition).is_some_and(|part| part.checkpoint.position == offset)
+        {
+            let message = format!("the record is in a transaction, but the topic {} does not exist", self.log.topic);
+            return self.halt(desk, &partition, (Some(offset), TRANSACTIONS_MISSING.error(message)), None).await;
+        }
         let Some(checkpoint) = desk.partitions.slots.get(&self.log).and_then(|slot| slot.checkpoint()) else {
             return Ok(None);
         };
@@ -192,7 +203,7 @@ impl Source {
         desk: &mut Desk<'_>,
         partition: &Partition,
         (offset, error): (Option<i64>, Error),
-        awaited: Option<String>,
+        awaited: Option<(String, i64)>,
     ) -> Attempt<Option<Task>> {
         self.unstage(desk.inbox);
         let Some(mut checkpoint) = desk.part(partition).map(|part| part.checkpoint.clone()) else {
@@ -321,6 +332,8 @@ impl Source {
             for record in queue.records().skip_while(|record| record.offset < admitted) {
                 if let Ok(Membership::Event { .. }) = self.decoder.membership(projection, &record.message).await {
                     until = record.offset;
+                    self.blocked.take_if(|(own, offset, _)| own == partition && *offset != until);
+                    self.blocked.get_or_insert_with(|| (partition.clone(), until, Instant::now()));
                     break;
                 }
             }

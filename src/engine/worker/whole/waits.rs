@@ -50,18 +50,18 @@ impl Wait {
     }
 }
 
-/// The error to halt with, and the transaction that `release` would let through.
-pub fn describe(context: &Context, staging: &Staging, lack: Lack) -> (Error, Option<String>) {
+/// The error to halt with, and the transaction that `release` would let through, with how many events it lacks.
+pub fn describe(context: &Context, staging: &Staging, lack: Lack) -> (Error, Option<(String, i64)>) {
     match lack {
         Lack::Events { id, table, taken, count } => {
             let missing = count - taken;
             let message = format!("the transaction {id} lacks {missing} of its {count} events of the table {table}");
-            (TRANSACTION_INCOMPLETE.error(message), Some(id))
+            (TRANSACTION_INCOMPLETE.error(message), Some((id, missing)))
         }
         Lack::End { id, table } => {
             let events = table.map(|table| format!(", though it has events of the table {table}")).unwrap_or_default();
             let message = format!("the transaction {id} has no END in {}{events}", staging.log.partition.topic);
-            (TRANSACTION_INCOMPLETE.error(message), Some(id))
+            (TRANSACTION_INCOMPLETE.error(message), Some((id, 0)))
         }
         Lack::Metadata(index) => {
             let input = &staging.inputs[index];
