@@ -2,6 +2,11 @@
 {{- if eq .Values.replicaMode "standby" }}
 {{- fail "keda.enabled needs replicaMode: shared, since more standbys would not reduce lag" }}
 {{- end }}
+{{- range (.Values.pipeline.spec).sources }}
+{{- if .transactionTopic }}
+{{- fail "keda.enabled does not go with a transactionTopic, since one replica then does all the work" }}
+{{- end }}
+{{- end }}
 {{- $keda := .Values.keda }}
 {{- $series := include "viewkeeper.series" . }}
 {{- if gt (int $keda.minReplicas) (int $keda.maxReplicas) }}

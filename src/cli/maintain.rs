@@ -110,7 +110,7 @@ pub async fn accept(env: &Env, args: args::Accept) -> Attempt<()> {
     let doubts = operations::accept::accept(&context, stream, args.execute).await?;
     doubts.iter().try_for_each(|doubt| print(format_args!("{doubt}\n")))?;
     let closing = match args.execute {
-        _ if doubts.is_empty() => "The projection is not incomplete for any reason that can be accepted.",
+        _ if doubts.is_empty() => "This topic has nothing that can be accepted.",
         true => "The rows are accepted as they are, and this is kept in _viewkeeper_audit.",
         false => "This was a dry run. Add --execute to accept the rows as they are, right or not.",
     };

@@ -82,7 +82,10 @@ pub fn status(status: &Status, arguments: &str) -> String {
             text.extend(next.as_ref().map(|next| format!("  {lead}: {next}\n")));
         }
         if topic.skipped_rows > 0 {
-            text += &format!("\nRows of {name} whose last change was skipped: {}\n", topic.skipped_rows);
+            text += &match topic.transactions_of {
+                Some(_) => format!("\nEvents that released transactions of {name} lacked: {}\n", topic.skipped_rows),
+                None => format!("\nRows of {name} whose last change was skipped: {}\n", topic.skipped_rows),
+            };
         }
         // A view's parts and its staged successor are paused with it.
         if topic.state == TopicState::Paused && ![PART_PREFIX, STAGED_PREFIX].iter().any(|it| topic.topic.contains(it))

@@ -128,6 +128,13 @@ pub fn inputs(context: &Context, view: usize) -> impl Iterator<Item = usize> + u
     levels(context, view).into_iter().flatten()
 }
 
+/// The streams that can hold a view back: its inputs, and every topic of a source whose transactions it shows whole.
+pub fn awaited(context: &Context, view: usize) -> impl Iterator<Item = usize> {
+    let transactions = context.transactions_of_view(view);
+    let is_sibling = move |index: &usize| context.transactions_of(*index).is_some_and(|it| transactions.contains(&it));
+    inputs(context, view).chain((0..context.triggers_of(0)).filter(is_sibling))
+}
+
 /// The name of the user's view that a stream feeds, unless that is `view`.
 fn other_view<'a>(context: &'a Context, view: usize, stream: &Stream) -> Option<&'a str> {
     context.owner(stream).filter(|owner| *owner != context.pipeline.views[view].declared_name())
@@ -135,11 +142,7 @@ fn other_view<'a>(context: &'a Context, view: usize, stream: &Stream) -> Option<
 
 /// The halt or pause that keeps a view from catching up, if any.
 pub fn stop_reason(context: &Context, view: usize, sample: &Sample) -> Option<Reason> {
-    // Any stopped topic of a source holds back all of that source's transactions.
-    let transactions = context.transactions_of_view(view);
-    let is_sibling = |index: &usize| context.transactions_of(*index).is_some_and(|it| transactions.contains(&it));
-    let siblings = (0..context.triggers_of(0)).filter(is_sibling);
-    inputs(context, view).chain(siblings).map(|index| &context.streams[index]).find_map(|stream| {
+    awaited(context, view).map(|index| &context.streams[index]).find_map(|stream| {
         let name = |topic: &str| match other_view(context, view, stream) {
             Some(other) => format!("the view {other}, which it reads,"),
             None if stream.is_source() || stream.is_of_transactions() => format!("the topic {topic}"),

@@ -35,6 +35,9 @@ pub fn render(status: &Status) -> String {
         if let Some(projection) = &topic.projection {
             let code = topic.incomplete.as_ref().map_or("", |incomplete| &incomplete.code);
             incomplete.with_label_values(&[&topic.topic, projection, code]).set(f64::from(!code.is_empty()));
+        }
+        if topic.view.is_none() {
+            let projection = topic.projection.as_deref().unwrap_or_default();
             skipped.with_label_values(&[&topic.topic, projection]).set(topic.skipped_rows as f64);
         }
         paused.with_label_values(&[&topic.topic]).set(f64::from(topic.state.is_stopped()));

@@ -195,17 +195,18 @@ impl StoreState {
         audit::pruned_before(self.audit.entries.get(&stream.name)?)
     }
 
-    /// How many of a projection's rows had their last change skipped.
+    /// How many of a projection's rows had their last change skipped. For a transaction topic: how many events its
+    /// released transactions lacked.
     pub fn skipped_rows(&self, stream: &Stream) -> i64 {
-        self.tallies.get(&stream.name).unwrap_or(&SkippedCount::default()).total(&self.skips(stream))
+        match stream.is_of_transactions() {
+            true => self.of(stream).iter().filter_map(|at| Some(at.sequence.as_ref()?.missing_events)).sum(),
+            false => self.tallies.get(&stream.name).unwrap_or(&SkippedCount::default()).total(&self.skips(stream)),
+        }
     }
 
-    /// The skipped rows of a view's projections, and the events that its sources' released transactions lacked.
     pub fn skipped_rows_of_view(&self, context: &Context, view: usize) -> i64 {
-        let logs = context.transactions_of_view(view).into_iter().flat_map(|log| self.of(&context.streams[log]));
-        let missing = logs.filter_map(|checkpoint| Some(checkpoint.sequence.as_ref()?.missing_events));
-        let projections = context.pipeline.views[view].projections.iter();
-        projections.map(|&source| self.skipped_rows(&context.streams[source])).chain(missing).sum()
+        let streams = context.pipeline.views[view].projections.iter().copied();
+        streams.chain(context.transactions_of_view(view)).map(|it| self.skipped_rows(&context.streams[it])).sum()
     }
 
     pub fn has_uncounted_skips(&self, stream: &Stream) -> bool {

@@ -73,6 +73,7 @@ pub struct TopicStatus {
     /// Why the topic's projection is incomplete, if it is.
     pub incomplete: Option<Incomplete>,
     /// The rows whose last change an operator skipped. A projection with several topics reports them under the first.
+    /// For a transaction topic: the events that its released transactions lacked.
     pub skipped_rows: i64,
     #[serde(skip)]
     pub last_audit: Option<AuditSummary>,

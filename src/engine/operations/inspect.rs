@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::base::error::{Action, Attempt, Error, Fault};
 use crate::base::value::{Difference, Key, differences, json};
+use crate::engine::monitor::freshness;
 use crate::engine::monitor::sample::{BrokerState, Sample, StoreState};
 use crate::engine::monitor::sources::SourceFacts;
 use crate::engine::monitor::status::{Status, TopicState};
@@ -336,7 +337,7 @@ fn report(context: &Context, request: &Request, seen: Seen, cause: Option<Cause>
     let (pipeline, state) = (&context.pipeline, seen.state());
     let (view, status) = (&pipeline.views[request.view], Status::new(context, sample).with_keys());
     let own = status.views.iter().find(|it| it.view == view.name);
-    let topics = context.levels(request.view).concat().into_iter().flat_map(|input| context.streams[input].topics());
+    let topics = freshness::awaited(context, request.view).flat_map(|input| context.streams[input].topics());
     let topics = Vec::from_iter(topics);
     let behind =
         status.topics.iter().filter(|it| topics.contains(&it.topic) && (it.lag > 0 || it.state != TopicState::Running));

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use crate::base::error::{
     Attempt, COLLECTION_TAKEN, Error, Fault, INTERNAL, KEY_CHANGED, PIPELINE_INVALID, PLAN_STALLED, PLAN_TOO_LARGE,
+    TRANSACTION_PARTITIONS,
 };
 use crate::base::settings::Tuning;
 use crate::engine::monitor::sample::Sample;
@@ -114,6 +115,7 @@ pub async fn plan(
     let (chosen, unknown) = Default::default();
     let mut rehearsal = Rehearsal { options, overlay, deps, context, running, sample, chosen, unknown, report };
     rehearsal.outline();
+    rehearsal.check_transaction_topics().await?;
     let existing = rehearsal.compare_indexes(mongo, &pipeline).await?;
     rehearsal.run_projections().await?;
     let catalogues = rehearsal.catalogues().await?;
@@ -167,6 +169,24 @@ impl Rehearsal<'_> {
     async fn catalogues(&self) -> Attempt<Catalogues> {
         let (projections, mut session) = (self.context.pipeline.projections(), self.overlay.session().await?);
         Catalogue::load(session.as_mut(), projections, (0..projections.len()).collect()).await
+    }
+
+    /// The rehearsal does not read transaction topics, so it can only check that they exist and have one partition.
+    async fn check_transaction_topics(&mut self) -> Attempt<()> {
+        for name in self.context.pipeline.spec.sources.iter().filter_map(|source| source.transaction_topic.as_ref()) {
+            match self.deps.broker.describe(vec![name.clone()]).await?.get(name).map(|topic| topic.partitions) {
+                Some(1) => {}
+                Some(count) => {
+                    let error = TRANSACTION_PARTITIONS.error(format_args!("{name} has {count} partitions"));
+                    self.report.refusals.push((&error).into());
+                }
+                None => self.report.skip(
+                    format_args!("the transaction topic {name}"),
+                    "it does not exist: check its name, and that the connector has provide.transaction.metadata=true",
+                ),
+            }
+        }
+        Ok(())
     }
 
     /// Copies a collection from MongoDB into memory, unless it is there.

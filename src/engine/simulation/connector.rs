@@ -61,6 +61,10 @@ impl Connector {
         }
         self.cut_off.clear();
         self.go_back(source, from);
+        // The stored offset may be older still.
+        if source.journal.is_some() && fastrand::bool() {
+            self.restart(source);
+        }
         self.down_until = Some(until);
         Some(places)
     }

@@ -164,6 +164,8 @@ impl State {
             self.broken(format_args!("P3: the checkpoint {} went back from {from} to {}", after.id, after.offset));
         }
         self.has_realigned |= after.sequence.as_ref().is_some_and(|it| it.is_realigning || !it.released.is_empty());
+        self.has_skipped_ends |= after.stream == whole::STREAM && after.has_left_admission();
+        self.may_have_resumed |= after.sequence.iter().flat_map(|it| &it.begun).any(|it| it.again_at.is_some());
         let table = self.table_of(&after.stream);
         if let Some(halt) = &after.halt {
             let record =

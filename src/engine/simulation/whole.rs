@@ -12,10 +12,11 @@ use super::oracle;
 use super::rest::first_difference;
 use super::run::{RunOptions, random_world};
 use super::source::{Event, Source, Table};
-use super::world::{State, Symptom, World, parse};
+use super::world::{NAME, State, Symptom, World, parse};
 use crate::decode::stable_id;
 use crate::kafka::Message;
 use crate::pipeline::spec::{self, Spec};
+use crate::store::formats::registration::{PIPELINES, Registration};
 use crate::store::formats::transactions::{MARKERS, TransactionMarker};
 use crate::store::memory::inspect::Written;
 
@@ -97,13 +98,14 @@ impl State {
         self.is_lossy || has(Hazard::Move) || has(Hazard::Snapshot) && has(Hazard::ProducerClock)
     }
 
-    /// After a crash, an event may also be sent again to another partition, behind a later transaction's. Or a
-    /// clock that was set back may make it look older than its repeated BEGIN.
+    /// After a crash, the copy of an event that counts may be behind a later transaction's: it may have gone to another
+    /// partition, or follow a repeated BEGIN. Or a clock that was set back may make it look older than that BEGIN.
     pub fn may_need_release(&self) -> bool {
         let has = |hazard| self.happened.contains(&hazard);
         self.may_miss_events()
             || has(Hazard::ProducerClock)
-            || has(Hazard::ConnectorCrash) && (has(Hazard::AddedPartition) || has(Hazard::Truncate))
+            || has(Hazard::ConnectorCrash)
+                && (has(Hazard::AddedPartition) || has(Hazard::Truncate) || self.may_have_resumed)
     }
 
     /// Checks P9 for the views that one commit has written.
@@ -131,21 +133,41 @@ impl State {
         for view in views {
             if let Some(fault) = self.torn(&view, journal) {
                 // A realignment counts no events, so it misses those that a crashed connector has yet to send again.
-                let is_known = self.has_realigned && self.happened.contains(&Hazard::ConnectorCrash);
+                let is_known = self.has_realigned && self.happened.contains(&Hazard::ConnectorCrash)
+                    || self.has_unseen_routed_table();
                 self.fail(if is_known { Symptom::KnownLimit } else { Symptom::WrongData }, format_args!("P9: {fault}"));
             }
         }
+    }
+
+    /// Whether a table that shares its topic has rows, and no checkpoint knows the table by name yet.
+    fn has_unseen_routed_table(&self) -> bool {
+        let checkpoints = self.checkpoints();
+        let is_seen = |name: &String| checkpoints.iter().flat_map(|at| at.tables.names()).any(|it| it.ends_with(name));
+        let states = self.source.journal.iter().flat_map(|journal| journal.states.values());
+        states.flat_map(|tables| tables.iter().enumerate()).any(|(index, table)| {
+            table.rows.iter().filter_map(|row| table.home(row)).any(|home| !is_seen(&format!("t{index}_{home}")))
+        })
     }
 
     fn torn(&mut self, name: &str, journal: &[Written]) -> Option<String> {
         let (spec, view) = self.definition(name)?;
         let marker = self.document::<TransactionMarker>(MARKERS, &TransactionMarker::id_of(name, "source"))?;
         spec.sources.first()?.transaction_topic.as_ref()?;
+        // A replica of the former definition may commit until the new one has stamped the checkpoints.
+        let generation = self.document::<Registration>(PIPELINES, NAME)?.generation;
+        if self.checkpoints().iter().any(|at| at.stream == STREAM && at.generation < generation) {
+            return None;
+        }
         let (states, stored) = (&self.source.journal.as_ref()?.states, self.stored(name));
         if marker.whole && (marker.transaction.is_some() || !stored.is_empty()) {
             self.whole_states += 1;
-            let expected = oracle::view(&spec, &view, &states[&number(&marker)]);
-            return first_difference(name, &stored, &expected).map(|it| format!("after {}, {it}", number(&marker)));
+            let (named, differs) =
+                (number(&marker), |tables| first_difference(name, &stored, &oracle::view(&spec, &view, tables)));
+            // The marker cannot name a transaction whose END an operator has skipped.
+            let mut later = states.range(named..).filter(|_| self.has_skipped_ends);
+            let difference = differs(&states[&named]).filter(|_| later.all(|(_, tables)| differs(tables).is_some()));
+            return difference.map(|it| format!("after {named}, {it}"));
         }
         let written = journal.iter().filter(|written| written.collection == name).filter_map(|it| it.after.as_deref());
         let mut ids = BTreeSet::from_iter(written.map(|document| super::promises::json(document)["_id"].to_string()));

@@ -68,6 +68,9 @@ pub struct State {
     /// How many commits have been checked against the state after one transaction.
     pub whole_states: usize,
     pub has_realigned: bool,
+    /// Whether a BEGIN has come again, with nothing to show that the connector did not resume in the middle.
+    pub may_have_resumed: bool,
+    pub has_skipped_ends: bool,
     pub tuning: Tuning,
 
     /// The hazards that may happen. Emptied for the last phase of the run.
@@ -118,6 +121,8 @@ impl World {
             swaps: 0,
             whole_states: 0,
             has_realigned: false,
+            may_have_resumed: false,
+            has_skipped_ends: false,
             tuning,
             hazards: Vec::new(),
             fault_rarity: u32::MAX,

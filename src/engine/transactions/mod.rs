@@ -190,6 +190,7 @@ impl Sequencer {
             }
             Head::Record { content: Some(end), .. } if self.is_repeated_end(end) => {
                 self.sequence.begun.take_if(|begun| begun.id == stable_id(&end.id));
+                self.sequence.begun.iter_mut().for_each(|begun| begun.is_replayed = true);
                 return Next::Boundary;
             }
             Head::Record { offset, content: Some(end), .. } => Some((*offset, end)),
@@ -224,9 +225,10 @@ impl Sequencer {
     /// A connector that restarts first repeats older transactions, so the one that was under way stays the begun one.
     fn begin(&mut self, id: &str, offset: i64, time: i64) {
         match &mut self.sequence.begun {
+            Some(begun) if begun.id == id && begun.is_replayed => begun.is_replayed = false,
             Some(begun) if begun.id == id => begun.again_at = Some(time),
             Some(_) => {}
-            begun => *begun = Some(Begun { id: id.to_owned(), offset, again_at: None }),
+            begun => *begun = Some(Begun { id: id.to_owned(), offset, again_at: None, is_replayed: false }),
         }
     }
 

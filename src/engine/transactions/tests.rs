@@ -126,6 +126,16 @@ fn a_connector_that_resumes_in_the_middle_and_counts_afresh_is_waited_for() {
 }
 
 #[test]
+fn a_connector_that_restarts_before_a_transaction_counts_it_as_before() {
+    let mut topics = Topics::default();
+    topics.send([begin(1), end(1, 1), begin(2)], [&[event(1, 1), event(2, 1), event(3, 1)], &[]]).run();
+    topics.restart();
+    let log = [begin(1), end(1, 1), begin(2), end(2, 2), begin(3), end(3, 1)];
+    let again = topics.send(log, [&[event(1, 1), event(2, 1), event(3, 1)], &[event(2, 2)]]);
+    assert_eq!(again.run(), ("01|0|0|0|0|".into(), None));
+}
+
+#[test]
 fn each_connectors_repeated_ends_are_recognised_after_a_take_over() {
     let ids = [
         ["7:900", "5:1000"],

@@ -75,28 +75,31 @@ impl History {
             None => Act::Sets,
         };
         let acts = self.acts.entry(record.partition).or_default();
-        let is_repeat = |(known, at): &(Act, Version)| {
-            reflects(&at.source, &record.source)
-                && at.source.table == record.source.table
-                && (*known == act || by_source(&record.source, &at.source) == Some(Ordering::Less))
-        };
-        if record.source.snapshot.is_none() && acts.iter().rev().take(LOOK_BACK).any(is_repeat) {
+        if acts.iter().rev().take(LOOK_BACK).any(|known| repeats(known, &act, &record)) {
             return;
         }
         acts.pop_if(|(known, at)| (&*known, &act) == (&Act::Sets, &Act::Sets) && series(at) == series(&record));
         acts.push((act, record));
     }
 
+    /// After partitions have been added, a re-sent record may be in another partition than its original.
     fn in_order(&self) -> impl Iterator<Item = &(Act, Version)> {
-        self.acts.values().map(|acts| acts.iter()).kmerge_by(|a, b| compare(&a.1, &b.1).is_lt())
+        let mut all = Vec::<&(Act, Version)>::new();
+        for next @ (act, at) in self.acts.values().map(|acts| acts.iter()).kmerge_by(|a, b| compare(&a.1, &b.1).is_lt())
+        {
+            let mut recent = all.iter().rev().take(LOOK_BACK);
+            if !recent.any(|known| known.1.partition != at.partition && repeats(known, act, at)) {
+                all.push(next);
+            }
+        }
+        all.into_iter()
     }
 
     /// The record that is the other half of a key update, or else the given half in its place.
     fn other_half(&mut self, act: Act, half: Version) -> Version {
-        let all = self.acts.values().flatten();
         // Compaction may have left only the tombstone, which has no position.
         let is_at = |at: &Version| at.source.position.zip(half.source.position).is_none_or(|(a, b)| a == b);
-        let matching = all.filter(|(known, at)| *known == act && is_at(at));
+        let matching = self.in_order().filter(|(known, at)| *known == act && is_at(at));
         let found = matching.map(|(_, at)| *at).min_by_key(|at| at.time.abs_diff(half.time));
         found.unwrap_or_else(|| {
             let inferred = self.acts.entry(INFERRED).or_default();
@@ -138,6 +141,14 @@ impl History {
         stays.push(stay);
         stays
     }
+}
+
+/// Whether the record is a re-sent copy of the known one, or of an older one.
+fn repeats((known, at): &(Act, Version), act: &Act, record: &Version) -> bool {
+    record.source.snapshot.is_none()
+        && reflects(&at.source, &record.source)
+        && at.source.table == record.source.table
+        && (known == act || by_source(&record.source, &at.source) == Some(Ordering::Less))
 }
 
 /// Records whose source positions can be compared.

@@ -92,6 +92,21 @@ fn a_row_is_followed_through_its_keys_and_other_rows_are_spared() {
 }
 
 #[test]
+fn a_key_update_that_is_sent_again_to_an_added_partition_is_of_the_same_row() {
+    let mut histories = BTreeMap::<Key, History>::new();
+    for (partition, delay) in [(0, 0), (1, 50)] {
+        let records = [(1, None, no_values(), 1), (1, Some(2), Kind::Delete, 2), (2, Some(1), no_values(), 2)];
+        for ((own, other, kind, made), offset) in records.into_iter().zip(0..) {
+            let at = Version { partition, time: made + delay, ..record(offset, made) };
+            let change = Change { moved: other.map(key), ..Change::new(key(own), at.source, kind) };
+            histories.entry(key(own)).or_default().note(&change, at);
+        }
+    }
+    let lineages = trace(&key(2), histories).unwrap();
+    assert_eq!(Vec::from_iter(lineages.values().map(|lineage| lineage.spared.len())), [0, 0]);
+}
+
+#[test]
 fn a_key_whose_records_have_not_been_searched_is_asked_for() {
     let (mut history, at) = (History::default(), record(0, 1));
     history.note(&Change { moved: Some(key(1)), ..Change::new(key(2), at.source, no_values()) }, at);

@@ -62,8 +62,10 @@ pub struct Ordinals(Vec<(i64, i64)>);
 pub struct Begun {
     pub id: String,
     pub offset: i64,
-    /// The record's time in Kafka, if a restarted connector has sent this BEGIN for the second time.
+    /// The record's time in Kafka, if a connector that may have resumed in the middle has sent this BEGIN again.
     pub again_at: Option<i64>,
+    /// Whether a restarted connector is repeating earlier transactions, and so will repeat this one from its start.
+    pub is_replayed: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

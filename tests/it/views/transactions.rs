@@ -130,6 +130,7 @@ fn an_incomplete_transaction_halts_until_its_rest_arrives_or_it_is_released() {
     third.remove(5);
     fixture.send(third.into_iter().chain(transfer(4)));
     let halt = fixture.await_halt(&log, INCOMPLETE);
+    assert!(fixture.cli(&["inspect", "--view", "accounts", "--id", "2"]).stdout.contains(INCOMPLETE));
     assert!(fixture.follow(&halt["next"], "").success().contains("dry run"));
     assert_eq!((last_transaction(&fixture), fixture.audit()), (Some(2), vec![]));
     fixture.runbook(&[("TOPIC", &log)], "viewkeeper release -f pipeline.yaml --topic $TOPIC --execute").success();
@@ -141,6 +142,9 @@ fn an_incomplete_transaction_halts_until_its_rest_arrives_or_it_is_released() {
     let await_skipped =
         |count| eventually_equal("the skipped rows", count, || fixture.marker("total")["skippedRows"].take());
     await_skipped(1);
+    let in_metric = || replica.metrics().sum("viewkeeper_skipped_rows", &[("topic", &log)]);
+    eventually_equal("the metric", 1.0, in_metric);
+    assert!(fixture.cli(&["status"]).stdout.contains(&format!("released transactions of {log} lacked: 1")));
     fixture.runbook(&[("TOPIC", &log)], "viewkeeper accept -f pipeline.yaml --topic $TOPIC --execute").success();
     await_skipped(0);
 
@@ -381,4 +385,42 @@ fn preview_applies_whole_transactions_and_names_an_incomplete_one() {
     let mut records = Vec::from_iter((1..=3).flat_map(transfer));
     records.remove(records.len() - 2);
     assert!(fixture.preview("accounts", records).failure(INCOMPLETE).contains("the transaction 3 lacks 1 of its 2"));
+}
+
+#[test]
+fn a_plan_checks_the_transaction_topic() {
+    let fixture = Fixture::new("planned");
+    set(&fixture, true);
+    fixture.create_topics(&["account", "entry"], 1);
+    let plan = || serde_json::from_str::<Value>(&fixture.cli(&["plan", "--json"]).stdout).unwrap();
+    let (missing, log) = (plan(), fixture.topic(TRANSACTIONS));
+    assert_eq!(missing["outcome"], "unknown");
+    assert_eq!(missing["notChecked"][0]["subject"], format!("the transaction topic {log}"));
+    fixture.create_topics(&[TRANSACTIONS], 2);
+    assert_eq!(plan()["refusals"][0]["code"], "FD_RTVU_E2032");
+    fixture.kafka.delete_topic(&log);
+    fixture.create_topics(&[TRANSACTIONS], 1);
+    assert_eq!(plan()["outcome"], "works");
+}
+
+#[test]
+fn an_erase_leaves_the_documents_to_the_service() {
+    let fixture = bank("erased");
+    let replica = opened(&fixture);
+    fixture.send((2..=3).flat_map(transfer));
+    await_transaction(&fixture, 3);
+    let erase = |key, timeout| {
+        fixture.cli(&["erase", "--projection", "entry", "--key", key, "--execute", "--timeout", timeout])
+    };
+    erase("5", "240").success();
+    assert_eq!(fixture.mongo.document("accounts", 2)["entries"], json!([10]));
+
+    replica.stop();
+    erase("7", "1").failure("FD_RTVU_E0020");
+    assert_eq!(fixture.mongo.document("accounts", 2)["entries"], json!([10]));
+    let _replica = fixture.start();
+    fixture.send(transfer(4));
+    await_transaction(&fixture, 4);
+    assert_eq!(fixture.mongo.document("accounts", 2), json!({"_id": 2, "balance": 30, "entries": [10]}));
+    erase("7", "240").success();
 }

@@ -216,7 +216,8 @@ impl Removal<'_> {
         Ok(())
     }
 
-    /// `None` unless a step may build the view: it is not paused or halted, and does not wait for a backfill.
+    /// `None` unless a step may build the view: it is not paused or halted, and does not wait for a backfill. A
+    /// view of whole transactions is left to the service, since the stored rows may be ahead of its transaction marker.
     fn buildable(&self, view: usize, checkpoints: &[Checkpoint]) -> Option<Buildable> {
         let stream = &self.context.streams[self.context.triggers_of(view)];
         let Feeds::View { partitions, since, .. } = stream.feeds else { return None };
@@ -224,9 +225,8 @@ impl Removal<'_> {
             at.stream == stream.name && at.view_since == Some(since) && !at.is_stopped() && !at.awaits_backfill()
         };
         let passes = BTreeMap::from_iter(checkpoints.iter().filter(is_ready).map(|at| (at.partition, at.pass)));
-        let mut logs = self.context.transactions_of_view(view).into_iter().map(|log| &self.context.streams[log].name);
-        let is_open = logs.any(|log| checkpoints.iter().any(|at| at.stream == *log && at.is_open()));
-        (passes.len() == partitions as usize && !is_open).then_some(Buildable { may_patch: false, passes })
+        (passes.len() == partitions as usize && self.context.transactions_of_view(view).is_empty())
+            .then_some(Buildable { may_patch: false, passes })
     }
 
     /// Builds the documents that showed the row, and returns the keys that are left for triggers.

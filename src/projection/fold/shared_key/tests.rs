@@ -123,6 +123,17 @@ fn a_truncated_change_in_a_reload_does_not_uncover_the_row_of_a_former_table() {
 }
 
 #[test]
+fn a_reload_does_not_replace_a_delete_marker_with_another_tables_older_one() {
+    let mut fold = reload_of_a_moved_row();
+    let marker = Row { version: delete(1, 4).version, ..Row::default() };
+    fold.reloading.as_mut().unwrap().shown.insert(key(), marker.clone());
+    fold.apply(&[delete(0, 2), delete(1, 4)]).unwrap();
+    assert_eq!(fold.reloading.as_ref().unwrap().shown.get(&key()), Some(&marker));
+    fold.apply(&[create(0, 5, "newest")]).unwrap();
+    assert_eq!(shown(&fold), Some("newest"));
+}
+
+#[test]
 fn a_truncated_draft_keeps_the_delete_of_another_table() {
     let mut fold = fold();
     fold.apply(&[create(0, 1, "truncated"), delete(1, 8)]).unwrap();

@@ -47,6 +47,13 @@ fn mistakes_in_the_values_are_refused_by_name() {
         (json!({"onError": "skip"}), "onError"),
         (json!({"replicaMode": "active"}), "replicaMode"),
         (json!({"replicaMode": "standby", "keda": {"enabled": true, "prometheusUrl": "http://p"}}), "replicaMode"),
+        (
+            json!({
+                "pipeline": {"spec": {"sources": [{"name": "shop", "transactionTopic": "shop.transaction"}]}},
+                "keda": {"enabled": true, "prometheusUrl": "http://p"},
+            }),
+            "one replica then does all the work",
+        ),
         (json!({"kafka": {"brokers": ""}}), "set kafka.brokers"),
         (json!({"mongodb": {"urlSecret": {"name": ""}}}), "set mongodb.urlSecret.name"),
         (json!({"mongodb": {"url": "mongodb://db/a"}}), "not both"),
