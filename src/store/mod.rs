@@ -195,6 +195,11 @@ pub trait Session: Send {
     /// Writes to each collection in turn. No `Writes` is empty. Several writes are atomic only inside a transaction.
     async fn write_all(&mut self, all: Vec<(String, Writes)>) -> Attempt<()>;
 
+    /// Lets a session that holds writes back until the commit send them now, while it goes on reading through `store`.
+    async fn send_early(&mut self, _store: &dyn Store) -> Attempt<()> {
+        Ok(())
+    }
+
     async fn write(&mut self, collection: &str, writes: Writes) -> Attempt<()> {
         if writes.is_empty() { Ok(()) } else { self.write_all(vec![(collection.to_owned(), writes)]).await }
     }

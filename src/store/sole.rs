@@ -2,17 +2,20 @@
 //! and sends a transaction's writes together, just before the commit.
 //!
 //! Every commit replaces the token of the owner document, which anyone else removes before they write. So a transaction
-//! that has used an outdated cache cannot commit.
+//! that has used an outdated cache cannot commit. The same holds for what a second session has read for it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::pin::Pin;
 
 use async_trait::async_trait;
 use bson::{RawBson, RawDocument, RawDocumentBuf};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Either, MaybeDone, maybe_done, select};
 
 use super::cache::Cache;
 use super::formats::owner::{self, Owner};
-use super::{Fields, Query, Session, Visit, Writes, id};
-use crate::base::error::{Attempt, Fault};
+use super::{Fields, Query, Session, Store, Visit, Writes, id};
+use crate::base::error::{Attempt, Fault, INTERNAL};
 use crate::base::value::Key;
 
 /// A query that finds more than this is not cached.
@@ -25,28 +28,77 @@ pub struct Tenure {
 }
 
 pub struct SoleSession<'a> {
-    session: &'a mut dyn Session,
+    id: Vec<u8>,
+    /// `None` while `early` has it.
+    session: Option<&'a mut dyn Session>,
+    early: Option<EarlyWrites<'a>>,
     tenure: &'a mut Tenure,
-    /// The open transaction's writes that MongoDB has not seen yet. `None` outside a transaction.
+    /// The open transaction's writes that reads from MongoDB do not show yet. `None` outside a transaction.
     unsent: Option<Vec<(String, Writes)>>,
+    /// Whether any of the open transaction's writes have gone to MongoDB.
+    has_sent: bool,
     /// Why some of the open transaction's writes could not be sent. A reader may ignore that, but the commit must not.
     failure: Option<Fault>,
 }
 
+/// The first `count` of the unsent writes, on their way to MongoDB. Meanwhile `reader` reads for the cache, in a
+/// transaction of its own that does not see them.
+struct EarlyWrites<'a> {
+    sending: MaybeDone<BoxFuture<'a, (&'a mut dyn Session, Attempt<()>)>>,
+    count: usize,
+    reader: Box<dyn Session>,
+}
+
+impl EarlyWrites<'_> {
+    async fn find_each(&mut self, query: Query, visit: Visit<'_>) -> Attempt<()> {
+        match select(self.reader.find_each(query, visit), &mut self.sending).await {
+            Either::Left((found, _)) => found,
+            Either::Right(((), read)) => read.await,
+        }
+    }
+}
+
+fn at_hand<'a>(session: &'a mut Option<&mut dyn Session>) -> Attempt<&'a mut dyn Session> {
+    Ok(*session.as_mut().ok_or_else(|| INTERNAL.error("the session is still sending"))?)
+}
+
 impl<'a> SoleSession<'a> {
     pub fn new(session: &'a mut dyn Session, tenure: &'a mut Tenure) -> Self {
-        Self { session, tenure, unsent: None, failure: None }
+        Self {
+            id: session.id(),
+            session: Some(session),
+            early: None,
+            tenure,
+            unsent: None,
+            has_sent: false,
+            failure: None,
+        }
     }
 
-    /// Sends the writes so far, if a read of this collection would otherwise miss some.
-    async fn flush_for(&mut self, collection: &str) -> Attempt<()> {
-        match self.unsent.as_mut().filter(|unsent| unsent.iter().any(|(name, _)| name == collection)) {
-            Some(unsent) => {
-                let written = self.session.write_all(std::mem::take(unsent)).await;
-                written.inspect_err(|fault| self.failure = Some(fault.clone()))
-            }
-            None => Ok(()),
+    /// Waits until any early writes have been sent.
+    async fn finish_early_writes(&mut self) {
+        let Some(early) = &mut self.early else { return };
+        (&mut early.sending).await;
+        if let Some((session, written)) = Pin::new(&mut early.sending).take_output() {
+            (self.session, self.failure) = (Some(session), self.failure.take().or(written.err()));
+            self.unsent.iter_mut().for_each(|unsent| drop(unsent.drain(..early.count)));
         }
+        if let Some(mut early) = self.early.take() {
+            early.reader.abort().await;
+        }
+    }
+
+    /// The transaction's own session, once a read of this collection there would miss no write.
+    async fn flushed_for(&mut self, collection: &str) -> Attempt<&mut dyn Session> {
+        self.finish_early_writes().await;
+        self.failure.clone().map_or(Ok(()), Err)?;
+        let session = at_hand(&mut self.session)?;
+        if let Some(unsent) = self.unsent.as_mut().filter(|unsent| unsent.iter().any(|(name, _)| name == collection)) {
+            self.has_sent = true;
+            let written = session.write_all(std::mem::take(unsent)).await;
+            written.inspect_err(|fault| self.failure = Some(fault.clone()))?;
+        }
+        Ok(session)
     }
 
     /// Reads the groups of `keys` from MongoDB, corrects them for the unsent writes, and caches them.
@@ -86,7 +138,10 @@ impl<'a> SoleSession<'a> {
             take(document);
             visit(document)
         };
-        self.session.find_each(query, &mut each).await?;
+        match &mut self.early {
+            Some(early) => early.find_each(query, &mut each).await?,
+            None => at_hand(&mut self.session)?.find_each(query, &mut each).await?,
+        }
         for document in unsent.into_values().flatten().map(|document| shape.fields.project(document)) {
             if take(&document) {
                 visit(&document)?;
@@ -105,35 +160,53 @@ impl<'a> SoleSession<'a> {
 #[async_trait]
 impl Session for SoleSession<'_> {
     fn id(&self) -> Vec<u8> {
-        self.session.id()
+        self.id.clone()
     }
 
     async fn begin(&mut self) -> Attempt<()> {
-        self.session.begin().await?;
-        (self.unsent, self.failure) = (Some(Vec::new()), None);
+        at_hand(&mut self.session)?.begin().await?;
+        (self.unsent, self.has_sent, self.failure) = (Some(Vec::new()), false, None);
         Ok(())
     }
 
     async fn commit(&mut self) -> Attempt<()> {
-        let mut writes = self.unsent.take().unwrap_or_default();
+        self.finish_early_writes().await;
+        let (session, mut writes) = (at_hand(&mut self.session)?, self.unsent.take().unwrap_or_default());
         writes.push((owner::COLLECTION.to_owned(), self.tenure.owner.renew()?));
         let written = match self.failure.take() {
             Some(fault) => Err(fault),
-            None => self.session.write_all(writes).await,
+            None => session.write_all(writes).await,
         };
-        super::finish(self.session, written).await
+        super::finish(session, written).await
     }
 
     async fn abort(&mut self) {
-        self.unsent = None;
+        self.finish_early_writes().await;
+        (self.unsent, self.failure) = (None, None);
         self.tenure.cache.clear();
-        self.session.abort().await;
+        if let Some(session) = &mut self.session {
+            session.abort().await;
+        }
+    }
+
+    async fn send_early(&mut self, store: &dyn Store) -> Attempt<()> {
+        let Some(writes) = self.unsent.clone().filter(|it| !it.is_empty() && !self.has_sent) else { return Ok(()) };
+        let (mut reader, count) = (store.session().await?, writes.len());
+        reader.begin().await?;
+        self.has_sent = true;
+        self.early = self.session.take().map(|session| {
+            let sending = async move {
+                let written = session.write_all(writes).await;
+                (session, written)
+            };
+            EarlyWrites { sending: maybe_done(sending.boxed()), count, reader }
+        });
+        Ok(())
     }
 
     async fn find_each(&mut self, query: Query, visit: Visit<'_>) -> Attempt<()> {
         let Some((index, keys)) = self.unsent.as_ref().and_then(|_| self.tenure.cache.split(&query)) else {
-            self.flush_for(&query.collection).await?;
-            return self.session.find_each(query, visit).await;
+            return self.flushed_for(&query.collection).await?.find_each(query, visit).await;
         };
         let mut missing = Vec::new();
         for place in keys.into_iter().map(|key| (index, key)) {
@@ -152,15 +225,14 @@ impl Session for SoleSession<'_> {
         limit: usize,
         fields: Fields,
     ) -> Attempt<Vec<RawDocumentBuf>> {
-        self.flush_for(collection).await?;
-        self.session.page(collection, after, limit, fields).await
+        self.flushed_for(collection).await?.page(collection, after, limit, fields).await
     }
 
     async fn write_all(&mut self, all: Vec<(String, Writes)>) -> Attempt<()> {
         all.iter().for_each(|(collection, writes)| self.tenure.cache.apply(collection, writes));
         match &mut self.unsent {
             Some(unsent) => unsent.extend(all),
-            None => self.session.write_all(all).await?,
+            None => at_hand(&mut self.session)?.write_all(all).await?,
         }
         Ok(())
     }
@@ -171,7 +243,6 @@ mod tests {
     use bson::rawdoc;
 
     use super::*;
-    use crate::store::Store;
     use crate::store::memory::MemoryStore;
 
     #[tokio::test]
@@ -189,5 +260,36 @@ mod tests {
         session.write("view", Writes { insert: vec![rawdoc! {"_id": 1}], ..Writes::default() }).await.unwrap();
         assert_eq!(session.commit().await, Err(Fault::Fenced));
         assert_eq!(store.documents("view"), []);
+    }
+
+    #[tokio::test]
+    async fn reads_beside_early_writes_see_all_the_transactions_writes() {
+        let store = MemoryStore::default();
+        let mut inner = store.session().await.unwrap();
+        let insert = |id: i32| Writes { insert: vec![rawdoc! {"_id": id}], ..Writes::default() };
+        inner.write("rows", insert(1)).await.unwrap();
+        let owner = Owner::create(inner.as_mut(), "shop").await.unwrap();
+        let mut tenure = Tenure { owner, cache: Cache::new(["rows".to_owned()].into(), 0) };
+        let mut session = SoleSession::new(inner.as_mut(), &mut tenure);
+        let all = || Query::by_id("rows", (1..=4).map(Into::into).collect());
+
+        session.begin().await.unwrap();
+        for id in 2..=4 {
+            session.write("rows", insert(id)).await.unwrap();
+            session.send_early(&store).await.unwrap();
+            assert_eq!(session.find(all(), usize::MAX).await.unwrap().len(), id as usize);
+            // This sends the rest, after which a second session would miss writes.
+            if id == 3 {
+                session.page("rows", None, 1, Fields::All).await.unwrap();
+            }
+        }
+        session.commit().await.unwrap();
+        assert_eq!(store.documents("rows").len(), 4);
+
+        session.begin().await.unwrap();
+        let replace_missing = Writes { replace: vec![rawdoc! {"_id": 9}.into()], ..Writes::default() };
+        session.write("rows", replace_missing).await.unwrap();
+        session.send_early(&store).await.unwrap();
+        assert_eq!(session.commit().await, Err(Fault::Fenced));
     }
 }

@@ -22,6 +22,13 @@ pub fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
+/// The seeds for a test that runs one in `share` of the usual number, or only `VIEWKEEPER_SIMULATION_SEED`.
+fn seeds(share: u64) -> Range<u64> {
+    let first = variable("VIEWKEEPER_SIMULATION_FIRST").unwrap_or(0);
+    let all = first..first + variable("VIEWKEEPER_SIMULATION_SEEDS").unwrap_or(SEEDS) / share;
+    variable("VIEWKEEPER_SIMULATION_SEED").map_or(all, |seed| seed..seed + 1)
+}
+
 /// Runs the seeds, and returns the outcomes in seed order. Starts no more seeds once `should_stop` returns true.
 pub fn search(
     seeds: Range<u64>,
@@ -60,9 +67,8 @@ fn every_seed_keeps_the_promises() {
         println!("{}", outcome.trace.join("\n"));
         return assert!(outcome.failure.is_none(), "seed {seed}: {:?}", outcome.failure);
     }
-    let count = variable("VIEWKEEPER_SIMULATION_SEEDS").unwrap_or(SEEDS);
     let failed = Mutex::new(BTreeSet::new());
-    let outcomes = search(0..count, RunOptions::default(), random, |seed, outcome| {
+    let outcomes = search(seeds(1), RunOptions::default(), random, |seed, outcome| {
         let mut failed = failed.lock();
         if let Some(failure) = outcome.failure.as_ref().filter(|failure| failure.symptom != Symptom::KnownLimit) {
             println!("seed {seed}, after {:?}:\n{:?}: {}", outcome.happened, failure.symptom, failure.what);
@@ -74,6 +80,7 @@ fn every_seed_keeps_the_promises() {
     assert!(failed.is_empty(), "the seeds {failed:?} failed; VIEWKEEPER_SIMULATION_SEED replays one");
 
     let cut_short = outcomes.iter().filter(|(_, outcome)| outcome.failure.is_some()).count();
+    let count = outcomes.len() as u64;
     println!("{cut_short} of {count} seeds ended at a known limit");
     assert!(cut_short as u64 <= count / 50 + 1, "the known limits are hiding something");
     let happened: BTreeSet<_> = outcomes.iter().flat_map(|(_, outcome)| &outcome.happened).collect();
@@ -127,8 +134,7 @@ fn erased_rows_stay_erased() {
 
 /// Runs one in `share` of the usual number of seeds with each set of hazards.
 fn each_set_ends_well(sets: &[&[Hazard]], share: u64, scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) {
-    let (only, count) = (variable("VIEWKEEPER_SIMULATION_SEED"), variable("VIEWKEEPER_SIMULATION_SEEDS"));
-    let seeds = only.map_or(0..count.unwrap_or(SEEDS) / share, |seed| seed..seed + 1);
+    let (only, seeds) = (variable("VIEWKEEPER_SIMULATION_SEED"), seeds(share));
     let mut failures = Vec::new();
     for (set, &hazards) in sets.iter().enumerate() {
         let options = RunOptions { hazards: Some(hazards), traced: only.is_some(), ..RunOptions::default() };
@@ -143,8 +149,7 @@ fn each_set_ends_well(sets: &[&[Hazard]], share: u64, scenario: impl AsyncFn(Run
 
 /// Runs a share of the usual number of seeds, or the one that `VIEWKEEPER_SIMULATION_SEED` names.
 fn one_seed_in(share: u64, scenario: impl AsyncFn(RunOptions<'_>) -> World + Sync) -> Vec<(u64, Outcome)> {
-    let (only, count) = (variable("VIEWKEEPER_SIMULATION_SEED"), variable("VIEWKEEPER_SIMULATION_SEEDS"));
-    let seeds = only.map_or(0..count.unwrap_or(SEEDS) / share, |seed| seed..seed + 1);
+    let (only, seeds) = (variable("VIEWKEEPER_SIMULATION_SEED"), seeds(share));
     let outcomes =
         search(seeds, RunOptions { traced: only.is_some(), ..RunOptions::default() }, scenario, |_, _| false);
     let failed = |(seed, outcome): &(u64, Outcome)| {

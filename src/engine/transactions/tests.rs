@@ -132,7 +132,7 @@ fn a_connector_that_restarts_before_a_transaction_counts_it_as_before() {
     topics.restart();
     let log = [begin(1), end(1, 1), begin(2), end(2, 2), begin(3), end(3, 1)];
     let again = topics.send(log, [&[event(1, 1), event(2, 1), event(3, 1)], &[event(2, 2)]]);
-    assert_eq!(again.run(), ("01|0|0|0|0|".into(), None));
+    assert_eq!(again.run(), ("01|0000|".into(), None));
 }
 
 #[test]

@@ -62,6 +62,10 @@ impl Documents for Writer<'_> {
         session: &mut dyn Session,
         pending: Pending,
     ) -> Attempt<(BTreeSet<(usize, usize)>, Pending)> {
+        // In a large step, MongoDB writes the rows on one core while the documents are built on another.
+        if pending.keys.values().map(BTreeSet::len).sum::<usize>() > self.context.deps.tuning.batch.records {
+            session.send_early(self.context.deps.store.as_ref()).await?;
+        }
         let is_spared = |(view, _): &(usize, usize)| self.commit.spared.contains(view);
         let spared = Vec::from_iter(pending.keys.keys().copied().filter(is_spared));
         let (mut built, mut left) = self.step.build(session, pending).await?;
