@@ -64,20 +64,21 @@ fn boundary(members: &Object<'_>) -> Option<Boundary> {
     Some(Boundary { id: name(members, "id")?, time: members.get("ts_ms").and_then(|time| time.integer()), counts })
 }
 
-fn membership(value: &Payload<'_>) -> Result<Membership> {
+fn membership(value: &Payload<'_>) -> Result<(Membership, String)> {
     let members = match value {
-        Payload::Nothing => return Ok(Membership::Neutral),
+        Payload::Nothing => return Ok((Membership::Neutral, String::new())),
         Payload::Object(envelope) => &envelope.members,
         Payload::Other(json, _) => {
             return Err(UNKNOWN_SHAPE.error(format_args!("the value is {}, not an object", json.kind())));
         }
     };
     let Some(operation) = members.text("op").filter(|operation| operation != "m") else {
-        return Ok(Membership::Neutral);
+        return Ok((Membership::Neutral, String::new()));
     };
     let origin = members.object("source").unwrap_or_default();
     let source = Source::of(Format::Debezium, value, &origin);
-    Ok(match (source.snapshot, members.object("transaction")) {
+    let table = source::TABLE_NAMES.into_iter().filter_map(|part| name(&origin, part)).join(".");
+    let membership = match (source.snapshot, members.object("transaction")) {
         (Some(Snapshot::Unmarked), _) => Membership::Neutral,
         (Some(marker), _) => Membership::Snapshot { is_last: marker == Snapshot::Last },
         (None, Some(block)) => {
@@ -85,12 +86,12 @@ fn membership(value: &Payload<'_>) -> Result<Membership> {
             let (id, ordinal) = name(&block, "id")
                 .zip(ordinal)
                 .ok_or_else(|| BAD_VALUE.error("`transaction` lacks its `id` or its `data_collection_order`"))?;
-            let table = source::TABLE_NAMES.into_iter().filter_map(|part| name(&origin, part)).join(".");
-            Membership::Event { id: stable_id(&id).to_owned(), table, ordinal, source }
+            Membership::Event { id: stable_id(&id).to_owned(), table: table.clone(), ordinal, source }
         }
         (None, None) if operation == "t" || origin.has("collection") => Membership::Single(source),
         (None, None) => Membership::Unlabelled(source),
-    })
+    };
+    Ok((membership, table))
 }
 
 impl Decoder {
@@ -110,6 +111,15 @@ impl Decoder {
 
     /// Reads no columns, so `decode` may still fail on the record.
     pub async fn membership(&mut self, projection: &Projection, message: &Message) -> Result<Membership> {
+        Ok(self.membership_and_table(projection, message).await?.0)
+    }
+
+    /// Also gives the name of the record's table, which is empty if the record names none.
+    pub async fn membership_and_table(
+        &mut self,
+        projection: &Projection,
+        message: &Message,
+    ) -> Result<(Membership, String)> {
         let (bytes, mut text) = (message.value.as_deref().unwrap_or_default(), String::new());
         let value = self.unpacker.unpack(Part::Value, projection.encoding, bytes, &message.headers, &mut text).await?;
         membership(&value.unwrapped().unwrap_or(value))

@@ -136,15 +136,21 @@ impl State {
         let is_unseen =
             |row: &RawDocument| row.get_document("_meta").unwrap().get_str("birth").is_ok_and(|it| it == "unseen");
         let before = before.filter(|before| is_live(after) || !is_unseen(before));
+        // A delete marker stands for all the holders that it remembers.
+        let others = after.get_document("_meta").unwrap().get_array("others").into_iter().flatten().flatten();
+        let others = others.filter_map(|it| it.as_document()).filter(|_| !is_live(after));
+        let newest = others.map(|meta| self.event(table, self.position_in(table, after, meta)).serial).max();
         // In a lossy run delete markers are exempt, because a reload brings back pruned rows.
         if let Some(before) =
             before.filter(|before| is_live(before) || !self.is_lossy).map(|before| self.position(table, before))
             && !is_of_another_table(self.event(table, before))
-            && self.event(table, before).serial > self.event(table, place).serial
+            && self.event(table, before).serial > self.event(table, place).serial.max(newest.unwrap_or(0))
         {
             // A connector crash can lose a move's delete, so the old table's row reappears until the delete is re-sent.
+            // And a clock that was set back ends the search for that delete too early.
             let (old, new) = (self.event(table, before), self.event(table, place));
-            let is_cut = old.holder != new.holder && self.happened.contains(&Hazard::ConnectorCrash);
+            let causes = [Hazard::ConnectorCrash, Hazard::ProducerClock];
+            let is_cut = old.holder != new.holder && causes.iter().any(|cause| self.happened.contains(cause));
             let symptom = if is_cut { Symptom::KnownLimit } else { Symptom::BrokenPromise };
             self.fail(symptom, format_args!("P3: a row of t{table} went back from {before:?} to {place:?}"));
         }
@@ -159,6 +165,7 @@ impl State {
     fn check_checkpoint(&mut self, before: Option<Checkpoint>, after: &Checkpoint) {
         let reached = self.reached.entry((after.stream.clone(), after.partition)).or_default();
         *reached = after.offset.max(*reached);
+        let is_same_halt = before.as_ref().is_some_and(|before| before.halt == after.halt);
         let from = before.filter(|before| before.epoch == after.epoch).map_or(0, |before| before.offset);
         if after.offset < from {
             self.broken(format_args!("P3: the checkpoint {} went back from {from} to {}", after.id, after.offset));
@@ -179,8 +186,8 @@ impl State {
             let is_late = delays.iter().any(|hazard| self.happened.contains(hazard)) || self.may_need_release();
             if halt.code == TRANSACTION_INCOMPLETE.id && is_late || is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id && !is_known)
                 || is_damaged && halt.code == ROW_NOT_UNIQUE.id && !is_known
-                // A restore of the partition has since removed the bad record.
-                || is_damaged && halt.code == BAD_VALUE.id && record.is_none()
+                // A restore of the partition has since removed the bad record. Another may have its offset by now.
+                || is_damaged && halt.code == BAD_VALUE.id && (record.is_none() || is_same_halt)
             {
                 return;
             } else if halt.code != BAD_VALUE.id || record.is_none_or(|record| record.poison.is_none()) {
@@ -219,10 +226,12 @@ impl State {
         // that supplies a TOAST value.
         let has_unresolved_poison = self.has_unresolved_poison(table);
         // A key is reused in its new partition before a key update in the old one has passed on its TOAST values.
-        let is_overtaken = [Hazard::Toast, Hazard::KeyUpdate, Hazard::AddedPartition];
+        let has = |hazard| self.happened.contains(&hazard);
+        let is_overtaken =
+            has(Hazard::Toast) && (has(Hazard::KeyUpdate) || has(Hazard::KeyShift)) && has(Hazard::AddedPartition);
         [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code)
             && has_unresolved_poison
-            || code == VALUE_UNAVAILABLE.id && is_overtaken.iter().all(|hazard| self.happened.contains(hazard))
+            || code == VALUE_UNAVAILABLE.id && is_overtaken
     }
 
     /// Whether the projection reflects this record, or a later one for the same row.

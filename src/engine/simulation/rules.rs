@@ -262,6 +262,12 @@ fn an_end_waits_for_its_events() {
     prevents(Symptom::WrongData, &[Hazard::OpenTransaction], whole::transactions);
 }
 
+/// Otherwise a document is built from totals that a backfill has counted in part.
+#[test]
+fn a_view_waits_for_the_backfills_of_what_it_reads() {
+    prevents(Symptom::WrongData, &[Hazard::TriggersDeleted, Hazard::TriggersGrown], whole::transactions);
+}
+
 /// Otherwise a document is built from totals or documents that show only part of a large transaction.
 #[test]
 fn a_view_waits_for_the_views_that_it_reads() {

@@ -2,7 +2,7 @@
 //! otherwise by their positions. Nothing counts as a repeat if it was committed later than all that has been applied,
 //! because a failover can bring both an id and a position back.
 
-use std::cmp::Ordering::{self, Less};
+use std::cmp::Ordering::{self, Greater, Less};
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -79,6 +79,11 @@ impl Sequencer {
         } else if self.recent.has_ended(id).is_some()
             || sequence.last.as_ref().is_some_and(|last| stable_id(&last.id) == id)
         {
+            // A realignment passes ENDs ahead of their events. After a restart, only the position tells these repeats.
+            let is_before = |last: &Source| last.time <= source.time && by_position(source, last) == Some(Greater);
+            if sequence.last_event.as_ref().is_none_or(|(_, last)| is_before(last)) {
+                self.sequence.note_event(id, source);
+            }
             return true;
         }
         let is_earlier = |(last_id, last): &(String, Source)| match by_position(source, last) {

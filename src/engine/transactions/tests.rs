@@ -188,3 +188,15 @@ fn a_later_snapshot_waits_for_the_transactions_before_it() {
     topics.send([begin(1), end(1, 1), begin(2), end(2, 1)], [&[event(1, 1), event(2, 1)], &[]]);
     assert_eq!(topics.send([], [&[], &[Membership::Snapshot { is_last: true }]]).run(), ("0|0|1".into(), None));
 }
+
+#[test]
+fn events_that_followed_their_passed_ends_are_repeats_after_a_take_over() {
+    let mut topics = Topics::default();
+    let log = || [begin(1), end(1, 1), begin(2), end(2, 1)];
+    topics.sequencer.sequence.released = vec!["1".into(), "2".into()];
+    topics.send(log(), [&[], &[]]).run();
+    topics.sequencer.sequence.released.clear();
+    topics.send([], [&[event(1, 1), event(2, 1)], &[]]).run();
+    topics.restart();
+    assert_eq!(topics.send(log(), [&[event(1, 1), event(2, 1)], &[]]).run(), ("0|0|".into(), None));
+}

@@ -237,11 +237,12 @@ impl Staging {
         let input = &self.inputs[index];
         let projection = &context.pipeline.projections()[input.stream];
         self.heads[index] = Head::Unfetched;
-        let head = input.head(inbox, Membership::Neutral, async |it| decoder.membership(projection, it).await).await?;
-        if let Head::Record { content: Membership::Event { table, .. }, .. } = &head {
-            sequencer.tables.learn(input.stream, table);
-        }
-        self.heads[index] = head;
+        let read = async |message: &Message| {
+            let (membership, table) = decoder.membership_and_table(projection, message).await?;
+            sequencer.tables.learn(input.stream, &table);
+            Ok(membership)
+        };
+        self.heads[index] = input.head(inbox, Membership::Neutral, read).await?;
         Ok(())
     }
 

@@ -2,7 +2,8 @@
 //!
 //! A view is *behind* once it may have triggers. No step builds it then, and its sources' next transactions wait until
 //! it has caught up. It does that in one commit if it can. If not, its marker first stops saying `whole`, and its
-//! triggers are built in batches. A view waits while a view that it reads is behind, so each document is whole.
+//! triggers are built in batches. A view waits while a view that it reads is behind or is being backfilled, so each
+//! document is whole.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,8 +32,7 @@ struct Seen {
     /// Whether it is building its triggers: it is not stopped, and waits for no backfill.
     is_running: bool,
     awaits_backfill: bool,
-    /// Whether some documents are wrong whatever the triggers say: they are being backfilled, or held.
-    is_unfinished: bool,
+    has_backfill: bool,
     has_held: bool,
     settled: i64,
 }
@@ -103,7 +103,7 @@ impl Views {
                     Seen {
                         is_running: at.halt.is_none() && !at.awaits_backfill(),
                         awaits_backfill: at.awaits_backfill(),
-                        is_unfinished: at.backfill.is_some() || at.held > 0,
+                        has_backfill: at.backfill.is_some(),
                         has_held: at.held > 0,
                         settled: at.settled(),
                     }
@@ -151,10 +151,16 @@ impl Views {
         own.any(|source| sources.get(source).is_some_and(|source| source.is_open))
     }
 
+    /// Whether what the view reads may mix several states: a source is open, or a view is being backfilled.
+    fn has_mixed_inputs(&self, context: &Context, index: usize, sources: &Sources) -> bool {
+        self.is_open(index, sources)
+            || context.pipeline.views[index].upstream.iter().any(|&read| self.any(read, |seen| seen.has_backfill))
+    }
+
     /// Whether the view is behind, and nothing keeps it or the views that it reads from catching up.
     fn can_catch_up(&self, context: &Context, index: usize, sources: &Sources) -> bool {
         self.is_behind(index)
-            && !self.is_open(index, sources)
+            && !self.has_mixed_inputs(context, index, sources)
             && self.reads_one_behind(context, index).chain([index]).all(|it| !self.any(it, |seen| !seen.is_running))
     }
 
@@ -162,9 +168,10 @@ impl Views {
         self.followed.keys().copied().filter(|index| self.can_catch_up(context, *index, sources)).collect()
     }
 
+    /// Whether some documents are wrong whatever the triggers say: they are being backfilled, or held.
     fn is_unfinished(&self, context: &Context, index: usize) -> bool {
         let mut all = context.pipeline.views[index].upstream.iter().copied().chain([index]);
-        all.any(|it| self.any(it, |seen| seen.is_unfinished))
+        all.any(|it| self.any(it, |seen| seen.has_backfill || seen.has_held))
     }
 
     /// Whether a marker tells the view's readers that its documents are all of one moment.
@@ -177,7 +184,7 @@ impl Views {
     /// Whether the view's triggers and background work must wait.
     pub fn is_withheld(&self, context: &Context, index: usize, sources: &Sources) -> bool {
         self.followed.contains_key(&index)
-            && (self.is_open(index, sources)
+            && (self.has_mixed_inputs(context, index, sources)
                 || self.reads_one_behind(context, index).next().is_some()
                 || (self.is_behind(index) || self.is_unfinished(context, index))
                     && self.is_called_whole(context, index))
@@ -186,7 +193,7 @@ impl Views {
     /// Whether a step may build the view.
     pub fn is_current(&self, context: &Context, index: usize, sources: &Sources) -> bool {
         let mut all = context.pipeline.views[index].upstream.iter().copied().chain([index]);
-        !self.is_open(index, sources)
+        !self.has_mixed_inputs(context, index, sources)
             && !all.any(|it| self.is_behind(it) || self.any(it, |seen| !seen.is_running || seen.has_held))
     }
 

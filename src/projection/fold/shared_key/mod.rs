@@ -238,8 +238,11 @@ impl Fold {
         let (own, new) = (&item.version, &heir.version);
         let is_continued = || match heir.birth {
             Birth::Created => false,
-            Birth::Inherited => !self.tables.overlap(own.source.table, new.source.table),
-            Birth::Unseen => self.tables.is_renamed(own, new),
+            // A create and a delete in one transaction are a move, unless the rename is known.
+            Birth::Inherited if heir.is_live() || !in_one_transaction(&own.source, &new.source) => {
+                !self.tables.overlap(own.source.table, new.source.table)
+            }
+            Birth::Inherited | Birth::Unseen => self.tables.is_renamed(own, new),
         };
         item.change.kind != Kind::Delete
             && new.is_same_record_key(own)
@@ -338,7 +341,8 @@ impl Fold {
             let is_unclaimed = |other: &Row| other.birth == Birth::Unseen && other.version.is_same_record_key(&own);
             let is_unread = |other: &&Row| {
                 let is_passed = self.read_ahead_until.is_some_and(|until| until > other.version.time);
-                !self.read_ahead_done && (is_unclaimed(other) || other.version.partition != own.partition && !is_passed)
+                let is_ahead = other.version.partition != own.partition || other.version.offset > own.offset;
+                !self.read_ahead_done && (is_unclaimed(other) || is_ahead && !is_passed)
             };
             let later = row.others.iter().filter(is_later).find(is_unread);
             if let Some(other) = row.others.iter().find(|other| other.is_live()).or(later) {

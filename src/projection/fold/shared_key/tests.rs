@@ -77,6 +77,15 @@ fn a_table_that_changes_its_topic_keeps_its_rows_in_either_order() {
 }
 
 #[test]
+fn a_move_from_a_table_whose_create_is_unread_is_no_rename() {
+    let of = |transaction, item| with(item, |it| it.transaction = Some(transaction));
+    let mut fold = fold();
+    fold.apply(&[of(1, item(0, 1, Some(Operation::Update), Some("old"))), of(2, delete(0, 3))]).unwrap();
+    fold.apply(&[of(2, create(1, 2, "moved"))]).unwrap();
+    assert_eq!(text(&fold), Some("moved"));
+}
+
+#[test]
 fn a_truncate_keeps_out_only_its_own_topics_records() {
     let mut fold = fold();
     fold.truncated.note(Truncate { at: delete(1, 9).version, formerly: Vec::new() }, |_| false);

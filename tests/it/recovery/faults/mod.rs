@@ -325,7 +325,9 @@ fn soak() {
         |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<usize>().expect(name));
     let (faults, seed) = (setting("SOAK_FAULTS", 1_000), setting("SOAK_SEED", 1) as u64);
     let (changes, is_whole) = (setting("SOAK_CHANGES", 1_000_000), setting("SOAK_TRANSACTIONS", 1) == 1);
-    let load = Load { seed, size: 5000, changes_per_second: 1500, changes, is_whole };
+    // One replica does all the work of whole transactions, and three faults in four stop it for seconds.
+    let changes_per_second = if is_whole { 400 } else { 1500 };
+    let load = Load { seed, size: 5000, changes_per_second, changes, is_whole };
     let mut kafka = KafkaServer::running();
     let mut set = MongoSet::running(3);
     let fixture = impatient(Fixture::on("soak", Some(&kafka.brokers()), Some(&set.url())));
