@@ -60,7 +60,7 @@ pub struct Heads<'a> {
     pub unlabelled_until: &'a [i64],
     /// During a realignment: the transactions that began below this offset may have been applied in part.
     pub excused_below: i64,
-    /// Whether all the events of those transactions have had time to arrive, and their BEGINs have been taken.
+    /// Whether all the events of those transactions have arrived, and their BEGINs have been taken.
     pub may_realign: bool,
     /// Whether snapshot rows and changes without metadata have stopped coming.
     pub is_quiet: bool,

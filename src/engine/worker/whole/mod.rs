@@ -10,6 +10,7 @@
 //! transaction that stays incomplete.
 
 mod commit;
+mod realignment;
 mod source;
 mod staging;
 mod views;
@@ -18,8 +19,6 @@ mod waits;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
-
-use tokio::time::Instant;
 
 use super::control::Control;
 use super::inbox::Inbox;
@@ -34,7 +33,8 @@ use crate::store::formats::evidence::Fingerprint;
 use crate::store::formats::transactions::{Admission, Ended, Sequence};
 use crate::view::Buildable;
 pub use commit::{Commit, Task};
-use source::{Realignment, Source, sequence_of};
+use realignment::Realignment;
+use source::{Source, sequence_of};
 use views::{Committed, Sources, Views};
 
 /// A realignment reads this many records from the end of the transaction topic, for the ids of events in flight.
@@ -264,7 +264,7 @@ impl Transactions {
             }
             Task::Realign { source } => {
                 self.moved.remove(&self.sources[source].stream);
-                self.sources[source].realignment = Some(Realignment { since: Instant::now(), excused: None })
+                self.sources[source].realignment = Some(Realignment::new())
             }
             Task::Close { .. } => {}
             Task::CatchUp(views) => self.views.caught_up(&views),

@@ -1,11 +1,13 @@
 //! Follows one transactional source: keeps its staging going, and says what should be committed or halted next.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::commit::Task;
+use super::realignment::Realignment;
 use super::staging::{Goal, Staging, Stop};
 use super::waits::{self, Wait};
 use super::{Desk, settling};
@@ -24,14 +26,6 @@ use crate::store::formats::transactions::Sequence;
 const BEGIN_DELAY: Duration = Duration::from_millis(200);
 /// How long the schema registry is left alone after it has failed.
 const OUTAGE_DELAY: Duration = Duration::from_millis(500);
-
-/// A realignment whose admission has been committed.
-#[derive(Clone, Copy)]
-pub struct Realignment {
-    pub since: Instant,
-    /// For `Goal::excused`: where the transaction topic ended a moment later, and when to stop excusing.
-    pub excused: Option<(i64, Instant)>,
-}
 
 pub struct Source {
     /// Its place in `Transactions::sources`, and the stream and the partition of its transaction topic.
@@ -81,7 +75,7 @@ impl Source {
             decoder: context.deps.decoder.clone(),
             sequencer,
             staging: None,
-            goal: Goal { units: usize::MAX, is_open: false, excused: None, is_overdue: false },
+            goal: Goal { units: usize::MAX, is_open: false, is_overdue: false },
             stop: Stop::Waiting(None),
             wait: Wait::new(None),
             due: Instant::now(),
@@ -263,13 +257,10 @@ impl Source {
             _ => {}
         }
         self.realignment.take_if(|_| !sequence.is_realigning);
-        if let Some(Realignment { since, excused: excused @ None }) = &mut self.realignment {
-            // By then the BEGIN of every event that was admitted unseen is in its topic.
-            if since.elapsed() < settling(&context) {
-                return Ok(None);
-            }
-            let end = context.deps.broker.high_watermarks(vec![self.log.clone()]).await?.remove(&self.log);
-            *excused = end.map(|end| (end, Instant::now() + settling(&context)));
+        let mut ends = BTreeMap::new();
+        if let Some(realignment) = &mut self.realignment {
+            let Some(known) = realignment.ends(&context, &self.log, &inputs).await? else { return Ok(None) };
+            ends = known.clone();
         }
         if sequence.is_realigning {
             let streamed = all().filter_map(|at| Some(at.evidence.streamed?.source));
@@ -279,10 +270,10 @@ impl Source {
         for (_, part) in &parts {
             part.checkpoint.tables.names().for_each(|name| self.sequencer.tables.learn(part.stream, name));
         }
-        let (units, excused) = (if has_ahead { usize::MAX } else { 0 }, self.realignment.and_then(|it| it.excused));
-        self.goal = Goal { units, is_open: sequence.is_open, excused, is_overdue: false };
+        self.goal =
+            Goal { units: if has_ahead { usize::MAX } else { 0 }, is_open: sequence.is_open, is_overdue: false };
         self.sequencer.rewind(Sequence { topics: self.topics, ..sequence }, at.position);
-        self.staging = Some(Staging::new(&context, (&self.log, log), &parts));
+        self.staging = Some(Staging::new(&context, (&self.log, log), &parts, &ends));
         Ok(None)
     }
 

@@ -1,6 +1,7 @@
 //! Takes a source's records out of the inbox in the order of its transactions, and holds them until a job applies them.
 //! That goes on while the previous job runs. Nothing here is stored: after any doubt the records go back to the inbox.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -33,6 +34,8 @@ pub struct Input {
     pub next: i64,
     /// How many of the records are before the cut, and the offset that follows them.
     cut: (usize, i64),
+    /// Its offset in `Realignment::ends`, or 0.
+    excused_below: i64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -60,8 +63,6 @@ pub struct Goal {
     pub units: usize,
     /// Whether the views are waiting, so that a commit may end anywhere.
     pub is_open: bool,
-    /// For `Heads::excused_below`, with the time from which `Heads::may_realign` holds.
-    pub excused: Option<(i64, Instant)>,
     pub is_overdue: bool,
 }
 
@@ -100,7 +101,7 @@ impl Cut {
 }
 
 impl Input {
-    fn new(partition: &Partition, part: &PartitionBatch) -> Self {
+    fn new(partition: &Partition, part: &PartitionBatch, ends: &BTreeMap<Partition, i64>) -> Self {
         let position = part.checkpoint.position;
         Self {
             partition: partition.clone(),
@@ -111,6 +112,7 @@ impl Input {
             start: position,
             next: position,
             cut: (0, position),
+            excused_below: ends.get(partition).copied().unwrap_or(0),
         }
     }
 
@@ -171,17 +173,18 @@ impl Input {
 }
 
 impl Staging {
-    /// The partitions' records must all be unapplied, from their positions on.
+    /// The partitions' records must all be unapplied, from their positions on. `ends` are a realignment's.
     pub fn new(
         context: &Context,
         log: (&Partition, &PartitionBatch),
         inputs: &[(&Partition, &PartitionBatch)],
+        ends: &BTreeMap<Partition, i64>,
     ) -> Self {
         let admissions = inputs.iter().map(|(_, part)| part.checkpoint.admission.as_ref());
         Self {
-            log: Input::new(log.0, log.1),
+            log: Input::new(log.0, log.1, ends),
             boundary: Head::Empty,
-            inputs: inputs.iter().map(|(partition, part)| Input::new(partition, part)).collect(),
+            inputs: inputs.iter().map(|(partition, part)| Input::new(partition, part, ends)).collect(),
             heads: vec![Head::Empty; inputs.len()],
             unlabelled_until: admissions.map(|admission| admission.map_or(0, |it| it.unlabelled_until)).collect(),
             cut: None,
@@ -226,6 +229,14 @@ impl Staging {
             bytes: bytes - cut.bytes,
             units: units - cut.units,
         }
+    }
+
+    /// Whether no partition has more to deliver of the transactions that a realignment excuses. A partition that looks
+    /// empty may have, behind an open Kafka transaction.
+    fn has_seen_all_excused(&self) -> bool {
+        let mut changes = self.inputs.iter().zip(&self.heads);
+        self.log.next >= self.log.excused_below
+            && changes.all(|(input, head)| input.next >= input.excused_below || matches!(head, Head::Record { .. }))
     }
 
     async fn read_change(
@@ -282,8 +293,8 @@ impl Staging {
                 boundary: &self.boundary,
                 changes: &self.heads,
                 unlabelled_until: &self.unlabelled_until,
-                excused_below: goal.excused.map_or(0, |(below, _)| below),
-                may_realign: goal.excused.is_some_and(|(below, until)| self.log.next >= below && now >= until),
+                excused_below: self.log.excused_below,
+                may_realign: sequencer.sequence.is_realigning && self.has_seen_all_excused(),
                 is_quiet: now >= self.quiet_at,
                 is_overdue: goal.is_overdue,
             };
