@@ -180,7 +180,8 @@ impl Ingest {
 
         let (mut reader, mut stops, mut ended) =
             (context.deps.broker.reader()?, BTreeMap::<Partition, i64>::new(), true);
-        // `unfinished` has each partition not yet read to its end, with that end and the latest record time seen.
+        // `unfinished` has each partition not yet read to its end, with that end and its last record's time. The
+        // greatest time would claim too much after the producer's clock has been set back.
         let (mut unfinished, mut decode_states) = (BTreeMap::new(), BTreeMap::new());
         let ends = GracePeriod::fix_ends(part, context.deps.broker.high_watermarks(stream.partitions(&topic)).await?);
         let mut has_hidden = false;
@@ -224,7 +225,7 @@ impl Ingest {
                 // A record past the noted end may follow changes in other partitions that this read does not see.
                 let end = unfinished.get(&run.partition.number).map_or(stop, |(end, _)| *end);
                 for record in run.records.iter().take_while(|record| record.offset < end) {
-                    unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time.max(*time));
+                    unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time);
                     let items: Vec<_> =
                         match decode_state.read(&mut self.decoder, projection, &part.overrides, record).await {
                             Ok(DecodedRecord::Changes(items)) => {

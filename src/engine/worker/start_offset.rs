@@ -29,6 +29,8 @@ pub const DIVERGED: &str = "cut short";
 pub struct TopicOffsets {
     pub topic: Topic,
     pub bounds: BTreeMap<i32, Range<i64>>,
+    /// Only for the tables of a source with a transaction topic.
+    pub high_watermarks: BTreeMap<i32, i64>,
     pub commits: BTreeMap<i32, Commit>,
     /// When this was read, by MongoDB's clock.
     pub at: DateTime,
@@ -44,8 +46,14 @@ impl TopicOffsets {
         let Some(topic) = context.describe(stream).await? else { return Ok(None) };
         let (broker, partitions) = (&context.deps.broker, stream.partitions(&topic));
         let commits = by_number(broker.committed(partitions.clone()).await?);
-        let bounds = by_number(broker.bounds(partitions).await?);
-        Ok(Some(Self { topic, bounds, commits, at: context.deps.store.now().await? }))
+        let bounds = by_number(broker.bounds(partitions.clone()).await?);
+        let high_watermarks = match stream.feeds {
+            Feeds::Projection(index) if context.transactions_of(index).is_some() => {
+                by_number(broker.high_watermarks(partitions).await?)
+            }
+            _ => BTreeMap::new(),
+        };
+        Ok(Some(Self { topic, bounds, high_watermarks, commits, at: context.deps.store.now().await? }))
     }
 
     /// The group's offset, if something other than the service committed it.
@@ -157,7 +165,8 @@ pub fn reconcile(context: &Context, stream: &Stream, stored: &[Checkpoint], obse
             Feeds::Projection(index) => context.transactions_of(index).is_some(),
             _ => stream.is_of_transactions(),
         };
-        let first_admission = Admission { unlabelled_until: bounds.end, ..Admission::default() };
+        let unlabelled_until = observed.high_watermarks.get(&partition).copied().unwrap_or(0);
+        let first_admission = Admission { unlabelled_until, ..Admission::default() };
         checkpoint.admission = is_sequenced.then(|| checkpoint.admission.take().unwrap_or(first_admission));
         // Retention may delete records ahead of a replay. That loses nothing, unless the rows are being reloaded.
         let position = checkpoint.position.max(bounds.start.min(checkpoint.offset));

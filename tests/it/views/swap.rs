@@ -129,6 +129,29 @@ fn under_load_a_reader_sees_all_old_or_all_new_through_a_rolling_update_and_a_ki
     assert!(replicas.iter().all(|replica| replica.logged("FD_RTVU_E4006").is_empty()));
 }
 
+#[test]
+fn a_swap_waits_for_a_paused_view_but_not_for_one_that_was_removed() {
+    let fixture = filled(Fixture::new("swap-paused"));
+    let replica = fixture.start();
+    fixture.await_up_to_date("kinds");
+    fixture.cli(&["pause", "--view", "kinds"]).success();
+    fixture.cli(&["pause", "--view", "items"]).success();
+    replica.stop();
+
+    fixture.set_pipeline(OLD.split("  - {name: kinds").next().unwrap().replace("rollout: swap, ", "").as_str());
+    let replica = fixture.start();
+    replica.await_ready();
+    replica.stop();
+
+    fixture.set_pipeline(&new());
+    let replica = fixture.start();
+    let blocked = replica.await_log("FD_RTVU_E6008").to_string();
+    assert!(blocked.contains("items is paused by an operator"), "{blocked}");
+    assert_eq!(fixture.shapes("items"), ["old"]);
+    fixture.cli(&["resume", "--view", "items"]).success();
+    eventually_equal("the shapes", json!(["new"]), || fixture.shapes("items"));
+}
+
 /// In crash mode, where any other halt would end the process.
 #[test]
 fn a_new_view_that_fails_leaves_the_old_one_serving() {

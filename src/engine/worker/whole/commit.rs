@@ -76,6 +76,10 @@ impl Documents for Writer<'_> {
             first.set_pending(left.to_bytes(&self.context.pipeline)?, first.position);
             first.pending_for = left.views(&self.context.pipeline);
         }
+        // Other commits are fenced by their checkpoints, which a new generation stamps.
+        if matches!(self.commit.task, Task::Mark(_)) {
+            self.context.registration.lock_current(session).await?;
+        }
         for (marker, is_stored) in &self.commit.markers {
             marker.save(session, *is_stored).await?;
             if matches!(&self.commit.task, Task::Mark(split) if !split.is_empty()) && !marker.whole {

@@ -231,12 +231,11 @@ impl Staging {
         }
     }
 
-    /// Whether no partition has more to deliver of the transactions that a realignment excuses. A partition that looks
-    /// empty may have, behind an open Kafka transaction.
-    fn has_seen_all_excused(&self) -> bool {
-        let mut changes = self.inputs.iter().zip(&self.heads);
-        self.log.next >= self.log.excused_below
-            && changes.all(|(input, head)| input.next >= input.excused_below || matches!(head, Head::Record { .. }))
+    /// Whether each table's partition has been taken up to its offset in `ends`, or to a record that waits for its
+    /// turn. A partition that looks empty may have more behind an open Kafka transaction.
+    fn has_reached(&self, ends: impl Iterator<Item = i64>) -> bool {
+        let mut all = self.inputs.iter().zip(&self.heads).zip(ends);
+        all.all(|((input, head), end)| input.next >= end || matches!(head, Head::Record { .. }))
     }
 
     async fn read_change(
@@ -294,8 +293,12 @@ impl Staging {
                 changes: &self.heads,
                 unlabelled_until: &self.unlabelled_until,
                 excused_below: self.log.excused_below,
-                may_realign: sequencer.sequence.is_realigning && self.has_seen_all_excused(),
-                is_quiet: now >= self.quiet_at,
+                may_realign: sequencer.sequence.is_realigning
+                    && self.log.next >= self.log.excused_below
+                    && self.has_reached(self.inputs.iter().map(|input| input.excused_below)),
+                is_quiet: sequencer.sequence.has_loose_rows
+                    && now >= self.quiet_at
+                    && self.has_reached(self.unlabelled_until.iter().copied()),
                 is_overdue: goal.is_overdue,
             };
             let next = sequencer.next(&heads);
