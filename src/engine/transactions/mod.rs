@@ -58,6 +58,8 @@ pub struct Heads<'a> {
     pub changes: &'a [Head<Membership>],
     /// For each of `changes`: its `Admission::unlabelled_until`.
     pub unlabelled_until: &'a [i64],
+    /// Whether no partition may have more of the changes below those offsets that precede the transactions.
+    pub has_all_unlabelled: bool,
     /// During a realignment: the transactions that began below this offset may have been applied in part.
     pub excused_below: i64,
     /// Whether all the events of those transactions have arrived, and their BEGINs have been taken.
@@ -212,7 +214,9 @@ impl Sequencer {
         }
         match (end, heads.earliest(|_| true)) {
             (Some((offset, end)), _) => self.complete(heads, offset, end),
-            _ if heads.is_quiet && std::mem::take(&mut sequence.has_loose_rows) => Next::Again,
+            _ if heads.is_quiet && heads.has_all_unlabelled && std::mem::take(&mut sequence.has_loose_rows) => {
+                Next::Again
+            }
             (None, Some((index, _, Membership::Single(_)))) => Next::Change(index),
             (None, Some((_, _, Membership::Event { id, table, .. }))) => {
                 Next::Wait(Some(Lack::End { id: id.clone(), table: Some(table.clone()) }))
@@ -261,7 +265,7 @@ impl Sequencer {
         let (sequence, id) = (&mut self.sequence, stable_id(&end.id));
         let began = sequence.has_begun(id).map_or(offset, |begun| begun.offset);
         if began < heads.excused_below || sequence.is_released(id) {
-            return self.pass(offset, end);
+            return self.pass(heads, offset, end);
         }
         if let Some(earlier) = sequence.begun.as_ref().filter(|begun| begun.id != id)
             && let Some(table) = heads.table_in(&earlier.id)
@@ -281,7 +285,7 @@ impl Sequencer {
                 let taken = self.sequence.taken(table, *count).or_else(|| self.tables.is_read(table).then_some(0))?;
                 (taken < *count).then(|| Lack::Events { id: id.to_owned(), table: table.clone(), taken, count: *count })
             });
-            let Some(lack) = lack else { return self.pass(offset, end) };
+            let Some(lack) = lack else { return self.pass(heads, offset, end) };
             // A snapshot row from the same millisecond may be in the way.
             let sent = heads.next_transaction_sent();
             let is_in_the_way = |(_, _, time, it): &(_, _, i64, &Membership)| {
@@ -325,13 +329,14 @@ impl Sequencer {
         })
     }
 
-    fn pass(&mut self, offset: i64, end: &Boundary) -> Next {
+    fn pass(&mut self, heads: &Heads<'_>, offset: i64, end: &Boundary) -> Next {
         let sequence = &mut self.sequence;
         self.recent.add(stable_id(&end.id), Some(offset));
         sequence.latest = sequence.latest.max(end.time.map(|time| time.saturating_mul(1000).saturating_add(999)));
         let latest = end.time.max(sequence.last.as_ref().and_then(|last| last.latest));
         sequence.last = Some(Ended { id: end.id.clone(), offset, latest });
-        (sequence.begun, sequence.has_loose_rows, sequence.awaited) = (None, false, None);
+        (sequence.begun, sequence.awaited) = (None, None);
+        sequence.has_loose_rows &= !heads.has_all_unlabelled;
         sequence.ordinals.clear();
         Next::Boundary
     }

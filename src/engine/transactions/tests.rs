@@ -30,6 +30,7 @@ struct Topics {
     partitions: [VecDeque<(i64, Membership)>; 2],
     offset: i64,
     now: i64,
+    has_hidden: bool,
     sequencer: Sequencer,
 }
 
@@ -66,6 +67,7 @@ impl Topics {
                 boundary,
                 changes,
                 unlabelled_until,
+                has_all_unlabelled: !self.has_hidden,
                 excused_below: 0,
                 may_realign: false,
                 is_quiet: false,
@@ -199,4 +201,13 @@ fn events_that_followed_their_passed_ends_are_repeats_after_a_take_over() {
     topics.send([], [&[event(1, 1), event(2, 1)], &[]]).run();
     topics.restart();
     assert_eq!(topics.send(log(), [&[event(1, 1), event(2, 1)], &[]]).run(), ("0|0|".into(), None));
+}
+
+#[test]
+fn an_end_completes_no_snapshot_of_which_a_partition_hides_the_rest() {
+    let mut topics = Topics { has_hidden: true, ..Topics::default() };
+    topics.send([], [&[Membership::Snapshot { is_last: true }], &[]]);
+    assert_eq!(topics.send([begin(1), end(1, 1)], [&[event(1, 1)], &[]]).run(), ("00".into(), None));
+    topics.has_hidden = false;
+    assert_eq!(topics.send([begin(2), end(2, 1)], [&[event(2, 1)], &[]]).run(), ("0|".into(), None));
 }

@@ -232,7 +232,7 @@ impl Staging {
     }
 
     /// Whether each table's partition has been taken up to its offset in `ends`, or to a record that waits for its
-    /// turn. A partition that looks empty may have more behind an open Kafka transaction.
+    /// turn. An unreadable record or an open Kafka transaction may hide the rest.
     fn has_reached(&self, ends: impl Iterator<Item = i64>) -> bool {
         let mut all = self.inputs.iter().zip(&self.heads).zip(ends);
         all.all(|((input, head), end)| input.next >= end || matches!(head, Head::Record { .. }))
@@ -296,9 +296,9 @@ impl Staging {
                 may_realign: sequencer.sequence.is_realigning
                     && self.log.next >= self.log.excused_below
                     && self.has_reached(self.inputs.iter().map(|input| input.excused_below)),
-                is_quiet: sequencer.sequence.has_loose_rows
-                    && now >= self.quiet_at
-                    && self.has_reached(self.unlabelled_until.iter().copied()),
+                has_all_unlabelled: !sequencer.sequence.has_loose_rows
+                    || self.has_reached(self.unlabelled_until.iter().copied()),
+                is_quiet: now >= self.quiet_at,
                 is_overdue: goal.is_overdue,
             };
             let next = sequencer.next(&heads);
