@@ -128,7 +128,7 @@ impl Fold {
         item.change.kind == Kind::Delete
             && item.change.moved.is_some()
             && same_transaction(&row.version.source, &item.change.source) == Some(true)
-            && item.earlier().is_some_and(|values| self.matching_columns(&values, row).is_none())
+            && self.differs_from_before(item, row)
     }
 
     /// Whether a key update's new row matches its old values, which shows that the old values are real.
@@ -181,8 +181,7 @@ impl Fold {
         let (source, arrival) = (&change.source, &row.version.source);
         let is_elsewhere = item.version.partition != row.version.partition || item.is_truncate();
         // The delete of a one-record key update may be about a row that was displaced before `old`.
-        let is_of_another = item.is_one_record_delete
-            && item.earlier().is_some_and(|values| self.matching_columns(&values, &old).is_none());
+        let is_of_another = item.is_one_record_delete && self.differs_from_before(item, &old);
         let is_later_change =
             is_elsewhere && !is_of_another && is_later_change(self.order, &old.version, &item.version);
         match self.order.compare(&item.version, &row.version) {
@@ -253,6 +252,11 @@ impl Fold {
     /// Whether the change's old values are this row's.
     fn matches_before(&self, item: &Item, row: &Row) -> bool {
         item.earlier().and_then(|earlier| self.matching_columns(&earlier, row)).is_some_and(|count| count > 0)
+    }
+
+    /// Whether the change has old values, and they are not this row's.
+    pub(super) fn differs_from_before(&self, item: &Item, row: &Row) -> bool {
+        item.earlier().is_some_and(|earlier| self.matching_columns(&earlier, row).is_none())
     }
 
     /// The number of non-key source columns in which the row has these values. `None` if any shared column differs.

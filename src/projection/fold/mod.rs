@@ -227,6 +227,8 @@ impl Fold {
         let starts = row.is_none() && item.may_be_insert();
         let is_unsure = match item.is_one_record_delete {
             true if ordering.is_eq() || !may_have_moved && live.is_some() => false,
+            // Other old values show an unread change, even if a clock that was set back says there is none.
+            true if !self.read_to_end && live.is_some_and(|row| self.differs_from_before(item, row)) => true,
             true => self.read_ahead_until.is_none_or(|until| version.time > until),
             false => {
                 // The row that this key update displaces may also be unread in the former partition.

@@ -233,6 +233,20 @@ fn a_one_record_key_update_of_an_unread_row_keeps_the_arrived_row() {
     assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("old")]);
 }
 
+/// Record times say that key 2's partition has been read far enough, but the delete's old values show otherwise.
+#[test]
+fn a_one_record_key_update_waits_for_the_change_that_its_old_values_show() {
+    let mut fold = Fold { complete_until: 9, read_ahead_until: Some(9), ..Fold::default() };
+    fold.apply(&[item(2, 0, 1, None, with("first"))]).unwrap();
+    let delete = in_partition(3, in_shift(item(2, 0, 11, Some(3), Kind::Delete), Some("second")));
+    let delete = Item { is_one_record_delete: true, ..delete };
+    assert!(fold.apply(std::slice::from_ref(&delete)).unwrap_err().is(VALUE_UNAVAILABLE));
+
+    let arrival = in_shift(item(2, 2, 10, Some(3), with("arrived")), None);
+    fold.apply(&[item(2, 1, 2, None, with("second")), arrival, delete]).unwrap();
+    assert_eq!(text(&fold, 2), Some("arrived"));
+}
+
 /// Key 2's old row is in the key's former partition. Only the create under key 3 shows that the delete is about it.
 #[test]
 fn a_delete_of_an_unread_row_waits_for_its_new_key_to_be_searched() {
