@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::connector_crash::{self, ReadAhead};
 use super::fold::{Item, Origin};
-use super::order::across_partitions;
+use super::order::{Frontier, across_partitions};
 use super::records::{DecodeState, DecodedRecord};
 use super::rows::{Changes, Findings};
 use super::{Ingest, collision};
@@ -33,8 +33,7 @@ const MAX_FOUND: (usize, usize) = (50_000, 64 << 20);
 /// The result of reading ahead once.
 struct Found {
     items: Vec<Item>,
-    /// The record time up to which every partition was read.
-    complete_until: i64,
+    complete_until: Frontier,
     /// Whether a larger window could find nothing more.
     is_last: bool,
     /// Whether an open Kafka transaction hides records that were written before the search began.
@@ -112,9 +111,9 @@ impl Ingest {
             let mut changes = Changes { is_retry: true, searched: involved.clone(), ..own.clone() };
             let Found { items, complete_until, is_last, has_hidden, streamed } =
                 self.later_changes(session, part, &decode_states, &involved, window, &mut changes).await?;
-            (saw_the_end, saw_all, awaits_commit) = (is_last, complete_until == i64::MAX, has_hidden);
+            (saw_the_end, saw_all, awaits_commit) = (is_last, complete_until == Frontier::END, has_hidden);
             changes.items = in_source_order(own.items.iter().cloned().chain(items));
-            (changes.complete_until, changes.read_ahead_done) = (Some(complete_until), is_last && !has_hidden);
+            (changes.complete_until, changes.read_ahead_done) = (complete_until, is_last && !has_hidden);
             findings = Findings::default();
             let admission = part.checkpoint.admission.clone();
             if let Some(admission) = &mut part.checkpoint.admission {
@@ -180,8 +179,7 @@ impl Ingest {
 
         let (mut reader, mut stops, mut ended) =
             (context.deps.broker.reader()?, BTreeMap::<Partition, i64>::new(), true);
-        // `unfinished` has each partition not yet read to its end, with that end and its last record's time. The
-        // greatest time would claim too much after the producer's clock has been set back.
+        // `unfinished` has each partition not yet read to its end, with that end and the last record read.
         let (mut unfinished, mut decode_states) = (BTreeMap::new(), BTreeMap::new());
         let ends = GracePeriod::fix_ends(part, context.deps.broker.high_watermarks(stream.partitions(&topic)).await?);
         let mut has_hidden = false;
@@ -200,12 +198,12 @@ impl Ingest {
                 ..stored.cloned().unwrap_or_default()
             };
             let decode_state = own.first().filter(|_| is_own).cloned().unwrap_or_else(|| DecodeState::new(&start()));
-            decode_states.insert(partition.number, decode_state);
             // If retention has deleted a partition's next records, nothing after them may be applied.
             if (bounds.start..end).contains(&from) {
                 let own = part.records.first().filter(|_| is_own);
-                unfinished.insert(partition.number, (end, own.map_or(i64::MIN, |record| record.time)));
+                unfinished.insert(partition.number, (end, own.map(|record| decode_state.reached(record))));
             }
+            decode_states.insert(partition.number, decode_state);
             if bounds.contains(&from) {
                 reader.start(&partition, from)?;
                 ended &= from.saturating_add(window) >= bounds.end;
@@ -225,24 +223,29 @@ impl Ingest {
                 // A record past the noted end may follow changes in other partitions that this read does not see.
                 let end = unfinished.get(&run.partition.number).map_or(stop, |(end, _)| *end);
                 for record in run.records.iter().take_while(|record| record.offset < end) {
-                    unfinished.entry(run.partition.number).and_modify(|(_, time)| *time = record.time);
-                    let items: Vec<_> =
-                        match decode_state.read(&mut self.decoder, projection, &part.overrides, record).await {
-                            Ok(DecodedRecord::Changes(items)) => {
-                                items.into_iter().map(|item| Item { origin: Origin::Ahead, ..item }).collect()
-                            }
-                            Ok(DecodedRecord::Ignored(_)) => continue,
-                            Ok(DecodedRecord::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
-                                let delete = |key: &Key| Change::new(key.clone(), version.source, Kind::Delete);
-                                keys.iter().map(|key| Item::new(delete(key), version, Origin::TruncateAhead)).collect()
-                            }
-                            Err(error) if error.code.action != Action::Halt => return Err(error.into()),
-                            // That partition will halt here, so nothing after it may be applied.
-                            _ => {
-                                blocked = true;
-                                break;
-                            }
-                        };
+                    let read = decode_state.read(&mut self.decoder, projection, &part.overrides, record).await;
+                    let mut reached = decode_state.reached(record);
+                    if read.is_err() {
+                        let source = self.decoder.source(projection, &record.message).await?;
+                        reached.source = if source.is_blank() { reached.source } else { source };
+                    }
+                    unfinished.entry(run.partition.number).and_modify(|(_, last)| *last = Some(reached));
+                    let items: Vec<_> = match read {
+                        Ok(DecodedRecord::Changes(items)) => {
+                            items.into_iter().map(|item| Item { origin: Origin::Ahead, ..item }).collect()
+                        }
+                        Ok(DecodedRecord::Ignored(_)) => continue,
+                        Ok(DecodedRecord::Truncate(version)) if projection.on_truncate == OnTruncate::Apply => {
+                            let delete = |key: &Key| Change::new(key.clone(), version.source, Kind::Delete);
+                            keys.iter().map(|key| Item::new(delete(key), version, Origin::TruncateAhead)).collect()
+                        }
+                        Err(error) if error.code.action != Action::Halt => return Err(error.into()),
+                        // That partition will halt here, so nothing after it may be applied.
+                        _ => {
+                            blocked = true;
+                            break;
+                        }
+                    };
                     for item in items.into_iter().filter(|item| keys.contains(&item.change.key)) {
                         bytes += record.bytes();
                         found.push(item);
@@ -261,7 +264,7 @@ impl Ingest {
                 break;
             }
         }
-        let complete_until = unfinished.into_values().map(|(_, time)| time).min().unwrap_or(i64::MAX);
+        let complete_until = unfinished.into_values().map(|(_, last)| last).collect();
         let streamed = decode_states.into_values().map(|decode_state| decode_state.evidence.streamed).collect();
         Ok(Found { items: found, complete_until, is_last: ended, has_hidden, streamed })
     }

@@ -57,6 +57,7 @@ use columns::Catalogues;
 use columns::save::update_catalogue;
 use evidence::GapCheck;
 use fold::{Anomaly, Item};
+use order::Frontier;
 pub use records::identify;
 use records::{DecodeState, DecodedRecord};
 use repartition::OldPartitionEnds;
@@ -216,7 +217,9 @@ impl Ingest {
         for (&stream, changes) in &mut changes {
             changes.presumes_new_rows =
                 expects_new_rows && changes.reload.is_none() && changes.items.iter().all(Item::looks_like_insert);
-            changes.complete_until = self.is_past_repartition(session, stream).await?.then_some(i64::MAX);
+            if self.is_past_repartition(session, stream).await? {
+                changes.complete_until = Frontier::END;
+            }
             changes.is_unsplittable = is_unsplittable;
             if is_whole {
                 changes.items.sort_by_cached_key(|item| parts[item.part].rank(item.version.offset));

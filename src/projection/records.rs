@@ -228,6 +228,11 @@ impl DecodeState {
         Ok(())
     }
 
+    /// The place of the record last read, with the source position of the last streamed change up to there.
+    pub fn reached(&self, record: &Record) -> Version {
+        Version { source: self.evidence.streamed.map(|last| last.source).unwrap_or_default(), ..self.place(record) }
+    }
+
     fn place(&self, record: &Record) -> Version {
         let (epoch, partition) = (self.epoch, self.partition);
         Version { epoch, partition, offset: record.offset, time: record.time, ..Version::default() }

@@ -11,7 +11,7 @@ use super::columns::observe;
 use super::computed;
 use super::erasure::Erasures;
 use super::fold::{Anomaly, Collision, Fold, Item, ReloadFold};
-use super::order::Order;
+use super::order::{Frontier, Order};
 use super::readers::Readers;
 use super::records::DecodeState;
 use crate::base::error::{Attempt, Fault, ROW_TOO_LARGE, Result};
@@ -42,8 +42,7 @@ pub struct Changes {
     /// For `gaps`, `superseded`, `complete_until`, `read_ahead_done` and `searched`, see the fields of `Fold`.
     pub gaps: BTreeMap<i32, i64>,
     pub superseded: BTreeMap<i32, i64>,
-    /// `None` if nothing is known of the other partitions.
-    pub complete_until: Option<i64>,
+    pub complete_until: Frontier,
     pub read_ahead_done: bool,
     pub searched: BTreeSet<Key>,
     /// Set when `look_ahead` retries a record. Rows are then deleted and reinserted, so that a unique index sees no
@@ -176,13 +175,12 @@ pub async fn apply<'a>(
         tables: changes.tables.clone(),
         has_several_topics: !projection.topics.is_empty() || projection.topic_pattern.is_some(),
         sends_tombstones: projection.format == Format::Debezium,
-        read_ahead_until: changes.complete_until.filter(|_| changes.is_retry),
+        read_ahead_until: if changes.is_retry { changes.complete_until.clone() } else { Frontier::default() },
         read_ahead_done: changes.read_ahead_done,
         searched: changes.searched.clone(),
         gaps: changes.gaps.clone(),
         is_soft: projection.deletes == Deletes::Soft,
-        complete_until: changes.complete_until.unwrap_or(i64::MIN),
-        read_to_end: changes.is_retry && changes.complete_until == Some(i64::MAX),
+        complete_until: changes.complete_until.clone(),
         superseded: changes.superseded.clone(),
         reloading: reread.map(|reload| ReloadFold { reload, shown: BTreeMap::new() }),
         ..Fold::default()

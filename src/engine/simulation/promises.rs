@@ -147,10 +147,8 @@ impl State {
             && self.event(table, before).serial > self.event(table, place).serial.max(newest.unwrap_or(0))
         {
             // A connector crash can lose a move's delete, so the old table's row reappears until the delete is re-sent.
-            // And a clock that was set back ends the search for that delete too early.
             let (old, new) = (self.event(table, before), self.event(table, place));
-            let causes = [Hazard::ConnectorCrash, Hazard::ProducerClock];
-            let is_cut = old.holder != new.holder && causes.iter().any(|cause| self.happened.contains(cause));
+            let is_cut = old.holder != new.holder && self.happened.contains(&Hazard::ConnectorCrash);
             let symptom = if is_cut { Symptom::KnownLimit } else { Symptom::BrokenPromise };
             self.fail(symptom, format_args!("P3: a row of t{table} went back from {before:?} to {place:?}"));
         }

@@ -107,7 +107,7 @@ impl Fold {
             // Reading ahead for other keys does not find the key update's create.
             let is_unread =
                 |moved: Move| !self.scratch.arrivals.contains_key(&moved) && !self.searched.contains(&moved.to);
-            if item.version.time > self.complete_until || item.key_update().is_some_and(is_unread) {
+            if !self.complete_until.has_reached(&item.version) || item.key_update().is_some_and(is_unread) {
                 return self.fail_unclear(item);
             }
         }
@@ -255,7 +255,7 @@ impl Fold {
     }
 
     /// Whether the change has old values, and they are not this row's.
-    pub(super) fn differs_from_before(&self, item: &Item, row: &Row) -> bool {
+    fn differs_from_before(&self, item: &Item, row: &Row) -> bool {
         item.earlier().is_some_and(|earlier| self.matching_columns(&earlier, row).is_none())
     }
 

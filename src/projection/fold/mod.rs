@@ -24,7 +24,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::RawDocumentBuf;
 
 use super::erasure::Erasures;
-use super::order::{self, Order};
+use super::order::{self, Frontier, Order};
 use crate::base::error::{Result, VALUE_UNAVAILABLE};
 use crate::base::value::Key;
 use crate::decode::{Kind, Operation, Source, Unchanged};
@@ -57,14 +57,12 @@ pub struct Fold {
     pub sends_tombstones: bool,
     /// Whether a deleted row keeps its columns. A truncated one never does.
     pub is_soft: bool,
-    /// Up to this record time, all of the other partitions' changes to these keys are stored or among the items.
-    pub complete_until: i64,
-    /// Like `complete_until`, but set only after reading ahead. Needed for the delete of a one-record key update.
-    pub read_ahead_until: Option<i64>,
+    /// Up to here, all of the other partitions' changes to these keys are stored or among the items.
+    pub complete_until: Frontier,
+    /// Like `complete_until`, but known only after reading ahead. Needed for the delete of a one-record key update.
+    pub read_ahead_until: Frontier,
     /// Whether reading ahead has gone as far as it can, so the items include all readable later changes of their keys.
     pub read_ahead_done: bool,
-    /// Whether reading ahead has reached the end of every partition.
-    pub read_to_end: bool,
     /// The keys that were read ahead for.
     pub searched: BTreeSet<Key>,
     /// By partition: the offset of a later snapshot. Before it, a change that cannot be completed is dropped.
@@ -145,8 +143,10 @@ impl Fold {
             }
             // With no change applied and no key left to read ahead for, the next round may drop one change.
             let is_stuck = waiting.len() == queue.len();
-            self.scratch.may_give_up =
-                is_stuck && !self.scratch.may_give_up && self.read_to_end && self.awaited.is_subset(&self.searched);
+            self.scratch.may_give_up = is_stuck
+                && !self.scratch.may_give_up
+                && self.has_read_to_end()
+                && self.awaited.is_subset(&self.searched);
             if self.scratch.may_give_up {
                 continue;
             }
@@ -165,6 +165,11 @@ impl Fold {
             }
             queue = waiting;
         }
+    }
+
+    /// Whether reading ahead has reached the end of every partition.
+    fn has_read_to_end(&self) -> bool {
+        self.read_ahead_until == Frontier::END
     }
 
     fn is_superseded(&self, item: &Item) -> bool {
@@ -227,13 +232,13 @@ impl Fold {
         let starts = row.is_none() && item.may_be_insert();
         let is_unsure = match item.is_one_record_delete {
             true if ordering.is_eq() || !may_have_moved && live.is_some() => false,
-            // Other old values show an unread change, even if a clock that was set back says there is none.
-            true if !self.read_to_end && live.is_some_and(|row| self.differs_from_before(item, row)) => true,
-            true => self.read_ahead_until.is_none_or(|until| version.time > until),
+            true => !self.read_ahead_until.has_reached(version),
             false => {
                 // The row that this key update displaces may also be unread in the former partition.
                 let may_displace = placed.is_some() && moved.is_some() && change.kind != Kind::Delete;
-                (builds_on_earlier && !starts || may_displace) && may_have_moved && version.time > self.complete_until
+                (builds_on_earlier && !starts || may_displace)
+                    && may_have_moved
+                    && !self.complete_until.has_reached(version)
             }
         };
         if is_unsure {
@@ -355,7 +360,7 @@ impl Fold {
             .any(|removal| order::reflects(&removal.source, &item.change.source));
         // Positions cannot be compared across a failover, but a later truncate removes the row all the same.
         let truncate = self.later_truncates(&item.version).next().filter(|_| !is_repeat);
-        if (is_repeat || truncate.is_some()) && (moved.is_none() || self.read_to_end) {
+        if (is_repeat || truncate.is_some()) && (moved.is_none() || self.has_read_to_end()) {
             // The holder's next changes cannot be completed either, and no checkpoint has the truncate yet. So store
             // the truncate's delete marker now.
             let row = self.rows.get(&item.change.key);

@@ -30,7 +30,7 @@ impl Fold {
         let old_values = moved.as_ref().and_then(|moved| self.handoffs.get(moved)?.columns.as_deref());
         let earlier = last.filter(|(last, _)| moved.is_none() || !is_older_row(&last.source, &change.source));
         let old = old_values.or(earlier.map(|(_, columns)| &**columns));
-        let has_lost_values = old.is_none() && self.read_to_end && self.erasures.of(&change.key).next().is_some();
+        let has_lost_values = old.is_none() && self.has_read_to_end() && self.erasures.of(&change.key).next().is_some();
         if self.lacks_erased_values(item, old) || has_lost_values && item.is_partial() && moved.is_none() {
             return Ok(self.without_erased_values(item));
         }
@@ -39,7 +39,9 @@ impl Fold {
             return Ok(whole.ok());
         }
         let may_be_outdated = |(base, _): &(Version, _)| {
-            base.partition != version.partition && base.epoch == version.epoch && version.time > self.complete_until
+            base.partition != version.partition
+                && base.epoch == version.epoch
+                && !self.complete_until.has_reached(version)
                 || moved.is_some() && base.source.snapshot.is_some() && !self.read_ahead_done
         };
         let whole = match item.is_partial() && old_values.is_none() && earlier.is_some_and(may_be_outdated) {

@@ -123,13 +123,13 @@ fn a_key_that_moves_to_the_partition_of_a_truncate_is_looked_for_in_the_one_it_l
     };
     let truncate = in_the_truncates(item(1, 3, 3, None, Kind::Delete));
     let update = in_the_truncates(item(1, 4, 5, None, toasted()));
-    let mut fold = Fold { complete_until: i64::MIN, ..Fold::default() };
+    let mut fold = Fold::default();
     fold.truncated.note(Truncate { at: truncate.version, formerly: Vec::new() }, |_| false);
     fold.rows.insert(key(1), Row { version: truncate.version, ..Row::default() });
     assert!(fold.apply(std::slice::from_ref(&update)).is_err());
     assert_eq!(fold.awaited, BTreeSet::from([key(1)]));
 
-    fold.complete_until = i64::MAX;
+    fold.complete_until = Frontier::END;
     fold.apply(&[item(1, 0, 4, None, with("big")), update]).unwrap();
     assert_eq!(text(&fold, 1), Some("big"));
     // Compaction may have taken a change in between.
@@ -139,7 +139,7 @@ fn a_key_that_moves_to_the_partition_of_a_truncate_is_looked_for_in_the_one_it_l
 /// Rows 1 and 2 swap keys. Key 2's old row is still unread, in the partition that the key had before others were added.
 #[test]
 fn a_swap_keeps_the_arrived_row_when_the_other_create_was_applied_earlier() {
-    let mut fold = Fold { complete_until: i64::MAX, ..Fold::default() };
+    let mut fold = Fold { complete_until: Frontier::END, ..Fold::default() };
     fold.apply(&[in_shift(item(2, 0, 10, Some(1), with("first")), None)]).unwrap();
     fold.apply(&[in_shift(item(1, 0, 11, Some(2), with("second")), None)]).unwrap();
     fold.apply(&[in_shift(item(2, 1, 11, Some(1), Kind::Delete), Some("second"))]).unwrap();
@@ -157,7 +157,7 @@ fn a_late_change_of_a_kept_value_repairs_the_computed_columns() {
     for (omit, name, stored) in [(json!([]), "x", "late"), (json!(["text"]), "x", ""), (json!([]), "text", "late!")] {
         let settings = json!({"name": "p", "key": ["id"], "omit": omit, "computed": {name: "text + '!'"}});
         let projection = serde_json::from_value(settings).unwrap();
-        let mut fold = Fold { projection, complete_until: i64::MAX, ..Fold::default() };
+        let mut fold = Fold { projection, complete_until: Frontier::END, ..Fold::default() };
         let late = in_partition(0, item(1, 0, 2, None, with("late")));
         fold.apply(&[item(1, 0, 1, None, with("first")), item(1, 1, 3, None, toasted()), late]).unwrap();
         let columns = fold.rows[&key(1)].columns.as_ref().unwrap();
@@ -192,13 +192,13 @@ fn a_soft_delete_that_overtakes_a_key_update_gets_the_old_keys_values() {
 
 #[test]
 fn a_soft_deleted_rows_unchanged_value_is_looked_for_in_every_partition() {
-    let mut fold = Fold { is_soft: true, complete_until: i64::MIN, ..Fold::default() };
+    let mut fold = Fold { is_soft: true, ..Fold::default() };
     fold.apply(&[item(1, 0, 1, None, with("old")), in_partition(4, item(1, 0, 4, None, Kind::Delete))]).unwrap();
     let update = in_partition(3, item(1, 0, 3, None, toasted()));
     assert!(fold.apply(std::slice::from_ref(&update)).unwrap_err().is(VALUE_UNAVAILABLE));
     assert_eq!(fold.awaited, [key(1)].into());
 
-    fold.complete_until = i64::MAX;
+    fold.complete_until = Frontier::END;
     fold.apply(&[in_partition(2, item(1, 0, 2, None, with("new"))), update]).unwrap();
     assert_eq!(deleted_text(&fold, 1), Some("new"));
 }
@@ -225,7 +225,7 @@ fn in_shift(mut item: Item, before: Option<&str>) -> Item {
 /// Key 2's old row was never read. It leaves with one record, after another row has taken its key.
 #[test]
 fn a_one_record_key_update_of_an_unread_row_keeps_the_arrived_row() {
-    let mut fold = Fold { complete_until: i64::MAX, read_ahead_until: Some(i64::MAX), ..Fold::default() };
+    let mut fold = Fold { complete_until: Frontier::END, read_ahead_until: Frontier::END, ..Fold::default() };
     fold.apply(&[in_shift(item(2, 0, 10, Some(1), with("arrived")), None)]).unwrap();
     let delete = in_partition(3, in_shift(item(2, 0, 11, Some(3), Kind::Delete), Some("old")));
     let create = in_shift(item(3, 0, 11, Some(2), with("old")), None);
@@ -233,16 +233,19 @@ fn a_one_record_key_update_of_an_unread_row_keeps_the_arrived_row() {
     assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("old")]);
 }
 
-/// Record times say that key 2's partition has been read far enough, but the delete's old values show otherwise.
+/// Kafka's times say that key 2's partition has been read far enough, but the source's positions show otherwise.
 #[test]
-fn a_one_record_key_update_waits_for_the_change_that_its_old_values_show() {
-    let mut fold = Fold { complete_until: 9, read_ahead_until: Some(9), ..Fold::default() };
-    fold.apply(&[item(2, 0, 1, None, with("first"))]).unwrap();
+fn a_one_record_key_update_waits_for_earlier_changes_with_a_clock_set_back() {
+    let first = item(2, 0, 1, None, with("first"));
+    let until = |last: &Item| Frontier::from_iter([Some(Version { time: 9, ..last.version })]);
+    let mut fold = Fold { complete_until: until(&first), read_ahead_until: until(&first), ..Fold::default() };
+    fold.apply(&[first]).unwrap();
     let delete = in_partition(3, in_shift(item(2, 0, 11, Some(3), Kind::Delete), Some("second")));
     let delete = Item { is_one_record_delete: true, ..delete };
     assert!(fold.apply(std::slice::from_ref(&delete)).unwrap_err().is(VALUE_UNAVAILABLE));
 
     let arrival = in_shift(item(2, 2, 10, Some(3), with("arrived")), None);
+    fold.read_ahead_until = until(&item(2, 3, 12, None, with("later")));
     fold.apply(&[item(2, 1, 2, None, with("second")), arrival, delete]).unwrap();
     assert_eq!(text(&fold, 2), Some("arrived"));
 }
@@ -250,7 +253,7 @@ fn a_one_record_key_update_waits_for_the_change_that_its_old_values_show() {
 /// Key 2's old row is in the key's former partition. Only the create under key 3 shows that the delete is about it.
 #[test]
 fn a_delete_of_an_unread_row_waits_for_its_new_key_to_be_searched() {
-    let mut fold = Fold { complete_until: i64::MAX, searched: [key(2)].into(), ..Fold::default() };
+    let mut fold = Fold { complete_until: Frontier::END, searched: [key(2)].into(), ..Fold::default() };
     fold.apply(&[in_shift(item(2, 0, 10, Some(1), with("arrived")), None)]).unwrap();
     let delete = in_shift(item(2, 1, 11, Some(3), Kind::Delete), Some("old"));
     assert!(fold.apply(std::slice::from_ref(&delete)).is_err());
@@ -275,7 +278,7 @@ fn a_displaced_row_outlasts_its_insert_being_resent_to_another_partition() {
 fn a_snapshot_supersedes_a_change_that_waits_behind_one_in_the_keys_former_partition() {
     let former = in_partition(0, item(1, 0, 1, None, toasted()));
     let items = [Item { origin: Origin::Ahead, ..former.clone() }, item(1, 0, 2, None, toasted())];
-    let mut fold = Fold { complete_until: i64::MAX, ..Fold::default() };
+    let mut fold = Fold { complete_until: Frontier::END, ..Fold::default() };
     assert!(fold.apply(&items).unwrap_err().is(VALUE_UNAVAILABLE));
 
     fold.superseded.insert(1, 1);

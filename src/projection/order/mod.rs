@@ -5,6 +5,8 @@
 //! 3. Within a partition, the offset, unless the higher offset holds a change that the connector re-sent.
 //! 4. Across partitions, the source's commit order, or else the Kafka timestamp.
 
+mod frontier;
+
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 
 use crate::base::error::{ORDER_UNKNOWN, Result};
@@ -13,6 +15,7 @@ use crate::pipeline::Projection;
 use crate::pipeline::spec::SourceOrder;
 use crate::store::formats::row::Version;
 use crate::store::formats::tables::Truncates;
+pub use frontier::Frontier;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Order {

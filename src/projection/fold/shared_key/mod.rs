@@ -340,7 +340,7 @@ impl Fold {
             };
             let is_unclaimed = |other: &Row| other.birth == Birth::Unseen && other.version.is_same_record_key(&own);
             let is_unread = |other: &&Row| {
-                let is_passed = self.read_ahead_until.is_some_and(|until| until > other.version.time);
+                let is_passed = self.read_ahead_until.has_passed(&other.version);
                 let is_ahead = other.version.partition != own.partition || other.version.offset > own.offset;
                 !self.read_ahead_done && (is_unclaimed(other) || is_ahead && !is_passed)
             };

@@ -5,6 +5,8 @@ use bson::{DateTime, RawBsonRef, rawdoc};
 use crate::base::error::KEY_COLLISION;
 use crate::decode::{Change, Snapshot, Source};
 use crate::projection::fold::*;
+use crate::projection::order::Frontier;
+use crate::projection::order::Frontier;
 use crate::store::formats::reload::{Reload, Request};
 use crate::store::formats::tables::Truncate;
 
@@ -221,7 +223,7 @@ fn a_truncate_after_a_failover_frees_a_new_holder_that_cannot_be_completed() {
         Item { origin: Origin::TruncateAhead, ..item }
     };
     let apply = |items: &[Item]| {
-        let mut fold = Fold { read_to_end: true, complete_until: i64::MAX, ..fold() };
+        let mut fold = Fold { read_ahead_until: Frontier::END, complete_until: Frontier::END, ..fold() };
         fold.apply(&[of(create(0, 10, "a"), 1), of(delete(0, 11), 1)]).unwrap();
         fold.apply(items).map(|()| fold)
     };
@@ -262,7 +264,7 @@ fn key_update(at: i64, from: (i32, i32), to: (i32, i32)) -> [Item; 2] {
 /// A fold that has read ahead for these keys, to the end of the topic. Holder 9 has taken over key 1.
 fn taken_over(searched: &[i32]) -> Fold {
     let searched = searched.iter().copied().map(key_of).collect();
-    let mut fold = Fold { read_to_end: true, complete_until: i64::MAX, searched, ..fold() };
+    let mut fold = Fold { read_ahead_until: Frontier::END, complete_until: Frontier::END, searched, ..fold() };
     fold.apply(&[under((1, 9), create(0, 90, "successor"))]).unwrap();
     fold
 }
