@@ -104,11 +104,11 @@ async fn prepare(context: &Context, session: &mut dyn Session) -> Attempt<bool> 
     let mut is_ready = true;
     for (_, view) in context.pipeline.staged_views() {
         let name = view.final_name();
-        let outgoing = checkpoint::load_without_pending(session, context.name(), &[&name]).await?;
         // A view that was removed while paused has left its checkpoints, and no command can resume it.
-        let is_served = context.pipeline.views.iter().any(|view| view.name == name);
+        let is_paused = context.pipeline.views.iter().any(|view| view.name == name)
+            && checkpoint::load_without_pending(session, context.name(), &[&name]).await?.iter().any(|at| at.paused);
         let obstacle = match context.deps.store.prepare_rename(&view.name, &name).await {
-            Ok(()) if is_served && outgoing.iter().any(|checkpoint| checkpoint.paused) => {
+            Ok(()) if is_paused => {
                 Some(SWAP_BLOCKED.error(format_args!("{} is paused by an operator; resume it", view.declared_name())))
             }
             Err(Fault::Failed(error)) if error.is(SWAP_BLOCKED) => Some(error),
