@@ -21,6 +21,7 @@ use crate::decode::{Change, Kind};
 use crate::kafka::{Partition, fetch_expected};
 use crate::pipeline::spec::OnTruncate;
 use crate::projection::stage::{GracePeriod, PartitionBatch};
+use crate::store::formats::basis::Basis;
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::row::{self, Row, Version};
 use crate::store::{Query, Session};
@@ -89,6 +90,10 @@ impl Ingest {
                 }
                 if awaits_commit && !has_nothing_to_await {
                     return Err(GracePeriod::await_transaction(&context, part, &error));
+                }
+                // A reload that is about to begin may store the column that the row lacks.
+                if is_lost && !self.is_dry_run && is_reload_due(session, &projection.name).await? {
+                    return Err(Fault::RetryLater);
                 }
                 let snapshot = if is_lost { self.next_snapshot(part).await? } else { None };
                 let snapshot = snapshot.zip(decode_states.first_mut());
@@ -268,6 +273,10 @@ impl Ingest {
         let streamed = decode_states.into_values().map(|decode_state| decode_state.evidence.streamed).collect();
         Ok(Found { items: found, complete_until, is_last: ended, has_hidden, streamed })
     }
+}
+
+async fn is_reload_due(session: &mut dyn Session, projection: &str) -> Attempt<bool> {
+    Ok(Basis::load(session, &[projection]).await?.iter().any(|basis| basis.wanted.is_some()))
 }
 
 /// Interleaves partitions by the order of their records, and keeps each one's own order.

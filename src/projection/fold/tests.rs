@@ -84,7 +84,7 @@ fn a_key_update_that_needs_nothing_leaves_nothing() {
 
 #[test]
 fn a_value_never_seen_is_an_error_that_names_the_awaited_key() {
-    let mut fold = Fold::default();
+    let mut fold = Fold { complete_until: Frontier::END, ..Fold::default() };
     assert!(fold.apply(&[item(2, 0, 2, Some(1), toasted())]).unwrap_err().is(VALUE_UNAVAILABLE));
     assert_eq!(fold.awaited, [key(1)].into());
     assert!(fold.rows.is_empty());

@@ -332,6 +332,8 @@ impl Fold {
 
     /// Fails if a key has two live rows, or one live row that unread records are likely to delete.
     pub(super) fn check_holders(&mut self) -> Result<()> {
+        // A delete that was read ahead may be waiting for the changes of one more key.
+        let awaits_key = !self.awaited.is_subset(&self.searched);
         for (key, item) in std::mem::take(&mut self.scratch.contested) {
             let Some(row) = self.rows.get(&key).filter(|row| row.is_live()) else { continue };
             let own = row.version;
@@ -342,7 +344,7 @@ impl Fold {
             let is_unread = |other: &&Row| {
                 let is_passed = self.read_ahead_until.has_passed(&other.version);
                 let is_ahead = other.version.partition != own.partition || other.version.offset > own.offset;
-                !self.read_ahead_done && (is_unclaimed(other) || is_ahead && !is_passed)
+                awaits_key || !self.read_ahead_done && (is_unclaimed(other) || is_ahead && !is_passed)
             };
             let later = row.others.iter().filter(is_later).find(is_unread);
             if let Some(other) = row.others.iter().find(|other| other.is_live()).or(later) {

@@ -3,9 +3,8 @@
 use bson::{DateTime, RawBsonRef, rawdoc};
 
 use crate::base::error::KEY_COLLISION;
-use crate::decode::{Change, Snapshot, Source};
+use crate::decode::{Before, Change, Snapshot, Source};
 use crate::projection::fold::*;
-use crate::projection::order::Frontier;
 use crate::projection::order::Frontier;
 use crate::store::formats::reload::{Reload, Request};
 use crate::store::formats::tables::Truncate;
@@ -300,4 +299,22 @@ fn only_the_change_whose_value_is_lost_is_dropped_from_a_key_that_is_taken_over(
     let mut fold = taken_over(&[1, 2, 3]);
     fold.apply(&items).unwrap();
     assert_eq!(([1, 3].map(|id| text_of(&fold, id)), fold.stale), ([Some("successor"), Some("big")], 1));
+}
+
+/// The row has moved on from holder 0. Its delete there was read ahead, but needs the changes of key 2 to be applied.
+#[test]
+fn a_former_holders_row_is_not_shown_while_its_delete_waits_for_another_key() {
+    let of = |transaction, item| with(item, |it| it.transaction = Some(transaction));
+    let created = Item { origin: Origin::Batch, ..of(1, under((1, 0), create(0, 1, "old"))) };
+    let [mut leaves, arrives] = key_update(2, (1, 0), (2, 0)).map(|item| of(1, item));
+    leaves.change.before = Some(Before { columns: rawdoc! {"text": ""}, is_difference: false });
+    let apply = |searched: &[i32], items: &[Item]| {
+        let mut fold = taken_over(searched);
+        fold.apply(&[under((1, 9), delete(0, 91))]).unwrap();
+        fold.apply(items).map(|()| fold)
+    };
+    assert!(apply(&[1], &[created.clone(), leaves.clone()]).unwrap_err().is(KEY_COLLISION));
+
+    let fold = apply(&[1, 2], &[created, leaves, arrives]).unwrap();
+    assert_eq!([1, 2].map(|id| text_of(&fold, id)), [None, Some("old")]);
 }
