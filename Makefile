@@ -1,4 +1,4 @@
-.PHONY: build demo test test-cluster lint mutations soak bench manifests
+.PHONY: build demo test test-cluster lint mutations simulate soak bench manifests
 
 # With the examples come the dev-dependencies and their features, so the demo and the tests share one build.
 build:
@@ -27,6 +27,10 @@ lint:
 # Removes each safety rule from a copy of the source, and requires the simulation to notice. ARGS names some of them.
 mutations:
 	@scripts/mutations $(ARGS)
+
+# Searches new seeds of the simulation. ARGS is the minutes and the first round: make simulate ARGS="10 50"
+simulate:
+	@scripts/simulate $(ARGS)
 
 # SOAK_FAULTS, SOAK_CHANGES, SOAK_SEED and SOAK_TRANSACTIONS change its size and its course.
 soak:

@@ -98,6 +98,7 @@ impl State {
                     && one_in(4) =>
             {
                 self.skipped.insert(at.stream.clone());
+                self.extend_faults(Instant::now());
                 return Some((at.stream, Command::Reset(Some(at.partition), Target::Offset(at.position + 1))));
             }
             Some(halt) if halt.is(VALUE_UNAVAILABLE) => return self.request_snapshot(&at.stream),

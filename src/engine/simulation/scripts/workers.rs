@@ -123,3 +123,25 @@ pub async fn the_broker_refuses_a_new_views_topic(options: RunOptions<'_>) -> Wo
     world.run_until_caught_up(1).await;
     world
 }
+
+/// A projection gains a column. The worker meets an update that omits it before the monitor has begun the reload.
+pub async fn an_update_omits_a_column_that_is_not_yet_reloaded(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let wide = world.state().pipeline().spec.clone();
+    let mut narrow = wide.clone();
+    narrow.projections[0].columns = Some(["id", "a", "note"].map(Into::into).into());
+    world.state().deploy(narrow);
+    world.run_until_caught_up(1).await;
+
+    world.state().processes.iter_mut().for_each(|process| process.alive = false);
+    world.state().deploy(wide);
+    let row = with(&world.state().source.tables[0].rows[0], json!({"note": "changed"}));
+    world.state().source.update(0, row, true);
+    world.state().send_all();
+    let pipeline = world.state().pipeline();
+    let next = world.start_replica(pipeline);
+    world.until(|state| state.processes[next].member.is_some()).await;
+    world.state().set_trap(next, "compaction", true);
+    world.run_until_caught_up(1).await;
+    world
+}
