@@ -14,7 +14,7 @@ use super::records::{DecodeState, DecodedRecord};
 use super::rows::{Changes, Findings};
 use super::{Ingest, collision};
 use crate::base::error::{
-    Action, Attempt, Duplicate, Fault, KEY_COLLISION, KEY_SHIFT_UNCLEAR, ROW_NOT_UNIQUE, VALUE_UNAVAILABLE,
+    Action, Attempt, Duplicate, Error, Fault, KEY_COLLISION, KEY_SHIFT_UNCLEAR, ROW_NOT_UNIQUE, VALUE_UNAVAILABLE,
 };
 use crate::base::value::Key;
 use crate::decode::{Change, Kind};
@@ -39,6 +39,8 @@ struct Found {
     is_last: bool,
     /// Whether an open Kafka transaction hides records that were written before the search began.
     has_hidden: bool,
+    /// The partition and offset of each record that has stopped the search, as its partition will halt there.
+    blockers: BTreeSet<(i32, i64)>,
     /// The last streamed change seen in each partition.
     streamed: Vec<Option<Version>>,
 }
@@ -56,7 +58,7 @@ impl Ingest {
         let projection = &context.pipeline.projections()[part.stream];
         // Such a reload may never reach the row that has the unique value: that row has a new key now, or is gone.
         let may_evict = own.reload.as_ref().is_some_and(|reload| reload.request.rekeyed || reload.request.new_log);
-        let (mut involved, mut seen) = (BTreeSet::new(), ReadAhead::default());
+        let (mut involved, mut seen, mut stopped_at) = (BTreeSet::new(), ReadAhead::default(), None);
         let (mut window, mut saw_the_end, mut saw_all, mut awaits_commit) = (FIRST_WINDOW, false, false, false);
         loop {
             let known = involved.len() + own.evicted.len();
@@ -105,6 +107,7 @@ impl Ingest {
                     }
                     let awaits_connector =
                         saw_all && connector_crash::awaits_resend(&context, session, part, &error, &seen).await?;
+                    let error = stopped_at.into_iter().fold(error, blame_blocker);
                     return Err(GracePeriod::retry_or_halt(&context, part, error, awaits_connector));
                 };
                 decode_state.evidence.superseded = offset;
@@ -114,9 +117,10 @@ impl Ingest {
             }
 
             let mut changes = Changes { is_retry: true, searched: involved.clone(), ..own.clone() };
-            let Found { items, complete_until, is_last, has_hidden, streamed } =
+            let Found { items, complete_until, is_last, has_hidden, mut blockers, streamed } =
                 self.later_changes(session, part, &decode_states, &involved, window, &mut changes).await?;
             (saw_the_end, saw_all, awaits_commit) = (is_last, complete_until == Frontier::END, has_hidden);
+            stopped_at = blockers.pop_first();
             changes.items = in_source_order(own.items.iter().cloned().chain(items));
             (changes.complete_until, changes.read_ahead_done) = (complete_until, is_last && !has_hidden);
             findings = Findings::default();
@@ -216,7 +220,7 @@ impl Ingest {
             }
         }
 
-        let (mut found, mut bytes) = (Vec::new(), 0);
+        let (mut found, mut bytes, mut blockers) = (Vec::new(), 0, BTreeSet::new());
         while !stops.is_empty() {
             for run in fetch_expected(reader.as_mut(), context.deps.tuning.batch).await? {
                 let Some((&stop, decode_state)) =
@@ -247,6 +251,7 @@ impl Ingest {
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
                         // That partition will halt here, so nothing after it may be applied.
                         _ => {
+                            blockers.insert((run.partition.number, record.offset));
                             blocked = true;
                             break;
                         }
@@ -271,8 +276,14 @@ impl Ingest {
         }
         let complete_until = unfinished.into_values().map(|(_, last)| last).collect();
         let streamed = decode_states.into_values().map(|decode_state| decode_state.evidence.streamed).collect();
-        Ok(Found { items: found, complete_until, is_last: ended, has_hidden, streamed })
+        Ok(Found { items: found, complete_until, is_last: ended, has_hidden, blockers, streamed })
     }
+}
+
+fn blame_blocker(error: Error, (partition, offset): (i32, i64)) -> Error {
+    error.within(format_args!(
+        "offset {offset} of partition {partition} cannot be applied, and may hide the change that resolves this"
+    ))
 }
 
 async fn is_reload_due(session: &mut dyn Session, projection: &str) -> Attempt<bool> {

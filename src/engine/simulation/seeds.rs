@@ -10,7 +10,7 @@ use strum::VariantArray;
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
-use super::scripts::{erasure, lost_records, open_transactions, sole_owner, swap, workers};
+use super::scripts::{connector, erasure, lost_records, open_transactions, sole_owner, swap, workers};
 use super::world::{Symptom, World};
 use super::{second_day, whole};
 
@@ -229,4 +229,11 @@ fn a_moved_row_waits_for_its_delete_in_an_open_transaction() {
 #[test]
 fn an_unchanged_value_waits_for_the_reload_that_adds_its_column() {
     ends_well(STORY_SEEDS, RunOptions::default(), workers::an_update_omits_a_column_that_is_not_yet_reloaded);
+}
+
+#[test]
+fn a_halt_names_the_bad_record_that_stopped_reading_ahead() {
+    let failure = play(0, RunOptions::default(), connector::a_bad_record_hides_a_moves_delete).failure.unwrap();
+    let cause = "at Some(1) on valid data: FD_RTVU_E5020: offset 2 of partition 0 cannot be applied";
+    assert!(failure.symptom == Symptom::KnownLimit && failure.what.contains(cause), "{failure:?}");
 }

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::setting;
+use crate::engine::simulation::keys::Layout;
 use crate::engine::simulation::run::RunOptions;
 use crate::engine::simulation::source::with;
 use crate::engine::simulation::world::World;
@@ -49,5 +50,23 @@ pub async fn a_repeated_insert_follows_a_new_row(options: RunOptions<'_>) -> Wor
     let insert = world.state().source.events[0].clone();
     world.state().source.events.push(insert);
     world.run_until_caught_up(1).await;
+    world
+}
+
+/// A row moves to another table, and a bad record comes between its create and its delete.
+pub async fn a_bad_record_hides_a_moves_delete(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    {
+        let mut state = world.state();
+        state.source.tables[1].layout = Layout::Tables;
+        state.insert(1, json!({"home": 0}));
+        state.insert(1, json!({"home": 1}));
+        let other = with(&state.source.row(1), json!({"id": 2}));
+        state.source.insert(1, other);
+        state.send(true);
+        let old = state.source.tables[1].rows[0].clone();
+        state.source.delete(1, &old, None);
+    }
+    world.send_and_outlast_grace().await;
     world
 }
