@@ -36,3 +36,7 @@ mod scripts;
 mod second_day;
 mod seeds;
 mod whole;
+
+/// The service's allocator, with which the seeds run faster.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

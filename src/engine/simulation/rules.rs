@@ -273,3 +273,9 @@ fn a_view_waits_for_the_backfills_of_what_it_reads() {
 fn a_view_waits_for_the_views_that_it_reads() {
     prevents(Symptom::WrongData, &[], whole::transactions);
 }
+
+/// Otherwise adding a column to a projection halts it, if an update leaves that column unchanged.
+#[test]
+fn an_unchanged_value_waits_for_a_reload_that_is_due() {
+    prevents(Symptom::Halted, &[], workers::an_update_omits_a_column_that_is_not_yet_reloaded);
+}

@@ -10,7 +10,7 @@ use strum::VariantArray;
 
 use super::hazard::Hazard;
 use super::run::{Outcome, RunOptions, play, random};
-use super::scripts::{connector, erasure, lost_records, open_transactions, sole_owner, swap, workers};
+use super::scripts::{connector, erasure, lost_records, open_transactions, sole_owner, swap};
 use super::world::{Symptom, World};
 use super::{second_day, whole};
 
@@ -224,11 +224,6 @@ fn a_corrected_clock_and_a_snapshot_restore_dropped_rows() {
 #[test]
 fn a_moved_row_waits_for_its_delete_in_an_open_transaction() {
     ends_well(STORY_SEEDS, RunOptions::default(), open_transactions::an_open_transaction_hides_a_moves_delete);
-}
-
-#[test]
-fn an_unchanged_value_waits_for_the_reload_that_adds_its_column() {
-    ends_well(STORY_SEEDS, RunOptions::default(), workers::an_update_omits_a_column_that_is_not_yet_reloaded);
 }
 
 #[test]
