@@ -1,5 +1,6 @@
 //! Records in the checkpoints the signs that a projection may be incomplete: offset gaps after the topic went unread,
-//! new records that keep losing to stored rows, and partial updates that depend on records that are gone.
+//! new records that keep losing to stored rows, partial updates that depend on records that are gone, and keys that have
+//! changed partitions in a compacted topic.
 
 use std::time::Duration;
 
@@ -94,6 +95,7 @@ pub async fn record_anomalies(
     anomalies: Vec<(Version, Anomaly)>,
     evidence: &mut Evidence,
 ) -> Attempt<()> {
+    doubt_deletes(context, part, &anomalies, evidence).await?;
     let (mut dropped, mut is_compacted) = (None, false);
     for (record, anomaly) in anomalies {
         let is_own = record.partition == part.checkpoint.partition;
@@ -125,7 +127,8 @@ pub async fn record_anomalies(
                     place()
                 ))
             }
-            Anomaly::Dropped { .. } | Anomaly::Inherited { .. } | Anomaly::Renamed { .. } => continue,
+            Anomaly::Dropped { .. } | Anomaly::Inherited { .. } => continue,
+            Anomaly::Renamed { .. } | Anomaly::Repartitioned { .. } => continue,
             Anomaly::Unclaimed => DELETE_FROM_OTHER_TABLE.error(format_args!(
                 "the key of {} was deleted by a table that never had it, and another table's row was kept",
                 place()
@@ -158,6 +161,42 @@ pub async fn record_anomalies(
             record.partition, record.offset
         );
         evidence.doubt(OUT_OF_ORDER.error(message), After::Record(record));
+    }
+    Ok(())
+}
+
+/// Kafka compacts each partition by itself. So when a key has changed partitions and its tombstone has expired, the old
+/// partition still has the row, and a load brings it back. That row shows no sign of this, but other keys that moved do.
+async fn doubt_deletes(
+    context: &Context,
+    part: &PartitionBatch,
+    anomalies: &[(Version, Anomaly)],
+    evidence: &mut Evidence,
+) -> Attempt<()> {
+    let (checkpoint, stream) = (&part.checkpoint, &context.streams[part.stream]);
+    if !checkpoint.is_on_first_load() && checkpoint.reload.is_none() {
+        return Ok(());
+    }
+    let topic = |record: &Version| stream.in_kafka(record.partition).topic;
+    let moves = anomalies.iter().filter_map(|(record, anomaly)| match anomaly {
+        Anomaly::Repartitioned { other } if topic(record) == topic(other) => {
+            Some(if record.time < other.time { [record, other] } else { [other, record] })
+        }
+        _ => None,
+    });
+    let Some([earlier, later]) = moves.min_by_key(|[_, later]| later.time) else { return Ok(()) };
+    let retention = match context.deps.broker.compaction(&stream.topic).await? {
+        Compaction::On(retention) => retention,
+        Compaction::Hidden if evidence.gaps.is_some() => 0,
+        Compaction::Hidden | Compaction::Off => return Ok(()),
+    };
+    if context.deps.store.now().await?.timestamp_millis() - later.time > retention {
+        let message = format!(
+            "keys of its compacted topic have moved from partition {} to partition {}, so the former may still hold rows \
+             whose deletes are gone",
+            earlier.partition, later.partition
+        );
+        evidence.doubt(ROWS_UNCONFIRMED.error(message), After::Record(*later));
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Injects the hazards that remove data from a collection or a source topic. The service must detect each of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::chaos::trim;
 use super::hazard::Hazard;
@@ -30,6 +30,8 @@ impl State {
     fn damage_topic(&mut self, hazard: Hazard, table: usize, at: &Checkpoint) -> Option<()> {
         let (partition, broker) = (self.partition_of(at), self.broker.clone());
         let mut broker = broker.0.lock();
+        let others = broker.segments.iter().filter(|(at, _)| at.topic == partition.topic && **at != partition);
+        let elsewhere: BTreeSet<_> = others.flat_map(|(_, it)| &it.records).map(|it| it.message.key.clone()).collect();
         let segment = broker.segments.get_mut(&partition).filter(|segment| segment.open.is_none())?;
         let sent = |offset| &self.connector.sent[&(table, at.partition, offset)];
         match hazard {
@@ -42,9 +44,16 @@ impl State {
                     && at.reload.is_none();
                 let expired =
                     if is_unread { clock::exact().timestamp_millis() - DELETE_RETENTION_MS } else { i64::MIN };
+                // A row that its former partition brings back can be detected only by another key that has moved.
+                let last_records: BTreeMap<_, _> = segment.records.iter().map(|it| (&it.message.key, it)).collect();
+                let has_witness = last_records.iter().any(|(key, record)| {
+                    elsewhere.contains(*key) && record.message.value.is_some() && sent(record.offset).at < expired
+                });
                 let (mut seen, last) = (BTreeSet::new(), segment.records.back()?.offset);
                 let latest_first = std::mem::take(&mut segment.records).into_iter().rev().filter(|record| {
-                    let is_expired = record.message.value.is_none() && sent(record.offset).at < expired;
+                    let is_expired = record.message.value.is_none()
+                        && sent(record.offset).at < expired
+                        && (has_witness || !elsewhere.contains(&record.message.key));
                     record.offset == last
                         || sent(record.offset).poison.is_some()
                         || seen.insert(record.message.key.clone()) && !is_expired

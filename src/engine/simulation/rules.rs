@@ -279,3 +279,9 @@ fn a_view_waits_for_the_views_that_it_reads() {
 fn an_unchanged_value_waits_for_a_reload_that_is_due() {
     prevents(Symptom::Halted, &[], workers::an_update_omits_a_column_that_is_not_yet_reloaded);
 }
+
+/// Otherwise deleted rows come back from their former partitions, in a view that is called up to date.
+#[test]
+fn a_load_doubts_a_compacted_topic_whose_keys_have_moved() {
+    prevents(Symptom::WrongData, &[], lost_records::a_moved_keys_tombstone_expires);
+}

@@ -49,6 +49,8 @@ pub enum Anomaly {
     Outdated,
     /// The change's omitted values are unknown, so it was dropped in favour of the snapshot that follows.
     Superseded,
+    /// The key also has this record, in another partition.
+    Repartitioned { other: Version },
     /// The change shows that table `new` has taken over the rows of table `old`.
     Renamed { old: i64, new: i64 },
     /// Another table deleted this key later without having been seen to have it, and the live row was kept.

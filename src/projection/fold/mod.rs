@@ -128,8 +128,9 @@ impl Fold {
                     waiting.push(*item);
                     continue;
                 }
+                let repartitioned = self.repartitioned(item);
                 match self.apply_to_draft(item) {
-                    Ok(()) => {}
+                    Ok(()) => repartitioned.into_iter().for_each(|anomaly| self.anomaly(item, anomaly)),
                     Err(error) if error.is(VALUE_UNAVAILABLE) && self.is_superseded(item) => {
                         self.anomaly(item, Anomaly::Superseded)
                     }
@@ -165,6 +166,12 @@ impl Fold {
             }
             queue = waiting;
         }
+    }
+
+    fn repartitioned(&self, Item { change, version, .. }: &Item) -> Option<Anomaly> {
+        let other = self.rows.get(&change.key)?.version;
+        (other.epoch == version.epoch && other.partition != version.partition)
+            .then_some(Anomaly::Repartitioned { other })
     }
 
     /// Whether reading ahead has reached the end of every partition.

@@ -148,3 +148,46 @@ pub async fn a_reload_follows_a_snapshot_that_is_compacted_away(options: RunOpti
     world.run_until_caught_up(1).await;
     world
 }
+
+/// Partitions are added to a compacted topic. Half of the rows are then deleted, and the others change. The tombstones
+/// expire before a first load, or before an operator's reload.
+pub async fn a_moved_keys_tombstone_expires(options: RunOptions<'_>) -> World {
+    let view = View { name: "v0".into(), from: "t0".into(), ..View::default() };
+    let spec = Spec { projections: vec![table(0, &["id"])], views: vec![view], ..Spec::default() };
+    let world = World::create(options, spec, tuning(), || 1);
+    let (topic, is_reload) = (world.state().topic_of("t0"), fastrand::bool());
+    {
+        let mut state = world.state();
+        state.broker.0.lock().compaction.insert(topic.clone(), Compaction::On(1_000));
+        (1..=12).for_each(|id| state.insert(0, json!({"id": id})));
+        state.send_all();
+        state.broker.0.lock().create_topic(&topic, 3);
+        for (place, row) in state.source.tables[0].rows.clone().iter().enumerate() {
+            match place % 2 {
+                0 => state.source.delete(0, row, None),
+                _ => state.source.update(0, with(row, json!({"note": "new"})), false),
+            }
+        }
+        state.send_all();
+    }
+    if is_reload {
+        world.run_until_caught_up(1).await;
+    }
+    world.ticks(50).await;
+    {
+        let mut state = world.state();
+        state.is_lossy = true;
+        state.damaged.insert(0);
+        for (_, segment) in state.broker.0.lock().segments.iter_mut().filter(|(at, _)| at.topic == topic) {
+            let tombstones = segment.records.iter().filter(|record| record.message.value.is_none());
+            let deleted = Vec::from_iter(tombstones.map(|record| record.message.key.clone()));
+            let last = segment.bounds.end - 1;
+            segment.records.retain(|record| record.offset == last || !deleted.contains(&record.message.key));
+        }
+    }
+    if is_reload {
+        world.run_command("t0".into(), Command::Reload);
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
