@@ -7,6 +7,7 @@ use crate::base::value::field;
 use crate::engine::simulation::run::RunOptions;
 use crate::engine::simulation::source::with;
 use crate::engine::simulation::world::{NAME, State, Symptom, World};
+use crate::kafka::Compaction;
 use crate::pipeline::spec::View;
 use crate::projection::stage::own_topic;
 
@@ -124,7 +125,7 @@ pub async fn the_broker_refuses_a_new_views_topic(options: RunOptions<'_>) -> Wo
     world
 }
 
-/// A projection gains a column. The worker meets an update that omits it before the monitor has begun the reload.
+/// A projection gains a column. The worker meets an update that omits it, while the reload waits for the topic's settings.
 pub async fn an_update_omits_a_column_that_is_not_yet_reloaded(options: RunOptions<'_>) -> World {
     let world = setting(options).await;
     let wide = world.state().pipeline().spec.clone();
@@ -139,9 +140,11 @@ pub async fn an_update_omits_a_column_that_is_not_yet_reloaded(options: RunOptio
     world.state().source.update(0, row, true);
     world.state().send_all();
     let pipeline = world.state().pipeline();
-    let next = world.start_replica(pipeline);
-    world.until(|state| state.processes[next].member.is_some()).await;
-    world.state().set_trap(next, "compaction", true);
+    let topic = world.state().topic_of("t0");
+    world.state().broker.0.lock().compaction.insert(topic, Compaction::Hidden);
+    world.start_replica(pipeline);
+    world.ticks(80).await;
+    world.state().broker.0.lock().compaction.clear();
     world.run_until_caught_up(1).await;
     world
 }
