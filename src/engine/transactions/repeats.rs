@@ -74,13 +74,16 @@ impl Sequencer {
     /// If so, the transaction's END will count as a repeat too.
     pub(super) fn is_repeated_event(&mut self, id: &str, source: &Source) -> bool {
         let sequence = &self.sequence;
+        let is_of_last = sequence.last.as_ref().is_some_and(|last| stable_id(&last.id) == id);
         if source.time > sequence.latest {
             return false;
-        } else if self.recent.has_ended(id).is_some()
-            || sequence.last.as_ref().is_some_and(|last| stable_id(&last.id) == id)
-        {
+        } else if is_of_last || self.recent.has_ended(id).is_some() {
             // A realignment passes ENDs ahead of their events. After a restart, only the position tells these repeats.
-            let is_before = |last: &Source| last.time <= source.time && by_position(source, last) == Some(Greater);
+            // The last END's events are the newest, even if a failover has lowered their positions.
+            let is_before = |last: &Source| {
+                last.time <= source.time && by_position(source, last) == Some(Greater)
+                    || last.time < source.time && is_of_last
+            };
             if sequence.last_event.as_ref().is_none_or(|(_, last)| is_before(last)) {
                 self.sequence.note_event(id, source);
             }

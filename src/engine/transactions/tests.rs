@@ -211,3 +211,20 @@ fn an_end_completes_no_snapshot_of_which_a_partition_hides_the_rest() {
     topics.has_hidden = false;
     assert_eq!(topics.send([begin(2), end(2, 1)], [&[event(2, 1)], &[]]).run(), ("0|".into(), None));
 }
+
+#[test]
+fn a_failover_among_passed_ends_does_not_make_the_next_transaction_a_repeat() {
+    let mut topics = Topics::default();
+    topics.send([begin(5), end(5, 1)], [&[event(5, 1)], &[]]).run();
+    // These transactions have lower positions than the last, and commit in one millisecond.
+    let event = |number: i64| {
+        let source = Source { time: position(9, 1).time, ..position(number, 1) };
+        Membership::Event { id: number.to_string(), table: "shop.public.item".into(), ordinal: 1, source }
+    };
+    let log = |number, count| [begin(number), end(number, count)].map(|it| Boundary { time: begin(9).time, ..it });
+    topics.sequencer.sequence.released = vec!["1".into()];
+    topics.send(log(1, 1), [&[], &[]]).run();
+    topics.sequencer.sequence.released.clear();
+    let (_, lack) = topics.send([log(2, 1), log(3, 2)].concat(), [&[event(1), event(3)], &[event(2)]]).run();
+    assert!(matches!(lack, Some(Lack::Events { taken: 1, count: 2, .. })), "{lack:?}");
+}
