@@ -23,6 +23,8 @@ enum Act {
     Deletes,
     /// Begins a new row even if the key still seems to have one, as after a truncate or in a key shift.
     Inserts,
+    /// The create of a key update that changed only a column outside the projection's key. The row stays the same.
+    Returns,
     ArrivesFrom(Key),
     LeavesFor(Key),
 }
@@ -71,7 +73,8 @@ impl History {
             Some(new) if is_delete => Act::LeavesFor(new),
             Some(old) => Act::ArrivesFrom(old),
             None if is_delete => Act::Deletes,
-            None if change.operation == Some(Operation::Create) && change.moved.is_none() => Act::Inserts,
+            None if change.moved.is_some() => Act::Returns,
+            None if change.operation == Some(Operation::Create) => Act::Inserts,
             None => Act::Sets,
         };
         let acts = self.acts.entry(record.partition).or_default();
@@ -135,7 +138,7 @@ impl History {
                 }
                 Act::LeavesFor(new) => (leaving.left, leaving.live) = (Some((new.clone(), *at)), None),
                 Act::ArrivesFrom(old) => (stay.came, stay.live) = (Some((old.clone(), *at)), Some(*at)),
-                Act::Sets | Act::Inserts => stay.live = Some(*at),
+                Act::Sets | Act::Inserts | Act::Returns => stay.live = Some(*at),
             }
         }
         stays.push(stay);

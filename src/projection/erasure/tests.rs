@@ -112,3 +112,10 @@ fn a_key_whose_records_have_not_been_searched_is_asked_for() {
     history.note(&Change { moved: Some(key(1)), ..Change::new(key(2), at.source, no_values()) }, at);
     assert_eq!(trace(&key(2), [(key(2), history)].into()).unwrap_err(), [key(1)].into());
 }
+
+#[test]
+fn a_row_stays_the_same_when_a_key_column_outside_the_projections_key_changes() {
+    let moved = [(1, None, false, 1), (1, Some(2), true, 2), (2, Some(1), false, 2)];
+    let widened_and_updated = [(2, Some(2), true, 3), (2, Some(2), false, 3), (2, None, false, 4)];
+    assert_eq!(covered(2, &[moved, widened_and_updated].concat()), [0, 1, 2, 3, 4, 5]);
+}
