@@ -281,11 +281,12 @@ impl SnapshotSpan {
                     // Retention trims each partition separately, so a start marker proves nothing about the others,
                     // unless trimming stopped exactly at the marker and the snapshot is too young to have expired.
                     let age = found.timestamp_millis() - start.time;
-                    let is_spared = own.is_some_and(|own| own.evidence.doubts.iter().any(is_at_hole))
-                        && !self.rows.iter().any(|row| is_before_hole(row, *offset));
+                    // Offsets count for more than `age`, which is wrong if the producer's clock is.
+                    let is_beyond = !self.rows.iter().chain([start]).any(|row| is_before_hole(row, *offset));
+                    let is_spared = is_beyond && own.is_some_and(|own| own.evidence.doubts.iter().any(is_at_hole));
                     *offset == 0
                         || is_since_notice
-                        || age < 0
+                        || age < 0 && is_beyond
                         || next.is_some_and(|next| self.began_after(&next) || is_start(start) && next == *start)
                         || is_start(start) && is_spared && age < MIN_RETENTION_MS
                 }

@@ -193,3 +193,18 @@ fn only_a_gap_after_its_last_row_can_have_held_the_end_marker() {
         assert_eq!(topics.state(1), Some(state));
     }
 }
+
+#[test]
+fn a_snapshot_from_a_clock_that_was_ahead_does_not_make_up_for_later_records() {
+    let mut topics = Topics::default();
+    topics.change(1, 0);
+    topics.snapshot(&[(1, 0, First), (1, 0, Last)]);
+    let span = topics.span(1, 0).unwrap();
+    let resolves = |lost_below| {
+        let mut checkpoint = Checkpoint::default();
+        checkpoint.evidence.noticed = 9;
+        checkpoint.note_trimmed_start(lost_below, DateTime::from_millis(-3_600_000));
+        span.resolves(&checkpoint.evidence.doubts[0].clone(), &[checkpoint])
+    };
+    assert_eq!([1, 9].map(resolves), [true, false]);
+}
