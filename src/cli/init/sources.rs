@@ -68,8 +68,9 @@ fn transaction_topic(
         [] => {
             if tables.iter().all(|table| table.projection.format == Format::Debezium) {
                 let hint = format!(
-                    "- A reader may see part of a transaction. To prevent that, set the connector's \
-                     provide.transaction.metadata to true, and give its source transactionTopic: {prefix}.transaction"
+                    "- A reader may see part of a transaction. To prevent that, give the source \
+                     transactionTopic: {prefix}.transaction. A connector with provide.transaction.metadata=true \
+                     creates that topic at the first change after its snapshot."
                 );
                 draft.comment(Subject::File, hint);
             }
