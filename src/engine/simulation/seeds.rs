@@ -232,3 +232,8 @@ fn a_halt_names_the_bad_record_that_stopped_reading_ahead() {
     let cause = "at Some(1) on valid data: FD_RTVU_E5020: offset 2 of partition 0 cannot be applied";
     assert!(failure.symptom == Symptom::KnownLimit && failure.what.contains(cause), "{failure:?}");
 }
+
+#[test]
+fn a_resent_key_update_of_an_erased_row_leaves_nothing_behind() {
+    ends_well(STORY_SEEDS, RunOptions::default(), erasure::an_erased_rows_key_update_is_sent_again);
+}

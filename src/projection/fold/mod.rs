@@ -298,7 +298,10 @@ impl Fold {
                 next.kept = base.and_then(|base| {
                     if ordering.is_eq() { base.kept.clone() } else { Some(partial::kept(base, unchanged, version)) }
                 });
-                if met.is_none() && earlier.is_none() { half(None) } else { None }
+                // A re-sent create has met its delete before, even if the row has since been erased.
+                let is_resent =
+                    row.is_some_and(|row| row.is_erased && order::reflects(&row.version.source, &change.source));
+                if met.is_none() && earlier.is_none() && !is_resent { half(None) } else { None }
             }
         };
 

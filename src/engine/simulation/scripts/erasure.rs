@@ -200,3 +200,25 @@ pub async fn a_row_is_erased_during_a_step(options: RunOptions<'_>) -> World {
     world.run_until_caught_up(1).await;
     world
 }
+
+/// The connector sends a row's key update again after the row has been erased.
+pub async fn an_erased_rows_key_update_is_sent_again(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    {
+        let mut state = world.state();
+        state.source.tables[1].layout = Layout::WideKey;
+        state.insert(1, json!({"id": 3, "a": 1, SECRET: "the secret", "text": "the secret"}));
+        let old = state.source.tables[1].rows[1].clone();
+        state.source.resend_floor = state.source.events.len();
+        state.source.move_home(1, &old, true);
+    }
+    world.run_until_caught_up(1).await;
+    let row = world.state().source.tables[1].rows[1].clone();
+    world.erase(1, &row, 1).await;
+    {
+        let state = &mut *world.state();
+        state.connector.restart(&state.source);
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
