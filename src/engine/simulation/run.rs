@@ -21,6 +21,7 @@ use crate::pipeline::spec::Spec;
 
 const TICK: Duration = Duration::from_millis(25);
 /// How long the service may take to catch up once the hazards have ended, or the operator has skipped a change.
+/// Under a rate limit each split transaction takes seconds, so the time starts again with each new transaction.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -136,10 +137,14 @@ impl World {
     /// Ends all hazards, and waits until the final checks pass. Fails the run if they still do not at the deadline.
     pub async fn run_until_caught_up(&self, replicas: usize) {
         self.end_hazards();
-        let ended = Instant::now();
+        let (mut ended, mut furthest) = (Instant::now(), None);
         while self.state().failure.is_none() {
             self.recover(replicas).await;
             let mut state = self.state();
+            let reached = state.checkpoints().iter().find(|at| at.stream == super::whole::STREAM).map(|at| at.offset);
+            if reached > furthest && state.tuning.background_rate.is_some() {
+                (ended, furthest) = (Instant::now(), reached);
+            }
             let is_overdue = Instant::now() > ended.max(state.faults_until) + CATCH_UP_TIMEOUT;
             // Stalled processes and late writes must have had time to take effect before the checks run.
             let faults_are_over = Instant::now() > state.faults_until + 8 * TICK
