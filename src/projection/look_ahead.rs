@@ -11,7 +11,7 @@ use super::connector_crash::{self, ReadAhead};
 use super::fold::{Item, Origin};
 use super::order::{Frontier, across_partitions};
 use super::records::{DecodeState, DecodedRecord};
-use super::rows::{Changes, Findings};
+use super::rows::{self, Changes, Findings};
 use super::{Ingest, collision};
 use crate::base::error::{
     Action, Attempt, Duplicate, Error, Fault, KEY_COLLISION, KEY_SHIFT_UNCLEAR, ROW_NOT_UNIQUE, VALUE_UNAVAILABLE,
@@ -190,7 +190,11 @@ impl Ingest {
             (context.deps.broker.reader()?, BTreeMap::<Partition, i64>::new(), true);
         // `unfinished` has each partition not yet read to its end, with that end and the last record read.
         let (mut unfinished, mut decode_states) = (BTreeMap::new(), BTreeMap::new());
-        let ends = GracePeriod::fix_ends(part, context.deps.broker.high_watermarks(stream.partitions(&topic)).await?);
+        let rows = rows::versions(session, projection, keys.iter().cloned()).await?;
+        let holders = rows.values().flat_map(|row| row.others.iter().chain([row])).map(|holder| holder.version);
+        let applied = Vec::from_iter(holders.filter(|version| version.epoch == part.checkpoint.epoch));
+        let present = context.deps.broker.high_watermarks(stream.partitions(&topic)).await?;
+        let ends = GracePeriod::fix_ends(part, present, &applied);
         let mut has_hidden = false;
         for (partition, stable) in context.deps.broker.bounds(stream.partitions(&topic)).await? {
             let end = *ends.get(&partition).ok_or(Fault::TopicChanged)?;

@@ -237,3 +237,8 @@ fn a_halt_names_the_bad_record_that_stopped_reading_ahead() {
 fn a_resent_key_update_of_an_erased_row_leaves_nothing_behind() {
     ends_well(STORY_SEEDS, RunOptions::default(), erasure::an_erased_rows_key_update_is_sent_again);
 }
+
+#[test]
+fn a_row_that_waited_for_an_open_transaction_does_not_go_back() {
+    ends_well(STORY_SEEDS, RunOptions::default(), open_transactions::a_row_moves_back_while_its_create_waits);
+}

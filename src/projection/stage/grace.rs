@@ -11,6 +11,7 @@ use super::{Context, PartitionBatch};
 use crate::base::error::{Attempt, CONNECTOR_AWAITED, Error, Fault, TRANSACTION_AWAITED};
 use crate::base::{clock, telemetry};
 use crate::kafka::{Partition, partitions_of};
+use crate::store::formats::row::Version;
 
 /// A partition's records and its background work take turns, and both may be failing. Each has its own grace period,
 /// or they would keep restarting each other's and the partition would never halt.
@@ -56,9 +57,19 @@ impl GracePeriod {
     }
 
     /// Limits the present high watermarks to those noted first for this record. A transactional producer may always
-    /// have a transaction open, so ends that kept moving would never be reached.
-    pub fn fix_ends(part: &mut PartitionBatch, present: BTreeMap<Partition, i64>) -> BTreeMap<Partition, i64> {
-        let (_, noted) = Self::of(part).noted_ends.get_or_insert_with(|| (Instant::now(), present.clone()));
+    /// have a transaction open, so ends that kept moving would never be reached. But if a row has been `applied`
+    /// beyond them meanwhile, they are noted again: the changes that led there must be read too.
+    pub fn fix_ends(
+        part: &mut PartitionBatch,
+        present: BTreeMap<Partition, i64>,
+        applied: &[Version],
+    ) -> BTreeMap<Partition, i64> {
+        let noted_ends = &mut Self::of(part).noted_ends;
+        noted_ends.take_if(|(_, noted)| {
+            let is_below = |at: &Version| noted.iter().any(|(it, end)| it.number == at.partition && at.offset < *end);
+            !applied.iter().all(is_below)
+        });
+        let (_, noted) = noted_ends.get_or_insert_with(|| (Instant::now(), present.clone()));
         let fixed = |(partition, end): (Partition, i64)| {
             let noted = noted.get(&partition).copied().unwrap_or(0);
             (partition, end.min(noted))

@@ -130,3 +130,29 @@ pub async fn a_transaction_hides_a_change_before_a_key_update(options: RunOption
     world.run_until_caught_up(1).await;
     world
 }
+
+/// A moved row's create waits for its delete, which an open transaction hides. Meanwhile the row moves back, and is
+/// deleted. Its first partition may be read to its end before the create is tried again.
+pub async fn a_row_moves_back_while_its_create_waits(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let topic = world.state().topic_of("t1");
+    world.state().broker.0.lock().create_topic(&topic, 3);
+    world.state().source.tables[1].layout = Layout::Routed;
+    world.state().insert(1, json!({"id": fastrand::i32(2..100), "a": 1}));
+    world.run_until_caught_up(1).await;
+    for (partition, records) in &mut world.state().broker.0.lock().segments {
+        records.open = Some(records.bounds.end).filter(|end| partition.topic == topic && *end > 0);
+    }
+    let row = || world.state().source.tables[1].rows[0].clone();
+    let first = row();
+    world.state().source.move_home(1, &first, false);
+    world.send_and_outlast_grace().await;
+    while row()["home"] != first["home"] {
+        let moved = row();
+        world.state().source.move_home(1, &moved, false);
+    }
+    world.state().source.delete(1, &first, None);
+    world.state().send_all();
+    world.run_until_caught_up(1).await;
+    world
+}
