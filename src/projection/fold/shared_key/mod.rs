@@ -80,10 +80,12 @@ impl Fold {
         if item.is_truncate() {
             let is_emptied =
                 |row: &Row| row.version.is_same_row(version) || self.tables.is_renamed(&row.version, version);
-            let places = Vec::from_iter((0..holders.len()).filter(|place| is_emptied(&holders[*place])));
+            let mut places = Vec::from_iter((0..holders.len()).filter(|place| is_emptied(&holders[*place])));
             if places.is_empty() {
                 return self.apply_at(holders, holders.len(), item);
             }
+            // An unclaimed delete's marker keeps its position, which `check_holders` compares with the live row's.
+            places.retain(|place| holders[*place].birth != Birth::Unseen || holders[*place].last().is_some());
             return places.into_iter().try_fold(false, |any, place| Ok(self.apply_at(holders, place, item)? || any));
         }
         let own = self.own_place(holders, item);
@@ -123,7 +125,8 @@ impl Fold {
                 }
             }
             Some(false) if was_live && holders.iter().any(Row::is_live) => self.end_overlap(item)?,
-            Some(false) if own.is_none() && !holders[place].is_erased => {
+            // An upsert leaves a marker too, if a truncate that was read ahead covers it. That is no delete.
+            Some(false) if own.is_none() && !holders[place].is_erased && item.change.kind == Kind::Delete => {
                 holders[place].birth = Birth::Unseen;
                 self.scratch.contested.insert(item.change.key.clone(), item.clone());
             }

@@ -318,3 +318,18 @@ fn a_former_holders_row_is_not_shown_while_its_delete_waits_for_another_key() {
     let fold = apply(&[1, 2], &[created, leaves, arrives]).unwrap();
     assert_eq!([1, 2].map(|id| text_of(&fold, id)), [None, Some("old")]);
 }
+
+#[test]
+fn another_tables_truncate_is_no_unclaimed_delete() {
+    let of = |item: Item, table: i64| with(item, |source| source.table = Some(table));
+    let mut partial = of(item(0, 3, Some(Operation::Update), None), 2);
+    partial.change.kind =
+        Kind::Upsert { columns: rawdoc! {"text": null}, unchanged: Unchanged::Named(vec!["text".into()]) };
+    let truncate = Item { origin: Origin::TruncateAhead, ..of(delete(0, 9), 2) };
+    for first in [partial, of(delete(0, 3), 2)] {
+        let mut fold = Fold { read_ahead_until: Frontier::END, complete_until: Frontier::END, ..fold() };
+        fold.apply(&[of(create(0, 1, "a"), 1), of(delete(0, 2), 1)]).unwrap();
+        fold.apply(&[first, of(create(0, 4, "b"), 1), truncate.clone()]).unwrap();
+        assert_eq!((text(&fold), &fold.anomalies[..]), (Some("b"), &[][..]));
+    }
+}
