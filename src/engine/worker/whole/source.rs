@@ -17,7 +17,7 @@ use crate::engine::transactions::{Head, Sequencer, Tables};
 use crate::engine::worker::continuity;
 use crate::engine::worker::inbox::Inbox;
 use crate::engine::worker::partitions::{Claim, Partitions, State};
-use crate::kafka::{Compaction, Partition};
+use crate::kafka::{Compaction, Partition, slot_of};
 use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::transactions::Sequence;
@@ -52,6 +52,19 @@ pub struct Source {
 
 pub fn sequence_of(checkpoint: &Checkpoint) -> Sequence {
     checkpoint.sequence.as_deref().cloned().unwrap_or_default()
+}
+
+/// Whether reading ahead has applied a record that its partition has not reached. A partition that was just added to a
+/// topic has no checkpoint yet.
+fn has_read_ahead(checkpoints: &[&Checkpoint]) -> bool {
+    let is_unreached = |own: &Checkpoint, &(number, offset): &(i32, i64)| {
+        let mut of_topic = checkpoints
+            .iter()
+            .filter(|at| at.stream == own.stream && slot_of(at.partition) == slot_of(number))
+            .peekable();
+        of_topic.peek().is_some() && !of_topic.any(|at| at.partition == number && at.offset > offset)
+    };
+    checkpoints.iter().any(|own| own.admission.iter().flat_map(|it| &it.ahead).any(|it| is_unreached(own, it)))
 }
 
 impl Source {
@@ -247,10 +260,7 @@ impl Source {
             return Ok(None);
         }
 
-        let is_unreached = |own: &Checkpoint, (number, offset): &(i32, i64)| {
-            all().any(|other| other.stream == own.stream && other.partition == *number && other.offset <= *offset)
-        };
-        let has_ahead = all().any(|own| own.admission.iter().flat_map(|it| &it.ahead).any(|it| is_unreached(own, it)));
+        let has_ahead = has_read_ahead(&Vec::from_iter(all()));
         match (sequence.is_open, sequence.is_between_transactions() && !has_ahead) {
             (true, true) => return Ok(Some(Task::Close { source })),
             (false, false) => return Ok(Some(Task::Admit { source })),
@@ -332,5 +342,19 @@ impl Source {
                 at.admit(until);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_that_was_read_ahead_in_an_added_partition_keeps_the_views_waiting() {
+        let (mut first, mut added) = (Checkpoint::new("p", "t", 0), Checkpoint::new("p", "t", 1));
+        first.admission.get_or_insert_default().note_ahead(1, 2);
+        assert!(has_read_ahead(&[&first]) && has_read_ahead(&[&first, &added]));
+        added.offset = 3;
+        assert!(!has_read_ahead(&[&first, &added]));
     }
 }
