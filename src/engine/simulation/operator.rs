@@ -24,6 +24,7 @@ use crate::projection::stage::{Context, Feeds};
 use crate::store::formats::audit::AuditAction;
 use crate::store::formats::basis::{self, Basis};
 use crate::store::formats::checkpoint::{Checkpoint, Halt};
+use crate::store::formats::evidence::{After, Doubt};
 use crate::store::formats::marker::{self, Marker};
 use crate::store::formats::registration::{PIPELINES, Registration};
 
@@ -143,8 +144,11 @@ impl State {
         let needs_snapshot =
             |at: &&Checkpoint| !at.evidence.doubts.is_empty() || is_named(at) || self.skipped.contains(&at.stream);
         let at = fastrand::choice(checkpoints.iter().filter(needs_snapshot).collect_vec())?;
-        // Otherwise the snapshot's rows lose on their timestamps too.
-        if at.evidence.doubts.iter().any(|doubt| doubt.code == OUT_OF_ORDER.id) {
+        // Otherwise the snapshot's rows lose on their timestamps too, or seem older than a tombstone, which has no position.
+        let goes_by_time = |doubt: &Doubt| {
+            doubt.code == OUT_OF_ORDER.id || matches!(doubt.after, After::Record(at) if at.source.is_blank())
+        };
+        if at.evidence.doubts.iter().any(goes_by_time) {
             self.connector.skew = 0;
         }
         self.request_snapshot(&at.stream)
