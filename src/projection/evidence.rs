@@ -10,7 +10,7 @@ use super::fold::Anomaly;
 use super::records::DecodeState;
 use crate::base::clock::millis_between;
 use crate::base::error::{Attempt, DELETE_FROM_OTHER_TABLE, OUT_OF_ORDER, ROWS_UNCONFIRMED};
-use crate::kafka::{Compaction, Partition, read_one};
+use crate::kafka::{Compaction, Partition, read_one, slot_of};
 use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::Session;
 use crate::store::formats::evidence::{After, Drops, Evidence, Gaps};
@@ -174,12 +174,11 @@ async fn doubt_deletes(
     evidence: &mut Evidence,
 ) -> Attempt<()> {
     let (checkpoint, stream) = (&part.checkpoint, &context.streams[part.stream]);
-    if !checkpoint.is_on_first_load() && checkpoint.reload.is_none() {
+    if !checkpoint.is_on_first_load() && checkpoint.reload.as_ref().is_none_or(|reload| !reload.request.reads) {
         return Ok(());
     }
-    let topic = |record: &Version| stream.in_kafka(record.partition).topic;
     let moves = anomalies.iter().filter_map(|(record, anomaly)| match anomaly {
-        Anomaly::Repartitioned { other } if topic(record) == topic(other) => {
+        Anomaly::Repartitioned { other } if slot_of(record.partition) == slot_of(other.partition) => {
             Some(if record.time < other.time { [record, other] } else { [other, record] })
         }
         _ => None,

@@ -39,8 +39,8 @@ struct Found {
     is_last: bool,
     /// Whether an open Kafka transaction hides records that were written before the search began.
     has_hidden: bool,
-    /// The partition and offset of each record that has stopped the search, as its partition will halt there.
-    blockers: BTreeSet<(i32, i64)>,
+    /// The partition and offset of a record that has stopped the search, as its partition will halt there.
+    blocker: Option<(i32, i64)>,
     /// The last streamed change seen in each partition.
     streamed: Vec<Option<Version>>,
 }
@@ -117,10 +117,10 @@ impl Ingest {
             }
 
             let mut changes = Changes { is_retry: true, searched: involved.clone(), ..own.clone() };
-            let Found { items, complete_until, is_last, has_hidden, mut blockers, streamed } =
+            let Found { items, complete_until, is_last, has_hidden, blocker, streamed } =
                 self.later_changes(session, part, &decode_states, &involved, window, &mut changes).await?;
             (saw_the_end, saw_all, awaits_commit) = (is_last, complete_until == Frontier::END, has_hidden);
-            stopped_at = blockers.pop_first();
+            stopped_at = blocker;
             changes.items = in_source_order(own.items.iter().cloned().chain(items));
             (changes.complete_until, changes.read_ahead_done) = (complete_until, is_last && !has_hidden);
             findings = Findings::default();
@@ -224,7 +224,7 @@ impl Ingest {
             }
         }
 
-        let (mut found, mut bytes, mut blockers) = (Vec::new(), 0, BTreeSet::new());
+        let (mut found, mut bytes, mut blocker) = (Vec::new(), 0, None);
         while !stops.is_empty() {
             for run in fetch_expected(reader.as_mut(), context.deps.tuning.batch).await? {
                 let Some((&stop, decode_state)) =
@@ -255,7 +255,7 @@ impl Ingest {
                         Err(error) if error.code.action != Action::Halt => return Err(error.into()),
                         // That partition will halt here, so nothing after it may be applied.
                         _ => {
-                            blockers.insert((run.partition.number, record.offset));
+                            blocker = blocker.into_iter().chain([(run.partition.number, record.offset)]).min();
                             blocked = true;
                             break;
                         }
@@ -280,7 +280,7 @@ impl Ingest {
         }
         let complete_until = unfinished.into_values().map(|(_, last)| last).collect();
         let streamed = decode_states.into_values().map(|decode_state| decode_state.evidence.streamed).collect();
-        Ok(Found { items: found, complete_until, is_last: ended, has_hidden, blockers, streamed })
+        Ok(Found { items: found, complete_until, is_last: ended, has_hidden, blocker, streamed })
     }
 }
 

@@ -170,8 +170,7 @@ impl Fold {
 
     fn repartitioned(&self, Item { change, version, .. }: &Item) -> Option<Anomaly> {
         let other = self.rows.get(&change.key)?.version;
-        (other.epoch == version.epoch && other.partition != version.partition)
-            .then_some(Anomaly::Repartitioned { other })
+        version.is_in_other_partition(&other).then_some(Anomaly::Repartitioned { other })
     }
 
     /// Whether reading ahead has reached the end of every partition.
@@ -233,8 +232,7 @@ impl Fold {
         // Adding partitions moves keys, and this key's former partition may still hold older changes. A delete marker
         // from a truncate does not tell which partition the key was in.
         let placed = row.filter(|row| self.truncated.of(&row.version).all(|at| self.order.is_before(at, &row.version)));
-        let may_have_moved =
-            placed.is_none_or(|row| row.version.epoch == version.epoch && row.version.partition != version.partition);
+        let may_have_moved = placed.is_none_or(|row| version.is_in_other_partition(&row.version));
         // Waiting for every new key would make a load very slow. `apply_stale` notices if such a row began too early.
         let starts = row.is_none() && item.may_be_insert();
         let is_unsure = match item.is_one_record_delete {
@@ -422,7 +420,7 @@ impl Fold {
             row.version = Version { event: row.version.event, ..*version };
         }
         // The key has been in another partition and come back, so the row's kept values may predate this change.
-        let is_elsewhere = version.epoch == row.version.epoch && version.partition != row.version.partition;
+        let is_elsewhere = version.is_in_other_partition(&row.version);
         let mut is_missed = is_elsewhere && item.was_missed_by(row);
         if let Some(kept) = row.kept.as_mut().filter(|kept| is_elsewhere && is_later_change(order, &kept.from, version))
         {

@@ -39,9 +39,7 @@ impl Fold {
             return Ok(whole.ok());
         }
         let may_be_outdated = |(base, _): &(Version, _)| {
-            base.partition != version.partition
-                && base.epoch == version.epoch
-                && !self.complete_until.has_reached(version)
+            version.is_in_other_partition(base) && !self.complete_until.has_reached(version)
                 || moved.is_some() && base.source.snapshot.is_some() && !self.read_ahead_done
         };
         let whole = match item.is_partial() && old_values.is_none() && earlier.is_some_and(may_be_outdated) {
@@ -59,8 +57,7 @@ impl Fold {
     fn may_be_shown(&self, change: &Version, delete: &Version) -> bool {
         let is_successor =
             |other: &Version| self.order.is_before(change, other) && other.source.position != change.source.position;
-        change.epoch == delete.epoch
-            && change.partition != delete.partition
+        change.is_in_other_partition(delete)
             && self.later_truncates(change).next().is_none()
             && !self.scratch.neighbours.iter().any(is_successor)
     }

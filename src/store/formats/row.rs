@@ -44,6 +44,11 @@ impl Version {
         (self.epoch, self.partition, self.offset) == (other.epoch, other.partition, other.offset)
     }
 
+    /// Whether the two records are in different partitions of one epoch, so that either may be read first.
+    pub fn is_in_other_partition(&self, other: &Self) -> bool {
+        self.epoch == other.epoch && self.partition != other.partition
+    }
+
     pub(super) fn read(meta: &RawDocument) -> Option<Self> {
         let (mut version, mut required) = (Self::default(), 0);
         for (name, value) in fields(meta) {

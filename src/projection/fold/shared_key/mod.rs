@@ -85,7 +85,8 @@ impl Fold {
                 return self.apply_at(holders, holders.len(), item);
             }
             // An unclaimed delete's marker keeps its position, which `check_holders` compares with the live row's.
-            places.retain(|place| holders[*place].birth != Birth::Unseen || holders[*place].last().is_some());
+            let is_unclaimed = |row: &Row| row.birth == Birth::Unseen && !row.is_live() && row.soft_deleted.is_none();
+            places.retain(|place| !is_unclaimed(&holders[*place]));
             return places.into_iter().try_fold(false, |any, place| Ok(self.apply_at(holders, place, item)? || any));
         }
         let own = self.own_place(holders, item);
