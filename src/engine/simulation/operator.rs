@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::connector::Poison;
 use super::dice::one_in;
 use super::whole::STREAM;
-use super::world::{NAME, State, World};
+use super::world::{NAME, State, Symptom, World};
 use crate::base::clock;
 use crate::base::error::{
     Attempt, Fault, OUT_OF_ORDER, RECORDS_LOST, TOPIC_RECREATED, TRANSACTION_INCOMPLETE, VALUE_UNAVAILABLE,
@@ -225,6 +225,13 @@ impl World {
                                 let skip =
                                     Reset { partition: Some(partition), target: Target::Shift(1), execute: true };
                                 reset(&context, stream, skip).await.map(drop)
+                            }
+                            Err(Fault::Failed(error))
+                                if error.is(VALUE_UNAVAILABLE) && handle.world.state().may_overtake_values() =>
+                            {
+                                let what = format!("a valid replacement in {} is refused: {error}", stream.name);
+                                handle.world.state().fail(Symptom::KnownLimit, what);
+                                Ok(())
                             }
                             replaced => replaced,
                         }

@@ -21,8 +21,8 @@ use super::whole;
 use super::world::{NAME, State, Symptom, parse};
 use crate::base::clock;
 use crate::base::error::{
-    BAD_VALUE, KEY_COLLISION, KEY_SHIFT_UNCLEAR, OUT_OF_ORDER, RECORDS_LOST, ROW_NOT_UNIQUE, ROWS_UNCONFIRMED,
-    TOPIC_RECREATED, TRANSACTION_INCOMPLETE, VALUE_UNAVAILABLE,
+    BAD_VALUE, DELETE_FROM_OTHER_TABLE, KEY_COLLISION, KEY_SHIFT_UNCLEAR, OUT_OF_ORDER, RECORDS_LOST, ROW_NOT_UNIQUE,
+    ROWS_UNCONFIRMED, TOPIC_RECREATED, TRANSACTION_INCOMPLETE, VALUE_UNAVAILABLE,
 };
 use crate::base::value::Key;
 use crate::kafka::Partition;
@@ -202,8 +202,13 @@ impl State {
         };
         let expects_no_doubt = !self.is_lossy && self.snapshot_requested_at.is_none();
         if let Some(doubt) = after.evidence.doubts.iter().find(|doubt| expects_no_doubt && !is_excused(doubt)) {
-            let is_known = doubt.code == ROWS_UNCONFIRMED.id
-                && table.is_some_and(|table| self.is_known_limit(table, VALUE_UNAVAILABLE.id));
+            let is_known = table.is_some_and(|table| {
+                doubt.code == ROWS_UNCONFIRMED.id && self.is_known_limit(table, VALUE_UNAVAILABLE.id)
+                    // The delete's create is behind an unreadable record, in the key's former partition.
+                    || doubt.code == DELETE_FROM_OTHER_TABLE.id
+                        && self.happened.contains(&Hazard::AddedPartition)
+                        && self.has_unresolved_poison(table)
+            });
             let symptom = if is_known { Symptom::KnownLimit } else { Symptom::Halted };
             self.fail(symptom, format_args!("{} is in doubt over valid data: {doubt:?}", after.id));
         }
@@ -223,13 +228,16 @@ impl State {
         // Reading ahead stops at an unreadable record, so it misses the change that frees a unique value or a key, or
         // that supplies a TOAST value.
         let has_unresolved_poison = self.has_unresolved_poison(table);
-        // A key is reused in its new partition before a key update in the old one has passed on its TOAST values.
-        let has = |hazard| self.happened.contains(&hazard);
-        let is_overtaken =
-            has(Hazard::Toast) && (has(Hazard::KeyUpdate) || has(Hazard::KeyShift)) && has(Hazard::AddedPartition);
         [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code)
             && has_unresolved_poison
-            || code == VALUE_UNAVAILABLE.id && is_overtaken
+            || code == VALUE_UNAVAILABLE.id && self.may_overtake_values()
+    }
+
+    /// Whether a key may be reused in its new partition before a key update in the old one has passed on its TOAST
+    /// values.
+    pub fn may_overtake_values(&self) -> bool {
+        let has = |hazard| self.happened.contains(&hazard);
+        has(Hazard::Toast) && (has(Hazard::KeyUpdate) || has(Hazard::KeyShift)) && has(Hazard::AddedPartition)
     }
 
     /// Whether the projection reflects this record, or a later one for the same row.

@@ -178,7 +178,8 @@ fn every_commit_shows_whole_transactions() {
     let states: usize = outcomes.iter().map(|(_, outcome)| outcome.whole_states).sum();
     let cut_short = outcomes.iter().filter(|(_, outcome)| outcome.failure.is_some()).count();
     println!("{states} whole states checked in {} runs", outcomes.len());
-    assert!((states >= outcomes.len() || outcomes.len() == 1) && cut_short <= outcomes.len() / 25 + 1);
+    assert!(cut_short <= outcomes.len() / 25 + 1, "the known limits are hiding something");
+    assert!(states >= outcomes.len() || variable("VIEWKEEPER_SIMULATION_SEED").is_some());
 }
 
 #[test]

@@ -96,24 +96,25 @@ pub async fn an_open_transaction_hides_a_moves_delete(options: RunOptions<'_>) -
     world
 }
 
-/// The story's setting, with one row in `t1`, whose topic has three partitions. Returns that row too. An open
-/// transaction hides all further records of the row's partition.
-async fn a_row_behind_an_open_transaction(options: RunOptions<'_>) -> (World, Row) {
-    let world = setting(options).await;
-    let topic = world.state().topic_of("t1");
-    world.state().broker.0.lock().create_topic(&topic, 3);
-    world.state().insert(1, json!({"id": fastrand::i64(1..=IDS), "a": 1}));
-    world.run_until_caught_up(1).await;
-    for (partition, records) in &mut world.state().broker.0.lock().segments {
-        records.open = Some(records.bounds.end).filter(|end| partition.topic == topic && *end > 0);
+impl World {
+    /// Gives `t1` a topic of three partitions and one row, and returns that row. An open transaction hides all further
+    /// records of the row's partition.
+    async fn add_row_behind_an_open_transaction(&self, id: i64) -> Row {
+        let topic = self.state().topic_of("t1");
+        self.state().broker.0.lock().create_topic(&topic, 3);
+        self.state().insert(1, json!({"id": id, "a": 1}));
+        self.run_until_caught_up(1).await;
+        for (partition, records) in &mut self.state().broker.0.lock().segments {
+            records.open = Some(records.bounds.end).filter(|end| partition.topic == topic && *end > 0);
+        }
+        self.state().source.tables[1].rows[0].clone()
     }
-    let row = world.state().source.tables[1].rows[0].clone();
-    (world, row)
 }
 
 /// An open transaction hides a key update's delete. Its create leaves out unchanged values, and a snapshot follows.
 pub async fn a_transaction_hides_a_key_updates_delete(options: RunOptions<'_>) -> World {
-    let (world, row) = a_row_behind_an_open_transaction(options).await;
+    let world = setting(options).await;
+    let row = world.add_row_behind_an_open_transaction(fastrand::i64(1..=IDS)).await;
     world.state().source.update_key(1, &row, with(&row, json!({"id": fastrand::i32(10..100)})), true);
     world.state().source.snapshot(&[1]);
     world.send_and_outlast_grace().await;
@@ -123,7 +124,8 @@ pub async fn a_transaction_hides_a_key_updates_delete(options: RunOptions<'_>) -
 
 /// An open transaction hides a row's update. The row then changes its key, with one record in the new key's partition.
 pub async fn a_transaction_hides_a_change_before_a_key_update(options: RunOptions<'_>) -> World {
-    let (world, row) = a_row_behind_an_open_transaction(options).await;
+    let world = setting(options).await;
+    let row = world.add_row_behind_an_open_transaction(fastrand::i64(1..=IDS)).await;
     world.state().update(1, with(&row, json!({"note": "new"})));
     world.state().source.shift(1, true);
     world.send_and_outlast_grace().await;
@@ -135,16 +137,9 @@ pub async fn a_transaction_hides_a_change_before_a_key_update(options: RunOption
 /// deleted. Its first partition may be read to its end before the create is tried again.
 pub async fn a_row_moves_back_while_its_create_waits(options: RunOptions<'_>) -> World {
     let world = setting(options).await;
-    let topic = world.state().topic_of("t1");
-    world.state().broker.0.lock().create_topic(&topic, 3);
     world.state().source.tables[1].layout = Layout::Routed;
-    world.state().insert(1, json!({"id": fastrand::i32(2..100), "a": 1}));
-    world.run_until_caught_up(1).await;
-    for (partition, records) in &mut world.state().broker.0.lock().segments {
-        records.open = Some(records.bounds.end).filter(|end| partition.topic == topic && *end > 0);
-    }
+    let first = world.add_row_behind_an_open_transaction(fastrand::i64(2..100)).await;
     let row = || world.state().source.tables[1].rows[0].clone();
-    let first = row();
     world.state().source.move_home(1, &first, false);
     world.send_and_outlast_grace().await;
     while row()["home"] != first["home"] {
