@@ -151,7 +151,9 @@ pub async fn record_anomalies(
     let is_lasting = match evidence.drops.as_ref().filter(|drops| winner <= drops.winner) {
         Some(drops) => record.offset >= drops.until && millis_between(drops.since, now) >= MAX_LOSING_MS,
         None => {
-            evidence.drops = Some(Drops { since: now, until: end_of(context, part).await?, winner });
+            // The records that an open Kafka transaction hides are not new either.
+            let ends = context.deps.broker.high_watermarks(vec![part.partition(context)]).await?;
+            evidence.drops = Some(Drops { since: now, until: ends.into_values().next().unwrap_or(0), winner });
             false
         }
     };

@@ -26,7 +26,7 @@ mod look_ahead;
 pub mod order;
 pub mod publish;
 pub mod readers;
-mod records;
+pub mod records;
 pub mod redaction;
 mod repartition;
 pub mod rows;

@@ -56,6 +56,16 @@ pub(super) fn no_values() -> Kind {
     Kind::Upsert { columns: Default::default(), unchanged: Unchanged::Named(Vec::new()) }
 }
 
+fn key_hash(change: &Change) -> u32 {
+    crc32fast::hash(change.key.as_bytes())
+}
+
+/// `Evidence::deleted` after the record at `offset`, which has these changes.
+pub fn as_delete(offset: i64, changes: &[Change]) -> Option<(i64, u32)> {
+    let [change] = changes else { return None };
+    (change.kind == Kind::Delete && change.source.position.is_some()).then(|| (offset, key_hash(change)))
+}
+
 /// The changes of a record, even one that cannot be applied: its key alone, or its value alone, may still name the row.
 /// `None` if they do not, and for a truncate. Fails only in an outage.
 pub async fn identify(
@@ -152,17 +162,13 @@ impl DecodeState {
                 return Ok(DecodedRecord::Truncate(version(source, None)));
             }
         };
-        if let [change] = &changes[..]
-            && change.kind == Kind::Delete
+        // Ignore the tombstone right after a delete. It has no source position, so it would look like a new change even
+        // if the delete was re-sent.
+        self.evidence.deleted = as_delete(record.offset, &changes);
+        if let ([change], None) = (&changes[..], &message.value)
+            && deleted == Some((record.offset - 1, key_hash(change)))
         {
-            let place = |offset| Some((offset, crc32fast::hash(change.key.as_bytes())));
-            // Ignore the tombstone right after a delete. It has no source position, so it would look like a new change
-            // even if the delete was re-sent.
-            if change.source.position.is_some() {
-                self.evidence.deleted = place(record.offset);
-            } else if deleted == place(record.offset - 1) && message.value.is_none() {
-                return Ok(DecodedRecord::Ignored("tombstone"));
-            }
+            return Ok(DecodedRecord::Ignored("tombstone"));
         }
         let first = version(changes.first().map_or_else(Source::default, |change| change.source), None);
         self.note(first);

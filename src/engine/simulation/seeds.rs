@@ -243,3 +243,13 @@ fn a_resent_key_update_of_an_erased_row_leaves_nothing_behind() {
 fn a_row_that_waited_for_an_open_transaction_does_not_go_back() {
     ends_well(STORY_SEEDS, RunOptions::default(), open_transactions::a_row_moves_back_while_its_create_waits);
 }
+
+#[test]
+fn a_rewind_to_a_repeated_tombstone_deletes_nothing() {
+    ends_well(STORY_SEEDS, RunOptions::default(), connector::a_replay_begins_at_a_repeated_tombstone);
+}
+
+#[test]
+fn old_records_behind_an_open_transaction_raise_no_doubt() {
+    ends_well(STORY_SEEDS, RunOptions::default(), open_transactions::rows_older_than_a_truncate_are_read_late);
+}

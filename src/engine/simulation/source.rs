@@ -152,6 +152,15 @@ impl Source {
         self.resend_floor = self.events.len();
     }
 
+    /// Truncates the physical table that has the row `member`.
+    pub fn truncate(&mut self, table: usize, member: &Row) {
+        let of = self.tables[table].clone();
+        self.tables[table].rows.retain(|row| of.home(row) != of.home(member));
+        self.tables[table].deleted.retain(|row| of.home(row) != of.home(member));
+        self.begin();
+        self.emit(table, member, Some(("t", Value::Null, Value::Null)), None);
+    }
+
     /// Emits every row of these tables, with Debezium's snapshot markers. Returns false if the tables are empty.
     pub fn snapshot(&mut self, tables: &[usize]) -> bool {
         self.commit();
@@ -233,11 +242,7 @@ impl Source {
                 return Some(Hazard::KeyUpdate);
             }
             4 if hazards.contains(&Hazard::Truncate) => {
-                let of = self.tables[table].clone();
-                self.tables[table].rows.retain(|row| of.home(row) != of.home(&old));
-                self.tables[table].deleted.retain(|row| of.home(row) != of.home(&old));
-                self.begin();
-                self.emit(table, &old, Some(("t", Value::Null, Value::Null)), None);
+                self.truncate(table, &old);
                 return Some(Hazard::Truncate);
             }
             5 | 6 => {

@@ -5,6 +5,7 @@ use crate::base::error::Attempt;
 use crate::base::telemetry;
 use crate::kafka::{Partition, read_one};
 use crate::projection::erasure::audit::erase_in_new;
+use crate::projection::records::{as_delete, identify};
 use crate::projection::snapshots::save;
 use crate::projection::stage::{Context, Feeds, Stream};
 use crate::store::formats::audit::{self, AuditAction};
@@ -35,8 +36,31 @@ impl StartPlan {
         Ok(Some(Self { stored, observed, wanted, force_fence: Vec::new() }))
     }
 
+    /// A replay may begin between a delete and its tombstone. Notes that delete, so that the tombstone is ignored as it
+    /// was the first time.
+    async fn recall_deletes(&mut self, context: &Context, stream: &Stream) -> Attempt<()> {
+        let Feeds::Projection(index) = stream.feeds else { return Ok(()) };
+        let (projection, decoder) = (&context.pipeline.projections()[index], &mut context.deps.decoder.clone());
+        for new in &mut self.wanted.checkpoints {
+            let is_replay = |old: &Checkpoint| {
+                (&old.id, old.epoch) == (&new.id, new.epoch)
+                    && new.position != old.position
+                    && (1..=old.offset).contains(&new.position)
+            };
+            let partition = Partition::new(&stream.topic, new.partition);
+            if self.stored.iter().any(is_replay)
+                && let Some(last) = read_one(context.deps.broker.as_ref(), &partition, new.position - 1).await?
+            {
+                let changes = identify(decoder, projection, &last.message).await?;
+                new.evidence.deleted = as_delete(last.offset, &changes.unwrap_or_default());
+            }
+        }
+        Ok(())
+    }
+
     /// Stores the plan. Fails with `Fenced` if a checkpoint that it changes has been written since the plan was made.
     pub async fn commit(&mut self, context: &Context, stream: &Stream, session: &mut dyn Session) -> Attempt<()> {
+        self.recall_deletes(context, stream).await?;
         let (mut entries, mut skipped) = (Vec::new(), Vec::new());
         let projections = context.pipeline.projections();
         let withholds = matches!(stream.feeds, Feeds::Projection(index) if projections[index].withholds());

@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use super::setting;
+use crate::engine::operations::reset::Target;
 use crate::engine::simulation::keys::Layout;
+use crate::engine::simulation::operator::Command;
 use crate::engine::simulation::run::RunOptions;
 use crate::engine::simulation::source::with;
 use crate::engine::simulation::world::World;
@@ -49,6 +51,25 @@ pub async fn a_repeated_insert_follows_a_new_row(options: RunOptions<'_>) -> Wor
     world.run_until_caught_up(1).await;
     let insert = world.state().source.events[0].clone();
     world.state().source.events.push(insert);
+    world.run_until_caught_up(1).await;
+    world
+}
+
+/// A row is deleted and inserted again. The connector then repeats the delete and its tombstone, and nothing more. An
+/// operator rewinds to that tombstone.
+pub async fn a_replay_begins_at_a_repeated_tombstone(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    {
+        let source = &mut world.state().source;
+        let (row, first) = (source.tables[0].rows[0].clone(), source.events.len());
+        source.delete(0, &row, None);
+        let delete_and_tombstone = source.events[first..].to_vec();
+        source.insert(0, row);
+        source.events.extend(delete_and_tombstone);
+    }
+    world.run_until_caught_up(1).await;
+    let tombstone = world.state().connector.sent.keys().last().unwrap().2;
+    world.run_command("t0".into(), Command::Reset(Some(0), Target::Offset(tombstone)));
     world.run_until_caught_up(1).await;
     world
 }

@@ -151,3 +151,30 @@ pub async fn a_row_moves_back_while_its_create_waits(options: RunOptions<'_>) ->
     world.run_until_caught_up(1).await;
     world
 }
+
+/// A table is truncated after a failover, so only Kafka's times say that its rows in other partitions are older. An open
+/// transaction lets the first of them be read, and the rest only seconds later.
+pub async fn rows_older_than_a_truncate_are_read_late(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    let topic = world.state().topic_of("t1");
+    let hide_from = |offset| {
+        for (partition, records) in &mut world.state().broker.0.lock().segments {
+            let has_truncate = records.records.iter().any(|record| record.message.key.is_none());
+            records.open = (partition.topic == topic && !has_truncate).then_some(offset);
+        }
+    };
+    world.state().broker.0.lock().create_topic(&topic, 3);
+    (1..=12).for_each(|id| world.state().insert(1, json!({"id": id, "a": 1})));
+    hide_from(0);
+    world.tick().await;
+    world.state().source.fail_over();
+    let row = world.state().source.tables[1].rows[0].clone();
+    world.state().source.truncate(1, &row);
+    world.state().send_all();
+    for offset in [0, 1] {
+        hide_from(offset);
+        world.send_and_outlast_grace().await;
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
