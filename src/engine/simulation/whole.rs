@@ -100,10 +100,12 @@ impl State {
 
     /// After a crash, the copy of an event that counts may be behind a later transaction's: it may have gone to another
     /// partition, or follow a repeated BEGIN. Or a clock that was set back may make it look older than that BEGIN.
+    /// And a repeat that a bad record held back until after a failover has a position that looks new.
     pub fn may_need_release(&self) -> bool {
         let has = |hazard| self.happened.contains(&hazard);
         self.may_miss_events()
             || has(Hazard::ProducerClock)
+            || has(Hazard::Redelivery) && has(Hazard::Poison) && has(Hazard::Failover)
             || has(Hazard::ConnectorCrash)
                 && (has(Hazard::AddedPartition) || has(Hazard::Truncate) || self.may_have_resumed)
     }
