@@ -55,12 +55,12 @@ impl Fold {
     }
 
     /// Whether the draft must stay hidden although the change has reached the stored row. A truncate, or a change that
-    /// it covers, leaves no row of its own, so the draft may still be an earlier holder whose delete is unread. A
-    /// truncate then empties the stored row instead. And if a delete is read before its create, the draft may still be
-    /// an earlier holder's delete marker, which must not replace a later one.
+    /// a truncate or an erasure covers, leaves no row of its own, so the draft may still be an earlier holder whose
+    /// delete is unread. A truncate then empties the stored row instead. And if a delete is read before its create, the
+    /// draft may still be an earlier holder's delete marker, which must not replace a later one.
     fn keeps_draft_hidden(&mut self, item: &Item) -> bool {
         let key = &item.change.key;
-        let leaves_no_row = item.is_truncate() || self.is_truncated(&item.version);
+        let leaves_no_row = item.is_truncate() || item.is_erased || self.is_truncated(&item.version);
         let shown = self.reloading.as_mut().and_then(|reloading| reloading.shown.get_mut(key));
         let Some((shown, draft)) = shown.zip(self.rows.get(key)) else { return false };
         if !leaves_no_row && (shown.is_live() || draft.is_live())

@@ -122,6 +122,15 @@ fn a_truncate_in_a_reload_does_not_uncover_the_row_of_a_former_table() {
 }
 
 #[test]
+fn an_erased_change_in_a_reload_does_not_uncover_the_row_of_a_former_table() {
+    let mut fold = reload_of_a_moved_row();
+    let stored = fold.reloading.as_mut().unwrap().shown.get_mut(&key()).unwrap();
+    (stored.columns, stored.is_erased) = (None, true);
+    fold.apply(&[create(1, 3, "new").erased()]).unwrap();
+    assert_eq!(shown(&fold), None);
+}
+
+#[test]
 fn a_truncated_change_in_a_reload_does_not_uncover_the_row_of_a_former_table() {
     for change in [create(1, 3, "new"), create(2, 5, "of a third table")] {
         let mut fold = reload_of_a_moved_row();
