@@ -237,7 +237,9 @@ impl State {
     /// values.
     pub fn may_overtake_values(&self) -> bool {
         let has = |hazard| self.happened.contains(&hazard);
-        has(Hazard::Toast) && (has(Hazard::KeyUpdate) || has(Hazard::KeyShift)) && has(Hazard::AddedPartition)
+        (has(Hazard::KeyUpdate) || has(Hazard::KeyShift))
+            && has(Hazard::AddedPartition)
+            && self.source.has_omitted_values()
     }
 
     /// Whether the projection reflects this record, or a later one for the same row.

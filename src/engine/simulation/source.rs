@@ -152,6 +152,12 @@ impl Source {
         self.resend_floor = self.events.len();
     }
 
+    /// Whether any message has left out an unchanged value.
+    pub fn has_omitted_values(&self) -> bool {
+        let mut values = self.events.iter().flat_map(|event| &event.message.value);
+        values.any(|value| String::from_utf8_lossy(value).contains(PLACEHOLDER))
+    }
+
     /// Truncates the physical table that has the row `member`.
     pub fn truncate(&mut self, table: usize, member: &Row) {
         let of = self.tables[table].clone();
