@@ -247,9 +247,15 @@ impl ProjectionCheck<'_> {
 
     /// The snapshots that a new reload must remember, because compaction or retention may have taken their markers.
     fn to_remember(&self) -> Vec<SnapshotSpan> {
-        // A reload that is under way has remembered them, and may have read only an earlier snapshot so far.
-        let is_reloading = self.checkpoints.iter().any(|checkpoint| checkpoint.reload.is_some());
-        self.with_census(self.spans().into_iter().filter(|span| span.state != State::Open && !is_reloading).collect())
+        let mut ended = self.spans();
+        ended.retain(|span| span.state != State::Open);
+        // A reload that is under way has remembered some, and may have read only an earlier snapshot so far.
+        if self.checkpoints.iter().any(|checkpoint| checkpoint.reload.is_some()) {
+            for known in self.with_census(Vec::new()) {
+                ended.retain(|span| table_of(&span.start) != table_of(&known.start) || span.began_after(&known.start));
+            }
+        }
+        self.with_census(ended)
     }
 
     /// Adds the snapshots of the last census. Their markers may be gone, but the rows that they left out remain.

@@ -123,9 +123,14 @@ pub async fn a_key_updates_delete_is_compacted_away(options: RunOptions<'_>) -> 
 }
 
 /// A snapshot leaves out a row. Before the rows are counted, compaction takes the snapshot and an operator reloads.
+/// The snapshot may be read during an earlier reload.
 pub async fn a_reload_follows_a_snapshot_that_is_compacted_away(options: RunOptions<'_>) -> World {
     let world = setting(options).await;
     let topic = world.state().topic_of("t0");
+    if fastrand::bool() {
+        world.run_command("t0".into(), Command::Reload);
+        world.until(|state| state.checkpoints().iter().any(|at| at.reload.is_some())).await;
+    }
     let snapshot = {
         let mut state = world.state();
         state.broker.0.lock().compaction.insert(topic.clone(), Compaction::On(86_400_000));
