@@ -196,8 +196,11 @@ impl State {
             }
         }
         // After partitions are added, a key can return to an earlier partition and keep an outdated TOAST value.
+        // An update whose earlier values a connector crash has cut off gives way to a snapshot that follows it.
+        let has = |hazard| self.happened.contains(&hazard);
         let is_excused = |doubt: &&Doubt| {
-            doubt.code == OUT_OF_ORDER.id && self.happened.contains(&Hazard::AddedPartition)
+            doubt.code == OUT_OF_ORDER.id && has(Hazard::AddedPartition)
+                || doubt.code == ROWS_UNCONFIRMED.id && has(Hazard::ConnectorCrash) && after.evidence.superseded > 0
                 || doubt.code == ROWS_UNCONFIRMED.id && table.is_some_and(|table| self.damaged.contains(&table))
         };
         let expects_no_doubt = !self.is_lossy && self.snapshot_requested_at.is_none();
@@ -206,7 +209,7 @@ impl State {
                 doubt.code == ROWS_UNCONFIRMED.id && self.is_known_limit(table, VALUE_UNAVAILABLE.id)
                     // The delete's create is behind an unreadable record, in the key's former partition.
                     || doubt.code == DELETE_FROM_OTHER_TABLE.id
-                        && self.happened.contains(&Hazard::AddedPartition)
+                        && has(Hazard::AddedPartition)
                         && self.has_unresolved_poison(table)
             });
             let symptom = if is_known { Symptom::KnownLimit } else { Symptom::Halted };
