@@ -4,7 +4,10 @@
 use super::oracle::{self, Documents};
 use super::promises::json;
 use super::world::{Failure, NAME, State, Symptom};
+use crate::base::clock;
+use crate::base::error::OUT_OF_ORDER;
 use crate::pipeline::spec::{Spec, View};
+use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::marker::{self, Marker};
 use crate::store::formats::registration::{self, Registration};
 use crate::store::formats::{handoff, held, reload};
@@ -14,7 +17,7 @@ impl State {
     pub fn failed_final_check(&self) -> Option<Failure> {
         let failure = |symptom| move |what| Failure { symptom, what };
         (self.backlog().map(failure(Symptom::Stuck)))
-            .or_else(|| self.stale_marker().map(failure(Symptom::Stuck)))
+            .or_else(|| self.stale_marker().map(|what| Failure { symptom: self.symptom_of_stale_marker(), what }))
             .or_else(|| self.difference().map(failure(Symptom::WrongData)))
             .or_else(|| self.incomplete_projection().map(failure(Symptom::Stuck)))
             .or_else(|| self.leftover().map(failure(Symptom::Stuck)))
@@ -77,6 +80,16 @@ impl State {
             let is_fresh = fresh.is_some_and(|fresh| fresh.timestamp_millis() > self.connector.last_sent_at);
             (!is_fresh).then(|| format!("the marker of {} is {marker:?}", view.name))
         })
+    }
+
+    /// A record from a clock that was an hour ahead wins until then, even over a snapshot under the corrected clock.
+    fn symptom_of_stale_marker(&self) -> Symptom {
+        let now = clock::exact().timestamp_millis();
+        let loses_to_future = |at: &Checkpoint| {
+            at.evidence.doubts.iter().any(|doubt| doubt.code == OUT_OF_ORDER.id)
+                && at.evidence.drops.as_ref().is_some_and(|drops| drops.winner > now)
+        };
+        if self.checkpoints().iter().any(loses_to_future) { Symptom::KnownLimit } else { Symptom::Stuck }
     }
 
     pub fn difference(&self) -> Option<String> {

@@ -94,7 +94,7 @@ pub struct State {
     pub damaged_at: i64,
     /// When the operator last asked for a snapshot.
     pub snapshot_requested_at: Option<Instant>,
-    /// The projections in which the operator has skipped a change and has yet to request a snapshot.
+    /// The projections for which the operator has yet to request a snapshot, after a skip or a restore.
     pub skipped: BTreeSet<String>,
 
     /// Whether `Symptom::BrokenPromise` fails the run.
