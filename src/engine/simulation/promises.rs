@@ -239,10 +239,7 @@ impl State {
     /// Whether a key may be reused in its new partition before a key update in the old one has passed on its TOAST
     /// values.
     pub fn may_overtake_values(&self) -> bool {
-        let has = |hazard| self.happened.contains(&hazard);
-        (has(Hazard::KeyUpdate) || has(Hazard::KeyShift))
-            && has(Hazard::AddedPartition)
-            && self.source.has_omitted_values()
+        self.happened.contains(&Hazard::AddedPartition) && self.source.has_key_updates_and_omitted_values()
     }
 
     /// Whether the projection reflects this record, or a later one for the same row.

@@ -152,10 +152,11 @@ impl Source {
         self.resend_floor = self.events.len();
     }
 
-    /// Whether any message has left out an unchanged value.
-    pub fn has_omitted_values(&self) -> bool {
+    /// Whether some message is half of a key update, and some message has left out an unchanged value.
+    pub fn has_key_updates_and_omitted_values(&self) -> bool {
         let mut values = self.events.iter().flat_map(|event| &event.message.value);
-        values.any(|value| String::from_utf8_lossy(value).contains(PLACEHOLDER))
+        self.events.iter().any(|event| !event.message.headers.is_empty() || !event.old_id.is_null())
+            && values.any(|value| String::from_utf8_lossy(value).contains(PLACEHOLDER))
     }
 
     /// Truncates the physical table that has the row `member`.
