@@ -256,7 +256,7 @@ pub async fn forget_views(session: &mut dyn Session, pipeline: &str, views: &[&s
     remove_of_streams(session, checkpoint::COLLECTION, pipeline, views).await?;
     remove_of_streams(session, held::COLLECTION, pipeline, views).await?;
     remove_named(session, basis::COLLECTION, views).await?;
-    remove_named(session, marker::VIEWS, views).await
+    marker::forget(session, pipeline, views).await
 }
 
 /// Marks changed and removed views as not up to date, in the transaction that stores the new generation.

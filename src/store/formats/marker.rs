@@ -156,3 +156,30 @@ pub async fn beat(
     let beat = Heartbeat { pipeline: pipeline.to_owned(), at, token: new_token(), reached };
     put(session, HEARTBEATS, stored.map(|stored| stored.token), &beat).await
 }
+
+/// Removes these views' markers, and the heartbeat's copies of their times.
+pub async fn forget(session: &mut dyn Session, pipeline: &str, views: &[&str]) -> Attempt<()> {
+    let has_copy = |stored: &Heartbeat| views.iter().any(|view| stored.reached(view).is_some());
+    if let Some(stored) = heartbeat(session, pipeline).await?.filter(has_copy) {
+        let others = stored.reached.iter().filter(|(name, _)| !views.contains(&name.as_str())).cloned().collect();
+        beat(session, pipeline, Some(&stored), stored.at, others).await?;
+    }
+    super::remove_named(session, VIEWS, views).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Store;
+    use crate::store::memory::MemoryStore;
+
+    #[tokio::test]
+    async fn a_forgotten_view_leaves_no_time_for_the_next_of_its_name() {
+        let (mut session, time) = (MemoryStore::default().session().await.unwrap(), DateTime::from_millis(7));
+        let reached = vec![("gone".to_owned(), time), ("kept".to_owned(), time)];
+        beat(session.as_mut(), "shop", None, time, reached).await.unwrap();
+        forget(session.as_mut(), "shop", &["gone"]).await.unwrap();
+        let stored = heartbeat(session.as_mut(), "shop").await.unwrap().unwrap();
+        assert_eq!((stored.at, stored.reached("gone"), stored.reached("kept")), (time, None, Some(time)));
+    }
+}
