@@ -26,6 +26,7 @@ use crate::base::error::{
 };
 use crate::base::value::Key;
 use crate::kafka::Partition;
+use crate::pipeline::spec::Deletes;
 use crate::store::formats::audit::{self, AuditAction, Entry};
 use crate::store::formats::checkpoint::{self, Checkpoint};
 use crate::store::formats::evidence::Doubt;
@@ -203,10 +204,15 @@ impl State {
                 || doubt.code == ROWS_UNCONFIRMED.id && has(Hazard::ConnectorCrash) && after.evidence.superseded > 0
                 || doubt.code == ROWS_UNCONFIRMED.id && table.is_some_and(|table| self.damaged.contains(&table))
         };
+        // The snapshot that makes up for overtaken values has no deleted rows.
+        let is_soft = table.is_some_and(|table| self.source.tables[table].projection.deletes == Deletes::Soft);
+        let has_lost_values = is_soft && after.evidence.superseded > 0 && self.may_overtake_values();
         let expects_no_doubt = !self.is_lossy && self.snapshot_requested_at.is_none();
-        if let Some(doubt) = after.evidence.doubts.iter().find(|doubt| expects_no_doubt && !is_excused(doubt)) {
+        if let Some(doubt) =
+            after.evidence.doubts.iter().find(|doubt| has_lost_values || expects_no_doubt && !is_excused(doubt))
+        {
             let is_known = table.is_some_and(|table| {
-                doubt.code == ROWS_UNCONFIRMED.id && self.is_known_limit(table, VALUE_UNAVAILABLE.id)
+                has_lost_values || doubt.code == ROWS_UNCONFIRMED.id && self.is_known_limit(table, VALUE_UNAVAILABLE.id)
                     // The delete's create is behind an unreadable record, in the key's former partition.
                     || doubt.code == DELETE_FROM_OTHER_TABLE.id
                         && has(Hazard::AddedPartition)
