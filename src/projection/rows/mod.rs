@@ -1,6 +1,9 @@
 //! The body of an ingest transaction for one projection. `apply` reads the stored rows, folds the changes over them,
 //! writes the rows that differ, and collects the join keys for which the views need triggers.
 
+#[cfg(test)]
+mod tests;
+
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -115,6 +118,10 @@ impl<T: Ord> Stored<T> {
         Ok(Self(ids.into_iter().map(with_document).collect()))
     }
 
+    fn has(&self, about: &T) -> bool {
+        self.0.get(about).is_some_and(|(_, document)| document.is_some())
+    }
+
     fn documents(&self) -> impl Iterator<Item = (&T, &RawDocument)> {
         self.0.iter().filter_map(|(about, (_, document))| Some((about, document.as_deref()?)))
     }
@@ -216,6 +223,14 @@ pub async fn apply<'a>(
             fold.rows.extend(fold.without_truncated(draft).map(|draft| (key.clone(), draft)));
         }
     }
+    // Two partitions could change such a key at once without a write conflict: one begins its draft, and the other
+    // replaces its row. One of them is not the row's own partition, so that one writes both documents.
+    let is_contested = |item: &&Item| {
+        let shown = fold.reloading.as_ref().and_then(|reloading| reloading.shown.get(&item.change.key));
+        shown.is_some_and(|row| row.version.partition != item.version.partition) && !drafts.has(&item.change.key)
+    };
+    let contested: BTreeMap<_, _> =
+        changes.items.iter().filter(is_contested).map(|item| (&item.change.key, item.version)).collect();
     let moves = changes.items.iter().filter_map(Item::key_update);
     let moves = moves.map(|moved| (moved.clone(), moved.id(&projection.name, pass)));
     let handoffs = Stored::read(session, handoff::COLLECTION, moves.collect()).await?;
@@ -282,9 +297,16 @@ pub async fn apply<'a>(
     if changes.presumes_new_rows && writer.writes.insert.len() < keys.len() {
         return Err(Fault::Fenced);
     }
+    let unchanged = contested.keys().filter(|key| shown.contains_key(key)).map(|key| stored[key].clone().into());
+    session
+        .write(&projection.name, Writes { replace: unchanged.collect(), reinserts: true, ..Writes::default() })
+        .await?;
     writer.store(session, changes.is_retry).await?;
 
-    let draft = |key: &Key, id| Some(fold.rows.get(key).filter(|_| shown.contains_key(key))?.to_document(id));
+    let draft = |key: &Key, id| match shown.contains_key(key) {
+        true => Some(fold.rows.get(key)?.to_document(id)),
+        false => Some(Row { version: *contested.get(key)?, pass, ..Row::default() }.to_document(id)),
+    };
     session.write(reload::DRAFTS, drafts.writes(draft)?).await?;
     // The old row may not have been converted to the present settings yet.
     for columns in fold.handoffs.values_mut().flat_map(|half| &mut half.columns) {
