@@ -286,7 +286,6 @@ impl SnapshotSpan {
                     let is_spared = is_beyond && own.is_some_and(|own| own.evidence.doubts.iter().any(is_at_hole));
                     *offset == 0
                         || is_since_notice
-                        || age < 0 && is_beyond
                         || next.is_some_and(|next| self.began_after(&next) || is_start(start) && next == *start)
                         || is_start(start) && is_spared && age < MIN_RETENTION_MS
                 }

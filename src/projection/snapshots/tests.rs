@@ -200,11 +200,12 @@ fn a_snapshot_from_a_clock_that_was_ahead_does_not_make_up_for_later_records() {
     topics.change(1, 0);
     topics.snapshot(&[(1, 0, First), (1, 0, Last)]);
     let span = topics.span(1, 0).unwrap();
-    let resolves = |lost_below| {
-        let mut checkpoint = Checkpoint::default();
-        checkpoint.evidence.noticed = 9;
-        checkpoint.note_trimmed_start(lost_below, DateTime::from_millis(-3_600_000));
-        span.resolves(&checkpoint.evidence.doubts[0].clone(), &[checkpoint])
+    let resolves = |(partition, lost_below): (usize, i64)| {
+        let mut checkpoints = [0, 1].map(|partition| Checkpoint { partition, ..Checkpoint::default() });
+        checkpoints[0].evidence.noticed = 9;
+        checkpoints[partition].note_trimmed_start(lost_below, DateTime::from_millis(-3_600_000));
+        span.resolves(&checkpoints[partition].evidence.doubts[0], &checkpoints)
     };
-    assert_eq!([1, 9].map(resolves), [true, false]);
+    // In partition 1, the snapshot's own rows may be among the lost records.
+    assert_eq!([(0, 1), (0, 9), (1, 1)].map(resolves), [true, false, false]);
 }
