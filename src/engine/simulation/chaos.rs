@@ -136,11 +136,7 @@ impl Chaos {
             return None;
         }
         state.store.restore(backup);
-        // The backup may predate the snapshot after a blackout. If that is compacted away too, only a new one helps.
-        if [Hazard::Blackout, Hazard::Compaction].iter().all(|hazard| state.happened.contains(hazard)) {
-            let names = state.damaged.iter().map(|table| state.source.tables[*table].projection.name.clone());
-            state.skipped.extend(names);
-        }
+        state.replace_vanished_snapshots();
         state.damaged_at = clock::exact().timestamp_millis();
         Some(())
     }

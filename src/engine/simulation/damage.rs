@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
+
 use super::chaos::trim;
 use super::hazard::Hazard;
 use super::world::State;
 use crate::base::clock;
 use crate::engine::worker::start_offset::DIVERGED;
+use crate::kafka::Partition;
 use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::memory::inspect::Backup;
 
@@ -23,8 +26,34 @@ impl State {
         }
         self.note(format_args!("damaged {}", at.id));
         self.damaged.extend(table);
+        self.replace_vanished_snapshots();
         self.damaged_at = clock::exact().timestamp_millis();
         Some(())
+    }
+
+    /// Only the snapshot after a blackout shows the deletes that the connector missed. If all of a table's rows in it are
+    /// compacted away unread, the service cannot know, so the operator takes another.
+    pub fn replace_vanished_snapshots(&mut self) {
+        if !self.happened.contains(&Hazard::Blackout) {
+            return;
+        }
+        let (checkpoints, broker) = (self.checkpoints(), self.broker.clone());
+        for &table in &self.damaged {
+            let projection = &self.source.tables[table].projection;
+            let sent = self.connector.sent.range((table, 0, 0)..(table + 1, 0, 0));
+            let rows = sent.filter(|(_, sent)| sent.event.snapshot.is_some()).max_set_by_key(|(_, it)| it.event.serial);
+            let is_seen = |&(&(_, number, offset), _): &(&(usize, i32, i64), _)| {
+                let segments = &broker.0.lock().segments;
+                let mut records = segments[&Partition::new(&projection.topic, number)].records.iter();
+                records.any(|record| record.offset == offset)
+                    || checkpoints
+                        .iter()
+                        .any(|at| (&at.stream, at.partition) == (&projection.name, number) && at.offset > offset)
+            };
+            if !rows.is_empty() && !rows.iter().any(is_seen) {
+                self.skipped.insert(projection.name.clone());
+            }
+        }
     }
 
     fn damage_topic(&mut self, hazard: Hazard, table: usize, at: &Checkpoint) -> Option<()> {

@@ -94,7 +94,7 @@ pub struct State {
     pub damaged_at: i64,
     /// When the operator last asked for a snapshot.
     pub snapshot_requested_at: Option<Instant>,
-    /// The projections for which the operator has yet to request a snapshot, after a skip or a restore.
+    /// The projections for which the operator has yet to request a snapshot, as after a skip.
     pub skipped: BTreeSet<String>,
 
     /// Whether `Symptom::BrokenPromise` fails the run.
