@@ -239,9 +239,9 @@ impl Fold {
             true if ordering.is_eq() || !may_have_moved && live.is_some() => false,
             true => !self.read_ahead_until.has_reached(version),
             false => {
-                // The row that this key update displaces may also be unread in the former partition.
-                let may_displace = placed.is_some() && moved.is_some() && change.kind != Kind::Delete;
-                (builds_on_earlier && !starts || may_displace)
+                // In a key shift, the key's other row may also be unread in the former partition.
+                let may_be_shift = moved.is_some() && (placed.is_some() || change.kind == Kind::Delete);
+                (builds_on_earlier && !starts || may_be_shift)
                     && may_have_moved
                     && !self.complete_until.has_reached(version)
             }

@@ -233,6 +233,20 @@ fn a_one_record_key_update_of_an_unread_row_keeps_the_arrived_row() {
     assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("old")]);
 }
 
+/// Partitions were added in the middle of a swap, so key 2's rows are unread when the older one leaves.
+#[test]
+fn a_key_updates_delete_waits_for_the_former_partition_even_after_its_create() {
+    let mut fold = Fold::default();
+    fold.apply(&[in_shift(item(3, 0, 11, Some(2), with("old")), None)]).unwrap();
+    let delete = in_partition(3, in_shift(item(2, 0, 11, Some(3), Kind::Delete), Some("old")));
+    assert!(fold.apply(std::slice::from_ref(&delete)).unwrap_err().is(VALUE_UNAVAILABLE));
+
+    fold.complete_until = Frontier::END;
+    let arrival = in_shift(item(2, 1, 10, Some(3), with("arrived")), None);
+    fold.apply(&[item(2, 0, 1, None, with("old")), arrival, delete]).unwrap();
+    assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("old")]);
+}
+
 /// Kafka's times say that key 2's partition has been read far enough, but the source's positions show otherwise.
 #[test]
 fn a_one_record_key_update_waits_for_earlier_changes_with_a_clock_set_back() {
