@@ -13,6 +13,7 @@ use crate::base::error::{Attempt, DELETE_FROM_OTHER_TABLE, OUT_OF_ORDER, ROWS_UN
 use crate::kafka::{Compaction, Partition, read_one, slot_of};
 use crate::projection::stage::{Context, PartitionBatch};
 use crate::store::Session;
+use crate::store::formats::checkpoint::Checkpoint;
 use crate::store::formats::evidence::{After, Drops, Evidence, Gaps};
 use crate::store::formats::marker;
 use crate::store::formats::row::Version;
@@ -72,6 +73,21 @@ impl GapCheck {
         if is_loading {
             gaps.suspect_in_load = part.progress.gap_check.end;
         }
+        Ok(())
+    }
+
+    /// Like `check_gap`, for the offsets without records that a halt passes on its way to `offset`.
+    pub async fn check_before_halt(
+        session: &mut dyn Session,
+        context: &Context,
+        part: &PartitionBatch,
+        (checkpoint, offset): (&mut Checkpoint, i64),
+    ) -> Attempt<()> {
+        let mut decode_state = DecodeState::new(checkpoint);
+        decode_state.reach(offset);
+        let mut passed = PartitionBatch { checkpoint: checkpoint.clone(), next: offset, ..part.clone() };
+        Self::check_gap(session, context, &mut passed, &mut decode_state).await?;
+        checkpoint.evidence = decode_state.evidence;
         Ok(())
     }
 

@@ -253,3 +253,8 @@ fn a_rewind_to_a_repeated_tombstone_deletes_nothing() {
 fn old_records_behind_an_open_transaction_raise_no_doubt() {
     ends_well(STORY_SEEDS, RunOptions::default(), open_transactions::rows_older_than_a_truncate_are_read_late);
 }
+
+#[test]
+fn a_halt_does_not_hide_the_gap_before_it() {
+    ends_well(STORY_SEEDS, RunOptions::default(), lost_records::a_halt_follows_a_compacted_record);
+}

@@ -13,7 +13,7 @@ use crate::base::error::{Attempt, Error, Fault, TOPIC_RECREATED};
 use crate::base::{clock, telemetry};
 use crate::kafka::{Group, Partition};
 use crate::projection::stage::{Context, PartitionBatch};
-use crate::projection::{self, Progress};
+use crate::projection::{self, GapCheck, Progress};
 use crate::store::formats::audit::Overrides;
 use crate::store::formats::checkpoint::{self, Checkpoint, Halt};
 use crate::store::{Session, transaction};
@@ -135,7 +135,11 @@ impl Control {
         let since =
             checkpoint.halt.as_ref().filter(|halt| halt.offset == offset).map_or_else(clock::now, |halt| halt.since);
         // Advance over any offsets without records, so that the committed offset is that of the failing record.
-        checkpoint.advance(offset.unwrap_or(checkpoint.position).max(checkpoint.position));
+        let position = offset.unwrap_or(checkpoint.position).max(checkpoint.position);
+        if let Some(claim) = slot.claim().filter(|_| stream.is_source()) {
+            GapCheck::check_before_halt(session, context, &claim.part, (&mut checkpoint, position)).await?;
+        }
+        checkpoint.advance(position);
         let (code, message, group) = (error.code.id.to_owned(), error.message.clone(), context.deps.group.clone());
         checkpoint.halt = Some(Halt { code, message, detail: Some(error.detailed().to_owned()), offset, since, group });
         checkpoint.loads.clear();

@@ -196,3 +196,33 @@ pub async fn a_moved_keys_tombstone_expires(options: RunOptions<'_>) -> World {
     world.run_until_caught_up(1).await;
     world
 }
+
+/// Compaction takes a row's unread update, which is just before a bad record. The next update omits the changed value.
+pub async fn a_halt_follows_a_compacted_record(options: RunOptions<'_>) -> World {
+    let world = setting(options).await;
+    {
+        let mut state = world.state();
+        let topic = state.topic_of("t0");
+        state.broker.0.lock().compaction.insert(topic.clone(), Compaction::On(86_400_000));
+        state.is_lossy = true;
+        state.damaged.insert(0);
+        let lost = state.connector.sent.len() as i64;
+        for (change, is_bad) in [(json!({"text": "new"}), false), (json!({"note": "new"}), true)] {
+            let row = with(&state.source.tables[0].rows[0], change);
+            state.source.update(0, row, true);
+            state.send(is_bad);
+        }
+        state.send_all();
+        state
+            .broker
+            .0
+            .lock()
+            .segments
+            .get_mut(&Partition::new(&topic, 0))
+            .unwrap()
+            .records
+            .retain(|it| it.offset > lost);
+    }
+    world.run_until_caught_up(1).await;
+    world
+}
