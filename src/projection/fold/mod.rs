@@ -100,6 +100,8 @@ pub struct Scratch {
     has_erased_neighbour: bool,
     /// For each key update among the items: the values that its create carries.
     arrivals: BTreeMap<Move, RawDocumentBuf>,
+    /// The key updates among them whose create omits no value.
+    whole_arrivals: BTreeSet<Move>,
     /// The deletes among the items that were read ahead.
     deletes: Vec<(Key, Version)>,
     /// The truncates among the items that were read ahead.
@@ -115,7 +117,9 @@ impl Fold {
         let arrival = |item: &Item| Some((item.key_update()?, item.change.kind.stated()?));
         let truncates = items.iter().filter(|item| item.origin == Origin::TruncateAhead).map(|item| item.version);
         let (arrivals, truncates) = (items.iter().filter_map(arrival).collect(), truncates.collect());
-        self.scratch = Scratch { arrivals, truncates, ..Scratch::default() };
+        let whole = items.iter().filter(|item| item.change.kind != Kind::Delete && !item.is_partial());
+        let whole_arrivals = whole.filter_map(Item::key_update).collect();
+        self.scratch = Scratch { arrivals, whole_arrivals, truncates, ..Scratch::default() };
         let ahead = items.iter().filter(|item| item.change.kind == Kind::Delete && item.origin == Origin::Ahead);
         self.scratch.deletes = ahead.map(|item| (item.change.key.clone(), item.version)).collect();
         let mut queue: Vec<&Item> = items.iter().collect();
@@ -262,7 +266,9 @@ impl Fold {
             (Kind::Delete, _) if met.is_some() && change.source.position.is_some() => met.cloned(),
             (Kind::Delete, Some(live)) if moved.is_some() && !order::reflects(&live.version.source, &change.source) => {
                 base = Some(live);
-                next.kept = Some(Kept { columns: Vec::new(), ..partial::kept(live, &Unchanged::Absent, version) });
+                let is_whole = moved.as_ref().is_some_and(|moved| self.scratch.whole_arrivals.contains(moved));
+                let columns = if is_whole { self.key.clone() } else { Vec::new() };
+                next.kept = Some(Kept { columns, ..partial::kept(live, &Unchanged::Absent, version) });
                 half(live.columns.clone())
             }
             (Kind::Delete, None) if met.is_none() && self.moves_erased_row(item) => half(Some(RawDocumentBuf::new())),
@@ -422,8 +428,13 @@ impl Fold {
         // The key has been in another partition and come back, so the row's kept values may predate this change.
         let is_elsewhere = version.is_in_other_partition(&row.version);
         let mut is_missed = is_elsewhere && item.was_missed_by(row);
-        if let Some(kept) = row.kept.as_mut().filter(|kept| is_elsewhere && is_later_change(order, &kept.from, version))
-        {
+        // If the row has left this key with all its values, only the other row of a key shift can have been missed.
+        let has_left_whole = !row.is_live()
+            && row.kept.as_ref().is_some_and(|kept| !kept.columns.is_empty() && kept.columns == self.key);
+        let may_be_shift =
+            item.arrives() && order::same_transaction(&row.version.source, &change.source) != Some(false);
+        let is_needed = is_elsewhere && (!has_left_whole || may_be_shift);
+        if let Some(kept) = row.kept.as_mut().filter(|kept| is_needed && is_later_change(order, &kept.from, version)) {
             let is_plain = (change.moved.is_none() || !item.is_partial()) && item.results.is_none();
             let own = row.columns.as_deref().filter(|_| is_plain);
             match own.and_then(|own| partial::repair(&self.projection, own, kept, columns, unchanged)) {

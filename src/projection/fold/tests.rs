@@ -247,6 +247,19 @@ fn a_key_updates_delete_waits_for_the_former_partition_even_after_its_create() {
     assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("old")]);
 }
 
+/// A connector crash delays a change of key 2 until after the row has left that key, with one record.
+#[test]
+fn a_late_change_is_missed_only_by_a_key_update_that_omits_values() {
+    for (kind, is_missed) in [(with("late"), false), (toasted(), true)] {
+        let (complete_until, read_ahead_until) = (Frontier::END, Frontier::END);
+        let mut fold = Fold { key: vec!["id".into()], complete_until, read_ahead_until, ..Fold::default() };
+        let delete = Item { is_one_record_delete: true, ..in_partition(3, item(2, 0, 11, Some(3), Kind::Delete)) };
+        fold.apply(&[item(2, 0, 1, None, with("first")), delete, item(3, 0, 11, Some(2), kind)]).unwrap();
+        fold.apply(&[item(2, 1, 2, None, with("late"))]).unwrap();
+        assert_eq!(fold.anomalies.iter().any(|(.., anomaly)| matches!(anomaly, Anomaly::Missed)), is_missed);
+    }
+}
+
 /// Kafka's times say that key 2's partition has been read far enough, but the source's positions show otherwise.
 #[test]
 fn a_one_record_key_update_waits_for_earlier_changes_with_a_clock_set_back() {

@@ -138,7 +138,8 @@ pub enum Birth {
 pub struct Kept {
     /// None of the values is older than this record.
     pub from: Version,
-    /// The values' columns, if all the values are still those of `from`. Otherwise empty.
+    /// The values' columns, if all the values are still those of `from`. Otherwise empty. A key update's delete
+    /// marker has only the key's columns here, if the new row took no value from it.
     pub columns: Vec<String>,
 }
 
