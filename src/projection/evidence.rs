@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::fold::Anomaly;
+use super::order::MAX_CLOCK_SKEW_MS;
 use super::records::DecodeState;
 use crate::base::clock::millis_between;
 use crate::base::error::{Attempt, DELETE_FROM_OTHER_TABLE, OUT_OF_ORDER, ROWS_UNCONFIRMED};
@@ -24,8 +25,6 @@ const ABSENT_AFTER_MS: i64 = 60_000;
 const GAP_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// For how many milliseconds new records may keep losing to stored rows. This allows for a producer's retries.
 const MAX_LOSING_MS: i64 = 5_000;
-/// A record's timestamp is wrong if it is more than this many milliseconds ahead of MongoDB's clock.
-const MAX_CLOCK_SKEW_MS: i64 = 60_000;
 
 /// Measures how long a partition had gone unread when a gap appears in its offsets.
 #[derive(Debug, Clone, Default)]
@@ -56,7 +55,7 @@ impl GapCheck {
             return Ok(());
         };
         let Some(gaps) = &mut decode_state.evidence.gaps else { return Ok(()) };
-        let reload = checkpoint.reload.as_ref().filter(|reload| reload.request.reads);
+        let reload = checkpoint.reading_reload();
         let is_loading = reload.is_some() || checkpoint.is_on_first_load();
         if part.progress.gap_check.checked_at.is_none_or(|at| at.elapsed() >= GAP_CHECK_INTERVAL) {
             let heartbeat = marker::heartbeat(session, context.name()).await?;
@@ -149,6 +148,15 @@ pub async fn record_anomalies(
                 "the key of {} was deleted by a table that never had it, and another table's row was kept",
                 place()
             )),
+            // A snapshot that has the loser among its rows makes up for nothing.
+            Anomaly::Misdated { loser } => {
+                let message = format!(
+                    "offset {} of partition {} is dropped for its timestamp, which is over a minute before its change",
+                    loser.offset, loser.partition
+                );
+                evidence.doubt(OUT_OF_ORDER.error(message), After::Record(loser));
+                continue;
+            }
             Anomaly::Missed => OUT_OF_ORDER
                 .error(format_args!("{} was read after a later change that left out unchanged values", place())),
             Anomaly::Outdated => ROWS_UNCONFIRMED.error(format_args!(
@@ -192,7 +200,7 @@ async fn doubt_deletes(
     evidence: &mut Evidence,
 ) -> Attempt<()> {
     let (checkpoint, stream) = (&part.checkpoint, &context.streams[part.stream]);
-    if !checkpoint.is_on_first_load() && checkpoint.reload.as_ref().is_none_or(|reload| !reload.request.reads) {
+    if !checkpoint.is_on_first_load() && checkpoint.reading_reload().is_none() {
         return Ok(());
     }
     let moves = anomalies.iter().filter_map(|(record, anomaly)| match anomaly {

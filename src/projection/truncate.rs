@@ -45,8 +45,7 @@ impl Ingest {
         load_tables(session, context.name(), &projection.name, &mut tables).await?;
         let truncate = Truncate { at, formerly: tables.formerly(at.source.table) };
         // A reload of the untrimmed topic brings back any row of another table that is deleted by mistake.
-        let will_be_reloaded =
-            part.checkpoint.reload.as_ref().is_some_and(|reload| reload.request.reads && !reload.trimmed);
+        let will_be_reloaded = part.checkpoint.reading_reload().is_some_and(|reload| !reload.trimmed);
         let other_table = tables.other_than(at.source.table).filter(|_| at.source.table.is_some() && !will_be_reloaded);
         let offset = part.offset();
         let after = match part.progress.truncated_to.clone().filter(|(of, _)| Some(*of) == offset) {

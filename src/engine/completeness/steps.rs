@@ -95,7 +95,7 @@ impl Step {
                     let message = format!("the reload found no record for {} of its rows", sweep.unconfirmed);
                     first.evidence.doubt(ROWS_UNCONFIRMED.error(message), After::Notice);
                 }
-                if first.reload.as_ref().is_some_and(|reload| reload.request.reads) {
+                if first.reading_reload().is_some() {
                     first.evidence.clear_doubt(ROWS_LEFT_OUT);
                 }
                 if sweep.revived > 0 {

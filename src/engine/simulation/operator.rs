@@ -227,7 +227,8 @@ impl World {
                                 reset(&context, stream, skip).await.map(drop)
                             }
                             Err(Fault::Failed(error))
-                                if error.is(VALUE_UNAVAILABLE) && handle.world.state().may_overtake_values() =>
+                                if error.is(VALUE_UNAVAILABLE)
+ && matches!(stream.feeds, Feeds::Projection(table) if handle.world.state().may_overtake_values(table)) =>
                             {
                                 let what = format!("a valid replacement in {} is refused: {error}", stream.name);
                                 handle.world.state().fail(Symptom::KnownLimit, what);

@@ -206,13 +206,14 @@ impl State {
         };
         // The snapshot that makes up for overtaken values has no deleted rows.
         let is_soft = table.is_some_and(|table| self.source.tables[table].projection.deletes == Deletes::Soft);
-        let has_lost_values = is_soft && after.evidence.superseded > 0 && self.may_overtake_values();
+        let may_lose = is_soft && after.evidence.superseded > 0 && table.is_some_and(|at| self.may_overtake_values(at));
+        let has_lost_values = |doubt: &Doubt| may_lose && doubt.code == ROWS_UNCONFIRMED.id;
         let expects_no_doubt = !self.is_lossy && self.snapshot_requested_at.is_none();
         if let Some(doubt) =
-            after.evidence.doubts.iter().find(|doubt| has_lost_values || expects_no_doubt && !is_excused(doubt))
+            after.evidence.doubts.iter().find(|doubt| has_lost_values(doubt) || expects_no_doubt && !is_excused(doubt))
         {
             let is_known = table.is_some_and(|table| {
-                has_lost_values || doubt.code == ROWS_UNCONFIRMED.id && self.is_known_limit(table, VALUE_UNAVAILABLE.id)
+                has_lost_values(doubt) || doubt.code == ROWS_UNCONFIRMED.id && self.is_known_limit(table, VALUE_UNAVAILABLE.id)
                     // The delete's create is behind an unreadable record, in the key's former partition.
                     || doubt.code == DELETE_FROM_OTHER_TABLE.id
                         && has(Hazard::AddedPartition)
@@ -239,13 +240,13 @@ impl State {
         let has_unresolved_poison = self.has_unresolved_poison(table);
         [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code)
             && has_unresolved_poison
-            || code == VALUE_UNAVAILABLE.id && self.may_overtake_values()
+            || code == VALUE_UNAVAILABLE.id && self.may_overtake_values(table)
     }
 
     /// Whether a key may be reused in its new partition before a key update in the old one has passed on its TOAST
     /// values.
-    pub fn may_overtake_values(&self) -> bool {
-        self.happened.contains(&Hazard::AddedPartition) && self.source.has_key_updates_and_omitted_values()
+    pub fn may_overtake_values(&self, table: usize) -> bool {
+        self.happened.contains(&Hazard::AddedPartition) && self.source.has_key_updates_and_omitted_values(table)
     }
 
     /// Whether the projection reflects this record, or a later one for the same row.

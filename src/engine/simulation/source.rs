@@ -132,7 +132,7 @@ impl Source {
 
     fn next_position(&mut self) {
         self.serial += 1;
-        let (serial, time) = (self.serial as i64, 1_000_000 + clock::exact().timestamp_millis() + self.time_shift);
+        let (serial, time) = (self.serial as i64, 1_000 + clock::exact().timestamp_millis() + self.time_shift);
         let commit = self.commit_lsn(self.serial);
         let lsn = commit + serial - if self.overlaps { fastrand::i64(0..4) * 1_000 } else { 0 };
         let sequence = format!("[\"{commit}\",\"{lsn}\"]");
@@ -152,10 +152,11 @@ impl Source {
         self.resend_floor = self.events.len();
     }
 
-    /// Whether some message is half of a key update, and some message has left out an unchanged value.
-    pub fn has_key_updates_and_omitted_values(&self) -> bool {
-        let mut values = self.events.iter().flat_map(|event| &event.message.value);
-        self.events.iter().any(|event| !event.message.headers.is_empty() || !event.old_id.is_null())
+    /// Whether one of the table's messages is half of a key update, and one has left out an unchanged value.
+    pub fn has_key_updates_and_omitted_values(&self, table: usize) -> bool {
+        let events = || self.events.iter().filter(|event| event.table == table);
+        let mut values = events().flat_map(|event| &event.message.value);
+        events().any(|event| !event.message.headers.is_empty() || !event.old_id.is_null())
             && values.any(|value| String::from_utf8_lossy(value).contains(PLACEHOLDER))
     }
 

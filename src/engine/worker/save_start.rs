@@ -40,7 +40,7 @@ impl StartPlan {
     /// was the first time.
     async fn recall_deletes(&mut self, context: &Context, stream: &Stream) -> Attempt<()> {
         let Feeds::Projection(index) = stream.feeds else { return Ok(()) };
-        let (projection, decoder) = (&context.pipeline.projections()[index], &mut context.deps.decoder.clone());
+        let projection = &context.pipeline.projections()[index];
         for new in &mut self.wanted.checkpoints {
             let is_replay = |old: &Checkpoint| {
                 (&old.id, old.epoch) == (&new.id, new.epoch)
@@ -51,7 +51,7 @@ impl StartPlan {
             if self.stored.iter().any(is_replay)
                 && let Some(last) = read_one(context.deps.broker.as_ref(), &partition, new.position - 1).await?
             {
-                let changes = identify(decoder, projection, &last.message).await?;
+                let changes = identify(&mut context.deps.decoder.clone(), projection, &last.message).await?;
                 new.evidence.deleted = as_delete(last.offset, &changes.unwrap_or_default());
             }
         }

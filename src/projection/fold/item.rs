@@ -41,6 +41,8 @@ pub enum Origin {
 pub enum Anomaly {
     /// The change lost to a record with this Kafka time, going only by a timestamp or only by a source position.
     Dropped { winner: i64 },
+    /// This record, the change's or its row's, lost to another partition's by a timestamp that is known to be wrong.
+    Misdated { loser: Version },
     /// The change was read after a later partial update, which should have used its values.
     Missed,
     /// The change took omitted values from the record at this offset, or (`None`) from one in another partition.

@@ -8,7 +8,8 @@ use std::cmp::Ordering::{Equal, Greater, Less};
 
 use bson::{RawDocument, RawDocumentBuf};
 
-use super::{Fold, Item, is_later_change};
+use super::stale::is_later_change;
+use super::{Fold, Item};
 use crate::base::error::{KEY_SHIFT_UNCLEAR, Result};
 use crate::base::value::{Lookup, fields};
 use crate::decode::{Kind, Operation};

@@ -6,7 +6,7 @@
 //! Read `Fold::apply` and `apply_to_row` first. Between the two, a change goes through three layers that usually just
 //! pass it on: `reload` (drafts), `shared_key` (several source rows with one key) and `key_shift` (displaced rows).
 //! `partial` fills in omitted values, and `soft_delete` those of a row that is already deleted. `erased` has
-//! the rules for rows whose values an operator has erased.
+//! the rules for rows whose values an operator has erased, and `stale` those for changes that lose.
 
 mod erased;
 mod item;
@@ -15,6 +15,7 @@ mod partial;
 mod reload;
 mod shared_key;
 mod soft_delete;
+mod stale;
 #[cfg(test)]
 mod tests;
 
@@ -266,9 +267,8 @@ impl Fold {
             (Kind::Delete, _) if met.is_some() && change.source.position.is_some() => met.cloned(),
             (Kind::Delete, Some(live)) if moved.is_some() && !order::reflects(&live.version.source, &change.source) => {
                 base = Some(live);
-                let is_whole = moved.as_ref().is_some_and(|moved| self.scratch.whole_arrivals.contains(moved));
-                let columns = if is_whole { self.key.clone() } else { Vec::new() };
-                next.kept = Some(Kept { columns, ..partial::kept(live, &Unchanged::Absent, version) });
+                let has_left_whole = moved.as_ref().is_some_and(|moved| self.scratch.whole_arrivals.contains(moved));
+                next.kept = Some(Kept { has_left_whole, ..partial::kept(live, &Unchanged::Absent, version) });
                 half(live.columns.clone())
             }
             (Kind::Delete, None) if met.is_none() && self.moves_erased_row(item) => half(Some(RawDocumentBuf::new())),
@@ -341,10 +341,14 @@ impl Fold {
             && matches!(item.origin, Origin::Batch | Origin::Ahead);
         next.soft_deleted = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
 
+        let misdated = live.map(|live| live.version).filter(|live| self.order.is_misdated(live, version));
         if let Some(base) = base.map(|base| base.version).filter(|base| ordering.is_gt() && base.epoch == version.epoch)
         {
             let from = (base.partition == version.partition).then_some(base.offset);
             self.anomaly(item, Anomaly::Inherited { from });
+        }
+        if let Some(loser) = misdated {
+            self.anomaly(item, Anomaly::Misdated { loser });
         }
         match (moved, handoff) {
             (Some(moved), Some(handoff)) => drop(self.handoffs.insert(moved, handoff)),
@@ -398,65 +402,6 @@ impl Fold {
         Err(error)
     }
 
-    /// Handles a change that is older than its row or than a truncate. Such a change may still supply some values.
-    fn apply_stale(&mut self, item: &Item, winner: &Version, last_values: Option<RawDocumentBuf>) {
-        self.stale += 1;
-        let Item { change, version, .. } = item;
-        let Kind::Upsert { columns, unchanged } = &change.kind else {
-            // A delete that loses to another removal makes no difference.
-            if self.rows.get(&change.key).is_some_and(|row| row.columns.is_some()) {
-                self.note_if_unexplained(item, winner);
-            }
-            return;
-        };
-        self.note_if_unexplained(item, winner);
-        let (order, is_truncated) = (self.order, self.is_truncated(version));
-        let Some(row) = self.rows.get_mut(&change.key).filter(|_| !is_truncated) else { return };
-        let before = row.clone();
-
-        // With soft deletes, this change may hold the last values that the deleted row had.
-        if let Some(whole) = last_values {
-            row.soft_deleted = Some((*version, whole));
-        }
-        // Record that a snapshot included the row, even if the stored event time is later.
-        if change.source.snapshot.is_some()
-            && row.columns.is_some()
-            && order.ignoring_event_time(version, &row.version) == Some(Ordering::Greater)
-        {
-            row.version = Version { event: row.version.event, ..*version };
-        }
-        // The key has been in another partition and come back, so the row's kept values may predate this change.
-        let is_elsewhere = version.is_in_other_partition(&row.version);
-        let mut is_missed = is_elsewhere && item.was_missed_by(row);
-        // If the row has left this key with all its values, only the other row of a key shift can have been missed.
-        let has_left_whole = !row.is_live()
-            && row.kept.as_ref().is_some_and(|kept| !kept.columns.is_empty() && kept.columns == self.key);
-        let may_be_shift =
-            item.arrives() && order::same_transaction(&row.version.source, &change.source) != Some(false);
-        let is_needed = is_elsewhere && (!has_left_whole || may_be_shift);
-        if let Some(kept) = row.kept.as_mut().filter(|kept| is_needed && is_later_change(order, &kept.from, version)) {
-            let is_plain = (change.moved.is_none() || !item.is_partial()) && item.results.is_none();
-            let own = row.columns.as_deref().filter(|_| is_plain);
-            match own.and_then(|own| partial::repair(&self.projection, own, kept, columns, unchanged)) {
-                Some(Some(repaired)) => (row.columns, kept.from) = (Some(repaired), *version),
-                Some(None) => {}
-                None => is_missed = true,
-            }
-        }
-        if *row != before {
-            self.touch(item);
-        }
-        if is_missed {
-            self.anomaly(item, Anomaly::Missed);
-        }
-    }
-
-    fn note_if_unexplained(&mut self, item: &Item, winner: &Version) {
-        if !self.order.is_explained(&item.version, winner) {
-            self.anomaly(item, Anomaly::Dropped { winner: winner.time });
-        }
-    }
-
     fn anomaly(&mut self, item: &Item, anomaly: Anomaly) {
         self.anomalies.push((item.part, item.version, anomaly));
     }
@@ -481,9 +426,4 @@ fn is_older_row(row: &Source, update: &Source) -> bool {
     row.snapshot.is_none()
         && row.position.and(update.position).is_some()
         && order::by_source(row, update).is_none_or(Ordering::is_lt)
-}
-
-/// Whether `change` is later than `from`, and not the same change re-sent.
-fn is_later_change(order: Order, from: &Version, change: &Version) -> bool {
-    order.is_before(from, change) && order::by_source(&from.source, &change.source) != Some(Ordering::Equal)
 }

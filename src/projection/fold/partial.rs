@@ -142,13 +142,12 @@ pub fn kept(earlier: &Row, unchanged: &Unchanged, record: &Version) -> Kept {
     let names = if let Unchanged::Named(names) = unchanged { &names[..] } else { &[] };
     let inherited = Lookup::names(earlier.kept.iter().flat_map(|kept| &kept.columns));
     // If the key has just changed partition, all partitions were searched for it, so `earlier` has its latest values.
-    match earlier.kept.as_ref().filter(|_| earlier.version.partition == record.partition) {
-        Some(kept) if names.iter().all(|name| inherited.has(name)) => Kept { from: kept.from, columns: names.to_vec() },
-        Some(kept) if kept.columns.is_empty() || names.iter().any(|name| inherited.has(name)) => {
-            Kept { from: kept.from, columns: Vec::new() }
-        }
-        _ => Kept { from: earlier.version, columns: names.to_vec() },
-    }
+    let (from, columns) = match earlier.kept.as_ref().filter(|_| earlier.version.partition == record.partition) {
+        Some(kept) if names.iter().all(|name| inherited.has(name)) => (kept.from, names),
+        Some(kept) if kept.columns.is_empty() || names.iter().any(|name| inherited.has(name)) => (kept.from, &[][..]),
+        _ => (earlier.version, names),
+    };
+    Kept { from, columns: columns.to_vec(), has_left_whole: false }
 }
 
 /// Repairs a row's kept values from `between`, a change that was read late and is newer than those values. Returns

@@ -260,6 +260,29 @@ fn a_late_change_is_missed_only_by_a_key_update_that_omits_values() {
     }
 }
 
+/// The tombstone was sent at minute 100. The row's record, in another partition, has a timestamp of minute 41.
+#[test]
+fn a_timestamp_long_before_its_change_is_not_trusted_against_a_tombstone() {
+    const MINUTE: i64 = 60_000;
+    let mut tombstone = in_partition(0, item(1, 0, 0, None, Kind::Delete));
+    (tombstone.version.source, tombstone.change.source) = Default::default();
+    tombstone.version.time = 100 * MINUTE;
+    for (made, is_misdated) in [(41, false), (90, false), (100, true), (101, true)] {
+        let mut row = item(1, 0, 7, None, with("back"));
+        (row.version.time, row.version.source.time) = (41 * MINUTE, Some(made * MINUTE * 1000));
+        for items in [[tombstone.clone(), row.clone()], [row, tombstone.clone()]] {
+            let mut fold = Fold::default();
+            fold.apply(&items).unwrap();
+            assert_eq!(
+                fold.anomalies
+                    .iter()
+                    .any(|(.., anomaly)| matches!(anomaly, Anomaly::Misdated { loser } if loser.partition == 1)),
+                is_misdated
+            );
+        }
+    }
+}
+
 /// Kafka's times say that key 2's partition has been read far enough, but the source's positions show otherwise.
 #[test]
 fn a_one_record_key_update_waits_for_earlier_changes_with_a_clock_set_back() {

@@ -17,6 +17,9 @@ use crate::store::formats::row::Version;
 use crate::store::formats::tables::Truncates;
 pub use frontier::Frontier;
 
+/// A record's timestamp is wrong if it is this many milliseconds ahead of MongoDB's clock, or behind the source's.
+pub const MAX_CLOCK_SKEW_MS: i64 = 60_000;
+
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Order {
     /// Under `eventTime: {source: position}` a lower position loses even where no time confirms it.
@@ -157,6 +160,16 @@ impl Order {
             || loser.epoch != winner.epoch
             || loser.partition == winner.partition && loser.offset < winner.offset
             || is_confirmed && by_source(&loser.source, &winner.source) == Some(Less)
+    }
+
+    /// Whether `loser` lost by a timestamp that its source time shows to be too early, and may really be the later.
+    pub fn is_misdated(self, loser: &Version, winner: &Version) -> bool {
+        let Some(made) = loser.source.time.map(|micros| micros / 1000) else { return false };
+        loser.partition != winner.partition
+            && made - MAX_CLOCK_SKEW_MS > loser.time
+            && made + MAX_CLOCK_SKEW_MS > winner.time
+            && by_source(&loser.source, &winner.source).is_none()
+            && !self.is_explained(loser, winner)
     }
 }
 

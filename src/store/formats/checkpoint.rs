@@ -313,6 +313,11 @@ impl Checkpoint {
         self.offset < self.first_seen.end
     }
 
+    /// The reload under way, if it reads the topic again.
+    pub fn reading_reload(&self) -> Option<&Reload> {
+        self.reload.as_ref().filter(|reload| reload.request.reads)
+    }
+
     pub fn is_loading_for(&self, view: &str) -> bool {
         self.loads.iter().any(|load| load.view == view)
     }

@@ -138,9 +138,10 @@ pub enum Birth {
 pub struct Kept {
     /// None of the values is older than this record.
     pub from: Version,
-    /// The values' columns, if all the values are still those of `from`. Otherwise empty. A key update's delete
-    /// marker has only the key's columns here, if the new row took no value from it.
+    /// The values' columns, if all the values are still those of `from`. Otherwise empty.
     pub columns: Vec<String>,
+    /// On a key update's delete marker: whether the create had all values, so that the new row took none from here.
+    pub has_left_whole: bool,
 }
 
 impl Birth {
@@ -165,12 +166,16 @@ impl Kept {
     fn read(kept: &RawDocument) -> Option<Self> {
         let names = field(kept, "columns")?.as_array()?.into_iter();
         let columns = names.map(|name| Some(name.ok()?.as_str()?.to_owned())).collect::<Option<_>>()?;
-        Some(Self { from: Version::read(kept)?, columns })
+        Some(Self { from: Version::read(kept)?, columns, has_left_whole: field(kept, "leftWhole").is_some() })
     }
 
     fn write(&self) -> RawDocumentBuf {
         let columns: RawArrayBuf = self.columns.iter().map(String::as_str).collect();
-        self.from.write(rawdoc! {"columns": columns})
+        let mut kept = rawdoc! {"columns": columns};
+        if self.has_left_whole {
+            kept.append(cstr!("leftWhole"), true);
+        }
+        self.from.write(kept)
     }
 }
 
@@ -417,7 +422,7 @@ mod tests {
         let key = Key::of(&columns, &projection.key).unwrap();
         let source = Source { position: Some(4), commit: Some(5), time: Some(6), table: Some(7), ..Source::default() };
         let version = Version { partition: 1, offset: 2, time: 3, source, ..Version::default() };
-        let kept = Some(Kept { from: Version::default(), columns: vec!["a.b".into()] });
+        let kept = Some(Kept { from: Version::default(), columns: vec!["a.b".into()], has_left_whole: true });
         let source = Source { rest: Some(9), shard: Some(10), ..source };
         let others = vec![Row {
             version: Version { source, ..version },

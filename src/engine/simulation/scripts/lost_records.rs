@@ -86,8 +86,10 @@ pub async fn a_slow_clock_loses_to_a_tombstone(options: RunOptions<'_>) -> World
     world.state().connector.skew = -3_600_000;
     world.state().source.insert(2, row.clone());
     world.send_and_outlast_grace().await;
-    world.state().source.update(2, with(&row, json!({"note": "new"})), false);
-    world.send_and_outlast_grace().await;
+    if fastrand::bool() {
+        world.state().source.update(2, with(&row, json!({"note": "new"})), false);
+        world.send_and_outlast_grace().await;
+    }
 
     let has_moved = world.state().connector.sent.keys().any(|&(table, partition, _)| table == 2 && partition > 0);
     let mut doubts = world.state().checkpoints().into_iter().flat_map(|at| at.evidence.doubts);
