@@ -150,7 +150,15 @@ impl State {
             // A connector crash can lose a move's delete, so the old table's row reappears until the delete is re-sent.
             let (old, new) = (self.event(table, before), self.event(table, place));
             let is_cut = old.holder != new.holder && self.happened.contains(&Hazard::ConnectorCrash);
-            let symptom = if is_cut { Symptom::KnownLimit } else { Symptom::BrokenPromise };
+            // A reload can read an old tombstone that beats a row from a slow clock. The service must say so at once.
+            let is_doubted = |at: &Checkpoint| {
+                self.table_of(&at.stream) == Some(table)
+                    && at.evidence.doubts.iter().any(|it| it.code == OUT_OF_ORDER.id)
+            };
+            let is_misdated = new.message.value.is_none()
+                && self.happened.contains(&Hazard::ProducerClock)
+                && self.checkpoints().iter().any(is_doubted);
+            let symptom = if is_cut || is_misdated { Symptom::KnownLimit } else { Symptom::BrokenPromise };
             self.fail(symptom, format_args!("P3: a row of t{table} went back from {before:?} to {place:?}"));
         }
         let mut earlier = self.connector.sent.range((table, partition, 0)..=(table, partition, offset));

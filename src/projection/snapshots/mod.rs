@@ -191,6 +191,7 @@ impl Extent {
             rows.iter().find(|row| row.partition == partition).is_none_or(|row| row.offset < end)
         };
         let is_streaming = connector.has_sent(&last, |other| other.source.snapshot.is_none());
+        let may_have_lost_end = is_streaming && connector.gaps.iter().any(may_hide_end);
         let has_gone_on = is_streaming || connector.heard.is_some_and(|heard| heard > seen_at);
         let is_of_documents = marks.iter().any(|marks| marks.first.source.snapshot == Some(Snapshot::Document))
             || start.source.snapshot == Some(Snapshot::Document);
@@ -208,9 +209,10 @@ impl Extent {
                     false => State::Open,
                 })
             }
-            Some(_) if is_streaming && connector.gaps.iter().any(may_hide_end) => Some(State::Over),
+            Some(_) if may_have_lost_end => Some(State::Over),
             Some(_) => Some(State::Open),
             None if is_of_documents && connector.has_sent(&last, is_last_of_all) => Some(State::Whole),
+            None if may_have_lost_end && start.source.position.is_some() => Some(State::Over),
             None if has_gone_on => is_of_documents.then_some(State::Over),
             None => (millis_between(seen_at, connector.now) < MAX_ROW_INTERVAL_MS).then_some(State::Open),
         }

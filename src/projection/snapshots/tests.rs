@@ -195,6 +195,19 @@ fn only_a_gap_after_its_last_row_can_have_held_the_end_marker() {
 }
 
 #[test]
+fn rows_between_two_markers_that_were_compacted_away_show_what_was_left_out() {
+    let mut topics = Topics::default();
+    let older = topics.change(1, 0);
+    let rows = topics.snapshot(&[(1, 0, Row)]);
+    let later = topics.change(1, 1);
+    assert_eq!(topics.state(1), None);
+    topics.gaps = vec![(1, 2)];
+    let span = topics.span(1, 0).unwrap();
+    assert_eq!(span.state, State::Over);
+    assert_eq!([older, rows[0], later].map(|record| span.began_after(&record)), [true, false, false]);
+}
+
+#[test]
 fn a_snapshot_from_a_clock_that_was_ahead_does_not_make_up_for_later_records() {
     let mut topics = Topics::default();
     topics.change(1, 0);
