@@ -241,13 +241,15 @@ impl State {
         records.any(|&(_, partition, offset)| self.is_unresolved_poison(table, (partition, offset)))
     }
 
-    /// Whether a halt with this code is one of the two known halts on valid data.
+    /// Whether a halt with this code is one of the known halts on valid data.
     pub fn is_known_limit(&self, table: usize, code: &str) -> bool {
         // Reading ahead stops at an unreadable record, so it misses the change that frees a unique value or a key, or
         // that supplies a TOAST value.
         let has_unresolved_poison = self.has_unresolved_poison(table);
         [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code)
             && has_unresolved_poison
+            // The connector has missed the delete of the key's other row.
+            || code == KEY_SHIFT_UNCLEAR.id && self.happened.contains(&Hazard::Blackout)
             || code == VALUE_UNAVAILABLE.id && self.may_overtake_values(table)
     }
 

@@ -347,8 +347,7 @@ impl Fold {
             let is_unclaimed = |other: &Row| other.birth == Birth::Unseen && other.version.is_same_record_key(&own);
             let is_unread = |other: &&Row| {
                 let is_passed = self.read_ahead_until.has_passed(&other.version);
-                let is_ahead = other.version.partition != own.partition || other.version.offset > own.offset;
-                awaits_key || !self.read_ahead_done && (is_unclaimed(other) || is_ahead && !is_passed)
+                awaits_key || !self.read_ahead_done && (is_unclaimed(other) || !is_passed)
             };
             let later = row.others.iter().filter(is_later).find(is_unread);
             if let Some(other) = row.others.iter().find(|other| other.is_live()).or(later) {

@@ -342,3 +342,20 @@ fn another_tables_truncate_is_no_unclaimed_delete() {
         assert_eq!((text(&fold), &fold.anomalies[..]), (Some("b"), &[][..]));
     }
 }
+
+/// The first table's row was in another partition, until partitions were added and the connector sent it again.
+#[test]
+fn a_resent_create_behind_another_tables_later_delete_waits_for_its_own_delete() {
+    let of = |table, item| with(item, |it| it.table = Some(table));
+    let at = |offset, mut item: Item| {
+        item.version.offset = offset;
+        item
+    };
+    let mut fold = Fold::default();
+    fold.apply(&[of(2, create(0, 2, "moved")), of(2, delete(0, 4))]).unwrap();
+    let (stored, resent) = (fold.rows.clone(), [at(5, of(1, create(0, 1, "old"))), at(6, of(1, delete(0, 3)))]);
+    assert!(fold.apply(&resent[..1]).unwrap_err().is(KEY_COLLISION));
+    fold.rows = stored;
+    fold.apply(&resent).unwrap();
+    assert_eq!(text(&fold), None);
+}
