@@ -181,8 +181,9 @@ impl Fold {
         let (change, is_delete) = (&item.change, item.change.kind == Kind::Delete);
         let (source, arrival) = (&change.source, &row.version.source);
         let is_elsewhere = item.version.partition != row.version.partition || item.is_truncate();
-        // The delete of a one-record key update may be about a row that was displaced before `old`.
-        let is_of_another = item.is_one_record_delete && self.differs_from_before(item, &old);
+        // A key update's delete may be about a row that was displaced before `old`.
+        let is_of_another =
+            item.is_one_record_delete && self.differs_from_before(item, &old) || self.is_of_another(item, &old);
         let is_later_change =
             is_elsewhere && !is_of_another && is_later_change(self.order, &old.version, &item.version);
         match self.order.compare(&item.version, &row.version) {

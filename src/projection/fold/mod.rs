@@ -237,7 +237,9 @@ impl Fold {
         // Adding partitions moves keys, and this key's former partition may still hold older changes. A delete marker
         // from a truncate does not tell which partition the key was in.
         let placed = row.filter(|row| self.truncated.of(&row.version).all(|at| self.order.is_before(at, &row.version)));
-        let may_have_moved = placed.is_none_or(|row| version.is_in_other_partition(&row.version));
+        // An erased row has no values that a late change could repair, so the key must not have been away and come back.
+        let may_have_moved =
+            placed.is_none_or(|row| version.is_in_other_partition(&row.version) || row.is_erased && !item.is_erased);
         // Waiting for every new key would make a load very slow. `apply_stale` notices if such a row began too early.
         let starts = row.is_none() && item.may_be_insert();
         let is_unsure = match item.is_one_record_delete {

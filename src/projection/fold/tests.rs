@@ -358,3 +358,36 @@ fn a_resent_key_update_of_a_displaced_row_does_not_take_the_erased_row_with_it()
     fold.apply(&[arrives(3), leaves(4)]).unwrap();
     assert!(fold.rows[&key(1)].is_erased && fold.handoffs.keys().all(|moved| moved.from != key(1)), "{:?}", fold.rows);
 }
+
+/// The key was erased, was inserted again in another partition, and has come back to its first partition.
+#[test]
+fn an_update_of_an_erased_row_waits_for_the_other_partitions() {
+    let mut fold = Fold::default();
+    fold.apply(&[item(1, 0, 1, None, with("secret")).erased()]).unwrap();
+    let update = item(1, 1, 3, None, toasted());
+    assert!(fold.apply(std::slice::from_ref(&update)).unwrap_err().is(VALUE_UNAVAILABLE));
+    fold.complete_until = Frontier::END;
+    fold.apply(&[in_partition(2, item(1, 0, 2, None, with("new"))), update]).unwrap();
+    assert_eq!(text(&fold, 1), Some("new"));
+}
+
+/// Key 1 is in two shifts, and changes partition between them. The first shift is read ahead, and then read again.
+#[test]
+fn a_replayed_shift_does_not_remove_the_row_that_a_later_shift_has_displaced() {
+    let mut fold = Fold { complete_until: Frontier::END, read_ahead_done: true, ..Fold::default() };
+    let later = |mut item: Item| {
+        item.change.source.transaction = Some(99);
+        item.version.source = item.change.source;
+        in_partition(5, item)
+    };
+    let first_shift = [
+        in_shift(item(1, 1, 10, Some(2), with("second")), None),
+        in_shift(item(1, 2, 11, Some(2), Kind::Delete), Some("first")),
+    ];
+    fold.apply(&[item(1, 0, 1, None, with("first"))]).unwrap();
+    fold.apply(&first_shift).unwrap();
+    fold.apply(&[later(item(1, 0, 20, Some(4), with("third")))]).unwrap();
+    fold.apply(&first_shift).unwrap();
+    fold.apply(&[later(in_shift(item(1, 1, 21, Some(2), Kind::Delete), Some("second")))]).unwrap();
+    assert_eq!(text(&fold, 1), Some("third"));
+}
