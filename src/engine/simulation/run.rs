@@ -21,8 +21,9 @@ use crate::pipeline::spec::Spec;
 
 const TICK: Duration = Duration::from_millis(25);
 /// How long the service may take to catch up once the hazards have ended, or the operator has skipped a change.
+/// With one record in a batch, a long history takes over a minute.
 /// Under a rate limit each split transaction takes seconds, so the time starts again with each new transaction.
-const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(60);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct RunOptions<'a> {
