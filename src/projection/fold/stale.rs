@@ -29,6 +29,8 @@ impl Fold {
         // With soft deletes, this change may hold the last values that the deleted row had.
         if let Some(whole) = last_values {
             row.soft_deleted = Some((*version, whole));
+        } else if item.is_erased {
+            row.soft_deleted.take_if(|(last, _)| order.is_before(last, version));
         }
         // Record that a snapshot included the row, even if the stored event time is later.
         if change.source.snapshot.is_some()

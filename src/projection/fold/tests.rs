@@ -391,3 +391,13 @@ fn a_replayed_shift_does_not_remove_the_row_that_a_later_shift_has_displaced() {
     fold.apply(&[later(in_shift(item(1, 1, 21, Some(2), Kind::Delete), Some("second")))]).unwrap();
     assert_eq!(text(&fold, 1), Some("third"));
 }
+
+/// The delete, of a one-record key update, was read first. The key's last row was the erased one.
+#[test]
+fn a_soft_delete_of_an_erased_row_does_not_show_the_keys_earlier_row() {
+    let mut fold = Fold { is_soft: true, ..Fold::default() };
+    fold.apply(&[in_partition(2, item(1, 0, 3, None, Kind::Delete)), item(1, 0, 1, None, with("earlier"))]).unwrap();
+    assert_eq!(deleted_text(&fold, 1), Some("earlier"));
+    fold.apply(&[item(1, 1, 2, None, with("secret")).erased()]).unwrap();
+    assert_eq!(deleted_text(&fold, 1), None);
+}

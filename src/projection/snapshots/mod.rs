@@ -270,7 +270,11 @@ impl SnapshotSpan {
         let start = &self.start;
         let own = checkpoints.iter().find(|checkpoint| checkpoint.partition == start.partition);
         let is_since_notice = own.is_some_and(|own| start.offset >= own.evidence.noticed);
-        let is_at_hole = |doubt: &Doubt| matches!(doubt.after, After::Hole { offset, .. } if offset == start.offset);
+        // A hole that was found before the snapshot began tells nothing of what a later one has taken.
+        let is_at_hole = |doubt: &Doubt, age: i64| {
+            matches!(doubt.after, After::Hole { offset, found, .. }
+                if offset == start.offset && (age < 0 || found.timestamp_millis() >= start.time))
+        };
         let is_before_hole = |row: &Version, offset: i64| {
             let is_holed = |at: &Checkpoint| at.partition == row.partition && at.evidence.doubts.contains(doubt);
             row.offset < offset && checkpoints.iter().any(is_holed)
@@ -285,7 +289,8 @@ impl SnapshotSpan {
                     let age = found.timestamp_millis() - start.time;
                     // Offsets count for more than `age`, which is wrong if the producer's clock is.
                     let is_beyond = !self.rows.iter().chain([start]).any(|row| is_before_hole(row, *offset));
-                    let is_spared = is_beyond && own.is_some_and(|own| own.evidence.doubts.iter().any(is_at_hole));
+                    let is_spared =
+                        is_beyond && own.is_some_and(|own| own.evidence.doubts.iter().any(|it| is_at_hole(it, age)));
                     *offset == 0
                         || is_since_notice
                         || next.is_some_and(|next| self.began_after(&next) || is_start(start) && next == *start)

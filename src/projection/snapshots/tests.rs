@@ -222,3 +222,20 @@ fn a_snapshot_from_a_clock_that_was_ahead_does_not_make_up_for_later_records() {
     // In partition 1, the snapshot's own rows may be among the lost records.
     assert_eq!([(0, 1), (0, 9), (1, 1)].map(resolves), [true, false, false]);
 }
+
+#[test]
+fn a_hole_from_before_a_snapshot_does_not_show_that_a_later_hole_has_spared_it() {
+    let mut topics = Topics::default();
+    topics.change(1, 0);
+    topics.snapshot(&[(1, 0, First), (1, 0, Last)]);
+    let span = topics.span(1, 0).unwrap();
+    let resolves = |found: [i64; 2]| {
+        let mut checkpoints = [0, 1].map(|partition| Checkpoint { partition, ..Checkpoint::default() });
+        for (checkpoint, found) in checkpoints.iter_mut().zip(found) {
+            checkpoint.note_trimmed_start(1, DateTime::from_millis(span.start.time + found));
+            checkpoint.evidence.noticed = 9;
+        }
+        span.resolves(&checkpoints[1].evidence.doubts[0], &checkpoints)
+    };
+    assert_eq!([[-500, -500], [500, 500], [-500, 500]].map(resolves), [true, true, false]);
+}
