@@ -183,6 +183,11 @@ fn every_commit_shows_whole_transactions() {
 }
 
 #[test]
+fn an_event_that_follows_a_gap_in_the_offsets_is_counted() {
+    ends_well(STORY_SEEDS, RunOptions::default(), whole::offsets_have_gaps);
+}
+
+#[test]
 fn a_swaps_rename_happens_once_whoever_dies_or_freezes() {
     ends_well(STORY_SEEDS, RunOptions::default(), swap::a_rename_is_late);
 }

@@ -100,14 +100,15 @@ impl State {
 
     /// After a crash, the copy of an event that counts may be behind a later transaction's: it may have gone to another
     /// partition, or follow a repeated BEGIN. Or a clock that was set back may make it look older than that BEGIN.
-    /// And a repeat that a bad record held back until after a failover has a position that looks new.
+    /// And a repeat that a bad record held back until after a failover has a position that looks new. So has an event
+    /// that comes after a realignment has passed its END, if the service has restarted since.
     pub fn may_need_release(&self) -> bool {
         let has = |hazard| self.happened.contains(&hazard);
         self.may_miss_events()
             || has(Hazard::ProducerClock)
             || has(Hazard::Redelivery) && has(Hazard::Poison) && has(Hazard::Failover)
             || has(Hazard::ConnectorCrash)
-                && (has(Hazard::AddedPartition) || has(Hazard::Truncate) || self.may_have_resumed)
+                && (has(Hazard::AddedPartition) || has(Hazard::Truncate) || self.may_have_resumed || self.has_realigned)
     }
 
     /// Checks P9 for the views that one commit has written.
@@ -225,6 +226,34 @@ pub async fn transactions(options: RunOptions<'_>) -> World {
             world.tick().await;
         }
         world.shake(&mut chaos, &hazards).await;
+    }
+    world.run_until_caught_up(chaos.replicas).await;
+    world
+}
+
+/// The connector sends in Kafka transactions, as with exactly-once delivery. Each commit takes an offset without a record.
+pub async fn offsets_have_gaps(options: RunOptions<'_>) -> World {
+    let (world, chaos) = random_world(options, &[], |_| {});
+    {
+        let mut state = world.state();
+        state.send_all();
+        state.source.provide_transactions();
+        state.broker.0.lock().create_topic(TOPIC, 1);
+        state.tuning.batch.records = 1;
+        let spec = with_setting(&state.pipeline().spec, true);
+        state.deploy(spec);
+    }
+    world.run_until_caught_up(chaos.replicas).await;
+    for _ in 0..40 {
+        {
+            let mut state = world.state();
+            (0..pick(&[1, 4])).for_each(|_| _ = state.source.change(&[]));
+            state.send_all();
+            let mut broker = state.broker.0.lock();
+            let sources = broker.segments.iter_mut().filter(|(partition, _)| partition.topic.starts_with("source."));
+            sources.for_each(|(_, segment)| segment.bounds.end += 1);
+        }
+        world.ticks(pick(&[1, 2, 4])).await;
     }
     world.run_until_caught_up(chaos.replicas).await;
     world

@@ -269,11 +269,13 @@ impl Staging {
         (sequencer, projection): (&mut Sequencer, &Projection),
         goal: Goal,
     ) -> Result<Stop> {
-        if matches!(self.boundary, Head::Unfetched | Head::Empty) {
+        // A head without content may stand for a gap in the offsets, after which a record has been fetched since.
+        if matches!(self.boundary, Head::Unfetched | Head::Empty | Head::Record { content: None, .. }) {
             self.read_boundary(decoder, projection, inbox).await?;
         }
         for index in 0..self.heads.len() {
-            if matches!(self.heads[index], Head::Unfetched | Head::Empty) {
+            if let Head::Unfetched | Head::Empty | Head::Record { content: Membership::Neutral, .. } = self.heads[index]
+            {
                 self.read_change((context, decoder, inbox), sequencer, index).await?;
             }
         }
