@@ -36,7 +36,7 @@ pub struct History {
     ends_in_delete: BTreeMap<i32, bool>,
 }
 
-/// How many of a partition's last records are compared with one that may be re-sent. Several can share a position.
+/// How many of a table's last records are compared with one that may be re-sent. Several can share a position.
 const LOOK_BACK: usize = 3;
 
 /// The list in a `History` for halves of key updates that the topic does not hold.
@@ -78,7 +78,7 @@ impl History {
             None => Act::Sets,
         };
         let acts = self.acts.entry(record.partition).or_default();
-        if acts.iter().rev().take(LOOK_BACK).any(|known| repeats(known, &act, &record)) {
+        if last_of_table(acts.iter(), &record).any(|known| repeats(known, &act, &record)) {
             return;
         }
         acts.pop_if(|(known, at)| (&*known, &act) == (&Act::Sets, &Act::Sets) && series(at) == series(&record));
@@ -90,8 +90,8 @@ impl History {
         let mut all = Vec::<&(Act, Version)>::new();
         for next @ (act, at) in self.acts.values().map(|acts| acts.iter()).kmerge_by(|a, b| compare(&a.1, &b.1).is_lt())
         {
-            let mut recent = all.iter().rev().take(LOOK_BACK);
-            if !recent.any(|known| known.1.partition != at.partition && repeats(known, act, at)) {
+            let is_original = |known: &(Act, Version)| known.1.partition != at.partition && repeats(known, act, at);
+            if !last_of_table(all.iter().copied(), at).any(is_original) {
                 all.push(next);
             }
         }
@@ -146,11 +146,18 @@ impl History {
     }
 }
 
+/// The last records of the table that `record` is from, newest first. Two tables' positions may not be comparable.
+fn last_of_table<'a>(
+    acts: impl DoubleEndedIterator<Item = &'a (Act, Version)>,
+    record: &Version,
+) -> impl Iterator<Item = &'a (Act, Version)> {
+    acts.rev().filter(|(_, at)| at.source.table == record.source.table).take(LOOK_BACK)
+}
+
 /// Whether the record is a re-sent copy of the known one, or of an older one.
 fn repeats((known, at): &(Act, Version), act: &Act, record: &Version) -> bool {
     record.source.snapshot.is_none()
         && reflects(&at.source, &record.source)
-        && at.source.table == record.source.table
         && (known == act || by_source(&record.source, &at.source) == Some(Ordering::Less))
 }
 

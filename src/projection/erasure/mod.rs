@@ -79,6 +79,13 @@ impl Erasure {
         self.follows(record) && !self.spared.iter().any(|period| period.includes(record, leaves))
     }
 
+    /// Whether a key update that ends at this key brings the erased row. `half` may be its delete, which is before the
+    /// period of the row that it brings.
+    pub fn covers_arrival(&self, half: &Version) -> bool {
+        let mut arrivals = self.spared.iter().filter_map(|period| period.from);
+        self.covers(half, false) && !arrivals.any(|create| create.source.position == half.source.position)
+    }
+
     /// Removes the values that covered records supplied, from the row and from the rows in its `_meta`.
     pub fn wipe(&self, row: &mut Row) {
         if row.is_live() && self.covers(&row.version, false) {

@@ -4,7 +4,7 @@ use bson::RawBsonRef;
 
 use super::lineage::{History, trace};
 use super::*;
-use crate::decode::{Snapshot, Source};
+use crate::decode::{Operation, Snapshot, Source};
 use crate::kafka::number_in_union;
 use crate::projection::records::no_values;
 use crate::store::formats::erasure::End;
@@ -118,4 +118,30 @@ fn a_row_stays_the_same_when_a_key_column_outside_the_projections_key_changes() 
     let moved = [(1, None, false, 1), (1, Some(2), true, 2), (2, Some(1), false, 2)];
     let widened_and_updated = [(2, Some(2), true, 3), (2, Some(2), false, 3), (2, None, false, 4)];
     assert_eq!(covered(2, &[moved, widened_and_updated].concat()), [0, 1, 2, 3, 4, 5]);
+}
+
+/// The row moves to a second table, is updated, and gets key 2. The connector then sends its first insert again.
+#[test]
+fn an_insert_that_is_sent_again_long_after_is_no_new_row() {
+    let mut histories = BTreeMap::<Key, History>::new();
+    let (insert, delete) = (Some(Operation::Create), None);
+    let records = [(1, 1, None, insert, 1), (1, 1, None, delete, 2), (1, 2, None, insert, 2)];
+    let later = [(1, 2, None, Some(Operation::Update), 3), (1, 2, Some(2), delete, 4), (2, 2, Some(1), insert, 4)];
+    for ((own, table, other, operation, made), offset) in records.into_iter().chain(later).chain(records).zip(0..) {
+        let mut at = record(offset, made);
+        at.source.table = Some(table);
+        let kind = operation.map_or(Kind::Delete, |_| no_values());
+        let change = Change { moved: other.map(key), operation, ..Change::new(key(own), at.source, kind) };
+        histories.entry(key(own)).or_default().note(&change, at);
+    }
+    let lineages = trace(&key(1), histories).unwrap();
+    assert_eq!(Vec::from_iter(lineages.values().map(|lineage| lineage.spared.len())), [0, 0]);
+}
+
+/// The other row's delete, under its old key, is before the create that begins its period.
+#[test]
+fn the_handoff_of_a_spared_row_is_not_covered() {
+    let spared = vec![Period { from: Some(record(5, 50)), until: None, left: None }];
+    let erasure = Erasure { spared, ..erasure() };
+    assert_eq!([record(3, 50), record(1, 10)].map(|delete| erasure.covers_arrival(&delete)), [false, true]);
 }

@@ -8,12 +8,11 @@ use std::cmp::Ordering::{Equal, Greater, Less};
 
 use bson::{RawDocument, RawDocumentBuf};
 
-use super::stale::is_later_change;
 use super::{Fold, Item};
 use crate::base::error::{KEY_SHIFT_UNCLEAR, Result};
 use crate::base::value::{Lookup, fields};
 use crate::decode::{Kind, Operation};
-use crate::projection::computed::{is_source, without_unstored};
+use crate::projection::computed::{is_source, source_values, without_unstored};
 use crate::projection::order::{in_one_transaction, reflects, same_transaction};
 use crate::store::formats::handoff::Move;
 use crate::store::formats::row::Row;
@@ -100,14 +99,13 @@ impl Fold {
             && !self.is_truncated(&row.version);
         if is_newer && self.is_of_another(item, &row) {
             // After partitions have been added, the row that `row` displaced was in the key's old partition.
-            if self.keeps_its_values(item) {
+            if self.keeps_its_values(item) || self.is_of_unread_row(item, &row) {
                 let columns = item.earlier().map(|columns| without_unstored(&self.projection, &columns));
                 let old = Row { columns, ..marker(&row) };
                 return Ok((Some(row), self.applied(item, Some(old))?));
             }
             // Reading ahead for other keys does not find the key update's create.
-            let is_unread =
-                |moved: Move| !self.scratch.arrivals.contains_key(&moved) && !self.searched.contains(&moved.to);
+            let is_unread = |moved: Move| self.scratch.arrival(&moved).is_none() && !self.searched.contains(&moved.to);
             if !self.complete_until.has_reached(&item.version) || item.key_update().is_some_and(is_unread) {
                 return self.fail_unclear(item);
             }
@@ -135,13 +133,45 @@ impl Fold {
     /// Whether a key update's new row matches its old values, which shows that the old values are real.
     fn keeps_its_values(&self, item: &Item) -> bool {
         let Some(moved) = item.key_update() else { return false };
-        // The create may have been applied in an earlier batch.
+        // The create may have been applied in an earlier batch, and its row may have changed since.
+        if let Some(checksum) = self.handoffs.get(&moved).and_then(|create| create.checksum) {
+            return item.earlier().and_then(|earlier| self.checksum(&earlier)) == Some(checksum);
+        }
         let stored = || {
             let new = self.rows.get(&moved.to).filter(|new| reflects(&new.version.source, &item.change.source));
             new?.columns.as_ref()
         };
-        let values = self.scratch.arrivals.get(&moved).or_else(stored);
+        let values = self.scratch.arrival(&moved).or_else(stored);
         self.matches_before(item, &Row { columns: values.cloned(), ..Row::default() })
+    }
+
+    /// Whether a key update's old values are those of a change that was read ahead in the key's former partition. That
+    /// decides only if the key update's create is missing, as after a connector crash.
+    fn is_of_unread_row(&self, item: &Item, row: &Row) -> bool {
+        let is_its_change = |other: &&Item| {
+            other.version.is_in_other_partition(&row.version)
+                && same_transaction(&other.change.source, &item.change.source) == Some(false)
+                && self.order.is_before(&other.version, &row.version)
+        };
+        let values = |other: &Item| Row { columns: other.change.kind.stated(), ..Row::default() };
+        item.key_update()
+            .is_some_and(|moved| self.scratch.arrival(&moved).is_none() && !self.handoffs.contains_key(&moved))
+            && self
+                .scratch
+                .ahead_of(&item.change.key)
+                .filter(is_its_change)
+                .any(|it| self.matches_before(item, &values(it)))
+    }
+
+    /// A checksum of the source columns that are stored and are not in the key. `None` if there are none.
+    pub(super) fn checksum(&self, values: &RawDocument) -> Option<i64> {
+        let stored = without_unstored(&self.projection, &source_values(values));
+        let rest: RawDocumentBuf = fields(&stored).filter(|(name, _)| !self.is_key_column(name.as_str())).collect();
+        (!rest.is_empty()).then(|| crc32fast::hash(rest.as_bytes()).into())
+    }
+
+    fn is_key_column(&self, name: &str) -> bool {
+        self.key.iter().any(|column| column == name)
     }
 
     /// Applies a change to a key that a displaced row has left. `gone` is that row's last change if the key is free,
@@ -150,8 +180,8 @@ impl Fold {
         let (own, source) = (&item.version, &item.change.source);
         let is_late = item.arrives()
             && own.partition != row.version.partition
-            && is_later_change(self.order, &gone.version, own)
-            && is_later_change(self.order, own, &row.version);
+            && self.order.is_later_change(&gone.version, own)
+            && self.order.is_later_change(own, &row.version);
         if !row.is_live() && is_late {
             let arrived = self.applied(item, None)?;
             return Ok(arrived.map_or((Some(row.clone()), None), |new| (Some(new), Some(marker(&row)))));
@@ -184,8 +214,7 @@ impl Fold {
         // A key update's delete may be about a row that was displaced before `old`.
         let is_of_another =
             item.is_one_record_delete && self.differs_from_before(item, &old) || self.is_of_another(item, &old);
-        let is_later_change =
-            is_elsewhere && !is_of_another && is_later_change(self.order, &old.version, &item.version);
+        let is_later_change = is_elsewhere && !is_of_another && self.order.is_later_change(&old.version, &item.version);
         match self.order.compare(&item.version, &row.version) {
             // The change is from another partition, and was made while the old row was alone under the key.
             Some(Less) if is_later_change && !item.arrives() => {
@@ -246,7 +275,7 @@ impl Fold {
             let moved = item.key_update().filter(|_| item.change.kind == Kind::Delete)?;
             let is_other_half = |new: &&Row| new.version.source.position == moved.position;
             let stored = || self.rows.get(&moved.to).filter(is_other_half)?.columns.as_ref();
-            tell(self.scratch.arrivals.get(&moved).or_else(stored)?)
+            tell(self.scratch.arrival(&moved).or_else(stored)?)
         };
         item.earlier().and_then(|earlier| tell(&earlier)).or_else(by_other_half)
     }
@@ -257,7 +286,7 @@ impl Fold {
     }
 
     /// Whether the change has old values, and they are not this row's.
-    fn differs_from_before(&self, item: &Item, row: &Row) -> bool {
+    pub(super) fn differs_from_before(&self, item: &Item, row: &Row) -> bool {
         item.earlier().is_some_and(|earlier| self.matching_columns(&earlier, row).is_none())
     }
 
@@ -266,7 +295,7 @@ impl Fold {
         let columns = row.columns.as_ref()?;
         let (is_stated, is_stored, columns) = (is_source(values), is_source(columns), Lookup::fields(columns));
         let values = fields(values).filter(|(name, _)| is_stated(name.as_str()) && is_stored(name.as_str()));
-        let values = values.filter(|(name, _)| !self.key.iter().any(|column| column == name.as_str()));
+        let values = values.filter(|(name, _)| !self.is_key_column(name.as_str()));
         let mut shared = values.filter_map(|(name, value)| Some(columns.get(name.as_str())? == value));
         shared.try_fold(0, |count, is_same| is_same.then_some(count + 1))
     }

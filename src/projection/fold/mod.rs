@@ -13,6 +13,7 @@ mod item;
 mod key_shift;
 mod partial;
 mod reload;
+mod scratch;
 mod shared_key;
 mod soft_delete;
 mod stale;
@@ -36,6 +37,7 @@ use crate::store::formats::row::{Birth, Kept, Row, Version};
 use crate::store::formats::tables::{Tables, Truncates};
 pub use item::{Anomaly, Item, Origin};
 pub use reload::ReloadFold;
+use scratch::Scratch;
 pub use shared_key::Collision;
 
 const MAY_BE_ELSEWHERE: &str = "the row's earlier values may be in a partition that cannot be read";
@@ -89,40 +91,11 @@ pub struct Fold {
     pub scratch: Scratch,
 }
 
-/// What a fold remembers from one change to the next.
-#[derive(Debug, Default)]
-pub struct Scratch {
-    /// For each key with several holders: the last change that may have left the wrong one live.
-    contested: BTreeMap<Key, Item>,
-    /// The keys that certainly had two live rows at once.
-    overlaps: BTreeMap<Key, Collision>,
-    /// The versions of the other holders of the key being changed.
-    neighbours: Vec<Version>,
-    has_erased_neighbour: bool,
-    /// For each key update among the items: the values that its create carries.
-    arrivals: BTreeMap<Move, RawDocumentBuf>,
-    /// The key updates among them whose create omits no value.
-    whole_arrivals: BTreeSet<Move>,
-    /// The deletes among the items that were read ahead.
-    deletes: Vec<(Key, Version)>,
-    /// The truncates among the items that were read ahead.
-    truncates: Vec<Version>,
-    /// Whether no omitted value can turn up any more, so that one change of a replaced holder may be dropped.
-    may_give_up: bool,
-}
-
 impl Fold {
     /// Applies the changes in order. A change that fails waits, along with its row's later changes, and is retried
     /// after the others. Returns an error if it still fails, unless only changes that were read ahead are left.
     pub fn apply(&mut self, items: &[Item]) -> Result<()> {
-        let arrival = |item: &Item| Some((item.key_update()?, item.change.kind.stated()?));
-        let truncates = items.iter().filter(|item| item.origin == Origin::TruncateAhead).map(|item| item.version);
-        let (arrivals, truncates) = (items.iter().filter_map(arrival).collect(), truncates.collect());
-        let whole = items.iter().filter(|item| item.change.kind != Kind::Delete && !item.is_partial());
-        let whole_arrivals = whole.filter_map(Item::key_update).collect();
-        self.scratch = Scratch { arrivals, whole_arrivals, truncates, ..Scratch::default() };
-        let ahead = items.iter().filter(|item| item.change.kind == Kind::Delete && item.origin == Origin::Ahead);
-        self.scratch.deletes = ahead.map(|item| (item.change.key.clone(), item.version)).collect();
+        self.scratch = Scratch::of(items);
         let mut queue: Vec<&Item> = items.iter().collect();
         loop {
             let (mut waiting, mut held, mut failure) = (Vec::new(), BTreeMap::<&Key, Vec<&Item>>::new(), None);
@@ -243,7 +216,12 @@ impl Fold {
         // Waiting for every new key would make a load very slow. `apply_stale` notices if such a row began too early.
         let starts = row.is_none() && item.may_be_insert();
         let is_unsure = match item.is_one_record_delete {
-            true if ordering.is_eq() || !may_have_moved && live.is_some() => false,
+            // This record is in the new key's partition, so only its old values show that the row is the latest.
+            true if ordering.is_eq()
+                || !may_have_moved && live.is_some_and(|row| !self.differs_from_before(item, row)) =>
+            {
+                false
+            }
             true => !self.read_ahead_until.has_reached(version),
             false => {
                 // In a key shift, the key's other row may also be unread in the former partition.
@@ -260,7 +238,7 @@ impl Fold {
 
         // Build the row's next state, and the handoff if the change is half of a key update. `base` is the stored row,
         // if values are taken from it.
-        let half = |columns| Some(Handoff { record: Some(*version), columns });
+        let half = |columns| Handoff { record: Some(*version), columns, checksum: None };
         let (mut next, mut base) = (Row { version: *version, ..Row::default() }, None);
         let handoff = match (&change.kind, live) {
             // The key update's create came first, and needed no old values.
@@ -269,11 +247,13 @@ impl Fold {
             (Kind::Delete, _) if met.is_some() && change.source.position.is_some() => met.cloned(),
             (Kind::Delete, Some(live)) if moved.is_some() && !order::reflects(&live.version.source, &change.source) => {
                 base = Some(live);
-                let has_left_whole = moved.as_ref().is_some_and(|moved| self.scratch.whole_arrivals.contains(moved));
+                let has_left_whole = moved.as_ref().is_some_and(|moved| self.scratch.arrives_whole(moved));
                 next.kept = Some(Kept { has_left_whole, ..partial::kept(live, &Unchanged::Absent, version) });
-                half(live.columns.clone())
+                Some(half(live.columns.clone()))
             }
-            (Kind::Delete, None) if met.is_none() && self.moves_erased_row(item) => half(Some(RawDocumentBuf::new())),
+            (Kind::Delete, None) if met.is_none() && self.moves_erased_row(item) => {
+                Some(half(Some(RawDocumentBuf::new())))
+            }
             (Kind::Delete, _) => met.cloned(),
             (Kind::Upsert { columns, unchanged }, _) => {
                 // A key update's new key was free, so an older row there only awaits a truncate in another partition.
@@ -307,7 +287,13 @@ impl Fold {
                 // A re-sent create has met its delete before, even if the row has since been erased.
                 let is_resent =
                     row.is_some_and(|row| row.is_erased && order::reflects(&row.version.source, &change.source));
-                if met.is_none() && earlier.is_none() && !is_resent { half(None) } else { None }
+                match met {
+                    None if moved.is_some() && earlier.is_none() && !is_resent => {
+                        Some(Handoff { checksum: self.checksum(columns), ..half(None) })
+                    }
+                    // A re-sent create finds its own handoff, which still awaits the delete.
+                    _ => met.filter(|met| met.columns.is_none()).cloned(),
+                }
             }
         };
 
@@ -342,6 +328,11 @@ impl Fold {
             && !item.is_erased
             && matches!(item.origin, Origin::Batch | Origin::Ahead);
         next.soft_deleted = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
+        if next.soft_deleted.is_some() && next.kept.is_none() {
+            // A late change may still have to repair the deleted row's values. No other row has taken any from here.
+            let kept = row.and_then(|row| row.kept.clone());
+            next.kept = kept.map(|kept| Kept { has_left_whole: kept.has_left_whole || live.is_some(), ..kept });
+        }
 
         let misdated = live.map(|live| live.version).filter(|live| self.order.is_misdated(live, version));
         if let Some(base) = base.map(|base| base.version).filter(|base| ordering.is_gt() && base.epoch == version.epoch)

@@ -5,9 +5,9 @@ use std::cmp::Ordering;
 use bson::RawDocumentBuf;
 
 use super::{Anomaly, Fold, Item, partial};
-use crate::decode::Kind;
-use crate::projection::order::{self, Order};
-use crate::store::formats::row::Version;
+use crate::decode::{Kind, Operation};
+use crate::projection::order;
+use crate::store::formats::row::{Birth, Version};
 
 impl Fold {
     /// Handles a change that is older than its row or than a truncate. Such a change may still supply some values.
@@ -26,7 +26,12 @@ impl Fold {
         let Some(row) = self.rows.get_mut(&change.key).filter(|_| !is_truncated) else { return };
         let before = row.clone();
 
+        // The row's own table has created it after all.
+        if row.birth == Birth::Inherited && item.change.operation == Some(Operation::Create) {
+            row.birth = Birth::Created;
+        }
         // With soft deletes, this change may hold the last values that the deleted row had.
+        let is_last = last_values.is_some();
         if let Some(whole) = last_values {
             row.soft_deleted = Some((*version, whole));
         } else if item.is_erased {
@@ -46,14 +51,22 @@ impl Fold {
         let has_left_whole = row.kept.as_ref().is_some_and(|kept| kept.has_left_whole);
         let may_be_shift =
             item.arrives() && order::same_transaction(&row.version.source, &change.source) != Some(false);
-        let is_needed = is_elsewhere && (!has_left_whole || may_be_shift);
-        if let Some(kept) = row.kept.as_mut().filter(|kept| is_needed && is_later_change(order, &kept.from, version)) {
+        let deleted =
+            row.soft_deleted.as_mut().filter(|(last, _)| has_left_whole && order.is_later_change(version, last));
+        let own = row.columns.as_mut().or(deleted.map(|(_, columns)| columns));
+        let is_needed = is_elsewhere && (own.is_some() || !has_left_whole || may_be_shift);
+        if let Some(kept) = row.kept.as_mut().filter(|kept| order.is_later_change(&kept.from, version)) {
             let is_plain = (change.moved.is_none() || !item.is_partial()) && item.results.is_none();
-            let own = row.columns.as_deref().filter(|_| is_plain);
-            match own.and_then(|own| partial::repair(&self.projection, own, kept, columns, unchanged)) {
-                Some(Some(repaired)) => (row.columns, kept.from) = (Some(repaired), *version),
-                Some(None) => {}
-                None => is_missed = true,
+            match own
+                .filter(|_| is_needed && is_plain)
+                .and_then(|own| Some((partial::repair(&self.projection, own, kept, columns, unchanged)?, own)))
+            {
+                Some((Some(repaired), own)) => (*own, kept.from) = (repaired, *version),
+                Some((None, _)) => {}
+                None => is_missed |= is_needed,
+            }
+            if is_last && has_left_whole {
+                kept.from = *version;
             }
         }
         if *row != before {
@@ -72,9 +85,4 @@ impl Fold {
             self.anomaly(item, Anomaly::Dropped { winner: winner.time });
         }
     }
-}
-
-/// Whether `change` is later than `from`, and not the same change re-sent.
-pub(super) fn is_later_change(order: Order, from: &Version, change: &Version) -> bool {
-    order.is_before(from, change) && order::by_source(&from.source, &change.source) != Some(Ordering::Equal)
 }

@@ -401,3 +401,56 @@ fn a_soft_delete_of_an_erased_row_does_not_show_the_keys_earlier_row() {
     fold.apply(&[item(1, 1, 2, None, with("secret")).erased()]).unwrap();
     assert_eq!(deleted_text(&fold, 1), None);
 }
+
+/// Key 2's old row is not stored. The create that shows its values was applied first, and its row has changed since.
+#[test]
+fn a_shift_is_recognised_by_a_create_whose_row_has_changed() {
+    let mut fold = Fold { complete_until: Frontier::END, searched: [key(3)].into(), ..Fold::default() };
+    let create = |offset| in_shift(item(3, offset, 11, Some(2), with("old")), None);
+    fold.apply(&[in_shift(item(2, 0, 10, Some(1), with("arrived")), None), create(0), create(1)]).unwrap();
+    fold.apply(&[item(3, 2, 12, None, with("changed"))]).unwrap();
+    for handoff in fold.handoffs.values_mut() {
+        *handoff = Handoff::from_document(&handoff.to_document(1.into())).unwrap();
+    }
+    fold.apply(&[in_shift(item(2, 1, 11, Some(3), Kind::Delete), Some("old"))]).unwrap();
+    assert_eq!([2, 3].map(|id| text(&fold, id)), [Some("arrived"), Some("changed")]);
+}
+
+/// A connector crash has cut off the create under key 3. Key 2's old row is unread, in the key's former partition.
+#[test]
+fn a_shift_is_recognised_by_the_old_rows_unread_change() {
+    let mut old = Item { origin: Origin::Ahead, ..in_partition(0, item(2, 0, 1, None, with("old"))) };
+    old.change.source.transaction = Some(1);
+    for (before, expected) in [("old", Some("arrived")), ("a default that stands for no value", None)] {
+        let mut fold = Fold { complete_until: Frontier::END, searched: [key(3)].into(), ..Fold::default() };
+        fold.apply(&[in_shift(item(2, 0, 10, Some(1), with("arrived")), None)]).unwrap();
+        fold.apply(&[old.clone(), in_shift(item(2, 1, 11, Some(3), Kind::Delete), Some(before))]).unwrap();
+        assert_eq!(text(&fold, 2), expected);
+    }
+}
+
+/// Key 2 has gone to an added partition. The key update is in the former one, because that is where key 3 belongs.
+#[test]
+fn a_one_record_key_update_waits_if_its_old_values_are_not_the_rows() {
+    let mut fold = Fold::default();
+    fold.apply(&[item(2, 0, 1, None, with("first"))]).unwrap();
+    let delete = Item { is_one_record_delete: true, ..in_shift(item(2, 1, 11, Some(3), Kind::Delete), Some("old")) };
+    assert!(fold.apply(std::slice::from_ref(&delete)).unwrap_err().is(VALUE_UNAVAILABLE));
+
+    (fold.complete_until, fold.read_ahead_until) = (Frontier::END, Frontier::END);
+    let unread = [item(2, 0, 2, None, with("old")), in_shift(item(2, 1, 10, Some(1), with("arrived")), None)];
+    fold.apply(&[&unread.map(|item| in_partition(5, item))[..], &[delete]].concat()).unwrap();
+    assert_eq!(text(&fold, 2), Some("arrived"));
+}
+
+/// The key has been in another partition and come back. Its delete is sent twice.
+#[test]
+fn a_late_change_repairs_a_value_that_a_soft_deleted_row_has_kept() {
+    let mut fold = Fold { is_soft: true, ..Fold::default() };
+    let deletes = [2, 3].map(|offset| item(1, offset, 4, None, Kind::Delete));
+    fold.apply(&[item(1, 0, 1, None, with("first")), item(1, 1, 3, None, toasted())]).unwrap();
+    fold.apply(&deletes).unwrap();
+    fold.apply(&[in_partition(0, item(1, 0, 2, None, with("late")))]).unwrap();
+    assert_eq!((text(&fold, 1), deleted_text(&fold, 1)), (None, Some("late")));
+    assert!(!fold.anomalies.iter().any(|(.., anomaly)| *anomaly == Anomaly::Missed));
+}

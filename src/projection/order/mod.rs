@@ -137,6 +137,11 @@ impl Order {
         self.compare(a, b) == Some(Less)
     }
 
+    /// Whether `change` is later than `from`, and not the same change re-sent.
+    pub fn is_later_change(self, from: &Version, change: &Version) -> bool {
+        self.is_before(from, change) && by_source(&from.source, &change.source) != Some(Equal)
+    }
+
     /// Whether a record is before a truncate of its table.
     pub fn is_truncated(self, version: &Version, truncates: &Truncates) -> bool {
         truncates.of(version).any(|truncate| self.is_before(version, truncate))

@@ -29,6 +29,8 @@ pub struct Handoff {
     /// The old row's columns, if the delete came first. `None` if the create came first and needed no old values.
     /// Empty if the old row was erased.
     pub columns: Option<RawDocumentBuf>,
+    /// If the create came first: a checksum of its values. In a key shift it tells which row the delete is about.
+    pub checksum: Option<i64>,
 }
 
 /// Splits a key off the front of some bytes.
@@ -60,13 +62,18 @@ impl Handoff {
     pub fn from_document(document: &RawDocument) -> Result<Self> {
         check_format(document, "a key update")?;
         let part = |name| field(document, name).and_then(RawBsonRef::as_document);
-        Ok(Self { record: part("record").and_then(Version::read), columns: part("columns").map(RawDocument::to_owned) })
+        Ok(Self {
+            record: part("record").and_then(Version::read),
+            columns: part("columns").map(RawDocument::to_owned),
+            checksum: field(document, "checksum").and_then(RawBsonRef::as_i64),
+        })
     }
 
     pub fn to_document(&self, id: RawBson) -> RawDocumentBuf {
         let mut document = rawdoc! {"_id": id, "format": FORMAT};
         self.record.iter().for_each(|record| document.append(cstr!("record"), record.write(RawDocumentBuf::new())));
         self.columns.iter().for_each(|columns| document.append(cstr!("columns"), RawBsonRef::Document(columns)));
+        self.checksum.iter().for_each(|checksum| document.append(cstr!("checksum"), *checksum));
         document
     }
 }

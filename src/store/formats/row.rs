@@ -140,7 +140,7 @@ pub struct Kept {
     pub from: Version,
     /// The values' columns, if all the values are still those of `from`. Otherwise empty.
     pub columns: Vec<String>,
-    /// On a key update's delete marker: whether the create had all values, so that the new row took none from here.
+    /// On a delete marker: whether no row has taken values from here, as in a key update whose create had them all.
     pub has_left_whole: bool,
 }
 

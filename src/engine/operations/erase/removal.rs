@@ -166,9 +166,9 @@ impl Removal<'_> {
 
     /// Whether a handoff is the row's, going by either of its keys.
     fn covers(&self, moved: &Move, half: &Handoff) -> bool {
-        let covers =
-            |key, leaves| self.traced.erasures.of(key).any(|it| half.record.is_none_or(|at| it.covers(&at, leaves)));
-        covers(&moved.from, moved.from != moved.to) || covers(&moved.to, false)
+        let (erasures, leaves) = (&self.traced.erasures, moved.from != moved.to);
+        erasures.of(&moved.from).any(|it| half.record.is_none_or(|at| it.covers(&at, leaves)))
+            || erasures.of(&moved.to).any(|it| half.record.is_none_or(|at| it.covers_arrival(&at)))
     }
 
     async fn wipe_handoffs(&self, session: &mut dyn Session, removed: &mut Removed) -> Attempt<()> {
@@ -188,11 +188,11 @@ impl Removal<'_> {
                 page.iter().filter(|it| move_of(it).is_some()).map(|it| store::id(it).into()).collect();
             let mut writes = Writes::default();
             for document in session.find(Query::by_id(handoff::COLLECTION, ids), usize::MAX).await? {
-                let mut half = Handoff::from_document(&document)?;
-                let is_covered = move_of(&document).is_some_and(|moved| self.covers(&moved, &half));
-                if let Some(columns) = half.columns.as_mut().filter(|columns| is_covered && !columns.is_empty()) {
-                    *columns = Default::default();
-                    writes.replace.push(half.to_document(store::id(&document).into()).into());
+                let half = Handoff::from_document(&document)?;
+                let columns = half.columns.as_ref().map(|_| Default::default());
+                let wiped = Handoff { columns, checksum: None, ..half };
+                if wiped != half && move_of(&document).is_some_and(|moved| self.covers(&moved, &half)) {
+                    writes.replace.push(wiped.to_document(store::id(&document).into()).into());
                 }
             }
             removed.count(Place::Handoff, writes.replace.len());

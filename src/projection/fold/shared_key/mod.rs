@@ -10,9 +10,9 @@ mod tests;
 
 use std::cmp::Ordering::{Greater, Less};
 
-use super::{Anomaly, Fold, Item};
-use crate::base::error::{Error, KEY_COLLISION, Result};
-use crate::base::value::{Key, Lookup, fields};
+use super::{Anomaly, Fold, Item, MAY_BE_ELSEWHERE};
+use crate::base::error::{Error, KEY_COLLISION, Result, VALUE_UNAVAILABLE};
+use crate::base::value::{Lookup, fields};
 use crate::decode::{Kind, Operation, Source};
 use crate::projection::computed::source_values;
 use crate::projection::order::{by_position, by_source, in_one_transaction};
@@ -100,15 +100,17 @@ impl Fold {
             return Ok(false);
         }
         if let Some(place) = holders.iter().position(|heir| self.predates_rename(item, heir)) {
-            self.note_rename(item, version, &holders[place].version);
+            let rename = self.proven_rename(item, version, &holders[place].version)?;
+            self.note_rename(item, rename);
             self.stale += 1;
             return Ok(false);
         }
         if let Some(place) = holders.iter().position(|old| self.inherits(item, old)).filter(|_| own.is_none()) {
             let former = Row { version: holders[place].version, ..Row::default() };
+            let rename = self.proven_rename(item, &former.version, version)?;
             self.apply_at(holders, place, item)?;
             if holders[place].version.is_at(version) {
-                self.note_rename(item, &former.version, version);
+                self.note_rename(item, rename);
                 holders[place].birth = Birth::Inherited;
                 holders.insert(0, former);
             }
@@ -255,11 +257,28 @@ impl Fold {
             && is_continued()
     }
 
-    fn note_rename(&mut self, item: &Item, old: &Version, new: &Version) {
-        // After partitions have been added, the new table's create may just be unread.
-        let is_sure =
-            old.partition == new.partition || old.topic() != new.topic() || old.source.shard != new.source.shard;
-        if let Some((old, new)) = old.source.table.zip(new.source.table).filter(|(old, new)| is_sure && old != new) {
+    /// The table's old and new name, if `new` proves a rename by changing a row that its table has never created. After
+    /// partitions have been added the create may just be unread, so this fails until the others have been searched.
+    fn proven_rename(&mut self, item: &Item, old: &Version, new: &Version) -> Result<Option<(i64, i64)>> {
+        let names = old.source.table.zip(new.source.table).filter(|(old, new)| old != new);
+        if names.is_none() || old.partition == new.partition || self.tables.is_renamed(old, new) {
+            return Ok(names);
+        } else if old.topic() == new.topic() && old.source.shard == new.source.shard {
+            return Ok(None);
+        } else if !self.complete_until.has_reached(new) {
+            self.awaited.insert(item.change.key.clone());
+            return Err(VALUE_UNAVAILABLE.error(MAY_BE_ELSEWHERE));
+        }
+        let is_its_create = |other: &Item| {
+            other.change.operation == Some(Operation::Create)
+                && other.version.is_same_row(new)
+                && self.order.is_before(&other.version, new)
+        };
+        Ok(names.filter(|_| !self.scratch.ahead_of(&item.change.key).any(is_its_create)))
+    }
+
+    fn note_rename(&mut self, item: &Item, names: Option<(i64, i64)>) {
+        if let Some((old, new)) = names {
             self.tables.note_rename(old, new);
             self.anomaly(item, Anomaly::Renamed { old, new });
         }
@@ -314,14 +333,20 @@ impl Fold {
         let ([old, new], own) = (&collision.rows, &item.version);
         let is_one_key = old.is_same_record_key(new) && old.source.shard == new.source.shard;
         let is_move = old.is_same_row(own) && (is_one_key || in_one_transaction(&own.source, &new.source));
-        // A connector's crash may have lost the first row's delete, which then comes after later changes.
-        let is_late = |(key, delete): &(Key, Version)| {
-            *key == item.change.key
-                && delete.is_same_row(old)
-                && by_source(&delete.source, &old.source) == Some(Greater)
+        // A connector's crash may have lost the first row's delete or truncate, which then comes after later changes.
+        let as_delete =
+            |it: &Item| (it.change.kind == Kind::Delete && it.version.is_same_row(old)).then_some(it.version);
+        let is_late = |delete: Version| {
+            by_source(&delete.source, &old.source) == Some(Greater)
                 && by_source(&delete.source, &own.source) == Some(Less)
         };
-        let is_move = is_move || self.scratch.deletes.iter().any(is_late);
+        let is_move = is_move
+            || self
+                .scratch
+                .ahead_of(&item.change.key)
+                .filter_map(as_delete)
+                .chain(self.later_truncates(old))
+                .any(is_late);
         if !is_move && own.partition == new.partition && by_source(&own.source, &new.source) != Some(Less) {
             return Err(self.collide(collision.clone()));
         }

@@ -359,3 +359,42 @@ fn a_resent_create_behind_another_tables_later_delete_waits_for_its_own_delete()
     fold.apply(&resent).unwrap();
     assert_eq!(text(&fold), None);
 }
+
+/// The second table's create is unread, in the partition that its record key had before others were added.
+#[test]
+fn an_update_proves_a_rename_only_if_no_partition_has_its_create() {
+    let of = |table: i64, partition, mut item: Item| {
+        item.version.partition = partition;
+        with(item, |it| (it.table, it.shard) = (Some(table), Some(table)))
+    };
+    let (old, update) = (of(1, 0, create(0, 1, "old")), of(2, 1, item(0, 4, Some(Operation::Update), Some("new"))));
+    let ahead =
+        [of(1, 0, delete(0, 2)), of(2, 0, create(0, 3, "moved"))].map(|it| Item { origin: Origin::Ahead, ..it });
+    for [first, second] in [[&old, &update], [&update, &old]] {
+        for (unread, is_renamed) in [(&[][..], true), (&ahead[..], false)] {
+            let mut fold = Fold { complete_until: Frontier::default(), ..fold() };
+            fold.apply(std::slice::from_ref(first)).unwrap();
+            assert!(fold.apply(std::slice::from_ref(second)).unwrap_err().is(VALUE_UNAVAILABLE));
+
+            fold.complete_until = Frontier::END;
+            let mut items = [std::slice::from_ref(second), unread].concat();
+            items.sort_by_key(|item| item.version.time);
+            fold.apply(&items).unwrap();
+            assert_eq!((text(&fold), fold.tables.is_renamed(&old.version, &update.version)), (Some("new"), is_renamed));
+        }
+    }
+}
+
+/// A connector crash has cut off a truncate, which comes again after the key's next row has been created and deleted.
+#[test]
+fn a_late_truncate_shows_that_two_rows_were_never_live_at_once() {
+    let of = |holder: Option<i64>, item| with(item, |it| (it.table, it.rest) = (Some(1), holder));
+    let mut truncate = Item { origin: Origin::TruncateAhead, ..of(None, delete(0, 2)) };
+    truncate.version.offset = 5;
+    let mut items = vec![of(Some(1), create(0, 1, "a")), of(Some(2), create(0, 3, "b")), of(Some(2), delete(0, 4))];
+    assert!(fold().apply(&items).unwrap_err().is(KEY_COLLISION));
+    items.push(truncate);
+    let mut fold = fold();
+    fold.apply(&items).unwrap();
+    assert_eq!(text(&fold), None);
+}
