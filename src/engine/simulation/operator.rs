@@ -158,11 +158,11 @@ impl State {
     /// its topic is silent. As the runbook says, the table's next change turns that wait into a halt. This makes such a
     /// change, but only where the halt would be no failure.
     pub fn end_silence(&mut self) {
-        if clock::exact().timestamp_millis() < self.connector.last_sent_at + SILENCE_MS {
-            return;
-        }
+        let silent_since = clock::exact().timestamp_millis() - SILENCE_MS;
+        let is_silent =
+            |table: &usize| self.connector.sent.iter().all(|((of, ..), sent)| of != table || sent.at <= silent_since);
         let waiting_table = |at: &Checkpoint| {
-            let table = self.table_of(&at.stream).filter(|_| at.halt.is_none() && !at.paused)?;
+            let table = self.table_of(&at.stream).filter(|_| at.halt.is_none() && !at.paused).filter(is_silent)?;
             let unread = self.connector.sent.range((table, at.partition, at.position)..(table, at.partition, i64::MAX));
             let mut headers = unread.flat_map(|(_, sent)| &sent.event.message.headers);
             let may_halt = self.is_lossy || self.is_known_limit(table, VALUE_UNAVAILABLE.id);
@@ -218,6 +218,8 @@ impl World {
                     Command::Replace(partition, value) => {
                         let replaced = replace_value(&context, stream, Some(partition), &value).await.map(drop);
                         let is_lossy = handle.world.state().is_lossy;
+                        let Feeds::Projection(table) = stream.feeds else { return replaced };
+                        let may_overtake = handle.world.state().may_overtake_values(table);
                         match replaced {
                             // The record's unchanged values are lost, so skip it. Only a snapshot can repair the row.
                             Err(Fault::Failed(error)) if error.is(VALUE_UNAVAILABLE) && is_lossy => {
@@ -226,10 +228,7 @@ impl World {
                                     Reset { partition: Some(partition), target: Target::Shift(1), execute: true };
                                 reset(&context, stream, skip).await.map(drop)
                             }
-                            Err(Fault::Failed(error))
-                                if error.is(VALUE_UNAVAILABLE)
- && matches!(stream.feeds, Feeds::Projection(table) if handle.world.state().may_overtake_values(table)) =>
-                            {
+                            Err(Fault::Failed(error)) if error.is(VALUE_UNAVAILABLE) && may_overtake => {
                                 let what = format!("a valid replacement in {} is refused: {error}", stream.name);
                                 handle.world.state().fail(Symptom::KnownLimit, what);
                                 Ok(())
@@ -250,14 +249,19 @@ impl World {
     pub fn run_operator(&self) {
         let next_command = {
             let mut state = self.state();
-            // The operator waits until the service has seen an offset set by Kafka's tool, with two exceptions. The
+            // The operator waits until the service has seen an offset set by Kafka's tool, with some exceptions. The
             // service may never see the offset while a topic has lost records or was recreated.
             let is_unreadable = |halt: &Halt| [RECORDS_LOST.id, TOPIC_RECREATED.id].contains(&halt.code.as_str());
             let is_lost = state.checkpoints().iter().flat_map(|at| &at.halt).any(is_unreadable);
             // Nor does the service see the offset while the topic is paused.
             let checkpoints = state.checkpoints();
             let is_paused = checkpoints.iter().any(|at| at.paused) && checkpoints.iter().all(|at| at.halt.is_none());
-            let is_ready = !state.is_operating() && (is_lost || is_paused || !state.has_external_offset());
+            // In crash mode, the service may see the offset and exit at another bad record before its own commit.
+            let has_crashed = !state.tuning.pause_on_error
+                && checkpoints.iter().any(|at| at.halt.is_some())
+                && clock::exact().timestamp_millis() > state.connector.last_sent_at + SILENCE_MS;
+            let is_ready =
+                !state.is_operating() && (is_lost || is_paused || has_crashed || !state.has_external_offset());
             is_ready.then(|| state.next_command()).flatten()
         };
         if let Some((stream, command)) = next_command {

@@ -16,7 +16,7 @@ use super::connector::{Poison, Sent};
 use super::hazard::Hazard;
 use super::keys::Layout;
 use super::oracle;
-use super::source::{Event, Row};
+use super::source::{Event, PLACEHOLDER, Row};
 use super::whole;
 use super::world::{NAME, State, Symptom, parse};
 use crate::base::clock;
@@ -221,7 +221,8 @@ impl State {
             after.evidence.doubts.iter().find(|doubt| has_lost_values(doubt) || expects_no_doubt && !is_excused(doubt))
         {
             let is_known = table.is_some_and(|table| {
-                has_lost_values(doubt) || doubt.code == ROWS_UNCONFIRMED.id && self.is_known_limit(table, VALUE_UNAVAILABLE.id)
+                has_lost_values(doubt)
+                    || doubt.code == ROWS_UNCONFIRMED.id && self.is_known_limit(table, VALUE_UNAVAILABLE.id)
                     // The delete's create is behind an unreadable record, in the key's former partition.
                     || doubt.code == DELETE_FROM_OTHER_TABLE.id
                         && has(Hazard::AddedPartition)
@@ -248,8 +249,8 @@ impl State {
         let has_unresolved_poison = self.has_unresolved_poison(table);
         [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code)
             && has_unresolved_poison
-            // The connector has missed the delete of the key's other row.
-            || code == KEY_SHIFT_UNCLEAR.id && self.happened.contains(&Hazard::Blackout)
+            // The connector has missed the delete of the key's other row, or retention has taken it.
+            || code == KEY_SHIFT_UNCLEAR.id && [Hazard::Blackout, Hazard::LostRecords].iter().any(|it| self.happened.contains(it))
             || code == VALUE_UNAVAILABLE.id && self.may_overtake_values(table)
     }
 
@@ -276,6 +277,13 @@ impl State {
             let rows = self.store.documents(&checkpoint.stream);
             let mut live = rows.iter().filter(|row| is_live(row)).map(|row| self.position(table, row));
             return is_truncated && live.all(|place| covers(place) || !is_own(place));
+        }
+        // An update whose omitted values are lost gives way to a snapshot, and the projection is incomplete until then.
+        let omits_values =
+            sent.event.message.value.as_ref().is_some_and(|value| String::from_utf8_lossy(value).contains(PLACEHOLDER));
+        let is_doubted = checkpoint.evidence.doubts.iter().any(|doubt| doubt.code == ROWS_UNCONFIRMED.id);
+        if omits_values && is_doubted && offset < checkpoint.evidence.superseded {
+            return true;
         }
         let is_tombstone = sent.event.message.value.is_none();
         let id = RawBson::try_from(Bson::try_from(sent.event.id.clone()).unwrap()).unwrap();

@@ -13,7 +13,7 @@ use crate::pipeline::Projection;
 
 pub type Row = Map<String, Value>;
 
-const PLACEHOLDER: &str = "__debezium_unavailable_value";
+pub const PLACEHOLDER: &str = "__debezium_unavailable_value";
 pub const IDS: i64 = 4;
 const CODES: i64 = 5;
 
