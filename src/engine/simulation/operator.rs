@@ -259,7 +259,7 @@ impl World {
             // In crash mode, the service may see the offset and exit at another bad record before its own commit.
             let has_crashed = !state.tuning.pause_on_error
                 && checkpoints.iter().any(|at| at.halt.is_some())
-                && clock::exact().timestamp_millis() > state.connector.last_sent_at + SILENCE_MS;
+                && state.faults_until.elapsed().as_millis() as i64 > SILENCE_MS;
             let is_ready =
                 !state.is_operating() && (is_lost || is_paused || has_crashed || !state.has_external_offset());
             is_ready.then(|| state.next_command()).flatten()
