@@ -205,10 +205,12 @@ impl State {
             }
         }
         // After partitions are added, a key can return to an earlier partition and keep an outdated TOAST value.
+        // A connector crash can delay a row's arrival under a key until the key's other row has left, with one record.
         // An update whose earlier values a connector crash has cut off gives way to a snapshot that follows it.
         let has = |hazard| self.happened.contains(&hazard);
         let is_excused = |doubt: &&Doubt| {
-            doubt.code == OUT_OF_ORDER.id && has(Hazard::AddedPartition)
+            doubt.code == OUT_OF_ORDER.id
+                && (has(Hazard::AddedPartition) || has(Hazard::ConnectorCrash) && has(Hazard::KeyShift))
                 || doubt.code == ROWS_UNCONFIRMED.id && has(Hazard::ConnectorCrash) && after.evidence.superseded > 0
                 || doubt.code == ROWS_UNCONFIRMED.id && table.is_some_and(|table| self.damaged.contains(&table))
         };

@@ -21,9 +21,9 @@ use crate::pipeline::spec::Spec;
 
 const TICK: Duration = Duration::from_millis(25);
 /// How long the service may take to catch up once the hazards have ended, or the operator has skipped a change.
-/// With one record in a batch, a long history takes over a minute.
+/// With one record in a batch it is twice as long.
 /// Under a rate limit each split transaction takes seconds, so the time starts again with each new transaction.
-const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(120);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct RunOptions<'a> {
@@ -146,7 +146,8 @@ impl World {
             if reached > furthest && state.tuning.background_rate.is_some() {
                 (ended, furthest) = (Instant::now(), reached);
             }
-            let is_overdue = Instant::now() > ended.max(state.faults_until) + CATCH_UP_TIMEOUT;
+            let timeout = CATCH_UP_TIMEOUT * if state.tuning.batch.records == 1 { 2 } else { 1 };
+            let is_overdue = Instant::now() > ended.max(state.faults_until) + timeout;
             // Stalled processes and late writes must have had time to take effect before the checks run.
             let faults_are_over = Instant::now() > state.faults_until + 8 * TICK
                 && !state.is_operating()

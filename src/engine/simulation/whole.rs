@@ -231,7 +231,7 @@ pub async fn transactions(options: RunOptions<'_>) -> World {
     world
 }
 
-/// The connector sends in Kafka transactions, as with exactly-once delivery. Each commit takes an offset without a record.
+/// The connector sends in Kafka transactions, as with exactly-once delivery. Each commit leaves an offset empty.
 pub async fn offsets_have_gaps(options: RunOptions<'_>) -> World {
     let (world, chaos) = random_world(options, &[], |_| {});
     {

@@ -328,10 +328,8 @@ impl Fold {
             && !item.is_erased
             && matches!(item.origin, Origin::Batch | Origin::Ahead);
         next.soft_deleted = row.filter(|_| keeps).and_then(Row::last).filter(|(last, _)| !self.is_truncated(last));
-        if next.soft_deleted.is_some() && next.kept.is_none() {
-            // A late change may still have to repair the deleted row's values. No other row has taken any from here.
-            let kept = row.and_then(|row| row.kept.clone()).filter(|kept| kept.has_left_whole || live.is_some());
-            next.kept = kept.map(|kept| Kept { has_left_whole: true, ..kept });
+        if !next.is_live() && next.kept.is_none() {
+            next.kept = partial::kept_by_marker(item, row, next.soft_deleted.is_some());
         }
 
         let misdated = live.map(|live| live.version).filter(|live| self.order.is_misdated(live, version));

@@ -9,6 +9,7 @@ use crate::decode::edit::{self, FIX_CAPTURE};
 use crate::decode::{Kind, Unchanged};
 use crate::pipeline::Projection;
 use crate::projection::computed;
+use crate::projection::order::reflects;
 use crate::store::formats::row::{Kept, Row, Version};
 
 /// The columns to store after a change, including the computed ones. `results` is that of the change's `Item`.
@@ -148,6 +149,21 @@ pub fn kept(earlier: &Row, unchanged: &Unchanged, record: &Version) -> Kept {
         _ => (earlier.version, names),
     };
     Kept { from, columns: columns.to_vec(), has_left_whole: false }
+}
+
+/// `Row::kept` for a delete marker that hands no values on. `row` is what the marker replaces. It lets a late change
+/// repair a soft-deleted row's values, or show that a one-record key update has removed the wrong row of a key shift.
+pub fn kept_by_marker(item: &Item, row: Option<&Row>, has_values: bool) -> Option<Kept> {
+    let earlier = row.and_then(|row| row.kept.as_ref().filter(|kept| kept.has_left_whole || row.is_live()));
+    let (from, columns) = match earlier {
+        Some(kept) if has_values => (kept.from, kept.columns.clone()),
+        _ if !item.is_one_record_delete || item.is_erased => return None,
+        _ => match row.filter(|row| reflects(&row.version.source, &item.change.source)) {
+            Some(repeated) => return repeated.kept.clone(),
+            None => (row.map(|row| row.version).unwrap_or_default(), Vec::new()),
+        },
+    };
+    Some(Kept { from, columns, has_left_whole: true })
 }
 
 /// Repairs a row's kept values from `between`, a change that was read late and is newer than those values. Returns

@@ -454,3 +454,20 @@ fn a_late_change_repairs_a_value_that_a_soft_deleted_row_has_kept() {
     assert_eq!((text(&fold, 1), deleted_text(&fold, 1)), (None, Some("late")));
     assert!(!fold.anomalies.iter().any(|(.., anomaly)| *anomaly == Anomaly::Missed));
 }
+
+/// A connector crash has cut off key 2's partition. The key's old row leaves with one record, which is sent twice.
+#[test]
+fn an_arrival_that_comes_after_the_other_row_has_left_is_not_dropped_in_silence() {
+    let leaves = |offset| {
+        let delete = in_partition(3, in_shift(item(2, offset, 11, Some(3), Kind::Delete), Some("old")));
+        [Item { is_one_record_delete: true, ..delete }, in_shift(item(3, offset, 11, Some(2), with("old")), None)]
+    };
+    for stored in [&[][..], &[item(2, 0, 1, None, with("outdated"))]] {
+        let mut fold = Fold { complete_until: Frontier::END, read_ahead_until: Frontier::END, ..Fold::default() };
+        fold.apply(&[stored, &leaves(0), &leaves(1)].concat()).unwrap();
+        let mut arrival = in_shift(item(2, 1, 10, Some(1), with("arrived")), None);
+        arrival.version.time = 5_000;
+        fold.apply(&[arrival]).unwrap();
+        assert!(fold.anomalies.iter().any(|(.., anomaly)| *anomaly == Anomaly::Missed));
+    }
+}
