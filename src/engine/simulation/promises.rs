@@ -191,7 +191,8 @@ impl State {
             // The halt ends by itself once the connector is back, or the records can be read.
             let delays = [Hazard::ConnectorCrash, Hazard::OpenTransaction];
             let is_late = delays.iter().any(|hazard| self.happened.contains(hazard)) || self.may_need_release();
-            if halt.code == TRANSACTION_INCOMPLETE.id && is_late || is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id && !is_known)
+            if halt.code == TRANSACTION_INCOMPLETE.id && is_late
+                || is_loss && (self.is_lossy || is_damaged && halt.code == VALUE_UNAVAILABLE.id && !is_known)
                 || is_damaged && halt.code == ROW_NOT_UNIQUE.id && !is_known
                 // A restore of the partition has since removed the bad record. Another may have its offset by now.
                 || is_damaged && halt.code == BAD_VALUE.id && (record.is_none() || is_same_halt)
@@ -249,10 +250,11 @@ impl State {
         // Reading ahead stops at an unreadable record, so it misses the change that frees a unique value or a key, or
         // that supplies a TOAST value.
         let has_unresolved_poison = self.has_unresolved_poison(table);
+        let misses_changes = [Hazard::Blackout, Hazard::LostRecords].iter().any(|it| self.happened.contains(it));
         [ROW_NOT_UNIQUE.id, KEY_COLLISION.id, KEY_SHIFT_UNCLEAR.id, VALUE_UNAVAILABLE.id].contains(&code)
             && has_unresolved_poison
             // The connector has missed the delete of the key's other row, or retention has taken it.
-            || code == KEY_SHIFT_UNCLEAR.id && [Hazard::Blackout, Hazard::LostRecords].iter().any(|it| self.happened.contains(it))
+            || code == KEY_SHIFT_UNCLEAR.id && misses_changes
             || code == VALUE_UNAVAILABLE.id && self.may_overtake_values(table)
     }
 
