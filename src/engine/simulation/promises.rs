@@ -141,6 +141,8 @@ impl State {
         let others = after.get_document("_meta").unwrap().get_array("others").into_iter().flatten().flatten();
         let others = others.filter_map(|it| it.as_document()).filter(|_| !is_live(after));
         let newest = others.map(|meta| self.event(table, self.position_in(table, after, meta)).serial).max();
+        let displaced = before.and_then(|row| row.get_document("_meta").unwrap().get_document("displaced").ok());
+        let was_displaced = displaced.is_some_and(|meta| self.position_in(table, after, meta) == place);
         // In a lossy run delete markers are exempt, because a reload brings back pruned rows.
         if let Some(before) =
             before.filter(|before| is_live(before) || !self.is_lossy).map(|before| self.position(table, before))
@@ -148,8 +150,10 @@ impl State {
             && self.event(table, before).serial > self.event(table, place).serial.max(newest.unwrap_or(0))
         {
             // A connector crash can lose a move's delete, so the old table's row reappears until the delete is re-sent.
+            // So does a displaced row whose truncate is lost.
             let (old, new) = (self.event(table, before), self.event(table, place));
-            let is_cut = old.holder != new.holder && self.happened.contains(&Hazard::ConnectorCrash);
+            let is_cut = (old.holder != new.holder || was_displaced && self.happened.contains(&Hazard::Truncate))
+                && self.happened.contains(&Hazard::ConnectorCrash);
             // A reload can read an old tombstone that beats a row from a slow clock. The service must say so at once.
             let is_doubted = |at: &Checkpoint| {
                 self.table_of(&at.stream) == Some(table)
