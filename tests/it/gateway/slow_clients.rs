@@ -46,15 +46,16 @@ fn more_slow_connections_than_there_are_places_starve_neither_probes_nor_senders
     };
     let in_body = || begin(&gateway, &topic, &lines([row(-1)]), 5);
     let kinds: [&dyn Fn() -> TcpStream; 3] = [&idle, &in_head, &in_body];
-    for (id, kind) in (1..).zip(kinds) {
+    // Each post has a key of its own, because a key's second record may reach Kafka after another key's first.
+    for (id, kind) in (1..).step_by(2).zip(kinds) {
         let _crowd: Vec<_> = (0..600).map(|_| kind()).collect();
         assert_eq!(gateway.process.get("/-/healthz").0, 200);
         post_on(&connect(&gateway), &topic, id);
         // The oldest connection of all has kept its place.
-        post_on(&sender, &topic, id);
+        post_on(&sender, &topic, id + 1);
     }
     gateway.await_drained();
-    assert_eq!(ids_in(&fixture, "item"), [0, 1, 1, 2, 2, 3, 3]);
+    assert_eq!(ids_in(&fixture, "item"), [0, 1, 2, 3, 4, 5, 6]);
 }
 
 #[test]
